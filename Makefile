@@ -1,0 +1,37 @@
+# Every target first sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= deploy.yaml
+BIN := $(VENV)/bin
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu)
+COMMA := ,
+export PYTHONUNBUFFERED := 1
+
+.PHONY: serve test test-full lint
+
+serve: $(VENV)/.serve
+	@exec $(BIN)/python -m scripts.serve "$(CONFIG)"
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -m "not full"
+
+test-full: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy glm_ray scripts benchmarks
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "glm-ray needs Python 3.11 or later: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".$(if $(GPU),[gpu])"
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[dev$(if $(GPU),$(COMMA)gpu)]"
+	@touch $@ $(VENV)/.serve

@@ -1,0 +1,1 @@
+"""Thin Ray shells around the API, admission and the engine."""

@@ -1,0 +1,41 @@
+"""The Admission deployment."""
+
+import asyncio
+import time
+from typing import Any
+
+import ray
+from ray import serve
+
+from glm_ray.actors.runtime import in_background, logger
+from glm_ray.admission.controller import Controller
+from glm_ray.errors import DeploymentError
+from glm_ray.settings import AdmissionSettings, Settings
+from glm_ray.transport import AsyncEndpoint
+
+
+class Admission:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        if serve.get_replica_context().world_size > 1:
+            raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
+        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: self._controller.handle(*sent))
+        self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic)
+        self._expiry = in_background(self._expire())
+
+    async def reconfigure(self, user_config: Any) -> None:
+        """Raising here would stop the replica. The builder has refused bad values in a config file."""
+        try:
+            self._controller.settings = AdmissionSettings.parse(user_config)
+        except DeploymentError as error:
+            logger.error("%s Admission keeps its previous user_config.", error)
+
+    async def address(self) -> str:
+        return self._endpoint.address
+
+    async def status(self) -> dict[str, Any]:
+        return self._controller.status()
+
+    async def _expire(self) -> None:
+        while True:
+            self._controller.expire()
+            await asyncio.sleep(0.1)

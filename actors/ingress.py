@@ -1,0 +1,46 @@
+"""The Ingress deployment."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
+
+from glm_ray.actors.runtime import in_background, keep_connected
+from glm_ray.api.client import EngineClient
+from glm_ray.api.routes import create_app
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+from glm_ray.models.demo import locate
+from glm_ray.settings import Settings
+from glm_ray.transport import AsyncEndpoint
+
+_STATUS_TIMEOUT_S = 10.0
+
+
+@serve.ingress()
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, admission: DeploymentHandle, *pools: DeploymentHandle
+    ) -> None:
+        """`pools` only puts those deployments into the application: Admission says which replica to use."""
+        self._settings, self._admission = settings, admission
+        self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings.model, weights=False))
+        endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: client.handle(*sent))
+        self._client = client = EngineClient(endpoint.send)
+        self._link = in_background(keep_connected(admission, lambda: client.admission is not None, client.connect))
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return create_app(self._model, self._client, self._status)
+
+    async def _status(self) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(_STATUS_TIMEOUT_S):
+                status = await self._admission.status.remote()
+        except (TimeoutError, RayError):
+            raise RequestError("Admission is starting, or being replaced.", 503) from None
+        shown = self._settings.model_dump(include={"mode", "device", "dtype", "tensor_parallel_size"})
+        return {"model": self._model.name} | shown | status

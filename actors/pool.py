@@ -1,0 +1,138 @@
+"""A replica of the Prefill or the Decode deployment: it owns its shards, and lives only as long as all of them."""
+
+import asyncio
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayTaskError
+from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from glm_ray.actors.runtime import in_background, keep_connected, logger
+from glm_ray.actors.shard import Shard
+from glm_ray.engine.leader import RankContact
+from glm_ray.engine.sizing import smallest
+from glm_ray.errors import DeploymentError
+from glm_ray.messages import Load, Message, PeerLost, ReplicaReport
+from glm_ray.models.demo import locate
+from glm_ray.settings import Role, Settings
+from glm_ray.transport import AsyncEndpoint
+
+_PROGRESS_PERIOD_S = 5.0
+_STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
+_CPU_SHARE = 0.01  # a bundle can't be empty, and ten actors must fit on two cores
+
+
+def bundles(settings: Settings) -> list[dict[str, float]]:
+    """The replica's own actor, then each shard."""
+    gpu = {"GPU": _gpu_share(settings)} if settings.device == "cuda" else {}
+    return [{"CPU": _CPU_SHARE}] + [{"CPU": _CPU_SHARE} | gpu] * settings.tensor_parallel_size
+
+
+def _gpu_share(settings: Settings) -> float:
+    """Rounded down to Ray's resolution."""
+    return 10_000 // settings.shards_per_gpu / 10_000 if settings.device == "cuda" else 0
+
+
+class PoolReplica:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, role: Role, admission: DeploymentHandle, shard_class: type[Shard]
+    ) -> None:
+        self._id = f"{role}-{serve.get_replica_context().replica_id.unique_id}"
+        self._shards = [
+            _start_shard(shard_class, settings, role, rank) for rank in range(settings.tensor_parallel_size)
+        ]
+        self._admission: str | None = None
+        try:
+            self._report, ranks = await self._start(settings, role)
+        except RayTaskError as error:
+            self._kill_shards()
+            raise error.cause if isinstance(error.cause, DeploymentError) else error from None
+        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), self._handle)
+        self._tasks = [
+            in_background(self._run(ranks)),
+            in_background(keep_connected(admission, lambda: self._admission is not None, self._register)),
+        ]
+
+    async def __del__(self) -> None:
+        for task in getattr(self, "_tasks", []):
+            task.cancel()
+        self._kill_shards()
+
+    async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
+        started_s = time.monotonic()
+        logger.info("%s: fetching %s and starting %d shards", self._id, settings.model, len(self._shards))
+        folder = await asyncio.to_thread(locate, settings.model, weights=settings.load_format != "dummy")
+        pids = await self._on_all("load", folder)
+        with tempfile.TemporaryDirectory(prefix="glm-ray-") as scratch:
+            limits = smallest(await self._on_all("join", str(Path(scratch, "rendezvous"))))
+            ranks = await self._on_all("allocate", limits)
+        logger.info(
+            "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
+            *(self._id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
+            *(limits.max_model_len, limits.max_prefill_tokens),
+        )
+        return ReplicaReport(self._id, role, ranks[0].address, pids, limits, Load()), ranks
+
+    async def _on_all(self, phase: str, *arguments: Any) -> list[Any]:
+        """A phase may take any time, as long as some shard makes progress."""
+        results = asyncio.gather(*(getattr(shard, phase).remote(*arguments) for shard in self._shards))
+        progress: list[str] = []
+        changed_at_s = time.monotonic()
+        while not (await asyncio.wait([results], timeout=_PROGRESS_PERIOD_S))[0]:
+            latest = await asyncio.gather(*(shard.progress.remote() for shard in self._shards))
+            if latest != progress:
+                progress, changed_at_s = latest, time.monotonic()
+                logger.info("%s: %s", self._id, progress[0])
+            elif time.monotonic() - changed_at_s > _STALL_TIMEOUT_S:
+                raise DeploymentError(f"{self._id} made no progress for {_STALL_TIMEOUT_S:.0f} s: {progress}")
+        return results.result()
+
+    async def _run(self, ranks: list[RankContact]) -> None:
+        try:
+            await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address) for shard in self._shards))
+        except Exception as error:
+            self._exit(str(error))
+
+    def _exit(self, cause: str) -> None:
+        """The other ranks would wait in a collective. With them gone, every peer hears at once."""
+        logger.error("%s: a shard failed, so the replica exits and Serve starts another. %s", self._id, cause)
+        self._kill_shards()
+        os._exit(1)
+
+    def _kill_shards(self) -> None:
+        for shard in getattr(self, "_shards", []):
+            ray.kill(shard)
+
+    def _register(self, admission: str) -> None:
+        self._admission = admission
+        self._endpoint.send(admission, self._report)
+
+    def _handle(self, sender: str, message: Message) -> None:
+        if isinstance(message, Load):
+            self._report.load = message
+            if self._admission:
+                self._endpoint.send(self._admission, self._report)
+        elif isinstance(message, PeerLost) and sender == self._admission:
+            self._admission = None
+        elif isinstance(message, PeerLost) and sender == self._report.address:
+            self._exit("Rank 0 no longer answers.")
+
+
+def _start_shard(shard_class: type[Shard], settings: Settings, role: Role, rank: int) -> Any:
+    # Peer-to-peer copies need to see the other cards, so Ray must not hide them.
+    environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if settings.device == "cuda" else {}
+    actor_class: Any = ray.remote(shard_class)
+    group: Any = ray.util.get_current_placement_group()
+    return actor_class.options(
+        num_cpus=0,
+        num_gpus=_gpu_share(settings),
+        max_concurrency=2,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank + 1),
+        runtime_env={"env_vars": environment} if environment else None,
+    ).remote(settings, role, rank)

@@ -1,0 +1,100 @@
+"""One tensor-parallel rank, as a Ray actor."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NoReturn
+
+import ray
+
+from glm_ray.engine.leader import Leader, RankContact, follow
+from glm_ray.engine.scheduler import Scheduler
+from glm_ray.messages import Limits
+from glm_ray.settings import Role, Settings
+from glm_ray.transport import Endpoint
+
+
+class Shard:
+    """Ray calls it from several threads. All work with torch goes to one, which has selected the card.
+
+    torch is imported there too: the replica's actor imports this class, and has no use for torch.
+    """
+
+    def __init__(self, settings: Settings, role: Role, rank: int) -> None:
+        self._settings, self._role, self._rank = settings, role, rank
+        self._host = ray.util.get_node_ip_address()
+        self._card = ray.get_gpu_ids()[0] if settings.device == "cuda" else None
+        self._step_thread = ThreadPoolExecutor(1, "step")
+        self._progress = "starting"
+        self._failures: SimpleQueue[Exception] = SimpleQueue()
+
+    def progress(self) -> str:
+        return self._progress
+
+    def load(self, folder: Path) -> int:
+        """Returns the process id."""
+        self._step_thread.submit(self._load, folder).result()
+        return os.getpid()
+
+    def join(self, rendezvous_path: str) -> Limits:
+        return self._step_thread.submit(self._worker.join, rendezvous_path).result()
+
+    def allocate(self, limits: Limits) -> RankContact:
+        return self._step_thread.submit(self._allocate, limits).result()
+
+    def run(self, ranks: list[RankContact], owner: str) -> NoReturn:
+        """Never returns: the replica keeps this call pending, and learns from it how the shard ended."""
+        self._step_thread.submit(self._guard, lambda: self._run(ranks, owner))
+        raise self._failures.get()
+
+    def _report(self, progress: str) -> None:
+        self._progress = progress
+
+    def _guard(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except Exception as error:
+            self._failures.put(error)
+
+    def _load(self, folder: Path) -> None:
+        import torch
+
+        from glm_ray.engine.cards import card_index
+        from glm_ray.engine.worker import Worker
+
+        if self._card is None:
+            device = torch.device("cpu")
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
+        else:
+            device = torch.device("cuda", card_index(self._card, os.environ.get("CUDA_VISIBLE_DEVICES")))
+        self._worker = Worker(self._settings, self._role, self._rank, device, self._report)
+        self._worker.load(folder)
+        self._report("waiting for the other ranks")
+
+    def _allocate(self, limits: Limits) -> RankContact:
+        self._worker.allocate(limits)
+        self._endpoint = Endpoint(self._host)
+        if self._settings.mode == "colocated":
+            return RankContact(self._endpoint.address, None, None)
+
+        from glm_ray.engine.transfer import Mover, PagePort
+
+        self._report("registering the KV pool with NIXL")
+        self._port = PagePort(self._worker.runner.cache.memory, self._worker.layout)
+        if self._role == "prefill":
+            return RankContact(self._endpoint.address, self._port.source, None)
+        inbox = Endpoint(self._host)
+        mover = Mover(self._port, inbox, self._settings.step_timeout_s)
+        threading.Thread(target=self._guard, args=(mover.run,), name="mover", daemon=True).start()
+        return RankContact(self._endpoint.address, None, inbox.address)
+
+    def _run(self, ranks: list[RankContact], owner: str) -> None:
+        runner = self._worker.runner
+        if self._rank > 0:
+            follow(self._endpoint, runner.launch)
+        else:
+            scheduler = Scheduler(runner.limits, self._settings.prefix_cache)
+            Leader(self._endpoint, scheduler, runner.launch, ranks, owner).run()

@@ -1,0 +1,1 @@
+"""An inference server for GLM mixture-of-experts models, on Ray Serve."""

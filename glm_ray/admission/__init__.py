@@ -1,0 +1,1 @@
+"""Which request runs where, and when. No Ray, no torch."""

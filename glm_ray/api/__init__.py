@@ -1,0 +1,1 @@
+"""Wire protocols over one internal request. No Ray, no torch."""

@@ -1,0 +1,26 @@
+"""What the API knows of the model: its name, its text handling and its defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from glm_ray.api.template import STAND_IN, ChatTemplate
+from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.models.config import ModelConfig
+from glm_ray.settings import Settings
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+
+    @classmethod
+    def read(cls, settings: Settings, folder: Path) -> Self:
+        name = settings.served_model_name or settings.model
+        config, template = ModelConfig.read(folder), ChatTemplate.read(folder)
+        if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
+            return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
+        return cls(name, config, Tokenizer.read(folder), template)

@@ -1,0 +1,97 @@
+"""The Ray Serve application: `import_path: glm_ray.app:build`."""
+
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from glm_ray import hardware
+from glm_ray.actors.admission import Admission
+from glm_ray.actors.ingress import Ingress
+from glm_ray.actors.pool import PoolReplica, bundles
+from glm_ray.actors.runtime import logger
+from glm_ray.actors.shard import Shard
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import DeploymentError
+from glm_ray.models.demo import SOURCE, locate
+from glm_ray.models.files import local_folder
+from glm_ray.settings import DEMO, AdmissionSettings, Settings
+
+_COMMON: dict[str, Any] = {
+    "ray_actor_options": {"num_cpus": 0},
+    "max_ongoing_requests": 100_000,  # Admission does the limiting
+    "max_constructor_retry_count": 1,  # a load that failed would fail again, and takes minutes
+    "health_check_period_s": 1,  # how soon Serve replaces a replica that has exited
+    "health_check_timeout_s": 60,
+    "graceful_shutdown_wait_loop_s": 0.5,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    return build_with(args, Shard)
+
+
+def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Application:
+    try:
+        settings = _resolve(args)
+    except DeploymentError as error:
+        raise RayServeException(str(error)) from None  # Serve shows this class without retries or a traceback
+    admission = serve.deployment(Admission, name="Admission", **_COMMON).bind(settings)
+    pools = [
+        serve.deployment(
+            PoolReplica,
+            name=role.capitalize(),
+            placement_group_bundles=bundles(settings),
+            placement_group_strategy="STRICT_PACK",
+            **_COMMON,
+        ).bind(settings, role, admission, shard_class)
+        for role in settings.roles
+    ]
+    ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=600, **_COMMON)
+    return ingress.bind(settings, admission, *pools)
+
+
+def _resolve(args: dict[str, Any]) -> Settings:
+    """Everything that can be refused without the weights is refused here."""
+    settings = Settings.parse(args)
+    if not ray.is_initialized():
+        ray.init(namespace="serve")
+    deployments = _configured_deployments(args)
+    AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})
+    if settings.mode == "colocated" and "Prefill" in deployments:
+        raise DeploymentError("mode: colocated has no Prefill deployment. Remove it from `deployments`.")
+
+    if settings.model == DEMO:
+        logger.info("The demo model is %s, rewritten as glm4_moe. Its first start downloads 270 MB.", SOURCE)
+    elif folder := local_folder(settings.model):  # other processes may have another working directory
+        name = settings.served_model_name or settings.model
+        settings = settings.model_copy(update={"model": str(folder), "served_model_name": name})
+    model = ServedModel.read(settings, locate(settings.model, weights=False))
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [
+        hardware.Node(int(node.get("GPU", 0)), int(node.get("memory", 0) + node.get("object_store_memory", 0)))
+        for node in resources
+    ]
+    replicas = sum(_fewest_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
+    settings = hardware.resolve(settings, model.config, nodes, replicas, logger.warning)
+    logger.info("Serving %s on %s in %s, %s.", model.name, settings.device, settings.dtype, settings.mode)
+    return settings
+
+
+def _configured_deployments(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The config file's `deployments`, by name. Serve gives a builder only `args`, so ask its controller."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    applications = client.get_serve_details()["applications"].values() if client else []
+    for config in (application.get("deployed_app_config") or {} for application in applications):
+        if config.get("args") == args:
+            return {deployment["name"]: deployment for deployment in config.get("deployments", [])}
+    return {}
+
+
+def _fewest_replicas(deployment: dict[str, Any]) -> int:
+    count = deployment.get("num_replicas")
+    return count if isinstance(count, int) else (deployment.get("autoscaling_config") or {}).get("min_replicas", 1)

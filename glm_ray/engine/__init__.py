@@ -1,0 +1,1 @@
+"""Scheduling, running and sampling steps, and moving KV between replicas."""

@@ -1,0 +1,154 @@
+"""The two sides of moving a request from a prefill replica to a decode replica. No torch.
+
+    prefill                         decode
+    Offer         ───────────────▶  takes pages, and looks in its own prefix cache
+    PagesReady    ───────────────▶  pulls what it lacks, on every rank       (after each chunk)
+    PagesReady + first token ────▶  pulls the rest, and starts decoding
+                  ◀───────────────  Release
+
+Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them and would
+cache what it read. That lease lasts as long as the link between the two does.
+"""
+
+from dataclasses import dataclass
+
+from glm_ray.engine.scheduler import Scheduler
+from glm_ray.engine.sequence import Sequence
+from glm_ray.messages import Abort, Forget, Offer, PageSource, PagesReady, Pull, Pulled, Release, Token
+from glm_ray.transport import Send
+
+
+@dataclass
+class _Outbound:
+    sequence: Sequence
+    client: str
+    decode: str
+    offered: bool = False
+    announced_pages: int = 0
+    first_token: Token | None = None
+    settled: bool = False  # decode has been told all it will be told
+
+
+class Sender:
+    """Prefill's side."""
+
+    def __init__(self, scheduler: Scheduler, sources: list[PageSource], send: Send) -> None:
+        self._scheduler, self._sources, self._send = scheduler, sources, send
+        self._outbound: dict[str, _Outbound] = {}
+
+    def add(self, sequence: Sequence, client: str, decode: str) -> None:
+        sequence.holds += 1
+        self._outbound[sequence.request.id] = _Outbound(sequence, client, decode)
+
+    def sampled(self, token: Token) -> None:
+        if token.request_id in self._outbound and not token.finish_reason:
+            self._outbound[token.request_id].first_token = token
+
+    def release(self, request_id: str) -> None:
+        """Decode has all that it wants, or wants nothing more."""
+        if outbound := self._outbound.pop(request_id, None):
+            self._scheduler.end(outbound.sequence)
+            self._scheduler.let_go(outbound.sequence)
+
+    def bound_for(self, decode: str) -> list[str]:
+        return [request_id for request_id, outbound in self._outbound.items() if outbound.decode == decode]
+
+    def advance(self) -> None:
+        """Tell decode what has changed.
+
+        Rank 0's step can't complete before every rank has written its KV, because each rank's part of the last
+        all-reduce comes after those writes. So what rank 0 counts as computed can be read on all ranks.
+        """
+        for request_id, outbound in list(self._outbound.items()):
+            sequence = outbound.sequence
+            if sequence.ended and not outbound.first_token:
+                if not outbound.offered:
+                    self.release(request_id)
+                elif not outbound.settled:
+                    outbound.settled = True
+                    self._send(outbound.decode, Abort(request_id))
+            elif sequence.pages and not outbound.settled:
+                self._announce(outbound)
+
+    def _announce(self, outbound: _Outbound) -> None:
+        sequence = outbound.sequence
+        if not outbound.offered:
+            outbound.offered = True
+            self._send(outbound.decode, Offer(sequence.request, outbound.client, self._sources, sequence.pages))
+        outbound.settled = outbound.first_token is not None
+        ready = len(sequence.pages) if outbound.settled else sequence.computed // self._scheduler.limits.page_size
+        if outbound.settled or ready > outbound.announced_pages:
+            outbound.announced_pages = ready
+            self._send(outbound.decode, PagesReady(sequence.request.id, ready, outbound.first_token))
+
+
+@dataclass
+class _Inbound:
+    sequence: Sequence
+    prefill: str
+    offer: Offer
+    ready_pages: int = 0
+    requested_pages: int = 0
+    moving_tokens: int = 0
+    awaited_answers: int = 0  # one per rank and pull
+    first_token: Token | None = None
+
+
+class Receiver:
+    """Decode's side. `movers` are the addresses of its ranks' transfer threads."""
+
+    def __init__(self, scheduler: Scheduler, movers: list[str], send: Send) -> None:
+        self.received_tokens = 0
+        self._scheduler, self._movers, self._send = scheduler, movers, send
+        self._inbound: dict[str, _Inbound] = {}
+        self._sources: dict[str, list[PageSource]] = {}  # by prefill address
+
+    def add(self, sequence: Sequence, prefill: str, offer: Offer) -> None:
+        sequence.holds += 1
+        self._sources[prefill] = offer.sources
+        self._inbound[sequence.request.id] = _Inbound(sequence, prefill, offer)
+
+    def pages_ready(self, message: PagesReady) -> None:
+        if inbound := self._inbound.get(message.request_id):
+            inbound.ready_pages, inbound.first_token = message.num_pages, message.first_token
+
+    def pulled(self, message: Pulled) -> None:
+        self._inbound[message.request_id].awaited_answers -= 1
+
+    def lose(self, prefill: str) -> list[str]:
+        """Returns the requests that can't complete without that replica."""
+        for mover, source in zip(self._movers, self._sources.pop(prefill, []), strict=False):
+            self._send(mover, Forget(source.agent_name))
+        return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
+
+    def advance(self) -> list[Token]:
+        """Pull what is ready. Returns the first token of each request that now has all its KV."""
+        first_tokens = []
+        for request_id, inbound in list(self._inbound.items()):
+            sequence = inbound.sequence
+            if sequence.pages and not sequence.ended:
+                self._pull(inbound)
+            if inbound.awaited_answers:
+                continue
+            if not sequence.ended:
+                self.received_tokens += inbound.moving_tokens
+                inbound.moving_tokens = 0
+                if not (sequence.pages and inbound.first_token):
+                    continue
+                sequence.cached_tokens = inbound.first_token.cached_tokens  # received KV is no cache hit
+                self._scheduler.receive(sequence, inbound.first_token.token_id)
+                first_tokens.append(inbound.first_token)
+            del self._inbound[request_id]
+            self._send(inbound.prefill, Release(request_id))
+            self._scheduler.let_go(sequence)
+        return first_tokens
+
+    def _pull(self, inbound: _Inbound) -> None:
+        sequence, page_size = inbound.sequence, self._scheduler.limits.page_size
+        lacking = slice(max(inbound.requested_pages, sequence.computed // page_size), inbound.ready_pages)
+        if remote := inbound.offer.pages[lacking]:
+            for mover, source in zip(self._movers, inbound.offer.sources, strict=True):
+                self._send(mover, Pull(sequence.request.id, source, remote, sequence.pages[lacking]))
+            inbound.requested_pages = inbound.ready_pages
+            inbound.awaited_answers += len(self._movers)
+            inbound.moving_tokens += min(lacking.stop * page_size, len(sequence.tokens)) - lacking.start * page_size

@@ -1,0 +1,165 @@
+"""Rank 0 of a replica: it alone hears from the outside, and decides what every rank does. No torch."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from glm_ray.engine.engine import Engine, Launched
+from glm_ray.engine.handover import Receiver, Sender
+from glm_ray.engine.scheduler import Scheduler
+from glm_ray.engine.sequence import Sequence
+from glm_ray.messages import (
+    Abort,
+    Failed,
+    Load,
+    Message,
+    Offer,
+    PageSource,
+    PagesReady,
+    PeerLost,
+    Pulled,
+    Release,
+    Request,
+    Step,
+    Submit,
+    Token,
+)
+from glm_ray.transport import Endpoint
+
+_REPORT_PERIOD_S = 0.1
+
+
+class RankContact(NamedTuple):
+    address: str
+    source: PageSource | None  # on a prefill rank
+    mover: str | None  # on a decode rank that gets its prompts from prefill
+
+
+class Leader:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        scheduler: Scheduler,
+        launch: Callable[[Step], Launched],
+        ranks: list[RankContact],
+        owner: str,
+    ) -> None:
+        """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
+        self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
+        self._followers = [rank.address for rank in ranks[1:]]
+        self._engine = Engine(scheduler, self._launch)
+        self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
+        self._receiver = Receiver(scheduler, [rank.mover for rank in ranks if rank.mover], endpoint.send)
+        self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
+        self._reported, self._reported_at_s = Load(), 0.0
+
+    def run(self) -> None:
+        busy = False
+        while True:
+            busy = self.turn(self._endpoint.receive(0) if busy else self._endpoint.receive())
+
+    def turn(self, messages: list[tuple[str, Message]]) -> bool:
+        """Take in messages, and make one step. False if there is nothing to do until the next message."""
+        for sender, message in messages:
+            self._handle(sender, message)
+        self._advance_handovers()
+        tokens = self._engine.step()
+        for token in tokens or ():
+            self._sender.sampled(token)
+            self._deliver(token)
+        changed = self._advance_handovers()
+        busy = tokens is not None or changed
+        self._report(busy)
+        self._endpoint.flush()
+        return busy
+
+    def _launch(self, step: Step) -> Launched:
+        for follower in self._followers:
+            self._endpoint.send(follower, step)
+        self._sender.advance()  # so that decode gets ready while the first chunk computes
+        self._endpoint.flush()
+        return self._launch_here(step)
+
+    def _advance_handovers(self) -> bool:
+        """True if a request was freed or can now run."""
+        live = len(self._scheduler.live)
+        self._sender.advance()
+        # The client gets the first token from both replicas: this copy tells it that prefill is done with.
+        first_tokens = self._receiver.advance()
+        for token in first_tokens:
+            self._deliver(token)
+        return bool(first_tokens) or len(self._scheduler.live) != live
+
+    def _handle(self, sender: str, message: Message) -> None:
+        match message:
+            case Submit(request, decode):
+                sequence = self._add(request, sender, hands_over=decode is not None)
+                if sequence and decode:
+                    self._sender.add(sequence, sender, decode)
+            case Offer(request, client):
+                if sequence := self._add(request, client, receiving=True):
+                    self._receiver.add(sequence, sender, message)
+                else:
+                    self._endpoint.send(sender, Release(request.id))
+            case Abort(request_id):
+                self._end(request_id)
+            case PagesReady():
+                self._receiver.pages_ready(message)
+            case Pulled(request_id, error):
+                self._receiver.pulled(message)
+                if error is not None:
+                    self._end(request_id, f"its KV transfer failed: {error}")
+            case Release(request_id):
+                self._end(request_id)
+                self._sender.release(request_id)
+            case PeerLost():
+                self._lose(sender)
+
+    def _add(self, request: Request, client: str, hands_over: bool = False, receiving: bool = False) -> Sequence | None:
+        try:
+            sequence = self._engine.add(request, hands_over=hands_over, receiving=receiving)
+        except ValueError as error:
+            self._endpoint.send(client, Failed(request.id, str(error)))
+            return None
+        self._clients[request.id] = client
+        return sequence
+
+    def _deliver(self, token: Token) -> None:
+        client = self._clients.pop(token.request_id) if token.finish_reason else self._clients[token.request_id]
+        self._endpoint.send(client, token)
+
+    def _end(self, request_id: str, failure: str | None = None) -> None:
+        client = self._clients.pop(request_id, None)
+        if client and failure:
+            self._endpoint.send(client, Failed(request_id, failure))
+        if sequence := self._scheduler.live.get(request_id):
+            self._scheduler.end(sequence)
+
+    def _lose(self, peer: str) -> None:
+        if peer == self._owner or peer in self._followers:
+            raise ConnectionError("rank 0 lost contact with the rest of its replica")
+        for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
+            self._end(request_id, "its replica lost contact with this ingress")  # in case that still lives
+        for request_id in self._sender.bound_for(peer):
+            self._end(request_id, "its decode replica died")
+            self._sender.release(request_id)
+        for request_id in self._receiver.lose(peer):
+            self._end(request_id, "its prefill replica died")
+
+    def _report(self, busy: bool) -> None:
+        scheduler = self._scheduler
+        in_use = scheduler.pool.in_use * scheduler.limits.page_size
+        load = Load(len(scheduler.live), in_use, self._receiver.received_tokens, scheduler.preemptions)
+        due = load.running != self._reported.running or time.monotonic() > self._reported_at_s + _REPORT_PERIOD_S
+        if load != self._reported and (due or not busy):
+            self._endpoint.send(self._owner, load)
+            self._reported, self._reported_at_s = load, time.monotonic()
+
+
+def follow(endpoint: Endpoint, launch: Callable[[Step], Launched]) -> None:
+    """The loop of every other rank."""
+    while True:
+        for _, message in endpoint.receive():
+            if not isinstance(message, Step):
+                raise ConnectionError("lost contact with rank 0")
+            launch(message)

@@ -1,0 +1,208 @@
+"""Decides what each step computes. No torch.
+
+There are no phases: a sequence's scheduled tokens catch up with its known ones, and when they have, it
+samples. A prefix hit, KV from another replica and a replay after preemption only change where it starts.
+A step can be planned while the one before still runs, because a sampled token is fed back on the device.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from glm_ray.engine.pages import PagePool, page_key
+from glm_ray.engine.sequence import Sequence
+from glm_ray.messages import Limits, Sampling, Step, Token
+
+
+class Plan(NamedTuple):
+    step: Step
+    sequences: list[Sequence]
+
+
+class Samples(NamedTuple):
+    """One entry per sequence of a step."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]] | None
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.num_pages)
+        self.preemptions = 0
+        self.live: dict[str, Sequence] = {}  # from `add` until all that it held is free
+        self._prefix_cache = prefix_cache
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._steps_in_flight = 0
+        self._starts: list[tuple[int, Sampling]] = []  # for the next step to tell the ranks
+        self._new_pages: list[tuple[int, int, list[int]]] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self.live[sequence.request.id] = sequence
+        self._waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """The one way out, whatever the reason. Its memory is freed once nothing holds it."""
+        if not sequence.ended:
+            sequence.ended = True
+            (self._waiting if sequence.slot is None else self._running).remove(sequence)
+            self._free_if_done(sequence)
+
+    def let_go(self, sequence: Sequence) -> None:
+        """Undo one `holds += 1`."""
+        sequence.holds -= 1
+        self._free_if_done(sequence)
+
+    def receive(self, sequence: Sequence, first_token_id: int) -> None:
+        """All of the prompt's KV has arrived."""
+        sequence.receiving = False
+        sequence.scheduled = len(sequence.tokens)
+        self._mark_computed(sequence, sequence.scheduled)
+        sequence.tokens.append(first_token_id)
+
+    def plan(self) -> Plan | None:
+        if not self._grow():
+            return None
+        fed_back = [sequence for sequence in self._running if sequence.feeds_back and sequence.wants_step]
+        chunks = sorted(self._chunks(), key=lambda chunk: chunk[1] > 1)
+        if not fed_back and not chunks:
+            return None
+
+        token_ids: list[int] = []
+        for sequence in fed_back:
+            sequence.scheduled += 1
+        for sequence, rows in chunks:
+            token_ids += sequence.tokens[sequence.scheduled : sequence.scheduled + rows]
+            sequence.scheduled += rows
+            sequence.feeds_back = sequence.scheduled == len(sequence.tokens)
+        sequences = fed_back + [sequence for sequence, _ in chunks]
+        for sequence in sequences:
+            sequence.holds += 1
+        step = Step(
+            starts=self._starts,
+            new_pages=self._new_pages,
+            slots=[sequence.slot for sequence in sequences if sequence.slot is not None],
+            row_counts=[1] * len(fed_back) + [rows for _, rows in chunks],
+            lengths=[sequence.scheduled for sequence in sequences],
+            num_fed_back=len(fed_back),
+            token_ids=token_ids,
+            top_logprobs=max(sequence.request.sampling.top_logprobs for sequence in sequences),
+        )
+        self._starts, self._new_pages = [], []
+        self._steps_in_flight += 1
+        return Plan(step, sequences)
+
+    def complete(self, plan: Plan, samples: Samples) -> list[Token]:
+        """Steps complete in the order that they were planned."""
+        self._steps_in_flight -= 1
+        tokens = []
+        for row, (sequence, length) in enumerate(zip(plan.sequences, plan.step.lengths, strict=True)):
+            self._mark_computed(sequence, length)
+            if not sequence.ended and length == len(sequence.tokens):
+                tokens.append(self._append(sequence, samples, row))
+            self.let_go(sequence)
+        return tokens
+
+    def _append(self, sequence: Sequence, samples: Samples, row: int) -> Token:
+        request, index = sequence.request, sequence.num_output
+        sequence.tokens.append(samples.token_ids[row])
+        top = samples.top_logprobs[row][: request.sampling.top_logprobs] if samples.top_logprobs else []
+        reason = sequence.finish_reason()
+        if reason or index + 1 == sequence.max_tokens:
+            self.end(sequence)
+        cached = sequence.cached_tokens or 0
+        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, cached)
+
+    def _chunks(self) -> list[tuple[Sequence, int]]:
+        """Share the step's rows among sequences that are behind, oldest first, and then start new ones."""
+        chunks = []
+        rows_left = self.limits.max_prefill_tokens
+        behind = deque(sequence for sequence in self._running if not sequence.feeds_back)
+        while rows_left and (sequence := behind.popleft() if behind else self._start_next()):
+            if sequence.wants_step:
+                rows = min(rows_left, len(sequence.tokens) - sequence.scheduled)
+                chunks.append((sequence, rows))
+                rows_left -= rows
+        return chunks
+
+    def _start_next(self) -> Sequence | None:
+        """Give the first in line a slot and pages for all its known tokens, if they are to be had."""
+        if not self._waiting or not self._free_slots:
+            return None
+        sequence, page_size = self._waiting[0], self.limits.page_size
+        # The last token has to be computed for its logits, unless another replica does that.
+        reusable = len(sequence.tokens) - (0 if sequence.receiving else 1)
+        cached = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
+        # One that receives will go on with the token after its prompt.
+        needed = -(-(len(sequence.tokens) + sequence.receiving) // page_size)
+        pages = self.pool.take(cached, needed - len(cached))
+        if pages is None:
+            return None
+        sequence.slot, sequence.pages = self._free_slots.pop(), pages
+        sequence.scheduled = sequence.computed = len(cached) * page_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self._starts.append((sequence.slot, sequence.request.sampling))
+        self._new_pages.append((sequence.slot, 0, list(pages)))
+        self._running.append(self._waiting.popleft())
+        return sequence
+
+    def _grow(self) -> bool:
+        """Add a page to each sequence that has filled its last one, preempting the youngest if need be.
+
+        Only a sequence with no step in flight can be preempted. False asks for those steps to complete first.
+        """
+        page_size = self.limits.page_size
+        full = [each for each in self._running if each.scheduled == len(each.pages) * page_size]
+        for sequence in full:
+            while sequence.slot is not None and sequence.wants_step:
+                if pages := self.pool.take([], 1):
+                    self._new_pages.append((sequence.slot, len(sequence.pages), pages))
+                    sequence.pages += pages
+                    break
+                if self._steps_in_flight:
+                    return False
+                self._preempt(next(each for each in reversed(self._running) if not each.receiving))
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and will catch up with them again from whatever is still cached."""
+        self.preemptions += 1
+        self._running.remove(sequence)
+        self._free(sequence)
+        sequence.scheduled = sequence.computed = 0
+        sequence.feeds_back = False
+        self._waiting.appendleft(sequence)
+
+    def _mark_computed(self, sequence: Sequence, length: int) -> None:
+        page_size = self.limits.page_size
+        # A step that was launched before its sequence ended may have computed a token that was never kept.
+        first, stop = sequence.computed // page_size, min(length, len(sequence.tokens)) // page_size
+        sequence.computed = length
+        if self._prefix_cache and first < stop:
+            keys = self._keys(sequence, stop)
+            for index in range(first, stop):
+                self.pool.publish(sequence.pages[index], keys[index])
+
+    def _keys(self, sequence: Sequence, num_pages: int) -> list[bytes]:
+        keys, page_size = sequence.keys, self.limits.page_size
+        for index in range(len(keys), num_pages):
+            token_ids = sequence.tokens[index * page_size : (index + 1) * page_size]
+            keys.append(page_key(keys[-1] if keys else b"", token_ids))
+        return keys[:num_pages]
+
+    def _free_if_done(self, sequence: Sequence) -> None:
+        if sequence.ended and not sequence.holds:
+            self._free(sequence)
+            del self.live[sequence.request.id]
+            if not self.live and self.pool.in_use:
+                raise RuntimeError(f"{self.pool.in_use} pages leaked: they are in use with no request left")
+
+    def _free(self, sequence: Sequence) -> None:
+        if sequence.slot is not None:
+            self._free_slots.append(sequence.slot)
+        self.pool.release(sequence.pages)
+        sequence.slot, sequence.pages = None, []

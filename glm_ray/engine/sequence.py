@@ -1,0 +1,41 @@
+"""One request's progress on one replica, as rank 0 sees it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from glm_ray.messages import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    max_tokens: int  # to sample on this replica: 1 if it then hands over
+    receiving: bool = False  # its prompt's KV comes from another replica, and has not all come yet
+
+    tokens: list[int] = field(init=False)  # the prompt, then the output
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
+    scheduled: int = 0  # tokens whose KV is there, or that a launched step computes
+    computed: int = 0  # tokens whose KV is there on every rank
+    feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
+    cached_tokens: int | None = None
+    holds: int = 0  # steps, transfers and leases that may still touch its pages
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def wants_step(self) -> bool:
+        """The last token that it samples is never fed back, hence the + 1."""
+        return not self.receiving and self.scheduled + 1 < len(self.request.prompt) + self.max_tokens
+
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        if self.tokens[-1] in self.request.stop_token_ids:
+            return "stop"
+        return "length" if self.num_output == self.request.max_tokens else None

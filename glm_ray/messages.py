@@ -1,0 +1,210 @@
+"""Every record that crosses a process boundary. Both ends run the same release, so none is versioned."""
+
+from typing import Literal
+
+import msgspec
+
+from glm_ray.settings import Role
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Tagged(Record, tag=True):
+    pass
+
+
+class PeerLost(Tagged):
+    """Made up by the transport, in the name of a peer that died or fell silent."""
+
+
+# Between an ingress and a replica's rank 0.
+
+
+class Sampling(Record):
+    temperature: float = 0.0  # 0: greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0: all
+    min_p: float = 0.0
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+class Request(Record):
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    stop_token_ids: list[int] = msgspec.field(default_factory=list)
+
+
+class Submit(Tagged):
+    request: Request
+    decode_address: str | None = None  # hand over to this replica after the first token
+
+
+class Abort(Tagged):
+    request_id: str
+
+
+class Token(Tagged):
+    request_id: str
+    index: int  # in the output
+    token_id: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+    finish_reason: Literal["stop", "length"] | None
+    cached_tokens: int
+
+
+class Failed(Tagged):
+    request_id: str
+    reason: str
+
+
+# From rank 0 to the other ranks.
+
+
+class Step(Tagged):
+    """What one forward pass computes. Sequences with a single row come first."""
+
+    starts: list[tuple[int, Sampling]]  # slots that have a new owner
+    new_pages: list[tuple[int, int, list[int]]]  # slot, index in its page table, pages from there on
+    slots: list[int]
+    row_counts: list[int]
+    lengths: list[int]  # tokens in the cache after this step
+    num_fed_back: int  # the leading sequences whose token is their slot's last sample, still on the device
+    token_ids: list[int]  # of all other rows
+    top_logprobs: int  # the most that any sequence wants
+
+
+# Between prefill's rank 0 and decode's, and from there to the page movers.
+
+
+class PageSource(Record):
+    """Where one prefill rank's pages can be read."""
+
+    layout: str  # a hash of all that must be equal on both sides
+    agent_name: str
+    agent_metadata: bytes
+    base_address: int
+    device_index: int
+
+
+class Offer(Tagged):
+    """Prefill has begun this request, and holds `pages` until decode answers with Release."""
+
+    request: Request
+    client_address: str
+    sources: list[PageSource]  # by rank
+    pages: list[int]
+
+
+class PagesReady(Tagged):
+    request_id: str
+    num_pages: int
+    first_token: Token | None  # comes with the last pages
+
+
+class Release(Tagged):
+    request_id: str
+
+
+class Pull(Tagged):
+    request_id: str
+    source: PageSource
+    remote_pages: list[int]
+    local_pages: list[int]
+
+
+class Pulled(Tagged):
+    request_id: str
+    error: str | None
+
+
+class Forget(Tagged):
+    agent_name: str
+
+
+# To and from Admission.
+
+
+class Limits(Record):
+    """A replica's sizes, with every `auto` resolved."""
+
+    page_size: int
+    num_pages: int
+    max_model_len: int
+    max_prefill_tokens: int
+    max_num_seqs: int
+
+
+class Load(Tagged):
+    running: int = 0
+    kv_tokens_in_use: int = 0
+    kv_tokens_received: int = 0  # pulled from prefill replicas, since the start
+    preemptions: int = 0
+
+
+class ReplicaReport(Tagged):
+    id: str
+    role: Role
+    address: str  # of its rank 0
+    shard_pids: list[int]
+    limits: Limits
+    load: Load
+
+
+class Subscribe(Tagged):
+    """An ingress asks to be told each change of Capacity."""
+
+
+class Capacity(Tagged):
+    max_model_len: int | None  # None while a pool has no replica
+
+
+class Reserve(Tagged):
+    request_id: str
+    prompt_tokens: int
+    max_tokens: int
+
+
+class Grant(Tagged):
+    request_id: str
+    addresses: dict[Role, str]
+
+
+class Refusal(Tagged):
+    request_id: str
+    status: int
+    reason: str
+
+
+class Unreserve(Tagged):
+    request_id: str
+    only_prefill: bool = False
+
+
+Message = (
+    PeerLost
+    | Submit
+    | Abort
+    | Token
+    | Failed
+    | Step
+    | Offer
+    | PagesReady
+    | Release
+    | Pull
+    | Pulled
+    | Forget
+    | Load
+    | ReplicaReport
+    | Subscribe
+    | Capacity
+    | Reserve
+    | Grant
+    | Refusal
+    | Unreserve
+)

@@ -1,0 +1,1 @@
+"""Checkpoints, their loading, and a file per model family."""

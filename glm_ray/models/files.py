@@ -1,0 +1,39 @@
+"""Finds the `model` setting's files on this host, downloading what is missing. No torch."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from glm_ray.errors import DeploymentError
+
+_DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
+_WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]
+
+
+def local_folder(model: str) -> Path | None:
+    """The folder that `model` names, or None if it is a Hugging Face id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if model.startswith(("/", ".", "~")) or path.exists():
+        raise DeploymentError(f"model: {path} is not a folder on this host. Every host needs its own copy.")
+    return None
+
+
+def fetch(model: str, *, weights: bool) -> Path:
+    """A folder with the config and the tokenizer, and the weights too if asked."""
+    if folder := local_folder(model):
+        return folder
+    try:
+        return Path(snapshot_download(model, allow_patterns=_DESCRIPTION + (_WEIGHTS if weights else [])))
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the OS's
+        cause = " ".join(str(error).split())
+        raise DeploymentError(
+            f"model: {model!r} is not a folder, and Hugging Face did not supply it: {cause}"
+        ) from None

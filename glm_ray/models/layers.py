@@ -1,0 +1,93 @@
+"""Layers that the families share. Outputs of MLPs are one rank's part: the caller adds the ranks up."""
+
+from torch import Tensor
+
+from glm_ray.kernels.operands import Routing, Rows, Weight
+from glm_ray.models.interface import Parts
+
+
+class Norm:
+    def __init__(self, parts: Parts, name: str) -> None:
+        self._ops, self._eps = parts.ops, parts.config.rms_norm_eps
+        self._weight = parts.loader.vector(f"{name}.weight", parts.config.hidden_size)
+
+    def __call__(self, residual: Tensor, update: Tensor | None, group: int | None) -> tuple[Tensor, Rows]:
+        """Add `update` to `residual` in place. Returns the norm, plain and quantised for the next product."""
+        return self._ops.add_rms_norm(residual, update, self._weight, self._eps, group)
+
+
+class Vocabulary:
+    """The embedding and the output head, each split by token."""
+
+    def __init__(self, parts: Parts, embedding_name: str, head_name: str) -> None:
+        config = parts.config
+        self._ops, self._group = parts.ops, parts.group
+        self._share = parts.group.share(config.vocab_size, alignment=8)
+        shape = (config.vocab_size, config.hidden_size)
+        self._embedding = self._head = parts.loader.plain_matrix(embedding_name, shape, self._share)
+        if not config.tie_word_embeddings:
+            self._head = parts.loader.plain_matrix(head_name, shape, self._share)
+        self.width = self._share.size * parts.group.size
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._embedding.index_select(0, token_ids)
+        offsets = token_ids - self._share.start
+        own = (offsets >= 0) & (token_ids < self._share.stop)
+        return self._group.all_reduce(self._embedding.index_select(0, offsets * own) * own[:, None])
+
+    def project(self, hidden: Tensor, logits: Tensor) -> None:
+        if self._group.size == 1:
+            self._ops.linear_float32(hidden, self._head, logits)
+        else:
+            self._group.gather_columns(self._ops.linear_float32(hidden, self._head), logits)
+
+
+def _load_swiglu(parts: Parts, prefix: str, width: int) -> tuple[Weight, Weight]:
+    """This rank's neurons, padded to a width that suits the tensor cores and the grid of block scales."""
+    loader, hidden = parts.loader, parts.config.hidden_size
+    neurons = parts.group.share(width, alignment=64 if parts.config.quantisation == "block" else 32)
+    gate, up = (loader.matrix(f"{prefix}.{name}_proj.weight", (width, hidden), neurons) for name in ("gate", "up"))
+    down = loader.matrix(f"{prefix}.down_proj.weight", (hidden, width), columns=neurons)
+    return loader.concatenate([gate, up]), down
+
+
+class DenseMlp:
+    def __init__(self, parts: Parts, prefix: str, width: int) -> None:
+        self._ops = parts.ops
+        self._gate_up, self._down = _load_swiglu(parts, prefix, width)
+        self.input_group = self._gate_up.input_group
+
+    def __call__(self, plain: Tensor, x: Rows) -> Tensor:
+        hidden = self._ops.swiglu(x, self._gate_up, plain.dtype)  # [rows, width / ranks]
+        return self._ops.linear(self._ops.quantise(hidden, self._down.input_group), self._down, plain.dtype)
+
+
+class MixtureOfExperts:
+    """Every rank holds a slice of every expert, and routes alike."""
+
+    def __init__(self, parts: Parts, prefix: str) -> None:
+        config, loader = parts.config, parts.loader
+        experts, width = config.n_routed_experts, config.moe_intermediate_size
+        self._ops = parts.ops
+        self._routing = Routing(
+            top_k=config.num_experts_per_tok,
+            scoring=config.scoring_func,
+            renormalise=config.norm_topk_prob,
+            num_groups=config.n_group,
+            kept_groups=config.topk_group,
+            factor=config.routed_scaling_factor,
+        )
+        self._router = loader.plain_matrix(f"{prefix}.gate.weight", (experts, config.hidden_size))
+        self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", experts, keep_float32=True)
+        routed = [_load_swiglu(parts, f"{prefix}.experts.{expert}", width) for expert in range(experts)]
+        self._gate_up, self._down = (loader.stack(weights) for weights in zip(*routed, strict=True))
+        self._shared = DenseMlp(parts, f"{prefix}.shared_experts", width * config.n_shared_experts)
+        self.input_group = self._gate_up.input_group
+
+    def __call__(self, plain: Tensor, x: Rows) -> Tensor:
+        ops, shared_group = self._ops, self._shared.input_group
+        logits = ops.linear_float32(plain, self._router)  # [rows, experts]
+        expert_ids, weights = ops.grouped_top_k(logits, self._bias, self._routing)  # [rows, top_k]
+        shared = self._shared(plain, x if shared_group == self.input_group else ops.quantise(plain, shared_group))
+        return ops.routed_experts(x, expert_ids, weights, self._gate_up, self._down, shared)

@@ -1,0 +1,88 @@
+"""Turns a rank's share of on-disk tensors into the operands that kernels take."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Weight
+from glm_ray.kernels.reference.quantise import dequantise
+from glm_ray.models.config import SCALE_BLOCK
+from glm_ray.models.parallel import Share
+from glm_ray.models.sources import Shape, Source
+
+
+def _whole(size: int) -> Share:
+    return Share(0, size, size)
+
+
+@dataclass
+class Loader:
+    source: Source
+    device: torch.device
+    dtype: torch.dtype
+    on_tensor: Callable[[str], None]
+
+    def vector(self, name: str, size: int, share: Share | None = None, keep_float32: bool = False) -> Tensor:
+        values, _ = self._read(name, (size,), [share or _whole(size)])
+        return values.to(torch.float32 if keep_float32 else self.dtype)
+
+    def matrix(self, name: str, shape: Shape, rows: Share | None = None, columns: Share | None = None) -> Weight:
+        """FP8 stays FP8. Whether a tensor is FP8, and in which format, is read off the tensor itself."""
+        shares = [rows or _whole(shape[0]), columns or _whole(shape[1])]
+        values, scale = self._read(name, shape, shares)
+        if scale is None:
+            return Weight(values.to(self.dtype))
+        scale = scale.to(self.device)
+        if scale.shape == (shape[0], 1):
+            return self._fp8(values, _slice_scales(scale, 0, shares[0], block=1))
+        for axis, share in enumerate(shares):
+            scale = _slice_scales(scale, axis, share, SCALE_BLOCK)
+        return self._fp8(values, scale)
+
+    def plain_matrix(self, name: str, shape: Shape, rows: Share | None = None) -> Tensor:
+        return self._plain(self.matrix(name, shape, rows))
+
+    def concatenate(self, parts: Sequence[Weight]) -> Weight:
+        """The parts' rows, one after the other."""
+        return self._join(parts, torch.cat)
+
+    def stack(self, experts: Sequence[Weight]) -> Weight:
+        return self._join(experts, torch.stack)
+
+    def _join(self, parts: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) -> Weight:
+        scales = [part.scale for part in parts if part.scale is not None]
+        if len(scales) < len(parts) or len({scale.shape[1] for scale in scales}) > 1:
+            return Weight(join([self._plain(part) for part in parts]))  # one product can't mix formats
+        block_rows = math.gcd(*(part.block[0] for part in parts))
+        scales = [
+            scale if part.block[0] == block_rows else scale.repeat_interleave(part.block[0] // block_rows, 0)
+            for part, scale in zip(parts, scales, strict=True)
+        ]
+        return self._fp8(join([part.values for part in parts]), join(scales))
+
+    def _plain(self, weight: Weight) -> Tensor:
+        return weight.values if weight.scale is None else dequantise(weight.values, weight.scale).to(self.dtype)
+
+    def _fp8(self, values: Tensor, scale: Tensor) -> Weight:
+        group = None if self.dtype == torch.float32 else values.shape[-1] // scale.shape[-1]
+        return Weight(values, scale, group)
+
+    def _read(self, name: str, shape: Shape, shares: list[Share]) -> tuple[Tensor, Tensor | None]:
+        self.on_tensor(name)
+        # A share that is all padding still reads one index, to learn the tensor's format.
+        region = tuple(slice(min(share.start, share.stop - 1), share.stop) for share in shares)
+        values, scale = self.source.read(name, shape, region)
+        filled = tuple(slice(share.stop - share.start) for share in shares)
+        padded = torch.zeros([share.size for share in shares], dtype=values.dtype, device=self.device)
+        padded[filled] = values[filled]
+        return padded, scale
+
+
+def _slice_scales(scale: Tensor, axis: int, share: Share, block: int) -> Tensor:
+    """The scales under `share`. Where it cuts through blocks, they are repeated onto a finer grid."""
+    step = math.gcd(block, share.size, share.start if share.start < share.stop else 0)
+    blocks = torch.arange(share.start, share.start + share.size, step, device=scale.device) // block
+    return scale.index_select(axis, blocks.clamp(max=scale.shape[axis] - 1))

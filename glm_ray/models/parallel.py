@@ -1,0 +1,89 @@
+"""Tensor parallelism: each rank's share of a dimension, and the collectives that join the results."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
+
+
+class Share(NamedTuple):
+    """Indexes [start, stop) of a dimension, followed by zeros up to `size`. Zero padding is exact."""
+
+    start: int
+    stop: int
+    size: int
+
+    def times(self, width: int) -> "Share":
+        return Share(self.start * width, self.stop * width, self.size * width)
+
+
+def _share(index: int, parts: int, total: int, alignment: int = 1) -> Share:
+    size = -(-total // (parts * alignment)) * alignment
+    return Share(min(index * size, total), min((index + 1) * size, total), size)
+
+
+@dataclass
+class Group:
+    """Until `join`, collectives do nothing, so that a rank can load and compile at its own pace."""
+
+    rank: int = 0
+    size: int = 1
+    joined: bool = False
+
+    def share(self, total: int, alignment: int = 1) -> Share:
+        return _share(self.rank, self.size, total, alignment)
+
+    def share_heads(self, query: int, key_value: int) -> tuple[Share, Share]:
+        """With fewer key-value heads than ranks, ranks repeat a head and divide its queries."""
+        repeats = max(1, self.size // key_value)
+        per_key_value = query // key_value
+        own = _share(self.rank // repeats, self.size // repeats, key_value)
+        if repeats == 1 or own.start == own.stop:
+            return own.times(-(-per_key_value // repeats)), own
+        within = _share(self.rank % repeats, repeats, per_key_value)
+        first = own.start * per_key_value
+        return Share(first + within.start, first + within.stop, within.size), own
+
+    def join(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
+        """All ranks are on one host, so they meet through a file and open no rendezvous port."""
+        if self.size == 1:
+            return
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.FileStore(rendezvous_path, self.size),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout_s),
+            device_id=device if device.type == "cuda" else None,
+        )
+        self.joined = True
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if not self.joined:
+            return x
+        if x.is_cuda:
+            dist.all_reduce(x)
+            return x
+        # gloo's ring wakes each process 2 * size times, which dominates on a host with few cores.
+        parts = [torch.empty_like(x) for _ in range(self.size)] if self.rank == 0 else None
+        dist.gather(x, parts, dst=0)
+        return self.broadcast(torch.stack(parts).sum(0) if parts else x)
+
+    def gather_columns(self, x: Tensor, out: Tensor) -> None:
+        """Every rank's [rows, width], side by side in `out` [rows, size * width]."""
+        parts = x.new_zeros((self.size, *x.shape))
+        if self.joined:
+            _all_gather(parts.flatten(0, 1), x)
+        out.unflatten(1, (self.size, -1)).copy_(parts.transpose(0, 1))
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's value."""
+        if self.joined:
+            dist.broadcast(x, src=0)
+        return x

@@ -1,0 +1,102 @@
+"""Where tensors come from: safetensors files, or a seeded generator."""
+
+import zlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels.operands import FP8, FP8_MAX
+from glm_ray.models.config import SCALE_BLOCK, Quantisation, read_json
+
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
+
+
+class Source(Protocol):
+    def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
+        """A region of the tensor, and if it is FP8 all of its scales: [out, 1], or a grid of blocks."""
+
+
+def _block_grid(shape: Shape) -> Shape:
+    return tuple(-(-size // SCALE_BLOCK) for size in shape)
+
+
+class Safetensors:
+    """Files are mapped, so a rank touches only the regions that it asks for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index = read_json(folder / "model.safetensors.index.json", required=False).get("weight_map", {})
+        paths = [folder / name for name in set(index.values())] or list(folder.glob("*.safetensors"))
+        if not paths:
+            raise DeploymentError(f"{folder} has no .safetensors file. For random weights set load_format: dummy.")
+        self._files: dict[str, Any] = {}
+        self._absent = {name: file for name, file in index.items() if not (folder / file).exists()}
+        for path in sorted(filter(Path.exists, paths)):
+            try:
+                file = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise DeploymentError(f"Can't read {path}; it may be an unfinished download: {error}") from None
+            names = file.keys()
+            self._files |= {name: file for name in names if index.get(name, path.name) == path.name}
+
+    def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
+        if name not in self._files:
+            hint = f" Its file, {self._absent[name]}, is missing." if name in self._absent else ""
+            raise DeploymentError(f"The checkpoint in {self._folder} has no tensor {name}.{hint}")
+        stored = self._files[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            raise DeploymentError(
+                f"Tensor {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}."
+            )
+        dtype = stored.get_dtype()
+        if dtype == "F8_E4M3" and len(shape) == 2:
+            return stored[region], self._scale(name, shape)
+        if dtype not in ("BF16", "F16", "F32"):
+            raise DeploymentError(f"Tensor {name} is {dtype}; it should be BF16, F16, F32 or F8_E4M3.")
+        return stored[region], None
+
+    def _scale(self, name: str, shape: Shape) -> Tensor:
+        for scale_name in (f"{name}_scale", f"{name}_scale_inv"):
+            if scale_name in self._files:
+                scale = self._files[scale_name].get_tensor(scale_name).float()
+                if scale.shape in (shape[:1], (shape[0], 1)):
+                    return scale.reshape(-1, 1)
+                if scale.shape == _block_grid(shape):
+                    return scale
+                raise DeploymentError(
+                    f"Tensor {scale_name} has shape {list(scale.shape)}; it should be [{shape[0]}, 1] "
+                    f"(per channel) or {list(_block_grid(shape))} (per block)."
+                )
+        raise DeploymentError(f"Tensor {name} is FP8, but {name}_scale and {name}_scale_inv are both missing.")
+
+
+class Dummy:
+    """Random weights, seeded by name and drawn whole, so that every split holds the same model.
+
+    Matrices are normal(0, 0.02) and the embedding normal(0, 1): smaller ones would send every token to the
+    same experts. Norms are 1 and biases 0.
+    """
+
+    def __init__(self, quantisation: Quantisation | None, device: torch.device) -> None:
+        self._quantisation, self._device = quantisation, device
+        self._generator = torch.Generator(device)
+
+    def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith(".weight")))[region], None
+        self._generator.manual_seed(zlib.crc32(name.encode()))
+        deviation = 1.0 if "embed_tokens" in name else 0.02
+        values = torch.empty(shape, device=self._device).normal_(0, deviation, generator=self._generator)
+        if self._quantisation is None or not name.endswith("_proj.weight"):
+            return values[region].bfloat16(), None
+        if self._quantisation == "channel":
+            scale = spread = values.abs().amax(1, keepdim=True) / FP8_MAX
+        else:
+            scale = torch.max_pool2d(values.abs()[None], SCALE_BLOCK, ceil_mode=True)[0] / FP8_MAX
+            spread = scale.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
+        return (values / spread[: shape[0], : shape[1]])[region].to(FP8), scale

@@ -1,0 +1,90 @@
+"""The application's `args` and Admission's `user_config`. docs/configuration.md explains each key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from glm_ray.errors import DeploymentError, describe
+
+Role = Literal["prefill", "decode"]
+DEMO = "demo"
+
+
+def _size_or_auto(value: Any) -> int | None:
+    if value is None or value == "auto":
+        return None
+    if not str(value).isdecimal() or int(value) < 1:
+        raise ValueError(f"should be a whole number above zero, or auto, not {value!r}")
+    return int(value)
+
+
+Size = Annotated[int | None, BeforeValidator(_size_or_auto)]  # None stands for auto
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise DeploymentError(f"Bad setting. {describe(error)}.") from None
+
+
+class Settings(_Section):
+    model: str = Field(min_length=1)
+    served_model_name: str | None = None
+    tensor_parallel_size: int = 4
+    mode: Literal["disaggregated", "colocated"] = "disaggregated"
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    load_format: Literal["safetensors", "dummy"] = "safetensors"
+    max_model_len: Size = None
+    max_prefill_tokens: Size = None
+    max_total_tokens: Size = None
+    max_num_seqs: Size = None
+    page_size: Size = None
+    prefix_cache: bool = True
+    gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1)
+    shards_per_gpu: int = Field(default=1, ge=1, le=64)
+    step_timeout_s: float = Field(default=300, gt=0)
+    speculative_tokens: int = 0
+
+    @field_validator("tensor_parallel_size")
+    @classmethod
+    def _supported_size(cls, size: int) -> int:
+        if size not in (1, 2, 4, 8):
+            raise ValueError("should be 1, 2, 4 or 8")
+        return size
+
+    @field_validator("page_size")
+    @classmethod
+    def _supported_page(cls, size: int | None) -> int | None:
+        if size not in (None, 8, 16, 32, 64, 128):
+            raise ValueError("should be 8, 16, 32, 64, 128 or auto")
+        return size
+
+    @field_validator("speculative_tokens")
+    @classmethod
+    def _no_speculation(cls, tokens: int) -> int:
+        if tokens:
+            raise ValueError("speculation is not implemented, so only 0 works")
+        return tokens
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return ("prefill", "decode") if self.mode == "disaggregated" else ("decode",)
+
+
+class AdmissionSettings(_Section):
+    max_queued_requests: int = Field(default=4096, ge=0)
+    max_queue_seconds: float = Field(default=60, gt=0)
+    power_budget_watts: float | None = None
+
+    @field_validator("power_budget_watts")
+    @classmethod
+    def _no_power_budget(cls, watts: float | None) -> float | None:
+        if watts is not None:
+            raise ValueError("power budgets are not implemented, so only null works")
+        return watts

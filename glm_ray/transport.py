@@ -1,0 +1,136 @@
+"""Ordered messages between processes, over ZeroMQ.
+
+A process has one address, and a peer is just an address. Messages to a peer are collected and leave as one
+frame, so a step's tokens cost one send per ingress. A peer that exits, or whose host stops answering, turns
+into a PeerLost message: every process cleans up after its peers that way, and none needs to poll Ray.
+"""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import zmq
+
+from glm_ray.messages import Message, PeerLost
+
+logger = logging.getLogger(__name__)
+
+Send = Callable[[str, Message], None]
+
+SILENCE_TIMEOUT_S = 30.0  # ZeroMQ's own thread answers heartbeats, however long a step takes
+_WATCH_PERIOD_S = 0.05
+_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+
+
+def _has_input(socket: zmq.Socket) -> bool:
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+
+
+class Endpoint:
+    """For one thread at a time."""
+
+    def __init__(self, host: str) -> None:
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.IPV6, ":" in host)
+        # No queue limits: admission bounds what is under way, and a send must never block a step.
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._links: dict[str, tuple[zmq.Socket, zmq.Socket]] = {}  # the socket to a peer, and its monitor
+        self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        self._decoder = msgspec.msgpack.Decoder(tuple[str, list[Message]])
+        self._watched_at_s = 0.0
+
+    def send(self, peer: str, message: Message) -> None:
+        """Queue a message for the next flush."""
+        self._outbox[peer].append(message)
+
+    def flush(self) -> None:
+        for peer, messages in self._outbox.items():
+            with suppress(zmq.Again):  # the link has ended, which `receive` is about to report
+                self._link(peer).send(msgspec.msgpack.encode((self.address, messages)), zmq.NOBLOCK)
+        self._outbox.clear()
+
+    def receive(self, timeout_s: float = _WATCH_PERIOD_S) -> list[tuple[str, Message]]:
+        """All that has arrived, with each sender's address. Waits up to `timeout_s` if nothing has."""
+        if timeout_s:
+            self._inbox.poll(max(1, round(timeout_s * 1000)))
+        lost = self._lost_peers()  # looked up first and reported last, after the peer's last words
+        received: list[tuple[str, Message]] = []
+        while _has_input(self._inbox):
+            try:
+                sender, messages = self._decoder.decode(self._inbox.recv())
+            except msgspec.DecodeError as error:
+                logger.warning("Ignored an unreadable frame at %s: %s", self.address, error)
+                continue
+            self._link(sender)
+            received += ((sender, message) for message in messages)
+        for peer in lost:
+            link, monitor = self._links.pop(peer)
+            link.disable_monitor()
+            monitor.close()
+            link.close()
+            received.append((peer, PeerLost()))
+        return received
+
+    def close(self) -> None:
+        self._context.destroy()
+
+    def _link(self, peer: str) -> zmq.Socket:
+        if peer not in self._links:
+            link = self._context.socket(zmq.PUSH)
+            link.setsockopt(zmq.RECONNECT_IVL, -1)
+            link.setsockopt(zmq.HEARTBEAT_IVL, int(SILENCE_TIMEOUT_S * 100))
+            for timeout in (zmq.HEARTBEAT_TIMEOUT, zmq.CONNECT_TIMEOUT, zmq.HANDSHAKE_IVL):
+                link.setsockopt(timeout, int(SILENCE_TIMEOUT_S * 1000))
+            self._links[peer] = link, link.get_monitor_socket(_ENDINGS, f"inproc://{time.monotonic_ns()}")
+            link.connect(peer)
+        return self._links[peer][0]
+
+    def _lost_peers(self) -> list[str]:
+        if time.monotonic() - self._watched_at_s < _WATCH_PERIOD_S:
+            return []
+        self._watched_at_s = time.monotonic()
+        return [peer for peer, (_, monitor) in self._links.items() if _has_input(monitor)]
+
+
+class AsyncEndpoint(Endpoint):
+    """Hands messages to `handle` on the running event loop, and flushes once per turn of that loop."""
+
+    def __init__(self, host: str, handle: Callable[[str, Message], None]) -> None:
+        super().__init__(host)
+        self._handle = handle
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._inbox.FD, self._deliver)
+        self._watcher = self._loop.create_task(self._watch(), context=contextvars.Context())
+
+    def send(self, peer: str, message: Message) -> None:
+        if not self._outbox:
+            self._loop.call_soon(self.flush)
+        super().send(peer, message)
+
+    def close(self) -> None:
+        self._watcher.cancel()
+        self._loop.remove_reader(self._inbox.FD)
+        self._outbox.clear()
+        super().close()
+
+    def _deliver(self) -> None:
+        for sender, message in self.receive(timeout_s=0):
+            try:
+                self._handle(sender, message)
+            except Exception:  # the other messages of this frame belong to other requests
+                logger.exception("Failed to handle %s from %s", type(message).__name__, sender)
+
+    async def _watch(self) -> None:
+        while True:
+            self._deliver()
+            await asyncio.sleep(_WATCH_PERIOD_S)

@@ -1,0 +1,108 @@
+"""Causal grouped-query attention over the paged cache, by FlashInfer.
+
+q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. Single rows
+go to the FA2 kernel, which stacks a group's heads into one tile and splits long contexts between
+multiprocessors. Chunks go to FA3 on Hopper and FA2 elsewhere. The back ends are named because FlashInfer's
+automatic choice changes with the batch, and would compile while serving.
+"""
+
+import numpy as np
+import torch
+from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
+from torch import Tensor
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels.operands import Heads, Spans, upload
+
+_HEAD_WIDTHS = (64, 128, 256)
+_LARGEST_QUERY_TILE = 128
+_PLAN_BYTES = 8 << 20
+
+
+def _pinned(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.int32)).pin_memory()
+
+
+def _offsets(counts: np.ndarray) -> Tensor:
+    return _pinned(np.concatenate([[0], counts.cumsum()]))
+
+
+class PagedAttention:
+    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+        if heads.width not in _HEAD_WIDTHS:
+            raise DeploymentError(
+                f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
+            )
+        self._heads, self._dtype, self._device = heads, dtype, device
+        card = torch.cuda.get_device_properties(device)
+        self._resident_programs = 2 * card.multi_processor_count
+        # Contexts are split only until the card is full, which bounds the partial results.
+        partial_rows = self._resident_programs * _LARGEST_QUERY_TILE * heads.query // heads.key_value
+        self._workspace = torch.zeros(4 * partial_rows * (heads.width + 2), dtype=torch.uint8, device=device)
+        self._single_rows = Wrapper(self._workspace, backend="fa2")
+        self._chunks = Wrapper(self._workspace, backend="fa3" if card.major == 9 else "fa2")
+        self._graphed: dict[int, Wrapper] = {}
+        self._graph_buffers: tuple[Tensor, Tensor] | None = None
+        self._planned: list[tuple[Wrapper, slice]] = []
+
+    def plan(self, spans: Spans) -> None:
+        singles = int((spans.row_counts == 1).sum())
+        self._planned = []
+        if singles:
+            wrapper = self._for_graph(spans) if spans.graphed else self._single_rows
+            self._plan(wrapper, spans, slice(0, singles))
+        if singles < len(spans.row_counts):
+            self._plan(self._chunks, spans, slice(singles, None))
+
+    def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
+        out = torch.empty_like(q)
+        for wrapper, rows in self._planned:
+            wrapper.run(q[rows], (cache[:, :, 0], cache[:, :, 1]), out=out[rows])
+        return out
+
+    def _for_graph(self, spans: Spans) -> Wrapper:
+        """A graph keeps the addresses that it was captured with, so each size has its own wrapper.
+
+        One runs at a time, so they share the large buffers. Those are sized by the first plan, which must
+        have the most sequences and the widest page table.
+        """
+        size = len(spans.row_counts)
+        if size not in self._graphed:
+            if self._graph_buffers is None:
+                self._graph_buffers = (self._integers(spans.pages.size), self._integers(_PLAN_BYTES // 4))
+            page_ids, plan = self._graph_buffers
+            wrapper = self._graphed[size] = Wrapper(
+                self._workspace,
+                backend="fa2",
+                use_cuda_graph=True,
+                qo_indptr_buf=self._integers(size + 1),
+                paged_kv_indptr_buf=self._integers(size + 1),
+                paged_kv_indices_buf=page_ids,
+                paged_kv_last_page_len_buf=self._integers(size),
+            )
+            wrapper.reset_workspace_buffer(self._workspace, plan.view(torch.uint8))
+        return self._graphed[size]
+
+    def _integers(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self._device)
+
+    def _plan(self, wrapper: Wrapper, spans: Spans, part: slice) -> None:
+        """`part` selects sequences and rows alike, since every sequence before its start has one row."""
+        lengths, pages = spans.lengths[part], spans.pages[part]
+        page_counts = -(-lengths // spans.page_size)
+        wrapper.plan(
+            _offsets(spans.row_counts[part]),
+            _offsets(page_counts),
+            upload(pages[np.arange(pages.shape[1]) < page_counts[:, None]], self._device),
+            _pinned((lengths - 1) % spans.page_size + 1),
+            self._heads.query,
+            self._heads.key_value,
+            self._heads.width,
+            spans.page_size,
+            causal=wrapper is self._chunks,
+            q_data_type=self._dtype,
+            seq_lens=_pinned(lengths),
+            uniform_q_len=1 if spans.graphed else None,
+            disable_split_kv=len(lengths) * self._heads.key_value >= self._resident_programs,
+        )
+        self._planned.append((wrapper, part))

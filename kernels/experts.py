@@ -1,0 +1,101 @@
+"""Routed experts over a whole chunk: pack, two grouped products, one weighted reduction.
+
+x [rows, hidden] and routes [rows, top_k] to [rows, hidden]. The host never learns how many rows an expert
+got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. Nothing is
+atomic, and the reduction adds in the router's order, so results repeat bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from glm_ray.kernels.gemm import Packing, multiply
+from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.quantise import quantise
+from glm_ray.kernels.tiles import choose_tile, is_block_scaled
+
+
+@triton.jit(do_not_specialize=["num_routes"])
+def _pack(
+    expert_ids: tl.tensor,
+    routes: tl.tensor,
+    tiles: tl.tensor,
+    num_routes: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
+    """A counting sort in which each program places one expert's routes, and needs no other program."""
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, SCAN)
+    lower = tl.zeros((SCAN,), tl.int32)
+    equal = tl.zeros((SCAN,), tl.int32)
+    for start in range(0, num_routes, SCAN):
+        ids = tl.load(expert_ids + start + lanes, start + lanes < num_routes, expert + 1)
+        lower += (ids < expert).to(tl.int32)
+        equal += (ids == expert).to(tl.int32)
+    first = tl.sum(lower)
+    stop = first + tl.sum(equal)
+
+    # Earlier experts need at most one tile per route, and at most one part-filled tile each.
+    first_tile = tl.minimum(first, first // TILE_ROWS + expert)
+    stop_tile = tl.minimum(stop, stop // TILE_ROWS + expert + 1)
+    for start in range(first_tile, stop_tile, 128):
+        tile = start + tl.arange(0, 128)
+        tile_first = tl.minimum(first + (tile - first_tile) * TILE_ROWS, stop)
+        tl.store(tiles + 3 * tile, expert, tile < stop_tile)
+        tl.store(tiles + 3 * tile + 1, tile_first, tile < stop_tile)
+        tl.store(tiles + 3 * tile + 2, tl.minimum(tile_first + TILE_ROWS, stop), tile < stop_tile)
+
+    for start in range(0, tl.where(first < stop, num_routes, 0), SCAN):
+        ids = tl.load(expert_ids + start + lanes, start + lanes < num_routes, expert + 1)
+        own = (ids == expert).to(tl.int32)
+        tl.store(routes + first + tl.cumsum(own) - 1, start + lanes, ids == expert)
+        first += tl.sum(own)
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < HIDDEN
+    total = tl.load(shared + row * HIDDEN + columns, inside).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        route = row * TOP_K + choice
+        total += tl.load(outputs + route * HIDDEN + columns, inside).to(tl.float32) * tl.load(weights + route)
+    tl.store(out + row * HIDDEN + columns, total.to(out.dtype.element_ty), inside)
+
+
+def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
+    num_routes = expert_ids.numel()
+    routes = expert_ids.new_empty(num_routes)
+    tiles = expert_ids.new_empty((min(num_routes, num_routes // tile_rows + num_experts), 3))
+    scan, warps = (512, 4) if num_routes <= 1024 else (4096, 8)
+    _pack[(num_experts,)](expert_ids, routes, tiles, num_routes, tile_rows, scan, num_warps=warps)
+    return Packing(routes, tiles, expert_ids.shape[1])
+
+
+def routed_experts(
+    x: Rows, expert_ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: Tensor
+) -> Tensor:
+    num_experts = len(gate_up.values)
+    rows_per_expert = expert_ids.numel() / num_experts
+    block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
+    gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
+    down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
+
+    packing = pack(expert_ids, num_experts, gate_up_tile.rows)
+    hidden = multiply(x, gate_up, shared.dtype, gate_up_tile, gated=True, packing=packing)
+    outputs = multiply(quantise(hidden, down.input_group), down, shared.dtype, down_tile, gated=False, packing=packing)
+    out = torch.empty_like(shared)
+    rows, width = shared.shape
+    _combine[(rows, triton.cdiv(width, 1024))](outputs, weights, shared, out, width, packing.top_k, 1024)
+    return out

@@ -1,0 +1,152 @@
+"""out [rows, N] = x [rows, K] times weight [N, K] transposed: dense, or grouped by expert.
+
+One kernel serves 16-bit, per-channel FP8 and block FP8 weights. Per-channel scales wait for the epilogue;
+block scales apply at each step along K. With SWIGLU a tile's columns alternate between gate and up rows,
+so each pair meets in one thread and the product never reaches memory.
+
+Tiles of fewer than 64 rows put the weight on the wide side of the tensor-core instruction. Rows past the
+end repeat the last one, which spares the main loop its masks. Programs that follow each other share their
+rows and then their weights, so both come from L2.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.tiles import Tile, choose_tile, is_block_scaled
+
+
+class Packing(NamedTuple):
+    """Routes (row * top_k + choice) sorted by expert, and cut into tiles."""
+
+    routes: Tensor  # [rows * top_k]
+    tiles: Tensor  # [most tiles, 3]: expert, and the tile's first and stop in `routes`; equal when unused
+    top_k: int
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _gemm(
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    weight: tl.tensor,
+    weight_scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    routes: tl.tensor,
+    tiles: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SCALE_N: tl.constexpr,
+    SCALE_K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    SCALES_K: tl.constexpr = K // SCALE_K
+    SWAPPED: tl.constexpr = TILE_M < 64
+    tile_m, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
+
+    if tiles is None:
+        first, stop = tile_m * TILE_M, num_rows
+    else:
+        first, stop = tl.load(tiles + 3 * tile_m + 1), tl.load(tiles + 3 * tile_m + 2)
+        if first == stop:
+            return
+        expert = tl.load(tiles + 3 * tile_m).to(tl.int64)
+        weight += expert * (N * K)
+        if weight_scale is not None:
+            weight_scale += expert * (N // SCALE_N * SCALES_K)
+    out_rows = first + tl.arange(0, TILE_M)
+    live = out_rows < stop
+    x_rows = tl.minimum(out_rows, stop - 1)
+    if tiles is not None:
+        if SWIGLU:  # the first product gathers from token order, and the second scatters back to it
+            x_rows = tl.load(routes + x_rows) // TOP_K
+        else:
+            out_rows = tl.load(routes + x_rows)
+
+    columns = tl.minimum(tile_n * TILE_N + tl.arange(0, TILE_N), N - 1)
+    weight_rows = columns // 2 + columns % 2 * (N // 2) if SWIGLU else columns
+    depth = tl.arange(0, TILE_K)[None, :]
+    x += x_rows.to(tl.int64)[:, None] * K + depth
+    weight += weight_rows[:, None] * K + depth
+    if weight_scale is not None:
+        x_scale += x_rows * SCALES_K
+        weight_scale += weight_rows // SCALE_N * SCALES_K
+
+    total = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
+    for k in range(0, K, TILE_K):
+        if K % TILE_K == 0:
+            a, b = tl.load(x), tl.load(weight)
+        else:
+            a, b = tl.load(x, depth < K - k, 0.0), tl.load(weight, depth < K - k, 0.0)
+        left, right = (b, a) if SWAPPED else (a, b)
+        if SCALES_K > 1:
+            a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)
+            left_scale, right_scale = (b_scale, a_scale) if SWAPPED else (a_scale, b_scale)
+            total += tl.dot(left, tl.trans(right)) * left_scale[:, None] * right_scale[None, :]
+        else:
+            total = tl.dot(left, tl.trans(right), total)
+        x += TILE_K
+        weight += TILE_K
+    y = tl.trans(total) if SWAPPED else total
+
+    if weight_scale is not None and SCALES_K == 1:
+        y = y * tl.load(x_scale)[:, None] * tl.load(weight_scale)[None, :]
+    if bias is not None:
+        y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
+    if SWIGLU:
+        gate, up = tl.split(tl.reshape(y, (TILE_M, TILE_N // 2, 2)))
+        y = gate * tl.sigmoid(gate) * up
+    OUT_N: tl.constexpr = N // 2 if SWIGLU else N
+    out_columns = (tile_n * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
+    out += out_rows.to(tl.int64)[:, None] * OUT_N + out_columns
+    tl.store(out, y.to(out.dtype.element_ty), live[:, None] & (out_columns < OUT_N))
+
+
+def multiply(
+    x: Rows,
+    weight: Weight,
+    dtype: torch.dtype,
+    tile: Tile,
+    *,
+    gated: bool,
+    bias: Tensor | None = None,
+    packing: Packing | None = None,
+) -> Tensor:
+    n, k = weight.values.shape[-2:]
+    routes, tiles, top_k = packing or (None, None, 1)
+    num_rows = len(x.values if routes is None else routes)
+    num_tiles = triton.cdiv(num_rows, tile.rows) if tiles is None else len(tiles)
+    out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
+    _gemm[(num_tiles * triton.cdiv(n, tile.columns),)](
+        *(x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles, num_rows),
+        *(n, k, *((1, k) if weight.scale is None else weight.block), top_k, gated),
+        *(tile.rows, tile.columns, tile.depth_bytes // weight.values.element_size()),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    tile = choose_tile("dense", len(x.values), weight, is_block_scaled(weight))
+    return multiply(x, weight, dtype, tile, gated=False, bias=bias)
+
+
+def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype) -> Tensor:
+    tile = choose_tile("dense", len(x.values), gate_up, is_block_scaled(gate_up))
+    return multiply(x, gate_up, dtype, tile, gated=True)
+
+
+def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """cuBLAS does this one: 16-bit products are exact in float32, and it sums them there."""
+    return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

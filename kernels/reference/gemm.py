@@ -1,0 +1,28 @@
+"""Dense matrix products."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.reference.quantise import dequantise
+
+
+def _product(x: Rows, weight: Weight) -> Tensor:
+    return functional.linear(dequantise(*x), dequantise(weight.values, weight.scale))
+
+
+def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    product = _product(x, weight)
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype) -> Tensor:
+    """silu(gate x) * (up x), where `gate_up` holds the gate's rows and then the up projection's."""
+    gate, up = _product(x, gate_up).chunk(2, dim=-1)
+    return (functional.silu(gate) * up).to(dtype)
+
+
+def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """x times an unquantised weight, never rounded below float32: for router and output logits."""
+    return torch.mm(x.float(), weight.float().T, out=out)

@@ -1,0 +1,35 @@
+"""Head norms, rotary positions and the write into the paged cache."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Heads
+from glm_ray.kernels.reference.norm import rms_norm
+
+
+def rope_and_store(
+    qkv: Tensor,
+    heads: Heads,
+    norms: Tensor | None,
+    eps: float,
+    cos_sin: Tensor,
+    positions: Tensor,
+    cache_rows: Tensor,
+    cache: Tensor,
+) -> Tensor:
+    """Return the rotated queries [rows, heads, width]; store the rotated keys and the values.
+
+    qkv [rows, (query + 2 key_value) * width]; norms [2, width], for queries and keys; cos_sin
+    [positions, rotated width], cosines first; cache [pages, page size, 2, key_value, width].
+    Rotation pairs dimension i with i + rotated width / 2, and leaves the dimensions after those alone.
+    """
+    q, k, v = qkv.unflatten(1, (-1, heads.width)).split([heads.query, heads.key_value, heads.key_value], 1)
+    if norms is not None:
+        q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = torch.cat([q, k], 1).float().split([half, half, heads.width - 2 * half], -1)
+    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
+    q, k = rotated.split([heads.query, heads.key_value], 1)
+    cache[cache_rows // cache.shape[1], cache_rows % cache.shape[1]] = torch.stack([k, v], 1)
+    return q

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(quantisation, **config) -> a small random checkpoint, written once per run."""
+    from tests.support.checkpoints import Checkpoint
+
+    written = {}
+
+    def get(quantisation=None, **config):
+        key = repr((quantisation, config))
+        if key not in written:
+            written[key] = Checkpoint(tmp_path_factory.mktemp("checkpoint"), quantisation, **config)
+        return written[key]
+
+    return get

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fp8_rounds_like_the_card(monkeypatch):
+    """The interpreter's own conversion to FP8 loses the carry when rounding up, and flushes small values."""
+    if torch.cuda.is_available():
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def to_nearest(array, source, target, rounding):
+        if (source, target) == (tl.float32, tl.float8e4nv):
+            return torch.tensor(array).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return convert(array, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", to_nearest)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.operands import Heads, Spans
+from tests.support.operands import DEVICE, DTYPE, assert_near, normal, repeatable
+
+pytestmark = pytest.mark.gpu
+PAGE_SIZE = 64
+
+
+@pytest.mark.parametrize("heads", [Heads(24, 2, 128), Heads(12, 1, 128)])
+@pytest.mark.parametrize(
+    "rows_and_lengths",
+    [
+        [(1, 1)],
+        [(1, 60000)],
+        [(1, 1 + 7 * index % 200) for index in range(300)],
+        [(2, 2)],
+        [(4096, 16384)],
+        [(1, 63), (1, 64), (1, 65), (130, 130), (2, 129), (700, 3000)],
+    ],
+    ids=["first", "long", "many", "pair", "chunk", "mixed"],
+)
+def test_matches_twin(heads, rows_and_lengths):
+    from glm_ray.kernels.attention import PagedAttention
+
+    # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
+    memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=DTYPE, device=DEVICE)
+    cache = memory[:, 91].normal_()
+    row_counts, lengths = np.array(rows_and_lengths).T
+    pages = np.random.default_rng(0).permutation(3000).astype(np.int32)
+    spans = Spans(row_counts, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE)
+    q = normal(row_counts.sum(), heads.query, heads.width) * 2
+    attention, twin = PagedAttention(heads, DTYPE, DEVICE), reference.PagedAttention(heads, DTYPE, DEVICE)
+    attention.plan(spans)
+    twin.plan(spans)
+    assert_near(repeatable(attention, q, cache), twin(q, cache), 1e-2)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.experts import pack, routed_experts
+from tests.support.operands import DEVICE, FORMATS, assert_near, normal, random_weight, real, repeatable
+
+SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width
+GLM_46_TP4 = (160, 8, 5120, 384)
+
+
+def choose(spread, rows, experts, top_k):
+    """`overfull`: every row takes the same experts, and all others are empty."""
+    scores = torch.rand(rows, experts, device=DEVICE)
+    if spread == "overfull":
+        scores[:, 1 : top_k + 1] += 1
+    elif spread == "skewed":
+        scores *= torch.linspace(0, 1, experts, device=DEVICE)
+    return scores.topk(top_k).indices.int()
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "spread", "shape"),
+    [
+        *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
+        *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 64, 300, 1024)),
+        *(real(rows, "overfull", GLM_46_TP4) for rows in (100, 16384)),
+        real(16384, "skewed", GLM_46_TP4),
+    ],
+)
+def test_matches_twin(rows, spread, shape, form):
+    experts, top_k, hidden, width = shape
+    gate_up, down = random_weight(form, experts, 2 * width, hidden), random_weight(form, experts, hidden, width)
+    x = reference.quantise(normal(rows, hidden), gate_up.input_group)
+    weights = torch.rand(rows, top_k, device=DEVICE)
+    arguments = (x, choose(spread, rows, experts, top_k), weights, gate_up, down, normal(rows, hidden) * 0.3)
+    # In FP8, a last-bit difference after the first product can move a value to the next of its 8 steps per octave.
+    tolerance = 8e-3 if form == "plain" else 4e-2
+    assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
+
+
+@pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])
+@pytest.mark.parametrize(("rows", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16)])
+def test_tiles_cover_each_route_once(rows, tile_rows, spread):
+    expert_ids = choose(spread, rows, 10, 3)
+    routes, tiles, _ = pack(expert_ids, 10, tile_rows)
+    assert torch.equal(routes.long(), expert_ids.flatten().argsort(stable=True))
+    covered = []
+    for expert, first, stop in tiles.tolist():
+        assert 0 <= stop - first <= tile_rows
+        assert (expert_ids.flatten()[routes[first:stop]] == expert).all()
+        covered += range(first, stop)
+    assert covered == list(range(3 * rows))

@@ -1,0 +1,43 @@
+import pytest
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.gemm import linear, linear_float32, swiglu
+from tests.support.operands import DTYPE, FORMATS, assert_near, normal, random_weight, real, repeatable
+
+TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
+GPU_ROWS = (1, 16, 100, 500, 16384)  # every entry of the table of tiles
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [(1, 128, 384), (33, 384, 128), (130, 128, 256), (515, 384, 128), *(real(rows, 3584, 5120) for rows in GPU_ROWS)],
+)
+def test_linear(rows, n, k, form):
+    weight, bias = random_weight(form, n, k), normal(n)
+    x = reference.quantise(normal(rows, k) * normal(rows, 1), weight.input_group)
+    assert_near(repeatable(linear, x, weight, DTYPE, bias), reference.linear(x, weight, DTYPE, bias), TOLERANCE)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(4099, 6144, 5120)])
+def test_swiglu(rows, n, k, form):
+    weight = random_weight(form, n, k)
+    x = reference.quantise(normal(rows, k), weight.input_group)
+    assert_near(repeatable(swiglu, x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("form", ["plain", "channel"])
+@pytest.mark.parametrize(("rows", "n", "k"), [(5, 200, 352), (140, 72, 96), real(2000, 4096, 2752)])
+def test_widths_that_fill_no_tile(rows, n, k, form):
+    weight = random_weight(form, n, k)
+    x = reference.quantise(normal(rows, k), weight.input_group)
+    assert_near(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE), TOLERANCE)
+    assert_near(swiglu(x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16384])
+def test_logits_are_not_rounded_to_16_bits(rows):
+    x, weight = normal(rows, 5120), normal(160, 5120)
+    assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)
