@@ -53,7 +53,7 @@ class Worker:
         self._model = FAMILIES[config.model_type](Parts(config, loader, self.group, self._ops))
         if self.device.type == "cuda":
             probe = self._probe()
-            for rows in _powers_of_two(_PROBE_ROWS):
+            for rows in _powers_of_two(probe.limits.max_model_len):
                 self._report(f"compiling kernels for {rows} rows")
                 _run_blank(probe, [rows])
 
@@ -97,13 +97,13 @@ class Worker:
         return Runner(self._model, self._ops, self.group, self._config.vocab_size, limits, self.device)
 
     def _probe(self) -> Runner:
-        return self._runner(Limits(sizing.page_size(self.settings), 0, _PROBE_ROWS, _PROBE_ROWS, _PROBE_SEQUENCES))
+        rows = min(_PROBE_ROWS, self._config.max_position_embeddings)
+        return self._runner(Limits(sizing.page_size(self.settings), 0, rows, rows, _PROBE_SEQUENCES))
 
     def _measure(self) -> sizing.GpuMemory:
         """These steps also make NCCL allocate its buffers, before the room that is left is read."""
         probe, peaks = self._probe(), []
-        rows = min(_PROBE_ROWS, self._config.max_position_embeddings)
-        for row_counts in ([rows], [1] * _PROBE_SEQUENCES):
+        for row_counts in ([probe.limits.max_model_len], [1] * _PROBE_SEQUENCES):
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             _run_blank(probe, row_counts)

@@ -20,7 +20,9 @@ def test_linear(rows, n, k, form):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(4099, 6144, 5120)])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(4099, 6144, 5120)]
+)
 def test_swiglu(rows, n, k, form):
     weight = random_weight(form, n, k)
     x = reference.quantise(normal(rows, k), weight.input_group)

@@ -43,7 +43,9 @@ def launch_all():
     for routing in (Routing(8), Routing(8, "softmax", renormalise=False, num_groups=8, kept_groups=4)):
         top_k.grouped_top_k(empty(4, 160, dtype=F32), empty(160, dtype=F32), routing)
     ids, cache = empty(4, dtype=I32), empty(9, 64, 2, 2, 128)
-    rope.rope_and_store(empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache)
+    rope.rope_and_store(
+        empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
+    )
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 
 

@@ -1,0 +1,80 @@
+"""Times kernels at one TP4 rank's shapes: python -m benchmarks.kernels
+
+A figure is the median of 20 CUDA-graph replays. A graph holds several calls, between which routes and weights
+rotate, so that L2 doesn't serve the weights.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from benchmarks import report
+from glm_ray.kernels import gpu
+from glm_ray.kernels.operands import FP8, Routing, Weight
+
+_REPLAYS = 20
+_TOP_K = 8
+
+
+def microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Per call, for each replay."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for event in events:  # the first replay is not counted
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return [events[index].elapsed_time(events[index + 1]) * 1e3 / len(calls) for index in range(_REPLAYS)]
+
+
+def random_weight(block: tuple[int, int], *shape: int) -> Weight:
+    *experts, rows, columns = shape
+    values = torch.randn(shape, dtype=torch.bfloat16).mul_(100).clamp_(-448, 448).to(FP8)
+    return Weight(values, (torch.rand(*experts, rows // block[0], columns // block[1]) + 1) * 1e-4, block[1])
+
+
+def _experts(title: str, experts: int, hidden: int, width: int, block_scaled: bool) -> None:
+    """From bf16 rows and chosen routes to summed bf16 output."""
+    report.heading(f"routed experts, {title}, rows", "µs")
+    gate_up = random_weight((128, 128) if block_scaled else (1, hidden), experts, 2 * width, hidden)
+    down = random_weight((128, 128) if block_scaled else (1, width), experts, hidden, width)
+
+    def run(x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
+        gpu.routed_experts(gpu.quantise(x, gate_up.input_group), expert_ids, weights, gate_up, down, x)
+
+    for rows in (1, 4, 16, 64, 256, 1024, 4096, 16384):
+        x = torch.randn(rows, hidden, dtype=torch.bfloat16)
+        routes = [torch.rand(rows, experts).topk(_TOP_K) for _ in range(16 if rows <= 64 else 3)]
+        report.row(f"{rows:,}", microseconds([partial(run, x, each.indices.int(), each.values) for each in routes]))
+
+
+def _top_k() -> None:
+    report.heading("grouped top-k", "µs")
+    for experts, groups, kept in ((160, 1, 1), (256, 1, 1), (288, 1, 1), (256, 8, 4)):
+        routing, bias = Routing(_TOP_K, num_groups=groups, kept_groups=kept), torch.randn(experts) * 0.1
+        for rows in (1, 64, 1024, 16384):
+            calls = [partial(gpu.grouped_top_k, torch.randn(rows, experts), bias, routing) for _ in range(16)]
+            report.row(f"{experts} experts in {groups} groups, {rows:,} rows", microseconds(calls))
+
+
+def _dense() -> None:
+    report.heading("block FP8 GEMM, k 4096, n 6144, rows", "µs")
+    weights = [random_weight((128, 128), 6144, 4096) for _ in range(8)]
+    for rows in (1, 64, 16384):
+        x = gpu.quantise(torch.randn(rows, 4096, dtype=torch.bfloat16), 128)
+        report.row(f"{rows:,}", microseconds([partial(gpu.linear, x, each, torch.bfloat16) for each in weights]))
+
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name())
+    _experts("GLM-5.2, block FP8", 256, 6144, 512, block_scaled=True)
+    _experts("GLM-4.6, per-channel FP8", 160, 5120, 384, block_scaled=False)
+    _top_k()
+    _dense()

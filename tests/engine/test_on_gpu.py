@@ -1,0 +1,68 @@
+import random
+
+import pytest
+import torch
+
+from glm_ray.messages import Request, Sampling
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import GPU_CONFIG, generate, low_precision_error, start, twins_error
+
+pytestmark = pytest.mark.gpu
+ON_CARD = {
+    "device": "cuda",
+    "dtype": "bfloat16",
+    "page_size": "auto",
+    "max_prefill_tokens": 512,
+    "max_num_seqs": 48,
+    "max_total_tokens": 65536,
+    "shards_per_gpu": 8,
+}
+
+
+@pytest.mark.parametrize("quantisation", [None, "channel", "block"])
+def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, quantisation, monkeypatch):
+    model = checkpoint(quantisation, **GPU_CONFIG)
+    engine = start(model.folder, **ON_CARD)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    cold, warm, twins = low_precision_error(model, engine), low_precision_error(model, engine), twins_error(model)
+    print(f"{quantisation}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
+    assert max(cold, warm) <= 2 * twins
+    assert len(replays) >= 30
+
+
+def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch):
+    import triton
+
+    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD)
+    compiled, launch = [], engine._launch
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+
+    def launch_without_waiting(step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    engine._launch = launch_without_waiting
+    choose = random.Random(0)
+    for batch in (1, 1, 1, 2, 3, 7, 17, 60):
+        requests = [
+            Request(
+                str(index),
+                random_prompt(choose.choice([1, 3, 16, 17, 99, 300, 1500]), choose.random()),
+                choose.randint(1, 9),
+                Sampling(choose.choice([0, 0.8]), 0.9, choose.choice([0, 7]), top_logprobs=choose.choice([0, 3])),
+            )
+            for index in range(batch)
+        ]
+        assert [len(tokens) for tokens in engine.generate(requests).values()] == [each.max_tokens for each in requests]
+    assert compiled == []
+
+
+def test_a_seeded_batch_repeats_bit_for_bit(checkpoint):
+    engine = start(checkpoint("block", **GPU_CONFIG).folder, **ON_CARD, prefix_cache=False)
+    prompts = [random_prompt(length) for length in (5, 100, 900)]
+    first, second = (generate(engine, prompts, 70, temperature=1, top_p=0.9, seed=3) for _ in range(2))
+    assert first == second

@@ -1,0 +1,39 @@
+"""Engines in the test's own process."""
+
+from glm_ray.engine.worker import local_engine
+from glm_ray.messages import Request, Sampling
+from glm_ray.settings import Settings
+from tests.support.checkpoints import random_prompt
+from tests.support.comparison import SMALL_SIZES, mean_error
+
+# Heads that FlashInfer has kernels for, and enough positions for the largest tiles.
+GPU_CONFIG = {"head_dim": 128, "max_position_embeddings": 2048}
+GPU_PROMPTS = [random_prompt(length, seed) for length in (1, 63, 64, 65, 200, 700) for seed in range(3)]
+GPU_OUTPUT_TOKENS = 24
+
+
+def start(folder, **settings):
+    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings))
+
+
+def generate(engine, prompts, max_tokens, **sampling):
+    requests = [Request(str(index), prompt, max_tokens, Sampling(**sampling)) for index, prompt in enumerate(prompts)]
+    return list(engine.generate(requests).values())
+
+
+def assert_greedy(model, prompts, outputs):
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        model.assert_greedy(prompt, [token.token_id for token in tokens], [token.logprob for token in tokens])
+
+
+def low_precision_error(model, engine):
+    outputs = generate(engine, GPU_PROMPTS, GPU_OUTPUT_TOKENS, top_logprobs=10)
+    runs = [
+        (prompt, [token.token_id for token in tokens], [token.top_logprobs for token in tokens])
+        for prompt, tokens in zip(GPU_PROMPTS, outputs, strict=True)
+    ]
+    return mean_error(model, runs)
+
+
+def twins_error(model):
+    return low_precision_error(model, start(model.folder, dtype="bfloat16", max_prefill_tokens=512))

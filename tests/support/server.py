@@ -1,0 +1,111 @@
+"""A real `serve run`, started as `make serve` starts it, on a free loopback port."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_until(condition, what, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def serve_config(args, deployments=(), import_path="tests.support.faults:build"):
+    application = {"name": "glm-ray", "import_path": import_path, "args": args, "deployments": list(deployments)}
+    return {"applications": [application]}
+
+
+def events(response):
+    """The JSON events of a stream, which must end properly."""
+    lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    for line in lines:
+        if line == "[DONE]":
+            return
+        yield json.loads(line)
+    pytest.fail("the stream ended without [DONE]")
+
+
+class Server:
+    def __init__(self, scratch, config, environment=None, cwd=ROOT):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.faults = scratch / "faults"
+        self.faults.mkdir(exist_ok=True)
+        self._log = scratch / "server.log"
+        path = scratch / "config.yaml"
+        path.write_text(yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}))
+        environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "scripts.serve", path],
+                cwd=cwd,
+                env=environment,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: "glm-ray is ready" in self.log or self.process.poll() is not None, "the start", 540)
+            assert self.process.poll() is None, self.log[-6000:]
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, failure, *_):
+        self.stop()
+        if failure:
+            print(self.log[-6000:])
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            raise
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def replicas(self, role=None):
+        return [each for each in self.http.get("/status").json().get("replicas", []) if role in (None, each["role"])]
+
+    def wait_idle(self):
+        def is_idle():
+            counts = ("running", "kv_tokens_in_use", "kv_tokens_reserved")
+            return not any(replica[count] for replica in self.replicas() for count in counts)
+
+        wait_until(is_idle, "every page and reservation to be freed")
+
+    @staticmethod
+    def body(prompt, max_tokens=6, **fields):
+        greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+        return {"prompt": prompt, "max_tokens": max_tokens} | greedy | fields
+
+    def complete(self, prompt, max_tokens=6, **fields):
+        response = self.http.post("/v1/completions", json=self.body(prompt, max_tokens, **fields))
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, prompt, max_tokens=6, **fields):
+        return self.http.stream("POST", "/v1/completions", json=self.body(prompt, max_tokens, stream=True, **fields))
