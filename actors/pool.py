@@ -88,7 +88,7 @@ class PoolReplica:
             latest = await asyncio.gather(*(shard.progress.remote() for shard in self._shards))
             if latest != progress:
                 progress, changed_at_s = latest, time.monotonic()
-                logger.info("%s: %s", self._id, progress[0])
+                logger.info("%s: %s", self._id, "; ".join(dict.fromkeys(progress)))
             elif time.monotonic() - changed_at_s > _STALL_TIMEOUT_S:
                 raise DeploymentError(f"{self._id} made no progress for {_STALL_TIMEOUT_S:.0f} s: {progress}")
         return results.result()

@@ -19,6 +19,10 @@ class PeerLost(Tagged):
     """Made up by the transport, in the name of a peer that died or fell silent."""
 
 
+class Hello(Tagged):
+    """Opens a link, so that each end hears of the other's death. Admission answers with each change of Capacity."""
+
+
 # Between an ingress and a replica's rank 0.
 
 
@@ -156,10 +160,6 @@ class ReplicaReport(Tagged):
     load: Load
 
 
-class Subscribe(Tagged):
-    """An ingress asks to be told each change of Capacity."""
-
-
 class Capacity(Tagged):
     max_model_len: int | None  # None while a pool has no replica
 
@@ -201,7 +201,7 @@ Message = (
     | Forget
     | Load
     | ReplicaReport
-    | Subscribe
+    | Hello
     | Capacity
     | Reserve
     | Grant

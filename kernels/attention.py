@@ -57,7 +57,7 @@ class PagedAttention:
     def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
         out = torch.empty_like(q)
         for wrapper, rows in self._planned:
-            wrapper.run(q[rows], (cache[:, :, 0], cache[:, :, 1]), out=out[rows])
+            wrapper.run(q[rows], cache.unbind(2), out=out[rows])
         return out
 
     def _for_graph(self, spans: Spans) -> Wrapper:

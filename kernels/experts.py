@@ -11,11 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.gemm import Packing, multiply
+from glm_ray.kernels.launch import Launcher, ceil_div
 from glm_ray.kernels.operands import Rows, Weight
 from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.tiles import choose_tile, is_block_scaled
 
 
+@Launcher
 @triton.jit(do_not_specialize=["num_routes"])
 def _pack(
     expert_ids: tl.tensor,
@@ -54,6 +56,7 @@ def _pack(
         first += tl.sum(own)
 
 
+@Launcher
 @triton.jit
 def _combine(
     outputs: tl.tensor,
@@ -78,15 +81,15 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
     num_routes = expert_ids.numel()
     routes = expert_ids.new_empty(num_routes)
     tiles = expert_ids.new_empty((min(num_routes, num_routes // tile_rows + num_experts), 3))
-    scan, warps = (512, 4) if num_routes <= 1024 else (4096, 8)
-    _pack[(num_experts,)](expert_ids, routes, tiles, num_routes, tile_rows, scan, num_warps=warps)
+    scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)  # by tile, so that the table names every variant
+    _pack((num_experts, 1), (expert_ids, routes, tiles), (tile_rows, scan), (num_routes,), warps)
     return Packing(routes, tiles, expert_ids.shape[1])
 
 
 def routed_experts(
     x: Rows, expert_ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: Tensor
 ) -> Tensor:
-    num_experts = len(gate_up.values)
+    num_experts = gate_up.values.shape[0]
     rows_per_expert = expert_ids.numel() / num_experts
     block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
     gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
@@ -97,5 +100,5 @@ def routed_experts(
     outputs = multiply(quantise(hidden, down.input_group), down, shared.dtype, down_tile, gated=False, packing=packing)
     out = torch.empty_like(shared)
     rows, width = shared.shape
-    _combine[(rows, triton.cdiv(width, 1024))](outputs, weights, shared, out, width, packing.top_k, 1024)
+    _combine((rows, ceil_div(width, 1024)), (outputs, weights, shared, out), (width, packing.top_k, 1024))
     return out

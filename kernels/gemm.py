@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.launch import Launcher, ceil_div
 from glm_ray.kernels.operands import Rows, Weight
 from glm_ray.kernels.tiles import Tile, choose_tile, is_block_scaled
 
@@ -28,6 +29,7 @@ class Packing(NamedTuple):
     top_k: int
 
 
+@Launcher
 @triton.jit(do_not_specialize=["num_rows"])
 def _gemm(
     x: tl.tensor,
@@ -52,6 +54,9 @@ def _gemm(
     TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
     SCALES_K: tl.constexpr = K // SCALE_K
     SWAPPED: tl.constexpr = TILE_M < 64
+    OUT_N: tl.constexpr = N // 2 if SWIGLU else N
+    TILE_OUT: tl.constexpr = TILE_N // 2 if SWIGLU else TILE_N
+    UNDER_ONE_BLOCK: tl.constexpr = SCALES_K > 1 and SCALE_N % TILE_OUT == 0
     tile_m, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
 
     if tiles is None:
@@ -80,7 +85,7 @@ def _gemm(
     weight += weight_rows[:, None] * K + depth
     if weight_scale is not None:
         x_scale += x_rows * SCALES_K
-        weight_scale += weight_rows // SCALE_N * SCALES_K
+        weight_scale += (tile_n * TILE_OUT if UNDER_ONE_BLOCK else weight_rows) // SCALE_N * SCALES_K
 
     total = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
     for k in range(0, K, TILE_K):
@@ -91,8 +96,11 @@ def _gemm(
         left, right = (b, a) if SWAPPED else (a, b)
         if SCALES_K > 1:
             a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)
+            if UNDER_ONE_BLOCK:  # scalars: a row then has one or two distinct factors, not one per column
+                up_scale = tl.load(weight_scale + k // SCALE_K + OUT_N // SCALE_N * SCALES_K) if SWIGLU else b_scale
+                b_scale = tl.where(tl.arange(0, TILE_N) % 2 == 0, b_scale, up_scale)
             left_scale, right_scale = (b_scale, a_scale) if SWAPPED else (a_scale, b_scale)
-            total += tl.dot(left, tl.trans(right)) * left_scale[:, None] * right_scale[None, :]
+            total += tl.dot(left, tl.trans(right)) * (left_scale[:, None] * right_scale[None, :])
         else:
             total = tl.dot(left, tl.trans(right), total)
         x += TILE_K
@@ -106,8 +114,7 @@ def _gemm(
     if SWIGLU:
         gate, up = tl.split(tl.reshape(y, (TILE_M, TILE_N // 2, 2)))
         y = gate * tl.sigmoid(gate) * up
-    OUT_N: tl.constexpr = N // 2 if SWIGLU else N
-    out_columns = (tile_n * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
+    out_columns = (tile_n * TILE_OUT + tl.arange(0, TILE_OUT))[None, :]
     out += out_rows.to(tl.int64)[:, None] * OUT_N + out_columns
     tl.store(out, y.to(out.dtype.element_ty), live[:, None] & (out_columns < OUT_N))
 
@@ -124,26 +131,28 @@ def multiply(
 ) -> Tensor:
     n, k = weight.values.shape[-2:]
     routes, tiles, top_k = packing or (None, None, 1)
-    num_rows = len(x.values if routes is None else routes)
-    num_tiles = triton.cdiv(num_rows, tile.rows) if tiles is None else len(tiles)
+    num_rows = (x.values if routes is None else routes).shape[0]
+    num_tiles = ceil_div(num_rows, tile.rows) if tiles is None else tiles.shape[0]
     out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
-    _gemm[(num_tiles * triton.cdiv(n, tile.columns),)](
-        *(x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles, num_rows),
-        *(n, k, *((1, k) if weight.scale is None else weight.block), top_k, gated),
-        *(tile.rows, tile.columns, tile.depth_bytes // weight.values.element_size()),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+    scale_n, scale_k = (1, k) if weight.scale is None else weight.block
+    _gemm(
+        (num_tiles * ceil_div(n, tile.columns), 1),
+        (x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles),
+        (n, k, scale_n, scale_k, top_k, gated, tile.rows, tile.columns, tile.depth_bytes // weight.values.itemsize),
+        (num_rows,),
+        tile.warps,
+        tile.stages,
     )
     return out
 
 
 def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    tile = choose_tile("dense", len(x.values), weight, is_block_scaled(weight))
+    tile = choose_tile("dense", x.values.shape[0], weight, is_block_scaled(weight))
     return multiply(x, weight, dtype, tile, gated=False, bias=bias)
 
 
 def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype) -> Tensor:
-    tile = choose_tile("dense", len(x.values), gate_up, is_block_scaled(gate_up))
+    tile = choose_tile("dense", x.values.shape[0], gate_up, is_block_scaled(gate_up))
     return multiply(x, gate_up, dtype, tile, gated=True)
 
 

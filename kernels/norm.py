@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Rows
 from glm_ray.kernels.quantise import empty_rows, to_fp8
 
 
+@Launcher
 @triton.jit
 def _add_rms_norm(
     residual: tl.tensor,
@@ -51,12 +53,13 @@ def add_rms_norm(
     rows, hidden = residual.shape
     normed = torch.empty_like(residual)
     values, scales = (None, None) if group is None else empty_rows(residual, group)
-    tile = triton.next_power_of_2(hidden)
+    tile = next_power_of_2(hidden)
     group = group or hidden  # the whole row, or else a power of two
-    tile_groups = tile // triton.next_power_of_2(group)
-    _add_rms_norm[(rows,)](
-        *(residual, update, weight, normed, values, scales),
-        *(eps, hidden, hidden // group, tile, tile_groups),
-        num_warps=8 if tile > 2048 else 4,
+    tile_groups = tile // next_power_of_2(group)
+    _add_rms_norm(
+        (rows, 1),
+        (residual, update, weight, normed, values, scales),
+        (eps, hidden, hidden // group, tile, tile_groups),
+        warps=8 if tile > 2048 else 4,
     )
     return normed, Rows(normed if values is None else values, scales)

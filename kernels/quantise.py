@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels import operands
+from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
 from glm_ray.kernels.operands import FP8, Rows
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -23,6 +24,7 @@ def to_fp8(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return (groups / scale[:, None]).to(tl.float8e4nv), scale
 
 
+@Launcher
 @triton.jit(do_not_specialize=["num_groups"])
 def _quantise(
     x: tl.tensor,
@@ -51,9 +53,9 @@ def quantise(x: Tensor, group: int | None) -> Rows:
     if group is None:
         return Rows(x)
     values, scales = empty_rows(x, group)
-    tile_width = triton.next_power_of_2(group)
+    tile_width = next_power_of_2(group)
     tile_groups = max(1, 2048 // tile_width)
-    _quantise[(triton.cdiv(scales.numel(), tile_groups),)](
-        x, values, scales, scales.numel(), group, tile_groups, tile_width, num_warps=4
-    )
+    num_groups = scales.numel()
+    grid = (ceil_div(num_groups, tile_groups), 1)
+    _quantise(grid, (x, values, scales), (group, tile_groups, tile_width), (num_groups,))
     return Rows(values, scales)

@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
 from glm_ray.kernels.operands import Heads
 
 
+@Launcher
 @triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
@@ -68,13 +70,14 @@ def rope_and_store(
     cache_rows: Tensor,
     cache: Tensor,
 ) -> Tensor:
-    queries = qkv.new_empty((len(qkv), heads.query, heads.width))
+    rows = qkv.shape[0]
+    queries = qkv.new_empty((rows, heads.query, heads.width))
     all_heads = heads.query + 2 * heads.key_value
-    tile_heads = min(32, triton.next_power_of_2(all_heads))
-    _rope_and_store[(len(qkv), triton.cdiv(all_heads, tile_heads))](
-        *(qkv, norms, cos_sin, positions, cache_rows, cache, queries),
-        *(eps, heads.query, heads.key_value, heads.width, cos_sin.shape[1] // 2),
-        *(cache.shape[1], cache.stride(0), tile_heads),
-        num_warps=4,
+    tile_heads = min(32, next_power_of_2(all_heads))
+    half, page_size, page_stride = cos_sin.shape[1] // 2, cache.shape[1], cache.stride(0)
+    _rope_and_store(
+        (rows, ceil_div(all_heads, tile_heads)),
+        (qkv, norms, cos_sin, positions, cache_rows, cache, queries),
+        (eps, heads.query, heads.key_value, heads.width, half, page_size, page_stride, tile_heads),
     )
     return queries

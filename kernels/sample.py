@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Sampled, SamplingTable
 from glm_ray.kernels.ordering import LOWEST_KEY, to_key
 
@@ -66,6 +67,7 @@ def _kth_key(logits: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl
     return low.to(tl.int32)
 
 
+@Launcher
 @triton.jit
 def _sample(
     logits: tl.tensor,
@@ -132,6 +134,6 @@ def _sample(
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Sampled:
     rows, vocabulary = logits.shape
     sampled = Sampled(logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows))
-    tile = min(8192, triton.next_power_of_2(vocabulary))
-    _sample[(rows,)](logits, slots, positions, *table, *sampled, vocabulary, logits.stride(0), tile, num_warps=16)
+    tile = min(8192, next_power_of_2(vocabulary))
+    _sample((rows, 1), (logits, slots, positions, *table, *sampled), (vocabulary, logits.stride(0), tile), warps=16)
     return sampled

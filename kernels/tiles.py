@@ -1,7 +1,7 @@
 """Tile sizes of the matrix products: a table, so that nothing is tuned or compiled while serving.
 
 Each step of a table spans at least a factor of two in rows, so a warm-up over the powers of two meets
-every entry. The entries were measured on an H200; other cards get as many stages as fit.
+every entry. The entries come from a sweep on an H200; other cards get as many stages as fit.
 """
 
 from functools import cache
@@ -28,21 +28,22 @@ class Tile(NamedTuple):
 _TABLES: dict[Product, list[tuple[float, Tile, Tile]]] = {
     "dense": [
         (16, Tile(16, 64, 256, 4, 6), Tile(16, 64, 128, 4, 8)),
-        (128, Tile(32, 64, 256, 4, 5), Tile(32, 64, 128, 4, 8)),
-        (512, Tile(64, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4)),
-        (inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
+        (128, Tile(64, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)),
+        (512, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 3)),
+        (2048, Tile(128, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
+        (inf, Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
     ],
     "expert_gate_up": [
-        (8, Tile(16, 64, 256, 4, 4), Tile(16, 64, 128, 4, 6)),
-        (24, Tile(32, 128, 128, 4, 4), Tile(32, 128, 128, 4, 4)),
-        (96, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 4)),
+        (13, Tile(16, 128, 128, 4, 5), Tile(16, 128, 128, 4, 5)),
+        (28, Tile(32, 128, 128, 4, 5), Tile(32, 128, 128, 4, 5)),
+        (96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
         (inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     ],
     "expert_down": [
-        (8, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
-        (24, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
-        (96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
-        (inf, Tile(128, 128, 128, 8, 3), Tile(64, 128, 128, 4, 3)),
+        (13, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
+        (28, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
+        (96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
+        (inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     ],
 }
 _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages: barriers and scales

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Routing
 from glm_ray.kernels.ordering import LOWEST_KEY, from_key, to_key
 
@@ -39,6 +40,7 @@ def _drop_groups(
     return kept
 
 
+@Launcher
 @triton.jit
 def _grouped_top_k(
     logits: tl.tensor,
@@ -89,11 +91,8 @@ def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
     rows, experts = logits.shape
     expert_ids = logits.new_empty((rows, routing.top_k), dtype=torch.int32)
     weights = logits.new_empty((rows, routing.top_k))
-    _grouped_top_k[(rows,)](
-        *(logits, bias, expert_ids, weights),
-        *(experts, routing.top_k, routing.scoring == "sigmoid", routing.renormalise),
-        *(routing.num_groups, routing.kept_groups, routing.factor),
-        *(triton.next_power_of_2(experts), triton.next_power_of_2(routing.top_k)),
-        num_warps=1,
-    )
+    scoring = (routing.scoring == "sigmoid", routing.renormalise, routing.num_groups, routing.kept_groups)
+    tile = (next_power_of_2(experts), next_power_of_2(routing.top_k))
+    constants = (experts, routing.top_k, *scoring, routing.factor, *tile)
+    _grouped_top_k((rows, 1), (logits, bias, expert_ids, weights), constants, warps=1)
     return expert_ids, weights

@@ -10,12 +10,12 @@ from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.messages import (
     Capacity,
     Grant,
+    Hello,
     Message,
     PeerLost,
     Refusal,
     ReplicaReport,
     Reserve,
-    Subscribe,
     Unreserve,
 )
 from glm_ray.settings import AdmissionSettings, Role
@@ -54,7 +54,7 @@ class Controller:
             case ReplicaReport():
                 self._ledger.update(sender, message)
                 self._publish_capacity()
-            case Subscribe():
+            case Hello():
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)
             case PeerLost():

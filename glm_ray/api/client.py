@@ -10,13 +10,13 @@ from glm_ray.messages import (
     Capacity,
     Failed,
     Grant,
+    Hello,
     Message,
     PeerLost,
     Refusal,
     Request,
     Reserve,
     Submit,
-    Subscribe,
     Token,
     Unreserve,
 )
@@ -71,7 +71,7 @@ class EngineClient:
 
     def connect(self, admission: str) -> None:
         self.admission = admission
-        self._send(admission, Subscribe())
+        self._send(admission, Hello())
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[TokenStream]:
@@ -113,6 +113,8 @@ class EngineClient:
             case Grant(_, addresses):
                 stream.grant(addresses)
                 if "prefill" in addresses:
+                    if "decode" in addresses:  # it could die after the hand-over, and before its first word
+                        self._send(addresses["decode"], Hello())
                     self._send(addresses["prefill"], Submit(stream.request, addresses.get("decode")))
                 else:
                     self._send(addresses["decode"], Submit(stream.request))

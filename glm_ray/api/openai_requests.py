@@ -1,10 +1,10 @@
 """OpenAI's completion and chat requests, checked and mapped onto a Generation."""
 
-import json
 import secrets
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from glm_ray.api.generation import Generation
 from glm_ray.api.served_model import ServedModel
@@ -170,7 +170,7 @@ class _Function(_Fields):
     @classmethod
     def _as_object(cls, arguments: Any) -> Any:
         """Clients send a JSON string, and templates take an object."""
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 class _ToolCall(_Fields):

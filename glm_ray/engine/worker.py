@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,7 +50,7 @@ class Worker:
             torch.cuda.set_device(self.device)
             cards.wait_for_budget(settings, config.weight_bytes(self._dtype.itemsize) // self.group.size)
         source = Dummy(config.quantisation, self.device) if settings.load_format == "dummy" else Safetensors(folder)
-        loader = Loader(source, self.device, self._dtype, lambda name: self._report(f"loading {name}"))
+        loader = Loader(source, self.device, self._dtype, self._report_tensor)
         self._model = FAMILIES[config.model_type](Parts(config, loader, self.group, self._ops))
         if self.device.type == "cuda":
             probe = self._probe()
@@ -92,6 +93,10 @@ class Worker:
             *(self._config.model_dump_json(), self.runner.limits.page_size, repr(self._model.cache)),
         )
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+    def _report_tensor(self, name: str) -> None:
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        self._report(f"loading layer {int(layer[1]) + 1} of {self._config.num_hidden_layers}" if layer else "loading")
 
     def _runner(self, limits: Limits) -> Runner:
         return Runner(self._model, self._ops, self.group, self._config.vocab_size, limits, self.device)

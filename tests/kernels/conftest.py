@@ -9,7 +9,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def fp8_rounds_like_the_card(monkeypatch):
-    """The interpreter's own conversion to FP8 loses the carry when rounding up, and flushes small values."""
+    """The interpreter's own conversion to FP8 loses the carry when rounding up: 1.97 becomes 1."""
     if torch.cuda.is_available():
         return
     import triton.language as tl

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from glm_ray.kernels.launch import Launcher
+from tests.support.compile_kernels import launch_products
+
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
 
@@ -24,5 +27,25 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = json.loads(result.stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    assert {name for name, _ in compiled} == set(re.findall(r"^\s+(_\w+)\[\(", source, re.MULTILINE))
+    assert {name for name, _ in compiled} == set(re.findall(r"@Launcher\n.*\ndef (\w+)", source))
     assert [kernel for kernel in compiled if kernel[1] > limit] == []
+
+
+@pytest.mark.parametrize("form", ["plain", "channel", "block"])
+@pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (160, 8), (288, 8)])
+def test_powers_of_two_meet_every_variant(monkeypatch, num_experts, top_k, form):
+    """Start-up runs only those row counts, and any other variant would compile while serving."""
+    variants = set()
+
+    def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
+        variants.add((launcher, constants, warps, stages))
+
+    def variants_of(row_counts):
+        variants.clear()
+        for rows in row_counts:
+            launch_products(form, rows, num_experts, top_k)
+        return set(variants)
+
+    monkeypatch.setattr(Launcher, "__call__", record)
+    warmed = variants_of(2**exponent for exponent in range(15))
+    assert variants_of({round(1.05**exponent) for exponent in range(199)}) == warmed

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from glm_ray.kernels import experts, gemm, norm, quantise, rope, sample, tiles, top_k
+from glm_ray.kernels import experts, gemm, norm, rope, sample, tiles, top_k
 from glm_ray.kernels.operands import FP8, Heads, Routing, SamplingTable, Weight
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
@@ -32,14 +32,20 @@ def weight(form, *shape):
     return Weight(empty(*shape, dtype=FP8), empty(*count, rows // block[0], columns // block[1], dtype=F32), block[1])
 
 
+def launch_products(form, rows, num_experts=160, top_k=8):
+    """The kernels that choose a variant by the number of rows, and the norm that feeds them."""
+    dense = weight(form, 6144, 5120)
+    gate_up, down = weight(form, num_experts, 768, 5120), weight(form, num_experts, 5120, 384)
+    plain, x = norm.add_rms_norm(empty(rows, 5120), empty(rows, 5120), empty(5120), 1e-5, dense.input_group)
+    gemm.linear(x, dense, BF16, empty(6144))
+    gemm.swiglu(x, dense, BF16)
+    experts.routed_experts(x, empty(rows, top_k, dtype=I32), empty(rows, top_k, dtype=F32), gate_up, down, plain)
+
+
 def launch_all():
     for form in ("plain", "channel", "block"):
-        dense, gate_up, down = weight(form, 6144, 5120), weight(form, 160, 768, 5120), weight(form, 160, 5120, 384)
-        for rows in (2**exponent for exponent in range(15)):
-            plain, x = norm.add_rms_norm(empty(rows, 5120), empty(rows, 5120), empty(5120), 1e-5, dense.input_group)
-            gemm.linear(x, dense, BF16, empty(6144))
-            experts.routed_experts(x, empty(rows, 8, dtype=I32), empty(rows, 8, dtype=F32), gate_up, down, plain)
-        quantise.quantise(gemm.swiglu(x, dense, BF16), dense.input_group and 128)
+        for exponent in range(15):
+            launch_products(form, 2**exponent)
     for routing in (Routing(8), Routing(8, "softmax", renormalise=False, num_groups=8, kept_groups=4)):
         top_k.grouped_top_k(empty(4, 160, dtype=F32), empty(160, dtype=F32), routing)
     ids, cache = empty(4, dtype=I32), empty(9, 64, 2, 2, 128)
@@ -60,6 +66,7 @@ def main(capability, shared_memory_bytes):
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(function, *arguments, grid, warmup, **options):
+        """Returns nothing, so the launcher has no compiled kernel to call next time."""
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = (kernel.name, kernel.metadata.shared)
 

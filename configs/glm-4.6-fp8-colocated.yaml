@@ -1,0 +1,22 @@
+# GLM-4.6-FP8 on one group of four cards, which runs both prefill and decode.
+# Needs one host with 4 cards of 141 GB or more (H200, B200), at 90 GB of weights per card.
+# Not run: there has been no run on several cards, or with real weights.
+http_options:
+  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  port: 8000
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: zai-org/GLM-4.6-FP8   # or a folder that every host has
+      served_model_name: glm-4.6
+      tensor_parallel_size: 4
+      mode: colocated
+      device: cuda
+      gpu_memory_fraction: 0.92
+    deployments:
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}

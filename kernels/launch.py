@@ -1,0 +1,42 @@
+"""Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Triton's own helpers also work inside kernels, which makes them slow to call."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class Launcher:
+    """Decorates a kernel whose parameters are tensors, then unspecialised integers, then constants.
+
+    Triton inspects every argument of every call to find the compiled variant. This remembers it under a
+    cheaper key. A process uses one card, so the key doesn't name it.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.variants: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self,
+        grid: tuple[int, int],
+        tensors: tuple[Tensor | None, ...],
+        constants: tuple[Any, ...],
+        integers: tuple[int, ...] = (),
+        warps: int = 4,
+        stages: int = 3,
+    ) -> None:
+        kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
+        key = (constants, warps, stages, *kinds)
+        if compiled := self.variants.get(key):
+            compiled[*grid, 1](*tensors, *integers, *constants)
+        else:  # always, in the interpreter
+            self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, num_warps=warps, num_stages=stages)

@@ -1,0 +1,125 @@
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from glm_ray.messages import Abort, Unreserve
+from tests.support.checkpoints import EOS_IDS
+from tests.support.server import events
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def stream(api, route, **body):
+    with api.http.stream("POST", route, json=body | {"stream": True}) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        return list(events(response))
+
+
+def complete(api, **fields):
+    """The whole reply's text, finish reason and length, once the streamed one has been seen to agree."""
+    body = {"prompt": "hi", "max_tokens": len(api.script)} | fields
+    whole = Completion.model_validate(api.http.post("/v1/completions", json=body).json())
+    *chunks, last = stream(api, "/v1/completions", **body, stream_options={"include_usage": True})
+    [choice] = whole.choices
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice.text
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + [
+        choice.finish_reason
+    ]
+    assert (last["choices"], last["usage"]) == ([], whole.usage.model_dump(exclude_unset=True))
+    return choice.text, choice.finish_reason, whole.usage.completion_tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"max_tokens": 5}, ("the q", "length", 5)),
+        ({"max_tokens": None}, ("the quick brown ", "length", 16)),
+        ({"stop": "brown"}, ("the quick ", "stop", 15)),
+        ({"stop": ["quick brown fox", "ck b"]}, ("the qui", "stop", 11)),
+        ({"stop": "the"}, ("", "stop", 3)),
+        ({"stop": "quiet", "max_tokens": 7}, ("the qui", "length", 7)),
+        ({"stop": "qui", "max_tokens": 7}, ("the ", "stop", 7)),
+        ({"stop": "ck", "include_stop_str_in_output": True}, ("the quick", "stop", 9)),
+    ],
+)
+def test_where_a_reply_ends(api, fields, expected):
+    assert complete(api, **fields) == expected
+
+
+def test_a_stop_string_frees_the_engine(api):
+    complete(api, stop="q")
+    request_id = api.last_request.id
+    assert Abort(request_id) in api.sent and Unreserve(request_id) in api.sent
+
+
+@pytest.mark.parametrize("eos", EOS_IDS)
+def test_every_eos_id_stops_unless_ignored(api, eos):
+    api.says("ab")
+    api.script.insert(1, eos)
+    assert complete(api) == ("a", "stop", 2)
+    assert complete(api, ignore_eos=True) == ("ab", "length", 3)
+    assert complete(api, ignore_eos=True, stop_token_ids=[api.script[0]]) == ("", "stop", 1)
+
+
+def test_a_character_split_across_tokens_streams_whole(api):
+    api.says("é你🙂!")
+    assert len(api.script) == 10
+    chunks = stream(api, "/v1/completions", prompt="hi", max_tokens=10)
+    assert [text for chunk in chunks if (text := chunk["choices"][0]["text"])] == list("é你🙂!")
+    assert complete(api, stop="🙂") == ("é你", "stop", 9)
+    assert complete(api, max_tokens=3) == ("é\ufffd", "length", 3)
+
+
+def test_think_tags_are_text_and_ids_without_a_token_are_silent(api):
+    api.says("<think>a</think><sop>b")
+    api.script.insert(2, 300)
+    assert complete(api)[0] == "<think>a</think>b"
+    assert complete(api, skip_special_tokens=False)[0] == "<think>a</think><sop>b"
+
+
+def test_completion_logprobs_and_token_ids(api):
+    body = {"prompt": [5, 6, 7], "max_tokens": 2, "logprobs": 2, "return_token_ids": True}
+    reply = api.http.post("/v1/completions", json=body).json()
+    [choice] = reply["choices"]
+    assert (choice["prompt_token_ids"], choice["token_ids"]) == ([5, 6, 7], api.script[:2])
+    assert choice["logprobs"] == {
+        "tokens": ["t", "h"],
+        "token_logprobs": [-0.5, -0.5],
+        "top_logprobs": [{"t": -0.5, "": -9999}, {"h": -0.5, "": -9999}],
+        "text_offset": [0, 1],
+    }
+    assert reply["usage"] == {
+        "prompt_tokens": 3,
+        "completion_tokens": 2,
+        "total_tokens": 5,
+        "prompt_tokens_details": {"cached_tokens": 16},
+    }
+    chunks = stream(api, "/v1/completions", **body, return_tokens_as_token_ids=True)
+    tokens = [token for chunk in chunks for token in chunk["choices"][0]["logprobs"]["tokens"]]
+    assert tokens == [f"token_id:{token_id}" for token_id in api.script[:2]]
+
+
+def test_chat_whole_and_streamed(api):
+    api.says("é!<|user|>")
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 1, "return_token_ids": True}
+    whole = ChatCompletion.model_validate(api.http.post("/v1/chat/completions", json=body).json())
+    [choice] = whole.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "é!", "stop")
+    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content) == "é!<|user|>".encode()
+    assert (whole.prompt_token_ids, choice.token_ids) == (api.last_request.prompt, api.script)
+
+    chunks = [
+        ChatCompletionChunk.model_validate(each).choices[0] for each in stream(api, "/v1/chat/completions", **body)
+    ]
+    assert [chunk.delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
+    assert "".join(chunk.delta.content for chunk in chunks) == "é!"
+    assert [entry for chunk in chunks for entry in chunk.logprobs.content] == choice.logprobs.content
+
+
+def test_a_failure_is_a_503_or_after_the_headers_an_error_event(api):
+    api.script[2] = None
+    response = api.http.post("/v1/completions", json={"prompt": "hi"})
+    assert (response.status_code, response.headers["retry-after"]) == (503, "5")
+    *chunks, last = stream(api, "/v1/completions", prompt="hi")
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "th"
+    assert last == response.json() and "planted fault" in last["error"]["message"]

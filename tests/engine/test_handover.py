@@ -1,0 +1,112 @@
+"""Requests through a simulated deployment, under random timing, cancels, failed transfers and deaths."""
+
+import asyncio
+
+import pytest
+
+from glm_ray.admission import ledger
+from glm_ray.messages import Request
+from tests.support.simulation import PAGE, Cluster, expected_output
+
+
+def random_request(cluster, index):
+    choose = cluster.random
+    shared_prefix = [choose.randrange(2)] * choose.choice([0, 2 * PAGE, 5 * PAGE])
+    prompt = shared_prefix + choose.choices(range(50), k=choose.choice([1, PAGE - 1, PAGE, PAGE + 1, 23]))
+    return Request(str(index), prompt, choose.choice([1, 2, 9, 40]), stop_token_ids=choose.choice([[], [1, 2, 3]]))
+
+
+async def run_load(cluster, disturb=lambda tasks: None):
+    requests, tasks = [random_request(cluster, index) for index in range(30)], []
+    for request in requests:
+        tasks.append(asyncio.create_task(cluster.generate(request)))
+        for _ in range(cluster.random.choice([0, 1, 12])):
+            await cluster.tick()
+            disturb(tasks)
+    await cluster.finish(tasks)
+    errors = []
+    for request, task in zip(requests, tasks, strict=True):
+        if not task.cancelled():
+            tokens, error = task.result()
+            expected = expected_output(request)
+            assert [token.token_id for token in tokens] == (expected[: len(tokens)] if error else expected)
+            errors += [error] * bool(error)
+    return errors
+
+
+@pytest.fixture(autouse=True)
+def overcommit(monkeypatch):
+    monkeypatch.setattr(ledger, "RESERVED_OUTPUT_TOKENS", 2)
+
+
+@pytest.mark.parametrize("prefills", [0, 1, 2])
+def test_outputs_are_exact_through_preemption(prefills):
+    preemptions = 0
+    for seed in range(25):
+        cluster = Cluster(seed, prefills, decodes=max(1, prefills))
+        assert asyncio.run(run_load(cluster)) == []
+        preemptions += sum(scheduler.preemptions for scheduler in cluster.schedulers.values())
+    assert preemptions > 10
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills):
+    for seed in range(100):
+        cluster = Cluster(seed, prefills)
+
+        def cancel(tasks, choose=cluster.random):
+            if choose.random() < 0.2:
+                choose.choice(tasks[-5:]).cancel()
+
+        assert asyncio.run(run_load(cluster, cancel)) == []
+
+
+def test_a_failed_transfer_fails_its_own_request_and_poisons_no_cache():
+    errors = []
+    for seed in range(40):
+        cluster = Cluster(seed)
+        cluster.failure_rate = 0.15
+        errors += asyncio.run(run_load(cluster))
+    assert 100 < len(errors) < 600
+    assert all(error.status == 503 and "KV transfer failed" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("victim", ["prefill0", "decode0"])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_death_at_any_moment_leaves_no_client_hanging(victim, replicas):
+    errors = []
+    for seed in range(60):
+        cluster = Cluster(seed, replicas, replicas)
+
+        def kill(tasks, cluster=cluster):
+            if not cluster.dead and cluster.random.random() < 0.03:
+                cluster.kill(victim)
+
+        errors += asyncio.run(run_load(cluster, kill))
+    assert errors and {error.status for error in errors} == {503}
+
+
+def test_a_dead_ingress_holds_nothing():
+    async def run(cluster):
+        tasks = [asyncio.create_task(cluster.generate(random_request(cluster, index))) for index in range(12)]
+        for _ in range(cluster.random.randrange(5, 60)):
+            await cluster.tick()
+        cluster.kill("ingress")
+        await cluster.finish([])
+        return sum(not task.done() for task in tasks)
+
+    assert all(asyncio.run(run(Cluster(seed))) for seed in range(60))
+
+
+def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached():
+    async def run(cluster, prompt):
+        task = asyncio.create_task(cluster.generate(Request("a", prompt, 3)))
+        before = cluster.leaders["decode0"]._receiver.received_tokens
+        await cluster.finish([task])
+        cached = {token.cached_tokens for token in task.result()[0]}
+        return cached, cluster.leaders["decode0"]._receiver.received_tokens - before
+
+    cluster, prompt = Cluster(0), list(range(3 * PAGE + 2))
+    assert asyncio.run(run(cluster, prompt)) == ({0}, len(prompt))
+    assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
+    assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)

@@ -1,0 +1,123 @@
+"""What is read from a checkpoint, and what is said when it is broken."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+from glm_ray.engine.worker import Worker
+from glm_ray.errors import DeploymentError
+from glm_ray.models.config import ModelConfig
+from glm_ray.models.files import fetch
+from glm_ray.models.sources import Safetensors
+from glm_ray.settings import Settings
+from tests.support.checkpoints import CONFIG, QUANTISATION_CONFIGS, Checkpoint, random_prompt
+from tests.support.engines import generate, start
+
+EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
+
+
+def altered(model, tmp_path, changes):
+    tensors = {name: tensor for name, tensor in (model.tensors | changes).items() if tensor is not None}
+    Checkpoint.write(tmp_path / "altered", tensors, json.loads((model.folder / "config.json").read_text()))
+    return tmp_path / "altered"
+
+
+def read_config(tmp_path, **changes):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
+    return ModelConfig.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "name", "tensor", "cause"),
+    [
+        (None, EXPERT, None, "has no tensor"),
+        (None, "model.layers.1.mlp.gate.e_score_correction_bias", None, "has no tensor"),
+        (None, "model.layers.0.self_attn.k_proj.bias", torch.zeros(65), r"\[65\].*\[64\]"),
+        (None, EXPERT, torch.zeros(240, 256), r"\[240, 256\].*\[256, 240\]"),
+        (None, EXPERT, torch.zeros(256, 240, dtype=torch.int8), "I8"),
+        ("channel", f"{EXPERT}_scale", None, "missing"),
+        ("block", f"{EXPERT}_scale_inv", torch.ones(4, 4), r"\[4, 4\].*\[2, 2\]"),
+    ],
+)
+def test_a_bad_tensor_is_named(checkpoint, tmp_path, quantisation, name, tensor, cause):
+    with pytest.raises(DeploymentError, match=cause) as caught:
+        start(altered(checkpoint(quantisation), tmp_path, {name: tensor}))
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:9999])]
+)
+def test_a_missing_or_cut_file_is_named(checkpoint, tmp_path, damage):
+    folder = shutil.copytree(checkpoint().folder, tmp_path / "copy")
+    damage(folder / "model-00002-of-00002.safetensors")
+    with pytest.raises(DeploymentError, match="model-00002-of-00002"):
+        start(folder)
+
+
+def test_channel_scales_may_be_flat_and_the_index_absent(checkpoint, tmp_path):
+    model, prompts = checkpoint("channel"), [random_prompt(9)]
+    flat = {name: tensor.flatten() for name, tensor in model.tensors.items() if name.endswith("_scale")}
+    folder = altered(model, tmp_path, flat)
+    (folder / "model.safetensors.index.json").unlink()
+    assert generate(start(folder), prompts, 3) == generate(start(model.folder), prompts, 3)
+
+
+@pytest.mark.parametrize("quantisation", ["channel", "block"])
+def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, quantisation):
+    model = checkpoint(quantisation, num_key_value_heads=4, moe_intermediate_size=256, intermediate_size=512)
+    shares, read = {}, Safetensors.read
+
+    def record(source, name, shape, region):
+        values, scale = read(source, name, shape, region)
+        shares[name] = values.numel() / model.tensors[name].numel()
+        return values, scale
+
+    monkeypatch.setattr(Safetensors, "read", record)
+    worker = Worker(Settings(model="m", device="cpu", dtype="bfloat16"), "prefill", 2, torch.device("cpu"), id)
+    worker.load(model.folder)
+    split = {share for name, share in shares.items() if re.search("_proj|embed|lm_head", name)}
+    assert split == {0.25, 80 / 301}
+    experts = worker._model._layers[1]._mlp
+    assert experts._gate_up.values.dtype == experts._down.values.dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "llama"}, "'llama'.*glm4_moe"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "128x128"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type"),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, "rope_type"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+    ],
+)
+def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):
+    with pytest.raises(DeploymentError, match=cause):
+        read_config(tmp_path, **changes)
+
+
+def test_newer_configs_nest_rope_and_the_generation_config_adds_to_them(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7, "top_p": 0.95}')
+    rope = {"rope_type": "default", "rope_theta": 8e6, "partial_rotary_factor": 0.25}
+    config = read_config(tmp_path, rope_theta=None, rope_parameters=rope)
+    assert (config.rope_theta, config.partial_rotary_factor) == (8e6, 0.25)
+    assert (config.eos_token_ids, config.sampling_defaults) == ([256, 260, 262, 7], {"top_p": 0.95})
+
+
+def test_the_size_of_glm_46_fp8(tmp_path):
+    attention = {"hidden_size": 5120, "num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128}
+    mlps = {"intermediate_size": 12288, "first_k_dense_replace": 3, "moe_intermediate_size": 1536}
+    sizes = attention | mlps | {"num_hidden_layers": 92, "n_routed_experts": 160, "vocab_size": 151552}
+    config = read_config(tmp_path, **sizes, quantization_config=QUANTISATION_CONFIGS["channel"])
+    assert config.weight_bytes(2) / 4 == pytest.approx(90e9, rel=0.02)
+
+
+def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path):
+    with pytest.raises(DeploymentError, match="not a folder on this host"):
+        fetch(str(tmp_path / "absent"), weights=False)

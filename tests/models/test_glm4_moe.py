@@ -1,0 +1,94 @@
+"""The model against transformers, with its ranks as threads, so that many shapes and splits are cheap to try."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from glm_ray.engine.worker import Worker
+from glm_ray.messages import Limits, Step
+from glm_ray.models.parallel import Group
+from glm_ray.settings import Settings
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import assert_greedy, generate, start
+
+
+class ThreadGroup(Group):
+    def __init__(self, rank, size, barrier, board):
+        super().__init__(rank, size)
+        self._barrier, self._board = barrier, board
+
+    def _exchange(self, x):
+        self._board[self.rank] = x
+        self._barrier.wait()
+        parts = list(self._board)
+        self._barrier.wait()
+        return parts
+
+    def all_reduce(self, x):
+        return sum(self._exchange(x))
+
+    def gather_columns(self, x, out):
+        out.copy_(torch.cat(self._exchange(x), 1))
+
+
+def next_logprobs(folder, ranks, prompt, **settings):
+    settings = Settings(model="m", tensor_parallel_size=ranks, device="cpu", dtype="float32", **settings)
+    barrier, board = threading.Barrier(ranks, timeout=60), [None] * ranks
+
+    def run(rank):
+        worker = Worker(settings, "decode", rank, torch.device("cpu"), lambda _: None)
+        worker.group = ThreadGroup(rank, ranks, barrier, board)
+        worker.load(folder)
+        worker.allocate(Limits(16, 4, 64, 64, 1))
+        step = Step([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000)
+        return worker.runner.launch(step).wait().top_logprobs[0]
+
+    with ThreadPoolExecutor(ranks) as pool:
+        top, *_ = pool.map(run, range(ranks))
+    return torch.tensor([logprob for _, logprob in sorted(top)])
+
+
+AIR_WIDTHS = {"moe_intermediate_size": 1408, "intermediate_size": 10944, "n_routed_experts": 4, "use_qk_norm": False}
+CASES = {
+    "bf16": (None, {}),
+    "channel": ("channel", {}),
+    "block": ("block", {}),
+    "air": ("channel", AIR_WIDTHS),
+    "air_in_blocks": ("block", AIR_WIDTHS),
+    "blocks_cut_in_half": ("block", {"moe_intermediate_size": 1536, "n_routed_experts": 4}),
+    "partly_quantised": ("block", {"unquantised": ("k_proj", "shared_experts", "layers.2.mlp.experts.5.")}),
+    "uneven_heads": ("block", {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": False}),
+    "groups": (None, {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}),
+    "tied": (None, {"tie_word_embeddings": True, "partial_rotary_factor": 1.0}),
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("case", CASES)
+def test_every_split_equals_transformers(checkpoint, case, ranks):
+    quantisation, config = CASES[case]
+    model, prompt = checkpoint(quantisation, **config), [*random_prompt(36), 300]
+    expected = model.logprobs(prompt, [0])[0]
+    torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("quantisation", [None, "channel", "block"])
+def test_dummy_weights_are_alike_at_any_split(checkpoint, quantisation):
+    folder, prompt = checkpoint(quantisation).folder, random_prompt(20)
+    whole, split = (next_logprobs(folder, ranks, prompt, load_format="dummy") for ranks in (1, 4))
+    torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
+    assert whole.std() > 0.1
+
+
+def test_a_replay_after_preemption_changes_no_token(checkpoint):
+    model, prompts = checkpoint(), [random_prompt(length) for length in (30, 17, 9)]
+    tight = start(model.folder, max_total_tokens=96)
+    assert_greedy(model, prompts, generate(tight, prompts, 50))
+    assert tight.scheduler.preemptions
+
+    def sampled(engine):
+        return [[token.token_id for token in tokens] for tokens in generate(engine, prompts, 50, temperature=1, seed=5)]
+
+    assert sampled(tight) == sampled(start(model.folder))

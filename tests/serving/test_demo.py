@@ -1,0 +1,87 @@
+"""deploy.yaml as shipped, through the openai SDK, against the model that the demo was made from."""
+
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from glm_ray.models.demo import SOURCE
+from tests.support.server import ROOT, Server
+
+QUESTIONS = ["What is the capital of France?", "Name three primary colours, and say why the sky is blue."]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def deploy_yaml():
+    return yaml.safe_load((ROOT / "deploy.yaml").read_text())
+
+
+def assert_answers_like_the_source_model(server):
+    tokenizer = AutoTokenizer.from_pretrained(SOURCE)
+    source = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    assert [model.id for model in client.models.list()] == ["demo"]
+    answers = []
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        output = source.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        answers.append(tokenizer.decode(output, skip_special_tokens=True))
+
+        asked = {"model": "demo", "messages": messages, "temperature": 0, "max_tokens": 24}
+        reply = client.chat.completions.create(**asked)
+        assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (answers[-1], len(output))
+        chunks = client.chat.completions.create(**asked, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == answers[-1]
+    assert "Paris" in answers[0]
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model="gpt-4", prompt="hi")
+
+
+def test_deploy_yaml(tmp_path):
+    started_s = time.monotonic()
+    with Server(tmp_path, deploy_yaml(), ON_CPU) as server:
+        assert time.monotonic() - started_s < 180
+        assert [(each["role"], len(each["shard_pids"])) for each in server.replicas()] == [
+            ("prefill", 4),
+            ("decode", 4),
+        ]
+        assert_answers_like_the_source_model(server)
+
+
+@pytest.fixture(scope="module")
+def installed_wheel(tmp_path_factory):
+    """The folder into which a wheel of the checkout is installed."""
+    scratch = tmp_path_factory.mktemp("wheel")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    copy = shutil.copytree(ROOT, scratch / "checkout", symlinks=True, ignore=ignored)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, copy], check=True)
+    target = ["--no-compile", "--target", scratch / "site"]
+    subprocess.run([*pip, "install", "--no-deps", *target, *scratch.glob("*.whl")], check=True)
+    shutil.rmtree(copy)
+    return scratch / "site"
+
+
+def test_the_wheel_has_every_module_and_one_top_level_package(installed_wheel):
+    sources = {path.relative_to(ROOT / "glm_ray") for path in (ROOT / "glm_ray").rglob("*.py")}
+    sources |= {path.relative_to(ROOT) for folder in ("actors", "kernels") for path in (ROOT / folder).rglob("*.py")}
+    assert {path.relative_to(installed_wheel) for path in installed_wheel.rglob("*.py")} == {
+        Path("glm_ray", path) for path in sources
+    }
+
+
+@pytest.mark.full
+def test_deploy_yaml_from_a_wheel_outside_the_checkout(installed_wheel, tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")  # only to keep Ray on loopback
+    environment = ON_CPU | {"PYTHONPATH": str(installed_wheel), "PYTHONDONTWRITEBYTECODE": ""}
+    with Server(tmp_path, deploy_yaml(), environment, cwd=tmp_path) as server:
+        assert list(installed_wheel.glob("glm_ray/kernels/reference/__pycache__/*.pyc"))  # so the shards use it
+        assert_answers_like_the_source_model(server)

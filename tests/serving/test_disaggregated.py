@@ -1,0 +1,221 @@
+"""One TP4 prefill replica and one TP4 decode replica, undisturbed and then under faults."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.checkpoints import random_prompt
+from tests.support.comparison import CHUNK, PAGE, SMALL_SIZES, assert_matches, cached_tokens, compare_over_http
+from tests.support.server import Server, events, serve_config, wait_until
+
+POOL_TOKENS = 640
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return checkpoint()
+
+
+@pytest.fixture(scope="module")
+def shared_server(model, tmp_path_factory):
+    args = SMALL_SIZES | {"model": str(model.folder), "served_model_name": "tiny", "max_total_tokens": POOL_TOKENS}
+    with Server(tmp_path_factory.mktemp("server"), serve_config(args)) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """Every test must leave the server ready, and holding nothing."""
+    yield shared_server
+    for fault in shared_server.faults.iterdir():
+        fault.unlink()
+    wait_until(lambda: shared_server.http.get("/ready").status_code == 200, "readiness", 180)
+    shared_server.wait_idle()
+
+
+def replica(server, role):
+    return server.replicas(role)[0]
+
+
+@contextmanager
+def request_in_flight(server, prompt, max_tokens, **fields):
+    """The client hangs up at the end of the block, without reading anything."""
+    request = server.http.build_request("POST", "/v1/completions", json=server.body(prompt, max_tokens, **fields))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(request.content)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", request.url.port)) as connection:
+        connection.sendall(head.encode() + request.content)
+        yield
+
+
+def test_status_describes_both_replicas(server):
+    replicas = server.replicas()
+    assert [(each["role"], each["kv_tokens_total"]) for each in replicas] == [("prefill", 640), ("decode", 640)]
+    pids = {pid for each in replicas for pid in each["shard_pids"]}
+    assert len(pids) == 8 and all("Shard" in " ".join(psutil.Process(pid).cmdline()) for pid in pids)
+    assert server.http.get("/v1/models").json()["data"][0]["id"] == "tiny"
+
+
+def test_nothing_listens_beyond_loopback(server):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    ours = [each for each in processes if any(name in " ".join(each.cmdline()) for name in ("Shard", "ServeReplica"))]
+    listening = {link.laddr.ip for each in ours for link in each.net_connections() if link.status == "LISTEN"}
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+
+def test_equals_transformers(server, model):
+    compare_over_http(server, model)
+
+
+def test_dropping_one_transferred_page_on_one_rank_fails_the_comparison(server, model):
+    prompt = random_prompt(5 * PAGE, "dropped")
+    (server.faults / "drop-page-2").touch()
+    reply = server.complete(prompt, 8)
+    assert not (server.faults / "drop-page-2").exists()
+    with pytest.raises(AssertionError):
+        assert_matches(model, prompt, reply)
+
+
+def test_pages_move_before_the_last_chunk_ends(server, model):
+    prompt, before = random_prompt(2 * CHUNK + 9, "overlap"), replica(server, "decode")["kv_tokens_received"]
+    (server.faults / "hold-prefill-0").write_text(str(len(prompt)))
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.complete, prompt)
+        wait_until(lambda: replica(server, "decode")["kv_tokens_received"] == before + 2 * CHUNK, "two chunks' pages")
+        assert not reply.done()
+        (server.faults / "hold-prefill-0").unlink()
+    assert_matches(model, prompt, reply.result())
+
+
+def test_the_first_token_does_not_wait_for_the_transfer_but_the_second_waits_for_every_rank(server, model):
+    prompt = random_prompt(20, "held")
+    (server.faults / "hold-read-3").touch()
+    with server.stream(prompt, 4) as response, ThreadPoolExecutor() as pool:
+        chunks = events(response)
+        choices = [next(chunks)["choices"][0]]
+        rest = pool.submit(list, chunks)
+        with pytest.raises(TimeoutError):
+            rest.result(timeout=1)
+        (server.faults / "hold-read-3").unlink()
+        choices += [chunk["choices"][0] for chunk in rest.result()]
+    logprobs = [logprob for choice in choices for logprob in choice["logprobs"]["token_logprobs"]]
+    model.assert_greedy(prompt, [token for choice in choices for token in choice["token_ids"]], logprobs)
+
+
+def test_a_delayed_rank_changes_nothing(server, model):
+    for name in ("slow-prefill-3", "slow-decode-1"):
+        (server.faults / name).write_text("0.2")
+    prompt = random_prompt(2 * CHUNK + 3, "delayed")
+    assert_matches(model, prompt, server.complete(prompt))
+
+
+def test_a_seed_draws_the_same_alone_in_a_batch_and_from_the_cache(server):
+    def draw(seed):
+        reply = server.complete(random_prompt(40, "seeded"), 12, temperature=1.5, top_p=0.9, top_k=50, seed=seed)
+        return reply["choices"][0]["token_ids"]
+
+    alone = draw(7)
+    with ThreadPoolExecutor() as pool:
+        batch = list(pool.map(draw, [8, 7, 9, 7]))
+    assert batch[1] == batch[3] == alone
+    assert alone != batch[0] != batch[2]
+
+
+def test_more_than_fits_is_queued_and_then_served(server, model):
+    prompts = [random_prompt(200, index) for index in range(6)]
+    (server.faults / "hold-decode-0").write_text("1")
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(server.complete, prompts)
+        wait_until(lambda: server.http.get("/status").json()["queued"] == 3, "three requests to queue")
+        assert replica(server, "decode")["kv_tokens_reserved"] == 3 * 208
+        (server.faults / "hold-decode-0").unlink()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_matches(model, prompt, reply)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "value", "role", "reached"),
+    [
+        ("hold-prefill-2", 2 * CHUNK, "prefill", "running"),
+        ("hold-read-1", 0, "decode", "kv_tokens_in_use"),
+        ("hold-decode-3", 110, "decode", "kv_tokens_in_use"),
+    ],
+    ids=["mid-chunk", "mid-transfer", "decoding"],
+)
+def test_a_disconnect_frees_everything(server, fault, value, role, reached, stream):
+    (server.faults / fault).write_text(str(value))
+    (server.faults / "slow-decode-0").write_text("0.2")  # left alone, the request would run for 80 s
+    with request_in_flight(server, random_prompt(100, f"{fault} {stream}"), 400, stream=stream):
+        wait_until(lambda: replica(server, role)[reached], "the request to get there")
+        with request_in_flight(server, random_prompt(100, "queued"), 400, stream=stream):
+            wait_until(lambda: server.http.get("/status").json()["queued"], "the second request to queue")
+        wait_until(lambda: not server.http.get("/status").json()["queued"], "the queue to empty", 5)
+    wait_until(lambda: not replica(server, "decode")["kv_tokens_reserved"], "the reservation to go", 5)
+    (server.faults / fault).unlink()
+    server.wait_idle()
+
+
+def test_a_failed_transfer_fails_one_request_and_caches_nothing(server, model):
+    prompt = random_prompt(3 * PAGE, "failed")
+    (server.faults / "fail-read-1").touch()
+    response = server.http.post("/v1/completions", json=server.body(prompt))
+    assert response.status_code == 503 and "a planted fault" in response.json()["error"]["message"]
+    server.wait_idle()
+    (server.faults / "fail-read-1").unlink()
+    assert_matches(model, prompt, server.complete(prompt))
+
+
+def test_bad_input_is_a_400_through_serve(server):
+    response = server.http.post("/v1/completions", json=server.body([1] * 500, 13))
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert server.complete([1] * 500, 12)["usage"]["total_tokens"] == 512
+
+
+@pytest.mark.parametrize(
+    ("role", "rank"),
+    [
+        ("decode", 2),
+        ("prefill", 0),
+        pytest.param("decode", 0, marks=pytest.mark.full),
+        pytest.param("prefill", 3, marks=pytest.mark.full),
+    ],
+)
+def test_a_dead_shard_fails_its_clients_at_once_and_its_replica_is_replaced(server, model, role, rank):
+    other_role = {"prefill": "decode", "decode": "prefill"}[role]
+    victim, other = replica(server, role), replica(server, other_role)
+    (server.faults / f"hold-{role}-{rank}").write_text("60")
+    body = server.body(random_prompt(70, role), 100)
+    with server.stream(random_prompt(80, role), 100) as streamed, ThreadPoolExecutor() as pool:
+        whole = pool.submit(httpx.post, f"{server.url}/v1/completions", json=body, timeout=10, trust_env=False)
+        wait_until(lambda: replica(server, "decode")["kv_tokens_reserved"] == 192 + 176, "both to be admitted")
+        os.kill(victim["shard_pids"][rank], signal.SIGKILL)
+        assert "died" in pool.submit(list, events(streamed)).result(timeout=10)[-1]["error"]["message"]
+        assert whole.result().status_code == 503
+    (server.faults / f"hold-{role}-{rank}").unlink()
+    wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
+    wait_until(lambda: not any(map(psutil.pid_exists, victim["shard_pids"])), "its peers to be killed")
+
+    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 180)
+    assert replica(server, other_role)["shard_pids"] == other["shard_pids"]
+    prompt = random_prompt(50, f"after {role} {rank}")
+    for cached in (0, 48):
+        reply = server.complete(prompt)
+        assert_matches(model, prompt, reply)
+        assert cached_tokens(reply) == cached
+
+
+def test_a_new_admission_learns_of_the_replicas(server, model):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    [admission] = [each for each in processes if "glm-ray:Admission" in " ".join(each.cmdline())]
+    pids = [each["shard_pids"] for each in server.replicas()]
+    admission.kill()
+    wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
+    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 90)
+    assert [each["shard_pids"] for each in server.replicas()] == pids
+    assert_matches(model, [1, 2, 3], server.complete([1, 2, 3]))

@@ -1,0 +1,73 @@
+"""How `make serve` fails, and what it survives."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.comparison import SMALL_SIZES, assert_matches
+from tests.support.server import ROOT, Server, serve_config, wait_until
+
+
+def last_words(tmp_path, config, environment=None):
+    server = Server(tmp_path, config, environment)
+    try:
+        assert server.process.wait(180) == 1
+    finally:
+        server.stop()
+    return server.log.rpartition("glm-ray failed: ")[2]
+
+
+def test_too_few_gpus_for_the_configured_replicas(checkpoint, tmp_path):
+    config = serve_config({"model": str(checkpoint().folder)}, [{"name": "Decode", "num_replicas": 2}])
+    cause = last_words(
+        tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    )
+    assert "needs 12 GPUs" in cause and "has 8" in cause and "Traceback" not in cause
+
+
+def test_a_shard_that_cannot_load(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint().folder, tmp_path / "copy")
+    (folder / "config.json").write_text(json.dumps(checkpoint().config | {"n_routed_experts": 13}))
+    args = SMALL_SIZES | {"model": str(folder), "tensor_parallel_size": 2, "mode": "colocated"}
+    cause = last_words(tmp_path, serve_config(args))
+    assert cause.startswith("Tensor model.layers.1.mlp.gate.weight has shape [12, 256]")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("args", "deployment", "named"),
+    [
+        ({"max_model_length": 5}, {"name": "Decode"}, "max_model_length: unknown key"),
+        ({"mode": "colocated"}, {"name": "Prefill"}, "no Prefill"),
+        ({}, {"name": "Admission", "user_config": {"max_queue_seconds": -1}}, "max_queue_seconds"),
+    ],
+)
+def test_a_bad_config(checkpoint, tmp_path, args, deployment, named):
+    assert named in last_words(tmp_path, serve_config({"model": str(checkpoint().folder)} | args, [deployment]))
+
+
+def test_a_port_that_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = {"http_options": {"host": "127.0.0.1", "port": taken.getsockname()[1]}}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(serve_config({}) | options))
+        command = [sys.executable, "-m", "scripts.serve", tmp_path / "config.yaml"]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=30)
+    assert result.returncode == 1 and "Address already in use" in result.stderr
+
+
+def test_a_rank_may_load_for_longer_than_a_collective_may_wait_and_nothing_outlives_the_server(checkpoint, tmp_path):
+    (tmp_path / "faults").mkdir()
+    (tmp_path / "faults/slow-load-1").write_text("12")
+    args = {"model": str(checkpoint().folder), "tensor_parallel_size": 2, "mode": "colocated", "step_timeout_s": 4}
+    with Server(tmp_path, serve_config(SMALL_SIZES | args)) as server:
+        assert_matches(checkpoint(), [1, 2, 3], server.complete([1, 2, 3]))
+        assert "waiting for the other ranks" in server.log
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+    assert server.process.returncode == 0
+    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes), "all to exit")

@@ -1,0 +1,100 @@
+import re
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from glm_ray import hardware
+from glm_ray.errors import DeploymentError
+from glm_ray.hardware import Node
+from glm_ray.models.config import ModelConfig
+from glm_ray.settings import AdmissionSettings, Settings
+from tests.support.server import ROOT
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("max_model_length", 5), ("tensor_parallel_size", 3), ("mode", "both"), ("max_num_seqs", 0)],
+        *[("max_total_tokens", "lots"), ("max_model_len", True), ("page_size", 256), ("gpu_memory_fraction", 92)],
+        *[("speculative_tokens", 2), ("dtype", "float16")],
+    ],
+)
+def test_a_bad_setting_is_named_on_one_line(key, value):
+    with pytest.raises(DeploymentError, match=rf"^Bad setting\. {key}: .*\.$"):
+        Settings.parse({"model": "m", key: value})
+
+
+def test_quoted_numbers_are_numbers():
+    settings = Settings.parse({"model": "m", "tensor_parallel_size": "2", "max_model_len": "4096"})
+    assert (settings.tensor_parallel_size, settings.max_model_len) == (2, 4096)
+
+
+def test_a_power_budget_is_refused_rather_than_ignored():
+    assert AdmissionSettings.parse({"power_budget_watts": None}) == AdmissionSettings()
+    with pytest.raises(DeploymentError, match="power_budget_watts"):
+        AdmissionSettings.parse({"power_budget_watts": 500})
+
+
+@pytest.mark.parametrize("path", [ROOT / "deploy.yaml", *(ROOT / "configs").glob("*.yaml")], ids=lambda path: path.name)
+def test_shipped_configs_are_valid(path):
+    [application] = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).applications
+    deployments = {deployment.name: deployment for deployment in application.deployments}
+    roles = Settings.parse(application.args).roles
+    assert set(deployments) == {"Ingress", "Admission", *map(str.capitalize, roles)}
+    AdmissionSettings.parse(deployments["Admission"].user_config)
+
+
+def test_every_setting_is_documented():
+    documented = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
+    assert documented >= set(Settings.model_fields) | set(AdmissionSettings.model_fields)
+
+
+def test_loopback_settings_stay_out_of_real_deployments():
+    paths = [path for folder in ("glm_ray", "actors", "configs") for path in (ROOT / folder).rglob("*.[py]*")]
+    texts = {path: path.read_text() for path in paths if path.suffix in (".py", ".yaml")}
+    assert len(texts) > 40
+    assert [path for path, text in texts.items() if re.search("SOCKET_IFNAME|UCX_NET|WINDOWS_OR_OSX", text)] == []
+
+
+@pytest.fixture
+def resolve(checkpoint):
+    config = ModelConfig.read(checkpoint().folder)
+
+    def run(gpus, replicas=2, memory_in_models=100, **settings):
+        nodes = [Node(count, int(memory_in_models * config.weight_bytes(4))) for count in gpus]
+        resolved = hardware.resolve(Settings(**{"model": "m"} | settings), config, nodes, replicas, run.notes.append)
+        return resolved.device, resolved.dtype
+
+    run.notes = []
+    return run
+
+
+def test_auto_follows_the_cluster(resolve):
+    assert resolve([0]) == resolve([8], device="cpu") == ("cpu", "float32")
+    assert resolve([8]) == resolve([4, 0, 4]) == resolve([1], shards_per_gpu=8) == ("cuda", "bfloat16")
+    assert resolve([0], memory_in_models=2) == ("cpu", "bfloat16")
+    assert resolve.notes == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "cause"),
+    [
+        ([2], {}, "needs 8 GPUs.*has 2"),
+        ([8], {"replicas": 3}, "needs 12 GPUs.*has 8"),
+        ([6, 3], {}, r"one host.*6 \+ 3"),
+        ([0], {"device": "cuda", "model": "demo"}, "needs 8 GPUs.*has 0"),
+        ([8], {"dtype": "float32"}, "device: cpu"),
+        ([0], {"memory_in_models": 1}, "does not fit on the CPU"),
+        ([0], {"max_model_len": 513}, "512 positions"),
+        ([0], {"max_model_len": 100, "max_total_tokens": 64}, "max_total_tokens"),
+    ],
+)
+def test_what_cannot_run_fails_with_the_reason(resolve, gpus, settings, cause):
+    with pytest.raises(DeploymentError, match=cause):
+        resolve(gpus, **settings)
+
+
+def test_with_too_few_gpus_only_the_demo_takes_the_cpu_and_says_so(resolve):
+    assert resolve([2], model="demo") == ("cpu", "float32")
+    assert "needs 8 GPUs" in resolve.notes[0] and "CPU instead" in resolve.notes[0]
