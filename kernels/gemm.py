@@ -56,7 +56,7 @@ def _gemm(
     SWAPPED: tl.constexpr = TILE_M < 64
     OUT_N: tl.constexpr = N // 2 if SWIGLU else N
     TILE_OUT: tl.constexpr = TILE_N // 2 if SWIGLU else TILE_N
-    UNDER_ONE_BLOCK: tl.constexpr = SCALES_K > 1 and SCALE_N % TILE_OUT == 0
+    UNDER_ONE_BLOCK: tl.constexpr = SCALES_K > 1 and SCALE_N % TILE_OUT == 0 and OUT_N % SCALE_N == 0
     tile_m, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
 
     if tiles is None:

@@ -3,7 +3,9 @@ import random
 import pytest
 import torch
 
+from glm_ray.engine.worker import Worker
 from glm_ray.messages import Request, Sampling
+from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import GPU_CONFIG, generate, low_precision_error, start, twins_error
 
@@ -66,3 +68,14 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint):
     prompts = [random_prompt(length) for length in (5, 100, 900)]
     first, second = (generate(engine, prompts, 70, temperature=1, top_p=0.9, seed=3) for _ in range(2))
     assert first == second
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_only_decode_has_graphs_and_their_buffers(checkpoint, role):
+    settings = Settings.parse({"model": "m", "tensor_parallel_size": 1} | ON_CARD)
+    worker = Worker(settings, role, 0, torch.device("cuda", 0), lambda _: None)
+    worker.load(checkpoint("channel", **GPU_CONFIG).folder)
+    worker.allocate(worker.join(""))
+    runner = worker.runner
+    has = [runner.graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
+    assert list(map(bool, has)) == [role == "decode"] * 3

@@ -3,27 +3,31 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from glm_ray.kernels.launch import Launcher
 from tests.support.compile_kernels import launch_products
+from tests.support.server import ROOT
 
-ROOT = Path(__file__).parents[2]
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
 
 
+@pytest.fixture(scope="module")
+def compilations():
+    def compile_for(capability):
+        command = [sys.executable, "-m", "tests.support.compile_kernels", capability, SHARED_MEMORY_BYTES[capability]]
+        environment = os.environ | {"TRITON_INTERPRET": "0"}
+        return subprocess.run(list(map(str, command)), env=environment, cwd=ROOT, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(SHARED_MEMORY_BYTES, pool.map(compile_for, SHARED_MEMORY_BYTES), strict=True))
+
+
 @pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
-def test_every_kernel_compiles_within_shared_memory(capability):
-    limit = SHARED_MEMORY_BYTES[capability]
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(capability), str(limit)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
+def test_every_kernel_compiles_within_shared_memory(compilations, capability):
+    result, limit = compilations[capability], SHARED_MEMORY_BYTES[capability]
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = json.loads(result.stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))

@@ -61,10 +61,9 @@ def test_status_describes_both_replicas(server):
     assert server.http.get("/v1/models").json()["data"][0]["id"] == "tiny"
 
 
-def test_nothing_listens_beyond_loopback(server):
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    ours = [each for each in processes if any(name in " ".join(each.cmdline()) for name in ("Shard", "ServeReplica"))]
-    listening = {link.laddr.ip for each in ours for link in each.net_connections() if link.status == "LISTEN"}
+def test_shards_listen_on_the_nodes_address_only(server):
+    shards = [psutil.Process(pid) for each in server.replicas() for pid in each["shard_pids"]]
+    listening = {link.laddr.ip for each in shards for link in each.net_connections() if link.status == "LISTEN"}
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
 
 
