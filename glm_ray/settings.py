@@ -76,6 +76,9 @@ class Settings(_Section):
     def roles(self) -> tuple[Role, ...]:
         return ("prefill", "decode") if self.mode == "disaggregated" else ("decode",)
 
+    def takes_prompts(self, role: Role) -> bool:
+        return role == self.roles[0]
+
 
 class AdmissionSettings(_Section):
     max_queued_requests: int = Field(default=4096, ge=0)

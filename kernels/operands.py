@@ -67,7 +67,7 @@ class Spans:
     lengths: np.ndarray  # [sequences] tokens in the cache once this step has written its own
     pages: np.ndarray  # [sequences, most pages]; entries past a sequence's length mean nothing
     page_size: int
-    graphed: bool = False  # a CUDA graph of this many single rows will run the step
+    graphed: bool = False  # attention is part of a CUDA graph of this many single rows
 
 
 class SamplingTable(NamedTuple):

@@ -1,42 +1,87 @@
-"""CUDA graphs for steps in which every sequence has one row."""
+"""CUDA graphs, for steps that are so small that launching their kernels takes longer than running them."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 Output = TypeVar("Output")
 
 
-def graph_sizes(max_num_seqs: int) -> list[int]:
-    """1, 2, 4, 8, 16, 24, 32, 48, 64, 96...: from 16 up, padding adds less than half."""
-    powers = [2**exponent for exponent in range(max_num_seqs.bit_length())]
+def graph_sizes(most: int) -> list[int]:
+    """..., 96, 64, 48, 32, 24, 16, 8, 4, 2, 1: from 16 up, padding adds less than half."""
+    powers = [2**exponent for exponent in range(most.bit_length())]
     between = [power * 3 // 2 for power in powers if power >= 16]
-    return sorted({size for size in powers + between if size < max_num_seqs} | {max_num_seqs})
+    return sorted({size for size in powers + between if size < most} | {most}, reverse=True)
 
 
 class Graphs(Generic[Output]):
-    """Capture the largest size first: the smaller ones then fit into its memory."""
+    """One function, captured for several row counts. Capture the largest first: the rest fit into its memory."""
 
     def __init__(self) -> None:
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Output]] = {}
+        self._captured: dict[int, tuple[list[Callable[[], object]], Output]] = {}
         self._sizes: list[int] = []
+        self._pieces: list[Callable[[], object]] = []  # of the capture under way
+        self._open: torch.cuda.CUDAGraph | None = None
+        self._buffers: dict[object, Tensor] = {}
+        self._live_rows = 0
 
-    def capture(self, size: int, run: Callable[[], Output]) -> None:
-        run()  # whatever compiles, or sets itself up on first use, must do so outside the capture
-        pool = self._graphs[self._sizes[-1]][0].pool() if self._sizes else None
-        graph = torch.cuda.CUDAGraph()
-        # Other threads (NCCL's watchdog, the page mover) go on making CUDA calls.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            self._graphs[size] = graph, run()
-        self._sizes = sorted(self._graphs)
+    def capture(self, size: int, live_rows: int, run: Callable[[], Output]) -> None:
+        if not self._captured:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._live_rows, self._pieces = live_rows, []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            run()  # whatever compiles, or sets itself up on first use, must do so outside the capture
+            torch.cuda.synchronize()
+            self._begin()
+            output = run()
+            self._end()
+        self._captured[size] = self._pieces, output
+        self._sizes = sorted(self._captured)
+
+    def cut(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Leave `function`, which keeps its input's shape, out of the capture: replays call it between two graphs.
+
+        Its input and its result pass through buffers with fixed addresses, and it sees only the live rows.
+        """
+        kind = (x.shape[1:], x.dtype)
+        if kind not in self._buffers:
+            self._buffers[kind] = x.new_zeros((2, *x.shape))
+        given, result = self._buffers[kind][:, : len(x)]
+        given.copy_(x)
+
+        def call() -> None:
+            result[: self._live_rows] = function(given[: self._live_rows])
+
+        if self._open is None:
+            call()
+        else:
+            self._end()
+            self._pieces.append(call)
+            self._begin()
+        return result
 
     def size_for(self, rows: int) -> int | None:
         index = bisect_left(self._sizes, rows)
         return self._sizes[index] if index < len(self._sizes) else None
 
-    def replay(self, size: int) -> Output:
-        graph, output = self._graphs[size]
-        graph.replay()
+    def replay(self, size: int, live_rows: int) -> Output:
+        pieces, output = self._captured[size]
+        self._live_rows = live_rows
+        for piece in pieces:
+            piece()
         return output
+
+    def _begin(self) -> None:
+        self._open = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, go on making CUDA calls.
+        self._open.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        assert self._open is not None
+        self._open.capture_end()
+        self._pieces.append(self._open.replay)
+        self._open = None

@@ -1,5 +1,6 @@
 """Runs steps on one rank: builds the inputs, runs the model, samples. It never waits for the device."""
 
+import dataclasses
 from functools import partial
 from types import ModuleType
 from typing import NamedTuple
@@ -11,10 +12,13 @@ from torch import Tensor
 from glm_ray.engine.cache import PagedCache
 from glm_ray.engine.graphs import Graphs, graph_sizes
 from glm_ray.engine.sampler import Pending, Sampler
+from glm_ray.engine.sizing import MOST_GRAPHED_CHUNK_ROWS
 from glm_ray.kernels.operands import Sampled, Spans, upload
 from glm_ray.messages import Limits, Step
 from glm_ray.models.interface import Batch, Model
 from glm_ray.models.parallel import Group
+
+_FEWEST_GRAPHED_CHUNK_ROWS = 64
 
 
 class _Inputs(NamedTuple):
@@ -34,6 +38,11 @@ def _stride(rows: int) -> int:
     return -(-rows // 4) * 4
 
 
+def blank_step(row_counts: list[int]) -> Step:
+    """For start-up: sequences that have no pages yet, and so write to the spare one."""
+    return Step([], [], list(range(len(row_counts))), row_counts, row_counts, 0, [0] * sum(row_counts), 1)
+
+
 class Runner:
     def __init__(
         self,
@@ -46,7 +55,7 @@ class Runner:
     ) -> None:
         self.limits = limits
         self.cache = PagedCache(model.cache, limits.num_pages, limits.page_size, device)
-        self.graphs = Graphs[Sampled]()
+        self.decode_graphs, self.chunk_graphs = Graphs[Sampled](), Graphs[Tensor]()
         self._model, self._vocab_size, self._device = model, vocab_size, device
         self._spare_slot = limits.max_num_seqs
         self._sampler = Sampler(ops, group, limits.max_num_seqs + 1, device)
@@ -62,29 +71,48 @@ class Runner:
         for slot, index, pages in step.new_pages:
             self._page_tables[slot, index : index + len(pages)] = pages
         count = len(step.slots)
-        size = self.graphs.size_for(count) if step.row_counts[-1] == 1 else None
-        if size:
-            self._prepare(step, size)
-            logits, sampled = self._graph_logits, self.graphs.replay(size)
+        if step.row_counts[-1] == 1 and (size := self.decode_graphs.size_for(count)):
+            self._prepare(step, size, pad_sequences=True)
+            logits, sampled = self._graph_logits, self.decode_graphs.replay(size, count)
         else:
-            logits = self._new_logits(count)
-            sampled = self._forward(self._prepare(step, None), logits)
+            rows = sum(step.row_counts)
+            size = self.chunk_graphs.size_for(rows)
+            inputs, logits = self._prepare(step, size or rows), self._new_logits(count)
+            self._feed_back(inputs)
+            hidden = self.chunk_graphs.replay(size, rows) if size else self._model.forward(self._batch(inputs))
+            sampled = self._sample(hidden, inputs, logits)
         return Pending(logits[:count, : self._vocab_size], sampled, step.top_logprobs)
 
     @torch.inference_mode()
-    def capture_graphs(self) -> None:
+    def capture_decode_graphs(self) -> None:
+        """Whole steps of one row per sequence, from the token that is fed back to the one that is sampled."""
+
+        def run(inputs: _Inputs) -> Sampled:
+            self._feed_back(inputs)
+            hidden = self._model.forward(self._batch(inputs))
+            return self._sample(hidden, inputs, self._graph_logits[: len(hidden)])
+
         self._graph_logits = self._new_logits(self.limits.max_num_seqs)
-        only_padding = Step([], [], [], [], [], 0, [], 0)
-        for size in reversed(graph_sizes(self.limits.max_num_seqs)):
-            batch = self._prepare(only_padding, size)
-            self.graphs.capture(size, partial(self._forward, batch, self._graph_logits[:size]))
+        for size in graph_sizes(self.limits.max_num_seqs):
+            inputs = self._prepare(blank_step([]), size, pad_sequences=True)
+            self.decode_graphs.capture(size, size, partial(run, inputs))
+
+    @torch.inference_mode()
+    def capture_chunk_graphs(self) -> None:
+        """The forward pass of short chunks, all but attention, which depends on how they divide into sequences."""
+        most = min(self.limits.max_prefill_tokens, MOST_GRAPHED_CHUNK_ROWS)
+        for size in (size for size in graph_sizes(most) if size >= min(most, _FEWEST_GRAPHED_CHUNK_ROWS)):
+            batch = self._batch(self._prepare(blank_step([1]), size))
+            cut_batch = dataclasses.replace(batch, outside_graph=self.chunk_graphs.cut)
+            self.chunk_graphs.capture(size, 1, partial(self._model.forward, cut_batch))
 
     def _new_logits(self, rows: int) -> Tensor:
         return torch.empty((rows, self._model.logits_width), dtype=torch.float32, device=self._device)
 
-    def _prepare(self, step: Step, graph_size: int | None) -> _Inputs:
+    def _prepare(self, step: Step, size: int, pad_sequences: bool = False) -> _Inputs:
+        """Inputs of `size` rows. Rows past the step's own are token 0 at position 0, and write to the spare page."""
         page_size = self.limits.page_size
-        padding = graph_size - len(step.slots) if graph_size else 0
+        padding = size - len(step.slots) if pad_sequences else 0
         slots = np.array(step.slots + [self._spare_slot] * padding)
         row_counts = np.array(step.row_counts + [1] * padding)
         lengths = np.array(step.lengths + [1] * padding)
@@ -93,10 +121,11 @@ class Runner:
         positions = np.arange(rows) + np.repeat(lengths - row_ends, row_counts)
         pages = self._page_tables[np.repeat(slots, row_counts), positions // page_size]
 
-        host = np.zeros((len(_Inputs._fields), _stride(rows)), np.int32)
+        host = np.zeros((len(_Inputs._fields), _stride(size)), np.int32)
         host[0, step.num_fed_back : rows - padding] = step.token_ids
         host[1, : step.num_fed_back] = 1
         host[2:4, :rows] = positions, pages * page_size + positions % page_size
+        host[3, rows:] = self.cache.spare_page * page_size
         host[4:, :count] = slots, row_ends - 1, lengths
         inputs = self._inputs[: host.size].view(host.shape)
         inputs.copy_(upload(host, self._device))
@@ -104,14 +133,18 @@ class Runner:
         # Capture passes the whole width of the page tables: buffers that a graph keeps are sized from it.
         most_pages = -(-int(lengths.max()) // page_size) if step.slots else None
         tables = self._page_tables[slots, :most_pages]
-        self._model.plan(Spans(row_counts, lengths, tables, page_size, graphed=graph_size is not None))
-        return _Inputs(*inputs[:4, :rows], *inputs[4:, :count])
+        self._model.plan(Spans(row_counts, lengths, tables, page_size, graphed=pad_sequences))
+        return _Inputs(*inputs[:4, :size], *inputs[4:, :count])
 
-    def _forward(self, inputs: _Inputs, logits: Tensor) -> Sampled:
-        # Sequences that feed back come first and have one row each, so their slots line up with their rows.
-        leading = inputs.token_ids[: len(inputs.slots)]
-        fed_back = self._sampler.last_token_ids.index_select(0, inputs.slots)
-        leading.addcmul_(fed_back, inputs.is_fed_back[: len(leading)])  # their own token id is 0
-        batch = Batch(inputs.token_ids, inputs.positions, inputs.cache_rows, inputs.last_rows, self.cache.views)
-        self._model.forward(batch, logits)
+    def _feed_back(self, inputs: _Inputs) -> None:
+        """Sequences that feed back come first and have one row each, so their slots line up with their rows."""
+        count = len(inputs.slots)
+        last_sampled = self._sampler.last_token_ids.index_select(0, inputs.slots)
+        inputs.token_ids[:count].addcmul_(last_sampled, inputs.is_fed_back[:count])  # their own token id is 0
+
+    def _batch(self, inputs: _Inputs) -> Batch:
+        return Batch(inputs.token_ids, inputs.positions, inputs.cache_rows, self.cache.views)
+
+    def _sample(self, hidden: Tensor, inputs: _Inputs, logits: Tensor) -> Sampled:
+        self._model.project(hidden.index_select(0, inputs.last_rows), logits)
         return self._sampler.sample(logits[:, : self._vocab_size], inputs.slots, inputs.lengths)

@@ -9,6 +9,7 @@ from glm_ray.messages import Limits
 from glm_ray.settings import Role, Settings
 
 GIB = 2**30
+MOST_GRAPHED_CHUNK_ROWS = 2048  # longer chunks keep the card busy while their kernels are launched
 _MOST_GPU_ROWS = 16384
 _REPLAY_ROWS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
 
@@ -31,13 +32,14 @@ def resolve(settings: Settings, role: Role, max_positions: int, page_bytes: int,
     tokens_per_page = page_size(settings)
     max_num_seqs = settings.max_num_seqs or (1024 if gpu else 32)
     rows = settings.max_prefill_tokens or (_rows_that_fit(gpu) if gpu else 512)
-    if role == "decode" and settings.mode == "disaggregated":
+    if not settings.takes_prompts(role):
         rows = min(rows, _REPLAY_ROWS)
 
     if gpu:
-        # Graphs keep their own copy of a full batch's scratch. The quarter is for the allocator's gaps.
+        # Graphs keep their own copy of their scratch. The quarter is for the allocator's gaps.
         batch_bytes = max_num_seqs * (gpu.row_bytes + gpu.sequence_bytes) * (2 if role == "decode" else 1)
-        scratch_bytes = (rows * gpu.row_bytes + batch_bytes) * 5 // 4
+        graphed_rows = min(rows, MOST_GRAPHED_CHUNK_ROWS) if settings.takes_prompts(role) else 0
+        scratch_bytes = ((rows + graphed_rows) * gpu.row_bytes + batch_bytes) * 5 // 4
         fitting_tokens = ((gpu.room_bytes - scratch_bytes) // page_bytes - 1) * tokens_per_page
         _check_room(settings, fitting_tokens, gpu.room_bytes, scratch_bytes)
         tokens = settings.max_total_tokens or min(fitting_tokens, max_num_seqs * max_positions)

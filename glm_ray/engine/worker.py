@@ -14,10 +14,10 @@ import torch
 from glm_ray.engine import cards, sizing
 from glm_ray.engine.cache import page_bytes
 from glm_ray.engine.engine import Engine
-from glm_ray.engine.runner import Runner
+from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.kernels.dispatch import operations_for
-from glm_ray.messages import Limits, Step
+from glm_ray.messages import Limits
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.demo import locate
 from glm_ray.models.families import FAMILIES
@@ -75,9 +75,12 @@ class Worker:
         if self.device.type != "cuda":
             _run_blank(self.runner, [1])
             return
+        self._report("capturing CUDA graphs")
         if self.role == "decode":
-            self._report("capturing CUDA graphs")
-            self.runner.capture_graphs()
+            self.runner.capture_decode_graphs()
+        if self.settings.takes_prompts(self.role):
+            self.runner.capture_chunk_graphs()
+        torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
         for rows in _powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs):
             self._report(f"warming up with {rows} rows")
             whole, rest = divmod(rows, limits.max_model_len)
@@ -121,9 +124,7 @@ def _powers_of_two(most: int) -> list[int]:
 
 
 def _run_blank(runner: Runner, row_counts: list[int]) -> None:
-    """A step of sequences that have no pages yet, and so write to the spare one."""
-    slots = list(range(len(row_counts)))
-    runner.launch(Step([], [], slots, row_counts, row_counts, 0, [0] * sum(row_counts), 1)).wait()
+    runner.launch(blank_step(row_counts)).wait()
 
 
 def local_engine(settings: Settings, report: Callable[[str], None] = lambda _: None) -> Engine:

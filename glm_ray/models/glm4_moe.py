@@ -1,5 +1,6 @@
 """GLM-4.5, 4.5-Air, 4.6 and 4.7: grouped-query attention, a few dense layers, then layers of experts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class Attention:
         q = ops.rope_and_store(
             qkv, self._heads, self._norms, self._eps, self._cos_sin, batch.positions, batch.cache_rows, cache
         )  # [rows, query, width]
-        attended = self._attend(q, cache).flatten(1)  # [rows, query * width]
+        attended = batch.outside_graph(partial(self._attend, cache=cache), q).flatten(1)  # [rows, query * width]
         return ops.linear(ops.quantise(attended, self._out.input_group), self._out, dtype)
 
 
@@ -91,11 +92,12 @@ class Glm4Moe:
     def plan(self, spans: Spans) -> None:
         self._attend.plan(spans)
 
-    def forward(self, batch: Batch, logits: Tensor) -> None:
+    def forward(self, batch: Batch) -> Tensor:
         residual = self._vocabulary.embed(batch.token_ids)  # [rows, hidden]
         update = self._layers[0](residual, None, batch)
         for layer in self._layers[1:]:
             update = layer(residual, update, batch)
-        last = batch.last_rows
-        hidden, _ = self._norm(residual.index_select(0, last), update.index_select(0, last), None)
+        return self._norm(residual, update, None)[0]
+
+    def project(self, hidden: Tensor, logits: Tensor) -> None:
         self._vocabulary.project(hidden, logits)

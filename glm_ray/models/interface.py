@@ -1,6 +1,7 @@
 """What the runner needs from a model of any family, and what it gives in return."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Protocol
@@ -41,8 +42,9 @@ class Batch:
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
     cache_rows: Tensor  # [rows] page * page size + offset
-    last_rows: Tensor  # [sequences] the rows that need logits
     caches: Mapping[str, Tensor]  # by declared name: [pages, page size, *shape]
+    # Calls a function that follows the step's plan, such as attention, and so can't be part of a chunk's CUDA graph.
+    outside_graph: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = operator.call
 
 
 class Model(Protocol):
@@ -56,5 +58,8 @@ class Model(Protocol):
     def plan(self, spans: Spans) -> None:
         """The host's work for the next forward pass, which a CUDA graph can't hold."""
 
-    def forward(self, batch: Batch, logits: Tensor) -> None:
-        """Fill `logits` [sequences, logits_width], on every rank."""
+    def forward(self, batch: Batch) -> Tensor:
+        """Hidden states [rows, hidden], after the final norm."""
+
+    def project(self, hidden: Tensor, logits: Tensor) -> None:
+        """Fill `logits` [rows, logits_width], on every rank."""

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from glm_ray.engine.graphs import Graphs
 from glm_ray.engine.worker import Worker
 from glm_ray.messages import Request, Sampling
 from glm_ray.settings import Settings
@@ -25,18 +26,26 @@ ON_CARD = {
 def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, quantisation, monkeypatch):
     model = checkpoint(quantisation, **GPU_CONFIG)
     engine = start(model.folder, **ON_CARD)
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    replayed, replay = [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
     cold, warm, twins = low_precision_error(model, engine), low_precision_error(model, engine), twins_error(model)
     print(f"{quantisation}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
     assert max(cold, warm) <= 2 * twins
-    assert len(replays) >= 30
+    assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
+
+
+def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
+    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD, prefix_cache=False)
+    prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 rows take the same tiles as 512
+    graphed = generate(engine, prompts, 1, top_logprobs=5)
+    monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
+    assert generate(engine, prompts, 1, top_logprobs=5) == graphed
 
 
 def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch):
     import triton
 
-    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD)
+    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD | {"max_prefill_tokens": 4096})
     compiled, launch = [], engine._launch
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
 
@@ -71,11 +80,12 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_only_decode_has_graphs_and_their_buffers(checkpoint, role):
+def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
     settings = Settings.parse({"model": "m", "tensor_parallel_size": 1} | ON_CARD)
     worker = Worker(settings, role, 0, torch.device("cuda", 0), lambda _: None)
     worker.load(checkpoint("channel", **GPU_CONFIG).folder)
     worker.allocate(worker.join(""))
     runner = worker.runner
-    has = [runner.graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
+    has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
     assert list(map(bool, has)) == [role == "decode"] * 3
+    assert bool(runner.chunk_graphs.size_for(1)) == (role == "prefill")
