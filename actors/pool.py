@@ -44,6 +44,8 @@ class PoolReplica:
         self, settings: Settings, role: Role, admission: DeploymentHandle, shard_class: type[Shard]
     ) -> None:
         self._id = f"{role}-{serve.get_replica_context().replica_id.unique_id}"
+        self._scratch = tempfile.TemporaryDirectory(prefix="glm-ray-")  # NCCL's monitor keeps reading its store
+        self._tasks: list[asyncio.Task[None]] = []
         self._shards = [
             _start_shard(shard_class, settings, role, rank) for rank in range(settings.tensor_parallel_size)
         ]
@@ -60,7 +62,7 @@ class PoolReplica:
         ]
 
     async def __del__(self) -> None:
-        for task in getattr(self, "_tasks", []):
+        for task in self._tasks:
             task.cancel()
         self._kill_shards()
 
@@ -69,9 +71,8 @@ class PoolReplica:
         logger.info("%s: fetching %s and starting %d shards", self._id, settings.model, len(self._shards))
         folder = await asyncio.to_thread(locate, settings.model, weights=settings.load_format != "dummy")
         pids = await self._on_all("load", folder)
-        with tempfile.TemporaryDirectory(prefix="glm-ray-") as scratch:
-            limits = smallest(await self._on_all("join", str(Path(scratch, "rendezvous"))))
-            ranks = await self._on_all("allocate", limits)
+        limits = smallest(await self._on_all("join", str(Path(self._scratch.name, "rendezvous"))))
+        ranks = await self._on_all("allocate", limits)
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
             *(self._id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
@@ -106,8 +107,9 @@ class PoolReplica:
         os._exit(1)
 
     def _kill_shards(self) -> None:
-        for shard in getattr(self, "_shards", []):
+        for shard in self._shards:
             ray.kill(shard)
+        self._scratch.cleanup()
 
     def _register(self, admission: str) -> None:
         self._admission = admission

@@ -41,13 +41,14 @@ class Worker:
         self.group = Group(rank, settings.tensor_parallel_size)
         self._report = report
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
         self._ops = operations_for(device)
 
     def load(self, folder: Path) -> None:
         settings = self.settings
         self._config = config = ModelConfig.read(folder)
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
             cards.wait_for_budget(settings, config.weight_bytes(self._dtype.itemsize) // self.group.size)
         source = Dummy(config.quantisation, self.device) if settings.load_format == "dummy" else Safetensors(folder)
         loader = Loader(source, self.device, self._dtype, self._report_tensor)
