@@ -86,7 +86,9 @@ class PoolReplica:
         progress: list[str] = []
         changed_at_s = time.monotonic()
         while not (await asyncio.wait([results], timeout=_PROGRESS_PERIOD_S))[0]:
-            latest = await asyncio.gather(*(shard.progress.remote() for shard in self._shards))
+            asked = asyncio.gather(*(shard.progress.remote() for shard in self._shards), return_exceptions=True)
+            answered, _ = await asyncio.wait([asked], timeout=_PROGRESS_PERIOD_S)
+            latest = [each for each in asked.result() if isinstance(each, str)] if answered else progress
             if latest != progress:
                 progress, changed_at_s = latest, time.monotonic()
                 logger.info("%s: %s", self._id, "; ".join(dict.fromkeys(progress)))

@@ -16,7 +16,7 @@ class Tagged(Record, tag=True):
 
 
 class PeerLost(Tagged):
-    """Made up by the transport, in the name of a peer that died or fell silent."""
+    """Made up by the transport, in the name of a peer that died, fell silent or gave up on this process."""
 
 
 class Hello(Tagged):

@@ -3,6 +3,7 @@
 A process has one address, and a peer is just an address. Messages to a peer are collected and leave as one
 frame, so a step's tokens cost one send per ingress. A peer that exits, or whose host stops answering, turns
 into a PeerLost message: every process cleans up after its peers that way, and none needs to poll Ray.
+A peer that turns out to be alive gets a PeerLost too, before anything else, so that both ends start afresh.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ Send = Callable[[str, Message], None]
 
 SILENCE_TIMEOUT_S = 30.0  # ZeroMQ's own thread answers heartbeats, however long a step takes
 _WATCH_PERIOD_S = 0.05
+_GREETING_PERIOD_S = 2.0
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -47,7 +49,8 @@ class Endpoint:
         self._links: dict[str, tuple[zmq.Socket, zmq.Socket]] = {}  # the socket to a peer, and its monitor
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self._decoder = msgspec.msgpack.Decoder(tuple[str, list[Message]])
-        self._watched_at_s = 0.0
+        self._given_up: set[str] = set()  # lost peers, who don't know it yet
+        self._watched_at_s = self._greeted_at_s = time.monotonic()
 
     def send(self, peer: str, message: Message) -> None:
         """Queue a message for the next flush."""
@@ -55,14 +58,14 @@ class Endpoint:
 
     def flush(self) -> None:
         for peer, messages in self._outbox.items():
-            with suppress(zmq.Again):  # the link has ended, which `receive` is about to report
-                self._link(peer).send(msgspec.msgpack.encode((self.address, messages)), zmq.NOBLOCK)
+            self._put(self._link(peer), messages)
         self._outbox.clear()
 
     def receive(self, timeout_s: float = _WATCH_PERIOD_S) -> list[tuple[str, Message]]:
         """All that has arrived, with each sender's address. Waits up to `timeout_s` if nothing has."""
         if timeout_s:
             self._inbox.poll(max(1, round(timeout_s * 1000)))
+        self._greet()
         lost = self._lost_peers()  # looked up first and reported last, after the peer's last words
         received: list[tuple[str, Message]] = []
         while _has_input(self._inbox):
@@ -78,6 +81,7 @@ class Endpoint:
             link.disable_monitor()
             monitor.close()
             link.close()
+            self._given_up.add(peer)
             received.append((peer, PeerLost()))
         return received
 
@@ -93,7 +97,21 @@ class Endpoint:
                 link.setsockopt(timeout, int(SILENCE_TIMEOUT_S * 1000))
             self._links[peer] = link, link.get_monitor_socket(_ENDINGS, f"inproc://{time.monotonic_ns()}")
             link.connect(peer)
+            if peer in self._given_up:
+                self._given_up.remove(peer)
+                self._put(link, [PeerLost()])
         return self._links[peer][0]
+
+    def _put(self, link: zmq.Socket, messages: list[Message]) -> None:
+        with suppress(zmq.Again):  # the link has ended, which `receive` is about to report
+            link.send(msgspec.msgpack.encode((self.address, messages)), zmq.NOBLOCK)
+
+    def _greet(self) -> None:
+        """An empty frame now and then, which a peer that has given up on this process answers by saying so."""
+        if time.monotonic() - self._greeted_at_s > _GREETING_PERIOD_S:
+            self._greeted_at_s = time.monotonic()
+            for link, _ in self._links.values():
+                self._put(link, [])
 
     def _lost_peers(self) -> list[str]:
         if time.monotonic() - self._watched_at_s < _WATCH_PERIOD_S:

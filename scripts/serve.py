@@ -3,6 +3,7 @@
 `serve run` alone only logs a failed start, and then waits for ever.
 """
 
+import copy
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -21,24 +23,33 @@ import yaml
 from scripts.local_ray import local_environment
 
 
-def _base_url(config_path: str) -> str:
-    """Also checks what would otherwise fail late, and obscurely."""
+def _local_config(config_path: str, scratch: Path) -> tuple[str, str]:
+    """The file to run and its base URL, after the checks that would otherwise fail late, and obscurely.
+
+    The file is a copy if it names no host, since Serve would listen on all interfaces, or a model under `~`, since
+    HOME is about to change.
+    """
     try:
-        config = yaml.safe_load(Path(config_path).read_bytes())
+        original = yaml.safe_load(Path(config_path).read_bytes())
+        config = copy.deepcopy(original)
+        for args in (application.get("args") or {} for application in config["applications"]):
+            if isinstance(args.get("model"), str):
+                args["model"] = os.path.expanduser(args["model"])
         prefix = config["applications"][0].get("route_prefix") or ""
+        config["http_options"] = {"host": "127.0.0.1"} | (config.get("http_options") or {})
     except (OSError, yaml.YAMLError) as error:
         sys.exit(f"Can't read {config_path}: {error}")
     except (LookupError, TypeError, AttributeError):
-        sys.exit(f"{config_path} is not a Serve config: it has no list of `applications`.")
-    options = config.get("http_options") or {}
-    host, port = options.get("host", "127.0.0.1"), int(options.get("port", 8000))
+        sys.exit(f"{config_path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+    host, port = config["http_options"]["host"], config["http_options"].get("port", 8000)
     try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
-        sys.exit(
-            f"Can't listen on {host}:{port} ({os.strerror(error.errno or 0)}). Change http_options in {config_path}."
-        )
-    return f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}{prefix.rstrip('/')}"
+        socket.create_server((host, int(port))).close()
+    except (OSError, ValueError, TypeError, OverflowError) as error:
+        sys.exit(f"Can't listen on {host}:{port}: {error}. Change http_options in {config_path}.")
+    if config != original:
+        config_path = str(scratch / "config.yaml")
+        Path(config_path).write_text(yaml.safe_dump(config))
+    return config_path, f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}{prefix.rstrip('/')}"
 
 
 def _is_ready(base_url: str) -> bool:
@@ -60,44 +71,53 @@ def _failure() -> str | None:
     return None
 
 
-def _supervise(process: subprocess.Popen[bytes], base_url: str, started_s: float) -> str:
-    """Returns only on failure, with its cause."""
-    while not _is_ready(base_url) and process.poll() is None:
+def _supervise(run: subprocess.Popen[bytes], base_url: str, started_s: float, stopping: threading.Event) -> str | None:
+    ready = False
+    while not stopping.wait(0.5):
+        if run.poll() is not None:
+            return f"`serve run` ended with status {run.returncode}; its output is above."
+        if ready:
+            continue
         if cause := _failure():
             return cause
-        time.sleep(1)
-    if process.poll() is None:
-        print(f"\nglm-ray is ready at {base_url}/v1 after {time.monotonic() - started_s:.0f} s. Ctrl-C stops it.\n")
-    return f"`serve run` ended with status {process.wait()}; its output is above."
+        if ready := _is_ready(base_url):
+            elapsed_s = time.monotonic() - started_s
+            print(f"\nglm-ray is ready at {base_url}/v1 after {elapsed_s:.0f} s. Ctrl-C stops it.\n", flush=True)
+    return None
+
+
+def _run(config_path: str, base_url: str) -> str | None:
+    """Returns the cause of a failure, or None when asked to stop."""
+    started_s = time.monotonic()
+    stopping = threading.Event()  # an exception in the middle of Ray's start would leave its processes behind
+
+    def catch_signals() -> None:
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(stop, lambda *_: stopping.set())
+
+    catch_signals()
+    import ray  # only now, since it reads the environment on import
+
+    print("Starting Ray.")
+    try:
+        ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        catch_signals()  # Ray has put in handlers of its own
+        search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        command = [shutil.which("serve", path=search_path) or "serve", "run", config_path]
+        with subprocess.Popen(command, env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}) as run:
+            try:
+                return _supervise(run, base_url, started_s, stopping)
+            finally:
+                run.kill()
+    finally:
+        ray.shutdown()
 
 
 def main(config_path: str) -> None:
-    started_s = time.monotonic()
-    base_url = _base_url(config_path)
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="glm-ray-home-") as home:
+        config_path, base_url = _local_config(config_path, Path(home))
         os.environ.update(local_environment(Path(home)))
-        import ray  # it reads the environment on import
-
-        print("Starting Ray.")
-        ray.init(address="local", include_dashboard=False, log_to_driver=False)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own handler there
-        command = [
-            shutil.which("serve", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
-            or "serve",
-            "run",
-            config_path,
-        ]
-        process = subprocess.Popen(command, env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
-        try:
-            cause = _supervise(process, base_url, started_s)
-        except KeyboardInterrupt:
-            cause = None
-        finally:
-            process.kill()
-            process.wait()
-            ray.shutdown()
+        cause = _run(config_path, base_url)
     if cause:
         sys.exit(f"\nglm-ray failed: {cause}")
 

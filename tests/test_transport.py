@@ -62,3 +62,15 @@ def test_an_unreadable_frame_is_skipped(pair):
         stranger.send(b"not msgpack")
     tell(a, b.address, Abort("1"))
     assert wait_until(b.receive, "the frame") == [(a.address, Abort("1"))]
+
+
+def test_a_live_peer_that_was_given_up_is_told_first_and_then_heard_again(pair):
+    a, b = pair
+    tell(a, b.address, Abort("1"))
+    wait_until(b.receive, "the frame")
+    with pytest.MonkeyPatch.context() as patch:  # as after a silence that only b took for a death
+        patch.setattr(b, "_lost_peers", lambda: [a.address])
+        assert b.receive() == [(a.address, PeerLost())]
+    assert wait_until(lambda: b.receive() + a.receive(), "the notice", 5) == [(b.address, PeerLost())]
+    tell(a, b.address, Abort("2"))
+    assert wait_until(b.receive, "the frame") == [(a.address, Abort("2"))]

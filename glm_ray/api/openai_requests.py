@@ -31,6 +31,11 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
+def _too_long(max_model_len: int, excess: str, param: str) -> RequestError:
+    message = f"This model's maximum context length (max_model_len) is {max_model_len} tokens, but {excess}."
+    return RequestError(message, 400, param, "context_length_exceeded")
+
+
 class _Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
@@ -62,6 +67,7 @@ class OpenAiRequest(_Fields):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    add_special_tokens: bool = False  # a chat template writes its own
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -91,36 +97,40 @@ class OpenAiRequest(_Fields):
         """How many alternatives to report for each token; None for no log-probabilities at all."""
         raise NotImplementedError
 
-    def prompt_ids(self, model: ServedModel) -> list[int]:
+    def text_or_ids(self, model: ServedModel) -> str | list[int]:
         raise NotImplementedError
 
-    def output_limit(self, room: int) -> int:
-        """`room` is what the prompt leaves of the context."""
+    def output_limit(self, room: int) -> tuple[str, int]:
+        """The field that sets it, and its value. `room` is what the prompt leaves of the context."""
         raise NotImplementedError
 
     def generation(self, model: ServedModel, max_model_len: int) -> Generation:
-        if self.model not in (None, model.name):
-            message = f"The model {self.model!r} does not exist. This server has {model.name!r}."
-            raise RequestError(message, 404, "model", "model_not_found")
-        prompt = self.prompt_ids(model)
-        if not prompt:
-            raise RequestError("The prompt is empty.", param=self.prompt_field)
-        if min(prompt) < 0 or max(prompt) >= model.config.vocab_size:
-            outside = next(token for token in prompt if not 0 <= token < model.config.vocab_size)
-            message = f"Token id {outside} is outside the vocabulary (0 to {model.config.vocab_size - 1})."
-            raise RequestError(message, param=self.prompt_field)
+        model.check_name(self.model)
+        prompt = self._prompt_ids(model, max_model_len)
         room = max_model_len - len(prompt)
-        max_tokens = self.output_limit(max(room, 1))
+        if room < 1:
+            raise _too_long(max_model_len, f"the prompt has {len(prompt)}, and leaves none", self.prompt_field)
+        field, max_tokens = self.output_limit(room)
         if max_tokens > room:
-            message = (
-                f"This model's maximum context length (max_model_len) is {max_model_len} tokens, but the prompt has "
-                f"{len(prompt)} and max_tokens asks for {max_tokens} more."
-            )
-            raise RequestError(message, 400, "max_tokens" if room > 0 else self.prompt_field, "context_length_exceeded")
+            raise _too_long(max_model_len, f"the prompt has {len(prompt)} and {field} is {max_tokens}", field)
         stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else model.config.eos_token_ids)
         request_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         request = Request(request_id, prompt, max_tokens, self._sampling(model), stop_token_ids)
         return Generation(request, self.stop, self.include_stop_str_in_output, self.skip_special_tokens)
+
+    def _prompt_ids(self, model: ServedModel, max_model_len: int) -> list[int]:
+        prompt, vocab_size = self.text_or_ids(model), model.config.vocab_size
+        if isinstance(prompt, str):
+            if model.tokenizer.far_exceeds(prompt, max_model_len):
+                raise _too_long(max_model_len, "the prompt has far more", self.prompt_field)
+            prompt = model.tokenizer.encode(prompt, self.add_special_tokens)
+        if not prompt:
+            raise RequestError("The prompt is empty.", param=self.prompt_field)
+        if min(prompt) < 0 or max(prompt) >= vocab_size:
+            outside = next(token for token in prompt if not 0 <= token < vocab_size)
+            message = f"Token id {outside} is outside the vocabulary (0 to {vocab_size - 1})."
+            raise RequestError(message, param=self.prompt_field)
+        return prompt
 
     def _sampling(self, model: ServedModel) -> Sampling:
         given = self.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
@@ -153,13 +163,11 @@ class CompletionRequest(OpenAiRequest):
     def num_logprobs(self) -> int | None:
         return self.logprobs
 
-    def prompt_ids(self, model: ServedModel) -> list[int]:
-        if isinstance(self.prompt, str):
-            return model.tokenizer.encode(self.prompt, self.add_special_tokens)
+    def text_or_ids(self, model: ServedModel) -> str | list[int]:
         return self.prompt
 
-    def output_limit(self, room: int) -> int:
-        return self.max_tokens or min(16, room)
+    def output_limit(self, room: int) -> tuple[str, int]:
+        return "max_tokens", self.max_tokens or min(16, room)
 
 
 class _Function(_Fields):
@@ -182,6 +190,12 @@ class ChatMessage(_Fields):
     content: str = ""  # GLM's templates would print a null as "None"
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role in ("system", "user") and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
     @field_validator("role")
     @classmethod
@@ -222,12 +236,13 @@ class ChatRequest(OpenAiRequest):
     def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def prompt_ids(self, model: ServedModel) -> list[int]:
+    def text_or_ids(self, model: ServedModel) -> str:
         if model.template is None:
             raise RequestError("This checkpoint has no chat template: use /v1/completions.", param="messages")
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        text = model.template.render(messages, self.add_generation_prompt, self.chat_template_kwargs)
-        return model.tokenizer.encode(text, add_special_tokens=False)
+        return model.template.render(messages, self.add_generation_prompt, self.chat_template_kwargs)
 
-    def output_limit(self, room: int) -> int:
-        return self.max_completion_tokens or self.max_tokens or room
+    def output_limit(self, room: int) -> tuple[str, int]:
+        if self.max_completion_tokens:
+            return "max_completion_tokens", self.max_completion_tokens
+        return "max_tokens", self.max_tokens or room

@@ -20,6 +20,7 @@ from glm_ray.api.openai_requests import ChatRequest, CompletionRequest, OpenAiRe
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 
+MOST_BODY_BYTES = 32 * 2**20
 _INLINE_BODY_BYTES = 8192  # longer prompts are tokenised in a thread, so that other streams go on
 _NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 
@@ -41,6 +42,15 @@ def _error_response(request: Request, error: Exception) -> Response:
     return _json(error_body(error), error.status)
 
 
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MOST_BODY_BYTES:
+            raise RequestError(f"The request's body is larger than {MOST_BODY_BYTES // 2**20} MiB.", 413)
+    return bytes(body)
+
+
 class _Generate:
     """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
 
@@ -55,7 +65,7 @@ class _Generate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await Request(scope, receive).body()
+            body = await _read_body(Request(scope, receive))
         except ClientDisconnect:
             return
         answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
@@ -102,9 +112,16 @@ class _Generate:
 def create_app(model: ServedModel, client: EngineClient, fetch_status: Callable[[], Awaitable[Json]]) -> Starlette:
     created = int(time.time())
 
+    def card() -> Json:
+        fixed = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
+        return fixed | {"max_model_len": client.max_model_len}
+
     async def models(_: Request) -> Response:
-        card = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
-        return _json({"object": "list", "data": [card | {"max_model_len": client.max_model_len}]})
+        return _json({"object": "list", "data": [card()]})
+
+    async def one_model(request: Request) -> Response:
+        model.check_name(request.path_params["name"])
+        return _json(card())
 
     async def health(_: Request) -> Response:
         return _json({"status": "alive"})
@@ -121,6 +138,7 @@ def create_app(model: ServedModel, client: EngineClient, fetch_status: Callable[
         Route("/v1/completions", _Generate(CompletionRequest, CompletionReply, model, client), methods=["POST"]),
         Route("/v1/chat/completions", _Generate(ChatRequest, ChatReply, model, client), methods=["POST"]),
         Route("/v1/models", models),
+        Route("/v1/models/{name:path}", one_model),
         Route("/health", health),
         Route("/ready", ready),
         Route("/status", status),

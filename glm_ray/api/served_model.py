@@ -6,6 +6,7 @@ from typing import Self
 
 from glm_ray.api.template import STAND_IN, ChatTemplate
 from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.errors import RequestError
 from glm_ray.models.config import ModelConfig
 from glm_ray.settings import Settings
 
@@ -24,3 +25,8 @@ class ServedModel:
         if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
             return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
         return cls(name, config, Tokenizer.read(folder), template)
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            message = f"The model {name!r} does not exist. This server has {self.name!r}."
+            raise RequestError(message, 404, "model", "model_not_found")

@@ -19,6 +19,7 @@ def _byte_of_character() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_of_character()
+_TOKENS_LOST_IN_A_CUT = 1024  # a word that is cut off can take more tokens than the whole word
 
 
 class Tokenizer:
@@ -47,6 +48,15 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """The batch call is the one that lets other threads run meanwhile."""
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def far_exceeds(self, text: str, most_tokens: int) -> bool:
+        """Looks at ever longer beginnings, since tokenising takes about 100 bytes of memory per character."""
+        characters = 8 * most_tokens
+        while characters < len(text):
+            if len(self.encode(text[:characters], add_special_tokens=False)) > most_tokens + _TOKENS_LOST_IN_A_CUT:
+                return True
+            characters *= 2
+        return False
 
     def token_bytes(self, token_id: int) -> bytes:
         """Possibly part of a character. Empty for the ids that the output head has and the tokenizer lacks."""

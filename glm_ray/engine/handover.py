@@ -117,8 +117,11 @@ class Receiver:
 
     def lose(self, prefill: str) -> list[str]:
         """Returns the requests that can't complete without that replica."""
-        for mover, source in zip(self._movers, self._sources.pop(prefill, []), strict=False):
-            self._send(mover, Forget(source.agent_name))
+        if sources := self._sources.pop(prefill, None):
+            # If it gave up on this replica first, it may have reused pages that were then read.
+            self._scheduler.pool.forget_prefixes()
+            for mover, source in zip(self._movers, sources, strict=True):
+                self._send(mover, Forget(source.agent_name))
         return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
 
     def advance(self) -> list[Token]:

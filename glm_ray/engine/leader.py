@@ -139,7 +139,7 @@ class Leader:
         if peer == self._owner or peer in self._followers:
             raise ConnectionError("rank 0 lost contact with the rest of its replica")
         for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
-            self._end(request_id, "its replica lost contact with this ingress")  # in case that still lives
+            self._end(request_id)
         for request_id in self._sender.bound_for(peer):
             self._end(request_id, "its decode replica died")
             self._sender.release(request_id)

@@ -1,5 +1,6 @@
 """Resolves the `auto` sizes of one rank from its memory. No torch."""
 
+import os
 from dataclasses import dataclass
 
 import msgspec
@@ -41,11 +42,19 @@ def resolve(settings: Settings, role: Role, max_positions: int, page_bytes: int,
         graphed_rows = min(rows, MOST_GRAPHED_CHUNK_ROWS) if settings.takes_prompts(role) else 0
         scratch_bytes = ((rows + graphed_rows) * gpu.row_bytes + batch_bytes) * 5 // 4
         fitting_tokens = ((gpu.room_bytes - scratch_bytes) // page_bytes - 1) * tokens_per_page
-        _check_room(settings, fitting_tokens, gpu.room_bytes, scratch_bytes)
+        if fitting_tokens <= 0:
+            raise DeploymentError(
+                f"The weights leave {gpu.room_bytes / GIB:.1f} GiB of each shard's budget, and a step needs "
+                f"{scratch_bytes / GIB:.1f} GiB, so no KV fits. Lower max_prefill_tokens or max_num_seqs, "
+                "or raise tensor_parallel_size or gpu_memory_fraction."
+            )
+        _check_sizes(settings, fitting_tokens)
         tokens = settings.max_total_tokens or min(fitting_tokens, max_num_seqs * max_positions)
     else:
         affordable = 4 * GIB // settings.tensor_parallel_size // page_bytes * tokens_per_page
         tokens = settings.max_total_tokens or max(min(16384, affordable), settings.max_model_len or 0)
+        host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        _check_sizes(settings, host_bytes // settings.tensor_parallel_size // page_bytes * tokens_per_page)
 
     # A pool that was asked for is never exceeded, unless by the rest of the longest request's last page.
     num_pages = max(1, tokens // tokens_per_page, -(-(settings.max_model_len or 0) // tokens_per_page))
@@ -66,16 +75,10 @@ def _rows_that_fit(gpu: GpuMemory) -> int:
     return rows
 
 
-def _check_room(settings: Settings, fitting_tokens: int, room_bytes: int, scratch_bytes: int) -> None:
-    if fitting_tokens <= 0:
-        raise DeploymentError(
-            f"The weights leave {room_bytes / GIB:.1f} GiB of each shard's budget, and a step needs "
-            f"{scratch_bytes / GIB:.1f} GiB, so no KV fits. Lower max_prefill_tokens or max_num_seqs, "
-            "or raise tensor_parallel_size or gpu_memory_fraction."
-        )
+def _check_sizes(settings: Settings, fitting_tokens: int) -> None:
     for key in ("max_total_tokens", "max_model_len"):
         if (wanted := getattr(settings, key) or 0) > fitting_tokens:
             raise DeploymentError(
-                f"{key} is {wanted}, but the KV of only {fitting_tokens} tokens fits beside the weights. "
+                f"{key} is {wanted}, but the KV of only {fitting_tokens} tokens fits in memory. "
                 f"Set it to {fitting_tokens} or auto."
             )

@@ -49,7 +49,8 @@ def test_a_bad_completion_field_is_named(api, field, value):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "argum"),
         ({"top_logprobs": 2}, "logprobs: true"),
-        ({"max_completion_tokens": 99}, "maximum context length"),
+        ({"max_completion_tokens": 99}, "max_completion_tokens is 99"),
+        ({"messages": [{"role": "user"}]}, "needs content"),
         ({"tools": [{"type": "function"}]}, "tools is not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
@@ -73,6 +74,25 @@ def test_other_mistakes_have_the_same_shape(api):
     assert_refused(api.http.post("/v1/completions", json={"prompt": "a", "model": "gpt"}), 404, "'gpt'", "'tiny'")
     assert_refused(api.http.get("/v1/completions"), 405, "GET")
     assert_refused(api.http.get("/v2/nothing"), 404, "/v2/nothing")
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised(api, monkeypatch):
+    lengths, encode = [], api.model.tokenizer.encode
+
+    def record(text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(text, add_special_tokens)
+
+    monkeypatch.setattr(api.model.tokenizer, "encode", record)
+    assert_refused(api.http.post("/v1/completions", json={"prompt": "a " * 10**7}), 400, "maximum context length")
+    assert max(lengths) < 2000
+    assert_refused(api.http.post("/v1/completions", json={"prompt": "a" * 2**25}), 413, "32 MiB")
+    assert api.http.post("/v1/completions", json={"prompt": "<|observation|>" * 90}).status_code == 200
+
+
+def test_a_model_can_be_retrieved_by_name(api):
+    assert api.http.get("/v1/models/tiny").json()["max_model_len"] == 100
+    assert_refused(api.http.get("/v1/models/org/other"), 404, "'org/other'")
 
 
 def test_alive_is_not_ready(api):

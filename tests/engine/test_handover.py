@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from glm_ray.admission import ledger
-from glm_ray.messages import Request
+from glm_ray.messages import PeerLost, Request
 from tests.support.simulation import PAGE, Cluster, expected_output
 
 
@@ -109,4 +109,6 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     cluster, prompt = Cluster(0), list(range(3 * PAGE + 2))
     assert asyncio.run(run(cluster, prompt)) == ({0}, len(prompt))
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
+    cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what it read under a broken lease is suspect
+    assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, len(prompt))
     assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)

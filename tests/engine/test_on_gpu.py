@@ -49,6 +49,8 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
     compiled, launch = [], engine._launch
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
 
+    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")  # any build is then an error
+
     def launch_without_waiting(step):
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -46,6 +46,8 @@ def test_on_cpu_auto_is_small_but_follows_what_is_set():
     assert on_cpu() == Limits(16, 1024, 16384, 512, 32)
     assert on_cpu(max_model_len=40001).num_pages == 2501
     assert on_cpu(max_total_tokens=100) == Limits(16, 6, 96, 512, 32)
+    with pytest.raises(DeploymentError, match="max_total_tokens is 10000000000"):
+        on_cpu(max_total_tokens=10**10)
 
 
 def test_a_replica_holds_what_its_smallest_rank_holds():

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ import httpx
 import psutil
 import pytest
 
+from glm_ray.transport import SILENCE_TIMEOUT_S
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import CHUNK, PAGE, SMALL_SIZES, assert_matches, cached_tokens, compare_over_http
 from tests.support.server import Server, events, serve_config, wait_until
@@ -41,6 +43,13 @@ def server(shared_server):
 
 def replica(server, role):
     return server.replicas(role)[0]
+
+
+def actor_process(server, deployment):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
+    [process] = [each for each in alive if f"glm-ray:{deployment}" in " ".join(each.cmdline())]
+    return process
 
 
 @contextmanager
@@ -210,11 +219,25 @@ def test_a_dead_shard_fails_its_clients_at_once_and_its_replica_is_replaced(serv
 
 
 def test_a_new_admission_learns_of_the_replicas(server, model):
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    [admission] = [each for each in processes if "glm-ray:Admission" in " ".join(each.cmdline())]
     pids = [each["shard_pids"] for each in server.replicas()]
-    admission.kill()
+    actor_process(server, "Admission").kill()
     wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
     wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 90)
     assert [each["shard_pids"] for each in server.replicas()] == pids
     assert_matches(model, [1, 2, 3], server.complete([1, 2, 3]))
+
+
+@pytest.mark.full
+def test_an_ingress_that_was_frozen_for_longer_than_the_heartbeat_rejoins(server, model):
+    ingress, before = actor_process(server, "Ingress"), replica(server, "decode")
+    server.complete([1, 2, 3])
+    ingress.suspend()
+    try:
+        os.kill(before["shard_pids"][1], signal.SIGKILL)  # news that the ingress then misses
+        time.sleep(SILENCE_TIMEOUT_S + 6)
+    finally:
+        ingress.resume()
+    time.sleep(3)
+    wait_until(lambda: server.http.get("/ready").status_code == 200, "readiness", 90)
+    assert ingress.is_running()
+    assert_matches(model, [4, 5, 6], server.complete([4, 5, 6]))

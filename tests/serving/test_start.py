@@ -5,11 +5,13 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
+from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
 from tests.support.server import ROOT, Server, serve_config, wait_until
 
@@ -29,6 +31,31 @@ def test_too_few_gpus_for_the_configured_replicas(checkpoint, tmp_path):
         tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     )
     assert "needs 12 GPUs" in cause and "has 8" in cause and "Traceback" not in cause
+
+
+def test_each_shard_gets_its_own_card_and_still_sees_the_others(checkpoint, tmp_path):
+    (tmp_path / "faults").mkdir()
+    (tmp_path / "faults/report-placement").touch()
+    config = serve_config({"model": str(checkpoint().folder), "tensor_parallel_size": 2})
+    server = Server(tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
+
+    def placements():
+        return sorted(filter(None, (path.read_text() for path in server.faults.glob("placed-*"))))
+
+    try:
+        wait_until(lambda: len(placements()) == 4, "four shards", 120)
+    finally:
+        server.stop()
+    assert placements() == [f"STRICT_PACK 4,5,6,7 {index}" for index in range(4)]
+
+
+def test_make_serve_stays_on_loopback_and_knows_the_real_home(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        options = {"http_options": {"port": probe.getsockname()[1]}}
+    (tmp_path / "given.yaml").write_text(yaml.safe_dump(serve_config({"model": "~/glm"}) | options))
+    config = yaml.safe_load(Path(_local_config(str(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
+    assert config["http_options"]["host"] == "127.0.0.1"
+    assert config["applications"][0]["args"]["model"] == str(Path.home() / "glm")
 
 
 def test_a_shard_that_cannot_load(checkpoint, tmp_path):

@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+import ray
+
 from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 
@@ -22,7 +24,17 @@ def _delay_s(name):
 class FaultyShard(Shard):
     def load(self, folder):
         time.sleep(_delay_s(f"slow-load-{self._rank}"))
+        if _fault("report-placement").exists():
+            self._report_placement()
         return super().load(folder)
+
+    def _report_placement(self):
+        from glm_ray.engine.cards import card_index
+
+        mask = os.environ["CUDA_VISIBLE_DEVICES"]
+        strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
+        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {card_index(self._card, mask)}")
+        time.sleep(600)  # there is no such card to load onto
 
     def allocate(self, limits):
         contact = super().allocate(limits)
