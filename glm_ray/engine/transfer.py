@@ -1,6 +1,7 @@
 """Moves pages over NIXL, from a prefill rank's pool straight into that of the same decode rank."""
 
 import logging
+import os
 import time
 import uuid
 from typing import Any, NamedTuple
@@ -15,6 +16,12 @@ from glm_ray.transport import Endpoint
 
 _POLL_PERIOD_S = 0.0002
 _IDLE_WAKE_US = 100_000
+_UCX_DEFAULTS = {
+    # Left to itself, UCX may read between two processes of one host over TCP, thousands of times slower.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # Its cache would keep a dead prefill rank's pool allocated, leaving no room for the replacement.
+    "UCX_CUDA_IPC_CACHE": "n",
+}
 
 
 def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -26,6 +33,8 @@ def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.nda
 
 def _new_agent(name: str) -> Any:
     logging.getLogger("nixl").setLevel(logging.WARNING)
+    for key, value in _UCX_DEFAULTS.items():
+        os.environ.setdefault(key, value)
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
     # The Python wrapper fixes the progress thread's delay at 0, which spins a whole core per shard.
     # With a delay the thread sleeps in poll(), and network events still wake it at once.

@@ -1,14 +1,17 @@
+import subprocess
+import sys
 import time
 
+import msgspec
 import pytest
 import torch
 
 from glm_ray.engine.cache import PagedCache
 from glm_ray.engine.pages import PagePool
 from glm_ray.engine.transfer import PagePort, merged_runs
-from glm_ray.messages import Pull
+from glm_ray.messages import PageSource, Pull
 from glm_ray.models.interface import PagedRows
-from tests.support.server import wait_until
+from tests.support.server import ROOT, wait_until
 
 
 @pytest.fixture
@@ -53,3 +56,36 @@ def test_descriptors_at_78_layers_and_128k_tokens():
     pages = pool.take([], 128 * 1024 // 64)
     assert merged_runs(pages, pages)[2].tolist() == [2048]
     assert len(merged_runs(pages, list(range(0, 4096, 2)))[2]) == 2048  # at worst one a page, not one a layer
+
+
+LARGE_POOL = """
+import sys, msgspec, torch
+from glm_ray.engine.transfer import PagePort
+port = PagePort(torch.ones(4096, 6 << 20, dtype=torch.uint8, device="cuda"), "layout")
+torch.cuda.synchronize()
+print("source", msgspec.json.encode(port.source).decode(), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.gpu
+def test_on_a_card_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", LARGE_POOL], cwd=ROOT, **pipes) as peer:
+        target = PagePort(torch.zeros(256, 6 << 20, dtype=torch.uint8, device="cuda"), "layout")
+        torch.cuda.synchronize()
+        line = next(line for line in peer.stdout if line.startswith("source "))
+        source = msgspec.json.decode(line.removeprefix("source "), type=PageSource)
+        for pages in ([0], [0], list(range(256))):  # the last is a 16K prompt of GLM-4.6 at TP4
+            started_s = time.perf_counter()
+            handle = target.start_read(Pull("a", source, pages, pages))
+            while not target.is_done(handle):
+                pass
+        elapsed_s = time.perf_counter() - started_s
+        print(f"1.5 GiB moved in {elapsed_s * 1e3:.1f} ms")
+        assert elapsed_s < 0.5 and target.memory.all()
+        free_bytes = torch.cuda.mem_get_info()[0]
+        peer.kill()
+    target.forget(source.agent_name)
+    wait_until(lambda: torch.cuda.mem_get_info()[0] > free_bytes + 20 * 2**30, "the peer's 24 GiB", 10)
