@@ -4,7 +4,8 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
+import venv
+import zipfile
 
 import openai
 import pytest
@@ -57,31 +58,29 @@ def test_deploy_yaml(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def installed_wheel(tmp_path_factory):
-    """The folder into which a wheel of the checkout is installed."""
+def wheel(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("wheel")
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     copy = shutil.copytree(ROOT, scratch / "checkout", symlinks=True, ignore=ignored)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, copy], check=True)
-    target = ["--no-compile", "--target", scratch / "site"]
-    subprocess.run([*pip, "install", "--no-deps", *target, *scratch.glob("*.whl")], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--wheel-dir", scratch, copy], check=True)
     shutil.rmtree(copy)
-    return scratch / "site"
+    return next(scratch.glob("*.whl"))
 
 
-def test_the_wheel_has_every_module_and_one_top_level_package(installed_wheel):
+def test_the_wheel_has_every_module_and_one_top_level_package(wheel):
     sources = {path.relative_to(ROOT / "glm_ray") for path in (ROOT / "glm_ray").rglob("*.py")}
     sources |= {path.relative_to(ROOT) for folder in ("actors", "kernels") for path in (ROOT / folder).rglob("*.py")}
-    assert {path.relative_to(installed_wheel) for path in installed_wheel.rglob("*.py")} == {
-        Path("glm_ray", path) for path in sources
-    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if name.endswith(".py")} == {f"glm_ray/{path}" for path in sources}
 
 
 @pytest.mark.full
-def test_deploy_yaml_from_a_wheel_outside_the_checkout(installed_wheel, tmp_path):
+@pytest.mark.timeout(1800)
+def test_deploy_yaml_from_a_wheel_in_a_new_environment(wheel, tmp_path):
+    """Without the dev extra, whose packages could hide a missing dependency or hold back an incompatible one."""
+    venv.create(tmp_path / "venv", with_pip=True)
+    python, same_torch = tmp_path / "venv/bin/python", f"torch=={torch.__version__.partition('+')[0]}"
+    subprocess.run([python, "-m", "pip", "install", "-q", wheel, same_torch], check=True)
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")  # only to keep Ray on loopback
-    environment = ON_CPU | {"PYTHONPATH": str(installed_wheel), "PYTHONDONTWRITEBYTECODE": ""}
-    with Server(tmp_path, deploy_yaml(), environment, cwd=tmp_path) as server:
-        assert list(installed_wheel.glob("glm_ray/kernels/reference/__pycache__/*.pyc"))  # so the shards use it
+    with Server(tmp_path, deploy_yaml(), ON_CPU | {"PYTHONPATH": ""}, cwd=tmp_path, python=python) as server:
         assert_answers_like_the_source_model(server)

@@ -40,7 +40,7 @@ def events(response):
 
 
 class Server:
-    def __init__(self, scratch, config, environment=None, cwd=ROOT):
+    def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
@@ -53,7 +53,7 @@ class Server:
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "scripts.serve", path],
+                [python, "-m", "scripts.serve", path],
                 cwd=cwd,
                 env=environment,
                 stdout=log,
