@@ -33,8 +33,9 @@ def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.nda
 
 def _new_agent(name: str) -> Any:
     logging.getLogger("nixl").setLevel(logging.WARNING)
-    for key, value in _UCX_DEFAULTS.items():
-        os.environ.setdefault(key, value)
+    if torch.cuda.is_available():  # elsewhere UCX warns that they are unused
+        for key, value in _UCX_DEFAULTS.items():
+            os.environ.setdefault(key, value)
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
     # The Python wrapper fixes the progress thread's delay at 0, which spins a whole core per shard.
     # With a delay the thread sleeps in poll(), and network events still wake it at once.
