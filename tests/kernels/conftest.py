@@ -23,3 +23,17 @@ def fp8_rounds_like_the_card(monkeypatch):
         return convert(array, source, target, rounding)
 
     monkeypatch.setattr(interpreter, "_convert_float", to_nearest)
+
+
+@pytest.fixture(autouse=True)
+def loop_bounds_work_in_triton_36(monkeypatch):
+    """Its interpreter calls int() on an array of one element, which recent numpy refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
