@@ -13,7 +13,7 @@ import yaml
 
 from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import ROOT, Server, serve_config, wait_until
+from tests.support.server import ROOT, Server, free_port, serve_config, wait_until
 
 
 def last_words(tmp_path, config, environment=None):
@@ -50,8 +50,7 @@ def test_each_shard_gets_its_own_card_and_still_sees_the_others(checkpoint, tmp_
 
 
 def test_make_serve_stays_on_loopback_and_knows_the_real_home(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        options = {"http_options": {"port": probe.getsockname()[1]}}
+    options = {"http_options": {"port": free_port()}}
     (tmp_path / "given.yaml").write_text(yaml.safe_dump(serve_config({"model": "~/glm"}) | options))
     config = yaml.safe_load(Path(_local_config(str(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
     assert config["http_options"]["host"] == "127.0.0.1"

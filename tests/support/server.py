@@ -24,6 +24,11 @@ def wait_until(condition, what, timeout_s=30):
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def serve_config(args, deployments=(), import_path="tests.support.faults:build"):
     application = {"name": "glm-ray", "import_path": import_path, "args": args, "deployments": list(deployments)}
     return {"applications": [application]}
@@ -41,8 +46,7 @@ def events(response):
 
 class Server:
     def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.faults = scratch / "faults"
