@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glm_ray.actors.runtime import in_background, keep_connected, logger
 from glm_ray.actors.shard import Shard
-from glm_ray.engine.leader import RankContact
+from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
 from glm_ray.messages import Load, Message, PeerLost, ReplicaReport

@@ -10,7 +10,8 @@ from typing import NoReturn
 
 import ray
 
-from glm_ray.engine.leader import Leader, RankContact, follow
+from glm_ray.engine.handover import RankContact
+from glm_ray.engine.leader import Leader, follow
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import Limits
 from glm_ray.settings import Role, Settings
@@ -83,13 +84,13 @@ class Shard:
         from glm_ray.engine.transfer import Mover, PagePort
 
         self._report("registering the KV pool with NIXL")
-        self._port = PagePort(self._worker.runner.cache.memory, self._worker.layout)
+        self._port = PagePort(self._worker.runner.cache, self._worker.layout)
         if self._role == "prefill":
             return RankContact(self._endpoint.address, self._port.source, None)
         inbox = Endpoint(self._host)
         mover = Mover(self._port, inbox, self._settings.step_timeout_s)
         threading.Thread(target=self._guard, args=(mover.run,), name="mover", daemon=True).start()
-        return RankContact(self._endpoint.address, None, inbox.address)
+        return RankContact(self._endpoint.address, self._port.source, inbox.address)
 
     def _run(self, ranks: list[RankContact], owner: str) -> None:
         runner = self._worker.runner

@@ -15,7 +15,7 @@ from benchmarks import rank_slice, report
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.worker import local_engine
 from glm_ray.messages import Request
-from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
 _REPEATS = 7
@@ -45,7 +45,7 @@ def measure(folder: Path) -> None:
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
     engine = local_engine(Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed))
     print(f"{torch.cuda.get_device_name()}: ready after {time.perf_counter() - started:.0f} s")
-    timer = Timer(engine, ModelConfig.read(folder).vocab_size)
+    timer = Timer(engine, read_config(folder).vocab_size)
 
     report.heading("time to first token", "ms")
     for tokens in (1024, 4096, 16384, 65536):

@@ -71,7 +71,7 @@ class Failed(Tagged):
 
 
 class Step(Tagged):
-    """What one forward pass computes. Sequences with a single row come first."""
+    """What one forward pass computes. Sequences come in order of their row counts."""
 
     starts: list[tuple[int, Sampling]]  # slots that have a new owner
     new_pages: list[tuple[int, int, list[int]]]  # slot, index in its page table, pages from there on
@@ -81,28 +81,34 @@ class Step(Tagged):
     num_fed_back: int  # the leading sequences whose token is their slot's last sample, still on the device
     token_ids: list[int]  # of all other rows
     top_logprobs: int  # the most that any sequence wants
+    # Only for a model with recurrent state:
+    restores: list[tuple[int, int | None]] = msgspec.field(default_factory=list)  # slot, checkpoint or None for zeros
+    saves: list[tuple[int, int, int]] = msgspec.field(default_factory=list)  # slot, its length by then, checkpoint
 
 
 # Between prefill's rank 0 and decode's, and from there to the page movers.
 
 
 class PageSource(Record):
-    """Where one prefill rank's pages can be read."""
+    """Where one rank's pages and recurrent state can be read."""
 
     layout: str  # a hash of all that must be equal on both sides
     agent_name: str
     agent_metadata: bytes
     base_address: int
     device_index: int
+    state_address: int | None = None  # None: the model has no recurrent state
+    same_on_all_ranks: bool = False  # the pages, never the state
 
 
 class Offer(Tagged):
-    """Prefill has begun this request, and holds `pages` until decode answers with Release."""
+    """Prefill has begun this request, and holds `pages` and `slot` until decode answers with Release."""
 
     request: Request
     client_address: str
     sources: list[PageSource]  # by rank
     pages: list[int]
+    slot: int
 
 
 class PagesReady(Tagged):
@@ -120,6 +126,7 @@ class Pull(Tagged):
     source: PageSource
     remote_pages: list[int]
     local_pages: list[int]
+    slots: tuple[int, int] | None = None  # remote and local, to move the recurrent state too
 
 
 class Pulled(Tagged):
@@ -142,6 +149,8 @@ class Limits(Record):
     max_model_len: int
     max_prefill_tokens: int
     max_num_seqs: int
+    has_state: bool = False  # recurrent state, one block per slot and checkpoint
+    num_checkpoints: int = 0
 
 
 class Load(Tagged):

@@ -39,11 +39,13 @@ class Settings(_Section):
     mode: Literal["disaggregated", "colocated"] = "disaggregated"
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     load_format: Literal["safetensors", "dummy"] = "safetensors"
     max_model_len: Size = None
     max_prefill_tokens: Size = None
     max_total_tokens: Size = None
     max_num_seqs: Size = None
+    max_state_checkpoints: Size = None
     page_size: Size = None
     prefix_cache: bool = True
     gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1)

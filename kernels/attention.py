@@ -1,14 +1,17 @@
-"""Causal grouped-query attention over the paged cache, by FlashInfer.
+"""Dense attention by FlashInfer: causal and grouped over the paged cache, or over one sequence's plain keys.
 
-q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. Single rows
+Paged: q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. Single rows
 go to the FA2 kernel, which stacks a group's heads into one tile and splits long contexts between
-multiprocessors. Chunks go to FA3 on Hopper and FA2 elsewhere. The back ends are named because FlashInfer's
-automatic choice changes with the batch, and would compile while serving.
+multiprocessors. Chunks go to FA3 on Hopper, and to FA2 elsewhere or when the cache is FP8. The back ends are
+named because FlashInfer's automatic choice changes with the batch, and would compile while serving.
 """
+
+import math
 
 import numpy as np
 import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
+from flashinfer import single_prefill_with_kv_cache
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
@@ -27,20 +30,26 @@ def _offsets(counts: np.ndarray) -> Tensor:
     return _pinned(np.concatenate([[0], counts.cumsum()]))
 
 
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    backend = "fa3" if torch.cuda.get_device_capability(q.device)[0] == 9 else "fa2"
+    out, log2_sums = single_prefill_with_kv_cache(q, k, v, causal=causal, backend=backend, return_lse=True)
+    return out, log2_sums.mul_(math.log(2))
+
+
 class PagedAttention:
-    def __init__(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         if heads.width not in _HEAD_WIDTHS:
             raise DeploymentError(
                 f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
             )
-        self._heads, self._dtype, self._device = heads, dtype, device
+        self._heads, self._dtype, self._kv_dtype, self._device = heads, dtype, kv_dtype, device
         card = torch.cuda.get_device_properties(device)
         self._resident_programs = 2 * card.multi_processor_count
         # Contexts are split only until the card is full, which bounds the partial results.
         partial_rows = self._resident_programs * _LARGEST_QUERY_TILE * heads.query // heads.key_value
         self._workspace = torch.zeros(4 * partial_rows * (heads.width + 2), dtype=torch.uint8, device=device)
         self._single_rows = Wrapper(self._workspace, backend="fa2")
-        self._chunks = Wrapper(self._workspace, backend="fa3" if card.major == 9 else "fa2")
+        self._chunks = Wrapper(self._workspace, backend="fa3" if card.major == 9 and kv_dtype == dtype else "fa2")
         self._graphed: dict[int, Wrapper] = {}
         self._graph_buffers: tuple[Tensor, Tensor] | None = None
         self._planned: list[tuple[Wrapper, slice]] = []
@@ -101,6 +110,7 @@ class PagedAttention:
             spans.page_size,
             causal=wrapper is self._chunks,
             q_data_type=self._dtype,
+            kv_data_type=self._kv_dtype,
             seq_lens=_pinned(lengths),
             uniform_q_len=1 if spans.graphed else None,
             disable_split_kv=len(lengths) * self._heads.key_value >= self._resident_programs,

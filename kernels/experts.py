@@ -87,7 +87,13 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
 
 
 def routed_experts(
-    x: Rows, expert_ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: Tensor
+    x: Rows,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    shared: Tensor,
+    limit: float | None = None,
 ) -> Tensor:
     num_experts = gate_up.values.shape[0]
     rows_per_expert = expert_ids.numel() / num_experts
@@ -96,7 +102,7 @@ def routed_experts(
     down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
 
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
-    hidden = multiply(x, gate_up, shared.dtype, gate_up_tile, gated=True, packing=packing)
+    hidden = multiply(x, gate_up, shared.dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
     outputs = multiply(quantise(hidden, down.input_group), down, shared.dtype, down_tile, gated=False, packing=packing)
     out = torch.empty_like(shared)
     rows, width = shared.shape

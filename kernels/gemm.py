@@ -47,6 +47,7 @@ def _gemm(
     SCALE_K: tl.constexpr,
     TOP_K: tl.constexpr,
     SWIGLU: tl.constexpr,
+    LIMIT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -113,6 +114,8 @@ def _gemm(
         y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
     if SWIGLU:
         gate, up = tl.split(tl.reshape(y, (TILE_M, TILE_N // 2, 2)))
+        if LIMIT is not None:
+            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
         y = gate * tl.sigmoid(gate) * up
     out_columns = (tile_n * TILE_OUT + tl.arange(0, TILE_OUT))[None, :]
     out += out_rows.to(tl.int64)[:, None] * OUT_N + out_columns
@@ -126,6 +129,7 @@ def multiply(
     tile: Tile,
     *,
     gated: bool,
+    limit: float | None = None,
     bias: Tensor | None = None,
     packing: Packing | None = None,
 ) -> Tensor:
@@ -135,10 +139,11 @@ def multiply(
     num_tiles = ceil_div(num_rows, tile.rows) if tiles is None else tiles.shape[0]
     out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
     scale_n, scale_k = (1, k) if weight.scale is None else weight.block
+    depth = tile.depth_bytes // weight.values.itemsize
     _gemm(
         (num_tiles * ceil_div(n, tile.columns), 1),
         (x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles),
-        (n, k, scale_n, scale_k, top_k, gated, tile.rows, tile.columns, tile.depth_bytes // weight.values.itemsize),
+        (n, k, scale_n, scale_k, top_k, gated, limit, tile.rows, tile.columns, depth),
         (num_rows,),
         tile.warps,
         tile.stages,
@@ -151,9 +156,9 @@ def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = No
     return multiply(x, weight, dtype, tile, gated=False, bias=bias)
 
 
-def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype) -> Tensor:
+def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
     tile = choose_tile("dense", x.values.shape[0], gate_up, is_block_scaled(gate_up))
-    return multiply(x, gate_up, dtype, tile, gated=True)
+    return multiply(x, gate_up, dtype, tile, gated=True, limit=limit)
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:

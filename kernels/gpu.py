@@ -1,23 +1,45 @@
 """The GPU operations, under the same names as their twins in `reference`."""
 
-from glm_ray.kernels.attention import PagedAttention
+from glm_ray.kernels.attention import PagedAttention, dense_attention
+from glm_ray.kernels.delta import delta_step, gated_norm
+from glm_ray.kernels.delta_chunks import delta_chunks
 from glm_ray.kernels.experts import routed_experts
 from glm_ray.kernels.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.index_keys import index_queries, store_index_keys
+from glm_ray.kernels.index_scores import index_scores
+from glm_ray.kernels.latent_attention import latent_attention
+from glm_ray.kernels.latent_store import rotate_ends, store_latent
 from glm_ray.kernels.norm import add_rms_norm
 from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.rope import rope_and_store
 from glm_ray.kernels.sample import sample
+from glm_ray.kernels.selection import select_best
+from glm_ray.kernels.streams import mix_streams
 from glm_ray.kernels.top_k import grouped_top_k
+from glm_ray.kernels.windows import slide_windows
 
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
+    "delta_chunks",
+    "delta_step",
+    "dense_attention",
+    "gated_norm",
     "grouped_top_k",
+    "index_queries",
+    "index_scores",
+    "latent_attention",
     "linear",
     "linear_float32",
+    "mix_streams",
     "quantise",
     "rope_and_store",
+    "rotate_ends",
     "routed_experts",
     "sample",
+    "select_best",
+    "slide_windows",
+    "store_index_keys",
+    "store_latent",
     "swiglu",
 ]

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from glm_ray.errors import DeploymentError
+
 
 def ceil_div(count: int, size: int) -> int:
     """Triton's own helpers also work inside kernels, which makes them slow to call."""
@@ -14,11 +16,19 @@ def next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def whole_tile(size: int, key: str, least: int = 16) -> int:
+    """A dimension that a kernel takes in one piece. `key` is its name in config.json."""
+    if size < least or size & (size - 1):
+        raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {least} up: set device: cpu.")
+    return size
+
+
 class Launcher:
-    """Decorates a kernel whose parameters are tensors, then unspecialised integers, then constants.
+    """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
-    cheaper key. A process uses one card, so the key doesn't name it.
+    cheaper key. A process uses one card, so the key doesn't name it. Nor does it name the integers, so each must be
+    unspecialised, or always a multiple of 16.
     """
 
     def __init__(self, kernel: Any) -> None:

@@ -3,7 +3,6 @@
 A program holds a whole row in registers, so the row is read once for the sum, the norm and the peaks.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +10,49 @@ from torch import Tensor
 from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Rows
 from glm_ray.kernels.quantise import empty_rows, to_fp8
+
+
+@triton.jit
+def store_normed(
+    x: tl.tensor,
+    row: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+) -> None:
+    """The norm of one row, which `x` holds followed by zeros: plain, and quantised if `values` is given."""
+    TILE: tl.constexpr = x.shape[0]
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    wide = x.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS)
+    y = (wide * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(x.dtype)
+    tl.store(normed + row * WIDTH + columns, y, inside)
+    if values is not None:
+        quantised, scale = to_fp8(tl.reshape(y.to(tl.float32), (TILE_GROUPS, TILE // TILE_GROUPS)))
+        tl.store(values + row * WIDTH + columns, tl.reshape(quantised, (TILE,)), inside)
+        groups = tl.arange(0, TILE_GROUPS)
+        tl.store(scales + row * NUM_GROUPS + groups, scale, groups < NUM_GROUPS)
+
+
+class Normed:
+    """The outputs and the arguments of a kernel that ends in `store_normed`."""
+
+    def __init__(self, rows: int, weight: Tensor, eps: float, group: int | None) -> None:
+        width = weight.shape[0]
+        plain = weight.new_empty((rows, width))
+        values, scales = (None, None) if group is None else empty_rows(plain, group)
+        tile = next_power_of_2(width)
+        group = group or width  # the whole row, or else a power of two
+        self.tensors = weight, plain, values, scales
+        self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
+        self.warps = 8 if tile > 2048 else 4
+        self.result = plain, Rows(plain if values is None else values, scales)
 
 
 @Launcher
@@ -25,8 +67,8 @@ def _add_rms_norm(
     EPS: tl.constexpr,
     HIDDEN: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
-    TILE: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, TILE)
@@ -36,30 +78,13 @@ def _add_rms_norm(
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + offsets, x, inside)
-    wide = x.to(tl.float32)
-    wide *= tl.rsqrt(tl.sum(wide * wide) / HIDDEN + EPS)
-    y = (wide * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(x.dtype)
-    tl.store(normed + offsets, y, inside)
-    if values is not None:
-        quantised, scale = to_fp8(tl.reshape(y.to(tl.float32), (TILE_GROUPS, TILE // TILE_GROUPS)))
-        tl.store(values + offsets, tl.reshape(quantised, (TILE,)), inside)
-        groups = tl.arange(0, TILE_GROUPS)
-        tl.store(scales + row * NUM_GROUPS + groups, scale, groups < NUM_GROUPS)
+    store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
 ) -> tuple[Tensor, Rows]:
-    rows, hidden = residual.shape
-    normed = torch.empty_like(residual)
-    values, scales = (None, None) if group is None else empty_rows(residual, group)
-    tile = next_power_of_2(hidden)
-    group = group or hidden  # the whole row, or else a power of two
-    tile_groups = tile // next_power_of_2(group)
-    _add_rms_norm(
-        (rows, 1),
-        (residual, update, weight, normed, values, scales),
-        (eps, hidden, hidden // group, tile, tile_groups),
-        warps=8 if tile > 2048 else 4,
-    )
-    return normed, Rows(normed if values is None else values, scales)
+    rows = residual.shape[0]
+    out = Normed(rows, weight, eps, group)
+    _add_rms_norm((rows, 1), (residual, update, *out.tensors), out.constants, warps=out.warps)
+    return out.result

@@ -1,5 +1,6 @@
 """What the kernels and their twins take and return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-10  # gives an all-zero group a scale that can be divided by
+L2_EPS = 1e-6  # of KDA's queries and keys
+RUN_TILE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,75 @@ class Heads:
 
 @dataclass(frozen=True)
 class Spans:
-    """Where the sequences of a step lie, on the host. Sequences with one row come first."""
+    """Where the sequences of a step lie, on the host. They come in order of their row counts."""
 
     row_counts: np.ndarray  # [sequences] rows in this step
     lengths: np.ndarray  # [sequences] tokens in the cache once this step has written its own
     pages: np.ndarray  # [sequences, most pages]; entries past a sequence's length mean nothing
     page_size: int
+    slots: np.ndarray  # [sequences]
+    saves: Sequence[tuple[int, int, int]] = ()  # slot, its length by then, and the block that gets its state
     graphed: bool = False  # attention is part of a CUDA graph of this many single rows
+
+
+class Places(NamedTuple):
+    """Where the rows of a step lie, on the device, all int32. Kernels that need no more can be part of any graph."""
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]
+    cache_rows: Tensor  # [rows] page * page size + offset
+    page_tables: Tensor  # [slots, most pages]; entries past a sequence's length mean nothing
+
+
+class LatentCache(NamedTuple):
+    """What all heads share of a token."""
+
+    latents: Tensor  # [pages, page size, rank], RMS-normalised with no weight
+    rope_keys: Tensor | None  # [pages, page size, rope width]
+
+
+class Selection(NamedTuple):
+    """The pools of neighbouring tokens that each row attends to. Without K-pool a pool is one token."""
+
+    cache_rows: Tensor  # [rows, count] of each pool's first token; undefined for a row that sees `count` pools or fewer
+    pool: int
+
+
+class IndexKeyWeights(NamedTuple):
+    norm: Tensor  # [2, width] float32: the layer norm's weight and bias
+    eps: float
+    pool_bias: Tensor | None  # [pool, width] float32, added to the gates of a pool's tokens
+
+
+class Runs(NamedTuple):
+    """How recurrent layers go through a step, on the device, all int32.
+
+    A sequence's rows are cut into segments at its checkpoints, and each segment into tiles.
+    """
+
+    singles: int  # leading sequences that have one row and no checkpoint; the tables leave them out
+    sequences: Tensor  # [sequences, 3]: slot, first segment, stop segment
+    segments: Tensor  # [segments, 4]: first row, stop row, first tile, and the block that gets the state at its end
+    tiles: Tensor  # [tiles, 4]: first row, stop row, the sequence's first row, slot
+
+
+class DeltaWeights(NamedTuple):
+    """One rank's heads of a KDA layer, all float32."""
+
+    taps: Tensor  # [window + 1, 3 * heads * width] of the convolutions of q, k and v, oldest first
+    forget_bias: Tensor  # [heads * width]
+    forget_rate: Tensor  # [heads]
+    lowest_log_decay: float
+
+
+class Connection(NamedTuple):
+    """How a sublayer reads the residual streams and writes to them. With n streams there are n + n + n * n gates."""
+
+    projection: Tensor  # [gates, n * hidden]
+    scale: Tensor  # [gates] float32
+    base: Tensor  # [gates] float32
+    eps: float
+    rounds: int
 
 
 class SamplingTable(NamedTuple):

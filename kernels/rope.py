@@ -57,7 +57,7 @@ def _rope_and_store(
     tl.store(queries + (row * Q_HEADS + head) * WIDTH + column, y, is_query)
     cache_row = tl.load(cache_rows + row).to(tl.int64)
     token = cache + cache_row // PAGE_SIZE * PAGE_STRIDE + cache_row % PAGE_SIZE * (2 * KV_HEADS * WIDTH)
-    tl.store(token + (head - Q_HEADS) * WIDTH + column, y, inside & ~is_query)
+    tl.store(token + (head - Q_HEADS) * WIDTH + column, y.to(tl.float32), inside & ~is_query)  # FP8 saturates
 
 
 def rope_and_store(

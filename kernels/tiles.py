@@ -1,4 +1,4 @@
-"""Tile sizes of the matrix products: a table, so that nothing is tuned or compiled while serving.
+"""Tile sizes of the matrix products and of latent attention, fixed so that nothing is tuned or compiled while serving.
 
 Each step of a table spans at least a factor of two in rows, so a warm-up over the powers of two meets
 every entry. The entries come from a sweep on an H200; other cards get as many stages as fit.
@@ -70,3 +70,17 @@ def choose_tile(product: Product, rows_per_matrix: float, weight: Weight, block_
     if tile.stages * stage_bytes > room_bytes:
         tile = tile._replace(stages=int(room_bytes // stage_bytes))
     return tile
+
+
+class LatentTile(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_latent_tile(heads: int, device: torch.device) -> LatentTile:
+    """Two stages of 64 keys take 144 KiB of shared memory."""
+    if shared_memory_bytes(device) < 200 * 1024:
+        return LatentTile(16, 32, 4, 2)
+    return LatentTile(16, 64, 4, 3) if heads <= 16 else LatentTile(32, 64, 8, 3)

@@ -14,15 +14,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """checkpoint(quantisation, **config) -> a small random checkpoint, written once per run."""
+    """checkpoint(quantisation, family, **config) -> a small random checkpoint, written once per run."""
     from tests.support.checkpoints import Checkpoint
 
     written = {}
 
-    def get(quantisation=None, **config):
-        key = repr((quantisation, config))
+    def get(quantisation=None, family="glm4_moe", **config):
+        key = repr((quantisation, family, config))
         if key not in written:
-            written[key] = Checkpoint(tmp_path_factory.mktemp("checkpoint"), quantisation, **config)
+            written[key] = Checkpoint(tmp_path_factory.mktemp("checkpoint"), quantisation, family, **config)
         return written[key]
 
     return get

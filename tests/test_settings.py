@@ -7,7 +7,7 @@ from ray.serve.schema import ServeDeploySchema
 from glm_ray import hardware
 from glm_ray.errors import DeploymentError
 from glm_ray.hardware import Node
-from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config
 from glm_ray.settings import AdmissionSettings, Settings
 from tests.support.server import ROOT
 
@@ -59,7 +59,7 @@ def test_loopback_settings_stay_out_of_real_deployments():
 
 @pytest.fixture
 def resolve(checkpoint):
-    config = ModelConfig.read(checkpoint().folder)
+    config = read_config(checkpoint().folder)
 
     def run(gpus, replicas=2, memory_in_models=100, **settings):
         nodes = [Node(count, int(memory_in_models * config.weight_bytes(4))) for count in gpus]

@@ -211,7 +211,9 @@ class ChatMessage(_Fields):
         for part in content:
             if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                raise ValueError(f'only parts like {{"type": "text", "text": "..."}} are supported, not this {kind}')
+                raise ValueError(
+                    f'this server takes text only, in parts like {{"type": "text", "text": "..."}}, not this {kind}'
+                )
         return "".join(part["text"] for part in content)
 
 

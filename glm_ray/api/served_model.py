@@ -8,6 +8,7 @@ from glm_ray.api.template import STAND_IN, ChatTemplate
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
 from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
 
@@ -21,7 +22,7 @@ class ServedModel:
     @classmethod
     def read(cls, settings: Settings, folder: Path) -> Self:
         name = settings.served_model_name or settings.model
-        config, template = ModelConfig.read(folder), ChatTemplate.read(folder)
+        config, template = read_config(folder), ChatTemplate.read(folder)
         if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
             return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
         return cls(name, config, Tokenizer.read(folder), template)

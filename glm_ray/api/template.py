@@ -9,7 +9,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glm_ray.errors import DeploymentError, RequestError
-from glm_ray.models.config import read_json
+from glm_ray.models.config_files import read_json
 
 STAND_IN = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"

@@ -1,41 +1,81 @@
-"""The memory behind the pages, laid out from the layers' declarations.
+"""The memory behind pages and recurrent state, laid out from the layers' declarations.
 
-A page holds its tokens' rows of all layers side by side. Moving a page is then one descriptor whatever the
-depth of the model, and neighbouring pages merge into one.
+A page holds its tokens' rows of all layers side by side, and a block of state all layers' state of one sequence.
+Moving either is then one descriptor whatever the depth of the model, and neighbouring pages merge into one.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from glm_ray.models.interface import PagedRows
+from glm_ray.errors import DeploymentError
+from glm_ray.messages import Limits
+from glm_ray.models.interface import Cached, PagedRows, SlotState
 
 _ALIGNMENT_BYTES = 128
 
+_Fields = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
-def _bytes(rows: PagedRows, page_size: int) -> int:
-    return page_size * math.prod(rows.shape) * rows.dtype.itemsize
+
+def _page_fields(declared: Sequence[Cached], page_size: int) -> _Fields:
+    paged = [rows for rows in declared if isinstance(rows, PagedRows)]
+    for rows in paged:
+        if page_size % rows.tokens_per_row:
+            raise DeploymentError(
+                f"page_size is {page_size}, but the model caches {rows.tokens_per_row} tokens together. "
+                "Set it to a multiple of that."
+            )
+    return {rows.name: ((page_size // rows.tokens_per_row, *rows.shape), rows.dtype) for rows in paged}
+
+
+def _state_fields(declared: Sequence[Cached]) -> _Fields:
+    return {state.name: (state.shape, state.dtype) for state in declared if isinstance(state, SlotState)}
+
+
+def _bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
 def _aligned(num_bytes: int) -> int:
-    return -(-num_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    return math.ceil(num_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
-def page_bytes(declared: list[PagedRows], page_size: int) -> int:
-    return sum(_aligned(_bytes(rows, page_size)) for rows in declared)
+def _total_bytes(fields: _Fields) -> int:
+    return sum(_aligned(_bytes(*field)) for field in fields.values())
 
 
-class PagedCache:
-    def __init__(self, declared: list[PagedRows], num_pages: int, page_size: int, device: torch.device) -> None:
-        self.spare_page = num_pages  # takes the writes of rows that only fill up a CUDA graph
+def page_bytes(declared: Sequence[Cached], page_size: int) -> int:
+    return _total_bytes(_page_fields(declared, page_size))
+
+
+def state_bytes(declared: Sequence[Cached]) -> int:
+    return _total_bytes(_state_fields(declared))
+
+
+class Cache:
+    """The blocks of `states` are the slots, a spare one, and then the checkpoints."""
+
+    def __init__(self, declared: Sequence[Cached], limits: Limits, device: torch.device) -> None:
+        # The spares take the writes of rows that only fill up a CUDA graph.
+        self.spare_page, self.spare_slot = limits.num_pages, limits.max_num_seqs
+        self.first_checkpoint = self.spare_slot + 1
+        self.views: dict[str, Tensor] = {}
+        self.pages = self._allocate(_page_fields(declared, limits.page_size), self.spare_page + 1, device)
+        self.states = self._allocate(_state_fields(declared), self.first_checkpoint + limits.num_checkpoints, device)
+        self.pages[self.spare_page] = self.states[self.spare_slot] = 0
+        self.same_pages_on_all_ranks = all(rows.same_on_all_ranks for rows in declared if isinstance(rows, PagedRows))
+
+    def restore(self, slot: int, checkpoint: int | None) -> None:
+        self.states[slot] = 0 if checkpoint is None else self.states[self.first_checkpoint + checkpoint]
+
+    def _allocate(self, fields: _Fields, count: int, device: torch.device) -> Tensor:
         # On the host, memory that is never touched costs nothing.
         allocate = torch.zeros if device.type == "cuda" else torch.empty
-        self.memory = allocate((num_pages + 1, page_bytes(declared, page_size)), dtype=torch.uint8, device=device)
-        self.memory[self.spare_page] = 0
-        self.views = {}
-        offset = 0
-        for rows in declared:
-            size = _bytes(rows, page_size)
-            view = self.memory[:, offset : offset + size].view(rows.dtype)
-            self.views[rows.name] = view.unflatten(1, (page_size, *rows.shape))
+        memory, offset = allocate((count, _total_bytes(fields)), dtype=torch.uint8, device=device), 0
+        for name, (shape, dtype) in fields.items():
+            size = _bytes(shape, dtype)
+            self.views[name] = memory[:, offset : offset + size].view(dtype).unflatten(1, shape)
             offset += _aligned(size)
+        return memory

@@ -42,27 +42,34 @@ class Graphs(Generic[Output]):
         self._captured[size] = self._pieces, output
         self._sizes = sorted(self._captured)
 
-    def cut(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Leave `function`, which keeps its input's shape, out of the capture: replays call it between two graphs.
+    def cut(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Leave `function` out of the capture: replays call it between two graphs, on the live rows only.
 
-        Its input and its result pass through buffers with fixed addresses, and it sees only the live rows.
+        Its inputs and its result pass through buffers with fixed addresses, which all layers share. So the result
+        lasts until the next cut whose own is of the same width and dtype.
         """
-        kind = (x.shape[1:], x.dtype)
-        if kind not in self._buffers:
-            self._buffers[kind] = x.new_zeros((2, *x.shape))
-        given, result = self._buffers[kind][:, : len(x)]
-        given.copy_(x)
+        size = len(inputs[0])
+        given = [self._buffer(index, x, size).copy_(x) for index, x in enumerate(inputs)]
 
-        def call() -> None:
-            result[: self._live_rows] = function(given[: self._live_rows])
+        def call() -> Tensor:
+            live = function(*(x[: self._live_rows] for x in given))
+            result = self._buffer(None, live, size)
+            result[: self._live_rows] = live
+            return result
 
         if self._open is None:
-            call()
-        else:
-            self._end()
-            self._pieces.append(call)
-            self._begin()
+            return call()
+        self._end()
+        self._pieces.append(call)
+        result = call()
+        self._begin()
         return result
+
+    def _buffer(self, place: int | None, like: Tensor, size: int) -> Tensor:
+        kind = (place, like.shape[1:], like.dtype)
+        if kind not in self._buffers:
+            self._buffers[kind] = like.new_zeros((size, *like.shape[1:]))
+        return self._buffers[kind][:size]
 
     def size_for(self, rows: int) -> int | None:
         index = bisect_left(self._sizes, rows)

@@ -3,14 +3,18 @@
     prefill                         decode
     Offer         ───────────────▶  takes pages, and looks in its own prefix cache
     PagesReady    ───────────────▶  pulls what it lacks, on every rank       (after each chunk)
-    PagesReady + first token ────▶  pulls the rest, and starts decoding
+    PagesReady + first token ────▶  pulls the rest and any recurrent state, and starts decoding
                   ◀───────────────  Release
 
 Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them and would
 cache what it read. That lease lasts as long as the link between the two does.
+
+Pages that are the same on all ranks leave the prefill host once: each decode rank pulls a share of them, and then
+reads the other shares from the ranks beside it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
@@ -72,9 +76,10 @@ class Sender:
 
     def _announce(self, outbound: _Outbound) -> None:
         sequence = outbound.sequence
-        if not outbound.offered:
+        if not outbound.offered and sequence.slot is not None:
             outbound.offered = True
-            self._send(outbound.decode, Offer(sequence.request, outbound.client, self._sources, sequence.pages))
+            offer = Offer(sequence.request, outbound.client, self._sources, sequence.pages, sequence.slot)
+            self._send(outbound.decode, offer)
         outbound.settled = outbound.first_token is not None
         ready = len(sequence.pages) if outbound.settled else sequence.computed // self._scheduler.limits.page_size
         if outbound.settled or ready > outbound.announced_pages:
@@ -90,16 +95,26 @@ class _Inbound:
     ready_pages: int = 0
     requested_pages: int = 0
     moving_tokens: int = 0
-    awaited_answers: int = 0  # one per rank and pull
+    awaited_answers: int = 0  # one per pull
     first_token: Token | None = None
+    requested_all: bool = False
+    shares: dict[int, list[int]] = field(default_factory=dict)  # by rank: pages that only it has been told to pull
+
+
+class RankContact(NamedTuple):
+    address: str
+    source: PageSource | None  # unless colocated
+    mover: str | None  # its transfer thread, on a decode rank that gets its prompts from prefill
 
 
 class Receiver:
-    """Decode's side. `movers` are the addresses of its ranks' transfer threads."""
+    """Decode's side."""
 
-    def __init__(self, scheduler: Scheduler, movers: list[str], send: Send) -> None:
+    def __init__(self, scheduler: Scheduler, ranks: list[RankContact], send: Send) -> None:
         self.received_tokens = 0
-        self._scheduler, self._movers, self._send = scheduler, movers, send
+        self._scheduler, self._send = scheduler, send
+        self._movers = [rank.mover for rank in ranks if rank.mover]
+        self._own_sources = [rank.source for rank in ranks if rank.source]
         self._inbound: dict[str, _Inbound] = {}
         self._sources: dict[str, list[PageSource]] = {}  # by prefill address
 
@@ -129,8 +144,10 @@ class Receiver:
         first_tokens = []
         for request_id, inbound in list(self._inbound.items()):
             sequence = inbound.sequence
-            if sequence.pages and not sequence.ended:
-                self._pull(inbound)
+            if sequence.slot is not None and not sequence.ended:
+                if not inbound.awaited_answers:
+                    self._spread(inbound)
+                self._pull(inbound, sequence.slot)
             if inbound.awaited_answers:
                 continue
             if not sequence.ended:
@@ -146,12 +163,31 @@ class Receiver:
             self._scheduler.let_go(sequence)
         return first_tokens
 
-    def _pull(self, inbound: _Inbound) -> None:
-        sequence, page_size = inbound.sequence, self._scheduler.limits.page_size
-        lacking = slice(max(inbound.requested_pages, sequence.computed // page_size), inbound.ready_pages)
-        if remote := inbound.offer.pages[lacking]:
-            for mover, source in zip(self._movers, inbound.offer.sources, strict=True):
-                self._send(mover, Pull(sequence.request.id, source, remote, sequence.pages[lacking]))
-            inbound.requested_pages = inbound.ready_pages
-            inbound.awaited_answers += len(self._movers)
-            inbound.moving_tokens += min(lacking.stop * page_size, len(sequence.tokens)) - lacking.start * page_size
+    def _pull(self, inbound: _Inbound, slot: int) -> None:
+        sequence, offer, page_size = inbound.sequence, inbound.offer, self._scheduler.limits.page_size
+        if inbound.requested_all:
+            return
+        inbound.requested_all = inbound.first_token is not None
+        first, stop = max(inbound.requested_pages, sequence.computed // page_size), inbound.ready_pages
+        inbound.requested_pages, count = stop, max(0, stop - first)
+        if count:
+            inbound.moving_tokens += min(stop * page_size, len(sequence.tokens)) - first * page_size
+        for rank, source in enumerate(offer.sources):
+            part = slice(first, stop)
+            if source.same_on_all_ranks:
+                part = slice(*(first + count * edge // len(offer.sources) for edge in (rank, rank + 1)))
+                inbound.shares.setdefault(rank, []).extend(sequence.pages[part])
+            slots = (offer.slot, slot) if inbound.requested_all and source.state_address is not None else None
+            self._ask(inbound, rank, Pull(sequence.request.id, source, offer.pages[part], sequence.pages[part], slots))
+
+    def _spread(self, inbound: _Inbound) -> None:
+        for holder, pages in inbound.shares.items():
+            for rank in range(len(self._movers)):
+                if rank != holder:
+                    self._ask(inbound, rank, Pull(inbound.sequence.request.id, self._own_sources[holder], pages, pages))
+        inbound.shares = {}
+
+    def _ask(self, inbound: _Inbound, rank: int, pull: Pull) -> None:
+        if pull.local_pages or pull.slots:
+            inbound.awaited_answers += 1
+            self._send(self._movers[rank], pull)

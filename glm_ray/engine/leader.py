@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from glm_ray.engine.engine import Engine, Launched
-from glm_ray.engine.handover import Receiver, Sender
+from glm_ray.engine.handover import RankContact, Receiver, Sender
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import (
@@ -14,7 +13,6 @@ from glm_ray.messages import (
     Load,
     Message,
     Offer,
-    PageSource,
     PagesReady,
     PeerLost,
     Pulled,
@@ -27,12 +25,6 @@ from glm_ray.messages import (
 from glm_ray.transport import Endpoint
 
 _REPORT_PERIOD_S = 0.1
-
-
-class RankContact(NamedTuple):
-    address: str
-    source: PageSource | None  # on a prefill rank
-    mover: str | None  # on a decode rank that gets its prompts from prefill
 
 
 class Leader:
@@ -49,7 +41,7 @@ class Leader:
         self._followers = [rank.address for rank in ranks[1:]]
         self._engine = Engine(scheduler, self._launch)
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
-        self._receiver = Receiver(scheduler, [rank.mover for rank in ranks if rank.mover], endpoint.send)
+        self._receiver = Receiver(scheduler, ranks, endpoint.send)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
         self._reported, self._reported_at_s = Load(), 0.0
 

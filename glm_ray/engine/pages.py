@@ -47,7 +47,10 @@ class PagePool:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a full, computed page to later requests."""
+        """Offer a full, computed page to later requests. It replaces an idle equal, which would be evicted sooner."""
+        if key in self._page_of and (equal := self._page_of[key]) in self._idle:
+            del self._idle[equal], self._key_of[equal], self._page_of[key]
+            self._free.append(equal)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 

@@ -8,6 +8,7 @@ A step can be planned while the one before still runs, because a sampled token i
 from collections import deque
 from typing import NamedTuple
 
+from glm_ray.engine.checkpoints import Checkpoints
 from glm_ray.engine.pages import PagePool, page_key
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Limits, Sampling, Step, Token
@@ -33,12 +34,14 @@ class Scheduler:
         self.preemptions = 0
         self.live: dict[str, Sequence] = {}  # from `add` until all that it held is free
         self._prefix_cache = prefix_cache
+        self._checkpoints = Checkpoints(limits.num_checkpoints)
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._steps_in_flight = 0
         self._starts: list[tuple[int, Sampling]] = []  # for the next step to tell the ranks
         self._new_pages: list[tuple[int, int, list[int]]] = []
+        self._restores: list[tuple[int, int | None]] = []
 
     def add(self, sequence: Sequence) -> None:
         self.live[sequence.request.id] = sequence
@@ -67,7 +70,7 @@ class Scheduler:
         if not self._grow():
             return None
         fed_back = [sequence for sequence in self._running if sequence.feeds_back and sequence.wants_step]
-        chunks = sorted(self._chunks(), key=lambda chunk: chunk[1] > 1)
+        chunks = sorted(self._chunks(), key=lambda chunk: chunk[1])
         if not fed_back and not chunks:
             return None
 
@@ -90,8 +93,10 @@ class Scheduler:
             num_fed_back=len(fed_back),
             token_ids=token_ids,
             top_logprobs=max(sequence.request.sampling.top_logprobs for sequence in sequences),
+            restores=self._restores,
+            saves=self._saves([sequence for sequence, _ in chunks]),
         )
-        self._starts, self._new_pages = [], []
+        self._starts, self._new_pages, self._restores = [], [], []
         self._steps_in_flight += 1
         return Plan(step, sequences)
 
@@ -135,7 +140,12 @@ class Scheduler:
         sequence, page_size = self._waiting[0], self.limits.page_size
         # The last token has to be computed for its logits, unless another replica does that.
         reusable = len(sequence.tokens) - (0 if sequence.receiving else 1)
-        cached = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
+        known = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
+        cached, checkpoint = known, None
+        # Pages are of use only as far as there is state to go on from, unless that comes from another replica.
+        if needs_state := self.limits.has_state and not sequence.receiving:
+            resumed, checkpoint = self._checkpoints.latest(sequence.keys[: len(known)]) or (0, None)
+            cached = known[:resumed]
         # One that receives will go on with the token after its prompt.
         needed = -(-(len(sequence.tokens) + sequence.receiving) // page_size)
         pages = self.pool.take(cached, needed - len(cached))
@@ -145,10 +155,26 @@ class Scheduler:
         sequence.scheduled = sequence.computed = len(cached) * page_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+        if needs_state:
+            self._restores.append((sequence.slot, checkpoint))
+            sequence.unsaved_edges = self._checkpoints.edges(len(sequence.tokens), page_size, len(cached), len(known))
         self._starts.append((sequence.slot, sequence.request.sampling))
         self._new_pages.append((sequence.slot, 0, list(pages)))
         self._running.append(self._waiting.popleft())
         return sequence
+
+    def _saves(self, sequences: list[Sequence]) -> list[tuple[int, int, int]]:
+        """The checkpoints that these sequences pass in this step, which must not write to any one twice."""
+        saves, page_size = [], self.limits.page_size
+        claims_left = self._checkpoints.capacity
+        for sequence in sequences:
+            edges = sequence.unsaved_edges
+            while sequence.slot is not None and edges and edges[0] * page_size <= sequence.scheduled:
+                edge, claims_left = edges.pop(0), claims_left - 1
+                checkpoint = self._checkpoints.claim(self._keys(sequence, edge)[-1]) if claims_left >= 0 else None
+                if checkpoint is not None:
+                    saves.append((sequence.slot, edge * page_size, checkpoint))
+        return saves
 
     def _grow(self) -> bool:
         """Add a page to each sequence that has filled its last one, preempting the youngest if need be.

@@ -16,6 +16,7 @@ class Sequence:
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
+    unsaved_edges: list[int] = field(default_factory=list)  # page counts after which to checkpoint its state
     scheduled: int = 0  # tokens whose KV is there, or that a launched step computes
     computed: int = 0  # tokens whose KV is there on every rank
     feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last

@@ -12,6 +12,7 @@ from glm_ray.settings import Role, Settings
 GIB = 2**30
 MOST_GRAPHED_CHUNK_ROWS = 2048  # longer chunks keep the card busy while their kernels are launched
 _MOST_GPU_ROWS = 16384
+_FEWEST_CHECKPOINTS = 8
 _REPLAY_ROWS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
 
 
@@ -28,38 +29,59 @@ def page_size(settings: Settings) -> int:
     return settings.page_size or (64 if settings.device == "cuda" else 16)
 
 
-def resolve(settings: Settings, role: Role, max_positions: int, page_bytes: int, gpu: GpuMemory | None) -> Limits:
+def resolve(
+    settings: Settings, role: Role, max_positions: int, page_bytes: int, gpu: GpuMemory | None, state_bytes: int = 0
+) -> Limits:
     """`gpu` is None on CPU, where the sizes are small so that two cores stay responsive."""
     tokens_per_page = page_size(settings)
-    max_num_seqs = settings.max_num_seqs or (1024 if gpu else 32)
     rows = settings.max_prefill_tokens or (_rows_that_fit(gpu) if gpu else 512)
     if not settings.takes_prompts(role):
         rows = min(rows, _REPLAY_ROWS)
+    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // settings.tensor_parallel_size
+    cpu_budget_bytes = 4 * GIB // settings.tensor_parallel_size
 
+    # Graphs keep their own copy of their scratch. The quarter is for the allocator's gaps.
+    graphed_rows = min(rows, MOST_GRAPHED_CHUNK_ROWS) if settings.takes_prompts(role) else 0
+    chunk_bytes = (rows + graphed_rows) * gpu.row_bytes * 5 // 4 if gpu else 0
+    stream_bytes = (gpu.row_bytes + gpu.sequence_bytes) * (2 if role == "decode" else 1) * 5 // 4 if gpu else 0
+    wanted_bytes = max(settings.max_total_tokens or 0, settings.max_model_len or 0) * page_bytes // tokens_per_page
+    spare_bytes = gpu.room_bytes - chunk_bytes - wanted_bytes if gpu else cpu_budget_bytes
+    max_num_seqs, num_checkpoints = _blocks(settings, role, 1024 if gpu else 32, spare_bytes, state_bytes)
+    scratch_bytes = chunk_bytes + max_num_seqs * stream_bytes
+    all_state_bytes = (max_num_seqs + 1 + num_checkpoints) * state_bytes
+
+    room_bytes = gpu.room_bytes if gpu else host_bytes
+    fitting_tokens = ((room_bytes - scratch_bytes - all_state_bytes) // page_bytes - 1) * tokens_per_page
+    if fitting_tokens <= 0:
+        state = f" and recurrent state {all_state_bytes / GIB:.1f} GiB" if state_bytes else ""
+        raise DeploymentError(
+            f"Each shard has {room_bytes / GIB:.1f} GiB beside its weights. A step needs {scratch_bytes / GIB:.1f} GiB"
+            f"{state}, so no KV fits. Lower max_prefill_tokens{', max_state_checkpoints' * bool(num_checkpoints)} or "
+            "max_num_seqs, or raise tensor_parallel_size or gpu_memory_fraction."
+        )
+    _check_sizes(settings, fitting_tokens)
     if gpu:
-        # Graphs keep their own copy of their scratch. The quarter is for the allocator's gaps.
-        batch_bytes = max_num_seqs * (gpu.row_bytes + gpu.sequence_bytes) * (2 if role == "decode" else 1)
-        graphed_rows = min(rows, MOST_GRAPHED_CHUNK_ROWS) if settings.takes_prompts(role) else 0
-        scratch_bytes = ((rows + graphed_rows) * gpu.row_bytes + batch_bytes) * 5 // 4
-        fitting_tokens = ((gpu.room_bytes - scratch_bytes) // page_bytes - 1) * tokens_per_page
-        if fitting_tokens <= 0:
-            raise DeploymentError(
-                f"The weights leave {gpu.room_bytes / GIB:.1f} GiB of each shard's budget, and a step needs "
-                f"{scratch_bytes / GIB:.1f} GiB, so no KV fits. Lower max_prefill_tokens or max_num_seqs, "
-                "or raise tensor_parallel_size or gpu_memory_fraction."
-            )
-        _check_sizes(settings, fitting_tokens)
         tokens = settings.max_total_tokens or min(fitting_tokens, max_num_seqs * max_positions)
     else:
-        affordable = 4 * GIB // settings.tensor_parallel_size // page_bytes * tokens_per_page
+        affordable = cpu_budget_bytes // page_bytes * tokens_per_page
         tokens = settings.max_total_tokens or max(min(16384, affordable), settings.max_model_len or 0)
-        host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        _check_sizes(settings, host_bytes // settings.tensor_parallel_size // page_bytes * tokens_per_page)
 
     # A pool that was asked for is never exceeded, unless by the rest of the longest request's last page.
     num_pages = max(1, tokens // tokens_per_page, -(-(settings.max_model_len or 0) // tokens_per_page))
     max_model_len = settings.max_model_len or min(max_positions, num_pages * tokens_per_page)
-    return Limits(tokens_per_page, num_pages, max_model_len, rows, max_num_seqs)
+    return Limits(tokens_per_page, num_pages, max_model_len, rows, max_num_seqs, state_bytes > 0, num_checkpoints)
+
+
+def _blocks(settings: Settings, role: Role, most: int, spare_bytes: int, state_bytes: int) -> tuple[int, int]:
+    """Slots and checkpoints. Where the model has recurrent state, `auto` gives them two fifths of the spare memory."""
+    if not state_bytes:
+        return settings.max_num_seqs or most, 0
+    blocks = max(0, spare_bytes) * 2 // 5 // state_bytes
+    if not (settings.prefix_cache and settings.takes_prompts(role)):
+        return settings.max_num_seqs or min(most, max(1, blocks)), 0
+    # A prefill replica's slots are soon free again, so there checkpoints are worth more.
+    slots = settings.max_num_seqs or min(most, max(1, blocks // (4 if role == "prefill" else 2)))
+    return slots, settings.max_state_checkpoints or min(2 * most, max(_FEWEST_CHECKPOINTS, blocks - slots))
 
 
 def smallest(limits: list[Limits]) -> Limits:

@@ -1,4 +1,4 @@
-"""Moves pages over NIXL, from a prefill rank's pool straight into that of the same decode rank."""
+"""Moves pages and recurrent state over NIXL, from another rank's memory straight into this one's."""
 
 import logging
 import os
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import nixl
 import numpy as np
 import torch
-from torch import Tensor
 
+from glm_ray.engine.cache import Cache
 from glm_ray.messages import Forget, PageSource, Pull, Pulled
 from glm_ray.transport import Endpoint
 
@@ -26,8 +26,8 @@ _UCX_DEFAULTS = {
 
 def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """First remote page, first local page and length of each run that is consecutive on both sides."""
-    remote, local = np.array(remote_pages), np.array(local_pages)
-    firsts = np.flatnonzero(np.concatenate([[True], (np.diff(remote) != 1) | (np.diff(local) != 1)]))
+    remote, local = np.array(remote_pages, np.int64), np.array(local_pages, np.int64)
+    firsts = np.flatnonzero((np.diff(remote, prepend=-2) != 1) | (np.diff(local, prepend=-2) != 1))
     return remote[firsts], local[firsts], np.diff(firsts, append=len(remote))
 
 
@@ -47,28 +47,36 @@ def _new_agent(name: str) -> Any:
 
 
 class PagePort:
-    """One rank's pool [pages, page bytes], registered with NIXL. For one thread."""
+    """One rank's cache, registered with NIXL. For one thread."""
 
-    def __init__(self, memory: Tensor, layout: str) -> None:
-        self.memory = memory
+    def __init__(self, cache: Cache, layout: str) -> None:
+        self.cache, self.device = cache, cache.pages.device
         self._agent = _new_agent(f"glm-ray-{uuid.uuid4().hex}")
-        self._agent.register_memory(memory)
+        self._agent.register_memory([memory for memory in (cache.pages, cache.states) if memory.numel()])
         self._peers: set[str] = set()
-        metadata = self._agent.get_agent_metadata()
-        self.source = PageSource(layout, self._agent.name, metadata, memory.data_ptr(), memory.device.index or 0)
+        self.source = PageSource(
+            layout,
+            self._agent.name,
+            self._agent.get_agent_metadata(),
+            cache.pages.data_ptr(),
+            self.device.index or 0,
+            cache.states.data_ptr() if cache.states.numel() else None,
+            cache.same_pages_on_all_ranks,
+        )
 
     def start_read(self, pull: Pull) -> Any:
         source = pull.source
         if source.layout != self.source.layout:
-            raise ValueError("the replicas differ in model, dtype, tensor_parallel_size or page_size")
+            raise ValueError("the replicas differ in model, dtype, kv_cache_dtype, tensor_parallel_size or page_size")
         if source.agent_name not in self._peers:
             self._agent.add_remote_agent(source.agent_metadata)
             self._peers.add(source.agent_name)
         remote, local, lengths = merged_runs(pull.remote_pages, pull.local_pages)
+        remote_slot, local_slot = pull.slots or (None, None)
         handle = self._agent.initialize_xfer(
             "READ",
-            self._spans(self.source, local, lengths),
-            self._spans(source, remote, lengths),
+            self._spans(self.source, local, lengths, local_slot),
+            self._spans(source, remote, lengths, remote_slot),
             source.agent_name,
         )
         self._agent.transfer(handle)
@@ -88,14 +96,13 @@ class PagePort:
             if self._agent.check_remote_metadata(agent_name):  # NIXL drops a peer by itself after an error
                 self._agent.remove_remote_agent(agent_name)
 
-    def _spans(self, pool: PageSource, first_pages: np.ndarray, lengths: np.ndarray) -> Any:
-        page_bytes = self.memory.shape[1]
-        starts, devices = (
-            pool.base_address + first_pages * page_bytes,
-            np.full_like(lengths, pool.device_index),
-        )
-        spans = np.stack([starts, lengths * page_bytes, devices], 1).astype(np.uint64)
-        return self._agent.get_xfer_descs(spans, "VRAM" if self.memory.is_cuda else "DRAM")
+    def _spans(self, pool: PageSource, first_pages: np.ndarray, lengths: np.ndarray, slot: int | None) -> Any:
+        page_bytes, state_bytes = self.cache.pages.shape[1], self.cache.states.shape[1]
+        starts, sizes = pool.base_address + first_pages * page_bytes, lengths * page_bytes
+        if slot is not None and pool.state_address is not None:
+            starts, sizes = np.append(starts, pool.state_address + slot * state_bytes), np.append(sizes, state_bytes)
+        spans = np.stack([starts, sizes, np.full_like(sizes, pool.device_index)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(spans, "VRAM" if self.device.type == "cuda" else "DRAM")
 
 
 class _Read(NamedTuple):
@@ -114,8 +121,8 @@ class Mover:
         self._forgotten: set[str] = set()
 
     def run(self) -> None:
-        if self._port.memory.is_cuda:
-            torch.cuda.set_device(self._port.memory.device)
+        if self._port.device.type == "cuda":
+            torch.cuda.set_device(self._port.device)
         while True:
             for leader, message in self._endpoint.receive(0) if self._reads else self._endpoint.receive():
                 if isinstance(message, Pull):

@@ -12,13 +12,14 @@ import msgspec
 import torch
 
 from glm_ray.engine import cards, sizing
-from glm_ray.engine.cache import page_bytes
+from glm_ray.engine.cache import page_bytes, state_bytes
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.kernels.dispatch import operations_for
+from glm_ray.kernels.operands import FP8
 from glm_ray.messages import Limits
-from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config
 from glm_ray.models.demo import locate
 from glm_ray.models.families import FAMILIES
 from glm_ray.models.interface import Parts
@@ -29,6 +30,7 @@ from glm_ray.settings import Role, Settings
 
 _PROBE_ROWS = 1024
 _PROBE_SEQUENCES = 64
+_LONG_CONTEXT_ROWS = 512
 
 
 class Worker:
@@ -47,12 +49,13 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         settings = self.settings
-        self._config = config = ModelConfig.read(folder)
+        self._config = config = read_config(folder)
         if self.device.type == "cuda":
             cards.wait_for_budget(settings, config.weight_bytes(self._dtype.itemsize) // self.group.size)
-        source = Dummy(config.quantisation, self.device) if settings.load_format == "dummy" else Safetensors(folder)
+        source = Dummy(config, self.device) if settings.load_format == "dummy" else Safetensors(folder)
         loader = Loader(source, self.device, self._dtype, self._report_tensor)
-        self._model = FAMILIES[config.model_type](Parts(config, loader, self.group, self._ops))
+        kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else self._dtype
+        self._model = FAMILIES[config.model_type](Parts(config, loader, self.group, self._ops, kv_dtype))
         if self.device.type == "cuda":
             probe = self._probe()
             for rows in _powers_of_two(probe.limits.max_model_len):
@@ -65,9 +68,10 @@ class Worker:
         if self.device.type == "cuda" and self.settings.shards_per_gpu > 1:
             cards.share_card_with_peers(self.group.rank)
         self.group.join(rendezvous_path, self.device, self.settings.step_timeout_s)
-        bytes_per_page = page_bytes(self._model.cache, sizing.page_size(self.settings))
+        declared, max_positions = self._model.cache, self._config.max_position_embeddings
+        bytes_per_page = page_bytes(declared, sizing.page_size(self.settings))
         gpu = self._measure() if self.device.type == "cuda" else None
-        return sizing.resolve(self.settings, self.role, self._config.max_position_embeddings, bytes_per_page, gpu)
+        return sizing.resolve(self.settings, self.role, max_positions, bytes_per_page, gpu, state_bytes(declared))
 
     def allocate(self, limits: Limits) -> None:
         """Make the KV pool, and run every shape of step once, so that nothing compiles while serving."""
@@ -87,6 +91,9 @@ class Worker:
             whole, rest = divmod(rows, limits.max_model_len)
             row_counts = [rest] * (rest > 0) + [limits.max_model_len] * whole
             _run_blank(self.runner, row_counts[: limits.max_num_seqs])
+        self._report("warming up with the longest context")
+        for rows in (1, 2, _LONG_CONTEXT_ROWS):
+            _run_blank(self.runner, [min(rows, limits.max_prefill_tokens, limits.max_model_len)], limits.max_model_len)
 
     @property
     def layout(self) -> str:
@@ -117,6 +124,7 @@ class Worker:
             torch.cuda.reset_peak_memory_stats()
             _run_blank(probe, row_counts)
             peaks.append((torch.cuda.max_memory_allocated() - before) // sum(row_counts))
+        del probe  # its recurrent state can be gigabytes
         return sizing.GpuMemory(cards.room_bytes(self.settings), *peaks)
 
 
@@ -124,8 +132,8 @@ def _powers_of_two(most: int) -> list[int]:
     return [2**exponent for exponent in range((most - 1).bit_length())] + [most]
 
 
-def _run_blank(runner: Runner, row_counts: list[int]) -> None:
-    runner.launch(blank_step(row_counts)).wait()
+def _run_blank(runner: Runner, row_counts: list[int], length: int | None = None) -> None:
+    runner.launch(blank_step(row_counts, [length] if length else None)).wait()
 
 
 def local_engine(settings: Settings, report: Callable[[str], None] = lambda _: None) -> Engine:

@@ -1,52 +1,32 @@
-"""A checkpoint's `config.json` and `generation_config.json`, checked before any weight is fetched. No torch."""
+"""What each family's config holds, and what follows from it. No torch."""
 
-import json
-from pathlib import Path
-from typing import Any, Literal, Self
+import re
+from typing import Literal, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, model_validator
-
-from glm_ray.errors import DeploymentError, describe
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 Quantisation = Literal["channel", "block"]
 SCALE_BLOCK = 128
 
 
-def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise DeploymentError(f"Can't read {path}: {error}") from None
-    if not isinstance(values, dict):
-        raise DeploymentError(f"{path} should hold a JSON object.")
-    return values
-
-
 class ModelConfig(BaseModel, frozen=True):
-    """Fields keep their on-disk names and transformers' defaults."""
+    """What all families have. Fields keep their on-disk names and transformers' defaults."""
 
-    model_type: Literal["glm4_moe"]
+    model_type: str
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: float = 1e-5
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
-
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
-    attention_bias: bool = False
-    use_qk_norm: bool = False
     rope_type: Literal["default"] = "default"
     rope_theta: float = 10000.0
-    partial_rotary_factor: float = 0.5
 
     intermediate_size: PositiveInt
     first_k_dense_replace: NonNegativeInt = 1
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
     moe_intermediate_size: PositiveInt
     n_routed_experts: PositiveInt
     n_shared_experts: PositiveInt = 1
@@ -56,6 +36,7 @@ class ModelConfig(BaseModel, frozen=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
     scoring_func: Literal["sigmoid", "softmax"] = "sigmoid"
+    swiglu_limit: float | None = None
 
     quantisation: Quantisation | None  # what the config says; the loader goes by each tensor
     eos_token_ids: list[int]
@@ -63,77 +44,181 @@ class ModelConfig(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
         if self.n_routed_experts % self.n_group:
             raise ValueError("n_routed_experts should be a multiple of n_group")
         if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
             raise ValueError("num_experts_per_tok is more than the experts to choose from")
+        for key, value in self:
+            if key.endswith("_types") and value is not None and len(value) < self.num_hidden_layers:
+                raise ValueError(f"{key} has {len(value)} entries, and num_hidden_layers is {self.num_hidden_layers}")
         return self
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        raw = read_json(path)
-        if raw.get("model_type") != "glm4_moe":
-            raise DeploymentError(
-                f"{path} has model_type {raw.get('model_type')!r}. glm-ray serves glm4_moe: "
-                "GLM-4.5, 4.5-Air, 4.6 and 4.7."
-            )
-        generation = read_json(folder / "generation_config.json", required=False)
-        rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-        derived = {
-            "rope_type": rope.get("type", "default"),
-            **rope,
-            "quantisation": _quantisation(raw.get("quantization_config"), path),
-            "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
-            "sampling_defaults": {
-                key: generation[key]
-                for key in ("temperature", "top_p", "top_k", "min_p")
-                if generation.get(key) is not None
-            },
-        }
-        values = {key: value for key, value in (raw | derived).items() if value is not None}
-        if isinstance(hidden := raw.get("hidden_size"), int) and (heads := raw.get("num_attention_heads")):
-            values.setdefault("head_dim", hidden // int(heads))
-        try:
-            return cls.model_validate({"quantisation": None} | values)
-        except ValidationError as error:
-            raise DeploymentError(f"{path} can't be served. {describe(error)}.") from None
+    def is_dense(self, layer: int) -> bool:
+        return self.mlp_layer_types[layer] == "dense" if self.mlp_layer_types else layer < self.first_k_dense_replace
+
+    def quantises(self, name: str) -> bool:
+        """Whether the family's official FP8 releases keep this tensor in FP8."""
+        return name.endswith(("_proj.weight", "_with_mqa.weight")) and "indexer" not in name
+
+    def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
+        """The shapes of the weights under the layer's `self_attn`."""
+        raise NotImplementedError
 
     def weight_bytes(self, element_bytes: int) -> int:
         """The size of all matrices together, before any padding or replication."""
-        dense_layers = min(self.first_k_dense_replace, self.num_hidden_layers)
-        expert_layers = self.num_hidden_layers - dense_layers
-        attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
-        experts = 3 * (self.n_routed_experts + self.n_shared_experts) * self.moe_intermediate_size
-        projections = (
-            self.num_hidden_layers * attention + dense_layers * 3 * self.intermediate_size + expert_layers * experts
+        narrow, wide = 0, 2 * self.vocab_size * self.hidden_size
+        for layer in range(self.num_hidden_layers):
+            if self.is_dense(layer):
+                narrow += 3 * self.intermediate_size * self.hidden_size
+            else:
+                neurons = (self.n_routed_experts + self.n_shared_experts) * self.moe_intermediate_size
+                narrow += 3 * neurons * self.hidden_size
+                wide += self.n_routed_experts * self.hidden_size
+            for name, (rows, columns) in self.attention_matrices(layer).items():
+                if self.quantises(f"model.layers.{layer}.self_attn.{name}.weight"):
+                    narrow += rows * columns
+                else:
+                    wide += rows * columns
+        return narrow * (1 if self.quantisation else element_bytes) + wide * element_bytes
+
+
+class GroupedConfig(ModelConfig, frozen=True):
+    """Grouped-query attention."""
+
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    attention_bias: bool = False
+    use_qk_norm: bool = False
+    partial_rotary_factor: float = 0.5
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
+        return self
+
+    def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
+        query = (self.num_attention_heads * self.head_dim, self.hidden_size)
+        key_value = (self.num_key_value_heads * self.head_dim, self.hidden_size)
+        return {"q_proj": query, "k_proj": key_value, "v_proj": key_value, "o_proj": query[::-1]}
+
+
+class LatentConfig(ModelConfig, frozen=True):
+    """Latent attention. `head_dim` means something else in each of these configs, so it is not read."""
+
+    q_lora_rank: PositiveInt
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: NonNegativeInt
+    v_head_dim: PositiveInt
+    attention_bias: Literal[False] = False
+    rope_interleave: Literal[True] = True
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
+        heads = self.num_attention_heads
+        return {
+            "q_a_proj": (self.q_lora_rank, self.hidden_size),
+            "q_b_proj": (heads * self.qk_head_dim, self.q_lora_rank),
+            "kv_a_proj_with_mqa": (self.kv_lora_rank + self.qk_rope_head_dim, self.hidden_size),
+            "kv_b_proj": (heads * (self.qk_nope_head_dim + self.v_head_dim), self.kv_lora_rank),
+            "o_proj": (self.hidden_size, heads * self.v_head_dim),
+        }
+
+
+class SparseConfig(LatentConfig, frozen=True):
+    """Latent attention over the positions that an indexer selects."""
+
+    first_k_dense_replace: NonNegativeInt = 3
+    index_topk: PositiveInt
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    indexer_types: list[Literal["full", "shared"]] | None = None
+    index_topk_pattern: str | None = Field(None, pattern="^[FS]+$")
+    index_topk_freq: PositiveInt = 1
+    index_skip_topk_offset: NonNegativeInt = 2
+
+    @model_validator(mode="after")
+    def _something_to_share(self) -> Self:
+        if self.index_topk_pattern and len(self.index_topk_pattern) < self.num_hidden_layers:
+            raise ValueError("index_topk_pattern is shorter than num_hidden_layers")
+        first = next((layer for layer in range(self.num_hidden_layers) if self.is_latent(layer)), None)
+        if first is None or not self.has_indexer(first):
+            raise ValueError("there should be a sparse attention layer, and the first needs an indexer of its own")
+        return self
+
+    @property
+    def pool(self) -> int:
+        """Tokens that are scored and selected together."""
+        return 1
+
+    def is_latent(self, layer: int) -> bool:
+        return True
+
+    def has_indexer(self, layer: int) -> bool:
+        if self.indexer_types:
+            return self.indexer_types[layer] == "full"
+        if self.index_topk_pattern:
+            return self.index_topk_pattern[layer] == "F"
+        return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
+
+    def quantises(self, name: str) -> bool:
+        return super().quantises(name) or name.endswith(("wq_b.weight", "wk.weight"))
+
+    def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
+        indexer = {
+            "indexer.wq_b": (self.index_n_heads * self.index_head_dim, self.q_lora_rank),
+            "indexer.wk": (self.index_head_dim, self.hidden_size),
+            "indexer.weights_proj": (self.index_n_heads, self.hidden_size),
+        }
+        return super().attention_matrices(layer) | (indexer if self.has_indexer(layer) else {})
+
+
+class HybridConfig(SparseConfig, frozen=True):
+    """KDA in most layers, sparse latent attention with pooled keys in the rest, and several residual streams."""
+
+    layer_types: list[Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]]
+    swiglu_limit: float | None = 10.0
+    qk_rope_head_dim: Literal[0] = 0
+    index_kpool: Literal[2, 4, 8, 16]
+    index_kpool_always_select_tail: Literal[True] = True
+    linear_num_heads: PositiveInt = 64
+    linear_head_dim: PositiveInt = 128
+    linear_conv_kernel_dim: int = Field(4, ge=2)
+    linear_lower_bound: float = Field(-5.0, ge=-5, lt=0)  # any lower, and a tile's decay would leave float32's range
+    hc_mult: Literal[4] = 4
+    hc_eps: float = 1e-6
+    hc_sinkhorn_iters: PositiveInt = 20
+
+    @model_validator(mode="after")
+    def _whole_pools(self) -> Self:
+        if self.index_topk % self.index_kpool:
+            raise ValueError("index_topk should be a multiple of index_kpool")
+        return self
+
+    @property
+    def pool(self) -> int:
+        return self.index_kpool
+
+    def is_latent(self, layer: int) -> bool:
+        return self.layer_types[layer] != "linear_attention"
+
+    def quantises(self, name: str) -> bool:
+        if not (attention := re.search(r"layers\.(\d+)\.self_attn\.(\w+)", name)):
+            return super().quantises(name)
+        narrow = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
+        return self.is_latent(int(attention[1])) and attention[2] in narrow
+
+    def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
+        if self.is_latent(layer):
+            return super().attention_matrices(layer)
+        hidden, head, width = self.hidden_size, self.linear_head_dim, self.linear_num_heads * self.linear_head_dim
+        return (
+            {f"{name}_proj": (width, hidden) for name in "qkv"}
+            | {f"{name}_a_proj": (head, hidden) for name in "fg"}
+            | {f"{name}_b_proj": (width, head) for name in "fg"}
+            | {"b_proj": (self.linear_num_heads, hidden), "o_proj": (hidden, width)}
         )
-        never_quantised = 2 * self.vocab_size + expert_layers * self.n_routed_experts
-        projection_bytes = 1 if self.quantisation else element_bytes
-        return self.hidden_size * (projections * projection_bytes + never_quantised * element_bytes)
-
-
-def _eos_ids(values: dict[str, Any]) -> list[int]:
-    ids = values.get("eos_token_id")
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
-
-
-def _quantisation(section: dict[str, Any] | None, path: Path) -> Quantisation | None:
-    if not section:
-        return None
-    method, block = section.get("quant_method"), [SCALE_BLOCK, SCALE_BLOCK]
-    if method == "fp8" and section.get("weight_block_size") == block:
-        return "block"
-    if method == "compressed-tensors":
-        schemes = [group.get("weights") or {} for group in (section.get("config_groups") or {}).values()]
-        if schemes and all(scheme.get("type") == "float" and scheme.get("num_bits") == 8 for scheme in schemes):
-            if all(scheme.get("strategy") == "channel" for scheme in schemes):
-                return "channel"
-            if all(scheme.get("block_structure") == block for scheme in schemes):
-                return "block"
-    raise DeploymentError(
-        f"{path} asks for a {method!r} quantisation that glm-ray can't load. "
-        "Use a bf16, per-channel FP8 or 128x128-block FP8 checkpoint."
-    )

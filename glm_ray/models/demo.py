@@ -19,7 +19,7 @@ from huggingface_hub import cached_assets_path
 from safetensors.numpy import load_file, save_file
 
 from glm_ray.models import files
-from glm_ray.models.config import read_json
+from glm_ray.models.config_files import read_json
 from glm_ray.settings import DEMO
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,35 +1,49 @@
 """What the runner needs from a model of any family, and what it gives in return."""
 
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Spans
+from glm_ray.kernels.operands import Places, Spans
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.loader import Loader
 from glm_ray.models.parallel import Group
 
+Config = TypeVar("Config", bound=ModelConfig, covariant=True)
+
 
 @dataclass(frozen=True)
-class Parts:
+class Parts(Generic[Config]):
     """What every layer is built from."""
 
-    config: ModelConfig
+    config: Config
     loader: Loader
     group: Group
     ops: ModuleType  # the GPU kernels or their twins
+    kv_dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class PagedRows:
-    """A layer's declaration that it caches this much per token.
+    """A layer's declaration that it caches this much per token, or per group of tokens."""
 
-    Allocation, pool sizing, prefix reuse and transfer all work from these, and know nothing else of a model.
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    same_on_all_ranks: bool = False
+    tokens_per_row: int = 1
+
+
+@dataclass(frozen=True)
+class SlotState:
+    """A layer's declaration that it carries this much per sequence from one step to the next, starting from zeros.
+
+    The layer must also write it to the checkpoints that `Spans.saves` names.
     """
 
     name: str
@@ -37,19 +51,25 @@ class PagedRows:
     dtype: torch.dtype
 
 
+# Allocation, sizing, prefix reuse and transfer all work from these, and know nothing else of a model.
+Cached = PagedRows | SlotState
+
+
 @dataclass(frozen=True)
 class Batch:
+    """One forward pass."""
+
     token_ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    cache_rows: Tensor  # [rows] page * page size + offset
-    caches: Mapping[str, Tensor]  # by declared name: [pages, page size, *shape]
-    # Calls a function that follows the step's plan, such as attention, and so can't be part of a chunk's CUDA graph.
-    outside_graph: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = operator.call
+    places: Places
+    caches: Mapping[str, Tensor]  # by declared name: [pages, rows per page, *shape] or [blocks, *shape]
+    # Calls a function of tensors that follows the step's plan, and so can't be part of a chunk's CUDA graph.
+    outside_graph: Callable[..., Tensor] = operator.call
+    shared: dict[str, Tensor] = field(default_factory=dict)  # what a layer works out for later ones too
 
 
 class Model(Protocol):
     @property
-    def cache(self) -> list[PagedRows]: ...
+    def cache(self) -> Sequence[Cached]: ...
 
     @property
     def logits_width(self) -> int:

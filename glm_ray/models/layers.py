@@ -54,12 +54,12 @@ def _load_swiglu(parts: Parts, prefix: str, width: int) -> tuple[Weight, Weight]
 
 class DenseMlp:
     def __init__(self, parts: Parts, prefix: str, width: int) -> None:
-        self._ops = parts.ops
+        self._ops, self._limit = parts.ops, parts.config.swiglu_limit
         self._gate_up, self._down = _load_swiglu(parts, prefix, width)
         self.input_group = self._gate_up.input_group
 
     def __call__(self, plain: Tensor, x: Rows) -> Tensor:
-        hidden = self._ops.swiglu(x, self._gate_up, plain.dtype)  # [rows, width / ranks]
+        hidden = self._ops.swiglu(x, self._gate_up, plain.dtype, self._limit)  # [rows, width / ranks]
         return self._ops.linear(self._ops.quantise(hidden, self._down.input_group), self._down, plain.dtype)
 
 
@@ -69,7 +69,7 @@ class MixtureOfExperts:
     def __init__(self, parts: Parts, prefix: str) -> None:
         config, loader = parts.config, parts.loader
         experts, width = config.n_routed_experts, config.moe_intermediate_size
-        self._ops = parts.ops
+        self._ops, self._limit = parts.ops, config.swiglu_limit
         self._routing = Routing(
             top_k=config.num_experts_per_tok,
             scoring=config.scoring_func,
@@ -79,7 +79,7 @@ class MixtureOfExperts:
             factor=config.routed_scaling_factor,
         )
         self._router = loader.plain_matrix(f"{prefix}.gate.weight", (experts, config.hidden_size))
-        self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", experts, keep_float32=True)
+        self._bias = loader.float32(f"{prefix}.gate.e_score_correction_bias", (experts,))
         routed = [_load_swiglu(parts, f"{prefix}.experts.{expert}", width) for expert in range(experts)]
         self._gate_up, self._down = (loader.stack(weights) for weights in zip(*routed, strict=True))
         self._shared = DenseMlp(parts, f"{prefix}.shared_experts", width * config.n_shared_experts)
@@ -90,4 +90,10 @@ class MixtureOfExperts:
         logits = ops.linear_float32(plain, self._router)  # [rows, experts]
         expert_ids, weights = ops.grouped_top_k(logits, self._bias, self._routing)  # [rows, top_k]
         shared = self._shared(plain, x if shared_group == self.input_group else ops.quantise(plain, shared_group))
-        return ops.routed_experts(x, expert_ids, weights, self._gate_up, self._down, shared)
+        return ops.routed_experts(x, expert_ids, weights, self._gate_up, self._down, shared, self._limit)
+
+
+def load_mlp(parts: Parts, prefix: str, layer: int) -> DenseMlp | MixtureOfExperts:
+    if parts.config.is_dense(layer):
+        return DenseMlp(parts, prefix, parts.config.intermediate_size)
+    return MixtureOfExperts(parts, prefix)

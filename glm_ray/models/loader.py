@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import Weight
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.models.config import SCALE_BLOCK
@@ -25,9 +26,15 @@ class Loader:
     dtype: torch.dtype
     on_tensor: Callable[[str], None]
 
-    def vector(self, name: str, size: int, share: Share | None = None, keep_float32: bool = False) -> Tensor:
-        values, _ = self._read(name, (size,), [share or _whole(size)])
-        return values.to(torch.float32 if keep_float32 else self.dtype)
+    def vector(self, name: str, size: int, share: Share | None = None) -> Tensor:
+        return self.float32(name, (size,), share).to(self.dtype)
+
+    def float32(self, name: str, shape: Shape, rows: Share | None = None) -> Tensor:
+        """A small tensor that is never quantised."""
+        values, scale = self._read(name, shape, [rows or _whole(shape[0]), *map(_whole, shape[1:])])
+        if scale is not None:
+            raise DeploymentError(f"Tensor {name} is FP8; it should be BF16, F16 or F32.")
+        return values.float()
 
     def matrix(self, name: str, shape: Shape, rows: Share | None = None, columns: Share | None = None) -> Weight:
         """FP8 stays FP8. Whether a tensor is FP8, and in which format, is read off the tensor itself."""
@@ -42,8 +49,8 @@ class Loader:
             scale = _slice_scales(scale, axis, share, SCALE_BLOCK)
         return self._fp8(values, scale)
 
-    def plain_matrix(self, name: str, shape: Shape, rows: Share | None = None) -> Tensor:
-        return self._plain(self.matrix(name, shape, rows))
+    def plain_matrix(self, name: str, shape: Shape, rows: Share | None = None, columns: Share | None = None) -> Tensor:
+        return self._plain(self.matrix(name, shape, rows, columns))
 
     def concatenate(self, parts: Sequence[Weight]) -> Weight:
         """The parts' rows, one after the other."""

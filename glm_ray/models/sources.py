@@ -10,7 +10,8 @@ from torch import Tensor
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import FP8, FP8_MAX
-from glm_ray.models.config import SCALE_BLOCK, Quantisation, read_json
+from glm_ray.models.config import SCALE_BLOCK, ModelConfig
+from glm_ray.models.config_files import read_json
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
@@ -79,22 +80,22 @@ class Dummy:
     """Random weights, seeded by name and drawn whole, so that every split holds the same model.
 
     Matrices are normal(0, 0.02) and the embedding normal(0, 1): smaller ones would send every token to the
-    same experts. Norms are 1 and biases 0.
+    same experts. Norms and scales are 1, and biases 0.
     """
 
-    def __init__(self, quantisation: Quantisation | None, device: torch.device) -> None:
-        self._quantisation, self._device = quantisation, device
+    def __init__(self, config: ModelConfig, device: torch.device) -> None:
+        self._config, self._device = config, device
         self._generator = torch.Generator(device)
 
     def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
         if len(shape) == 1:
-            return torch.full(shape, float(name.endswith(".weight")))[region], None
+            return torch.full(shape, float(name.endswith((".weight", "_scale"))))[region], None
         self._generator.manual_seed(zlib.crc32(name.encode()))
         deviation = 1.0 if "embed_tokens" in name else 0.02
         values = torch.empty(shape, device=self._device).normal_(0, deviation, generator=self._generator)
-        if self._quantisation is None or not name.endswith("_proj.weight"):
+        if self._config.quantisation is None or not self._config.quantises(name):
             return values[region].bfloat16(), None
-        if self._quantisation == "channel":
+        if self._config.quantisation == "channel":
             scale = spread = values.abs().amax(1, keepdim=True) / FP8_MAX
         else:
             scale = torch.max_pool2d(values.abs()[None], SCALE_BLOCK, ceil_mode=True)[0] / FP8_MAX

@@ -1,23 +1,44 @@
 """Plain PyTorch twins of the GPU operations: their definition, and the CPU path."""
 
-from glm_ray.kernels.reference.attention import PagedAttention
+from glm_ray.kernels.reference.attention import PagedAttention, dense_attention
+from glm_ray.kernels.reference.delta import delta_chunks, delta_step, gated_norm
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
+from glm_ray.kernels.reference.index_scores import index_scores
+from glm_ray.kernels.reference.latent_attention import latent_attention
+from glm_ray.kernels.reference.latent_store import rotate_ends, store_latent
 from glm_ray.kernels.reference.norm import add_rms_norm
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import rope_and_store
 from glm_ray.kernels.reference.sample import sample
+from glm_ray.kernels.reference.selection import select_best
+from glm_ray.kernels.reference.streams import mix_streams
 from glm_ray.kernels.reference.top_k import grouped_top_k
+from glm_ray.kernels.reference.windows import slide_windows
 
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
+    "delta_chunks",
+    "delta_step",
+    "dense_attention",
+    "gated_norm",
     "grouped_top_k",
+    "index_queries",
+    "index_scores",
+    "latent_attention",
     "linear",
     "linear_float32",
+    "mix_streams",
     "quantise",
     "rope_and_store",
+    "rotate_ends",
     "routed_experts",
     "sample",
+    "select_best",
+    "slide_windows",
+    "store_index_keys",
+    "store_latent",
     "swiglu",
 ]

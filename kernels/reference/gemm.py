@@ -17,9 +17,11 @@ def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = No
     return (product if bias is None else product + bias).to(dtype)
 
 
-def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype) -> Tensor:
+def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
     """silu(gate x) * (up x), where `gate_up` holds the gate's rows and then the up projection's."""
     gate, up = _product(x, gate_up).chunk(2, dim=-1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (functional.silu(gate) * up).to(dtype)
 
 

@@ -3,8 +3,14 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Heads
+from glm_ray.kernels.operands import FP8, FP8_MAX, Heads
 from glm_ray.kernels.reference.norm import rms_norm
+
+
+def store_rows(cache: Tensor, cache_rows: Tensor, x: Tensor) -> None:
+    """An FP8 cache has no scales, so what lies beyond its range saturates."""
+    x = x.float().clamp(-FP8_MAX, FP8_MAX) if cache.dtype == FP8 else x
+    cache[cache_rows // cache.shape[1], cache_rows % cache.shape[1]] = x.to(cache.dtype)
 
 
 def rope_and_store(
@@ -31,5 +37,5 @@ def rope_and_store(
     first, second, rest = torch.cat([q, k], 1).float().split([half, half, heads.width - 2 * half], -1)
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
     q, k = rotated.split([heads.query, heads.key_value], 1)
-    cache[cache_rows // cache.shape[1], cache_rows % cache.shape[1]] = torch.stack([k, v], 1)
+    store_rows(cache, cache_rows, torch.stack([k, v], 1))
     return q

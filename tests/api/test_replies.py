@@ -3,7 +3,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from glm_ray.messages import Abort, Unreserve
-from tests.support.checkpoints import EOS_IDS
+from tests.support.families import EOS_IDS
 from tests.support.server import events
 
 HELLO = [{"role": "user", "content": "hi"}]

@@ -10,7 +10,8 @@ from glm_ray.api.template import ChatTemplate
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.messages import Capacity, Sampling
 from glm_ray.settings import Settings
-from tests.support.checkpoints import CONFIG, byte_tokenizer
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.families import CONFIGS
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -156,7 +157,7 @@ def test_a_template_can_refuse_and_cannot_leave_its_sandbox(source):
 
 
 def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["glm4_moe"]))
     tokenizer = ServedModel.read(Settings(model="m", load_format="dummy"), tmp_path).tokenizer
     assert tokenizer.encode("é a", add_special_tokens=True) == list("é a".encode())
     assert tokenizer.backend.decode([97, 300]) == "a 300"

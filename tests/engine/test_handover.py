@@ -39,20 +39,25 @@ def overcommit(monkeypatch):
     monkeypatch.setattr(ledger, "RESERVED_OUTPUT_TOKENS", 2)
 
 
+@pytest.fixture(params=[False, True], ids=["plain", "hybrid"])
+def hybrid(request):
+    return request.param
+
+
 @pytest.mark.parametrize("prefills", [0, 1, 2])
-def test_outputs_are_exact_through_preemption(prefills):
+def test_outputs_are_exact_through_preemption(prefills, hybrid):
     preemptions = 0
     for seed in range(25):
-        cluster = Cluster(seed, prefills, decodes=max(1, prefills))
+        cluster = Cluster(seed, prefills, decodes=max(1, prefills), hybrid=hybrid)
         assert asyncio.run(run_load(cluster)) == []
         preemptions += sum(scheduler.preemptions for scheduler in cluster.schedulers.values())
     assert preemptions > 10
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
-def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills):
+def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, hybrid):
     for seed in range(100):
-        cluster = Cluster(seed, prefills)
+        cluster = Cluster(seed, prefills, hybrid=hybrid)
 
         def cancel(tasks, choose=cluster.random):
             if choose.random() < 0.2:
@@ -61,11 +66,11 @@ def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills):
         assert asyncio.run(run_load(cluster, cancel)) == []
 
 
-def test_a_failed_transfer_fails_its_own_request_and_poisons_no_cache():
+def test_a_failed_transfer_fails_its_own_request_and_poisons_no_cache(hybrid):
     errors = []
     for seed in range(40):
-        cluster = Cluster(seed)
-        cluster.failure_rate = 0.15
+        cluster = Cluster(seed, hybrid=hybrid)
+        cluster.failure_rate = 0.03 if hybrid else 0.15
         errors += asyncio.run(run_load(cluster))
     assert 100 < len(errors) < 600
     assert all(error.status == 503 and "KV transfer failed" in str(error) for error in errors)
@@ -73,10 +78,10 @@ def test_a_failed_transfer_fails_its_own_request_and_poisons_no_cache():
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_death_at_any_moment_leaves_no_client_hanging(victim, replicas):
+def test_a_death_at_any_moment_leaves_no_client_hanging(victim, replicas, hybrid):
     errors = []
     for seed in range(60):
-        cluster = Cluster(seed, replicas, replicas)
+        cluster = Cluster(seed, replicas, replicas, hybrid=hybrid)
 
         def kill(tasks, cluster=cluster):
             if not cluster.dead and cluster.random.random() < 0.03:
@@ -112,3 +117,16 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what it read under a broken lease is suspect
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, len(prompt))
     assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)
+
+
+@pytest.mark.parametrize("num_pages", [1, 2, 11])
+def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
+    async def run(cluster, request):
+        task = asyncio.create_task(cluster.generate(request))
+        await cluster.finish([task])
+        return [token.token_id for token in task.result()[0]]
+
+    cluster, request = Cluster(0, hybrid=True), Request("a", list(range(num_pages * PAGE)), 5)
+    for _ in range(2):  # the second time decode has every page, and lacks only the state
+        assert asyncio.run(run(cluster, request)) == expected_output(request)
+        assert cluster.pages_read == {"prefill0": num_pages, "decode0": 2 * num_pages}

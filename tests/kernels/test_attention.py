@@ -3,13 +3,14 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import Heads, Spans
+from glm_ray.kernels.operands import FP8, Heads, Spans
 from tests.support.operands import DEVICE, DTYPE, assert_near, normal, repeatable
 
 pytestmark = pytest.mark.gpu
 PAGE_SIZE = 64
 
 
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
 @pytest.mark.parametrize("heads", [Heads(24, 2, 128), Heads(12, 1, 128)])
 @pytest.mark.parametrize(
     "rows_and_lengths",
@@ -23,17 +24,30 @@ PAGE_SIZE = 64
     ],
     ids=["first", "long", "many", "pair", "chunk", "mixed"],
 )
-def test_matches_twin(heads, rows_and_lengths):
+def test_matches_twin(heads, rows_and_lengths, kv_dtype):
     from glm_ray.kernels.attention import PagedAttention
 
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
-    memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=DTYPE, device=DEVICE)
-    cache = memory[:, 91].normal_()
+    memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
+    cache = memory[:, 91].copy_(normal(*memory[:, 91].shape))
     row_counts, lengths = np.array(rows_and_lengths).T
     pages = np.random.default_rng(0).permutation(3000).astype(np.int32)
-    spans = Spans(row_counts, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE)
+    spans = Spans(row_counts, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE, np.arange(len(lengths)))
     q = normal(row_counts.sum(), heads.query, heads.width) * 2
-    attention, twin = PagedAttention(heads, DTYPE, DEVICE), reference.PagedAttention(heads, DTYPE, DEVICE)
+    attention, twin = (
+        PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
+        reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
+    )
     attention.plan(spans)
     twin.plan(spans)
     assert_near(repeatable(attention, q, cache), twin(q, cache), 1e-2)
+
+
+@pytest.mark.parametrize(("rows", "tokens", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
+def test_dense_attention_over_expanded_keys(rows, tokens, causal):
+    from glm_ray.kernels.attention import dense_attention
+
+    q, (k, v) = normal(rows, 20, 256) * 2, normal(tokens, 2, 20, 256).unbind(1)
+    (out, log_sums), expected = repeatable(dense_attention, q, k, v, causal), reference.dense_attention(q, k, v, causal)
+    assert_near(out, expected[0], 1e-2)
+    torch.testing.assert_close(log_sums, expected[1], atol=1e-2, rtol=0)

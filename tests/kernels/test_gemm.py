@@ -43,3 +43,11 @@ def test_widths_that_fill_no_tile(rows, n, k, form):
 def test_logits_are_not_rounded_to_16_bits(rows):
     x, weight = normal(rows, 5120), normal(160, 5120)
     assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)
+
+
+@pytest.mark.parametrize("rows", [3, 130])
+def test_the_swiglu_limit(rows):
+    x, weight = reference.quantise(normal(rows, 128), None), random_weight("plain", 128, 128)
+    limited = swiglu(x, weight, DTYPE, 0.5)
+    assert_near(limited, reference.swiglu(x, weight, DTYPE, 0.5), TOLERANCE)
+    assert limited.abs().max() < 0.25 < swiglu(x, weight, DTYPE).abs().max()

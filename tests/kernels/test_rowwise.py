@@ -5,7 +5,7 @@ import torch
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.norm import add_rms_norm
-from glm_ray.kernels.operands import Heads
+from glm_ray.kernels.operands import FP8, Heads
 from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.rope import rope_and_store
@@ -65,3 +65,12 @@ def test_rope_and_store(rows, heads, rotated, normed):
     queries = repeatable(rope_and_store, *arguments, memory[:, 1])
     assert_near(queries, reference.rope_and_store(*arguments, twin_memory[:, 1]), 2e-3)
     assert_near(memory.flatten(0, 2), twin_memory.flatten(0, 2), 4e-3)
+
+
+def test_an_fp8_cache_saturates():
+    heads, ids = Heads(1, 1, 32), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    arguments = (normal(1, 96) * 500, heads, None, 0.1, torch.ones(1, 16, device=DEVICE), ids, ids)
+    cache, twin_cache = torch.zeros(2, 1, 16, 2, 1, 32, device=DEVICE).to(FP8)
+    rope_and_store(*arguments, cache)
+    reference.rope_and_store(*arguments, twin_cache)
+    assert torch.equal(cache.float(), twin_cache.float()) and cache.float().max() == 448

@@ -9,12 +9,13 @@ import torch
 
 from glm_ray.engine.worker import Worker
 from glm_ray.errors import DeploymentError
-from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config
 from glm_ray.models.files import fetch
 from glm_ray.models.sources import Safetensors
 from glm_ray.settings import Settings
-from tests.support.checkpoints import CONFIG, QUANTISATION_CONFIGS, Checkpoint, random_prompt
+from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint, random_prompt
 from tests.support.engines import generate, start
+from tests.support.families import CONFIGS, on_disk
 
 EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
 
@@ -25,9 +26,9 @@ def altered(model, tmp_path, changes):
     return tmp_path / "altered"
 
 
-def read_config(tmp_path, **changes):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes))
-    return ModelConfig.read(tmp_path)
+def config_with(tmp_path, family="glm4_moe", **changes):
+    (tmp_path / "config.json").write_text(json.dumps(on_disk(CONFIGS[family] | changes)))
+    return read_config(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -95,17 +96,28 @@ def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, qua
         ({"rope_scaling": {"type": "linear", "factor": 4}}, "rope_type"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"model_type": ["glm4_moe"]}, "model_type"),
+        ({"quantization_config": "fp8"}, "quantization_config should be a JSON object"),
+        ({"family": "glm4_moe_lite", "q_lora_rank": None}, "q_lora_rank"),
+        ({"family": "glm4_moe_lite", "rope_interleave": False}, "rope_interleave"),
+        ({"family": "glm4_moe_lite", "attention_bias": True}, "attention_bias"),
+        ({"family": "glm_moe_dsa", "indexer_types": ["shared"] * 4}, "an indexer of its own"),
+        ({"family": "glm_moe_dsa", "indexer_types": ["full"]}, "indexer_types has 1 entries"),
+        ({"family": "glm5_next", "quantization_config": {"quant_method": "modelopt"}}, "'modelopt'"),
+        ({"family": "glm5_next", "index_topk": 18}, "multiple of index_kpool"),
+        ({"family": "glm5_next", "layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({"family": "glm5_next", "linear_attn_config": {"gate_lower_bound": None}}, "lower_bound"),
     ],
 )
 def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):
     with pytest.raises(DeploymentError, match=cause):
-        read_config(tmp_path, **changes)
+        config_with(tmp_path, **changes)
 
 
 def test_newer_configs_nest_rope_and_the_generation_config_adds_to_them(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7, "top_p": 0.95}')
     rope = {"rope_type": "default", "rope_theta": 8e6, "partial_rotary_factor": 0.25}
-    config = read_config(tmp_path, rope_theta=None, rope_parameters=rope)
+    config = config_with(tmp_path, rope_theta=None, rope_parameters=rope)
     assert (config.rope_theta, config.partial_rotary_factor) == (8e6, 0.25)
     assert (config.eos_token_ids, config.sampling_defaults) == ([256, 260, 262, 7], {"top_p": 0.95})
 
@@ -114,7 +126,7 @@ def test_the_size_of_glm_46_fp8(tmp_path):
     attention = {"hidden_size": 5120, "num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128}
     mlps = {"intermediate_size": 12288, "first_k_dense_replace": 3, "moe_intermediate_size": 1536}
     sizes = attention | mlps | {"num_hidden_layers": 92, "n_routed_experts": 160, "vocab_size": 151552}
-    config = read_config(tmp_path, **sizes, quantization_config=QUANTISATION_CONFIGS["channel"])
+    config = config_with(tmp_path, **sizes, quantization_config=QUANTISATION_CONFIGS["channel"])
     assert config.weight_bytes(2) / 4 == pytest.approx(90e9, rel=0.02)
 
 

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for one card, at GLM-4.6's shapes, without a card.
+"""Compiles every Triton kernel for one card, at real models' shapes, without a card.
 
     python -m tests.support.compile_kernels CAPABILITY SHARED_MEMORY_BYTES
 
@@ -14,8 +14,39 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from glm_ray.kernels import experts, gemm, norm, rope, sample, tiles, top_k
-from glm_ray.kernels.operands import FP8, Heads, Routing, SamplingTable, Weight
+from glm_ray.kernels import (
+    delta,
+    delta_chunks,
+    experts,
+    gemm,
+    index_keys,
+    index_scores,
+    latent_attention,
+    latent_store,
+    norm,
+    rope,
+    sample,
+    selection,
+    streams,
+    tiles,
+    top_k,
+    windows,
+)
+from glm_ray.kernels.operands import (
+    FP8,
+    Connection,
+    DeltaWeights,
+    Heads,
+    IndexKeyWeights,
+    LatentCache,
+    Places,
+    Routing,
+    Rows,
+    Runs,
+    SamplingTable,
+    Selection,
+    Weight,
+)
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 
@@ -42,7 +73,47 @@ def launch_products(form, rows, num_experts=160, top_k=8):
     experts.routed_experts(x, empty(rows, top_k, dtype=I32), empty(rows, top_k, dtype=F32), gate_up, down, plain)
 
 
+def launch_latent(rows, heads, rope, kv_dtype, pool):
+    """With no `pool` attention is dense."""
+    places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+    cache = LatentCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
+    turns, chosen = empty(rows, rope, dtype=F32) if rope else None, None
+    latent_store.store_latent(empty(rows, 2688), empty(2048), 1e-5, 128, turns, places.cache_rows, cache)
+    if rope:
+        latent_store.rotate_ends(empty(rows, heads, 256), turns)
+    if pool:
+        chosen, keys = Selection(empty(rows, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
+        pool_bias, window = (empty(pool, 128, dtype=F32), empty(9, pool - 1, 288)) if pool > 1 else (None, None)
+        weights, scores = IndexKeyWeights(empty(2, 128, dtype=F32), 1e-6, pool_bias), empty(rows, 4096, dtype=F32)
+        index_keys.store_index_keys(empty(rows, 288), weights, turns, places, keys, window)
+        queries = index_keys.index_queries(empty(rows, 32, 128), empty(rows, 288), turns, FP8)
+        for one_sequence in (False, True):
+            index_scores.index_scores(*queries, keys, places, chosen, 0, scores, one_sequence)
+        selection.select_best(scores, places, chosen, 0, 64)
+    latent_attention.latent_attention(empty(heads, rows, 512 + rope), cache, places, chosen, 1 / 16)
+
+
+def launch_recurrent(rows):
+    weights = DeltaWeights(empty(4, 6144, dtype=F32), empty(2048, dtype=F32), empty(16, dtype=F32), -5.0)
+    qkv, out, window, slots = empty(rows, 6144), empty(rows, 2048), empty(9, 3, 6144), empty(rows, dtype=I32)
+    operands = (qkv, out, empty(rows, 16), weights, empty(9, 16, 128, 128, dtype=F32), window)
+    runs = Runs(0, *[empty(rows, 4, dtype=I32)] * 3)
+    delta.delta_step(*operands, slots, out)
+    delta_chunks.delta_chunks(*operands, runs, out)
+    windows.slide_windows(qkv, window, slots, runs)
+    delta.gated_norm(out, out, empty(128), 1e-5)
+    connection = Connection(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
+    update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
+    streams.mix_streams(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
+
+
 def launch_all():
+    launch_latent(4, 20, 64, BF16, pool=None)
+    launch_latent(4, 20, 64, FP8, pool=None)
+    launch_latent(4, 16, 64, BF16, pool=1)
+    launch_latent(4, 16, 0, FP8, pool=4)
+    launch_recurrent(4)
+    gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
         for exponent in range(15):
             launch_products(form, 2**exponent)

@@ -26,11 +26,11 @@ def assert_greedy(model, prompts, outputs):
         model.assert_greedy(prompt, [token.token_id for token in tokens], [token.logprob for token in tokens])
 
 
-def low_precision_error(model, engine):
-    outputs = generate(engine, GPU_PROMPTS, GPU_OUTPUT_TOKENS, top_logprobs=10)
+def low_precision_error(model, engine, prompts=GPU_PROMPTS):
+    outputs = generate(engine, prompts, GPU_OUTPUT_TOKENS, top_logprobs=10)
     runs = [
         (prompt, [token.token_id for token in tokens], [token.top_logprobs for token in tokens])
-        for prompt, tokens in zip(GPU_PROMPTS, outputs, strict=True)
+        for prompt, tokens in zip(prompts, outputs, strict=True)
     ]
     return mean_error(model, runs)
 

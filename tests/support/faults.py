@@ -55,7 +55,7 @@ class FaultyShard(Shard):
         runner.launch = faulty_launch
 
     def _break_reads(self, port):
-        start_read = port.start_read
+        start_read, is_done, pulls = port.start_read, port.is_done, {}
 
         def faulty_read(pull):
             while _fault(f"hold-read-{self._rank}").exists():
@@ -64,11 +64,31 @@ class FaultyShard(Shard):
                 raise OSError("a planted fault")
             if _fault(f"drop-page-{self._rank}").exists() and len(pull.local_pages) > 1:
                 _fault(f"drop-page-{self._rank}").unlink()
-                port.memory[pull.local_pages.pop()] = 0
+                port.cache.pages[pull.local_pages.pop()] = 0
                 pull.remote_pages.pop()
-            return start_read(pull)
+            handle = start_read(pull)
+            pulls[handle] = pull
+            return handle
 
-        port.start_read = faulty_read
+        def faulty_check(handle):
+            done = is_done(handle)
+            if done:
+                _erase(port.cache, pulls.pop(handle), self._worker._model.cache)
+            return done
+
+        port.start_read, port.is_done = faulty_read, faulty_check
+
+
+def _erase(cache, pull, declared):
+    """Zero what has arrived of one kind of cache: the last part of its declared name is in the file `erase`."""
+    import torch
+
+    from glm_ray.models.interface import PagedRows
+
+    kind = _fault("erase").read_text() if _fault("erase").exists() else None
+    for each in (each for each in declared if each.name.endswith(f".{kind}")):
+        blocks = pull.local_pages if isinstance(each, PagedRows) else list(pull.slots or ())[1:]
+        cache.views[each.name].view(torch.uint8)[blocks] = 0
 
 
 def build(args):

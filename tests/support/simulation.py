@@ -1,17 +1,19 @@
 """The real ingress client, admission, schedulers and hand-over, joined by a network that a test controls.
 
 The model is a hash. A page holds token ids, and a sample is a hash of all that the sequence's pages hold, so any
-page that is missing, stale or shared by mistake changes the output.
+page that is missing, stale or shared by mistake changes the output. Its recurrent state, if it has any, is the tokens
+that it has been through, which must be exactly those before the step's.
 """
 
 import asyncio
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 from glm_ray.admission.controller import Controller
 from glm_ray.api.client import EngineClient
-from glm_ray.engine.leader import Leader, RankContact
+from glm_ray.engine.handover import RankContact
+from glm_ray.engine.leader import Leader
 from glm_ray.engine.scheduler import Samples, Scheduler
 from glm_ray.errors import RequestError
 from glm_ray.messages import Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport
@@ -37,7 +39,9 @@ class Device:
 
     def __init__(self, limits):
         self.memory = [[None] * PAGE for _ in range(limits.num_pages)]
-        self.steps = []
+        self.states = {} if limits.has_state else None  # by slot
+        self.steps, self.followers = [], []
+        self._checkpoints = [None] * limits.num_checkpoints
         self._tables, self._last = defaultdict(list), {}
 
     def launch(self, step):
@@ -47,40 +51,63 @@ class Device:
     def _run(self, step):
         for slot, index, pages in step.new_pages:
             self._tables[slot][index:] = pages
+        for slot, checkpoint in step.restores:
+            self.states[slot] = [] if checkpoint is None else self._checkpoints[checkpoint]
         inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
         for slot, rows, length in zip(step.slots, step.row_counts, step.lengths, strict=True):
             pages = [self.memory[page] for page in self._tables[slot]]
             for position in range(length - rows, length):
                 pages[position // PAGE][position % PAGE] = next(inputs)
-            self._last[slot] = next_token([token for page in pages for token in page][:length])
-        return Samples([self._last[slot] for slot in step.slots], [0.0] * len(step.slots), None)
+            context = [token for page in pages for token in page][:length]
+            self._last[slot] = next_token(context)
+            if self.states is not None:
+                assert self.states[slot] == context[:-rows]
+                self.states[slot] = context
+        assert len({checkpoint for *_, checkpoint in step.saves}) == len(step.saves)
+        for slot, length, checkpoint in step.saves:
+            index = step.slots.index(slot)
+            assert 0 <= step.lengths[index] - length < step.row_counts[index]
+            self._checkpoints[checkpoint] = self.states[slot][:length]
+        samples = Samples([self._last[slot] for slot in step.slots], [0.0] * len(step.slots), None)
+        assert all(follower._run(step) == samples for follower in self.followers)
+        return samples
 
 
 class Cluster:
-    """Each link keeps its order; which link delivers next, and who runs next, is random."""
+    """Each link keeps its order; which link delivers next, and who runs next, is random.
 
-    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4):
+    A `hybrid` model has recurrent state, and pages that are the same on three ranks. Decode's ranks each have their
+    own memory and run every step, though only rank 0's samples are used.
+    """
+
+    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False):
         self.random = random.Random(seed)
         self.failure_rate = 0.0
         self.dead = set()
         self._links = defaultdict(deque)
         self._inboxes = defaultdict(list)
-        self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs)
+        self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid)
+        self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
         self.admission = Controller(roles, self._sender("admission"), lambda: 0.0)
         self.client = EngineClient(self._sender("ingress"))
         self.client.connect("admission")
-        self.leaders, self.schedulers, self.devices = {}, {}, {}
+        self.leaders, self.schedulers, self.devices, self._ranks = {}, {}, {}, {}
         for role, count in (("prefill", prefills), ("decode", decodes)):
             for index in range(count):
                 self._add_replica(role, f"{role}{index}")
 
     def _add_replica(self, role, name):
         self.schedulers[name], self.devices[name] = Scheduler(self.limits), Device(self.limits)
-        source = PageSource("", name, b"", 0, 0) if role == "prefill" else None
-        contact = RankContact(name, source, None if source else f"{name}/mover")
+        hybrid, ranks = self.limits.has_state, []
+        for rank in range(3 if hybrid else 1):
+            source = PageSource("", name, b"", 0, rank, 0 if hybrid else None, same_on_all_ranks=hybrid)
+            ranks.append(RankContact(f"{name}/{rank}", source, f"{name}/mover{rank}" if role == "decode" else None))
+            self._ranks[name, rank] = Device(self.limits) if rank and role == "decode" else self.devices[name]
+        followers = {self._ranks[name, rank] for rank in range(len(ranks))} - {self.devices[name]}
+        self.devices[name].followers = followers
         endpoint = SimpleNamespace(send=self._sender(name), flush=lambda: None)
-        self.leaders[name] = Leader(endpoint, self.schedulers[name], self.devices[name].launch, [contact], "nobody")
+        self.leaders[name] = Leader(endpoint, self.schedulers[name], self.devices[name].launch, ranks, "nobody")
         self.admission.handle(name, ReplicaReport(name, role, name, [], self.limits, Load()))
 
     def _sender(self, name):
@@ -95,7 +122,7 @@ class Cluster:
     def kill(self, name):
         """What it had sent may be lost in part. Only those who had a link with it are told."""
         self.dead.add(name)
-        peers = {end for link in self._links if name in link for end in link} - {name, f"{name}/mover"}
+        peers = {end for link in self._links if name in link for end in link if end.split("/")[0] != name}
         for peer in sorted(peers | {"admission"}):
             link = self._links[name, peer]
             for _ in range(self.random.randint(0, len(link))):
@@ -118,13 +145,19 @@ class Cluster:
             if peer not in self.dead:
                 self.client.handle(sender, message)
         elif isinstance(message, Pull):
-            fails = message.source.agent_name in self.dead or self.random.random() < self.failure_rate
-            remote, local = self.devices[message.source.agent_name].memory, self.devices[sender].memory
-            for remote_page, local_page in zip(message.remote_pages, message.local_pages, strict=True):
-                local[local_page][:] = [None] * PAGE if fails else remote[remote_page]
-            self._sender(peer)(sender, Pulled(message.request_id, "a planted fault" if fails else None))
+            self._sender(peer)(sender, self._read(message, self._ranks[sender, int(peer[-1])]))
         elif peer in self.leaders:
             self._inboxes[peer].append((sender, message))
+
+    def _read(self, pull, local):
+        fails = pull.source.agent_name in self.dead or self.random.random() < self.failure_rate
+        remote = self._ranks[pull.source.agent_name, pull.source.device_index]
+        for remote_page, local_page in zip(pull.remote_pages, pull.local_pages, strict=True):
+            local.memory[local_page][:] = [None] * PAGE if fails else remote.memory[remote_page]
+        if pull.slots:
+            local.states[pull.slots[1]] = None if fails else remote.states[pull.slots[0]]
+        self.pages_read[pull.source.agent_name] += len(pull.local_pages)
+        return Pulled(pull.request_id, "a planted fault" if fails else None)
 
     async def generate(self, request):
         """The tokens that came, and the error that ended them, if any."""

@@ -1,4 +1,4 @@
-"""The model against transformers, with its ranks as threads, so that many shapes and splits are cheap to try."""
+"""Each family against transformers, with its ranks as threads, so that many shapes and splits are cheap to try."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from glm_ray.messages import Limits, Step
 from glm_ray.models.parallel import Group
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
-from tests.support.engines import assert_greedy, generate, start
+from tests.support.families import LATENT_FAMILIES
 
 
 class ThreadGroup(Group):
@@ -42,7 +42,7 @@ def next_logprobs(folder, ranks, prompt, **settings):
         worker.group = ThreadGroup(rank, ranks, barrier, board)
         worker.load(folder)
         worker.allocate(Limits(16, 4, 64, 64, 1))
-        step = Step([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000)
+        step = Step([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000, [(0, None)])
         return worker.runner.launch(step).wait().top_logprobs[0]
 
     with ThreadPoolExecutor(ranks) as pool:
@@ -51,6 +51,13 @@ def next_logprobs(folder, ranks, prompt, **settings):
 
 
 AIR_WIDTHS = {"moe_intermediate_size": 1408, "intermediate_size": 10944, "n_routed_experts": 4, "use_qk_norm": False}
+REAL_HEADS = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "index_head_dim": 128,
+}
 CASES = {
     "bf16": (None, {}),
     "channel": ("channel", {}),
@@ -62,6 +69,9 @@ CASES = {
     "uneven_heads": ("block", {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": False}),
     "groups": (None, {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}),
     "tied": (None, {"tie_word_embeddings": True, "partial_rotary_factor": 1.0}),
+    **{f"{family}_{form}": (form, {"family": family}) for family in LATENT_FAMILIES for form in (None, "block")},
+    "glm4_moe_lite_channel": ("channel", {"family": "glm4_moe_lite"}),
+    "heads_of_three_and_a_half_blocks": ("block", {"family": "glm_moe_dsa"} | REAL_HEADS),
 }
 
 
@@ -74,21 +84,9 @@ def test_every_split_equals_transformers(checkpoint, case, ranks):
     torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("quantisation", [None, "channel", "block"])
-def test_dummy_weights_are_alike_at_any_split(checkpoint, quantisation):
-    folder, prompt = checkpoint(quantisation).folder, random_prompt(20)
+@pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in LATENT_FAMILIES)])
+def test_dummy_weights_are_alike_at_any_split(checkpoint, case):
+    folder, prompt = checkpoint(CASES[case][0], **CASES[case][1]).folder, random_prompt(20)
     whole, split = (next_logprobs(folder, ranks, prompt, load_format="dummy") for ranks in (1, 4))
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
     assert whole.std() > 0.1
-
-
-def test_a_replay_after_preemption_changes_no_token(checkpoint):
-    model, prompts = checkpoint(), [random_prompt(length) for length in (30, 17, 9)]
-    tight = start(model.folder, max_total_tokens=96)
-    assert_greedy(model, prompts, generate(tight, prompts, 50))
-    assert tight.scheduler.preemptions
-
-    def sampled(engine):
-        return [[token.token_id for token in tokens] for tokens in generate(engine, prompts, 50, temperature=1, seed=5)]
-
-    assert sampled(tight) == sampled(start(model.folder))

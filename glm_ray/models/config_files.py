@@ -1,0 +1,108 @@
+"""Reads a checkpoint's `config.json` and `generation_config.json`, before any weight is fetched. No torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from glm_ray.errors import DeploymentError, describe
+from glm_ray.models.config import (
+    SCALE_BLOCK,
+    GroupedConfig,
+    HybridConfig,
+    LatentConfig,
+    ModelConfig,
+    Quantisation,
+    SparseConfig,
+)
+
+_CLASSES: dict[str, type[ModelConfig]] = {
+    "glm4_moe": GroupedConfig,
+    "glm4_moe_lite": LatentConfig,
+    "glm_moe_dsa": SparseConfig,
+    "glm5_next": HybridConfig,
+    "glm5_next_text": HybridConfig,  # the same, saved without its vision tower
+}
+_LINEAR_ATTENTION_KEYS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+_NULL_MATTERS = ("linear_lower_bound",)  # null asks for another formula, not for the default
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DeploymentError(f"Can't read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise DeploymentError(f"{path} should hold a JSON object.")
+    return values
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    outer = read_json(path)
+    if not isinstance(model_type := outer.get("model_type"), str) or model_type not in _CLASSES:
+        raise DeploymentError(
+            f"{path} has model_type {model_type!r}. glm-ray serves glm4_moe (GLM-4.5 to 4.7), glm4_moe_lite "
+            "(4.7-Flash), glm_moe_dsa (5 to 5.3) and glm5_next (5.3-Flash)."
+        )
+    raw = _section(outer, "text_config", path) | outer
+    generation = read_json(folder / "generation_config.json", required=False)
+    rope = _section(raw, "rope_scaling", path) or _section(raw, "rope_parameters", path)
+    linear = _section(raw, "linear_attn_config", path)
+    derived = {
+        "rope_type": rope.get("type", "default"),
+        **rope,
+        **{name: linear[key] for key, name in _LINEAR_ATTENTION_KEYS.items() if key in linear},
+        "quantisation": _quantisation(_section(raw, "quantization_config", path), path),
+        "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
+        "sampling_defaults": {
+            key: generation[key]
+            for key in ("temperature", "top_p", "top_k", "min_p")
+            if generation.get(key) is not None
+        },
+    }
+    values = {key: value for key, value in (raw | derived).items() if value is not None or key in _NULL_MATTERS}
+    if isinstance(hidden := raw.get("hidden_size"), int) and (heads := raw.get("num_attention_heads")):
+        values.setdefault("head_dim", hidden // int(heads))
+    try:
+        return _CLASSES[model_type].model_validate({"quantisation": None} | values)
+    except ValidationError as error:
+        raise DeploymentError(f"{path} can't be served. {describe(error)}.") from None
+
+
+def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+    if not isinstance(section := values.get(key) or {}, dict):
+        raise DeploymentError(f"{path}: {key} should be a JSON object.")
+    return section
+
+
+def _eos_ids(values: dict[str, Any]) -> list[int]:
+    ids = values.get("eos_token_id")
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def _quantisation(section: dict[str, Any], path: Path) -> Quantisation | None:
+    if not section:
+        return None
+    method, block = section.get("quant_method"), [SCALE_BLOCK, SCALE_BLOCK]
+    if method == "fp8" and section.get("weight_block_size") == block:
+        return "block"
+    if method == "compressed-tensors":
+        schemes = [group.get("weights") or {} for group in (section.get("config_groups") or {}).values()]
+        if schemes and all(scheme.get("type") == "float" and scheme.get("num_bits") == 8 for scheme in schemes):
+            if all(scheme.get("strategy") == "channel" for scheme in schemes):
+                return "channel"
+            if all(scheme.get("block_structure") == block for scheme in schemes):
+                return "block"
+    raise DeploymentError(
+        f"{path} asks for a {method!r} quantisation that glm-ray can't load. "
+        "Use a bf16, per-channel FP8 or 128x128-block FP8 checkpoint."
+    )

@@ -1,0 +1,88 @@
+"""GLM-4.7-Flash: latent attention over the whole context.
+
+Absorbed attention costs twice the arithmetic for each pair of tokens, and expanding costs much for each key. So
+single rows and short chunks are absorbed, and long chunks expand their context, one bounded stretch at a time.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import LatentCache, Places, Rows, Spans, upload
+from glm_ray.models.config import LatentConfig
+from glm_ray.models.decoder import Decoder
+from glm_ray.models.interface import Batch, Parts
+from glm_ray.models.latent import LatentAttention, Rope
+
+FEWEST_EXPANDED_ROWS = 128
+STRETCH_TOKENS = 16384
+
+
+class _Chunk(NamedTuple):
+    rows: slice  # no more than a stretch, so that the last stretch holds all their own keys
+    length: int
+    pages: Tensor
+
+
+class _Plan:
+    def __init__(self, parts: Parts[LatentConfig]) -> None:
+        config, loader = parts.config, parts.loader
+        width = parts.group.share(config.num_attention_heads).size * (config.qk_head_dim + config.v_head_dim)
+        self.expanded = torch.empty((STRETCH_TOKENS, width), dtype=loader.dtype, device=loader.device)
+        self.absorbed_rows = 0
+        self.chunks: list[_Chunk] = []
+
+    def update(self, spans: Spans) -> None:
+        short = int((spans.row_counts < FEWEST_EXPANDED_ROWS).sum())
+        self.absorbed_rows = first = int(spans.row_counts[:short].sum())
+        self.chunks = []
+        for index in range(short, len(spans.row_counts)):
+            stop, pages = first + int(spans.row_counts[index]), upload(spans.pages[index], self.expanded.device)
+            for start in range(first, stop, STRETCH_TOKENS):
+                end = min(stop, start + STRETCH_TOKENS)
+                self.chunks.append(_Chunk(slice(start, end), int(spans.lengths[index]) - (stop - end), pages))
+            first = stop
+
+
+class DenseAttention(LatentAttention):
+    def __init__(self, parts: Parts[LatentConfig], prefix: str, layer: int, rope: Rope, plan: _Plan) -> None:
+        super().__init__(parts, prefix, layer, rope)
+        self._plan = plan
+
+    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
+        q, cache, _ = self._queries(x, batch)
+        return self._output(batch.outside_graph(partial(self._attend, cache, batch.places), q))
+
+    def _attend(self, cache: LatentCache, places: Places, q: Tensor) -> Tensor:
+        short = self._plan.absorbed_rows
+        outputs = [self._absorbed(q[:short], cache, places, None)] if short else []
+        outputs += [self._expanded(q[chunk.rows], cache, chunk) for chunk in self._plan.chunks]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _expanded(self, q: Tensor, cache: LatentCache, chunk: _Chunk) -> Tensor:
+        out, log_sums = self._ops.dense_attention(q, *self._stretch(cache, chunk.pages, chunk.length), causal=True)
+        for stop in range(chunk.length - STRETCH_TOKENS, 0, -STRETCH_TOKENS):
+            part, part_log_sums = self._ops.dense_attention(q, *self._stretch(cache, chunk.pages, stop), causal=False)
+            out.lerp_(part, (part_log_sums - log_sums).sigmoid().to(q.dtype)[..., None])
+            log_sums = torch.logaddexp(log_sums, part_log_sums)
+        return out
+
+    def _stretch(self, cache: LatentCache, pages: Tensor, stop: int) -> list[Tensor]:
+        """Keys and values [tokens, heads, width] of the stretch that ends at `stop`."""
+        first, page_size = max(0, stop - STRETCH_TOKENS), cache.latents.shape[1]
+        pages = pages[first // page_size : (stop - 1) // page_size + 1]
+        rows = torch.cat([part[pages].to(self._expand.dtype) for part in cache if part is not None], 2).flatten(0, 1)
+        rows = rows[first % page_size :][: stop - first]
+        expanded = torch.mm(rows, self._expand.T, out=self._plan.expanded[: len(rows)])
+        return [x.unflatten(1, (len(self._to_keys), -1)) for x in expanded.split(self._key_value_widths, 1)]
+
+
+class Glm4MoeLite(Decoder):
+    def __init__(self, parts: Parts[LatentConfig]) -> None:
+        self._plan, rope = _Plan(parts), Rope(parts)
+        super().__init__(parts, lambda prefix, layer: DenseAttention(parts, prefix, layer, rope, self._plan))
+
+    def plan(self, spans: Spans) -> None:
+        self._plan.update(spans)

@@ -1,0 +1,107 @@
+"""GLM-5.3-Flash, text only: KDA and sparse latent attention, around four residual streams (mHC).
+
+Before each sublayer, gates computed from the streams say how it reads them, how much of its output each one gets,
+and how they mix with each other meanwhile. As with a single stream, an output is added in the next norm's kernel.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Connection, Rows, Spans
+from glm_ray.models.config import HybridConfig
+from glm_ray.models.decoder import Attention
+from glm_ray.models.interface import Batch, Parts
+from glm_ray.models.kda import DeltaAttention
+from glm_ray.models.latent import Rope
+from glm_ray.models.layers import Vocabulary, load_mlp
+from glm_ray.models.recurrent import RunPlan
+from glm_ray.models.sparse import Selector, SparseAttention
+
+
+@dataclass
+class Residual:
+    streams: Tensor  # [rows, streams, hidden]
+    update: Tensor | None = None  # [rows, hidden], the last sublayer's output, not added yet
+    gates: Tensor | None = None  # [rows, gates], that sublayer's
+
+
+class StreamNorm:
+    def __init__(self, parts: Parts[HybridConfig], name: str, connection: Connection) -> None:
+        self._ops, self._eps, self._connection = parts.ops, parts.config.rms_norm_eps, connection
+        self._weight = parts.loader.vector(f"{name}.weight", parts.config.hidden_size)
+
+    def __call__(self, residual: Residual, group: int | None) -> tuple[Tensor, Rows]:
+        plain, x, residual.gates = self._ops.mix_streams(
+            residual.streams, residual.update, residual.gates, self._connection, self._weight, self._eps, group
+        )
+        return plain, x
+
+
+def _load_connection(parts: Parts[HybridConfig], prefix: str) -> Connection:
+    config, loader = parts.config, parts.loader
+    counts = [config.hc_mult, config.hc_mult, config.hc_mult**2]
+    scales = loader.float32(f"{prefix}_scale", (len(counts),))
+    return Connection(
+        loader.plain_matrix(f"{prefix}_fn", (sum(counts), config.hc_mult * config.hidden_size)),
+        torch.cat([scale.expand(count) for scale, count in zip(scales, counts, strict=True)]),
+        loader.float32(f"{prefix}_base", (sum(counts),)),
+        config.hc_eps,
+        config.hc_sinkhorn_iters,
+    )
+
+
+def _averaging(like: Connection, streams: int) -> Connection:
+    """Constant gates that read the plain mean of the streams, as the output head does."""
+    logit = -math.log(streams - 1)
+    return Connection(like.projection, torch.zeros_like(like.scale), torch.full_like(like.base, logit), 0.0, 1)
+
+
+class Layer:
+    def __init__(self, parts: Parts[HybridConfig], prefix: str, index: int, attention: Attention) -> None:
+        self._group, self.attention = parts.group, attention
+        self.connections = [_load_connection(parts, f"{prefix}.hc_{name}") for name in ("attn", "ffn")]
+        self._attention_norm = StreamNorm(parts, f"{prefix}.input_layernorm", self.connections[0])
+        self._mlp_norm = StreamNorm(parts, f"{prefix}.post_attention_layernorm", self.connections[1])
+        self._mlp = load_mlp(parts, f"{prefix}.mlp", index)
+
+    def __call__(self, residual: Residual, batch: Batch) -> None:
+        plain, x = self._attention_norm(residual, self.attention.input_group)
+        residual.update = self._group.all_reduce(self.attention(plain, x, batch))
+        residual.update = self._group.all_reduce(self._mlp(*self._mlp_norm(residual, self._mlp.input_group)))
+
+
+class Glm5Next:
+    def __init__(self, parts: Parts[HybridConfig]) -> None:
+        config = parts.config
+        root = "model.language_model" if config.model_type == "glm5_next" else "model"
+        self._streams = config.hc_mult
+        self._selector, self._runs, rope = Selector(parts), RunPlan(parts.loader.device), Rope(parts)
+        self._vocabulary = Vocabulary(parts, f"{root}.embed_tokens.weight", "lm_head.weight")
+        self._layers = []
+        for index in range(config.num_hidden_layers):
+            prefix = f"{root}.layers.{index}"
+            attention: Attention = (
+                SparseAttention(parts, f"{prefix}.self_attn", index, rope, self._selector, self._runs)
+                if config.is_latent(index)
+                else DeltaAttention(parts, f"{prefix}.self_attn", index, self._runs)
+            )
+            self._layers.append(Layer(parts, prefix, index, attention))
+        self._norm = StreamNorm(parts, f"{root}.norm", _averaging(self._layers[0].connections[0], self._streams))
+        self.cache = [declared for layer in self._layers for declared in layer.attention.cache]
+        self.logits_width = self._vocabulary.width
+
+    def plan(self, spans: Spans) -> None:
+        self._selector.plan(spans)
+        self._runs.update(spans)
+
+    def forward(self, batch: Batch) -> Tensor:
+        residual = Residual(self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self._streams, 1))
+        for layer in self._layers:
+            layer(residual, batch)
+        return self._norm(residual, None)[0]
+
+    def project(self, hidden: Tensor, logits: Tensor) -> None:
+        self._vocabulary.project(hidden, logits)

@@ -1,0 +1,17 @@
+"""GLM-5 to 5.3: sparse latent attention in every layer."""
+
+from glm_ray.kernels.operands import Spans
+from glm_ray.models.config import SparseConfig
+from glm_ray.models.decoder import Decoder
+from glm_ray.models.interface import Parts
+from glm_ray.models.latent import Rope
+from glm_ray.models.sparse import Selector, SparseAttention
+
+
+class GlmMoeDsa(Decoder):
+    def __init__(self, parts: Parts[SparseConfig]) -> None:
+        self._selector, rope = Selector(parts), Rope(parts)
+        super().__init__(parts, lambda prefix, layer: SparseAttention(parts, prefix, layer, rope, self._selector))
+
+    def plan(self, spans: Spans) -> None:
+        self._selector.plan(spans)

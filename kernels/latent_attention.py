@@ -1,0 +1,161 @@
+"""Absorbed latent attention, dense or sparse: q [heads, rows, rank + rope width] to [heads, rows, rank].
+
+Each row has its own keys, so a program takes one row, and all its heads share each tile of keys that it gathers. A
+rank has too few heads to fill a tensor-core tile, so the keys lie on the wide side of both products. When rows are
+few, each one's keys are split between programs, and a second kernel merges the parts in a fixed order.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from glm_ray.kernels.latent_store import cache_layout
+from glm_ray.kernels.launch import Launcher, ceil_div
+from glm_ray.kernels.operands import LatentCache, Places, Selection
+from glm_ray.kernels.tiles import choose_latent_tile
+
+_WANTED_PROGRAMS = 264
+_MOST_SPLITS = 32
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows", "num_splits", "table_width"])
+def _latent_attention(
+    q: tl.tensor,
+    latents: tl.tensor,
+    rope_keys: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_tables: tl.tensor,
+    selected: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    num_rows: tl.tensor,
+    num_splits: tl.tensor,
+    table_width: tl.tensor,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
+    heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    part = (row * HEADS + heads) * num_splits + split
+
+    # A row's keys are its selected pools, if any, and then the positions just before its own.
+    seen = tl.load(positions + row) + 1
+    num_keys = seen
+    if selected is not None:
+        num_selected = tl.where(seen // POOL > COUNT, COUNT * POOL, 0)
+        num_keys = tl.where(seen // POOL > COUNT, num_selected + seen % POOL, seen)
+    share = tl.cdiv(num_keys, num_splits * TILE_KEYS) * TILE_KEYS
+    first, stop = split * share, tl.minimum(split * share + share, num_keys)
+    if first >= stop:
+        tl.store(log_sums + part, float("-inf"), heads < HEADS)
+        return
+
+    table = page_tables + tl.load(slots + row) * table_width
+    columns = tl.arange(0, RANK)
+    q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_rows + row)[None, :] * (RANK + ROPE)
+    q_latent = tl.load(q + columns[:, None])
+    if rope_keys is not None:
+        q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
+    peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
+    sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
+    total = tl.zeros((RANK, TILE_HEADS), tl.float32)
+    for start in range(first, stop, TILE_KEYS):
+        order = start + tl.arange(0, TILE_KEYS)
+        index = tl.minimum(order, stop - 1)  # never a row that may hold a NaN
+        position = seen - num_keys + index
+        if selected is None:
+            page, offset = tl.load(table + position // PAGE_SIZE), position % PAGE_SIZE
+        else:
+            is_selected = index < num_selected
+            entry = tl.load(
+                tl.where(is_selected, selected + row * COUNT + index // POOL, table + position // PAGE_SIZE)
+            )
+            page = tl.where(is_selected, entry // PAGE_SIZE, entry)
+            offset = tl.where(is_selected, entry + index % POOL, position) % PAGE_SIZE
+        page, offset = page.to(tl.int64)[:, None], offset[:, None]
+        keys = tl.load(latents + page * LATENT_STRIDE + offset * RANK + columns[None, :]).to(q_latent.dtype)
+        scores = tl.dot(keys, q_latent)
+        if rope_keys is not None:
+            ends = tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :])
+            scores = tl.dot(ends, q_rope, scores)
+        scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, fading = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        sums = sums * fading + weights
+        total = tl.dot(tl.trans(keys), weights.to(keys.dtype), total * fading)
+        peak = new_peak
+
+    weight_sum = tl.sum(sums, 0)
+    total /= weight_sum[None, :]
+    if num_splits == 1:
+        target = out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + columns[:, None]
+        tl.store(target, total, (heads < HEADS)[None, :])
+    else:
+        tl.store(parts + part[None, :] * RANK + columns[:, None], total, (heads < HEADS)[None, :])
+        tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+def _merge_splits(
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    num_splits: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    columns, splits = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, TILE_SPLITS)
+    part = tl.program_id(0) * num_splits + splits
+    logs = tl.load(log_sums + part, splits < num_splits, float("-inf"))
+    values = tl.load(parts + part[:, None] * RANK + columns[None, :], (logs > float("-inf"))[:, None], 0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(out + (head * num_rows + row) * RANK + columns, tl.sum(values * weights[:, None], 0) / tl.sum(weights))
+
+
+def latent_attention(
+    q: Tensor, cache: LatentCache, places: Places, selection: Selection | None, scale: float
+) -> Tensor:
+    heads, rows, _ = q.shape
+    rank = cache.latents.shape[2]
+    tile = choose_latent_tile(heads, q.device)
+    programs = rows * ceil_div(heads, tile.heads)
+    splits = max(1, min(_MOST_SPLITS, _WANTED_PROGRAMS // programs))
+    num_parts = rows * heads * splits if splits > 1 else 0
+    out = q.new_empty((heads, rows, rank))
+    parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
+    selected, pool = selection or (None, 1)
+    count = 0 if selected is None else selected.shape[1]
+    _latent_attention(
+        (programs, splits),
+        (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums),
+        (*cache_layout(cache), scale * math.log2(math.e), heads, count, pool, tile.heads, tile.keys),
+        (rows, splits, places.page_tables.shape[1]),
+        tile.warps,
+        tile.stages,
+    )
+    if splits > 1:
+        width = min(rank, 256)
+        constants = (heads, rank, _MOST_SPLITS, width)
+        _merge_splits((rows * heads, rank // width), (parts, log_sums, out), constants, (rows, splits))
+    return out

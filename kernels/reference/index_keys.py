@@ -1,0 +1,53 @@
+"""The indexer's keys and queries. A row of `projected` is its key, with K-pool its gate, and its heads' weights."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glm_ray.kernels.operands import FP8, IndexKeyWeights, Places
+from glm_ray.kernels.reference.latent_store import turn_pairs
+from glm_ray.kernels.reference.quantise import quantise
+from glm_ray.kernels.reference.rope import store_rows
+
+
+def _turn_starts(x: Tensor, turns: Tensor | None) -> Tensor:
+    if turns is None:
+        return x.float()
+    return torch.cat([turn_pairs(x[..., : turns.shape[1]], turns[:, None]), x[..., turns.shape[1] :]], -1)
+
+
+def _with_earlier_rows(x: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
+    """[rows, window + 1, width]: each row after those before it, which may lie in its slot's window."""
+    owners, counts = slots.unique_consecutive(return_counts=True)
+    runs = [torch.cat([windows[slot], rows]) for slot, rows in zip(owners, x.split(counts.tolist()), strict=True)]
+    return torch.cat([run.unfold(0, windows.shape[1] + 1, 1).mT for run in runs])
+
+
+def store_index_keys(
+    projected: Tensor,
+    weights: IndexKeyWeights,
+    turns: Tensor | None,
+    places: Places,
+    keys: Tensor,
+    windows: Tensor | None,
+) -> None:
+    """Write to keys [pages, pools per page, width] for each row that ends a pool."""
+    width = keys.shape[2]
+    pools = projected[:, None] if windows is None else _with_earlier_rows(projected, windows, places.slots)
+    pool, pools = pools.shape[1], pools.float()
+    normed = _turn_starts(
+        functional.layer_norm(pools[..., :width], (width,), weights.norm[0], weights.norm[1], weights.eps), turns
+    )
+    if weights.pool_bias is not None:
+        normed = normed * (pools[..., width : 2 * width] + weights.pool_bias).softmax(1)
+    ends = places.positions % pool == pool - 1
+    store_rows(keys, places.cache_rows[ends] // pool, normed.sum(1)[ends])
+
+
+def index_queries(q: Tensor, projected: Tensor, turns: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """q [rows, heads, width] turned, in `dtype`, and float32 weights [rows, heads] that take in any FP8 scales."""
+    turned, weights = _turn_starts(q, turns), projected[:, -q.shape[1] :].float()
+    if dtype != FP8:
+        return turned.to(dtype), weights
+    values, scale = quantise(turned, q.shape[2])
+    return values, weights * scale[..., 0]  # type: ignore[index]

@@ -1,0 +1,31 @@
+"""The indexer's scores."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Places, Selection
+
+
+def index_scores(
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    places: Places,
+    selection: Selection,
+    first_row: int,
+    scores: Tensor,
+    one_sequence: bool,
+) -> None:
+    """Fill scores [rows, keys] for the step's rows from `first_row` on.
+
+    Scores are undefined past the complete pools that a row sees, and in a row that needs no selection.
+    """
+    step = len(scores) if one_sequence else 1
+    for start in range(0, len(scores), step):
+        rows = slice(first_row + start, first_row + start + step)
+        seen = (int(places.positions[rows.stop - 1]) + 1) // selection.pool
+        pages = places.page_tables[places.slots[rows.start], : seen // keys.shape[1] + 1]
+        own = keys[pages].flatten(0, 1)[:seen].float()
+        total = scores[start : start + step, :seen].zero_()
+        for head in range(q.shape[1]):
+            total.addcmul_(torch.relu(q[rows, head].float() @ own.T), weights[rows, head, None])

@@ -1,0 +1,16 @@
+"""The exact choice of each row's best pools."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Places, Selection
+from glm_ray.kernels.reference.latent_attention import cache_rows_of
+
+
+def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+    """Fill the selection's rows from `first_row` on, in order of position. Ties go to the earlier one."""
+    rows, count = slice(first_row, first_row + len(scores)), selection.cache_rows.shape[1]
+    seen = (places.positions[rows, None] + 1) // selection.pool
+    visible = scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= seen, -torch.inf)
+    best = visible.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values
+    selection.cache_rows[rows] = cache_rows_of(places, rows, best * selection.pool, page_size)

@@ -1,0 +1,16 @@
+"""The last few rows of each sequence, kept from one step to the next."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.operands import Runs
+
+
+def slide_windows(x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:
+    """Move windows [blocks, size, width] past the rows of x, and write them to the checkpoints on the way."""
+    singles, size = slots[: runs.singles], windows.shape[1]
+    windows[singles] = torch.cat([windows[singles, 1:], x[: runs.singles, None]], 1)
+    for slot, first_segment, stop_segment in runs.sequences.tolist():
+        window = windows[slot]
+        for first, stop, _, block in runs.segments[first_segment:stop_segment].tolist():
+            windows[block] = window = torch.cat([window, x[first:stop]])[-size:]

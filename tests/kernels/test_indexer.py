@@ -1,0 +1,110 @@
+"""The indexer's kernels against their twins."""
+
+import pytest
+import torch
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.index_keys import index_queries, store_index_keys
+from glm_ray.kernels.index_scores import index_scores
+from glm_ray.kernels.operands import FP8, IndexKeyWeights, Selection
+from glm_ray.kernels.selection import select_best
+from tests.support.operands import DEVICE, assert_near, normal, real, repeatable
+from tests.support.steps import Layout, copy
+
+F32 = torch.float32
+RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 rows before the step
+
+
+def empty_selection(step, count, pool):
+    return Selection(torch.zeros(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "width", "rope", "pool"),
+    [
+        (RAGGED, 32, 16, 1),
+        (RAGGED, 32, 0, 4),
+        real([(9000, 65536)], 128, 64, 1),
+        real([*RAGGED, (9001, 65536)], 128, 0, 4),
+    ],
+)
+def test_store_index_keys(sequences, width, rope, pool):
+    step, stride = Layout(sequences), width * (1 + (pool > 1)) + 32
+    weights = IndexKeyWeights(normal(2, width, dtype=F32), 0.1, normal(pool, width, dtype=F32) if pool > 1 else None)
+    arguments = (normal(step.rows, stride) + 1, weights, step.turns(rope), step.places)
+    keys, windows = step.paged(width, FP8, pool), step.blocks(pool - 1, stride) if pool > 1 else None
+    expected = copy(keys)
+    store_index_keys(*arguments, keys, windows)
+    reference.store_index_keys(*arguments, expected, windows)
+    assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (keys, expected)), 0.08)  # one tie in rounding
+    assert (keys.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.005
+
+
+@pytest.mark.parametrize(("rows", "width", "rope"), [(3, 32, 16), (2, 32, 0), real(16384, 128, 64), real(7, 128, 0)])
+def test_index_queries(rows, width, rope):
+    arguments = (normal(rows, 32, width), normal(rows, width + 32), Layout([(rows, rows)]).turns(rope), FP8)
+    (values, weights), expected = repeatable(index_queries, *arguments), reference.index_queries(*arguments)
+    assert_near(values, expected[0], 0.01)
+    assert_near(weights, expected[1], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "first_row", "width", "count", "pool"),
+    [
+        ([(1, 5), (1, 700), (1, 17), (1, 16)], 0, 32, 16, 1),
+        ([(1, 5), (11, 1203)], 2, 32, 4, 4),
+        real([(1, 65536), *((1, 2000 + 31 * index) for index in range(63))], 0, 128, 2048, 1),
+        real([(1, 65535)], 0, 128, 512, 4),
+        real([(1, 9), (1024, 65536)], 2, 128, 2048, 1),
+        real([(4099, 4099)], 0, 128, 512, 4),
+    ],
+)
+def test_index_scores(sequences, first_row, width, count, pool):
+    step = Layout(sequences, 64)
+    rows, most = step.rows - first_row, (max(step.spans.lengths) // pool // 16 + 1) * 16
+    q, weights = normal(step.rows, 32, width).to(FP8), normal(step.rows, 32, dtype=F32)
+    arguments = (q, weights, step.paged(width, FP8, pool), step.places, empty_selection(step, count, pool), first_row)
+    seen = (step.places.positions[first_row:, None] + 1) // pool
+    defined = (torch.arange(most, device=DEVICE) < seen) & (seen > count)
+
+    def run(operation):
+        scores = torch.full((rows + 1, most), torch.nan, device=DEVICE)
+        operation(*arguments, scores[:rows], sequences[-1][0] > 1)
+        assert scores[rows].isnan().all()
+        return torch.where(defined, scores[:rows], 0)
+
+    assert_near(repeatable(run, index_scores), run(reference.index_scores), 2e-3)
+
+
+SCORES = {
+    "normal": lambda x: x,
+    "negative": lambda x: -x.abs(),
+    "few_values": lambda x: x.round(),  # zeros of both signs among them
+    "all_equal": lambda x: torch.ones_like(x),
+    "rising": lambda x: x.abs().cumsum(1),
+    "periodic": lambda x: x + 9 * (torch.arange(x.shape[1], device=DEVICE) % 32 < 3),  # the best share a few maxima
+    "infinite": lambda x: torch.where(x > 0.5, torch.inf, x),
+}
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize(
+    ("sequences", "count", "pool"),
+    [
+        ([(1, 9), (1, 300), (1, 33), (4, 18)], 16, 1),
+        ([(1, 5), (1, 500), (5, 45)], 10, 4),
+        real([(1, 9), (1, 1_000_000), (9, 2052), (9, 4100), (200, 65536)], 2048, 1),
+        real([(1, 9), (9, 2055), (9, 4103), (999, 65536)], 512, 4),
+    ],
+)
+def test_select_best_is_exact(sequences, count, pool, kind):
+    step = Layout(sequences)
+    scores = SCORES[kind](normal(step.rows - 1, (max(step.spans.lengths) // pool // 16 + 1) * 16, dtype=F32))
+    selects = (step.places.positions + 1) // pool > count
+
+    def run(operation):
+        selection = empty_selection(step, count, pool)
+        operation(scores, step.places, selection, 1, step.page_size)
+        return selection.cache_rows[selects]
+
+    assert torch.equal(repeatable(run, select_best), run(reference.select_best))

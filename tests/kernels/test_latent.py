@@ -1,0 +1,80 @@
+"""Latent attention's kernels against their twins."""
+
+import pytest
+import torch
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels import reference
+from glm_ray.kernels.latent_attention import latent_attention
+from glm_ray.kernels.latent_store import rotate_ends, store_latent
+from glm_ray.kernels.operands import FP8, LatentCache, Selection
+from glm_ray.kernels.reference.quantise import dequantise
+from tests.support.operands import DEVICE, DTYPE, assert_near, normal, real, repeatable
+from tests.support.steps import Layout, copy
+
+SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]
+STREAMS = [(1, 1 + 997 * index % 5000) for index in range(300)]
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("rows", "query_rank", "rank", "rope", "group"),
+    [(5, 384, 64, 16, 128), (3, 96, 32, 0, None), real(16384, 2048, 512, 64, 128), real(99, 1536, 512, 0, 128)],
+)
+def test_store_latent(rows, query_rank, rank, rope, group, kv_dtype):
+    step = Layout([(rows, rows + 20)])
+    projected = normal(rows, query_rank + rank + 128) * normal(rows, 1)
+    arguments = (projected, normal(query_rank), 0.1, group, step.turns(rope), step.places.cache_rows)
+    cache = LatentCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)
+    twin_cache = LatentCache(*map(copy, cache))
+    (plain, x), expected = store_latent(*arguments, cache), reference.store_latent(*arguments, twin_cache)[0]
+    assert_near(plain, expected, 4e-3)
+    assert_near(dequantise(*x), expected.float(), 0.04)
+    for part, twin in zip(cache[: 1 + bool(rope)], twin_cache, strict=False):
+        assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, twin)), 0.03)
+
+
+@pytest.mark.parametrize(("rows", "heads", "width", "rope"), [(3, 5, 40, 16), real(16384, 20, 256, 64)])
+def test_rotate_ends(rows, heads, width, rope):
+    q, turns = normal(rows, heads, width), Layout([(rows, rows)]).turns(rope)
+    expected = q.clone()
+    rotate_ends(q, turns)
+    reference.rotate_ends(expected, turns)
+    assert_near(q, expected, 2e-3)
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize(
+    ("sequences", "heads", "rank", "rope", "count", "pool"),
+    [
+        (SMALL, 5, 32, 16, None, 1),
+        (SMALL, 16, 32, 16, 35, 1),
+        (SMALL, 36, 32, 0, 8, 4),
+        ([(140, 150)], 3, 16, 0, 20, 4),
+        real([(1, 65536), (1, 3), (100, 9000)], 20, 512, 64, None, 1),
+        real(STREAMS, 5, 512, 64, None, 1),
+        real([(1, 65536)], 16, 512, 64, 2048, 1),
+        real([(4096, 4096), (4096, 65536)], 16, 512, 64, 2048, 1),
+        real([*STREAMS[:60], (1, 65535)], 16, 512, 0, 512, 4),
+        real([(4096, 4096), (4096, 65536)], 8, 512, 0, 512, 4),
+    ],
+)
+def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
+    is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
+    step = Layout(sequences, 64 if is_real else 16)
+    cache = LatentCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
+    cache, selection = cache._replace(rope_keys=step.paged(rope) if rope else None), None
+    if count:
+        selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
+        scores = torch.rand(step.rows, max(step.spans.lengths) // pool, device=DEVICE)
+        reference.select_best(scores, step.places, selection, 0, step.page_size)
+        selection.cache_rows[(step.places.positions + 1) // pool <= count] = 2**30  # never to be read
+    arguments = (normal(heads, step.rows, rank + rope), cache, step.places, selection, 2 * rank**-0.5)
+    actual, expected = repeatable(latent_attention, *arguments), reference.latent_attention(*arguments)
+    assert_near(actual.flatten(0, 1), expected.flatten(0, 1), 1e-2)
+
+
+def test_a_width_that_no_tile_holds_is_named():
+    step = Layout([(1, 1)])
+    with pytest.raises(DeploymentError, match="kv_lora_rank is 48"):
+        latent_attention(normal(1, 1, 48), LatentCache(step.paged(48), None), step.places, None, 1.0)

@@ -1,0 +1,185 @@
+"""A small config for each family, and random tensors for it under the real on-disk names."""
+
+import torch
+
+EOS_IDS = [256, 260, 262]
+# No width is a multiple of 4 x 32, and the vocabulary has more rows than the tokenizer has tokens.
+_COMMON = {
+    "vocab_size": 301,
+    "hidden_size": 256,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "intermediate_size": 456,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 240,
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+    "tie_word_embeddings": False,
+    "eos_token_id": EOS_IDS,
+    "pad_token_id": 256,
+    "torch_dtype": "bfloat16",
+}
+_GROUPED = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 1000000,
+    "rope_scaling": None,
+}
+_LATENT = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+_SPARSE = _LATENT | {"num_hidden_layers": 4, "index_topk": 16, "index_n_heads": 32, "index_head_dim": 32}
+_OWN = {
+    "glm4_moe": _GROUPED,
+    "glm4_moe_lite": _LATENT | {"num_attention_heads": 20, "num_key_value_heads": 20, "rope_theta": 1000000},
+    "glm_moe_dsa": _SPARSE
+    | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
+        "indexer_types": ["full", "shared", "full", "shared"],
+    },
+    "glm5_next": _SPARSE
+    | {
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "indexer_types": ["full"] * 4,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        "linear_attn_config": {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0},
+        "swiglu_limit": 1.0,
+    },
+}
+CONFIGS = {name: _COMMON | own | {"model_type": name} for name, own in _OWN.items()}
+FAMILIES = list(CONFIGS)
+LATENT_FAMILIES = FAMILIES[1:]
+
+
+def on_disk(config):
+    """GLM-5.3-Flash nests its text model's config beside that of a vision tower."""
+    if config["model_type"] != "glm5_next":
+        return config
+    text = {key: value for key, value in config.items() if key != "quantization_config"}
+    outer = {key: config[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if key in config}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
+    vision |= {"out_hidden_size": config["hidden_size"], "patch_size": 2}
+    return outer | {"text_config": text | {"model_type": "glm5_next_text"}, "vision_config": vision}
+
+
+class RandomTensors(dict):
+    """`quantisable` lists those that the family's FP8 releases quantise."""
+
+    def __init__(self, config):
+        self._config, self._hidden, self.quantisable = config, config["hidden_size"], []
+        self.root = "model.language_model" if config["model_type"] == "glm5_next" else "model"
+        self._matrix(f"{self.root}.embed_tokens.weight", config["vocab_size"], self._hidden, self._hidden**0.5 / 2)
+        if not config["tie_word_embeddings"]:
+            self._matrix("lm_head.weight", config["vocab_size"], self._hidden, gain=2)
+        self._vector(f"{self.root}.norm.weight", self._hidden, 1)
+        for index in range(config["num_hidden_layers"]):
+            self._layer(f"{self.root}.layers.{index}", index)
+
+    def _matrix(self, name, rows, columns, gain=1.0):
+        self[name] = (torch.randn(rows, columns) * gain / columns**0.5).bfloat16()
+
+    def _projection(self, name, rows, columns, gain=1.0, quantisable=True):
+        self._matrix(f"{name}.weight", rows, columns, gain)
+        self.quantisable += [f"{name}.weight"] * quantisable
+
+    def _vector(self, name, size, mean):
+        self[name] = (mean + 0.2 * torch.randn(size)).bfloat16()
+
+    def _layer(self, prefix, index):
+        config = self._config
+        self._vector(f"{prefix}.input_layernorm.weight", self._hidden, 1)
+        self._vector(f"{prefix}.post_attention_layernorm.weight", self._hidden, 1)
+        if config["model_type"] == "glm4_moe":
+            self._grouped(f"{prefix}.self_attn")
+        elif "layer_types" in config and config["layer_types"][index] == "linear_attention":
+            self._delta(f"{prefix}.self_attn")
+        else:
+            self._latent(f"{prefix}.self_attn")
+            if "indexer_types" in config and config["indexer_types"][index] == "full":
+                self._indexer(f"{prefix}.self_attn.indexer")
+        for name in ("attn", "ffn") if config["model_type"] == "glm5_next" else ():
+            self._matrix(f"{prefix}.hc_{name}_fn", 24, 4 * self._hidden)
+            self[f"{prefix}.hc_{name}_base"], self[f"{prefix}.hc_{name}_scale"] = torch.randn(24), torch.rand(3) + 0.5
+        if index < config["first_k_dense_replace"]:
+            self._mlp(f"{prefix}.mlp", config["intermediate_size"])
+            return
+        self._matrix(f"{prefix}.mlp.gate.weight", config["n_routed_experts"], self._hidden)
+        self[f"{prefix}.mlp.gate.e_score_correction_bias"] = 0.1 * torch.randn(config["n_routed_experts"])
+        self._mlp(f"{prefix}.mlp.shared_experts", config["moe_intermediate_size"] * config["n_shared_experts"])
+        for expert in range(config["n_routed_experts"]):
+            self._mlp(f"{prefix}.mlp.experts.{expert}", config["moe_intermediate_size"])
+
+    def _mlp(self, prefix, width):
+        self._projection(f"{prefix}.gate_proj", width, self._hidden)
+        self._projection(f"{prefix}.up_proj", width, self._hidden)
+        self._projection(f"{prefix}.down_proj", self._hidden, width, gain=0.5)
+
+    def _grouped(self, prefix):
+        config, head = self._config, self._config["head_dim"]
+        for name, kind in (("q", "attention"), ("k", "key_value"), ("v", "key_value")):
+            self._projection(f"{prefix}.{name}_proj", config[f"num_{kind}_heads"] * head, self._hidden)
+            if config["attention_bias"]:
+                self._vector(f"{prefix}.{name}_proj.bias", config[f"num_{kind}_heads"] * head, 0)
+            if config["use_qk_norm"] and name != "v":
+                self._vector(f"{prefix}.{name}_norm.weight", head, 1.3)
+        self._projection(f"{prefix}.o_proj", self._hidden, config["num_attention_heads"] * head)
+
+    def _latent(self, prefix):
+        """The latents are so small that their norms' epsilon shows."""
+        keys = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+        heads, query_rank, rank, nope, rope, value = map(self._config.get, (*keys, "v_head_dim"))
+        self._projection(f"{prefix}.q_a_proj", query_rank, self._hidden, gain=0.01)
+        self._vector(f"{prefix}.q_a_layernorm.weight", query_rank, 1.3)
+        self._projection(f"{prefix}.q_b_proj", heads * (nope + rope), query_rank)
+        gains = torch.tensor([0.01] * rank + [1.0] * rope)[:, None]
+        self._projection(f"{prefix}.kv_a_proj_with_mqa", rank + rope, self._hidden, gains)
+        self._vector(f"{prefix}.kv_a_layernorm.weight", rank, 1)
+        self._projection(f"{prefix}.kv_b_proj", heads * (nope + value), rank, quantisable=rope > 0)
+        self._projection(f"{prefix}.o_proj", self._hidden, heads * value)
+
+    def _indexer(self, prefix):
+        heads, width, pool = map(self._config.get, ("index_n_heads", "index_head_dim", "index_kpool"))
+        self._projection(f"{prefix}.wq_b", heads * width, self._config["q_lora_rank"], quantisable=not pool)
+        self._projection(f"{prefix}.wk", width, self._hidden, quantisable=not pool)
+        self._vector(f"{prefix}.k_norm.weight", width, 1)
+        self._vector(f"{prefix}.k_norm.bias", width, 0)
+        self._matrix(f"{prefix}.weights_proj.weight", heads, self._hidden)
+        if pool:
+            self._matrix(f"{prefix}.index_kpool_compress_gate", width, self._hidden)
+            self._matrix(f"{prefix}.index_kpool_compress_ape", pool, width, gain=width**0.5)
+
+    def _delta(self, prefix):
+        """Some channels forget at once, and others remember a whole prompt."""
+        heads, width = map(self._config["linear_attn_config"].get, ("num_heads", "head_dim"))
+        for name in "qkv":
+            self._matrix(f"{prefix}.{name}_proj.weight", heads * width, self._hidden)
+            self[f"{prefix}.{name}_conv1d.weight"] = (0.5 * torch.randn(heads * width, 1, 4)).bfloat16()
+        for name in "fg":
+            self._matrix(f"{prefix}.{name}_a_proj.weight", width, self._hidden)
+            self._matrix(f"{prefix}.{name}_b_proj.weight", heads * width, width)
+        self._matrix(f"{prefix}.b_proj.weight", heads, self._hidden)
+        self[f"{prefix}.A_log"], self[f"{prefix}.dt_bias"] = (
+            0.3 * torch.randn(heads),
+            3 * torch.randn(heads * width) - 4,
+        )
+        self._vector(f"{prefix}.o_norm.weight", width, 1)
+        self._matrix(f"{prefix}.o_proj.weight", self._hidden, heads * width)
