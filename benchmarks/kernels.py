@@ -1,35 +1,19 @@
-"""Times kernels at one TP4 rank's shapes: python -m benchmarks.kernels
+"""Times the experts, the router and the dense product at one TP4 rank's shapes: python -m benchmarks.kernels
 
 A figure is the median of 20 CUDA-graph replays. A graph holds several calls, between which routes and weights
 rotate, so that L2 doesn't serve the weights.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from benchmarks import report
+from benchmarks.timing import microseconds
 from glm_ray.kernels import gpu
 from glm_ray.kernels.operands import FP8, Routing, Weight
 
-_REPLAYS = 20
 _TOP_K = 8
-
-
-def microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Per call, for each replay."""
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for event in events:  # the first replay is not counted
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return [events[index].elapsed_time(events[index + 1]) * 1e3 / len(calls) for index in range(_REPLAYS)]
 
 
 def random_weight(block: tuple[int, int], *shape: int) -> Weight:

@@ -1,4 +1,4 @@
-"""Sends a 16K prompt and a burst to a running server: python -m benchmarks.serving http://127.0.0.1:8000
+"""Sends prompts, streams and a burst to a server: python -m benchmarks.serving http://127.0.0.1:8000
 
 Every request is streamed and has a forced length. Any failure makes the exit status non-zero.
 """
@@ -13,8 +13,6 @@ import time
 import aiohttp
 
 from benchmarks import report
-
-_REPEATS = 3
 
 
 async def _complete(session: aiohttp.ClientSession, prompt_tokens: int, output_tokens: int) -> float:
@@ -32,22 +30,27 @@ async def _complete(session: aiohttp.ClientSession, prompt_tokens: int, output_t
     return first_token_s
 
 
-async def measure(url: str) -> None:
+async def _rate(session: aiohttp.ClientSession, requests: int, prompt_tokens: int) -> float:
+    started = time.perf_counter()
+    await asyncio.gather(*(_complete(session, prompt_tokens, 128) for _ in range(requests)))
+    return requests * 128 / (time.perf_counter() - started)
+
+
+async def measure(url: str, repeats: int) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         await _complete(session, 1024, 8)
         report.heading("time to first token over HTTP", "ms")
-        report.row("16K", [await _complete(session, 16384, 16) * 1e3 for _ in range(_REPEATS)])
-        rates = []
-        for _ in range(_REPEATS):
-            started = time.perf_counter()
-            await asyncio.gather(*(_complete(session, 2, 128) for _ in range(1024)))
-            rates.append(1024 * 128 / (time.perf_counter() - started))
-        report.heading("burst over HTTP", "output tokens/s")
-        report.row("1,024 requests, 2 in, 128 out", rates)
+        for tokens in (1024, 4096, 16384, 65536):
+            report.row(f"{tokens // 1024}K", [await _complete(session, tokens, 16) * 1e3 for _ in range(repeats)])
+        report.heading("many requests at once over HTTP, 128 tokens out", "output tokens/s")
+        for requests, tokens in ((64, 1024), (1024, 2)):
+            rates = [await _rate(session, requests, tokens) for _ in range(repeats)]
+            report.row(f"{requests:,} requests, {tokens:,} in", rates)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
+    parser.add_argument("--repeats", type=int, default=3)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    asyncio.run(measure(parser.parse_args().url))
+    asyncio.run(measure(**vars(parser.parse_args())))

@@ -14,6 +14,8 @@ from glm_ray.kernels.launch import Launcher, ceil_div, whole_tile
 from glm_ray.kernels.operands import DeltaWeights
 
 _L2_EPS = tl.constexpr(operands.L2_EPS)
+# Values, warps. With no more threads than a head is wide, the compiler gives each a column and sums across warps.
+_STEP_TILE = (64, 8)
 
 
 @triton.jit
@@ -124,11 +126,12 @@ def delta_step(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    tile = min(64, matrices.shape[2])
+    tile = min(_STEP_TILE[0], matrices.shape[2])
     _delta_step(
         (slots.shape[0], out.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
         (*delta_layout(weights, matrices, windows), matrices.stride(0), tile),
+        warps=_STEP_TILE[1],
     )
 
 

@@ -23,7 +23,7 @@ from glm_ray.kernels.delta import convolve, delta_layout, log_decay, unit_length
 from glm_ray.kernels.launch import Launcher
 from glm_ray.kernels.operands import RUN_TILE_ROWS, DeltaWeights, Runs
 
-_SOLVE_WARPS = 4
+_SOLVE_WARPS = 8
 _CARRY_TILE = (64, 4, 3)  # values, warps, stages
 
 
@@ -110,7 +110,7 @@ def _carry_state(
     STAGES: tl.constexpr,
 ) -> None:
     sequence, head = sequences + 3 * tl.program_id(1), tl.program_id(0) * TILE_VALUES // WIDTH
-    values = tl.program_id(0) * TILE_VALUES % WIDTH + tl.arange(0, TILE_VALUES)
+    values = tl.program_id(0) % (WIDTH // TILE_VALUES) * TILE_VALUES + tl.arange(0, TILE_VALUES)
     order, columns = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
     matrices += (head * WIDTH + values[:, None]) * WIDTH + columns
     state = tl.load(matrices + tl.load(sequence).to(tl.int64) * MATRIX_STRIDE)

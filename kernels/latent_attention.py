@@ -21,6 +21,29 @@ _WANTED_PROGRAMS = 264
 _MOST_SPLITS = 32
 
 
+@triton.jit
+def _locate(
+    order: tl.tensor,
+    stop: tl.tensor,
+    skipped: tl.tensor,
+    num_selected: tl.tensor,
+    selected: tl.tensor,
+    table: tl.tensor,
+    POOL: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The cache rows of a row's keys. Past `stop` the last is repeated, since other rows may hold NaNs."""
+    index = tl.minimum(order, stop - 1).to(tl.uint32)
+    position = index + skipped
+    if selected is None:
+        cache_rows = tl.load(table + position // PAGE_SIZE).to(tl.uint32) * PAGE_SIZE + position % PAGE_SIZE
+    else:
+        is_selected = index < num_selected
+        entry = tl.load(tl.where(is_selected, selected + index // POOL, table + position // PAGE_SIZE)).to(tl.uint32)
+        cache_rows = tl.where(is_selected, entry + index % POOL, entry * PAGE_SIZE + position % PAGE_SIZE)
+    return cache_rows
+
+
 @Launcher
 @triton.jit(do_not_specialize=["num_rows", "num_splits", "table_width"])
 def _latent_attention(
@@ -48,6 +71,7 @@ def _latent_attention(
     POOL: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    TILE_RANK: tl.constexpr,
 ) -> None:
     HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
@@ -56,7 +80,7 @@ def _latent_attention(
 
     # A row's keys are its selected pools, if any, and then the positions just before its own.
     seen = tl.load(positions + row) + 1
-    num_keys = seen
+    num_keys, num_selected = seen, 0
     if selected is not None:
         num_selected = tl.where(seen // POOL > COUNT, COUNT * POOL, 0)
         num_keys = tl.where(seen // POOL > COUNT, num_selected + seen % POOL, seen)
@@ -67,48 +91,53 @@ def _latent_attention(
         return
 
     table = page_tables + tl.load(slots + row) * table_width
-    columns = tl.arange(0, RANK)
+    if selected is not None:
+        selected += row.to(tl.int64) * COUNT
+    PIECES: tl.constexpr = RANK // TILE_RANK
+    columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
     q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_rows + row)[None, :] * (RANK + ROPE)
-    q_latent = tl.load(q + columns[:, None])
+    queries, totals = (), ()
+    for piece in tl.static_range(PIECES):
+        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]),)
+        totals += (tl.zeros((TILE_RANK, TILE_HEADS), tl.float32),)
     if rope_keys is not None:
         q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
     peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
     sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
-    total = tl.zeros((RANK, TILE_HEADS), tl.float32)
+    cache_rows = _locate(order, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
     for start in range(first, stop, TILE_KEYS):
+        page, offset = (cache_rows // PAGE_SIZE).to(tl.int64)[:, None], (cache_rows % PAGE_SIZE)[:, None]
         order = start + tl.arange(0, TILE_KEYS)
-        index = tl.minimum(order, stop - 1)  # never a row that may hold a NaN
-        position = seen - num_keys + index
-        if selected is None:
-            page, offset = tl.load(table + position // PAGE_SIZE), position % PAGE_SIZE
-        else:
-            is_selected = index < num_selected
-            entry = tl.load(
-                tl.where(is_selected, selected + row * COUNT + index // POOL, table + position // PAGE_SIZE)
-            )
-            page = tl.where(is_selected, entry // PAGE_SIZE, entry)
-            offset = tl.where(is_selected, entry + index % POOL, position) % PAGE_SIZE
-        page, offset = page.to(tl.int64)[:, None], offset[:, None]
-        keys = tl.load(latents + page * LATENT_STRIDE + offset * RANK + columns[None, :]).to(q_latent.dtype)
-        scores = tl.dot(keys, q_latent)
+        cache_rows = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
+        source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
+        for piece in tl.static_range(PIECES):
+            keys += (tl.load(source + piece * TILE_RANK).to(q.dtype.element_ty),)
+        scores = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
         if rope_keys is not None:
-            ends = tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :])
-            scores = tl.dot(ends, q_rope, scores)
+            scores = tl.dot(
+                tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :]), q_rope
+            )
+        for piece in tl.static_range(PIECES):
+            scores = tl.dot(keys[piece], queries[piece], scores)
         scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights, fading = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        sums = sums * fading + weights
-        total = tl.dot(tl.trans(keys), weights.to(keys.dtype), total * fading)
-        peak = new_peak
+        peak, sums, narrow, updated = new_peak, sums * fading + weights, weights.to(q.dtype.element_ty), ()
+        for piece in tl.static_range(PIECES):
+            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * fading),)
+        totals = updated
 
     weight_sum = tl.sum(sums, 0)
-    total /= weight_sum[None, :]
-    if num_splits == 1:
-        target = out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + columns[:, None]
-        tl.store(target, total, (heads < HEADS)[None, :])
-    else:
-        tl.store(parts + part[None, :] * RANK + columns[:, None], total, (heads < HEADS)[None, :])
+    if num_splits > 1:
         tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
+    for piece in tl.static_range(PIECES):
+        total, places = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
+        if num_splits > 1:
+            tl.store(parts + part[None, :] * RANK + places, total, (heads < HEADS)[None, :])
+        else:
+            tl.store(
+                out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + places, total, (heads < HEADS)[None, :]
+            )
 
 
 @Launcher
@@ -149,7 +178,16 @@ def latent_attention(
     _latent_attention(
         (programs, splits),
         (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums),
-        (*cache_layout(cache), scale * math.log2(math.e), heads, count, pool, tile.heads, tile.keys),
+        (
+            *cache_layout(cache),
+            scale * math.log2(math.e),
+            heads,
+            count,
+            pool,
+            tile.heads,
+            tile.keys,
+            min(rank, tile.rank),
+        ),
         (rows, splits, places.page_tables.shape[1]),
         tile.warps,
         tile.stages,

@@ -15,6 +15,8 @@ from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Places, Selection
 from glm_ray.kernels.ordering import LOWEST_KEY, to_key
 
+_WARP_KEYS = 512
+
 
 @triton.jit
 def _keys_of(scores: tl.tensor, inside: tl.tensor) -> tl.tensor:
@@ -125,5 +127,5 @@ def select_best(scores: Tensor, places: Places, selection: Selection, first_row:
         (scores, places.positions, places.slots, places.page_tables, candidates, selection.cache_rows),
         (count, selection.pool, page_size, tile),
         (first_row, places.page_tables.shape[1], width),
-        warps=min(16, max(1, tile // 512)),
+        warps=min(16, max(1, tile // _WARP_KEYS)),
     )

@@ -1,7 +1,7 @@
 """Four residual streams [rows, 4, hidden] (mHC), from one sublayer's output to the next one's normed input.
 
 The gates depend on the whole updated row, so the streams are read twice. The first kernel updates a tile of them, and
-while it is in registers adds its part of the gates' logits and of the row's squares. The second takes one row per
+while it is in cache works out its part of the gates' logits and of the row's squares. The second takes one row per
 program, to weigh the streams, normalise and quantise. Its last programs instead balance the mixing matrices of 16
 rows each: only the next call needs those, and the rounds are a long chain that would hold up every row.
 """
@@ -18,7 +18,7 @@ from glm_ray.kernels.operands import Connection, Rows
 # A row of `parts` has the logits for reading (4), writing (4) and mixing (16), and then the sum of squares.
 _WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
 _GATES = tl.constexpr(20)
-_UPDATE_TILE = (16, 128, 256, 4)  # rows, columns at a time, columns in all, warps
+_UPDATE_TILE = (16, 128, 4)  # rows, columns, warps
 _BALANCED_ROWS = 16
 
 
@@ -33,40 +33,34 @@ def _update_streams(
     num_rows: tl.tensor,
     HIDDEN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
     span = tl.program_id(0) % SPANS
     rows = (tl.program_id(0).to(tl.int64) // SPANS * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    logits = tl.arange(0, _PART)[None, :]
-    total = tl.zeros((TILE_ROWS, _PART), tl.float32)
-    squares = tl.zeros((TILE_ROWS, TILE), tl.float32)
-    for start in range(0, SPAN, TILE):
-        columns = span * SPAN + start + tl.arange(0, TILE)
-        inside = (rows < num_rows) & (columns < HIDDEN)[None, :]
-        own = streams + rows * (4 * HIDDEN) + columns[None, :]
-        old = (
-            tl.load(own, inside, 0.0),
-            tl.load(own + HIDDEN, inside, 0.0),
-            tl.load(own + 2 * HIDDEN, inside, 0.0),
-            tl.load(own + 3 * HIDDEN, inside, 0.0),
-        )
-        if update is not None:
-            output = tl.load(update + rows * HIDDEN + columns[None, :], inside, 0.0).to(tl.float32)
+    columns, logits = span * SPAN + tl.arange(0, SPAN), tl.arange(0, _PART)[None, :]
+    inside = (rows < num_rows) & (columns < HIDDEN)[None, :]
+    streams += rows * (4 * HIDDEN) + columns[None, :]
+    if update is not None:
+        output, old = tl.load(update + rows * HIDDEN + columns[None, :], inside), ()
+        for source in tl.static_range(4):
+            old += (tl.load(streams + source * HIDDEN, inside),)
         for target in tl.static_range(4):
-            new = old[target]
-            if update is not None:
-                gate = gates + rows * _GATES + target
-                mixed = tl.load(gate, rows < num_rows, 0.0) * output
-                for source in tl.static_range(4):
-                    mixed += tl.load(gate + 4 + 4 * source, rows < num_rows, 0.0) * old[source].to(tl.float32)
-                new = mixed.to(new.dtype)
-                tl.store(own + target * HIDDEN, new, inside)
-            squares += new.to(tl.float32) * new.to(tl.float32)
-            weights = projection + (logits * 4 + target) * HIDDEN + columns[:, None]
-            total = tl.dot(new, tl.load(weights, (logits < _SQUARES) & (columns < HIDDEN)[:, None], 0.0), total)
-    total = tl.where(logits == _SQUARES, tl.sum(squares, 1, keep_dims=True), total)
+            gate = gates + tl.minimum(rows, num_rows - 1) * _GATES + target
+            new = tl.load(gate) * output
+            for source in tl.static_range(4):
+                new += tl.load(gate + 4 + 4 * source) * old[source]
+            tl.store(streams + target * HIDDEN, new, inside)
+        # Were the products fed directly, the compiler would repeat all the above in every warp's operand layout.
+        tl.debug_barrier()
+
+    total, squares = tl.zeros((TILE_ROWS, _PART), tl.float32), tl.zeros((TILE_ROWS, 1), tl.float32)
+    for stream in tl.static_range(4):
+        x = tl.load(streams + stream * HIDDEN, inside, 0.0)
+        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True)
+        weights = projection + (logits * 4 + stream) * HIDDEN + columns[:, None]
+        total = tl.dot(x, tl.load(weights, (logits < _SQUARES) & (columns < HIDDEN)[:, None], 0.0), total)
+    total = tl.where(logits == _SQUARES, squares, total)
     tl.store(parts + (rows * SPANS + span) * _PART + logits, total, rows < num_rows)
 
 
@@ -149,11 +143,11 @@ def mix_streams(
     group: int | None,
 ) -> tuple[Tensor, Rows, Tensor]:
     rows, _, hidden = streams.shape
-    tile_rows, tile, span, warps = _UPDATE_TILE
+    tile_rows, span, warps = _UPDATE_TILE
     spans = ceil_div(hidden, span)
     parts = streams.new_empty((rows, spans, _PART.value), dtype=torch.float32)
     tensors = (streams, update, gates, connection.projection, parts)
-    _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, tile, span), (rows,), warps, 1)
+    _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1)
     out, new_gates = Normed(rows, weight, eps, group), parts.new_empty((rows, _GATES.value))
     _read_streams(
         (rows + ceil_div(rows, _BALANCED_ROWS), 1),

@@ -8,7 +8,8 @@ from glm_ray.engine.worker import Worker
 from glm_ray.messages import Request, Sampling
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
-from tests.support.engines import GPU_CONFIG, generate, low_precision_error, start, twins_error
+from tests.support.engines import generate, gpu_config, low_precision_error, start, twins_error
+from tests.support.families import FAMILIES, LATENT_FAMILIES
 
 pytestmark = pytest.mark.gpu
 ON_CARD = {
@@ -22,30 +23,40 @@ ON_CARD = {
 }
 
 
-@pytest.mark.parametrize("quantisation", [None, "channel", "block"])
-def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, quantisation, monkeypatch):
-    model = checkpoint(quantisation, **GPU_CONFIG)
-    engine = start(model.folder, **ON_CARD)
+@pytest.mark.parametrize(
+    ("family", "quantisation", "kv"),
+    [
+        ("glm4_moe", "channel", "auto"),
+        *((family, form, kv) for family in FAMILIES for form, kv in ((None, "auto"), (None, "fp8"), ("block", "auto"))),
+    ],
+)
+def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quantisation, kv, monkeypatch):
+    model = checkpoint(quantisation, **gpu_config(family))
+    engine = start(model.folder, **ON_CARD, kv_cache_dtype=kv)
     replayed, replay = [], Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
-    cold, warm, twins = low_precision_error(model, engine), low_precision_error(model, engine), twins_error(model)
-    print(f"{quantisation}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
+    cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
+    twins = twins_error(model, kv_cache_dtype=kv)
+    print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
     assert max(cold, warm) <= 2 * twins
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
 
 
 def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
-    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD, prefix_cache=False)
+    engine = start(checkpoint("channel", **gpu_config()).folder, **ON_CARD, prefix_cache=False)
     prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 rows take the same tiles as 512
     graphed = generate(engine, prompts, 1, top_logprobs=5)
     monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
     assert generate(engine, prompts, 1, top_logprobs=5) == graphed
 
 
-def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "chunk"), [*((family, 4096) for family in FAMILIES), *((family, 100) for family in LATENT_FAMILIES)]
+)
+def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk):
     import triton
 
-    engine = start(checkpoint("channel", **GPU_CONFIG).folder, **ON_CARD | {"max_prefill_tokens": 4096})
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_CARD | {"max_prefill_tokens": chunk})
     compiled, launch = [], engine._launch
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
 
@@ -74,8 +85,9 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
     assert compiled == []
 
 
-def test_a_seeded_batch_repeats_bit_for_bit(checkpoint):
-    engine = start(checkpoint("block", **GPU_CONFIG).folder, **ON_CARD, prefix_cache=False)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_CARD, prefix_cache=False)
     prompts = [random_prompt(length) for length in (5, 100, 900)]
     first, second = (generate(engine, prompts, 70, temperature=1, top_p=0.9, seed=3) for _ in range(2))
     assert first == second
@@ -85,7 +97,7 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint):
 def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
     settings = Settings.parse({"model": "m", "tensor_parallel_size": 1} | ON_CARD)
     worker = Worker(settings, role, 0, torch.device("cuda", 0), lambda _: None)
-    worker.load(checkpoint("channel", **GPU_CONFIG).folder)
+    worker.load(checkpoint("channel", **gpu_config()).folder)
     worker.allocate(worker.join(""))
     runner = worker.runner
     has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]

@@ -11,7 +11,7 @@ from glm_ray.messages import Limits, Step
 from glm_ray.models.parallel import Group
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
-from tests.support.families import LATENT_FAMILIES
+from tests.support.families import LATENT_FAMILIES, REAL_HEADS
 
 
 class ThreadGroup(Group):
@@ -51,13 +51,6 @@ def next_logprobs(folder, ranks, prompt, **settings):
 
 
 AIR_WIDTHS = {"moe_intermediate_size": 1408, "intermediate_size": 10944, "n_routed_experts": 4, "use_qk_norm": False}
-REAL_HEADS = {
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 256,
-    "index_head_dim": 128,
-}
 CASES = {
     "bf16": (None, {}),
     "channel": ("channel", {}),
@@ -71,7 +64,7 @@ CASES = {
     "tied": (None, {"tie_word_embeddings": True, "partial_rotary_factor": 1.0}),
     **{f"{family}_{form}": (form, {"family": family}) for family in LATENT_FAMILIES for form in (None, "block")},
     "glm4_moe_lite_channel": ("channel", {"family": "glm4_moe_lite"}),
-    "heads_of_three_and_a_half_blocks": ("block", {"family": "glm_moe_dsa"} | REAL_HEADS),
+    "heads_of_three_and_a_half_blocks": ("block", {"family": "glm_moe_dsa"} | REAL_HEADS["glm_moe_dsa"]),
 }
 
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.comparison import mean_error
-from tests.support.engines import GPU_CONFIG, GPU_OUTPUT_TOKENS, GPU_PROMPTS, twins_error
+from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, twins_error
 from tests.support.server import Server, serve_config
 
 pytestmark = pytest.mark.gpu
@@ -22,13 +22,14 @@ def http_error(server, model, prompts):
         return mean_error(model, list(pool.map(run, prompts)))
 
 
-def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path):
-    model = checkpoint("channel", **GPU_CONFIG)
+@pytest.mark.parametrize(("family", "quantisation"), [("glm4_moe", "channel"), ("glm5_next", None)])
+def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path, family, quantisation):
+    model = checkpoint(quantisation, **gpu_config(family))
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "max_prefill_tokens": 256}
     with Server(tmp_path, serve_config(args | {"max_num_seqs": 24, "max_total_tokens": 32768})) as server:
         cold = http_error(server, model, GPU_PROMPTS)
         assert server.replicas("decode")[0]["kv_tokens_received"] == sum(map(len, GPU_PROMPTS))
         warm, twins = http_error(server, model, GPU_PROMPTS), twins_error(model)
-        print(f"TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
+        print(f"{family} at TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
         assert max(cold, warm) <= 2 * twins
         server.wait_idle()

@@ -5,11 +5,15 @@ from glm_ray.messages import Request, Sampling
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES, mean_error
+from tests.support.families import REAL_HEADS
 
-# Heads that FlashInfer has kernels for, and enough positions for the largest tiles.
-GPU_CONFIG = {"head_dim": 128, "max_position_embeddings": 2048}
 GPU_PROMPTS = [random_prompt(length, seed) for length in (1, 63, 64, 65, 200, 700) for seed in range(3)]
 GPU_OUTPUT_TOKENS = 24
+
+
+def gpu_config(family="glm4_moe"):
+    """With enough positions for the largest tiles."""
+    return {"family": family, "max_position_embeddings": 2048} | REAL_HEADS[family]
 
 
 def start(folder, **settings):
@@ -35,5 +39,5 @@ def low_precision_error(model, engine, prompts=GPU_PROMPTS):
     return mean_error(model, runs)
 
 
-def twins_error(model):
-    return low_precision_error(model, start(model.folder, dtype="bfloat16", max_prefill_tokens=512))
+def twins_error(model, **settings):
+    return low_precision_error(model, start(model.folder, dtype="bfloat16", max_prefill_tokens=512, **settings))

@@ -66,6 +66,16 @@ _OWN = {
     },
 }
 CONFIGS = {name: _COMMON | own | {"model_type": name} for name, own in _OWN.items()}
+# Real widths of heads, which FlashInfer needs.
+_REAL_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+_REAL_SPARSE = _REAL_LATENT | {"index_head_dim": 128, "index_topk": 128}
+REAL_HEADS = {
+    "glm4_moe": {"head_dim": 128},
+    "glm4_moe_lite": _REAL_LATENT,
+    "glm_moe_dsa": _REAL_SPARSE,
+    "glm5_next": _REAL_SPARSE
+    | {"qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "linear_attn_config": {"num_heads": 4, "head_dim": 128}},
+}
 FAMILIES = list(CONFIGS)
 LATENT_FAMILIES = FAMILIES[1:]
 

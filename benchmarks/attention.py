@@ -1,0 +1,114 @@
+"""Times latent attention, the indexer, KDA and mHC at one TP4 rank's shapes: python -m benchmarks.attention
+
+A figure is the median of 20 CUDA-graph replays. Pages lie in order, in a pool of 78 layers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import report
+from benchmarks.timing import microseconds
+from glm_ray.kernels import gpu
+from glm_ray.kernels.operands import FP8, Connection, DeltaWeights, LatentCache, Places, Selection, Spans
+from glm_ray.models.recurrent import lay_out
+
+_PAGE, _LAYERS, _HEADS, _COUNT = 64, 78, 16, 2048
+_BF16 = torch.bfloat16
+
+Call = Callable[[], object]
+
+
+def _normal(*shape: int, dtype: torch.dtype = _BF16) -> Tensor:
+    return torch.randn(shape, dtype=_BF16).to(dtype)
+
+
+def _places(sequences: int, rows: int, length: int) -> Places:
+    """The last `rows` of each of several sequences of one length."""
+    tables = torch.arange(sequences * length // _PAGE, dtype=torch.int32).view(sequences, -1)
+    positions = torch.arange(length - rows, length, dtype=torch.int32).repeat(sequences)
+    slots = torch.arange(sequences, dtype=torch.int32).repeat_interleave(rows)
+    return Places(positions, slots, slots * length + positions, tables)
+
+
+def _paged(places: Places, width: int, dtype: torch.dtype) -> Tensor:
+    pages = places.page_tables.numel()
+    return torch.empty(pages, _LAYERS, _PAGE, width, dtype=dtype)[:, 0].copy_(_normal(pages, _PAGE, width))
+
+
+def _selection(places: Places) -> Selection:
+    return Selection(torch.empty(len(places.positions), _COUNT, dtype=torch.int32), 1)
+
+
+def latent(sequences: int, rows: int, length: int, heads: int = _HEADS, kv_dtype: torch.dtype = _BF16) -> Call:
+    """Over random positions with 16 heads, and over all with any other number."""
+    places, selection = _places(sequences, rows, length), None
+    if heads == _HEADS:
+        selection = _selection(places)
+        gpu.select_best(torch.rand(sequences * rows, length), places, selection, 0, _PAGE)
+    cache = LatentCache(_paged(places, 512, kv_dtype), _paged(places, 64, _BF16))
+    return partial(gpu.latent_attention, _normal(heads, sequences * rows, 576), cache, places, selection, 1 / 16)
+
+
+def indexer(sequences: int, rows: int, length: int, selects: bool = True) -> Call:
+    places, all_rows = _places(sequences, rows, length), sequences * rows
+    selection, keys, scores = _selection(places), _paged(places, 128, FP8), torch.empty(all_rows, length)
+    q, weights = _normal(all_rows, 32, 128, dtype=FP8), torch.randn(all_rows, 32)
+
+    def run() -> None:
+        gpu.index_scores(q, weights, keys, places, selection, 0, scores, sequences == 1 < rows)
+        if selects:
+            gpu.select_best(scores, places, selection, 0, _PAGE)
+
+    return run
+
+
+def delta(sequences: int, rows: int) -> Call:
+    """With the convolutions and gates."""
+    counts, slots, all_rows = np.full(sequences, rows), np.arange(sequences), sequences * rows
+    runs = lay_out(Spans(counts, counts, np.zeros((sequences, 0)), _PAGE, slots), torch.get_default_device())
+    weights = DeltaWeights(torch.randn(4, 6144), torch.randn(2048), torch.ones(_HEADS), -5.0)
+    inputs = _normal(all_rows, 6144), _normal(all_rows, 2048), _normal(all_rows, _HEADS).sigmoid()
+    state, out = (torch.zeros(sequences, _HEADS, 128, 128), _normal(sequences, 3, 6144)), _normal(all_rows, 2048)
+    if rows == 1:
+        return partial(gpu.delta_step, *inputs, weights, *state, torch.arange(sequences, dtype=torch.int32), out)
+    return partial(gpu.delta_chunks, *inputs, weights, *state, runs, out)
+
+
+def streams(rows: int) -> Call:
+    """With the norm and the quantisation."""
+    connection = Connection(_normal(24, 16384) / 128, torch.ones(24), torch.zeros(24), 1e-6, 20)
+    inputs = _normal(rows, 4, 4096), _normal(rows, 4096), torch.rand(rows, 20) / 4
+    return partial(gpu.mix_streams, *inputs, connection, _normal(4096), 1e-5, 128)
+
+
+CASES: dict[str, Callable[[], Call]] = {
+    "sparse attention, 16,384 rows from position 0": partial(latent, 1, 16384, 16384),
+    "sparse attention, last 4,096 rows of 65,536": partial(latent, 1, 4096, 65536),
+    "sparse attention, the same with an FP8 cache": partial(latent, 1, 4096, 65536, kv_dtype=FP8),
+    "sparse attention, 1 stream at 65,536": partial(latent, 1, 1, 65536),
+    "sparse attention, 64 streams at 4,096": partial(latent, 64, 1, 4096),
+    "dense absorbed attention, 20 heads, 64 streams at 4,096": partial(latent, 64, 1, 4096, heads=20),
+    "indexer scores, 16,384 rows": partial(indexer, 1, 16384, 16384, selects=False),
+    "indexer scores and selection, 16,384 rows": partial(indexer, 1, 16384, 16384),
+    "indexer scores, last 4,096 rows of 65,536": partial(indexer, 1, 4096, 65536, selects=False),
+    "indexer scores and selection, last 4,096 rows of 65,536": partial(indexer, 1, 4096, 65536),
+    "indexer scores and selection, 1 stream at 65,536": partial(indexer, 1, 1, 65536),
+    "KDA, 1 x 16,384": partial(delta, 1, 16384),
+    "KDA, 8 x 2,048": partial(delta, 8, 2048),
+    "KDA, 1 stream": partial(delta, 1, 1),
+    "KDA, 256 streams": partial(delta, 256, 1),
+    "mHC, 1 row": partial(streams, 1),
+    "mHC, 16,384 rows": partial(streams, 16384),
+}
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name())
+    report.heading("operation", "µs")
+    for name, prepare in CASES.items():
+        report.row(name, microseconds([prepare()] * 3))

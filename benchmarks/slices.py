@@ -1,0 +1,91 @@
+"""The models that the engine is timed on. A `-rank` is one TP4 rank's share of a model's first layers, run at TP1."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+_RANKS = 4
+_PER_CHANNEL_FP8 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
+}
+_RANK = {
+    "first_k_dense_replace": 3,
+    "intermediate_size": 12288 // _RANKS,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+_SPARSE_RANK = (_RANK | _LATENT) | {
+    "vocab_size": 154880 // _RANKS,
+    "num_attention_heads": 64 // _RANKS,
+    "moe_intermediate_size": 2048 // _RANKS,
+    "max_position_embeddings": 1048576,
+    "index_topk": 2048,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+_GLM_46 = _RANK | {
+    "model_type": "glm4_moe",
+    "num_hidden_layers": 11,
+    "hidden_size": 5120,
+    "vocab_size": 151552 // _RANKS,
+    "num_attention_heads": 96 // _RANKS,
+    "num_key_value_heads": 8 // _RANKS,
+    "moe_intermediate_size": 1536 // _RANKS,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "rope_theta": 1e6,
+    "n_routed_experts": 160,
+    "quantization_config": _PER_CHANNEL_FP8,
+}
+_GLM_47_FLASH = _LATENT | {
+    "model_type": "glm4_moe_lite",
+    "num_hidden_layers": 47,
+    "hidden_size": 2048,
+    "vocab_size": 154880,
+    "max_position_embeddings": 202752,
+    "num_attention_heads": 20,
+    "q_lora_rank": 768,
+    "rope_theta": 1e6,
+    "intermediate_size": 10240,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
+}
+_GLM_52 = _SPARSE_RANK | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 11,
+    "hidden_size": 6144,
+    "q_lora_rank": 2048,
+    "rope_theta": 8e6,
+    "n_routed_experts": 256,
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+}
+_GLM_53_FLASH = _SPARSE_RANK | {
+    "model_type": "glm5_next_text",
+    "num_hidden_layers": 8,
+    "hidden_size": 4096,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "n_routed_experts": 288,
+    "index_kpool": 4,
+    "layer_types": (["linear_attention"] * 3 + ["deepseek_sparse_attention"]) * 2,
+    "linear_attn_config": {"num_heads": 64 // _RANKS},
+}
+SLICES: dict[str, dict[str, Any]] = {
+    "glm-4.6-rank": _GLM_46,
+    "glm-4.7-flash": _GLM_47_FLASH,
+    "glm-5.2-rank": _GLM_52,
+    "glm-5.3-flash-rank": _GLM_53_FLASH,
+}
+
+
+def write_config(name: str, folder: Path) -> Path:
+    (folder / "config.json").write_text(json.dumps(SLICES[name]))
+    return folder
