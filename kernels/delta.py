@@ -14,8 +14,8 @@ from glm_ray.kernels.launch import Launcher, ceil_div, whole_tile
 from glm_ray.kernels.operands import DeltaWeights
 
 _L2_EPS = tl.constexpr(operands.L2_EPS)
-# Values, warps. With no more threads than a head is wide, the compiler gives each a column and sums across warps.
-_STEP_TILE = (64, 8)
+# Values, warps. Given more warps, the compiler divides a row between them, and every sum needs a barrier.
+_STEP_TILE = (8, 1)
 
 
 @triton.jit

@@ -4,11 +4,11 @@ Within a tile the recurrence is a triangular system that doesn't involve the sta
 tiles at once, convolutions and gates included. With G the running sum of log decays in the tile, it leaves
 
     A = beta * (k e^G)(k e^-G)^T below the diagonal      T = (I + A)^-1      P = (q e^G)(k e^-G)^T on and below it
-    W = T (beta k e^G)      U = T (beta v)      Q = q e^G      K = k e^(G_last - G)
+    W = -T (beta k e^G)      U = T (beta v)      Q = q e^G      K = k e^(G_last - G)
 
 The second carries the state S [value, key] through a sequence's tiles, in registers, with four products each:
 
-    N = U - W S^T      out = Q S^T + P N      S = S e^G_last + N^T K
+    N = U + W S^T      out = Q S^T + P N      S = S e^G_last + N^T K
 
 A log decay is above -5, so G, measured from the tile's middle, stays within 80, and its exponentials within float32.
 That is what limits a tile's rows.
@@ -23,7 +23,7 @@ from glm_ray.kernels.delta import convolve, delta_layout, log_decay, unit_length
 from glm_ray.kernels.launch import Launcher
 from glm_ray.kernels.operands import RUN_TILE_ROWS, DeltaWeights, Runs
 
-_SOLVE_WARPS = 8
+_SOLVE_WARPS = 4
 _CARRY_TILE = (64, 4, 3)  # values, warps, stages
 
 
@@ -88,7 +88,7 @@ def _solve_tiles(
 
     rate = tl.load(beta + rows * HEADS + head).to(tl.float32)
     inverse = _inverse(tl.where(earlier < order, tl.dot(k * faded, restored), 0.0) * rate).to(dtype)
-    tl.store(solved + columns, tl.dot(inverse, (k * from_start * rate).to(dtype)), live)
+    tl.store(solved + columns, tl.dot(inverse, (k * from_start * -rate).to(dtype)), live)
     v = convolve(qkv, window, taps, rows, first_row, 2 * ALL + channels, 3 * ALL, TAPS)
     tl.store(solved + WIDTH + columns, tl.dot(inverse, (v * rate).to(dtype)), live)
 
@@ -114,6 +114,8 @@ def _carry_state(
     order, columns = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
     matrices += (head * WIDTH + values[:, None]) * WIDTH + columns
     state = tl.load(matrices + tl.load(sequence).to(tl.int64) * MATRIX_STRIDE)
+    # Only a product's operands are fetched ahead of the loop, so U is made one.
+    identity = tl.where(values[:, None] == values[None, :], 1.0, 0.0).to(solved.dtype.element_ty)
     for segment in range(tl.load(sequence + 1), tl.load(sequence + 2)):
         first, stop = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
         first_tile = tl.load(segments + 4 * segment + 2)
@@ -128,7 +130,7 @@ def _carry_state(
             p = tl.load(source + 4 * WIDTH + order[None, :], live, 0.0)
             decay = tl.load(decays + ((first_tile + tile) * HEADS + head) * WIDTH + columns)
             narrow = state.to(w.dtype)
-            new = (tl.trans(u) - tl.dot(narrow, tl.trans(w))).to(w.dtype)  # [values, rows]
+            new = tl.dot(narrow, tl.trans(w), tl.dot(identity, tl.trans(u))).to(w.dtype)  # [values, rows]
             result = tl.dot(new, tl.trans(p), tl.dot(narrow, tl.trans(q)))
             state = tl.dot(new, k, state * decay)
             tl.store(out + places * WIDTH + values[None, :], tl.trans(result), live)

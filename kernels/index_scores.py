@@ -12,8 +12,8 @@ from glm_ray.kernels.launch import Launcher, ceil_div
 from glm_ray.kernels.operands import Places, Selection
 
 _WANTED_PROGRAMS = 1024
-_CHUNK_TILE = (4, 128, 4, 3)  # rows, keys, warps, stages
-_SINGLE_TILE = (1, 128, 4, 3)
+_CHUNK_TILE = (8, 64, 4, 5)  # rows, keys, warps, stages
+_SINGLE_TILE = (1, 128, 4, 5)
 
 
 @Launcher

@@ -13,46 +13,100 @@ from torch import Tensor
 
 from glm_ray.kernels.launch import Launcher, next_power_of_2
 from glm_ray.kernels.operands import Places, Selection
-from glm_ray.kernels.ordering import LOWEST_KEY, to_key
+from glm_ray.kernels.ordering import LOWEST_KEY, from_key, to_key
 
 _WARP_KEYS = 512
+_WORD = tl.constexpr(16)  # flags that are counted and listed together, beside their count in one int32
 
 
 @triton.jit
-def _keys_of(scores: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.where(inside, to_key(tl.where(scores == 0, 0.0, scores)), LOWEST_KEY)  # -0 ties with 0
+def _keys_at(scores: tl.tensor, pools: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    x = tl.load(scores + pools, inside, 0.0)
+    return tl.where(inside, to_key(tl.where(x == 0, 0.0, x)), LOWEST_KEY)  # -0 ties with 0
 
 
 @triton.jit
 def _read(scores: tl.tensor, order: tl.tensor, seen: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Masking the load by the aligned width lets it take several scores at once."""
-    return _keys_of(tl.load(scores + order, order < width, 0.0), order < seen)
+    return tl.where(order < seen, tl.load(scores + order, order < width), float("-inf"))
 
 
 @triton.jit
-def _count_reaching(
-    least: tl.tensor, keys: tl.tensor, scores: tl.tensor, count: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    """Among `keys`, and the row's scores from there up to `count`."""
+def _count_reaching(least: tl.tensor, keys: tl.tensor, scores: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """Among `keys`, and if `scores` is given among the rest of that row."""
     TILE: tl.constexpr = keys.shape[0]
     reaching = (keys >= least).to(tl.int32)
-    for start in range(TILE, count, TILE):
-        reaching += (_read(scores, start + tl.arange(0, TILE), count, width) >= least).to(tl.int32)
+    if scores is not None:
+        for start in range(TILE, seen, TILE):
+            pools = start + tl.arange(0, TILE)
+            reaching += (_keys_at(scores, pools, pools < seen) >= least).to(tl.int32)
     return tl.sum(reaching)
 
 
 @triton.jit
-def _bisect(
-    keys: tl.tensor, scores: tl.tensor, count: tl.tensor, width: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr
-) -> tl.tensor:
+def _bisect(keys: tl.tensor, scores: tl.tensor, seen: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
     """A key that from FEWEST to MOST reach, or failing that the highest that FEWEST reach."""
     threshold, reaching, bit = tl.full((), LOWEST_KEY, tl.int32), tl.full((), MOST + 1, tl.int32), 31
     while (bit >= 0) & (reaching > MOST):
         trial = threshold ^ (tl.full((), 1, tl.int32) << bit)
-        found = _count_reaching(trial, keys, scores, count, width)
+        found = _count_reaching(trial, keys, scores, seen)
         threshold, reaching = tl.where(found >= FEWEST, trial, threshold), tl.where(found >= FEWEST, found, reaching)
         bit -= 1
     return threshold
+
+
+@triton.jit
+def _list_reaching(
+    least: tl.tensor, scores: tl.tensor, seen: tl.tensor, width: tl.tensor, out: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Write the positions of the first TILE scores that reach `least`, and count them all. Few do, so go by words."""
+    words, bits, listed = tl.arange(0, TILE // _WORD) * _WORD, tl.arange(0, _WORD)[None, :], 0
+    for start in range(0, seen, TILE):
+        order = start + words[:, None] + bits
+        reaches = (tl.load(scores + order, order < width) >= least) & (order < seen)
+        flags = tl.sum(tl.where(reaches, (1 << bits) + (1 << 16), 0), 1)
+        counts, flags = flags >> 16, flags & 0xFFFF
+        places = listed + tl.cumsum(counts) - counts
+        for found in range(tl.max(counts)):
+            lowest = ((flags & -flags).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            tl.store(out + places + found, start + words + lowest, (flags != 0) & (places + found < TILE))
+            flags &= flags - 1
+        listed += tl.sum(counts)
+    return listed
+
+
+@triton.jit
+def _write_best(
+    scores: tl.tensor,
+    pools: tl.tensor,
+    count: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WHOLE_ROW: tl.constexpr,
+) -> None:
+    """Choose among `count` candidates: `pools`, and with WHOLE_ROW all that come after them too."""
+    TILE: tl.constexpr = pools.shape[0]
+    lanes = tl.arange(0, TILE)
+    keys = _keys_at(scores, pools, lanes < count)
+    threshold = _bisect(keys, scores if WHOLE_ROW else None, count, COUNT, COUNT)
+    above = _count_reaching(threshold + 1, keys, scores if WHOLE_ROW else None, count)
+    ties_left = COUNT - tl.where(threshold == 0x7FFFFFFF, 0, above)
+    for start in range(0, count if WHOLE_ROW else 1, TILE):
+        if WHOLE_ROW:
+            keys, pools = _keys_at(scores, start + lanes, start + lanes < count), start + lanes
+        ties = (keys == threshold) & (start + lanes < count)
+        marks = tl.where(keys > threshold, 1 << 16, ties.to(tl.int32))  # two counts in one sum
+        so_far, in_all = tl.cumsum(marks), tl.sum(marks)
+        taken = (keys > threshold) | (ties & (so_far & 0xFFFF <= ties_left))
+        position = (pools * POOL).to(tl.uint32)
+        cache_rows = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
+        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), cache_rows, taken)
+        ties_taken = tl.minimum(in_all & 0xFFFF, ties_left)
+        out += (in_all >> 16) + ties_taken
+        ties_left -= ties_taken
 
 
 @Launcher
@@ -78,43 +132,22 @@ def _select_best(
         return
     scores += tl.program_id(0) * width
     candidates += tl.program_id(0) * TILE
-    lanes = tl.arange(0, TILE)
+    selected += row.to(tl.int64) * COUNT
+    table, lanes = page_tables + tl.load(slots + row) * table_width, tl.arange(0, TILE)
 
-    count, pools = seen, lanes
+    count = seen
     if seen > TILE:
-        peaks = tl.full((TILE,), LOWEST_KEY, tl.int32)
+        peaks = tl.full((TILE,), float("-inf"), tl.float32)
         for start in range(0, seen, TILE):
             peaks = tl.maximum(peaks, _read(scores, start + lanes, seen, width))
-        least = _bisect(peaks, scores, 0, width, COUNT, COUNT + COUNT // 8)
-        listed = 0
-        for start in range(0, seen, TILE):
-            kept = (_read(scores, start + lanes, seen, width) >= least) & (start + lanes < seen)
-            places = listed + tl.cumsum(kept.to(tl.int32)) - 1
-            tl.store(candidates + places, start + lanes, kept & (places < TILE))
-            listed += tl.sum(kept.to(tl.int32))
+        least = from_key(_bisect(to_key(peaks), None, seen, COUNT, COUNT + COUNT // 8))
+        count = _list_reaching(least, scores, seen, width, candidates, TILE)
         tl.debug_barrier()
-        if listed <= TILE:
-            count, pools = listed, tl.load(candidates + lanes, lanes < listed, 0)
-
-    keys = _keys_of(tl.load(scores + pools, lanes < count, 0.0), lanes < count)
-    threshold = _bisect(keys, scores, count, width, COUNT, COUNT)
-    above = tl.where(threshold == 0x7FFFFFFF, 0, _count_reaching(threshold + 1, keys, scores, count, width))
-    table = page_tables + tl.load(slots + row) * table_width
-    selected += row.to(tl.int64) * COUNT
-    ties_left = COUNT - above
-    for start in range(0, count, TILE):
-        if start > 0:
-            keys, pools = _read(scores, start + lanes, count, width), start + lanes
-        ties = (keys == threshold) & (start + lanes < count)
-        marks = tl.where(keys > threshold, 1 << 16, ties.to(tl.int32))  # two counts in one sum
-        so_far, in_all = tl.cumsum(marks), tl.sum(marks)
-        taken = (keys > threshold) | (ties & (so_far % (1 << 16) <= ties_left))
-        position = pools * POOL
-        cache_rows = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
-        tl.store(selected + (so_far >> 16) + tl.minimum(so_far % (1 << 16), ties_left) - 1, cache_rows, taken)
-        ties_taken = tl.minimum(in_all % (1 << 16), ties_left)
-        selected += (in_all >> 16) + ties_taken
-        ties_left -= ties_taken
+    if (count >= COUNT) & (count <= TILE):  # only NaNs leave too few
+        pools = tl.where(seen > TILE, tl.load(candidates + lanes), lanes)
+        _write_best(scores, pools, count, table, selected, COUNT, POOL, PAGE_SIZE, False)
+    else:  # in smaller tiles, so that this rare path doesn't take the most registers
+        _write_best(scores, tl.arange(0, TILE // 4), seen, table, selected, COUNT, POOL, PAGE_SIZE, True)
 
 
 def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:

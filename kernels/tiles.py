@@ -83,5 +83,5 @@ class LatentTile(NamedTuple):
 def choose_latent_tile(heads: int, device: torch.device) -> LatentTile:
     """Two stages of 64 keys take 144 KiB of shared memory."""
     if shared_memory_bytes(device) < 200 * 1024:
-        return LatentTile(16, 32, 128, 4, 1)
-    return LatentTile(16, 64, 128, 4, 1) if heads <= 16 else LatentTile(32, 64, 128, 8, 1)
+        return LatentTile(16, 32, 128, 4, 2)
+    return LatentTile(16, 32, 128, 4, 3) if heads <= 16 else LatentTile(32, 32, 512, 8, 3)

@@ -108,3 +108,12 @@ def test_select_best_is_exact(sequences, count, pool, kind):
         return selection.cache_rows[selects]
 
     assert torch.equal(repeatable(run, select_best), run(reference.select_best))
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
+def test_scores_of_nan_still_select_rows_of_the_own_sequence(bits):
+    """Attention reads whatever was selected, so a wrong row would be another request's."""
+    step = Layout([(1, 30), (1, 300)])
+    selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)
+    select_best(torch.full((2, 304), bits, dtype=torch.int32, device=DEVICE).view(F32), step.places, selection, 0, 16)
+    assert (selection.cache_rows.cpu() == torch.tensor(step.spans.pages[:, :1]) * 16 + torch.arange(16)).all()
