@@ -94,11 +94,13 @@ def _latent_attention(
     if selected is not None:
         selected += row.to(tl.int64) * COUNT
     PIECES: tl.constexpr = RANK // TILE_RANK
+    # FP8 widens to fp16 in one instruction, and to bf16 in several.
+    dtype: tl.constexpr = tl.float16 if latents.dtype.element_ty.is_fp8() else q.dtype.element_ty
     columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
     q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_rows + row)[None, :] * (RANK + ROPE)
     queries, totals = (), ()
     for piece in tl.static_range(PIECES):
-        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]),)
+        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]).to(dtype),)
         totals += (tl.zeros((TILE_RANK, TILE_HEADS), tl.float32),)
     if rope_keys is not None:
         q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
@@ -111,7 +113,7 @@ def _latent_attention(
         cache_rows = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
         source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
         for piece in tl.static_range(PIECES):
-            keys += (tl.load(source + piece * TILE_RANK).to(q.dtype.element_ty),)
+            keys += (tl.load(source + piece * TILE_RANK).to(dtype),)
         scores = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
         if rope_keys is not None:
             scores = tl.dot(
@@ -122,7 +124,7 @@ def _latent_attention(
         scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights, fading = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        peak, sums, narrow, updated = new_peak, sums * fading + weights, weights.to(q.dtype.element_ty), ()
+        peak, sums, narrow, updated = new_peak, sums * fading + weights, weights.to(dtype), ()
         for piece in tl.static_range(PIECES):
             updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * fading),)
         totals = updated

@@ -19,6 +19,7 @@ from glm_ray.kernels.operands import Connection, Rows
 _WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
 _GATES = tl.constexpr(20)
 _UPDATE_TILE = (16, 128, 4)  # rows, columns, warps
+_MOST_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
 _BALANCED_ROWS = 16
 
 
@@ -144,6 +145,7 @@ def mix_streams(
 ) -> tuple[Tensor, Rows, Tensor]:
     rows, _, hidden = streams.shape
     tile_rows, span, warps = _UPDATE_TILE
+    span = max(span, next_power_of_2(hidden) // _MOST_SPANS)
     spans = ceil_div(hidden, span)
     parts = streams.new_empty((rows, spans, _PART.value), dtype=torch.float32)
     tensors = (streams, update, gates, connection.projection, parts)

@@ -75,13 +75,13 @@ def choose_tile(product: Product, rows_per_matrix: float, weight: Weight, block_
 class LatentTile(NamedTuple):
     heads: int
     keys: int
-    rank: int
+    rank: int  # pieces of a key are fetched apart, so that a thread has few addresses to work out
     warps: int
     stages: int
 
 
 def choose_latent_tile(heads: int, device: torch.device) -> LatentTile:
-    """Two stages of 64 keys take 144 KiB of shared memory."""
+    """Never one stage: ptxas 12.8 miscompiles that loop (tests/support/descriptors.py)."""
     if shared_memory_bytes(device) < 200 * 1024:
         return LatentTile(16, 32, 128, 4, 2)
-    return LatentTile(16, 32, 128, 4, 3) if heads <= 16 else LatentTile(32, 32, 512, 8, 3)
+    return LatentTile(16, 32, 128, 4, 3) if heads <= 16 else LatentTile(32, 64, 128, 4, 2)

@@ -153,4 +153,5 @@ def _describe(account: Account) -> dict[str, Any]:
         "max_model_len": limits.max_model_len,
         "max_prefill_tokens": limits.max_prefill_tokens,
         "max_num_seqs": limits.max_num_seqs,
+        "max_state_checkpoints": limits.num_checkpoints,
     }

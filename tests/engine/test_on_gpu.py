@@ -38,7 +38,7 @@ def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quan
     cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
     twins = twins_error(model, kv_cache_dtype=kv)
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
-    assert max(cold, warm) <= 2 * twins
+    assert max(cold, warm) <= 1.3 * twins
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
 
 

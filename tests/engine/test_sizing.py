@@ -60,3 +60,33 @@ def test_a_replica_holds_what_its_smallest_rank_holds():
 )
 def test_a_shard_finds_its_card(assigned, mask, indexes):
     assert [card_index(card, mask) for card in assigned] == indexes
+
+
+STATE_BYTES = 34 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)  # GLM-5.3-Flash at TP4
+
+
+def with_state(room_gib, role, **settings):
+    memory = GpuMemory(int(room_gib * GIB), row_bytes=250_000, sequence_bytes=1_400_000)
+    return resolve(Settings(model="m", device="cuda", **settings), role, 2**20, 11 * 64 * 1056, memory, STATE_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("role", "mode"), [("prefill", "disaggregated"), ("decode", "disaggregated"), ("decode", "colocated")]
+)
+@pytest.mark.parametrize("room_gib", [3, 12, 50])
+def test_recurrent_state_and_the_pool_share_the_room(room_gib, role, mode):
+    limits = with_state(room_gib, role, mode=mode)
+    state_bytes = (limits.max_num_seqs + 1 + limits.num_checkpoints) * STATE_BYTES
+    assert 0.25 < state_bytes / (room_gib * GIB) < 0.45
+    assert 0.55 < (state_bytes + limits.num_pages * 11 * 64 * 1056) / (room_gib * GIB) < 1
+    assert limits.has_state and bool(limits.num_checkpoints) == (role == "prefill" or mode == "colocated")
+
+
+def test_state_gives_way_to_a_pool_that_was_asked_for():
+    limits = with_state(12, "decode", mode="colocated", max_prefill_tokens=6144, max_total_tokens=500_000)
+    assert limits.num_pages == 500_000 // 64 and limits.max_num_seqs >= 16 <= limits.num_checkpoints
+
+
+def test_state_that_does_not_fit_names_its_settings():
+    with pytest.raises(DeploymentError, match=r"recurrent state 3\d\.\d GiB.*max_state_checkpoints or max_num_seqs"):
+        with_state(12, "prefill", max_state_checkpoints=1000)

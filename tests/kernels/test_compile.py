@@ -9,6 +9,7 @@ import pytest
 
 from glm_ray.kernels.launch import Launcher
 from tests.support.compile_kernels import launch_products
+from tests.support.descriptors import undefined_descriptor_words
 from tests.support.server import ROOT
 
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
@@ -31,8 +32,15 @@ def test_every_kernel_compiles_within_shared_memory(compilations, capability):
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = json.loads(result.stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    assert {name for name, _ in compiled} == set(re.findall(r"@Launcher\n.*\ndef (\w+)", source))
-    assert [kernel for kernel in compiled if kernel[1] > limit] == []
+    assert {name for name, *_ in compiled} == set(re.findall(r"@Launcher\n.*\ndef (\w+)", source))
+    assert [kernel for kernel in compiled if kernel[1] > limit or kernel[2]] == []
+
+
+def test_a_descriptor_from_an_unwritten_register_is_found():
+    lines = ["MOV R3, 0x1", "IADD3 R4, P0, R3, R5, RZ", "STL [R1+0x8], R4", "LDL R6, [R1+0x8]", "R2UR UR6, R6"]
+    lines += ["UMOV UR7, 0x40", "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24"]
+    listing = "".join(f"/*0000*/ {line} ;\n" for line in lines)
+    assert [undefined_descriptor_words(text) for text in (listing, listing.replace("R5", "R3"))] == [1, 0]
 
 
 @pytest.mark.parametrize("form", ["plain", "channel", "block"])

@@ -31,5 +31,5 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path
         assert server.replicas("decode")[0]["kv_tokens_received"] == sum(map(len, GPU_PROMPTS))
         warm, twins = http_error(server, model, GPU_PROMPTS), twins_error(model)
         print(f"{family} at TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
-        assert max(cold, warm) <= 2 * twins
+        assert max(cold, warm) <= 1.3 * twins
         server.wait_idle()

@@ -21,7 +21,7 @@ def assert_matches(model, prompt, reply):
 
 
 def compare_over_http(server, model):
-    """Alone and in a batch, across chunk and page edges, cold and from the cache."""
+    """Alone and in a batch, across chunk and page edges, cold, from the cache, and in a second turn."""
     for seed, workers in enumerate([1, len(EDGE_LENGTHS)]):
         prompts = [random_prompt(length, seed) for length in EDGE_LENGTHS]
         for is_warm in (False, True):
@@ -31,6 +31,11 @@ def compare_over_http(server, model):
                 assert reply["usage"]["completion_tokens"] == PAGE + 2
                 assert cached_tokens(reply) == is_warm * (len(prompt) - 1) // PAGE * PAGE
                 assert_matches(model, prompt, reply)
+    for prompt, reply in list(zip(prompts, replies, strict=True))[-3:]:
+        second_turn = prompt + reply["choices"][0]["token_ids"][:9] + random_prompt(22)
+        answer = server.complete(second_turn)
+        assert cached_tokens(answer) >= len(prompt) // PAGE * PAGE
+        assert_matches(model, second_turn, answer)
     server.wait_idle()
 
 

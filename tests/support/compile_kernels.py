@@ -3,7 +3,7 @@
     python -m tests.support.compile_kernels CAPABILITY SHARED_MEMORY_BYTES
 
 The real launchers run, on tensors without memory, so what is compiled is what would be launched.
-Prints each kernel's name and shared memory as JSON.
+Prints each kernel's name, shared memory and miscompiled descriptors as JSON.
 """
 
 import json
@@ -47,6 +47,7 @@ from glm_ray.kernels.operands import (
     Selection,
     Weight,
 )
+from tests.support.descriptors import disassemble, undefined_descriptor_words
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 
@@ -139,7 +140,9 @@ def main(capability, shared_memory_bytes):
     def compile_only(function, *arguments, grid, warmup, **options):
         """Returns nothing, so the launcher has no compiled kernel to call next time."""
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = (kernel.name, kernel.metadata.shared)
+        if kernel.hash not in compiled:
+            listing = disassemble(kernel.asm["cubin"]) if capability == 90 and kernel.name != "_gemm" else ""
+            compiled[kernel.hash] = (kernel.name, kernel.metadata.shared, undefined_descriptor_words(listing))
 
     triton.JITFunction.run = compile_only
     launch_all()

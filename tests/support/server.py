@@ -1,7 +1,9 @@
 """A real `serve run`, started as `make serve` starts it, on a free loopback port."""
 
+import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -25,8 +27,11 @@ def wait_until(condition, what, timeout_s=30):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Above Ray's own ports and below those that the OS hands out, which Ray might take while it starts."""
+    for port in random.SystemRandom().sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def serve_config(args, deployments=(), import_path="tests.support.faults:build"):

@@ -1,0 +1,73 @@
+"""Prefix reuse for a model with recurrent state. The simulated device fails on any state that is not the right one."""
+
+import pytest
+
+from glm_ray.engine.engine import Engine
+from glm_ray.engine.scheduler import Scheduler
+from glm_ray.messages import Limits, Request
+from tests.support.simulation import PAGE, Device, expected_output
+
+
+def start(num_checkpoints=16, num_pages=2000, chunk=10):
+    limits = Limits(PAGE, num_pages, num_pages * PAGE, chunk, 16, True, num_checkpoints)
+    device = Device(limits)
+    return Engine(Scheduler(limits), device.launch), device
+
+
+def cached_tokens(engine, *prompts):
+    requests = [Request(str(index), prompt, 3) for index, prompt in enumerate(prompts)]
+    outputs = engine.generate(requests).values()
+    assert [[token.token_id for token in tokens] for tokens in outputs] == list(map(expected_output, requests))
+    return [tokens[0].cached_tokens for tokens in outputs]
+
+
+@pytest.mark.parametrize("length", range(1, 6 * PAGE))
+def test_the_next_turn_reuses_all_whole_pages_of_the_last_prompt(length):
+    engine, _ = start()
+    prompt = list(range(length))
+    assert cached_tokens(engine, prompt) == [0]
+    assert cached_tokens(engine, [*prompt, 99], prompt) == [length // PAGE * PAGE, (length - 1) // PAGE * PAGE]
+
+
+def test_a_checkpoint_costs_no_step():
+    engine, device = start(chunk=100)
+    engine.generate([Request("a", [1] * (3 * PAGE + 2), 1)])
+    assert [(step.row_counts, step.saves) for step in device.steps] == [([3 * PAGE + 2], [(0, 3 * PAGE, 0)])]
+
+
+def test_a_shared_system_prompt_is_reused_from_its_third_request_on():
+    engine, _ = start()
+    system = [7] * (3 * PAGE + 1)
+    assert [cached_tokens(engine, system + [user] * 9)[0] for user in range(4)] == [0, 0, 3 * PAGE, 3 * PAGE]
+
+
+def test_another_question_about_a_long_document_reuses_most_of_it():
+    engine, _ = start(chunk=100)
+    document = list(range(100 * PAGE))
+    cached_tokens(engine, document + [1] * 9)
+    assert 75 * PAGE <= cached_tokens(engine, document + [2] * 9)[0] <= 100 * PAGE
+
+
+def test_one_very_long_prompt_leaves_the_other_conversations_their_checkpoints():
+    engine, _ = start(num_checkpoints=8, chunk=5 * PAGE)
+    conversations = [[index] * (2 * PAGE + 1) for index in range(6)]
+    cached_tokens(engine, *conversations)
+    cached_tokens(engine, [9] * 1000 * PAGE)
+    assert cached_tokens(engine, *conversations) == [2 * PAGE] * 6
+
+
+def test_more_prompts_in_one_step_than_checkpoints():
+    engine, _ = start(num_checkpoints=2, chunk=100)
+    prompts = [[index] * (PAGE + 1) for index in range(5)]
+    assert [cached_tokens(engine, *prompts) for _ in range(2)] == [[0] * 5, [PAGE, PAGE, 0, 0, 0]]
+
+
+def test_pages_that_were_computed_again_are_as_recent_as_their_prompt():
+    """The second turn computes the first one's output again. Were only the first copy known, it would be gone."""
+    engine, _ = start(num_pages=9)
+    first = Request("a", [1] * (PAGE + 1), PAGE + 1)
+    engine.generate([first])
+    second = [*first.prompt, *expected_output(first), *[2] * PAGE]
+    assert cached_tokens(engine, [3] * (2 * PAGE), second) == [0, PAGE]
+    cached_tokens(engine, [4] * (4 * PAGE))
+    assert cached_tokens(engine, second) == [3 * PAGE]

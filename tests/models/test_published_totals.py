@@ -1,0 +1,105 @@
+"""What the loader asks of each real checkpoint, against the totals that were published for them.
+
+The totals include two things that are not served. The draft layer is counted by loading one more layer of its kind,
+plus its own four tensors; the vision tower is counted by transformers.
+"""
+
+import json
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from benchmarks.slices import SLICES
+from glm_ray.kernels import reference
+from glm_ray.kernels.operands import Weight
+from glm_ray.models.config_files import read_config
+from glm_ray.models.families import FAMILIES
+from glm_ray.models.interface import Parts
+from glm_ray.models.loader import Loader
+from glm_ray.models.parallel import Group
+
+WHOLE = {"intermediate_size": 12288, "vocab_size": 154880, "num_attention_heads": 64, "moe_intermediate_size": 2048}
+GLM_46 = SLICES["glm-4.6-rank"] | {"num_hidden_layers": 92, "vocab_size": 151552, "intermediate_size": 12288}
+GLM_46 |= {"num_attention_heads": 96, "num_key_value_heads": 8, "moe_intermediate_size": 1536}
+AIR = GLM_46 | {"num_hidden_layers": 46, "hidden_size": 4096, "first_k_dense_replace": 1, "use_qk_norm": False}
+AIR |= {"intermediate_size": 10944, "n_routed_experts": 128, "moe_intermediate_size": 1408}
+GLM_53 = SLICES["glm-5.2-rank"] | WHOLE | {"num_hidden_layers": 78}  # its rule gives the draft layer an indexer
+FLASH = SLICES["glm-5.3-flash-rank"] | WHOLE | {"model_type": "glm5_next", "num_hidden_layers": 45}
+FLASH |= {"linear_attn_config": {"num_heads": 64}}
+FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 or i == 45 else "linear_attention" for i in range(46)]
+
+
+@cache
+def empty(*shape):
+    return torch.empty(shape, device="meta")
+
+
+class Recorder(Loader):
+    """Skips the work, which for 60,000 tensors takes a minute even without memory."""
+
+    def __init__(self):
+        super().__init__(None, torch.device("meta"), torch.float32, None)
+        self.shapes = {}
+
+    def _read(self, name, shape, shares):
+        assert name not in self.shapes
+        self.shapes[name] = shape
+        return empty(*(share.size for share in shares)), None
+
+    def _join(self, parts, join):
+        return Weight(empty(1, 1))
+
+
+def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
+    (tmp_path / "config.json").write_text(json.dumps(values | {"num_hidden_layers": values["num_hidden_layers"] + 1}))
+    config, loader = read_config(tmp_path), Recorder()
+    config = config.model_copy(update={"max_position_embeddings": 1})
+    FAMILIES[config.model_type](Parts(config, loader, Group(), reference, torch.float32))
+    hidden, draft = config.hidden_size, f".layers.{values['num_hidden_layers']}."
+    shapes = {name: shape for name, shape in loader.shapes.items() if f"{draft}hc_" not in name}
+    shapes |= {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,), "eh_proj": (hidden, 2 * hidden)}
+    if draft_has_vocabulary:
+        shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, hidden))
+    return config, shapes
+
+
+@pytest.mark.parametrize(
+    ("values", "draft_has_vocabulary", "elements", "tensors"),
+    [
+        (GLM_46, True, 358_337_791_296, None),
+        (GLM_46, False, 356_785_898_816, None),
+        (AIR, True, 110_468_824_832, None),
+        (SLICES["glm-4.7-flash"], True, 31_221_488_576, 9_703),
+        (GLM_53 | {"index_topk_freq": 1}, False, 753_864_139_008, 59_870),
+        (GLM_53, False, 753_329_940_480, None),
+    ],
+    ids=["4.5 and 4.7", "4.6", "4.5-Air", "4.7-Flash", "5 and 5.1", "5.2 and 5.3"],
+)
+def test_elements(tmp_path, values, draft_has_vocabulary, elements, tensors):
+    _, shapes = expected_tensors(tmp_path, values, draft_has_vocabulary)
+    assert sum(map(math.prod, shapes.values())) == elements
+    assert tensors in (None, len(shapes))
+
+
+def test_elements_of_47_fp8_with_its_scales(tmp_path):
+    config, shapes = expected_tensors(tmp_path, GLM_46, draft_has_vocabulary=True)
+    scales = sum(shape[0] for name, shape in shapes.items() if config.quantises(name))
+    assert sum(map(math.prod, shapes.values())) + scales == 358_458_391_872
+
+
+def test_bytes_and_tensors_of_53_flash(tmp_path):
+    from transformers.models.glm5_next.modeling_glm5_next import Glm5NextVisionConfig, Glm5NextVisionModel
+
+    with torch.device("meta"):
+        vision = Glm5NextVisionModel(Glm5NextVisionConfig(out_hidden_size=4096)).state_dict().values()
+    sizes = [2 * tensor.numel() for tensor in vision]
+    config, shapes = expected_tensors(tmp_path, FLASH)
+    for name, shape in shapes.items():
+        if config.quantises(name):
+            sizes += [math.prod(shape), 4 * math.prod(math.ceil(size / 128) for size in shape)]
+        else:
+            is_float32 = name.endswith(("correction_bias", "A_log", "dt_bias", "_base", "_scale"))
+            sizes.append(math.prod(shape) * (4 if is_float32 else 2))
+    assert (sum(sizes), len(sizes)) == (328_326_771_576, 76_108)
