@@ -1,0 +1,21 @@
+# GLM-4.7-Flash (bf16) on one card.
+# Needs 1 card of 80 GB or more (H100, H200), for 60 GB of weights.
+# Run on one H200 with random weights (load_format: dummy); not with the real ones.
+http_options:
+  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  port: 8000
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: zai-org/GLM-4.7-Flash # or a folder that every host has
+      served_model_name: glm-4.7-flash
+      tensor_parallel_size: 1
+      mode: colocated
+      device: cuda
+    deployments:
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}

@@ -1,0 +1,22 @@
+# GLM-5.2-FP8 with prefill and decode apart: two replicas of four cards each. For GLM-5.3, change the model.
+# Needs 8 cards of 288 GB (B300), at 189 GB of weights per card: H200 and B200 are too small. Each replica sits on one host.
+# Not run: there has been no run on several cards, or with real weights. No kernel has run on a B300.
+http_options:
+  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  port: 8000
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: zai-org/GLM-5.2-FP8   # or a folder that every host has
+      served_model_name: glm-5.2
+      tensor_parallel_size: 4
+      mode: disaggregated
+      device: cuda
+    deployments:
+      - {name: Prefill, num_replicas: 1}
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}

@@ -1,0 +1,25 @@
+# GLM-5.3-Flash (FP8, text only) on one workstation host.
+# Needs 4 sm_120 cards of 96 GB (RTX PRO 6000 Blackwell), at 82 GB of weights per card, with nothing else on them.
+# Not run: there has been no run on several cards, or with real weights. No kernel has run on sm_120, and the two sizes
+# below are those that suited another engine on these cards.
+http_options:
+  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  port: 8000
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: zai-org/GLM-5.3-Flash # or a folder that every host has
+      served_model_name: glm-5.3-flash
+      tensor_parallel_size: 4
+      mode: colocated
+      device: cuda
+      gpu_memory_fraction: 0.95
+      max_prefill_tokens: 6144
+      max_total_tokens: 500000     # 5.8 GB; recurrent state gets a share of what this leaves
+    deployments:
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}

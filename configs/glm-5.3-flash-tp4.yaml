@@ -1,0 +1,22 @@
+# GLM-5.3-Flash (FP8, text only) with prefill and decode apart: two replicas of four cards each.
+# Needs 8 cards of 141 GB or more (H200, B200), at 82 GB of weights per card. Each replica sits on one host.
+# Not run: there has been no run on several cards, or with real weights.
+http_options:
+  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  port: 8000
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: zai-org/GLM-5.3-Flash # or a folder that every host has
+      served_model_name: glm-5.3-flash
+      tensor_parallel_size: 4
+      mode: disaggregated
+      device: cuda
+    deployments:
+      - {name: Prefill, num_replicas: 1}
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}
