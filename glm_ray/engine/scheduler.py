@@ -141,11 +141,10 @@ class Scheduler:
         # The last token has to be computed for its logits, unless another replica does that.
         reusable = len(sequence.tokens) - (0 if sequence.receiving else 1)
         known = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
-        cached, checkpoint = known, None
+        cached = known
         # Pages are of use only as far as there is state to go on from, unless that comes from another replica.
         if needs_state := self.limits.has_state and not sequence.receiving:
-            resumed, checkpoint = self._checkpoints.latest(sequence.keys[: len(known)]) or (0, None)
-            cached = known[:resumed]
+            cached = known[: self._checkpoints.latest(sequence.keys[: len(known)])]
         # One that receives will go on with the token after its prompt.
         needed = -(-(len(sequence.tokens) + sequence.receiving) // page_size)
         pages = self.pool.take(cached, needed - len(cached))
@@ -156,25 +155,25 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         if needs_state:
-            self._restores.append((sequence.slot, checkpoint))
             sequence.unsaved_edges = self._checkpoints.edges(len(sequence.tokens), page_size, len(cached), len(known))
+            key = sequence.keys[len(cached) - 1] if cached else None
+            self._restores.append((sequence.slot, self._checkpoints.resume(key, bool(sequence.unsaved_edges))))
         self._starts.append((sequence.slot, sequence.request.sampling))
         self._new_pages.append((sequence.slot, 0, list(pages)))
         self._running.append(self._waiting.popleft())
         return sequence
 
     def _saves(self, sequences: list[Sequence]) -> list[tuple[int, int, int]]:
-        """The checkpoints that these sequences pass in this step, which must not write to any one twice."""
-        saves, page_size = [], self.limits.page_size
-        claims_left = self._checkpoints.capacity
+        """The checkpoints that these sequences pass in this step. One that is claimed twice goes to the later."""
+        saves, page_size = {}, self.limits.page_size
         for sequence in sequences:
             edges = sequence.unsaved_edges
             while sequence.slot is not None and edges and edges[0] * page_size <= sequence.scheduled:
-                edge, claims_left = edges.pop(0), claims_left - 1
-                checkpoint = self._checkpoints.claim(self._keys(sequence, edge)[-1]) if claims_left >= 0 else None
+                edge = edges.pop(0)
+                checkpoint = self._checkpoints.claim(self._keys(sequence, edge)[-1], is_tip=not edges)
                 if checkpoint is not None:
-                    saves.append((sequence.slot, edge * page_size, checkpoint))
-        return saves
+                    saves[checkpoint] = sequence.slot, edge * page_size, checkpoint
+        return list(saves.values())
 
     def _grow(self) -> bool:
         """Add a page to each sequence that has filled its last one, preempting the youngest if need be.

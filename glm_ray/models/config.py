@@ -138,6 +138,7 @@ class SparseConfig(LatentConfig, frozen=True):
     index_head_dim: PositiveInt
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: str | None = Field(None, pattern="^[FS]+$")
+    indexer_rope_interleave: Literal[True] = True
     index_topk_freq: PositiveInt = 1
     index_skip_topk_offset: NonNegativeInt = 2
 
@@ -184,11 +185,13 @@ class HybridConfig(SparseConfig, frozen=True):
     swiglu_limit: float | None = 10.0
     qk_rope_head_dim: Literal[0] = 0
     index_kpool: Literal[2, 4, 8, 16]
+    index_kpool_compress: Literal[True] = True
     index_kpool_always_select_tail: Literal[True] = True
     linear_num_heads: PositiveInt = 64
     linear_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: int = Field(4, ge=2)
     linear_lower_bound: float = Field(-5.0, ge=-5, lt=0)  # any lower, and a tile's decay would leave float32's range
+    mhc: Literal[True] = True
     hc_mult: Literal[4] = 4
     hc_eps: float = 1e-6
     hc_sinkhorn_iters: PositiveInt = 20

@@ -70,12 +70,16 @@ def read_config(folder: Path) -> ModelConfig:
         },
     }
     values = {key: value for key, value in (raw | derived).items() if value is not None or key in _NULL_MATTERS}
-    if isinstance(hidden := raw.get("hidden_size"), int) and (heads := raw.get("num_attention_heads")):
-        values.setdefault("head_dim", hidden // int(heads))
+    hidden, heads = raw.get("hidden_size"), raw.get("num_attention_heads")
+    if isinstance(hidden, int) and isinstance(heads, int) and heads:
+        values.setdefault("head_dim", hidden // heads)
     try:
         return _CLASSES[model_type].model_validate({"quantisation": None} | values)
     except ValidationError as error:
-        raise DeploymentError(f"{path} can't be served. {describe(error)}.") from None
+        findings = describe(error)
+        for key, name in _LINEAR_ATTENTION_KEYS.items():
+            findings = findings.replace(name, f"linear_attn_config.{key}") if key in linear else findings
+        raise DeploymentError(f"{path} can't be served. {findings}.") from None
 
 
 def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def _quantisation(section: dict[str, Any], path: Path) -> Quantisation | None:
     if not section:
         return None
     method, block = section.get("quant_method"), [SCALE_BLOCK, SCALE_BLOCK]
-    if method == "fp8" and section.get("weight_block_size") == block:
+    if method == "fp8" and section.get("weight_block_size") == block and section.get("fmt", "e4m3") == "e4m3":
         return "block"
     if method == "compressed-tensors":
         schemes = [group.get("weights") or {} for group in (section.get("config_groups") or {}).values()]
@@ -104,5 +108,5 @@ def _quantisation(section: dict[str, Any], path: Path) -> Quantisation | None:
                 return "block"
     raise DeploymentError(
         f"{path} asks for a {method!r} quantisation that glm-ray can't load. "
-        "Use a bf16, per-channel FP8 or 128x128-block FP8 checkpoint."
+        "Use a bf16, per-channel FP8 or 128x128-block FP8 (e4m3) checkpoint."
     )

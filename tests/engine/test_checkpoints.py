@@ -56,10 +56,32 @@ def test_one_very_long_prompt_leaves_the_other_conversations_their_checkpoints()
     assert cached_tokens(engine, *conversations) == [2 * PAGE] * 6
 
 
+@pytest.mark.parametrize("turn_pages", [2, 66])
+def test_conversations_that_take_turns_all_keep_their_checkpoint(turn_pages):
+    engine, _ = start(num_checkpoints=16, num_pages=5000, chunk=400)
+    prompts = [[] for _ in range(11)]
+    for turn in range(4):
+        for index, last in enumerate(prompts):
+            reply = expected_output(Request("", last, 3)) if last else []
+            prompts[index] = last + reply + [index] * (turn_pages * PAGE + turn)
+            assert cached_tokens(engine, prompts[index]) == [len(last) // PAGE * PAGE]
+
+
+def test_a_system_prompt_gets_a_checkpoint_among_stale_ones_and_keeps_it():
+    engine, _ = start()
+    system, strangers = [77] * (3 * PAGE), ([100 + index] * (PAGE + 1) for index in range(99))
+    hits = []
+    for user in range(12):
+        for _ in range(2 if user else 30):
+            cached_tokens(engine, next(strangers))
+        hits += cached_tokens(engine, system + [user] * 9)
+    assert hits == [0, 0] + [3 * PAGE] * 10
+
+
 def test_more_prompts_in_one_step_than_checkpoints():
     engine, _ = start(num_checkpoints=2, chunk=100)
     prompts = [[index] * (PAGE + 1) for index in range(5)]
-    assert [cached_tokens(engine, *prompts) for _ in range(2)] == [[0] * 5, [PAGE, PAGE, 0, 0, 0]]
+    assert [cached_tokens(engine, *prompts) for _ in range(2)] == [[0] * 5, [0, 0, 0, PAGE, PAGE]]
 
 
 def test_pages_that_were_computed_again_are_as_recent_as_their_prompt():

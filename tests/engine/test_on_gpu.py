@@ -50,6 +50,17 @@ def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint
     assert generate(engine, prompts, 1, top_logprobs=5) == graphed
 
 
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
+def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
+    """Two chunks of 256 rows and then steps of two, so that no graph is padded and every kernel is the same."""
+    settings = ON_CARD | {"max_prefill_tokens": 256, "prefix_cache": False}
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **settings)
+    prompts = [random_prompt(length) for length in (301, 211)]
+    graphed = generate(engine, prompts, 12, top_logprobs=5)
+    monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
+    assert generate(engine, prompts, 12, top_logprobs=5) == graphed
+
+
 @pytest.mark.parametrize(
     ("family", "chunk"), [*((family, 4096) for family in FAMILIES), *((family, 100) for family in LATENT_FAMILIES)]
 )

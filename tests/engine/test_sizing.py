@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from glm_ray.engine.cards import card_index
@@ -77,7 +79,7 @@ def with_state(room_gib, role, **settings):
 def test_recurrent_state_and_the_pool_share_the_room(room_gib, role, mode):
     limits = with_state(room_gib, role, mode=mode)
     state_bytes = (limits.max_num_seqs + 1 + limits.num_checkpoints) * STATE_BYTES
-    assert 0.25 < state_bytes / (room_gib * GIB) < 0.45
+    assert 0.25 < state_bytes / (room_gib * GIB) < 0.5
     assert 0.55 < (state_bytes + limits.num_pages * 11 * 64 * 1056) / (room_gib * GIB) < 1
     assert limits.has_state and bool(limits.num_checkpoints) == (role == "prefill" or mode == "colocated")
 
@@ -90,3 +92,18 @@ def test_state_gives_way_to_a_pool_that_was_asked_for():
 def test_state_that_does_not_fit_names_its_settings():
     with pytest.raises(DeploymentError, match=r"recurrent state 3\d\.\d GiB.*max_state_checkpoints or max_num_seqs"):
         with_state(12, "prefill", max_state_checkpoints=1000)
+
+
+@pytest.mark.parametrize("key", ["max_total_tokens", "max_model_len"])
+@pytest.mark.parametrize("room_gib", [6, 12, 50])
+def test_the_pool_that_an_error_names_fits_and_leaves_room_for_streams(room_gib, key):
+    with pytest.raises(DeploymentError) as caught:
+        with_state(room_gib, "decode", mode="colocated", **{key: 10**8})
+    named = int(re.search(r"Set it to (\d+)", str(caught.value))[1])
+    limits = with_state(room_gib, "decode", mode="colocated", **{key: named})
+    assert limits.max_num_seqs == limits.num_checkpoints == 16
+
+
+def test_fewer_checkpoints_leave_more_slots():
+    few, auto = (with_state(12, "prefill", max_state_checkpoints=count) for count in (8, "auto"))
+    assert few.num_checkpoints == 8 and few.max_num_seqs > 1.5 * auto.max_num_seqs

@@ -3,6 +3,7 @@
 import pytest
 
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels import reference
 from glm_ray.models import glm4_moe_lite, sparse
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
@@ -47,9 +48,10 @@ def test_scores_never_outgrow_their_scratch(checkpoint, monkeypatch, family):
     model, prompts = checkpoint(None, family), [random_prompt(300, seed) for seed in range(8)]
     engine = start(model.folder, max_prefill_tokens=512)
     generate(engine, prompts, 1)
-    scratch = engine._launch.__self__._model._selector._scratch
+    sizes, select = [], reference.select_best
+    monkeypatch.setattr(reference, "select_best", lambda x, *rest: sizes.append(x.numel()) or select(x, *rest))
     assert cached_and_exact(model, engine, [prompt + random_prompt(21) for prompt in prompts]) == [288] * 8
-    assert len(scratch) == 600
+    assert max(sizes) <= 600 < sum(sizes) / 10
 
 
 @pytest.mark.parametrize("family", FAMILIES)

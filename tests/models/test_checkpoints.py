@@ -106,7 +106,15 @@ def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, qua
         ({"family": "glm5_next", "quantization_config": {"quant_method": "modelopt"}}, "'modelopt'"),
         ({"family": "glm5_next", "index_topk": 18}, "multiple of index_kpool"),
         ({"family": "glm5_next", "layer_types": ["sliding_attention"] * 4}, "layer_types"),
-        ({"family": "glm5_next", "linear_attn_config": {"gate_lower_bound": None}}, "lower_bound"),
+        (
+            {"family": "glm5_next", "linear_attn_config": {"gate_lower_bound": None}},
+            "linear_attn_config.gate_lower_bound",
+        ),
+        ({"family": "glm5_next", "mhc": False}, "mhc"),
+        ({"family": "glm5_next", "index_kpool_compress": False}, "index_kpool_compress"),
+        ({"family": "glm_moe_dsa", "indexer_rope_interleave": False}, "indexer_rope_interleave"),
+        ({"num_attention_heads": "x"}, "num_attention_heads"),
+        ({"quantization_config": QUANTISATION_CONFIGS["block"] | {"fmt": "e5m2"}}, "e4m3"),
     ],
 )
 def test_a_config_that_cannot_be_served_says_why(tmp_path, changes, cause):

@@ -26,6 +26,7 @@ GLM_46 |= {"num_attention_heads": 96, "num_key_value_heads": 8, "moe_intermediat
 AIR = GLM_46 | {"num_hidden_layers": 46, "hidden_size": 4096, "first_k_dense_replace": 1, "use_qk_norm": False}
 AIR |= {"intermediate_size": 10944, "n_routed_experts": 128, "moe_intermediate_size": 1408}
 GLM_53 = SLICES["glm-5.2-rank"] | WHOLE | {"num_hidden_layers": 78}  # its rule gives the draft layer an indexer
+LISTED = {"indexer_types": ["full" if i < 3 or i % 4 == 2 else "shared" for i in range(79)], "index_topk_freq": 1}
 FLASH = SLICES["glm-5.3-flash-rank"] | WHOLE | {"model_type": "glm5_next", "num_hidden_layers": 45}
 FLASH |= {"linear_attn_config": {"num_heads": 64}}
 FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 or i == 45 else "linear_attention" for i in range(46)]
@@ -74,8 +75,9 @@ def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
         (SLICES["glm-4.7-flash"], True, 31_221_488_576, 9_703),
         (GLM_53 | {"index_topk_freq": 1}, False, 753_864_139_008, 59_870),
         (GLM_53, False, 753_329_940_480, None),
+        (GLM_53 | LISTED, False, 753_329_940_480, None),
     ],
-    ids=["4.5 and 4.7", "4.6", "4.5-Air", "4.7-Flash", "5 and 5.1", "5.2 and 5.3"],
+    ids=["4.5 and 4.7", "4.6", "4.5-Air", "4.7-Flash", "5 and 5.1", "5.2 by its rule", "5.2 and 5.3 by their list"],
 )
 def test_elements(tmp_path, values, draft_has_vocabulary, elements, tensors):
     _, shapes = expected_tensors(tmp_path, values, draft_has_vocabulary)
