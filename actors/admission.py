@@ -10,16 +10,16 @@ from ray import serve
 from glm_ray.actors.runtime import in_background, logger
 from glm_ray.admission.controller import Controller
 from glm_ray.errors import DeploymentError
-from glm_ray.settings import AdmissionSettings, Settings
+from glm_ray.settings import AdmissionSettings, Role, Settings
 from glm_ray.transport import AsyncEndpoint
 
 
 class Admission:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, expects_decode: bool) -> None:  # type: ignore[misc]
         if serve.get_replica_context().world_size > 1:
             raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: self._controller.handle(*sent))
-        self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic)
+        self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic, expects_decode)
         self._expiry = in_background(self._expire())
 
     async def reconfigure(self, user_config: Any) -> None:
@@ -34,6 +34,9 @@ class Admission:
 
     async def status(self) -> dict[str, Any]:
         return self._controller.status()
+
+    async def demand(self, role: Role) -> float:
+        return self._controller.demand(role)
 
     async def _expire(self) -> None:
         while True:

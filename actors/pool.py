@@ -13,6 +13,7 @@ from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from glm_ray.actors.autoscaling import DEMAND
 from glm_ray.actors.runtime import in_background, keep_connected, logger
 from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
@@ -23,6 +24,8 @@ from glm_ray.models.demo import locate
 from glm_ray.settings import Role, Settings
 from glm_ray.transport import AsyncEndpoint
 
+DRAIN_TIMEOUT_S = 60.0
+_LAST_GRANTS_S = 0.5  # for requests that were granted before Admission heard to arrive
 _PROGRESS_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
 _CPU_SHARE = 0.01  # a bundle can't be empty, and ten actors must fit on two cores
@@ -49,6 +52,7 @@ class PoolReplica:
         self._shards = [
             _start_shard(shard_class, settings, role, rank) for rank in range(settings.tensor_parallel_size)
         ]
+        self._admission_handle = admission
         self._admission: str | None = None
         try:
             self._report, ranks = await self._start(settings, role)
@@ -62,9 +66,24 @@ class PoolReplica:
         ]
 
     async def __del__(self) -> None:
+        if self._tasks:
+            await self._drain()
         for task in self._tasks:
             task.cancel()
         self._kill_shards()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve can't see the pools' load, since requests don't pass through it."""
+        return {DEMAND: await self._admission_handle.demand.remote(self._report.role)}
+
+    async def _drain(self) -> None:
+        """What is still running at the end is replayed elsewhere."""
+        self._report.draining = True
+        self._send_report()
+        deadline_s = time.monotonic() + DRAIN_TIMEOUT_S
+        await asyncio.sleep(_LAST_GRANTS_S)
+        while self._report.load.running and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.1)
 
     async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
         started_s = time.monotonic()
@@ -115,13 +134,16 @@ class PoolReplica:
 
     def _register(self, admission: str) -> None:
         self._admission = admission
-        self._endpoint.send(admission, self._report)
+        self._send_report()
+
+    def _send_report(self) -> None:
+        if self._admission:
+            self._endpoint.send(self._admission, self._report)
 
     def _handle(self, sender: str, message: Message) -> None:
         if isinstance(message, Load):
             self._report.load = message
-            if self._admission:
-                self._endpoint.send(self._admission, self._report)
+            self._send_report()
         elif isinstance(message, PeerLost) and sender == self._admission:
             self._admission = None
         elif isinstance(message, PeerLost) and sender == self._report.address:

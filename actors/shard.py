@@ -2,10 +2,12 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import ray
@@ -49,7 +51,11 @@ class Shard:
     def run(self, ranks: list[RankContact], owner: str) -> NoReturn:
         """Never returns: the replica keeps this call pending, and learns from it how the shard ended."""
         self._step_thread.submit(self._guard, lambda: self._run(ranks, owner))
-        raise self._failures.get()
+        started_s, timeout_s = time.monotonic(), self._settings.step_timeout_s
+        while time.monotonic() - max(started_s, self._endpoint.watched_at_s) < timeout_s:
+            with suppress(Empty):
+                raise self._failures.get(timeout=1)
+        raise TimeoutError(f"a step of rank {self._rank} has not ended in step_timeout_s ({timeout_s:g})")
 
     def _report(self, progress: str) -> None:
         self._progress = progress

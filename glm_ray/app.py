@@ -9,8 +9,9 @@ from ray.serve.exceptions import RayServeException
 
 from glm_ray import hardware
 from glm_ray.actors.admission import Admission
+from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.ingress import Ingress
-from glm_ray.actors.pool import PoolReplica, bundles
+from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
 from glm_ray.actors.runtime import logger
 from glm_ray.actors.shard import Shard
 from glm_ray.api.served_model import ServedModel
@@ -18,6 +19,8 @@ from glm_ray.errors import DeploymentError
 from glm_ray.models.demo import SOURCE, locate
 from glm_ray.models.files import local_folder
 from glm_ray.settings import DEMO, AdmissionSettings, Settings
+
+__all__ = ["build", "follow_demand"]
 
 _COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
@@ -36,16 +39,18 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Application:
     try:
-        settings = _resolve(args)
+        settings, deployments = _resolve(args)
     except DeploymentError as error:
         raise RayServeException(str(error)) from None  # Serve shows this class without retries or a traceback
-    admission = serve.deployment(Admission, name="Admission", **_COMMON).bind(settings)
+    expects_decode = _first_replicas(deployments.get("Decode", {})) > 0
+    admission = serve.deployment(Admission, name="Admission", **_COMMON).bind(settings, expects_decode)
     pools = [
         serve.deployment(
             PoolReplica,
             name=role.capitalize(),
             placement_group_bundles=bundles(settings),
             placement_group_strategy="STRICT_PACK",
+            graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
         ).bind(settings, role, admission, shard_class)
         for role in settings.roles
@@ -54,7 +59,7 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
     return ingress.bind(settings, admission, *pools)
 
 
-def _resolve(args: dict[str, Any]) -> Settings:
+def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]:
     """Everything that can be refused without the weights is refused here."""
     settings = Settings.parse(args)
     if not ray.is_initialized():
@@ -63,6 +68,14 @@ def _resolve(args: dict[str, Any]) -> Settings:
     AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})
     if settings.mode == "colocated" and "Prefill" in deployments:
         raise DeploymentError("mode: colocated has no Prefill deployment. Remove it from `deployments`.")
+    for name in ("Prefill", "Decode"):
+        scaling = deployments.get(name, {}).get("autoscaling_config")
+        if scaling and _first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):
+            logger.warning(
+                "Serve's own autoscaling policy sees no load on %s. Add to its autoscaling_config: "
+                'policy: {policy_function: "glm_ray.app:follow_demand"}',
+                name,
+            )
 
     if settings.model == DEMO:
         logger.info("The demo model is %s, rewritten as glm4_moe. Its first start downloads 270 MB.", SOURCE)
@@ -76,10 +89,10 @@ def _resolve(args: dict[str, Any]) -> Settings:
         hardware.Node(int(node.get("GPU", 0)), int(node.get("memory", 0) + node.get("object_store_memory", 0)))
         for node in resources
     ]
-    replicas = sum(_fewest_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
+    replicas = sum(_first_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
     settings = hardware.resolve(settings, model.config, nodes, replicas, logger.warning)
     logger.info("Serving %s on %s in %s, %s.", model.name, settings.device, settings.dtype, settings.mode)
-    return settings
+    return settings, deployments
 
 
 def _configured_deployments(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -92,6 +105,6 @@ def _configured_deployments(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def _fewest_replicas(deployment: dict[str, Any]) -> int:
-    count = deployment.get("num_replicas")
-    return count if isinstance(count, int) else (deployment.get("autoscaling_config") or {}).get("min_replicas", 1)
+def _first_replicas(deployment: dict[str, Any]) -> int:
+    count, scaling = deployment.get("num_replicas"), deployment.get("autoscaling_config") or {}
+    return count if isinstance(count, int) else scaling.get("initial_replicas") or scaling.get("min_replicas", 1)

@@ -167,16 +167,29 @@ class ReplicaReport(Tagged):
     shard_pids: list[int]
     limits: Limits
     load: Load
+    draining: bool = False  # it finishes what it has, and leaves
 
 
 class Capacity(Tagged):
-    max_model_len: int | None  # None while a pool has no replica
+    max_model_len: int | None  # None while no replica takes prompts
+    decodes: bool = True  # whether a request can have more than one token
+    lacks_a_pool: bool = False  # one that it is meant to have
 
 
 class Reserve(Tagged):
     request_id: str
     prompt_tokens: int
     max_tokens: int
+    priority: int = 0  # lower goes first
+    is_replay: bool = False
+    prefixes: list[tuple[int, int]] = msgspec.field(default_factory=list)  # length and fingerprint, shortest first
+
+
+class Restore(Tagged):
+    """A grant of an earlier Admission that is still in force."""
+
+    wish: Reserve
+    addresses: dict[Role, str]
 
 
 class Grant(Tagged):
@@ -213,6 +226,7 @@ Message = (
     | Hello
     | Capacity
     | Reserve
+    | Restore
     | Grant
     | Refusal
     | Unreserve

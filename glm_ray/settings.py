@@ -85,6 +85,9 @@ class Settings(_Section):
 class AdmissionSettings(_Section):
     max_queued_requests: int = Field(default=4096, ge=0)
     max_queue_seconds: float = Field(default=60, gt=0)
+    max_replay_wait_seconds: float = Field(default=1200, gt=0)
+    prompt_tokens_per_prefill_replica: int = Field(default=65536, ge=1)
+    streams_per_decode_replica: Size = None
     power_budget_watts: float | None = None
 
     @field_validator("power_budget_watts")

@@ -50,7 +50,7 @@ class Endpoint:
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self._decoder = msgspec.msgpack.Decoder(tuple[str, list[Message]])
         self._given_up: set[str] = set()  # lost peers, who don't know it yet
-        self._watched_at_s = self._greeted_at_s = time.monotonic()
+        self.watched_at_s = self._greeted_at_s = time.monotonic()  # the first shows that its thread still runs
 
     def send(self, peer: str, message: Message) -> None:
         """Queue a message for the next flush."""
@@ -114,9 +114,9 @@ class Endpoint:
                 self._put(link, [])
 
     def _lost_peers(self) -> list[str]:
-        if time.monotonic() - self._watched_at_s < _WATCH_PERIOD_S:
+        if time.monotonic() - self.watched_at_s < _WATCH_PERIOD_S:
             return []
-        self._watched_at_s = time.monotonic()
+        self.watched_at_s = time.monotonic()
         return [peer for peer, (_, monitor) in self._links.items() if _has_input(monitor)]
 
 

@@ -1,12 +1,12 @@
 """Admission's policy: reserve memory for a request on each pool that it needs, or queue it, or refuse it."""
 
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from glm_ray.admission.ledger import Account, Ledger
+from glm_ray.admission.queue import Queue, Waiting
 from glm_ray.messages import (
     Capacity,
     Grant,
@@ -16,43 +16,41 @@ from glm_ray.messages import (
     Refusal,
     ReplicaReport,
     Reserve,
+    Restore,
     Unreserve,
 )
 from glm_ray.settings import AdmissionSettings, Role
 from glm_ray.transport import Send
 
-
-class _Waiting(NamedTuple):
-    wish: Reserve
-    ingress: str
-    since_s: float
-
-
-class _Granted(NamedTuple):
-    ingress: str
-    accounts: list[Account]
+_TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
 
 
 class Controller:
-    """The queue is first come, first served, so that short prompts can't starve a long one."""
-
-    def __init__(self, roles: tuple[Role, ...], send: Send, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, roles: tuple[Role, ...], send: Send, clock: Callable[[], float], expects_decode: bool = True
+    ) -> None:
         self.settings = AdmissionSettings()
+        self.ledger = Ledger()
         self._roles, self._send, self._clock = roles, send, clock
-        self._ledger = Ledger()
-        self._queue: OrderedDict[str, _Waiting] = OrderedDict()
-        self._granted: dict[str, _Granted] = {}
+        self._queue = Queue()
+        self._ingresses: dict[str, str] = {}  # by request, queued or granted
         self._subscribers: set[str] = set()
-        self._capacity = Capacity(None)
+        self._expects_decode = expects_decode
+        self._capacity = Capacity(None, decodes=False, lacks_a_pool=True)
 
     def handle(self, sender: str, message: Message) -> None:
         match message:
             case Reserve():
-                self._enqueue(sender, message)
-            case Unreserve(request_id, only_prefill):
-                self._release(request_id, only_prefill)
+                self._enqueue(Waiting(message, sender, self._clock()))
+            case Restore(wish, addresses):
+                self._ingresses[wish.request_id] = sender
+                self.ledger.enter(wish, addresses)
+            case Unreserve(request_id, only_prefill=True):
+                self.ledger.release(request_id, only_prefill=True)
+            case Unreserve(request_id):
+                self._release(request_id)
             case ReplicaReport():
-                self._ledger.update(sender, message)
+                self.ledger.update(sender, message)
                 self._publish_capacity()
             case Hello():
                 self._subscribers.add(sender)
@@ -63,81 +61,112 @@ class Controller:
 
     def expire(self) -> None:
         """Refuse what has waited too long. Call it a few times a second."""
-        limit_s = self.settings.max_queue_seconds
-        while (oldest := self._oldest()) and self._clock() - oldest.since_s > limit_s:
-            self._refuse(oldest, 503, f"No replica had room for this request in max_queue_seconds ({limit_s:g}).")
-            self._admit()
+        for line, key in (
+            (self._queue.replays, "max_replay_wait_seconds"),
+            (self._queue.arrivals, "max_queue_seconds"),
+        ):
+            limit_s = getattr(self.settings, key)
+            while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
+                self._refuse(oldest, 503, f"This request waited longer than {key} ({limit_s:g}): {self._binding()}.")
+        self._admit()
+
+    def demand(self, role: Role) -> float:
+        """How many replicas the pool's work would fill. The queue counts only for a pool that holds it up."""
+        if not (pool := self.ledger.pool(role)):
+            return 0.0
+        limits, first = pool[0].report.limits, self._first()
+        is_binding = first and role in self._needs(first.wish) and not self.ledger.choose(role, first.wish)
+        queued = [waiting.wish for waiting in self._queue] if is_binding else []
+        pages = sum(account.used_pages for account in pool) + sum(map(pool[0].pages_for, queued))
+        slots = sum(account.used_slots for account in pool) + len(queued)
+        fullness = max(pages / limits.num_pages, slots / limits.max_num_seqs) / _TARGET_FULLNESS
+        if role == "decode":
+            return max(fullness, slots / (self.settings.streams_per_decode_replica or limits.max_num_seqs))
+        return max(fullness, pages * limits.page_size / self.settings.prompt_tokens_per_prefill_replica)
 
     def status(self) -> dict[str, Any]:
+        accounts = sorted(self.ledger.accounts.values(), key=lambda account: self._roles.index(account.report.role))
         return {
-            "ready": self._capacity.max_model_len is not None,
-            "queued": len(self._queue),
-            "replicas": [_describe(account) for role in self._roles for account in self._ledger.pool(role)],
+            "ready": not self._capacity.lacks_a_pool,
+            "queued": len(self._queue.arrivals) + len(self._queue.replays),
+            "replicas": list(map(_describe, accounts)),
         }
 
-    def _enqueue(self, ingress: str, wish: Reserve) -> None:
-        waiting = self._queue[wish.request_id] = _Waiting(wish, ingress, self._clock())
+    def _enqueue(self, waiting: Waiting) -> None:
+        """A replay was admitted once, so the queue's length doesn't bound it."""
+        wish, most = waiting.wish, self.settings.max_queued_requests
+        self._ingresses[wish.request_id] = waiting.ingress
+        self._queue.add(waiting)
+        if self._refuse_if_too_long(waiting):
+            return
         self._admit()
-        most = self.settings.max_queued_requests
-        if wish.request_id in self._queue and len(self._queue) > most:
-            self._refuse(waiting, 429, f"The replicas are full, and so is the queue (max_queued_requests: {most}).")
+        if wish.request_id in self._queue.arrivals and len(self._queue.arrivals) > most:
+            self._refuse(waiting, 429, f"The queue is full (max_queued_requests: {most}): {self._binding()}.")
+
+    def _first(self) -> Waiting | None:
+        return self._queue.first(overdue_before_s=self._clock() - self.settings.max_queue_seconds / 2)
+
+    def _needs(self, wish: Reserve) -> tuple[Role, ...]:
+        return self._roles[:1] if wish.max_tokens == 1 else self._roles  # the first pool samples the first token
 
     def _admit(self) -> None:
-        while waiting := self._oldest():
-            wish, most = waiting.wish, self._capacity.max_model_len
-            if most is None:
-                self._refuse(waiting, 503, "The model is not ready: a pool has no replica. See /status.")
-            elif wish.prompt_tokens + wish.max_tokens > most:
-                self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).")
-            elif not self._grant(waiting):
-                return
+        while (waiting := self._first()) and (self._refuse_if_too_long(waiting) or self._grant(waiting)):
+            pass
 
-    def _grant(self, waiting: _Waiting) -> bool:
-        wish = waiting.wish
-        roles = self._roles[:1] if wish.max_tokens == 1 else self._roles  # the first pool samples the first token
-        accounts = [account for role in roles if (account := self._ledger.choose(role, wish))]
-        if len(accounts) < len(roles):
-            return False
-        for account in accounts:
-            account.reserve(wish)
-        del self._queue[wish.request_id]
-        self._granted[wish.request_id] = _Granted(waiting.ingress, accounts)
-        addresses = {account.report.role: account.report.address for account in accounts}
+    def _grant(self, waiting: Waiting) -> bool:
+        wish, addresses = waiting.wish, {}
+        for role in reversed(self._needs(wish)):  # decode is the likelier to be full
+            if not (account := self.ledger.choose(role, wish)):
+                return False
+            addresses[role] = account.report.address
+        self._queue.remove(wish.request_id)
+        self.ledger.enter(wish, addresses)
         self._send(waiting.ingress, Grant(wish.request_id, addresses))
         return True
 
-    def _refuse(self, waiting: _Waiting, status: int, reason: str) -> None:
-        del self._queue[waiting.wish.request_id]
+    def _binding(self) -> str:
+        """What keeps the first in line waiting."""
+        first = self._first()
+        for role in self._needs(first.wish) if first else ():
+            if first and not self.ledger.choose(role, first.wish):
+                shortages = sorted({str(account.shortage(first.wish)) for account in self.ledger.pool(role)})
+                return f"the {role} pool " + (
+                    f"is short of {' and '.join(shortages)}" if shortages else "has no replica"
+                )
+        return "requests ahead of it took the room"
+
+    def _refuse_if_too_long(self, waiting: Waiting) -> bool:
+        wish, most = waiting.wish, self._capacity.max_model_len
+        if too_long := most is not None and wish.prompt_tokens + wish.max_tokens > most:
+            self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).")
+        return too_long
+
+    def _refuse(self, waiting: Waiting, status: int, reason: str) -> None:
+        self._release(waiting.wish.request_id)
         self._send(waiting.ingress, Refusal(waiting.wish.request_id, status, reason))
 
-    def _release(self, request_id: str, only_prefill: bool = False) -> None:
-        self._queue.pop(request_id, None)
-        if granted := self._granted.get(request_id):
-            for account in granted.accounts:
-                if account.report.role == "prefill" or not only_prefill:
-                    account.release(request_id)
-            if not only_prefill:
-                del self._granted[request_id]
+    def _release(self, request_id: str) -> None:
+        self._ingresses.pop(request_id, None)
+        self._queue.remove(request_id)
+        self.ledger.release(request_id)
 
     def _lose(self, peer: str) -> None:
         self._subscribers.discard(peer)
-        for entries in (self._queue, self._granted):
-            for request_id in [request_id for request_id, entry in entries.items() if entry.ingress == peer]:
-                self._release(request_id)
-        self._ledger.accounts.pop(peer, None)
+        for request_id in [request_id for request_id, ingress in self._ingresses.items() if ingress == peer]:
+            self._release(request_id)
+        self.ledger.forget(peer)
         self._publish_capacity()
 
     def _publish_capacity(self) -> None:
-        complete = all(self._ledger.pool(role) for role in self._roles)
-        lengths = [account.report.limits.max_model_len for account in self._ledger.accounts.values()]
-        capacity = Capacity(min(lengths) if complete else None)
+        pools = [self.ledger.pool(role) for role in self._roles]
+        lengths = [account.report.limits.max_model_len for pool in pools for account in pool]
+        self._expects_decode |= bool(pools[-1])
+        lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
+        capacity = Capacity(min(lengths) if pools[0] else None, bool(pools[-1]), lacks_a_pool)
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._subscribers:
                 self._send(ingress, capacity)
-
-    def _oldest(self) -> _Waiting | None:
-        return next(iter(self._queue.values()), None)
 
 
 def _describe(account: Account) -> dict[str, Any]:
@@ -146,6 +175,7 @@ def _describe(account: Account) -> dict[str, Any]:
         "id": report.id,
         "role": report.role,
         "shard_pids": report.shard_pids,
+        "draining": report.draining,
         **msgspec.structs.asdict(report.load),
         "kv_tokens_reserved": account.reserved_pages * limits.page_size,
         "kv_tokens_total": limits.num_pages * limits.page_size,

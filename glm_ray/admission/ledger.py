@@ -1,5 +1,7 @@
-"""What each replica has promised to whom."""
+"""What each replica has promised to whom, and which replica suits a request."""
 
+import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from glm_ray.messages import ReplicaReport, Reserve
@@ -8,6 +10,8 @@ from glm_ray.settings import Role
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
+_CACHED_TOKEN_WORTH = 4  # in tokens of load: a conversation stays put until its replica is far busier than another
+_REMEMBERED_PREFIXES = 16384
 
 
 @dataclass
@@ -15,37 +19,90 @@ class Account:
     report: ReplicaReport
     reserved_pages: int = 0
     pages_by_request: dict[str, int] = field(default_factory=dict)
+    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # of prompts sent there, oldest first
+
+    @property
+    def used_pages(self) -> int:
+        """The replica's own count is the higher when replies outgrow their reservations, or Admission is new."""
+        return max(self.reserved_pages, self.report.load.kv_tokens_in_use // self.report.limits.page_size)
+
+    @property
+    def used_slots(self) -> int:
+        return max(len(self.pages_by_request), self.report.load.running)
 
     def pages_for(self, wish: Reserve) -> int:
         output = min(wish.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
-        return -(-(wish.prompt_tokens + output) // self.report.limits.page_size)
+        return math.ceil((wish.prompt_tokens + output) / self.report.limits.page_size)
 
-    def has_room(self, wish: Reserve) -> bool:
-        limits = self.report.limits
-        return (
-            len(self.pages_by_request) < limits.max_num_seqs
-            and self.reserved_pages + self.pages_for(wish) <= limits.num_pages
-        )
+    def shortage(self, wish: Reserve) -> str | None:
+        """The budget that keeps this request out, if any."""
+        if self.used_slots >= self.report.limits.max_num_seqs:
+            return "request slots (max_num_seqs)"
+        if self.used_pages + self.pages_for(wish) > self.report.limits.num_pages:
+            return "KV memory (max_total_tokens)"
+        return None
+
+    def cost(self, wish: Reserve) -> int:
+        """Whether a prefix is still cached is a guess. A wrong one costs time, and never changes a result."""
+        cached_tokens = 0
+        for length, fingerprint in wish.prefixes:
+            if fingerprint not in self.prefixes:
+                break
+            cached_tokens = length
+        return self.used_pages * self.report.limits.page_size - _CACHED_TOKEN_WORTH * cached_tokens
 
     def reserve(self, wish: Reserve) -> None:
         self.pages_by_request[wish.request_id] = self.pages_for(wish)
         self.reserved_pages += self.pages_for(wish)
+        for _, fingerprint in reversed(wish.prefixes):
+            self.prefixes[fingerprint] = None
+            self.prefixes.move_to_end(fingerprint)
+        while len(self.prefixes) > _REMEMBERED_PREFIXES:
+            self.prefixes.popitem(last=False)
 
     def release(self, request_id: str) -> None:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)
 
 
 class Ledger:
+    """A grant names replicas by their addresses, so it can be entered before they have reported."""
+
     def __init__(self) -> None:
-        self.accounts: dict[str, Account] = {}  # by the address that reports for the replica
+        self.accounts: dict[str, Account] = {}  # by the address of the replica's rank 0
+        self._reporters: dict[str, str] = {}  # to that, from the address that reports for it
+        self._grants: dict[str, tuple[Reserve, dict[Role, str]]] = {}
 
     def update(self, reporter: str, report: ReplicaReport) -> None:
-        self.accounts.setdefault(reporter, Account(report)).report = report
+        if report.address not in self.accounts:
+            self._reporters[reporter] = report.address
+            account = self.accounts[report.address] = Account(report)
+            for wish, addresses in self._grants.values():
+                if report.address in addresses.values():
+                    account.reserve(wish)
+        self.accounts[report.address].report = report
+
+    def forget(self, reporter: str) -> None:
+        if address := self._reporters.pop(reporter, None):
+            del self.accounts[address]
 
     def pool(self, role: Role) -> list[Account]:
-        return [account for account in self.accounts.values() if account.report.role == role]
+        """The replicas that take new requests."""
+        return [each for each in self.accounts.values() if each.report.role == role and not each.report.draining]
 
     def choose(self, role: Role, wish: Reserve) -> Account | None:
-        """The emptiest replica of the pool that has room."""
-        roomy = [account for account in self.pool(role) if account.has_room(wish)]
-        return min(roomy, key=lambda each: each.reserved_pages / each.report.limits.num_pages, default=None)
+        roomy = (account for account in self.pool(role) if not account.shortage(wish))
+        return min(roomy, key=lambda account: account.cost(wish), default=None)
+
+    def enter(self, wish: Reserve, addresses: dict[Role, str]) -> None:
+        self._grants[wish.request_id] = wish, dict(addresses)
+        for address in addresses.values():
+            if account := self.accounts.get(address):
+                account.reserve(wish)
+
+    def release(self, request_id: str, only_prefill: bool = False) -> None:
+        if request_id not in self._grants:
+            return
+        _, addresses = self._grants[request_id] if only_prefill else self._grants.pop(request_id)
+        for role in [role for role in addresses if role == "prefill" or not only_prefill]:
+            if account := self.accounts.get(addresses.pop(role)):
+                account.release(request_id)

@@ -1,9 +1,12 @@
-"""An ingress's side of a request: get a reservation, submit, receive tokens, and give everything back."""
+"""An ingress's side of a request: get a reservation, submit, receive tokens, replay, and give everything back."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
+from glm_ray.api.stream import TokenStream
 from glm_ray.errors import RequestError
 from glm_ray.messages import (
     Abort,
@@ -15,80 +18,58 @@ from glm_ray.messages import (
     PeerLost,
     Refusal,
     Request,
-    Reserve,
+    Restore,
     Submit,
     Token,
     Unreserve,
 )
-from glm_ray.settings import Role
 from glm_ray.transport import Send
 
+logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
 
-class TokenStream:
-    def __init__(self, request: Request, admission: str) -> None:
-        self.request, self.admission = request, admission
-        self.granted = False
-        self.replicas: dict[Role, str] = {}  # those that still hold something for it
-        self._num_received = 0
-        self._unread: list[Token] = []
-        self._error: RequestError | None = None
-        self._changed = asyncio.Event()
+# Before each replay in a row. Admission hears of a death a little later than an ingress does.
+REPLAY_DELAYS_S = (0.5, 2.0, 4.0)
+ADMISSION_TIMEOUT_S = 120.0
 
-    async def read(self) -> list[Token]:
-        """All tokens since the last read, at least one. A slow reader gets fewer and larger batches."""
-        while not self._unread:
-            await self.wait()
-        tokens, self._unread = self._unread, []
-        return tokens
+Later = Callable[[float, Callable[[], None]], object]
 
-    async def wait(self) -> None:
-        if self._error:
-            raise self._error
-        self._changed.clear()
-        await self._changed.wait()
 
-    def grant(self, replicas: dict[Role, str]) -> None:
-        self.granted, self.replicas = True, replicas
-        self._changed.set()
-
-    def put(self, token: Token) -> None:
-        if token.index == self._num_received and not self._error:  # both replicas send the first one
-            self._num_received += 1
-            self._unread.append(token)
-            self._changed.set()
-
-    def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
-        self._changed.set()
+def _on_the_loop(delay_s: float, call: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay_s, call)
 
 
 class EngineClient:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, later: Later = _on_the_loop) -> None:
         self.admission: str | None = None
-        self.max_model_len: int | None = None  # None while nothing can be generated
-        self._send = send
-        self._streams: dict[str, TokenStream] = {}
+        self.capacity = Capacity(None)
+        self._send, self._later = send, later
+        self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
+        self._resting: set[str] = set()  # replays that have not asked for room yet
+        self._connections = 0
 
     def connect(self, admission: str) -> None:
-        self.admission = admission
+        """A new Admission is told what was granted before, and then what still waits."""
+        self.admission, self._connections = admission, self._connections + 1
         self._send(admission, Hello())
+        for stream in self._streams.values():
+            if stream.replicas:
+                self._send(admission, Restore(stream.wish, dict(stream.replicas)))
+        for request_id in [request_id for request_id in self._streams if request_id not in self._resting]:
+            self._ask(request_id)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[TokenStream]:
+    async def generate(self, request: Request, priority: int = 0) -> AsyncIterator[TokenStream]:
         """Enters once the request is admitted. However it is left, all that the request held is freed."""
         if self.admission is None:
             raise RequestError("The model is not ready: Admission is starting.", 503)
-        stream = self._streams[request.id] = TokenStream(request, self.admission)
+        stream = self._streams[request.id] = TokenStream(request, priority)
         try:
-            self._send(stream.admission, Reserve(request.id, len(request.prompt), request.max_tokens))
-            while not stream.granted:
+            self._ask(request.id)
+            while not stream.admitted:
                 await stream.wait()
             yield stream
         finally:
-            del self._streams[request.id]
-            for replica in stream.replicas.values():
-                self._send(replica, Abort(request.id))
-            self._send(stream.admission, Unreserve(request.id))
+            self._end_attempt(stream)
 
     def handle(self, sender: str, message: Message) -> None:
         if isinstance(message, Token | Grant | Refusal | Failed):
@@ -97,42 +78,71 @@ class EngineClient:
             elif isinstance(message, Token) and not message.finish_reason:
                 self._send(sender, Abort(message.request_id))  # the first Abort overtook the hand-over
         elif isinstance(message, Capacity):
-            self.max_model_len = message.max_model_len
+            self.capacity = message
         elif isinstance(message, PeerLost):
             self._lose(sender)
 
+    def _ask(self, request_id: str) -> None:
+        self._resting.discard(request_id)
+        stream = self._streams.get(request_id)
+        if stream and stream.replicas is None and not stream.error:
+            self._tell_admission(stream.wish)
+            if self.admission is None:
+                self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
+
+    def _tell_admission(self, message: Message) -> None:
+        if self.admission:
+            self._send(self.admission, message)
+
     def _update(self, stream: TokenStream, sender: str, message: Token | Grant | Refusal | Failed) -> None:
         match message:
-            case Token():
+            case Token() if stream.replicas:
                 stream.put(message)
                 if message.finish_reason:
                     stream.replicas = {}
                 elif "prefill" in stream.replicas and sender == stream.replicas.get("decode"):
                     del stream.replicas["prefill"]
-                    self._send(stream.admission, Unreserve(message.request_id, only_prefill=True))
-            case Grant(_, addresses):
+                    self._tell_admission(Unreserve(message.request_id, only_prefill=True))
+            case Grant(_, addresses) if sender == self.admission:
                 stream.grant(addresses)
                 if "prefill" in addresses:
                     if "decode" in addresses:  # it could die after the hand-over, and before its first word
                         self._send(addresses["decode"], Hello())
-                    self._send(addresses["prefill"], Submit(stream.request, addresses.get("decode")))
+                    self._send(addresses["prefill"], Submit(stream.attempt, addresses.get("decode")))
                 else:
-                    self._send(addresses["decode"], Submit(stream.request))
+                    self._send(addresses["decode"], Submit(stream.attempt))
             case Refusal(_, status, reason):
                 stream.fail(RequestError(reason, status))
-            case Failed(_, reason):
-                stream.fail(_interrupted(reason))
+            case Failed(_, reason) if stream.replicas:
+                self._replay(stream, reason)
+
+    def _replay(self, stream: TokenStream, reason: str) -> None:
+        self._end_attempt(stream)
+        stream.begin_attempt()
+        self._streams[stream.attempt.id] = stream
+        if stream.failures > len(REPLAY_DELAYS_S):
+            stream.fail(RequestError(f"The request was tried {stream.failures} times. The last time, {reason}.", 503))
+        else:
+            logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
+            self._resting.add(stream.attempt.id)
+            self._later(REPLAY_DELAYS_S[stream.failures - 1], partial(self._ask, stream.attempt.id))
+
+    def _end_attempt(self, stream: TokenStream) -> None:
+        del self._streams[stream.attempt.id]
+        for replica in (stream.replicas or {}).values():
+            self._send(replica, Abort(stream.attempt.id))
+        self._tell_admission(Unreserve(stream.attempt.id))
 
     def _lose(self, peer: str) -> None:
         if peer == self.admission:
-            self.admission = self.max_model_len = None
-        for stream in self._streams.values():
-            if peer == stream.admission and not stream.granted:
-                stream.fail(_interrupted("Admission died while it was queued"))
-            for role, replica in stream.replicas.items():
-                if replica == peer:
-                    stream.fail(_interrupted(f"its {role} replica died"))
+            self.admission, self.capacity = None, Capacity(None)
+            self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
+        for stream in list(self._streams.values()):
+            if role := next((role for role, replica in (stream.replicas or {}).items() if replica == peer), None):
+                self._replay(stream, f"its {role} replica died")
 
-
-def _interrupted(reason: str) -> RequestError:
-    return RequestError(f"The request could not be completed, because {reason}. It is safe to retry.", 503)
+    def _stop_waiting(self, connections: int) -> None:
+        """Admission keeps the deadlines of those that wait, unless it is gone itself."""
+        for stream in self._streams.values() if connections == self._connections else ():
+            if stream.replicas is None:
+                stream.fail(RequestError(f"Admission died, and was not back in {ADMISSION_TIMEOUT_S:g} s.", 503))

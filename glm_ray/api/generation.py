@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from glm_ray.api.client import TokenStream
+from glm_ray.api.stream import TokenStream
 from glm_ray.api.tokenizer import Detokenizer, Tokenizer
 from glm_ray.messages import Request, Token
 
@@ -14,6 +14,7 @@ class Generation:
     stop: list[str]
     include_stop_in_text: bool = False
     skip_special_tokens: bool = True
+    priority: int = 0
 
 
 @dataclass

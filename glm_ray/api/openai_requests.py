@@ -68,6 +68,7 @@ class OpenAiRequest(_Fields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool = False  # a chat template writes its own
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -116,7 +117,7 @@ class OpenAiRequest(_Fields):
         stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else model.config.eos_token_ids)
         request_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         request = Request(request_id, prompt, max_tokens, self._sampling(model), stop_token_ids)
-        return Generation(request, self.stop, self.include_stop_str_in_output, self.skip_special_tokens)
+        return Generation(request, self.stop, self.include_stop_str_in_output, self.skip_special_tokens, self.priority)
 
     def _prompt_ids(self, model: ServedModel, max_model_len: int) -> list[int]:
         prompt, vocab_size = self.text_or_ids(model), model.config.vocab_size

@@ -23,6 +23,7 @@ from glm_ray.errors import RequestError
 MOST_BODY_BYTES = 32 * 2**20
 _INLINE_BODY_BYTES = 8192  # longer prompts are tokenised in a thread, so that other streams go on
 _NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
+_NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
 
 
 def _json(body: Any, status: int = 200) -> Response:
@@ -80,15 +81,17 @@ class _Generate:
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         asked = self._asked_type.parse(body)
-        max_model_len = self._client.max_model_len
+        max_model_len = self._client.capacity.max_model_len
         if max_model_len is None:
             raise RequestError(_NOT_READY, 503)
         if len(body) <= _INLINE_BODY_BYTES:
             generation = asked.generation(self._model, max_model_len)
         else:
             generation = await asyncio.to_thread(asked.generation, self._model, max_model_len)
+        if generation.request.max_tokens > 1 and not self._client.capacity.decodes:
+            raise RequestError(_NOT_READY if self._client.capacity.lacks_a_pool else _NO_DECODE, 503)
         reply = self._reply_type(asked, generation.request, self._model)
-        async with self._client.generate(generation.request) as stream:
+        async with self._client.generate(generation.request, generation.priority) as stream:
             produced = pieces(generation, stream, self._model.tokenizer)
             if asked.stream:
                 await self._stream(reply, produced, send)
@@ -114,7 +117,7 @@ def create_app(model: ServedModel, client: EngineClient, fetch_status: Callable[
 
     def card() -> Json:
         fixed = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
-        return fixed | {"max_model_len": client.max_model_len}
+        return fixed | {"max_model_len": client.capacity.max_model_len}
 
     async def models(_: Request) -> Response:
         return _json({"object": "list", "data": [card()]})
@@ -127,7 +130,7 @@ def create_app(model: ServedModel, client: EngineClient, fetch_status: Callable[
         return _json({"status": "alive"})
 
     async def ready(_: Request) -> Response:
-        if client.max_model_len is None:
+        if client.capacity.max_model_len is None or client.capacity.lacks_a_pool:
             raise RequestError(_NOT_READY, 503)
         return _json({"status": "ready"})
 

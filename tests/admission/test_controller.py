@@ -1,5 +1,20 @@
+import pytest
+
 from glm_ray.admission.controller import Controller
-from glm_ray.messages import Capacity, Grant, Hello, Limits, Load, PeerLost, Refusal, ReplicaReport, Reserve, Unreserve
+from glm_ray.api.stream import TokenStream
+from glm_ray.messages import (
+    Capacity,
+    Grant,
+    Hello,
+    Limits,
+    Load,
+    PeerLost,
+    ReplicaReport,
+    Request,
+    Reserve,
+    Restore,
+    Unreserve,
+)
 from glm_ray.settings import AdmissionSettings
 
 
@@ -7,12 +22,20 @@ class Admission:
     """Pools of 10 pages of 10 tokens."""
 
     def __init__(self, *replicas, max_num_seqs=8, **settings):
-        self.now_s, self.sent = 0.0, []
+        self.now_s, self.sent, self.limits = 0.0, [], Limits(10, 10, 100, 50, max_num_seqs)
         self.controller = Controller(("prefill", "decode"), lambda _, sent: self.sent.append(sent), lambda: self.now_s)
         self.controller.settings = AdmissionSettings(**settings)
         for name in replicas or ("prefill", "decode"):
-            limits = Limits(10, 10, 100, 50, max_num_seqs)
-            self.tell(ReplicaReport(name, name.rstrip("12"), name, [1], limits, Load()), name)
+            self.report(name)
+
+    def report(self, name, draining=False, **load):
+        return self.tell(ReplicaReport(name, name.rstrip("12"), name, [1], self.limits, Load(**load), draining), name)
+
+    def wait_until(self, now_s):
+        self.now_s = now_s
+        self.sent.clear()
+        self.controller.expire()
+        return list(self.sent)
 
     def tell(self, message, sender="ingress"):
         self.sent.clear()
@@ -68,6 +91,7 @@ def test_the_queue_is_bounded_in_length_and_in_time():
     admission.tell(Reserve("queued", 5, 5))
     [refusal] = admission.tell(Reserve("one too many", 5, 5))
     assert refusal.status == 429 and "max_queued_requests" in refusal.reason
+    assert "prefill pool is short of KV memory" not in refusal.reason and "decode pool is short of KV" in refusal.reason
     for admission.now_s in (4.9, 5.1):
         assert admission.controller.status()["queued"] == 1
         admission.controller.expire()
@@ -80,11 +104,88 @@ def test_what_could_never_fit_is_refused_at_once():
     assert refusal.status == 400
 
 
-def test_losing_a_pools_last_replica_answers_the_queue_and_tells_the_ingress():
+def test_a_refusal_names_slots_when_they_bind():
+    admission = Admission(max_num_seqs=1, max_queued_requests=0)
+    admission.tell(Reserve("running", 5, 5))
+    assert "max_num_seqs" in admission.tell(Reserve("refused", 5, 5))[0].reason
+
+
+def test_what_could_never_fit_does_not_wait_behind_the_queue():
     admission = Admission()
+    admission.tell(Reserve("running", 90, 10)), admission.tell(Reserve("queued", 5, 5))
+    assert [refusal.status for refusal in admission.tell(Reserve("a", 99, 2))] == [400]
+
+
+def in_turn(admission, first="running"):
+    """Every request fills a pool, so each release admits one."""
+    order = [first]
+    while next_up := granted(admission.tell(Unreserve(order[-1]))):
+        order += next_up
+    return order[1:]
+
+
+def test_replays_go_first_and_then_the_lowest_priority_value():
+    admission = Admission(max_queued_requests=4)
+    for name, priority in (("running", 0), ("late", 5), ("a", 0), ("urgent", -1), ("b", 0)):
+        admission.tell(Reserve(name, 80, 10, priority))
+    assert admission.tell(Reserve("replay", 80, 10, 9, is_replay=True)) == []  # although the queue is full
+    assert in_turn(admission) == ["replay", "urgent", "a", "b", "late"]
+
+
+def test_urgent_requests_do_not_starve_one_that_has_waited_half_its_time():
+    admission = Admission(max_queue_seconds=10)
+    admission.tell(Reserve("running", 80, 10)), admission.tell(Reserve("patient", 80, 10, priority=9))
+    admission.wait_until(5.1)
+    admission.tell(Reserve("urgent", 80, 10))
+    assert in_turn(admission) == ["patient", "urgent"]
+
+
+def wish(name, prompt):
+    return TokenStream(Request(name, prompt, 1), 0).wish
+
+
+def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
+    admission, turn = Admission("prefill1", "prefill2"), [1] * 17
+    assert admission.tell(wish("first", turn))[0].addresses == {"prefill": "prefill1"}
+    assert admission.tell(wish("second", [*turn, 2]))[0].addresses == {"prefill": "prefill1"}
+    assert admission.tell(wish("stranger", [2, *turn]))[0].addresses == {"prefill": "prefill2"}
+    admission.tell(Unreserve("stranger")), admission.report("prefill1", kv_tokens_in_use=70)
+    assert admission.tell(wish("third", [*turn, 3]))[0].addresses == {"prefill": "prefill2"}
+
+
+def test_without_a_pool_requests_wait_for_its_replacement_up_to_their_deadlines():
+    admission = Admission(max_queue_seconds=5, max_replay_wait_seconds=50)
     assert admission.tell(Hello()) == [Capacity(100)]
-    admission.tell(Reserve("running", 90, 10))
-    admission.tell(Reserve("queued", 5, 5))
-    capacity, refusal = admission.tell(PeerLost(), "decode")
-    assert capacity == Capacity(None)
-    assert isinstance(refusal, Refusal) and (refusal.request_id, refusal.status) == ("queued", 503)
+    assert admission.tell(PeerLost(), "decode") == [Capacity(100, decodes=False, lacks_a_pool=True)]
+    admission.tell(Reserve("queued", 5, 5)), admission.tell(Reserve("old replay", 5, 5, is_replay=True))
+    [refusal] = admission.wait_until(40)
+    assert (refusal.request_id, refusal.status) == ("queued", 503) and "decode pool has no replica" in refusal.reason
+    admission.tell(Reserve("replay", 5, 5, is_replay=True))
+    assert "max_replay_wait_seconds" in admission.wait_until(51)[0].reason
+    assert granted(admission.report("decode2")) == ["replay"]
+
+
+def test_a_draining_replica_gets_nothing_new():
+    admission = Admission("prefill", "decode1", "decode2")
+    admission.report("decode1", draining=True)
+    assert {admission.tell(Reserve(name, 5, 5))[0].addresses["decode"] for name in "ab"} == {"decode2"}
+
+
+def test_a_new_admission_counts_what_replicas_hold_and_grants_that_it_hears_of_in_any_order():
+    admission = Admission("prefill")
+    admission.tell(Restore(Reserve("old", 30, 10), {"prefill": "prefill", "decode": "decode"}))
+    admission.report("decode", kv_tokens_in_use=90)  # another ingress has not spoken yet
+    assert admission.reserved() == [30, 40] and admission.tell(Reserve("new", 15, 5)) == []
+    assert granted(admission.report("decode", kv_tokens_in_use=40)) == ["new"]
+    admission.tell(PeerLost())
+    assert admission.reserved() == [0, 0]
+
+
+def test_the_queue_is_demand_only_for_the_pool_that_holds_it_up():
+    admission = Admission(prompt_tokens_per_prefill_replica=20)
+    for name in "abcd":
+        admission.tell(Reserve(name, 10, 70))
+    assert [admission.controller.demand(role) for role in ("prefill", "decode")] == pytest.approx([0.5, 4])
+    for name in "abcd":
+        admission.tell(Unreserve(name)), admission.tell(Reserve(name.upper(), 60, 1))
+    assert [admission.controller.demand(role) for role in ("prefill", "decode")] == pytest.approx([12, 0])

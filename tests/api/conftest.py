@@ -16,7 +16,7 @@ class ScriptedApi:
     def __init__(self, folder):
         self.model = ServedModel.read(Settings(model="tiny"), folder)
         self.script, self.sent = [], []
-        self.client = EngineClient(self._receive)
+        self.client = EngineClient(self._receive, lambda _, call: asyncio.get_running_loop().call_soon(call))
         self.client.connect("admission")
         self.client.handle("admission", Capacity(100))
         self.http = TestClient(create_app(self.model, self.client, None))
@@ -38,7 +38,9 @@ class ScriptedApi:
             self._speaking = asyncio.ensure_future(self._speak(message.request))
 
     async def _speak(self, request):
-        for index, token_id in enumerate(self.script):
+        if "/" not in request.id:
+            self._prompt_tokens = len(request.prompt)
+        for index, token_id in enumerate(self.script[len(request.prompt) - self._prompt_tokens :]):
             await asyncio.sleep(0.001)
             if token_id is None:
                 self.client.handle("decode", Failed(request.id, "of a planted fault"))

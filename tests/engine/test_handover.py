@@ -66,29 +66,63 @@ def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, hybr
         assert asyncio.run(run_load(cluster, cancel)) == []
 
 
-def test_a_failed_transfer_fails_its_own_request_and_poisons_no_cache(hybrid):
-    errors = []
+def test_a_failed_transfer_is_replayed_and_poisons_no_cache(hybrid):
+    replays, errors = 0, []
     for seed in range(40):
         cluster = Cluster(seed, hybrid=hybrid)
         cluster.failure_rate = 0.03 if hybrid else 0.15
         errors += asyncio.run(run_load(cluster))
-    assert 100 < len(errors) < 600
-    assert all(error.status == 503 and "KV transfer failed" in str(error) for error in errors)
+        replays += cluster.replays
+    assert replays > 100 > 5 * len(errors)
+    assert all(error.status == 503 and "tried 4 times" in str(error) for error in errors)
+
+
+def test_a_request_that_always_fails_is_given_up():
+    async def run(cluster):
+        task = asyncio.create_task(cluster.generate(Request("a", [1] * 9, 30)))
+        await cluster.finish([task])
+        return task.result()[1]
+
+    cluster = Cluster(0)
+    cluster.failure_rate = 1
+    assert "tried 4 times. The last time, its KV transfer failed" in str(asyncio.run(run(cluster)))
 
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_death_at_any_moment_leaves_no_client_hanging(victim, replicas, hybrid):
-    errors = []
-    for seed in range(60):
+def test_a_death_at_any_moment_loses_no_token(victim, replicas, hybrid):
+    replays = 0
+    for seed in range(40):
         cluster = Cluster(seed, replicas, replicas, hybrid=hybrid)
 
         def kill(tasks, cluster=cluster):
             if not cluster.dead and cluster.random.random() < 0.03:
-                cluster.kill(victim)
+                cluster.replace(victim)
 
-        errors += asyncio.run(run_load(cluster, kill))
-    assert errors and {error.status for error in errors} == {503}
+        assert asyncio.run(run_load(cluster, kill)) == []
+        replays += cluster.replays
+    assert replays > 10
+
+
+@pytest.mark.parametrize("prefills", [0, 2])
+def test_any_mixture_of_cancels_deaths_and_new_admissions_ends_with_nothing_held(prefills, hybrid):
+    """`run_load` checks every token, and `finish` that no page, slot or reservation is left."""
+    errors, replays = [], 0
+    for seed in range(60):
+        cluster = Cluster(seed, prefills, decodes=2, hybrid=hybrid)
+
+        def disturb(tasks, cluster=cluster):
+            chance = cluster.random.random()
+            if chance < 0.03:
+                cluster.random.choice(tasks).cancel()
+            elif chance < 0.045 and (alive := sorted(cluster.leaders.keys() - cluster.dead)):
+                cluster.replace(cluster.random.choice(alive))
+            elif chance < 0.055 and cluster.admission_name not in cluster.dead:
+                cluster.restart_admission()
+
+        errors += asyncio.run(run_load(cluster, disturb))
+        replays += cluster.replays
+    assert replays > 50 and all("Admission is starting" in str(error) for error in errors)
 
 
 def test_a_dead_ingress_holds_nothing():

@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import psutil
 import pytest
 
@@ -17,6 +16,7 @@ from tests.support.comparison import CHUNK, PAGE, SMALL_SIZES, assert_matches, c
 from tests.support.server import Server, events, serve_config, wait_until
 
 POOL_TOKENS = 640
+SEEDED = {"temperature": 1.0, "seed": 7}
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +169,7 @@ def test_a_disconnect_frees_everything(server, fault, value, role, reached, stre
     server.wait_idle()
 
 
-def test_a_failed_transfer_fails_one_request_and_caches_nothing(server, model):
+def test_a_transfer_that_keeps_failing_fails_one_request_and_caches_nothing(server, model):
     prompt = random_prompt(3 * PAGE, "failed")
     (server.faults / "fail-read-1").touch()
     response = server.http.post("/v1/completions", json=server.body(prompt))
@@ -194,22 +194,22 @@ def test_bad_input_is_a_400_through_serve(server):
         pytest.param("prefill", 3, marks=pytest.mark.full),
     ],
 )
-def test_a_dead_shard_fails_its_clients_at_once_and_its_replica_is_replaced(server, model, role, rank):
+def test_streams_outlive_a_dead_shard_and_equal_undisturbed_ones(server, model, role, rank):
     other_role = {"prefill": "decode", "decode": "prefill"}[role]
     victim, other = replica(server, role), replica(server, other_role)
-    (server.faults / f"hold-{role}-{rank}").write_text("60")
-    body = server.body(random_prompt(70, role), 100)
-    with server.stream(random_prompt(80, role), 100) as streamed, ThreadPoolExecutor() as pool:
-        whole = pool.submit(httpx.post, f"{server.url}/v1/completions", json=body, timeout=10, trust_env=False)
-        wait_until(lambda: replica(server, "decode")["kv_tokens_reserved"] == 192 + 176, "both to be admitted")
+    (server.faults / f"hold-{role}-{rank}").write_text("60" if role == "prefill" else "90")
+    prompt = random_prompt(70, f"{role} {rank}")
+    with ThreadPoolExecutor() as pool:
+        greedy, seeded = (pool.submit(server.streamed, prompt, 40, **fields) for fields in ({}, SEEDED))
+        wait_until(lambda: replica(server, "decode")["kv_tokens_reserved"] == 2 * 112, "both to be admitted")
+        time.sleep(3 * (role == "decode"))  # so that some tokens have been sent
         os.kill(victim["shard_pids"][rank], signal.SIGKILL)
-        assert "died" in pool.submit(list, events(streamed)).result(timeout=10)[-1]["error"]["message"]
-        assert whole.result().status_code == 503
-    (server.faults / f"hold-{role}-{rank}").unlink()
-    wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
-    wait_until(lambda: not any(map(psutil.pid_exists, victim["shard_pids"])), "its peers to be killed")
+        (server.faults / f"hold-{role}-{rank}").unlink()
+        wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 10)
+        wait_until(lambda: not any(map(psutil.pid_exists, victim["shard_pids"])), "its peers to be killed")
+    model.assert_greedy(prompt, *greedy.result())
+    assert seeded.result()[0] == server.streamed(prompt, 40, **SEEDED)[0] != greedy.result()[0]
 
-    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 180)
     assert replica(server, other_role)["shard_pids"] == other["shard_pids"]
     prompt = random_prompt(50, f"after {role} {rank}")
     for cached in (0, 48):
@@ -218,13 +218,24 @@ def test_a_dead_shard_fails_its_clients_at_once_and_its_replica_is_replaced(serv
         assert cached_tokens(reply) == cached
 
 
-def test_a_new_admission_learns_of_the_replicas(server, model):
-    pids = [each["shard_pids"] for each in server.replicas()]
-    actor_process(server, "Admission").kill()
-    wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
-    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 90)
+def test_a_new_admission_takes_over_what_runs_and_what_waits(server, model):
+    pids, prompts = [each["shard_pids"] for each in server.replicas()], [random_prompt(300, seed) for seed in range(3)]
+    (server.faults / "slow-decode-0").write_text("3")
+
+    def has_two_running_and_one_queued():
+        status = server.http.get("/status").json()
+        return status.get("queued") == 1 and [each["kv_tokens_reserved"] for each in status["replicas"]] == [0, 640]
+
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(server.streamed, prompt, 20) for prompt in prompts]
+        wait_until(has_two_running_and_one_queued, "the pool to fill", 60)
+        actor_process(server, "Admission").kill()
+        wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
+        wait_until(has_two_running_and_one_queued, "the replacement", 90)
+        (server.faults / "slow-decode-0").unlink()
+    for prompt, stream in zip(prompts, streams, strict=True):
+        model.assert_greedy(prompt, *stream.result())
     assert [each["shard_pids"] for each in server.replicas()] == pids
-    assert_matches(model, [1, 2, 3], server.complete([1, 2, 3]))
 
 
 @pytest.mark.full

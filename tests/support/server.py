@@ -12,10 +12,18 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
+_REDEPLOY = """
+import json, sys, ray
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+ray.init(namespace="serve", log_to_driver=False)
+_get_global_client().deploy_apps(ServeDeploySchema.model_validate(json.loads(sys.argv[1])))
+"""
 
 
 def wait_until(condition, what, timeout_s=30):
@@ -53,11 +61,11 @@ class Server:
     def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False)
         self.faults = scratch / "faults"
         self.faults.mkdir(exist_ok=True)
         self._log = scratch / "server.log"
-        path = scratch / "config.yaml"
+        self._path = path = scratch / "config.yaml"
         path.write_text(yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}))
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
         with self._log.open("w") as log:
@@ -118,3 +126,20 @@ class Server:
 
     def stream(self, prompt, max_tokens=6, **fields):
         return self.http.stream("POST", "/v1/completions", json=self.body(prompt, max_tokens, stream=True, **fields))
+
+    def streamed(self, prompt, max_tokens=6, **fields):
+        """The tokens and log-probabilities of a stream that must not fail."""
+        with self.stream(prompt, max_tokens, **fields) as response:
+            assert response.status_code == 200, response.read()
+            chunks = list(events(response))
+        assert "error" not in chunks[-1], chunks[-1]
+        choices = [chunk["choices"][0] for chunk in chunks]
+        logprobs = [logprob for choice in choices for logprob in choice["logprobs"]["token_logprobs"]]
+        return [token for choice in choices for token in choice["token_ids"]], logprobs
+
+    def redeploy(self, deployments):
+        """As `serve run` of the changed file would."""
+        config = yaml.safe_load(self._path.read_text())
+        config["applications"][0]["deployments"] = deployments
+        [driver] = [each for each in psutil.Process(self.process.pid).children() if "run" in each.cmdline()]
+        subprocess.run([sys.executable, "-c", _REDEPLOY, json.dumps(config)], env=driver.environ(), check=True)

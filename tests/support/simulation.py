@@ -16,7 +16,7 @@ from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
 from glm_ray.engine.scheduler import Samples, Scheduler
 from glm_ray.errors import RequestError
-from glm_ray.messages import Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport
+from glm_ray.messages import Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport, Reserve
 
 PAGE = 4
 
@@ -82,22 +82,40 @@ class Cluster:
 
     def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False):
         self.random = random.Random(seed)
-        self.failure_rate = 0.0
+        self.failure_rate, self.replays = 0.0, 0
         self.dead = set()
         self._links = defaultdict(deque)
         self._inboxes = defaultdict(list)
         self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid)
         self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
-        self.admission = Controller(roles, self._sender("admission"), lambda: 0.0)
-        self.client = EngineClient(self._sender("ingress"))
-        self.client.connect("admission")
+        self._roles, self._ticks, self._timers, self._reports = roles, 0, [], {}
+        self.client = EngineClient(self._sender("ingress"), self._later)
+        self._start_admission("admission")
         self.leaders, self.schedulers, self.devices, self._ranks = {}, {}, {}, {}
         for role, count in (("prefill", prefills), ("decode", decodes)):
             for index in range(count):
-                self._add_replica(role, f"{role}{index}")
+                self.add_replica(role, f"{role}{index}")
 
-    def _add_replica(self, role, name):
+    def _later(self, delay_s, call):
+        self._timers.append((self._ticks + delay_s * 100, call))
+
+    def _start_admission(self, name):
+        self.admission, self.admission_name = Controller(self._roles, self._sender(name), lambda: 0.0), name
+        self.client.connect(name)
+        for replica in self._reports.keys() - self.dead:
+            self._links[replica, name].append(self._reports[replica])
+
+    def replace(self, name):
+        self.kill(name)
+        self._later(3 * self.random.random(), lambda: self.add_replica(self._reports[name].role, f"{name}'"))
+
+    def restart_admission(self):
+        name = self.admission_name
+        self.kill(name)
+        self._later(0.5, lambda: self._start_admission(f"{name}'"))
+
+    def add_replica(self, role, name):
         self.schedulers[name], self.devices[name] = Scheduler(self.limits), Device(self.limits)
         hybrid, ranks = self.limits.has_state, []
         for rank in range(3 if hybrid else 1):
@@ -108,7 +126,8 @@ class Cluster:
         self.devices[name].followers = followers
         endpoint = SimpleNamespace(send=self._sender(name), flush=lambda: None)
         self.leaders[name] = Leader(endpoint, self.schedulers[name], self.devices[name].launch, ranks, "nobody")
-        self.admission.handle(name, ReplicaReport(name, role, name, [], self.limits, Load()))
+        self._reports[name] = ReplicaReport(name, role, name, [], self.limits, Load())
+        self.admission.handle(name, self._reports[name])
 
     def _sender(self, name):
         def send(peer, message):
@@ -123,24 +142,32 @@ class Cluster:
         """What it had sent may be lost in part. Only those who had a link with it are told."""
         self.dead.add(name)
         peers = {end for link in self._links if name in link for end in link if end.split("/")[0] != name}
-        for peer in sorted(peers | {"admission"}):
+        for peer in sorted(peers | {self.admission_name} - {name}):
             link = self._links[name, peer]
             for _ in range(self.random.randint(0, len(link))):
                 link.pop()
             link.append(PeerLost())
 
     async def tick(self):
+        self._ticks += 1
+        for timer in [timer for timer in self._timers if timer[0] <= self._ticks]:
+            self._timers.remove(timer)
+            timer[1]()
         for (sender, peer), link in list(self._links.items()):
             for _ in range(min(len(link), self.random.choice([0, 0, 0, 1, 1, 5]))):
                 self._deliver(sender, peer, link.popleft())
         for name, leader in self.leaders.items():
             if name not in self.dead and self.random.random() < 0.6:
                 leader.turn(self._inboxes.pop(name, []))
+        for account in self.admission.ledger.accounts.values():
+            assert account.reserved_pages <= self.limits.num_pages or self.admission_name != "admission"
         await asyncio.sleep(0)
 
     def _deliver(self, sender, peer, message):
-        if peer == "admission":
-            self.admission.handle(sender, message)
+        if peer.startswith("admission"):
+            self.replays += isinstance(message, Reserve) and message.is_replay
+            if peer not in self.dead:
+                self.admission.handle(sender, message)
         elif peer == "ingress":
             if peer not in self.dead:
                 self.client.handle(sender, message)
@@ -182,6 +209,8 @@ class Cluster:
         status = self.admission.status()
         return not (
             any(self._links.values())
+            or self.admission_name in self.dead
+            or (self.admission._ingresses or self.admission.ledger._grants)
             or any(inbox for name, inbox in self._inboxes.items() if name not in self.dead)
             or any(scheduler.live or scheduler.pool.available < self.limits.num_pages for scheduler in alive)
             or status["queued"]

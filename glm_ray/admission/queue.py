@@ -1,0 +1,49 @@
+"""The order in which waiting requests are admitted. Nothing overtakes the first in line, however little it needs."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from glm_ray.messages import Reserve
+
+
+class Waiting(NamedTuple):
+    wish: Reserve
+    ingress: str
+    since_s: float
+
+
+class Queue:
+    """Replays go first. Then any request that is overdue, so that none starves; then by priority, and by arrival."""
+
+    def __init__(self) -> None:
+        self.replays: OrderedDict[str, Waiting] = OrderedDict()
+        self.arrivals: OrderedDict[str, Waiting] = OrderedDict()
+        self._by_priority: list[tuple[int, int, str]] = []  # a heap, which may still hold those that have left
+        self._numbers = itertools.count()
+
+    def __iter__(self) -> Iterator[Waiting]:
+        return itertools.chain(self.replays.values(), self.arrivals.values())
+
+    def add(self, waiting: Waiting) -> None:
+        wish = waiting.wish
+        if wish.is_replay:
+            self.replays[wish.request_id] = waiting
+        else:
+            self.arrivals[wish.request_id] = waiting
+            heapq.heappush(self._by_priority, (wish.priority, next(self._numbers), wish.request_id))
+
+    def remove(self, request_id: str) -> None:
+        self.replays.pop(request_id, None)
+        if self.arrivals.pop(request_id, None) and len(self._by_priority) > 2 * len(self.arrivals):
+            self._by_priority = sorted(entry for entry in self._by_priority if entry[2] in self.arrivals)
+
+    def first(self, overdue_before_s: float) -> Waiting | None:
+        oldest = next(iter(self), None)
+        if oldest is None or oldest.wish.is_replay or oldest.since_s < overdue_before_s:
+            return oldest
+        while self._by_priority[0][2] not in self.arrivals:
+            heapq.heappop(self._by_priority)
+        return self.arrivals[self._by_priority[0][2]]
