@@ -39,6 +39,7 @@ class Graphs(Generic[Output]):
             self._begin()
             output = run()
             self._end()
+        torch.cuda.synchronize()  # what was cut out has really been launched, and reads inputs that are about to change
         self._captured[size] = self._pieces, output
         self._sizes = sorted(self._captured)
 
