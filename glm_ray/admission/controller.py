@@ -50,8 +50,8 @@ class Controller:
             case Unreserve(request_id):
                 self._release(request_id)
             case ReplicaReport():
-                self.ledger.update(sender, message)
-                self._publish_capacity()
+                if self.ledger.update(sender, message):
+                    self._publish_capacity()
             case Hello():
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)

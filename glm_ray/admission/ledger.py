@@ -72,14 +72,17 @@ class Ledger:
         self._reporters: dict[str, str] = {}  # to that, from the address that reports for it
         self._grants: dict[str, tuple[Reserve, dict[Role, str]]] = {}
 
-    def update(self, reporter: str, report: ReplicaReport) -> None:
-        if report.address not in self.accounts:
-            self._reporters[reporter] = report.address
-            account = self.accounts[report.address] = Account(report)
-            for wish, addresses in self._grants.values():
-                if report.address in addresses.values():
-                    account.reserve(wish)
-        self.accounts[report.address].report = report
+    def update(self, reporter: str, report: ReplicaReport) -> bool:
+        """True if the replica has joined its pool, or left it."""
+        if account := self.accounts.get(report.address):
+            was_draining, account.report = account.report.draining, report
+            return report.draining != was_draining
+        self._reporters[reporter] = report.address
+        account = self.accounts[report.address] = Account(report)
+        for wish, addresses in self._grants.values():
+            if report.address in addresses.values():
+                account.reserve(wish)
+        return True
 
     def forget(self, reporter: str) -> None:
         if address := self._reporters.pop(reporter, None):

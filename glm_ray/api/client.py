@@ -28,7 +28,8 @@ from glm_ray.transport import Send
 logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
 
 # Before each replay in a row. Admission hears of a death a little later than an ingress does.
-REPLAY_DELAYS_S = (0.5, 2.0, 4.0)
+_DELAYS_AFTER_DEATH_S = (0.5, 2.0, 4.0)
+_DELAYS_AFTER_FAILURE_S = (0.1, 0.1, 0.1)
 ADMISSION_TIMEOUT_S = 120.0
 
 Later = Callable[[float, Callable[[], None]], object]
@@ -114,18 +115,18 @@ class EngineClient:
             case Refusal(_, status, reason):
                 stream.fail(RequestError(reason, status))
             case Failed(_, reason) if stream.replicas:
-                self._replay(stream, reason)
+                self._replay(stream, reason, _DELAYS_AFTER_FAILURE_S)
 
-    def _replay(self, stream: TokenStream, reason: str) -> None:
+    def _replay(self, stream: TokenStream, reason: str, delays_s: tuple[float, ...]) -> None:
         self._end_attempt(stream)
         stream.begin_attempt()
         self._streams[stream.attempt.id] = stream
-        if stream.failures > len(REPLAY_DELAYS_S):
+        if stream.failures > len(delays_s):
             stream.fail(RequestError(f"The request was tried {stream.failures} times. The last time, {reason}.", 503))
         else:
             logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
             self._resting.add(stream.attempt.id)
-            self._later(REPLAY_DELAYS_S[stream.failures - 1], partial(self._ask, stream.attempt.id))
+            self._later(delays_s[stream.failures - 1], partial(self._ask, stream.attempt.id))
 
     def _end_attempt(self, stream: TokenStream) -> None:
         del self._streams[stream.attempt.id]
@@ -139,7 +140,7 @@ class EngineClient:
             self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
         for stream in list(self._streams.values()):
             if role := next((role for role, replica in (stream.replicas or {}).items() if replica == peer), None):
-                self._replay(stream, f"its {role} replica died")
+                self._replay(stream, f"its {role} replica died", _DELAYS_AFTER_DEATH_S)
 
     def _stop_waiting(self, connections: int) -> None:
         """Admission keeps the deadlines of those that wait, unless it is gone itself."""

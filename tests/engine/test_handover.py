@@ -77,15 +77,16 @@ def test_a_failed_transfer_is_replayed_and_poisons_no_cache(hybrid):
     assert all(error.status == 503 and "tried 4 times" in str(error) for error in errors)
 
 
-def test_a_request_that_always_fails_is_given_up():
+def test_fifty_requests_that_always_fail_are_all_given_up():
     async def run(cluster):
-        task = asyncio.create_task(cluster.generate(Request("a", [1] * 9, 30)))
-        await cluster.finish([task])
-        return task.result()[1]
+        tasks = [asyncio.create_task(cluster.generate(Request(str(index), [index] * 9, 30))) for index in range(50)]
+        await cluster.finish(tasks)
+        return {str(task.result()[1]) for task in tasks}
 
-    cluster = Cluster(0)
+    cluster = Cluster(0, num_pages=600, max_num_seqs=50)
     cluster.failure_rate = 1
-    assert "tried 4 times. The last time, its KV transfer failed" in str(asyncio.run(run(cluster)))
+    [message] = asyncio.run(run(cluster))
+    assert "tried 4 times. The last time, its KV transfer failed" in message
 
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])

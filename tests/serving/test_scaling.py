@@ -1,13 +1,17 @@
 """Pools that grow, shrink, stall and are absent, under a load that must lose nothing."""
 
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psutil
+
 from tests.support.checkpoints import random_prompt
-from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import Server, serve_config, wait_until
+from tests.support.comparison import SMALL_SIZES, assert_matches, compare_over_http
+from tests.support.server import ROOT, Server, serve_config, wait_until
 
 
 def serve(model, tmp_path, deployments, **args):
@@ -89,3 +93,17 @@ def test_a_stalled_shard_is_replaced_and_its_stream_goes_on(checkpoint, tmp_path
         (server.faults / "hold-decode-0").unlink()
         checkpoint().assert_greedy([1, 2, 3], *stream.result())
         assert "has not ended in step_timeout_s" in server.log and "Replaying" in server.log
+
+
+def test_prefill_and_decode_on_two_ray_nodes(checkpoint, tmp_path):
+    def on(node):
+        return {"placement_group_bundles": [{"CPU": 0.01, node: 0.01}] * 2}
+
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1}
+    config = serve_config(args, [{"name": "Prefill"} | on("node:__internal_head__"), {"name": "Decode"} | on("second")])
+    server = Server(tmp_path, config | {"proxy_location": "HeadOnly"})  # two proxies would want one port
+    command = [sys.executable, "-m", "tests.support.second_node"]
+    with subprocess.Popen(command, cwd=ROOT, env=server.ray_environment(), stdin=subprocess.PIPE) as node, server:
+        on_second = {process.pid for process in psutil.Process(node.pid).children(recursive=True)}
+        assert [replica["shard_pids"][0] in on_second for replica in server.replicas()] == [False, True]
+        compare_over_http(server, checkpoint())

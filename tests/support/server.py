@@ -141,5 +141,13 @@ class Server:
         """As `serve run` of the changed file would."""
         config = yaml.safe_load(self._path.read_text())
         config["applications"][0]["deployments"] = deployments
-        [driver] = [each for each in psutil.Process(self.process.pid).children() if "run" in each.cmdline()]
-        subprocess.run([sys.executable, "-c", _REDEPLOY, json.dumps(config)], env=driver.environ(), check=True)
+        subprocess.run([sys.executable, "-c", _REDEPLOY, json.dumps(config)], env=self.ray_environment(), check=True)
+
+    def ray_environment(self):
+        """With the cluster's address, and the settings that keep it on loopback."""
+
+        def drivers():
+            children = psutil.Process(self.process.pid).children()
+            return [each for each in children if each.status() != psutil.STATUS_ZOMBIE and "run" in each.cmdline()]
+
+        return wait_until(drivers, "`serve run`", 120)[0].environ()

@@ -1,0 +1,65 @@
+"""Times Admission's policy on one core, with no network: python -m benchmarks.admission
+
+Half of the replicas are prefill and half decode. The streams stay at the given number: each turn one ends and a new
+request arrives. A request costs Admission its three messages, and the two reports that each of its replicas sends.
+"""
+
+import random
+import time
+from collections import deque
+
+from benchmarks import report
+from glm_ray.admission.controller import Controller
+from glm_ray.api.stream import TokenStream
+from glm_ray.messages import Grant, Limits, Load, Message, ReplicaReport, Request, Reserve, Unreserve
+from glm_ray.settings import Role
+
+_ROLES: tuple[Role, ...] = ("prefill", "decode")
+_LIMITS = Limits(page_size=64, num_pages=65536, max_model_len=131072, max_prefill_tokens=16384, max_num_seqs=1024)
+_TURNS = 2000
+
+
+def _wishes(count: int) -> list[Reserve]:
+    """Prompts of up to 8,000 tokens, which start with one of 50 system prompts."""
+    choose = random.Random(0)
+    prompts = ([choose.randrange(50)] * 1000 + [index] * choose.randrange(7000) for index in range(count))
+    return [TokenStream(Request(str(index), prompt, 1000), 0).wish for index, prompt in enumerate(prompts)]
+
+
+def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> list[float]:
+    running: deque[Grant] = deque()
+
+    def send(_: str, message: Message) -> None:
+        if not isinstance(message, Grant):
+            raise RuntimeError(f"Admission answered {message}")
+        running.append(message)
+
+    controller, reports = Controller(_ROLES, send, time.monotonic), {}
+    for index in range(replicas):
+        reports[str(index)] = ReplicaReport(str(index), _ROLES[index % 2], str(index), [], _LIMITS, Load())
+        controller.handle(str(index), reports[str(index)])
+    wishes = iter(_wishes(streams + repeats * _TURNS))
+
+    def turn() -> None:
+        controller.handle("ingress", next(wishes))
+        for address in 2 * list(running[-1].addresses.values()):
+            controller.handle(address, reports[address])
+        controller.handle("ingress", Unreserve(running[-1].request_id, only_prefill=True))
+        if len(running) > streams:
+            controller.handle("ingress", Unreserve(running.popleft().request_id))
+
+    times = []
+    for turns in [streams] + [_TURNS] * repeats:
+        started = time.perf_counter()
+        for _ in range(turns):
+            turn()
+        times.append((time.perf_counter() - started) / turns * 1e6)
+    if len(running) != streams:
+        raise RuntimeError("requests were queued")
+    return times[1:]
+
+
+if __name__ == "__main__":
+    report.heading("replicas, streams", "µs per request")
+    for replicas, streams in ((8, 1250), (64, 10_000), (256, 40_000)):
+        report.row(f"{replicas}, {streams:,}", microseconds_per_request(replicas, streams))
