@@ -22,4 +22,4 @@ applications:
       - {name: Decode, num_replicas: 1}
       - {name: Ingress, num_replicas: 1}
       - name: Admission
-        user_config: {max_queued_requests: 4096, max_queue_seconds: 60}
+        user_config: {power_budget_watts: null, max_queued_requests: 4096, max_queue_seconds: 60}

@@ -20,7 +20,7 @@ class Admission:
             raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: self._controller.handle(*sent))
         self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic, expects_decode)
-        self._expiry = in_background(self._expire())
+        self._ticks = in_background(self._tick())
 
     async def reconfigure(self, user_config: Any) -> None:
         """Raising here would stop the replica. The builder has refused bad values in a config file."""
@@ -38,7 +38,7 @@ class Admission:
     async def demand(self, role: Role) -> float:
         return self._controller.demand(role)
 
-    async def _expire(self) -> None:
+    async def _tick(self) -> None:
         while True:
-            self._controller.expire()
+            self._controller.tick()
             await asyncio.sleep(0.1)

@@ -19,15 +19,18 @@ from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
-from glm_ray.messages import Load, Message, PeerLost, ReplicaReport
+from glm_ray.messages import Card, Load, Message, PeerLost, Power, Readings, ReplicaReport
+from glm_ray.models.config_files import read_config
 from glm_ray.models.demo import locate
 from glm_ray.settings import Role, Settings
+from glm_ray.telemetry import READ_PERIOD_S, Meter, open_meter
 from glm_ray.transport import AsyncEndpoint
 
 DRAIN_TIMEOUT_S = 60.0
 _LAST_GRANTS_S = 0.5  # for requests that were granted before Admission heard to arrive
 _PROGRESS_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
+_READING_TIMEOUT_S = 5.0
 _CPU_SHARE = 0.01  # a bundle can't be empty, and ten actors must fit on two cores
 
 
@@ -54,16 +57,22 @@ class PoolReplica:
         ]
         self._admission_handle = admission
         self._admission: str | None = None
+        self._meter: Meter | None = None
         try:
             self._report, ranks = await self._start(settings, role)
-        except RayTaskError as error:
+        except (RayTaskError, DeploymentError) as error:
             self._kill_shards()
-            raise error.cause if isinstance(error.cause, DeploymentError) else error from None
+            cause = getattr(error, "cause", None)
+            raise cause if isinstance(cause, DeploymentError) else error from None
+        cards: list[Card] = await self._first_reading(self._meter) if self._meter else []
+        self._report.load.power = Power(cards) if cards else None
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), self._handle)
         self._tasks = [
-            in_background(self._run(ranks)),
+            in_background(self._run(ranks, cards)),
             in_background(keep_connected(admission, lambda: self._admission is not None, self._register)),
         ]
+        if self._meter and cards:
+            self._tasks.append(in_background(self._keep_reading(self._meter)))
 
     async def __del__(self) -> None:
         if self._tasks:
@@ -87,9 +96,16 @@ class PoolReplica:
 
     async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
         started_s = time.monotonic()
-        logger.info("%s: fetching %s and starting %d shards", self._id, settings.model, len(self._shards))
+        logger.info("%s: starting %d shards", self._id, len(self._shards))
+        config = read_config(await asyncio.to_thread(locate, settings.model, weights=False))
+        opened = await self._on_all("open", config)
+        card_ids = [each.card_id for each in opened if each.card_id]
+        if card_ids:
+            self._meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts)
+        await self._on_all("plan", opened[0].footprint)
+        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
         folder = await asyncio.to_thread(locate, settings.model, weights=settings.load_format != "dummy")
-        pids = await self._on_all("load", folder)
+        await self._on_all("load", folder)
         limits = smallest(await self._on_all("join", str(Path(self._scratch.name, "rendezvous"))))
         ranks = await self._on_all("allocate", limits)
         logger.info(
@@ -97,7 +113,26 @@ class PoolReplica:
             *(self._id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
             *(limits.max_model_len, limits.max_prefill_tokens),
         )
-        return ReplicaReport(self._id, role, ranks[0].address, pids, limits, Load()), ranks
+        return ReplicaReport(self._id, role, ranks[0].address, [each.pid for each in opened], limits, Load()), ranks
+
+    async def _first_reading(self, meter: Meter) -> list[Card]:
+        """It comes before any request, and so shows the idle draw."""
+        deadline_s = time.monotonic() + _READING_TIMEOUT_S
+        while not (cards := await asyncio.to_thread(meter.read)):
+            if time.monotonic() > deadline_s:
+                logger.warning("%s: NVML's energy counter stands still, so it has no power control.", self._id)
+                break
+            await asyncio.sleep(READ_PERIOD_S)
+        return cards
+
+    async def _keep_reading(self, meter: Meter) -> None:
+        """Here, and not in a shard, so that no step waits for NVML. A read that hangs counts as lost telemetry."""
+        while True:
+            reading = asyncio.ensure_future(asyncio.to_thread(meter.read))
+            while not (await asyncio.wait([reading], timeout=_READING_TIMEOUT_S))[0]:
+                self._endpoint.send(self._report.address, Readings([]))
+            self._endpoint.send(self._report.address, Readings(reading.result()))
+            await asyncio.sleep(READ_PERIOD_S)
 
     async def _on_all(self, phase: str, *arguments: Any) -> list[Any]:
         """A phase may take any time, as long as some shard makes progress."""
@@ -115,9 +150,9 @@ class PoolReplica:
                 raise DeploymentError(f"{self._id} made no progress for {_STALL_TIMEOUT_S:.0f} s: {progress}")
         return results.result()
 
-    async def _run(self, ranks: list[RankContact]) -> None:
+    async def _run(self, ranks: list[RankContact], cards: list[Card]) -> None:
         try:
-            await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address) for shard in self._shards))
+            await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address, cards) for shard in self._shards))
         except Exception as error:
             self._exit(str(error))
 

@@ -8,16 +8,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import ray
 
+from glm_ray.engine.energy import EnergyModel
+from glm_ray.engine.governor import Governor
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader, follow
 from glm_ray.engine.scheduler import Scheduler
-from glm_ray.messages import Limits
+from glm_ray.engine.sizing import Footprint
+from glm_ray.messages import Card, Limits
+from glm_ray.models.config import ModelConfig
 from glm_ray.settings import Role, Settings
 from glm_ray.transport import Endpoint
+
+
+class Opened(NamedTuple):
+    pid: int
+    card_id: str | None
+    footprint: Footprint | None  # from rank 0, for all
 
 
 class Shard:
@@ -37,10 +47,15 @@ class Shard:
     def progress(self) -> str:
         return self._progress
 
-    def load(self, folder: Path) -> int:
-        """Returns the process id."""
-        self._step_thread.submit(self._load, folder).result()
-        return os.getpid()
+    def open(self, config: ModelConfig) -> Opened:
+        return self._step_thread.submit(self._open, config).result()
+
+    def plan(self, footprint: Footprint) -> None:
+        self._step_thread.submit(self._worker.plan, footprint).result()
+
+    def load(self, folder: Path) -> None:
+        self._step_thread.submit(self._worker.load, folder).result()
+        self._report("waiting for the other ranks")
 
     def join(self, rendezvous_path: str) -> Limits:
         return self._step_thread.submit(self._worker.join, rendezvous_path).result()
@@ -48,9 +63,9 @@ class Shard:
     def allocate(self, limits: Limits) -> RankContact:
         return self._step_thread.submit(self._allocate, limits).result()
 
-    def run(self, ranks: list[RankContact], owner: str) -> NoReturn:
+    def run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> NoReturn:
         """Never returns: the replica keeps this call pending, and learns from it how the shard ended."""
-        self._step_thread.submit(self._guard, lambda: self._run(ranks, owner))
+        self._step_thread.submit(self._guard, lambda: self._run(ranks, owner, cards))
         started_s, timeout_s = time.monotonic(), self._settings.step_timeout_s
         while time.monotonic() - max(started_s, self._endpoint.watched_at_s) < timeout_s:
             with suppress(Empty):
@@ -66,10 +81,11 @@ class Shard:
         except Exception as error:
             self._failures.put(error)
 
-    def _load(self, folder: Path) -> None:
+    def _open(self, config: ModelConfig) -> Opened:
         import torch
 
-        from glm_ray.engine.cards import card_index
+        from glm_ray.engine.cards import card_id, card_index
+        from glm_ray.engine.footprint import measure
         from glm_ray.engine.worker import Worker
 
         if self._card is None:
@@ -77,9 +93,10 @@ class Shard:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
         else:
             device = torch.device("cuda", card_index(self._card, os.environ.get("CUDA_VISIBLE_DEVICES")))
-        self._worker = Worker(self._settings, self._role, self._rank, device, self._report)
-        self._worker.load(folder)
-        self._report("waiting for the other ranks")
+        self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report)
+        self._report("planning memory")
+        footprint = measure(self._settings, config) if self._rank == 0 else None
+        return Opened(os.getpid(), None if self._card is None else card_id(device), footprint)
 
     def _allocate(self, limits: Limits) -> RankContact:
         self._worker.allocate(limits)
@@ -98,10 +115,11 @@ class Shard:
         threading.Thread(target=self._guard, args=(mover.run,), name="mover", daemon=True).start()
         return RankContact(self._endpoint.address, self._port.source, inbox.address)
 
-    def _run(self, ranks: list[RankContact], owner: str) -> None:
+    def _run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> None:
         runner = self._worker.runner
         if self._rank > 0:
             follow(self._endpoint, runner.launch)
-        else:
-            scheduler = Scheduler(runner.limits, self._settings.prefix_cache)
-            Leader(self._endpoint, scheduler, runner.launch, ranks, owner).run()
+            return
+        scheduler = Scheduler(runner.limits, self._settings.prefix_cache)
+        energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
+        Leader(self._endpoint, scheduler, runner.launch, ranks, owner, Governor(energy, cards) if cards else None).run()

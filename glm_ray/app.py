@@ -18,7 +18,7 @@ from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
 from glm_ray.models.demo import SOURCE, locate
 from glm_ray.models.files import local_folder
-from glm_ray.settings import DEMO, AdmissionSettings, Settings
+from glm_ray.settings import DEMO, Settings, check_deployments
 
 __all__ = ["build", "follow_demand"]
 
@@ -65,9 +65,7 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     if not ray.is_initialized():
         ray.init(namespace="serve")
     deployments = _configured_deployments(args)
-    AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})
-    if settings.mode == "colocated" and "Prefill" in deployments:
-        raise DeploymentError("mode: colocated has no Prefill deployment. Remove it from `deployments`.")
+    check_deployments(settings, deployments)
     for name in ("Prefill", "Decode"):
         scaling = deployments.get(name, {}).get("autoscaling_config")
         if scaling and _first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):

@@ -6,6 +6,8 @@ import msgspec
 
 from glm_ray.settings import Role
 
+MOST_TOP_LOGPROBS = 20
+
 
 class Record(msgspec.Struct, array_like=True, gc=False):
     pass
@@ -60,6 +62,7 @@ class Token(Tagged):
     top_logprobs: list[tuple[int, float]]
     finish_reason: Literal["stop", "length"] | None
     cached_tokens: int
+    joules: float = 0.0  # estimated, for the request so far; 0 without telemetry
 
 
 class Failed(Tagged):
@@ -138,6 +141,43 @@ class Forget(Tagged):
     agent_name: str
 
 
+# Power: from a replica's actor to its rank 0, from there to Admission, and back.
+
+
+class Card(Record):
+    id: str
+    joules: float  # its energy counter
+    at_s: float  # when that last moved, by its host's monotonic clock
+    watts: float  # the mean over a budget's window
+    idle_watts: float
+    limit_watts: float
+    temperature_c: float
+
+
+class Readings(Tagged):
+    cards: list[Card]  # empty while telemetry is lost
+
+
+class Power(Record):
+    cards: list[Card]
+    is_metered: bool = True  # False: `cards` is the last that was read
+    predicted_watts: float = 0.0  # above idle, of the latest steps
+    wanted_watts: float = 0.0  # above idle
+    tokens_per_s: float = 0.0  # rows computed, over a budget's window
+    prompt_room_tokens: int | None = None  # how many more it can soon compute; None: power doesn't limit it
+
+
+class CardAllowance(Record):
+    watts: float  # above idle; infinite if there is no bound
+    share: float  # of the card's draw that is put down to this replica
+    idle_watts: float
+
+
+class Allowance(Tagged):
+    watts: float  # above idle, on all its cards together
+    cards: dict[str, CardAllowance]
+
+
 # To and from Admission.
 
 
@@ -158,6 +198,7 @@ class Load(Tagged):
     kv_tokens_in_use: int = 0
     kv_tokens_received: int = 0  # pulled from prefill replicas, since the start
     preemptions: int = 0
+    power: Power | None = None  # None on CPU, and on cards that NVML could never read
 
 
 class ReplicaReport(Tagged):
@@ -174,6 +215,7 @@ class Capacity(Tagged):
     max_model_len: int | None  # None while no replica takes prompts
     decodes: bool = True  # whether a request can have more than one token
     lacks_a_pool: bool = False  # one that it is meant to have
+    obstacle: str | None = None  # why no new request is taken all the same
 
 
 class Reserve(Tagged):
@@ -221,6 +263,8 @@ Message = (
     | Pull
     | Pulled
     | Forget
+    | Readings
+    | Allowance
     | Load
     | ReplicaReport
     | Hello

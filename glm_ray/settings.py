@@ -8,6 +8,8 @@ from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
 DEMO = "demo"
+POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
+PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
 
 
 def _size_or_auto(value: Any) -> int | None:
@@ -19,6 +21,15 @@ def _size_or_auto(value: Any) -> int | None:
 
 
 Size = Annotated[int | None, BeforeValidator(_size_or_auto)]  # None stands for auto
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number above zero, or null, not {str(value).lower()}")
+    return value
+
+
+Bound = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_not_a_flag)]  # None stands for no bound
 
 
 class _Section(BaseModel):
@@ -50,6 +61,7 @@ class Settings(_Section):
     prefix_cache: bool = True
     gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1)
     shards_per_gpu: int = Field(default=1, ge=1, le=64)
+    power_limit_ceiling_watts: Bound = None
     step_timeout_s: float = Field(default=300, gt=0)
     speculative_tokens: int = 0
 
@@ -88,11 +100,13 @@ class AdmissionSettings(_Section):
     max_replay_wait_seconds: float = Field(default=1200, gt=0)
     prompt_tokens_per_prefill_replica: int = Field(default=65536, ge=1)
     streams_per_decode_replica: Size = None
-    power_budget_watts: float | None = None
+    power_budget_watts: Bound = None
+    gpu_power_budget_watts: Bound = None
+    max_gpu_temperature_c: Bound = None
 
-    @field_validator("power_budget_watts")
-    @classmethod
-    def _no_power_budget(cls, watts: float | None) -> float | None:
-        if watts is not None:
-            raise ValueError("power budgets are not implemented, so only null works")
-        return watts
+
+def check_deployments(settings: Settings, deployments: dict[str, dict[str, Any]]) -> None:
+    """`deployments` is a Serve config's list, by name."""
+    AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})
+    if settings.mode == "colocated" and "Prefill" in deployments:
+        raise DeploymentError("mode: colocated has no Prefill deployment. Remove it from `deployments`.")

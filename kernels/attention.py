@@ -4,14 +4,15 @@ Paged: q [rows, heads, width] and cache [pages, page size, 2, key_value, width] 
 go to the FA2 kernel, which stacks a group's heads into one tile and splits long contexts between
 multiprocessors. Chunks go to FA3 on Hopper, and to FA2 elsewhere or when the cache is FP8. The back ends are
 named because FlashInfer's automatic choice changes with the batch, and would compile while serving.
+
+FlashInfer is imported where it is used, so that memory can be planned without it.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
-from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
-from flashinfer import single_prefill_with_kv_cache
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
@@ -19,7 +20,9 @@ from glm_ray.kernels.operands import Heads, Spans, upload
 
 _HEAD_WIDTHS = (64, 128, 256)
 _LARGEST_QUERY_TILE = 128
-_PLAN_BYTES = 8 << 20
+PLAN_BYTES = 8 << 20
+
+Wrapper = Any  # FlashInfer's, for prefill over a paged cache
 
 
 def _pinned(array: np.ndarray) -> Tensor:
@@ -30,7 +33,25 @@ def _offsets(counts: np.ndarray) -> Tensor:
     return _pinned(np.concatenate([[0], counts.cumsum()]))
 
 
+def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    return BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
+
+
+def workspace_bytes(heads: Heads, multiprocessors: int) -> int:
+    """Contexts are split only until the card is full, which bounds the partial results."""
+    if heads.width not in _HEAD_WIDTHS:
+        raise DeploymentError(
+            f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
+        )
+    partial_rows = 2 * multiprocessors * _LARGEST_QUERY_TILE * heads.query // heads.key_value
+    return 4 * partial_rows * (heads.width + 2)
+
+
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    from flashinfer import single_prefill_with_kv_cache
+
     backend = "fa3" if torch.cuda.get_device_capability(q.device)[0] == 9 else "fa2"
     out, log2_sums = single_prefill_with_kv_cache(q, k, v, causal=causal, backend=backend, return_lse=True)
     return out, log2_sums.mul_(math.log(2))
@@ -38,18 +59,13 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tens
 
 class PagedAttention:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
-        if heads.width not in _HEAD_WIDTHS:
-            raise DeploymentError(
-                f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
-            )
         self._heads, self._dtype, self._kv_dtype, self._device = heads, dtype, kv_dtype, device
         card = torch.cuda.get_device_properties(device)
         self._resident_programs = 2 * card.multi_processor_count
-        # Contexts are split only until the card is full, which bounds the partial results.
-        partial_rows = self._resident_programs * _LARGEST_QUERY_TILE * heads.query // heads.key_value
-        self._workspace = torch.zeros(4 * partial_rows * (heads.width + 2), dtype=torch.uint8, device=device)
-        self._single_rows = Wrapper(self._workspace, backend="fa2")
-        self._chunks = Wrapper(self._workspace, backend="fa3" if card.major == 9 and kv_dtype == dtype else "fa2")
+        size = workspace_bytes(heads, card.multi_processor_count)
+        self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        self._single_rows = _wrapper(self._workspace, backend="fa2")
+        self._chunks = _wrapper(self._workspace, backend="fa3" if card.major == 9 and kv_dtype == dtype else "fa2")
         self._graphed: dict[int, Wrapper] = {}
         self._graph_buffers: tuple[Tensor, Tensor] | None = None
         self._planned: list[tuple[Wrapper, slice]] = []
@@ -78,9 +94,9 @@ class PagedAttention:
         size = len(spans.row_counts)
         if size not in self._graphed:
             if self._graph_buffers is None:
-                self._graph_buffers = (self._integers(spans.pages.size), self._integers(_PLAN_BYTES // 4))
+                self._graph_buffers = (self._integers(spans.pages.size), self._integers(PLAN_BYTES // 4))
             page_ids, plan = self._graph_buffers
-            wrapper = self._graphed[size] = Wrapper(
+            wrapper = self._graphed[size] = _wrapper(
                 self._workspace,
                 backend="fa2",
                 use_cuda_graph=True,

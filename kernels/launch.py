@@ -28,7 +28,7 @@ class Launcher:
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
     cheaper key. A process uses one card, so the key doesn't name it. Nor does it name the integers, so each must be
-    unspecialised, or always a multiple of 16.
+    unspecialised, or always a multiple of 16. On tensors without memory it launches nothing.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -48,5 +48,5 @@ class Launcher:
         key = (constants, warps, stages, *kinds)
         if compiled := self.variants.get(key):
             compiled[*grid, 1](*tensors, *integers, *constants)
-        else:  # always, in the interpreter
+        elif not any(each is not None and each.is_meta for each in tensors):  # each time, in the interpreter
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, num_warps=warps, num_stages=stages)

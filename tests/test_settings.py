@@ -30,10 +30,12 @@ def test_quoted_numbers_are_numbers():
     assert (settings.tensor_parallel_size, settings.max_model_len) == (2, 4096)
 
 
-def test_a_power_budget_is_refused_rather_than_ignored():
-    assert AdmissionSettings.parse({"power_budget_watts": None}) == AdmissionSettings()
-    with pytest.raises(DeploymentError, match="power_budget_watts"):
-        AdmissionSettings.parse({"power_budget_watts": 500})
+@pytest.mark.parametrize("key", ["power_budget_watts", "gpu_power_budget_watts", "max_gpu_temperature_c"])
+def test_a_bound_is_a_number_above_zero_or_null(key):
+    assert [getattr(AdmissionSettings.parse({key: value}), key) for value in (None, 500, "80.5")] == [None, 500, 80.5]
+    for value in (0, -1, True, "500W", float("nan"), float("inf")):
+        with pytest.raises(DeploymentError, match=f"Bad setting. {key}: "):
+            AdmissionSettings.parse({key: value})
 
 
 @pytest.mark.parametrize("path", [ROOT / "deploy.yaml", *(ROOT / "configs").glob("*.yaml")], ids=lambda path: path.name)

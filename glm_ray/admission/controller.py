@@ -1,11 +1,13 @@
 """Admission's policy: reserve memory for a request on each pool that it needs, or queue it, or refuse it."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from glm_ray.admission.ledger import Account, Ledger
+from glm_ray.admission.power import PowerView, Surplus
 from glm_ray.admission.queue import Queue, Waiting
 from glm_ray.messages import (
     Capacity,
@@ -22,6 +24,8 @@ from glm_ray.messages import (
 from glm_ray.settings import AdmissionSettings, Role
 from glm_ray.transport import Send
 
+logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
+
 _TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
 
 
@@ -37,6 +41,9 @@ class Controller:
         self._subscribers: set[str] = set()
         self._expects_decode = expects_decode
         self._capacity = Capacity(None, decodes=False, lacks_a_pool=True)
+        self._surpluses: dict[str | None, Surplus] = {}
+        self._power_notice: str | None = None
+        self._obstacle: str | None = None
 
     def handle(self, sender: str, message: Message) -> None:
         match message:
@@ -51,6 +58,7 @@ class Controller:
                 self._release(request_id)
             case ReplicaReport():
                 if self.ledger.update(sender, message):
+                    self._divide_power()
                     self._publish_capacity()
             case Hello():
                 self._subscribers.add(sender)
@@ -59,8 +67,9 @@ class Controller:
                 self._lose(sender)
         self._admit()
 
-    def expire(self) -> None:
-        """Refuse what has waited too long. Call it a few times a second."""
+    def tick(self) -> None:
+        """Divide the watts anew, and refuse what has waited too long. Call it ten times a second."""
+        self._divide_power()
         for line, key in (
             (self._queue.replays, "max_replay_wait_seconds"),
             (self._queue.arrivals, "max_queue_seconds"),
@@ -71,11 +80,12 @@ class Controller:
         self._admit()
 
     def demand(self, role: Role) -> float:
-        """How many replicas the pool's work would fill. The queue counts only for a pool that holds it up."""
+        """How many replicas the pool's work would fill. The queue counts only for a pool whose memory holds it up."""
         if not (pool := self.ledger.pool(role)):
             return 0.0
         limits, first = pool[0].report.limits, self._first()
-        is_binding = first and role in self._needs(first.wish) and not self.ledger.choose(role, first.wish)
+        is_needed = first and role in self._needs(first.wish)
+        is_binding = first and is_needed and all(account.memory_shortage(first.wish) for account in pool)
         queued = [waiting.wish for waiting in self._queue] if is_binding else []
         pages = sum(account.used_pages for account in pool) + sum(map(pool[0].pages_for, queued))
         slots = sum(account.used_slots for account in pool) + len(queued)
@@ -87,17 +97,32 @@ class Controller:
     def status(self) -> dict[str, Any]:
         accounts = sorted(self.ledger.accounts.values(), key=lambda account: self._roles.index(account.report.role))
         return {
-            "ready": not self._capacity.lacks_a_pool,
+            "ready": not (self._capacity.lacks_a_pool or self._obstacle),
             "queued": len(self._queue.arrivals) + len(self._queue.replays),
             "replicas": list(map(_describe, accounts)),
+            "power": self._power().status(),
         }
+
+    def _power(self) -> PowerView:
+        return PowerView((account.report for account in self.ledger.accounts.values()), self.settings)
+
+    def _divide_power(self) -> None:
+        power = self._power()
+        for address, allowance in power.allowances(self._surpluses).items():
+            self._send(address, allowance)
+        notice, obstacle = power.notice(), power.impossible()
+        if notice and notice != self._power_notice:
+            logger.warning(notice)
+        self._power_notice, self._obstacle = notice, obstacle
+        if obstacle != self._capacity.obstacle:
+            self._publish_capacity()
 
     def _enqueue(self, waiting: Waiting) -> None:
         """A replay was admitted once, so the queue's length doesn't bound it."""
         wish, most = waiting.wish, self.settings.max_queued_requests
         self._ingresses[wish.request_id] = waiting.ingress
         self._queue.add(waiting)
-        if self._refuse_if_too_long(waiting):
+        if self._refuse_if_hopeless(waiting):
             return
         self._admit()
         if wish.request_id in self._queue.arrivals and len(self._queue.arrivals) > most:
@@ -110,13 +135,13 @@ class Controller:
         return self._roles[:1] if wish.max_tokens == 1 else self._roles  # the first pool samples the first token
 
     def _admit(self) -> None:
-        while (waiting := self._first()) and (self._refuse_if_too_long(waiting) or self._grant(waiting)):
+        while (waiting := self._first()) and (self._refuse_if_hopeless(waiting) or self._grant(waiting)):
             pass
 
     def _grant(self, waiting: Waiting) -> bool:
         wish, addresses = waiting.wish, {}
         for role in reversed(self._needs(wish)):  # decode is the likelier to be full
-            if not (account := self.ledger.choose(role, wish)):
+            if not (account := self.ledger.choose(role, wish, self.settings)):
                 return False
             addresses[role] = account.report.address
         self._queue.remove(wish.request_id)
@@ -128,18 +153,23 @@ class Controller:
         """What keeps the first in line waiting."""
         first = self._first()
         for role in self._needs(first.wish) if first else ():
-            if first and not self.ledger.choose(role, first.wish):
-                shortages = sorted({str(account.shortage(first.wish)) for account in self.ledger.pool(role)})
+            if first and not self.ledger.choose(role, first.wish, self.settings):
+                pool = self.ledger.pool(role)
+                shortages = sorted({str(account.shortage(first.wish, self.settings)) for account in pool})
                 return f"the {role} pool " + (
                     f"is short of {' and '.join(shortages)}" if shortages else "has no replica"
                 )
         return "requests ahead of it took the room"
 
-    def _refuse_if_too_long(self, waiting: Waiting) -> bool:
+    def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
         wish, most = waiting.wish, self._capacity.max_model_len
-        if too_long := most is not None and wish.prompt_tokens + wish.max_tokens > most:
+        if most is not None and wish.prompt_tokens + wish.max_tokens > most:
             self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).")
-        return too_long
+        elif self._obstacle and not wish.is_replay:
+            self._refuse(waiting, 503, self._obstacle)
+        else:
+            return False
+        return True
 
     def _refuse(self, waiting: Waiting, status: int, reason: str) -> None:
         self._release(waiting.wish.request_id)
@@ -162,7 +192,7 @@ class Controller:
         lengths = [account.report.limits.max_model_len for pool in pools for account in pool]
         self._expects_decode |= bool(pools[-1])
         lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
-        capacity = Capacity(min(lengths) if pools[0] else None, bool(pools[-1]), lacks_a_pool)
+        capacity = Capacity(min(lengths) if pools[0] else None, bool(pools[-1]), lacks_a_pool, self._obstacle)
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._subscribers:
@@ -176,7 +206,8 @@ def _describe(account: Account) -> dict[str, Any]:
         "role": report.role,
         "shard_pids": report.shard_pids,
         "draining": report.draining,
-        **msgspec.structs.asdict(report.load),
+        **{key: count for key, count in msgspec.structs.asdict(report.load).items() if key != "power"},
+        "cards": [card.id for card in report.load.power.cards] if report.load.power else [],
         "kv_tokens_reserved": account.reserved_pages * limits.page_size,
         "kv_tokens_total": limits.num_pages * limits.page_size,
         "page_size": limits.page_size,

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from glm_ray.messages import ReplicaReport, Reserve
-from glm_ray.settings import Role
+from glm_ray.settings import AdmissionSettings, Role
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
@@ -20,6 +20,7 @@ class Account:
     reserved_pages: int = 0
     pages_by_request: dict[str, int] = field(default_factory=dict)
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # of prompts sent there, oldest first
+    unreported_prompt_tokens: int = 0  # granted since its last report
 
     @property
     def used_pages(self) -> int:
@@ -34,8 +35,19 @@ class Account:
         output = min(wish.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
         return math.ceil((wish.prompt_tokens + output) / self.report.limits.page_size)
 
-    def shortage(self, wish: Reserve) -> str | None:
-        """The budget that keeps this request out, if any."""
+    def shortage(self, wish: Reserve, settings: AdmissionSettings) -> str | None:
+        """The budget that keeps this request out, if any. A replay is a running stream, which only memory holds up."""
+        if (memory := self.memory_shortage(wish)) or wish.is_replay or not (power := self.report.load.power):
+            return memory
+        hottest_c = settings.max_gpu_temperature_c
+        if hottest_c and power.is_metered and any(card.temperature_c > hottest_c for card in power.cards):
+            return "cooling (max_gpu_temperature_c)"
+        if power.prompt_room_tokens is not None and power.prompt_room_tokens <= self.unreported_prompt_tokens:
+            keys = [key for key in ("power_budget_watts", "gpu_power_budget_watts") if getattr(settings, key)]
+            return f"power ({' or '.join(keys)})" if keys else None
+        return None
+
+    def memory_shortage(self, wish: Reserve) -> str | None:
         if self.used_slots >= self.report.limits.max_num_seqs:
             return "request slots (max_num_seqs)"
         if self.used_pages + self.pages_for(wish) > self.report.limits.num_pages:
@@ -76,6 +88,7 @@ class Ledger:
         """True if the replica has joined its pool, or left it."""
         if account := self.accounts.get(report.address):
             was_draining, account.report = account.report.draining, report
+            account.unreported_prompt_tokens = 0
             return report.draining != was_draining
         self._reporters[reporter] = report.address
         account = self.accounts[report.address] = Account(report)
@@ -92,15 +105,17 @@ class Ledger:
         """The replicas that take new requests."""
         return [each for each in self.accounts.values() if each.report.role == role and not each.report.draining]
 
-    def choose(self, role: Role, wish: Reserve) -> Account | None:
-        roomy = (account for account in self.pool(role) if not account.shortage(wish))
+    def choose(self, role: Role, wish: Reserve, settings: AdmissionSettings) -> Account | None:
+        roomy = (account for account in self.pool(role) if not account.shortage(wish, settings))
         return min(roomy, key=lambda account: account.cost(wish), default=None)
 
     def enter(self, wish: Reserve, addresses: dict[Role, str]) -> None:
         self._grants[wish.request_id] = wish, dict(addresses)
-        for address in addresses.values():
+        for role, address in addresses.items():
             if account := self.accounts.get(address):
                 account.reserve(wish)
+                if role == "prefill" or "prefill" not in addresses:
+                    account.unreported_prompt_tokens += wish.prompt_tokens
 
     def release(self, request_id: str, only_prefill: bool = False) -> None:
         if request_id not in self._grants:

@@ -75,7 +75,7 @@ class Reply:
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": last.tokens[-1].cached_tokens},
-        }
+        } | ({"estimated_joules": round(joules, 3)} if (joules := last.tokens[-1].joules) else {})
 
     def _spell(self, token_id: int) -> str:
         if self._asked.return_tokens_as_token_ids:

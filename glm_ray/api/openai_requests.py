@@ -9,9 +9,8 @@ from pydantic_core import from_json
 from glm_ray.api.generation import Generation
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError, describe
-from glm_ray.messages import Request, Sampling
+from glm_ray.messages import MOST_TOP_LOGPROBS, Request, Sampling
 
-MOST_LOGPROBS = 20
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
 # Fields that would change the result and are not implemented, with the values that change nothing.
@@ -146,7 +145,7 @@ class CompletionRequest(OpenAiRequest):
     prompt_field = "prompt"
 
     prompt: Any
-    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
     add_special_tokens: bool = True
 
     @field_validator("prompt")
@@ -225,7 +224,7 @@ class ChatRequest(OpenAiRequest):
     messages: list[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 

@@ -132,6 +132,8 @@ def create_app(model: ServedModel, client: EngineClient, fetch_status: Callable[
     async def ready(_: Request) -> Response:
         if client.capacity.max_model_len is None or client.capacity.lacks_a_pool:
             raise RequestError(_NOT_READY, 503)
+        if client.capacity.obstacle:
+            raise RequestError(client.capacity.obstacle, 503)
         return _json({"status": "ready"})
 
     async def status(_: Request) -> Response:

@@ -33,6 +33,7 @@ class TokenStream:
         self._request, self._priority = request, priority
         self._output: list[int] = []
         self._cached_tokens = self._attempts = 0
+        self._joules = self._earlier_joules = 0.0
         self._unread: list[Token] = []
         self._changed = asyncio.Event()
         self.begin_attempt()
@@ -51,6 +52,7 @@ class TokenStream:
                 request, id=f"{request.id}/{self._attempts}", prompt=request.prompt + output, max_tokens=rest
             )
         self.attempt: Request = request
+        self._earlier_joules = self._joules
         self.replicas, self._attempts = None, self._attempts + 1
         prefixes = list(_fingerprints(request.prompt))
         self.wish = Reserve(
@@ -79,8 +81,9 @@ class TokenStream:
             return
         if not self._output:
             self._cached_tokens = token.cached_tokens
+        self._joules = self._earlier_joules + token.joules
         if self._attempts > 1:
-            token = replace(token, index=len(self._output), cached_tokens=self._cached_tokens)
+            token = replace(token, index=len(self._output), cached_tokens=self._cached_tokens, joules=self._joules)
         self._output.append(token.token_id)
         self._unread.append(token)
         self._changed.set()

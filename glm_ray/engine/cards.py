@@ -1,14 +1,13 @@
-"""A shard's card: which one it is, and how much of its memory the shard may use."""
+"""A shard's card: which one it is, and what is in its memory."""
 
 import os
 import time
 
 import torch
 
-from glm_ray.errors import DeploymentError
+from glm_ray.engine.sizing import RUNTIME_BYTES, Memory
 from glm_ray.settings import Settings
 
-_CONTEXT_BYTES = 2**30  # an allowance for what CUDA and NCCL keep outside torch's allocator
 _PREDECESSOR_TIMEOUT_S = 30.0
 
 
@@ -17,37 +16,33 @@ def card_index(assigned: int | str, mask: str | None) -> int:
     return mask.split(",").index(str(assigned)) if mask else int(assigned)
 
 
+def card_id(device: torch.device) -> str:
+    """Its name in NVML, which knows no mask, and which no card of another host has."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
 def share_card_with_peers(rank: int) -> None:
     """NCCL refuses two ranks on one card, unless it takes them for two hosts; it then uses sockets."""
     os.environ["NCCL_HOSTID"] = f"glm-ray-{os.getpid()}-{rank}"
 
 
-def budget_bytes(settings: Settings) -> int:
-    _, total = torch.cuda.mem_get_info()
-    return int(total * settings.gpu_memory_fraction / settings.shards_per_gpu)
-
-
-def wait_for_budget(settings: Settings, weight_bytes: int) -> None:
+def wait_for_budget(settings: Settings) -> None:
     """A dead shard's memory comes back a little after its replacement starts."""
-    budget = budget_bytes(settings)
-    if weight_bytes > budget:
-        raise DeploymentError(
-            f"Each shard has {weight_bytes / 2**30:.1f} GiB of weights, and a budget of {budget / 2**30:.1f} GiB. "
-            "Raise tensor_parallel_size, or use an FP8 checkpoint or larger cards."
-        )
-    deadline = time.monotonic() + _PREDECESSOR_TIMEOUT_S
-    while torch.cuda.mem_get_info()[0] + _CONTEXT_BYTES < budget and time.monotonic() < deadline:
+    budget_bytes = Memory(torch.cuda.mem_get_info()[1]).budget_bytes(settings)
+    deadline_s = time.monotonic() + _PREDECESSOR_TIMEOUT_S
+    while torch.cuda.mem_get_info()[0] + RUNTIME_BYTES < budget_bytes and time.monotonic() < deadline_s:
         time.sleep(0.5)
-    if (free := torch.cuda.mem_get_info()[0]) < weight_bytes:
-        raise DeploymentError(
-            f"Each shard has {weight_bytes / 2**30:.1f} GiB of weights, but other processes leave only "
-            f"{free / 2**30:.1f} GiB of card {torch.cuda.current_device()} free."
-        )
 
 
-def room_bytes(settings: Settings) -> int:
-    """What is left of this shard's budget. Alone on a card, it also pays for strangers' memory."""
-    torch.cuda.empty_cache()
+def used_bytes(settings: Settings) -> int:
+    """Of this shard's budget. Alone on a card it also pays for strangers; among other shards it can't tell."""
     free, total = torch.cuda.mem_get_info()
-    used = total - free if settings.shards_per_gpu == 1 else torch.cuda.memory_reserved() + _CONTEXT_BYTES
-    return min(free, budget_bytes(settings) - used)
+    if settings.shards_per_gpu == 1:
+        return total - free
+    return max(torch.cuda.memory_reserved(), Memory(total).budget_bytes(settings) - free)
+
+
+def memory(settings: Settings, expected_bytes: int) -> Memory:
+    """`expected_bytes` is what the plan has in use by now."""
+    torch.cuda.empty_cache()
+    return Memory(torch.cuda.mem_get_info()[1], max(0, used_bytes(settings) - expected_bytes))

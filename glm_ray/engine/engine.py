@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from glm_ray.engine.scheduler import Plan, Samples, Scheduler
+from glm_ray.engine.governor import Governor
+from glm_ray.engine.scheduler import Plan, Samples, Scheduler, any_rows
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Request, Step, Token
 
@@ -16,9 +17,11 @@ class Launched(Protocol):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, launch: Callable[[Step], Launched]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, launch: Callable[[Step], Launched], governor: Governor | None = None
+    ) -> None:
         self.scheduler = scheduler
-        self._launch = launch
+        self._launch, self._governor = launch, governor
         self._in_flight: deque[tuple[Plan, Launched]] = deque()
 
     def add(self, request: Request, *, hands_over: bool = False, receiving: bool = False) -> Sequence:
@@ -35,9 +38,12 @@ class Engine:
         return sequence
 
     def step(self) -> list[Token] | None:
-        """Launch a step if there is one, and return the tokens of those that completed. None: nothing to do."""
-        plan = self.scheduler.plan()
+        """Launch a step if there is one, and return the tokens of those that completed. None: nothing to do now."""
+        row_limit = self._governor.permit(self.scheduler) if self._governor else any_rows
+        plan = self.scheduler.plan(row_limit) if row_limit else None
         if plan:
+            if self._governor:
+                self._governor.launched(plan)
             self._in_flight.append((plan, self._launch(plan.step)))
         elif not self._in_flight:
             return None
@@ -45,6 +51,8 @@ class Engine:
         while self._in_flight and (self._in_flight[0][0] is not plan or self._in_flight[0][1].done()):
             completed, launched = self._in_flight.popleft()
             tokens += self.scheduler.complete(completed, launched.wait())
+            if self._governor:
+                self._governor.completed()
         return tokens
 
     def generate(self, requests: Iterable[Request]) -> dict[str, list[Token]]:

@@ -156,6 +156,7 @@ class Receiver:
                 if not (sequence.pages and inbound.first_token):
                     continue
                 sequence.cached_tokens = inbound.first_token.cached_tokens  # received KV is no cache hit
+                sequence.joules = inbound.first_token.joules
                 self._scheduler.receive(sequence, inbound.first_token.token_id)
                 first_tokens.append(inbound.first_token)
             del self._inbound[request_id]

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 
 from glm_ray.engine.engine import Engine, Launched
+from glm_ray.engine.governor import Governor
 from glm_ray.engine.handover import RankContact, Receiver, Sender
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import (
     Abort,
+    Allowance,
     Failed,
     Load,
     Message,
@@ -16,6 +18,7 @@ from glm_ray.messages import (
     PagesReady,
     PeerLost,
     Pulled,
+    Readings,
     Release,
     Request,
     Step,
@@ -25,6 +28,7 @@ from glm_ray.messages import (
 from glm_ray.transport import Endpoint
 
 _REPORT_PERIOD_S = 0.1
+_PAUSE_S = 0.001
 
 
 class Leader:
@@ -35,11 +39,14 @@ class Leader:
         launch: Callable[[Step], Launched],
         ranks: list[RankContact],
         owner: str,
+        governor: Governor | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
-        self._engine = Engine(scheduler, self._launch)
+        self._governor, self._clock = governor, clock
+        self._engine = Engine(scheduler, self._launch, governor)
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
         self._receiver = Receiver(scheduler, ranks, endpoint.send)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
@@ -48,10 +55,13 @@ class Leader:
     def run(self) -> None:
         busy = False
         while True:
-            busy = self.turn(self._endpoint.receive(0) if busy else self._endpoint.receive())
+            if busy or (self._governor and self._governor.is_pacing and self._scheduler.live):
+                busy = self.turn(self._endpoint.receive(0 if busy else _PAUSE_S))
+            else:
+                busy = self.turn(self._endpoint.receive())
 
     def turn(self, messages: list[tuple[str, Message]]) -> bool:
-        """Take in messages, and make one step. False if there is nothing to do until the next message."""
+        """Take in messages, and make one step. False if there is nothing to do, or no watts to do it with."""
         for sender, message in messages:
             self._handle(sender, message)
         self._advance_handovers()
@@ -60,10 +70,9 @@ class Leader:
             self._sender.sampled(token)
             self._deliver(token)
         changed = self._advance_handovers()
-        busy = tokens is not None or changed
-        self._report(busy)
+        self._report()
         self._endpoint.flush()
-        return busy
+        return tokens is not None or changed
 
     def _launch(self, step: Step) -> Launched:
         for follower in self._followers:
@@ -104,6 +113,10 @@ class Leader:
             case Release(request_id):
                 self._end(request_id)
                 self._sender.release(request_id)
+            case Readings(cards) if self._governor:
+                self._governor.read(cards)
+            case Allowance() if self._governor:
+                self._governor.allow(message)
             case PeerLost():
                 self._lose(sender)
 
@@ -138,14 +151,16 @@ class Leader:
         for request_id in self._receiver.lose(peer):
             self._end(request_id, "its prefill replica died")
 
-    def _report(self, busy: bool) -> None:
+    def _report(self) -> None:
         scheduler = self._scheduler
+        if len(scheduler.live) == self._reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
+            return
         in_use = scheduler.pool.in_use * scheduler.limits.page_size
-        load = Load(len(scheduler.live), in_use, self._receiver.received_tokens, scheduler.preemptions)
-        due = load.running != self._reported.running or time.monotonic() > self._reported_at_s + _REPORT_PERIOD_S
-        if load != self._reported and (due or not busy):
+        power = self._governor.report(scheduler) if self._governor else None
+        load = Load(len(scheduler.live), in_use, self._receiver.received_tokens, scheduler.preemptions, power)
+        if load != self._reported:
             self._endpoint.send(self._owner, load)
-            self._reported, self._reported_at_s = load, time.monotonic()
+            self._reported, self._reported_at_s = load, self._clock()
 
 
 def follow(endpoint: Endpoint, launch: Callable[[Step], Launched]) -> None:

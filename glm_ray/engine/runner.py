@@ -40,9 +40,10 @@ def _stride(rows: int) -> int:
     return -(-rows // 4) * 4
 
 
-def blank_step(row_counts: list[int], lengths: list[int] | None = None) -> Step:
+def blank_step(row_counts: list[int], lengths: list[int] | None = None, top_logprobs: int = 1) -> Step:
     """For start-up: sequences that have no pages yet, and so write to the spare one."""
-    return Step([], [], list(range(len(row_counts))), row_counts, lengths or row_counts, 0, [0] * sum(row_counts), 1)
+    slots = list(range(len(row_counts)))
+    return Step([], [], slots, row_counts, lengths or row_counts, 0, [0] * sum(row_counts), top_logprobs)
 
 
 class Runner:

@@ -5,13 +5,21 @@ samples. A prefix hit, KV from another replica and a replay after preemption onl
 A step can be planned while the one before still runs, because a sampled token is fed back on the device.
 """
 
+import sys
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from glm_ray.engine.checkpoints import Checkpoints
 from glm_ray.engine.pages import PagePool, page_key
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Limits, Sampling, Step, Token
+
+RowLimit = Callable[[int], int]  # the most prompt rows in a step, given the tokens that lie before one of its chunks
+
+
+def any_rows(context_tokens: int) -> int:
+    return sys.maxsize
 
 
 class Plan(NamedTuple):
@@ -66,11 +74,16 @@ class Scheduler:
         self._mark_computed(sequence, sequence.scheduled)
         sequence.tokens.append(first_token_id)
 
-    def plan(self) -> Plan | None:
+    def backlog_tokens(self) -> int:
+        """Known tokens that no step has been planned for."""
+        behind = (each for each in (*self._waiting, *self._running) if not each.feeds_back and not each.receiving)
+        return sum(len(sequence.tokens) - sequence.scheduled for sequence in behind)
+
+    def plan(self, row_limit: RowLimit = any_rows) -> Plan | None:
         if not self._grow():
             return None
         fed_back = [sequence for sequence in self._running if sequence.feeds_back and sequence.wants_step]
-        chunks = sorted(self._chunks(), key=lambda chunk: chunk[1])
+        chunks = sorted(self._chunks(row_limit), key=lambda chunk: chunk[1])
         if not fed_back and not chunks:
             return None
 
@@ -118,19 +131,19 @@ class Scheduler:
         reason = sequence.finish_reason()
         if reason or index + 1 == sequence.max_tokens:
             self.end(sequence)
-        cached = sequence.cached_tokens or 0
-        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, cached)
+        usage = sequence.cached_tokens or 0, sequence.joules
+        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, *usage)
 
-    def _chunks(self) -> list[tuple[Sequence, int]]:
+    def _chunks(self, row_limit: RowLimit) -> list[tuple[Sequence, int]]:
         """Share the step's rows among sequences that are behind, oldest first, and then start new ones."""
         chunks = []
-        rows_left = self.limits.max_prefill_tokens
+        taken, most = 0, min(self.limits.max_prefill_tokens, row_limit(0))
         behind = deque(sequence for sequence in self._running if not sequence.feeds_back)
-        while rows_left and (sequence := behind.popleft() if behind else self._start_next()):
-            if sequence.wants_step:
-                rows = min(rows_left, len(sequence.tokens) - sequence.scheduled)
+        while taken < most and (sequence := behind.popleft() if behind else self._start_next()):
+            if sequence.wants_step and taken < (most := min(most, row_limit(sequence.scheduled))):
+                rows = min(most - taken, len(sequence.tokens) - sequence.scheduled)
                 chunks.append((sequence, rows))
-                rows_left -= rows
+                taken += rows
         return chunks
 
     def _start_next(self) -> Sequence | None:

@@ -21,6 +21,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is there on every rank
     feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
     cached_tokens: int | None = None
+    joules: float = 0.0  # estimated, on this replica and the one that handed it over
     holds: int = 0  # steps, transfers and leases that may still touch its pages
     ended: bool = False
 

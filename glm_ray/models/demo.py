@@ -9,6 +9,7 @@ It uses numpy because the builder and the ingress, which also need the folder, l
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from huggingface_hub import cached_assets_path
 from safetensors.numpy import load_file, save_file
 
 from glm_ray.models import files
-from glm_ray.models.config_files import read_json
+from glm_ray.models.config import ModelConfig
+from glm_ray.models.config_files import read_config, read_json
 from glm_ray.settings import DEMO
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +42,16 @@ def locate(model: str, *, weights: bool) -> Path:
             rewrite(files.fetch(SOURCE, weights=True), unfinished)
             unfinished.rename(folder)
     return folder
+
+
+def fetch_config(model: str) -> ModelConfig:
+    """Downloads nothing else, even for the demo."""
+    folder = files.fetch(SOURCE if model == DEMO else model, weights=False, tokenizer=False)
+    if model != DEMO:
+        return read_config(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(_config(read_json(folder / "config.json"))))
+        return read_config(Path(scratch))
 
 
 def rewrite(source: Path, target: Path) -> None:

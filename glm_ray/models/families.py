@@ -1,13 +1,18 @@
 """The class for each `model_type`."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
+from glm_ray.kernels.operands import FP8
+from glm_ray.models.config import ModelConfig
 from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
 from glm_ray.models.glm5_next import Glm5Next
 from glm_ray.models.glm_moe_dsa import GlmMoeDsa
 from glm_ray.models.interface import Model, Parts
+from glm_ray.models.loader import Loader
+from glm_ray.models.parallel import Group
 
 FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
     "glm4_moe": Glm4Moe,
@@ -16,3 +21,8 @@ FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
     "glm5_next": Glm5Next,
     "glm5_next_text": Glm5Next,
 }
+
+
+def build_model(config: ModelConfig, loader: Loader, group: Group, ops: ModuleType, kv_cache_dtype: str) -> Model:
+    kv_dtype = FP8 if kv_cache_dtype == "fp8" else loader.dtype
+    return FAMILIES[config.model_type](Parts(config, loader, group, ops, kv_dtype))

@@ -6,13 +6,8 @@ from huggingface_hub import snapshot_download
 
 from glm_ray.errors import DeploymentError
 
-_DESCRIPTION = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
+_CONFIG = ["config.json", "generation_config.json"]
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]
 
 
@@ -26,12 +21,12 @@ def local_folder(model: str) -> Path | None:
     return None
 
 
-def fetch(model: str, *, weights: bool) -> Path:
-    """A folder with the config and the tokenizer, and the weights too if asked."""
+def fetch(model: str, *, weights: bool, tokenizer: bool = True) -> Path:
+    """A folder with the config, and the tokenizer and the weights too if asked."""
     if folder := local_folder(model):
         return folder
     try:
-        return Path(snapshot_download(model, allow_patterns=_DESCRIPTION + (_WEIGHTS if weights else [])))
+        return Path(snapshot_download(model, allow_patterns=_CONFIG + _TOKENIZER * tokenizer + _WEIGHTS * weights))
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the OS's
         cause = " ".join(str(error).split())
         raise DeploymentError(

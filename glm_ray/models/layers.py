@@ -80,8 +80,7 @@ class MixtureOfExperts:
         )
         self._router = loader.plain_matrix(f"{prefix}.gate.weight", (experts, config.hidden_size))
         self._bias = loader.float32(f"{prefix}.gate.e_score_correction_bias", (experts,))
-        routed = [_load_swiglu(parts, f"{prefix}.experts.{expert}", width) for expert in range(experts)]
-        self._gate_up, self._down = (loader.stack(weights) for weights in zip(*routed, strict=True))
+        self._gate_up, self._down = loader.stack(experts, lambda n: _load_swiglu(parts, f"{prefix}.experts.{n}", width))
         self._shared = DenseMlp(parts, f"{prefix}.shared_experts", width * config.n_shared_experts)
         self.input_group = self._gate_up.input_group
 

@@ -56,8 +56,9 @@ class Loader:
         """The parts' rows, one after the other."""
         return self._join(parts, torch.cat)
 
-    def stack(self, experts: Sequence[Weight]) -> Weight:
-        return self._join(experts, torch.stack)
+    def stack(self, count: int, load_expert: Callable[[int], Sequence[Weight]]) -> list[Weight]:
+        """Each of an expert's weights, for all experts."""
+        return [self._join(weights, torch.stack) for weights in zip(*map(load_expert, range(count)), strict=True)]
 
     def _join(self, parts: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) -> Weight:
         scales = [part.scale for part in parts if part.scale is not None]

@@ -1,4 +1,4 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Where tensors come from: safetensors files, a seeded generator, or nowhere."""
 
 import zlib
 from pathlib import Path
@@ -101,3 +101,16 @@ class Dummy:
             scale = torch.max_pool2d(values.abs()[None], SCALE_BLOCK, ceil_mode=True)[0] / FP8_MAX
             spread = scale.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
         return (values / spread[: shape[0], : shape[1]])[region].to(FP8), scale
+
+
+class Shapes:
+    """Tensors without memory, in the formats of the family's official releases."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+
+    def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
+        if len(shape) != 2 or self._config.quantisation is None or not self._config.quantises(name):
+            return torch.empty(shape, dtype=torch.bfloat16, device="meta")[region], None
+        grid = (shape[0], 1) if self._config.quantisation == "channel" else _block_grid(shape)
+        return torch.empty(shape, dtype=FP8, device="meta")[region], torch.empty(grid, device="meta")

@@ -34,7 +34,7 @@ class Admission:
     def wait_until(self, now_s):
         self.now_s = now_s
         self.sent.clear()
-        self.controller.expire()
+        self.controller.tick()
         return list(self.sent)
 
     def tell(self, message, sender="ingress"):
@@ -94,7 +94,7 @@ def test_the_queue_is_bounded_in_length_and_in_time():
     assert "prefill pool is short of KV memory" not in refusal.reason and "decode pool is short of KV" in refusal.reason
     for admission.now_s in (4.9, 5.1):
         assert admission.controller.status()["queued"] == 1
-        admission.controller.expire()
+        admission.controller.tick()
     refusal = admission.sent[-1]
     assert (refusal.request_id, refusal.status) == ("queued", 503) and "max_queue_seconds" in refusal.reason
 
@@ -189,3 +189,13 @@ def test_the_queue_is_demand_only_for_the_pool_that_holds_it_up():
     for name in "abcd":
         admission.tell(Unreserve(name)), admission.tell(Reserve(name.upper(), 60, 1))
     assert [admission.controller.demand(role) for role in ("prefill", "decode")] == pytest.approx([12, 0])
+
+
+def test_on_cpu_a_budget_is_said_not_to_be_enforced(monkeypatch):
+    warnings, admission = [], Admission()
+    monkeypatch.setattr("glm_ray.admission.controller.logger.warning", warnings.append)
+    assert admission.controller.status()["power"]["notice"] is None
+    admission.controller.settings = AdmissionSettings(power_budget_watts=1)
+    assert admission.wait_until(1) == admission.wait_until(2) == []
+    assert warnings == [admission.controller.status()["power"]["notice"]] and "not enforced on CPU" in warnings[0]
+    assert granted(admission.tell(Reserve("a", 5, 5))) == ["a"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from glm_ray.engine.graphs import Graphs
-from glm_ray.engine.worker import Worker
+from glm_ray.engine.worker import local_worker
 from glm_ray.messages import Request, Sampling
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
@@ -106,10 +106,7 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
-    settings = Settings.parse({"model": "m", "tensor_parallel_size": 1} | ON_CARD)
-    worker = Worker(settings, role, 0, torch.device("cuda", 0), lambda _: None)
-    worker.load(checkpoint("channel", **gpu_config()).folder)
-    worker.allocate(worker.join(""))
+    worker = local_worker(Settings.parse({"model": str(checkpoint("channel", **gpu_config()).folder)} | ON_CARD), role)
     runner = worker.runner
     has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
     assert list(map(bool, has)) == [role == "decode"] * 3

@@ -78,7 +78,8 @@ def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, qua
         return values, scale
 
     monkeypatch.setattr(Safetensors, "read", record)
-    worker = Worker(Settings(model="m", device="cpu", dtype="bfloat16"), "prefill", 2, torch.device("cpu"), id)
+    settings = Settings(model="m", device="cpu", dtype="bfloat16")
+    worker = Worker(settings, read_config(model.folder), "prefill", 2, torch.device("cpu"), id)
     worker.load(model.folder)
     split = {share for name, share in shares.items() if re.search("_proj|embed|lm_head", name)}
     assert split == {0.25, 80 / 301}

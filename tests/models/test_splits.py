@@ -8,6 +8,7 @@ import torch
 
 from glm_ray.engine.worker import Worker
 from glm_ray.messages import Limits, Step
+from glm_ray.models.config_files import read_config
 from glm_ray.models.parallel import Group
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
@@ -38,7 +39,7 @@ def next_logprobs(folder, ranks, prompt, **settings):
     barrier, board = threading.Barrier(ranks, timeout=60), [None] * ranks
 
     def run(rank):
-        worker = Worker(settings, "decode", rank, torch.device("cpu"), lambda _: None)
+        worker = Worker(settings, read_config(folder), "decode", rank, torch.device("cpu"), lambda _: None)
         worker.group = ThreadGroup(rank, ranks, barrier, board)
         worker.load(folder)
         worker.allocate(Limits(16, 4, 64, 64, 1))

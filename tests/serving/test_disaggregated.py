@@ -45,13 +45,6 @@ def replica(server, role):
     return server.replicas(role)[0]
 
 
-def actor_process(server, deployment):
-    processes = psutil.Process(server.process.pid).children(recursive=True)
-    alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
-    [process] = [each for each in alive if f"glm-ray:{deployment}" in " ".join(each.cmdline())]
-    return process
-
-
 @contextmanager
 def request_in_flight(server, prompt, max_tokens, **fields):
     """The client hangs up at the end of the block, without reading anything."""
@@ -229,7 +222,7 @@ def test_a_new_admission_takes_over_what_runs_and_what_waits(server, model):
     with ThreadPoolExecutor() as pool:
         streams = [pool.submit(server.streamed, prompt, 20) for prompt in prompts]
         wait_until(has_two_running_and_one_queued, "the pool to fill", 60)
-        actor_process(server, "Admission").kill()
+        server.actor_process("Admission").kill()
         wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
         wait_until(has_two_running_and_one_queued, "the replacement", 90)
         (server.faults / "slow-decode-0").unlink()
@@ -240,7 +233,7 @@ def test_a_new_admission_takes_over_what_runs_and_what_waits(server, model):
 
 @pytest.mark.full
 def test_an_ingress_that_was_frozen_for_longer_than_the_heartbeat_rejoins(server, model):
-    ingress, before = actor_process(server, "Ingress"), replica(server, "decode")
+    ingress, before = server.actor_process("Ingress"), replica(server, "decode")
     server.complete([1, 2, 3])
     ingress.suspend()
     try:

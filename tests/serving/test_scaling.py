@@ -95,6 +95,15 @@ def test_a_stalled_shard_is_replaced_and_its_stream_goes_on(checkpoint, tmp_path
         assert "has not ended in step_timeout_s" in server.log and "Replaying" in server.log
 
 
+def test_after_a_replica_is_killed_and_the_application_shut_down_nothing_is_left(checkpoint, tmp_path):
+    with serve(checkpoint(), tmp_path, [], mode="colocated") as server:
+        pids = server.replicas()[0]["shard_pids"]
+        server.actor_process("Decode").kill()
+        wait_until(lambda: any(each["shard_pids"] != pids for each in server.replicas()), "the replacement", 120)
+        assert not psutil.pid_exists(pids[0])
+        assert server.shut_down_serve() == "[]"
+
+
 def test_prefill_and_decode_on_two_ray_nodes(checkpoint, tmp_path):
     def on(node):
         return {"placement_group_bundles": [{"CPU": 0.01, node: 0.01}] * 2}

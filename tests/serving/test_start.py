@@ -11,9 +11,13 @@ import psutil
 import pytest
 import yaml
 
+from glm_ray.engine.footprint import measure
+from glm_ray.engine.sizing import MIB, Memory, make_plan
+from glm_ray.models.config_files import read_config
+from glm_ray.settings import Settings
 from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import ROOT, Server, free_port, serve_config, wait_until
+from tests.support.server import ROOT, Server, free_port, serve_config, wait_until, with_a_card
 
 
 def last_words(tmp_path, config, environment=None):
@@ -31,6 +35,24 @@ def test_too_few_gpus_for_the_configured_replicas(checkpoint, tmp_path):
         tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     )
     assert "needs 12 GPUs" in cause and "has 8" in cause and "Traceback" not in cause
+
+
+def test_a_plan_that_is_one_mib_short_is_refused_before_loading(checkpoint, tmp_path):
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "max_total_tokens": 4096}
+    settings = Settings.parse(args | {"mode": "colocated"})
+    plan = make_plan(settings, "decode", measure(settings, read_config(checkpoint().folder)), Memory.of_host())
+    (tmp_path / "faults").mkdir()
+    (tmp_path / "faults/memory-bytes").write_text(str(plan.planned_bytes - MIB))
+    cause = last_words(tmp_path, serve_config(settings.model_dump()))
+    assert cause.startswith("The memory plan is 1 MiB short") and "It fits with max_total_tokens: 3" in cause
+    assert not (tmp_path / "faults/loading").exists()
+
+
+def test_a_card_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkpoint, tmp_path):
+    args = {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "power_limit_ceiling_watts": 600}
+    cause = last_words(tmp_path, serve_config(SMALL_SIZES | args | {"mode": "colocated"}), with_a_card(tmp_path))
+    assert cause.startswith("Card GPU-0 has a power limit of 700 W, above power_limit_ceiling_watts (600)")
+    assert not (tmp_path / "faults/loading").exists()
 
 
 def test_each_shard_gets_its_own_card_and_still_sees_the_others(checkpoint, tmp_path):

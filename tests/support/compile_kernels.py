@@ -32,6 +32,7 @@ from glm_ray.kernels import (
     top_k,
     windows,
 )
+from glm_ray.kernels.launch import Launcher
 from glm_ray.kernels.operands import (
     FP8,
     Connection,
@@ -135,16 +136,16 @@ def main(capability, shared_memory_bytes):
     )
     triton.runtime.driver.set_active(card)
     tiles.shared_memory_bytes = lambda _: shared_memory_bytes
-    compiled, run = {}, triton.JITFunction.run
+    compiled = {}
 
-    def compile_only(function, *arguments, grid, warmup, **options):
-        """Returns nothing, so the launcher has no compiled kernel to call next time."""
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+    def compile_only(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
+        arguments = (*tensors, *integers, *constants)
+        kernel = launcher.kernel.run(*arguments, grid=grid, warmup=True, num_warps=warps, num_stages=stages)
         if kernel.hash not in compiled:
             listing = disassemble(kernel.asm["cubin"]) if capability == 90 and kernel.name != "_gemm" else ""
             compiled[kernel.hash] = (kernel.name, kernel.metadata.shared, undefined_descriptor_words(listing))
 
-    triton.JITFunction.run = compile_only
+    Launcher.__call__ = compile_only
     launch_all()
     print(json.dumps(list(compiled.values())))
 

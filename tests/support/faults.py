@@ -8,6 +8,7 @@ import ray
 
 from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
+from glm_ray.engine.sizing import Memory
 
 
 def _fault(name):
@@ -22,10 +23,17 @@ def _delay_s(name):
 
 
 class FaultyShard(Shard):
-    def load(self, folder):
-        time.sleep(_delay_s(f"slow-load-{self._rank}"))
+    def open(self, config):
         if _fault("report-placement").exists():
             self._report_placement()
+        opened = super().open(config)
+        if _fault("memory-bytes").exists():
+            self._worker._memory_before_loading = lambda: Memory(int(_fault("memory-bytes").read_text()))
+        return opened._replace(card_id="GPU-0") if _fault("card").exists() else opened
+
+    def load(self, folder):
+        _fault("loading").touch()
+        time.sleep(_delay_s(f"slow-load-{self._rank}"))
         return super().load(folder)
 
     def _report_placement(self):
@@ -50,6 +58,9 @@ class FaultyShard(Shard):
             time.sleep(_delay_s(f"slow-{name}"))
             while 0 < _delay_s(f"hold-{name}") <= max(step.lengths):  # the file holds a length
                 time.sleep(0.01)
+            if _fault("card").exists():
+                with _fault("card").open("ab") as card:
+                    card.write(bytes(4))
             return launch(step)
 
         runner.launch = faulty_launch

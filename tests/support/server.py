@@ -24,6 +24,19 @@ from ray.serve.schema import ServeDeploySchema
 ray.init(namespace="serve", log_to_driver=False)
 _get_global_client().deploy_apps(ServeDeploySchema.model_validate(json.loads(sys.argv[1])))
 """
+_SHUT_DOWN = """
+import ray, time
+from ray import serve
+ray.init(namespace="serve", log_to_driver=False)
+serve.shutdown()
+for _ in range(300):
+    left = [each["ActorClassName"] for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
+    left += [each["name"] for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"]
+    if not left:
+        break
+    time.sleep(0.1)
+print("left:", left)
+"""
 
 
 def wait_until(condition, what, timeout_s=30):
@@ -45,6 +58,13 @@ def free_port():
 def serve_config(args, deployments=(), import_path="tests.support.faults:build"):
     application = {"name": "glm-ray", "import_path": import_path, "args": args, "deployments": list(deployments)}
     return {"applications": [application]}
+
+
+def with_a_card(scratch):
+    """The environment in which the shards of a server in `scratch` share a card that tests/support/nvml reads."""
+    (scratch / "faults").mkdir(exist_ok=True)
+    (scratch / "faults/card").touch()
+    return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
 
 
 def events(response):
@@ -107,6 +127,12 @@ class Server:
     def replicas(self, role=None):
         return [each for each in self.http.get("/status").json().get("replicas", []) if role in (None, each["role"])]
 
+    def actor_process(self, deployment):
+        processes = psutil.Process(self.process.pid).children(recursive=True)
+        alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
+        [process] = [each for each in alive if f"glm-ray:{deployment}" in " ".join(each.cmdline())]
+        return process
+
     def wait_idle(self):
         def is_idle():
             counts = ("running", "kv_tokens_in_use", "kv_tokens_reserved")
@@ -142,6 +168,11 @@ class Server:
         config = yaml.safe_load(self._path.read_text())
         config["applications"][0]["deployments"] = deployments
         subprocess.run([sys.executable, "-c", _REDEPLOY, json.dumps(config)], env=self.ray_environment(), check=True)
+
+    def shut_down_serve(self):
+        """The actors and placement groups that outlast it in the cluster."""
+        output = subprocess.check_output([sys.executable, "-c", _SHUT_DOWN], env=self.ray_environment(), text=True)
+        return output.rpartition("left: ")[2].strip()
 
     def ray_environment(self):
         """With the cluster's address, and the settings that keep it on loopback."""

@@ -1,0 +1,50 @@
+"""How much memory a card has: by its name, as a size, or on this machine."""
+
+import pynvml
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from glm_ray.engine.sizing import GIB, MIB
+from glm_ray.errors import DeploymentError
+
+# What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
+GPU_MEMORY_MIB = {
+    "H100": 81_000,
+    "H100-NVL": 95_200,
+    "H20": 97_200,
+    "H200": 143_155,
+    "B200": 182_600,
+    "B300": 274_000,
+    "RTX-PRO-6000": 97_200,
+}
+
+
+def memory_bytes(name: str | None, size: str | None) -> int | None:
+    """None: neither is given, and this machine has no card."""
+    if name and size:
+        raise DeploymentError("Give --gpu or --gpu-memory, not both.")
+    if name is not None:
+        key = "-".join(name.upper().removeprefix("NVIDIA").replace("_", " ").split())
+        if key not in GPU_MEMORY_MIB:
+            raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_MEMORY_MIB)}. Use --gpu-memory.")
+        return GPU_MEMORY_MIB[key] * MIB
+    return _local_bytes() if size is None else _parse(size)
+
+
+def _parse(size: str) -> int:
+    try:
+        count = TypeAdapter(ByteSize).validate_python(size)
+    except ValidationError:
+        count = ByteSize(0)
+    if not GIB <= count <= 2**50 or not size.strip().upper().endswith("B"):
+        raise DeploymentError(f"--gpu-memory should be a card's memory with its unit, such as 141GiB, not {size!r}.")
+    return int(count)
+
+
+def _local_bytes() -> int | None:
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        memories = [pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2) for handle in handles]
+    except pynvml.NVMLError:
+        return None
+    return min((memory.total - memory.reserved for memory in memories), default=None)

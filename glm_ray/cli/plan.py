@@ -1,0 +1,101 @@
+"""`glm-ray plan`: prints the memory plan that the server would make."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from glm_ray import hardware
+from glm_ray.cli import gpus
+from glm_ray.cli.serve_config import read_applications
+from glm_ray.engine.remedies import refusal, show_bytes
+from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plan
+from glm_ray.errors import DeploymentError
+from glm_ray.models.demo import fetch_config
+from glm_ray.settings import Role, Settings
+
+
+def show_plans(path: Path, gpu: str | None, gpu_memory: str | None) -> None:
+    """Raises DeploymentError for the first application that doesn't fit, after showing why."""
+    card_bytes = gpus.memory_bytes(gpu, gpu_memory)
+    for name, settings in read_applications(path).items():
+        if settings.device == "cpu" and (gpu or gpu_memory):
+            raise DeploymentError(f"{path} has device: cpu, so it would use no card. Set device: auto to plan for one.")
+        _show_application(Console(markup=False, highlight=False), name, settings, card_bytes)
+
+
+def _show_application(console: Console, name: str, settings: Settings, card_bytes: int | None) -> None:
+    if settings.device == "cuda" and not card_bytes:
+        raise DeploymentError("This machine has no card. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
+    if settings.device == "auto" and not card_bytes:
+        console.print("This machine has no card, so this is for its CPU. For cards, add --gpu or --gpu-memory.")
+    config = fetch_config(settings.model)
+    on_card = bool(card_bytes) and settings.device != "cpu"
+    memory, replicas = Memory(card_bytes) if card_bytes and on_card else Memory.of_host(), len(settings.roles)
+    host = hardware.Node(replicas * settings.tensor_parallel_size * on_card, memory.total_bytes)
+    settings = hardware.resolve(settings, config, [host], replicas, console.print)
+
+    from glm_ray.engine.footprint import measure  # only now, since torch takes seconds to import
+
+    footprint = measure(settings, config)
+    plans = {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
+    where = f"{'cards' if on_card else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
+    ranks = settings.tensor_parallel_size
+    console.print(f"{name}: {settings.model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
+    console.print(_items(settings, plans, memory), _sizes(plans))
+    if on_card:
+        console.print(_chunk_sizes(settings, footprint, memory))
+    if not all(plan.fits for plan in plans.values()):
+        raise refusal(settings, footprint, memory, partial(measure, config=config))
+    console.print("It fits.")
+
+
+def _table(heading: str, columns: Iterable[str]) -> Table:
+    table = Table(heading, box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column, justify="right")
+    return table
+
+
+def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:
+    last_rank = settings.tensor_parallel_size - 1
+    table = _table(f"GiB on each rank (0 to {last_rank})" if last_rank else "GiB on rank 0", plans)
+
+    def add(name: str, counts: Iterable[int]) -> None:
+        table.add_row(name, *(f"{count / GIB:,.3f}" for count in counts))
+
+    for name in plans["decode"].items:
+        add(name, (plan.items[name] for plan in plans.values()))
+    table.add_section()
+    add("planned", (plan.planned_bytes for plan in plans.values()))
+    fraction = f" (gpu_memory_fraction: {settings.gpu_memory_fraction:g})" * (settings.device == "cuda")
+    add(f"budget{fraction}", (plan.budget_bytes for plan in plans.values()))
+    add("headroom", (memory.share_bytes(settings) - plan.planned_bytes for plan in plans.values()))
+    return table
+
+
+def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
+    table, limits = _table("Sizes", plans), [plan.limits for plan in plans.values()]
+    table.add_row("max_total_tokens", *(f"{each.num_pages * each.page_size:,}" for each in limits))
+    for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
+        table.add_row(key, *(f"{getattr(each, key):,}" for each in limits))
+    if limits[0].has_state:
+        table.add_row("max_state_checkpoints", *(f"{each.num_checkpoints:,}" for each in limits))
+    return table
+
+
+def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Table:
+    """The pool that each chunk size would leave, were the pool on `auto`."""
+    table = _table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
+    powers = {2**exponent for exponent in range(FEWEST_ROWS.bit_length() - 1, MOST_ROWS.bit_length())}
+    for rows in sorted(powers | {settings.max_prefill_tokens or MOST_ROWS}):
+        changed = settings.model_copy(
+            update={"max_prefill_tokens": rows, "max_total_tokens": None, "max_model_len": None}
+        )
+        plans = [make_plan(changed, role, footprint, memory) for role in settings.roles]
+        tokens = [f"{plan.limits.num_pages * plan.limits.page_size:,}" if plan.fits else "none fit" for plan in plans]
+        table.add_row(f"{rows:,}", *tokens)
+    return table

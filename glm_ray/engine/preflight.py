@@ -1,0 +1,36 @@
+"""The steps that a rank runs before it serves, so that no request is the first to compile or to allocate."""
+
+from collections.abc import Iterator
+
+from glm_ray.engine.runner import blank_step
+from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Step
+
+_LONG_CONTEXT_ROWS = 512
+
+
+def powers_of_two(most: int) -> list[int]:
+    return [2**exponent for exponent in range((most - 1).bit_length())] + [most]
+
+
+def warm_up_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
+    """Every variant of every kernel: tiles go by the number of rows, and selection starts only in a long context."""
+    for rows in powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs):
+        yield f"warming up with {rows} rows", blank_step(_chunks(rows, limits))
+    for rows in (1, 2, _LONG_CONTEXT_ROWS):
+        row_counts = [min(rows, limits.max_prefill_tokens, limits.max_model_len)]
+        yield "warming up with the longest context", blank_step(row_counts, [limits.max_model_len])
+
+
+def worst_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
+    """Both have the most rows, sequences and log-probabilities. All their tokens are equal, and so choose alike."""
+    slots, chunks = limits.max_num_seqs, _chunks(limits.max_prefill_tokens, limits)
+    step = blank_step([1] * (slots - len(chunks)) + chunks, [limits.max_model_len] * slots, MOST_TOP_LOGPROBS)
+    yield "preflight with the longest chunk and every stream at the longest context", step
+    rows, longer = divmod(min(limits.max_prefill_tokens + slots, slots * limits.max_model_len), slots)
+    step = blank_step([rows] * (slots - longer) + [rows + 1] * longer, top_logprobs=MOST_TOP_LOGPROBS)
+    yield "preflight with a short chunk in every slot", step
+
+
+def _chunks(rows: int, limits: Limits) -> list[int]:
+    whole, rest = divmod(rows, limits.max_model_len)
+    return ([rest] * (rest > 0) + [limits.max_model_len] * whole)[-limits.max_num_seqs :]

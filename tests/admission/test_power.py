@@ -1,0 +1,190 @@
+"""The whole loop, from the counter to the pauses, on simulated cards."""
+
+import numpy as np
+import pytest
+
+from tests.support.power_plant import IDLE_WATTS, TICKS_PER_S, Plant
+
+COLOCATED = [("decode", ["a"])]
+APART = [("prefill", ["a", "b"]), ("decode", ["c", "d"])]
+ON_ONE_CARD = [("prefill", ["a", "a"]), ("decode", ["a", "a"])]
+
+
+def saturated(replicas, slowness=3, **options):
+    plant = Plant(replicas, slowness, **options)
+    plant.add_clients(32, 1024, 128)
+    plant.add_clients(4, 8192, 2)
+    plant.run(3)
+    return plant
+
+
+def assert_uses(means, budget_watts):
+    assert means.max() <= 1.03 * budget_watts and means.mean() >= 0.9 * budget_watts
+
+
+def recent(plant, entries, seconds):
+    return [entry for entry in entries if entry[0] > plant.now_s - seconds]
+
+
+def joules_above_idle(plant, seconds):
+    stop = int(plant.now_s * TICKS_PER_S)
+    watts = sum(card.watts[stop - seconds * TICKS_PER_S : stop] - IDLE_WATTS for card in plant.cards.values())
+    return watts.sum() / TICKS_PER_S
+
+
+@pytest.mark.parametrize(("slowness", "sampled"), [(1, False), (8, False), (3, True)])
+def test_every_mean_after_a_live_change_is_within_the_budget(slowness, sampled):
+    plant = saturated(COLOCATED, slowness, sampled=sampled)
+    plant.run(3)
+    assert plant.means(6).min() > 1.1 * 500
+    for watts in (500, 400, 300, 450):
+        plant.set(power_budget_watts=watts)
+        plant.run(12)
+        assert_uses(plant.means(12), watts)
+    plant.set()
+    plant.run(6)
+    assert plant.means(6).min() > 1.1 * 500 and not plant.refusals
+
+
+@pytest.mark.parametrize("replicas", [APART, ON_ONE_CARD], ids=["apart", "on one card"])
+@pytest.mark.parametrize("card_watts", [400, 300])
+def test_two_pools_share_one_budget_and_a_card_counts_once(replicas, card_watts):
+    plant = saturated(replicas)
+    plant.set(power_budget_watts=card_watts * len(plant.cards))
+    plant.run(15)
+    assert_uses(plant.means(15), card_watts * len(plant.cards))
+    status = plant.admission.status()["power"]
+    assert [card["id"] for card in status["cards"]] == list(plant.cards)
+    assert status["watts"] == pytest.approx(plant.means(6)[-1], rel=0.03)
+
+
+@pytest.mark.parametrize("replicas", [APART, ON_ONE_CARD], ids=["apart", "on one card"])
+def test_a_budget_for_each_card_binds_the_hungriest(replicas):
+    plant = saturated(replicas)
+    plant.set(gpu_power_budget_watts=300)
+    plant.run(12)
+    assert_uses(plant.means(12, "a"), 300)
+    assert all(plant.means(12, card).max() <= 309 for card in plant.cards)
+
+
+@pytest.mark.parametrize(("clients", "cards"), [((4, 8192, 1), "ab"), ((64, 2, 4000), "cd")], ids=["prefill", "decode"])
+def test_watts_that_one_pool_leaves_go_to_the_other(clients, cards):
+    plant = Plant(APART, slowness=3)
+    plant.set(power_budget_watts=1100)
+    plant.add_clients(*clients)
+    plant.run(10)
+    assert plant.means(8, cards).min() >= 0.9 * 1100 - 2 * IDLE_WATTS and plant.means(10).max() <= 1.03 * 1100
+
+
+@pytest.mark.parametrize("replicas", [COLOCATED, APART], ids=["colocated", "apart"])
+def test_prompts_give_way_to_streams_but_keep_their_share(replicas):
+    plant = Plant(replicas, slowness=3)
+    plant.add_clients(64, 2, 30_000)
+    plant.set(power_budget_watts=250 * len(plant.cards))
+    plant.run(8)
+    alone = len(recent(plant, plant.tokens, 5))
+    plant.add_clients(4, 8192, 1)
+    plant.run(15)
+    assert 0.6 < len(recent(plant, plant.tokens, 5)) / alone < 0.85
+    assert len(recent(plant, plant.finished, 10)) >= 3
+
+
+def test_chunks_shorten_with_the_budget_and_with_their_context():
+    def chunks(watts):
+        plant = Plant(COLOCATED)
+        plant.set(power_budget_watts=watts)
+        plant.add_clients(1, 100_000, 1, pause_s=0.1)
+        plant.run(2)
+        return [rows for _, rows, _ in plant.replicas["decode0"].steps]
+
+    unbounded, high, low = map(chunks, (700, 600, 300))
+    assert unbounded[0] == high[0] == 16384 > 1.5 * low[0] > 4 * low[-2]
+    assert unbounded[4] == 16384 > high[4]
+
+
+def test_a_backlog_waits_in_the_queue_and_a_refusal_names_the_budget():
+    plant = Plant(COLOCATED, slowness=3)
+    plant.set(power_budget_watts=250, max_queue_seconds=4)
+    plant.run(1)
+    plant.add_clients(100, 4096, 1)
+    plant.run(6)
+    assert len(plant.replicas["decode0"].scheduler.live) < 30 and plant.admission.demand("decode") < 0.5
+    assert {refusal.reason.rpartition(": ")[2] for _, refusal in plant.refusals} == {
+        "the decode pool is short of power (power_budget_watts)."
+    }
+
+
+@pytest.mark.parametrize(("key", "watts"), [("power_budget_watts", 400), ("gpu_power_budget_watts", 100)])
+def test_a_budget_below_idle_is_reported_and_refuses_new_requests_while_streams_crawl_on(key, watts):
+    plant = Plant(APART, slowness=3)
+    plant.add_clients(2, 2, 30_000)
+    plant.run(1)
+    plant.set(**{key: watts})
+    plant.add_clients(1, 2, 2)
+    plant.run(6)
+    status = plant.admission.status()
+    assert f"{key} ({watts}) is impossible" in status["power"]["notice"] and not status["ready"]
+    assert plant.refusals[-1][1].status == 503 and plant.refusals[-1][1].reason == status["power"]["notice"]
+    assert 6 <= len(recent(plant, plant.tokens, 4)) <= 10
+    plant.set(**{key: watts * 3})
+    plant.run(2)
+    assert plant.admission.status()["ready"] and plant.finished
+
+
+def test_without_telemetry_the_last_predictions_hold_the_budget():
+    plant = saturated(COLOCATED)
+    plant.set(power_budget_watts=350)
+    plant.run(10)
+    plant.cards["a"].is_broken = True
+    plant.run(10)
+    status = plant.admission.status()["power"]
+    assert "lost its telemetry" in status["notice"] and status["watts"] is None
+    assert plant.means(10) == pytest.approx(350 * 0.96, rel=0.1)
+    plant.cards["a"].is_broken = False
+    plant.run(10)
+    assert plant.admission.status()["power"]["notice"] is None
+    assert_uses(plant.means(9), 350)
+
+
+def test_a_hot_replica_gets_nothing_new_and_its_streams_go_on():
+    plant = Plant([("decode", ["a", "b"]), ("decode", ["c", "d"])], slowness=3)
+    plant.set(max_gpu_temperature_c=80, max_queue_seconds=1)
+    plant.add_clients(2, 2, 30_000)
+    plant.run(1)
+    plant.cards["b"].temperature_c = 81
+    plant.run(0.3)
+    plant.add_clients(6, 2, 30_000)
+    plant.run(1)
+    assert [len(replica.scheduler.live) for replica in plant.replicas.values()] == [1, 7]
+    assert len({request for _, request in recent(plant, plant.tokens, 0.2)}) == 8
+    plant.cards["c"].temperature_c = 81
+    plant.run(0.3)
+    plant.add_clients(1, 2, 30_000)
+    plant.run(2)
+    assert "max_gpu_temperature_c" in plant.refusals[0][1].reason
+    plant.cards["b"].temperature_c = 80
+    plant.run(2)
+    assert len(plant.replicas["decode0"].scheduler.live) == 2
+
+
+@pytest.mark.parametrize("replicas", [COLOCATED, APART], ids=["colocated", "apart"])
+def test_the_requests_joules_add_up_to_what_the_cards_drew(replicas):
+    plant = saturated(replicas, slowness=4)
+    plant.run(25)
+    finished = recent(plant, plant.finished, 15)
+    assert sum(token.joules for *_, token in finished) == pytest.approx(joules_above_idle(plant, 15), rel=0.1)
+    long, short = (
+        np.mean([token.joules for _, each, token in finished if len(each.prompt) == n]) for n in (8192, 1024)
+    )
+    assert long > 2 * short
+
+
+def test_each_pool_reports_its_joules_per_token():
+    plant = saturated(APART)
+    plant.run(8)
+    per_token = plant.admission.status()["power"]["joules_per_token"]
+    prompt_rows = sum(rows for _, rows, _ in recent(plant, plant.replicas["prefill0"].steps, 5))
+    assert per_token["prefill"] == pytest.approx(5 * plant.means(6, "ab")[-1] / prompt_rows, rel=0.1)
+    assert per_token["decode"] == pytest.approx(
+        5 * plant.means(6, "cd")[-1] / len(recent(plant, plant.tokens, 5)), rel=0.1
+    )

@@ -1,0 +1,112 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from glm_ray.cli import gpus
+from glm_ray.cli.main import app
+from tests.models.test_published_totals import FLASH, GLM_46, GLM_53
+from tests.support.server import ROOT, serve_config
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """plan(model's config, *options, **args), in a folder that has only config.json."""
+    monkeypatch.setattr(gpus, "_local_bytes", lambda: None)
+
+    def run(values, *options, deployments=(), **args):
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        config = serve_config(args | {"model": str(tmp_path)}, deployments, "glm_ray.app:build")
+        (tmp_path / "deploy.yaml").write_text(yaml.safe_dump(config))
+        return CliRunner().invoke(app, ["plan", str(tmp_path / "deploy.yaml"), *options], catch_exceptions=False)
+
+    return run
+
+
+def row(result, name):
+    cells = re.search(rf"^\s+{name}\s+([\d., -]+)$", result.stdout, re.MULTILINE)[1]
+    return [float(cell.replace(",", "")) for cell in cells.split()]
+
+
+def test_the_items_add_up_to_the_card_and_a_smaller_chunk_leaves_more_kv(plan):
+    result = plan(FLASH, "--gpu-memory", "141GiB")
+    assert result.exit_code == 0 and "It fits." in result.stdout
+    names = ["weights", "KV pool", "recurrent state", "scratch", "graphs", "communication buffers", "CUDA runtime"]
+    items = [row(result, name) for name in [*names, "headroom"]]
+    assert [sum(role) for role in zip(*items, strict=True)] == pytest.approx([141, 141], abs=0.01)
+    assert all(min(item) > 0 for item in items) and row(result, "headroom")[0] >= 0.08 * 141
+    assert row(result, "weights")[0] * 2**30 == pytest.approx(80.3e9, rel=0.005)
+    assert (
+        row(result, "256")[0] > row(result, "4,096")[0] > row(result, "16,384")[0] == row(result, "max_total_tokens")[0]
+    )
+
+
+def test_what_does_not_fit_fails_and_names_what_does(plan):
+    result = plan(GLM_53, "--gpu", "h200")
+    assert result.exit_code == 1 and result.stderr.endswith("It fits with tensor_parallel_size: 8.\n")
+    assert row(result, "headroom")[0] < 0
+    assert plan(GLM_53, "--gpu", "NVIDIA H200", tensor_parallel_size=8).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "gpu"),
+    [
+        ("glm-4.6-fp8-colocated", GLM_46, "H200"),
+        ("glm-4.6-fp8-disaggregated", GLM_46, "H200"),
+        ("glm-5.2-fp8-tp4", GLM_53, "B300"),
+        ("glm-5.2-fp8-tp8-h200", GLM_53, "H200"),
+        ("glm-5.3-flash-tp4", FLASH, "H200"),
+        ("glm-5.3-flash-tp4-96gb", FLASH, "RTX-PRO-6000"),
+    ],
+)
+def test_shipped_configs_fit_the_cards_that_they_name(plan, name, values, gpu):
+    args = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())["applications"][0]["args"]
+    result = plan(values, "--gpu", gpu, **args)
+    assert result.exit_code == 0 and min(row(result, "max_model_len")) >= 131072
+
+
+@pytest.mark.parametrize(
+    ("options", "args", "cause"),
+    [
+        (["--gpu", "H900"], {}, "not one of H100"),
+        (["--gpu-memory", "141"], {}, "with its unit"),
+        (["--gpu-memory", "lots"], {}, "with its unit"),
+        (["--gpu", "H200", "--gpu-memory", "80GB"], {}, "not both"),
+        (["--gpu", "H200"], {"device": "cpu"}, "device: cpu"),
+        (["--gpu", "H200"], {"max_model_length": 5}, "max_model_length: unknown key"),
+        (["--gpu", "H200"], {"max_model_len": 10**7}, "positions"),
+        (["--gpu", "H200"], {"deployments": [{"name": "Admission", "user_config": {"watts": 1}}]}, "watts: unknown"),
+        ([], {"device": "cuda"}, "--gpu H200"),
+    ],
+)
+def test_bad_input_is_named(plan, options, args, cause):
+    result = plan(GLM_46, *options, **args)
+    assert result.exit_code == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "Can't read"),
+        ("a: [", "Can't read"),
+        ("- 1", "not a Serve config"),
+        ("applications: []", "no application"),
+    ],
+)
+def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
+    if text:
+        (tmp_path / "deploy.yaml").write_text(text)
+    result = CliRunner().invoke(app, ["plan", str(tmp_path / "deploy.yaml")], catch_exceptions=False)
+    assert result.exit_code == 1 and cause in result.stderr and "deploy.yaml" in result.stderr
+
+
+def test_the_installed_command_plans_the_demo_without_ray_or_flashinfer():
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("glm-ray"), "plan", "deploy.yaml"]
+    result = subprocess.run([*command, "--gpu", "H100"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and "It fits." in result.stdout
+    assert set(re.findall(r"\| +(torch|ray|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}

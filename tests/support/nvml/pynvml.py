@@ -1,0 +1,45 @@
+"""Stands in for NVML: one card that idles at 100 W, and takes a joule for each byte of the file $TEST_FAULTS/card.
+
+It has no function that changes a card.
+"""
+
+import os
+import time
+from pathlib import Path
+
+NVML_TEMPERATURE_GPU = 0
+
+
+class NVMLError(Exception):
+    pass
+
+
+def _file(name):
+    return Path(os.environ["TEST_FAULTS"], name)
+
+
+def _handle(name):
+    if _file("nvml-fails").exists():
+        raise NVMLError("a planted fault")
+    return name
+
+
+def _millijoules(handle):
+    return 1000 * (100 * time.monotonic() + _file("card").stat().st_size)
+
+
+def _nothing():
+    pass
+
+
+def _temperature(handle, sensor):
+    return 90 if _file("hot").exists() else 50
+
+
+def _limit(handle):
+    return 700_000
+
+
+nvmlInit, nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleByIndex = _nothing, _handle, _handle
+nvmlDeviceGetTotalEnergyConsumption, nvmlDeviceGetTemperature = _millijoules, _temperature
+nvmlDeviceGetPowerManagementLimit = _limit
