@@ -19,7 +19,7 @@ from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
-from glm_ray.messages import Card, Load, Message, PeerLost, Power, Readings, ReplicaReport
+from glm_ray.messages import Card, Drained, Load, Message, PeerLost, Power, Readings, ReplicaReport
 from glm_ray.models.config_files import read_config
 from glm_ray.models.demo import locate
 from glm_ray.settings import Role, Settings
@@ -27,7 +27,6 @@ from glm_ray.telemetry import READ_PERIOD_S, Meter, open_meter
 from glm_ray.transport import AsyncEndpoint
 
 DRAIN_TIMEOUT_S = 60.0
-_LAST_GRANTS_S = 0.5  # for requests that were granted before Admission heard to arrive
 _PROGRESS_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
 _READING_TIMEOUT_S = 5.0
@@ -57,6 +56,7 @@ class PoolReplica:
         ]
         self._admission_handle = admission
         self._admission: str | None = None
+        self._is_drained = False
         self._meter: Meter | None = None
         try:
             self._report, ranks = await self._start(settings, role)
@@ -90,8 +90,9 @@ class PoolReplica:
         self._report.draining = True
         self._send_report()
         deadline_s = time.monotonic() + DRAIN_TIMEOUT_S
-        await asyncio.sleep(_LAST_GRANTS_S)
-        while self._report.load.running and time.monotonic() < deadline_s:
+        while (
+            self._report.load.running or (self._admission and not self._is_drained)
+        ) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.1)
 
     async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
@@ -179,6 +180,8 @@ class PoolReplica:
         if isinstance(message, Load):
             self._report.load = message
             self._send_report()
+        elif isinstance(message, Drained):
+            self._is_drained = True
         elif isinstance(message, PeerLost) and sender == self._admission:
             self._admission = None
         elif isinstance(message, PeerLost) and sender == self._report.address:

@@ -2,6 +2,7 @@
 
 Half of the replicas are prefill and half decode. The streams stay at the given number: each turn one ends and a new
 request arrives. A request costs Admission its three messages, and the two reports that each of its replicas sends.
+Apart from requests, every replica reports its four cards ten times a second, and the watts are divided as often.
 """
 
 import random
@@ -11,8 +12,8 @@ from collections import deque
 from benchmarks import report
 from glm_ray.admission.controller import Controller
 from glm_ray.api.stream import TokenStream
-from glm_ray.messages import Grant, Limits, Load, Message, ReplicaReport, Request, Reserve, Unreserve
-from glm_ray.settings import Role
+from glm_ray.messages import Card, Grant, Limits, Load, Message, Power, ReplicaReport, Request, Reserve, Unreserve
+from glm_ray.settings import AdmissionSettings, Role
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _LIMITS = Limits(page_size=64, num_pages=65536, max_model_len=131072, max_prefill_tokens=16384, max_num_seqs=1024)
@@ -59,7 +60,27 @@ def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> l
     return times[1:]
 
 
+def upkeep_percent(replicas: int, repeats: int = 5) -> list[float]:
+    """Of a core, under a power budget."""
+    controller, reports, shares = Controller(_ROLES, lambda *_: None, time.monotonic), [], []
+    controller.settings = AdmissionSettings(power_budget_watts=1600 * replicas, gpu_power_budget_watts=500)
+    for index in range(replicas):
+        power = Power([Card(f"{index}/{rank}", 0, 0, 400, 120, 700, 60) for rank in range(4)], wanted_watts=index)
+        reports.append(ReplicaReport(str(index), _ROLES[index % 2], str(index), [], _LIMITS, Load(power=power)))
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        for _ in range(10):
+            for each in reports:
+                controller.handle(each.address, each)
+            controller.tick()
+        shares.append(100 * (time.perf_counter() - started))
+    return shares[1:]
+
+
 if __name__ == "__main__":
     report.heading("replicas, streams", "µs per request")
     for replicas, streams in ((8, 1250), (64, 10_000), (256, 40_000)):
         report.row(f"{replicas}, {streams:,}", microseconds_per_request(replicas, streams))
+    report.heading("replicas", "% of a core for power")
+    for replicas in (8, 64, 256):
+        report.row(str(replicas), upkeep_percent(replicas))

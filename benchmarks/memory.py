@@ -1,8 +1,9 @@
 """Checks the memory plan on one GPU: python -m benchmarks.memory MODEL[:GIB] ...
 
-Each model starts in a process of its own, with the default budget or with so many GiB, and is flooded until its pool
-overflows. Its peak is what the card gets back when the process ends, plus what torch had already given back. The exit
-status is non-zero if a plan is more than 3% off, or if anything failed, compiled or leaked.
+Each model starts in a process of its own, with the default budget or with so many GiB (at most half the card), and is
+flooded until its pool overflows. Its peak is what the card gets back when the process ends, plus what torch had already
+given back. The exit status is non-zero if a plan is more than 3% off, if a pool was not filled, or if anything failed,
+compiled or leaked.
 """
 
 import argparse
@@ -49,7 +50,7 @@ def worst_requests(limits: Limits, vocab_size: int) -> list[Request]:
     prompts = [(longest, 1)]
     prompts += [(longest[: len(longest) * 7 // 8] + [index + 1] * (len(longest) // 32), 2) for index in range(8)]
     pool_tokens = limits.num_pages * limits.page_size
-    mean = min(pool_tokens // limits.max_num_seqs, limits.max_model_len // 2)
+    mean = min(pool_tokens // limits.max_num_seqs, limits.max_model_len * 3 // 5)
     output = pool_tokens // limits.max_prefill_tokens + limits.page_size  # so that none ends before the pool is full
     for _ in range(limits.max_num_seqs + 8):
         prompts.append((choose.choices(range(vocab_size), k=choose.randint(1 + mean // 2, mean * 3 // 2)), output))
@@ -145,6 +146,7 @@ def measure(budgets: dict[str, float | None]) -> bool:
         cells += [f"{result.fullest:.1%}", str(result.preemptions), str(result.compilations)]
         print(f"| {' | '.join(cells)} |", flush=True)
         passed &= abs(error) <= _TOLERANCE and result.leaked_bytes < MIB and not result.compilations
+        passed &= result.fullest > 0.99
     return passed
 
 

@@ -178,6 +178,7 @@ if __name__ == "__main__":
     arguments, run = parser.parse_args(), Run()
     with serving(arguments.model) as set_budget:
         asyncio.run(load(set_budget, run))
+    passed = report(run)
     if arguments.plot:
         plot(run, arguments.plot)
-    sys.exit(not report(run))
+    sys.exit(not passed)

@@ -43,7 +43,8 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
     except DeploymentError as error:
         raise RayServeException(str(error)) from None  # Serve shows this class without retries or a traceback
     expects_decode = _first_replicas(deployments.get("Decode", {})) > 0
-    admission = serve.deployment(Admission, name="Admission", **_COMMON).bind(settings, expects_decode)
+    # Without this default, deleting `user_config` from a config would leave its values in force.
+    admission = serve.deployment(Admission, name="Admission", user_config={}, **_COMMON).bind(settings, expects_decode)
     pools = [
         serve.deployment(
             PoolReplica,

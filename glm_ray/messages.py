@@ -68,6 +68,7 @@ class Token(Tagged):
 class Failed(Tagged):
     request_id: str
     reason: str
+    by_death: bool = False  # of its other replica
 
 
 # From rank 0 to the other ranks.
@@ -225,6 +226,17 @@ class Reserve(Tagged):
     priority: int = 0  # lower goes first
     is_replay: bool = False
     prefixes: list[tuple[int, int]] = msgspec.field(default_factory=list)  # length and fingerprint, shortest first
+    most_suspects: int | None = None  # if it may have killed replicas: how many such may share one, itself included
+
+
+class Cleared(Tagged):
+    """It has run for long enough not to be a suspect."""
+
+    request_id: str
+
+
+class Drained(Tagged):
+    """No grant names this leaving replica any more."""
 
 
 class Restore(Tagged):
@@ -237,6 +249,7 @@ class Restore(Tagged):
 class Grant(Tagged):
     request_id: str
     addresses: dict[Role, str]
+    max_tokens: int | None = None  # if a replay's replicas have room for fewer than it asks
 
 
 class Refusal(Tagged):
@@ -270,6 +283,8 @@ Message = (
     | Hello
     | Capacity
     | Reserve
+    | Cleared
+    | Drained
     | Restore
     | Grant
     | Refusal

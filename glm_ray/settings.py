@@ -110,3 +110,9 @@ def check_deployments(settings: Settings, deployments: dict[str, dict[str, Any]]
     AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})
     if settings.mode == "colocated" and "Prefill" in deployments:
         raise DeploymentError("mode: colocated has no Prefill deployment. Remove it from `deployments`.")
+    names = ["Ingress", "Admission", *(role.capitalize() for role in settings.roles)]
+    for name, deployment in deployments.items():
+        if name not in names:
+            raise DeploymentError(f"There is no deployment named {name}. They are {', '.join(names)}.")
+        if (count := deployment.get("num_replicas")) == 0 or (name == "Admission" and count not in (None, 1)):
+            raise DeploymentError(f"{name} can't have num_replicas: {count}. Set it to 1.")

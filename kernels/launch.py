@@ -44,9 +44,11 @@ class Launcher:
         warps: int = 4,
         stages: int = 3,
     ) -> None:
+        if tensors[0] is not None and tensors[0].is_meta:
+            return
         kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
         key = (constants, warps, stages, *kinds)
         if compiled := self.variants.get(key):
             compiled[*grid, 1](*tensors, *integers, *constants)
-        elif not any(each is not None and each.is_meta for each in tensors):  # each time, in the interpreter
+        else:  # always, in the interpreter
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, num_warps=warps, num_stages=stages)

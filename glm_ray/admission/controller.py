@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 
 from glm_ray.admission.ledger import Account, Ledger
-from glm_ray.admission.power import PowerView, Surplus
+from glm_ray.admission.power import PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
 from glm_ray.messages import (
     Capacity,
+    Cleared,
+    Drained,
     Grant,
     Hello,
     Message,
@@ -42,6 +44,8 @@ class Controller:
         self._expects_decode = expects_decode
         self._capacity = Capacity(None, decodes=False, lacks_a_pool=True)
         self._surpluses: dict[str | None, Surplus] = {}
+        self._vacancies = Vacancies(clock)
+        self._is_power_short = False
         self._power_notice: str | None = None
         self._obstacle: str | None = None
 
@@ -56,8 +60,12 @@ class Controller:
                 self.ledger.release(request_id, only_prefill=True)
             case Unreserve(request_id):
                 self._release(request_id)
+            case Cleared(request_id):
+                self.ledger.clear(request_id)
             case ReplicaReport():
                 if self.ledger.update(sender, message):
+                    if not message.draining:
+                        self._vacancies.fill(message.role)
                     self._divide_power()
                     self._publish_capacity()
             case Hello():
@@ -68,8 +76,10 @@ class Controller:
         self._admit()
 
     def tick(self) -> None:
-        """Divide the watts anew, and refuse what has waited too long. Call it ten times a second."""
+        """Ten times a second: divide the watts anew, let drained replicas go, and refuse what has waited too long."""
         self._divide_power()
+        for reporter in self.ledger.drained():
+            self._send(reporter, Drained())
         for line, key in (
             (self._queue.replays, "max_replay_wait_seconds"),
             (self._queue.arrivals, "max_queue_seconds"),
@@ -91,8 +101,10 @@ class Controller:
         slots = sum(account.used_slots for account in pool) + len(queued)
         fullness = max(pages / limits.num_pages, slots / limits.max_num_seqs) / _TARGET_FULLNESS
         if role == "decode":
-            return max(fullness, slots / (self.settings.streams_per_decode_replica or limits.max_num_seqs))
-        return max(fullness, pages * limits.page_size / self.settings.prompt_tokens_per_prefill_replica)
+            demand = max(fullness, slots / (self.settings.streams_per_decode_replica or limits.max_num_seqs))
+        else:
+            demand = max(fullness, pages * limits.page_size / self.settings.prompt_tokens_per_prefill_replica)
+        return min(demand, len(pool)) if self._is_power_short else demand  # another would only add its idle draw
 
     def status(self) -> dict[str, Any]:
         accounts = sorted(self.ledger.accounts.values(), key=lambda account: self._roles.index(account.report.role))
@@ -104,7 +116,8 @@ class Controller:
         }
 
     def _power(self) -> PowerView:
-        return PowerView((account.report for account in self.ledger.accounts.values()), self.settings)
+        reports = (account.report for account in self.ledger.accounts.values())
+        return PowerView(reports, self.settings, self._vacancies.idle_watts(self.settings.max_replay_wait_seconds))
 
     def _divide_power(self) -> None:
         power = self._power()
@@ -113,7 +126,7 @@ class Controller:
         notice, obstacle = power.notice(), power.impossible()
         if notice and notice != self._power_notice:
             logger.warning(notice)
-        self._power_notice, self._obstacle = notice, obstacle
+        self._power_notice, self._obstacle, self._is_power_short = notice, obstacle, power.is_short()
         if obstacle != self._capacity.obstacle:
             self._publish_capacity()
 
@@ -129,7 +142,10 @@ class Controller:
             self._refuse(waiting, 429, f"The queue is full (max_queued_requests: {most}): {self._binding()}.")
 
     def _first(self) -> Waiting | None:
-        return self._queue.first(overdue_before_s=self._clock() - self.settings.max_queue_seconds / 2)
+        return self._queue.first(self._overdue_before_s())
+
+    def _overdue_before_s(self) -> float:
+        return self._clock() - self.settings.max_queue_seconds / 2
 
     def _needs(self, wish: Reserve) -> tuple[Role, ...]:
         return self._roles[:1] if wish.max_tokens == 1 else self._roles  # the first pool samples the first token
@@ -139,14 +155,17 @@ class Controller:
             pass
 
     def _grant(self, waiting: Waiting) -> bool:
-        wish, addresses = waiting.wish, {}
+        wish, addresses, max_tokens = waiting.wish, {}, waiting.wish.max_tokens
         for role in reversed(self._needs(wish)):  # decode is the likelier to be full
             if not (account := self.ledger.choose(role, wish, self.settings)):
                 return False
             addresses[role] = account.report.address
-        self._queue.remove(wish.request_id)
+            max_tokens = min(max_tokens, account.report.limits.max_model_len - wish.prompt_tokens)
+        self._queue.serve(waiting, self._overdue_before_s())
         self.ledger.enter(wish, addresses)
-        self._send(waiting.ingress, Grant(wish.request_id, addresses))
+        self._send(
+            waiting.ingress, Grant(wish.request_id, addresses, max_tokens if max_tokens < wish.max_tokens else None)
+        )
         return True
 
     def _binding(self) -> str:
@@ -162,8 +181,9 @@ class Controller:
         return "requests ahead of it took the room"
 
     def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
+        """A replacement may have a slightly smaller pool. A replay then ends at its context, and is not refused."""
         wish, most = waiting.wish, self._capacity.max_model_len
-        if most is not None and wish.prompt_tokens + wish.max_tokens > most:
+        if most is not None and wish.prompt_tokens + (1 if wish.is_replay else wish.max_tokens) > most:
             self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).")
         elif self._obstacle and not wish.is_replay:
             self._refuse(waiting, 503, self._obstacle)
@@ -184,7 +204,8 @@ class Controller:
         self._subscribers.discard(peer)
         for request_id in [request_id for request_id, ingress in self._ingresses.items() if ingress == peer]:
             self._release(request_id)
-        self.ledger.forget(peer)
+        if (report := self.ledger.forget(peer)) and not report.draining:
+            self._vacancies.add(report)
         self._publish_capacity()
 
     def _publish_capacity(self) -> None:

@@ -4,6 +4,8 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from glm_ray.messages import ReplicaReport, Reserve
 from glm_ray.settings import AdmissionSettings, Role
 
@@ -21,6 +23,7 @@ class Account:
     pages_by_request: dict[str, int] = field(default_factory=dict)
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # of prompts sent there, oldest first
     unreported_prompt_tokens: int = 0  # granted since its last report
+    suspects: dict[str, int] = field(default_factory=dict)  # each one's `most_suspects`
 
     @property
     def used_pages(self) -> int:
@@ -33,10 +36,13 @@ class Account:
 
     def pages_for(self, wish: Reserve) -> int:
         output = min(wish.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
-        return math.ceil((wish.prompt_tokens + output) / self.report.limits.page_size)
+        tokens = min(wish.prompt_tokens + output, self.report.limits.max_model_len)
+        return math.ceil(tokens / self.report.limits.page_size)
 
     def shortage(self, wish: Reserve, settings: AdmissionSettings) -> str | None:
-        """The budget that keeps this request out, if any. A replay is a running stream, which only memory holds up."""
+        """What keeps this request out, if anything. A replay is a running stream, which power doesn't hold up."""
+        if wish.most_suspects and len(self.suspects) >= min([wish.most_suspects, *self.suspects.values()]):
+            return "room for requests that may have killed a replica"
         if (memory := self.memory_shortage(wish)) or wish.is_replay or not (power := self.report.load.power):
             return memory
         hottest_c = settings.max_gpu_temperature_c
@@ -66,6 +72,8 @@ class Account:
     def reserve(self, wish: Reserve) -> None:
         self.pages_by_request[wish.request_id] = self.pages_for(wish)
         self.reserved_pages += self.pages_for(wish)
+        if wish.most_suspects:
+            self.suspects[wish.request_id] = wish.most_suspects
         for _, fingerprint in reversed(wish.prefixes):
             self.prefixes[fingerprint] = None
             self.prefixes.move_to_end(fingerprint)
@@ -74,6 +82,7 @@ class Account:
 
     def release(self, request_id: str) -> None:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)
+        self.suspects.pop(request_id, None)
 
 
 class Ledger:
@@ -97,9 +106,15 @@ class Ledger:
                 account.reserve(wish)
         return True
 
-    def forget(self, reporter: str) -> None:
-        if address := self._reporters.pop(reporter, None):
-            del self.accounts[address]
+    def forget(self, reporter: str) -> ReplicaReport | None:
+        """Returns the replica's last report."""
+        address = self._reporters.pop(reporter, None)
+        return self.accounts.pop(address).report if address else None
+
+    def drained(self) -> list[str]:
+        """The reporters of leaving replicas that no grant names."""
+        accounts = ((reporter, self.accounts[address]) for reporter, address in self._reporters.items())
+        return [reporter for reporter, account in accounts if account.report.draining and not account.pages_by_request]
 
     def pool(self, role: Role) -> list[Account]:
         """The replicas that take new requests."""
@@ -116,6 +131,13 @@ class Ledger:
                 account.reserve(wish)
                 if role == "prefill" or "prefill" not in addresses:
                     account.unreported_prompt_tokens += wish.prompt_tokens
+
+    def clear(self, request_id: str) -> None:
+        if request_id in self._grants:
+            wish, addresses = self._grants[request_id]
+            self._grants[request_id] = replace(wish, most_suspects=None), addresses
+            for account in filter(None, map(self.accounts.get, addresses.values())):
+                account.suspects.pop(request_id, None)
 
     def release(self, request_id: str, only_prefill: bool = False) -> None:
         if request_id not in self._grants:

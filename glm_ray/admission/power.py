@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from glm_ray.messages import Allowance, Card, CardAllowance, Power, ReplicaReport
 from glm_ray.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE, AdmissionSettings, Role
 
 _AIM = 0.96  # of a budget. The rest is for bursts, and for what the counters have not shown yet
+_NEARLY_ALL = 0.85
 _LARGEST_SURPLUS = 0.025  # of a window's energy
 _SPENDING_S = 0.6  # any quicker, and it would swing: its effect takes a few tenths to show
 _LEAST_SHARE = 0.01
@@ -53,10 +54,31 @@ class Surplus:
         return self._joules / _SPENDING_S
 
 
+class Vacancies:
+    """The cards of replicas that have died. They go on drawing while a replacement loads."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._entries: list[tuple[float, Role, list[Card]]] = []
+
+    def add(self, report: ReplicaReport) -> None:
+        if report.load.power:
+            self._entries.append((self._clock(), report.role, report.load.power.cards))
+
+    def fill(self, role: Role) -> None:
+        if entry := next((entry for entry in self._entries if entry[1] == role), None):
+            self._entries.remove(entry)
+
+    def idle_watts(self, longest_s: float) -> dict[str, float]:
+        self._entries = [entry for entry in self._entries if self._clock() - entry[0] < longest_s]
+        return {card.id: card.idle_watts for *_, cards in self._entries for card in cards}
+
+
 class PowerView:
     """The deployment at one moment. A card counts once, however many shards it has."""
 
-    def __init__(self, reports: Iterable[ReplicaReport], settings: AdmissionSettings) -> None:
+    def __init__(self, reports: Iterable[ReplicaReport], settings: AdmissionSettings, vacant: dict[str, float]) -> None:
+        """`vacant` has the idle watts of cards whose replicas have died."""
         self._settings = settings
         self._roles: dict[str, Role] = {}  # these by the replica's address
         self._powers: dict[str, Power] = {}
@@ -74,6 +96,13 @@ class PowerView:
                     self._cards[card.id] = card
                 self._idle_watts[card.id] = min(card.idle_watts, self._idle_watts.get(card.id, math.inf))
                 self._users[card.id].append(report.address)
+        vacant_watts = sum(watts for card_id, watts in vacant.items() if card_id not in self._cards)
+        self._budget_watts = settings.power_budget_watts and max(0.0, settings.power_budget_watts - vacant_watts / _AIM)
+
+    def is_short(self) -> bool:
+        """Whether the deployment draws about all that it may."""
+        watts = sum(card.watts for card in self._cards.values())
+        return self._budget_watts is not None and watts > _NEARLY_ALL * self._budget_watts
 
     def impossible(self) -> str | None:
         for key, idle_watts, drawer in (
@@ -130,7 +159,7 @@ class PowerView:
         for address, claim in claims.items():  # what its cards can't draw is for other replicas
             most = sum(min(each.watts, self._cards[card].limit_watts) for card, each in cards[address].items())
             claims[address] = claim._replace(watts=min(claim.watts, most))
-        totals = divide(None, self._settings.power_budget_watts, claims)
+        totals = divide(None, self._budget_watts, claims)
         return {address: Allowance(totals[address], cards[address]) for address in claims}
 
     def status(self) -> dict[str, Any]:

@@ -16,13 +16,14 @@ class Waiting(NamedTuple):
 
 
 class Queue:
-    """Replays go first. Then any request that is overdue, so that none starves; then by priority, and by arrival."""
+    """Replays go first, and the rest by priority and arrival. The overdue get every other turn, so none starves."""
 
     def __init__(self) -> None:
         self.replays: OrderedDict[str, Waiting] = OrderedDict()
         self.arrivals: OrderedDict[str, Waiting] = OrderedDict()
         self._by_priority: list[tuple[int, int, str]] = []  # a heap, which may still hold those that have left
         self._numbers = itertools.count()
+        self._is_turn_of_overdue = True
 
     def __iter__(self) -> Iterator[Waiting]:
         return itertools.chain(self.replays.values(), self.arrivals.values())
@@ -35,6 +36,11 @@ class Queue:
             self.arrivals[wish.request_id] = waiting
             heapq.heappush(self._by_priority, (wish.priority, next(self._numbers), wish.request_id))
 
+    def serve(self, waiting: Waiting, overdue_before_s: float) -> None:
+        if not waiting.wish.is_replay:
+            self._is_turn_of_overdue = not (self._is_turn_of_overdue and waiting.since_s < overdue_before_s)
+        self.remove(waiting.wish.request_id)
+
     def remove(self, request_id: str) -> None:
         self.replays.pop(request_id, None)
         if self.arrivals.pop(request_id, None) and len(self._by_priority) > 2 * len(self.arrivals):
@@ -42,7 +48,7 @@ class Queue:
 
     def first(self, overdue_before_s: float) -> Waiting | None:
         oldest = next(iter(self), None)
-        if oldest is None or oldest.wish.is_replay or oldest.since_s < overdue_before_s:
+        if oldest is None or oldest.wish.is_replay or (self._is_turn_of_overdue and oldest.since_s < overdue_before_s):
             return oldest
         while self._by_priority[0][2] not in self.arrivals:
             heapq.heappop(self._by_priority)

@@ -6,11 +6,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from msgspec.structs import replace
+
 from glm_ray.api.stream import TokenStream
 from glm_ray.errors import RequestError
 from glm_ray.messages import (
     Abort,
     Capacity,
+    Cleared,
     Failed,
     Grant,
     Hello,
@@ -99,27 +102,32 @@ class EngineClient:
         match message:
             case Token() if stream.replicas:
                 stream.put(message)
+                if stream.clear_of_suspicion():
+                    self._tell_admission(Cleared(message.request_id))
                 if message.finish_reason:
                     stream.replicas = {}
                 elif "prefill" in stream.replicas and sender == stream.replicas.get("decode"):
                     del stream.replicas["prefill"]
                     self._tell_admission(Unreserve(message.request_id, only_prefill=True))
-            case Grant(_, addresses) if sender == self.admission:
+            case Grant(_, addresses, max_tokens) if sender == self.admission:
                 stream.grant(addresses)
+                request = replace(stream.attempt, max_tokens=max_tokens) if max_tokens else stream.attempt
                 if "prefill" in addresses:
                     if "decode" in addresses:  # it could die after the hand-over, and before its first word
                         self._send(addresses["decode"], Hello())
-                    self._send(addresses["prefill"], Submit(stream.attempt, addresses.get("decode")))
+                    self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:
-                    self._send(addresses["decode"], Submit(stream.attempt))
+                    self._send(addresses["decode"], Submit(request))
             case Refusal(_, status, reason):
                 stream.fail(RequestError(reason, status))
-            case Failed(_, reason) if stream.replicas:
-                self._replay(stream, reason, _DELAYS_AFTER_FAILURE_S)
+            case Failed(_, reason, by_death) if stream.replicas:
+                self._replay(stream, reason, by_death)
 
-    def _replay(self, stream: TokenStream, reason: str, delays_s: tuple[float, ...]) -> None:
-        self._end_attempt(stream)
-        stream.begin_attempt()
+    def _replay(self, stream: TokenStream, reason: str, after_death: bool) -> None:
+        delays_s = _DELAYS_AFTER_DEATH_S if after_death else _DELAYS_AFTER_FAILURE_S
+        # A suspect keeps its place for a while, or the next one would be sent to the replica that it has just killed.
+        self._end_attempt(stream, _DELAYS_AFTER_DEATH_S[1] if stream.wish.most_suspects else 0)
+        stream.begin_attempt(after_death)
         self._streams[stream.attempt.id] = stream
         if stream.failures > len(delays_s):
             stream.fail(RequestError(f"The request was tried {stream.failures} times. The last time, {reason}.", 503))
@@ -128,11 +136,15 @@ class EngineClient:
             self._resting.add(stream.attempt.id)
             self._later(delays_s[stream.failures - 1], partial(self._ask, stream.attempt.id))
 
-    def _end_attempt(self, stream: TokenStream) -> None:
+    def _end_attempt(self, stream: TokenStream, hold_s: float = 0) -> None:
         del self._streams[stream.attempt.id]
         for replica in (stream.replicas or {}).values():
             self._send(replica, Abort(stream.attempt.id))
-        self._tell_admission(Unreserve(stream.attempt.id))
+        unreserve = partial(self._tell_admission, Unreserve(stream.attempt.id))
+        if hold_s:
+            self._later(hold_s, unreserve)
+        else:
+            unreserve()
 
     def _lose(self, peer: str) -> None:
         if peer == self.admission:
@@ -140,7 +152,7 @@ class EngineClient:
             self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
         for stream in list(self._streams.values()):
             if role := next((role for role, replica in (stream.replicas or {}).items() if replica == peer), None):
-                self._replay(stream, f"its {role} replica died", _DELAYS_AFTER_DEATH_S)
+                self._replay(stream, f"its {role} replica died", after_death=True)
 
     def _stop_waiting(self, connections: int) -> None:
         """Admission keeps the deadlines of those that wait, unless it is gone itself."""

@@ -12,6 +12,8 @@ from glm_ray.messages import Request, Reserve, Token
 from glm_ray.settings import Role
 
 _FORGIVING_TOKENS = 32  # an attempt that made so many was not what killed the replicas before it
+# Requests that died together are split up, by their failures in a row, so that only a killer uses up its tries.
+_MOST_SUSPECTS = {2: 16, 3: 1}
 
 
 def _fingerprints(prompt: list[int]) -> Iterator[tuple[int, int]]:
@@ -34,6 +36,7 @@ class TokenStream:
         self._output: list[int] = []
         self._cached_tokens = self._attempts = 0
         self._joules = self._earlier_joules = 0.0
+        self._saw_death = False  # among its failures in a row
         self._unread: list[Token] = []
         self._changed = asyncio.Event()
         self.begin_attempt()
@@ -42,7 +45,7 @@ class TokenStream:
     def _num_in_attempt(self) -> int:
         return len(self._output) - (self._request.max_tokens - self.attempt.max_tokens)
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, after_death: bool = False) -> None:
         """Each has its own id, so that nothing late from the one before is taken for its own."""
         request, output = self._request, self._output
         if self._attempts:
@@ -55,9 +58,17 @@ class TokenStream:
         self._earlier_joules = self._joules
         self.replicas, self._attempts = None, self._attempts + 1
         prefixes = list(_fingerprints(request.prompt))
+        self._saw_death = after_death or (self._saw_death and self.failures > 1)
+        most_suspects = _MOST_SUSPECTS.get(self.failures) if self._saw_death else None
         self.wish = Reserve(
-            request.id, len(request.prompt), request.max_tokens, self._priority, self.admitted, prefixes
+            request.id, len(request.prompt), request.max_tokens, self._priority, self.admitted, prefixes, most_suspects
         )
+
+    def clear_of_suspicion(self) -> bool:
+        """True once, when a suspect has made enough tokens."""
+        if is_cleared := bool(self.wish.most_suspects) and self._num_in_attempt >= _FORGIVING_TOKENS:
+            self.wish = replace(self.wish, most_suspects=None)
+        return is_cleared
 
     async def read(self) -> list[Token]:
         """All tokens since the last read, at least one. A slow reader gets fewer and larger batches."""

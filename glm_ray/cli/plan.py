@@ -11,7 +11,7 @@ from rich.table import Table
 from glm_ray import hardware
 from glm_ray.cli import gpus
 from glm_ray.cli.serve_config import read_applications
-from glm_ray.engine.remedies import refusal, show_bytes
+from glm_ray.engine.remedies import cramped, refusal, show_bytes
 from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plan
 from glm_ray.errors import DeploymentError
 from glm_ray.models.demo import fetch_config
@@ -50,7 +50,8 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
         console.print(_chunk_sizes(settings, footprint, memory))
     if not all(plan.fits for plan in plans.values()):
         raise refusal(settings, footprint, memory, partial(measure, config=config))
-    console.print("It fits.")
+    caveat = cramped(settings, footprint, list(plans.values()))
+    console.print(f"It fits, {caveat}." if caveat else "It fits.", soft_wrap=True)
 
 
 def _table(heading: str, columns: Iterable[str]) -> Table:

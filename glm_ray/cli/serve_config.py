@@ -22,7 +22,7 @@ class _Config(BaseModel):
 
 
 def read_applications(path: Path) -> dict[str, Settings]:
-    """By name. Whatever the server would refuse in the file itself is refused here."""
+    """By name. glm-ray's own keys are checked as the server checks them; Serve's are not."""
     try:
         config = _Config.model_validate(yaml.safe_load(path.read_bytes()))
     except (OSError, yaml.YAMLError) as error:

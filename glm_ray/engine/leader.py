@@ -133,10 +133,10 @@ class Leader:
         client = self._clients.pop(token.request_id) if token.finish_reason else self._clients[token.request_id]
         self._endpoint.send(client, token)
 
-    def _end(self, request_id: str, failure: str | None = None) -> None:
+    def _end(self, request_id: str, failure: str | None = None, by_death: bool = False) -> None:
         client = self._clients.pop(request_id, None)
         if client and failure:
-            self._endpoint.send(client, Failed(request_id, failure))
+            self._endpoint.send(client, Failed(request_id, failure, by_death))
         if sequence := self._scheduler.live.get(request_id):
             self._scheduler.end(sequence)
 
@@ -146,10 +146,10 @@ class Leader:
         for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
             self._end(request_id)
         for request_id in self._sender.bound_for(peer):
-            self._end(request_id, "its decode replica died")
+            self._end(request_id, "its decode replica died", by_death=True)
             self._sender.release(request_id)
         for request_id in self._receiver.lose(peer):
-            self._end(request_id, "its prefill replica died")
+            self._end(request_id, "its prefill replica died", by_death=True)
 
     def _report(self) -> None:
         scheduler = self._scheduler

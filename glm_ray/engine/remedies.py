@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from glm_ray.engine.sizing import GIB, MIB, Footprint, Memory, make_plan, page_size
+from glm_ray.engine.sizing import GIB, MIB, Footprint, Memory, MemoryPlan, make_plan, page_size
 from glm_ray.errors import DeploymentError
 from glm_ray.settings import Settings
 
@@ -17,6 +17,18 @@ _FRACTIONS = [percent / 100 for percent in range(1, 99)]
 
 def show_bytes(count: int) -> str:
     return f"{count / GIB:,.2f} GiB" if abs(count) >= GIB else f"{-(-count // MIB):,} MiB"
+
+
+def cramped(settings: Settings, footprint: Footprint, plans: list[MemoryPlan]) -> str | None:
+    """A warning, if `auto` had to make a card's sizes so small that the deployment may be of no use."""
+    context = min(plan.limits.max_model_len for plan in plans)
+    slots = min(plan.limits.max_num_seqs for plan in plans)
+    is_short = not (settings.max_model_len or settings.max_total_tokens) and context < min(
+        32768, footprint.max_positions
+    )
+    if settings.device == "cuda" and (is_short or (not settings.max_num_seqs and slots < 16)):
+        return f"but only with a context of {context:,} tokens and {slots} request{'s' * (slots > 1)} at once"
+    return None
 
 
 def refusal(
@@ -31,9 +43,11 @@ def refusal(
         f"{show_bytes(plan.planned_bytes)} ({show_bytes(footprint.weight_bytes)} of weights{found}), "
         f"and its budget is {show_bytes(plan.budget_bytes)}."
     )
+    search = _Search(settings, footprint, memory, measure)
     remedies = [
         ", ".join(f"{key}: {'auto' if value is None else value}" for key, value in change.items())
-        for change in _Search(settings, footprint, memory, measure).remedies()
+        + (f" ({caveat})" if (caveat := cramped(*search.planned(change))) else "")
+        for change in search.remedies()
     ]
     if not remedies:
         larger = "larger cards" if settings.device == "cuda" else "a host with more memory"
@@ -61,10 +75,13 @@ class _Search:
             return singles
         return [sizes] if self._fits(sizes) else list(self._more_room(sizes))
 
-    def _fits(self, change: Change) -> bool:
+    def planned(self, change: Change) -> tuple[Settings, Footprint, list[MemoryPlan]]:
         settings = self._settings.model_copy(update=change)
         footprint = self._footprint(settings.tensor_parallel_size, settings.kv_cache_dtype)
-        return all(make_plan(settings, role, footprint, self._memory).fits for role in settings.roles)
+        return settings, footprint, [make_plan(settings, role, footprint, self._memory) for role in settings.roles]
+
+    def _fits(self, change: Change) -> bool:
+        return all(plan.fits for plan in self.planned(change)[2])
 
     def _smaller_sizes(self) -> Iterator[Change]:
         settings, tokens_per_page = self._settings, page_size(self._settings)

@@ -4,6 +4,7 @@ from glm_ray.admission.controller import Controller
 from glm_ray.api.stream import TokenStream
 from glm_ray.messages import (
     Capacity,
+    Drained,
     Grant,
     Hello,
     Limits,
@@ -138,6 +139,23 @@ def test_urgent_requests_do_not_starve_one_that_has_waited_half_its_time():
     admission.wait_until(5.1)
     admission.tell(Reserve("urgent", 80, 10))
     assert in_turn(admission) == ["patient", "urgent"]
+
+
+def test_priority_still_counts_when_many_are_overdue():
+    admission = Admission(max_queue_seconds=10)
+    for name in ("running", "a", "b", "c"):
+        admission.tell(Reserve(name, 80, 10, priority=9))
+    admission.wait_until(5.1)
+    admission.tell(Reserve("X", 80, 10)), admission.tell(Reserve("Y", 80, 10))
+    assert "".join(in_turn(admission)) in ("aXbYc", "XaYbc")
+
+
+def test_a_leaving_replica_is_let_go_only_when_no_grant_names_it():
+    admission = Admission()
+    admission.tell(Reserve("still in prefill", 5, 5)), admission.report("decode", draining=True)
+    assert admission.wait_until(1) == []
+    admission.tell(Unreserve("still in prefill"))
+    assert admission.wait_until(2) == [Drained()]
 
 
 def wish(name, prompt):

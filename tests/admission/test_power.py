@@ -89,6 +89,26 @@ def test_prompts_give_way_to_streams_but_keep_their_share(replicas):
     assert len(recent(plant, plant.finished, 10)) >= 3
 
 
+def test_the_idle_cards_of_a_dead_replica_still_count_until_it_is_given_up():
+    plant = saturated([("decode", ["a"]), ("decode", ["b"])])
+    plant.set(power_budget_watts=600, max_replay_wait_seconds=12)
+    plant.run(1)
+    plant.kill("decode1")
+    plant.run(11)
+    assert_uses(plant.means(10), 600)
+    plant.run(7)
+    assert plant.means(6, "a").min() > 500
+
+
+def test_a_budget_that_binds_does_not_make_the_autoscaler_add_replicas():
+    plant = saturated(COLOCATED)
+    plant.set(streams_per_decode_replica=4)
+    assert plant.admission.demand("decode") > 4
+    plant.set(streams_per_decode_replica=4, power_budget_watts=300)
+    plant.run(6)
+    assert plant.admission.demand("decode") == 1
+
+
 def test_chunks_shorten_with_the_budget_and_with_their_context():
     def chunks(watts):
         plant = Plant(COLOCATED)

@@ -8,7 +8,7 @@ from glm_ray.api.openai_requests import CompletionRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.template import ChatTemplate
 from glm_ray.errors import DeploymentError, RequestError
-from glm_ray.messages import Capacity, Sampling
+from glm_ray.messages import Capacity, Reserve, Sampling
 from glm_ray.settings import Settings
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import CONFIGS
@@ -163,3 +163,8 @@ def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
     assert tokenizer.backend.decode([97, 300]) == "a 300"
     with pytest.raises(DeploymentError, match=r"tokenizer\.json"):
         ServedModel.read(Settings(model="m"), tmp_path)
+
+
+def test_priority_reaches_admission(api):
+    assert api.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "priority": -3}).status_code == 200
+    assert [message.priority for message in api.sent if isinstance(message, Reserve)] == [-3]

@@ -81,6 +81,8 @@ def test_shipped_configs_fit_the_cards_that_they_name(plan, name, values, gpu):
         (["--gpu", "H200"], {"max_model_length": 5}, "max_model_length: unknown key"),
         (["--gpu", "H200"], {"max_model_len": 10**7}, "positions"),
         (["--gpu", "H200"], {"deployments": [{"name": "Admission", "user_config": {"watts": 1}}]}, "watts: unknown"),
+        (["--gpu", "H200"], {"deployments": [{"name": "Decod"}]}, "no deployment named Decod"),
+        (["--gpu", "H200"], {"deployments": [{"name": "Admission", "num_replicas": 2}]}, "num_replicas: 2"),
         ([], {"device": "cuda"}, "--gpu H200"),
     ],
 )

@@ -1,6 +1,7 @@
 """The plan's figures against what a rank really loads, and against the GPU path's allocations at real shapes."""
 
 import random
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from glm_ray.engine.preflight import worst_steps
 from glm_ray.engine.runner import blank_step
 from glm_ray.engine.sizing import MIB
 from glm_ray.kernels import reference
+from glm_ray.kernels.launch import Launcher
 from glm_ray.messages import Limits
 from glm_ray.models.config_files import read_config
 from glm_ray.models.families import build_model
@@ -107,3 +109,12 @@ def test_the_worst_steps_keep_to_any_limits(limits):
             for rows, length in zip(step.row_counts, step.lengths, strict=True)
         )
         assert sum(step.row_counts) <= limits.max_prefill_tokens + limits.max_num_seqs
+
+
+def test_planning_launches_no_kernel_that_a_real_step_has_compiled():
+    kernel = MagicMock()
+    launcher = Launcher(kernel)
+    for device in ("cpu", "cpu", "meta"):
+        launcher((1, 1), (torch.empty(16, device=device),), ())
+    first_launch = kernel.__getitem__.return_value
+    assert first_launch.call_count == first_launch.return_value.__getitem__.call_count == 1

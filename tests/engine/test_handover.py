@@ -3,10 +3,11 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.messages import PeerLost, Request
-from tests.support.simulation import PAGE, Cluster, expected_output
+from tests.support.simulation import PAGE, POISON, Cluster, expected_output
 
 
 def random_request(cluster, index):
@@ -77,16 +78,80 @@ def test_a_failed_transfer_is_replayed_and_poisons_no_cache(hybrid):
     assert all(error.status == 503 and "tried 4 times" in str(error) for error in errors)
 
 
-def test_fifty_requests_that_always_fail_are_all_given_up():
+def test_fifty_requests_that_always_fail_are_all_answered_and_freed_in_about_a_second():
     async def run(cluster):
-        tasks = [asyncio.create_task(cluster.generate(Request(str(index), [index] * 9, 30))) for index in range(50)]
+        tasks = [asyncio.create_task(cluster.generate(Request(str(index), [index], 30))) for index in range(50)]
         await cluster.finish(tasks)
         return {str(task.result()[1]) for task in tasks}
 
     cluster = Cluster(0, num_pages=600, max_num_seqs=50)
-    cluster.failure_rate = 1
+    cluster.failure_rate, cluster.messages_per_tick = 1, [1000]
     [message] = asyncio.run(run(cluster))
     assert "tried 4 times. The last time, its KV transfer failed" in message
+    assert cluster.now_s() < 1.5
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_request_that_kills_replicas_is_given_up_and_those_beside_it_are_not(seed, prefills):
+    async def run(cluster, requests):
+        tasks = [asyncio.create_task(cluster.generate(request)) for request in requests]
+        await cluster.finish(tasks)
+        return [task.result() for task in tasks]
+
+    cluster = Cluster(seed, prefills, num_pages=600, max_num_seqs=30)
+    requests = [Request(str(index), [index, POISON if index == 3 * seed else 0], 50) for index in range(24)]
+    results = asyncio.run(run(cluster, requests))
+    assert "tried 4 times" in str(results.pop(3 * seed)[1]) and len(cluster.dead) == 4
+    del requests[3 * seed]
+    assert [[token.token_id for token in tokens] for tokens, _ in results] == list(map(expected_output, requests))
+
+
+def test_a_stream_outlives_any_number_of_deaths_between_which_it_makes_progress():
+    async def run(cluster, request):
+        task = asyncio.create_task(cluster.generate(request))
+        for death in range(6):
+            victim = "decode0" + "'" * death
+            while victim not in cluster.devices or len(cluster.devices[victim].steps) < 60:
+                await cluster.tick()
+            cluster.replace(victim)
+        await cluster.finish([task])
+        return [token.token_id for token in task.result()[0]]
+
+    request = Request("a", [1, 2, 3], 400)
+    assert asyncio.run(run(Cluster(0, prefills=0, num_pages=200), request)) == expected_output(request)
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+def test_a_replay_on_a_smaller_replacement_goes_on_to_the_end_of_its_context(prefills):
+    async def run(cluster, request):
+        task = asyncio.create_task(cluster.generate(request))
+        while len(cluster.devices["decode0"].steps) < 20:
+            await cluster.tick()
+        cluster.limits = replace(cluster.limits, num_pages=23, max_model_len=23 * PAGE)
+        cluster.replace("decode0")
+        while not task.done():
+            await cluster.tick()
+        return task.result()[0]
+
+    request = Request("a", [1] * PAGE, 23 * PAGE)
+    tokens = asyncio.run(run(Cluster(0, prefills), request))
+    assert [token.token_id for token in tokens] == expected_output(request)[:-PAGE]
+    assert tokens[-1].finish_reason == "length"
+
+
+def test_a_queued_request_is_failed_if_admission_stays_dead():
+    async def run(cluster):
+        tasks = [asyncio.create_task(cluster.generate(Request(name, [1] * 80, 10))) for name in "ab"]
+        while not cluster.admission.status()["queued"] or not cluster.devices["decode0"].steps:
+            await cluster.tick()
+        cluster.kill("admission")
+        while not tasks[1].done() and cluster.now_s() < 125:
+            await cluster.tick()
+        return [task.result()[1] for task in tasks]
+
+    running, queued = asyncio.run(run(Cluster(0, prefills=0)))
+    assert running is None and "Admission died" in str(queued)
 
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])

@@ -101,6 +101,13 @@ def test_a_higher_fraction_is_named_and_never_the_whole_card():
     assert remedies(Memory(83 * GIB), gpu_memory_fraction=0.8)[1] == [{"tensor_parallel_size": "8"}]
 
 
+def test_a_remedy_that_leaves_little_of_use_says_so():
+    message, _ = remedies(Memory(100 * GIB), gpu_memory_fraction=0.8)
+    assert re.search(
+        r"0.83 \(but only with a context of [\d,]+ tokens and \d+ requests at once\); or with \w+: 8.$", message
+    )
+
+
 def test_when_no_single_change_will_do_sizes_go_back_to_auto():
     values = {"max_total_tokens": 10**7, "max_num_seqs": 10**5}
     assert remedies(card(9), **values)[1] == [dict.fromkeys(values, "auto")]

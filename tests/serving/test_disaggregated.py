@@ -220,14 +220,16 @@ def test_a_new_admission_takes_over_what_runs_and_what_waits(server, model):
         return status.get("queued") == 1 and [each["kv_tokens_reserved"] for each in status["replicas"]] == [0, 640]
 
     with ThreadPoolExecutor() as pool:
-        streams = [pool.submit(server.streamed, prompt, 20) for prompt in prompts]
+        streams = [pool.submit(server.streamed, prompt, 20) for prompt in prompts[1:]]
+        seeded = pool.submit(server.streamed, prompts[0], 20, **SEEDED)
         wait_until(has_two_running_and_one_queued, "the pool to fill", 60)
         server.actor_process("Admission").kill()
         wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
         wait_until(has_two_running_and_one_queued, "the replacement", 90)
         (server.faults / "slow-decode-0").unlink()
-    for prompt, stream in zip(prompts, streams, strict=True):
+    for prompt, stream in zip(prompts[1:], streams, strict=True):
         model.assert_greedy(prompt, *stream.result())
+    assert seeded.result()[0] == server.streamed(prompts[0], 20, **SEEDED)[0]
     assert [each["shard_pids"] for each in server.replicas()] == pids
 
 

@@ -66,7 +66,7 @@ def test_a_bad_value_leaves_the_old_one_and_an_impossible_one_refuses_requests(s
     change(server, gpu_power_budget_watts="plenty")
     wait_until(lambda: "keeps its previous user_config" in server.log, "the error")
     assert power(server)["gpu_budget_watts"] == 50
-    change(server, gpu_power_budget_watts=600)
+    server.redeploy([])
     wait_until(lambda: server.http.get("/ready").status_code == 200, "readiness")
 
 

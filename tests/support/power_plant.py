@@ -26,6 +26,7 @@ from glm_ray.messages import (
     Limits,
     Load,
     PageSource,
+    PeerLost,
     Power,
     Pull,
     Pulled,
@@ -149,6 +150,11 @@ class Plant:
 
     def set(self, **settings):
         self.admission.settings = AdmissionSettings(**settings)
+
+    def kill(self, name):
+        """Its clients hang."""
+        self.replicas[name].turn = self.replicas[name].report = lambda *_: None
+        self.admission.handle(name, PeerLost())
 
     def add_clients(self, count, prompt_tokens, output_tokens, pause_s=0.0):
         """Each asks again when it has its answer."""

@@ -10,15 +10,24 @@ import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from glm_ray.admission.controller import Controller
 from glm_ray.api.client import EngineClient
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
 from glm_ray.engine.scheduler import Samples, Scheduler
 from glm_ray.errors import RequestError
-from glm_ray.messages import Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport, Reserve
+from glm_ray.messages import Grant, Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport, Reserve
+from glm_ray.settings import AdmissionSettings
 
 PAGE = 4
+POISON = 666  # a token that kills the replica that computes it
+TICK_S = 0.01
+
+
+class PoisonedError(Exception):
+    pass
 
 
 def next_token(context):
@@ -46,6 +55,8 @@ class Device:
 
     def launch(self, step):
         self.steps.append(step)
+        if POISON in step.token_ids:
+            raise PoisonedError
         return SimpleNamespace(done=lambda: False, wait=lambda: self._run(step))
 
     def _run(self, step):
@@ -83,6 +94,7 @@ class Cluster:
     def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False):
         self.random = random.Random(seed)
         self.failure_rate, self.replays = 0.0, 0
+        self.messages_per_tick = [0, 0, 0, 1, 1, 5]  # on a link: one of these
         self.dead = set()
         self._links = defaultdict(deque)
         self._inboxes = defaultdict(list)
@@ -97,11 +109,15 @@ class Cluster:
             for index in range(count):
                 self.add_replica(role, f"{role}{index}")
 
+    def now_s(self):
+        return self._ticks * TICK_S
+
     def _later(self, delay_s, call):
-        self._timers.append((self._ticks + delay_s * 100, call))
+        self._timers.append((self._ticks + delay_s / TICK_S, call))
 
     def _start_admission(self, name):
-        self.admission, self.admission_name = Controller(self._roles, self._sender(name), lambda: 0.0), name
+        self.admission, self.admission_name = Controller(self._roles, self._sender(name), self.now_s), name
+        self.admission.settings = AdmissionSettings(max_queue_seconds=1000)
         self.client.connect(name)
         for replica in self._reports.keys() - self.dead:
             self._links[replica, name].append(self._reports[replica])
@@ -125,12 +141,15 @@ class Cluster:
         followers = {self._ranks[name, rank] for rank in range(len(ranks))} - {self.devices[name]}
         self.devices[name].followers = followers
         endpoint = SimpleNamespace(send=self._sender(name), flush=lambda: None)
-        self.leaders[name] = Leader(endpoint, self.schedulers[name], self.devices[name].launch, ranks, "nobody")
+        launch = self.devices[name].launch
+        self.leaders[name] = Leader(endpoint, self.schedulers[name], launch, ranks, f"{name}/owner", clock=self.now_s)
         self._reports[name] = ReplicaReport(name, role, name, [], self.limits, Load())
         self.admission.handle(name, self._reports[name])
 
     def _sender(self, name):
         def send(peer, message):
+            if isinstance(message, Grant):
+                self._check_grant(message)
             if peer in self.dead:
                 self._links[peer, name].append(PeerLost())
             else:
@@ -154,17 +173,29 @@ class Cluster:
             self._timers.remove(timer)
             timer[1]()
         for (sender, peer), link in list(self._links.items()):
-            for _ in range(min(len(link), self.random.choice([0, 0, 0, 1, 1, 5]))):
+            for _ in range(min(len(link), self.random.choice(self.messages_per_tick))):
                 self._deliver(sender, peer, link.popleft())
         for name, leader in self.leaders.items():
             if name not in self.dead and self.random.random() < 0.6:
-                leader.turn(self._inboxes.pop(name, []))
-        for account in self.admission.ledger.accounts.values():
-            assert account.reserved_pages <= self.limits.num_pages or self.admission_name != "admission"
+                try:
+                    leader.turn(self._inboxes.pop(name, []))
+                except PoisonedError:
+                    self.replace(name)
+        if self._ticks % 10 == 0 and self.admission_name not in self.dead:
+            self.admission.tick()
         await asyncio.sleep(0)
 
+    def _check_grant(self, grant):
+        for account in map(self.admission.ledger.accounts.get, grant.addresses.values()):
+            assert account.reserved_pages <= self.limits.num_pages
+            assert len(account.pages_by_request) <= self.limits.max_num_seqs
+
     def _deliver(self, sender, peer, message):
-        if peer.startswith("admission"):
+        if isinstance(message, Load):
+            self._reports[sender] = replace(self._reports[sender], load=message)
+            if sender not in self.dead:
+                self._links[sender, self.admission_name].append(self._reports[sender])
+        elif peer.startswith("admission"):
             self.replays += isinstance(message, Reserve) and message.is_replay
             if peer not in self.dead:
                 self.admission.handle(sender, message)
@@ -214,5 +245,8 @@ class Cluster:
             or any(inbox for name, inbox in self._inboxes.items() if name not in self.dead)
             or any(scheduler.live or scheduler.pool.available < self.limits.num_pages for scheduler in alive)
             or status["queued"]
-            or any(replica["kv_tokens_reserved"] for replica in status["replicas"])
+            or any(
+                each["kv_tokens_reserved"] or each["kv_tokens_in_use"] or each["running"] for each in status["replicas"]
+            )
+            or any(len(scheduler._free_slots) != self.limits.max_num_seqs for scheduler in alive)
         )
