@@ -7,6 +7,7 @@ compiled or leaked.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -104,9 +105,10 @@ def _run(model: str, budget_gib: float | None, parent: Connection) -> None:
     parent.recv()
 
 
-def _steady_used_bytes() -> int:
+def _steady_used_bytes(most_bytes: float = math.inf) -> int:
+    """A dead process's memory comes back some time after it has ended."""
     card, readings = pynvml.nvmlDeviceGetHandleByIndex(0), list[int]()
-    while len(readings) < 5 or len(set(readings[-5:])) > 1:
+    while len(readings) < 5 or len(set(readings[-5:])) > 1 or (readings[-1] > most_bytes and len(readings) < 100):
         readings.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
         time.sleep(0.1)
     return readings[-1]
@@ -138,7 +140,7 @@ def measure(budgets: dict[str, float | None]) -> bool:
     for model, result in floods.items():
         children[model][0].kill()
         children[model][0].join()
-        held_bytes = used_bytes - (used_bytes := _steady_used_bytes())
+        held_bytes = used_bytes - (used_bytes := _steady_used_bytes(used_bytes - result.torch_bytes))
         planned_bytes, peak_bytes = sum(result.items.values()), held_bytes + result.returned_bytes
         error = planned_bytes / peak_bytes - 1
         cells = [model, f"{planned_bytes / GIB:.2f}", f"{peak_bytes / GIB:.2f}", f"{error:+.1%}"]
