@@ -1,5 +1,5 @@
 # GLM-5.3-Flash (FP8, text only) with prefill and decode apart: two replicas of four cards each.
-# Needs 8 cards of 141 GB or more (H200, B200), at 82 GB of weights per card. Each replica sits on one host.
+# Needs 8 cards of 141 GB or more (H200, B200), at 80 GB of weights per card. Each replica sits on one host.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
   host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network

@@ -63,7 +63,7 @@ class Governor:
         self._total, self._by_card = _Bucket(), {card.id: _Bucket() for card in cards}
         self._buckets = [self._total, *self._by_card.values()]
         self._watts = self._burst_joules = self._chunk_joules = math.inf
-        self._prompt_joules = 0.0  # what prompts are owed for the streams' steps
+        self._prompt_joules = 0.0  # below zero until the streams have had their share for the last chunk
         self._has_spare = True
         self._in_flight: deque[Terms] = deque()
         self._unmeasured: deque[tuple[float, Terms]] = deque()  # steps that the counters don't show yet, by their end
@@ -118,7 +118,8 @@ class Governor:
         for bucket in self._buckets:
             bucket.joules -= total
         earned = (total - for_prompts) * PROMPT_POWER_SHARE / (1 - PROMPT_POWER_SHARE)
-        self._prompt_joules = min(0.0, self._prompt_joules + earned) - (0 if self._has_spare else for_prompts)
+        takes_share = for_prompts and not self._has_spare
+        self._prompt_joules = -for_prompts if takes_share else min(0.0, self._prompt_joules + earned)
         self._stepped_at_s, self._prompted_at_s = now_s, now_s if for_prompts else self._prompted_at_s
         self._predicted.add(now_s, total)
         self._streamed.add(now_s, total - for_prompts)
