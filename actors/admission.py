@@ -7,9 +7,10 @@ from typing import Any
 import ray
 from ray import serve
 
-from glm_ray.actors.runtime import in_background, logger
+from glm_ray.actors.runtime import in_background
 from glm_ray.admission.controller import Controller
 from glm_ray.errors import DeploymentError
+from glm_ray.log import logger
 from glm_ray.settings import AdmissionSettings, Role, Settings
 from glm_ray.transport import AsyncEndpoint
 

@@ -14,11 +14,12 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glm_ray.actors.autoscaling import DEMAND
-from glm_ray.actors.runtime import in_background, keep_connected, logger
+from glm_ray.actors.runtime import in_background, keep_connected
 from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
+from glm_ray.log import logger
 from glm_ray.messages import Card, Drained, Load, Message, PeerLost, Power, Readings, ReplicaReport
 from glm_ray.models.config_files import read_config
 from glm_ray.models.demo import locate

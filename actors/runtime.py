@@ -2,13 +2,12 @@
 
 import asyncio
 import contextvars
-import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
+from glm_ray.log import logger
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -12,10 +12,10 @@ from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
-from glm_ray.actors.runtime import logger
 from glm_ray.actors.shard import Shard
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
+from glm_ray.log import logger
 from glm_ray.models.demo import SOURCE, locate
 from glm_ray.models.files import local_folder
 from glm_ray.settings import DEMO, Settings, check_deployments

@@ -1,6 +1,5 @@
 """Reads a replica's cards through NVML, on their own host. It only reads, so it needs no privileges."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -9,10 +8,9 @@ from typing import NamedTuple
 import pynvml
 
 from glm_ray.errors import DeploymentError
+from glm_ray.log import logger
 from glm_ray.messages import Card
 from glm_ray.settings import POWER_WINDOW_S
-
-logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
 
 READ_PERIOD_S = 0.05  # the counter moves about ten times a second, and one read takes 5 ms
 _IDLE_WINDOW_S = 1.0

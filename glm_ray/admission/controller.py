@@ -1,6 +1,5 @@
 """Admission's policy: reserve memory for a request on each pool that it needs, or queue it, or refuse it."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.admission.power import PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
+from glm_ray.log import logger
 from glm_ray.messages import (
     Capacity,
     Cleared,
@@ -25,8 +25,6 @@ from glm_ray.messages import (
 )
 from glm_ray.settings import AdmissionSettings, Role
 from glm_ray.transport import Send
-
-logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
 
 _TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
 
@@ -170,14 +168,13 @@ class Controller:
 
     def _binding(self) -> str:
         """What keeps the first in line waiting."""
-        first = self._first()
-        for role in self._needs(first.wish) if first else ():
-            if first and not self.ledger.choose(role, first.wish, self.settings):
-                pool = self.ledger.pool(role)
-                shortages = sorted({str(account.shortage(first.wish, self.settings)) for account in pool})
-                return f"the {role} pool " + (
-                    f"is short of {' and '.join(shortages)}" if shortages else "has no replica"
-                )
+        if first := self._first():
+            for role in self._needs(first.wish):
+                shortages = {account.shortage(first.wish, self.settings) for account in self.ledger.pool(role)}
+                if not shortages:
+                    return f"the {role} pool has no replica"
+                if None not in shortages:
+                    return f"the {role} pool is short of {' and '.join(sorted(map(str, shortages)))}"
         return "requests ahead of it took the room"
 
     def _refuse_if_hopeless(self, waiting: Waiting) -> bool:

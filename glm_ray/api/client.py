@@ -1,7 +1,6 @@
 """An ingress's side of a request: get a reservation, submit, receive tokens, replay, and give everything back."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from glm_ray.api.stream import TokenStream
 from glm_ray.errors import RequestError
+from glm_ray.log import logger
 from glm_ray.messages import (
     Abort,
     Capacity,
@@ -27,8 +27,6 @@ from glm_ray.messages import (
     Unreserve,
 )
 from glm_ray.transport import Send
-
-logger = logging.getLogger("ray.serve")  # its lines reach the terminal of `serve run`
 
 # Before each replay in a row. Admission hears of a death a little later than an ingress does.
 _DELAYS_AFTER_DEATH_S = (0.5, 2.0, 4.0)

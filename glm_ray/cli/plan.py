@@ -12,7 +12,7 @@ from glm_ray import hardware
 from glm_ray.cli import gpus
 from glm_ray.cli.serve_config import read_applications
 from glm_ray.engine.remedies import cramped, refusal, show_bytes
-from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plan
+from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.errors import DeploymentError
 from glm_ray.models.demo import fetch_config
 from glm_ray.settings import Role, Settings
@@ -41,7 +41,7 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
     from glm_ray.engine.footprint import measure  # only now, since torch takes seconds to import
 
     footprint = measure(settings, config)
-    plans = {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
+    plans = make_plans(settings, footprint, memory)
     where = f"{'cards' if on_card else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
     ranks = settings.tensor_parallel_size
     console.print(f"{name}: {settings.model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
@@ -50,7 +50,7 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
         console.print(_chunk_sizes(settings, footprint, memory))
     if not all(plan.fits for plan in plans.values()):
         raise refusal(settings, footprint, memory, partial(measure, config=config))
-    caveat = cramped(settings, footprint, list(plans.values()))
+    caveat = cramped(settings, footprint, plans)
     console.print(f"It fits, {caveat}." if caveat else "It fits.", soft_wrap=True)
 
 
@@ -96,7 +96,7 @@ def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Ta
         changed = settings.model_copy(
             update={"max_prefill_tokens": rows, "max_total_tokens": None, "max_model_len": None}
         )
-        plans = [make_plan(changed, role, footprint, memory) for role in settings.roles]
+        plans = make_plans(changed, footprint, memory).values()
         tokens = [f"{plan.limits.num_pages * plan.limits.page_size:,}" if plan.fits else "none fit" for plan in plans]
         table.add_row(f"{rows:,}", *tokens)
     return table

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from glm_ray.engine.sizing import GIB, MIB, Footprint, Memory, MemoryPlan, make_plan, page_size
+from glm_ray.engine.sizing import GIB, MIB, Footprint, Memory, MemoryPlan, make_plans, page_size
 from glm_ray.errors import DeploymentError
-from glm_ray.settings import Settings
+from glm_ray.settings import Role, Settings
 
 Change = dict[str, Any]
 _SIZE_KEYS = ("max_prefill_tokens", "max_total_tokens", "max_model_len", "max_num_seqs", "max_state_checkpoints")
@@ -19,10 +19,10 @@ def show_bytes(count: int) -> str:
     return f"{count / GIB:,.2f} GiB" if abs(count) >= GIB else f"{-(-count // MIB):,} MiB"
 
 
-def cramped(settings: Settings, footprint: Footprint, plans: list[MemoryPlan]) -> str | None:
+def cramped(settings: Settings, footprint: Footprint, plans: dict[Role, MemoryPlan]) -> str | None:
     """A warning, if `auto` had to make a card's sizes so small that the deployment may be of no use."""
-    context = min(plan.limits.max_model_len for plan in plans)
-    slots = min(plan.limits.max_num_seqs for plan in plans)
+    context = min(plan.limits.max_model_len for plan in plans.values())
+    slots = min(plan.limits.max_num_seqs for plan in plans.values())
     is_short = not (settings.max_model_len or settings.max_total_tokens) and context < min(
         32768, footprint.max_positions
     )
@@ -35,7 +35,7 @@ def refusal(
     settings: Settings, footprint: Footprint, memory: Memory, measure: Callable[[Settings], Footprint]
 ) -> DeploymentError:
     """`measure` is for the settings that change the footprint."""
-    plans = {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
+    plans = make_plans(settings, footprint, memory)
     role, plan = max(plans.items(), key=lambda entry: entry[1].planned_bytes)
     found = f", with {show_bytes(memory.unplanned_bytes)} that other processes use" * bool(memory.unplanned_bytes)
     problem = (
@@ -75,13 +75,14 @@ class _Search:
             return singles
         return [sizes] if self._fits(sizes) else list(self._more_room(sizes))
 
-    def planned(self, change: Change) -> tuple[Settings, Footprint, list[MemoryPlan]]:
+    def planned(self, change: Change) -> tuple[Settings, Footprint, dict[Role, MemoryPlan]]:
         settings = self._settings.model_copy(update=change)
         footprint = self._footprint(settings.tensor_parallel_size, settings.kv_cache_dtype)
-        return settings, footprint, [make_plan(settings, role, footprint, self._memory) for role in settings.roles]
+        return settings, footprint, make_plans(settings, footprint, self._memory)
 
     def _fits(self, change: Change) -> bool:
-        return all(plan.fits for plan in self.planned(change)[2])
+        *_, plans = self.planned(change)
+        return all(plan.fits for plan in plans.values())
 
     def _smaller_sizes(self) -> Iterator[Change]:
         settings, tokens_per_page = self._settings, page_size(self._settings)

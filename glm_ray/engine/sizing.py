@@ -119,6 +119,10 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
         rows, slots = (rows // 2, slots) if row_bytes == dearest_bytes else (rows, slots // 2)
 
 
+def make_plans(settings: Settings, footprint: Footprint, memory: Memory) -> dict[Role, MemoryPlan]:
+    return {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
+
+
 def _communication_bytes(settings: Settings) -> int:
     return _COMMUNICATION_BYTES * (settings.device == "cuda" and settings.tensor_parallel_size > 1)
 

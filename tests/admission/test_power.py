@@ -115,7 +115,7 @@ def test_chunks_shorten_with_the_budget_and_with_their_context():
         plant.set(power_budget_watts=watts)
         plant.add_clients(1, 100_000, 1, pause_s=0.1)
         plant.run(2)
-        return [rows for _, rows, _ in plant.replicas["decode0"].steps]
+        return [rows for _, rows in plant.replicas["decode0"].steps]
 
     unbounded, high, low = map(chunks, (700, 600, 300))
     assert unbounded[0] == high[0] == 16384 > 1.5 * low[0] > 4 * low[-2]
@@ -203,7 +203,7 @@ def test_each_pool_reports_its_joules_per_token():
     plant = saturated(APART)
     plant.run(8)
     per_token = plant.admission.status()["power"]["joules_per_token"]
-    prompt_rows = sum(rows for _, rows, _ in recent(plant, plant.replicas["prefill0"].steps, 5))
+    prompt_rows = sum(rows for _, rows in recent(plant, plant.replicas["prefill0"].steps, 5))
     assert per_token["prefill"] == pytest.approx(5 * plant.means(6, "ab")[-1] / prompt_rows, rel=0.1)
     assert per_token["decode"] == pytest.approx(
         5 * plant.means(6, "cd")[-1] / len(recent(plant, plant.tokens, 5)), rel=0.1

@@ -96,11 +96,10 @@ class Replica:
 
     def start(self):
         cards, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
-        self.energy = EnergyModel(CONFIG, 1, 11 * 1024)
         self.scheduler = Scheduler(LIMITS, prefix_cache=False)
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
         ranks = [RankContact(self.name, PageSource("", self.name, b"", 0, 0), "mover")]
-        governor = Governor(self.energy, cards, clock)
+        governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), cards, clock)
         self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock)
         self.report(Load(power=Power(cards)))
 
@@ -119,7 +118,7 @@ class Replica:
         seconds, watts = true_cost(step, self._plant.slowness)
         for card in self._cards:
             card.run(start_s, seconds, watts)
-        self.steps.append((start_s, sum(step.row_counts) - step.num_fed_back, seconds * watts))
+        self.steps.append((start_s, sum(step.row_counts) - step.num_fed_back))
 
         def wait():
             self.now_s = max(self.now_s, start_s + seconds)
