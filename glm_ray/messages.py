@@ -37,12 +37,26 @@ class Sampling(Record):
     top_logprobs: int = 0
 
 
+class Steering(Record):
+    """Changes to the logits, before temperature and filters."""
+
+    presence_penalty: float = 0.0  # these two count the output
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one the prompt too
+    logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
+    min_tokens: int = 0
+    grammar: str | None = None  # llguidance's, for the whole output
+
+
 class Request(Record):
     id: str
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = msgspec.field(default_factory=Sampling)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
+    steering: Steering | None = None
+    prompt_logprobs: int | None = None  # alternatives for each prompt token; None: the prompt is not scored
+    replayed_tokens: int = 0  # at the prompt's end, which are the output of earlier attempts
 
 
 class Submit(Tagged):
@@ -63,6 +77,9 @@ class Token(Tagged):
     finish_reason: Literal["stop", "length"] | None
     cached_tokens: int
     joules: float = 0.0  # estimated, for the request so far; 0 without telemetry
+    # With the first token: float32 [prompt tokens - 1, 1 + alternatives, 2]. A row is the prompt token's rank and
+    # log-probability, and then each alternative's id and log-probability.
+    prompt_scores: bytes = b""
 
 
 class Failed(Tagged):
@@ -88,6 +105,9 @@ class Step(Tagged):
     # Only for a model with recurrent state:
     restores: list[tuple[int, int | None]] = msgspec.field(default_factory=list)  # slot, checkpoint or None for zeros
     saves: list[tuple[int, int, int]] = msgspec.field(default_factory=list)  # slot, its length by then, checkpoint
+    is_steered: bool = False  # rank 0 draws some tokens again, from changed logits
+    scored_rows: list[int] = msgspec.field(default_factory=list)  # whose next prompt token gets a log-probability
+    scored_token_ids: list[int] = msgspec.field(default_factory=list)
 
 
 # Between prefill's rank 0 and decode's, and from there to the page movers.
@@ -253,6 +273,8 @@ class Grant(Tagged):
 
 
 class Refusal(Tagged):
+    """Also from a replica, when another attempt would end the same way."""
+
     request_id: str
     status: int
     reason: str

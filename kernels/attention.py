@@ -39,13 +39,17 @@ def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
     return BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
 
 
+def _resident_programs(multiprocessors: int) -> int:
+    return 2 * multiprocessors
+
+
 def workspace_bytes(heads: Heads, multiprocessors: int) -> int:
     """Contexts are split only until the card is full, which bounds the partial results."""
     if heads.width not in _HEAD_WIDTHS:
         raise DeploymentError(
             f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
         )
-    partial_rows = 2 * multiprocessors * _LARGEST_QUERY_TILE * heads.query // heads.key_value
+    partial_rows = _resident_programs(multiprocessors) * _LARGEST_QUERY_TILE * heads.query // heads.key_value
     return 4 * partial_rows * (heads.width + 2)
 
 
@@ -61,7 +65,7 @@ class PagedAttention:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         self._heads, self._dtype, self._kv_dtype, self._device = heads, dtype, kv_dtype, device
         card = torch.cuda.get_device_properties(device)
-        self._resident_programs = 2 * card.multi_processor_count
+        self._resident_programs = _resident_programs(card.multi_processor_count)
         size = workspace_bytes(heads, card.multi_processor_count)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._single_rows = _wrapper(self._workspace, backend="fa2")

@@ -14,6 +14,7 @@ from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.rope import rope_and_store
 from glm_ray.kernels.sample import sample
 from glm_ray.kernels.selection import select_best
+from glm_ray.kernels.steer import steer
 from glm_ray.kernels.streams import mix_streams
 from glm_ray.kernels.top_k import grouped_top_k
 from glm_ray.kernels.windows import slide_windows
@@ -39,6 +40,7 @@ __all__ = [
     "sample",
     "select_best",
     "slide_windows",
+    "steer",
     "store_index_keys",
     "store_latent",
     "swiglu",

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from glm_ray.engine.cache import page_bytes, state_bytes
+from glm_ray.engine.preflight import score_and_steer
 from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.sizing import FEWEST_ROWS, MOST_ROWS, Footprint, Scratch, page_size
 from glm_ray.kernels.dispatch import operations_for
@@ -110,10 +111,16 @@ class Rehearsal:
 
     def peak_bytes(self, limits: Limits, step: Step) -> int:
         """The scratch of one step on a card."""
+        return self._peak_bytes(limits, lambda runner: runner.launch(step))
+
+    def extras_bytes(self, limits: Limits) -> int:
+        return self._peak_bytes(limits, lambda runner: score_and_steer(runner, self._config.vocab_size))
+
+    def _peak_bytes(self, limits: Limits, run: Callable[[Runner], object]) -> int:
         with self.allocations as allocations:
             runner = Runner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
             before = allocations.peak_bytes = allocations.live_bytes
-            runner.launch(step)
+            run(runner)
         return allocations.peak_bytes - before
 
 
@@ -144,4 +151,4 @@ def _scratch(rehearsal: Rehearsal, tokens_per_page: int) -> Scratch:
     row_bytes = max(peak_bytes([MOST_ROWS]), many_chunks_bytes) // MOST_ROWS + 1
     fixed_bytes = max(0, peak_bytes([FEWEST_ROWS]) - FEWEST_ROWS * row_bytes)
     sequence_bytes = max(logits_bytes, peak_bytes([1] * _SEQUENCES) // _SEQUENCES + 1 - row_bytes)
-    return Scratch(fixed_bytes, row_bytes, sequence_bytes, logits_bytes)
+    return Scratch(fixed_bytes, row_bytes, sequence_bytes, logits_bytes, rehearsal.extras_bytes(limits))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from glm_ray.engine.engine import Engine, Launched
 from glm_ray.engine.governor import Governor
+from glm_ray.engine.guides import Guides
 from glm_ray.engine.handover import RankContact, Receiver, Sender
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
@@ -19,6 +20,7 @@ from glm_ray.messages import (
     PeerLost,
     Pulled,
     Readings,
+    Refusal,
     Release,
     Request,
     Step,
@@ -41,12 +43,13 @@ class Leader:
         owner: str,
         governor: Governor | None = None,
         clock: Callable[[], float] = time.monotonic,
+        guides: Guides | None = None,
     ) -> None:
         """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
         self._governor, self._clock = governor, clock
-        self._engine = Engine(scheduler, self._launch, governor)
+        self._engine = Engine(scheduler, self._launch, governor, guides)
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
         self._receiver = Receiver(scheduler, ranks, endpoint.send)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
@@ -55,7 +58,7 @@ class Leader:
     def run(self) -> None:
         busy = False
         while True:
-            if busy or (self._governor and self._governor.is_pacing and self._scheduler.live):
+            if busy or self._engine.is_waiting:
                 busy = self.turn(self._endpoint.receive(0 if busy else _PAUSE_S))
             else:
                 busy = self.turn(self._endpoint.receive())
@@ -69,6 +72,9 @@ class Leader:
         for token in tokens or ():
             self._sender.sampled(token)
             self._deliver(token)
+        while self._engine.refused:
+            request_id, reason = self._engine.refused.pop()
+            self._endpoint.send(self._clients.pop(request_id), Refusal(request_id, 400, reason))
         changed = self._advance_handovers()
         self._report()
         self._endpoint.flush()
@@ -169,4 +175,6 @@ def follow(endpoint: Endpoint, launch: Callable[[Step], Launched]) -> None:
         for _, message in endpoint.receive():
             if not isinstance(message, Step):
                 raise ConnectionError("lost contact with rank 0")
-            launch(message)
+            launched = launch(message)
+            if message.is_steered:
+                launched.steer([])

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from glm_ray.engine.runner import blank_step
+import numpy as np
+
+from glm_ray.engine import scoring
+from glm_ray.engine.guides import Adjustment
+from glm_ray.engine.runner import Runner, blank_step
+from glm_ray.engine.sampler import STEERED_ROWS_AT_ONCE
 from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Step
 
 _LONG_CONTEXT_ROWS = 512
@@ -29,6 +34,18 @@ def worst_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
     rows, longer = divmod(min(limits.max_prefill_tokens + slots, slots * limits.max_model_len), slots)
     step = blank_step([rows] * (slots - longer) + [rows + 1] * longer, top_logprobs=MOST_TOP_LOGPROBS)
     yield "preflight with a short chunk in every slot", step
+
+
+def score_and_steer(runner: Runner, vocab_size: int) -> None:
+    """Launches a step with as many rows as scoring and steering each take at once, and every token changed."""
+    limits = runner.limits
+    count = min(max(scoring.ROWS_AT_ONCE, STEERED_ROWS_AT_ONCE), limits.max_num_seqs)
+    step = blank_step([1] * count, top_logprobs=MOST_TOP_LOGPROBS)
+    step.is_steered = True
+    step.scored_rows = step.scored_token_ids = [0] * min(2 * scoring.ROWS_AT_ONCE, limits.max_prefill_tokens)
+    everything = np.full(-(-vocab_size // 32), -1, np.int32)
+    sparse = np.arange(vocab_size, dtype=np.int32), np.zeros(vocab_size, np.float32)
+    runner.launch(step).steer([Adjustment(row, everything, everything, 2.0, *sparse) for row in range(count)])
 
 
 def _chunks(rows: int, limits: Limits) -> list[int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from glm_ray.engine.cache import Cache
 from glm_ray.engine.graphs import Graphs, graph_sizes
 from glm_ray.engine.sampler import Pending, Sampler
+from glm_ray.engine.scoring import score
 from glm_ray.engine.sizing import MOST_GRAPHED_CHUNK_ROWS
 from glm_ray.kernels.operands import Places, Sampled, Spans, upload
 from glm_ray.messages import Limits, Step
@@ -75,9 +76,10 @@ class Runner:
             self._extend_tables(step.new_pages)
         for slot, checkpoint in step.restores:
             self.cache.restore(slot, checkpoint)
-        count = len(step.slots)
-        if step.row_counts[-1] == 1 and not step.saves and (size := self.decode_graphs.size_for(count)):
-            self._prepare(step, size, pad_sequences=True)
+        count, scores = len(step.slots), None
+        is_decode = step.row_counts[-1] == 1 and not (step.saves or step.scored_rows)
+        if is_decode and (size := self.decode_graphs.size_for(count)):
+            inputs = self._prepare(step, size, pad_sequences=True)
             logits, sampled = self._graph_logits, self.decode_graphs.replay(size, count)
         else:
             rows = sum(step.row_counts)
@@ -86,7 +88,11 @@ class Runner:
             self._feed_back(inputs)
             hidden = self.chunk_graphs.replay(size, rows) if size else self._model.forward(self._batch(inputs))
             sampled = self._sample(hidden, inputs, logits)
-        return Pending(logits[:count, : self._vocab_size], sampled, step.top_logprobs)
+            if step.scored_rows:
+                scores = score(self._model, hidden, step, self._vocab_size)
+        logits = logits[:count, : self._vocab_size]
+        redraw = partial(self._sampler.steer, logits, inputs.slots, inputs.lengths, sampled)
+        return Pending(logits, sampled, step.top_logprobs, scores, redraw if step.is_steered else None)
 
     @torch.inference_mode()
     def capture_decode_graphs(self) -> None:

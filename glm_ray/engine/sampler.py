@@ -1,11 +1,13 @@
 """Keeps each slot's sampling settings and last token on the device, and brings results back to the host."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from glm_ray.engine.guides import Adjustment
 from glm_ray.engine.scheduler import Samples
 from glm_ray.kernels.operands import Sampled, SamplingTable, upload
 from glm_ray.messages import Sampling
@@ -13,6 +15,7 @@ from glm_ray.models.parallel import Group
 
 _COLDEST = 1e-5  # below this a temperature counts as greedy: dividing by it could overflow
 _SMALLEST_TOP_P = 1e-30  # still above zero in float32
+STEERED_ROWS_AT_ONCE = 64
 
 
 class Sampler:
@@ -45,11 +48,62 @@ class Sampler:
         self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
         return sampled
 
+    def steer(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, sampled: Sampled, adjustments: list[Adjustment]
+    ) -> None:
+        """Draw some of `sampled` again, from changed copies of their logits. The normalisers stay the model's own."""
+        for start in range(0, len(adjustments) * (self._group.rank == 0), STEERED_ROWS_AT_ONCE):
+            rows, changed = self._changed(logits, adjustments[start : start + STEERED_ROWS_AT_ONCE])
+            sampled.token_ids[rows] = self._ops.sample(changed, slots[rows], positions[rows], self._table).token_ids
+            del changed
+        self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
+
+    def _changed(self, logits: Tensor, adjustments: list[Adjustment]) -> tuple[Tensor, Tensor]:
+        vocab_size, sets = logits.shape[1], []
+
+        def place(tokens: np.ndarray | None) -> int:
+            if tokens is None:
+                return -1
+            sets.append(tokens)
+            return len(sets) - 1
+
+        choices = np.array([(each.row, place(each.allowed), place(each.repeated)) for each in adjustments], np.int32)
+        penalties = np.array([each.repetition_penalty for each in adjustments], np.float32)
+        bits = np.stack(sets) if sets else np.zeros((1, -(-vocab_size // 32)), np.int32)
+        operands = [upload(array, self._device) for array in (choices, penalties, bits)]
+        changed = self._ops.steer(logits, *operands)
+        places = np.concatenate([each.token_ids + index * vocab_size for index, each in enumerate(adjustments)])
+        if len(places):
+            amounts = np.concatenate([each.amounts for each in adjustments])
+            changed.view(-1).index_add_(0, upload(places, self._device), upload(amounts, self._device))
+        return operands[0][:, 0], changed
+
 
 class Pending:
-    """A launched step's samples, on their way to the host."""
+    """A launched step's samples, on their way to the host. Those of a steered step leave only after `steer`."""
 
-    def __init__(self, logits: Tensor, sampled: Sampled, top_logprobs: int) -> None:
+    def __init__(
+        self,
+        logits: Tensor,
+        sampled: Sampled,
+        top_logprobs: int,
+        prompt_scores: Tensor | None,
+        redraw: Callable[[list[Adjustment]], None] | None,
+    ) -> None:
+        self._prompt_scores = None if prompt_scores is None else prompt_scores.to("cpu", non_blocking=True)
+        if redraw:
+            self._unsteered = redraw, logits, sampled, top_logprobs
+        else:
+            self._fetch(logits, sampled, top_logprobs)
+
+    @torch.inference_mode()
+    def steer(self, adjustments: list[Adjustment]) -> None:
+        redraw, logits, sampled, top_logprobs = self._unsteered
+        del self._unsteered
+        redraw(adjustments)
+        self._fetch(logits, sampled, top_logprobs)
+
+    def _fetch(self, logits: Tensor, sampled: Sampled, top_logprobs: int) -> None:
         token_ids, normalisers = (tensor[: len(logits), None] for tensor in sampled)
         results = [token_ids, logits.gather(1, token_ids.long()) - normalisers]
         if top_logprobs:
@@ -69,4 +123,5 @@ class Pending:
         if top:
             rows = zip(top[0].tolist(), top[1].tolist(), strict=True)
             top_logprobs = [list(zip(ids, values, strict=True)) for ids, values in rows]
-        return Samples(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs)
+        scores = None if self._prompt_scores is None else self._prompt_scores.numpy()
+        return Samples(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs, scores)

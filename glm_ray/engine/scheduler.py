@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from glm_ray.engine.checkpoints import Checkpoints
 from glm_ray.engine.pages import PagePool, page_key
 from glm_ray.engine.sequence import Sequence
@@ -25,6 +27,7 @@ def any_rows(context_tokens: int) -> int:
 class Plan(NamedTuple):
     step: Step
     sequences: list[Sequence]
+    scored: list[tuple[Sequence, int]]  # with its number of scored rows
 
 
 class Samples(NamedTuple):
@@ -33,6 +36,27 @@ class Samples(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[list[tuple[int, float]]] | None
+    prompt_scores: np.ndarray | None = None  # one entry per scored row
+
+
+def _plan_scores(step: Step, chunks: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
+    scored, end_row = [], step.num_fed_back
+    for sequence, rows in chunks:
+        end_row += rows
+        if positions := range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled)):
+            first_row = end_row - (sequence.scheduled - positions.start)
+            step.scored_rows += range(first_row, first_row + len(positions))
+            step.scored_token_ids += sequence.tokens[positions.start + 1 : positions.stop + 1]
+            step.top_logprobs = max(step.top_logprobs, sequence.request.prompt_logprobs or 0)
+            sequence.unscored = sequence.unscored[len(positions) :]
+            scored.append((sequence, len(positions)))
+    return scored
+
+
+def _keep_scores(plan: Plan, scores: np.ndarray) -> None:
+    for sequence, rows in plan.scored:
+        sequence.scores.append(scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)].tobytes())
+        scores = scores[rows:]
 
 
 class Scheduler:
@@ -108,14 +132,17 @@ class Scheduler:
             top_logprobs=max(sequence.request.sampling.top_logprobs for sequence in sequences),
             restores=self._restores,
             saves=self._saves([sequence for sequence, _ in chunks]),
+            is_steered=any(sequence.request.steering and sequence.feeds_back for sequence in sequences),
         )
         self._starts, self._new_pages, self._restores = [], [], []
         self._steps_in_flight += 1
-        return Plan(step, sequences)
+        return Plan(step, sequences, _plan_scores(step, chunks))
 
     def complete(self, plan: Plan, samples: Samples) -> list[Token]:
         """Steps complete in the order that they were planned."""
         self._steps_in_flight -= 1
+        if samples.prompt_scores is not None:
+            _keep_scores(plan, samples.prompt_scores)
         tokens = []
         for row, (sequence, length) in enumerate(zip(plan.sequences, plan.step.lengths, strict=True)):
             self._mark_computed(sequence, length)
@@ -132,7 +159,8 @@ class Scheduler:
         if reason or index + 1 == sequence.max_tokens:
             self.end(sequence)
         usage = sequence.cached_tokens or 0, sequence.joules
-        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, *usage)
+        scores = b"" if index else b"".join(sequence.scores)
+        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, *usage, scores)
 
     def _chunks(self, row_limit: RowLimit) -> list[tuple[Sequence, int]]:
         """Share the step's rows among sequences that are behind, oldest first, and then start new ones."""
@@ -153,6 +181,7 @@ class Scheduler:
         sequence, page_size = self._waiting[0], self.limits.page_size
         # The last token has to be computed for its logits, unless another replica does that.
         reusable = len(sequence.tokens) - (0 if sequence.receiving else 1)
+        reusable = sequence.unscored.start if sequence.unscored else reusable
         known = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
         cached = known
         # Pages are of use only as far as there is state to go on from, unless that comes from another replica.

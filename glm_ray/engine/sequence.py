@@ -20,6 +20,9 @@ class Sequence:
     scheduled: int = 0  # tokens whose KV is there, or that a launched step computes
     computed: int = 0  # tokens whose KV is there on every rank
     feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
+    paused: bool = False  # until its grammar's next mask is made
+    unscored: range = field(init=False)  # prompt positions whose rows have yet to score the token after them
+    scores: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
     joules: float = 0.0  # estimated, on this replica and the one that handed it over
     holds: int = 0  # steps, transfers and leases that may still touch its pages
@@ -27,6 +30,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
+        scores_here = self.request.prompt_logprobs is not None and not self.receiving
+        self.unscored = range(len(self.tokens) - 1 if scores_here else 0)
 
     @property
     def num_output(self) -> int:
@@ -35,7 +40,7 @@ class Sequence:
     @property
     def wants_step(self) -> bool:
         """The last token that it samples is never fed back, hence the + 1."""
-        return not self.receiving and self.scheduled + 1 < len(self.request.prompt) + self.max_tokens
+        return not (self.receiving or self.paused) and self.scheduled + 1 < len(self.request.prompt) + self.max_tokens
 
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.tokens[-1] in self.request.stop_token_ids:

@@ -29,6 +29,7 @@ class Scratch:
     row_bytes: int = 0
     sequence_bytes: int = 0
     logits_bytes: int = 0  # the part of `sequence_bytes` that outlasts the step
+    extras_bytes: int = 0  # for prompt log-probabilities and steering, which no graph holds
 
     def peak_bytes(self, rows: int, sequences: int) -> int:
         return self.fixed_bytes + rows * self.row_bytes + sequences * self.sequence_bytes
@@ -87,7 +88,7 @@ def page_size(settings: Settings) -> int:
 
 def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:
     """The one block that all of a step's tensors are cut from. A quarter is added for the gaps between them."""
-    return scratch.peak_bytes(rows + sequences, sequences) * 5 // 4
+    return scratch.peak_bytes(rows + sequences, sequences) * 5 // 4 + scratch.extras_bytes
 
 
 def loaded_bytes(settings: Settings, footprint: Footprint) -> int:

@@ -17,6 +17,7 @@ import torch
 from glm_ray.engine import cards, preflight, sizing
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.footprint import measure
+from glm_ray.engine.guides import Guides
 from glm_ray.engine.remedies import refusal
 from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.scheduler import Scheduler
@@ -110,6 +111,8 @@ class Worker:
             # order of requests can fragment it.
             size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, limits.max_num_seqs)
             torch.empty(size, dtype=torch.uint8, device=self.device)
+            self._report("preflight with prompt log-probabilities and steering")
+            preflight.score_and_steer(runner, self.config.vocab_size)
             for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits)):
                 self._report(progress)
                 runner.launch(step).wait()
@@ -166,6 +169,6 @@ def local_worker(settings: Settings, role: Role = "decode") -> Worker:
     return worker
 
 
-def local_engine(settings: Settings) -> Engine:
+def local_engine(settings: Settings, guides: Guides | None = None) -> Engine:
     runner = local_worker(settings.model_copy(update={"mode": "colocated"})).runner
-    return Engine(Scheduler(runner.limits, settings.prefix_cache), runner.launch)
+    return Engine(Scheduler(runner.limits, settings.prefix_cache), runner.launch, guides=guides)

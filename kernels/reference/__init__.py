@@ -13,6 +13,7 @@ from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import rope_and_store
 from glm_ray.kernels.reference.sample import sample
 from glm_ray.kernels.reference.selection import select_best
+from glm_ray.kernels.reference.steer import steer
 from glm_ray.kernels.reference.streams import mix_streams
 from glm_ray.kernels.reference.top_k import grouped_top_k
 from glm_ray.kernels.reference.windows import slide_windows
@@ -38,6 +39,7 @@ __all__ = [
     "sample",
     "select_best",
     "slide_windows",
+    "steer",
     "store_index_keys",
     "store_latent",
     "swiglu",

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from glm_ray.engine.graphs import Graphs
+from glm_ray.engine.sampler import Pending
 from glm_ray.engine.worker import local_worker
-from glm_ray.messages import Request, Sampling
+from glm_ray.messages import Request, Sampling, Steering
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import generate, gpu_config, low_precision_error, start, twins_error
-from tests.support.families import FAMILIES, LATENT_FAMILIES
+from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES
+from tests.support.steering import GRAMMAR, follows_grammar, guides, scores_of
 
 pytestmark = pytest.mark.gpu
 ON_CARD = {
@@ -67,20 +69,26 @@ def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
 def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk):
     import triton
 
-    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_CARD | {"max_prefill_tokens": chunk})
-    compiled, launch = [], engine._launch
+    engine = start(
+        checkpoint("block", **gpu_config(family)).folder, guides(), **ON_CARD | {"max_prefill_tokens": chunk}
+    )
+    compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
 
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")  # any build is then an error
 
-    def launch_without_waiting(step):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def without_waiting(function):
+        def call(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
-    engine._launch = launch_without_waiting
+        return call
+
+    engine._launch = without_waiting(engine._launch)
+    monkeypatch.setattr(Pending, "steer", without_waiting(Pending.steer))
     choose = random.Random(0)
     for batch in (1, 1, 1, 2, 3, 7, 17, 60):
         requests = [
@@ -89,6 +97,8 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
                 random_prompt(choose.choice([1, 3, 16, 17, 99, 300, 1500]), choose.random()),
                 choose.randint(1, 9),
                 Sampling(choose.choice([0, 0.8]), 0.9, choose.choice([0, 7]), top_logprobs=choose.choice([0, 3])),
+                steering=choose.choice([None, None, Steering(1, 1, 1.1), Steering(grammar=GRAMMAR)]),
+                prompt_logprobs=choose.choice([None, None, 0, 5]),
             )
             for index in range(batch)
         ]
@@ -111,3 +121,24 @@ def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
     has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
     assert list(map(bool, has)) == [role == "decode"] * 3
     assert bool(runner.chunk_graphs.size_for(1)) == (role == "prefill")
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
+    model = checkpoint("block", **gpu_config(family))
+    engine, prompt = start(model.folder, guides(), **ON_CARD | {"max_num_seqs": 96}), random_prompt(700)
+    steerings = [None, Steering(grammar=GRAMMAR), Steering(frequency_penalty=2, logit_bias={5: 100.0, 6: 99.0})]
+    steerings += [Steering(repetition_penalty=100), Steering(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=7)]
+    requests = [
+        Request(str(index), [index], 30, Sampling(index // 5 % 2, seed=index), EOS_IDS, steerings[index % 5])
+        for index in range(90)
+    ]
+    outputs = engine.generate([*requests, Request("scored", prompt, 1, prompt_logprobs=2)])
+    made = [[token.token_id for token in outputs[request.id]] for request in requests]
+    assert all(map(follows_grammar, made[1::5])) and all(set(output) == {5, 6} for output in made[2::5])
+    assert all(len(set(output)) == len(output) for output in made[3::10])
+    assert all(output[7:] == EOS_IDS[:1] for output in made[4::5])
+    expected = model.logprobs(prompt[:1], prompt[1:])[range(699), prompt[1:]].numpy()
+    error = abs(scores_of(outputs["scored"][0], prompt)[:, 0, 1] - expected).mean()
+    print(f"{family}: mean error of prompt log-probabilities {error:.4f}")
+    assert error < 0.5 * abs(expected - expected.mean()).mean()

@@ -10,12 +10,14 @@ import torch
 from benchmarks.memory import worst_requests
 from glm_ray.engine import cards, footprint, worker
 from glm_ray.engine.engine import Engine
+from glm_ray.engine.guides import Guides
 from glm_ray.engine.runner import Runner
 from glm_ray.engine.sampler import Pending
 from glm_ray.engine.scheduler import Samples, Scheduler
-from glm_ray.engine.sizing import GIB, RUNTIME_BYTES, loaded_bytes
+from glm_ray.engine.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.launch import Launcher
+from glm_ray.messages import Request, Steering
 from glm_ray.models.config_files import read_config
 from glm_ray.models.sources import Shapes
 from glm_ray.settings import Settings
@@ -56,13 +58,17 @@ def card(checkpoint, monkeypatch):
         yield card
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(card, monkeypatch, family):
-    variants, peaks, launch = set(), [], Runner.launch
-
+def recorder(variants):
     def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
         kinds = [None if each is None else (each.dtype, each.storage_offset() * each.itemsize % 16) for each in tensors]
         variants.add((launcher, constants, warps, stages, *kinds))
+
+    return record
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(card, monkeypatch, family):
+    variants, peaks, launch = set(), [], Runner.launch
 
     def measured_launch(runner, step):
         before = card.allocations.peak_bytes = card.allocations.live_bytes
@@ -71,13 +77,30 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(car
         return pending
 
     rank = card.start(family, max_prefill_tokens=3000, max_num_seqs=24, max_total_tokens=8192)
-    monkeypatch.setattr(Launcher, "__call__", record)
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     monkeypatch.setattr(Runner, "launch", measured_launch)
     rank.allocate(limits := rank.join(""))
     assert (24, 2048, 20) in [shape[1:] for shape in peaks]
     warmed, worst_bytes, scheduler = set(variants), max(peaks)[0], Scheduler(limits)
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
     assert scheduler.preemptions and variants == warmed and max(peaks)[0] <= 1.05 * worst_bytes
+
+
+def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(card, monkeypatch):
+    variants = set()
+    rank = card.start(max_prefill_tokens=512, max_num_seqs=100, max_total_tokens=65536)
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    rank.allocate(limits := rank.join(""))
+    warmed, before = set(variants), card.allocations.live_bytes
+    card.allocations.peak_bytes = before
+    steering = Steering(1, 1, 1.1, dict.fromkeys(range(301), 1.0), 5)
+    requests = [
+        Request(str(index), [1] * (1 + index % 9), 12, steering=steering, prompt_logprobs=20) for index in range(100)
+    ]
+    Engine(Scheduler(limits), rank.runner.launch, guides=Guides(301)).generate(requests)
+    scratch = card.footprint.scratch
+    assert variants == warmed and scratch.extras_bytes >= 64 * 301 * 12
+    assert card.allocations.peak_bytes - before <= arena_bytes(scratch, 512, 100)
 
 
 def test_strangers_on_the_card_shrink_the_pool_and_then_get_it_refused(card):

@@ -27,6 +27,7 @@ from glm_ray.kernels import (
     rope,
     sample,
     selection,
+    steer,
     streams,
     tiles,
     top_k,
@@ -125,6 +126,7 @@ def launch_all():
     rope.rope_and_store(
         empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
     )
+    steer.steer(empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32))
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 
 

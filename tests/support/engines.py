@@ -16,8 +16,8 @@ def gpu_config(family="glm4_moe"):
     return {"family": family, "max_position_embeddings": 2048} | REAL_HEADS[family]
 
 
-def start(folder, **settings):
-    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings))
+def start(folder, guides=None, **settings):
+    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings), guides)
 
 
 def generate(engine, prompts, max_tokens, **sampling):

@@ -1,0 +1,178 @@
+"""Works out how each steered sequence's logits are to be changed: penalties, biases and grammars. No torch.
+
+A guide is a function of its sequence's tokens alone, so it is the same after a hand-over, a preemption or a replay.
+Masks are made while the card runs the forward pass that they are for. What would take longer than that, which is
+compiling a grammar and the masks of one that has proved slow, goes to other threads while only that sequence pauses.
+"""
+
+import os
+import time
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+
+from glm_ray.engine.sequence import Sequence
+from glm_ray.messages import Steering
+
+_SLOW_S = 0.002
+_USUAL_MASK_S = 0.0001
+_PROBATION_TOKENS = 32  # after a slow mask, so many more are made in the background
+
+
+class Adjustment(NamedTuple):
+    """Sets of tokens are int32 words with one bit for each token, lowest first."""
+
+    row: int  # among the step's sequences
+    allowed: np.ndarray | None
+    repeated: np.ndarray | None  # their logits are divided by the penalty, or multiplied if negative
+    repetition_penalty: float
+    token_ids: np.ndarray  # distinct
+    amounts: np.ndarray  # added to their logits
+
+
+def _words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def _bits(token_ids: list[int], vocab_size: int) -> np.ndarray:
+    flags = np.zeros(32 * _words(vocab_size), bool)
+    flags[token_ids] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+class _Grammar:
+    def __init__(self, tokenizer: LLTokenizer, source: str, first_position: int) -> None:
+        self.job: Future[None] | None = None
+        self.background_tokens = 1
+        self.mask, self.mask_position = np.zeros(_words(tokenizer.vocab_size), np.int32), -1
+        self.matcher: LLMatcher
+        self._tokenizer, self._source, self.position = tokenizer, source, first_position
+
+    def follow(self, tokens: list[int]) -> None:
+        """`tokens` are those from `position` on."""
+        if not self.matcher.is_stopped():  # with ignore_eos, a stream runs past the end
+            self.matcher.consume_tokens(tokens)
+        self.position = self.mask_position = self.position + len(tokens)
+
+    def work_in_background(self, tokens: list[int]) -> None:
+        is_first = self.mask_position < 0
+        if is_first:
+            limits = LLParserLimits(verbose_errors=False)
+            self.matcher = LLMatcher(self._tokenizer, self._source, log_level=0, limits=limits)
+        started_s = time.thread_time()
+        self.follow(tokens)
+        fill_next_token_bitmask(self.matcher, self.mask[None])
+        is_slow = not is_first and time.thread_time() - started_s > _SLOW_S
+        self.background_tokens = _PROBATION_TOKENS if is_slow else self.background_tokens - 1
+
+
+class _Guide:
+    def __init__(self, sequence: Sequence, steering: Steering, vocab_size: int, grammar: _Grammar | None) -> None:
+        self.grammar, self._steering = grammar, steering
+        self._first = self._position = len(sequence.request.prompt) - sequence.request.replayed_tokens
+        self._places = {token_id: place for place, token_id in enumerate(steering.logit_bias)}
+        self._token_ids, self._amounts = array("i", steering.logit_bias), array("f", steering.logit_bias.values())
+        self._present: set[int] = set()
+        self._repeated = None if steering.repetition_penalty == 1 else _bits(sequence.tokens, vocab_size)
+        stop_token_ids = [token_id for token_id in sequence.request.stop_token_ids if token_id < vocab_size]
+        self._not_stopping = ~_bits(stop_token_ids, vocab_size) if steering.min_tokens else None
+
+    def adjustment(self, row: int, tokens: list[int]) -> Adjustment:
+        for token_id in tokens[self._position :]:
+            self._count(token_id)
+        self._position = len(tokens)
+        allowed = self.grammar.mask if self.grammar else None
+        if self._not_stopping is not None and len(tokens) - self._first < self._steering.min_tokens:
+            going_on = self._not_stopping if allowed is None else allowed & self._not_stopping
+            allowed = going_on if going_on.any() else allowed  # a grammar that is complete outranks min_tokens
+        sparse = np.array(self._token_ids), np.array(self._amounts)
+        return Adjustment(row, allowed, self._repeated, self._steering.repetition_penalty, *sparse)
+
+    def _count(self, token_id: int) -> None:
+        steering = self._steering
+        if self._repeated is not None:
+            self._repeated.view(np.uint8)[token_id >> 3] |= 1 << (token_id & 7)
+        if steering.presence_penalty or steering.frequency_penalty:
+            if (place := self._places.setdefault(token_id, len(self._token_ids))) == len(self._token_ids):
+                self._token_ids.append(token_id)
+                self._amounts.append(0)
+            is_new = token_id not in self._present
+            self._amounts[place] -= steering.frequency_penalty + steering.presence_penalty * is_new
+            self._present.add(token_id)
+
+
+class Guides:
+    def __init__(self, vocab_size: int, tokenizer: LLTokenizer | None = None) -> None:
+        self.failures: list[tuple[Sequence, str]] = []  # for the engine to end
+        self.is_waiting = False  # a sequence is paused until a background thread is done
+        self._vocab_size, self._tokenizer = vocab_size, tokenizer
+        self._guides: dict[Sequence, _Guide] = {}
+        self._background = ThreadPoolExecutor(4, "grammar")
+        self._together = LLExecutor(min(8, len(os.sched_getaffinity(0))))
+
+    def add(self, sequence: Sequence, steering: Steering) -> None:
+        grammar = None
+        if steering.grammar:
+            if self._tokenizer is None:
+                raise ValueError("this replica has no tokenizer for grammars")
+            first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens
+            grammar = _Grammar(self._tokenizer, steering.grammar, first_position)
+        self._guides[sequence] = _Guide(sequence, steering, self._vocab_size, grammar)
+
+    def refresh(self) -> None:
+        """Before a step is planned: pause the sequences whose masks can't be had in time."""
+        self.is_waiting = False
+        for sequence, guide in list(self._guides.items()):
+            if sequence.ended:
+                del self._guides[sequence]
+            elif guide.grammar:
+                sequence.paused = not self._is_ready(sequence, guide.grammar)
+                self.is_waiting |= sequence.paused
+
+    def adjustments(self, sequences: list[Sequence]) -> list[Adjustment]:
+        """For a step whose forward pass is launched, once all steps before it are complete."""
+        rows = [
+            (row, sequence, self._guides[sequence])
+            for row, sequence in enumerate(sequences)
+            if sequence.request.steering and sequence.feeds_back and not sequence.ended
+        ]
+        self._make_masks([(sequence, guide.grammar) for _, sequence, guide in rows if guide.grammar])
+        return [guide.adjustment(row, sequence.tokens) for row, sequence, guide in rows]
+
+    def _is_ready(self, sequence: Sequence, grammar: _Grammar) -> bool:
+        if grammar.job:
+            if not grammar.job.done():
+                return False
+            grammar.job.result()
+            grammar.job = None
+            if self._has_failed(sequence, grammar):
+                return False
+        if sequence.feeds_back and sequence.scheduled >= len(sequence.tokens):  # its latest token is not known yet
+            return not grammar.background_tokens
+        if grammar.background_tokens and grammar.mask_position != len(sequence.tokens):
+            grammar.job = self._background.submit(grammar.work_in_background, sequence.tokens[grammar.position :])
+        return grammar.job is None
+
+    def _make_masks(self, grammars: list[tuple[Sequence, _Grammar]]) -> None:
+        due = [(sequence, grammar) for sequence, grammar in grammars if grammar.mask_position != len(sequence.tokens)]
+        if not due:
+            return
+        started_s, masks = time.monotonic(), np.empty((len(due), _words(self._vocab_size)), np.int32)
+        for sequence, grammar in due:
+            grammar.follow(sequence.tokens[grammar.position :])
+        matchers = [(grammar.matcher, index) for index, (_, grammar) in enumerate(due)]
+        fill_next_token_bitmask_par(self._together, matchers, masks)
+        # Which of them was slow shows when each makes its next mask alone.
+        is_slow = time.monotonic() - started_s > _SLOW_S + len(due) * _USUAL_MASK_S
+        for (sequence, grammar), mask in zip(due, masks, strict=True):
+            grammar.mask[:], grammar.background_tokens = mask, int(is_slow)
+            self._has_failed(sequence, grammar)
+
+    def _has_failed(self, sequence: Sequence, grammar: _Grammar) -> bool:
+        if has_failed := grammar.matcher.is_error():
+            self.failures.append((sequence, grammar.matcher.get_error().partition("\n")[0]))
+        return has_failed

@@ -1,0 +1,44 @@
+"""What steering should give, worked out plainly from the oracle's logits."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import torch
+from llguidance import LLTokenizer
+
+from glm_ray.engine.guides import Guides
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.families import EOS_IDS
+
+GRAMMAR = 'start: /[a-f]{12}/ "=" /[0-9]{12}/'
+
+
+def guides():
+    return Guides(301, LLTokenizer(byte_tokenizer().to_str(), 301, EOS_IDS))
+
+
+def follows_grammar(token_ids):
+    return token_ids[-1] in EOS_IDS and re.fullmatch("[a-f]{12}=[0-9]{12}", byte_tokenizer().decode(token_ids))
+
+
+@torch.no_grad()
+def greedy_choices(model, prompt, output, steering, stop_token_ids=()):
+    """The token that each position of `output` should have, given those before it."""
+    choices = []
+    all_logits = model.oracle(torch.tensor([prompt + output[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+    for index, logits in enumerate(all_logits):
+        for token_id in set(prompt + output[:index]):
+            logits[token_id] *= steering.repetition_penalty ** (-1 if logits[token_id] > 0 else 1)
+        for token_id, count in Counter(output[:index]).items():
+            logits[token_id] -= steering.presence_penalty + count * steering.frequency_penalty
+        for token_id, bias in steering.logit_bias.items():
+            logits[token_id] += bias
+        if index < steering.min_tokens:
+            logits[list(stop_token_ids)] = -torch.inf
+        choices.append(int(logits.argmax()))
+    return choices
+
+
+def scores_of(token, prompt):
+    return np.frombuffer(token.prompt_scores, np.float32).reshape(len(prompt) - 1, -1, 2)
