@@ -1,6 +1,7 @@
 """The Ingress deployment."""
 
 import asyncio
+import sys
 from typing import Any
 
 import ray
@@ -11,14 +12,17 @@ from starlette.applications import Starlette
 
 from glm_ray.actors.runtime import in_background, keep_connected
 from glm_ray.api.client import EngineClient
+from glm_ray.api.keys import ApiKeys
 from glm_ray.api.routes import create_app
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
+from glm_ray.log import logger
 from glm_ray.models.demo import locate
 from glm_ray.settings import Settings
 from glm_ray.transport import AsyncEndpoint
 
 _STATUS_TIMEOUT_S = 10.0
+_SWITCH_INTERVAL_S = 0.0002  # while a thread renders a prompt, the event loop waits this long after each system call
 
 
 @serve.ingress()
@@ -29,12 +33,19 @@ class Ingress:
         """`pools` only puts those deployments into the application: Admission says which replica to use."""
         self._settings, self._admission = settings, admission
         self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings.model, weights=False))
+        self._keys = ApiKeys(settings)
+        logger.info(
+            "API keys are %s, and structured output is %s.",
+            "required" if self._keys.are_set else "not set",
+            "on" if self._model.vocabulary else "off",
+        )
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: client.handle(*sent))
         self._client = client = EngineClient(endpoint.send)
         self._link = in_background(keep_connected(admission, lambda: client.admission is not None, client.connect))
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return create_app(self._model, self._client, self._status)
+        return create_app(self._model, self._client, self._status, self._keys)
 
     async def _status(self) -> dict[str, Any]:
         try:

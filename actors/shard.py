@@ -12,8 +12,10 @@ from typing import NamedTuple, NoReturn
 
 import ray
 
+from glm_ray.api.served_model import ServedModel
 from glm_ray.engine.energy import EnergyModel
 from glm_ray.engine.governor import Governor
+from glm_ray.engine.guides import Guides
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader, follow
 from glm_ray.engine.scheduler import Scheduler
@@ -55,6 +57,8 @@ class Shard:
 
     def load(self, folder: Path) -> None:
         self._step_thread.submit(self._worker.load, folder).result()
+        if self._rank == 0:
+            self._guides = Guides(self._worker.config.vocab_size, ServedModel.read(self._settings, folder).vocabulary)
         self._report("waiting for the other ranks")
 
     def join(self, rendezvous_path: str) -> Limits:
@@ -122,4 +126,5 @@ class Shard:
             return
         scheduler = Scheduler(runner.limits, self._settings.prefix_cache)
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
-        Leader(self._endpoint, scheduler, runner.launch, ranks, owner, Governor(energy, cards) if cards else None).run()
+        governor = Governor(energy, cards) if cards else None
+        Leader(self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides).run()

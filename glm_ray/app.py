@@ -1,5 +1,6 @@
 """The Ray Serve application: `import_path: glm_ray.app:build`."""
 
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
 from glm_ray.actors.shard import Shard
+from glm_ray.api.keys import ApiKeys
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
@@ -81,6 +83,11 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     elif folder := local_folder(settings.model):  # other processes may have another working directory
         name = settings.served_model_name or settings.model
         settings = settings.model_copy(update={"model": str(folder), "served_model_name": name})
+    if settings.api_key_file:
+        settings = settings.model_copy(
+            update={"api_key_file": str(Path(settings.api_key_file).expanduser().absolute())}
+        )
+    ApiKeys(settings)
     model = ServedModel.read(settings, locate(settings.model, weights=False))
 
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]

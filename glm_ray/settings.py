@@ -64,6 +64,8 @@ class Settings(_Section):
     power_limit_ceiling_watts: Bound = None
     step_timeout_s: float = Field(default=300, gt=0)
     speculative_tokens: int = 0
+    api_key_file: str | None = Field(default=None, min_length=1)
+    require_api_key: bool = False
 
     @field_validator("tensor_parallel_size")
     @classmethod

@@ -26,15 +26,16 @@ from scripts.local_ray import local_environment
 def _local_config(config_path: str, scratch: Path) -> tuple[str, str]:
     """The file to run and its base URL, after the checks that would otherwise fail late, and obscurely.
 
-    The file is a copy if it names no host, since Serve would listen on all interfaces, or a model under `~`, since
+    The file is a copy if it names no host, since Serve would listen on all interfaces, or a path under `~`, since
     HOME is about to change.
     """
     try:
         original = yaml.safe_load(Path(config_path).read_bytes())
         config = copy.deepcopy(original)
         for args in (application.get("args") or {} for application in config["applications"]):
-            if isinstance(args.get("model"), str):
-                args["model"] = os.path.expanduser(args["model"])
+            for key in ("model", "api_key_file"):
+                if isinstance(args.get(key), str):
+                    args[key] = os.path.expanduser(args[key])
         prefix = config["applications"][0].get("route_prefix") or ""
         config["http_options"] = {"host": "127.0.0.1"} | (config.get("http_options") or {})
     except (OSError, yaml.YAMLError) as error:

@@ -1,35 +1,74 @@
 """The internal request that every protocol maps onto, and its tokens turned into pieces of a reply."""
 
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from array import array
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
 
+from glm_ray.api.parser import Delta, OutputParser
 from glm_ray.api.stream import TokenStream
+from glm_ray.api.tags import Opening
 from glm_ray.api.tokenizer import Detokenizer, Tokenizer
+from glm_ray.api.tools import Tool
 from glm_ray.messages import Request, Token
 
 
 @dataclass(frozen=True)
 class Generation:
-    request: Request
+    id: str
+    choices: list[Request]  # `n` in a row for each prompt
+    n: int
     stop: list[str]
-    include_stop_in_text: bool = False
-    skip_special_tokens: bool = True
-    priority: int = 0
+    min_tokens: int
+    include_stop_in_text: bool
+    skip_special_tokens: bool
+    priority: int
+    opening: Opening = "continuing"
+    tools: list[Tool] = field(default_factory=list)  # that the output may call
+    is_parallel: bool = True
 
 
 @dataclass
 class Piece:
-    text: str
-    tokens: list[Token]
-    offsets: list[int]  # where each token begins in the reply's text
-    finish_reason: str | None
+    deltas: list[Delta] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # where each token begins in the output's text
+    # Only in a choice's last:
+    finish_reason: str | None = None  # stop, length or tool_calls
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.tokens[0].index == 0
+
+
+def merged(deltas: Iterable[Delta]) -> list[Delta]:
+    runs: list[tuple[Delta, list[str]]] = []
+    for delta in deltas:
+        if not runs or runs[-1][0].kind != delta.kind:
+            runs.append((delta, []))
+        runs[-1][1].append(delta.text)
+    return [Delta(first.kind, "".join(texts)) for first, texts in runs]
+
+
+def joined(pieces: list[Piece]) -> Piece:
+    last = pieces[-1]
+    return Piece(
+        merged(delta for piece in pieces for delta in piece.deltas),
+        [token for piece in pieces for token in piece.tokens],
+        [offset for piece in pieces for offset in piece.offsets],
+        last.finish_reason,
+        last.stop_string,
+        last.reasoning_tokens,
+    )
 
 
 class _StopStrings:
     """Holds back the end of the text for as long as it could be the beginning of a stop string."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self.found = False
+        self.found: str | None = None
         self.held = ""
         self._stops, self._include_stop = stops, include_stop
 
@@ -38,8 +77,8 @@ class _StopStrings:
             return text
         text, self.held = self.held + text, ""
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.found = True
             end, start = min(matches)  # the first to be complete, however the text was cut into tokens
+            self.found = text[start:end]
             return text[: end if self._include_stop else start]
         undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         cut = next(undecided, len(text))
@@ -47,25 +86,53 @@ class _StopStrings:
         return text[:cut]
 
 
-async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:
-    """One piece for each batch of tokens. The last has a finish reason."""
-    detokenizer = Detokenizer(tokenizer, generation.skip_special_tokens)
-    stops = _StopStrings(generation.stop, generation.include_stop_in_text)
-    length = 0
-    while True:
-        piece = Piece("", [], [], None)
-        for token in await stream.read():
+class _Choice:
+    def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._generation = generation
+        self._detokenizer = Detokenizer(tokenizer, generation.skip_special_tokens)
+        self._stops = _StopStrings(generation.stop, generation.include_stop_in_text)
+        self._parser = OutputParser(generation.opening, generation.tools)
+        self._offsets, self._length, self._calls = array("q"), 0, 0
+
+    def piece(self, tokens: list[Token]) -> Piece:
+        piece = Piece()
+        for token in tokens:
             piece.tokens.append(token)
-            piece.offsets.append(length)
-            is_silent = token.finish_reason == "stop" and not generation.include_stop_in_text
-            text = "" if is_silent else detokenizer.push(token.token_id)
-            if token.finish_reason:
-                text += detokenizer.flush()
-            length += len(text)
-            piece.text += stops.push(text)
-            if stops.found or token.finish_reason:
-                piece.text += stops.held
-                piece.finish_reason = "stop" if stops.found else token.finish_reason
-                yield piece
-                return
+            piece.offsets.append(self._length)
+            self._offsets.append(self._length)
+            piece.finish_reason = self._add(token, piece.deltas)
+            if piece.finish_reason:
+                span, piece.stop_string = self._parser.reasoning_span, self._stops.found
+                piece.reasoning_tokens = bisect_left(self._offsets, span.stop) - bisect_left(self._offsets, span.start)
+                break
+        if len(piece.deltas) > 1:
+            piece.deltas = merged(piece.deltas)
+        return piece
+
+    def _add(self, token: Token, deltas: list[Delta]) -> str | None:
+        """Returns the finish reason."""
+        generation, stops, parser = self._generation, self._stops, self._parser
+        is_silent = token.finish_reason == "stop" and not generation.include_stop_in_text
+        text = "" if is_silent else self._detokenizer.push(token.token_id)
+        if token.finish_reason:
+            text += self._detokenizer.flush()
+        self._length += len(text)
+        new = parser.feed(stops.push(text) if token.index >= generation.min_tokens else text)
+        if reason := "stop" if stops.found else token.finish_reason:
+            new += parser.feed(stops.held) + parser.finish(is_cut=reason == "length" or bool(stops.found))
+        for delta in new:
+            self._calls += delta.kind == "call"
+            if self._calls > 1 and not generation.is_parallel:
+                return "tool_calls"
+            deltas.append(delta)
+        return "tool_calls" if reason == "stop" and self._calls and not parser.is_within_call else reason
+
+
+async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:
+    """One piece for each batch of a choice's tokens. The last has a finish reason."""
+    choice = _Choice(generation, tokenizer)
+    while True:
+        piece = choice.piece(await stream.read())
         yield piece
+        if piece.finish_reason:
+            return

@@ -1,12 +1,16 @@
 """What the API knows of the model: its name, its text handling and its defaults."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
+
+from llguidance import LLTokenizer
 
 from glm_ray.api.template import STAND_IN, ChatTemplate
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
+from glm_ray.log import logger
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
@@ -27,7 +31,16 @@ class ServedModel:
             return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
         return cls(name, config, Tokenizer.read(folder), template)
 
+    @cached_property
+    def vocabulary(self) -> LLTokenizer | None:
+        """The tokenizer as grammars need it, which takes a second to make. None if llguidance can't use this one."""
+        try:
+            return LLTokenizer(self.tokenizer.backend.to_str(), self.config.vocab_size, self.config.eos_token_ids)
+        except ValueError as error:
+            logger.warning("This checkpoint can't have structured output: %s", error)
+            return None
+
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
-            message = f"The model {name!r} does not exist. This server has {self.name!r}."
+            message = f"The model {(name or '')[:256]!r} does not exist. This server has {self.name!r}."
             raise RequestError(message, 404, "model", "model_not_found")

@@ -52,7 +52,12 @@ class TokenStream:
             self.failures = 1 if self._num_in_attempt >= _FORGIVING_TOKENS else self.failures + 1
             rest = request.max_tokens - len(output)
             request = replace(
-                request, id=f"{request.id}/{self._attempts}", prompt=request.prompt + output, max_tokens=rest
+                request,
+                id=f"{request.id}/{self._attempts}",
+                prompt=request.prompt + output,
+                max_tokens=rest,
+                prompt_logprobs=None if output else request.prompt_logprobs,
+                replayed_tokens=len(output),
             )
         self.attempt: Request = request
         self._earlier_joules = self._joules

@@ -1,6 +1,7 @@
 """The checkpoint's own chat template, in a sandbox that offers what transformers offers it."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -8,6 +9,7 @@ from typing import Any, NoReturn, Self
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from glm_ray.api.tokenizer import CUT
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.models.config_files import read_json
 
@@ -15,11 +17,13 @@ STAND_IN = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_ESCAPED_CUT = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")  # and not the end of a real pair
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which the models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return _ESCAPED_CUT.sub(CUT, text) if ensure_ascii else text
 
 
 def _raise(message: str) -> NoReturn:

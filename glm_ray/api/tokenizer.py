@@ -1,12 +1,13 @@
 """Text to token ids and back."""
 
-from functools import cached_property
+import re
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from glm_ray.api.tags import TAGS
 from glm_ray.errors import DeploymentError
 
 
@@ -19,7 +20,11 @@ def _byte_of_character() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_of_character()
+_PARTS_AT_ONCE = 1024
 _TOKENS_LOST_IN_A_CUT = 1024  # a word that is cut off can take more tokens than the whole word
+# No token spans this character, which is itself left out. It is half of a surrogate pair, so no request can hold it.
+CUT = "\udfff"
+_FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 
 
 class Tokenizer:
@@ -27,6 +32,15 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.tag_ids = {token.content: token_id for token_id, token in added.items() if token.content in TAGS}
+        self.special_ids = {token_id for token_id, token in added.items() if token.special} - {*self.tag_ids.values()}
+        self._added_ids = set(added)
+        # A marker is cut where its first word ends, as ordinary text would be. GLM-4.5's `/nothink` has no such place
+        # and stays a token: it is meant to be typed.
+        cut = {(text := added[each].content): _FIRST_WORD_END.sub(CUT, text, 1) for each in self.special_ids}
+        self._cut_markers = {marker: text for marker, text in cut.items() if text != marker}
+        self._markers = re.compile("|".join(map(re.escape, self._cut_markers)) or CUT)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -45,9 +59,22 @@ class Tokenizer:
         backend.decoder = decoders.ByteLevel()
         return cls(backend)
 
+    def disarm(self, value: Any) -> Any:
+        """A copy of a JSON value in whose strings the model's control tokens will be encoded as plain text."""
+        if isinstance(value, str):
+            return self._markers.sub(lambda found: self._cut_markers[found[0]], value)
+        if isinstance(value, dict):
+            return {self.disarm(key): self.disarm(each) for key, each in value.items()}
+        return list(map(self.disarm, value)) if isinstance(value, list) else value
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """The batch call is the one that lets other threads run meanwhile."""
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        first, *rest = text.split(CUT)
+        token_ids = self.backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)[0].ids
+        for start in range(0, len(rest), _PARTS_AT_ONCE):
+            for part in self.backend.encode_batch_fast(rest[start : start + _PARTS_AT_ONCE], add_special_tokens=False):
+                token_ids += part.ids
+        return token_ids
 
     def far_exceeds(self, text: str, most_tokens: int) -> bool:
         """Looks at ever longer beginnings, since tokenising takes about 100 bytes of memory per character."""
@@ -67,20 +94,18 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in piece)
         return self.backend.decode([token_id]).encode()
 
-    @cached_property
-    def _added_ids(self) -> set[int]:
-        return set(self.backend.get_added_tokens_decoder())
-
 
 class Detokenizer:
     """Gives out text a token at a time, holding back a character until its last byte has come."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        self._backend, self._skip_special_tokens = tokenizer.backend, skip_special_tokens
-        self._stream = decoders.DecodeStream(skip_special_tokens=skip_special_tokens)
+        self._backend, self._skipped = tokenizer.backend, tokenizer.special_ids if skip_special_tokens else set()
+        self._stream = decoders.DecodeStream(skip_special_tokens=False)
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
         text = self._stream.step(self._backend, token_id)
         if text:
             self._held.clear()
@@ -90,4 +115,4 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What is still held at the end; an unfinished character comes out as U+FFFD."""
-        return self._backend.decode(self._held, skip_special_tokens=self._skip_special_tokens)
+        return self._backend.decode(self._held, skip_special_tokens=False)

@@ -2,7 +2,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from glm_ray.messages import Abort, Unreserve
+from glm_ray.messages import Abort, Submit, Unreserve
 from tests.support.families import EOS_IDS
 from tests.support.server import events
 
@@ -123,3 +123,44 @@ def test_a_failure_is_a_503_or_after_the_headers_an_error_event(api):
     *chunks, last = stream(api, "/v1/completions", prompt="hi")
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "th"
     assert last == response.json() and "planted fault" in last["error"]["message"]
+
+
+def test_lists_of_prompts_and_n(api):
+    body = {"prompt": ["ab", [5, 6, 7]], "n": 2, "max_tokens": 3, "seed": 9, "return_token_ids": True}
+    reply = api.http.post("/v1/completions", json=body).json()
+    found = [(choice["index"], choice["text"], len(choice["prompt_token_ids"])) for choice in reply["choices"]]
+    assert found == [(0, "the", 2), (1, "the", 2), (2, "the", 3), (3, "the", 3)]
+    assert [each.request.sampling.seed for each in api.sent if isinstance(each, Submit)] == [9, 10, 9, 10]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (5, 12)
+    *chunks, last = stream(api, "/v1/completions", **body, stream_options={"include_usage": True})
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)] == ["the"] * 4
+    assert last["usage"] == reply["usage"] and {chunk["usage"] for chunk in chunks} == {None}
+
+
+def test_stop_strings_wait_for_min_tokens(api):
+    assert complete(api, stop=" ", min_tokens=4) == ("the quick", "stop", 10)
+
+
+def test_echo_with_the_prompts_logprobs(api):
+    body = {"prompt": "aéb", "max_tokens": 1, "echo": True, "logprobs": 1, "prompt_logprobs": 0}
+    [choice] = api.http.post("/v1/completions", json=body).json()["choices"]
+    logprobs = choice["logprobs"]
+    assert (choice["text"], logprobs["text_offset"]) == ("aébt", [0, 1, 1, 2, 3])
+    assert logprobs["token_logprobs"] == [None, -1, -2, -3, -0.5] and logprobs["tokens"][3:] == ["b", "t"]
+    assert logprobs["top_logprobs"][::3] == [None, {"!": -0.25, "b": -3}]
+    assert choice["prompt_logprobs"][::3] == [None, {"65": {"logprob": -3, "rank": 2, "decoded_token": "b"}}]
+    assert stream(api, "/v1/completions", **body)[0]["choices"] == [choice]
+    assert complete(api, prompt=api.script[:3], echo=True, max_tokens=0) == ("the", "length", 0)
+
+
+def test_tokenize_and_detokenize(api):
+    api.says("<|user|>")
+    counted = api.http.post("/tokenize", json={"prompt": "é<|user|>", "return_token_strs": True}).json()
+    assert (counted["count"], counted["max_model_len"], counted["token_strs"][-1]) == (3, 100, "<|user|>")
+    assert api.http.post("/detokenize", json={"tokens": counted["tokens"]}).json() == {"prompt": "é<|user|>"}
+    api.http.post("/v1/chat/completions", json={"messages": HELLO})
+    assert api.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"] == api.last_request.prompt
+    assert api.http.post("/tokenize", json={"prompt": "a" * 1000}).json()["count"] == 1000
+    for route, body in (("/tokenize", {}), ("/detokenize", {"tokens": [-1]}), ("/detokenize", {"tokens": "a"})):
+        assert api.http.post(route, json=body).status_code == 400

@@ -4,7 +4,7 @@ import json
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from glm_ray.api.openai_requests import CompletionRequest
+from glm_ray.api.protocols.completions import CompletionRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.template import ChatTemplate
 from glm_ray.errors import DeploymentError, RequestError
@@ -29,10 +29,15 @@ def assert_refused(response, status, *causes):
         *[("temperature", value) for value in (-1, "hot", float("nan"), float("inf"), [1])],
         *[("top_p", 0), ("top_p", 1.5), ("top_k", -2), ("top_k", 10**30), ("min_p", 2), ("seed", 2**64)],
         *[("max_tokens", value) for value in (0, -1, 1.5, 99, 10**30)],
-        *[("prompt", value) for value in (None, "", [], [[]], 7, [1.5], [True], ["a", "b"], [1, "a"], {}, "x" * 100)],
+        *[
+            ("prompt", value)
+            for value in (None, "", [], [[]], 7, [1.5], [True], ["a", ""], ["a"] * 1025, [1, "a"], {}, "x" * 100)
+        ],
         *[("stop", [""]), ("stop", [1]), ("stop", ["x"] * 65), ("stop_token_ids", [-1]), ("logprobs", 21)],
-        *[("n", 2), ("echo", True), ("presence_penalty", 1), ("logit_bias", {"1": 5}), ("min_tokens", 3)],
-        *[("prompt_logprobs", 0), ("stream", "maybe"), ("stream_options", 1), ("model", 5)],
+        *[("n", 0), ("best_of", 2), ("suffix", "a"), ("presence_penalty", 3), ("repetition_penalty", 0)],
+        *[("logit_bias", bias) for bias in ({"1": 500}, {"a": 1}, {"301": 1}, {"-1": 1})],
+        *[("min_tokens", 17), ("guided_regex", "a"), ("response_format", {"type": "xml"}), ("tools", [{}])],
+        *[("prompt_logprobs", 21), ("stream", "maybe"), ("stream_options", 1), ("model", 5)],
     ],
 )
 def test_a_bad_completion_field_is_named(api, field, value):
@@ -48,12 +53,25 @@ def test_a_bad_completion_field_is_named(api, field, value):
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "argum"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{x"}}]}]},
+            "argum",
+        ),
         ({"top_logprobs": 2}, "logprobs: true"),
         ({"max_completion_tokens": 99}, "max_completion_tokens is 99"),
         ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "can't be a name"),
+        ({"tools": [{"function": {"name": "a"}}] * 2}, "Two tools"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tool_choice": {"type": "function"}}, "needs function"),
+        ({"tool_choice": {"function": {"name": "f"}}}, "'f', which is not among tools"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported: use tools"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "both"),
+        ({"continue_final_message": True, "response_format": {"type": "json_object"}}, "has begun"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}}, "response_format"),
     ],
 )
 def test_a_bad_chat_field_is_named(api, fields, cause):
@@ -115,7 +133,7 @@ def test_the_checkpoints_sampling_defaults_fill_what_the_request_leaves_out(api)
     model = dataclasses.replace(api.model, config=config)
 
     def sampling(**fields):
-        return CompletionRequest(prompt="a", **fields).generation(model, 100).request.sampling
+        return CompletionRequest(prompt="a", **fields).reply(model, 100).generation.choices[0].sampling
 
     assert sampling(temperature=0, top_k=5, min_p=0.1, seed=-1) == Sampling(0, 0.95, 5, 0.1, 2**64 - 1)
     assert sampling().seed != sampling().seed

@@ -13,7 +13,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from glm_ray.models.demo import SOURCE
+from glm_ray.models.demo import SOURCE, locate
+from tests.support.evaluation import evaluate
 from tests.support.server import ROOT, Server
 
 QUESTIONS = ["What is the capital of France?", "Name three primary colours, and say why the sky is blue."]
@@ -46,15 +47,32 @@ def assert_answers_like_the_source_model(server):
         client.completions.create(model="gpt-4", prompt="hi")
 
 
-def test_deploy_yaml(tmp_path):
-    started_s = time.monotonic()
-    with Server(tmp_path, deploy_yaml(), ON_CPU) as server:
-        assert time.monotonic() - started_s < 180
+class TestDeployYaml:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tmp_path_factory):
+        started_s = time.monotonic()
+        with Server(tmp_path_factory.mktemp("demo"), deploy_yaml(), ON_CPU) as server:
+            assert time.monotonic() - started_s < 180
+            yield server
+
+    def test_answers(self, server):
         assert [(each["role"], len(each["shard_pids"])) for each in server.replicas()] == [
             ("prefill", 4),
             ("decode", 4),
         ]
         assert_answers_like_the_source_model(server)
+
+    def test_lm_eval_scores_it_as_its_own_back_end_does(self, server, tmp_path):
+        folder = locate("demo", weights=True)
+        served = f"model=demo,base_url={server.url}/v1/completions,tokenizer={folder},num_concurrent=4"
+        scores, responses = evaluate(tmp_path, "local-completions", served)
+        expected_scores, expected = evaluate(tmp_path, "hf", f"pretrained={folder},dtype=float32")
+        assert scores == expected_scores and responses["write"] == expected["write"]
+        assert 0 < scores["write"]["exact_match,stripped"] < 1 and 0 < scores["choose"]["acc,none"] < 1
+        pairs = [[pair for question in own["choose"] for [pair] in question] for own in (responses, expected)]
+        for (logprob, is_greedy), (expected_logprob, expected_greedy) in zip(*pairs, strict=True):
+            assert (float(logprob), is_greedy) == (pytest.approx(float(expected_logprob), abs=1e-3), expected_greedy)
 
 
 @pytest.fixture(scope="module")

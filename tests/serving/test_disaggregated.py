@@ -1,6 +1,7 @@
 """One TP4 prefill replica and one TP4 decode replica, undisturbed and then under faults."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -125,6 +126,26 @@ def test_a_seed_draws_the_same_alone_in_a_batch_and_from_the_cache(server):
         batch = list(pool.map(draw, [8, 7, 9, 7]))
     assert batch[1] == batch[3] == alone
     assert alone != batch[0] != batch[2]
+
+
+def test_steering_and_prompt_logprobs_hold_across_the_hand_over_and_a_replay(server, model):
+    prompt = random_prompt(2 * CHUNK + 5, "steered")
+    shaped = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[a-c]{20}$"}}}
+    fields = {"response_format": shaped, "frequency_penalty": 2, "ignore_eos": False, "echo": True} | SEEDED
+    [undisturbed] = server.complete(prompt, 30, **fields)["choices"]
+    assert re.search('"[a-c]{20}"$', undisturbed["text"]) and undisturbed["finish_reason"] == "stop"
+    expected = model.logprobs(prompt[:1], prompt[1:])[range(len(prompt) - 1), prompt[1:]].tolist()
+    assert undisturbed["logprobs"]["token_logprobs"][1 : len(prompt)] == pytest.approx(expected, abs=1e-3)
+
+    (server.faults / "hold-read-1").touch()
+    with server.stream(prompt, 30, **fields) as response:
+        chunks = events(response)
+        choices = [next(chunks)["choices"][0]]
+        (server.faults / "fail-once-1").touch()
+        (server.faults / "hold-read-1").unlink()
+        choices += [chunk["choices"][0] for chunk in chunks]
+    assert "".join(choice["text"] for choice in choices) == undisturbed["text"]
+    assert not (server.faults / "fail-once-1").exists()
 
 
 def test_more_than_fits_is_queued_and_then_served(server, model):

@@ -32,4 +32,9 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path
         warm, twins = http_error(server, model, GPU_PROMPTS), twins_error(model)
         print(f"{family} at TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
         assert max(cold, warm) <= 1.3 * twins
+        shaped = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 20, "b" * 20]}}}
+        [choice] = server.complete([1] * 300, 30, ignore_eos=False, response_format=shaped, prompt_logprobs=1)[
+            "choices"
+        ]
+        assert choice["text"] in (f'"{"a" * 20}"', f'"{"b" * 20}"') and len(choice["prompt_logprobs"]) == 300
         server.wait_idle()

@@ -73,6 +73,9 @@ class FaultyShard(Shard):
                 time.sleep(0.01)
             if _fault(f"fail-read-{self._rank}").exists():
                 raise OSError("a planted fault")
+            if _fault(f"fail-once-{self._rank}").exists():
+                _fault(f"fail-once-{self._rank}").unlink()
+                raise OSError("a planted fault")
             if _fault(f"drop-page-{self._rank}").exists() and len(pull.local_pages) > 1:
                 _fault(f"drop-page-{self._rank}").unlink()
                 port.cache.pages[pull.local_pages.pop()] = 0

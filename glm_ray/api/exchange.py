@@ -1,0 +1,174 @@
+"""One generating request over HTTP, from its body to its last byte."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from glm_ray.api.client import EngineClient
+from glm_ray.api.generation import Generation, Piece, joined, pieces
+from glm_ray.api.limits import MOST_BODY_BYTES
+from glm_ray.api.protocols.asked import Asked
+from glm_ray.api.protocols.reply import Reply
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+from glm_ray.log import logger
+
+KEEP_ALIVE_S = 5.0
+NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
+_NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
+_INLINE_BYTES = 8192
+_INLINE_TOKENS = 1024
+_HUGE_BYTES = 2**20
+_SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until they can find it cached
+
+Result = TypeVar("Result")
+
+
+def unexpected(error: Exception) -> RequestError:
+    return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
+
+
+async def _run(work: Callable[[], Result], is_quick: bool) -> Result:
+    return work() if is_quick else await asyncio.to_thread(work)
+
+
+class Bodies:
+    """Reads bodies, and keeps the work on large ones off the event loop, so that other streams go on."""
+
+    def __init__(self) -> None:
+        self._huge = asyncio.Semaphore(2)  # tokenising takes 100 times a text's size
+
+    async def read(self, request: Request) -> bytes:
+        body, stated = bytearray(), request.headers.get("content-length", "")
+        size = int(stated) if stated.isdecimal() else 0
+        async for part in request.stream():
+            body += part
+            if max(size, len(body)) > MOST_BODY_BYTES:
+                raise RequestError(f"The request's body is larger than {MOST_BODY_BYTES // 2**20} MiB.", 413)
+        return bytes(body)
+
+    async def work_on(self, body: bytes, work: Callable[[], Result], is_quick: bool = True) -> Result:
+        if len(body) < _HUGE_BYTES:
+            return await _run(work, is_quick and len(body) <= _INLINE_BYTES)
+        async with self._huge:
+            return await asyncio.to_thread(work)
+
+
+class _EventStream:
+    """Its headers wait for admission, so that a prompt refusal has its status, but no longer than a keep-alive."""
+
+    def __init__(self, send: Send) -> None:
+        self.has_begun = False
+        self._send, self._turn, self._is_quiet = send, asyncio.Lock(), True
+
+    async def write(self, events: bytes, more: bool = True) -> None:
+        self._is_quiet = self._is_quiet and not events
+        async with self._turn:
+            if not self.has_begun:
+                self.has_begun = True
+                headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+                headers.append((b"x-accel-buffering", b"no"))
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            if events or not more:
+                await self._send({"type": "http.response.body", "body": events, "more_body": more})
+
+    async def keep_alive(self, reply: Reply) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._is_quiet:
+                await self.write(reply.waiting())
+            self._is_quiet = True
+
+
+class Exchange:
+    """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
+
+    def __init__(self, asked_type: type[Asked], model: ServedModel, client: EngineClient, bodies: Bodies) -> None:
+        self._asked_type, self._model, self._client, self._bodies = asked_type, model, client, bodies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await self._bodies.read(Request(scope, receive))
+        answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
+        disconnect = asyncio.ensure_future(receive())  # all that can come after the body
+        try:
+            await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            disconnect.cancel()
+
+    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body))
+        if (max_model_len := self._client.capacity.max_model_len) is None:
+            raise RequestError(NOT_READY, 503)
+        reply = await self._bodies.work_on(body, lambda: asked.reply(self._model, max_model_len), asked.is_quick)
+        capacity = self._client.capacity
+        if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
+            raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)
+        if asked.stream:
+            await self._stream(reply, _EventStream(send))
+        else:
+            await Response(await self._whole(reply), media_type="application/json")(scope, receive, send)
+
+    async def _whole(self, reply: Reply) -> bytes:
+        choices: list[list[Piece]] = [[] for _ in reply.generation.choices]
+
+        async def keep(index: int, piece: Piece | None) -> None:
+            choices[index] += [piece] if piece else []
+
+        await self._generate(reply.generation, keep)
+        is_quick = not reply.repeats_prompt and sum(each[-1].tokens[-1].index for each in choices) < _INLINE_TOKENS
+        return await _run(lambda: msgspec.json.encode(reply.whole(list(map(joined, choices)))), is_quick)
+
+    async def _stream(self, reply: Reply, stream: _EventStream) -> None:
+        async def write(index: int, piece: Piece | None) -> None:
+            if piece is None:
+                await stream.write(b"")
+            elif reply.repeats_prompt and piece.is_first:
+                await stream.write(await asyncio.to_thread(reply.events, index, piece))
+            elif events := reply.events(index, piece):
+                await stream.write(events)
+
+        keeping_alive = asyncio.ensure_future(stream.keep_alive(reply))
+        try:
+            await self._generate(reply.generation, write)
+            ending = reply.ending()
+        except Exception as error:
+            if not stream.has_begun:
+                raise
+            if not isinstance(error, RequestError):
+                logger.exception("Failed to stream %s", reply.generation.id)
+            ending = reply.failure(error if isinstance(error, RequestError) else unexpected(error))
+        finally:
+            keeping_alive.cancel()
+        await stream.write(ending, more=False)
+
+    async def _generate(self, generation: Generation, take: Callable[[int, Piece | None], Awaitable[None]]) -> None:
+        """Calls `take` with None when a choice is admitted, and then with its pieces. One failure ends all."""
+        prefilled = [asyncio.Event() for _ in generation.choices[:: generation.n]]
+
+        async def choose(index: int) -> None:
+            request, prompt_is_done = generation.choices[index], prefilled[index // generation.n]
+            if index % generation.n and len(request.prompt) >= _SHARED_PROMPT_TOKENS:
+                await prompt_is_done.wait()
+            async with self._client.generate(request, generation.priority) as stream:
+                await take(index, None)
+                async for piece in pieces(generation, stream, self._model.tokenizer):
+                    prompt_is_done.set()
+                    await take(index, piece)
+
+        if len(generation.choices) == 1:
+            await choose(0)
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index in range(len(generation.choices)):
+                    group.create_task(choose(index))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None

@@ -1,0 +1,1 @@
+"""Each protocol's request, mapped onto a Generation, and its reply."""

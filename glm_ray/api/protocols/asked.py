@@ -1,0 +1,169 @@
+"""What all generating requests share: sampling fields, and the way from prompts to a Generation."""
+
+import math
+import secrets
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from glm_ray.api import limits
+from glm_ray.api.conversation import Conversation
+from glm_ray.api.generation import Generation
+from glm_ray.api.grammar import constrain
+from glm_ray.api.protocols.fields import Body
+from glm_ray.api.protocols.reply import Reply
+from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tags import CALL
+from glm_ray.api.tools import Json
+from glm_ray.errors import RequestError
+from glm_ray.messages import Request, Sampling, Steering
+
+
+def _one_or_many(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) and stop else stop or []
+
+
+_StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
+Stops = Annotated[list[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
+
+
+def too_long(max_model_len: int, excess: str, param: str) -> RequestError:
+    message = f"This model's maximum context length (max_model_len) is {max_model_len} tokens, but {excess}."
+    return RequestError(message, 400, param, "context_length_exceeded")
+
+
+def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
+    vocab_size = model.config.vocab_size
+    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
+        outside = next(token for token in token_ids if not 0 <= token < vocab_size)
+        message = f"In {param}, token id {outside} is outside the vocabulary (0 to {vocab_size - 1})."
+        raise RequestError(message, param=param)
+
+
+class Asked(Body):
+    id_prefix: ClassVar[str]
+    prompt_field: ClassVar[str]
+    neutral_values = {
+        **{field: [1] for field in ("n", "best_of")},
+        **{field: [False] for field in ("echo", "use_beam_search", "logprobs")},
+        **{field: [[]] for field in ("tools", "functions", "bad_words", "documents")},
+        **{field: [] for field in ("structured_outputs", "chat_template", "allowed_token_ids", "prompt_embeds")},
+        **{field: [] for field in ("truncate_prompt_tokens", "prompt_logprobs", "thinking_token_budget")},
+        **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
+        "top_logprobs": [0],
+        "suffix": [""],
+        "response_format": [{"type": "text"}],
+    }
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**63)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.MOST_BIASED_TOKENS)
+    min_tokens: int = Field(0, ge=0)
+    stop: Stops = []
+    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MOST_STOPS)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool = False  # a chat template writes its own
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    stream: bool = False
+
+    @property
+    def is_quick(self) -> bool:
+        """False if even a small body may take long, because it has schemas to compile."""
+        raise NotImplementedError
+
+    def reply(self, model: ServedModel, max_model_len: int) -> Reply:
+        """Checks all that depends on the model. The reply holds the Generation that it is waiting for."""
+        raise NotImplementedError
+
+    def output_limit(self, room: int) -> tuple[str, int]:
+        """The field that sets it, and its value. `room` is what the prompt leaves of the context."""
+        raise NotImplementedError
+
+    def choices_per_prompt(self) -> int:
+        return 1
+
+    def alternatives(self) -> tuple[int, int | None]:
+        """How many to find for each token of the output, and of the prompt if that is scored."""
+        return 0, None
+
+    def encode(self, prompt: str | list[int], model: ServedModel, most_tokens: int) -> list[int]:
+        if isinstance(prompt, str):
+            if model.tokenizer.far_exceeds(prompt, most_tokens):
+                raise too_long(most_tokens, "the prompt has far more", self.prompt_field)
+            prompt = model.tokenizer.encode(prompt, self.add_special_tokens)
+        if not prompt:
+            raise RequestError("The prompt is empty.", param=self.prompt_field)
+        check_vocabulary(prompt, model, self.prompt_field)
+        return prompt
+
+    def converse(
+        self, conversation: Conversation, schema: Json | None, schema_field: str, model: ServedModel, max_model_len: int
+    ) -> Generation:
+        model.check_name(self.model)
+        (text, opening), use = conversation.render(model), conversation.use
+        prompt = self.encode(text, model, max_model_len)
+        if opening == "continuing" and (schema is not None or use.mode == "required"):
+            field = "tool_choice" if schema is None else schema_field
+            raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
+        grammar, tools = constrain(model, opening, use, schema, schema_field)
+        call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
+        generation = self.generation([prompt], model, max_model_len, grammar, banned_id=call_id)
+        return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
+
+    def generation(
+        self,
+        prompts: list[list[int]],
+        model: ServedModel,
+        max_model_len: int,
+        grammar: str | None,
+        banned_id: int | None = None,
+    ) -> Generation:
+        n, (top_logprobs, prompt_logprobs) = self.choices_per_prompt(), self.alternatives()
+        if prompt_logprobs is not None:
+            count, most = n * sum(map(len, prompts)) * (1 + prompt_logprobs), limits.MOST_PROMPT_LOGPROBS
+            if count > most:
+                message = f"This asks for {count} prompt log-probabilities, and the most is {most}."
+                raise RequestError(message, param="prompt_logprobs")
+        stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else model.config.eos_token_ids)
+        check_vocabulary(list(self.logit_bias), model, "logit_bias")
+        bias = self.logit_bias | ({} if banned_id is None else {banned_id: -math.inf})
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
+        steering = Steering(*penalties, bias, self.min_tokens if stop_token_ids else 0, grammar)
+        options = stop_token_ids, None if steering == Steering() else steering, prompt_logprobs
+
+        reply_id, choices = self.id_prefix + secrets.token_hex(16), list[Request]()
+        for prompt in prompts:
+            max_tokens = self._max_tokens(len(prompt), max_model_len)
+            for index in range(n):
+                request_id = f"{reply_id}-{len(choices)}" if choices else reply_id
+                choices.append(
+                    Request(request_id, prompt, max_tokens, self._sampling(model, index, top_logprobs), *options)
+                )
+        text_options = self.include_stop_str_in_output, self.skip_special_tokens
+        return Generation(reply_id, choices, n, self.stop, self.min_tokens, *text_options, self.priority)
+
+    def _max_tokens(self, prompt_tokens: int, max_model_len: int) -> int:
+        if (room := max_model_len - prompt_tokens) < 1:
+            raise too_long(max_model_len, f"the prompt has {prompt_tokens}, and leaves none", self.prompt_field)
+        field, max_tokens = self.output_limit(room)
+        if max_tokens > room:
+            raise too_long(max_model_len, f"the prompt has {prompt_tokens} and {field} is {max_tokens}", field)
+        if self.min_tokens > max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, but {field} is {max_tokens}.", param="min_tokens")
+        return max_tokens
+
+    def _sampling(self, model: ServedModel, choice: int, top_logprobs: int) -> Sampling:
+        given = self.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
+        values = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0} | model.config.sampling_defaults | given
+        seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
+        top_k = max(0, min(int(values["top_k"]), model.config.vocab_size))
+        return Sampling(values["temperature"], values["top_p"], top_k, values["min_p"], seed, top_logprobs)

@@ -1,0 +1,81 @@
+"""OpenAI's /v1/chat/completions: the reply."""
+
+from collections import Counter
+
+from glm_ray.api.generation import Generation, Piece
+from glm_ray.api.parser import Delta
+from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, finite
+from glm_ray.api.protocols.reply import new_id
+from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tools import Json
+
+_KEYS = {"reasoning": "reasoning_content", "text": "content"}
+
+
+def _call(name: str) -> Json:
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": ""}}
+
+
+class ChatReply(ChoicesReply):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, asked: ChoicesRequest, generation: Generation, model: ServedModel, has_logprobs: bool) -> None:
+        super().__init__(asked, generation, model)
+        self._has_logprobs, self._reports_tokens = has_logprobs, has_logprobs or asked.return_token_ids
+        self._calls = Counter[int]()  # by choice
+
+    def choice(self, index: int, piece: Piece, body: Json) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        for kind, text in piece.deltas:
+            if kind == "call":
+                message.setdefault("tool_calls", []).append(_call(text))
+            elif kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] = text
+            else:
+                message[_KEYS[kind]] = message.get(_KEYS[kind], "") + text
+        if "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        choice = {"index": index, "message": message, "logprobs": None, "finish_reason": piece.finish_reason}
+        self._add_tokens(index, piece, choice, body)
+        return choice
+
+    def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
+        """A chunk for each kind of delta, since many clients read only one from a chunk."""
+        deltas = [self._delta(index, delta) for delta in piece.deltas]
+        is_bare = not deltas and (piece.is_first or self._reports_tokens)
+        if is_bare or (piece.finish_reason and not (deltas and "content" in deltas[-1])):
+            deltas.append({"content": ""})
+        choices: list[Json] = [
+            {"index": index, "delta": each, "logprobs": None, "finish_reason": None} for each in deltas
+        ]
+        if piece.is_first:
+            deltas[0]["role"] = "assistant"
+        if choices:
+            self._add_tokens(index, piece, choices[0], body)
+            choices[-1]["finish_reason"] = piece.finish_reason
+        return choices
+
+    def usage_entry(self) -> Json:
+        details = {"reasoning_tokens": self.usage().reasoning_tokens}
+        return super().usage_entry() | {"completion_tokens_details": details}
+
+    def _delta(self, index: int, delta: Delta) -> Json:
+        if delta.kind in _KEYS:
+            return {_KEYS[delta.kind]: delta.text}
+        self._calls[index] += delta.kind == "call"
+        call = _call(delta.text) if delta.kind == "call" else {"function": {"arguments": delta.text}}
+        return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
+
+    def _add_tokens(self, index: int, piece: Piece, choice: Json, body: Json) -> None:
+        if self._has_logprobs:
+            entries = [
+                self._entry(token.token_id, token.logprob)
+                | {"top_logprobs": [self._entry(*alternative) for alternative in token.top_logprobs]}
+                for token in piece.tokens
+            ]
+            choice["logprobs"] = {"content": entries}
+        self.add_extras(index, piece, choice, holder_of_prompt=body)
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        token_bytes = list(self.model.tokenizer.token_bytes(token_id))
+        return {"token": self.spell(token_id), "logprob": finite(logprob), "bytes": token_bytes}

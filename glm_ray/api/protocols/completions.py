@@ -1,0 +1,124 @@
+"""OpenAI's /v1/completions."""
+
+from itertools import accumulate
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from glm_ray.api.generation import Generation, Piece
+from glm_ray.api.grammar import constrain
+from glm_ray.api.limits import MOST_CHOICES
+from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, Scored, finite
+from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tokenizer import Detokenizer
+from glm_ray.api.tools import Json, ToolUse
+from glm_ray.messages import MOST_TOP_LOGPROBS
+
+
+def _is_prompt(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(each) is int for each in prompt))
+
+
+class CompletionRequest(ChoicesRequest):
+    id_prefix = "cmpl-"
+    prompt_field = "prompt"
+
+    prompt: Any  # a list of prompts, once it is validated
+    max_tokens: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("prompt")
+    @classmethod
+    def _as_list(cls, prompt: Any) -> list[str | list[int]]:
+        if _is_prompt(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
+            return prompt
+        raise ValueError("should be a string, a list of token ids, or a list of those")
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens can be 0 only with echo: true")
+        if len(self.prompt) * self.n > MOST_CHOICES:
+            raise ValueError(f"{len(self.prompt)} prompts times n is more than {MOST_CHOICES} choices")
+        return self
+
+    @property
+    def is_quick(self) -> bool:
+        return self.response_format.type == "text"
+
+    def alternatives(self) -> tuple[int, int | None]:
+        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        return self.logprobs or 0, max(counts, default=None)
+
+    def output_limit(self, room: int) -> tuple[str, int]:
+        """The engine always samples. For a limit of 0 that token is left out of the reply."""
+        return "max_tokens", min(16, room) if self.max_tokens is None else max(1, self.max_tokens)
+
+    def reply(self, model: ServedModel, max_model_len: int) -> "CompletionReply":
+        model.check_name(self.model)
+        prompts = [self.encode(prompt, model, max_model_len) for prompt in self.prompt]
+        schema = self.response_format.schema_for("response_format")
+        grammar, _ = constrain(model, "continuing", ToolUse(), schema, "response_format")
+        return CompletionReply(self, self.generation(prompts, model, max_model_len, grammar), model)
+
+
+class CompletionReply(ChoicesReply):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, asked: CompletionRequest, generation: Generation, model: ServedModel) -> None:
+        super().__init__(asked, generation, model)
+        self._asked = asked
+        self.repeats_prompt |= asked.echo
+        self._echoed_lengths: dict[int, int] = {}
+
+    def choice(self, index: int, piece: Piece, body: Json) -> Json:
+        asked, choice = self._asked, dict[str, Any](index=index, text="", logprobs=None, finish_reason="length")
+        if asked.logprobs is not None:
+            choice["logprobs"] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if asked.echo and piece.is_first:
+            self._echo(index, piece, choice)
+        self.add_extras(index, piece, choice, holder_of_prompt=choice)
+        if asked.max_tokens == 0:
+            return choice | ({"token_ids": []} if asked.return_token_ids else {})
+        choice["text"] += "".join([delta.text for delta in piece.deltas])
+        for token, offset in zip(piece.tokens, piece.offsets, strict=True) if choice["logprobs"] else ():
+            offset += self._echoed_lengths.get(index, 0)
+            self._add_logprob(choice["logprobs"], token.token_id, token.logprob, token.top_logprobs, offset)
+        choice["finish_reason"] = piece.finish_reason
+        return choice
+
+    def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
+        reports_tokens = self._asked.return_token_ids or self._asked.logprobs is not None
+        has_news = piece.deltas or piece.finish_reason or reports_tokens or piece.is_first
+        return [self.choice(index, piece, body)] if has_news else []
+
+    def usage_entry(self) -> Json:
+        entry = super().usage_entry()
+        if self._asked.max_tokens == 0:
+            entry |= {"completion_tokens": 0, "total_tokens": entry["prompt_tokens"]}
+        return entry
+
+    def _echo(self, index: int, piece: Piece, choice: Json) -> None:
+        request, given = self.generation.choices[index], self._asked.prompt[index // self.generation.n]
+        detokenizer = Detokenizer(self.model.tokenizer, skip_special_tokens=False)
+        texts = list(map(detokenizer.push, request.prompt))
+        choice["text"] = given if isinstance(given, str) else "".join(texts) + detokenizer.flush()
+        self._echoed_lengths[index] = len(choice["text"])
+        if self._asked.logprobs is not None:
+            self._add_logprob(choice["logprobs"], request.prompt[0], None, [], 0)
+            scores = self.prompt_scores(request, piece, self._asked.logprobs)
+            for (token_id, logprob, _, top), offset in zip(scores, accumulate(map(len, texts)), strict=False):
+                self._add_logprob(choice["logprobs"], token_id, logprob, top, offset)
+
+    def _add_logprob(self, lists: Json, token_id: int, logprob: float | None, top: Scored, offset: int) -> None:
+        by_spelling: dict[str, float] = {}  # of tokens that are spelt alike, the likeliest
+        for own_id, value in () if logprob is None else (*top, (token_id, logprob)):
+            by_spelling.setdefault(self.spell(own_id), finite(value))
+        lists["tokens"].append(self.spell(token_id))
+        lists["token_logprobs"].append(None if logprob is None else finite(logprob))
+        lists["top_logprobs"].append(by_spelling or None)
+        lists["text_offset"].append(offset)

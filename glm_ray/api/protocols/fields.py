@@ -1,0 +1,77 @@
+"""What the bodies of all protocols are read with."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from glm_ray.api.tools import Json
+from glm_ray.errors import RequestError, describe
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def part_text(part: Any) -> str:
+    kind = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
+    if isinstance(part, dict) and isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
+        return text
+    raise ValueError(
+        f'this server takes text only, in parts like {{"type": "text", "text": "..."}}, not this {kind[:64]}'
+    )
+
+
+def _join_parts(content: Any) -> Any:
+    """With nothing between them, as GLM's templates do."""
+    return "".join(map(part_text, content)) if isinstance(content, list) else content
+
+
+def as_object(arguments: Any) -> Any:
+    """Clients send a JSON string, and templates take an object. One that max_tokens cut off comes back too."""
+    return (
+        from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+        if isinstance(arguments, str)
+        else arguments
+    )
+
+
+Text = Annotated[str, BeforeValidator(_join_parts)]
+Arguments = Annotated[Json, BeforeValidator(as_object)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, values: Any) -> Any:
+        return (
+            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+        )
+
+
+class Body(Fields):
+    # Fields that would change the result and are not implemented, with the values that change nothing.
+    # Any other unknown field is ignored.
+    neutral_values: ClassVar[dict[str, list[Any]]] = {}
+    advice: ClassVar[dict[str, str]] = {}  # for some of those
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            values = from_json(body)
+        except ValueError as error:
+            cause = str(error).replace("recursion limit exceeded", "nesting deeper than 200")
+            raise RequestError(f"Invalid request. Invalid JSON: {cause}.") from None
+        if not isinstance(values, dict):
+            raise RequestError("Invalid request. The body should be a JSON object.")
+        for field, neutral in cls.neutral_values.items():
+            if field not in cls.model_fields and values.get(field) not in (None, *neutral):
+                message = f"{field} is not supported: {cls.advice.get(field, 'leave it out')}."
+                raise RequestError(message, param=field, code="unsupported_parameter")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            place = error.errors()[0]["loc"]
+            raise RequestError(f"Invalid request. {describe(error)}.", param=str(place[0]) if place else None) from None

@@ -1,0 +1,56 @@
+"""The routes that need no engine: vLLM's /tokenize and /detokenize, and Anthropic's count_tokens."""
+
+from pydantic import Field, StrictInt
+
+from glm_ray.api.limits import MOST_COUNTED_TOKENS
+from glm_ray.api.protocols.asked import check_vocabulary
+from glm_ray.api.protocols.chat import ChatRequest
+from glm_ray.api.protocols.fields import Body
+from glm_ray.api.protocols.messages import MessagesRequest
+from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tools import Json
+from glm_ray.errors import RequestError
+
+
+class _Tokenize(Body):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _Detokenize(Body):
+    tokens: list[StrictInt] = Field(max_length=MOST_COUNTED_TOKENS)
+
+
+def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
+    if model.tokenizer.far_exceeds(text, MOST_COUNTED_TOKENS):
+        raise RequestError(f"The text has more than {MOST_COUNTED_TOKENS} tokens, the most that are counted.", 413)
+    return model.tokenizer.encode(text, add_special_tokens)
+
+
+def tokenize(body: bytes, model: ServedModel, max_model_len: int | None) -> Json:
+    asked = _Tokenize.parse(body)
+    model.check_name(asked.model)
+    if (asked.prompt is None) != ("messages" in (asked.model_extra or {})):
+        raise RequestError("Give either prompt or messages.", param="prompt")
+    if asked.prompt is None:
+        text, _ = ChatRequest.parse(body).conversation().render(model)
+        tokens = _encode(text, bool(asked.add_special_tokens), model)
+    else:
+        tokens = _encode(asked.prompt, asked.add_special_tokens is not False, model)
+    spelt = list(map(model.tokenizer.backend.id_to_token, tokens)) if asked.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": spelt}
+
+
+def detokenize(body: bytes, model: ServedModel) -> Json:
+    asked = _Detokenize.parse(body)
+    model.check_name(asked.model)
+    check_vocabulary(asked.tokens, model, "tokens")
+    return {"prompt": model.tokenizer.backend.decode_batch([asked.tokens], skip_special_tokens=False)[0]}
+
+
+def count_tokens(body: bytes, model: ServedModel) -> Json:
+    asked = MessagesRequest.parse(body)
+    model.check_name(asked.model)
+    text, _ = asked.conversation().render(model)
+    return {"input_tokens": len(_encode(text, asked.add_special_tokens, model))}

@@ -1,0 +1,155 @@
+import dataclasses
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from glm_ray.api.generation import merged
+from glm_ray.api.grammar import constrain
+from glm_ray.api.parser import OutputParser
+from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.api.tools import Tool, ToolUse
+from glm_ray.errors import RequestError
+from tests.api.test_parser import call, summary
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.families import EOS_IDS
+
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "description": "anything"},
+        "short": {"type": ["string", "null"], "minLength": 1, "maxLength": 3},
+        "unit": {"enum": ["c", "1", "", 'a "b"\n']},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "count": {"type": "integer", "minimum": 1, "maximum": 9},
+        "either": {"anyOf": [{"type": "string", "maxLength": 1}, {"type": "integer", "minimum": 5, "maximum": 6}]},
+        "flag": {"type": "boolean"},
+        "list": {"$ref": "#/$defs/node"},
+    },
+    "required": ["count", "unit"],
+    "additionalProperties": False,
+    "$defs": {"node": NODE | {"required": ["next"], "additionalProperties": False}},
+}
+STRICT, LOOSE = Tool.of("set", None, PARAMETERS, True), Tool.of("setup", None, {"type": "object"}, False)
+GOOD = call("set", unit="c", count=1)
+
+
+@pytest.fixture(params=["tags are tokens", "tags are text"])
+def model(request, agent):
+    if request.param == "tags are tokens":
+        return agent.model
+    config = agent.model.config.model_copy(update={"eos_token_ids": EOS_IDS})
+    return dataclasses.replace(agent.model, tokenizer=Tokenizer(byte_tokenizer()), config=config)
+
+
+def accepts(model, text, opening="answer", use=None, schema=None):
+    grammar, _ = constrain(model, opening, use or ToolUse(), schema, "response_format")
+    matcher = LLMatcher(model.vocabulary, grammar, log_level=0)
+    return matcher.consume_tokens(model.tokenizer.encode(text, False)) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("opening", "accepted", "rejected"),
+    [
+        ("answer", ['"x"', '\n"x"'], ["x", 'a</think>"x"', ""]),
+        ("thinking", ['any {text</think>"x"', '</think>\n"x"'], ['"x"', "a</think>b", "a</think>"]),
+        ("fresh", ['"x"', '\n<think>a</think>\n"x"'], ["a", '\n"x"', "<think>a"]),
+    ],
+)
+def test_the_grammar_starts_where_thinking_ends(model, opening, accepted, rejected):
+    verdicts = [accepts(model, text, opening, schema={"enum": ["x"]}) for text in accepted + rejected]
+    assert verdicts == [True] * len(accepted) + [False] * len(rejected)
+
+
+@pytest.mark.parametrize(
+    ("use", "accepted", "rejected"),
+    [
+        (
+            ToolUse([STRICT, LOOSE]),
+            [
+                "just text",
+                f"so{GOOD}{call('setup', any='thing')}",
+                call("set", "\n", text="<b>\n", unit="", count=2),
+            ],
+            [call("set", count=1), call("set", unit="c", count=0), call("other"), call("set", unit="c", count=1, x=1)],
+        ),
+        (ToolUse([STRICT, LOOSE], "required"), [GOOD + GOOD, call("setup", "\n")], ["text", ""]),
+        (ToolUse([STRICT, LOOSE], "required", ["set"], False), [GOOD], [GOOD + GOOD, call("setup")]),
+        (ToolUse([dataclasses.replace(STRICT, is_strict=False), LOOSE], "auto", ["setup"]), [call("setup")], [GOOD]),
+    ],
+)
+@pytest.mark.parametrize(
+    ("opening", "before"), [("answer", ""), ("thinking", "a</think>"), ("fresh", "\n<think></think>")]
+)
+def test_which_calls_are_allowed(model, use, accepted, rejected, opening, before):
+    verdicts = [accepts(model, before + text, opening, use) for text in accepted + rejected]
+    assert verdicts == [True] * len(accepted) + [False] * len(rejected)
+
+
+def test_a_schema_and_tools_allow_either(model):
+    verdicts = [
+        accepts(model, text, use=ToolUse([LOOSE]), schema={"type": "object"}) for text in ("{}", call("setup"), "a")
+    ]
+    assert verdicts == [True, True, False]
+
+
+def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
+    grammar, tools = constrain(model, "thinking", ToolUse([STRICT], "required", is_parallel=False), None, "")
+    choose, keys = random.Random(0), set()
+    for _ in range(60):
+        matcher, token_ids, ending = LLMatcher(model.vocabulary, grammar), [], []
+        while not matcher.is_stopped():
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+            if not ending and len(allowed) > 100 and choose.random() < 0.3:  # or free text would never end
+                endings = (model.tokenizer.encode(text, False) for text in ("</think>", "</arg_value>"))
+                ending = next(
+                    (own for own in endings if own[0] in allowed and matcher.validate_tokens(own) == len(own)), []
+                )
+            token_ids.append(ending.pop(0) if ending else choose.choice(allowed))
+            assert matcher.consume_token(token_ids[-1])
+        parser = OutputParser("thinking", tools)
+        found = parser.feed(model.tokenizer.backend.decode(token_ids)) + parser.finish(is_cut=False)
+        [(_, arguments)] = summary(merged(found))[2]
+        jsonschema.validate(arguments, PARAMETERS)
+        keys |= arguments.keys()
+    assert keys == PARAMETERS["properties"].keys()
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"properties": {"x": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"properties": {"x": {"$ref": "#/nowhere"}}}, "nowhere"),
+        ({"properties": {"x": {"type": "string", "maxLength": "/"}}}, "maxLength"),
+        ({"properties": {"x": {"enum": []}}}, "no value"),
+        ({"anyOf": [{"type": "object"}, {"type": "object"}]}, "one object"),
+        ({"required": ["x"]}, "required"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(model, parameters, cause):
+    with pytest.raises(RequestError, match=f"'f' is strict.*{cause}"):
+        constrain(model, "answer", ToolUse([Tool.of("f", None, parameters, True)]), None, "")
+    assert accepts(model, call("f", x=[1, 1]), use=ToolUse([Tool.of("f", None, parameters, False)], "required"))
+
+
+def test_a_strict_string_may_hold_tags(agent):
+    assert accepts(agent.model, call("set", text="<think><tool_call>", unit="c", count=1), use=ToolUse([STRICT]))
+
+
+def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
+    def use(count, is_strict):
+        def parameters(index):
+            own = {f"key_{index}_{each}": {"type": "integer", "maximum": index + each} for each in range(5)}
+            return PARAMETERS | {"properties": PARAMETERS["properties"] | own}
+
+        return ToolUse(
+            [Tool.of(f"tool_{index}", None, parameters(index), is_strict) for index in range(count)], "required"
+        )
+
+    assert accepts(agent.model, call("tool_499", unit="c", count=1), use=use(500, is_strict=True))
+    assert accepts(agent.model, call("tool_1023", any="thing"), use=use(1024, is_strict=False))
+    with pytest.raises(RequestError, match="too many parts"):
+        accepts(agent.model, "", use=use(1024, is_strict=True))

@@ -1,0 +1,131 @@
+import asyncio
+import json
+import time
+
+import httpx
+import pytest
+from starlette.testclient import TestClient
+
+from glm_ray.api import keys
+from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.routes import create_app
+from glm_ray.errors import DeploymentError
+from glm_ray.messages import Reserve
+from glm_ray.settings import Settings
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def guarded(api, root_path="", **settings):
+    app = create_app(api.model, api.client, None, ApiKeys(Settings(model="m", **settings)))
+    return TestClient(app, root_path=root_path)
+
+
+def test_keys_cover_every_route_but_the_probes(api, monkeypatch):
+    monkeypatch.setenv(KEYS_VARIABLE, "one, two")
+    http = guarded(api)
+    paths = [route.path for route in http.app.routes] + ["/nothing", "/health/", "/v1/models/health", "/metrics"]
+    for headers in (
+        {},
+        {"Authorization": "Bearer on"},
+        {"x-api-key": "one, two"},
+        {"Authorization": "Basic one"},
+        {"x-api-key": b"\xff"},
+    ):
+        for method in ("GET", "POST"):
+            is_open = [path for path in paths if http.request(method, path, headers=headers).status_code != 401]
+            assert is_open == ["/health", "/ready", "/metrics"]
+    for headers in (
+        {"Authorization": "bearer one"},
+        {"x-api-key": "two"},
+        {"x-api-key": "no", "Authorization": "Bearer two"},
+    ):
+        assert http.get("/v1/models", headers=headers).status_code == 200
+    assert http.post("/v1/completions").json()["error"]["code"] == "invalid_api_key"
+    assert http.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+    prefixed = guarded(api, "/glm")
+    assert [prefixed.get(path).status_code for path in ("/glm/health", "/glm/v1/models")] == [200, 401]
+
+
+def test_a_key_file_can_change_and_never_opens_the_server(api, monkeypatch, tmp_path):
+    monkeypatch.setattr(keys, "_REREAD_PERIOD_S", 0)
+    (path := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfold\r\n# comment\r\n\r\n")
+    http = guarded(api, api_key_file=str(path))
+
+    def accepted():
+        return [
+            key
+            for key in ("old", "new", "", "# comment")
+            if http.get("/v1/models", headers={"x-api-key": key}).is_success
+        ]
+
+    assert accepted() == ["old"]
+    for change in (lambda: path.write_text("new"), lambda: path.write_text(""), path.unlink):
+        change()
+        assert accepted() == ["new"]
+
+
+def test_a_source_of_keys_that_is_empty_stops_the_start(monkeypatch, tmp_path):
+    (tmp_path / "empty").write_text("# none yet\n")
+    for settings, cause in (
+        ({"api_key_file": str(tmp_path / "missing")}, "can't read"),
+        ({"api_key_file": str(tmp_path / "empty")}, "holds no key"),
+        ({"require_api_key": True}, KEYS_VARIABLE),
+    ):
+        with pytest.raises(DeploymentError, match=cause):
+            ApiKeys(Settings(model="m", **settings))
+    monkeypatch.setenv(KEYS_VARIABLE, " ")
+    with pytest.raises(DeploymentError, match="holds no key"):
+        ApiKeys(Settings(model="m"))
+
+
+def tools(count, **parameters):
+    return [{"type": "function", "function": {"name": f"f{index}", "parameters": parameters}} for index in range(count)]
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"n": 129}, "128"),
+        ({"stop": ["x" * 1025]}, "1024"),
+        ({"tools": tools(1025)}, "1024"),
+        ({"tools": tools(1, description="x" * 2**20)}, "1 MiB"),
+        ({"tools": tools(1, **nested(200))}, "nesting deeper than 200"),
+        ({"messages": HELLO * 50_001}, "50000"),
+        ({"logit_bias": dict.fromkeys(range(4097), 1)}, "4096"),
+        ({"messages": HELLO * 2000, "prompt_logprobs": 20, "n": 100}, "2097152"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": ["x" * 2**20]}}}}, "1 MiB"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(190)}}}, "can't be enforced"),
+    ],
+)
+def test_past_a_limit_is_a_quick_400(agent, fields, cause):
+    started_s = time.process_time()
+    response = agent.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+    assert time.process_time() - started_s < 3 and not any(isinstance(each, Reserve) for each in agent.sent)
+
+
+def test_a_million_tokens_and_500_tools_pass_and_stall_no_stream(agent):
+    agent.client.capacity.max_model_len = 2**21
+    agent.says("a<|user|>")
+    schema = {"type": "object", "properties": {"path": {"type": "string", "description": "words " * 50}}}
+    messages = [{"role": role, "content": "some words, " * 85} for role in ("user", "assistant") * 500]
+    body = json.dumps({"messages": messages, "tools": tools(500, **schema), "tool_choice": "required"})
+
+    async def longest_pause_s():
+        transport = httpx.ASGITransport(agent.http.app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+            posting, times = asyncio.ensure_future(http.post("/v1/chat/completions", content=body)), [time.monotonic()]
+            while not posting.done():
+                await asyncio.sleep(0.001)
+                times.append(time.monotonic())
+        assert posting.result().json()["usage"]["prompt_tokens"] > 10**6
+        return max(map(float.__sub__, times[1:], times)), times[-1] - times[0]
+
+    pause_s, total_s = asyncio.run(longest_pause_s())
+    print(f"longest pause {pause_s:.3f} s in {total_s:.2f} s")
+    assert pause_s < total_s / 3

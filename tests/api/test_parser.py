@@ -1,0 +1,257 @@
+import json
+import random
+import time
+
+import pytest
+
+from glm_ray.api.generation import merged
+from glm_ray.api.parser import OutputParser
+from glm_ray.api.tags import TAGS
+from glm_ray.api.tools import Tool
+
+STRING = {"type": "string"}
+
+
+def tool(name, **properties):
+    return Tool.of(name, None, {"type": "object", "properties": properties}, False)
+
+
+TOOLS = [tool("ping"), tool("git"), tool("git_log"), tool("ls"), tool("get", id=STRING, more=STRING)]
+
+
+def call(name, newline="", /, **arguments):
+    """As GLM's templates write one; 4.5's has newlines."""
+    spelt = {key: each if isinstance(each, str) else json.dumps(each) for key, each in arguments.items()}
+    pairs = (f"<arg_key>{key}</arg_key>{newline}<arg_value>{each}</arg_value>{newline}" for key, each in spelt.items())
+    return f"{newline}<tool_call>{name}{newline}{''.join(pairs)}</tool_call>"
+
+
+def deltas(parts, opening, tools, is_cut=False):
+    parser = OutputParser(opening, tools)
+    return merged([delta for part in parts for delta in parser.feed(part)] + parser.finish(is_cut))
+
+
+def summary(found):
+    reasoning, content = ("".join(text for own, text in found if own == kind) for kind in ("reasoning", "text"))
+    names, arguments = ([text for own, text in found if own == kind] for kind in ("call", "arguments"))
+    return reasoning, content, list(zip(names, map(json.loads, arguments), strict=True))
+
+
+def agreed(text, opening="answer", tools=TOOLS, is_cut=False):
+    """Whole, cut in two at every character, and one, three and seven characters at a time."""
+    cuts = [[text[:at], text[at:]] for at in range(len(text))]
+    cuts += [[text[at : at + size] for at in range(0, len(text), size)] for size in (1, 3, 7)]
+    whole = deltas([text], opening, tools, is_cut)
+    for parts in cuts:
+        assert deltas(parts, opening, tools, is_cut) == whole, parts
+    return whole
+
+
+def parse(text, opening="answer", tools=TOOLS):
+    return summary(agreed(text, opening, tools))
+
+
+def typed(schema, text, **root):
+    tools = [Tool.of("f", None, {"type": "object", "properties": {"x": schema}} | root, False)]
+    [(_, arguments)] = parse(call("f", x=text), tools=tools)[2]
+    return json.dumps(arguments["x"])
+
+
+def test_a_call_without_arguments():
+    assert agreed("<tool_call>ping</tool_call>") == [("call", "ping"), ("arguments", "{}")]
+
+
+def test_a_name_that_begins_like_another():
+    assert summary(deltas(["<tool_call>git", "_log</tool_call>"], "answer", TOOLS)) == parse(call("git_log"))
+    assert parse(call("git_log"))[2] == [("git_log", {})]
+
+
+def test_a_call_ends_thinking_that_was_never_closed():
+    assert parse("look" + call("ls"), "thinking") == ("look", "", [("ls", {})])
+
+
+def test_one_piece_ends_a_value_and_holds_a_whole_second_call():
+    text = call("get", id="a") + call("get", id="b")
+    at = text.index("a</")
+    expected = ("", "", [("get", {"id": "a"}), ("get", {"id": "b"})])
+    assert summary(deltas([text[:at], text[at:]], "answer", TOOLS)) == parse(text) == expected
+
+
+@pytest.mark.parametrize("newline", ["", "\n"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("7_001", "true", "007", "null", "", '"quoted"', "{}", "  indented\n", "\n\n", 'é🙂\\n\x00"', "a<b", "<"),
+        *TAGS,
+        "</arg_value></tool_call>",
+        "</arg_value></tool_call> and on",
+        "<arg_key>never</arg_key><arg_value>closed",
+        f"Write {call('f', a='1', more='2')}{call('g', b='3')} to call.",
+        call("f", "\n", a=call("g", b="deep")),
+    ],
+)
+def test_strings_come_back_byte_for_byte(value, newline):
+    for arguments in ({"id": value}, {"id": value, "more": "x"}, {"more": "x", "id": value}):
+        text = call("get", newline, **arguments)
+        assert parse(text + call("ping", newline)) == ("", "", [("get", arguments), ("ping", {})])
+        assert parse(text) == ("", "", [("get", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"type": ["string", "null"]}, " null", " null"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"anyOf": [STRING, {"type": "null"}]}, "12", "12"),
+        ({"oneOf": [STRING, {"type": "integer"}]}, "12", 12),
+        ({"oneOf": [STRING, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"type": "integer"}, " 12345678901234567890123\n", 12345678901234567890123),
+        ({"type": "integer"}, "7_001", "7_001"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": ["number", "string"]}, "3", 3),
+        ({"type": "boolean"}, "true", True),
+        ({"type": "array"}, '["</arg_value>", 1]', ["</arg_value>", 1]),
+        ({"type": "array"}, "[1,", "[1,"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"const": "5"}, "5", "5"),
+        ({"allOf": [{"$ref": "#/$defs/name"}]}, "5", "5"),
+        ({"$ref": "#/$defs/loop"}, "5", "5"),
+        ({"$ref": "#/nowhere"}, "5", 5),
+        *[(schema, "[5]", [5]) for schema in ({}, True, {"type": 7}, {"anyOf": []}, {"type": [{}]})],
+        ({}, "five", "five"),
+    ],
+)
+def test_values_are_typed_by_the_schema(schema, text, expected):
+    definitions = {"name": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, STRING]}}
+    assert typed(schema, text, **{"$defs": definitions}) == json.dumps(expected)
+
+
+@pytest.mark.parametrize("schema", [STRING, {"type": ["string", "null"]}, {}])
+def test_a_long_string_streams_before_its_closing_tag(schema):
+    parser, value = OutputParser("answer", [tool("f", x=schema)]), "no <b>end</b>\n" * 300
+    parser.feed("<tool_call>f<arg_key>x</arg_key><arg_value>")
+    fragments = [text for at in range(0, len(value), 7) for _, text in parser.feed(value[at : at + 7])]
+    assert len(fragments) == 600 and json.loads("".join(fragments) + '"') == value
+
+
+@pytest.mark.parametrize("text", ["<tool_call>ls</arg_key>", "<tool_call>", "a <tool_call> b c</tool_call>", "<tool_c"])
+def test_what_is_no_call_is_text(text):
+    assert parse(text) == ("", text, [])
+    assert parse(text, "thinking") == (text, "", [])
+
+
+@pytest.mark.parametrize(
+    ("opening", "text", "expected"),
+    [
+        ("thinking", "hm</think>4", ("hm", "4", [])),
+        ("thinking", " a\n</think>\n\n  b\n", (" a\n", "  b\n", [])),
+        (
+            "fresh",
+            "\n<think>a</think>\nb" + call("ls", "\n") + call("ping", "\n"),
+            ("a", "b", [("ls", {}), ("ping", {})]),
+        ),
+        ("fresh", "\n plain <think>a</think>", ("", "\n plain <think>a</think>", [])),
+        ("fresh", " <thi", ("", " <thi", [])),
+        ("answer", "\nb</think>", ("", "b</think>", [])),
+        ("continuing", "\n<think>b", ("", "\n<think>b", [])),
+        ("answer", call("ls") + "\nDone." + call("unknown", n=1), ("", "Done.", [("ls", {}), ("unknown", {"n": 1})])),
+        ("answer", call("get", id="a") + "\nDone.", ("", "Done.", [("get", {"id": "a"})])),
+        ("answer", call("get", id="a").removesuffix("</tool_call>"), ("", "", [("get", {"id": "a"})])),
+    ],
+)
+def test_reasoning_text_and_calls(opening, text, expected):
+    assert parse(text, opening) == expected
+
+
+def test_without_tools_a_call_is_text():
+    assert parse(f"a</think>{call('ls')}", "thinking", []) == ("a", call("ls"), [])
+
+
+def test_a_call_that_is_cut_off_never_looks_complete():
+    text = call("get", id="abc", more="d")
+    for stop in range(text.index("abc"), len(text)):
+        (_, name), (_, arguments) = agreed(text[:stop], is_cut=True)
+        assert name == "get" and arguments.startswith('{"id": "')
+        with pytest.raises(ValueError):
+            json.loads(arguments)
+
+
+def random_text(choose):
+    """Lone tags, parts of tags and whole quoted calls; but not a string that is also the rendering of two."""
+    pieces = [*(f"{tag}." for tag in TAGS), "<", "</arg_", " ", "\n", '"', "\\", "null", "12", "é🙂", "\t", "{", "word"]
+    pieces += [call("inner", key="value"), call("inner", "\n", a="1", b=[])]
+    return "".join(choose.choices(pieces, k=choose.randint(0, 6)))
+
+
+def random_value(choose, kind):
+    makers = {
+        "string": lambda: random_text(choose),
+        "integer": lambda: choose.randint(-(10**20), 10**20),
+        "number": lambda: choose.uniform(-1, 1) * 10 ** choose.randint(-30, 30),
+        "boolean": lambda: choose.random() < 0.5,
+        "null": lambda: None,
+        "array": lambda: [random_text(choose), choose.random()],
+        "object": lambda: {random_text(choose): [random_text(choose)]},
+    }
+    return makers[kind]()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_calls_cut_anywhere_come_back(seed):
+    choose = random.Random(seed)
+    kinds = ["string"] * 4 + ["integer", "number", "boolean", "null", "array", "object"]
+    for _ in range(100):
+        keys = ["a", "file_path", "-n", "é <b>"]
+        schemas = {name: {key: choose.choice(kinds) for key in keys} for name in ("f", "f.g", "mcp__x-y")}
+        tools = [tool(name, **{key: {"type": kind} for key, kind in own.items()}) for name, own in schemas.items()]
+        calls = [
+            (name, {key: random_value(choose, schemas[name][key]) for key in choose.sample(keys, choose.randint(0, 4))})
+            for name in choose.choices(list(schemas), k=choose.randint(0, 3))
+        ]
+        newline, reasoning, content = (
+            choose.choice(["", "\n"]),
+            choose.choice(["", " a <b\n"]),
+            choose.choice(["", "ok"]),
+        )
+        text = f"\n<think>{reasoning}</think>" if newline else f"{reasoning}</think>"
+        text += (newline + content if content else "") + "".join(call(name, newline, **own) for name, own in calls)
+        cuts = sorted(choose.choices(range(len(text)), k=choose.choice([0, 3, 50, 500])))
+        parts = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert summary(deltas(parts, "fresh" if newline else "thinking", tools)) == (reasoning, content, calls), text
+
+
+def test_however_broken_the_output_its_cuts_agree():
+    choose = random.Random(0)
+    pieces = [*TAGS[:8], "get", "id", "\n", " ", "<", "x", "<tool_call>get<arg_key>id</arg_key><arg_value>"]
+    pieces += ["</arg_value></tool_call>", "<arg_key>more</arg_key><arg_value>"]
+    for _ in range(300):
+        text = "".join(choose.choices(pieces, k=choose.randint(1, 9)))
+        agreed(text, choose.choice(["fresh", "thinking", "answer"]), is_cut=choose.random() < 0.5)
+
+
+@pytest.mark.parametrize(
+    ("schema", "first", "unit"),
+    [
+        (STRING, "", "some text\n"),
+        (STRING, "", "</arg_value>x"),
+        (STRING, "</arg_value>", " "),
+        (STRING, "</arg_value></tool_call>", "x"),
+        (STRING, "", "<arg_key>k</arg_key><arg_value>"),
+        (STRING, "", call("g", a="1")),
+        ({"type": "array"}, "[", "1,"),
+        ({}, "", "1"),
+    ],
+)
+def test_time_is_linear_up_to_a_megabyte(schema, first, unit):
+    def seconds(size):
+        value = first + unit * (size // len(unit)) + "?"
+        text, started_s = call("f", x=value), time.process_time()
+        found = deltas((text[at : at + 16] for at in range(0, len(text), 16)), "answer", [tool("f", x=schema)])
+        elapsed_s = time.process_time() - started_s
+        assert summary(found)[2] == [("f", {"x": value})]
+        return elapsed_s
+
+    assert seconds(2**20) < 2.5 * 16 * max(0.005, seconds(2**16))
