@@ -70,6 +70,11 @@ def test_a_character_split_across_tokens_streams_whole(api):
     assert complete(api, max_tokens=3) == ("é\ufffd", "length", 3)
 
 
+def test_no_character_ends_an_events_line(api):
+    api.says(text := "a\r\n\x0b\x1c\x85\u2028\u2029b")
+    assert complete(api)[0] == text
+
+
 def test_think_tags_are_text_and_ids_without_a_token_are_silent(api):
     api.says("<think>a</think><sop>b")
     api.script.insert(2, 300)

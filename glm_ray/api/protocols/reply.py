@@ -11,6 +11,8 @@ from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 
+# JSON allows these raw, but clients that use Python's splitlines would cut an event at them.
+_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -25,7 +27,10 @@ def error_body(error: RequestError) -> Json:
 
 
 def event(body: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+    data = msgspec.json.encode(body)
+    for line_end, escaped in () if data.isascii() else _LINE_ENDS:
+        data = data.replace(line_end, escaped)
+    return b"data: " + data + b"\n\n"
 
 
 def named_event(body: Json) -> bytes:
