@@ -1,0 +1,80 @@
+"""Times plain streams beside steered ones, on one GPU: python -m benchmarks.steering [MODEL]
+
+Of 64 streams, some have a grammar or penalties. Random weights keep a JSON reply within its first string, where nearly
+all of the stand-in tokenizer's vocabulary is allowed.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import report
+from benchmarks.slices import SLICES, write_config
+from glm_ray.api.served_model import ServedModel
+from glm_ray.engine.engine import Engine
+from glm_ray.engine.guides import Guides
+from glm_ray.engine.worker import local_engine
+from glm_ray.messages import Request, Steering
+from glm_ray.settings import Settings
+
+_STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 64, 1024, 256
+_FIRST_TIMED, _LAST_TIMED = 32, 96
+
+
+def _json(**keywords: str) -> Steering:
+    schema = {"type": "object", "properties": {"text": {"type": "string"} | keywords}, "required": ["text"]}
+    return Steering(grammar=f"start: %json {json.dumps(schema)}")
+
+
+_CASES = {
+    "none": (0, None),
+    "1 with a JSON schema": (1, _json()),
+    "32 with a JSON schema": (32, _json()),
+    "1 with a costly pattern": (1, _json(pattern="^([0-9 ]*7[0-9 ]{12})+$")),
+    "32 with all three penalties": (32, Steering(0.5, 0.5, 1.1)),
+}
+
+
+def _token_times_ms(engine: Engine, prompts: list[list[int]], count: int, steering: Steering | None) -> list[float]:
+    """Of the last stream, which is plain, and of the first."""
+    for index, prompt in enumerate(prompts):
+        engine.add(Request(str(index), prompt, _OUTPUT_TOKENS, steering=steering if index < count else None))
+    times = defaultdict(list)
+    while (tokens := engine.step()) is not None or engine.is_waiting:
+        now_s = time.perf_counter()
+        for token in tokens or ():
+            times[int(token.request_id)].append(now_s)
+    if engine.refused:
+        raise RuntimeError(engine.refused[0][1])
+    spans_s = (times[index][_LAST_TIMED] - times[index][_FIRST_TIMED] for index in (_STREAMS - 1, 0))
+    return [span_s / (_LAST_TIMED - _FIRST_TIMED) * 1e3 for span_s in spans_s]
+
+
+def measure(folder: Path, repeats: int) -> None:
+    fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
+    settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
+    model = ServedModel.read(settings, folder)
+    model = replace(model, config=model.config.model_copy(update={"eos_token_ids": [0]}))  # a slice has none
+    engine = local_engine(settings, Guides(model.config.vocab_size, model.vocabulary))
+    prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=(_STREAMS, _PROMPT_TOKENS)).tolist()
+    report.heading("time per output token, by steered streams", "ms")
+    for name, case in _CASES.items():
+        plain, steered = zip(*[_token_times_ms(engine, prompts, *case) for _ in range(1 + repeats)][1:], strict=True)
+        report.row(f"{name}: a plain one", plain)
+        if case[0]:
+            report.row(f"{name}: a steered one", steered)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="glm-4.6-rank", choices=SLICES)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(write_config(arguments.model, Path(scratch)), arguments.repeats)
