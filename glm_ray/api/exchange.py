@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from glm_ray.api.bodies import Bodies
 from glm_ray.api.client import EngineClient
 from glm_ray.api.generation import Generation, Piece, joined, pieces
-from glm_ray.api.limits import MOST_BODY_BYTES
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.served_model import ServedModel
@@ -21,42 +20,12 @@ from glm_ray.log import logger
 KEEP_ALIVE_S = 5.0
 NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
-_INLINE_BYTES = 8192
 _INLINE_TOKENS = 1024
-_HUGE_BYTES = 2**20
 _SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until they can find it cached
-
-Result = TypeVar("Result")
 
 
 def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
-
-
-async def _run(work: Callable[[], Result], is_quick: bool) -> Result:
-    return work() if is_quick else await asyncio.to_thread(work)
-
-
-class Bodies:
-    """Reads bodies, and keeps the work on large ones off the event loop, so that other streams go on."""
-
-    def __init__(self) -> None:
-        self._huge = asyncio.Semaphore(2)  # tokenising takes 100 times a text's size
-
-    async def read(self, request: Request) -> bytes:
-        body, stated = bytearray(), request.headers.get("content-length", "")
-        size = int(stated) if stated.isdecimal() else 0
-        async for part in request.stream():
-            body += part
-            if max(size, len(body)) > MOST_BODY_BYTES:
-                raise RequestError(f"The request's body is larger than {MOST_BODY_BYTES // 2**20} MiB.", 413)
-        return bytes(body)
-
-    async def work_on(self, body: bytes, work: Callable[[], Result], is_quick: bool = True) -> Result:
-        if len(body) < _HUGE_BYTES:
-            return await _run(work, is_quick and len(body) <= _INLINE_BYTES)
-        async with self._huge:
-            return await asyncio.to_thread(work)
 
 
 class _EventStream:
@@ -107,7 +76,7 @@ class Exchange:
         asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body))
         if (max_model_len := self._client.capacity.max_model_len) is None:
             raise RequestError(NOT_READY, 503)
-        reply = await self._bodies.work_on(body, lambda: asked.reply(self._model, max_model_len), asked.is_quick)
+        reply = await self._bodies.work_on(body, lambda: asked.reply(self._model, max_model_len), asked.has_schemas)
         capacity = self._client.capacity
         if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)
@@ -124,7 +93,11 @@ class Exchange:
 
         await self._generate(reply.generation, keep)
         is_quick = not reply.repeats_prompt and sum(each[-1].tokens[-1].index for each in choices) < _INLINE_TOKENS
-        return await _run(lambda: msgspec.json.encode(reply.whole(list(map(joined, choices)))), is_quick)
+
+        def encode() -> bytes:
+            return msgspec.json.encode(reply.whole(list(map(joined, choices))))
+
+        return encode() if is_quick else await asyncio.to_thread(encode)
 
     async def _stream(self, reply: Reply, stream: _EventStream) -> None:
         async def write(index: int, piece: Piece | None) -> None:

@@ -125,7 +125,9 @@ class _Choice:
             if self._calls > 1 and not generation.is_parallel:
                 return "tool_calls"
             deltas.append(delta)
-        return "tool_calls" if reason == "stop" and self._calls and not parser.is_within_call else reason
+        if reason and parser.is_within_call:
+            return "length"  # whatever cut it off: this is the one reason on which clients don't run a call
+        return "tool_calls" if reason == "stop" and self._calls else reason
 
 
 async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:

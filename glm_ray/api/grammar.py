@@ -1,21 +1,30 @@
 """Writes the llguidance grammar of a whole reply: free thinking, and then JSON or tool calls in GLM's own form."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits
-
+from glm_ray.api import trial
 from glm_ray.api.limits import MOST_GRAMMAR_BYTES
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, Opening
-from glm_ray.api.tools import Json, Tool, ToolUse, listed_values, types_of
+from glm_ray.api.tools import OBJECT_KEYWORDS, Json, Tool, ToolUse, listed_values, types_of
 from glm_ray.errors import RequestError
 
 _TEXT = "/(?s:.*)/"
+_ANY_KEY = "/[^<\\s]([^<]{0,254}[^<\\s])?/"
 _NEWLINE = '"\\n"?'  # GLM-4.5 writes one between tags, and later models none
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,64}"}  # bounded, or a model could write blanks to the end
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+
+
+class Shape(NamedTuple):
+    """Of an answer that is JSON."""
+
+    schema: Json
+    is_strict: bool  # if not, keywords that no grammar can follow are passed over
+    field: str  # of the request
 
 
 class _UnsupportedError(Exception):
@@ -27,26 +36,21 @@ def _literal(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, model: ServedModel) -> None:
-        self._model, self._tag_ids = model, model.tokenizer.tag_ids
+    def __init__(self, model: ServedModel, size: int = 0) -> None:
+        self._tag_ids = model.tokenizer.tag_ids
         self._names: dict[tuple[str, str], str] = {}
-        self._size = 0
+        self.size = size  # counted against the limit
 
-    def checked(self, start: str) -> str:
+    def source(self, start: str) -> str:
         rules = (f"{name}{options}: {body}" for (options, body), name in self._names.items())
-        source = "\n".join([f"start: {start}", *rules])
-        assert self._model.vocabulary
-        limits = LLParserLimits(verbose_errors=False)
-        if error := LLMatcher(self._model.vocabulary, source, log_level=0, limits=limits).get_error():
-            cause = error.partition("\n")[0].split("): ", 1)[-1][:300]
-            raise _UnsupportedError("it has too many parts" if "symbols.len()" in cause else cause)
-        return source
+        return "\n".join([f"start: {start}", *rules])
 
-    def rule(self, body: str, options: str = "") -> str:
+    def rule(self, body: str, options: str = "", letter: str = "r") -> str:
+        """With a capital `letter`, a terminal."""
         if (options, body) not in self._names:
-            self._names[options, body] = f"r{len(self._names)}"
-            self._size += len(body)
-        if self._size > MOST_GRAMMAR_BYTES:
+            self._names[options, body] = f"{letter}{len(self._names)}"
+            self.size += len(body)
+        if self.size > MOST_GRAMMAR_BYTES:
             raise _UnsupportedError(f"the grammar is larger than {MOST_GRAMMAR_BYTES // 2**20} MiB")
         return self._names[options, body]
 
@@ -59,7 +63,7 @@ class _Writer:
 
     def json(self, schema: Any, is_lenient: bool = False) -> str:
         schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        options = {"x-guidance": _JSON_OPTIONS | {"lenient": is_lenient}}
+        options = {"x-guidance": _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
         return self.rule(f"%json {json.dumps(schema | options, ensure_ascii=False)}")
 
     def calls(self, tools: list[Tool], is_parallel: bool) -> str:
@@ -70,19 +74,25 @@ class _Writer:
 
     def arguments(self, tool: Tool) -> str:
         if not tool.is_constrained:
-            return self._argument("/[^<]{1,256}/", self._any_string()) + "*"
-        shapes = list(tool.alternatives(tool.parameters))
-        if len(shapes) != 1 or shapes[0].keys() - _OBJECT_KEYWORDS or "object" not in types_of(shapes[0]):
-            raise _UnsupportedError(f"its top must be one object, with no keywords but {sorted(_OBJECT_KEYWORDS)}")
+            return self._argument(_ANY_KEY, self._any_string()) + "*"
+        shapes = list(islice(tool.alternatives(tool.parameters), 2))
+        if len(shapes) != 1 or shapes[0].keys() - OBJECT_KEYWORDS or "object" not in types_of(shapes[0]):
+            raise _UnsupportedError(f"its top must be one object, with no keywords but {sorted(OBJECT_KEYWORDS)}")
         properties, required = shapes[0].get("properties", {}), shapes[0].get("required", [])
         if not (isinstance(properties, dict) and isinstance(required, list)):
             raise _UnsupportedError("properties must be an object, and required a list")
         if not all(isinstance(key, str) and key in properties for key in required):
             raise _UnsupportedError("required names a key that properties lacks")
-        return " ".join(
+        arguments = [
             self._argument(_literal(key), self._value(tool, schema)) + "?" * (key not in required)
             for key, schema in properties.items()
-        )
+        ]
+        # Beside named keys, others are offered only if the schema speaks of them.
+        if (others := shapes[0].get("additionalProperties", "properties" not in shapes[0])) is not False:
+            named = " | ".join(map(_literal, properties))
+            key = self.rule(f"{_ANY_KEY} & ~({named})", letter="K") if named else _ANY_KEY
+            arguments.append(self._argument(key, self._value(tool, others)) + "*")
+        return " ".join(arguments)
 
     def _argument(self, key: str, value: str) -> str:
         return self.rule(f"{self.tag(KEY)} {key} {self.tag(END_KEY)} {_NEWLINE} {self.tag(VALUE)} {value} {_NEWLINE}")
@@ -119,51 +129,60 @@ class _Writer:
         return forms + [f"{_literal(text)} {self.tag(END_VALUE)}" for text in spelt]
 
 
-def _reply(model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], schema: Json | None) -> str:
+def _reply(model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None) -> str:
     writer = _Writer(model)
     calls = writer.calls(tools, use.is_parallel) if tools else None
     answers = [f"{_NEWLINE} {writer.tag(CALL)} {calls}"] if calls else []
     if use.mode != "required":
-        answers = [*answers, writer.json(schema)] if schema is not None else [_TEXT, f"{writer.until(CALL)} {calls}"]
+        free = [_TEXT, f"{writer.until(CALL)} {calls}"]
+        answers = [*answers, writer.json(shape.schema, not shape.is_strict)] if shape else free
     answer = writer.rule(" | ".join(answers))
-    past_thinking = f"{_NEWLINE} {answer}"
-    if opening == "thinking":
-        return writer.checked(f"{writer.until(END_THINK)} {past_thinking}")
-    if opening == "fresh" and THINK in model.tokenizer.tag_ids:
-        return writer.checked(f"{answer} | {_NEWLINE} {writer.tag(THINK)} {writer.until(END_THINK)} {past_thinking}")
-    return writer.checked(past_thinking if opening == "answer" else answer)
+    thinking = f"{writer.until(END_THINK)} {_NEWLINE} {answer}" + (f" | {writer.until(CALL)} {calls}" if calls else "")
+    starts = {"thinking": thinking, "answer": f"{_NEWLINE} {answer}"}
+    if THINK in model.tokenizer.tag_ids:
+        starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
+    source = writer.source(starts.get(opening, answer))
+    if fault := trial.faults(source)[0]:
+        raise _UnsupportedError(fault)
+    return source
 
 
-def _enforceable(model: ServedModel, tool: Tool) -> Tool:
+def _enforceable(model: ServedModel, tools: list[Tool]) -> list[Tool]:
     """A schema that isn't strict is only a wish, so one that no grammar can follow leaves its arguments free."""
-    try:
-        writer = _Writer(model)
-        writer.checked(writer.calls([tool], is_parallel=False))
-    except _UnsupportedError as error:
-        if tool.is_strict:
-            message = f"Among tools, the schema of {tool.name!r} is strict and can't be enforced: {error}."
-            raise RequestError(message, param="tools") from None
-        return replace(tool, is_constrained=False)
-    return tool
+    sources, faults, size = {}, dict[str, str | None](), 0
+    for tool in (tool for tool in tools if tool.is_constrained):
+        try:
+            writer = _Writer(model, size)
+            sources[tool.name], size = writer.source(writer.calls([tool], is_parallel=False)), writer.size
+        except _UnsupportedError as error:
+            faults[tool.name], size = str(error), writer.size
+    faults |= zip(sources, trial.faults(*sources.values()), strict=True)
+    if failed := next((tool.name for tool in tools if tool.is_strict and faults[tool.name]), None):
+        message = f"Among tools, the schema of {failed!r} is strict and can't be enforced: {faults[failed]}."
+        raise RequestError(message, param="tools")
+    return [replace(tool, is_constrained=False) if faults.get(tool.name) else tool for tool in tools]
 
 
-def constrain(
-    model: ServedModel, opening: Opening, use: ToolUse, schema: Json | None, schema_field: str
-) -> tuple[str | None, list[Tool]]:
+def _attempts(model: ServedModel, tools: list[Tool]) -> Iterator[list[Tool]]:
+    yield tools
+    if any(tool.is_constrained for tool in tools) and (fewer := _enforceable(model, tools)) != tools:
+        yield (tools := fewer)
+    if (only_strict := [replace(tool, is_constrained=tool.is_strict) for tool in tools]) != tools:
+        yield only_strict  # each compiles, but together they are too large
+
+
+def constrain(model: ServedModel, opening: Opening, use: ToolUse, shape: Shape | None) -> tuple[str | None, list[Tool]]:
     """The grammar, if the reply needs one, and the tools that may be called, as the parser is to know them."""
     tools = [replace(tool, is_constrained=tool.is_strict or use.mode == "required") for tool in use.callable]
-    if schema is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
+    if shape is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
         return None, tools
-    field = "tools" if schema is None else schema_field
-    if model.vocabulary is None:
-        raise RequestError(
-            f"This checkpoint has no end token or no byte-level tokenizer, which {field} needs here.", param=field
-        )
-    tools = [_enforceable(model, tool) if tool.is_constrained else tool for tool in tools]
-    only_strict = [replace(tool, is_constrained=tool.is_strict) for tool in tools]
-    for attempt in [tools] if tools == only_strict else [tools, only_strict]:  # together they may be too large
-        try:
-            return _reply(model, opening, use, attempt, schema), attempt
-        except _UnsupportedError as error:
-            cause = error
+    field, cause = shape.field if shape else "tools", "this checkpoint has no end token, or no byte-level tokenizer"
+    try:
+        for attempt in _attempts(model, tools) if model.vocabulary else ():
+            try:
+                return _reply(model, opening, use, attempt, shape), attempt
+            except _UnsupportedError as error:
+                cause = str(error)
+    except TimeoutError:
+        cause = f"it took more than {trial.TIMEOUT_S} s to compile"
     raise RequestError(f"The schema in {field} can't be enforced: {cause}.", param=field)

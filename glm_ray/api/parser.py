@@ -27,7 +27,7 @@ _ENDS_THINKING_OR_CALLS = regex.compile(rf"{END_THINK}|\n{{0,2}}{_HEADER}")
 _CALLS = regex.compile(rf"\n{{0,2}}{_HEADER}")
 _WITHIN_VALUE = regex.compile(f"{END_VALUE}|{_ARGUMENT}")
 _AFTER_VALUE = regex.compile(_GOING_ON)
-_AFTER_CALL = regex.compile(f"{END_VALUE}|{_HEADER}")
+_AFTER_CALL = regex.compile(f"{END_VALUE}|{CALL}")
 _NEWLINES, _SPACES = regex.compile(r"\n*"), regex.compile(r"\s*")
 _SHORT = 256  # characters that are cheap to look at again and again
 
@@ -98,7 +98,7 @@ class OutputParser:
         self._unread: list[str] = []
         self._unread_length = 0
         self._is_final = self._is_cut = False
-        self._quotes_calls = True
+        self._quotes_calls, self._is_thinking_open = True, opening == "thinking"
         self._deltas: list[tuple[Kind, list[str]]] = []
 
     def feed(self, text: str) -> list[Delta]:
@@ -146,6 +146,7 @@ class OutputParser:
             return self._go(self._content, self._at)
         if match.partial:
             return False
+        self._is_thinking_open = True
         self.reasoning_span = range(self._dropped + match.end(), self._dropped + match.end())
         return self._go(self._reasoning, match.end())
 
@@ -155,7 +156,14 @@ class OutputParser:
         self.reasoning_span = range(self.reasoning_span.start, self._dropped + self._at)
         if match is None:
             return False
-        return self._go(self._past_thinking, match.end()) if match[0] == END_THINK else self._begin_call(match)
+        return self._end_thinking_or_call(match)
+
+    def _end_thinking_or_call(self, match: Any) -> bool:
+        """A call ends the reasoning, but the model may still close it afterwards, and that tag is no text."""
+        if match[0] == END_THINK:
+            self._is_thinking_open = False
+            return self._go(self._past_thinking, match.end())
+        return self._begin_call(match)
 
     def _past_thinking(self) -> bool:
         return self._skip(_NEWLINES)
@@ -168,14 +176,15 @@ class OutputParser:
         return self._at < len(self._text) and self._go(self._content, self._at)
 
     def _content(self) -> bool:
-        text, match = self._up_to(_CALLS) if self._tools else (self._take(len(self._text)), None)
+        pattern = _ENDS_THINKING_OR_CALLS if self._is_thinking_open else _CALLS
+        text, match = self._up_to(pattern) if self._tools else (self._take(len(self._text)), None)
         self._emit("text", text)
-        return match is not None and self._begin_call(match)
+        return match is not None and self._end_thinking_or_call(match)
 
     def _begin_call(self, header: Any) -> bool:
         """A name that no tool has is still a call: the client can tell the model, which it couldn't for text."""
         self._tool = self._tools.get(header["name"]) or Tool(header["name"], {})
-        self._keys: set[str] = set()
+        self._separator = ""
         self.is_within_call = True
         self._emit("call", self._tool.name)
         self._emit("arguments", "{")
@@ -185,8 +194,8 @@ class OutputParser:
         if match["key"] is None:
             return self._end_call(match.end())
         key = match["key"].strip()
-        self._emit("arguments", f'{", " * bool(self._keys)}"{_escaped(key)}": ')
-        self._keys.add(key)
+        self._emit("arguments", f'{self._separator}"{_escaped(key)}": ')
+        self._separator = ", "
         self._value = _Value(self._tool.kind_of(key))
         return self._go(self._within_value, match.end())
 
@@ -221,7 +230,7 @@ class OutputParser:
 
     def _at_closing_tag(self, tag: Any) -> bool:
         after = _AFTER_VALUE.match(self._text, tag.end(), partial=True)
-        if after is None or (not after.partial and after["key"] is not None and after["key"].strip() in self._keys):
+        if after is None:
             return self._keep(tag.end())
         if after.partial and not self._is_final:
             return False

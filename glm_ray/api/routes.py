@@ -14,8 +14,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from glm_ray.api.bodies import Bodies
 from glm_ray.api.client import EngineClient
-from glm_ray.api.exchange import NOT_READY, Bodies, Exchange, unexpected
+from glm_ray.api.exchange import NOT_READY, Exchange, unexpected
 from glm_ray.api.keys import ApiKeys
 from glm_ray.api.protocols import messages_reply, reply
 from glm_ray.api.protocols.chat import ChatRequest

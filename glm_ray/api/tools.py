@@ -1,8 +1,10 @@
 """A tool, and what its JSON schema says about the raw text of each argument."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
@@ -20,6 +22,10 @@ ALL_TYPES = frozenset(_TYPE_NAMES.values())
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 _ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions"}
 _RAW_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", "nullable"}
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_UNIONS = ("anyOf", "oneOf", "allOf")
+_READ_KEYWORDS = {*_RAW_KEYWORDS, *OBJECT_KEYWORDS, *_UNIONS, "$ref", "items", "format"}
+_MOST_ALTERNATIVES = 4096
 
 
 def type_name(value: Any) -> str:
@@ -49,6 +55,17 @@ def types_of(schema: Json) -> frozenset[str]:
     )
 
 
+def _members(schema: Json, keyword: str) -> Iterable[tuple[str, Any]]:
+    return schema[keyword].items() if isinstance(schema.get(keyword), dict) else ()
+
+
+def _read(schema: Any) -> Json:
+    """Its keywords that matter here. `more` stands for all others, which keeps merging cheap."""
+    own = schema if isinstance(schema, dict) else {}
+    kept = {key: own[key] for key in _READ_KEYWORDS if key in own}
+    return kept | ({"more": True} if len(kept) + sum(key in own for key in _ANNOTATIONS) < len(own) else {})
+
+
 class ValueKind(NamedTuple):
     types: frozenset[str]  # without "string", the text is JSON
     strings: frozenset[str] = frozenset()  # listed ones, which are strings whatever else they look like
@@ -70,53 +87,71 @@ class Tool:
 
     def alternatives(self, schema: Any) -> Iterator[Json]:
         """The schemas that a value may follow, without references, unions or annotations at their top."""
-        stack, followed = [schema], set()
+        stack, followed, made = [_read(schema)], set(), 0
         while stack:
             own = stack.pop()
-            own = {key: own[key] for key in own.keys() - _ANNOTATIONS} if isinstance(own, dict) else {}
-            union = next((key for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list)), None)
+            union = next((key for key in _UNIONS if isinstance(own.get(key), list)), None)
             if isinstance(own.get("$ref"), str):
                 reference = own.pop("$ref")
                 parts = [] if reference in followed else [self._referred(reference)]
                 followed.add(reference)
-            elif union == "allOf":  # good enough for types; the marker keeps it from being taken for all of the schema
+            elif union == "allOf":  # good enough for types, but no longer all of the schema
                 parts = [
-                    {key: value for part in own.pop(union) if isinstance(part, dict) for key, value in part.items()}
+                    {key: each for part in own.pop(union)[:_MOST_ALTERNATIVES] for key, each in _read(part).items()}
                 ]
-                own["allOf"] = True
+                own["more"] = True
             elif union:
                 parts = own.pop(union)
             else:
                 yield own
                 continue
-            stack += [(part if isinstance(part, dict) else {}) | own for part in reversed(parts)]
+            if (made := made + len(parts)) > _MOST_ALTERNATIVES:
+                yield {"more": True}
+                return
+            shared = {key: each for key, each in own.items() if key not in ("enum", *_UNIONS) or len(parts) == 1}
+            stack += [_read(part) | shared | ({"more": True} if shared != own else {}) for part in reversed(parts)]
 
-    def schema_of(self, key: str) -> Any:
-        objects = list(self.alternatives(self.parameters))
-        listed = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
-        schemas = [properties[key] for properties in listed if key in properties]
-        return {"anyOf": schemas or [each.get("additionalProperties") for each in objects]}
+    @cached_property
+    def _declared(self) -> tuple[dict[str, list[Any]], list[Any]]:
+        """From every branch of the parameters: the schemas of each named key, and those of any other."""
+        named, others, stack, followed = defaultdict(list), [], list[Any]([self.parameters]), set()
+        while stack:
+            if not isinstance(own := stack.pop(), dict):
+                continue
+            for key, schema in _members(own, "properties"):
+                named[key].append(schema)
+            others += [schema for _, schema in _members(own, "patternProperties")] + [own.get("additionalProperties")]
+            stack += [part for key in _UNIONS if isinstance(own.get(key), list) for part in own[key]]
+            stack += [own.get("then"), own.get("else")]
+            if isinstance(reference := own.get("$ref"), str) and reference not in followed:
+                followed.add(reference)
+                stack.append(self._referred(reference))
+        return named, [schema for schema in others if isinstance(schema, dict)]
 
     def is_raw(self, schema: Any) -> bool:
         """Whether a grammar can hold this value in GLM's own form, with strings unquoted. Else it asks for JSON."""
+        keywords = _RAW_KEYWORDS if self.is_strict else _RAW_KEYWORDS | {"format"}
         return all(
-            not each or (each.keys() <= _RAW_KEYWORDS and types_of(each) <= {"string", "null", "boolean"})
+            not each or (each.keys() <= keywords and types_of(each) <= {"string", "null", "boolean"})
             for each in self.alternatives(schema)
         )
 
     def kind_of(self, key: str) -> ValueKind:
-        schema = self.schema_of(key)
+        named, others = self._declared
+        schema = {"anyOf": named.get(key, others)}
         if self.is_constrained and not self.is_raw(schema):
             return ValueKind(ALL_TYPES - {"string"})
-        alternatives = list(self.alternatives(schema)) or [{}]
-        strings = (value for each in alternatives for value in listed_values(each) or () if isinstance(value, str))
-        return ValueKind(frozenset().union(*map(types_of, alternatives)), frozenset(strings))
+        typed = [each for each in self.alternatives(schema) if types_of(each) != ALL_TYPES] or [{}]
+        strings = (value for each in typed for value in listed_values(each) or () if isinstance(value, str))
+        return ValueKind(frozenset().union(*map(types_of, typed)), frozenset(strings))
 
     def _referred(self, reference: str) -> Any:
         target: Any = self.parameters if reference.startswith("#") else {}
         for step in unquote(reference).split("/")[1:]:
-            entries = {str(index): each for index, each in enumerate(target)} if isinstance(target, list) else target
-            target = entries.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(entries, dict) else None
+            if isinstance(target, list):
+                target = target[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(target) else None
+            else:
+                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
         return {"$ref": None} if target is None else target
 
 

@@ -6,6 +6,7 @@ compiling a grammar and the masks of one that has proved slow, goes to other thr
 """
 
 import os
+import threading
 import time
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,9 @@ from glm_ray.messages import Steering
 _SLOW_S = 0.002
 _USUAL_MASK_S = 0.0001
 _PROBATION_TOKENS = 32  # after a slow mask, so many more are made in the background
+_KEPT_GRAMMARS = 16  # compiled, beside those in use: an agent sends the same tools with every turn
+_STACK_BYTES = 16 * 2**20  # compiling recurses. The ingress has tried each grammar on a quarter of this
+_MOST_ITEMS = 20_000  # in a row of the parser: about four for each optional property that could come next
 
 
 class Adjustment(NamedTuple):
@@ -44,13 +48,18 @@ def _bits(token_ids: list[int], vocab_size: int) -> np.ndarray:
     return np.packbits(flags, bitorder="little").view(np.int32)
 
 
+def _compile(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    limits = LLParserLimits(max_items_in_row=_MOST_ITEMS, step_max_items=10 * _MOST_ITEMS, verbose_errors=False)
+    return LLMatcher(tokenizer, source, log_level=0, limits=limits)
+
+
 class _Grammar:
-    def __init__(self, tokenizer: LLTokenizer, source: str, first_position: int) -> None:
+    def __init__(self, compiled: Future[LLMatcher], vocab_size: int, first_position: int) -> None:
+        self.compiled, self.position = compiled, first_position
         self.job: Future[None] | None = None
         self.background_tokens = 1
-        self.mask, self.mask_position = np.zeros(_words(tokenizer.vocab_size), np.int32), -1
+        self.mask, self.mask_position = np.zeros(_words(vocab_size), np.int32), -1
         self.matcher: LLMatcher
-        self._tokenizer, self._source, self.position = tokenizer, source, first_position
 
     def follow(self, tokens: list[int]) -> None:
         """`tokens` are those from `position` on."""
@@ -61,8 +70,7 @@ class _Grammar:
     def work_in_background(self, tokens: list[int]) -> None:
         is_first = self.mask_position < 0
         if is_first:
-            limits = LLParserLimits(verbose_errors=False)
-            self.matcher = LLMatcher(self._tokenizer, self._source, log_level=0, limits=limits)
+            self.matcher = self.compiled.result().deep_copy()
         started_s = time.thread_time()
         self.follow(tokens)
         fill_next_token_bitmask(self.matcher, self.mask[None])
@@ -111,7 +119,9 @@ class Guides:
         self.is_waiting = False  # a sequence is paused until a background thread is done
         self._vocab_size, self._tokenizer = vocab_size, tokenizer
         self._guides: dict[Sequence, _Guide] = {}
-        self._background = ThreadPoolExecutor(4, "grammar")
+        self._compiled: dict[str, Future[LLMatcher]] = {}  # by source, the latest last
+        threading.stack_size(_STACK_BYTES)
+        self._compilers, self._background = ThreadPoolExecutor(4, "grammars"), ThreadPoolExecutor(4, "masks")
         self._together = LLExecutor(min(8, len(os.sched_getaffinity(0))))
 
     def add(self, sequence: Sequence, steering: Steering) -> None:
@@ -119,8 +129,13 @@ class Guides:
         if steering.grammar:
             if self._tokenizer is None:
                 raise ValueError("this replica has no tokenizer for grammars")
+            source = steering.grammar
+            compiled = self._compiled.pop(source, None) or self._compilers.submit(_compile, self._tokenizer, source)
+            self._compiled[source] = compiled
+            if len(self._compiled) > _KEPT_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
             first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens
-            grammar = _Grammar(self._tokenizer, steering.grammar, first_position)
+            grammar = _Grammar(compiled, self._vocab_size, first_position)
         self._guides[sequence] = _Guide(sequence, steering, self._vocab_size, grammar)
 
     def refresh(self) -> None:
@@ -129,6 +144,8 @@ class Guides:
         for sequence, guide in list(self._guides.items()):
             if sequence.ended:
                 del self._guides[sequence]
+                if guide.grammar:
+                    self._abandon(guide.grammar)
             elif guide.grammar:
                 sequence.paused = not self._is_ready(sequence, guide.grammar)
                 self.is_waiting |= sequence.paused
@@ -143,7 +160,16 @@ class Guides:
         self._make_masks([(sequence, guide.grammar) for _, sequence, guide in rows if guide.grammar])
         return [guide.adjustment(row, sequence.tokens) for row, sequence, guide in rows]
 
+    def _abandon(self, grammar: _Grammar) -> None:
+        if grammar.job:
+            grammar.job.cancel()
+        others = (guide.grammar.compiled for guide in self._guides.values() if guide.grammar)
+        if not grammar.compiled.done() and grammar.compiled not in others and grammar.compiled.cancel():
+            self._compiled = {source: each for source, each in self._compiled.items() if not each.cancelled()}
+
     def _is_ready(self, sequence: Sequence, grammar: _Grammar) -> bool:
+        if not grammar.compiled.done():
+            return False
         if grammar.job:
             if not grammar.job.done():
                 return False

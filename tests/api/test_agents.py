@@ -242,6 +242,7 @@ def test_nested_and_custom_tools_are_callable_and_hosted_ones_skipped(agent):
             ({field: value}, field)
             for field, value in {"background": True, "truncation": "auto", "top_logprobs": 2, "n": 2}.items()
         ],
+        ({"max_tokens": 3}, "use max_output_tokens"),
         ({"text": {"format": {"type": "json_schema"}}}, "needs a schema"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
     ],
@@ -249,6 +250,27 @@ def test_nested_and_custom_tools_are_callable_and_hosted_ones_skipped(agent):
 def test_responses_refuses_by_name(agent, fields, cause):
     response = agent.http.post(RESPONSES, json=BODIES[RESPONSES] | fields)
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"stop": "END"}])
+def test_a_call_that_was_cut_off_is_never_reported_as_complete(agent, fields):
+    agent.says("</think><tool_call>get<arg_key>id</arg_key><arg_value>rm a END/b<|user|>")
+    assert chat(agent, **fields)[-1] == "length"
+    message, response = (post(agent, route, **fields).json() for route in (MESSAGES, RESPONSES))
+    assert (message["stop_reason"], message["content"][0]["input"]) == ("max_tokens", {})
+    assert response["status"] == response["output"][0]["status"] == "incomplete"
+
+
+def test_an_image_from_a_tool_is_named_to_the_model(agent):
+    agent.says("<|user|>")
+    result = {"type": "tool_result", "content": [{"type": "image", "source": {}}]}
+    for route, fields in (
+        (CHAT, {"messages": [{"role": "tool", "content": [{"type": "image_url"}]}]}),
+        (MESSAGES, {"messages": [{"role": "user", "content": [result]}]}),
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": [{"type": "input_image"}]}]}),
+    ):
+        post(agent, route, **fields)
+        assert "<tool_response>[The tool returned an image" in agent.decode(agent.last_request.prompt)
 
 
 def test_a_call_that_was_cut_off_can_be_sent_back(agent):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from glm_ray.api import trial
 from glm_ray.api.generation import merged
-from glm_ray.api.grammar import constrain
+from glm_ray.api.grammar import Shape, constrain
 from glm_ray.api.parser import OutputParser
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.api.tools import Tool, ToolUse
@@ -45,8 +46,8 @@ def model(request, agent):
     return dataclasses.replace(agent.model, tokenizer=Tokenizer(byte_tokenizer()), config=config)
 
 
-def accepts(model, text, opening="answer", use=None, schema=None):
-    grammar, _ = constrain(model, opening, use or ToolUse(), schema, "response_format")
+def accepts(model, text, opening="answer", use=None, schema=None, is_strict=True):
+    grammar, _ = constrain(model, opening, use or ToolUse(), schema and Shape(schema, is_strict, "response_format"))
     matcher = LLMatcher(model.vocabulary, grammar, log_level=0)
     return matcher.consume_tokens(model.tokenizer.encode(text, False)) and matcher.is_accepting()
 
@@ -76,7 +77,7 @@ def test_the_grammar_starts_where_thinking_ends(model, opening, accepted, reject
             ],
             [call("set", count=1), call("set", unit="c", count=0), call("other"), call("set", unit="c", count=1, x=1)],
         ),
-        (ToolUse([STRICT, LOOSE], "required"), [GOOD + GOOD, call("setup", "\n")], ["text", ""]),
+        (ToolUse([STRICT, LOOSE], "required"), [GOOD + GOOD, call("setup", "\n", any=1)], ["text", ""]),
         (ToolUse([STRICT, LOOSE], "required", ["set"], False), [GOOD], [GOOD + GOOD, call("setup")]),
         (ToolUse([dataclasses.replace(STRICT, is_strict=False), LOOSE], "auto", ["setup"]), [call("setup")], [GOOD]),
     ],
@@ -97,7 +98,7 @@ def test_a_schema_and_tools_allow_either(model):
 
 
 def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
-    grammar, tools = constrain(model, "thinking", ToolUse([STRICT], "required", is_parallel=False), None, "")
+    grammar, tools = constrain(model, "thinking", ToolUse([STRICT], "required", is_parallel=False), None)
     choose, keys = random.Random(0), set()
     for _ in range(60):
         matcher, token_ids, ending = LLMatcher(model.vocabulary, grammar), [], []
@@ -131,7 +132,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(model, parameters, cause):
     with pytest.raises(RequestError, match=f"'f' is strict.*{cause}"):
-        constrain(model, "answer", ToolUse([Tool.of("f", None, parameters, True)]), None, "")
+        constrain(model, "answer", ToolUse([Tool.of("f", None, parameters, True)]), None)
     assert accepts(model, call("f", x=[1, 1]), use=ToolUse([Tool.of("f", None, parameters, False)], "required"))
 
 
@@ -153,3 +154,42 @@ def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
     assert accepts(agent.model, call("tool_1023", any="thing"), use=use(1024, is_strict=False))
     with pytest.raises(RequestError, match="too many parts"):
         accepts(agent.model, "", use=use(1024, is_strict=True))
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_other_keys_are_offered_where_the_schema_has_them(model, is_strict):
+    def verdicts(parameters, *calls):
+        use = ToolUse([Tool.of("f", None, parameters, is_strict)], "required")
+        return [accepts(model, call("f", **arguments), use=use) for arguments in calls]
+
+    assert verdicts({"type": "object"}, {}, {"a": "b", "c": 1}) == [True, True]
+    assert verdicts({"properties": {}}, {}, {"a": "b"}) == [True, False]
+    counts = {"properties": {"a": {"const": "x"}}, "additionalProperties": {"type": "integer"}}
+    assert verdicts(counts, {"a": "x", "ab": 1}, {"b": "x"}, {"a": 1}) == [True, False, False]
+
+
+def test_a_call_may_end_the_thinking(model):
+    verdicts = [accepts(model, f"look{text}", "thinking", ToolUse([STRICT])) for text in (GOOD, call("set"))]
+    assert verdicts == [True, False]
+
+
+def test_only_a_strict_schema_is_refused_for_a_keyword(agent):
+    schema = {"type": "array", "uniqueItems": True, "items": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}
+    assert [accepts(agent.model, text, schema=schema, is_strict=False) for text in ("[1]", "{}")] == [True, False]
+    with pytest.raises(RequestError, match=r"response_format can't be enforced.*uniqueItems"):
+        accepts(agent.model, "[1]", schema=schema)
+
+
+def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(agent, monkeypatch):
+    def chain(links):
+        parts = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(links)}
+        return {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": parts | {f"d{links}": {}}}
+
+    assert accepts(agent.model, '{"x": [[]]}', schema=chain(200))
+    with pytest.raises(RequestError, match="too deep"):
+        accepts(agent.model, "", schema=chain(5000))
+    with pytest.raises(RequestError, match=r"'f' is strict.*too deep"):
+        accepts(agent.model, "", use=ToolUse([LOOSE, Tool.of("f", None, chain(5000), True)]))
+    monkeypatch.setattr(trial, "TIMEOUT_S", 0.001)
+    with pytest.raises(RequestError, match="to compile"):
+        accepts(agent.model, "", schema=chain(3))

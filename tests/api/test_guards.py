@@ -109,6 +109,25 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
     assert time.process_time() - started_s < 3 and not any(isinstance(each, Reserve) for each in agent.sent)
 
 
+@pytest.mark.parametrize(
+    ("route", "body", "status"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [0] * 10**6}]}, 400),
+        ("/v1/chat/completions", {"messages": HELLO, "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 10**6}], "system": [0] * 10**6}, 400),
+        ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**6}], "include": [0] * 10**6}, 400),
+        ("/detokenize", {"tokens": ["a"] * 10**6}, 400),
+        ("/v1/completions", {"prompt": [1] * 40_000, "n": 128}, 400),
+        ("/v1/completions", {"prompt": "a", "other": [[]] * 2**20}, 413),
+    ],
+)
+def test_a_long_list_of_mistakes_is_refused_at_its_first(agent, route, body, status):
+    agent.client.capacity.max_model_len = 2**20
+    content, started_s = json.dumps(body), time.process_time()
+    response = agent.http.post(route, content=content)
+    assert response.status_code == status and time.process_time() - started_s < 1
+
+
 def test_a_million_tokens_and_500_tools_pass_and_stall_no_stream(agent):
     agent.client.capacity.max_model_len = 2**21
     agent.says("a<|user|>")
@@ -128,4 +147,4 @@ def test_a_million_tokens_and_500_tools_pass_and_stall_no_stream(agent):
 
     pause_s, total_s = asyncio.run(longest_pause_s())
     print(f"longest pause {pause_s:.3f} s in {total_s:.2f} s")
-    assert pause_s < total_s / 3
+    assert pause_s < min(0.5, total_s / 3)

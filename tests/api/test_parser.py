@@ -129,6 +129,30 @@ def test_values_are_typed_by_the_schema(schema, text, expected):
     assert typed(schema, text, **{"$defs": definitions}) == json.dumps(expected)
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"allOf": [{"properties": {"zip": STRING}}, {"properties": {"b": {}}}]},
+        {
+            "properties": {"b": {}},
+            "oneOf": [{"properties": {"zip": STRING}}, {"properties": {"zip": {"minLength": 1}}}],
+        },
+        {"patternProperties": {"^z": STRING}},
+        {"additionalProperties": STRING},
+        {"$ref": "#/$defs/a/0", "$defs": {"a": [{"properties": {"zip": STRING}}]}},
+    ],
+)
+def test_a_keys_type_is_found_in_any_branch(parameters):
+    assert parse(call("f", zip="12345"), tools=[Tool.of("f", None, parameters, False)])[2] == [("f", {"zip": "12345"})]
+
+
+def test_a_wide_schema_takes_no_time_to_read():
+    wide = {str(key): 0 for key in range(20_000)} | {"anyOf": [{}] * 4000, "oneOf": [{}] * 4000, "enum": ["a"] * 50_000}
+    started_s = time.process_time()
+    deltas([call("f", x="1")], "answer", [Tool.of("f", None, wide | {"properties": {"x": wide}}, False)])
+    assert time.process_time() - started_s < 0.5
+
+
 @pytest.mark.parametrize("schema", [STRING, {"type": ["string", "null"]}, {}])
 def test_a_long_string_streams_before_its_closing_tag(schema):
     parser, value = OutputParser("answer", [tool("f", x=schema)]), "no <b>end</b>\n" * 300
@@ -156,6 +180,13 @@ def test_what_is_no_call_is_text(text):
         ("fresh", "\n plain <think>a</think>", ("", "\n plain <think>a</think>", [])),
         ("fresh", " <thi", ("", " <thi", [])),
         ("answer", "\nb</think>", ("", "b</think>", [])),
+        ("thinking", f"a{call('ls')}</think>\nb</think>", ("a", "b</think>", [("ls", {})])),
+        (
+            "answer",
+            call("get", id="a") + "<tool_call>b</arg_value>",
+            ("", "<tool_call>b</arg_value>", [("get", {"id": "a"})]),
+        ),
+        ("answer", call("get", id="a</arg_value><arg_key>id</arg_key><arg_value>b"), ("", "", [("get", {"id": "b"})])),
         ("continuing", "\n<think>b", ("", "\n<think>b", [])),
         ("answer", call("ls") + "\nDone." + call("unknown", n=1), ("", "Done.", [("ls", {}), ("unknown", {"n": 1})])),
         ("answer", call("get", id="a") + "\nDone.", ("", "Done.", [("get", {"id": "a"})])),

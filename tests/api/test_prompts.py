@@ -99,7 +99,10 @@ def as_responses():
     return {"instructions": "Be brief.", "input": items, "tools": [{"type": "function"} | FUNCTION]}
 
 
-@pytest.fixture(params=TEMPLATES)
+NOT_GIVEN = pytest.param("GLM's", marks=pytest.mark.skip(reason="GLM_CHECKPOINTS names no checkpoints"))
+
+
+@pytest.fixture(params=[*TEMPLATES, *[NOT_GIVEN] * (len(TEMPLATES) == 1)])
 def model(request, agent):
     return dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[request.param]))
 

@@ -34,6 +34,7 @@ def complete(api, **fields):
     [
         ({"max_tokens": 5}, ("the q", "length", 5)),
         ({"max_tokens": None}, ("the quick brown ", "length", 16)),
+        ({"max_tokens": None, "max_completion_tokens": 3}, ("the", "length", 3)),
         ({"stop": "brown"}, ("the quick ", "stop", 15)),
         ({"stop": ["quick brown fox", "ck b"]}, ("the qui", "stop", 11)),
         ({"stop": "the"}, ("", "stop", 3)),

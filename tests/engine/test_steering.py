@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 
@@ -103,6 +104,35 @@ def test_other_streams_go_on_while_a_grammar_compiles(engine, monkeypatch):
     while running.step() is not None or running.is_waiting:
         pass
     assert follows_grammar(waiting.tokens[9:])
+
+
+def test_a_grammar_compiles_once_and_not_at_all_for_requests_that_have_ended(engine, monkeypatch):
+    free, compile_, sources = threading.Event(), guides_module._compile, []
+
+    def slowly(tokenizer, source):
+        sources.append(source)
+        assert source == GRAMMAR or free.wait(60)
+        return compile_(tokenizer, source)
+
+    monkeypatch.setattr(guides_module, "_compile", slowly)
+    running = engine()
+    running.generate([constrained("first")])
+    dropped = [running.add(constrained(str(index), f'start: "{index % 10}"')) for index in range(30)]
+    known = running.add(constrained("known"))
+    while not known.ended:  # while every compiler is busy
+        running.step()
+    for sequence in dropped:
+        running.scheduler.end(sequence)
+    running.step()
+    free.set()
+    assert len(running.generate([constrained("again", 'start: "9"')])["again"]) == 2
+    assert follows_grammar(known.tokens[9:]) and len(sources) == 1 + 4 + 1
+
+
+def test_600_optional_properties_are_not_too_many(engine):
+    schema = {"properties": {f"p{index}": {"const": 1} for index in range(600)}, "type": "object"}
+    running = engine()
+    assert running.generate([constrained("a", f"start: %json {json.dumps(schema)}")])["a"] and not running.refused
 
 
 def test_a_grammar_with_slow_masks_holds_up_the_step_only_once(engine, monkeypatch):

@@ -10,12 +10,11 @@ from pydantic import BeforeValidator, Field
 from glm_ray.api import limits
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.generation import Generation
-from glm_ray.api.grammar import constrain
-from glm_ray.api.protocols.fields import Body
+from glm_ray.api.grammar import Shape, constrain
+from glm_ray.api.protocols.fields import Body, Many
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tags import CALL
-from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 from glm_ray.messages import Request, Sampling, Steering
 
@@ -24,8 +23,14 @@ def _one_or_many(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) and stop else stop or []
 
 
+def _not_too_many(bias: Any) -> Any:
+    if isinstance(bias, dict) and len(bias) > limits.MOST_BIASED_TOKENS:
+        raise ValueError(f"should have at most {limits.MOST_BIASED_TOKENS} tokens")
+    return bias
+
+
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
-Stops = Annotated[list[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
+Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
 
 
 def too_long(max_model_len: int, excess: str, param: str) -> RequestError:
@@ -51,6 +56,7 @@ class Asked(Body):
         **{field: [] for field in ("structured_outputs", "chat_template", "allowed_token_ids", "prompt_embeds")},
         **{field: [] for field in ("truncate_prompt_tokens", "prompt_logprobs", "thinking_token_budget")},
         **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
+        **{field: [] for field in ("max_tokens", "max_completion_tokens", "max_output_tokens")},
         "top_logprobs": [0],
         "suffix": [""],
         "response_format": [{"type": "text"}],
@@ -64,10 +70,10 @@ class Asked(Body):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.MOST_BIASED_TOKENS)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_not_too_many)] = {}
     min_tokens: int = Field(0, ge=0)
     stop: Stops = []
-    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MOST_STOPS)
+    stop_token_ids: Many[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MOST_STOPS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -76,8 +82,8 @@ class Asked(Body):
     stream: bool = False
 
     @property
-    def is_quick(self) -> bool:
-        """False if even a small body may take long, because it has schemas to compile."""
+    def has_schemas(self) -> bool:
+        """If so, even a small body may take long to prepare."""
         raise NotImplementedError
 
     def reply(self, model: ServedModel, max_model_len: int) -> Reply:
@@ -106,15 +112,15 @@ class Asked(Body):
         return prompt
 
     def converse(
-        self, conversation: Conversation, schema: Json | None, schema_field: str, model: ServedModel, max_model_len: int
+        self, conversation: Conversation, shape: Shape | None, model: ServedModel, max_model_len: int
     ) -> Generation:
         model.check_name(self.model)
         (text, opening), use = conversation.render(model), conversation.use
         prompt = self.encode(text, model, max_model_len)
-        if opening == "continuing" and (schema is not None or use.mode == "required"):
-            field = "tool_choice" if schema is None else schema_field
+        if opening == "continuing" and (shape or use.mode == "required"):
+            field = shape.field if shape else "tool_choice"
             raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
-        grammar, tools = constrain(model, opening, use, schema, schema_field)
+        grammar, tools = constrain(model, opening, use, shape)
         call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
         generation = self.generation([prompt], model, max_model_len, grammar, banned_id=call_id)
         return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
@@ -128,8 +134,11 @@ class Asked(Body):
         banned_id: int | None = None,
     ) -> Generation:
         n, (top_logprobs, prompt_logprobs) = self.choices_per_prompt(), self.alternatives()
+        if (prompt_tokens := n * sum(map(len, prompts))) > limits.MOST_PROMPT_TOKENS:
+            message = f"The prompts times n make {prompt_tokens} tokens, and the most is {limits.MOST_PROMPT_TOKENS}."
+            raise RequestError(message, param="n")
         if prompt_logprobs is not None:
-            count, most = n * sum(map(len, prompts)) * (1 + prompt_logprobs), limits.MOST_PROMPT_LOGPROBS
+            count, most = prompt_tokens * (1 + prompt_logprobs), limits.MOST_PROMPT_LOGPROBS
             if count > most:
                 message = f"This asks for {count} prompt log-probabilities, and the most is {most}."
                 raise RequestError(message, param="prompt_logprobs")

@@ -8,7 +8,8 @@ from glm_ray.api.conversation import Conversation, effort_options, without_billi
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.chat_reply import ChatReply
 from glm_ray.api.protocols.choices import ChoicesRequest
-from glm_ray.api.protocols.fields import Arguments, Fields, Text
+from glm_ray.api.protocols.fields import Arguments, Fields, Many, Text, result_text
+from glm_ray.api.protocols.options import Effort, Reasoning
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.messages import MOST_TOP_LOGPROBS
@@ -22,8 +23,6 @@ _REASONING_KEYS = (
     "reasoning_details",
 )
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _reasoning_in(value: Any) -> str:
@@ -50,11 +49,13 @@ class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""  # GLM's templates would print a null as "None"
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Many[_ToolCall] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _gather_reasoning(cls, values: Any) -> Any:
+    def _gather_parts(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("role") == "tool":
+            return values | {"content": result_text(values.get("content"))}
         if not isinstance(values, dict) or values.get("role") != "assistant":
             return values
         if values.get("function_call"):
@@ -105,7 +106,7 @@ class _Named(Fields):
 
 class _Allowed(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Named] = Field(max_length=MOST_TOOLS)
+    tools: Many[_Named] = Field(max_length=MOST_TOOLS)
 
 
 class _ToolChoice(Fields):
@@ -132,14 +133,6 @@ class _Thinking(Fields):
         )
 
 
-class Reasoning(Fields):
-    effort: Effort | None = None
-    enabled: bool = True
-
-    def options(self) -> Json:
-        return effort_options(self.effort if self.enabled else "none")
-
-
 class ChatRequest(ChoicesRequest):
     id_prefix = "chatcmpl-"
     prompt_field = "messages"
@@ -151,12 +144,11 @@ class ChatRequest(ChoicesRequest):
     }
     advice = {"functions": "use tools", "function_call": "use tool_choice"}
 
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
-    tools: list[_Tool] = Field([], max_length=MOST_TOOLS)
+    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -181,8 +173,8 @@ class ChatRequest(ChoicesRequest):
         return self
 
     @property
-    def is_quick(self) -> bool:
-        return not self.tools and self.response_format.type == "text"
+    def has_schemas(self) -> bool:
+        return bool(self.tools) or self.response_format.type != "text"
 
     def alternatives(self) -> tuple[int, int | None]:
         return self.top_logprobs, self.prompt_logprobs
@@ -200,8 +192,9 @@ class ChatRequest(ChoicesRequest):
         return Conversation(messages, self._tool_use(), options, prompts, self.continue_final_message)
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
-        schema = self.response_format.schema_for("response_format")
-        generation = self.converse(self.conversation(), schema, "response_format", model, max_model_len)
+        generation = self.converse(
+            self.conversation(), self.response_format.shape("response_format"), model, max_model_len
+        )
         return ChatReply(self, generation, model, self.logprobs)
 
     def _tool_use(self) -> ToolUse:

@@ -1,17 +1,16 @@
 """What OpenAI's completions and chat share: several choices, log-probabilities, and one stream of chunks."""
 
-from typing import Literal, Self
-
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.limits import MOST_N
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.protocols.options import Format
 from glm_ray.api.protocols.reply import Reply, error_body, event
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.tools import Json, check_schema_size
+from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 from glm_ray.messages import MOST_TOP_LOGPROBS, Request
 
@@ -25,28 +24,6 @@ def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-class Format(Fields):
-    """Also as the Responses and Messages APIs have it, with the schema one level higher."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json = {}
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> Self:
-        if self.type == "json_schema" and not isinstance(self._given(), dict):
-            raise ValueError("json_schema needs a schema, as an object")
-        return self
-
-    def _given(self) -> Json | None:
-        return (self.json_schema or self.model_extra or {}).get("schema")
-
-    def schema_for(self, field: str) -> Json | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        check_schema_size(self._given(), field, field)
-        return self._given()
-
-
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -54,6 +31,7 @@ class StreamOptions(Fields):
 
 class ChoicesRequest(Asked):
     n: int = Field(1, ge=1, le=MOST_N)
+    max_completion_tokens: int | None = Field(None, ge=1)
     prompt_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
     response_format: Format = Format(type="text")
     stream_options: StreamOptions = StreamOptions()

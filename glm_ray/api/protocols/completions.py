@@ -47,8 +47,8 @@ class CompletionRequest(ChoicesRequest):
         return self
 
     @property
-    def is_quick(self) -> bool:
-        return self.response_format.type == "text"
+    def has_schemas(self) -> bool:
+        return self.response_format.type != "text"
 
     def alternatives(self) -> tuple[int, int | None]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
@@ -56,13 +56,14 @@ class CompletionRequest(ChoicesRequest):
 
     def output_limit(self, room: int) -> tuple[str, int]:
         """The engine always samples. For a limit of 0 that token is left out of the reply."""
+        if self.max_completion_tokens and self.max_tokens != 0:
+            return "max_completion_tokens", self.max_completion_tokens
         return "max_tokens", min(16, room) if self.max_tokens is None else max(1, self.max_tokens)
 
     def reply(self, model: ServedModel, max_model_len: int) -> "CompletionReply":
         model.check_name(self.model)
         prompts = [self.encode(prompt, model, max_model_len) for prompt in self.prompt]
-        schema = self.response_format.schema_for("response_format")
-        grammar, _ = constrain(model, "continuing", ToolUse(), schema, "response_format")
+        grammar, _ = constrain(model, "continuing", ToolUse(), self.response_format.shape("response_format"))
         return CompletionReply(self, self.generation(prompts, model, max_model_len, grammar), model)
 
 

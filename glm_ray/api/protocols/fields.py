@@ -1,14 +1,16 @@
 """What the bodies of all protocols are read with."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from glm_ray.api.limits import MOST_BRACKETS
 from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError, describe
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA = ("image", "image_url", "input_image", "document", "file", "input_file")
 
 
 def part_text(part: Any) -> str:
@@ -25,6 +27,18 @@ def _join_parts(content: Any) -> Any:
     return "".join(map(part_text, content)) if isinstance(content, list) else content
 
 
+def result_text(content: Any) -> Any:
+    """What a tool returns stays in an agent's history, so refusing its images would refuse every later turn."""
+
+    def text(part: Any) -> str:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "tool_reference":  # no tool is deferred here, so one that a search found needs only to be named
+            return f"{part.get('tool_name') or part.get('name')}\n"
+        return "[The tool returned an image or a file, which you can't see.]" if kind in _MEDIA else part_text(part)
+
+    return "".join(map(text, content)) if isinstance(content, list) else content
+
+
 def as_object(arguments: Any) -> Any:
     """Clients send a JSON string, and templates take an object. One that max_tokens cut off comes back too."""
     return (
@@ -34,6 +48,10 @@ def as_object(arguments: Any) -> Any:
     )
 
 
+Item = TypeVar("Item")
+# Without fail_fast, a long list of bad items would take seconds, and gigabytes of errors.
+Many = Annotated[list[Item], Field(fail_fast=True)]
+ResultText = Annotated[str, BeforeValidator(result_text)]
 Text = Annotated[str, BeforeValidator(_join_parts)]
 Arguments = Annotated[Json, BeforeValidator(as_object)]
 
@@ -59,6 +77,8 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
+            raise RequestError(f"The request's body has more than {MOST_BRACKETS} opening brackets.", 413)
         try:
             values = from_json(body)
         except ValueError as error:

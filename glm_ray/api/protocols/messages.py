@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, Field, field_validator
 from glm_ray.api.conversation import Conversation, call, effort_options, without_billing_line
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked, Stops
-from glm_ray.api.protocols.chat import Effort
-from glm_ray.api.protocols.choices import Format
-from glm_ray.api.protocols.fields import Fields, Text, part_text
+from glm_ray.api.protocols.fields import Fields, Many, ResultText
 from glm_ray.api.protocols.messages_reply import MessagesReply
+from glm_ray.api.protocols.options import Effort, Format
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.errors import RequestError
@@ -43,18 +42,7 @@ class _Use(Fields):
 class _Result(Fields):
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: Text = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _name_references(cls, content: Any) -> Any:
-        """No tool is deferred here, so one that a search found needs only to be named."""
-
-        def text(part: Any) -> str:
-            is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
-            return f"{part.get('tool_name')}\n" if is_reference else part_text(part)
-
-        return "".join(map(text, content)) if isinstance(content, list) else content
+    content: ResultText = ""
 
 
 _Block = Annotated[_Text | _Thought | _Use | _Result, Field(discriminator="type")]
@@ -67,7 +55,7 @@ def _system(blocks: list[_Text]) -> list[Json]:
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], BeforeValidator(_as_blocks)]
+    content: Annotated[Many[_Block], BeforeValidator(_as_blocks)]
 
     def in_chat_form(self) -> list[Json]:
         """A system message stays where it is: moving it to the front would change the cached prefix."""
@@ -122,11 +110,11 @@ class MessagesRequest(Asked):
     prompt_field = "messages"
     neutral_values = Asked.neutral_values | {"mcp_servers": [[]], "container": []}
 
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[list[_Text], BeforeValidator(_as_blocks)] = []
+    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    system: Annotated[Many[_Text], BeforeValidator(_as_blocks)] = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops = []
-    tools: list[_Tool] = Field([], max_length=MOST_TOOLS)
+    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking = _Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
@@ -134,8 +122,8 @@ class MessagesRequest(Asked):
     chat_template_kwargs: Json = {}
 
     @property
-    def is_quick(self) -> bool:
-        return not self.tools and (self.output_config.format or self.output_format).type == "text"
+    def has_schemas(self) -> bool:
+        return bool(self.tools) or (self.output_config.format or self.output_format).type != "text"
 
     def output_limit(self, room: int) -> tuple[str, int]:
         """Clients of this protocol always name a limit, and expect a reply even if the context ends before it."""
@@ -151,8 +139,8 @@ class MessagesRequest(Asked):
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
         field = "output_config" if self.output_config.format else "output_format"
-        schema = (self.output_config.format or self.output_format).schema_for(field)
-        generation = self.converse(self.conversation(), schema, field, model, max_model_len)
+        shape = (self.output_config.format or self.output_format).shape(field, is_strict=True)
+        generation = self.converse(self.conversation(), shape, model, max_model_len)
         is_clamped = generation.choices[0].max_tokens < (self.max_tokens or 0)
         return MessagesReply(replace(generation, stop=self.stop_sequences or self.stop), model, is_clamped)
 

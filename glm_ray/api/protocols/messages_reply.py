@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from pydantic_core import from_json
+
 from glm_ray.api.generation import Generation
 from glm_ray.api.protocols.blocks import Block, BlocksReply
-from glm_ray.api.protocols.fields import as_object
 from glm_ray.api.protocols.reply import error_type, named_event
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
@@ -26,7 +27,8 @@ def _content(block: Block, is_whole: bool) -> Json:
     """A signature proves nothing here, but clients send back only thinking that has one."""
     text = block.text if is_whole else ""
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": as_object(text)}
+        finished = from_json(text or "{}", allow_partial=True)  # without a value that was cut off
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": finished}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": block.id if is_whole else ""}
     return {"type": "text", "text": text}

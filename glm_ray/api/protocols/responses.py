@@ -10,9 +10,8 @@ from pydantic import Field, field_validator
 from glm_ray.api.conversation import Conversation, call, without_billing_line
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked
-from glm_ray.api.protocols.chat import Reasoning
-from glm_ray.api.protocols.choices import Format
-from glm_ray.api.protocols.fields import Arguments, Fields, Text
+from glm_ray.api.protocols.fields import Arguments, Fields, Many, ResultText, Text
+from glm_ray.api.protocols.options import Format, Reasoning
 from glm_ray.api.protocols.responses_reply import FREE_TEXT_KEY, Callee, ResponsesReply
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse
@@ -40,7 +39,7 @@ class _Call(Fields):
 class _Output(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Text
+    output: ResultText
 
 
 class _Part(Fields):
@@ -49,8 +48,8 @@ class _Part(Fields):
 
 class _Thought(Fields):
     type: Literal["reasoning"]
-    content: list[_Part] = []
-    summary: list[_Part] = []
+    content: Many[_Part] = []
+    summary: Many[_Part] = []
 
 
 class _Function(Fields):
@@ -81,7 +80,7 @@ class _Function(Fields):
 
 
 class _Tool(_Function):
-    tools: list[_Function] = Field([], max_length=MOST_TOOLS)
+    tools: Many[_Function] = Field([], max_length=MOST_TOOLS)
 
 
 class _Named(Fields):
@@ -92,7 +91,7 @@ class _Named(Fields):
 class _ToolChoice(_Named):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Named] = Field(default=[], max_length=MOST_TOOLS)
+    tools: Many[_Named] = Field(default=[], max_length=MOST_TOOLS)
 
 
 class _TextOptions(Fields):
@@ -109,21 +108,22 @@ class ResponsesRequest(Asked):
     }
     advice = {
         **dict.fromkeys(("previous_response_id", "conversation"), _STATELESS),
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), "use max_output_tokens"),
         "messages": "use input",
         "response_format": "use text.format",
     }
 
-    input: list[Annotated[_Message | _Call | _Output | _Thought, Field(discriminator="type")]] = Field(
+    input: Many[Annotated[_Message | _Call | _Output | _Thought, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MOST_MESSAGES
     )
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[_Tool] = Field([], max_length=MOST_TOOLS)
+    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: _TextOptions = _TextOptions()
-    include: list[str] = []
+    include: Many[str] = []
     metadata: Json = {}
     chat_template_kwargs: Json = {}
 
@@ -150,8 +150,8 @@ class ResponsesRequest(Asked):
         return include
 
     @property
-    def is_quick(self) -> bool:
-        return not self.tools and self.text.format.type == "text"
+    def has_schemas(self) -> bool:
+        return bool(self.tools) or self.text.format.type != "text"
 
     def output_limit(self, room: int) -> tuple[str, int]:
         return "max_output_tokens", self.max_output_tokens or room
@@ -160,7 +160,7 @@ class ResponsesRequest(Asked):
         conversation = Conversation(
             self._messages(), self._tool_use(), self.reasoning.options() | self.chat_template_kwargs
         )
-        generation = self.converse(conversation, self.text.format.schema_for("text"), "text", model, max_model_len)
+        generation = self.converse(conversation, self.text.format.shape("text"), model, max_model_len)
         callees = {
             self._name(space and space.name, tool.name): Callee(tool.name, space and space.name, tool.type == "custom")
             for space, tool in self._offered()

@@ -5,7 +5,7 @@ from pydantic import Field, StrictInt
 from glm_ray.api.limits import MOST_COUNTED_TOKENS
 from glm_ray.api.protocols.asked import check_vocabulary
 from glm_ray.api.protocols.chat import ChatRequest
-from glm_ray.api.protocols.fields import Body
+from glm_ray.api.protocols.fields import Body, Many
 from glm_ray.api.protocols.messages import MessagesRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
@@ -19,7 +19,7 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: list[StrictInt] = Field(max_length=MOST_COUNTED_TOKENS)
+    tokens: Many[StrictInt] = Field(max_length=MOST_COUNTED_TOKENS)
 
 
 def _encode(text: str, add_special_tokens: bool, model: ServedModel) -> list[int]:
