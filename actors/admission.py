@@ -9,6 +9,7 @@ from ray import serve
 
 from glm_ray.actors.runtime import in_background
 from glm_ray.admission.controller import Controller
+from glm_ray.admission.metrics import Metrics
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.settings import AdmissionSettings, Role, Settings
@@ -21,6 +22,7 @@ class Admission:
             raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: self._controller.handle(*sent))
         self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic, expects_decode)
+        self._started_at_s = time.time()
         self._ticks = in_background(self._tick())
 
     async def reconfigure(self, user_config: Any) -> None:
@@ -35,6 +37,9 @@ class Admission:
 
     async def status(self) -> dict[str, Any]:
         return self._controller.status()
+
+    async def metrics(self) -> bytes:
+        return Metrics(self._controller.tally.counts, self._controller.status(), self._started_at_s).text()
 
     async def demand(self, role: Role) -> float:
         return self._controller.demand(role)

@@ -22,6 +22,7 @@ from glm_ray.settings import Settings
 from glm_ray.transport import AsyncEndpoint
 
 _STATUS_TIMEOUT_S = 10.0
+_REPORT_PERIOD_S = 0.1
 _SWITCH_INTERVAL_S = 0.0002  # while a thread renders a prompt, the event loop waits this long after each system call
 
 
@@ -43,15 +44,26 @@ class Ingress:
         endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: client.handle(*sent))
         self._client = client = EngineClient(endpoint.send)
         self._link = in_background(keep_connected(admission, lambda: client.admission is not None, client.connect))
+        self._reports = in_background(self._keep_reporting())
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return create_app(self._model, self._client, self._status, self._keys)
+        return create_app(self._model, self._client, self, self._keys)
 
-    async def _status(self) -> dict[str, Any]:
+    async def status(self) -> dict[str, Any]:
+        shown = self._settings.model_dump(include={"mode", "device", "dtype", "tensor_parallel_size"})
+        return {"model": self._model.name} | shown | await self._ask_admission("status")
+
+    async def metrics(self) -> bytes:
+        return await self._ask_admission("metrics")
+
+    async def _ask_admission(self, method: str) -> Any:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                status = await self._admission.status.remote()
+                return await getattr(self._admission, method).remote()
         except (TimeoutError, RayError):
             raise RequestError("Admission is starting, or being replaced.", 503) from None
-        shown = self._settings.model_dump(include={"mode", "device", "dtype", "tensor_parallel_size"})
-        return {"model": self._model.name} | shown | status
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_PERIOD_S)
+            self._client.report()

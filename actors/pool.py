@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -20,10 +20,11 @@ from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.messages import Card, Drained, Load, Message, PeerLost, Power, Readings, ReplicaReport
+from glm_ray.messages import Card, Counts, Drained, LastWords, Load, Message, PeerLost, Power, Readings, ReplicaReport
 from glm_ray.models.config_files import read_config
 from glm_ray.models.demo import locate
 from glm_ray.settings import Role, Settings
+from glm_ray.tally import Tally
 from glm_ray.telemetry import READ_PERIOD_S, Meter, open_meter
 from glm_ray.transport import AsyncEndpoint
 
@@ -58,6 +59,7 @@ class PoolReplica:
         self._admission_handle = admission
         self._admission: str | None = None
         self._is_drained = False
+        self._tally = Tally()
         self._meter: Meter | None = None
         try:
             self._report, ranks = await self._start(settings, role)
@@ -65,6 +67,9 @@ class PoolReplica:
             self._kill_shards()
             cause = getattr(error, "cause", None)
             raise cause if isinstance(cause, DeploymentError) else error from None
+        except RayActorError as error:
+            self._kill_shards()
+            raise DeploymentError(f"{self._id}: a shard died while it was starting. {_why(error)}") from None
         cards: list[Card] = await self._first_reading(self._meter) if self._meter else []
         self._report.load.power = Power(cards) if cards else None
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), self._handle)
@@ -156,11 +161,16 @@ class PoolReplica:
         try:
             await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address, cards) for shard in self._shards))
         except Exception as error:
-            self._exit(str(error))
+            self._exit(_why(error), str(error))
 
-    def _exit(self, cause: str) -> None:
+    def _exit(self, cause: str, details: str | None = None) -> None:
         """The other ranks would wait in a collective. With them gone, every peer hears at once."""
-        logger.error("%s: a shard failed, so the replica exits and Serve starts another. %s", self._id, cause)
+        logger.error(
+            "%s: a shard failed, so the replica exits and Serve starts another. %s", self._id, details or cause
+        )
+        if self._admission:
+            self._endpoint.send(self._admission, LastWords(f"{self._id}: a shard failed. {cause}"))
+            self._endpoint.flush()
         self._kill_shards()
         os._exit(1)
 
@@ -176,10 +186,15 @@ class PoolReplica:
     def _send_report(self) -> None:
         if self._admission:
             self._endpoint.send(self._admission, self._report)
+            if self._tally:
+                self._endpoint.send(self._admission, self._tally.take())
 
     def _handle(self, sender: str, message: Message) -> None:
         if isinstance(message, Load):
             self._report.load = message
+            self._send_report()
+        elif isinstance(message, Counts):
+            self._tally.merge(message)
             self._send_report()
         elif isinstance(message, Drained):
             self._is_drained = True
@@ -187,6 +202,13 @@ class PoolReplica:
             self._admission = None
         elif isinstance(message, PeerLost) and sender == self._report.address:
             self._exit("Rank 0 no longer answers.")
+
+
+def _why(error: Exception) -> str:
+    """On one line. Ray puts a traceback before a shard's own error, and the actor's ids before a death's cause."""
+    if isinstance(error, RayTaskError):
+        return f"{type(error.cause).__name__}: {' '.join(str(error.cause).split())}"
+    return str(error).strip().rpartition("\n")[2]
 
 
 def _start_shard(shard_class: type[Shard], settings: Settings, role: Role, rank: int) -> Any:

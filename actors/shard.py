@@ -20,9 +20,11 @@ from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader, follow
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sizing import Footprint
+from glm_ray.log import logger
 from glm_ray.messages import Card, Limits
 from glm_ray.models.config import ModelConfig
 from glm_ray.settings import Role, Settings
+from glm_ray.tally import Tally
 from glm_ray.transport import Endpoint
 
 
@@ -120,7 +122,11 @@ class Shard:
         return RankContact(self._endpoint.address, self._port.source, inbox.address)
 
     def _run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> None:
-        runner = self._worker.runner
+        from glm_ray.kernels.launch import on_compilation
+
+        runner, self._owner = self._worker.runner, owner
+        if self._card is not None:
+            on_compilation(self._compiles_late)
         if self._rank > 0:
             follow(self._endpoint, runner.launch)
             return
@@ -128,3 +134,10 @@ class Shard:
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
         governor = Governor(energy, cards) if cards else None
         Leader(self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides).run()
+
+    def _compiles_late(self, kernel: str) -> None:
+        logger.warning("Rank %d compiles %s while serving: its start-up should have.", self._rank, kernel)
+        tally = Tally()
+        tally.add("late_compilations")
+        self._endpoint.send(self._owner, tally.take())
+        self._endpoint.flush()

@@ -20,7 +20,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.demo import SOURCE, locate
 from glm_ray.models.files import local_folder
-from glm_ray.settings import DEMO, Settings, check_deployments
+from glm_ray.settings import DEMO, Settings, check_deployments, first_replicas, pool_replicas
 
 __all__ = ["build", "follow_demand"]
 
@@ -44,7 +44,7 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
         settings, deployments = _resolve(args)
     except DeploymentError as error:
         raise RayServeException(str(error)) from None  # Serve shows this class without retries or a traceback
-    expects_decode = _first_replicas(deployments.get("Decode", {})) > 0
+    expects_decode = first_replicas(deployments.get("Decode", {})) > 0
     # Without this default, deleting `user_config` from a config would leave its values in force.
     admission = serve.deployment(Admission, name="Admission", user_config={}, **_COMMON).bind(settings, expects_decode)
     pools = [
@@ -71,7 +71,7 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     check_deployments(settings, deployments)
     for name in ("Prefill", "Decode"):
         scaling = deployments.get(name, {}).get("autoscaling_config")
-        if scaling and _first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):
+        if scaling and first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):
             logger.warning(
                 "Serve's own autoscaling policy sees no load on %s. Add to its autoscaling_config: "
                 'policy: {policy_function: "glm_ray.app:follow_demand"}',
@@ -90,13 +90,8 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     ApiKeys(settings)
     model = ServedModel.read(settings, locate(settings.model, weights=False))
 
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    nodes = [
-        hardware.Node(int(node.get("GPU", 0)), int(node.get("memory", 0) + node.get("object_store_memory", 0)))
-        for node in resources
-    ]
-    replicas = sum(_first_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
-    settings = hardware.resolve(settings, model.config, nodes, replicas, logger.warning)
+    nodes = [hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    settings = hardware.resolve(settings, model.config, nodes, pool_replicas(settings, deployments), logger.warning)
     logger.info("Serving %s on %s in %s, %s.", model.name, settings.device, settings.dtype, settings.mode)
     return settings, deployments
 
@@ -105,12 +100,8 @@ def _configured_deployments(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The config file's `deployments`, by name. Serve gives a builder only `args`, so ask its controller."""
     client = _get_global_client(raise_if_no_controller_running=False)
     applications = client.get_serve_details()["applications"].values() if client else []
-    for config in (application.get("deployed_app_config") or {} for application in applications):
+    unbuilt_first = sorted(applications, key=lambda each: bool(each["deployments"]))  # two may have equal args
+    for config in (application.get("deployed_app_config") or {} for application in unbuilt_first):
         if config.get("args") == args:
             return {deployment["name"]: deployment for deployment in config.get("deployments", [])}
     return {}
-
-
-def _first_replicas(deployment: dict[str, Any]) -> int:
-    count, scaling = deployment.get("num_replicas"), deployment.get("autoscaling_config") or {}
-    return count if isinstance(count, int) else scaling.get("initial_replicas") or scaling.get("min_replicas", 1)

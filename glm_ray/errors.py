@@ -1,27 +1,61 @@
 """Errors whose message is meant for a person."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Literal
+
 from pydantic import ValidationError
+
+Cause = Literal[  # of a refusal, as /metrics labels it
+    "invalid_request",
+    "too_long",
+    "unauthorized",
+    "not_ready",
+    "queue_full",
+    "queue_timeout",
+    "power_budget",
+    "replays_exhausted",
+    "internal_error",
+]
+_CAUSES: dict[int, Cause] = {401: "unauthorized", 413: "too_long", 500: "internal_error", 503: "not_ready"}
 
 
 class DeploymentError(Exception):
     """The settings, the checkpoint or the hardware rule out serving. The message says what would work."""
 
 
+class CommandError(Exception):
+    """A `glm-ray` command can't do what it was asked to."""
+
+
 class RequestError(Exception):
     """One request can't be served. `status` is the HTTP status, and `param` the field at fault."""
 
-    def __init__(self, message: str, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        cause: Cause | None = None,
+    ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.cause = cause or _CAUSES.get(status, "invalid_request")
 
 
-def describe(error: ValidationError, most: int = 3) -> str:
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    nearest = get_close_matches(str(key).lower(), list(known), 1, cutoff=0.5)
+    return f"unknown key (the nearest is {nearest[0]})" if nearest else "unknown key"
+
+
+def describe(error: ValidationError, keys: Iterable[str] = (), most: int = 3) -> str:
     """pydantic's findings on one line, without the input, which may be a whole prompt."""
     findings = []
-    for finding in error.errors()[:most]:
+    for finding in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")[:most]:
         place = ".".join(str(part) for part in finding["loc"])
         reason = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
-            reason = "unknown key"
+            reason = unknown_key(finding["loc"][-1], keys)
         findings.append(f"{place}: {reason}" if place else reason)
     return "; ".join(findings)

@@ -7,6 +7,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.models.config import ModelConfig
 from glm_ray.settings import DEMO, Settings
 
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 _HOST_MEMORY_SHARE = 0.8  # the rest is for KV, the processes themselves and the system
 
 
@@ -14,6 +15,12 @@ _HOST_MEMORY_SHARE = 0.8  # the rest is for KV, the processes themselves and the
 class Node:
     gpus: int
     memory_bytes: int
+
+    @classmethod
+    def of(cls, resources: dict[str, float]) -> "Node":
+        """From a Ray node's."""
+        memory_bytes = resources.get("memory", 0) + resources.get("object_store_memory", 0)
+        return cls(int(resources.get("GPU", 0)), int(memory_bytes))
 
 
 def resolve(
@@ -23,7 +30,7 @@ def resolve(
     _check_lengths(settings, config)
     if settings.device == "cpu" or (settings.device == "auto" and not any(node.gpus for node in nodes)):
         return _on_cpu(settings, config, nodes, replicas)
-    if shortage := _gpu_shortage(settings, nodes, replicas):
+    if shortage := gpu_shortage(settings, nodes, replicas):
         if settings.model != DEMO or settings.device == "cuda":
             raise DeploymentError(
                 f"{shortage} Lower tensor_parallel_size or num_replicas, use mode: colocated, "
@@ -51,7 +58,7 @@ def _check_lengths(settings: Settings, config: ModelConfig) -> None:
         )
 
 
-def _gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | None:
+def gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | None:
     shards, per_gpu = settings.tensor_parallel_size, settings.shards_per_gpu
     if sum(node.gpus * per_gpu // shards for node in nodes) >= replicas:
         return None
@@ -63,13 +70,20 @@ def _gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str |
     )
 
 
-def _on_cpu(settings: Settings, config: ModelConfig, nodes: list[Node], replicas: int) -> Settings:
-    """`auto` is float32, which is exact and the faster on most CPUs, unless only bfloat16 fits."""
-    candidates = {"float32": 4, "bfloat16": 2}
-    for dtype in candidates if settings.dtype == "auto" else [settings.dtype]:
-        weight_bytes = config.weight_bytes(candidates[dtype])
+def cpu_dtype(settings: Settings, config: ModelConfig, nodes: list[Node], replicas: int) -> str | None:
+    """`auto` is float32, which is exact and the faster on most CPUs, unless only bfloat16 fits. None: nothing does."""
+    for dtype in _DTYPE_BYTES if settings.dtype == "auto" else [settings.dtype]:
+        weight_bytes = config.weight_bytes(_DTYPE_BYTES[dtype])
         if sum(node.memory_bytes * _HOST_MEMORY_SHARE // weight_bytes for node in nodes) >= replicas:
-            return settings.model_copy(update={"device": "cpu", "dtype": dtype})
+            return dtype
+    return None
+
+
+def _on_cpu(settings: Settings, config: ModelConfig, nodes: list[Node], replicas: int) -> Settings:
+    if dtype := cpu_dtype(settings, config, nodes, replicas):
+        return settings.model_copy(update={"device": "cpu", "dtype": dtype})
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    weight_bytes = config.weight_bytes(_DTYPE_BYTES[dtype])
     memory_gib = sum(node.memory_bytes for node in nodes) / 2**30
     raise DeploymentError(
         f"The model does not fit on the CPU: {replicas} x {weight_bytes / 2**30:.0f} GiB of weights in {dtype}, "

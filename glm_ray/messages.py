@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from glm_ray.errors import Cause
 from glm_ray.settings import Role
 
 MOST_TOP_LOGPROBS = 20
@@ -220,6 +221,20 @@ class Load(Tagged):
     kv_tokens_received: int = 0  # pulled from prefill replicas, since the start
     preemptions: int = 0
     power: Power | None = None  # None on CPU, and on cards that NVML could never read
+    state_blocks_in_use: int = 0
+
+
+class Counts(Tagged):
+    """Since its sender's last. A replica's go by way of its actor."""
+
+    totals: dict[tuple[str, str], int] = msgspec.field(default_factory=dict)  # by name and label
+    buckets: dict[str, list[float]] = msgspec.field(default_factory=dict)  # each bucket's count, and then the sum
+
+
+class LastWords(Tagged):
+    """Why a replica exits."""
+
+    reason: str
 
 
 class ReplicaReport(Tagged):
@@ -278,6 +293,7 @@ class Refusal(Tagged):
     request_id: str
     status: int
     reason: str
+    cause: Cause | None = None
 
 
 class Unreserve(Tagged):
@@ -301,6 +317,8 @@ Message = (
     | Readings
     | Allowance
     | Load
+    | Counts
+    | LastWords
     | ReplicaReport
     | Hello
     | Capacity

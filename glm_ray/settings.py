@@ -40,7 +40,7 @@ class _Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise DeploymentError(f"Bad setting. {describe(error)}.") from None
+            raise DeploymentError(f"Bad setting. {describe(error, cls.model_fields)}.") from None
 
 
 class Settings(_Section):
@@ -105,6 +105,16 @@ class AdmissionSettings(_Section):
     power_budget_watts: Bound = None
     gpu_power_budget_watts: Bound = None
     max_gpu_temperature_c: Bound = None
+
+
+def first_replicas(deployment: dict[str, Any]) -> int:
+    """How many an entry of a Serve config's `deployments` starts with."""
+    count, scaling = deployment.get("num_replicas"), deployment.get("autoscaling_config") or {}
+    return count if isinstance(count, int) else int(scaling.get("initial_replicas") or scaling.get("min_replicas", 1))
+
+
+def pool_replicas(settings: Settings, deployments: dict[str, dict[str, Any]]) -> int:
+    return sum(first_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
 
 
 def check_deployments(settings: Settings, deployments: dict[str, dict[str, Any]]) -> None:

@@ -1,8 +1,9 @@
-"""Reads a replica's cards through NVML, on their own host. It only reads, so it needs no privileges."""
+"""Reads cards through NVML, on their own host. It only reads, so it needs no privileges."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import pynvml
@@ -101,10 +102,38 @@ def open_meter(card_ids: list[str], ceiling_watts: float | None) -> Meter | None
             ) from None
         logger.warning("NVML can't read this replica's cards (%s), so it has no power or temperature control.", error)
         return None
-    for card_id, watts in limits.items():
+    check_ceiling(limits, ceiling_watts)
+    return Meter(card_ids)
+
+
+def check_ceiling(limits_watts: Mapping[str, float | None], ceiling_watts: float | None) -> None:
+    for card_id, watts in limits_watts.items() if ceiling_watts else ():
+        if watts is None:
+            raise DeploymentError(f"power_limit_ceiling_watts can't be checked: NVML has no limit for card {card_id}.")
         if ceiling_watts and watts > ceiling_watts:
             raise DeploymentError(
                 f"Card {card_id} has a power limit of {watts:g} W, above power_limit_ceiling_watts "
                 f"({ceiling_watts:g}). glm-ray never changes a card: have its limit lowered, or raise the ceiling."
             )
-    return Meter(card_ids)
+
+
+class CardFacts(NamedTuple):
+    id: str
+    memory_bytes: int  # that CUDA can use
+    limit_watts: float | None
+
+
+def survey_cards() -> list[CardFacts]:
+    """This host's, with no CUDA call. None at all if NVML doesn't work."""
+
+    def facts(handle: object) -> CardFacts:
+        memory, limit_watts = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None
+        with suppress(pynvml.NVMLError):
+            limit_watts = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
+        return CardFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts)
+
+    try:
+        pynvml.nvmlInit()
+        return [facts(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []

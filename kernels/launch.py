@@ -1,5 +1,6 @@
 """Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,13 @@ def whole_tile(size: int, key: str, least: int = 16) -> int:
     if size < least or size & (size - 1):
         raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {least} up: set device: cpu.")
     return size
+
+
+def on_compilation(notify: Callable[[str], None]) -> None:
+    """Calls `notify` with a Triton kernel's name, whenever this process needs a variant of it that it doesn't have."""
+    import triton
+
+    triton.knobs.runtime.jit_cache_hook = lambda **details: notify(details["fn"].name)
 
 
 class Launcher:

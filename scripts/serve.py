@@ -3,9 +3,7 @@
 `serve run` alone only logs a failed start, and then waits for ever.
 """
 
-import copy
 import os
-import re
 import shutil
 import signal
 import socket
@@ -17,40 +15,29 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from glm_ray import serve_config
+from glm_ray.errors import DeploymentError
 from scripts.local_ray import local_environment
 
 
-def _local_config(config_path: str, scratch: Path) -> tuple[str, str]:
+def _local_config(config: dict[str, Any], scratch: Path) -> tuple[str, str]:
     """The file to run and its base URL, after the checks that would otherwise fail late, and obscurely.
 
-    The file is a copy if it names no host, since Serve would listen on all interfaces, or a path under `~`, since
-    HOME is about to change.
+    It gets a host if it names none, since Serve would listen on all interfaces.
     """
-    try:
-        original = yaml.safe_load(Path(config_path).read_bytes())
-        config = copy.deepcopy(original)
-        for args in (application.get("args") or {} for application in config["applications"]):
-            for key in ("model", "api_key_file"):
-                if isinstance(args.get(key), str):
-                    args[key] = os.path.expanduser(args[key])
-        prefix = config["applications"][0].get("route_prefix") or ""
-        config["http_options"] = {"host": "127.0.0.1"} | (config.get("http_options") or {})
-    except (OSError, yaml.YAMLError) as error:
-        sys.exit(f"Can't read {config_path}: {error}")
-    except (LookupError, TypeError, AttributeError):
-        sys.exit(f"{config_path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+    config["http_options"] = {"host": "127.0.0.1"} | (config.get("http_options") or {})
     host, port = config["http_options"]["host"], config["http_options"].get("port", 8000)
     try:
         socket.create_server((host, int(port))).close()
-    except (OSError, ValueError, TypeError, OverflowError) as error:
-        sys.exit(f"Can't listen on {host}:{port}: {error}. Change http_options in {config_path}.")
-    if config != original:
-        config_path = str(scratch / "config.yaml")
-        Path(config_path).write_text(yaml.safe_dump(config))
-    return config_path, f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}{prefix.rstrip('/')}"
+    except (OSError, OverflowError) as error:
+        raise DeploymentError(f"Can't listen on {host}:{port}: {error}. Change http_options.") from None
+    (path := scratch / "config.yaml").write_text(yaml.safe_dump(config))
+    prefix = config["applications"][0].get("route_prefix") or ""
+    return str(path), f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}{prefix.rstrip('/')}"
 
 
 def _is_ready(base_url: str) -> bool:
@@ -62,14 +49,10 @@ def _is_ready(base_url: str) -> bool:
 
 
 def _failure() -> str | None:
-    from ray import serve
+    from glm_ray.rollout.cluster import Cluster, failure_of
 
-    for application in serve.status().applications.values():
-        if application.status == "DEPLOY_FAILED":
-            failed = [each for each in application.deployments.values() if each.status == "DEPLOY_FAILED"]
-            message = failed[0].message if failed else application.message
-            return (re.findall(r"DeploymentError: (.*)", message) or [message.strip()])[-1]
-    return None
+    failed = (each for each in Cluster().applications().values() if each.status == "DEPLOY_FAILED")
+    return next(map(failure_of, failed), None)
 
 
 def _supervise(run: subprocess.Popen[bytes], base_url: str, started_s: float, stopping: threading.Event) -> str | None:
@@ -97,7 +80,7 @@ def _run(config_path: str, base_url: str) -> str | None:
             signal.signal(stop, lambda *_: stopping.set())
 
     catch_signals()
-    import ray  # only now, since it reads the environment on import
+    import ray  # not at the top, since it reads the environment on import
 
     print("Starting Ray.")
     try:
@@ -114,14 +97,18 @@ def _run(config_path: str, base_url: str) -> str | None:
         ray.shutdown()
 
 
-def main(config_path: str) -> None:
+def main(path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="glm-ray-home-") as home:
-        config_path, base_url = _local_config(config_path, Path(home))
-        os.environ.update(local_environment(Path(home)))
-        cause = _run(config_path, base_url)
+        try:
+            config = serve_config.load(path)  # while `~` is still the user's
+            os.environ.update(local_environment(Path(home)))
+            serve_config.check(config)
+            cause = _run(*_local_config(config, Path(home)))
+        except DeploymentError as error:
+            sys.exit(str(error))
     if cause:
         sys.exit(f"\nglm-ray failed: {cause}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

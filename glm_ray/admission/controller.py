@@ -8,13 +8,16 @@ import msgspec
 from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.admission.power import PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
+from glm_ray.errors import Cause
 from glm_ray.log import logger
 from glm_ray.messages import (
     Capacity,
     Cleared,
+    Counts,
     Drained,
     Grant,
     Hello,
+    LastWords,
     Message,
     PeerLost,
     Refusal,
@@ -24,6 +27,7 @@ from glm_ray.messages import (
     Unreserve,
 )
 from glm_ray.settings import AdmissionSettings, Role
+from glm_ray.tally import Tally
 from glm_ray.transport import Send
 
 _TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
@@ -35,6 +39,7 @@ class Controller:
     ) -> None:
         self.settings = AdmissionSettings()
         self.ledger = Ledger()
+        self.tally = Tally()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
         self._queue = Queue()
         self._ingresses: dict[str, str] = {}  # by request, queued or granted
@@ -46,6 +51,7 @@ class Controller:
         self._is_power_short = False
         self._power_notice: str | None = None
         self._obstacle: str | None = None
+        self._last_failure: str | None = None
 
     def handle(self, sender: str, message: Message) -> None:
         match message:
@@ -66,6 +72,10 @@ class Controller:
                         self._vacancies.fill(message.role)
                     self._divide_power()
                     self._publish_capacity()
+            case Counts():
+                self.tally.merge(message)
+            case LastWords(reason):
+                self._last_failure = reason
             case Hello():
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)
@@ -84,7 +94,8 @@ class Controller:
         ):
             limit_s = getattr(self.settings, key)
             while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
-                self._refuse(oldest, 503, f"This request waited longer than {key} ({limit_s:g}): {self._binding()}.")
+                reason = f"This request waited longer than {key} ({limit_s:g}): {self._binding()}."
+                self._refuse(oldest, 503, reason, "queue_timeout")
         self._admit()
 
     def demand(self, role: Role) -> float:
@@ -109,7 +120,9 @@ class Controller:
         return {
             "ready": not (self._capacity.lacks_a_pool or self._obstacle),
             "queued": len(self._queue.arrivals) + len(self._queue.replays),
+            "in_progress": len(self._ingresses),
             "replicas": list(map(_describe, accounts)),
+            "last_failure": self._last_failure,
             "power": self._power().status(),
         }
 
@@ -137,7 +150,8 @@ class Controller:
             return
         self._admit()
         if wish.request_id in self._queue.arrivals and len(self._queue.arrivals) > most:
-            self._refuse(waiting, 429, f"The queue is full (max_queued_requests: {most}): {self._binding()}.")
+            reason = f"The queue is full (max_queued_requests: {most}): {self._binding()}."
+            self._refuse(waiting, 429, reason, "queue_full")
 
     def _first(self) -> Waiting | None:
         return self._queue.first(self._overdue_before_s())
@@ -161,6 +175,7 @@ class Controller:
             max_tokens = min(max_tokens, account.report.limits.max_model_len - wish.prompt_tokens)
         self._queue.serve(waiting, self._overdue_before_s())
         self.ledger.enter(wish, addresses)
+        self.tally.observe("queue", self._clock() - waiting.since_s)
         self._send(
             waiting.ingress, Grant(wish.request_id, addresses, max_tokens if max_tokens < wish.max_tokens else None)
         )
@@ -181,16 +196,16 @@ class Controller:
         """A replacement may have a slightly smaller pool. A replay then ends at its context, and is not refused."""
         wish, most = waiting.wish, self._capacity.max_model_len
         if most is not None and wish.prompt_tokens + (1 if wish.is_replay else wish.max_tokens) > most:
-            self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).")
+            self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).", "too_long")
         elif self._obstacle and not wish.is_replay:
-            self._refuse(waiting, 503, self._obstacle)
+            self._refuse(waiting, 503, self._obstacle, "power_budget")
         else:
             return False
         return True
 
-    def _refuse(self, waiting: Waiting, status: int, reason: str) -> None:
+    def _refuse(self, waiting: Waiting, status: int, reason: str, cause: Cause) -> None:
         self._release(waiting.wish.request_id)
-        self._send(waiting.ingress, Refusal(waiting.wish.request_id, status, reason))
+        self._send(waiting.ingress, Refusal(waiting.wish.request_id, status, reason, cause))
 
     def _release(self, request_id: str) -> None:
         self._ingresses.pop(request_id, None)
@@ -228,6 +243,7 @@ def _describe(account: Account) -> dict[str, Any]:
         "cards": [card.id for card in report.load.power.cards] if report.load.power else [],
         "kv_tokens_reserved": account.reserved_pages * limits.page_size,
         "kv_tokens_total": limits.num_pages * limits.page_size,
+        "state_blocks_total": (limits.max_num_seqs + limits.num_checkpoints) * limits.has_state,
         "page_size": limits.page_size,
         "max_model_len": limits.max_model_len,
         "max_prefill_tokens": limits.max_prefill_tokens,

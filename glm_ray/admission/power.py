@@ -176,6 +176,7 @@ class PowerView:
                     "id": card.id,
                     "watts": round(card.watts, 1) if card.id in metered else None,
                     "temperature_c": card.temperature_c if card.id in metered else None,
+                    "joules": card.joules,
                     "idle_watts": round(self._idle_watts[card.id], 1),
                     "limit_watts": card.limit_watts,
                 }

@@ -26,6 +26,7 @@ from glm_ray.messages import (
     Token,
     Unreserve,
 )
+from glm_ray.tally import Tally
 from glm_ray.transport import Send
 
 # Before each replay in a row. Admission hears of a death a little later than an ingress does.
@@ -44,6 +45,7 @@ class EngineClient:
     def __init__(self, send: Send, later: Later = _on_the_loop) -> None:
         self.admission: str | None = None
         self.capacity = Capacity(None)
+        self.tally = Tally()
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
         self._resting: set[str] = set()  # replays that have not asked for room yet
@@ -58,6 +60,11 @@ class EngineClient:
                 self._send(admission, Restore(stream.wish, dict(stream.replicas)))
         for request_id in [request_id for request_id in self._streams if request_id not in self._resting]:
             self._ask(request_id)
+
+    def report(self) -> None:
+        """Passes the tally on. While there is no Admission it is kept for the next."""
+        if self.admission and self.tally:
+            self._send(self.admission, self.tally.take())
 
     @asynccontextmanager
     async def generate(self, request: Request, priority: int = 0) -> AsyncIterator[TokenStream]:
@@ -116,8 +123,8 @@ class EngineClient:
                     self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:
                     self._send(addresses["decode"], Submit(request))
-            case Refusal(_, status, reason):
-                stream.fail(RequestError(reason, status))
+            case Refusal(_, status, reason, cause):
+                stream.fail(RequestError(reason, status, cause=cause))
             case Failed(_, reason, by_death) if stream.replicas:
                 self._replay(stream, reason, by_death)
 
@@ -128,8 +135,10 @@ class EngineClient:
         stream.begin_attempt(after_death)
         self._streams[stream.attempt.id] = stream
         if stream.failures > len(delays_s):
-            stream.fail(RequestError(f"The request was tried {stream.failures} times. The last time, {reason}.", 503))
+            message = f"The request was tried {stream.failures} times. The last time, {reason}."
+            stream.fail(RequestError(message, 503, cause="replays_exhausted"))
         else:
+            self.tally.add("replays")
             logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
             self._resting.add(stream.attempt.id)
             self._later(delays_s[stream.failures - 1], partial(self._ask, stream.attempt.id))

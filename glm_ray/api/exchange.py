@@ -1,10 +1,11 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -61,6 +62,16 @@ class Exchange:
         self._asked_type, self._model, self._client, self._bodies = asked_type, model, client, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._answer_while_connected(scope, receive, send)
+        except ClientDisconnect:
+            self._client.tally.add("cancelled_requests")
+            raise
+        except Exception as error:
+            self._count_refusal(error)
+            raise
+
+    async def _answer_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._bodies.read(Request(scope, receive))
         answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
         disconnect = asyncio.ensure_future(receive())  # all that can come after the body
@@ -73,6 +84,7 @@ class Exchange:
             disconnect.cancel()
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        started_s = time.monotonic()
         asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body))
         if (max_model_len := self._client.capacity.max_model_len) is None:
             raise RequestError(NOT_READY, 503)
@@ -81,25 +93,27 @@ class Exchange:
         if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)
         if asked.stream:
-            await self._stream(reply, _EventStream(send))
+            await self._stream(reply, _EventStream(send), started_s)
         else:
-            await Response(await self._whole(reply), media_type="application/json")(scope, receive, send)
+            await Response(await self._whole(reply, started_s), media_type="application/json")(scope, receive, send)
 
-    async def _whole(self, reply: Reply) -> bytes:
+    async def _whole(self, reply: Reply, started_s: float) -> bytes:
         choices: list[list[Piece]] = [[] for _ in reply.generation.choices]
 
         async def keep(index: int, piece: Piece | None) -> None:
             choices[index] += [piece] if piece else []
 
-        await self._generate(reply.generation, keep)
+        await self._generate(reply.generation, keep, started_s)
         is_quick = not reply.repeats_prompt and sum(each[-1].tokens[-1].index for each in choices) < _INLINE_TOKENS
 
         def encode() -> bytes:
             return msgspec.json.encode(reply.whole(list(map(joined, choices))))
 
-        return encode() if is_quick else await asyncio.to_thread(encode)
+        encoded = encode() if is_quick else await asyncio.to_thread(encode)
+        self._count_usage(reply)
+        return encoded
 
-    async def _stream(self, reply: Reply, stream: _EventStream) -> None:
+    async def _stream(self, reply: Reply, stream: _EventStream, started_s: float) -> None:
         async def write(index: int, piece: Piece | None) -> None:
             if piece is None:
                 await stream.write(b"")
@@ -110,19 +124,23 @@ class Exchange:
 
         keeping_alive = asyncio.ensure_future(stream.keep_alive(reply))
         try:
-            await self._generate(reply.generation, write)
+            await self._generate(reply.generation, write, started_s)
             ending = reply.ending()
+            self._count_usage(reply)
         except Exception as error:
             if not stream.has_begun:
                 raise
             if not isinstance(error, RequestError):
                 logger.exception("Failed to stream %s", reply.generation.id)
+            self._count_refusal(error)
             ending = reply.failure(error if isinstance(error, RequestError) else unexpected(error))
         finally:
             keeping_alive.cancel()
         await stream.write(ending, more=False)
 
-    async def _generate(self, generation: Generation, take: Callable[[int, Piece | None], Awaitable[None]]) -> None:
+    async def _generate(
+        self, generation: Generation, take: Callable[[int, Piece | None], Awaitable[None]], started_s: float
+    ) -> None:
         """Calls `take` with None when a choice is admitted, and then with its pieces. One failure ends all."""
         prefilled = [asyncio.Event() for _ in generation.choices[:: generation.n]]
 
@@ -132,16 +150,43 @@ class Exchange:
                 await prompt_is_done.wait()
             async with self._client.generate(request, generation.priority) as stream:
                 await take(index, None)
+                last_s = started_s
                 async for piece in pieces(generation, stream, self._model.tokenizer):
+                    last_s = self._time(piece, last_s)
                     prompt_is_done.set()
                     await take(index, piece)
 
-        if len(generation.choices) == 1:
-            await choose(0)
-            return
         try:
+            if len(generation.choices) == 1:
+                await choose(0)
+                return
             async with asyncio.TaskGroup() as group:
                 for index in range(len(generation.choices)):
                     group.create_task(choose(index))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        except asyncio.CancelledError:
+            self._client.tally.add("cancelled_requests")
+            raise
+
+    def _time(self, piece: Piece, last_s: float) -> float:
+        """Tokens that are read together share the wait for them. Returns the time now."""
+        now_s, count, tally = time.monotonic(), len(piece.tokens), self._client.tally
+        if piece.is_first:
+            tally.observe("time_to_first_token", now_s - last_s)
+            count, last_s = count - 1, now_s
+        if count:
+            tally.observe("inter_token", (now_s - last_s) / count, count)
+        return now_s
+
+    def _count_usage(self, reply: Reply) -> None:
+        """From the reply's own usage, and ahead of its last bytes, so that a client can find it in /metrics."""
+        usage, tally = reply.usage(), self._client.tally
+        tally.add("requests")
+        tally.add("prompt_tokens", usage.prompt_tokens)
+        tally.add("cached_tokens", usage.cached_tokens)
+        tally.add("generation_tokens", usage.output_tokens)
+        self._client.report()
+
+    def _count_refusal(self, error: Exception) -> None:
+        self._client.tally.add("refusals", label=error.cause if isinstance(error, RequestError) else "internal_error")

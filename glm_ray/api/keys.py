@@ -21,13 +21,13 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _read_file(path: Path) -> list[bytes]:
+def read_keys(path: Path) -> list[bytes]:
     try:
         lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
     except OSError as error:
         raise DeploymentError(f"api_key_file: can't read {path}: {error.strerror}. Every host needs it.") from None
     if keys := [key for line in lines if (key := line.strip()) and not key.startswith(b"#")]:
-        return list(map(_digest, keys))
+        return keys
     raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
 
 
@@ -40,7 +40,7 @@ class ApiKeys:
         if listed is not None and not self._fixed:
             raise DeploymentError(f"{KEYS_VARIABLE} is set, and holds no key. Put in one, or unset it.")
         self._path = Path(settings.api_key_file) if settings.api_key_file else None
-        self._from_file = _read_file(self._path) if self._path else []
+        self._from_file = list(map(_digest, read_keys(self._path))) if self._path else []
         self._read_at_s, self._is_unreadable = time.monotonic(), False
         if settings.require_api_key and not self.are_set:
             raise DeploymentError(
@@ -67,7 +67,7 @@ class ApiKeys:
         if self._path and time.monotonic() - self._read_at_s > _REREAD_PERIOD_S:
             self._read_at_s = time.monotonic()
             try:
-                self._from_file, self._is_unreadable = _read_file(self._path), False
+                self._from_file, self._is_unreadable = list(map(_digest, read_keys(self._path))), False
             except DeploymentError as error:
                 if not self._is_unreadable:
                     logger.warning("%s Until then its previous keys stay.", error)

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -27,9 +28,18 @@ from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
+from glm_ray.tally import Tally
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+
+
+class Overview(Protocol):
+    """Of the whole deployment."""
+
+    async def status(self) -> Json: ...
+
+    async def metrics(self) -> bytes: ...
 
 
 def _json(body: Any, status: int = 200) -> Response:
@@ -41,7 +51,7 @@ def _path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
     elif isinstance(error, ClientDisconnect):
@@ -52,14 +62,15 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
 
 
-def _guarded(app: ASGIApp, keys: ApiKeys) -> ASGIApp:
+def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
         if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
             try:
                 keys.check((request := Request(scope)).headers)
             except RequestError as error:
-                answer = await _error_response(request, error)
+                tally.add("refusals", label=error.cause)
+                answer = await error_response(request, error)
         await answer(scope, receive, send)
 
     return guard
@@ -68,7 +79,7 @@ def _guarded(app: ASGIApp, keys: ApiKeys) -> ASGIApp:
 def create_app(
     model: ServedModel,
     client: EngineClient,
-    fetch_status: Callable[[], Awaitable[Json]],
+    overview: Overview,
     keys: ApiKeys | None = None,
 ) -> Starlette:
     created, bodies = int(time.time()), Bodies()
@@ -96,7 +107,11 @@ def create_app(
         return _json({"status": "ready"})
 
     async def status(_: Request) -> Response:
-        return _json(await fetch_status())
+        return _json(await overview.status())
+
+    async def metrics(_: Request) -> Response:
+        client.report()
+        return Response(await overview.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def without_engine(answer: Callable[[bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
@@ -121,9 +136,10 @@ def create_app(
         Route("/health", health),
         Route("/ready", ready),
         Route("/status", status),
+        Route("/metrics", metrics),
     ]
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_guarded, keys=keys)] if keys and keys.are_set else [],
-        exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _error_response),
+        middleware=[Middleware(_guarded, keys=keys, tally=client.tally)] if keys and keys.are_set else [],
+        exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
     )

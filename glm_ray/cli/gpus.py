@@ -1,10 +1,10 @@
 """How much memory a card has: by its name, as a size, or on this machine."""
 
-import pynvml
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from glm_ray.engine.sizing import GIB, MIB
 from glm_ray.errors import DeploymentError
+from glm_ray.telemetry import survey_cards
 
 # What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
 GPU_MEMORY_MIB = {
@@ -41,10 +41,4 @@ def _parse(size: str) -> int:
 
 
 def _local_bytes() -> int | None:
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        memories = [pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2) for handle in handles]
-    except pynvml.NVMLError:
-        return None
-    return min((memory.total - memory.reserved for memory in memories), default=None)
+    return min((card.memory_bytes for card in survey_cards()), default=None)

@@ -1,14 +1,45 @@
 """The commands and their options. Each imports its own module, so that none waits for another's libraries."""
 
+import asyncio
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from glm_ray.cli.gpus import GPU_MEMORY_MIB
-from glm_ray.errors import DeploymentError
+from glm_ray.errors import CommandError, DeploymentError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+bench = typer.Typer(no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+Config = Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG")]
+Url = Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.", metavar="URL")]
+PromptTokens = Annotated[int, typer.Option(min=1, help="The length of each prompt.")]
+OutputTokens = Annotated[int, typer.Option(min=2, help="The forced length of each reply.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Measured rounds of each cell, after one to warm up.")]
+Model = Annotated[str | None, typer.Option(help="The served model's name.", show_default="the first")]
+Timeout = Annotated[float, typer.Option(min=1, help="Seconds that the server may be silent, or not ready.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="The JSON file.", show_default="a new one here")]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (CommandError, DeploymentError) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from None
+
+
+def _counts(option: str, text: str) -> list[int]:
+    matches = [re.fullmatch(r"([1-9]\d{0,8})(k?)", part, re.I) for part in re.split(r"[,\s]+", text.strip(", "))]
+    if not all(matches):
+        raise CommandError(f"{option} should be whole numbers above zero, such as 1,16,4K, not {text!r}.")
+    return list(dict.fromkeys(int(match[1]) * (1024 if match[2] else 1) for match in matches if match))
 
 
 @app.callback()
@@ -18,7 +49,7 @@ def main() -> None:
 
 @app.command()
 def plan(
-    config: Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG")],
+    config: Config,
     gpu: Annotated[str | None, typer.Option(help=f"The kind of card: {', '.join(GPU_MEMORY_MIB)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
 ) -> None:
@@ -28,8 +59,156 @@ def plan(
     """
     from glm_ray.cli.plan import show_plans
 
-    try:
+    with _plain_errors():
         show_plans(config, gpu, gpu_memory)
-    except DeploymentError as error:
-        typer.echo(error, err=True)
-        raise typer.Exit(1) from None
+
+
+@app.command()
+def doctor(
+    device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="auto: the cards, if there are any.")] = "auto",
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds that one check may take.")] = 600,
+) -> None:
+    """Check this host's libraries, kernels, links between cards and power telemetry. Exits with 1 if one fails."""
+    from glm_ray.cli.doctor import examine
+
+    with _plain_errors():
+        examine(device, timeout)
+
+
+@app.command()
+def status(
+    url: Url = "http://127.0.0.1:8000",
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, with rates, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between updates.")] = 2,
+) -> None:
+    """Show a deployment's metrics as tables."""
+    from glm_ray.cli.status import show_status
+
+    with _plain_errors(), suppress(KeyboardInterrupt):
+        asyncio.run(show_status(url, interval if watch else None))
+
+
+@bench.callback()
+def benchmarks() -> None:
+    """Measure glm-ray, vLLM or SGLang. Exits with 1 unless the server's counters agree with the client's usage.
+
+    A server's API key goes in GLM_RAY_API_KEY.
+    """
+
+
+@bench.command()
+def frontier(
+    url: Url,
+    sizes: Annotated[str, typer.Option(help="The prompts' lengths.")] = "1K,2K,4K,8K,16K,32K,64K,128K",
+    output_tokens: OutputTokens = 64,
+    rounds: Rounds = 3,
+    model: Model = None,
+    timeout: Timeout = 600,
+    output: Output = None,
+) -> None:
+    """Cold and warm time to first token, prefill rate and decode rate, by the length of the prompt."""
+    from glm_ray.bench.kinds import Frontier
+    from glm_ray.cli.bench import run
+
+    with _plain_errors():
+        cells = [Frontier(size, output_tokens) for size in _counts("--sizes", sizes)]
+        asyncio.run(run(url, cells, rounds, model, timeout, output))
+
+
+@bench.command()
+def decode(
+    url: Url,
+    concurrency: Annotated[str, typer.Option(help="The numbers of streams at once.")] = "1,4,16,64",
+    prompt_tokens: PromptTokens = 128,
+    output_tokens: OutputTokens = 256,
+    rounds: Rounds = 3,
+    model: Model = None,
+    timeout: Timeout = 600,
+    output: Output = None,
+) -> None:
+    """Tokens per second of each stream, and of all, by the number of streams."""
+    from glm_ray.bench.kinds import Decode
+    from glm_ray.cli.bench import run
+
+    with _plain_errors():
+        cells = [Decode(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
+        asyncio.run(run(url, cells, rounds, model, timeout, output))
+
+
+@bench.command()
+def burst(
+    url: Url,
+    requests: Annotated[int, typer.Option(min=1, help="How many are sent at once.")] = 1024,
+    prompt_tokens: PromptTokens = 2,
+    output_tokens: OutputTokens = 128,
+    rounds: Rounds = 3,
+    model: Model = None,
+    timeout: Timeout = 600,
+    output: Output = None,
+) -> None:
+    """Throughput and latencies of many requests at once."""
+    from glm_ray.bench.kinds import Burst
+    from glm_ray.cli.bench import run
+
+    with _plain_errors():
+        asyncio.run(run(url, [Burst(prompt_tokens, output_tokens, requests)], rounds, model, timeout, output))
+
+
+@bench.command()
+def compare(
+    first: Annotated[Path, typer.Argument(help="A saved run.", metavar="A")],
+    second: Annotated[Path, typer.Argument(help="Another, of the same kind.", metavar="B")],
+    plot: Annotated[Path | None, typer.Option(help="Also draw it, into a .png, .svg or .pdf file.")] = None,
+) -> None:
+    """The change in each figure from A to B, with its spread."""
+    from glm_ray.cli.compare import compare
+
+    with _plain_errors():
+        compare(first, second, plot)
+
+
+@app.command()
+def rollout(
+    config: Config,
+    application: Annotated[str | None, typer.Option("--app", help="Which, if the config has several.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and change nothing.")] = False,
+    neighbour: Annotated[list[str] | None, typer.Option(help="Another server's URL, to watch. Repeatable.")] = None,
+    load_timeout: Annotated[float, typer.Option(min=1, help="Seconds until the candidate must be ready.")] = 3600,
+    inference_timeout: Annotated[float, typer.Option(min=0.001, help="Seconds from there for the gates.")] = 300,
+    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds for the old requests to end.")] = 600,
+    smoke_prompt: Annotated[str, typer.Option(help="The text that it must continue.")] = "The capital of France is",
+    smoke_expect: Annotated[str | None, typer.Option(help="Text that its continuation must hold.")] = None,
+    bench_concurrency: Annotated[
+        int | None, typer.Option(min=1, help="Also gate on a decode cell with this many streams.")
+    ] = None,
+    bench_min_rate: Annotated[
+        float | None, typer.Option(min=0, help="The total tokens per second that this cell must reach.")
+    ] = None,
+    stop_first: Annotated[bool, typer.Option("--stop-first", help="Have a gap, even with spare GPUs.")] = False,
+    address: Annotated[str | None, typer.Option(help="The Ray cluster.", show_default="RAY_ADDRESS, or auto")] = None,
+    url: Annotated[str | None, typer.Option(help="Serve's HTTP root.", show_default="as Serve reports it")] = None,
+    record: Output = None,
+) -> None:
+    """Change one Serve application behind a smoke test, and nothing else. A failure restores what ran before."""
+    from glm_ray.rollout.options import Options
+    from glm_ray.rollout.rollout import roll_out
+
+    options = Options(
+        config=config,
+        application=application,
+        is_dry_run=dry_run,
+        neighbour_urls=neighbour or [],
+        load_timeout_s=load_timeout,
+        inference_timeout_s=inference_timeout,
+        drain_timeout_s=drain_timeout,
+        smoke_prompt=smoke_prompt,
+        smoke_expect=smoke_expect,
+        bench_concurrency=bench_concurrency,
+        bench_min_tokens_per_s=bench_min_rate,
+        stops_first=stop_first,
+        address=address,
+        url=url,
+        record=record,
+    )
+    with _plain_errors():
+        roll_out(options, typer.echo)

@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from glm_ray import hardware
-from glm_ray.cli import gpus
-from glm_ray.cli.serve_config import read_applications
+from glm_ray import hardware, serve_config
+from glm_ray.cli import display, gpus
 from glm_ray.engine.remedies import cramped, refusal, show_bytes
 from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.errors import DeploymentError
@@ -21,10 +19,10 @@ from glm_ray.settings import Role, Settings
 def show_plans(path: Path, gpu: str | None, gpu_memory: str | None) -> None:
     """Raises DeploymentError for the first application that doesn't fit, after showing why."""
     card_bytes = gpus.memory_bytes(gpu, gpu_memory)
-    for name, settings in read_applications(path).items():
-        if settings.device == "cpu" and (gpu or gpu_memory):
+    for application in serve_config.applications(serve_config.load(path), path):
+        if application.settings.device == "cpu" and (gpu or gpu_memory):
             raise DeploymentError(f"{path} has device: cpu, so it would use no card. Set device: auto to plan for one.")
-        _show_application(Console(markup=False, highlight=False), name, settings, card_bytes)
+        _show_application(display.console(), application.name, application.settings, card_bytes)
 
 
 def _show_application(console: Console, name: str, settings: Settings, card_bytes: int | None) -> None:
@@ -54,16 +52,9 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
     console.print(f"It fits, {caveat}." if caveat else "It fits.", soft_wrap=True)
 
 
-def _table(heading: str, columns: Iterable[str]) -> Table:
-    table = Table(heading, box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(column, justify="right")
-    return table
-
-
 def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:
     last_rank = settings.tensor_parallel_size - 1
-    table = _table(f"GiB on each rank (0 to {last_rank})" if last_rank else "GiB on rank 0", plans)
+    table = display.table(f"GiB on each rank (0 to {last_rank})" if last_rank else "GiB on rank 0", plans)
 
     def add(name: str, counts: Iterable[int]) -> None:
         table.add_row(name, *(f"{count / GIB:,.3f}" for count in counts))
@@ -79,7 +70,7 @@ def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) ->
 
 
 def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
-    table, limits = _table("Sizes", plans), [plan.limits for plan in plans.values()]
+    table, limits = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
     table.add_row("max_total_tokens", *(f"{each.num_pages * each.page_size:,}" for each in limits))
     for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
         table.add_row(key, *(f"{getattr(each, key):,}" for each in limits))
@@ -90,7 +81,7 @@ def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
 
 def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Table:
     """The pool that each chunk size would leave, were the pool on `auto`."""
-    table = _table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
+    table = display.table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
     powers = {2**exponent for exponent in range(FEWEST_ROWS.bit_length() - 1, MOST_ROWS.bit_length())}
     for rows in sorted(powers | {settings.max_prefill_tokens or MOST_ROWS}):
         changed = settings.model_copy(

@@ -28,6 +28,9 @@ class Checkpoints:
         self._proven: OrderedDict[bytes, _Saved] = OrderedDict()
         self._guesses: OrderedDict[bytes, _Saved] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._proven) + len(self._guesses)
+
     def latest(self, keys: list[bytes]) -> int:
         """The most of these pages that a checkpoint ends."""
         ends = (count for count in range(len(keys), 0, -1) if self._table_of(keys[count - 1]))
@@ -49,7 +52,7 @@ class Checkpoints:
                 saved = table.pop(key)
                 self._put(key, saved.number, proven=True, is_tip=saved.is_tip or table is self._guesses)
             return None
-        if (number := len(self._proven) + len(self._guesses)) == self._capacity:
+        if (number := len(self)) == self._capacity:
             heads = [(next(iter(each.values())).worth, each) for each in (self._guesses, self._proven) if each]
             worth, table = min(heads, key=lambda head: head[0])
             if worth > self._prompts and not is_tip:

@@ -13,12 +13,14 @@ Pages that are the same on all ranks leave the prefill host once: each decode ra
 reads the other shares from the ranks beside it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Abort, Forget, Offer, PageSource, PagesReady, Pull, Pulled, Release, Token
+from glm_ray.tally import Tally
 from glm_ray.transport import Send
 
 
@@ -97,6 +99,7 @@ class _Inbound:
     moving_tokens: int = 0
     awaited_answers: int = 0  # one per pull
     first_token: Token | None = None
+    ready_at_s: float = 0.0  # when the latest pages were announced
     requested_all: bool = False
     shares: dict[int, list[int]] = field(default_factory=dict)  # by rank: pages that only it has been told to pull
 
@@ -110,9 +113,11 @@ class RankContact(NamedTuple):
 class Receiver:
     """Decode's side."""
 
-    def __init__(self, scheduler: Scheduler, ranks: list[RankContact], send: Send) -> None:
+    def __init__(
+        self, scheduler: Scheduler, ranks: list[RankContact], send: Send, tally: Tally, clock: Callable[[], float]
+    ) -> None:
         self.received_tokens = 0
-        self._scheduler, self._send = scheduler, send
+        self._scheduler, self._send, self._tally, self._clock = scheduler, send, tally, clock
         self._movers = [rank.mover for rank in ranks if rank.mover]
         self._own_sources = [rank.source for rank in ranks if rank.source]
         self._inbound: dict[str, _Inbound] = {}
@@ -126,6 +131,7 @@ class Receiver:
     def pages_ready(self, message: PagesReady) -> None:
         if inbound := self._inbound.get(message.request_id):
             inbound.ready_pages, inbound.first_token = message.num_pages, message.first_token
+            inbound.ready_at_s = self._clock()
 
     def pulled(self, message: Pulled) -> None:
         self._inbound[message.request_id].awaited_answers -= 1
@@ -159,6 +165,7 @@ class Receiver:
                 sequence.joules = inbound.first_token.joules
                 self._scheduler.receive(sequence, inbound.first_token.token_id)
                 first_tokens.append(inbound.first_token)
+                self._tally.observe("transfer", self._clock() - inbound.ready_at_s)
             del self._inbound[request_id]
             self._send(inbound.prefill, Release(request_id))
             self._scheduler.let_go(sequence)

@@ -27,6 +27,7 @@ from glm_ray.messages import (
     Submit,
     Token,
 )
+from glm_ray.tally import Tally
 from glm_ray.transport import Endpoint
 
 _REPORT_PERIOD_S = 0.1
@@ -51,7 +52,8 @@ class Leader:
         self._governor, self._clock = governor, clock
         self._engine = Engine(scheduler, self._launch, governor, guides)
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
-        self._receiver = Receiver(scheduler, ranks, endpoint.send)
+        self._tally = Tally()
+        self._receiver = Receiver(scheduler, ranks, endpoint.send, self._tally, clock)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
         self._reported, self._reported_at_s = Load(), 0.0
 
@@ -163,7 +165,12 @@ class Leader:
             return
         in_use = scheduler.pool.in_use * scheduler.limits.page_size
         power = self._governor.report(scheduler) if self._governor else None
-        load = Load(len(scheduler.live), in_use, self._receiver.received_tokens, scheduler.preemptions, power)
+        received, preemptions = self._receiver.received_tokens, scheduler.preemptions
+        load = Load(len(scheduler.live), in_use, received, preemptions, power, scheduler.state_blocks_in_use)
+        self._tally.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
+        self._tally.add("preemptions", preemptions - self._reported.preemptions)
+        if self._tally:
+            self._endpoint.send(self._owner, self._tally.take())
         if load != self._reported:
             self._endpoint.send(self._owner, load)
             self._reported, self._reported_at_s = load, self._clock()

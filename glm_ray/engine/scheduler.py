@@ -75,6 +75,10 @@ class Scheduler:
         self._new_pages: list[tuple[int, int, list[int]]] = []
         self._restores: list[tuple[int, int | None]] = []
 
+    @property
+    def state_blocks_in_use(self) -> int:
+        return (self.limits.max_num_seqs - len(self._free_slots) + len(self._checkpoints)) * self.limits.has_state
+
     def add(self, sequence: Sequence) -> None:
         self.live[sequence.request.id] = sequence
         self._waiting.append(sequence)

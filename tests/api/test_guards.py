@@ -1,6 +1,8 @@
 import asyncio
 import json
 import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -17,14 +19,15 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 
 def guarded(api, root_path="", **settings):
-    app = create_app(api.model, api.client, None, ApiKeys(Settings(model="m", **settings)))
+    overview = SimpleNamespace(metrics=AsyncMock(return_value=b""))
+    app = create_app(api.model, api.client, overview, ApiKeys(Settings(model="m", **settings)))
     return TestClient(app, root_path=root_path)
 
 
 def test_keys_cover_every_route_but_the_probes(api, monkeypatch):
     monkeypatch.setenv(KEYS_VARIABLE, "one, two")
     http = guarded(api)
-    paths = [route.path for route in http.app.routes] + ["/nothing", "/health/", "/v1/models/health", "/metrics"]
+    paths = [route.path for route in http.app.routes] + ["/nothing", "/health/", "/v1/models/health"]
     for headers in (
         {},
         {"Authorization": "Bearer on"},

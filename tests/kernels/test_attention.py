@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, DTYPE, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.operands import FP8, Heads, Spans
-from tests.support.operands import DEVICE, DTYPE, assert_near, normal, repeatable
+from tests.support.kernels import assert_near, repeatable
 
 pytestmark = pytest.mark.gpu
 PAGE_SIZE = 64

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, normal, random_weight
 from glm_ray.kernels import reference
 from glm_ray.kernels.experts import pack, routed_experts
-from tests.support.operands import DEVICE, FORMATS, assert_near, normal, random_weight, real, repeatable
+from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width
 GLM_46_TP4 = (160, 8, 5120, 384)

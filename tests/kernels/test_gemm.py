@@ -1,8 +1,9 @@
 import pytest
 
+from glm_ray.doctor.operands import DTYPE, normal, random_weight
 from glm_ray.kernels import reference
 from glm_ray.kernels.gemm import linear, linear_float32, swiglu
-from tests.support.operands import DTYPE, FORMATS, assert_near, normal, random_weight, real, repeatable
+from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
 GPU_ROWS = (1, 16, 100, 500, 2000, 16384)  # every entry of the table of tiles

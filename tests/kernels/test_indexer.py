@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.index_scores import index_scores
 from glm_ray.kernels.operands import FP8, IndexKeyWeights, Selection
 from glm_ray.kernels.selection import select_best
-from tests.support.operands import DEVICE, assert_near, normal, real, repeatable
-from tests.support.steps import Layout, copy
+from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32
 RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 rows before the step

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, DTYPE, Layout, normal
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.kernels.latent_attention import latent_attention
 from glm_ray.kernels.latent_store import rotate_ends, store_latent
 from glm_ray.kernels.operands import FP8, LatentCache, Selection
 from glm_ray.kernels.reference.quantise import dequantise
-from tests.support.operands import DEVICE, DTYPE, assert_near, normal, real, repeatable
-from tests.support.steps import Layout, copy
+from tests.support.kernels import assert_near, copy, real, repeatable
 
 SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]
 STREAMS = [(1, 1 + 997 * index % 5000) for index in range(300)]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.delta import delta_step, gated_norm
 from glm_ray.kernels.delta_chunks import delta_chunks
@@ -11,8 +12,7 @@ from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.streams import mix_streams
 from glm_ray.kernels.windows import slide_windows
 from glm_ray.models.recurrent import lay_out
-from tests.support.operands import DEVICE, assert_near, normal, real, repeatable
-from tests.support.steps import Layout, copy
+from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32
 # Checkpoints after a single row, at a chunk's first row and at its last, and two in one chunk.

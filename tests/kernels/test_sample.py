@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.operands import SamplingTable
 from glm_ray.kernels.sample import sample
-from tests.support.operands import DEVICE, normal, real, repeatable
+from tests.support.kernels import real, repeatable
 
 # temperature, top_p, min_p, top_k
 SETTINGS = [

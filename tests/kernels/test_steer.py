@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.steer import steer
-from tests.support.operands import DEVICE, normal, real
+from tests.support.kernels import real
 
 
 def tensor(values, dtype=torch.int32):

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.operands import Routing
 from glm_ray.kernels.top_k import grouped_top_k
-from tests.support.operands import DEVICE, normal, real, repeatable
+from tests.support.kernels import real, repeatable
 
 
 @pytest.mark.parametrize("rows", [9, real(16384)])

@@ -14,6 +14,7 @@ import yaml
 from glm_ray.engine.footprint import measure
 from glm_ray.engine.sizing import MIB, Memory, make_plan
 from glm_ray.models.config_files import read_config
+from glm_ray.serve_config import load
 from glm_ray.settings import Settings
 from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
@@ -74,7 +75,7 @@ def test_each_shard_gets_its_own_card_and_still_sees_the_others(checkpoint, tmp_
 def test_make_serve_stays_on_loopback_and_knows_the_real_home(tmp_path):
     options = {"http_options": {"port": free_port()}}
     (tmp_path / "given.yaml").write_text(yaml.safe_dump(serve_config({"model": "~/glm"}) | options))
-    config = yaml.safe_load(Path(_local_config(str(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
+    config = yaml.safe_load(Path(_local_config(load(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
     assert config["http_options"]["host"] == "127.0.0.1"
     assert config["applications"][0]["args"]["model"] == str(Path.home() / "glm")
 

@@ -58,6 +58,9 @@ class FaultyShard(Shard):
             time.sleep(_delay_s(f"slow-{name}"))
             while 0 < _delay_s(f"hold-{name}") <= max(step.lengths):  # the file holds a length
                 time.sleep(0.01)
+            if _fault(f"compile-{name}").exists():
+                _fault(f"compile-{name}").unlink()
+                self._compiles_late("a_planted_kernel")
             if _fault("card").exists():
                 with _fault("card").open("ab") as card:
                     card.write(bytes(4))

@@ -195,6 +195,8 @@ class Cluster:
             self._reports[sender] = replace(self._reports[sender], load=message)
             if sender not in self.dead:
                 self._links[sender, self.admission_name].append(self._reports[sender])
+        elif peer.endswith("/owner"):
+            self.admission.handle(sender, message)
         elif peer.startswith("admission"):
             self.replays += isinstance(message, Reserve) and message.is_replay
             if peer not in self.dead:

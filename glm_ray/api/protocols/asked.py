@@ -35,7 +35,7 @@ Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), Before
 
 def too_long(max_model_len: int, excess: str, param: str) -> RequestError:
     message = f"This model's maximum context length (max_model_len) is {max_model_len} tokens, but {excess}."
-    return RequestError(message, 400, param, "context_length_exceeded")
+    return RequestError(message, 400, param, "context_length_exceeded", "too_long")
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:

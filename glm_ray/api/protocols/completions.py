@@ -1,5 +1,6 @@
 """OpenAI's /v1/completions."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.grammar import constrain
 from glm_ray.api.limits import MOST_CHOICES
 from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, Scored, finite
+from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenizer import Detokenizer
 from glm_ray.api.tools import Json, ToolUse
@@ -97,11 +99,8 @@ class CompletionReply(ChoicesReply):
         has_news = piece.deltas or piece.finish_reason or reports_tokens or piece.is_first
         return [self.choice(index, piece, body)] if has_news else []
 
-    def usage_entry(self) -> Json:
-        entry = super().usage_entry()
-        if self._asked.max_tokens == 0:
-            entry |= {"completion_tokens": 0, "total_tokens": entry["prompt_tokens"]}
-        return entry
+    def usage(self) -> Usage:
+        return replace(super().usage(), output_tokens=0) if self._asked.max_tokens == 0 else super().usage()
 
     def _echo(self, index: int, piece: Piece, choice: Json) -> None:
         request, given = self.generation.choices[index], self._asked.prompt[index // self.generation.n]

@@ -6,8 +6,9 @@ It has no function that changes a card.
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-NVML_TEMPERATURE_GPU = 0
+NVML_TEMPERATURE_GPU = nvmlMemory_v2 = 0
 
 
 class NVMLError(Exception):
@@ -40,6 +41,15 @@ def _limit(handle):
     return 700_000
 
 
+def _memory(handle, version):
+    return SimpleNamespace(total=24 << 30, reserved=1 << 29)
+
+
+def _count():
+    return 1
+
+
+nvmlDeviceGetMemoryInfo, nvmlDeviceGetCount, nvmlDeviceGetUUID = _memory, _count, "GPU-{}".format
 nvmlInit, nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleByIndex = _nothing, _handle, _handle
 nvmlDeviceGetTotalEnergyConsumption, nvmlDeviceGetTemperature = _millijoules, _temperature
 nvmlDeviceGetPowerManagementLimit = _limit

@@ -1,0 +1,1 @@
+"""A client for glm-ray, vLLM and SGLang that checks what it measures against their counters. No Ray, no torch."""

@@ -1,0 +1,77 @@
+"""Measures cells on one server."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Self
+
+import msgspec
+
+from glm_ray.bench.audit import Audit, usage_of
+from glm_ray.bench.engines import Engine, recognise
+from glm_ray.bench.kinds import Workload
+from glm_ray.bench.prompts import Prompts
+from glm_ray.bench.results import Cell
+from glm_ray.bench.scrape import Scrape
+from glm_ray.bench.server import Server, Streamed
+from glm_ray.errors import CommandError
+
+
+class Model(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class Models(msgspec.Struct):
+    data: list[Model]
+
+
+@dataclass(frozen=True)
+class Bench:
+    server: Server
+    engine: Engine
+    model: Model
+    prompts: Prompts
+    ready_timeout_s: float
+
+    @classmethod
+    async def open(cls, server: Server, model_name: str | None, ready_timeout_s: float) -> Self:
+        await server.wait_until_ready(ready_timeout_s)
+        models: list[Model] = (await server.json("/v1/models", kind=Models)).data
+        if not (model := next((model for model in models if model_name in (None, model.id)), None)):
+            names = ", ".join(model.id for model in models) or "none"
+            raise CommandError(f"{server.url} has no model {model_name or 'at all'}. It has: {names}.")
+        engine = recognise(model.owned_by or "", await server.scrape() or Scrape())
+        return cls(server, engine, model, await Prompts.ask(server, model.id), ready_timeout_s)
+
+    def holds(self, workload: Workload) -> bool:
+        most = self.model.max_model_len
+        return most is None or workload.prompt_tokens + workload.output_tokens <= most
+
+    async def measure(self, workload: Workload, rounds: int, progress: Callable[[str], None]) -> Cell:
+        """The warm-up has an audit of its own, which waits until the server has counted it."""
+        progress("warming up")
+        audit, figures = Audit(self.server, self.engine), defaultdict[str, list[float]](list)
+        async with audit.watching():
+            is_sound = await self._round(workload, audit) is not None
+        if is_sound:
+            audit = Audit(self.server, self.engine)
+            async with audit.watching():
+                for number in range(1, rounds + 1):
+                    progress(f"round {number} of {rounds}")
+                    if (replies := await self._round(workload, audit)) is None:
+                        break
+                    for name, value in workload.figures(replies).items():
+                        figures[name].append(value)
+        return Cell(
+            *(workload.name, asdict(workload), *audit.verdict(), dict(figures)),
+            *(usage_of(audit.replies), audit.counters(), audit.mean_watts(), audit.peak_temperature_c),
+        )
+
+    async def _round(self, workload: Workload, audit: Audit) -> list[Streamed] | None:
+        """None if a request failed."""
+        await self.server.wait_until_ready(self.ready_timeout_s)
+        replies = await workload.round(lambda *request: self.server.stream(self.model.id, *request), self.prompts)
+        audit.replies += replies
+        return None if any(reply.error for reply in replies) else replies

@@ -1,0 +1,93 @@
+"""`glm-ray bench compare`: the change in each figure between two saved runs."""
+
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from glm_ray.bench.results import Cell, read_results
+from glm_ray.cli import display
+from glm_ray.errors import CommandError
+
+_COLOURS = {"better": "tab:green", "worse": "tab:red"}
+
+
+class Change(NamedTuple):
+    cell: str
+    figure: str
+    before: list[float]
+    after: list[float]
+    doubt: str | None  # why it doesn't count
+
+    @property
+    def percents(self) -> tuple[float, float, float]:
+        """Between the medians, and the least and the most between any two rounds."""
+        before, after = self.before, self.after
+        ratios = median(after) / median(before), min(after) / max(before), max(after) / min(before)
+        middle, least, most = (100 * (ratio - 1) for ratio in ratios)
+        return middle, least, most
+
+    @property
+    def reading(self) -> str:
+        middle, least, most = self.percents
+        if self.doubt:
+            return self.doubt
+        if min(len(self.before), len(self.after)) < 2:
+            return "one round: no spread"
+        if least <= 0 <= most:
+            return "within the spread"
+        return "better" if (middle > 0) == self.figure.endswith("_per_s") else "worse"
+
+
+def _changes(before: Cell, after: Cell) -> list[Change]:
+    doubts = [f"{side}: {cell.status}" for side, cell in (("A", before), ("B", after)) if cell.status != "reconciled"]
+    pairs = ((name, values, after.figures.get(name)) for name, values in before.figures.items())
+    doubt = ", ".join(doubts) or None
+    return [Change(before.name, name, old, new, doubt) for name, old, new in pairs if old and new and min(old) > 0]
+
+
+def compare(first: Path, second: Path, plot: Path | None) -> None:
+    console, runs = display.console(), [read_results(path.expanduser()) for path in (first, second)]
+    for side, path, run in zip("AB", (first, second), runs, strict=True):
+        ending = "" if run.is_complete else ", interrupted"
+        console.print(f"{side}: {path} ({run.engine}, {run.model}, {run.started_at}{ending})", soft_wrap=True)
+    before, after = ({cell.name: cell for cell in run.cells} for run in runs)
+    changes = {name: _changes(cell, after[name]) for name, cell in before.items() if name in after}
+    for name in before | after:
+        if not changes.get(name):
+            console.print(f"{name}: only one of them has figures")
+            continue
+        table = display.table(name, ["A", "B", "change", ""])
+        for change in changes[name]:
+            percents = "{:+.1f}% ({:+.1f} to {:+.1f})".format(*change.percents)
+            table.add_row(change.figure, *map(display.spread, (change.before, change.after)), percents, change.reading)
+        for reading in ("mean_watts", "peak_temperature_c"):
+            if any(values := [getattr(cells[name], reading) for cells in (before, after)]):
+                table.add_row(reading, *map(display.number, values))
+        console.print(table)
+    if not any(changes.values()):
+        raise CommandError("The two runs have no measured cell in common. Run both with the same kind and options.")
+    if plot:
+        _plot([change for cell in changes.values() for change in cell], f"{second.name} against {first.name}", plot)
+        console.print(f"Plotted in {plot}", soft_wrap=True)
+
+
+def _plot(changes: list[Change], title: str, path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError:
+        raise CommandError("--plot needs matplotlib: install glm-ray with its `plot` extra.") from None
+    figure = Figure((9, 1.5 + 0.28 * len(changes)), layout="constrained")
+    axes = figure.subplots()
+    for row, change in enumerate(changes):
+        middle, least, most = change.percents
+        colour = _COLOURS.get(change.reading, "tab:gray")
+        axes.barh(row, middle, xerr=[[middle - least], [most - middle]], color=colour, capsize=3)
+    labels = [f"{each.cell}: {each.figure}" + (f" ({each.doubt})" if each.doubt else "") for each in changes]
+    axes.set_yticks(range(len(changes)), labels, fontsize=8)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set(xlabel="change, % (green: better, red: worse)", ylim=(len(changes) - 0.4, -0.6))
+    figure.suptitle(title, parse_math=False)
+    try:
+        figure.savefig(path.expanduser())
+    except (OSError, ValueError) as error:
+        raise CommandError(f"Can't write {path}: {error}") from None

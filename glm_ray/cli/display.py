@@ -1,0 +1,30 @@
+"""How the commands show tables and numbers."""
+
+from collections.abc import Iterable
+from statistics import median
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def console() -> Console:
+    """Into a file or a pipe, tables are never squeezed."""
+    return Console(markup=False, highlight=False, emoji=False, width=None if Console().is_terminal else 200)
+
+
+def table(heading: str, columns: Iterable[str]) -> Table:
+    made = Table(heading, box=box.SIMPLE_HEAD)
+    for column in columns:
+        made.add_column(column, justify="right")
+    return made
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def spread(values: list[float]) -> str:
+    """The median, and the range."""
+    middle = number(median(values))
+    return f"{middle} ({number(min(values))} to {number(max(values))})" if len(values) > 1 else middle

@@ -1,0 +1,80 @@
+"""`glm-ray doctor`: runs the checks in order, and shows what they find."""
+
+import asyncio
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from glm_ray.cli import display
+from glm_ray.doctor.findings import Finding
+from glm_ray.doctor.probes import probe, probe_together
+from glm_ray.errors import CommandError
+from glm_ray.telemetry import survey_cards
+
+_STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
+
+
+def _has_cards() -> bool:
+    """Also when the driver is broken: that must be a failure, and not a pass on the CPU."""
+    has_hardware = bool(survey_cards()) or any(Path("/dev").glob("nvidia[0-9]*"))
+    return has_hardware and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def _summary(findings: list[Finding], place: str) -> list[Finding]:
+    """Each kernel that failed, and one line for the rest."""
+    passed = sum(each.status == "ok" for each in findings)
+    shown = [replace(each, text=f"{place}: {each.text}") for each in findings if each.status == "FAILED"]
+    if passed:
+        shown.append(Finding("kernels", "ok", f"{passed} of {len(findings)} match their twins {place}"))
+    if skipped := [each.check for each in findings if each.status == "skipped"]:
+        shown.append(Finding("kernels", "skipped", f"{', '.join(skipped)} need a card"))
+    return shown
+
+
+class _Doctor:
+    def __init__(self, on_cards: bool, timeout_s: float) -> None:
+        self.failures: list[str] = []
+        self._on_cards, self._timeout_s, self._console = on_cards, timeout_s, display.console()
+
+    async def examine(self) -> None:
+        on_cards, timeout_s = self._on_cards, self._timeout_s
+        self._console.print(f"Checking this host's {'cards' if on_cards else 'CPU: no card is in use'}.")
+        self._show(software := await probe(["software", "cuda" if on_cards else "cpu"], on_cards, timeout_s))
+        cards = sum(finding.check.startswith("card ") for finding in software)
+        if "torch" in self.failures or (on_cards and not cards):
+            self._show([Finding("the rest", "skipped", "kernels and links need what has failed")])
+            return
+        if on_cards:
+            self._console.print("Running the kernels. The first time, compiling them takes a few minutes.")
+        places = [f"on card {card}" for card in range(cards)] or ["in Triton's interpreter"]
+        probes = (probe(["kernels", str(card)], on_cards, timeout_s) for card in range(len(places)))
+        for place, findings in zip(places, await asyncio.gather(*probes), strict=True):
+            self._show(_summary(findings, place))
+        ranks = max(2, cards)
+        if cards == 1:
+            self._console.print("There is one card, so two processes share it. Their speeds say nothing of links.")
+        for link in ("all-reduce", "KV transfer"):
+            with tempfile.TemporaryDirectory(prefix="glm-ray-doctor-") as folder:
+                arguments = [[link, str(rank), str(ranks), folder] for rank in range(ranks)]
+                findings = await probe_together(arguments, on_cards, timeout_s)
+            self._show(findings[-1:] if link == "all-reduce" else findings)
+
+    def _show(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            self._console.print(f"{finding.status:<9}", style=_STYLES.get(finding.status), end="")
+            self._console.print(f"{finding.check:<18}{finding.text}", soft_wrap=True)
+            if finding.advice:
+                self._console.print(f"{'':<27}{finding.advice}", soft_wrap=True)
+            if finding.status == "FAILED":
+                self.failures.append(finding.check)
+
+
+def examine(device: str, timeout_s: float) -> None:
+    started_s, doctor = time.monotonic(), _Doctor(device == "cuda" or (device == "auto" and _has_cards()), timeout_s)
+    asyncio.run(doctor.examine())
+    if doctor.failures:
+        raise CommandError(f"Failed: {', '.join(dict.fromkeys(doctor.failures))}.")
+    print(f"Nothing failed, in {time.monotonic() - started_s:.0f} s.")

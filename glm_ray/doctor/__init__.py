@@ -1,0 +1,1 @@
+"""`glm-ray doctor`: checks a host before a long load. No Ray."""

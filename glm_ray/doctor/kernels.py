@@ -1,0 +1,50 @@
+"""Each kernel against its twin: on a card, or in Triton's interpreter."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from glm_ray.doctor.cases import CASES, Case
+from glm_ray.doctor.findings import Skipped, run_check
+from glm_ray.doctor.interpreter import mend_interpreter
+from glm_ray.doctor.operands import ON_GPU, row_errors
+from glm_ray.kernels import reference
+
+_ADVICE = (
+    "Do not serve on this card. Empty ~/.triton/cache and ~/.cache/flashinfer, and try again; if it fails on every "
+    "card, install another release of Triton and report this output. If only on one, that card is at fault."
+)
+_ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a card, install glm-ray and Triton again."
+
+
+def compare(case: Case, ops: Any) -> str:
+    """Raises if they differ."""
+    if case.needs_a_card and not ON_GPU:
+        raise Skipped("needs a card")
+    results = []
+    for each in (ops, reference):
+        torch.manual_seed(0)
+        results.append(list(case.use(each)))
+    worst = 0.0
+    for actual, expected in zip(*results, strict=True):
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            raise ValueError(
+                f"it makes {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+            )
+        error = float(row_errors(actual, expected).max())
+        if not error <= (tolerance := case.tolerance if expected.is_floating_point() else 0):  # also for NaN
+            raise ValueError(f"a row is off by {error:.1e} of its twin's, and {tolerance:g} is allowed")
+        worst = max(worst, error)
+    return f"within {worst:.1e}"
+
+
+def check_kernels(card: int) -> None:
+    if ON_GPU:
+        torch.cuda.set_device(card)  # first, since importing FlashInfer already makes CUDA calls
+    else:
+        mend_interpreter()
+    ops = import_module("glm_ray.kernels.gpu")
+    for name, case in CASES.items():
+        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))

@@ -1,0 +1,1 @@
+"""`glm-ray rollout`: changes one Serve application, behind gates, and nothing else."""

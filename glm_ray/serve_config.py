@@ -1,0 +1,106 @@
+"""Reads a Serve config as people save it, and checks it more closely than Serve does, which ignores unknown keys."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from glm_ray.errors import DeploymentError, describe, unknown_key
+from glm_ray.settings import Settings, check_deployments
+
+IMPORT_PATHS = ("glm_ray.app:build", "glm_ray.app.build")
+
+
+@dataclass(frozen=True)
+class Application:
+    name: str
+    settings: Settings
+    config: dict[str, Any]  # its entry in `applications`
+
+    @property
+    def deployments(self) -> dict[str, dict[str, Any]]:
+        return {deployment["name"]: deployment for deployment in self.config.get("deployments", [])}
+
+
+def _mappings(values: Any) -> list[dict[str, Any]]:
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def tidy(application: dict[str, Any]) -> dict[str, Any]:
+    """Expands `~`, and makes numbers of quoted counts, in place."""
+    for args in _mappings([application.get("args")]):
+        for key in ("model", "api_key_file"):
+            if isinstance(path := args.get(key), str) and path.startswith("~"):
+                args[key] = os.path.expanduser(path)
+                if key == "model":
+                    args["served_model_name"] = args.get("served_model_name") or path
+    for deployment in _mappings(application.get("deployments")):
+        if isinstance(count := deployment.get("num_replicas"), str) and count.strip().isdecimal():
+            deployment["num_replicas"] = int(count)
+    return application
+
+
+def load(path: Path) -> dict[str, Any]:
+    """It imports no Ray, which reads the environment on import."""
+    try:
+        config = yaml.safe_load(path.expanduser().read_bytes())
+    except OSError as error:
+        raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
+    if not isinstance(config, dict) or not _mappings(config.get("applications")):
+        raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+    return config | {
+        "applications": [tidy(each) if isinstance(each, dict) else each for each in config["applications"]]
+    }
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def _check_keys(values: Any, schema: type[BaseModel], place: str = "") -> None:
+    from ray.serve.config import AutoscalingConfig
+
+    for section in _mappings(values if isinstance(values, list) else [values]):
+        for key, value in section.items():
+            if key not in schema.model_fields:
+                raise DeploymentError(f"Bad setting. {place}{key}: {unknown_key(key, schema.model_fields)}.")
+            annotation = AutoscalingConfig if key == "autoscaling_config" else schema.model_fields[key].annotation
+            for model in _models_in(annotation)[:1]:
+                _check_keys(value, model, f"{place}{key}.")
+
+
+def check(config: dict[str, Any]) -> None:
+    """Serve's own keys."""
+    from ray.serve.exceptions import RayServeException
+    from ray.serve.schema import ServeDeploySchema
+
+    _check_keys(config, ServeDeploySchema)
+    try:
+        ServeDeploySchema.model_validate(config)
+    except ValidationError as error:
+        raise DeploymentError(f"Bad setting. {' '.join(describe(error, most=1).split())}.") from None
+    except (RayServeException, TypeError, AttributeError) as error:  # from Serve's validators, for a wrong type
+        raise DeploymentError(f"Bad setting. Serve says: {error}") from None
+
+
+def applications(config: dict[str, Any], path: Path) -> list[Application]:
+    """glm-ray's, with their keys checked as the server checks them."""
+    check(config)
+    found = [
+        Application(entry.get("name", "default"), Settings.parse(entry.get("args", {})), entry)
+        for entry in config["applications"]
+        if entry["import_path"] in IMPORT_PATHS
+    ]
+    for application in found:
+        check_deployments(application.settings, application.deployments)
+    if not found:
+        raise DeploymentError(f"{path} has no application with import_path: glm_ray.app:build.")
+    return found

@@ -1,0 +1,76 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from glm_ray.doctor.cases import CASES
+from glm_ray.doctor.kernels import compare
+from glm_ray.kernels import gpu, reference
+from tests.support.commands import finish, start
+from tests.support.server import ROOT
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+_PLANT = """
+import os, sys
+if "kernels" in sys.orig_argv:
+    from glm_ray.kernels import gpu
+    norm = gpu.gated_norm
+    gpu.gated_norm = lambda *arguments: norm(*arguments) * 1.02
+    gpu.sample = lambda *arguments: os.abort()
+"""
+
+
+def doctor(*options, status, **environment):
+    output = finish(start("doctor", *options, env=os.environ | LOOPBACK | environment), status)
+    return [" ".join(line.split()) for line in output.splitlines()]
+
+
+def has(lines, start):
+    return any(line.startswith(start) for line in lines)
+
+
+def test_every_gpu_operation_has_a_case():
+    assert sorted(CASES) == sorted(gpu.__all__)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "PagedAttention"])
+def test_each_case_notices_a_wrong_result(name):
+    """The twin stands in for the kernel, and loses half of its first input."""
+
+    def spoilt(first, *rest):
+        values = first if torch.is_tensor(first) else first[0]
+        values[..., : values.shape[-1] // 2] = 0
+        return getattr(reference, name)(first, *rest)
+
+    case = CASES[name]._replace(needs_a_card=False)
+    assert compare(case, reference) == "within 0.0e+00"
+    with pytest.raises(ValueError, match="a row is off by"):
+        compare(case, SimpleNamespace(**{name: spoilt}))
+
+
+def test_it_passes_on_the_cpu():
+    lines = doctor("--device", "cpu", status=0)
+    for check in ("torch", "Triton", "NIXL", f"kernels {len(CASES) - 3} of {len(CASES)}", "all-reduce", "KV transfer"):
+        assert has(lines, f"ok {check}"), lines
+
+
+@pytest.mark.gpu
+def test_it_passes_on_a_card():
+    lines = doctor(status=0)
+    for check in ("driver", "NCCL", "FlashInfer", "power", f"kernels {len(CASES)} of", "all-reduce", "KV transfer"):
+        assert has(lines, f"ok {check}"), lines
+
+
+def test_a_wrong_kernel_a_crash_and_a_broken_link_are_each_named_with_advice(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_PLANT)
+    lines = doctor("--device", "cpu", status=1, PYTHONPATH=f"{tmp_path}:{ROOT}", GLOO_SOCKET_IFNAME="absent0")
+    assert lines[-1] == "Failed: gated_norm, sample, all-reduce." and has(lines, "ok KV transfer")
+    advice = [lines[index + 1] for index, line in enumerate(lines) if line.startswith("FAILED")]
+    assert ["install" in advice[0], "install" in advice[1], "GLOO_SOCKET_IFNAME" in advice[2]] == [True] * 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a host without a card")
+def test_asking_for_cards_that_are_not_there_fails():
+    lines = doctor("--device", "cuda", status=1)
+    assert has(lines, "FAILED driver") and has(lines, "Install NVIDIA's driver") and has(lines, "skipped the rest")

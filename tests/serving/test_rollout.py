@@ -1,0 +1,190 @@
+"""`glm-ray rollout` on a real cluster, beside a neighbour under load. Each test starts from what the last one left."""
+
+import json
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.checkpoints import random_prompt
+from tests.support.commands import finish, read_until, start
+from tests.support.comparison import SMALL_SIZES
+from tests.support.server import Server, serve_config, wait_until
+
+NEIGHBOUR = {"name": "neighbour", "route_prefix": "/neighbour", "import_path": "tests.support.neighbour:application"}
+
+
+def config(model, deployments=(), **args):
+    args = SMALL_SIZES | {"model": str(model.folder), "tensor_parallel_size": 1, "mode": "colocated"} | args
+    return serve_config(args, deployments, "glm_ray.app:build")
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    both = {"applications": [*config(checkpoint())["applications"], NEIGHBOUR]}
+    with Server(tmp_path_factory.mktemp("server"), both) as server:
+        wait_until(lambda: server.http.get("/neighbour").status_code == 200, "the neighbour")
+        wait_until(lambda: "Deployed app" in server.log or "is ready at" in server.log, "Serve")
+        yield server
+
+
+@contextmanager
+def repeating(request, clients):
+    stop, results = threading.Event(), []
+
+    def client(_):
+        while not stop.is_set():
+            results.append(request())
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = pool.map(client, range(clients))
+        try:
+            yield results
+        finally:
+            stop.set()
+        list(running)
+
+
+@pytest.fixture(autouse=True)
+def the_neighbour_loses_no_request_and_keeps_its_process(server):
+    pid = server.http.get("/neighbour").text
+    with repeating(lambda: server.http.get("/neighbour"), 2) as replies:
+        yield
+    assert {(reply.status_code, reply.text) for reply in replies} == {(200, pid)}
+
+
+@pytest.fixture
+def rollout(server, checkpoint, tmp_path):
+    """rollout(*options, deployments, **args) starts one, whose config leaves the neighbour out."""
+    processes = []
+
+    def begin(*options, deployments=(), **args):
+        path = tmp_path / f"config-{len(processes)}.yaml"
+        path.write_text(yaml.safe_dump(config(checkpoint(), deployments, **args)))
+        options = (*options, "--neighbour", f"{server.url}/neighbour", "-o", path.with_suffix(".json"))
+        processes.append(process := start("rollout", path, *options, env=server.ray_environment(), cwd=tmp_path))
+        process.record = lambda: json.loads(path.with_suffix(".json").read_text())
+        return process
+
+    yield begin
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def pids(server):
+    return [replica["shard_pids"] for replica in server.replicas()]
+
+
+def routes(server):
+    return server.http.get("/-/routes").json()
+
+
+def shards(server):
+    found = set()
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found |= {process.pid} if "".join(process.cmdline()).startswith("ray::Shard") else set()
+    return found
+
+
+@contextmanager
+def undisturbed(server):
+    """What ran before serves throughout, from the same processes, and nothing is left of the candidate."""
+    before = pids(server), routes(server), shards(server)
+    with repeating(lambda: (time.sleep(0.5), server.complete([1, 2, 3], 2)), 1) as replies:
+        yield
+    assert replies and (pids(server), routes(server)) == before[:2]
+    wait_until(lambda: shards(server) == before[2], "the candidate's shards to end")
+
+
+def test_a_dry_run_and_a_refused_plan_change_nothing(server, rollout):
+    with undisturbed(server):
+        dry = rollout("--dry-run", max_num_seqs=7)
+        assert "no request is dropped" in finish(dry, 0) and dry.record()["outcome"] == "dry run"
+        refused = rollout(max_total_tokens=2**34)
+        assert "The memory plan is" in finish(refused, 1) and refused.record()["outcome"] == "refused"
+
+
+def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_lock(server, rollout, checkpoint):
+    def stream():
+        prompt = random_prompt(20, str(time.monotonic()))
+        with server.stream(prompt, 30) as response:
+            lines = [line for line in response.iter_lines() if line and not time.sleep(0.05)]
+        assert response.status_code == 200 and lines[-1] == "data: [DONE]", lines
+        chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines[:-1]]
+        return sum(len(chunk["token_ids"]) for chunk in chunks)
+
+    with repeating(stream, 2) as lengths:
+        first = rollout("--bench-concurrency", 2, max_num_seqs=7)
+        read_until(first, "Neighbours: neighbour, http")
+        assert f"pid {first.pid}" in finish(rollout(max_num_seqs=9), 1) and first.poll() is None
+        finish(first, 0)
+    assert set(lengths) == {30} and [replica["max_num_seqs"] for replica in server.replicas()] == [7]
+    assert routes(server) == {"/": "glm-ray-rollout", "/neighbour": "neighbour"}
+    record = first.record()
+    assert (record["version"], record["outcome"], record["method"]) == (1, "succeeded", "side by side")
+    assert record["bench"]["status"] == "reconciled"
+    assert record["neighbours_before"] == record["neighbours_after"] and len(record["neighbours_after"]) == 2
+    wait_until(lambda: shards(server) == set(*pids(server)), "the old shards to end")
+
+
+def test_a_candidate_that_is_killed_while_loading_fails_within_seconds(server, rollout):
+    with undisturbed(server):
+        old, process = shards(server), rollout(max_num_seqs=5)
+        os.kill(*wait_until(lambda: shards(server) - old, "the candidate's shard", 180), signal.SIGKILL)
+        killed_s = time.monotonic()
+        assert "a shard died while it was starting" in read_until(process, "Restoring")
+        assert time.monotonic() - killed_s < 15
+        finish(process, 1)
+    assert (process.record()["outcome"], process.record()["is_restored"]) == ("failed", True)
+
+
+def test_a_failed_smoke_stops_only_the_candidate(server, rollout):
+    with undisturbed(server):
+        process = rollout("--smoke-expect", "what no random model says", max_num_seqs=5)
+        assert "without 'what no random model says'" in finish(process, 1)
+    assert (process.record()["outcome"], process.record()["is_restored"]) == ("failed", True)
+
+
+def test_a_killed_rollout_frees_the_lock_and_ctrl_c_restores(server, rollout):
+    with undisturbed(server):
+        killed = rollout(max_num_seqs=5)
+        read_until(killed, "Replicas that are up")
+        killed.kill()
+        assert killed.record()["outcome"] == "unfinished"
+        interrupted = rollout(max_num_seqs=6)
+        assert "Deleting" in read_until(interrupted, "Replicas that are up")
+        interrupted.send_signal(signal.SIGINT)
+        assert "what ran before is restored" in finish(interrupted, 1)
+    assert interrupted.record()["outcome"] == "interrupted"
+
+
+def test_a_change_of_user_config_restarts_nothing(server, rollout):
+    size = server.replicas()[0]["max_num_seqs"]
+    admission = {"name": "Admission", "user_config": {"power_budget_watts": 900}}
+    with undisturbed(server):
+        process = rollout(deployments=[admission], **({"max_num_seqs": 7} if size == 7 else {}))
+        finish(process, 0)
+    assert process.record()["method"] == "live"
+    assert server.http.get("/status").json()["power"]["budget_watts"] == 900
+
+
+@pytest.mark.parametrize("is_good", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_gap_is_announced_and_answers_503(server, rollout, is_good):
+    size, old = server.replicas()[0]["max_num_seqs"], shards(server)
+    process = rollout("--stop-first", *([] if is_good else ["--inference-timeout", 0.001]), max_num_seqs=3)
+    assert "THERE WILL BE A GAP" in read_until(process, "Deploying")
+    wait_until(lambda: not shards(server) & old, "the old shards to end")
+    refusal = server.http.post("/v1/completions", json=server.body([1]))
+    assert refusal.status_code == 503 and "being replaced" in refusal.text
+    output = finish(process, 0 if is_good else 1)
+    assert is_good or "did not answer within --inference-timeout" in output
+    assert [replica["max_num_seqs"] for replica in server.replicas()] == [3 if is_good else size]
+    assert server.complete([1])["usage"]["completion_tokens"] == 6 and len(routes(server)) == 2

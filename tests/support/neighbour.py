@@ -1,0 +1,16 @@
+"""A Serve application that is not glm-ray: it answers with its process id."""
+
+import asyncio
+import os
+
+from ray import serve
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 0}, logging_config={"enable_access_log": False})
+class Neighbour:
+    async def __call__(self, request):
+        await asyncio.sleep(0.2)  # so that a request is under way at almost any moment
+        return os.getpid()
+
+
+application = Neighbour.bind()
