@@ -2,7 +2,7 @@
 # Needs 8 cards of 141 GB or more (H200, B200), at 90 GB of weights per card. Each replica sits on one host.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

@@ -2,7 +2,7 @@
 # Needs 1 card of 80 GB or more (H100, H200), for 60 GB of weights.
 # Run on one H200 with random weights (load_format: dummy); not with the real ones.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

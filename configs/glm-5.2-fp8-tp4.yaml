@@ -2,7 +2,7 @@
 # Needs 8 cards of 288 GB (B300), at 188 GB of weights per card: H200 and B200 are too small. Each replica sits on one host.
 # Not run: there has been no run on several cards, or with real weights. No kernel has run on a B300.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

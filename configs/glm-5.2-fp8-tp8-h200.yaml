@@ -3,7 +3,7 @@
 # so the context is what fits: about 340,000 tokens. kv_cache_dtype: fp8 holds 1.76 times as many, and is slower.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

@@ -2,7 +2,7 @@
 # Needs 8 to 32 cards of 141 GB or more (H200, B200), four to a replica. A new replica takes minutes to load.
 # Not run with this model: autoscaling has been run on CPU, with a small one.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

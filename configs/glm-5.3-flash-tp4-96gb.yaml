@@ -3,7 +3,7 @@
 # Not run: there has been no run on several cards, or with real weights. No kernel has run on sm_120, and the two sizes
 # below are those that suited another engine on these cards.
 http_options:
-  host: 0.0.0.0                    # there is no authentication: keep this port, and Ray's, on a private network
+  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:

@@ -44,18 +44,20 @@ class RequestError(Exception):
         self.cause = cause or _CAUSES.get(status, "invalid_request")
 
 
-def unknown_key(key: object, known: Iterable[str]) -> str:
-    nearest = get_close_matches(str(key).lower(), list(known), 1, cutoff=0.5)
+def unknown_key(key: object, known: Iterable[str], missing: Iterable[str] = ()) -> str:
+    """A required key that is `missing` is the likelier one: `modle` is nearer to `mode`, and means `model`."""
+    word = str(key).lower()
+    nearest = get_close_matches(word, missing, 1, cutoff=0.7) or get_close_matches(word, known, 1, cutoff=0.5)
     return f"unknown key (the nearest is {nearest[0]})" if nearest else "unknown key"
 
 
 def describe(error: ValidationError, keys: Iterable[str] = (), most: int = 3) -> str:
     """pydantic's findings on one line, without the input, which may be a whole prompt."""
-    findings = []
+    findings, missing = [], [str(each["loc"][-1]) for each in error.errors() if each["type"] == "missing"]
     for finding in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")[:most]:
         place = ".".join(str(part) for part in finding["loc"])
         reason = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
-            reason = unknown_key(finding["loc"][-1], keys)
+            reason = unknown_key(finding["loc"][-1], keys, missing)
         findings.append(f"{place}: {reason}" if place else reason)
     return "; ".join(findings)

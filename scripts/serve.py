@@ -4,6 +4,7 @@
 """
 
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -55,6 +56,17 @@ def _failure() -> str | None:
     return next(map(failure_of, failed), None)
 
 
+def _rollout_command() -> str:
+    """Ray keeps this cluster's token in the scratch home, where no other process would look."""
+    import ray
+
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    if (token := Path.home() / ".ray/auth_token").exists():
+        variables["RAY_AUTH_TOKEN_PATH"] = str(token)
+    program = Path(sysconfig.get_path("scripts"), "glm-ray")
+    return shlex.join(["env", *map("=".join, variables.items()), str(program), "rollout", "CONFIG"])
+
+
 def _supervise(run: subprocess.Popen[bytes], base_url: str, started_s: float, stopping: threading.Event) -> str | None:
     ready = False
     while not stopping.wait(0.5):
@@ -66,6 +78,7 @@ def _supervise(run: subprocess.Popen[bytes], base_url: str, started_s: float, st
             return cause
         if ready := _is_ready(base_url):
             elapsed_s = time.monotonic() - started_s
+            print(f"\nTo change it while it serves:\n  {_rollout_command()}")
             print(f"\nglm-ray is ready at {base_url}/v1 after {elapsed_s:.0f} s. Ctrl-C stops it.\n", flush=True)
     return None
 

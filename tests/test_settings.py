@@ -1,14 +1,15 @@
 import re
+from pathlib import Path
 
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from glm_ray import hardware
+from glm_ray import hardware, serve_config
 from glm_ray.errors import DeploymentError
 from glm_ray.hardware import Node
 from glm_ray.models.config_files import read_config
-from glm_ray.settings import AdmissionSettings, Settings
+from glm_ray.settings import AdmissionSettings, Settings, pool_replicas
 from tests.support.server import ROOT
 
 
@@ -47,6 +48,46 @@ def test_shipped_configs_are_valid(path):
     AdmissionSettings.parse(deployments["Admission"].user_config)
 
 
+def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():
+    path = ROOT / "configs/kuberay/rayservice.yaml"
+    spec = yaml.safe_load(path.read_text())["spec"]
+    [application] = serve_config.applications(yaml.safe_load(spec["serveConfigV2"]), path)
+    [group] = spec["rayClusterConfig"]["workerGroupSpecs"]
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert gpus == application.settings.tensor_parallel_size
+    assert group["replicas"] == pool_replicas(application.settings, application.deployments)
+
+
+def read(tmp_path, old="", new="", **options):
+    (path := tmp_path / "deploy.yaml").write_text((ROOT / "deploy.yaml").read_text().replace(old, new), **options)
+    return serve_config.applications(serve_config.load(path), path)[0]
+
+
+def test_a_config_as_people_save_it(tmp_path):
+    plain = read(tmp_path)
+    assert read(tmp_path, encoding="utf-8-sig", newline="\r\n") == read(tmp_path, encoding="utf-16") == plain
+    assert read(tmp_path, "num_replicas: 1", 'num_replicas: "1"') == plain
+    assert read(tmp_path, "size: 4", 'size: "4"').settings == plain.settings
+    settings = read(tmp_path, "model: demo", "model: ~/glm").settings
+    assert (settings.model, settings.served_model_name) == (str(Path.home() / "glm"), "~/glm")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        *[
+            ("tensor_parallel_size", "tensor-parallel-size"),
+            ("max_queue_seconds", "max_queue_secs"),
+            ("model", "modle"),
+        ],
+        *[("num_replicas", "replicas"), ("http_options", "http_option"), ("port", "Port"), ("args", "arg")],
+    ],
+)
+def test_a_misspelt_key_gets_the_nearest_right_one(tmp_path, right, wrong):
+    with pytest.raises(DeploymentError, match=rf"^.*{wrong}: unknown key \(the nearest is {right}\).*\Z"):
+        read(tmp_path, f"{right}:", f"{wrong}:")
+
+
 def test_every_setting_is_documented():
     documented = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
     assert documented >= set(Settings.model_fields) | set(AdmissionSettings.model_fields)
@@ -56,7 +97,8 @@ def test_loopback_settings_stay_out_of_real_deployments():
     paths = [path for folder in ("glm_ray", "actors", "configs") for path in (ROOT / folder).rglob("*.[py]*")]
     texts = {path: path.read_text() for path in paths if path.suffix in (".py", ".yaml")}
     assert len(texts) > 40
-    assert [path for path, text in texts.items() if re.search("SOCKET_IFNAME|UCX_NET|WINDOWS_OR_OSX", text)] == []
+    setting = r"(SOCKET_IFNAME|UCX_NET_DEVICES|WINDOWS_OR_OSX_CLUSTER)(?!,? o[rn] )"  # the doctor's advice names them
+    assert [path for path, text in texts.items() if re.search(setting, text)] == []
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """The commands and their options. Each imports its own module, so that none waits for another's libraries."""
 
 import asyncio
+import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,6 +47,8 @@ def _counts(option: str, text: str) -> list[int]:
 @app.callback()
 def main() -> None:
     """Tools for a glm-ray deployment. `serve run CONFIG` starts one."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale must not end a command
 
 
 @app.command()

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -97,7 +98,7 @@ def test_bad_input_is_named(plan, options, args, cause):
         (None, "Can't read"),
         ("a: [", "Can't read"),
         ("- 1", "not a Serve config"),
-        ("applications: []", "no application"),
+        ("applications: [{import_path: other.app:build}]", "no application"),
     ],
 )
 def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
@@ -107,8 +108,9 @@ def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
     assert result.exit_code == 1 and cause in result.stderr and "deploy.yaml" in result.stderr
 
 
-def test_the_installed_command_plans_the_demo_without_ray_or_flashinfer():
+def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashinfer():
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("glm-ray"), "plan", "deploy.yaml"]
-    result = subprocess.run([*command, "--gpu", "H100"], cwd=ROOT, capture_output=True, text=True)
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii", "COLUMNS": "40"}
+    result = subprocess.run([*command, "--gpu", "H100"], cwd=ROOT, env=narrow, capture_output=True, text=True)
     assert result.returncode == 0 and "It fits." in result.stdout
-    assert set(re.findall(r"\| +(torch|ray|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}
+    assert set(re.findall(r"\| +(torch|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}

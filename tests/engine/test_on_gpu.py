@@ -6,6 +6,7 @@ import torch
 from glm_ray.engine.graphs import Graphs
 from glm_ray.engine.sampler import Pending
 from glm_ray.engine.worker import local_worker
+from glm_ray.kernels.launch import on_compilation
 from glm_ray.messages import Request, Sampling, Steering
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
@@ -73,8 +74,8 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
         checkpoint("block", **gpu_config(family)).folder, guides(), **ON_CARD | {"max_prefill_tokens": chunk}
     )
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
+    on_compilation(compiled.append)
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")  # any build is then an error
 
     def without_waiting(function):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import signal
 import threading
 import time
@@ -12,10 +14,12 @@ import psutil
 import pytest
 import yaml
 
+from scripts.local_ray import local_environment
 from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
 from tests.support.server import Server, serve_config, wait_until
+from tests.support.stand_ins import Vllm
 
 NEIGHBOUR = {"name": "neighbour", "route_prefix": "/neighbour", "import_path": "tests.support.neighbour:application"}
 
@@ -30,7 +34,6 @@ def server(checkpoint, tmp_path_factory):
     both = {"applications": [*config(checkpoint())["applications"], NEIGHBOUR]}
     with Server(tmp_path_factory.mktemp("server"), both) as server:
         wait_until(lambda: server.http.get("/neighbour").status_code == 200, "the neighbour")
-        wait_until(lambda: "Deployed app" in server.log or "is ready at" in server.log, "Serve")
         yield server
 
 
@@ -62,13 +65,14 @@ def the_neighbour_loses_no_request_and_keeps_its_process(server):
 @pytest.fixture
 def rollout(server, checkpoint, tmp_path):
     """rollout(*options, deployments, **args) starts one, whose config leaves the neighbour out."""
-    processes = []
+    processes, [advised] = [], re.findall(r"^  env (.*) \S+ rollout CONFIG$", server.log, re.MULTILINE)
+    environment = os.environ | local_environment(tmp_path) | dict(each.split("=") for each in shlex.split(advised))
 
     def begin(*options, deployments=(), **args):
         path = tmp_path / f"config-{len(processes)}.yaml"
         path.write_text(yaml.safe_dump(config(checkpoint(), deployments, **args)))
         options = (*options, "--neighbour", f"{server.url}/neighbour", "-o", path.with_suffix(".json"))
-        processes.append(process := start("rollout", path, *options, env=server.ray_environment(), cwd=tmp_path))
+        processes.append(process := start("rollout", path, *options, env=environment, cwd=tmp_path))
         process.record = lambda: json.loads(path.with_suffix(".json").read_text())
         return process
 
@@ -121,12 +125,17 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
         chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines[:-1]]
         return sum(len(chunk["token_ids"]) for chunk in chunks)
 
-    with repeating(stream, 2) as lengths:
+    def quick():
+        time.sleep(0.01)
+        return server.http.post("/tokenize", json={"prompt": "a"}).status_code
+
+    with repeating(stream, 2) as lengths, repeating(quick, 2) as statuses:
         first = rollout("--bench-concurrency", 2, max_num_seqs=7)
         read_until(first, "Neighbours: neighbour, http")
         assert f"pid {first.pid}" in finish(rollout(max_num_seqs=9), 1) and first.poll() is None
         finish(first, 0)
-    assert set(lengths) == {30} and [replica["max_num_seqs"] for replica in server.replicas()] == [7]
+    assert (set(lengths), set(statuses)) == ({30}, {200})
+    assert [replica["max_num_seqs"] for replica in server.replicas()] == [7]
     assert routes(server) == {"/": "glm-ray-rollout", "/neighbour": "neighbour"}
     record = first.record()
     assert (record["version"], record["outcome"], record["method"]) == (1, "succeeded", "side by side")
@@ -138,7 +147,9 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
 def test_a_candidate_that_is_killed_while_loading_fails_within_seconds(server, rollout):
     with undisturbed(server):
         old, process = shards(server), rollout(max_num_seqs=5)
-        os.kill(*wait_until(lambda: shards(server) - old, "the candidate's shard", 180), signal.SIGKILL)
+        shard = psutil.Process(*wait_until(lambda: shards(server) - old, "the candidate's shard", 180))
+        wait_until(lambda: any("libtorch" in each.path for each in shard.memory_maps()), "it to begin", 60)
+        shard.kill()
         killed_s = time.monotonic()
         assert "a shard died while it was starting" in read_until(process, "Restoring")
         assert time.monotonic() - killed_s < 15
@@ -174,6 +185,15 @@ def test_a_change_of_user_config_restarts_nothing(server, rollout):
         finish(process, 0)
     assert process.record()["method"] == "live"
     assert server.http.get("/status").json()["power"]["budget_watts"] == 900
+
+
+def test_a_neighbour_that_restarts_fails_the_rollout_and_one_that_is_down_stops_it_beforehand(server, rollout):
+    with undisturbed(server), Vllm().serving() as other:
+        process = rollout("--neighbour", other.url, max_num_seqs=5)
+        read_until(process, "Deploying")
+        other.restart()
+        assert f"{other.url} has changed its start_time" in finish(process, 1)
+    assert "It must be healthy before a rollout" in finish(rollout("--neighbour", other.url), 1)
 
 
 @pytest.mark.parametrize("is_good", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -38,6 +38,7 @@ class StandIn:
     def serving(self):
         application = web.Application(middlewares=[self._guard])
         application.add_routes([web.get("/v1/models", self._models), web.get("/metrics", self._metrics)])
+        application.add_routes([web.get("/health", self._health)])
         application.add_routes([web.post("/tokenize", self._tokenize), web.post("/v1/completions", self._complete)])
         loop, runner, port = asyncio.new_event_loop(), web.AppRunner(application), free_port()
         loop.run_until_complete(runner.setup())
@@ -57,6 +58,9 @@ class StandIn:
         if self.key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
+
+    async def _health(self, request):
+        return web.Response()
 
     async def _models(self, request):
         model = {"id": "m", "object": "model", "owned_by": self.name, "max_model_len": self.max_model_len}
