@@ -18,10 +18,9 @@ from scripts.local_ray import local_environment
 from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
+from tests.support.neighbour import NEIGHBOUR
 from tests.support.server import Server, serve_config, wait_until
 from tests.support.stand_ins import Vllm
-
-NEIGHBOUR = {"name": "neighbour", "route_prefix": "/neighbour", "import_path": "tests.support.neighbour:application"}
 
 
 def config(model, deployments=(), **args):

@@ -5,6 +5,8 @@ import os
 
 from ray import serve
 
+NEIGHBOUR = {"name": "neighbour", "route_prefix": "/neighbour", "import_path": f"{__name__}:application"}
+
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, logging_config={"enable_access_log": False})
 class Neighbour:
