@@ -92,6 +92,11 @@ class Group:
             _all_gather(parts.flatten(0, 1), x)
         out.unflatten(1, (self.size, -1)).copy_(parts.transpose(0, 1))
 
+    def gather_rows(self, x: Tensor) -> None:
+        """Each rank has written its equal share of the rows, and gets the others'."""
+        if self.joined:
+            _all_gather(x, x.chunk(self.size)[self.rank].clone())
+
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's value."""
         if self.joined:

@@ -28,10 +28,14 @@ class _Pass(NamedTuple):
     first_row: int
     scores: Tensor  # [rows, at least the most keys that one of them sees], in the scratch
     one_sequence: bool
+    shared_rows: slice | None = None  # of which this pass is one rank's share
 
 
 class Selector:
-    """Scores and selects for all of a model's indexers, as many rows at a time as its fixed scratch holds."""
+    """Scores and selects for all of a model's indexers, as many rows at a time as its fixed scratch holds.
+
+    Every rank has the same keys and pages, so ranks can divide a chunk's rows and exchange what they select.
+    """
 
     def __init__(self, parts: Parts[SparseConfig]) -> None:
         config = parts.config
@@ -39,6 +43,8 @@ class Selector:
         size = max(SCRATCH_SCORES, config.max_position_embeddings + _ROW_ALIGNMENT)
         self._scratch = torch.empty(size, dtype=torch.float32, device=parts.loader.device)
         self._passes: list[_Pass] = []
+        self._group = parts.group
+        self._may_split = parts.loader.device.type == "cpu"  # on cards it has not been compared with one rank
 
     def plan(self, spans: Spans) -> None:
         self._passes = []
@@ -56,15 +62,22 @@ class Selector:
             return
         width = keys + -keys % _ROW_ALIGNMENT
         most_rows = min(len(self._scratch) // width, _MOST_PASS_ROWS)
+        group, scratch = self._group, self._scratch[: most_rows * width].view(-1, width)
+        if one_sequence and self._may_split and group.joined:
+            while share := min(most_rows, (stop - first) // group.size):
+                rows = slice(first, first + share * group.size)
+                self._passes.append(_Pass(first + share * group.rank, scratch[:share], True, rows))
+                first = rows.stop
         for start in range(first, stop, most_rows):
-            scores = self._scratch[: min(most_rows, stop - start) * width].view(-1, width)
-            self._passes.append(_Pass(start, scores, one_sequence))
+            self._passes.append(_Pass(start, scratch[: stop - start], one_sequence))
 
     def select(self, keys: Tensor, places: Places, q: Tensor, weights: Tensor) -> Tensor:
         selection = Selection(q.new_empty((len(q), self._count), dtype=torch.int32), self._pool)
-        for first_row, scores, one_sequence in self._passes:
+        for first_row, scores, one_sequence, shared_rows in self._passes:
             self._ops.index_scores(q, weights, keys, places, selection, first_row, scores, one_sequence)
             self._ops.select_best(scores, places, selection, first_row, keys.shape[1] * self._pool)
+            if shared_rows:
+                self._group.gather_rows(selection.cache_rows[shared_rows])
         return selection.cache_rows
 
 

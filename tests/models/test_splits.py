@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from glm_ray.engine.worker import Worker
+from glm_ray.kernels import reference
 from glm_ray.messages import Limits, Step
+from glm_ray.models import sparse
 from glm_ray.models.config_files import read_config
 from glm_ray.models.parallel import Group
 from glm_ray.settings import Settings
@@ -17,7 +19,7 @@ from tests.support.families import LATENT_FAMILIES, REAL_HEADS
 
 class ThreadGroup(Group):
     def __init__(self, rank, size, barrier, board):
-        super().__init__(rank, size)
+        super().__init__(rank, size, joined=size > 1)
         self._barrier, self._board = barrier, board
 
     def _exchange(self, x):
@@ -32,6 +34,12 @@ class ThreadGroup(Group):
 
     def gather_columns(self, x, out):
         out.copy_(torch.cat(self._exchange(x), 1))
+
+    def gather_rows(self, x):
+        x.copy_(torch.cat(self._exchange(x.chunk(self.size)[self.rank].clone())))
+
+    def broadcast(self, x):
+        return x.copy_(self._exchange(x.clone())[0])
 
 
 def next_logprobs(folder, ranks, prompt, **settings):
@@ -76,6 +84,20 @@ def test_every_split_equals_transformers(checkpoint, case, ranks):
     model, prompt = checkpoint(quantisation, **config), [*random_prompt(36), 300]
     expected = model.logprobs(prompt, [0])[0]
     torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scratch_scores", [2**26, 0])
+def test_ranks_divide_the_indexers_rows(checkpoint, monkeypatch, scratch_scores):
+    model, prompt, scored = checkpoint(family="glm_moe_dsa", max_position_embeddings=80), random_prompt(47), []
+    index_scores = reference.index_scores
+    monkeypatch.setattr(sparse, "SCRATCH_SCORES", scratch_scores)  # the least holds two rows
+    monkeypatch.setattr(reference, "index_scores", lambda *given: (scored.append(len(given[6])), index_scores(*given)))
+    expected, totals = model.logprobs(prompt, [0])[0], []
+    for ranks in (1, 4):
+        scored.clear()
+        torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
+        totals.append(sum(scored))
+    assert totals[1] * 31 == totals[0] * (28 + 4 * 3) > 0  # of 31 rows that select, 3 are left over for every rank
 
 
 @pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in LATENT_FAMILIES)])
