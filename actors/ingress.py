@@ -9,6 +9,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from glm_ray.actors.runtime import in_background, keep_connected
 from glm_ray.api.client import EngineClient
@@ -24,6 +25,21 @@ from glm_ray.transport import AsyncEndpoint
 _STATUS_TIMEOUT_S = 10.0
 _REPORT_PERIOD_S = 0.1
 _SWITCH_INTERVAL_S = 0.0002  # while a thread renders a prompt, the event loop waits this long after each system call
+
+
+def _with_plain_disconnects(app: ASGIApp) -> ASGIApp:
+    """When a client leaves, Serve's `receive` may raise Ray's own error instead of saying so."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        async def next_message() -> Message:
+            try:
+                return await receive()
+            except RayError:
+                return {"type": "http.disconnect"}
+
+        await app(scope, next_message, send)
+
+    return call
 
 
 @serve.ingress()
@@ -47,7 +63,9 @@ class Ingress:
         self._reports = in_background(self._keep_reporting())
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return create_app(self._model, self._client, self, self._keys)
+        app = create_app(self._model, self._client, self, self._keys)
+        app.add_middleware(_with_plain_disconnects)
+        return app
 
     async def status(self) -> dict[str, Any]:
         shown = self._settings.model_dump(include={"mode", "device", "dtype", "tensor_parallel_size"})

@@ -1,6 +1,6 @@
 """The Ray Serve application: `import_path: glm_ray.app:build`."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 import ray
@@ -84,9 +84,8 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
         name = settings.served_model_name or settings.model
         settings = settings.model_copy(update={"model": str(folder), "served_model_name": name})
     if settings.api_key_file:
-        settings = settings.model_copy(
-            update={"api_key_file": str(Path(settings.api_key_file).expanduser().absolute())}
-        )
+        path = os.path.abspath(os.path.expanduser(settings.api_key_file))
+        settings = settings.model_copy(update={"api_key_file": path})
     ApiKeys(settings)
     model = ServedModel.read(settings, locate(settings.model, weights=False))
 

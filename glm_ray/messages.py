@@ -231,6 +231,12 @@ class Counts(Tagged):
     buckets: dict[str, list[float]] = msgspec.field(default_factory=dict)  # each bucket's count, and then the sum
 
 
+class OpenRequests(Tagged):
+    """How many an ingress has, from the first byte of a body to the last of its reply."""
+
+    count: int
+
+
 class LastWords(Tagged):
     """Why a replica exits."""
 
@@ -318,6 +324,7 @@ Message = (
     | Allowance
     | Load
     | Counts
+    | OpenRequests
     | LastWords
     | ReplicaReport
     | Hello

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
@@ -46,7 +47,7 @@ def tidy(application: dict[str, Any]) -> dict[str, Any]:
 def load(path: Path) -> dict[str, Any]:
     """It imports no Ray, which reads the environment on import."""
     try:
-        config = yaml.safe_load(path.expanduser().read_bytes())
+        config = yaml.safe_load(path.read_bytes())
     except OSError as error:
         raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -72,19 +73,39 @@ def _check_keys(values: Any, schema: type[BaseModel], place: str = "") -> None:
         for key, value in section.items():
             if key not in schema.model_fields:
                 raise DeploymentError(f"Bad setting. {place}{key}: {unknown_key(key, schema.model_fields)}.")
+            if key == "runtime_env" and isinstance(value, dict):
+                _check_runtime_env(value)
             annotation = AutoscalingConfig if key == "autoscaling_config" else schema.model_fields[key].annotation
             for model in _models_in(annotation)[:1]:
                 _check_keys(value, model, f"{place}{key}.")
 
 
+def _check_runtime_env(environment: dict[str, Any]) -> None:
+    """Plugins add keys of their own, so only one that is nearly Ray's is refused."""
+    from ray.runtime_env import RuntimeEnv
+
+    for key in environment.keys() - RuntimeEnv.known_fields:
+        if get_close_matches(str(key), RuntimeEnv.known_fields, cutoff=0.8):
+            raise DeploymentError(f"Bad setting. runtime_env.{key}: {unknown_key(key, RuntimeEnv.known_fields)}.")
+    if not isinstance(variables := environment.get("env_vars", {}), dict):
+        raise DeploymentError("Bad setting. runtime_env.env_vars should map names to values.")
+    if names := [str(name) for name, value in variables.items() if not isinstance(value, str)]:
+        raise DeploymentError(f"Bad setting. runtime_env.env_vars: put the value of {', '.join(names)} in quotes.")
+
+
 def check(config: dict[str, Any]) -> None:
     """Serve's own keys."""
+    from ray.serve.config import AutoscalingConfig
     from ray.serve.exceptions import RayServeException
     from ray.serve.schema import ServeDeploySchema
 
     _check_keys(config, ServeDeploySchema)
     try:
-        ServeDeploySchema.model_validate(config)
+        for application in ServeDeploySchema.model_validate(config).applications:
+            for deployment in application.deployments:
+                if isinstance(scaling := deployment.autoscaling_config, dict):
+                    bounds = {key: value for key, value in scaling.items() if key != "policy"}  # it would be imported
+                    AutoscalingConfig.model_validate(bounds)
     except ValidationError as error:
         raise DeploymentError(f"Bad setting. {' '.join(describe(error, most=1).split())}.") from None
     except (RayServeException, TypeError, AttributeError) as error:  # from Serve's validators, for a wrong type

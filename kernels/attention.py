@@ -8,7 +8,10 @@ named because FlashInfer's automatic choice changes with the batch, and would co
 FlashInfer is imported where it is used, so that memory can be planned without it.
 """
 
+import functools
 import math
+import os
+import sysconfig
 from typing import Any
 
 import numpy as np
@@ -33,10 +36,17 @@ def _offsets(counts: np.ndarray) -> Tensor:
     return _pinned(np.concatenate([[0], counts.cumsum()]))
 
 
-def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
-    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+@functools.cache
+def _flashinfer() -> Any:
+    """It compiles with `ninja`, which pip puts where PATH finds it only in an activated environment."""
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    import flashinfer
 
-    return BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
+    return flashinfer
+
+
+def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
+    return _flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
 
 
 def _resident_programs(multiprocessors: int) -> int:
@@ -54,10 +64,10 @@ def workspace_bytes(heads: Heads, multiprocessors: int) -> int:
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    from flashinfer import single_prefill_with_kv_cache
-
     backend = "fa3" if torch.cuda.get_device_capability(q.device)[0] == 9 else "fa2"
-    out, log2_sums = single_prefill_with_kv_cache(q, k, v, causal=causal, backend=backend, return_lse=True)
+    out, log2_sums = _flashinfer().single_prefill_with_kv_cache(
+        q, k, v, causal=causal, backend=backend, return_lse=True
+    )
     return out, log2_sums.mul_(math.log(2))
 
 

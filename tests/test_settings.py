@@ -41,6 +41,7 @@ def test_a_bound_is_a_number_above_zero_or_null(key):
 
 @pytest.mark.parametrize("path", [ROOT / "deploy.yaml", *(ROOT / "configs").glob("*.yaml")], ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
+    serve_config.check(serve_config.load(path))
     [application] = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).applications
     deployments = {deployment.name: deployment for deployment in application.deployments}
     roles = Settings.parse(application.args).roles
@@ -86,6 +87,19 @@ def test_a_config_as_people_save_it(tmp_path):
 def test_a_misspelt_key_gets_the_nearest_right_one(tmp_path, right, wrong):
     with pytest.raises(DeploymentError, match=rf"^.*{wrong}: unknown key \(the nearest is {right}\).*\Z"):
         read(tmp_path, f"{right}:", f"{wrong}:")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("    args:", "    runtime_env: {env_vars: {A: 1}}\n    args:", "put the value of A in quotes"),
+        ("    args:", "    runtime_env: {env_var: {}}\n    args:", "the nearest is env_vars"),
+        ("Decode, num_replicas: 1", "Decode, autoscaling_config: {min_replicas: one}", "min_replicas: .*integer"),
+    ],
+)
+def test_what_serve_would_only_find_later_is_refused(tmp_path, old, new, cause):
+    with pytest.raises(DeploymentError, match=cause):
+        read(tmp_path, old, new)
 
 
 def test_every_setting_is_documented():

@@ -19,6 +19,7 @@ from glm_ray.messages import (
     Hello,
     LastWords,
     Message,
+    OpenRequests,
     PeerLost,
     Refusal,
     ReplicaReport,
@@ -44,6 +45,7 @@ class Controller:
         self._queue = Queue()
         self._ingresses: dict[str, str] = {}  # by request, queued or granted
         self._subscribers: set[str] = set()
+        self._open_requests: dict[str, int] = {}  # by ingress
         self._expects_decode = expects_decode
         self._capacity = Capacity(None, decodes=False, lacks_a_pool=True)
         self._surpluses: dict[str | None, Surplus] = {}
@@ -74,12 +76,15 @@ class Controller:
                     self._publish_capacity()
             case Counts():
                 self.tally.merge(message)
+            case OpenRequests(count):
+                self._open_requests[sender] = count
             case LastWords(reason):
                 self._last_failure = reason
             case Hello():
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)
             case PeerLost():
+                self._open_requests.pop(sender, None)
                 self._lose(sender)
         self._admit()
 
@@ -120,7 +125,7 @@ class Controller:
         return {
             "ready": not (self._capacity.lacks_a_pool or self._obstacle),
             "queued": len(self._queue.arrivals) + len(self._queue.replays),
-            "in_progress": len(self._ingresses),
+            "in_progress": sum(self._open_requests.values()),
             "replicas": list(map(_describe, accounts)),
             "last_failure": self._last_failure,
             "power": self._power().status(),

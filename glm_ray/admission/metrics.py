@@ -86,7 +86,7 @@ class Metrics(Collector):
             ("start_time_seconds", "When the counters started from zero, as Unix time.", self._started_at_s),
             ("ready", "1 if it can generate now.", status["ready"]),
             ("queued_requests", "Choices that wait for admission.", status["queued"]),
-            ("requests_in_progress", "Choices that wait or run.", status["in_progress"]),
+            ("requests_in_progress", "Generating requests that are open at an ingress.", status["in_progress"]),
             ("power_watts", "All cards' draw, as a 5-second mean.", power["watts"]),
             ("power_budget_watts", "The budget of all cards together.", power["budget_watts"]),
             ("gpu_power_budget_watts", "The budget of each card.", power["gpu_budget_watts"]),

@@ -18,6 +18,7 @@ from glm_ray.messages import (
     Grant,
     Hello,
     Message,
+    OpenRequests,
     PeerLost,
     Refusal,
     Request,
@@ -46,6 +47,7 @@ class EngineClient:
         self.admission: str | None = None
         self.capacity = Capacity(None)
         self.tally = Tally()
+        self.open_requests = self._reported_open = 0
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
         self._resting: set[str] = set()  # replays that have not asked for room yet
@@ -54,6 +56,7 @@ class EngineClient:
     def connect(self, admission: str) -> None:
         """A new Admission is told what was granted before, and then what still waits."""
         self.admission, self._connections = admission, self._connections + 1
+        self._reported_open = 0
         self._send(admission, Hello())
         for stream in self._streams.values():
             if stream.replicas:
@@ -62,7 +65,10 @@ class EngineClient:
             self._ask(request_id)
 
     def report(self) -> None:
-        """Passes the tally on. While there is no Admission it is kept for the next."""
+        """Passes the tally on, or keeps it for the next Admission. No request is counted before it shows as open."""
+        if self.admission and self.open_requests != self._reported_open:
+            self._reported_open = self.open_requests
+            self._send(self.admission, OpenRequests(self.open_requests))
         if self.admission and self.tally:
             self._send(self.admission, self.tally.take())
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -62,17 +64,20 @@ class Exchange:
         self._asked_type, self._model, self._client, self._bodies = asked_type, model, client, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._client.open_requests += 1
         try:
             await self._answer_while_connected(scope, receive, send)
         except ClientDisconnect:
-            self._client.tally.add("cancelled_requests")
             raise
         except Exception as error:
             self._count_refusal(error)
             raise
+        finally:
+            self._client.open_requests -= 1
 
     async def _answer_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self._bodies.read(Request(scope, receive))
+        with self._counting_a_cancel():
+            body = await self._bodies.read(Request(scope, receive))
         answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
         disconnect = asyncio.ensure_future(receive())  # all that can come after the body
         try:
@@ -85,10 +90,12 @@ class Exchange:
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         started_s = time.monotonic()
-        asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body))
-        if (max_model_len := self._client.capacity.max_model_len) is None:
-            raise RequestError(NOT_READY, 503)
-        reply = await self._bodies.work_on(body, lambda: asked.reply(self._model, max_model_len), asked.has_schemas)
+        with self._counting_a_cancel():
+            asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body))
+            if (max_model_len := self._client.capacity.max_model_len) is None:
+                raise RequestError(NOT_READY, 503)
+            make_reply = partial(asked.reply, self._model, max_model_len)
+            reply = await self._bodies.work_on(body, make_reply, asked.has_schemas)
         capacity = self._client.capacity
         if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)
@@ -103,13 +110,13 @@ class Exchange:
         async def keep(index: int, piece: Piece | None) -> None:
             choices[index] += [piece] if piece else []
 
-        await self._generate(reply.generation, keep, started_s)
-        is_quick = not reply.repeats_prompt and sum(each[-1].tokens[-1].index for each in choices) < _INLINE_TOKENS
-
         def encode() -> bytes:
             return msgspec.json.encode(reply.whole(list(map(joined, choices))))
 
-        encoded = encode() if is_quick else await asyncio.to_thread(encode)
+        with self._counting_a_cancel():
+            await self._generate(reply.generation, keep, started_s)
+            is_long = reply.repeats_prompt or sum(each[-1].tokens[-1].index for each in choices) >= _INLINE_TOKENS
+            encoded = await asyncio.to_thread(encode) if is_long else encode()
         self._count_usage(reply)
         return encoded
 
@@ -124,7 +131,8 @@ class Exchange:
 
         keeping_alive = asyncio.ensure_future(stream.keep_alive(reply))
         try:
-            await self._generate(reply.generation, write, started_s)
+            with self._counting_a_cancel():
+                await self._generate(reply.generation, write, started_s)
             ending = reply.ending()
             self._count_usage(reply)
         except Exception as error:
@@ -165,7 +173,13 @@ class Exchange:
                     group.create_task(choose(index))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        except asyncio.CancelledError:
+
+    @contextmanager
+    def _counting_a_cancel(self) -> Iterator[None]:
+        """Around every wait before the usage is counted, and none after."""
+        try:
+            yield
+        except (asyncio.CancelledError, ClientDisconnect):
             self._client.tally.add("cancelled_requests")
             raise
 

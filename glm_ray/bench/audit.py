@@ -38,11 +38,13 @@ class Audit:
         self.peak_temperature_c: float | None = None
         self._server, self._engine = server, engine
         self._first = self._latest = self._at_end = Scrape()
-        self._was_reset = False
+        self._was_reset = self._has_baseline = False
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        self._first = self._latest = await self._server.scrape() or Scrape()
+        first = await self._server.scrape() or await self._server.scrape()
+        self._first = self._latest = first or Scrape()
+        self._has_baseline = first is not None
         watcher = asyncio.ensure_future(self._watch())
         try:
             yield
@@ -88,6 +90,8 @@ class Audit:
             return
         if not engine.counters:
             yield "missing counters", "Its /metrics is not that of glm-ray, vLLM or SGLang."
+        elif not self._has_baseline:
+            yield "missing counters", "/metrics did not answer before the cell."
         elif absent := self._absent():
             yield "missing counters", f"/metrics has no {', '.join(absent)}.{engine.advice.get('counters', '')}"
         elif errors:

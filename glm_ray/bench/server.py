@@ -80,7 +80,7 @@ def base_url(text: str) -> URL:
 
 
 def key_from_environment(variables: Mapping[str, str] = os.environ) -> str | None:
-    return variables.get("GLM_RAY_API_KEY", "").split(",")[0].strip() or None
+    return re.split(r"[,\r\n]", variables.get("GLM_RAY_API_KEY", "").strip())[0].strip() or None
 
 
 def _cause(error: Exception) -> str:

@@ -26,7 +26,7 @@ async def run(
 ) -> None:
     """Raises CommandError at the end if a cell did not reconcile."""
     now, kind, console = datetime.now(UTC), workloads[0].kind, display.console()
-    path = (path or Path(f"bench-{kind}-{now:%Y%m%d-%H%M%S}.json")).expanduser()
+    path = path or Path(f"bench-{kind}-{now:%Y%m%d-%H%M%S}.json")
     check_writable(path)
     async with Server(url, key_from_environment(), timeout_s) as server:
         if (await server.fetch("/ready"))[0] == 503:

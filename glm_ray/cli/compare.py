@@ -46,7 +46,7 @@ def _changes(before: Cell, after: Cell) -> list[Change]:
 
 
 def compare(first: Path, second: Path, plot: Path | None) -> None:
-    console, runs = display.console(), [read_results(path.expanduser()) for path in (first, second)]
+    console, runs = display.console(), [read_results(path) for path in (first, second)]
     for side, path, run in zip("AB", (first, second), runs, strict=True):
         ending = "" if run.is_complete else ", interrupted"
         console.print(f"{side}: {path} ({run.engine}, {run.model}, {run.started_at}{ending})", soft_wrap=True)
@@ -88,6 +88,6 @@ def _plot(changes: list[Change], title: str, path: Path) -> None:
     axes.set(xlabel="change, % (green: better, red: worse)", ylim=(len(changes) - 0.4, -0.6))
     figure.suptitle(title, parse_math=False)
     try:
-        figure.savefig(path.expanduser())
+        figure.savefig(path)
     except (OSError, ValueError) as error:
         raise CommandError(f"Can't write {path}: {error}") from None

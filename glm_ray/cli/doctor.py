@@ -60,7 +60,8 @@ class _Doctor:
             with tempfile.TemporaryDirectory(prefix="glm-ray-doctor-") as folder:
                 arguments = [[link, str(rank), str(ranks), folder] for rank in range(ranks)]
                 findings = await probe_together(arguments, on_cards, timeout_s)
-            self._show(findings[-1:] if link == "all-reduce" else findings)
+            faults = [finding for finding in findings if finding.status != "ok"]
+            self._show((faults or findings)[-1:] if link == "all-reduce" else findings)
 
     def _show(self, findings: list[Finding]) -> None:
         for finding in findings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -18,14 +19,21 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 bench = typer.Typer(no_args_is_help=True)
 app.add_typer(bench, name="bench")
 
-Config = Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG")]
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+Config = Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG", parser=_path)]
 Url = Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.", metavar="URL")]
 PromptTokens = Annotated[int, typer.Option(min=1, help="The length of each prompt.")]
 OutputTokens = Annotated[int, typer.Option(min=2, help="The forced length of each reply.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Measured rounds of each cell, after one to warm up.")]
 Model = Annotated[str | None, typer.Option(help="The served model's name.", show_default="the first")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds that the server may be silent, or not ready.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="The JSON file.", show_default="a new one here")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The JSON file.", show_default="a new one here", parser=_path)
+]
 
 
 @contextmanager
@@ -160,9 +168,11 @@ def burst(
 
 @bench.command()
 def compare(
-    first: Annotated[Path, typer.Argument(help="A saved run.", metavar="A")],
-    second: Annotated[Path, typer.Argument(help="Another, of the same kind.", metavar="B")],
-    plot: Annotated[Path | None, typer.Option(help="Also draw it, into a .png, .svg or .pdf file.")] = None,
+    first: Annotated[Path, typer.Argument(help="A saved run.", metavar="A", parser=_path)],
+    second: Annotated[Path, typer.Argument(help="Another, of the same kind.", metavar="B", parser=_path)],
+    plot: Annotated[
+        Path | None, typer.Option(help="Also draw it, into a .png, .svg or .pdf file.", parser=_path)
+    ] = None,
 ) -> None:
     """The change in each figure from A to B, with its spread."""
     from glm_ray.cli.compare import compare
@@ -188,6 +198,7 @@ def rollout(
     bench_min_rate: Annotated[
         float | None, typer.Option(min=0, help="The total tokens per second that this cell must reach.")
     ] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Load it anew, even if the config is the same.")] = False,
     stop_first: Annotated[bool, typer.Option("--stop-first", help="Have a gap, even with spare GPUs.")] = False,
     address: Annotated[str | None, typer.Option(help="The Ray cluster.", show_default="RAY_ADDRESS, or auto")] = None,
     url: Annotated[str | None, typer.Option(help="Serve's HTTP root.", show_default="as Serve reports it")] = None,
@@ -209,6 +220,7 @@ def rollout(
         smoke_expect=smoke_expect,
         bench_concurrency=bench_concurrency,
         bench_min_tokens_per_s=bench_min_rate,
+        restarts=restart,
         stops_first=stop_first,
         address=address,
         url=url,

@@ -77,7 +77,7 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
     cards["joules"] = "gpu_energy_joules_total"
     budgets = gauge("power_budget_watts", "none", " W"), gauge("gpu_power_budget_watts", "none", " W")
     return Group(
-        f"{url}: {state}, {gauge('requests_in_progress')} in progress, of which {gauge('queued_requests')} queued",
+        f"{url}: {state}, {gauge('requests_in_progress')} in progress, {gauge('queued_requests')} queued",
         f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budgets[0]}; for each card: {budgets[1]}",
         _counters(now, earlier if earlier and earlier.start_time() == now.start_time() else None),
         _times(now),

@@ -13,8 +13,9 @@ from glm_ray.doctor.operands import ON_GPU, row_errors
 from glm_ray.kernels import reference
 
 _ADVICE = (
-    "Do not serve on this card. Empty ~/.triton/cache and ~/.cache/flashinfer, and try again; if it fails on every "
-    "card, install another release of Triton and report this output. If only on one, that card is at fault."
+    "Do not serve on this card. Mend any fault above, and try again with TRITON_HOME and FLASHINFER_WORKSPACE_BASE set "
+    "to an empty folder. If it fails on every card, install another release of Triton or FlashInfer, and report this "
+    "output. If only on one, that card is at fault."
 )
 _ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a card, install glm-ray and Triton again."
 
@@ -28,13 +29,16 @@ def compare(case: Case, ops: Any) -> str:
         torch.manual_seed(0)
         results.append(list(case.use(each)))
     worst = 0.0
-    for actual, expected in zip(*results, strict=True):
+    for made, twin in zip(*results, strict=True):
+        (actual, allowed), (expected, _) = (
+            each if isinstance(each, tuple) else (each, case.tolerance) for each in (made, twin)
+        )
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise ValueError(
                 f"it makes {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
             )
         error = float(row_errors(actual, expected).max())
-        if not error <= (tolerance := case.tolerance if expected.is_floating_point() else 0):  # also for NaN
+        if not error <= (tolerance := allowed if expected.is_floating_point() else 0):  # also for NaN
             raise ValueError(f"a row is off by {error:.1e} of its twin's, and {tolerance:g} is allowed")
         worst = max(worst, error)
     return f"within {worst:.1e}"

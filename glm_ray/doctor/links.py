@@ -45,6 +45,18 @@ def _judged(text: str, bytes_per_s: float, device: torch.device) -> str:
     return text
 
 
+def _store(path: str) -> dist.Store:
+    store = dist.FileStore(path)
+    store.set_timeout(timedelta(seconds=_TIMEOUT_S))
+    return store
+
+
+def _leave_together(store: dist.Store, rank: int, ranks: int) -> None:
+    """Another rank may still be reading this one's memory."""
+    store.set(f"done {rank}", "")
+    store.wait([f"done {other}" for other in range(ranks)])
+
+
 def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
     if device.type == "cuda" and ranks > torch.cuda.device_count():
         cards.share_card_with_peers(rank)
@@ -56,6 +68,7 @@ def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_b
     large, small = torch.zeros_like(pattern), torch.zeros(4096, device=device)
     bytes_per_s = size_bytes / _least_seconds(partial(group.all_reduce, large), device)
     small_s = _least_seconds(partial(group.all_reduce, small), device, repeats=20)
+    _leave_together(_store(f"{folder}/reduced"), rank, ranks)
     text = (
         f"{ranks} ranks: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s, and 16 KiB in {small_s * 1e6:,.0f} µs"
     )
@@ -71,8 +84,7 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
     numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
     cache.pages.zero_()[:_PAGES] = numbers + rank
     cache.pages.max().item()  # waits for the card
-    port, store = PagePort(cache, "doctor"), dist.FileStore(f"{folder}/transfer")
-    store.set_timeout(timedelta(seconds=_TIMEOUT_S))
+    port, store = PagePort(cache, "doctor"), _store(f"{folder}/transfer")
     store.set(f"source {rank}", msgspec.json.encode(port.source).decode())
     source = msgspec.json.decode(store.get(f"source {peer}"), type=PageSource)
 
@@ -84,8 +96,7 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
     bytes_per_s = size_bytes / _least_seconds(read, device)
     if not (cache.pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
         raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")
-    store.set(f"done {rank}", "")
-    store.wait([f"done {other}" for other in range(ranks)])  # its pages may still be being read
+    _leave_together(store, rank, ranks)
     return _judged(
         f"rank {peer} to {rank}: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s", bytes_per_s, device
     )

@@ -1,5 +1,6 @@
 """Finds the `model` setting's files on this host, downloading what is missing. No torch."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -13,7 +14,7 @@ _WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]
 
 def local_folder(model: str) -> Path | None:
     """The folder that `model` names, or None if it is a Hugging Face id."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path.absolute()
     if model.startswith(("/", ".", "~")) or path.exists():

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from glm_ray.bench.server import Server
 from glm_ray.errors import CommandError
 from glm_ray.rollout import gates
-from glm_ray.rollout.cluster import Cluster, Config
+from glm_ray.rollout.cluster import Changes, Cluster, Config
 from glm_ray.rollout.options import Options
 from glm_ray.rollout.plan import Plan, route_of
 from glm_ray.rollout.record import Record
@@ -16,7 +16,8 @@ from glm_ray.rollout.watch import POLL_PERIOD_S, Watch
 from glm_ray.settings import first_replicas
 
 _SERVE_TIMEOUT_S = 120.0  # to move a route, or to stop replicas, which get a minute to finish their requests
-_QUIET_S = 1.0  # a request that had just been routed may still be rendering its prompt
+_QUIET_S = 1.0  # for every proxy to learn of a new route, and every ingress to report
+_SILENT_S = 30.0  # after which a version that can't say how busy it is counts as dead
 
 
 @asynccontextmanager
@@ -46,7 +47,8 @@ class Change:
         self._say, self._root = say, (options.url or cluster.http_root()).rstrip("/")
         self._name, self._previous_name = plan.candidate["name"], (plan.previous or {}).get("name", "default")
         self._watch = Watch(cluster, self._name, say)
-        self._previous_is_changed = self._has_route = False
+        self._holder = plan.closed or plan.previous  # of the route, while the candidate loads
+        self._previous_is_stopped = self._has_route = False
 
     async def make(self, check_neighbours: Callable[[], Awaitable[None]]) -> None:
         """Up to the last moment at which it can be undone."""
@@ -56,7 +58,6 @@ class Change:
         await self._make_room()
         route = route_of(plan.candidate) if plan.method == "live" else plan.candidate_route
         self._say(f"Deploying {self._name} at {route}. It has {options.load_timeout_s:g} s to be ready.")
-        self._previous_is_changed |= plan.method == "live"
         self._cluster.apply({self._name: _at(plan.candidate, route)})
         async with self._server(route) as server:
             await self._watch.during(self._load(server, route), server)
@@ -69,31 +70,43 @@ class Change:
             await check_neighbours()
 
     async def finish(self) -> None:
-        if self._plan.previous and self._plan.method != "live":
-            await self._delete([self._previous_name])
+        if self._holder and self._plan.method != "live":
+            await self._delete([self._holder.get("name", "default")])
 
     async def undo(self) -> None:
-        """Each part is asked of Serve before it is waited for, so it goes on if the wait is cut short."""
-        plan = self._plan
-        changes: dict[str, Config | None] = {self._name: None}
-        if self._has_route and plan.method == "side by side":  # clients' requests may be running on it
-            changes[self._name] = _at(plan.candidate, plan.candidate_route)
-        if plan.previous:
-            changes[self._previous_name] = plan.previous
-        self._say("Restoring what ran before.")
-        self._cluster.apply(changes)
-        if plan.method != "live":
-            try:
-                if changes[self._name]:
-                    await self._drain(self._name, plan.candidate_route)
-            finally:
-                self._cluster.apply({self._name: None})
-            await self._wait_until_gone([self._name])
-        if plan.previous and self._previous_is_changed:
-            watch, route = Watch(self._cluster, self._previous_name, self._say), route_of(plan.previous)
-            async with self._server(route) as server, _within(self._options.load_timeout_s, "It is still loading"):
-                await watch.during(watch.until_running(), server)
-                await server.wait_until_ready(self._options.load_timeout_s)
+        """If a wait is cut short, Serve is still told all that it has to do."""
+        plan, previous = self._plan, self._plan.previous
+        self._say("Restoring what ran before." if previous else "Stopping the candidate.")
+        if previous and plan.method == "live":
+            self._cluster.apply({self._name: previous})
+            await self._wait_until_back(route_of(previous))
+            return
+        restored: Changes = {self._name: None} | ({plan.closed["name"]: plan.closed} if plan.closed else {})
+        if previous:
+            restored = dict.fromkeys(restored) | {self._previous_name: previous}
+        try:
+            interim = restored
+            if plan.closed and self._previous_is_stopped:
+                interim = {self._name: None, plan.closed["name"]: plan.closed}
+            if self._has_route:  # clients' requests may be running on it
+                self._cluster.apply(interim | {self._name: _at(plan.candidate, plan.candidate_route)})
+                await self._drain(self._name, plan.candidate_route)
+            if previous and self._previous_is_stopped:
+                self._cluster.apply(interim)
+                await self._wait_until_gone([self._name, self._previous_name])
+                self._cluster.apply({self._previous_name: _at(previous, plan.retiring_route)})
+                await self._wait_until_back(plan.retiring_route)
+        finally:
+            self._cluster.apply(restored)
+        await self._wait_until_gone([name for name, config in restored.items() if not config])
+        if previous and route_of(previous):
+            await self._wait_for_route(self._previous_name, route_of(previous))
+
+    async def _wait_until_back(self, route: str) -> None:
+        watch, timeout_s = Watch(self._cluster, self._previous_name, self._say), self._options.load_timeout_s
+        async with self._server(route) as server, _within(timeout_s, "It is still loading"):
+            await watch.during(watch.until_running(), server)
+            await server.wait_until_ready(timeout_s)
 
     def _server(self, route: str) -> Server:
         return Server(self._root, self._key, self._options.inference_timeout_s, route)
@@ -102,14 +115,23 @@ class Change:
         plan = self._plan
         if plan.leftovers:
             await self._delete(plan.leftovers)
-        if plan.previous and plan.method == "stop first":
-            self._say(f"Stopping {self._previous_name}. Its route answers 503 until the candidate has it.")
-            closed = {"name": self._previous_name, "import_path": "glm_ray.actors.closed:application"}
-            closed["runtime_env"] = plan.candidate.get("runtime_env", {})
-            self._previous_is_changed = True
-            self._cluster.apply({self._previous_name: _at(closed, route_of(plan.previous))})
-            async with _within(_SERVE_TIMEOUT_S, f"{self._previous_name} did not give up its GPUs"):
-                await self._until(lambda: not self._cluster.held_gpus(self._previous_name))
+        if plan.previous and plan.closed:
+            await self._close(plan.previous, plan.closed)
+
+    async def _close(self, previous: Config, closed: Config) -> None:
+        plan, name = self._plan, closed["name"]
+        self._cluster.apply({name: _at(closed, plan.candidate_route)})
+        watch = Watch(self._cluster, name, lambda _: None)
+        async with self._server(plan.candidate_route) as server, _within(_SERVE_TIMEOUT_S, f"{name} did not start"):
+            await watch.during(watch.until_running(), server)
+        self._cluster.apply({name: closed, self._previous_name: _at(previous, plan.retiring_route)})
+        await self._wait_for_route(name, route_of(closed))
+        self._say(f"The gap begins: {route_of(closed)} answers 503 until the candidate has it.")
+        await self._drain(self._previous_name, plan.retiring_route)
+        self._previous_is_stopped = True
+        await self._delete([self._previous_name])
+        async with _within(_SERVE_TIMEOUT_S, f"{self._previous_name} did not give up its GPUs"):
+            await self._until(lambda: not self._cluster.held_gpus(self._previous_name))
 
     async def _load(self, server: Server, route: str) -> None:
         async with _within(self._options.load_timeout_s, f"{self._name} was not ready within --load-timeout"):
@@ -132,19 +154,15 @@ class Change:
     async def _hand_over(self) -> None:
         """Serve moves both routes in one pass of its controller, so a proxy never sees the route without an owner."""
         plan, route = self._plan, route_of(self._plan.candidate)
-        changes: dict[str, Config | None] = {self._name: plan.candidate}
-        if plan.previous:
-            changes[self._previous_name] = _at(plan.previous, plan.retiring_route) if self._has_spare else None
+        changes: Changes = {self._name: plan.candidate}
+        if self._holder:
+            changes[self._holder.get("name", "default")] = _at(self._holder, plan.retiring_route)
         self._has_route = True
         self._cluster.apply(changes)
         await self._wait_for_route(self._name, route)
         self._say(f"{self._name} has the route {route}.")
-        if self._has_spare:
+        if plan.method == "side by side":
             await self._drain(self._previous_name, plan.retiring_route)
-
-    @property
-    def _has_spare(self) -> bool:
-        return self._plan.method == "side by side"
 
     async def _wait_for_route(self, name: str, route: str) -> None:
         async with self._server("/") as root, _within(_SERVE_TIMEOUT_S, f"{self._root} does not route to {name}"):
@@ -157,14 +175,19 @@ class Change:
     async def _drain(self, name: str, route: str) -> None:
         """Deleting it would stop its Admission at once, and its pools in a minute."""
         self._say(f"Waiting up to {self._options.drain_timeout_s:g} s for the requests that {name} has.")
-        busy_at_s = started_s = time.monotonic()
+        busy_at_s = heard_at_s = started_s = time.monotonic()
         async with self._server(route) as server:
             while time.monotonic() - busy_at_s < _QUIET_S:
                 await asyncio.sleep(POLL_PERIOD_S)
-                if (scrape := await server.scrape()) and (count := scrape.total("glm_ray_requests_in_progress")):
-                    busy_at_s = time.monotonic()
-                    if busy_at_s - started_s > self._options.drain_timeout_s:
-                        self._say(f"{count:.0f} requests have outlasted --drain-timeout, and may be cut off.")
+                scrape, now_s = await server.scrape(), time.monotonic()
+                counts = scrape.values("glm_ray_requests_in_progress") if scrape else []
+                if counts:
+                    heard_at_s = now_s
+                if counts != [0]:
+                    busy_at_s = now_s
+                    if now_s - heard_at_s > _SILENT_S or now_s - started_s > self._options.drain_timeout_s:
+                        reason = f"{name} has outlasted --drain-timeout" if counts else f"{name} does not answer"
+                        self._say(f"{reason}: requests that it still has may be cut off.")
                         return
 
     async def _delete(self, names: list[str]) -> None:

@@ -23,6 +23,7 @@ from glm_ray.errors import CommandError
 from glm_ray.telemetry import CardFacts, survey_cards
 
 Config = dict[str, Any]  # of one application
+Changes = dict[str, Config | None]  # by name; None deletes
 _TIMEOUT_S = 120.0
 
 
@@ -73,8 +74,8 @@ class Cluster:
             if application.status != "DELETING"
         }
 
-    def apply(self, changes: dict[str, Config | None]) -> None:
-        """None deletes. Serve deletes whatever a config leaves out, so all else is read afresh and sent back."""
+    def apply(self, changes: Changes) -> None:
+        """Serve deletes whatever a config leaves out, so all else is read afresh and sent back."""
         details, client = self.details(), _get_global_client()
         assert details and client
         applications = [config for config in (self.configs() | changes).values() if config]

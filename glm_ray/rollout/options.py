@@ -17,6 +17,7 @@ class Options:
     smoke_expect: str | None
     bench_concurrency: int | None
     bench_min_tokens_per_s: float | None
+    restarts: bool
     stops_first: bool
     address: str | None
     url: str | None

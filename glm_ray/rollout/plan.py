@@ -17,12 +17,14 @@ from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.demo import locate
 from glm_ray.rollout.cluster import Cluster, Config
+from glm_ray.rollout.options import Options
 from glm_ray.rollout.record import Method
 from glm_ray.serve_config import Application, tidy
 from glm_ray.settings import Settings, pool_replicas
 from glm_ray.telemetry import check_ceiling
 
 _SECOND_NAME = "{}-rollout"  # Serve can't rename an application, so rollouts take turns between two names
+_CLOSED_NAME = "{}-closed"
 _LIVE_KEYS = ("name", "num_replicas", "user_config")
 
 
@@ -31,6 +33,7 @@ class Plan:
     method: Method
     candidate: Config  # with the name and the route that it will keep
     previous: Config | None
+    closed: Config | None  # answers 503 at the route, during a gap
     leftovers: list[str]  # of a rollout that was killed
     candidate_route: str
     retiring_route: str
@@ -90,11 +93,11 @@ def _check_fit(
     return not hardware.gpu_shortage(settings, list(free_without(leaving).values()), replicas)
 
 
-def own_names(application: Application) -> tuple[str, str]:
-    return application.name, _SECOND_NAME.format(application.name)
+def own_names(application: Application) -> tuple[str, str, str]:
+    return application.name, _SECOND_NAME.format(application.name), _CLOSED_NAME.format(application.name)
 
 
-def make_plan(cluster: Cluster, application: Application, stops_first: bool, say: Callable[[str], None]) -> Plan:
+def make_plan(cluster: Cluster, application: Application, options: Options, say: Callable[[str], None]) -> Plan:
     names, running, configs = own_names(application), cluster.applications(), cluster.configs()
     side_routes = [f"/{re.sub(r'[^A-Za-z0-9_.-]', '-', names[0])}-{role}" for role in ("candidate", "retiring")]
     if (route := route_of(application.config)) is None:
@@ -107,19 +110,23 @@ def make_plan(cluster: Cluster, application: Application, stops_first: bool, say
                 f"The route {other.route_prefix} belongs to the application {name}. To replace that one, give the "
                 "config its name; else change route_prefix."
             )
-    serving = [name for name in names if name in configs and route_of(configs[name]) not in side_routes]
-    if len(serving) > 1:
-        raise CommandError(f"Both {names[0]} and {names[1]} are serving, and a rollout needs one of these names.")
-    leftovers = [name for name in names if name in running and name not in serving]
+    routed = [name for name in names if name in configs and route_of(configs[name]) not in side_routes]
+    if len(routed) > 1:
+        raise CommandError(f"Both {routed[0]} and {routed[1]} are serving, and a rollout needs one of these names.")
+    serving, closed = ([], configs[names[2]]) if routed == [names[2]] else (routed, None)
+    leftovers = [name for name in names if name in running and name not in routed]
     has_spare = _check_fit(cluster, application, leftovers, serving, say)
 
     previous, candidate = (configs[serving[0]] if serving else None), application.config | {"name": names[0]}
     method: Method = "first"
     if previous:
         is_alike = _what_needs_a_restart(previous) == _what_needs_a_restart(candidate)
-        if is_alike and running[serving[0]].status == "RUNNING" and not stops_first:
+        if is_alike and running[serving[0]].status == "RUNNING" and not (options.restarts or options.stops_first):
             method, candidate = "live", previous | {"deployments": candidate.get("deployments", [])}
         else:
-            method = "side by side" if has_spare and not stops_first else "stop first"
+            method = "side by side" if has_spare and not options.stops_first else "stop first"
             candidate["name"] = names[serving[0] == names[0]]
-    return Plan(method, candidate, previous, leftovers, *side_routes)
+        if method == "stop first":
+            closed = {"name": names[2], "import_path": "glm_ray.actors.closed:application"}
+            closed |= {key: previous[key] for key in ("route_prefix", "runtime_env") if key in previous}
+    return Plan(method, candidate, previous, closed, leftovers, *side_routes)

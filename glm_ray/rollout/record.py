@@ -26,7 +26,7 @@ class Record(msgspec.Struct, kw_only=True):
     config_path: str
     outcome: Outcome = "unfinished"
     error: str | None = None
-    is_restored: bool | None = None  # None: there was nothing to undo
+    is_restored: bool | None = None  # None: there was nothing to restore
     method: Method | None = None
     previous: dict[str, Any] | None = None
     candidate: dict[str, Any] | None = None

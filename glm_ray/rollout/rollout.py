@@ -25,15 +25,17 @@ from glm_ray.rollout.lock import locked
 from glm_ray.rollout.options import Options
 from glm_ray.rollout.plan import Plan, make_plan, own_names
 from glm_ray.rollout.record import Identity, Method, Record, Step, without_secrets
+from glm_ray.rollout.watch import POLL_PERIOD_S
 from glm_ray.saving import check_writable, save_json
 from glm_ray.serve_config import Application
 
 _METHODS: dict[Method, str] = {
     "first": "Nothing runs under this name yet.",
-    "live": "Only num_replicas or user_config differ, if anything: it is changed where it runs, with no restart.",
+    "live": "Only num_replicas or user_config differ, if anything: it is changed in place, unless --restart.",
     "side by side": "There is room for both: the candidate loads beside what runs, and no request is dropped.",
     "stop first": "THERE WILL BE A GAP: what runs is stopped first, and clients get a 503 while the candidate loads.",
 }
+_SETTLING_S = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -74,10 +76,10 @@ class _Rollout:
         self._record = Record(
             started_at=now.isoformat(timespec="seconds"),
             operator=_operator(),
-            config_path=str(options.config.expanduser().absolute()),
+            config_path=str(options.config.absolute()),
         )
         default_path = None if options.is_dry_run else Path(f"rollout-{now:%Y%m%d-%H%M%S}-{os.getpid()}.json")
-        self._path = options.record.expanduser() if options.record else default_path
+        self._path = options.record or default_path
         if self._path:
             check_writable(self._path)
 
@@ -118,7 +120,7 @@ class _Rollout:
         if problems := neighbours.disturbances(before, before):
             raise CommandError(f"{' '.join(problems)} It must be healthy before a rollout, to be checked after it.")
         self._say(f"Neighbours: {', '.join(before) or 'none'}.")
-        plan = make_plan(self._cluster, self._application, self._options.stops_first, self._say)
+        plan = make_plan(self._cluster, self._application, self._options, self._say)
         record.method, record.candidate = plan.method, without_secrets(plan.candidate)
         record.previous = plan.previous and without_secrets(plan.previous)
         self._say("The memory plan fits" + ", and the cards are under the power ceiling" * self._has_ceiling + ".")
@@ -127,6 +129,8 @@ class _Rollout:
             if keys := [key for key, value in asked.items() if str(running[key]) != str(value)]:
                 self._say(f"http_options belong to the whole cluster, which keeps its {' and '.join(keys)}.")
         self._say(_METHODS[plan.method])
+        if plan.closed and not plan.previous:
+            self._say("THE ROUTE IS CLOSED: a rollout was killed in its gap. Its record has the old config.")
         if self._options.is_dry_run:
             record.outcome = "dry run"
             self._say("This was a dry run: nothing was changed.")
@@ -163,13 +167,14 @@ class _Rollout:
         self._record.outcome = "succeeded"
         try:
             await change.finish()
-        except (CommandError, asyncio.CancelledError) as error:
-            self._say(f"{str(error) or 'Interrupted.'} Serve goes on deleting it.")
+        except (CommandError, RayError, asyncio.CancelledError) as error:
+            self._say(f"{str(error) or 'Interrupted.'} If the old version stays, the next rollout deletes it.")
         try:
             await self._check_neighbours()
             self._say(f"Done: {plan.candidate['name']} is serving, and every neighbour is as it was.")
-        except CommandError as error:
-            self._record.outcome, self._record.error = "failed", f"The candidate is serving, too late to undo. {error}"
+        except (CommandError, RayError, asyncio.CancelledError) as error:
+            cause = str(error) or "The last check of the neighbours was interrupted."
+            self._record.outcome, self._record.error = "failed", f"The candidate is serving, too late to undo. {cause}"
 
     async def _undo(self, change: Change, cause: str) -> None:
         record = self._record
@@ -178,6 +183,8 @@ class _Rollout:
         try:
             await change.undo()
             record.is_restored, ending = True, "The candidate is stopped, and what ran before is restored."
+            if not record.previous:
+                record.is_restored, ending = None, "The candidate is stopped, and no model serves its route."
             with suppress(CommandError):
                 await self._check_neighbours()
         except (CommandError, RayError, asyncio.CancelledError) as error:
@@ -186,8 +193,13 @@ class _Rollout:
         record.error = " ".join([cause, ending, *(each for each in others if each not in cause)]).strip()
 
     async def _neighbours(self) -> dict[str, Identity]:
-        own = own_names(self._application)
-        others = {name: each for name, each in self._cluster.applications().items() if name not in own}
+        """Whenever its config is sent, Serve calls every application DEPLOYING for a moment."""
+        own, deadline_s = own_names(self._application), time.monotonic() + _SETTLING_S
+        while True:
+            others = {name: each for name, each in self._cluster.applications().items() if name not in own}
+            if all(each.status != "DEPLOYING" for each in others.values()) or time.monotonic() > deadline_s:
+                break
+            await asyncio.sleep(POLL_PERIOD_S)
         return await neighbours.identify(others, self._options.neighbour_urls)
 
     async def _check_neighbours(self) -> None:

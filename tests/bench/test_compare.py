@@ -43,6 +43,7 @@ def test_a_file_that_cannot_be_compared_is_named(run, tmp_path):
     (tmp_path / "cut").write_text(STORED.read_text()[:300])
     for path, cause in [
         (tmp_path / "absent", "No such file"),
+        ("~nosuchuser/run.json", "No such file"),
         (tmp_path / "cut", "not a whole file"),
         (ROOT / "tests/stored/rollout-v1.json", "not saved by `glm-ray bench`"),
         (run("newer", {}, version=2), "format version 2"),

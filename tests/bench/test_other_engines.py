@@ -116,7 +116,7 @@ def test_usage_without_cached_tokens_is_a_note(engine, bench):
 def test_a_key_comes_from_the_environment_and_an_sdks_address_works(vllm, bench, monkeypatch, tmp_path):
     vllm.key, vllm.url = "secret", vllm.url.removeprefix("http://") + "/v1/"
     assert "GLM_RAY_API_KEY" in invoke("bench", "decode", vllm.url, "-o", tmp_path / "no.json").stderr
-    monkeypatch.setenv("GLM_RAY_API_KEY", "secret,other")
+    monkeypatch.setenv("GLM_RAY_API_KEY", "secret\nanother,other")
     assert "secret" not in json.dumps(bench("decode", vllm, *ONE_CELL))
 
 

@@ -49,6 +49,16 @@ def test_each_case_notices_a_wrong_result(name):
         compare(case, SimpleNamespace(**{name: spoilt}))
 
 
+@pytest.mark.parametrize("name", ["add_rms_norm", "store_latent", "mix_streams"])
+def test_a_plain_result_does_not_get_the_tolerance_of_its_quantised_copy(name):
+    def slightly_off(*arguments):
+        plain, *rest = getattr(reference, name)(*arguments)
+        return plain * 1.02, *rest
+
+    with pytest.raises(ValueError, match="a row is off by"):
+        compare(CASES[name], SimpleNamespace(**{name: slightly_off}))
+
+
 def test_it_passes_on_the_cpu():
     lines = doctor("--device", "cpu", status=0)
     for check in ("torch", "Triton", "NIXL", f"kernels {len(CASES) - 3} of {len(CASES)}", "all-reduce", "KV transfer"):

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import socket
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,8 +104,14 @@ def test_refused_and_cancelled_requests_are_counted_apart(server):
         assert server.http.post("/v1/completions", json=body).status_code == 400
     with server.stream([1, 2], 400) as response:
         next(response.iter_lines())
-    expected = {"refusals_total": 3, "cancelled_requests_total": 1, "requests_total": 0, "generation_tokens_total": 0}
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as upload:
+        upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+        wait_until(lambda: scrape(server).total("glm_ray_cancelled_requests_total"), "the stream to end")
+        time.sleep(1)
+        assert scrape(server).total("glm_ray_requests_in_progress") == 1
+    expected = {"refusals_total": 3, "cancelled_requests_total": 2, "requests_total": 0, "generation_tokens_total": 0}
     assert_moves(server, before, expected)
+    wait_until(lambda: not scrape(server).total("glm_ray_requests_in_progress"), "no request to be open")
     earlier, later = (Counter(each.by("cause", "glm_ray_refusals_total")) for each in (before, scrape(server)))
     assert later - earlier == {"invalid_request": 2, "too_long": 1}
     server.wait_idle()

@@ -128,11 +128,22 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
         time.sleep(0.01)
         return server.http.post("/tokenize", json={"prompt": "a"}).status_code
 
-    with repeating(stream, 2) as lengths, repeating(quick, 2) as statuses:
+    def slow_body():
+        yield b'{"max_tokens": 2, '
+        assert has_moved.wait(300)
+        time.sleep(4)
+        yield b'"prompt": [1]}'
+
+    has_moved = threading.Event()
+    with repeating(stream, 2) as lengths, repeating(quick, 2) as statuses, ThreadPoolExecutor() as pool:
+        upload = pool.submit(server.http.post, "/v1/completions", content=slow_body())
         first = rollout("--bench-concurrency", 2, max_num_seqs=7)
         read_until(first, "Neighbours: neighbour, http")
         assert f"pid {first.pid}" in finish(rollout(max_num_seqs=9), 1) and first.poll() is None
+        read_until(first, "has the route /")
+        has_moved.set()
         finish(first, 0)
+    assert upload.result().status_code == 200
     assert (set(lengths), set(statuses)) == ({30}, {200})
     assert [replica["max_num_seqs"] for replica in server.replicas()] == [7]
     assert routes(server) == {"/": "glm-ray-rollout", "/neighbour": "neighbour"}
@@ -195,15 +206,45 @@ def test_a_neighbour_that_restarts_fails_the_rollout_and_one_that_is_down_stops_
     assert "It must be healthy before a rollout" in finish(rollout("--neighbour", other.url), 1)
 
 
-@pytest.mark.parametrize("is_good", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_a_gap_is_announced_and_answers_503(server, rollout, is_good):
-    size, old = server.replicas()[0]["max_num_seqs"], shards(server)
-    process = rollout("--stop-first", *([] if is_good else ["--inference-timeout", 0.001]), max_num_seqs=3)
-    assert "THERE WILL BE A GAP" in read_until(process, "Deploying")
-    wait_until(lambda: not shards(server) & old, "the old shards to end")
-    refusal = server.http.post("/v1/completions", json=server.body([1]))
-    assert refusal.status_code == 503 and "being replaced" in refusal.text
-    output = finish(process, 0 if is_good else 1)
-    assert is_good or "did not answer within --inference-timeout" in output
-    assert [replica["max_num_seqs"] for replica in server.replicas()] == [3 if is_good else size]
-    assert server.complete([1])["usage"]["completion_tokens"] == 6 and len(routes(server)) == 2
+def test_a_gap_is_announced_waits_for_what_was_accepted_and_answers_503_until_the_old_version_is_back(server, rollout):
+    before, old, count = routes(server), shards(server), 3 * server.replicas()[0]["max_num_seqs"]
+    shard = psutil.Process(*pids(server)[0])
+    process = rollout("--stop-first", "--inference-timeout", 0.001, max_num_seqs=3)
+    read_until(process, "THERE WILL BE A GAP")
+    with ThreadPoolExecutor(count) as pool:
+        shard.suspend()
+        try:
+            replies = pool.map(lambda index: server.complete([index + 1], 4), range(count))
+            wait_until(lambda: server.http.get("/status").json()["queued"], "a queue")
+            read_until(process, "The gap begins")
+            time.sleep(2)
+        finally:
+            shard.resume()
+        assert [reply["usage"]["completion_tokens"] for reply in replies] == [4] * count
+    with repeating(lambda: (time.sleep(0.1), server.http.post("/v1/completions", json=server.body([1])))[1], 1) as seen:
+        read_until(process, "Deploying")
+        wait_until(lambda: not shards(server) & old, "the old shards to end")
+        assert "did not answer within --inference-timeout" in finish(process, 1)
+    assert "being replaced" in seen[0].text and {reply.status_code for reply in seen} <= {200, 503}
+    assert routes(server) == before and 3 * server.replicas()[0]["max_num_seqs"] == count and server.complete([1])
+
+
+def test_after_a_rollout_is_killed_in_its_gap_the_next_one_says_so_and_opens_the_route(server, rollout):
+    killed = rollout("--stop-first")
+    read_until(killed, "Deploying")
+    killed.kill()
+    interrupted = rollout()
+    assert "THE ROUTE IS CLOSED" in read_until(interrupted, "Deploying")
+    interrupted.send_signal(signal.SIGINT)
+    assert "no model serves its route" in finish(interrupted, 1) and server.http.get("/ready").status_code == 503
+    finish(rollout(max_num_seqs=3), 0)
+    assert routes(server) == {"/": "glm-ray", "/neighbour": "neighbour"} and server.replicas()[0]["max_num_seqs"] == 3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("option", "method"), [("--stop-first", "stop first"), ("--restart", "side by side")])
+def test_an_unchanged_config_can_be_loaded_anew(server, rollout, option, method):
+    old, process = pids(server), rollout(option, max_num_seqs=3)
+    finish(process, 0)
+    assert process.record()["method"] == method and pids(server) != old
+    assert server.complete([1]) and len(routes(server)) == 2
