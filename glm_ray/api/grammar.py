@@ -87,8 +87,9 @@ class _Writer:
             self._argument(_literal(key), self._value(tool, schema)) + "?" * (key not in required)
             for key, schema in properties.items()
         ]
-        # Beside named keys, others are offered only if the schema speaks of them.
-        if (others := shapes[0].get("additionalProperties", "properties" not in shapes[0])) is not False:
+        # Beside named keys, others are offered only if the schema speaks of them. No schema means no arguments.
+        is_free = bool(tool.parameters) and "properties" not in shapes[0]
+        if (others := shapes[0].get("additionalProperties", is_free)) is not False:
             named = " | ".join(map(_literal, properties))
             key = self.rule(f"{_ANY_KEY} & ~({named})", letter="K") if named else _ANY_KEY
             arguments.append(self._argument(key, self._value(tool, others)) + "*")
