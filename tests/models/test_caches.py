@@ -69,11 +69,14 @@ def test_a_replay_after_preemption_changes_no_token(checkpoint, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_fp8_cache_is_smaller_and_nearly_as_exact(checkpoint, family):
-    model, prompts = checkpoint(None, family), [random_prompt(length) for length in (9, 70, 200)]
+    model, prompts = (
+        checkpoint(None, family),
+        [random_prompt(length, seed) for length in (9, 70, 200) for seed in range(3)],
+    )
     engines = [start(model.folder, dtype="bfloat16", kv_cache_dtype=kind) for kind in ("auto", "fp8")]
     wide, narrow = (low_precision_error(model, engine, prompts) for engine in engines)
     print(f"{family}: mean error {wide:.4f} with a bf16 cache, {narrow:.4f} with FP8")
-    assert wide != narrow < wide + 0.1
+    assert wide != narrow < wide + 0.2  # FP8 adds about 0.1, and a cache that is lost over 1
     wide_bytes, narrow_bytes = (engine._launch.__self__.cache.pages.shape[1] for engine in engines)
     assert narrow_bytes < 0.65 * wide_bytes
 

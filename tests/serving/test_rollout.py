@@ -19,7 +19,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
 from tests.support.neighbour import NEIGHBOUR
-from tests.support.server import Server, serve_config, wait_until
+from tests.support.server import Server, events, serve_config, wait_until
 from tests.support.stand_ins import Vllm
 
 
@@ -119,10 +119,9 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
     def stream():
         prompt = random_prompt(20, str(time.monotonic()))
         with server.stream(prompt, 30) as response:
-            lines = [line for line in response.iter_lines() if line and not time.sleep(0.05)]
-        assert response.status_code == 200 and lines[-1] == "data: [DONE]", lines
-        chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines[:-1]]
-        return sum(len(chunk["token_ids"]) for chunk in chunks)
+            assert response.status_code == 200, response.read()
+            chunks = [chunk for chunk in events(response) if not time.sleep(0.05)]
+        return sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
 
     def quick():
         time.sleep(0.01)

@@ -68,8 +68,8 @@ def with_a_card(scratch):
 
 
 def events(response):
-    """The JSON events of a stream, which must end properly."""
-    lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    """The JSON events of a stream, which must end properly. Keep-alives are comments."""
+    lines = (line.removeprefix("data: ") for line in response.iter_lines() if line[:1] not in ("", ":"))
     for line in lines:
         if line == "[DONE]":
             return
