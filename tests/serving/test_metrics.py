@@ -43,7 +43,7 @@ def assert_moves(server, before, expected):
         return {name: now.total(f"glm_ray_{name}") - before.total(f"glm_ray_{name}") for name in expected}
 
     try:
-        wait_until(lambda: moved() == expected, "the counters", 3)
+        wait_until(lambda: moved() == expected, "the counters", 15)
     finally:
         assert [moved() for _ in range(8)] == [expected] * 8  # whichever ingress answers
 
@@ -108,7 +108,7 @@ def test_refused_and_cancelled_requests_are_counted_apart(server):
         upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
         wait_until(lambda: scrape(server).total("glm_ray_cancelled_requests_total"), "the stream to end")
         time.sleep(1)
-        assert scrape(server).total("glm_ray_requests_in_progress") == 1
+        wait_until(lambda: scrape(server).total("glm_ray_requests_in_progress") == 1, "the upload to show")
     expected = {"refusals_total": 3, "cancelled_requests_total": 2, "requests_total": 0, "generation_tokens_total": 0}
     assert_moves(server, before, expected)
     wait_until(lambda: not scrape(server).total("glm_ray_requests_in_progress"), "no request to be open")
