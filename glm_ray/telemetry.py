@@ -107,10 +107,12 @@ def open_meter(card_ids: list[str], ceiling_watts: float | None) -> Meter | None
 
 
 def check_ceiling(limits_watts: Mapping[str, float | None], ceiling_watts: float | None) -> None:
-    for card_id, watts in limits_watts.items() if ceiling_watts else ():
+    if not ceiling_watts:
+        return
+    for card_id, watts in limits_watts.items():
         if watts is None:
             raise DeploymentError(f"power_limit_ceiling_watts can't be checked: NVML has no limit for card {card_id}.")
-        if ceiling_watts and watts > ceiling_watts:
+        if watts > ceiling_watts:
             raise DeploymentError(
                 f"Card {card_id} has a power limit of {watts:g} W, above power_limit_ceiling_watts "
                 f"({ceiling_watts:g}). glm-ray never changes a card: have its limit lowered, or raise the ceiling."

@@ -84,7 +84,6 @@ class Controller:
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)
             case PeerLost():
-                self._open_requests.pop(sender, None)
                 self._lose(sender)
         self._admit()
 
@@ -219,6 +218,7 @@ class Controller:
 
     def _lose(self, peer: str) -> None:
         self._subscribers.discard(peer)
+        self._open_requests.pop(peer, None)
         for request_id in [request_id for request_id, ingress in self._ingresses.items() if ingress == peer]:
             self._release(request_id)
         if (report := self.ledger.forget(peer)) and not report.draining:

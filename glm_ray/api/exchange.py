@@ -164,10 +164,10 @@ class Exchange:
                     prompt_is_done.set()
                     await take(index, piece)
 
+        if len(generation.choices) == 1:
+            await choose(0)
+            return
         try:
-            if len(generation.choices) == 1:
-                await choose(0)
-                return
             async with asyncio.TaskGroup() as group:
                 for index in range(len(generation.choices)):
                     group.create_task(choose(index))

@@ -10,7 +10,7 @@ from glm_ray.errors import CommandError
 from glm_ray.rollout import gates
 from glm_ray.rollout.cluster import Changes, Cluster, Config
 from glm_ray.rollout.options import Options
-from glm_ray.rollout.plan import Plan, route_of
+from glm_ray.rollout.plan import Plan, name_of, route_of
 from glm_ray.rollout.record import Record
 from glm_ray.rollout.watch import POLL_PERIOD_S, Watch
 from glm_ray.settings import first_replicas
@@ -45,7 +45,7 @@ class Change:
     ) -> None:
         self._cluster, self._plan, self._options, self._key, self._record = cluster, plan, options, key, record
         self._say, self._root = say, (options.url or cluster.http_root()).rstrip("/")
-        self._name, self._previous_name = plan.candidate["name"], (plan.previous or {}).get("name", "default")
+        self._name, self._previous_name = plan.candidate["name"], name_of(plan.previous or {})
         self._watch = Watch(cluster, self._name, say)
         self._holder = plan.closed or plan.previous  # of the route, while the candidate loads
         self._previous_is_stopped = self._has_route = False
@@ -71,7 +71,7 @@ class Change:
 
     async def finish(self) -> None:
         if self._holder and self._plan.method != "live":
-            await self._delete([self._holder.get("name", "default")])
+            await self._delete([name_of(self._holder)])
 
     async def undo(self) -> None:
         """If a wait is cut short, Serve is still told all that it has to do."""
@@ -156,7 +156,7 @@ class Change:
         plan, route = self._plan, route_of(self._plan.candidate)
         changes: Changes = {self._name: plan.candidate}
         if self._holder:
-            changes[self._holder.get("name", "default")] = _at(self._holder, plan.retiring_route)
+            changes[name_of(self._holder)] = _at(self._holder, plan.retiring_route)
         self._has_route = True
         self._cluster.apply(changes)
         await self._wait_for_route(self._name, route)

@@ -39,6 +39,10 @@ class Plan:
     retiring_route: str
 
 
+def name_of(config: Config) -> str:
+    return config.get("name", "default")
+
+
 def route_of(config: Config) -> str:
     return config.get("route_prefix", "/")
 

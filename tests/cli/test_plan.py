@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 from glm_ray.cli import gpus
-from glm_ray.cli.main import app
 from tests.models.test_published_totals import FLASH, GLM_46, GLM_53
+from tests.support.commands import invoke
 from tests.support.server import ROOT, serve_config
 
 
@@ -24,7 +23,7 @@ def plan(tmp_path, monkeypatch):
         (tmp_path / "config.json").write_text(json.dumps(values))
         config = serve_config(args | {"model": str(tmp_path)}, deployments, "glm_ray.app:build")
         (tmp_path / "deploy.yaml").write_text(yaml.safe_dump(config))
-        return CliRunner().invoke(app, ["plan", str(tmp_path / "deploy.yaml"), *options], catch_exceptions=False)
+        return invoke("plan", tmp_path / "deploy.yaml", *options)
 
     return run
 
@@ -104,7 +103,7 @@ def test_bad_input_is_named(plan, options, args, cause):
 def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
     if text:
         (tmp_path / "deploy.yaml").write_text(text)
-    result = CliRunner().invoke(app, ["plan", str(tmp_path / "deploy.yaml")], catch_exceptions=False)
+    result = invoke("plan", tmp_path / "deploy.yaml")
     assert result.exit_code == 1 and cause in result.stderr and "deploy.yaml" in result.stderr
 
 

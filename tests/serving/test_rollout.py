@@ -19,7 +19,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
 from tests.support.neighbour import NEIGHBOUR
-from tests.support.server import Server, events, serve_config, wait_until
+from tests.support.server import Server, events, repeating, serve_config, wait_until
 from tests.support.stand_ins import Vllm
 
 
@@ -34,23 +34,6 @@ def server(checkpoint, tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server"), both) as server:
         wait_until(lambda: server.http.get("/neighbour").status_code == 200, "the neighbour")
         yield server
-
-
-@contextmanager
-def repeating(request, clients):
-    stop, results = threading.Event(), []
-
-    def client(_):
-        while not stop.is_set():
-            results.append(request())
-
-    with ThreadPoolExecutor(clients) as pool:
-        running = pool.map(client, range(clients))
-        try:
-            yield results
-        finally:
-            stop.set()
-        list(running)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ import psutil
 
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES, assert_matches, compare_over_http
-from tests.support.server import ROOT, Server, serve_config, wait_until
+from tests.support.server import ROOT, Server, repeating, serve_config, wait_until
 
 
 def serve(model, tmp_path, deployments, **args):
@@ -29,21 +28,15 @@ def ids(server, role):
 
 @contextmanager
 def under_load(server, model, clients):
-    stop, runs = threading.Event(), []
+    turns = itertools.count()
 
-    def client(name):
-        for turn in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-            prompt = random_prompt(30, f"{name} {turn}")
-            runs.append((prompt, *server.streamed(prompt, 25)))
+    def request():
+        prompt = random_prompt(30, f"load {next(turns)}")
+        return prompt, *server.streamed(prompt, 25)
 
     (server.faults / "slow-decode-0").write_text("0.1")  # so that the load leaves the cores to starting replicas
-    with ThreadPoolExecutor(clients) as pool:
-        results = pool.map(client, range(clients))
-        try:
-            yield
-        finally:
-            stop.set()
-        list(results)
+    with repeating(request, clients) as runs:
+        yield
     assert len(runs) > clients
     for run in runs:
         model.assert_greedy(*run)

@@ -8,7 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -45,6 +47,24 @@ def wait_until(condition, what, timeout_s=30):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.05)
     return result
+
+
+@contextlib.contextmanager
+def repeating(request, clients):
+    """Yields the growing list of what `request` has returned."""
+    stop, results = threading.Event(), []
+
+    def client(_):
+        while not stop.is_set():
+            results.append(request())
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = pool.map(client, range(clients))
+        try:
+            yield results
+        finally:
+            stop.set()
+        list(running)
 
 
 def free_port():
