@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import math
-import time
 
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
@@ -13,7 +12,7 @@ from pydantic import TypeAdapter
 
 from glm_ray.api import exchange
 from glm_ray.api.template import ChatTemplate
-from glm_ray.messages import Abort, Refusal, Reserve, Unreserve
+from glm_ray.messages import Abort, Refusal, Reserve, Token, Unreserve
 from tests.api.test_parser import call
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -333,7 +332,8 @@ def test_one_choices_failure_frees_the_others(agent):
 
 @pytest.mark.parametrize(("length", "at_once"), [(10, 3), (300, 1)])
 def test_a_long_prompts_other_choices_wait_to_find_it_cached(agent, length, at_once):
-    agent.pace_s, admit, asked_at_s = 0.2, agent.admit, []
-    agent.admit = lambda wish: asked_at_s.append(time.monotonic()) or admit(wish)
+    agent.pace_s, admit, handle, events = 0.2, agent.admit, agent.client.handle, []
+    agent.admit = lambda wish: events.append(type(wish)) or admit(wish)
+    agent.client.handle = lambda sender, message: events.append(type(message)) or handle(sender, message)
     agent.http.post("/v1/completions", json={"prompt": [1] * length, "n": 3, "max_tokens": 1})
-    assert [at_s < asked_at_s[0] + 0.19 for at_s in asked_at_s] == [True] * at_once + [False] * (3 - at_once)
+    assert (events[: events.index(Token)].count(Reserve), events.count(Reserve)) == (at_once, 3)

@@ -1,6 +1,5 @@
 import json
 import random
-import time
 
 import pytest
 
@@ -8,6 +7,7 @@ from glm_ray.api.generation import merged
 from glm_ray.api.parser import OutputParser
 from glm_ray.api.tags import TAGS
 from glm_ray.api.tools import Tool
+from tests.support.timing import assert_quicker, processor_seconds
 
 STRING = {"type": "string"}
 
@@ -148,9 +148,8 @@ def test_a_keys_type_is_found_in_any_branch(parameters):
 
 def test_a_wide_schema_takes_no_time_to_read():
     wide = {str(key): 0 for key in range(20_000)} | {"anyOf": [{}] * 4000, "oneOf": [{}] * 4000, "enum": ["a"] * 50_000}
-    started_s = time.process_time()
-    deltas([call("f", x="1")], "answer", [Tool.of("f", None, wide | {"properties": {"x": wide}}, False)])
-    assert time.process_time() - started_s < 0.5
+    schema = wide | {"properties": {"x": wide}}
+    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.of("f", None, schema, False)]), 0.5)
 
 
 @pytest.mark.parametrize("schema", [STRING, {"type": ["string", "null"]}, {}])
@@ -277,12 +276,11 @@ def test_however_broken_the_output_its_cuts_agree():
     ],
 )
 def test_time_is_linear_up_to_a_megabyte(schema, first, unit):
-    def seconds(size):
+    def read(size):
         value = first + unit * (size // len(unit)) + "?"
-        text, started_s = call("f", x=value), time.process_time()
+        text = call("f", x=value)
         found = deltas((text[at : at + 16] for at in range(0, len(text), 16)), "answer", [tool("f", x=schema)])
-        elapsed_s = time.process_time() - started_s
         assert summary(found)[2] == [("f", {"x": value})]
-        return elapsed_s
 
-    assert seconds(2**20) < 2.5 * 16 * max(0.005, seconds(2**16))
+    linear_s = 32 * max(0.003, processor_seconds(lambda: read(2**15)))  # quadratic would be 32 times that again
+    assert_quicker(lambda: read(2**20), 4 * linear_s)

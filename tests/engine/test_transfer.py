@@ -12,6 +12,7 @@ from glm_ray.engine.transfer import PagePort, merged_runs
 from glm_ray.messages import Limits, PageSource, Pull
 from glm_ray.models.interface import PagedRows, SlotState
 from tests.support.server import ROOT, wait_until
+from tests.support.timing import assert_quicker
 
 
 def cache(num_pages, page_bytes, device="cpu"):
@@ -58,9 +59,7 @@ def test_another_layout_is_refused(ports):
 
 
 def test_an_idle_agent_leaves_the_processor_alone(ports):
-    before = time.process_time()
-    time.sleep(1)
-    assert time.process_time() - before < 0.3
+    assert_quicker(lambda: time.sleep(1), 0.3)
 
 
 def test_descriptors_at_78_layers_and_128k_tokens():
