@@ -18,7 +18,6 @@ from glm_ray.engine.governor import Governor
 from glm_ray.engine.guides import Guides
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader, follow
-from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sizing import Footprint
 from glm_ray.log import logger
 from glm_ray.messages import Card, Limits
@@ -130,7 +129,7 @@ class Shard:
         if self._rank > 0:
             follow(self._endpoint, runner.launch)
             return
-        scheduler = Scheduler(runner.limits, self._settings.prefix_cache)
+        scheduler = self._worker.new_scheduler()
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
         governor = Governor(energy, cards) if cards else None
         Leader(self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides).run()

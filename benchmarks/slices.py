@@ -10,6 +10,7 @@ _PER_CHANNEL_FP8 = {
     "config_groups": {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
 }
 _RANK = {
+    "num_nextn_predict_layers": 1,
     "first_k_dense_replace": 3,
     "intermediate_size": 12288 // _RANKS,
     "num_experts_per_tok": 8,
@@ -24,6 +25,7 @@ _SPARSE_RANK = (_RANK | _LATENT) | {
     "index_topk": 2048,
     "index_n_heads": 32,
     "index_head_dim": 128,
+    "index_share_for_mtp_iteration": True,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 _GLM_46 = _RANK | {
@@ -44,6 +46,7 @@ _GLM_46 = _RANK | {
 _GLM_47_FLASH = _LATENT | {
     "model_type": "glm4_moe_lite",
     "num_hidden_layers": 47,
+    "num_nextn_predict_layers": 1,
     "hidden_size": 2048,
     "vocab_size": 154880,
     "max_position_embeddings": 202752,

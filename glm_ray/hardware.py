@@ -28,6 +28,7 @@ def resolve(
 ) -> Settings:
     """`replicas` counts both pools. Ray would leave a deployment that doesn't fit pending for ever."""
     _check_lengths(settings, config)
+    config.check_drafts(settings.speculative_tokens)
     if settings.device == "cpu" or (settings.device == "auto" and not any(node.gpus for node in nodes)):
         return _on_cpu(settings, config, nodes, replicas)
     if shortage := gpu_shortage(settings, nodes, replicas):

@@ -109,6 +109,11 @@ class Step(Tagged):
     is_steered: bool = False  # rank 0 draws some tokens again, from changed logits
     scored_rows: list[int] = msgspec.field(default_factory=list)  # whose next prompt token gets a log-probability
     scored_token_ids: list[int] = msgspec.field(default_factory=list)
+    # Only with a draft layer:
+    next_token_ids: list[int | None] = msgspec.field(default_factory=list)  # after each chunk; None: it is sampled
+    # Sequences have one row and then their drafts, in any order of counts. Of one that feeds back, the length is a
+    # bound: it counts the drafts of the step before as accepted.
+    is_speculative: bool = False
 
 
 # Between prefill's rank 0 and decode's, and from there to the page movers.
@@ -213,6 +218,7 @@ class Limits(Record):
     max_num_seqs: int
     has_state: bool = False  # recurrent state, one block per slot and checkpoint
     num_checkpoints: int = 0
+    speculative_tokens: int = 0
 
 
 class Load(Tagged):

@@ -63,7 +63,8 @@ class Settings(_Section):
     shards_per_gpu: int = Field(default=1, ge=1, le=64)
     power_limit_ceiling_watts: Bound = None
     step_timeout_s: float = Field(default=300, gt=0)
-    speculative_tokens: int = 0
+    speculative_tokens: int = Field(default=0, ge=0, le=7)
+    adaptive_speculation: bool = True
     api_key_file: str | None = Field(default=None, min_length=1)
     require_api_key: bool = False
 
@@ -80,13 +81,6 @@ class Settings(_Section):
         if size not in (None, 8, 16, 32, 64, 128):
             raise ValueError("should be 8, 16, 32, 64, 128 or auto")
         return size
-
-    @field_validator("speculative_tokens")
-    @classmethod
-    def _no_speculation(cls, tokens: int) -> int:
-        if tokens:
-            raise ValueError("speculation is not implemented, so only 0 works")
-        return tokens
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -10,6 +10,8 @@ Counter = Literal[
     "prompt_tokens",
     "cached_tokens",
     "generation_tokens",
+    "draft_tokens",
+    "accepted_draft_tokens",
     "cancelled_requests",
     "refusals",
     "replays",

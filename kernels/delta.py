@@ -15,7 +15,7 @@ from glm_ray.kernels.operands import DeltaWeights
 
 _L2_EPS = tl.constexpr(operands.L2_EPS)
 # Values, warps. Given more warps, the compiler divides a row between them, and every sum needs a barrier.
-_STEP_TILE = (8, 1)
+STEP_TILE = (8, 1)
 
 
 @triton.jit
@@ -126,12 +126,12 @@ def delta_step(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    tile = min(_STEP_TILE[0], matrices.shape[2])
+    tile = min(STEP_TILE[0], matrices.shape[2])
     _delta_step(
         (slots.shape[0], out.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
         (*delta_layout(weights, matrices, windows), matrices.stride(0), tile),
-        warps=_STEP_TILE[1],
+        warps=STEP_TILE[1],
     )
 
 

@@ -3,8 +3,10 @@
 from glm_ray.kernels.attention import PagedAttention, dense_attention
 from glm_ray.kernels.delta import delta_step, gated_norm
 from glm_ray.kernels.delta_chunks import delta_chunks
+from glm_ray.kernels.delta_trial import delta_trial
 from glm_ray.kernels.experts import routed_experts
 from glm_ray.kernels.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.grouped_attention import grouped_attention
 from glm_ray.kernels.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.index_scores import index_scores
 from glm_ray.kernels.latent_attention import latent_attention
@@ -17,18 +19,21 @@ from glm_ray.kernels.selection import select_best
 from glm_ray.kernels.steer import steer
 from glm_ray.kernels.streams import mix_streams
 from glm_ray.kernels.top_k import grouped_top_k
-from glm_ray.kernels.windows import slide_windows
+from glm_ray.kernels.windows import keep_windows, slide_windows
 
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
     "delta_chunks",
     "delta_step",
+    "delta_trial",
     "dense_attention",
     "gated_norm",
+    "grouped_attention",
     "grouped_top_k",
     "index_queries",
     "index_scores",
+    "keep_windows",
     "latent_attention",
     "linear",
     "linear_float32",

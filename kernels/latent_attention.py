@@ -15,10 +15,8 @@ from torch import Tensor
 from glm_ray.kernels.latent_store import cache_layout
 from glm_ray.kernels.launch import Launcher, ceil_div
 from glm_ray.kernels.operands import LatentCache, Places, Selection
+from glm_ray.kernels.splits import count_splits, merge_splits
 from glm_ray.kernels.tiles import choose_latent_tile
-
-_WANTED_PROGRAMS = 264
-_MOST_SPLITS = 32
 
 
 @triton.jit
@@ -142,28 +140,6 @@ def _latent_attention(
             )
 
 
-@Launcher
-@triton.jit(do_not_specialize=["num_rows", "num_splits"])
-def _merge_splits(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    num_splits: tl.tensor,
-    HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    TILE_SPLITS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    columns, splits = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, TILE_SPLITS)
-    part = tl.program_id(0) * num_splits + splits
-    logs = tl.load(log_sums + part, splits < num_splits, float("-inf"))
-    values = tl.load(parts + part[:, None] * RANK + columns[None, :], (logs > float("-inf"))[:, None], 0.0)
-    weights = tl.exp2(logs - tl.max(logs))
-    tl.store(out + (head * num_rows + row) * RANK + columns, tl.sum(values * weights[:, None], 0) / tl.sum(weights))
-
-
 def latent_attention(
     q: Tensor, cache: LatentCache, places: Places, selection: Selection | None, scale: float
 ) -> Tensor:
@@ -171,7 +147,7 @@ def latent_attention(
     rank = cache.latents.shape[2]
     tile = choose_latent_tile(heads, q.device)
     programs = rows * ceil_div(heads, tile.heads)
-    splits = max(1, min(_MOST_SPLITS, _WANTED_PROGRAMS // programs))
+    splits = count_splits(programs)
     num_parts = rows * heads * splits if splits > 1 else 0
     out = q.new_empty((heads, rows, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
@@ -195,7 +171,5 @@ def latent_attention(
         tile.stages,
     )
     if splits > 1:
-        width = min(rank, 256)
-        constants = (heads, rank, _MOST_SPLITS, width)
-        _merge_splits((rows * heads, rank // width), (parts, log_sums, out), constants, (rows, splits))
+        merge_splits(parts, log_sums, out, splits)
     return out

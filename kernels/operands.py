@@ -73,6 +73,13 @@ class Spans:
     slots: np.ndarray  # [sequences]
     saves: Sequence[tuple[int, int, int]] = ()  # slot, its length by then, and the block that gets its state
     graphed: bool = False  # attention is part of a CUDA graph of this many single rows
+    is_exact: bool = True
+
+    @classmethod
+    def unplaced(cls, rows: int, longest: int) -> "Spans":
+        """Rows that only the device can place, each taken for a sequence that is no longer than `longest`."""
+        ones = np.ones(rows, np.int32)
+        return cls(ones, ones * longest, np.empty((rows, 0), np.int32), 0, ones, is_exact=False)
 
 
 class Places(NamedTuple):

@@ -62,6 +62,31 @@ def _slide_windows(
             _keep(x, own, new, first, tl.load(segments + 4 * segment + 1), SIZE, WIDTH, TILE_SIZE, TILE)
 
 
+@Launcher
+@triton.jit
+def _keep_windows(
+    x: tl.tensor,
+    windows: tl.tensor,
+    slots: tl.tensor,
+    counts: tl.tensor,
+    ROWS_EACH: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * ROWS_EACH
+    own = windows + tl.load(slots + first).to(tl.int64) * BLOCK_STRIDE
+    _keep(x, own, own, first, first + tl.load(counts + tl.program_id(0)), SIZE, WIDTH, TILE_SIZE, TILE)
+
+
+def keep_windows(x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
+    (_, size, width), sequences = windows.shape, counts.shape[0]
+    constants = (x.shape[0] // sequences, windows.stride(0), size, width, next_power_of_2(size), _TILE)
+    _keep_windows((sequences, ceil_div(width, _TILE)), (x, windows, slots, counts), constants)
+
+
 def slide_windows(x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:
     _, size, width = windows.shape
     _slide_windows(

@@ -18,7 +18,7 @@ from tests.support.server import ROOT
     [
         *[("max_model_length", 5), ("tensor_parallel_size", 3), ("mode", "both"), ("max_num_seqs", 0)],
         *[("max_total_tokens", "lots"), ("max_model_len", True), ("page_size", 256), ("gpu_memory_fraction", 92)],
-        *[("speculative_tokens", 2), ("dtype", "float16")],
+        *[("speculative_tokens", 8), ("speculative_tokens", -1), ("dtype", "float16")],
     ],
 )
 def test_a_bad_setting_is_named_on_one_line(key, value):
@@ -151,6 +151,12 @@ def test_auto_follows_the_cluster(resolve):
 def test_what_cannot_run_fails_with_the_reason(resolve, gpus, settings, cause):
     with pytest.raises(DeploymentError, match=cause):
         resolve(gpus, **settings)
+
+
+def test_speculation_without_a_draft_layer_is_refused_before_anything_loads(checkpoint):
+    config = read_config(checkpoint(num_nextn_predict_layers=0).folder)
+    with pytest.raises(DeploymentError, match=r"no MTP layer.*Set speculative_tokens: 0"):
+        hardware.resolve(Settings(model="m", speculative_tokens=2), config, [Node(8, 2**40)], 2, print)
 
 
 def test_with_too_few_gpus_only_the_demo_takes_the_cpu_and_says_so(resolve):

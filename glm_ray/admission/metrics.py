@@ -18,6 +18,7 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens in their usage that came from the prefix cache.",
     "generation_tokens": "Output tokens in their usage.",
     "draft_tokens": "Tokens drafted for speculation.",
+    "accepted_draft_tokens": "Drafted tokens that the model confirmed.",
     "cancelled_requests": "Requests whose client left before the end.",
     "replays": "Times that a request was sent again, after losing a replica or a transfer.",
     "preemptions": "Times that a running request gave up its pages.",

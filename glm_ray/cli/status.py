@@ -12,7 +12,8 @@ from glm_ray.cli import display
 from glm_ray.errors import CommandError
 
 _COUNTERS = [
-    *("requests", "prompt_tokens", "cached_tokens", "generation_tokens", "draft_tokens", "kv_transferred_tokens"),
+    *("requests", "prompt_tokens", "cached_tokens", "generation_tokens", "draft_tokens", "accepted_draft_tokens"),
+    "kv_transferred_tokens",
     *("cancelled_requests", "preemptions", "replays", "late_compilations"),
 ]
 _HISTOGRAMS = ["time_to_first_token", "inter_token", "queue", "transfer"]

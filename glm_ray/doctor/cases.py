@@ -121,6 +121,14 @@ def _paged_attention(ops: Any) -> Results:
     yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128))
 
 
+@_case(1e-2)
+def _grouped_attention(ops: Any) -> Results:
+    for rows_each, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
+        step = Layout([(rows_each, 66), (rows_each, 200)], 64)
+        cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
+        yield ops.grouped_attention(normal(step.rows, 24, 128) * 2, cache, step.places, rows_each).flatten(0, 1)
+
+
 @_case(1e-2, needs_a_card=True)
 def _dense_attention(ops: Any) -> Results:
     yield from ops.dense_attention(normal(128, 20, 256) * 2, *normal(128, 2, 20, 256).unbind(1), True)
@@ -206,6 +214,24 @@ def _delta_step(ops: Any) -> Results:
 def _delta_chunks(ops: Any) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
     return _delta(ops.delta_chunks, step, lay_out(step.spans, DEVICE))
+
+
+@_case(4e-3)
+def _delta_trial(ops: Any) -> Results:
+    def try_and_keep(*operands: Any) -> None:
+        ops.delta_trial(*operands[:-1], 2, operands[-1], None)
+        ops.delta_trial(*operands[:-1], 2, None, _integers([1]))
+
+    step = Layout([(2, 5)])
+    return _delta(try_and_keep, step, step.places.slots)
+
+
+@_case(0)
+def _keep_windows(ops: Any) -> Results:
+    step = Layout([(4, 9)] * 3)
+    windows = step.blocks(3, 600)
+    ops.keep_windows(normal(step.rows, 600), windows, step.places.slots, _integers([1, 4, 2]))
+    yield windows
 
 
 @_case(0)

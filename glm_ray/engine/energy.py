@@ -6,6 +6,7 @@ cards' counters say: the term that made up most of a prediction takes most of th
 
 from typing import NamedTuple
 
+from glm_ray.engine.work import Work
 from glm_ray.messages import Step
 from glm_ray.models.config import ModelConfig
 
@@ -32,17 +33,11 @@ class Terms(NamedTuple):
 class EnergyModel:
     def __init__(self, config: ModelConfig, ranks: int, cache_bytes_per_token: float) -> None:
         """`cache_bytes_per_token` is one rank's."""
-        layers = config.num_hidden_layers
-        expert_layers = sum(not config.is_dense(layer) for layer in range(layers))
-        routed = expert_layers * config.n_routed_experts * 3 * config.moe_intermediate_size * config.hidden_size
-        head = config.vocab_size * config.hidden_size
-        dense = config.weight_bytes(1) - routed - 2 * head
-        self._chosen = config.num_experts_per_tok / config.n_routed_experts
-        self._dense_part = (dense + head) / (dense + head + routed)
+        layers, self._work = config.num_hidden_layers, Work(config)
         self._first = self._rates = Terms(
             layers * ranks * _JOULES_PER_LAYER,
-            config.weight_bytes(2) * _JOULES_PER_BYTE,
-            2 * (dense + routed * self._chosen) * _JOULES_PER_OPERATION,
+            self._work.weight_bytes * _JOULES_PER_BYTE,
+            self._work.row_operations * _JOULES_PER_OPERATION,
             layers * config.num_attention_heads * _OPERATIONS_PER_PAIR * _JOULES_PER_OPERATION,
             ranks * cache_bytes_per_token * _JOULES_PER_BYTE,
         )
@@ -50,7 +45,7 @@ class EnergyModel:
     def predict(self, step: Step) -> tuple[Terms, list[float]]:
         """Joules by term, and the same total by sequence."""
         rates, rows = self._rates, sum(step.row_counts)
-        weights = rates.weights * (1 - (1 - self._dense_part) * (1 - self._chosen) ** rows)
+        weights = rates.weights * self._work.share_read(rows)
         per_row, per_pair, per_token = rates.rows + (rates.layers + weights) / rows, rates.pairs, rates.cache
         by_sequence = [
             count * (per_row + per_pair * (length - count / 2)) + per_token * length

@@ -11,12 +11,21 @@ from glm_ray.messages import Request, Step, Token
 
 
 class Launched(Protocol):
+    def drafts(self) -> list[list[int]]:
+        """Of each sequence of a steered, speculative step, padded to one length. It waits only for the drafting."""
+
     def steer(self, adjustments: list[Adjustment]) -> None:
-        """Completes a steered step. Call it before any other method, and before the next launch."""
+        """Completes a steered step. Call it before `done` and `wait`, and before the next launch."""
 
     def done(self) -> bool: ...
 
     def wait(self) -> Samples: ...
+
+
+def _drafts(step: Step, launched: Launched) -> list[list[int]]:
+    if not step.is_speculative or max(step.row_counts) == 1:
+        return [[]] * len(step.slots)
+    return [own[: rows - 1] for own, rows in zip(launched.drafts(), step.row_counts, strict=True)]
 
 
 class Engine:
@@ -85,7 +94,7 @@ class Engine:
         tokens = []
         if self._unsteered:
             (plan, launched), self._unsteered = self._unsteered, None
-            launched.steer(guides.adjustments(plan.sequences))
+            launched.steer(guides.adjustments(plan.sequences, _drafts(plan.step, launched)))
             self._refuse(guides)  # first: a token that was drawn under a failed grammar must not be kept
             tokens = self._let_run(plan, launched)
         guides.refresh()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from glm_ray.engine.cache import page_bytes, state_bytes
 from glm_ray.engine.preflight import score_and_steer
-from glm_ray.engine.runner import Runner, blank_step
+from glm_ray.engine.runner import Runner, blank_step, blank_trial
 from glm_ray.engine.sizing import FEWEST_ROWS, MOST_ROWS, Footprint, Scratch, page_size
 from glm_ray.kernels.dispatch import operations_for
 from glm_ray.kernels.operands import Weight
@@ -107,7 +107,7 @@ class Rehearsal:
         loader = _OneExpertLoader(Shapes(config), META, getattr(torch, settings.dtype), lambda _: None)
         self.allocations = Allocations()
         with self.allocations:
-            self.model: Model = build_model(config, loader, self._group, self._ops, settings.kv_cache_dtype)
+            self.model: Model = build_model(config, loader, self._group, self._ops, settings)
 
     def peak_bytes(self, limits: Limits, step: Step) -> int:
         """The scratch of one step on a card."""
@@ -135,13 +135,15 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
         workspace_bytes=workspace_bytes,
         page_bytes=page_bytes(declared, page_size(settings)),
         state_bytes=state_bytes(declared),
-        scratch=_scratch(rehearsal, page_size(settings)) if settings.device == "cuda" else Scratch(),
+        scratch=_scratch(rehearsal, settings) if settings.device == "cuda" else Scratch(),
+        lead_bytes=state_bytes(draft.leads) if (draft := rehearsal.model.draft) else 0,
     )
 
 
-def _scratch(rehearsal: Rehearsal, tokens_per_page: int) -> Scratch:
+def _scratch(rehearsal: Rehearsal, settings: Settings) -> Scratch:
     """A peak is the highest of several lines in the number of rows, so one line above both its ends bounds it."""
-    limits = Limits(tokens_per_page, 0, _CONTEXT_TOKENS, MOST_ROWS, _SEQUENCES)
+    drafts = settings.speculative_tokens
+    limits = Limits(page_size(settings), 0, _CONTEXT_TOKENS, MOST_ROWS, _SEQUENCES, speculative_tokens=drafts)
 
     def peak_bytes(row_counts: list[int]) -> int:
         return rehearsal.peak_bytes(limits, blank_step(row_counts, [_CONTEXT_TOKENS] * len(row_counts)))
@@ -151,4 +153,8 @@ def _scratch(rehearsal: Rehearsal, tokens_per_page: int) -> Scratch:
     row_bytes = max(peak_bytes([MOST_ROWS]), many_chunks_bytes) // MOST_ROWS + 1
     fixed_bytes = max(0, peak_bytes([FEWEST_ROWS]) - FEWEST_ROWS * row_bytes)
     sequence_bytes = max(logits_bytes, peak_bytes([1] * _SEQUENCES) // _SEQUENCES + 1 - row_bytes)
+    for own in {1, drafts} if drafts else ():
+        rows = _SEQUENCES // (1 + own) * (1 + own)
+        trial_bytes = rehearsal.peak_bytes(limits, blank_trial(rows // (1 + own), own, _CONTEXT_TOKENS))
+        sequence_bytes = max(sequence_bytes, trial_bytes // rows + 1 - row_bytes)
     return Scratch(fixed_bytes, row_bytes, sequence_bytes, logits_bytes, rehearsal.extras_bytes(limits))

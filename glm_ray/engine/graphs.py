@@ -1,8 +1,8 @@
 """CUDA graphs, for steps that are so small that launching their kernels takes longer than running them."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,23 @@ def graph_sizes(most: int) -> list[int]:
     powers = [2**exponent for exponent in range(most.bit_length())]
     between = [power * 3 // 2 for power in powers if power >= 16]
     return sorted({size for size in powers + between if size < most} | {most}, reverse=True)
+
+
+def aligned_rows(rows: int) -> int:
+    """Keeps every int32 input 16-byte aligned; Triton would compile again for one that is not."""
+    return -(-rows // 4) * 4
+
+
+def _size_for(sizes: list[int], rows: int) -> int | None:
+    index = bisect_left(sizes, rows)
+    return sizes[index] if index < len(sizes) else None
+
+
+def _begin(pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as NCCL's watchdog, go on making CUDA calls.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    return graph
 
 
 class Graphs(Generic[Output]):
@@ -36,7 +53,7 @@ class Graphs(Generic[Output]):
         with torch.cuda.stream(self._stream):
             run()  # whatever compiles, or sets itself up on first use, must do so outside the capture
             torch.cuda.synchronize()
-            self._begin()
+            self._open = _begin(self._pool)
             output = run()
             self._end()
         torch.cuda.synchronize()  # what was cut out has really been launched, and reads inputs that are about to change
@@ -63,7 +80,7 @@ class Graphs(Generic[Output]):
         self._end()
         self._pieces.append(call)
         result = call()
-        self._begin()
+        self._open = _begin(self._pool)
         return result
 
     def _buffer(self, place: int | None, like: Tensor, size: int) -> Tensor:
@@ -73,8 +90,7 @@ class Graphs(Generic[Output]):
         return self._buffers[kind][:size]
 
     def size_for(self, rows: int) -> int | None:
-        index = bisect_left(self._sizes, rows)
-        return self._sizes[index] if index < len(self._sizes) else None
+        return _size_for(self._sizes, rows)
 
     def replay(self, size: int, live_rows: int) -> Output:
         pieces, output = self._captured[size]
@@ -83,13 +99,39 @@ class Graphs(Generic[Output]):
             piece()
         return output
 
-    def _begin(self) -> None:
-        self._open = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, go on making CUDA calls.
-        self._open.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-
     def _end(self) -> None:
         assert self._open is not None
         self._open.capture_end()
         self._pieces.append(self._open.replay)
         self._open = None
+
+
+class Stages:
+    """A generator that ends on a yield, captured for several sizes with one graph up to each yield.
+
+    What one stage leaves for the next lies in the pool, so no other size may run until a replay is through.
+    """
+
+    def __init__(self) -> None:
+        self._captured: dict[int, list[tuple[torch.cuda.CUDAGraph, Any]]] = {}
+        self._sizes: list[int] = []
+
+    def capture(self, size: int, run: Callable[[], Iterator[Any]], pool: Any, stream: torch.cuda.Stream) -> None:
+        captured = self._captured[size] = []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            count, stages = len(list(run())), run()  # the first run compiles
+            torch.cuda.synchronize()
+            for _ in range(count):
+                graph = _begin(pool)
+                captured.append((graph, next(stages)))
+                graph.capture_end()
+        self._sizes = sorted(self._captured)
+
+    def size_for(self, rows: int) -> int | None:
+        return _size_for(self._sizes, rows)
+
+    def replay(self, size: int) -> Iterator[Any]:
+        for graph, output in self._captured[size]:
+            graph.replay()
+            yield output

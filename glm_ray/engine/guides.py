@@ -5,16 +5,22 @@ Masks are made while the card runs the forward pass that they are for. What woul
 compiling a grammar and the masks of one that has proved slow, goes to other threads while only that sequence pauses.
 """
 
+import copy
 import os
 import threading
 import time
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from llguidance.numpy import (
+    fill_next_token_bitmask,
+    fill_next_token_bitmask_par,
+    fill_next_token_bitmask_par_with_draft_tokens,
+)
 
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Steering
@@ -30,7 +36,7 @@ _MOST_ITEMS = 20_000  # in a row of the parser: about four for each optional pro
 class Adjustment(NamedTuple):
     """Sets of tokens are int32 words with one bit for each token, lowest first."""
 
-    row: int  # among the step's sequences
+    row: int  # among the step's samples
     allowed: np.ndarray | None
     repeated: np.ndarray | None  # their logits are divided by the penalty, or multiplied if negative
     repetition_penalty: float
@@ -48,6 +54,10 @@ def _bits(token_ids: list[int], vocab_size: int) -> np.ndarray:
     return np.packbits(flags, bitorder="little").view(np.int32)
 
 
+def _latest_mask(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    return later if later.any() else earlier
+
+
 def _compile(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     limits = LLParserLimits(max_items_in_row=_MOST_ITEMS, step_max_items=10 * _MOST_ITEMS, verbose_errors=False)
     return LLMatcher(tokenizer, source, log_level=0, limits=limits)
@@ -59,6 +69,7 @@ class _Grammar:
         self.job: Future[None] | None = None
         self.background_tokens = 1
         self.mask, self.mask_position = np.zeros(_words(vocab_size), np.int32), -1
+        self.draft_masks: list[np.ndarray] = []  # after each draft of the step under way
         self.matcher: LLMatcher
 
     def follow(self, tokens: list[int]) -> None:
@@ -89,12 +100,28 @@ class _Guide:
         stop_token_ids = [token_id for token_id in sequence.request.stop_token_ids if token_id < vocab_size]
         self._not_stopping = ~_bits(stop_token_ids, vocab_size) if steering.min_tokens else None
 
-    def adjustment(self, row: int, tokens: list[int]) -> Adjustment:
+    def adjustments(self, row: int, tokens: list[int], drafts: list[int]) -> list[Adjustment]:
+        """For the token after these, and for the one after each draft, were it accepted."""
         for token_id in tokens[self._position :]:
             self._count(token_id)
         self._position = len(tokens)
-        allowed = self.grammar.mask if self.grammar else None
-        if self._not_stopping is not None and len(tokens) - self._first < self._steering.min_tokens:
+        masks = [self.grammar.mask, *self.grammar.draft_masks] if self.grammar else [None] * (1 + len(drafts))
+        guide, adjustments = self, [self._adjustment(row, masks[0])]
+        for depth, token_id in enumerate(drafts, 1):
+            guide = guide._after(token_id)
+            adjustments.append(guide._adjustment(row + depth, masks[depth]))
+        return adjustments
+
+    def _after(self, token_id: int) -> "_Guide":
+        other = copy.copy(self)
+        other._places, other._token_ids, other._amounts = dict(self._places), self._token_ids[:], self._amounts[:]
+        other._present, other._repeated = set(self._present), copy.copy(self._repeated)
+        other._position += 1
+        other._count(token_id)
+        return other
+
+    def _adjustment(self, row: int, allowed: np.ndarray | None) -> Adjustment:
+        if self._not_stopping is not None and self._position - self._first < self._steering.min_tokens:
             going_on = self._not_stopping if allowed is None else allowed & self._not_stopping
             allowed = going_on if going_on.any() else allowed  # a grammar that is complete outranks min_tokens
         sparse = np.array(self._token_ids), np.array(self._amounts)
@@ -148,17 +175,19 @@ class Guides:
                     self._abandon(guide.grammar)
             elif guide.grammar:
                 sequence.paused = not self._is_ready(sequence, guide.grammar)
+                sequence.may_draft = not guide.grammar.background_tokens
                 self.is_waiting |= sequence.paused
 
-    def adjustments(self, sequences: list[Sequence]) -> list[Adjustment]:
+    def adjustments(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[Adjustment]:
         """For a step whose forward pass is launched, once all steps before it are complete."""
-        rows = [
-            (row, sequence, self._guides[sequence])
-            for row, sequence in enumerate(sequences)
+        samples_each = 1 + max(map(len, drafts))
+        steered = [
+            (index * samples_each, sequence, self._guides[sequence], drafts[index])
+            for index, sequence in enumerate(sequences)
             if sequence.request.steering and sequence.feeds_back and not sequence.ended
         ]
-        self._make_masks([(sequence, guide.grammar) for _, sequence, guide in rows if guide.grammar])
-        return [guide.adjustment(row, sequence.tokens) for row, sequence, guide in rows]
+        self._make_masks([(sequence, guide.grammar, own) for _, sequence, guide, own in steered if guide.grammar])
+        return [each for row, sequence, guide, own in steered for each in guide.adjustments(row, sequence.tokens, own)]
 
     def _abandon(self, grammar: _Grammar) -> None:
         if grammar.job:
@@ -183,19 +212,25 @@ class Guides:
             grammar.job = self._background.submit(grammar.work_in_background, sequence.tokens[grammar.position :])
         return grammar.job is None
 
-    def _make_masks(self, grammars: list[tuple[Sequence, _Grammar]]) -> None:
-        due = [(sequence, grammar) for sequence, grammar in grammars if grammar.mask_position != len(sequence.tokens)]
+    def _make_masks(self, grammars: list[tuple[Sequence, _Grammar, list[int]]]) -> None:
+        due = [each for each in grammars if each[2] or each[1].mask_position != len(each[0].tokens)]
         if not due:
             return
-        started_s, masks = time.monotonic(), np.empty((len(due), _words(self._vocab_size)), np.int32)
-        for sequence, grammar in due:
+        started_s, rows = time.monotonic(), [0, *accumulate(1 + len(drafts) for *_, drafts in due)]
+        masks = np.zeros((rows.pop(), _words(self._vocab_size)), np.int32)
+        for sequence, grammar, _ in due:
             grammar.follow(sequence.tokens[grammar.position :])
-        matchers = [(grammar.matcher, index) for index, (_, grammar) in enumerate(due)]
-        fill_next_token_bitmask_par(self._together, matchers, masks)
+        jobs = [(grammar.matcher, row, drafts) for (_, grammar, drafts), row in zip(due, rows, strict=True)]
+        if plain := [(matcher, row) for matcher, row, drafts in jobs if not drafts]:
+            fill_next_token_bitmask_par(self._together, plain, masks)
+        if drafted := [job for job in jobs if job[2]]:
+            fill_next_token_bitmask_par_with_draft_tokens(self._together, drafted, masks)
         # Which of them was slow shows when each makes its next mask alone.
-        is_slow = time.monotonic() - started_s > _SLOW_S + len(due) * _USUAL_MASK_S
-        for (sequence, grammar), mask in zip(due, masks, strict=True):
-            grammar.mask[:], grammar.background_tokens = mask, int(is_slow)
+        is_slow = time.monotonic() - started_s > _SLOW_S + len(masks) * _USUAL_MASK_S
+        for (sequence, grammar, drafts), row in zip(due, rows, strict=True):
+            # There is no mask after a draft that breaks the grammar, whose row is rejected anyway, nor past its end.
+            grammar.mask[:], *grammar.draft_masks = accumulate(masks[row : row + 1 + len(drafts)], _latest_mask)
+            grammar.background_tokens = int(is_slow)
             self._has_failed(sequence, grammar)
 
     def _has_failed(self, sequence: Sequence, grammar: _Grammar) -> bool:

@@ -169,6 +169,9 @@ class Leader:
         load = Load(len(scheduler.live), in_use, received, preemptions, power, scheduler.state_blocks_in_use)
         self._tally.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
         self._tally.add("preemptions", preemptions - self._reported.preemptions)
+        self._tally.add("draft_tokens", scheduler.drafted_tokens)
+        self._tally.add("accepted_draft_tokens", scheduler.accepted_tokens)
+        scheduler.drafted_tokens = scheduler.accepted_tokens = 0
         if self._tally:
             self._endpoint.send(self._owner, self._tally.take())
         if load != self._reported:

@@ -6,8 +6,9 @@ import numpy as np
 
 from glm_ray.engine import scoring
 from glm_ray.engine.guides import Adjustment
-from glm_ray.engine.runner import Runner, blank_step
+from glm_ray.engine.runner import Runner, blank_step, blank_trial
 from glm_ray.engine.sampler import STEERED_ROWS_AT_ONCE
+from glm_ray.engine.sizing import most_verified_rows
 from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Step
 
 _LONG_CONTEXT_ROWS = 512
@@ -34,6 +35,14 @@ def worst_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
     rows, longer = divmod(min(limits.max_prefill_tokens + slots, slots * limits.max_model_len), slots)
     step = blank_step([rows] * (slots - longer) + [rows + 1] * longer, top_logprobs=MOST_TOP_LOGPROBS)
     yield "preflight with a short chunk in every slot", step
+
+
+def worst_trials(limits: Limits) -> Iterator[tuple[str, Step]]:
+    """The most streams for each number of drafts, at the longest context."""
+    slots = limits.max_num_seqs
+    for drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
+        sequences = min(slots, most_verified_rows(slots, drafts) // (1 + drafts))
+        yield f"preflight with {drafts} drafts", blank_trial(sequences, drafts, limits.max_model_len, MOST_TOP_LOGPROBS)
 
 
 def score_and_steer(runner: Runner, vocab_size: int) -> None:

@@ -11,6 +11,7 @@ from glm_ray.settings import Role, Settings
 
 Change = dict[str, Any]
 _SIZE_KEYS = ("max_prefill_tokens", "max_total_tokens", "max_model_len", "max_num_seqs", "max_state_checkpoints")
+_FOOTPRINT_KEYS = ("tensor_parallel_size", "kv_cache_dtype", "speculative_tokens")
 _ROW_STEP = 64
 _FRACTIONS = [percent / 100 for percent in range(1, 99)]
 
@@ -62,8 +63,8 @@ class _Search:
         self._settings, self._memory = settings, memory
 
         @cache
-        def measured(ranks: int, kv_cache_dtype: str) -> Footprint:
-            changed = settings.model_copy(update={"tensor_parallel_size": ranks, "kv_cache_dtype": kv_cache_dtype})
+        def measured(*values: Any) -> Footprint:
+            changed = settings.model_copy(update=dict(zip(_FOOTPRINT_KEYS, values, strict=True)))
             return footprint if changed == settings else measure(changed)
 
         self._footprint = measured
@@ -77,7 +78,7 @@ class _Search:
 
     def planned(self, change: Change) -> tuple[Settings, Footprint, dict[Role, MemoryPlan]]:
         settings = self._settings.model_copy(update=change)
-        footprint = self._footprint(settings.tensor_parallel_size, settings.kv_cache_dtype)
+        footprint = self._footprint(*(getattr(settings, key) for key in _FOOTPRINT_KEYS))
         return settings, footprint, make_plans(settings, footprint, self._memory)
 
     def _fits(self, change: Change) -> bool:
@@ -102,6 +103,7 @@ class _Search:
     def _more_room(self, beside: Change) -> Iterator[Change]:
         settings = self._settings
         ladders: dict[str, list[Any]] = {"kv_cache_dtype": ["fp8"] * (settings.kv_cache_dtype != "fp8")}
+        ladders["speculative_tokens"] = [0] * (settings.speculative_tokens > 0)
         if settings.device == "cuda":
             ladders["gpu_memory_fraction"] = [each for each in _FRACTIONS if each > settings.gpu_memory_fraction]
             ladders["tensor_parallel_size"] = [size for size in (2, 4, 8) if size > settings.tensor_parallel_size]

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from glm_ray.engine.cache import Cache
-from glm_ray.engine.graphs import Graphs, graph_sizes
+from glm_ray.engine.graphs import Graphs, aligned_rows, graph_sizes
 from glm_ray.engine.sampler import Pending, Sampler
 from glm_ray.engine.scoring import score
 from glm_ray.engine.sizing import MOST_GRAPHED_CHUNK_ROWS
+from glm_ray.engine.speculator import Speculator
 from glm_ray.kernels.operands import Places, Sampled, Spans, upload
 from glm_ray.messages import Limits, Step
 from glm_ray.models.interface import Batch, Model
@@ -36,15 +37,17 @@ class _Inputs(NamedTuple):
     lengths: Tensor
 
 
-def _stride(rows: int) -> int:
-    """Keeps every input 16-byte aligned; Triton would compile again for one that is not."""
-    return -(-rows // 4) * 4
-
-
 def blank_step(row_counts: list[int], lengths: list[int] | None = None, top_logprobs: int = 1) -> Step:
     """For start-up: sequences that have no pages yet, and so write to the spare one."""
     slots = list(range(len(row_counts)))
     return Step([], [], slots, row_counts, lengths or row_counts, 0, [0] * sum(row_counts), top_logprobs)
+
+
+def blank_trial(sequences: int, drafts: int, length: int, top_logprobs: int = 1) -> Step:
+    """As `blank_step`, and speculative."""
+    step = blank_step([1 + drafts] * sequences, [length] * sequences, top_logprobs)
+    step.token_ids, step.is_speculative = [0] * sequences, True
+    return step
 
 
 class Runner:
@@ -66,8 +69,11 @@ class Runner:
         self._page_tables = np.full((limits.max_num_seqs + 1, most_pages), self.cache.spare_page, np.int32)
         self._device_tables = torch.tensor(self._page_tables, device=device)
         most_rows = limits.max_prefill_tokens + limits.max_num_seqs
-        self._inputs = torch.zeros(len(_Inputs._fields) * _stride(most_rows), dtype=torch.int32, device=device)
+        self._inputs = torch.zeros(len(_Inputs._fields) * aligned_rows(most_rows), dtype=torch.int32, device=device)
         self._graph_logits = self._new_logits(0)
+        self.speculator = model.draft and Speculator(
+            model, model.draft, self._sampler, self.cache, self._device_tables, vocab_size, limits
+        )
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Pending:
@@ -76,7 +82,9 @@ class Runner:
             self._extend_tables(step.new_pages)
         for slot, checkpoint in step.restores:
             self.cache.restore(slot, checkpoint)
-        count, scores = len(step.slots), None
+        if self.speculator and step.is_speculative:
+            return self.speculator.launch(step)
+        count, scores, finish = len(step.slots), None, None
         is_decode = step.row_counts[-1] == 1 and not (step.saves or step.scored_rows)
         if is_decode and (size := self.decode_graphs.size_for(count)):
             inputs = self._prepare(step, size, pad_sequences=True)
@@ -90,13 +98,18 @@ class Runner:
             sampled = self._sample(hidden, inputs, logits)
             if step.scored_rows:
                 scores = score(self._model, hidden, step, self._vocab_size)
+            if self.speculator:
+                finish = partial(self.speculator.follow, step, self._batch(inputs), hidden, inputs.last_rows, sampled)
         logits = logits[:count, : self._vocab_size]
         redraw = partial(self._sampler.steer, logits, inputs.slots, inputs.lengths, sampled)
-        return Pending(logits, sampled, step.top_logprobs, scores, redraw if step.is_steered else None)
+        return Pending(logits, sampled, step.top_logprobs, scores, redraw if step.is_steered else None, finish)
 
     @torch.inference_mode()
     def capture_decode_graphs(self) -> None:
         """Whole steps of one row per sequence, from the token that is fed back to the one that is sampled."""
+        if self.speculator:
+            self.speculator.capture()
+            return
 
         def run(inputs: _Inputs) -> Sampled:
             self._feed_back(inputs)
@@ -144,7 +157,7 @@ class Runner:
         row_slots = np.repeat(slots, row_counts)
         pages = self._page_tables[row_slots, positions // page_size]
 
-        host = np.zeros((len(_Inputs._fields), _stride(size)), np.int32)
+        host = np.zeros((len(_Inputs._fields), aligned_rows(size)), np.int32)
         host[0, step.num_fed_back : rows - padding] = step.token_ids
         host[1, : step.num_fed_back] = 1
         host[2:5, :rows] = positions, row_slots, pages * page_size + positions % page_size

@@ -79,8 +79,27 @@ class Sampler:
         return operands[0][:, 0], changed
 
 
+class Fetch:
+    """Tensors on their way to the host."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._event = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+
+    def done(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> list[Tensor]:
+        if self._event is not None:
+            self._event.synchronize()
+        return self.tensors
+
+
 class Pending:
-    """A launched step's samples, on their way to the host. Those of a steered step leave only after `steer`."""
+    """A launched step's samples. Those of a steered step leave only after `steer`.
+
+    `finish` is the work that needs the final tokens. In a speculative step it returns each sequence's accepted drafts.
+    """
 
     def __init__(
         self,
@@ -89,39 +108,47 @@ class Pending:
         top_logprobs: int,
         prompt_scores: Tensor | None,
         redraw: Callable[[list[Adjustment]], None] | None,
+        finish: Callable[[], Tensor | None] | None,
+        drafts: Fetch | None = None,
     ) -> None:
         self._prompt_scores = None if prompt_scores is None else prompt_scores.to("cpu", non_blocking=True)
+        self._drafts = drafts
         if redraw:
-            self._unsteered = redraw, logits, sampled, top_logprobs
+            self._unsteered = redraw, logits, sampled, top_logprobs, finish
         else:
-            self._fetch(logits, sampled, top_logprobs)
+            self._fetch(logits, sampled, top_logprobs, finish)
+
+    def drafts(self) -> list[list[int]]:
+        return self._drafts.wait()[0].tolist() if self._drafts else []
 
     @torch.inference_mode()
     def steer(self, adjustments: list[Adjustment]) -> None:
-        redraw, logits, sampled, top_logprobs = self._unsteered
+        redraw, logits, sampled, top_logprobs, finish = self._unsteered
         del self._unsteered
         redraw(adjustments)
-        self._fetch(logits, sampled, top_logprobs)
+        self._fetch(logits, sampled, top_logprobs, finish)
 
-    def _fetch(self, logits: Tensor, sampled: Sampled, top_logprobs: int) -> None:
+    def _fetch(
+        self, logits: Tensor, sampled: Sampled, top_logprobs: int, finish: Callable[[], Tensor | None] | None
+    ) -> None:
+        accepted = finish() if finish else None
+        self._accepted = None if accepted is None else accepted.to("cpu", non_blocking=True)
         token_ids, normalisers = (tensor[: len(logits), None] for tensor in sampled)
         results = [token_ids, logits.gather(1, token_ids.long()) - normalisers]
         if top_logprobs:
             top = logits.topk(min(top_logprobs, logits.shape[1]))
             results += [top.indices, top.values - normalisers]
-        self._results = [tensor.to("cpu", non_blocking=True) for tensor in results]
-        self._event = torch.cuda.current_stream().record_event() if logits.is_cuda else None
+        self._results = Fetch(results)
 
     def done(self) -> bool:
-        return self._event is None or self._event.query()
+        return self._results.done()
 
     def wait(self) -> Samples:
-        if self._event is not None:
-            self._event.synchronize()
-        token_ids, logprobs, *top = self._results
+        token_ids, logprobs, *top = self._results.wait()
         top_logprobs = None
         if top:
             rows = zip(top[0].tolist(), top[1].tolist(), strict=True)
             top_logprobs = [list(zip(ids, values, strict=True)) for ids, values in rows]
         scores = None if self._prompt_scores is None else self._prompt_scores.numpy()
-        return Samples(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs, scores)
+        accepted = None if self._accepted is None else self._accepted.tolist()
+        return Samples(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs, scores, accepted)

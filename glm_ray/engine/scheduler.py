@@ -2,7 +2,8 @@
 
 There are no phases: a sequence's scheduled tokens catch up with its known ones, and when they have, it
 samples. A prefix hit, KV from another replica and a replay after preemption only change where it starts.
-A step can be planned while the one before still runs, because a sampled token is fed back on the device.
+A step can be planned while the one before still runs, because a sampled token is fed back on the device. Drafts
+count as scheduled until their step says how many it rejected.
 """
 
 import sys
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glm_ray.engine.checkpoints import Checkpoints
+from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.pages import PagePool, page_key
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Limits, Sampling, Step, Token
@@ -31,12 +33,13 @@ class Plan(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """One entry per sequence of a step."""
+    """One entry per sequence of a step. In a speculative one, each has as many as the one with the most rows."""
 
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[list[tuple[int, float]]] | None
     prompt_scores: np.ndarray | None = None  # one entry per scored row
+    accepted: list[int] | None = None  # drafts of each sequence, in a speculative step
 
 
 def _plan_scores(step: Step, chunks: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
@@ -60,12 +63,14 @@ def _keep_scores(plan: Plan, scores: np.ndarray) -> None:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_cache: bool = True) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool = True, drafting: Drafting | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
         self.preemptions = 0
+        self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
         self.live: dict[str, Sequence] = {}  # from `add` until all that it held is free
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self._drafting = prefix_cache, drafting
+        self._lookahead = int(limits.speculative_tokens > 0)  # a draft layer's row also depends on the token after it
         self._checkpoints = Checkpoints(limits.num_checkpoints)
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
@@ -99,8 +104,8 @@ class Scheduler:
         """All of the prompt's KV has arrived."""
         sequence.receiving = False
         sequence.scheduled = len(sequence.tokens)
-        self._mark_computed(sequence, sequence.scheduled)
         sequence.tokens.append(first_token_id)
+        self._mark_computed(sequence, sequence.scheduled)
 
     def backlog_tokens(self) -> int:
         """Known tokens that no step has been planned for."""
@@ -115,9 +120,19 @@ class Scheduler:
         if not fed_back and not chunks:
             return None
 
+        fed_back_rows, is_speculative = [1] * len(fed_back), False
+        if self._drafting:
+            is_speculative = all(rows == 1 and not (each.unsaved_edges or each.unscored) for each, rows in chunks)
+            if is_speculative:
+                drafts = self._drafting.choose(len(fed_back) + len(chunks))
+                fed_back_rows = [self._rows_with(sequence, drafts) for sequence in fed_back]
+            elif any(sequence.unsettled for sequence in fed_back):  # the host places this step's rows
+                return None
+
         token_ids: list[int] = []
-        for sequence in fed_back:
-            sequence.scheduled += 1
+        for sequence, rows in zip(fed_back, fed_back_rows, strict=True):
+            sequence.scheduled += rows
+            sequence.unsettled += rows - 1
         for sequence, rows in chunks:
             token_ids += sequence.tokens[sequence.scheduled : sequence.scheduled + rows]
             sequence.scheduled += rows
@@ -129,7 +144,7 @@ class Scheduler:
             starts=self._starts,
             new_pages=self._new_pages,
             slots=[sequence.slot for sequence in sequences if sequence.slot is not None],
-            row_counts=[1] * len(fed_back) + [rows for _, rows in chunks],
+            row_counts=fed_back_rows + [rows for _, rows in chunks],
             lengths=[sequence.scheduled for sequence in sequences],
             num_fed_back=len(fed_back),
             token_ids=token_ids,
@@ -137,6 +152,8 @@ class Scheduler:
             restores=self._restores,
             saves=self._saves([sequence for sequence, _ in chunks]),
             is_steered=any(sequence.request.steering and sequence.feeds_back for sequence in sequences),
+            next_token_ids=[None if each.feeds_back else each.tokens[each.scheduled] for each, _ in chunks],
+            is_speculative=is_speculative,
         )
         self._starts, self._new_pages, self._restores = [], [], []
         self._steps_in_flight += 1
@@ -147,13 +164,39 @@ class Scheduler:
         self._steps_in_flight -= 1
         if samples.prompt_scores is not None:
             _keep_scores(plan, samples.prompt_scores)
-        tokens = []
-        for row, (sequence, length) in enumerate(zip(plan.sequences, plan.step.lengths, strict=True)):
-            self._mark_computed(sequence, length)
-            if not sequence.ended and length == len(sequence.tokens):
-                tokens.append(self._append(sequence, samples, row))
+        tokens, row_counts, accepted = [], plan.step.row_counts, [0] * len(plan.sequences)
+        if samples.accepted is not None:
+            accepted, row_counts = samples.accepted, [1] * len(accepted)
+            self._settle(plan, accepted)
+        samples_each = len(samples.token_ids) // len(plan.sequences)
+        for index, (sequence, rows, extra) in enumerate(zip(plan.sequences, row_counts, accepted, strict=True)):
+            length = sequence.computed + rows
+            if length == len(sequence.tokens):
+                for row in range(index * samples_each, index * samples_each + 1 + extra):
+                    if not sequence.ended:
+                        tokens.append(self._append(sequence, samples, row))
+            self._mark_computed(sequence, length + extra)
             self.let_go(sequence)
         return tokens
+
+    def _settle(self, plan: Plan, accepted: list[int]) -> None:
+        outcomes = []
+        for sequence, rows, extra in zip(plan.sequences, plan.step.row_counts, accepted, strict=True):
+            if rows > 1:
+                sequence.unsettled -= rows - 1
+                sequence.scheduled -= rows - 1 - extra
+                outcomes += [(rows - 1, extra)] * (not sequence.ended)
+        self.drafted_tokens += sum(drafted for drafted, _ in outcomes)
+        self.accepted_tokens += sum(extra for _, extra in outcomes)
+        if self._drafting:
+            self._drafting.learn(outcomes)
+
+    def _rows_with(self, sequence: Sequence, drafts: int) -> int:
+        """Drafts take a page if one is to be had, and never preempt."""
+        rows, page_size = min(1 + drafts * sequence.may_draft, sequence.rows_left), self.limits.page_size
+        if sequence.scheduled + rows > len(sequence.pages) * page_size:
+            self._add_page(sequence)
+        return min(rows, len(sequence.pages) * page_size - sequence.scheduled)
 
     def _append(self, sequence: Sequence, samples: Samples, row: int) -> Token:
         request, index = sequence.request, sequence.num_output
@@ -184,7 +227,7 @@ class Scheduler:
             return None
         sequence, page_size = self._waiting[0], self.limits.page_size
         # The last token has to be computed for its logits, unless another replica does that.
-        reusable = len(sequence.tokens) - (0 if sequence.receiving else 1)
+        reusable = len(sequence.tokens) - (self._lookahead if sequence.receiving else 1)
         reusable = sequence.unscored.start if sequence.unscored else reusable
         known = self.pool.match(self._keys(sequence, reusable // page_size)) if self._prefix_cache else []
         cached = known
@@ -201,7 +244,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         if needs_state:
-            sequence.unsaved_edges = self._checkpoints.edges(len(sequence.tokens), page_size, len(cached), len(known))
+            keyed_tokens = len(sequence.tokens) - self._lookahead
+            sequence.unsaved_edges = self._checkpoints.edges(keyed_tokens, page_size, len(cached), len(known))
             key = sequence.keys[len(cached) - 1] if cached else None
             self._restores.append((sequence.slot, self._checkpoints.resume(key, bool(sequence.unsaved_edges))))
         self._starts.append((sequence.slot, sequence.request.sampling))
@@ -229,14 +273,17 @@ class Scheduler:
         page_size = self.limits.page_size
         full = [each for each in self._running if each.scheduled == len(each.pages) * page_size]
         for sequence in full:
-            while sequence.slot is not None and sequence.wants_step:
-                if pages := self.pool.take([], 1):
-                    self._new_pages.append((sequence.slot, len(sequence.pages), pages))
-                    sequence.pages += pages
-                    break
+            while sequence.slot is not None and sequence.wants_step and not self._add_page(sequence):
                 if self._steps_in_flight:
                     return False
                 self._preempt(next(each for each in reversed(self._running) if not each.receiving))
+        return True
+
+    def _add_page(self, sequence: Sequence) -> bool:
+        if sequence.slot is None or not (pages := self.pool.take([], 1)):
+            return False
+        self._new_pages.append((sequence.slot, len(sequence.pages), pages))
+        sequence.pages += pages
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -251,7 +298,7 @@ class Scheduler:
     def _mark_computed(self, sequence: Sequence, length: int) -> None:
         page_size = self.limits.page_size
         # A step that was launched before its sequence ended may have computed a token that was never kept.
-        first, stop = sequence.computed // page_size, min(length, len(sequence.tokens)) // page_size
+        first, stop = sequence.computed // page_size, min(length, len(sequence.tokens) - self._lookahead) // page_size
         sequence.computed = length
         if self._prefix_cache and first < stop:
             keys = self._keys(sequence, stop)
@@ -261,7 +308,7 @@ class Scheduler:
     def _keys(self, sequence: Sequence, num_pages: int) -> list[bytes]:
         keys, page_size = sequence.keys, self.limits.page_size
         for index in range(len(keys), num_pages):
-            token_ids = sequence.tokens[index * page_size : (index + 1) * page_size]
+            token_ids = sequence.tokens[index * page_size : (index + 1) * page_size + self._lookahead]
             keys.append(page_key(keys[-1] if keys else b"", token_ids))
         return keys[:num_pages]
 

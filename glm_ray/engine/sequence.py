@@ -18,9 +18,11 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
     unsaved_edges: list[int] = field(default_factory=list)  # page counts after which to checkpoint its state
     scheduled: int = 0  # tokens whose KV is there, or that a launched step computes
+    unsettled: int = 0  # the drafts among those, which may yet be rejected
     computed: int = 0  # tokens whose KV is there on every rank
     feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
     paused: bool = False  # until its grammar's next mask is made
+    may_draft: bool = True  # not while its grammar's masks are slow
     unscored: range = field(init=False)  # prompt positions whose rows have yet to score the token after them
     scores: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
@@ -39,8 +41,12 @@ class Sequence:
 
     @property
     def wants_step(self) -> bool:
-        """The last token that it samples is never fed back, hence the + 1."""
-        return not (self.receiving or self.paused) and self.scheduled + 1 < len(self.request.prompt) + self.max_tokens
+        return not (self.receiving or self.paused) and self.rows_left > 0
+
+    @property
+    def rows_left(self) -> int:
+        """The last token that it samples is never fed back, hence the - 1."""
+        return len(self.request.prompt) + self.max_tokens - 1 - self.scheduled
 
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.tokens[-1] in self.request.stop_token_ids:

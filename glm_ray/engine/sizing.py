@@ -11,6 +11,7 @@ from glm_ray.settings import Role, Settings
 MIB, GIB = 2**20, 2**30
 FEWEST_ROWS, MOST_ROWS = 256, 16384  # of a chunk on a card, on `auto`
 MOST_GRAPHED_CHUNK_ROWS = 2048  # longer chunks keep the card busy while their kernels are launched
+MOST_VERIFIED_ROWS = 512  # of a step with drafts
 _REPLAY_ROWS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
 _FEWEST_BLOCKS = 16
 _FEWEST_TOKENS = 1024
@@ -46,6 +47,7 @@ class Footprint:
     page_bytes: int
     state_bytes: int  # of one sequence
     scratch: Scratch
+    lead_bytes: int = 0  # what a slot keeps for its next draft
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,15 @@ def page_size(settings: Settings) -> int:
     return settings.page_size or (64 if settings.device == "cuda" else 16)
 
 
+def most_verified_rows(slots: int, drafts: int) -> int:
+    return min(MOST_VERIFIED_ROWS, slots * (1 + drafts))
+
+
+def most_samples(settings: Settings, role: Role, slots: int) -> int:
+    """Rows of one step that get logits. For scratch, each counts as a sequence."""
+    return max(slots, most_verified_rows(slots, settings.speculative_tokens * (role == "decode")))
+
+
 def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:
     """The one block that all of a step's tensors are cut from. A quarter is added for the gaps between them."""
     return scratch.peak_bytes(rows + sequences, sequences) * 5 // 4 + scratch.extras_bytes
@@ -114,7 +125,8 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     while True:
         plan, scratch = planner.plan(rows, slots), footprint.scratch
         row_bytes = rows * scratch.row_bytes * (not settings.max_prefill_tokens and rows > FEWEST_ROWS)
-        slot_bytes = 2 * slots * scratch.sequence_bytes * (not settings.max_num_seqs and slots > _FEWEST_BLOCKS)
+        samples = most_samples(settings, role, slots)
+        slot_bytes = 2 * samples * scratch.sequence_bytes * (not settings.max_num_seqs and slots > _FEWEST_BLOCKS)
         if not (dearest_bytes := max(row_bytes, slot_bytes)) or (plan.fits and dearest_bytes <= quarter_bytes):
             return plan
         rows, slots = (rows // 2, slots) if row_bytes == dearest_bytes else (rows, slots // 2)
@@ -157,7 +169,8 @@ class _Planner:
             pages = max(pages, min(left_bytes // footprint.page_bytes, self._pages(useful_tokens)))
 
         max_model_len = settings.max_model_len or min(footprint.max_positions, pages * tokens_per_page)
-        limits = Limits(tokens_per_page, pages, max_model_len, rows, slots, footprint.state_bytes > 0, checkpoints)
+        state = footprint.state_bytes > 0, checkpoints
+        limits = Limits(tokens_per_page, pages, max_model_len, rows, slots, *state, settings.speculative_tokens)
         return MemoryPlan(limits, self._items(rows, slots, checkpoints, pages), self.budget_bytes)
 
     def _pages(self, tokens: int) -> int:
@@ -170,23 +183,25 @@ class _Planner:
         """The pool and the state each have a spare. A page table may be on the card twice."""
         settings, footprint = self._settings, self._footprint
         table_bytes = 8 * self._pages(settings.max_model_len or footprint.max_positions)
+        samples = most_samples(settings, self._role, slots)
         return {
             "weights": footprint.weight_bytes,
-            "KV pool": (pages + 1) * footprint.page_bytes + (slots + 1) * table_bytes,
+            "KV pool": (pages + 1) * footprint.page_bytes + (slots + 1) * (table_bytes + footprint.lead_bytes),
             "recurrent state": (slots + 1 + checkpoints) * footprint.state_bytes,
-            "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, rows, slots),
-            "graphs": self._graph_bytes(rows, slots) * self._on_card,
+            "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, rows, samples),
+            "graphs": self._graph_bytes(rows, samples) * self._on_card,
             "communication buffers": _communication_bytes(settings),
             "CUDA runtime": RUNTIME_BYTES * self._on_card,
         } | ({"found in use": self._memory.unplanned_bytes} if self._memory.unplanned_bytes else {})
 
-    def _graph_bytes(self, rows: int, slots: int) -> int:
+    def _graph_bytes(self, rows: int, samples: int) -> int:
         """Each kind keeps its own copy of its largest step's scratch, with wider gaps, and its results."""
         scratch, total = self._footprint.scratch, 0
         record_bytes = self._footprint.layers * _GRAPH_BYTES_PER_LAYER
         if self._role == "decode":
-            logits_bytes = slots * scratch.logits_bytes
-            total += record_bytes + logits_bytes + (scratch.peak_bytes(slots, slots) - logits_bytes) * 3 // 2
+            logits_bytes = samples * scratch.logits_bytes
+            total += record_bytes * (1 + self._settings.speculative_tokens)
+            total += logits_bytes + (scratch.peak_bytes(samples, samples) - logits_bytes) * 3 // 2
         if self._settings.takes_prompts(self._role):
             total += record_bytes + 2 * min(rows, MOST_GRAPHED_CHUNK_ROWS) * scratch.row_bytes
         return total

@@ -15,6 +15,7 @@ import msgspec
 import torch
 
 from glm_ray.engine import cards, preflight, sizing
+from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.footprint import measure
 from glm_ray.engine.guides import Guides
@@ -64,10 +65,11 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         settings = self.settings
-        source = Dummy(self.config, self.device) if settings.load_format == "dummy" else Safetensors(folder)
+        is_dummy, drafts = settings.load_format == "dummy", settings.speculative_tokens > 0
+        source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, drafts)
         loader = Loader(source, self.device, getattr(torch, settings.dtype), self._report_tensor)
         with self._explaining("loading"):
-            self._model = build_model(self.config, loader, self.group, self._ops, settings.kv_cache_dtype)
+            self._model = build_model(self.config, loader, self.group, self._ops, settings)
             if self._on_card:
                 probe = self._probe()
                 for rows in preflight.powers_of_two(probe.limits.max_model_len):
@@ -109,13 +111,19 @@ class Worker:
             torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
             # torch keeps this block and cuts each step's tensors from it. Between steps it is whole again, so no
             # order of requests can fragment it.
-            size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, limits.max_num_seqs)
+            samples = sizing.most_samples(self.settings, self.role, limits.max_num_seqs)
+            size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
             torch.empty(size, dtype=torch.uint8, device=self.device)
             self._report("preflight with prompt log-probabilities and steering")
             preflight.score_and_steer(runner, self.config.vocab_size)
-            for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits)):
+            trials = preflight.worst_trials(limits) if self.role == "decode" else ()
+            for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
                 self._report(progress)
                 runner.launch(step).wait()
+
+    def new_scheduler(self) -> Scheduler:
+        drafting = Drafting.of(self.settings, self.config, self.role)
+        return Scheduler(self.runner.limits, self.settings.prefix_cache, drafting)
 
     @property
     def layout(self) -> str:
@@ -146,7 +154,10 @@ class Worker:
 
     def _report_tensor(self, name: str) -> None:
         layer = re.search(r"\.layers\.(\d+)\.", name)
-        self._report(f"loading layer {int(layer[1]) + 1} of {self.config.num_hidden_layers}" if layer else "loading")
+        if not layer or self.config.is_draft(int(layer[1])):
+            self._report("loading the draft layer" if layer else "loading")
+        else:
+            self._report(f"loading layer {int(layer[1]) + 1} of {self.config.num_hidden_layers}")
 
     def _runner(self, limits: Limits) -> Runner:
         return Runner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)
@@ -170,5 +181,5 @@ def local_worker(settings: Settings, role: Role = "decode") -> Worker:
 
 
 def local_engine(settings: Settings, guides: Guides | None = None) -> Engine:
-    runner = local_worker(settings.model_copy(update={"mode": "colocated"})).runner
-    return Engine(Scheduler(runner.limits, settings.prefix_cache), runner.launch, guides=guides)
+    worker = local_worker(settings.model_copy(update={"mode": "colocated"}))
+    return Engine(worker.new_scheduler(), worker.runner.launch, guides=guides)

@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
+from glm_ray.errors import DeploymentError
+
 Quantisation = Literal["channel", "block"]
 SCALE_BLOCK = 128
 
@@ -16,6 +18,7 @@ class ModelConfig(BaseModel, frozen=True):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
+    num_nextn_predict_layers: NonNegativeInt = 0  # draft layers, of which the first has the index num_hidden_layers
     num_attention_heads: PositiveInt
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: float = 1e-5
@@ -53,12 +56,29 @@ class ModelConfig(BaseModel, frozen=True):
                 raise ValueError(f"{key} has {len(value)} entries, and num_hidden_layers is {self.num_hidden_layers}")
         return self
 
+    def check_drafts(self, speculative_tokens: int) -> None:
+        if speculative_tokens and not self.num_nextn_predict_layers:
+            raise DeploymentError(
+                f"speculative_tokens is {speculative_tokens}, but this checkpoint has no MTP layer to draft with "
+                "(num_nextn_predict_layers in its config.json is 0 or missing). Set speculative_tokens: 0."
+            )
+
+    @property
+    def shared_draft_selection(self) -> int:
+        """How many choices of its indexer a step's first draft hands to the later ones."""
+        return 0
+
+    def is_draft(self, layer: int) -> bool:
+        return layer == self.num_hidden_layers
+
     def is_dense(self, layer: int) -> bool:
+        if self.is_draft(layer):
+            return False
         return self.mlp_layer_types[layer] == "dense" if self.mlp_layer_types else layer < self.first_k_dense_replace
 
     def quantises(self, name: str) -> bool:
         """Whether the family's official FP8 releases keep this tensor in FP8."""
-        return name.endswith(("_proj.weight", "_with_mqa.weight")) and "indexer" not in name
+        return name.endswith(("_proj.weight", "_with_mqa.weight")) and not re.search("indexer|eh_proj", name)
 
     def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         """The shapes of the weights under the layer's `self_attn`."""
@@ -141,6 +161,7 @@ class SparseConfig(LatentConfig, frozen=True):
     indexer_rope_interleave: Literal[True] = True
     index_topk_freq: PositiveInt = 1
     index_skip_topk_offset: NonNegativeInt = 2
+    index_share_for_mtp_iteration: bool = False
 
     @model_validator(mode="after")
     def _something_to_share(self) -> Self:
@@ -156,10 +177,17 @@ class SparseConfig(LatentConfig, frozen=True):
         """Tokens that are scored and selected together."""
         return 1
 
+    @property
+    def shared_draft_selection(self) -> int:
+        """With K-pool they always share: an indexer's pass would move the unfinished pool past a mere draft."""
+        return self.index_topk // self.pool * (self.index_share_for_mtp_iteration or self.pool > 1)
+
     def is_latent(self, layer: int) -> bool:
         return True
 
     def has_indexer(self, layer: int) -> bool:
+        if self.is_draft(layer):
+            return True
         if self.indexer_types:
             return self.indexer_types[layer] == "full"
         if self.index_topk_pattern:
@@ -207,7 +235,7 @@ class HybridConfig(SparseConfig, frozen=True):
         return self.index_kpool
 
     def is_latent(self, layer: int) -> bool:
-        return self.layer_types[layer] != "linear_attention"
+        return self.is_draft(layer) or self.layer_types[layer] != "linear_attention"
 
     def quantises(self, name: str) -> bool:
         if not (attention := re.search(r"layers\.(\d+)\.self_attn\.(\w+)", name)):

@@ -13,6 +13,7 @@ from glm_ray.models.glm_moe_dsa import GlmMoeDsa
 from glm_ray.models.interface import Model, Parts
 from glm_ray.models.loader import Loader
 from glm_ray.models.parallel import Group
+from glm_ray.settings import Settings
 
 FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
     "glm4_moe": Glm4Moe,
@@ -23,6 +24,7 @@ FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
 }
 
 
-def build_model(config: ModelConfig, loader: Loader, group: Group, ops: ModuleType, kv_cache_dtype: str) -> Model:
-    kv_dtype = FP8 if kv_cache_dtype == "fp8" else loader.dtype
-    return FAMILIES[config.model_type](Parts(config, loader, group, ops, kv_dtype))
+def build_model(config: ModelConfig, loader: Loader, group: Group, ops: ModuleType, settings: Settings) -> Model:
+    config.check_drafts(settings.speculative_tokens)
+    kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else loader.dtype
+    return FAMILIES[config.model_type](Parts(config, loader, group, ops, kv_dtype, settings.speculative_tokens > 0))

@@ -53,8 +53,11 @@ class Attention:
         q = ops.rope_and_store(
             qkv, self._heads, self._norms, self._eps, self._cos_sin, places.positions, places.cache_rows, cache
         )  # [rows, query, width]
-        attended = batch.outside_graph(partial(self._attend, cache=cache), q).flatten(1)  # [rows, query * width]
-        return ops.linear(ops.quantise(attended, self._out.input_group), self._out, dtype)
+        if batch.rows_each:
+            attended = ops.grouped_attention(q, cache, places, batch.rows_each)
+        else:
+            attended = batch.outside_graph(partial(self._attend, cache=cache), q)
+        return ops.linear(ops.quantise(attended.flatten(1), self._out.input_group), self._out, dtype)
 
 
 class Glm4Moe(Decoder):
@@ -67,4 +70,5 @@ class Glm4Moe(Decoder):
         super().__init__(parts, lambda prefix, _: Attention(parts, prefix, heads, self._attend, cos_sin))
 
     def plan(self, spans: Spans) -> None:
-        self._attend.plan(spans)
+        if spans.is_exact:
+            self._attend.plan(spans)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from glm_ray.kernels.operands import Connection, Rows, Spans
 from glm_ray.models.config import HybridConfig
-from glm_ray.models.decoder import Attention
+from glm_ray.models.draft import load_draft
 from glm_ray.models.interface import Batch, Parts
 from glm_ray.models.kda import DeltaAttention
 from glm_ray.models.latent import Rope
-from glm_ray.models.layers import Vocabulary, load_mlp
+from glm_ray.models.layers import Attention, LoadAttention, Vocabulary, load_mlp
 from glm_ray.models.recurrent import RunPlan
 from glm_ray.models.sparse import Selector, SparseAttention
 
@@ -60,8 +60,9 @@ def _averaging(like: Connection, streams: int) -> Connection:
 
 
 class Layer:
-    def __init__(self, parts: Parts[HybridConfig], prefix: str, index: int, attention: Attention) -> None:
-        self._group, self.attention = parts.group, attention
+    def __init__(self, parts: Parts[HybridConfig], root: str, index: int, load_attention: LoadAttention) -> None:
+        prefix = f"{root}.layers.{index}"
+        self._group, self.attention = parts.group, load_attention(f"{prefix}.self_attn", index)
         self.connections = [_load_connection(parts, f"{prefix}.hc_{name}") for name in ("attn", "ffn")]
         self._attention_norm = StreamNorm(parts, f"{prefix}.input_layernorm", self.connections[0])
         self._mlp_norm = StreamNorm(parts, f"{prefix}.post_attention_layernorm", self.connections[1])
@@ -80,17 +81,17 @@ class Glm5Next:
         self._streams = config.hc_mult
         self._selector, self._runs, rope = Selector(parts), RunPlan(parts.loader.device), Rope(parts)
         self._vocabulary = Vocabulary(parts, f"{root}.embed_tokens.weight", "lm_head.weight")
-        self._layers = []
-        for index in range(config.num_hidden_layers):
-            prefix = f"{root}.layers.{index}"
-            attention: Attention = (
-                SparseAttention(parts, f"{prefix}.self_attn", index, rope, self._selector, self._runs)
-                if config.is_latent(index)
-                else DeltaAttention(parts, f"{prefix}.self_attn", index, self._runs)
-            )
-            self._layers.append(Layer(parts, prefix, index, attention))
+
+        def load_attention(prefix: str, index: int) -> Attention:
+            if config.is_latent(index):
+                return SparseAttention(parts, prefix, index, rope, self._selector, self._runs)
+            return DeltaAttention(parts, prefix, index, self._runs)
+
+        self.draft = load_draft(parts, root, self._vocabulary, load_attention)
+        self._layers = [Layer(parts, root, index, load_attention) for index in range(config.num_hidden_layers)]
         self._norm = StreamNorm(parts, f"{root}.norm", _averaging(self._layers[0].connections[0], self._streams))
         self.cache = [declared for layer in self._layers for declared in layer.attention.cache]
+        self.cache += self.draft.cache if self.draft else []
         self.logits_width = self._vocabulary.width
 
     def plan(self, spans: Spans) -> None:

@@ -26,6 +26,7 @@ class Parts(Generic[Config]):
     group: Group
     ops: ModuleType  # the GPU kernels or their twins
     kv_dtype: torch.dtype
+    drafts: bool = False  # whether to load the draft layer
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,34 @@ class Batch:
     # Calls a function of tensors that follows the step's plan, and so can't be part of a chunk's CUDA graph.
     outside_graph: Callable[..., Tensor] = operator.call
     shared: dict[str, Tensor] = field(default_factory=dict)  # what a layer works out for later ones too
+    # Of each sequence, in a speculative step, whose plan has only bounds. Rows that a sequence doesn't need come last,
+    # at position 0 of the spare slot.
+    rows_each: int | None = None
+    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # called with each sequence's kept rows
+    selected_by: Places | None = None  # earlier rows whose selection, already in `shared`, these attend to
+
+    @property
+    def is_trial(self) -> bool:
+        """Rows may be rejected, so a layer leaves its SlotState alone, and adds what moves it to `on_kept`."""
+        return (self.rows_each or 1) > 1
+
+
+class Draft(Protocol):
+    @property
+    def leads(self) -> Sequence[SlotState]:
+        """What a row hands to the next draft. `Model.project` makes logits of the first."""
+
+    def follow(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
+        """Leads for the rows of a forward pass, from its result and the token that comes after each."""
+
+    def extend(self, batch: Batch, leads: list[Tensor], first: Places) -> list[Tensor]:
+        """One row further for each sequence, with a drafted token. `first` is the last row that was followed."""
 
 
 class Model(Protocol):
+    @property
+    def draft(self) -> Draft | None: ...
+
     @property
     def cache(self) -> Sequence[Cached]: ...
 

@@ -53,10 +53,20 @@ class DeltaAttention:
         matrices, windows = (batch.caches[state.name] for state in self.cache)
         qkv = torch.mm(plain, self._qkv.T)  # [rows, 3 * heads * width]
         forget, gate, rate, _ = torch.mm(plain, self._narrow.T).split(self._narrow_widths, 1)
-        recur = partial(self._recur, matrices, windows, batch.places.slots)
+        state = matrices, windows, batch.places.slots
+        recur = partial(self._try, batch, *state) if batch.is_trial else partial(self._recur, *state)
         out = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget.T), rate.sigmoid())
         gated = self._ops.gated_norm(out, torch.mm(gate, self._gate.T), self._norm, self._eps)
         return torch.mm(gated, self._out.T)
+
+    def _try(
+        self, batch: Batch, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor
+    ) -> Tensor:
+        ops, out = self._ops, torch.empty_like(forget)
+        run = partial(ops.delta_trial, qkv, forget, beta, self._weights, matrices, windows, slots, batch.rows_each)
+        run(out, None)
+        batch.on_kept.extend([partial(run, None), partial(ops.keep_windows, qkv, windows, slots)])
+        return out
 
     def _recur(
         self, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor

@@ -1,9 +1,12 @@
 """Layers that the families share. Outputs of MLPs are one rank's part: the caller adds the ranks up."""
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 from torch import Tensor
 
 from glm_ray.kernels.operands import Routing, Rows, Weight
-from glm_ray.models.interface import Parts
+from glm_ray.models.interface import Batch, Cached, Parts
 
 
 class Norm:
@@ -96,3 +99,35 @@ def load_mlp(parts: Parts, prefix: str, layer: int) -> DenseMlp | MixtureOfExper
     if parts.config.is_dense(layer):
         return DenseMlp(parts, prefix, parts.config.intermediate_size)
     return MixtureOfExperts(parts, prefix)
+
+
+class Attention(Protocol):
+    @property
+    def cache(self) -> Sequence[Cached]: ...
+
+    @property
+    def input_group(self) -> int | None: ...
+
+    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
+        """From the normed input, plain and quantised by `input_group`, to this rank's part of the output."""
+
+
+LoadAttention = Callable[[str, int], Attention]  # from its tensors' prefix and the layer's index
+
+
+class Layer:
+    """Attention and an MLP around one residual stream."""
+
+    def __init__(self, parts: Parts, root: str, index: int, load_attention: LoadAttention) -> None:
+        prefix = f"{root}.layers.{index}"
+        self._group = parts.group
+        self._attention_norm = Norm(parts, f"{prefix}.input_layernorm")
+        self.attention = load_attention(f"{prefix}.self_attn", index)
+        self._mlp_norm = Norm(parts, f"{prefix}.post_attention_layernorm")
+        self._mlp = load_mlp(parts, f"{prefix}.mlp", index)
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Each norm first adds the update before it to `residual`, so a layer returns its last update."""
+        plain, x = self._attention_norm(residual, update, self.attention.input_group)
+        update = self._group.all_reduce(self.attention(plain, x, batch))
+        return self._group.all_reduce(self._mlp(*self._mlp_norm(residual, update, self._mlp.input_group)))

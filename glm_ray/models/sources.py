@@ -29,15 +29,16 @@ def _block_grid(shape: Shape) -> Shape:
 class Safetensors:
     """Files are mapped, so a rank touches only the regions that it asks for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, drafts: bool = False) -> None:
         self._folder = folder
         index = read_json(folder / "model.safetensors.index.json", required=False).get("weight_map", {})
         paths = [folder / name for name in set(index.values())] or list(folder.glob("*.safetensors"))
         if not paths:
             raise DeploymentError(f"{folder} has no .safetensors file. For random weights set load_format: dummy.")
+        paths += [folder / "mtp.safetensors"] * drafts  # some builds of GLM-4.7 leave it out of the index
         self._files: dict[str, Any] = {}
         self._absent = {name: file for name, file in index.items() if not (folder / file).exists()}
-        for path in sorted(filter(Path.exists, paths)):
+        for path in sorted(filter(Path.exists, set(paths))):
             try:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:

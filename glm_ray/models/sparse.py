@@ -117,12 +117,15 @@ class Indexer:
         ops.store_index_keys(projected, self._key_weights, turns, places, keys, window)
         q = ops.linear(query_latent, self._query, plain.dtype).unflatten(1, (-1, self._width))
         q, weights = ops.index_queries(q, projected, turns, keys.dtype)
+        if window is not None and batch.is_trial:
+            batch.on_kept.append(partial(ops.keep_windows, projected, window, places.slots))
+            window = None
         return batch.outside_graph(partial(self._select, keys, window, places), q, weights, projected)
 
     def _select(
         self, keys: Tensor, window: Tensor | None, places: Places, q: Tensor, weights: Tensor, projected: Tensor
     ) -> Tensor:
-        if self._runs:
+        if self._runs and window is not None:
             self._ops.slide_windows(projected, window, places.slots, self._runs.current)
         return self._selector.select(keys, places, q, weights)
 
@@ -147,8 +150,9 @@ class SparseAttention(LatentAttention):
 
     def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
         q, cache, (plain_latent, latent) = self._queries(x, batch)
-        if self._indexer:
+        if self._indexer and not batch.selected_by:
             if self._indexer.input_group != self._query.input_group:
                 latent = self._ops.quantise(plain_latent, self._indexer.input_group)
             batch.shared["selected"] = self._indexer(plain, latent, self._rope.turns(batch), batch)
-        return self._output(self._absorbed(q, cache, batch.places, Selection(batch.shared["selected"], self._pool)))
+        selection = Selection(batch.shared["selected"], self._pool)
+        return self._output(self._absorbed(q, cache, batch.selected_by or batch.places, selection))

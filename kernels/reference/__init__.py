@@ -1,7 +1,7 @@
 """Plain PyTorch twins of the GPU operations: their definition, and the CPU path."""
 
-from glm_ray.kernels.reference.attention import PagedAttention, dense_attention
-from glm_ray.kernels.reference.delta import delta_chunks, delta_step, gated_norm
+from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, grouped_attention
+from glm_ray.kernels.reference.delta import delta_chunks, delta_step, delta_trial, gated_norm
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import linear, linear_float32, swiglu
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
@@ -16,18 +16,21 @@ from glm_ray.kernels.reference.selection import select_best
 from glm_ray.kernels.reference.steer import steer
 from glm_ray.kernels.reference.streams import mix_streams
 from glm_ray.kernels.reference.top_k import grouped_top_k
-from glm_ray.kernels.reference.windows import slide_windows
+from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
     "delta_chunks",
     "delta_step",
+    "delta_trial",
     "dense_attention",
     "gated_norm",
+    "grouped_attention",
     "grouped_top_k",
     "index_queries",
     "index_scores",
+    "keep_windows",
     "latent_attention",
     "linear",
     "linear_float32",

@@ -4,13 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.operands import Heads, Spans
+from glm_ray.kernels.operands import Heads, Places, Spans
+
+
+def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:
+    k, v = cache[pages].flatten(0, 1)[: visible.shape[1]].float().permute(1, 2, 0, 3)
+    output = functional.scaled_dot_product_attention(
+        query.float().transpose(0, 1)[None], k[None], v[None], visible, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)
 
 
 class PagedAttention:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         self._device = device
-        self._sequences: list[tuple[int, int, Tensor, Tensor]] = []
+        self._sequences: list[tuple[Tensor, Tensor]] = []
 
     def plan(self, spans: Spans) -> None:
         """Once per step, for all layers."""
@@ -19,19 +27,23 @@ class PagedAttention:
             positions = torch.arange(length, device=self._device)
             visible = positions[None, :] <= positions[-rows:, None]
             own_pages = torch.from_numpy(pages[: -(-length // spans.page_size)]).to(self._device)
-            self._sequences.append((int(rows), int(length), own_pages, visible))
+            self._sequences.append((own_pages, visible))
 
     def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
         """q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]."""
-        outputs = []
-        queries = q.split([rows for rows, *_ in self._sequences])
-        for query, (_, length, pages, visible) in zip(queries, self._sequences, strict=True):
-            k, v = cache[pages].flatten(0, 1)[:length].float().permute(1, 2, 0, 3)
-            output = functional.scaled_dot_product_attention(
-                query.float().transpose(0, 1)[None], k[None], v[None], visible, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
+        queries = q.split([len(visible) for _, visible in self._sequences])
+        outputs = [_attend(query, cache, *own) for query, own in zip(queries, self._sequences, strict=True)]
         return torch.cat(outputs).to(q.dtype)
+
+
+def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int) -> Tensor:
+    """As PagedAttention, with no plan: sequences have `rows_each` rows, of which the first names the slot."""
+    outputs, sequences = [], (x.split(rows_each) for x in (q, places.positions, places.slots))
+    for query, positions, slots in zip(*sequences, strict=True):
+        seen = torch.arange(int(positions.max()) + 1, device=q.device)
+        pages = places.page_tables[slots[0], : -(-len(seen) // cache.shape[1])]
+        outputs.append(_attend(query, cache, pages, seen <= positions[:, None]))
+    return torch.cat(outputs).to(q.dtype)
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

@@ -67,6 +67,32 @@ def delta_chunks(
             matrices[block] = matrix
 
 
+def delta_trial(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    slots: Tensor,
+    rows_each: int,
+    out: Tensor | None,
+    counts: Tensor | None,
+) -> None:
+    """For sequences of `rows_each` rows, of which the first names the slot.
+
+    With `counts`, the matrices move past so many rows of each sequence. Without, they stay, and `out` gets all rows.
+    """
+    for sequence, slot in enumerate(slots[::rows_each].tolist()):
+        first, matrix = sequence * rows_each, matrices[slot].clone() if counts is None else matrices[slot]
+        rows = slice(first, first + (rows_each if counts is None else int(counts[sequence])))
+        history = torch.cat([windows[slot], qkv[rows]]).unfold(0, len(weights.taps), 1)
+        tokens = zip(*_prepare(history, forget[rows], weights), beta[rows], strict=True)
+        results = torch.stack([_advance(matrix, *token) for token in tokens])
+        if out is not None:
+            out[rows] = results
+
+
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The RMS norm of each head of x [rows, heads * width], times the sigmoid of `gate`."""
     normed = rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)

@@ -14,3 +14,9 @@ def slide_windows(x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None
         window = windows[slot]
         for first, stop, _, block in runs.segments[first_segment:stop_segment].tolist():
             windows[block] = window = torch.cat([window, x[first:stop]])[-size:]
+
+
+def keep_windows(x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
+    """Sequences have equally many rows of x and of `slots`. Move each one's window past its first `counts`."""
+    for rows, own_slots, count in zip(x.chunk(len(counts)), slots.chunk(len(counts)), counts, strict=True):
+        windows[own_slots[0]] = torch.cat([windows[own_slots[0]], rows[:count]])[-windows.shape[1] :]

@@ -5,12 +5,13 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from benchmarks.slices import SLICES, write_config
 from glm_ray.engine.footprint import META, Allocations, Rehearsal, measure
-from glm_ray.engine.preflight import worst_steps
-from glm_ray.engine.runner import blank_step
-from glm_ray.engine.sizing import MIB
+from glm_ray.engine.preflight import worst_steps, worst_trials
+from glm_ray.engine.runner import blank_step, blank_trial
+from glm_ray.engine.sizing import FEWEST_ROWS, MIB
 from glm_ray.kernels import reference
 from glm_ray.kernels.launch import Launcher
 from glm_ray.messages import Limits
@@ -48,16 +49,16 @@ def test_a_tensor_counts_until_its_last_view_is_gone():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("quantisation", "ranks"), [(None, 1), ("channel", 4), ("block", 8)])
-def test_the_planned_weights_are_what_the_ranks_load(checkpoint, family, quantisation, ranks):
-    folder = checkpoint(quantisation, family).folder
+@pytest.mark.parametrize(("quantisation", "ranks", "drafts"), [(None, 1, 0), ("channel", 4, 0), ("block", 8, 1)])
+def test_the_planned_weights_are_what_the_ranks_load(checkpoint, family, quantisation, ranks, drafts):
+    folder = checkpoint(quantisation, family, **{"drafts": True} if drafts else {}).folder
     config, settings = (
         read_config(folder),
-        Settings(model="m", device="cpu", dtype="bfloat16", tensor_parallel_size=ranks),
+        Settings(model="m", device="cpu", dtype="bfloat16", tensor_parallel_size=ranks, speculative_tokens=drafts),
     )
     footprint, loader = measure(settings, config), Loader(Safetensors(folder), torch.device("cpu"), torch.bfloat16, id)
     loaded = [
-        held_bytes(build_model(config, loader, Group(rank, ranks), reference, "auto")) - footprint.workspace_bytes
+        held_bytes(build_model(config, loader, Group(rank, ranks), reference, settings)) - footprint.workspace_bytes
         for rank in range(ranks)
     ]
     assert loaded[0] == footprint.weight_bytes
@@ -73,6 +74,21 @@ def planned(request, tmp_path_factory):
     settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=ranks)
     rehearsal = Rehearsal(settings, config)
     return measure(settings, config).scratch, lambda step: rehearsal.peak_bytes(LIMITS, step)
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_steps_with_a_draft_layer_stay_within_the_plan(tmp_path, name):
+    config = read_config(write_config(name, tmp_path))
+    config = config.model_copy(update={"num_hidden_layers": min(8, config.num_hidden_layers)})
+    settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=1, speculative_tokens=7)
+    limits, rehearsal = replace(LIMITS, speculative_tokens=7), Rehearsal(settings, config)
+    footprint, plain = measure(settings, config), measure(settings.model_copy(update={"speculative_tokens": 0}), config)
+    assert footprint.weight_bytes > plain.weight_bytes and footprint.page_bytes > plain.page_bytes
+    few = [blank_trial(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (1024, 0))]
+    for step in few + [step for _, step in (*worst_steps(limits), *worst_trials(limits))]:
+        rows = sum(step.row_counts)
+        samples = rows if step.is_speculative else len(step.slots)
+        assert rehearsal.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(max(rows, FEWEST_ROWS), samples)
 
 
 def test_the_preflight_comes_close_to_the_planned_scratch_and_stays_within_it(planned):

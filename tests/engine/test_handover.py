@@ -40,25 +40,25 @@ def overcommit(monkeypatch):
     monkeypatch.setattr(ledger, "RESERVED_OUTPUT_TOKENS", 2)
 
 
-@pytest.fixture(params=[False, True], ids=["plain", "hybrid"])
-def hybrid(request):
-    return request.param
+@pytest.fixture(params=[(False, 0), (True, 0), (False, 3), (True, 2)], ids=str)
+def model(request):
+    return dict(zip(("hybrid", "drafts"), request.param, strict=True))
 
 
 @pytest.mark.parametrize("prefills", [0, 1, 2])
-def test_outputs_are_exact_through_preemption(prefills, hybrid):
+def test_outputs_are_exact_through_preemption(prefills, model):
     preemptions = 0
     for seed in range(25):
-        cluster = Cluster(seed, prefills, decodes=max(1, prefills), hybrid=hybrid)
+        cluster = Cluster(seed, prefills, decodes=max(1, prefills), **model)
         assert asyncio.run(run_load(cluster)) == []
         preemptions += sum(scheduler.preemptions for scheduler in cluster.schedulers.values())
     assert preemptions > 10
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
-def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, hybrid):
+def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, model):
     for seed in range(100):
-        cluster = Cluster(seed, prefills, hybrid=hybrid)
+        cluster = Cluster(seed, prefills, **model)
 
         def cancel(tasks, choose=cluster.random):
             if choose.random() < 0.2:
@@ -67,11 +67,11 @@ def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, hybr
         assert asyncio.run(run_load(cluster, cancel)) == []
 
 
-def test_a_failed_transfer_is_replayed_and_poisons_no_cache(hybrid):
+def test_a_failed_transfer_is_replayed_and_poisons_no_cache(model):
     replays, errors = 0, []
     for seed in range(40):
-        cluster = Cluster(seed, hybrid=hybrid)
-        cluster.failure_rate = 0.03 if hybrid else 0.15
+        cluster = Cluster(seed, **model)
+        cluster.failure_rate = 0.03 if model["hybrid"] else 0.15
         errors += asyncio.run(run_load(cluster))
         replays += cluster.replays
     assert replays > 100 > 5 * len(errors)
@@ -156,10 +156,10 @@ def test_a_queued_request_is_failed_if_admission_stays_dead():
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_death_at_any_moment_loses_no_token(victim, replicas, hybrid):
+def test_a_death_at_any_moment_loses_no_token(victim, replicas, model):
     replays = 0
     for seed in range(40):
-        cluster = Cluster(seed, replicas, replicas, hybrid=hybrid)
+        cluster = Cluster(seed, replicas, replicas, **model)
 
         def kill(tasks, cluster=cluster):
             if not cluster.dead and cluster.random.random() < 0.03:
@@ -171,11 +171,11 @@ def test_a_death_at_any_moment_loses_no_token(victim, replicas, hybrid):
 
 
 @pytest.mark.parametrize("prefills", [0, 2])
-def test_any_mixture_of_cancels_deaths_and_new_admissions_ends_with_nothing_held(prefills, hybrid):
+def test_any_mixture_of_cancels_deaths_and_new_admissions_ends_with_nothing_held(prefills, model):
     """`run_load` checks every token, and `finish` that no page, slot or reservation is left."""
     errors, replays = [], 0
     for seed in range(60):
-        cluster = Cluster(seed, prefills, decodes=2, hybrid=hybrid)
+        cluster = Cluster(seed, prefills, decodes=2, **model)
 
         def disturb(tasks, cluster=cluster):
             chance = cluster.random.random()

@@ -15,6 +15,7 @@ from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES
 from tests.support.steering import GRAMMAR, follows_grammar, guides, scores_of
 
 pytestmark = pytest.mark.gpu
+ALWAYS = {"adaptive_speculation": False}
 ON_CARD = {
     "device": "cuda",
     "dtype": "bfloat16",
@@ -64,15 +65,26 @@ def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
     assert generate(engine, prompts, 12, top_logprobs=5) == graphed
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_right(checkpoint, family):
+    model, drafting = checkpoint("block", drafts=True, **gpu_config(family)), {"speculative_tokens": 3} | ALWAYS
+    card, twins = start(model.folder, **ON_CARD | drafting), start(model.folder, dtype="bfloat16", **drafting)
+    errors = [low_precision_error(model, engine) for engine in (card, twins)]
+    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (card, twins)]
+    print(f"{family}: mean errors {errors}, acceptance {rates}")
+    assert errors[0] <= 1.3 * errors[1] and rates[0] > 0.6 * rates[1] > 0
+
+
 @pytest.mark.parametrize(
-    ("family", "chunk"), [*((family, 4096) for family in FAMILIES), *((family, 100) for family in LATENT_FAMILIES)]
+    ("family", "chunk", "drafts"),
+    [(family, 4096, drafts) for family in FAMILIES for drafts in (0, 3)]
+    + [(family, 100, 0) for family in LATENT_FAMILIES],
 )
-def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk):
+def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk, drafts):
     import triton
 
-    engine = start(
-        checkpoint("block", **gpu_config(family)).folder, guides(), **ON_CARD | {"max_prefill_tokens": chunk}
-    )
+    settings = ON_CARD | ALWAYS | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
+    engine = start(checkpoint("block", drafts=drafts > 0, **gpu_config(family)).folder, guides(), **settings)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
     on_compilation(compiled.append)

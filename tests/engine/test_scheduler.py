@@ -3,13 +3,13 @@ import pytest
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import Limits, Request
-from tests.support.simulation import PAGE, Device, expected_output
+from tests.support.simulation import PAGE, Device, always_drafting, expected_output
 
 
-def start(num_pages=16, max_num_seqs=4, prefix_cache=True):
-    limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs)
+def start(num_pages=16, max_num_seqs=4, prefix_cache=True, drafts=0):
+    limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, speculative_tokens=drafts)
     device = Device(limits)
-    return Engine(Scheduler(limits, prefix_cache), device.launch), device
+    return Engine(Scheduler(limits, prefix_cache, always_drafting(drafts)), device.launch), device
 
 
 def cached_tokens(engine, prompt):
@@ -30,6 +30,14 @@ def test_the_next_step_is_launched_before_this_one_is_read():
     assert (device.steps[1].num_fed_back, device.steps[1].token_ids) == (1, [])
 
 
+def test_a_step_with_drafts_is_launched_before_the_last_ones_are_settled():
+    engine, device = start(drafts=2)
+    sequence = engine.add(Request("a", [1, 2], 30))
+    assert [len(engine.step()) for _ in range(2)] == [0, 1] and sequence.unsettled == 2
+    engine.step()
+    assert [(step.row_counts, step.lengths) for step in device.steps[1:]] == [([3], [5]), ([3], [8])]
+
+
 def test_pages_stay_held_until_the_step_that_writes_them_is_over():
     engine, _ = start()
     sequence = engine.add(Request("a", [1] * 6, 5))
@@ -44,6 +52,11 @@ def test_a_hit_needs_the_whole_prefix_and_leaves_a_token_to_compute():
     engine, _ = start()
     a, b = [1] * PAGE, [2] * PAGE
     assert [cached_tokens(engine, prompt) for prompt in (a + b, a + b, [*a, *b, 0], [*b, *b, 0])] == [0, 4, 8, 0]
+
+
+def test_with_a_draft_layer_a_hit_also_needs_the_token_after_the_page():
+    engine, _ = start(drafts=1)
+    assert [cached_tokens(engine, [1] * 2 * PAGE + [last]) for last in (7, 7, 8)] == [0, 8, 4]
 
 
 def test_the_output_is_cached_for_the_next_turn():

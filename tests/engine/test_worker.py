@@ -15,6 +15,7 @@ from glm_ray.engine.runner import Runner
 from glm_ray.engine.sampler import Pending
 from glm_ray.engine.scheduler import Samples, Scheduler
 from glm_ray.engine.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
+from glm_ray.engine.speculator import Speculator
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.launch import Launcher
 from glm_ray.messages import Request, Steering
@@ -42,7 +43,8 @@ def card(checkpoint, monkeypatch):
         return rank
 
     def blank_samples(pending):
-        return Samples([0] * len(pending._results[0]), [0.0] * len(pending._results[0]), None)
+        rows, accepted = len(pending._results.tensors[0]), pending._accepted
+        return Samples([0] * rows, [0.0] * rows, None, None, None if accepted is None else [0] * len(accepted))
 
     card.start = start
     with footprint.Allocations():
@@ -101,6 +103,22 @@ def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(card,
     scratch = card.footprint.scratch
     assert variants == warmed and scratch.extras_bytes >= 64 * 301 * 12
     assert card.allocations.peak_bytes - before <= arena_bytes(scratch, 512, 100)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs(card, monkeypatch, family):
+    """Tensors without memory can't be read, so any wait for the card would raise."""
+    variants, eager, stages = set(), [], Speculator._stages
+    sizes = {"max_prefill_tokens": 512, "max_num_seqs": 21, "max_total_tokens": 8192}
+    rank = card.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    rank.allocate(limits := rank.join(""))
+    monkeypatch.setattr(Speculator, "_stages", lambda *arguments: eager.append(arguments) or stages(*arguments))
+    warmed, before, scheduler = set(variants), card.allocations.live_bytes, rank.new_scheduler()
+    card.allocations.peak_bytes = before
+    Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
+    assert scheduler.drafted_tokens and variants == warmed and not eager
+    assert card.allocations.peak_bytes - before <= arena_bytes(card.footprint.scratch, 512, 4 * 21)
 
 
 def test_strangers_on_the_card_shrink_the_pool_and_then_get_it_refused(card):

@@ -7,10 +7,11 @@ from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.delta import delta_step, gated_norm
 from glm_ray.kernels.delta_chunks import delta_chunks
+from glm_ray.kernels.delta_trial import delta_trial
 from glm_ray.kernels.operands import Connection, DeltaWeights
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.streams import mix_streams
-from glm_ray.kernels.windows import slide_windows
+from glm_ray.kernels.windows import keep_windows, slide_windows
 from glm_ray.models.recurrent import lay_out
 from tests.support.kernels import assert_near, copy, real, repeatable
 
@@ -57,6 +58,32 @@ def test_delta_step(rows, heads, width):
 def test_delta_chunks(sequences, saves, heads, width, kind):
     step = Layout(sequences, saves=saves)
     compare_delta(delta_chunks, reference.delta_chunks, step, heads, width, kind, lay_out(step.spans, DEVICE), 3e-2)
+
+
+@pytest.mark.parametrize(("counts", "heads", "width"), [([5, 1, 3], 2, 16), real([1, 2, 3, 4] * 32, 16, 128)])
+def test_a_trial_gives_what_single_steps_do_and_keeps_only_the_counted_rows(counts, heads, width):
+    rows_each, counts = max(counts), torch.tensor(counts, dtype=torch.int32, device=DEVICE)
+    step = Layout([(rows_each, 9)] * len(counts))
+    *inputs, weights = delta_operands(step, heads, width)
+    state = step.blocks(heads, width, width, dtype=F32) / 8, step.blocks(3, 3 * heads * width)
+    own = step.places.slots[::rows_each].clone()
+
+    stepped, kept, expected = list(map(copy, state)), list(map(copy, state)), torch.ones_like(inputs[1])
+    for offset in range(rows_each):
+        rows, ending = [x[offset::rows_each] for x in inputs], own[counts == offset + 1]
+        reference.delta_step(*rows, weights, *stepped, own, expected[offset::rows_each])
+        stepped[1][own] = torch.cat([stepped[1][own, 1:], rows[0][:, None]], 1)
+        kept[0][ending], kept[1][ending] = stepped[0][ending], stepped[1][ending]
+
+    for trial, keep in ((delta_trial, keep_windows), (reference.delta_trial, reference.keep_windows)):
+        (matrices, windows), out = map(copy, state), torch.ones_like(expected)
+        trial(*inputs, weights, matrices, windows, step.places.slots, rows_each, out, None)
+        assert_near(out, expected, 4e-3)
+        assert torch.equal(matrices, state[0])
+        trial(*inputs, weights, matrices, windows, step.places.slots, rows_each, None, counts)
+        keep(inputs[0], windows, step.places.slots, counts)
+        assert_near(matrices.flatten(0, 1), kept[0].flatten(0, 1), 1e-4)
+        assert torch.equal(windows, kept[1])
 
 
 @pytest.mark.parametrize(("sequences", "saves"), [MIXED, ([(1, 3)] * 2, [])])

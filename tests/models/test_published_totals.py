@@ -1,7 +1,7 @@
 """What the loader asks of each real checkpoint, against the totals that were published for them.
 
-The totals include two things that are not served. The draft layer is counted by loading one more layer of its kind,
-plus its own four tensors; the vision tower is counted by transformers.
+The totals include what is not served: the vision tower, which transformers counts, and in some checkpoints the draft
+layer's copies of the embedding and the head.
 """
 
 import json
@@ -25,11 +25,11 @@ GLM_46 = SLICES["glm-4.6-rank"] | {"num_hidden_layers": 92, "vocab_size": 151552
 GLM_46 |= {"num_attention_heads": 96, "num_key_value_heads": 8, "moe_intermediate_size": 1536}
 AIR = GLM_46 | {"num_hidden_layers": 46, "hidden_size": 4096, "first_k_dense_replace": 1, "use_qk_norm": False}
 AIR |= {"intermediate_size": 10944, "n_routed_experts": 128, "moe_intermediate_size": 1408}
-GLM_53 = SLICES["glm-5.2-rank"] | WHOLE | {"num_hidden_layers": 78}  # its rule gives the draft layer an indexer
-LISTED = {"indexer_types": ["full" if i < 3 or i % 4 == 2 else "shared" for i in range(79)], "index_topk_freq": 1}
+GLM_53 = SLICES["glm-5.2-rank"] | WHOLE | {"num_hidden_layers": 78}
+LISTED = {"indexer_types": ["full" if i < 3 or i % 4 == 2 else "shared" for i in range(78)], "index_topk_freq": 1}
 FLASH = SLICES["glm-5.3-flash-rank"] | WHOLE | {"model_type": "glm5_next", "num_hidden_layers": 45}
 FLASH |= {"linear_attn_config": {"num_heads": 64}}
-FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 or i == 45 else "linear_attention" for i in range(46)]
+FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 else "linear_attention" for i in range(45)]
 
 
 @cache
@@ -54,16 +54,13 @@ class Recorder(Loader):
 
 
 def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
-    (tmp_path / "config.json").write_text(json.dumps(values | {"num_hidden_layers": values["num_hidden_layers"] + 1}))
+    (tmp_path / "config.json").write_text(json.dumps(values))
     config, loader = read_config(tmp_path), Recorder()
     config = config.model_copy(update={"max_position_embeddings": 1})
-    FAMILIES[config.model_type](Parts(config, loader, Group(), reference, torch.float32))
-    hidden, draft = config.hidden_size, f".layers.{values['num_hidden_layers']}."
-    shapes = {name: shape for name, shape in loader.shapes.items() if f"{draft}hc_" not in name}
-    shapes |= {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,), "eh_proj": (hidden, 2 * hidden)}
+    FAMILIES[config.model_type](Parts(config, loader, Group(), reference, torch.float32, drafts=True))
     if draft_has_vocabulary:
-        shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, hidden))
-    return config, shapes
+        loader.shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, config.hidden_size))
+    return config, loader.shapes
 
 
 @pytest.mark.parametrize(

@@ -52,22 +52,28 @@ def quantise_weight(matrix, quantisation):
 class Checkpoint:
     """`folder` is what the server loads. The oracle loads a float32 copy, in which FP8 is dequantised."""
 
-    def __init__(self, root, quantisation=None, family="glm4_moe", unquantised=(), **overrides):
+    def __init__(
+        self, root, quantisation=None, family="glm4_moe", unquantised=(), drafts=False, draft_gain=8, **overrides
+    ):
         self.folder, self._plain_folder = root / "model", root / "plain"
         self.config = CONFIGS[family] | overrides
         torch.manual_seed(0)
         self.tensors = RandomTensors(self.config)
-        plain = {name: tensor.float() for name, tensor in self.tensors.items()}
+        if drafts:
+            self.tensors.add_draft_layer(draft_gain)
+        self.plain = plain = {name: tensor.float() for name, tensor in self.tensors.items()}
         for name in self.tensors.quantisable if quantisation else ():
             if not any(part in name for part in unquantised):
                 scale_name = f"{name}_scale" if quantisation == "channel" else f"{name}_scale_inv"
                 self.tensors[name], self.tensors[scale_name], plain[name] = quantise_weight(plain[name], quantisation)
         # Parts of the draft layer and the vision tower, which real checkpoints have and the loader must pass over.
-        self.tensors[f"{self.tensors.root}.layers.{self.config['num_hidden_layers']}.enorm.weight"] = torch.ones(3)
+        draft = f"{self.tensors.root}.layers.{self.config['num_hidden_layers']}."
+        self.tensors.setdefault(f"{draft}enorm.weight", torch.ones(3))
         self.tensors["model.visual.post_layernorm.weight"] = torch.ones(3)
 
         self.write(self.folder, self.tensors, on_disk(self.config | _section(quantisation)))
-        self.write(self._plain_folder, plain, on_disk(self.config))
+        main = {name: tensor for name, tensor in plain.items() if not name.startswith(draft)}
+        self.write(self._plain_folder, main, on_disk(self.config))
 
     @staticmethod
     def write(folder, tensors, config):

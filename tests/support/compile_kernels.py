@@ -8,6 +8,7 @@ Prints each kernel's name, shared memory and miscompiled descriptors as JSON.
 
 import json
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -17,8 +18,10 @@ from triton.backends.compiler import GPUTarget
 from glm_ray.kernels import (
     delta,
     delta_chunks,
+    delta_trial,
     experts,
     gemm,
+    grouped_attention,
     index_keys,
     index_scores,
     latent_attention,
@@ -104,6 +107,9 @@ def launch_recurrent(rows):
     delta.delta_step(*operands, slots, out)
     delta_chunks.delta_chunks(*operands, runs, out)
     windows.slide_windows(qkv, window, slots, runs)
+    delta_trial.delta_trial(*operands, slots, rows, out, None)
+    delta_trial.delta_trial(*operands, slots, rows, None, slots[:1])
+    windows.keep_windows(qkv, window, slots, slots[:1])
     delta.gated_norm(out, out, empty(128), 1e-5)
     connection = Connection(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
     update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
@@ -126,6 +132,9 @@ def launch_all():
     rope.rope_and_store(
         empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
     )
+    for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
+        places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+        grouped_attention.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
     steer.steer(empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32))
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 

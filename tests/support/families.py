@@ -53,11 +53,13 @@ _OWN = {
     | {
         "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
         "indexer_types": ["full", "shared", "full", "shared"],
+        "index_share_for_mtp_iteration": True,
     },
     "glm5_next": _SPARSE
     | {
         "qk_rope_head_dim": 0,
         "index_kpool": 4,
+        "index_share_for_mtp_iteration": True,
         "indexer_types": ["full"] * 4,
         "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 2,
         "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
@@ -104,6 +106,18 @@ class RandomTensors(dict):
         for index in range(config["num_hidden_layers"]):
             self._layer(f"{self.root}.layers.{index}", index)
 
+    def add_draft_layer(self, gain):
+        """The model then goes mostly by its last token, and so does the draft layer, as far as `gain` says."""
+        index, root = self._config["num_hidden_layers"], self.root
+        prefix = f"{root}.layers.{index}"
+        self._layer(prefix, index, is_draft=True)
+        for name in ("enorm", "hnorm"):
+            self._vector(f"{prefix}.{name}.weight", self._hidden, 1)
+        self[f"{root}.embed_tokens.weight"] *= 12
+        self[f"{prefix}.shared_head.norm.weight"] = self[f"{root}.norm.weight"] * 1.125
+        self._matrix(f"{prefix}.eh_proj.weight", self._hidden, 2 * self._hidden)
+        self[f"{prefix}.eh_proj.weight"][:, : self._hidden] += torch.diag(gain / self[f"{prefix}.enorm.weight"])
+
     def _matrix(self, name, rows, columns, gain=1.0):
         self[name] = (torch.randn(rows, columns) * gain / columns**0.5).bfloat16()
 
@@ -114,19 +128,19 @@ class RandomTensors(dict):
     def _vector(self, name, size, mean):
         self[name] = (mean + 0.2 * torch.randn(size)).bfloat16()
 
-    def _layer(self, prefix, index):
+    def _layer(self, prefix, index, is_draft=False):
         config = self._config
         self._vector(f"{prefix}.input_layernorm.weight", self._hidden, 1)
         self._vector(f"{prefix}.post_attention_layernorm.weight", self._hidden, 1)
         if config["model_type"] == "glm4_moe":
             self._grouped(f"{prefix}.self_attn")
-        elif "layer_types" in config and config["layer_types"][index] == "linear_attention":
+        elif "layer_types" in config and not is_draft and config["layer_types"][index] == "linear_attention":
             self._delta(f"{prefix}.self_attn")
         else:
             self._latent(f"{prefix}.self_attn")
-            if "indexer_types" in config and config["indexer_types"][index] == "full":
+            if "indexer_types" in config and (is_draft or config["indexer_types"][index] == "full"):
                 self._indexer(f"{prefix}.self_attn.indexer")
-        for name in ("attn", "ffn") if config["model_type"] == "glm5_next" else ():
+        for name in ("attn", "ffn") if config["model_type"] == "glm5_next" and not is_draft else ():
             self._matrix(f"{prefix}.hc_{name}_fn", 24, 4 * self._hidden)
             self[f"{prefix}.hc_{name}_base"], self[f"{prefix}.hc_{name}_scale"] = torch.randn(24), torch.rand(3) + 0.5
         if index < config["first_k_dense_replace"]:

@@ -2,7 +2,8 @@
 
 The model is a hash. A page holds token ids, and a sample is a hash of all that the sequence's pages hold, so any
 page that is missing, stale or shared by mistake changes the output. Its recurrent state, if it has any, is the tokens
-that it has been through, which must be exactly those before the step's.
+that it has been through, which must be exactly those before the step's. With a draft layer a
+page also holds the token after each, and three drafts in four are right.
 """
 
 import asyncio
@@ -51,7 +52,8 @@ class Device:
         self.states = {} if limits.has_state else None  # by slot
         self.steps, self.followers = [], []
         self._checkpoints = [None] * limits.num_checkpoints
-        self._tables, self._last = defaultdict(list), {}
+        self._tables, self._last, self._lengths = defaultdict(list), {}, {}
+        self._has_draft_layer = limits.speculative_tokens > 0
 
     def launch(self, step):
         self.steps.append(step)
@@ -65,23 +67,48 @@ class Device:
         for slot, checkpoint in step.restores:
             self.states[slot] = [] if checkpoint is None else self._checkpoints[checkpoint]
         inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
-        for slot, rows, length in zip(step.slots, step.row_counts, step.lengths, strict=True):
-            pages = [self.memory[page] for page in self._tables[slot]]
-            for position in range(length - rows, length):
-                pages[position // PAGE][position % PAGE] = next(inputs)
-            context = [token for page in pages for token in page][:length]
-            self._last[slot] = next_token(context)
+        known_next = [None] * step.num_fed_back + step.next_token_ids
+        sampled, accepted = [], []
+        for index, (slot, rows, length) in enumerate(zip(step.slots, step.row_counts, step.lengths, strict=True)):
+            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - rows
+            assert start <= length - rows
+            context = self._read(slot, start, first := next(inputs))
+            tokens = [*context, first]
+            for _ in range(rows - 1):
+                tokens.append(
+                    next_token(tokens) + (hash((*tokens, 0)) % 4 == 0) if step.is_speculative else next(inputs)
+                )
+            ends = range(start + 1, len(tokens) + 1) if step.is_speculative else [len(tokens)]
+            drawn = [next_token(tokens[:end]) for end in ends]
+            right = next(n for n, end in enumerate(ends) if tokens[end : end + 1] != [drawn[n]])
+            following = tokens[1 : ends[0]] + (drawn if known_next[index] is None else [known_next[index]])
+            for position in range(start, len(tokens)):
+                cell = tokens[position], following[position] if self._has_draft_layer else None
+                self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
+            self._last[slot], self._lengths[slot] = drawn[right], ends[right]
+            sampled += drawn + [None] * (max(step.row_counts) - rows) * step.is_speculative
+            accepted.append(right)
             if self.states is not None:
-                assert self.states[slot] == context[:-rows]
-                self.states[slot] = context
+                assert self.states[slot] == context
+                self.states[slot] = tokens[: ends[right]]
         assert len({checkpoint for *_, checkpoint in step.saves}) == len(step.saves)
         for slot, length, checkpoint in step.saves:
             index = step.slots.index(slot)
             assert 0 <= step.lengths[index] - length < step.row_counts[index]
             self._checkpoints[checkpoint] = self.states[slot][:length]
-        samples = Samples([self._last[slot] for slot in step.slots], [0.0] * len(step.slots), None)
+        samples = Samples(sampled, [0.0] * len(sampled), None, None, accepted if step.is_speculative else None)
         assert all(follower._run(step) == samples for follower in self.followers)
         return samples
+
+    def _read(self, slot, length, next_token_id):
+        cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]
+        context = [token for token, _ in cells]
+        assert not self._has_draft_layer or [token for _, token in cells] == [*context, next_token_id][1:]
+        return context
+
+
+def always_drafting(drafts):
+    return SimpleNamespace(choose=lambda _: drafts, learn=lambda _: None) if drafts else None
 
 
 class Cluster:
@@ -91,14 +118,14 @@ class Cluster:
     own memory and run every step, though only rank 0's samples are used.
     """
 
-    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False):
+    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False, drafts=0):
         self.random = random.Random(seed)
         self.failure_rate, self.replays = 0.0, 0
         self.messages_per_tick = [0, 0, 0, 1, 1, 5]  # on a link: one of these
         self.dead = set()
         self._links = defaultdict(deque)
         self._inboxes = defaultdict(list)
-        self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid)
+        self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid, drafts)
         self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
         self._roles, self._ticks, self._timers, self._reports = roles, 0, [], {}
@@ -132,7 +159,8 @@ class Cluster:
         self._later(0.5, lambda: self._start_admission(f"{name}'"))
 
     def add_replica(self, role, name):
-        self.schedulers[name], self.devices[name] = Scheduler(self.limits), Device(self.limits)
+        drafting = always_drafting(self.limits.speculative_tokens * (role == "decode"))
+        self.schedulers[name], self.devices[name] = Scheduler(self.limits, drafting=drafting), Device(self.limits)
         hybrid, ranks = self.limits.has_state, []
         for rank in range(3 if hybrid else 1):
             source = PageSource("", name, b"", 0, rank, 0 if hybrid else None, same_on_all_ranks=hybrid)

@@ -1,0 +1,84 @@
+"""What drafts cost on one GPU, and the acceptance at which they break even: python -m benchmarks.speculation [MODEL]
+
+Each graph of a speculative step is timed on the card. Weights are random, so it says nothing of real acceptance.
+"""
+
+import argparse
+import tempfile
+from bisect import bisect_left
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks import report
+from benchmarks.slices import SLICES, write_config
+from glm_ray.engine.engine import Engine
+from glm_ray.engine.worker import local_engine
+from glm_ray.messages import Request
+from glm_ray.models.config_files import read_config
+from glm_ray.settings import Settings
+
+_PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 64
+_STREAMS = (1, 4, 64)
+
+
+def break_even(cost: float, drafts: int) -> float | None:
+    """The chance of each draft, given those before it, at which a step of `cost` plain ones makes as many tokens."""
+    percent = bisect_left(range(101), cost, key=lambda each: sum((each / 100) ** depth for depth in range(1 + drafts)))
+    return percent / 100 if percent <= 100 else None
+
+
+def graph_ms(engine: Engine, vocab_size: int, streams: int, graphs_per_step: int) -> np.ndarray:
+    """[steps, graphs], from the steps in which all streams decode."""
+    events, replay = [], torch.cuda.CUDAGraph.replay
+
+    def timed(graph: torch.cuda.CUDAGraph) -> None:
+        events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        events[-1][0].record()
+        replay(graph)
+        events[-1][1].record()
+
+    prompts = np.random.default_rng(0).integers(vocab_size, size=(streams, _PROMPT_TOKENS)).tolist()
+    sequences = [engine.add(Request(str(index), prompt, 16 * _OUTPUT_TOKENS)) for index, prompt in enumerate(prompts)]
+    while min(sequence.num_output for sequence in sequences) < 2:
+        engine.step()
+    with patch.object(torch.cuda.CUDAGraph, "replay", timed):
+        for _ in range(_OUTPUT_TOKENS):
+            engine.step()
+    for sequence in sequences:
+        engine.scheduler.end(sequence)
+    engine.generate([])
+    return np.array([start.elapsed_time(stop) for start, stop in events]).reshape(_OUTPUT_TOKENS, graphs_per_step)
+
+
+def measure(folder: Path, drafts: int) -> None:
+    fixed = {"model": str(folder), "device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "max_num_seqs": 64}
+    fixed |= {"max_total_tokens": 2**18, "prefix_cache": False, "adaptive_speculation": False}
+    vocab_size = read_config(folder).vocab_size
+
+    def run(own_drafts: int) -> list[np.ndarray]:
+        engine = local_engine(Settings.parse(fixed | {"speculative_tokens": own_drafts}))
+        return [graph_ms(engine, vocab_size, streams, 3 if own_drafts else 1) for streams in _STREAMS]
+
+    plain = run(0)
+    torch.cuda.empty_cache()
+    for streams, plain_ms, stages_ms in zip(_STREAMS, plain, run(drafts), strict=True):
+        report.heading(f"{streams} streams, {drafts} drafts", "ms")
+        report.row("a plain step", plain_ms[:, 0].tolist())
+        for name, times in zip(("drafting", "verifying", "keeping, and the draft layer"), stages_ms.T, strict=True):
+            report.row(name, times.tolist())
+        costs = np.median(stages_ms, 0) / np.median(plain_ms)
+        rate = break_even(float(costs.sum()), drafts)
+        print(f"Verifying costs {costs[1]:.2f} plain steps, and the rest {costs[0] + costs[2]:.2f}.", end=" ")
+        print("No acceptance makes up for that." if rate is None else f"It breaks even at an acceptance of {rate:.0%}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="glm-5.2-rank", help=f"{', '.join(SLICES)}, or a folder")
+    parser.add_argument("--drafts", type=int, default=3, choices=range(1, 8))
+    model = (arguments := parser.parse_args()).model
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(write_config(model, Path(scratch)) if model in SLICES else Path(model), arguments.drafts)

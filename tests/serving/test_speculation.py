@@ -1,0 +1,102 @@
+"""Speculation through HTTP. The oracle's greedy tokens are also what a server without drafts is held to."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from glm_ray.bench.scrape import Scrape
+from tests.support.checkpoints import random_prompt
+from tests.support.comparison import EDGE_LENGTHS, SMALL_SIZES, assert_matches
+from tests.support.engines import generate, start
+from tests.support.families import FAMILIES
+from tests.support.server import Server, serve_config, wait_until
+
+PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
+QUICK = [
+    ("glm4_moe", 1, "disaggregated", 1),
+    ("glm4_moe_lite", 3, "colocated", 1),
+    ("glm_moe_dsa", 3, "disaggregated", 1),
+    ("glm5_next", 1, "colocated", 2),
+]
+ALL = [(family, 0, "colocated", 1) for family in FAMILIES] + [
+    (family, drafts, mode, ranks)
+    for family in FAMILIES
+    for drafts, mode, ranks in ((1, "colocated", 4), (3, "disaggregated", 4))
+]
+
+
+def serve(model, scratch, drafts, **settings):
+    args = SMALL_SIZES | {"model": str(model.folder), "speculative_tokens": drafts, "adaptive_speculation": False}
+    return Server(scratch, serve_config(args | settings))
+
+
+def counter(server, name):
+    return Scrape(server.http.get("/metrics").text).total(f"glm_ray_{name}_total")
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts", "mode", "ranks"), QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in ALL]
+)
+def test_greedy_tokens_are_unchanged(checkpoint, tmp_path, family, drafts, mode, ranks):
+    model = checkpoint(None, family, drafts=True)
+    plain = [[token.token_id for token in tokens] for tokens in generate(start(model.folder), PROMPTS, 25)]
+    with serve(model, tmp_path, drafts, mode=mode, tensor_parallel_size=ranks) as server:
+        for workers in (1, len(PROMPTS)):  # cold, and then cached
+            with ThreadPoolExecutor(workers) as pool:
+                replies = list(pool.map(lambda prompt: server.complete(prompt, 25), PROMPTS))
+            assert [reply["choices"][0]["token_ids"] for reply in replies] == plain
+            for prompt, reply in zip(PROMPTS, replies, strict=True):
+                assert_matches(model, prompt, reply)
+        server.wait_idle()
+        wait_until(lambda: counter(server, "generation_tokens") == 2 * 25 * len(PROMPTS), "each token, once")
+        drafted, accepted = counter(server, "draft_tokens"), counter(server, "accepted_draft_tokens")
+        assert 0.1 * drafted < accepted < 0.9 * drafted if drafts else drafted == accepted == 0
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return checkpoint(None, "glm5_next", drafts=True)
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    with serve(model, tmp_path_factory.mktemp("server"), 3, tensor_parallel_size=2) as server:
+        yield server
+
+
+def test_a_stop_string_and_a_schema_hold(server):
+    prompt, plain = random_prompt(30), {"logit_bias": {str(token_id): -100 for token_id in range(94, 301)}}
+    text = server.complete(prompt, 40, **plain)["choices"][0]["text"]
+    for stop in (text[at : at + 2] for at in range(3, 12)):
+        reply = server.complete(prompt, 40, stop=stop, **plain)
+        assert reply["choices"][0]["text"] == text[: text.index(stop)]
+        assert reply["usage"]["completion_tokens"] == text.index(stop) + 2
+
+    schema = {"properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"], "additionalProperties": False}
+    body = {"messages": [{"role": "user", "content": "hi"}], "chat_template_kwargs": {"enable_thinking": False}}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema | {"type": "object"}}}
+    for seed in range(3):
+        message = server.http.post("/v1/chat/completions", json=body | {"seed": seed}).json()["choices"][0]["message"]
+        assert json.loads(message["content"]) in ({"a": "x"}, {"a": "y"})
+
+
+def test_streams_go_on_unchanged_after_a_decode_shard_is_killed(server, model):
+    prompt, seeded = random_prompt(50, "killed"), {"temperature": 1.0, "seed": 7}
+    expected = [token.token_id for token in generate(start(model.folder), [prompt], 60, **seeded)[0]]
+    (server.faults / "hold-decode-1").write_text("90")
+    (server.faults / "slow-decode-1").write_text("0.1")  # so that rank 0 reports on the way
+    with ThreadPoolExecutor() as pool:
+        server.wait_idle()
+        before = counter(server, "draft_tokens")
+        greedy, sampled = (pool.submit(server.streamed, prompt, 60, **fields) for fields in ({}, seeded))
+        wait_until(lambda: server.replicas("decode")[0]["running"] == 2, "both to decode")
+        wait_until(lambda: counter(server, "draft_tokens") > before, "some drafts")
+        os.kill(server.replicas("decode")[0]["shard_pids"][1], signal.SIGKILL)
+        for fault in server.faults.glob("*-decode-1"):
+            fault.unlink()
+    model.assert_greedy(prompt, *greedy.result())
+    assert sampled.result()[0] == expected
+    wait_until(lambda: counter(server, "replays") == 2, "both replays to be counted")
