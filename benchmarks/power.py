@@ -8,7 +8,6 @@ any 5 s mean that lies wholly after a change is more than 3% over the budget, or
 import argparse
 import asyncio
 import json
-import os
 import random
 import sys
 import tempfile
@@ -23,11 +22,10 @@ import aiohttp
 import numpy as np
 import pynvml
 
+from benchmarks.cluster import PORT, private_cluster
 from benchmarks.slices import SLICES, write_config
 from glm_ray.settings import POWER_WINDOW_S
-from scripts.local_ray import local_environment
 
-_PORT = 8765
 _BUDGETS_WATTS = (500, 400, 300)
 _UNBOUNDED_S, _STAGE_S = 6, 15
 _CLIENTS = ((48, 1024, 128), (8, 8192, 16))  # how many, tokens in, tokens out; each asks again when it has its answer
@@ -56,35 +54,16 @@ class Run:
 
 
 @contextmanager
-def serving(model: str, import_path: str = "glm_ray.app:build", **settings: Any) -> Iterator[SetBudget]:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(local_environment(Path(scratch)))
-        import ray  # only now, since it reads the environment on import
-        from ray import serve
-        from ray.serve.context import _get_global_client
-        from ray.serve.schema import ServeDeploySchema
-
+def serving(model: str) -> Iterator[SetBudget]:
+    with tempfile.TemporaryDirectory() as scratch, private_cluster() as deploy:
         args = {"model": str(write_config(model, Path(scratch))), "load_format": "dummy", "prefix_cache": False}
-        fixed = args | {"tensor_parallel_size": 1, "mode": "colocated"} | settings
+        args |= {"tensor_parallel_size": 1, "mode": "colocated"}
 
         def set_budget(watts: float | None) -> None:
-            """As `serve run` of a changed file does."""
-            admission = {"name": "Admission", "user_config": {"power_budget_watts": watts}}
-            application = {"name": "glm-ray", "import_path": import_path, "args": fixed, "deployments": [admission]}
-            client: Any = _get_global_client()
-            client.deploy_apps(ServeDeploySchema.model_validate({"applications": [application]}))
+            deploy("glm_ray.app:build", args, [{"name": "Admission", "user_config": {"power_budget_watts": watts}}])
 
-        ray.init(address="local", include_dashboard=False)
-        try:
-            serve.start(http_options={"host": "127.0.0.1", "port": _PORT})
-            set_budget(None)
-            while (state := serve.status().applications["glm-ray"]).status != "RUNNING":
-                if state.status == "DEPLOY_FAILED":
-                    raise RuntimeError(state)
-                time.sleep(0.2)
-            yield set_budget
-        finally:
-            ray.shutdown()
+        set_budget(None)
+        yield set_budget
 
 
 async def _client(session: aiohttp.ClientSession, run: Run, prompt_tokens: int, output_tokens: int) -> None:
@@ -116,7 +95,7 @@ async def _watch_counter(run: Run) -> None:
 async def load(set_budget: SetBudget, run: Run) -> None:
     connector = aiohttp.TCPConnector(limit=0)
     async with (
-        aiohttp.ClientSession(f"http://127.0.0.1:{_PORT}", connector=connector) as session,
+        aiohttp.ClientSession(f"http://127.0.0.1:{PORT}", connector=connector) as session,
         asyncio.TaskGroup() as group,
     ):
         while not (await session.get("/ready")).ok:

@@ -1,0 +1,48 @@
+"""The real application, on a stand-in for a card that takes as long as `glm-4.6-rank` on an H200."""
+
+import time
+from typing import Any
+
+from ray import serve
+
+from glm_ray.actors.shard import Shard
+from glm_ray.app import build_with
+from glm_ray.engine.guides import Adjustment
+from glm_ray.engine.handover import RankContact
+from glm_ray.engine.scheduler import Samples
+from glm_ray.messages import Limits, Step
+
+_STEP_S, _ROW_S = 1.3e-3, 7e-6
+
+
+class _Launched:
+    def __init__(self, step: Step, ends_at_s: float) -> None:
+        self._step, self._ends_at_s = step, ends_at_s
+
+    def drafts(self) -> list[list[int]]:
+        return []
+
+    def steer(self, adjustments: list[Adjustment]) -> None:
+        pass
+
+    def done(self) -> bool:
+        return time.monotonic() >= self._ends_at_s
+
+    def wait(self) -> Samples:
+        time.sleep(max(0.0, self._ends_at_s - time.monotonic()))
+        return Samples([1000 + length for length in self._step.lengths], [0.0] * len(self._step.lengths), None)
+
+
+class StandInShard(Shard):
+    def allocate(self, limits: Limits) -> RankContact:
+        contact, self._free_at_s = super().allocate(limits), 0.0
+        vars(self._worker.runner)["launch"] = self._launch
+        return contact
+
+    def _launch(self, step: Step) -> _Launched:
+        self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _ROW_S * sum(step.row_counts)
+        return _Launched(step, self._free_at_s)
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    return build_with(args, StandInShard)
