@@ -9,7 +9,7 @@ from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 from glm_ray.engine.guides import Adjustment
 from glm_ray.engine.handover import RankContact
-from glm_ray.engine.scheduler import Samples
+from glm_ray.engine.plans import Samples
 from glm_ray.messages import Limits, Step
 
 _STEP_S, _ROW_S = 1.3e-3, 7e-6

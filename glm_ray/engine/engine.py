@@ -5,7 +5,8 @@ from typing import Protocol
 
 from glm_ray.engine.governor import Governor
 from glm_ray.engine.guides import Adjustment, Guides
-from glm_ray.engine.scheduler import Plan, Samples, Scheduler, any_rows
+from glm_ray.engine.plans import Plan, Samples
+from glm_ray.engine.scheduler import Scheduler, any_rows
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Request, Step, Token
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from glm_ray.engine.energy import EnergyModel, Terms
-from glm_ray.engine.scheduler import Plan, RowLimit, Scheduler, any_rows
+from glm_ray.engine.plans import Plan
+from glm_ray.engine.scheduler import RowLimit, Scheduler, any_rows
 from glm_ray.messages import Allowance, Card, CardAllowance, Power
 from glm_ray.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE
 

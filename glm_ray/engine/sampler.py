@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.engine.guides import Adjustment
-from glm_ray.engine.scheduler import Samples
+from glm_ray.engine.plans import Samples
 from glm_ray.kernels.operands import Sampled, SamplingTable, upload
 from glm_ray.messages import Sampling
 from glm_ray.models.parallel import Group

@@ -9,13 +9,11 @@ count as scheduled until their step says how many it rejected.
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
 
 from glm_ray.engine.checkpoints import Checkpoints
 from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.pages import PagePool, page_key
+from glm_ray.engine.plans import Plan, Samples, keep_scores, plan_scores
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Limits, Sampling, Step, Token
 
@@ -24,42 +22,6 @@ RowLimit = Callable[[int], int]  # the most prompt rows in a step, given the tok
 
 def any_rows(context_tokens: int) -> int:
     return sys.maxsize
-
-
-class Plan(NamedTuple):
-    step: Step
-    sequences: list[Sequence]
-    scored: list[tuple[Sequence, int]]  # with its number of scored rows
-
-
-class Samples(NamedTuple):
-    """One entry per sequence of a step. In a speculative one, each has as many as the one with the most rows."""
-
-    token_ids: list[int]
-    logprobs: list[float]
-    top_logprobs: list[list[tuple[int, float]]] | None
-    prompt_scores: np.ndarray | None = None  # one entry per scored row
-    accepted: list[int] | None = None  # drafts of each sequence, in a speculative step
-
-
-def _plan_scores(step: Step, chunks: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
-    scored, end_row = [], step.num_fed_back
-    for sequence, rows in chunks:
-        end_row += rows
-        if positions := range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled)):
-            first_row = end_row - (sequence.scheduled - positions.start)
-            step.scored_rows += range(first_row, first_row + len(positions))
-            step.scored_token_ids += sequence.tokens[positions.start + 1 : positions.stop + 1]
-            step.top_logprobs = max(step.top_logprobs, sequence.request.prompt_logprobs or 0)
-            sequence.unscored = sequence.unscored[len(positions) :]
-            scored.append((sequence, len(positions)))
-    return scored
-
-
-def _keep_scores(plan: Plan, scores: np.ndarray) -> None:
-    for sequence, rows in plan.scored:
-        sequence.scores.append(scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)].tobytes())
-        scores = scores[rows:]
 
 
 class Scheduler:
@@ -105,7 +67,8 @@ class Scheduler:
         sequence.receiving = False
         sequence.scheduled = len(sequence.tokens)
         sequence.tokens.append(first_token_id)
-        self._mark_computed(sequence, sequence.scheduled)
+        self._publish(sequence, sequence.scheduled)
+        sequence.computed = sequence.scheduled
 
     def backlog_tokens(self) -> int:
         """Known tokens that no step has been planned for."""
@@ -123,11 +86,10 @@ class Scheduler:
         fed_back_rows, is_speculative = [1] * len(fed_back), False
         if self._drafting:
             is_speculative = all(rows == 1 and not (each.unsaved_edges or each.unscored) for each, rows in chunks)
-            if is_speculative:
-                drafts = self._drafting.choose(len(fed_back) + len(chunks))
+            if not is_speculative and any(sequence.unsettled for sequence in fed_back):
+                return None  # the host places this step's rows, so it must know their lengths
+            if is_speculative and (drafts := self._drafting.choose(len(fed_back) + len(chunks))):
                 fed_back_rows = [self._rows_with(sequence, drafts) for sequence in fed_back]
-            elif any(sequence.unsettled for sequence in fed_back):  # the host places this step's rows
-                return None
 
         token_ids: list[int] = []
         for sequence, rows in zip(fed_back, fed_back_rows, strict=True):
@@ -148,7 +110,7 @@ class Scheduler:
             lengths=[sequence.scheduled for sequence in sequences],
             num_fed_back=len(fed_back),
             token_ids=token_ids,
-            top_logprobs=max(sequence.request.sampling.top_logprobs for sequence in sequences),
+            top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
             restores=self._restores,
             saves=self._saves([sequence for sequence, _ in chunks]),
             is_steered=any(sequence.request.steering and sequence.feeds_back for sequence in sequences),
@@ -157,26 +119,33 @@ class Scheduler:
         )
         self._starts, self._new_pages, self._restores = [], [], []
         self._steps_in_flight += 1
-        return Plan(step, sequences, _plan_scores(step, chunks))
+        return Plan(step, sequences, plan_scores(step, chunks))
 
     def complete(self, plan: Plan, samples: Samples) -> list[Token]:
         """Steps complete in the order that they were planned."""
         self._steps_in_flight -= 1
         if samples.prompt_scores is not None:
-            _keep_scores(plan, samples.prompt_scores)
+            keep_scores(plan, samples.prompt_scores)
         tokens, row_counts, accepted = [], plan.step.row_counts, [0] * len(plan.sequences)
         if samples.accepted is not None:
             accepted, row_counts = samples.accepted, [1] * len(accepted)
             self._settle(plan, accepted)
-        samples_each = len(samples.token_ids) // len(plan.sequences)
-        for index, (sequence, rows, extra) in enumerate(zip(plan.sequences, row_counts, accepted, strict=True)):
-            length = sequence.computed + rows
-            if length == len(sequence.tokens):
-                for row in range(index * samples_each, index * samples_each + 1 + extra):
-                    if not sequence.ended:
-                        tokens.append(self._append(sequence, samples, row))
-            self._mark_computed(sequence, length + extra)
-            self.let_go(sequence)
+        token_ids, logprobs, tops, *_ = samples
+        first_rows, page_size = range(0, len(token_ids), len(token_ids) // len(accepted)), self.limits.page_size
+        # This loop bounds the rate of a full replica, so its usual case calls as little as it can.
+        for sequence, row, rows, extra in zip(plan.sequences, first_rows, row_counts, accepted, strict=True):
+            length = sequence.computed + rows + extra
+            while not sequence.ended and len(sequence.tokens) <= length:
+                tokens.append(token := sequence.append(token_ids[row], logprobs[row], tops[row] if tops else None))
+                if token.finish_reason or token.index + 1 == sequence.max_tokens:
+                    self.end(sequence)
+                row += 1
+            if length % page_size < rows + extra:
+                self._publish(sequence, length)
+            sequence.computed = length
+            sequence.holds -= 1
+            if sequence.ended:
+                self._free_if_done(sequence)
         return tokens
 
     def _settle(self, plan: Plan, accepted: list[int]) -> None:
@@ -193,21 +162,11 @@ class Scheduler:
 
     def _rows_with(self, sequence: Sequence, drafts: int) -> int:
         """Drafts take a page if one is to be had, and never preempt."""
-        rows, page_size = min(1 + drafts * sequence.may_draft, sequence.rows_left), self.limits.page_size
+        rows = min(1 + drafts * sequence.may_draft, sequence.most_rows - sequence.scheduled)
+        page_size = self.limits.page_size
         if sequence.scheduled + rows > len(sequence.pages) * page_size:
             self._add_page(sequence)
         return min(rows, len(sequence.pages) * page_size - sequence.scheduled)
-
-    def _append(self, sequence: Sequence, samples: Samples, row: int) -> Token:
-        request, index = sequence.request, sequence.num_output
-        sequence.tokens.append(samples.token_ids[row])
-        top = samples.top_logprobs[row][: request.sampling.top_logprobs] if samples.top_logprobs else []
-        reason = sequence.finish_reason()
-        if reason or index + 1 == sequence.max_tokens:
-            self.end(sequence)
-        usage = sequence.cached_tokens or 0, sequence.joules
-        scores = b"" if index else b"".join(sequence.scores)
-        return Token(request.id, index, samples.token_ids[row], samples.logprobs[row], top, reason, *usage, scores)
 
     def _chunks(self, row_limit: RowLimit) -> list[tuple[Sequence, int]]:
         """Share the step's rows among sequences that are behind, oldest first, and then start new ones."""
@@ -295,11 +254,11 @@ class Scheduler:
         sequence.feeds_back = False
         self._waiting.appendleft(sequence)
 
-    def _mark_computed(self, sequence: Sequence, length: int) -> None:
+    def _publish(self, sequence: Sequence, length: int) -> None:
+        """Offer the pages that fill up between `sequence.computed` and `length` to the prefix cache."""
         page_size = self.limits.page_size
         # A step that was launched before its sequence ended may have computed a token that was never kept.
         first, stop = sequence.computed // page_size, min(length, len(sequence.tokens) - self._lookahead) // page_size
-        sequence.computed = length
         if self._prefix_cache and first < stop:
             keys = self._keys(sequence, stop)
             for index in range(first, stop):

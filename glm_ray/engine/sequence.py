@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glm_ray.messages import Request
+from glm_ray.messages import Request, Token
 
 
 @dataclass(eq=False, slots=True)
@@ -13,6 +13,7 @@ class Sequence:
     receiving: bool = False  # its prompt's KV comes from another replica, and has not all come yet
 
     tokens: list[int] = field(init=False)  # the prompt, then the output
+    most_rows: int = field(init=False)  # the last token that it samples is never fed back, and has none
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
@@ -32,6 +33,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
+        self.most_rows = len(self.tokens) + self.max_tokens - 1
         scores_here = self.request.prompt_logprobs is not None and not self.receiving
         self.unscored = range(len(self.tokens) - 1 if scores_here else 0)
 
@@ -41,14 +43,14 @@ class Sequence:
 
     @property
     def wants_step(self) -> bool:
-        return not (self.receiving or self.paused) and self.rows_left > 0
+        return self.scheduled < self.most_rows and not (self.receiving or self.paused)
 
-    @property
-    def rows_left(self) -> int:
-        """The last token that it samples is never fed back, hence the - 1."""
-        return len(self.request.prompt) + self.max_tokens - 1 - self.scheduled
-
-    def finish_reason(self) -> Literal["stop", "length"] | None:
-        if self.tokens[-1] in self.request.stop_token_ids:
-            return "stop"
-        return "length" if self.num_output == self.request.max_tokens else None
+    def append(self, token_id: int, logprob: float, top_logprobs: list[tuple[int, float]] | None) -> Token:
+        request = self.request
+        index = len(self.tokens) - len(request.prompt)
+        self.tokens.append(token_id)
+        reason: Literal["stop", "length"] | None
+        reason = "stop" if token_id in request.stop_token_ids else "length" if index + 1 == request.max_tokens else None
+        top = top_logprobs[: request.sampling.top_logprobs] if top_logprobs else []
+        scores = b"" if index else b"".join(self.scores)
+        return Token(request.id, index, token_id, logprob, top, reason, self.cached_tokens or 0, self.joules, scores)

@@ -11,9 +11,10 @@ from benchmarks.memory import worst_requests
 from glm_ray.engine import cards, footprint, worker
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.guides import Guides
+from glm_ray.engine.plans import Samples
 from glm_ray.engine.runner import Runner
 from glm_ray.engine.sampler import Pending
-from glm_ray.engine.scheduler import Samples, Scheduler
+from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
 from glm_ray.engine.speculator import Speculator
 from glm_ray.errors import DeploymentError

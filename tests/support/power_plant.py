@@ -20,7 +20,8 @@ from glm_ray.engine.energy import EnergyModel
 from glm_ray.engine.governor import Governor
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
-from glm_ray.engine.scheduler import Samples, Scheduler
+from glm_ray.engine.plans import Samples
+from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import (
     Grant,
     Limits,

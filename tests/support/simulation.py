@@ -17,7 +17,8 @@ from glm_ray.admission.controller import Controller
 from glm_ray.api.client import EngineClient
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
-from glm_ray.engine.scheduler import Samples, Scheduler
+from glm_ray.engine.plans import Samples
+from glm_ray.engine.scheduler import Scheduler
 from glm_ray.errors import RequestError
 from glm_ray.messages import Grant, Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport, Reserve
 from glm_ray.settings import AdmissionSettings

@@ -1,0 +1,44 @@
+"""What the scheduler keeps of a launched step, and what comes back from it. No torch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from glm_ray.engine.sequence import Sequence
+from glm_ray.messages import Step
+
+
+class Plan(NamedTuple):
+    step: Step
+    sequences: list[Sequence]
+    scored: list[tuple[Sequence, int]]  # with its number of scored rows
+
+
+class Samples(NamedTuple):
+    """One entry per sequence of a step. In a speculative one, each has as many as the one with the most rows."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]] | None
+    prompt_scores: np.ndarray | None = None  # one entry per scored row
+    accepted: list[int] | None = None  # drafts of each sequence, in a speculative step
+
+
+def plan_scores(step: Step, chunks: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
+    scored, end_row = [], step.num_fed_back
+    for sequence, rows in chunks:
+        end_row += rows
+        if positions := range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled)):
+            first_row = end_row - (sequence.scheduled - positions.start)
+            step.scored_rows += range(first_row, first_row + len(positions))
+            step.scored_token_ids += sequence.tokens[positions.start + 1 : positions.stop + 1]
+            step.top_logprobs = max(step.top_logprobs, sequence.request.prompt_logprobs or 0)
+            sequence.unscored = sequence.unscored[len(positions) :]
+            scored.append((sequence, len(positions)))
+    return scored
+
+
+def keep_scores(plan: Plan, scores: np.ndarray) -> None:
+    for sequence, rows in plan.scored:
+        sequence.scores.append(scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)].tobytes())
+        scores = scores[rows:]
