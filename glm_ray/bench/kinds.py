@@ -1,4 +1,4 @@
-"""The three benchmarks: what one round of each sends, and the figures that it yields."""
+"""The benchmarks: what one round of each sends, and the figures that it yields."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,10 +13,15 @@ from glm_ray.bench.server import Streamed
 
 Send = Callable[[list[int], int], Awaitable[Streamed]]
 Figures = dict[str, float]
+_STREAM_PROMPT_TOKENS = 16
 
 
 def _tpots_s(replies: list[Streamed]) -> list[float]:
     return [tpot_s for reply in replies if (tpot_s := reply.tpot_s)]
+
+
+def _gaps_s(replies: list[Streamed]) -> list[float]:
+    return [later - earlier for reply in replies for earlier, later in pairwise(reply.arrivals_s)]
 
 
 def _stream_rate(name: str, replies: list[Streamed]) -> Figures:
@@ -84,10 +89,28 @@ class Burst(Workload):
     kind = "burst"
 
     def figures(self, replies: list[Streamed]) -> Figures:
-        gaps_s = [later - earlier for reply in replies for earlier, later in pairwise(reply.arrivals_s)]
         return (
             {"total_tokens_per_s": _throughput(replies)}
             | _distribution("ttft", [reply.ttft_s for reply in replies])
             | _distribution("tpot", _tpots_s(replies))
-            | _distribution("inter_token", gaps_s)
+            | _distribution("inter_token", _gaps_s(replies))
         )
+
+
+class Mixed(Workload):
+    """Streams with short prompts. For as long as they last, long prompts follow each other, each for one token."""
+
+    kind = "mixed"
+
+    async def round(self, send: Send, prompts: Prompts) -> list[Streamed]:
+        batch = [prompts.cold(min(_STREAM_PROMPT_TOKENS, self.prompt_tokens)) for _ in range(self.concurrency)]
+        streams, long = asyncio.gather(*(send(prompt, self.output_tokens) for prompt in batch)), list[Streamed]()
+        while not streams.done() and not (long and long[-1].error):
+            long.append(await send(prompts.cold(self.prompt_tokens), 1))
+        return await streams + long
+
+    def figures(self, replies: list[Streamed]) -> Figures:
+        streams, long = replies[: self.concurrency], replies[self.concurrency :]
+        ttft_ms = 1000 * float(np.median([reply.ttft_s for reply in long]))
+        rate = _stream_rate("stream_tokens_per_s", streams)
+        return _distribution("inter_token", _gaps_s(streams)) | rate | {"cold_ttft_ms": ttft_ms}

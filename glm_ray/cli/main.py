@@ -167,6 +167,26 @@ def burst(
 
 
 @bench.command()
+def mixed(
+    url: Url,
+    concurrency: Annotated[str, typer.Option(help="The numbers of streams at once.")] = "16",
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt that arrives.")] = 16384,
+    output_tokens: OutputTokens = 512,
+    rounds: Rounds = 3,
+    model: Model = None,
+    timeout: Timeout = 600,
+    output: Output = None,
+) -> None:
+    """The time between the tokens of running streams, while long prompts arrive one after another."""
+    from glm_ray.bench.kinds import Mixed
+    from glm_ray.cli.bench import run
+
+    with _plain_errors():
+        cells = [Mixed(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
+        asyncio.run(run(url, cells, rounds, model, timeout, output))
+
+
+@bench.command()
 def compare(
     first: Annotated[Path, typer.Argument(help="A saved run.", metavar="A", parser=_path)],
     second: Annotated[Path, typer.Argument(help="Another, of the same kind.", metavar="B", parser=_path)],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from glm_ray.bench.kinds import Burst, Decode, Frontier
+from glm_ray.bench.kinds import Burst, Decode, Frontier, Mixed
 from glm_ray.bench.server import Streamed, Usage
 
 # Five tokens each. The second is sent a second later, and its first event holds three.
@@ -28,3 +28,9 @@ def test_burst():
     figures = Burst(100, 5, 2).figures(REPLIES)
     for name, values in expected.items():
         assert [figures[f"{name}_{each}_ms"] for each in ("mean", "median", "p99")] == pytest.approx(values)
+
+
+def test_mixed_keeps_the_streams_apart_from_the_long_prompts():
+    long = [Streamed(10, [10 + ttft_s], 1, Usage(100, 1)) for ttft_s in (2, 3, 7)]
+    figures = Mixed(100, 5, 2).figures(REPLIES + long)
+    assert [figures[name] for name in ("inter_token_p99_ms", "cold_ttft_ms")] == pytest.approx([1950, 3000])

@@ -66,6 +66,15 @@ def test_a_burst_is_1024_requests_at_once(engine, bench):
     assert cell["figures"].keys() == names | {"total_tokens_per_s"}
 
 
+def test_long_prompts_keep_arriving_for_as_long_as_the_streams_last(engine, bench):
+    engine.token_s = 0.02
+    options = ["--concurrency", 2, "--prompt-tokens", 2000, "--output-tokens", 50, "--rounds", 1]
+    [cell] = bench("mixed", engine, *options)["cells"]
+    long = cell["counters"]["requests"] - 2
+    assert cell["status"] == "reconciled" and long > 1 and not cell["counters"]["cached_tokens"]
+    assert (cell["counters"]["prompt_tokens"], cell["counters"]["generated_tokens"]) == (32 + 2000 * long, 100 + long)
+
+
 def stray(engine):
     engine.on_first_token(5, 0)
     engine.on_end(5, 0, 1)
