@@ -14,14 +14,16 @@ import torch
 
 from benchmarks import report
 from benchmarks.slices import SLICES, write_config
+from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.worker import local_engine
 from glm_ray.messages import Request
 from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 64
-_STREAMS = (1, 4, 64)
+_OUTPUT_TOKENS = 64
+_CELLS = {"1 stream": [1024], "4 streams": [1024] * 4, "64 streams": [1024] * 64}
+_CELLS |= {"1 stream at 64K": [65536], "64 streams, one at 64K": [65536] + [1024] * 63}
 
 
 def break_even(cost: float, drafts: int) -> float | None:
@@ -30,7 +32,7 @@ def break_even(cost: float, drafts: int) -> float | None:
     return percent / 100 if percent <= 100 else None
 
 
-def graph_ms(engine: Engine, vocab_size: int, streams: int, graphs_per_step: int) -> np.ndarray:
+def graph_ms(engine: Engine, vocab_size: int, lengths: list[int], graphs_per_step: int) -> np.ndarray:
     """[steps, graphs], from the steps in which all streams decode."""
     events, replay = [], torch.cuda.CUDAGraph.replay
 
@@ -40,7 +42,9 @@ def graph_ms(engine: Engine, vocab_size: int, streams: int, graphs_per_step: int
         replay(graph)
         events[-1][1].record()
 
-    prompts = np.random.default_rng(0).integers(vocab_size, size=(streams, _PROMPT_TOKENS)).tolist()
+    prompts = [
+        np.random.default_rng(index).integers(vocab_size, size=size).tolist() for index, size in enumerate(lengths)
+    ]
     sequences = [engine.add(Request(str(index), prompt, 16 * _OUTPUT_TOKENS)) for index, prompt in enumerate(prompts)]
     while min(sequence.num_output for sequence in sequences) < 2:
         engine.step()
@@ -59,14 +63,19 @@ def measure(folder: Path, drafts: int) -> None:
     vocab_size = read_config(folder).vocab_size
 
     def run(own_drafts: int) -> list[np.ndarray]:
+        """With a draft layer, the cells are followed by the same with no drafts."""
         engine = local_engine(Settings.parse(fixed | {"speculative_tokens": own_drafts}))
-        return [graph_ms(engine, vocab_size, streams, 3 if own_drafts else 1) for streams in _STREAMS]
+        times = [graph_ms(engine, vocab_size, lengths, 3 if own_drafts else 1) for lengths in _CELLS.values()]
+        with patch.object(Drafting, "choose", return_value=0):
+            return times + [graph_ms(engine, vocab_size, lengths, 3) for lengths in _CELLS.values() if own_drafts]
 
     plain = run(0)
     torch.cuda.empty_cache()
-    for streams, plain_ms, stages_ms in zip(_STREAMS, plain, run(drafts), strict=True):
-        report.heading(f"{streams} streams, {drafts} drafts", "ms")
+    drafted = run(drafts)
+    for cell, plain_ms, stages_ms, idle_ms in zip(_CELLS, plain, drafted, drafted[len(_CELLS) :], strict=False):
+        report.heading(f"{cell}, {drafts} drafts", "ms")
         report.row("a plain step", plain_ms[:, 0].tolist())
+        report.row("a step that drafts nothing", idle_ms.sum(1).tolist())
         for name, times in zip(("drafting", "verifying", "keeping, and the draft layer"), stages_ms.T, strict=True):
             report.row(name, times.tolist())
         costs = np.median(stages_ms, 0) / np.median(plain_ms)

@@ -2,7 +2,8 @@
 
 q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. FlashInfer plans from
 lengths on the host, which doesn't know how many drafts the step before kept. A program takes one key-value head of one
-sequence, with the queries of all its rows, so drafts read no more of the cache than a single row does.
+sequence, with the queries of all its rows, so drafts read no more of the cache than a single row does. Keys are split
+to fill the card, and a long context in any case, or the step would wait for its few programs.
 """
 
 import math
@@ -17,10 +18,12 @@ from glm_ray.kernels.operands import Places
 from glm_ray.kernels.splits import count_splits, merge_splits
 
 _TILE_KEYS, _STAGES = 64, 2
+_FEWEST_SPLITS = 8
+_LONG_KEYS = 1024  # on a full card, no share is cut shorter than this
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_splits", "table_width"])
+@triton.jit(do_not_specialize=["num_splits", "filling_splits", "table_width"])
 def _grouped_attention(
     q: tl.tensor,
     cache: tl.tensor,
@@ -30,6 +33,7 @@ def _grouped_attention(
     parts: tl.tensor,
     log_sums: tl.tensor,
     num_splits: tl.tensor,
+    filling_splits: tl.tensor,
     table_width: tl.tensor,
     ROWS_EACH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -40,14 +44,20 @@ def _grouped_attention(
     SCALE: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    LONG_KEYS: tl.constexpr,
 ) -> None:
     first_row, head, split = tl.program_id(0) // HEADS * ROWS_EACH, tl.program_id(0) % HEADS, tl.program_id(1)
     live, columns = tl.arange(0, TILE_QUERIES) < ROWS_EACH * GROUP, tl.arange(0, WIDTH)[None, :]
     index = tl.minimum(tl.arange(0, TILE_QUERIES), ROWS_EACH * GROUP - 1)
     rows = first_row + index // GROUP
     own, seen = (rows * HEADS + head) * GROUP + index % GROUP, tl.load(positions + rows) + 1
-    part, share = own * num_splits + split, tl.cdiv(tl.max(seen), num_splits * TILE_KEYS) * TILE_KEYS
-    first, stop = split * share, tl.minimum(split * share + share, tl.max(seen))
+    part, longest = own * num_splits + split, tl.max(seen)
+    share = tl.maximum(tl.cdiv(longest, num_splits), tl.minimum(tl.cdiv(longest, filling_splits), LONG_KEYS))
+    share = tl.cdiv(share, TILE_KEYS) * TILE_KEYS
+    first, stop = split * share, tl.minimum(split * share + share, longest)
+    if first >= stop:
+        tl.store(log_sums + part, float("-inf"), live)
+        return
 
     table, queries = page_tables + tl.load(slots + first_row) * table_width, tl.load(q + own[:, None] * WIDTH + columns)
     peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, since a row may see none of this split's keys
@@ -73,15 +83,15 @@ def _grouped_attention(
 def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int) -> Tensor:
     (rows, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
     group, programs = query_heads // heads, rows // rows_each * heads
-    splits, tile = count_splits(programs), max(16, next_power_of_2(rows_each * group))
+    splits, tile = max(_FEWEST_SPLITS, count_splits(programs)), max(16, next_power_of_2(rows_each * group))
     log_sums = q.new_empty(rows * query_heads * splits, dtype=torch.float32)
     parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q)
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
     _grouped_attention(
         (programs, splits),
         (q, cache, places.positions, places.slots, places.page_tables, parts, log_sums),
-        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, _TILE_KEYS),
-        (splits, places.page_tables.shape[1]),
+        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, _TILE_KEYS, _LONG_KEYS),
+        (splits, count_splits(programs), places.page_tables.shape[1]),
         8 if tile > 64 else 4,
         _STAGES,
     )

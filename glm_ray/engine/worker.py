@@ -65,8 +65,9 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         settings = self.settings
-        is_dummy, drafts = settings.load_format == "dummy", settings.speculative_tokens > 0
-        source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, drafts)
+        draft_layer = self.config.num_hidden_layers if settings.speculative_tokens else None
+        is_dummy = settings.load_format == "dummy"
+        source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         loader = Loader(source, self.device, getattr(torch, settings.dtype), self._report_tensor)
         with self._explaining("loading"):
             self._model = build_model(self.config, loader, self.group, self._ops, settings)

@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import Places
 from glm_ray.models.interface import Batch, Parts, SlotState
 from glm_ray.models.layers import Layer, LoadAttention, Norm, Vocabulary
@@ -45,9 +44,4 @@ class DraftLayer:
 
 def load_draft(parts: Parts, root: str, vocabulary: Vocabulary, attention: LoadAttention) -> DraftLayer | None:
     """Call it before the other layers load, so that a checkpoint that lacks it is refused at once."""
-    if not parts.drafts:
-        return None
-    try:
-        return DraftLayer(parts, root, vocabulary.embed, attention)
-    except DeploymentError as error:
-        raise DeploymentError(f"{error} To serve without the draft (MTP) layer, set speculative_tokens: 0.") from None
+    return DraftLayer(parts, root, vocabulary.embed, attention) if parts.drafts else None

@@ -29,13 +29,14 @@ def _block_grid(shape: Shape) -> Shape:
 class Safetensors:
     """Files are mapped, so a rank touches only the regions that it asks for."""
 
-    def __init__(self, folder: Path, drafts: bool = False) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, draft_layer: int | None = None) -> None:
+        self._folder, self._draft_layer = folder, draft_layer
         index = read_json(folder / "model.safetensors.index.json", required=False).get("weight_map", {})
         paths = [folder / name for name in set(index.values())] or list(folder.glob("*.safetensors"))
         if not paths:
             raise DeploymentError(f"{folder} has no .safetensors file. For random weights set load_format: dummy.")
-        paths += [folder / "mtp.safetensors"] * drafts  # some builds of GLM-4.7 leave it out of the index
+        if draft_layer:
+            paths.append(folder / "mtp.safetensors")  # some builds of GLM-4.7 leave it out of the index
         self._files: dict[str, Any] = {}
         self._absent = {name: file for name, file in index.items() if not (folder / file).exists()}
         for path in sorted(filter(Path.exists, set(paths))):
@@ -49,6 +50,8 @@ class Safetensors:
     def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
         if name not in self._files:
             hint = f" Its file, {self._absent[name]}, is missing." if name in self._absent else ""
+            if f".layers.{self._draft_layer}." in name:
+                hint += " To serve without the draft (MTP) layer, set speculative_tokens: 0."
             raise DeploymentError(f"The checkpoint in {self._folder} has no tensor {name}.{hint}")
         stored = self._files[name].get_slice(name)
         if tuple(stored.get_shape()) != shape:

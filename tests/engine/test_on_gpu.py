@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from glm_ray.engine.graphs import Graphs
+from glm_ray.engine.graphs import Graphs, Stages
 from glm_ray.engine.sampler import Pending
 from glm_ray.engine.worker import local_worker
 from glm_ray.kernels.launch import on_compilation
@@ -73,6 +73,19 @@ def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_r
     rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (card, twins)]
     print(f"{family}: mean errors {errors}, acceptance {rates}")
     assert errors[0] <= 1.3 * errors[1] and rates[0] > 0.6 * rates[1] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch, family):
+    """With two streams, so that no graph is padded."""
+    settings = ON_CARD | ALWAYS | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
+    engine = start(checkpoint("block", drafts=True, **gpu_config(family)).folder, guides(), **settings)
+    steerings = [None, Steering(frequency_penalty=0.5)]
+    requests = [Request(str(n), random_prompt(256, n), 40, Sampling(n, seed=n), [], steerings[n]) for n in range(2)]
+    monkeypatch.setattr(Pending, "done", lambda _: False)  # so that both runs plan alike
+    graphed, accepted = engine.generate(requests), engine.scheduler.accepted_tokens
+    monkeypatch.setattr(Stages, "size_for", lambda *_: None)
+    assert engine.generate(requests) == graphed and engine.scheduler.accepted_tokens == 2 * accepted > 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import pytest
 
+from glm_ray.engine import scheduler
 from glm_ray.engine.engine import Engine
+from glm_ray.engine.pages import page_key
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import Limits, Request
 from tests.support.simulation import PAGE, Device, always_drafting, expected_output
@@ -91,3 +93,18 @@ def test_a_request_may_fill_the_whole_pool():
 def test_a_request_that_could_never_run_is_refused(request_, cause):
     with pytest.raises(ValueError, match=cause):
         start()[0].add(request_)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("receiving", [False, True])
+def test_with_a_draft_layer_no_key_lacks_the_token_after_its_page(monkeypatch, has_state, receiving):
+    keyed = []
+    monkeypatch.setattr(scheduler, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
+    limits = Limits(PAGE, 16, 64, 10, 4, has_state, 4 * has_state, speculative_tokens=1)
+    engine = Engine(Scheduler(limits), Device(limits).launch)
+    sequence = engine.add(Request("a", [1] * (2 * PAGE - 1 + (receiving or has_state)), 9), receiving=receiving)
+    engine.step()
+    engine.step()
+    engine.scheduler.end(sequence)  # with the step that fills a page still in flight
+    engine.generate([])
+    assert set(keyed) == {PAGE + 1}

@@ -117,6 +117,30 @@ def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisat
     assert_some_accepted(engine)
 
 
+def test_drafts_follow_the_token_that_a_grammar_chose(checkpoint, guesses, monkeypatch):
+    monkeypatch.setattr("glm_ray.engine.guides._SLOW_S", 60)
+    model, request = checkpoint(drafts=True), Request("a", random_prompt(9), 24, steering=Steering(grammar=GRAMMAR))
+    assert_plain(model, request.prompt + ids(drafting(model, 3, guides()).generate([request]).values())[0], guesses)
+
+
+def test_a_grammar_with_slow_masks_gets_no_drafts(checkpoint, monkeypatch):
+    monkeypatch.setattr("glm_ray.engine.guides._SLOW_S", -1)
+    engine = drafting(checkpoint(drafts=True), 3, guides())
+    [output] = ids(engine.generate([Request("a", [1], 40, Sampling(), EOS_IDS, Steering(grammar=GRAMMAR))]).values())
+    assert follows_grammar(output) and engine.scheduler.drafted_tokens <= 3  # until its first mask has proved slow
+
+
+def test_a_prompt_that_comes_a_row_at_a_time_is_still_followed_saved_and_scored(checkpoint, guesses):
+    model, prompt = checkpoint(None, "glm5_next", drafts=True), random_prompt(PAGE + 3)
+    engine, plain = drafting(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
+    for cached_tokens in (0, PAGE):
+        output = assert_plain_drafts(model, engine, guesses, prompt)
+        assert_greedy(model, [prompt], [output])
+        assert output[0].cached_tokens == cached_tokens
+    scored = [Request("a", random_prompt(5), 3, prompt_logprobs=2)]
+    assert engine.generate(scored)["a"][0].prompt_scores == plain.generate(scored)["a"][0].prompt_scores != b""
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, guesses, family):
     model, request = checkpoint(None, family, drafts=True), Request("a", random_prompt(71), 20)
@@ -174,6 +198,7 @@ def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoi
     requests = [Request(str(stop), prompt, 20, stop_token_ids=[stop]) for stop in set(whole)]
     for stop, tokens in engine.generate(requests).items():
         assert ids([tokens]) == [whole[: whole.index(int(stop)) + 1]] and tokens[-1].finish_reason == "stop"
+    assert_some_accepted(engine)
 
 
 STEERINGS = [
@@ -294,13 +319,9 @@ def test_useless_drafts_are_soon_given_up(checkpoint):
     assert 3 <= engine.scheduler.drafted_tokens < 40
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [({"num_nextn_predict_layers": 0}, "no MTP layer"), ({}, "model.layers.3.enorm.weight")],
-)
-def test_a_checkpoint_without_a_draft_layer_is_refused(checkpoint, config, cause):
-    with pytest.raises(DeploymentError, match=f"{cause}.*speculative_tokens: 0"):
-        drafting(checkpoint(**config), 1)
+def test_a_checkpoint_without_a_draft_layer_is_refused(checkpoint):
+    with pytest.raises(DeploymentError, match=r"no MTP layer.*speculative_tokens: 0"):
+        drafting(checkpoint(num_nextn_predict_layers=0), 1)
 
 
 def test_a_draft_layer_in_a_file_that_the_index_leaves_out_is_found(checkpoint, tmp_path):

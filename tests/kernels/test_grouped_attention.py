@@ -14,7 +14,7 @@ from tests.support.kernels import assert_near, real, repeatable
         (Heads(6, 2, 32), 1, [1, 64, 65]),
         (Heads(6, 2, 32), 4, [4, 66, 130]),  # some rows see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
-        (Heads(4, 4, 16), 2, [3, 140] * 17),  # not split at all
+        (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the card is full, and only the last is split
         real(Heads(24, 2, 128), 4, [60000]),
         real(Heads(24, 2, 128), 8, [9 + 37 * index for index in range(64)]),
         real(Heads(12, 1, 128), 1, [1 + 7 * index % 200 for index in range(1024)]),

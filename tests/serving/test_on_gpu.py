@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_ray.bench.scrape import Scrape
 from tests.support.comparison import mean_error
 from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, twins_error
 from tests.support.server import Server, serve_config
@@ -38,3 +39,14 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path
         ]
         assert choice["text"] in (f'"{"a" * 20}"', f'"{"b" * 20}"') and len(choice["prompt_logprobs"]) == 300
         server.wait_idle()
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+def test_drafts_with_two_ranks_on_one_card(checkpoint, tmp_path, family):
+    model = checkpoint(None, drafts=True, **gpu_config(family))
+    args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": 2}
+    args |= {"speculative_tokens": 3, "adaptive_speculation": False, "max_prefill_tokens": 256}
+    with Server(tmp_path, serve_config(args | {"max_num_seqs": 24, "max_total_tokens": 32768})) as server:
+        assert http_error(server, model, GPU_PROMPTS) <= 1.3 * twins_error(model)
+        server.wait_idle()
+        assert Scrape(server.http.get("/metrics").text).total("glm_ray_accepted_draft_tokens_total") > 20
