@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
+from ray._private.state import actors, available_resources_per_node
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
@@ -101,6 +101,9 @@ class Cluster:
         host = details.controller_info.node_ip if options.host in ("0.0.0.0", "::", None) else options.host
         scheme = "https" if options.ssl_certfile else "http"
         return str(URL.build(scheme=scheme, host=str(host), port=options.port))
+
+    def uses_haproxy(self) -> bool:
+        return any("HAProxy" in each["ActorClassName"] for each in actors(actor_state_name="ALIVE").values())
 
     def nodes(self) -> dict[str, hardware.Node]:
         return {node["NodeID"]: hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]}

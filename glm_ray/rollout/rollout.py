@@ -30,10 +30,10 @@ from glm_ray.saving import check_writable, save_json
 from glm_ray.serve_config import Application
 
 _METHODS: dict[Method, str] = {
-    "first": "Nothing runs under this name yet.",
-    "live": "Only num_replicas or user_config differ, if anything: it is changed in place, unless --restart.",
-    "side by side": "There is room for both: the candidate loads beside what runs, and no request is dropped.",
-    "stop first": "THERE WILL BE A GAP: what runs is stopped first, and clients get a 503 while the candidate loads.",
+    "first": "Nothing runs under this name yet",
+    "live": "Only num_replicas or user_config differ, if anything: it is changed in place, unless --restart",
+    "side by side": "There is room for both: the candidate loads beside what runs",
+    "stop first": "THERE WILL BE A GAP: what runs is stopped first, and clients get a 503 while the candidate loads",
 }
 _SETTLING_S = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -128,7 +128,10 @@ class _Rollout:
             asked, running = self._config.get("http_options") or {}, details.http_options.model_dump()
             if keys := [key for key, value in asked.items() if str(running[key]) != str(value)]:
                 self._say(f"http_options belong to the whole cluster, which keeps its {' and '.join(keys)}.")
-        self._say(_METHODS[plan.method])
+        if plan.method in ("side by side", "stop first") and self._cluster.uses_haproxy():
+            self._say(f"{_METHODS[plan.method]}. UNDER HAPROXY, a request that comes as the route moves may get a 404.")
+        else:
+            self._say(_METHODS[plan.method] + ", and no request is dropped" * (plan.method == "side by side") + ".")
         if plan.closed and not plan.previous:
             self._say("THE ROUTE IS CLOSED: a rollout was killed in its gap. Its record has the old config.")
         if self._options.is_dry_run:

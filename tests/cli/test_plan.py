@@ -58,6 +58,7 @@ def test_what_does_not_fit_fails_and_names_what_does(plan):
     [
         ("glm-4.6-fp8-colocated", GLM_46, "H200"),
         ("glm-4.6-fp8-disaggregated", GLM_46, "H200"),
+        ("glm-4.6-fp8-haproxy", GLM_46, "H200"),
         ("glm-5.2-fp8-tp4", GLM_53, "B300"),
         ("glm-5.2-fp8-tp8-h200", GLM_53, "H200"),
         ("glm-5.3-flash-tp4", FLASH, "H200"),

@@ -1,0 +1,47 @@
+"""The shipped HAProxy settings. Its ports can't be kept to loopback, so it runs where there is no other interface."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+import yaml
+
+from glm_ray.bench.scrape import Scrape
+from tests.support.commands import finish, invoke, start
+from tests.support.comparison import SMALL_SIZES, compare_over_http
+from tests.support.server import ROOT, Server, serve_config, wait_until
+
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+@pytest.mark.full
+def test_it_serves_counts_and_frees_and_a_rollout_warns(checkpoint, tmp_path, request):
+    if psutil.net_if_addrs().keys() != {"lo"}:
+        if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
+            pytest.skip("needs a network namespace")
+        itself = [sys.executable, "-m", "pytest", request.node.nodeid]
+        assert subprocess.run([*ISOLATED, *itself], cwd=ROOT).returncode == 0
+        return
+
+    options = yaml.safe_load((ROOT / "configs/glm-4.6-fp8-haproxy.yaml").read_text())["controller_options"]
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "mode": "colocated"}
+    config = serve_config(args, [{"name": "Ingress", "num_replicas": 2}], "glm_ray.app:build")
+    with Server(tmp_path, config | {"controller_options": options}) as server:
+        wait_until(lambda: server.log.count("API keys are") == 2, "both ingresses", 60)
+        started = psutil.Process(server.process.pid).children(recursive=True)
+        assert "haproxy" in {process.name() for process in started}
+        compare_over_http(server, checkpoint())
+        burst = invoke("bench", "burst", server.url, "--requests", 200, "--output-tokens", 4, "-o", tmp_path / "a.json")
+        assert burst.exit_code == 0, burst.output
+
+        with server.stream([1, 2], 400) as response:
+            next(response.iter_lines())
+        cancels = "glm_ray_cancelled_requests_total"
+        wait_until(lambda: Scrape(server.http.get("/metrics").text).total(cancels), "the cancel")
+        server.wait_idle()
+
+        (path := tmp_path / "rollout.yaml").write_text(yaml.safe_dump(config))
+        said = finish(start("rollout", path, "--dry-run", "--restart", env=server.ray_environment()), 0)
+        assert "may get a 404" in said and "no request is dropped" not in said
+    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in started), "all to end")
