@@ -4,9 +4,8 @@
 """
 
 import hashlib
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -31,6 +30,7 @@ from glm_ray.models.demo import locate
 from glm_ray.models.families import build_model
 from glm_ray.models.loader import Loader
 from glm_ray.models.parallel import Group
+from glm_ray.models.read_ahead import ReadAhead, layer_of
 from glm_ray.models.sources import Dummy, Safetensors
 from glm_ray.settings import Role, Settings
 
@@ -68,8 +68,10 @@ class Worker:
         draft_layer = self.config.num_hidden_layers if settings.speculative_tokens else None
         is_dummy = settings.load_format == "dummy"
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
-        loader = Loader(source, self.device, getattr(torch, settings.dtype), self._report_tensor)
-        with self._explaining("loading"):
+        paths = source.paths if isinstance(source, Safetensors) else []
+        ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
+        loader = Loader(source, self.device, getattr(torch, settings.dtype), partial(self._reach_tensor, ahead))
+        with self._explaining("loading"), closing(ahead):
             self._model = build_model(self.config, loader, self.group, self._ops, settings)
             if self._on_card:
                 probe = self._probe()
@@ -153,12 +155,13 @@ class Worker:
                 f"gpu_memory_fraction or max_total_tokens. {str(error).splitlines()[0]}"
             ) from None
 
-    def _report_tensor(self, name: str) -> None:
-        layer = re.search(r"\.layers\.(\d+)\.", name)
-        if not layer or self.config.is_draft(int(layer[1])):
-            self._report("loading the draft layer" if layer else "loading")
-        else:
-            self._report(f"loading layer {int(layer[1]) + 1} of {self.config.num_hidden_layers}")
+    def _reach_tensor(self, ahead: ReadAhead, name: str) -> None:
+        if (layer := layer_of(name)) is None:
+            self._report("loading")
+            return
+        ahead.reach(layer)
+        count = self.config.num_hidden_layers
+        self._report("loading the draft layer" if layer == count else f"loading layer {layer + 1} of {count}")
 
     def _runner(self, limits: Limits) -> Runner:
         return Runner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)

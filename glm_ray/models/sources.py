@@ -27,7 +27,7 @@ def _block_grid(shape: Shape) -> Shape:
 
 
 class Safetensors:
-    """Files are mapped, so a rank touches only the regions that it asks for."""
+    """Files are mapped, so a rank copies only the regions that it asks for."""
 
     def __init__(self, folder: Path, draft_layer: int | None = None) -> None:
         self._folder, self._draft_layer = folder, draft_layer
@@ -39,7 +39,8 @@ class Safetensors:
             paths.append(folder / "mtp.safetensors")  # some builds of GLM-4.7 leave it out of the index
         self._files: dict[str, Any] = {}
         self._absent = {name: file for name, file in index.items() if not (folder / file).exists()}
-        for path in sorted(filter(Path.exists, set(paths))):
+        self.paths = sorted(filter(Path.exists, set(paths)))
+        for path in self.paths:
             try:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
