@@ -4,6 +4,7 @@ Each graph of a speculative step is timed on the card. Weights are random, so it
 """
 
 import argparse
+import gc
 import tempfile
 from bisect import bisect_left
 from pathlib import Path
@@ -70,6 +71,7 @@ def measure(folder: Path, drafts: int) -> None:
             return times + [graph_ms(engine, vocab_size, lengths, 3) for lengths in _CELLS.values() if own_drafts]
 
     plain = run(0)
+    gc.collect()
     torch.cuda.empty_cache()
     drafted = run(drafts)
     for cell, plain_ms, stages_ms, idle_ms in zip(_CELLS, plain, drafted, drafted[len(_CELLS) :], strict=False):

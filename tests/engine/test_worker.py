@@ -63,6 +63,7 @@ def card(checkpoint, monkeypatch):
 
 def recorder(variants):
     def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
+        assert all(each is None or each.numel() < 2 or each.stride(-1) == 1 for each in tensors)  # as kernels assume
         kinds = [None if each is None else (each.dtype, each.storage_offset() * each.itemsize % 16) for each in tensors]
         variants.add((launcher, constants, warps, stages, *kinds))
 
