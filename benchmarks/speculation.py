@@ -33,31 +33,35 @@ def break_even(cost: float, drafts: int) -> float | None:
     return percent / 100 if percent <= 100 else None
 
 
+_replay = torch.cuda.CUDAGraph.replay
+_events: list[list[torch.cuda.Event]] = []
+
+
+def _timed_replay(graph: torch.cuda.CUDAGraph) -> None:
+    _events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+    _events[-1][0].record()
+    _replay(graph)
+    _events[-1][1].record()
+
+
 def graph_ms(engine: Engine, vocab_size: int, lengths: list[int], graphs_per_step: int) -> np.ndarray:
     """[steps, graphs], from the steps in which all streams decode."""
-    events, replay = [], torch.cuda.CUDAGraph.replay
-
-    def timed(graph: torch.cuda.CUDAGraph) -> None:
-        events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-        events[-1][0].record()
-        replay(graph)
-        events[-1][1].record()
-
     prompts = [
         np.random.default_rng(index).integers(vocab_size, size=size).tolist() for index, size in enumerate(lengths)
     ]
     sequences = [engine.add(Request(str(index), prompt, 16 * _OUTPUT_TOKENS)) for index, prompt in enumerate(prompts)]
     while min(sequence.num_output for sequence in sequences) < 2:
         engine.step()
-    with patch.object(torch.cuda.CUDAGraph, "replay", timed):
-        for _ in range(_OUTPUT_TOKENS):
-            engine.step()
+    _events.clear()
+    for _ in range(_OUTPUT_TOKENS):
+        engine.step()
     for sequence in sequences:
         engine.scheduler.end(sequence)
     engine.generate([])
-    return np.array([start.elapsed_time(stop) for start, stop in events]).reshape(_OUTPUT_TOKENS, graphs_per_step)
+    return np.array([start.elapsed_time(stop) for start, stop in _events]).reshape(_OUTPUT_TOKENS, graphs_per_step)
 
 
+@patch.object(torch.cuda.CUDAGraph, "replay", _timed_replay)
 def measure(folder: Path, drafts: int) -> None:
     fixed = {"model": str(folder), "device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "max_num_seqs": 64}
     fixed |= {"max_total_tokens": 2**18, "prefix_cache": False, "adaptive_speculation": False}
