@@ -26,6 +26,7 @@ def _path(text: str) -> Path:
 
 Config = Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG", parser=_path)]
 Url = Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.", metavar="URL")]
+Concurrency = Annotated[str, typer.Option(help="The numbers of streams at once.")]
 PromptTokens = Annotated[int, typer.Option(min=1, help="The length of each prompt.")]
 OutputTokens = Annotated[int, typer.Option(min=2, help="The forced length of each reply.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Measured rounds of each cell, after one to warm up.")]
@@ -130,7 +131,7 @@ def frontier(
 @bench.command()
 def decode(
     url: Url,
-    concurrency: Annotated[str, typer.Option(help="The numbers of streams at once.")] = "1,4,16,64",
+    concurrency: Concurrency = "1,4,16,64",
     prompt_tokens: PromptTokens = 128,
     output_tokens: OutputTokens = 256,
     rounds: Rounds = 3,
@@ -169,7 +170,7 @@ def burst(
 @bench.command()
 def mixed(
     url: Url,
-    concurrency: Annotated[str, typer.Option(help="The numbers of streams at once.")] = "16",
+    concurrency: Concurrency = "16",
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt that arrives.")] = 16384,
     output_tokens: OutputTokens = 512,
     rounds: Rounds = 3,

@@ -7,7 +7,7 @@ A step's time is estimated from the model's sizes and rough figures for an H200;
 from glm_ray.engine.sizing import MOST_VERIFIED_ROWS
 from glm_ray.engine.work import Work
 from glm_ray.models.config import ModelConfig
-from glm_ray.settings import Role, Settings
+from glm_ray.settings import Settings
 
 _LAYER_S = 1e-4  # of kernels too small to fill the card
 _BYTES_PER_S = 4.2e12
@@ -21,20 +21,17 @@ class Drafting:
         self._adapts = settings.adaptive_speculation
         self._tried, self._accepted = [0.0] * settings.speculative_tokens, [0.0] * settings.speculative_tokens
 
-    @classmethod
-    def of(cls, settings: Settings, config: ModelConfig, role: Role) -> "Drafting | None":
-        return cls(settings, config) if settings.speculative_tokens and role == "decode" else None
-
     def choose(self, sequences: int) -> int:
         most = max(0, min(len(self._tried), MOST_VERIFIED_ROWS // sequences - 1))
         if not (self._adapts and most):
             return most
-        draft_s = self.step_s(sequences) / self._layers + self._work.head_bytes / self._ranks / _BYTES_PER_S
-        rates, tokens, chance = [1 / self.step_s(sequences)], 1.0, 1.0
+        plain_s = self._step_s(sequences)
+        draft_s = plain_s / self._layers + self._work.head_bytes / self._ranks / _BYTES_PER_S
+        rates, tokens, chance = [1 / plain_s], 1.0, 1.0
         for drafts in range(1, most + 1):
             chance *= (self._accepted[drafts - 1] + 1) / (self._tried[drafts - 1] + 1)
             tokens += chance
-            rates.append(tokens / (self.step_s(sequences * (1 + drafts)) + drafts * draft_s))
+            rates.append(tokens / (self._step_s(sequences * (1 + drafts)) + drafts * draft_s))
         return rates.index(max(rates))
 
     def learn(self, outcomes: list[tuple[int, int]]) -> None:
@@ -44,7 +41,7 @@ class Drafting:
             self._tried[depth] = self._tried[depth] * _MEMORY + len(tried)
             self._accepted[depth] = self._accepted[depth] * _MEMORY + sum(tried)
 
-    def step_s(self, rows: int) -> float:
+    def _step_s(self, rows: int) -> float:
         work = self._work
         reading_s = work.weight_bytes * work.share_read(rows) / _BYTES_PER_S
         return self._layers * _LAYER_S + (reading_s + rows * work.row_operations / _OPERATIONS_PER_S) / self._ranks

@@ -1,7 +1,6 @@
 """CUDA graphs, for steps that are so small that launching their kernels takes longer than running them."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,9 +21,8 @@ def aligned_rows(rows: int) -> int:
     return -(-rows // 4) * 4
 
 
-def _size_for(sizes: list[int], rows: int) -> int | None:
-    index = bisect_left(sizes, rows)
-    return sizes[index] if index < len(sizes) else None
+def _size_for(sizes: Iterable[int], rows: int) -> int | None:
+    return min((size for size in sizes if size >= rows), default=None)
 
 
 def _begin(pool: Any) -> torch.cuda.CUDAGraph:
@@ -39,7 +37,6 @@ class Graphs(Generic[Output]):
 
     def __init__(self) -> None:
         self._captured: dict[int, tuple[list[Callable[[], object]], Output]] = {}
-        self._sizes: list[int] = []
         self._pieces: list[Callable[[], object]] = []  # of the capture under way
         self._open: torch.cuda.CUDAGraph | None = None
         self._buffers: dict[object, Tensor] = {}
@@ -58,7 +55,6 @@ class Graphs(Generic[Output]):
             self._end()
         torch.cuda.synchronize()  # what was cut out has really been launched, and reads inputs that are about to change
         self._captured[size] = self._pieces, output
-        self._sizes = sorted(self._captured)
 
     def cut(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Leave `function` out of the capture: replays call it between two graphs, on the live rows only.
@@ -90,7 +86,7 @@ class Graphs(Generic[Output]):
         return self._buffers[kind][:size]
 
     def size_for(self, rows: int) -> int | None:
-        return _size_for(self._sizes, rows)
+        return _size_for(self._captured, rows)
 
     def replay(self, size: int, live_rows: int) -> Output:
         pieces, output = self._captured[size]
@@ -114,7 +110,6 @@ class Stages:
 
     def __init__(self) -> None:
         self._captured: dict[int, list[tuple[torch.cuda.CUDAGraph, Any]]] = {}
-        self._sizes: list[int] = []
 
     def capture(self, size: int, run: Callable[[], Iterator[Any]], pool: Any, stream: torch.cuda.Stream) -> None:
         captured = self._captured[size] = []
@@ -126,10 +121,9 @@ class Stages:
                 graph = _begin(pool)
                 captured.append((graph, next(stages)))
                 graph.capture_end()
-        self._sizes = sorted(self._captured)
 
     def size_for(self, rows: int) -> int | None:
-        return _size_for(self._sizes, rows)
+        return _size_for(self._captured, rows)
 
     def replay(self, size: int) -> Iterator[Any]:
         for graph, output in self._captured[size]:

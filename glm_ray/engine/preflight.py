@@ -8,7 +8,7 @@ from glm_ray.engine import scoring
 from glm_ray.engine.guides import Adjustment
 from glm_ray.engine.runner import Runner, blank_step, blank_trial
 from glm_ray.engine.sampler import STEERED_ROWS_AT_ONCE
-from glm_ray.engine.sizing import most_verified_rows
+from glm_ray.engine.sizing import most_streams
 from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Step
 
 _LONG_CONTEXT_ROWS = 512
@@ -39,9 +39,8 @@ def worst_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
 
 def worst_trials(limits: Limits) -> Iterator[tuple[str, Step]]:
     """The most streams for each number of drafts, at the longest context."""
-    slots = limits.max_num_seqs
     for drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
-        sequences = min(slots, most_verified_rows(slots, drafts) // (1 + drafts))
+        sequences = most_streams(limits.max_num_seqs, drafts)
         yield f"preflight with {drafts} drafts", blank_trial(sequences, drafts, limits.max_model_len, MOST_TOP_LOGPROBS)
 
 

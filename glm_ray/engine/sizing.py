@@ -88,13 +88,15 @@ def page_size(settings: Settings) -> int:
     return settings.page_size or (64 if settings.device == "cuda" else 16)
 
 
-def most_verified_rows(slots: int, drafts: int) -> int:
-    return min(MOST_VERIFIED_ROWS, slots * (1 + drafts))
+def most_streams(slots: int, drafts: int) -> int:
+    """In a step with so many drafts."""
+    return min(slots, MOST_VERIFIED_ROWS // (1 + drafts)) if drafts else slots
 
 
 def most_samples(settings: Settings, role: Role, slots: int) -> int:
     """Rows of one step that get logits. For scratch, each counts as a sequence."""
-    return max(slots, most_verified_rows(slots, settings.speculative_tokens * (role == "decode")))
+    drafts = settings.speculative_tokens * (role == "decode")
+    return max(slots, min(MOST_VERIFIED_ROWS, slots * (1 + drafts)))
 
 
 def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:

@@ -9,6 +9,7 @@ Rejected rows lie past the stream's length, and are overwritten before anything 
 once it is known how many rows are kept. The host learns that a step later, so lengths are kept on the device.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from torch import Tensor
 from glm_ray.engine.cache import Cache
 from glm_ray.engine.graphs import Stages, aligned_rows, graph_sizes
 from glm_ray.engine.sampler import Fetch, Pending, Sampler
-from glm_ray.engine.sizing import most_verified_rows
+from glm_ray.engine.sizing import most_streams
 from glm_ray.kernels.operands import Places, Sampled, Spans, upload
 from glm_ray.messages import Limits, Step
 from glm_ray.models.interface import Batch, Draft, Model
@@ -74,7 +75,8 @@ class Speculator:
             logits = self._new_logits(count * rows_each)
             stages = self._stages(self._prepare(step, count), rows_each, max(step.lengths), logits)
         token_ids = next(stages)
-        drafts = Fetch([token_ids[:count, 1:]]) if step.is_steered else None  # masks are made while it verifies
+        # Their masks are made while it verifies.
+        drafts = Fetch([token_ids[:count, 1:]]) if step.is_steered and rows_each > 1 else None
         sampled, slots, positions = next(stages)
         logits = logits[: count * rows_each, : self._vocab_size]
         redraw = partial(self._sampler.steer, logits, slots, positions, sampled) if step.is_steered else None
@@ -91,16 +93,15 @@ class Speculator:
         self._remember(self._draft.follow(Batch(token_ids, places, batch.caches), hidden[:rows]), places, last_rows)
 
     def capture(self) -> None:
-        limits, pool = self._limits, torch.cuda.graph_pool_handle()
-        most_rows = most_verified_rows(limits.max_num_seqs, limits.speculative_tokens)
-        self._graph_logits = self._new_logits(max(most_rows, limits.max_num_seqs))
-        shapes = [(size, 1) for size in graph_sizes(limits.max_num_seqs)] + [
-            (size, rows_each)
-            for rows_each in range(2, len(self.graphs) + 1)
-            for size in graph_sizes(min(limits.max_num_seqs, most_rows // rows_each))
+        limits, pool, stream = self._limits, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        shapes = [
+            (size, 1 + drafts)
+            for drafts in range(len(self.graphs))
+            for size in graph_sizes(most_streams(limits.max_num_seqs, drafts))
         ]
-        stream = torch.cuda.Stream()
-        for size, rows_each in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
+        shapes.sort(key=math.prod, reverse=True)
+        self._graph_logits = self._new_logits(math.prod(shapes[0]))
+        for size, rows_each in shapes:
             inputs = self._prepare(Step([], [], [], [], [], 0, [], 0), size)
             run = partial(self._stages, inputs, rows_each, limits.max_model_len, self._graph_logits)
             self.graphs[rows_each - 1].capture(size, run, pool, stream)

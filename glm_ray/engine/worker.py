@@ -125,7 +125,8 @@ class Worker:
                 runner.launch(step).wait()
 
     def new_scheduler(self) -> Scheduler:
-        drafting = Drafting.of(self.settings, self.config, self.role)
+        drafts = self.settings.speculative_tokens and self.role == "decode"
+        drafting = Drafting(self.settings, self.config) if drafts else None
         return Scheduler(self.runner.limits, self.settings.prefix_cache, drafting)
 
     @property
@@ -160,8 +161,10 @@ class Worker:
             self._report("loading")
             return
         ahead.reach(layer)
-        count = self.config.num_hidden_layers
-        self._report("loading the draft layer" if layer == count else f"loading layer {layer + 1} of {count}")
+        if self.config.is_draft(layer):
+            self._report("loading the draft layer")
+        else:
+            self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
 
     def _runner(self, limits: Limits) -> Runner:
         return Runner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)

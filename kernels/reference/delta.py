@@ -4,6 +4,8 @@ qkv [rows, 3 * heads * width], forget and out [rows, heads * width], beta [rows,
 [heads, value, key] and a window of the rows of qkv before this step, which is left as it is.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,6 +21,14 @@ def _prepare(history: Tensor, forget: Tensor, weights: DeltaWeights) -> tuple[Te
     q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + L2_EPS) for x in (q, k))
     logits = (forget + weights.forget_bias).unflatten(1, (heads, -1)) * weights.forget_rate[:, None]
     return q * q.shape[2] ** -0.5, k, v, torch.exp(weights.lowest_log_decay * logits.sigmoid())
+
+
+def _tokens(
+    window: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor, weights: DeltaWeights
+) -> Iterator[tuple[Tensor, ...]]:
+    """The operands of `_advance` for each of one sequence's rows."""
+    history = torch.cat([window, qkv]).unfold(0, len(weights.taps), 1)
+    return zip(*_prepare(history, forget, weights), beta, strict=True)
 
 
 def _advance(matrix: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
@@ -59,8 +69,7 @@ def delta_chunks(
     for slot, first_segment, stop_segment in runs.sequences.tolist():
         segments, matrix = runs.segments[first_segment:stop_segment].tolist(), matrices[slot].clone()
         rows = slice(segments[0][0], segments[-1][1])
-        history = torch.cat([windows[slot], qkv[rows]]).unfold(0, len(weights.taps), 1)
-        tokens = zip(*_prepare(history, forget[rows], weights), beta[rows], strict=True)
+        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
         for first, stop, _, block in segments:
             for row in range(first, stop):
                 out[row] = _advance(matrix, *next(tokens))
@@ -86,8 +95,7 @@ def delta_trial(
     for sequence, slot in enumerate(slots[::rows_each].tolist()):
         first, matrix = sequence * rows_each, matrices[slot].clone() if counts is None else matrices[slot]
         rows = slice(first, first + (rows_each if counts is None else int(counts[sequence])))
-        history = torch.cat([windows[slot], qkv[rows]]).unfold(0, len(weights.taps), 1)
-        tokens = zip(*_prepare(history, forget[rows], weights), beta[rows], strict=True)
+        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
         results = torch.stack([_advance(matrix, *token) for token in tokens])
         if out is not None:
             out[rows] = results

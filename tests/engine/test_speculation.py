@@ -297,7 +297,6 @@ def test_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpo
 
     def capture(stages, size, run, *_):
         stages._captured[size] = run
-        stages._sizes = sorted(stages._captured)
 
     for name in ("graph_pool_handle", "Stream"):
         monkeypatch.setattr(torch.cuda, name, lambda: None)

@@ -1,4 +1,4 @@
-"""For tests that bound a time. With all the suite's modules loaded, one garbage collection takes half a second."""
+"""For tests that bound a time. With all the suite's modules loaded, a garbage collection can outlast the work."""
 
 import gc
 import time
