@@ -12,6 +12,7 @@ import functools
 import math
 import os
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,23 @@ class PagedAttention:
         self._graphed: dict[int, Wrapper] = {}
         self._graph_buffers: tuple[Tensor, Tensor] | None = None
         self._planned: list[tuple[Wrapper, slice]] = []
+        threads = ThreadPoolExecutor()
+        index = torch.cuda.current_device()
+        self._compiling = [threads.submit(self._compile, each, index) for each in (self._single_rows, self._chunks)]
+        threads.shutdown(wait=False)
+
+    @torch.inference_mode()
+    def _compile(self, wrapper: Wrapper, card_index: int) -> None:
+        """Each back end compiles for a minute or more on first use: side by side, then, and while the weights load."""
+        torch.cuda.set_device(card_index)
+        heads, one = self._heads, np.ones(1, np.int32)
+        self._plan(wrapper, Spans(one, one, np.zeros((1, 1), np.int32), 16, one), slice(None))
+        cache = torch.zeros((1, 16, 2, heads.key_value, heads.width), dtype=self._kv_dtype, device=self._device)
+        wrapper.run(cache.new_zeros((1, heads.query, heads.width), dtype=self._dtype), cache.unbind(2))
 
     def plan(self, spans: Spans) -> None:
+        while self._compiling:
+            self._compiling.pop().result()
         singles = int((spans.row_counts == 1).sum())
         self._planned = []
         if singles:

@@ -1,4 +1,7 @@
-"""A child process of `glm-ray doctor`: software cuda|cpu, kernels CARD, or all-reduce|transfer RANK RANKS FOLDER."""
+"""A child process of `glm-ray doctor`.
+
+Its arguments: software cuda|cpu, kernels CARD PART PARTS, or all-reduce|transfer RANK RANKS FOLDER.
+"""
 
 import os
 import sys
@@ -8,10 +11,10 @@ match sys.argv[1:]:
         from glm_ray.doctor.software import check_software
 
         check_software(on_cards=device == "cuda")
-    case ["kernels", card]:
+    case ["kernels", card, part, parts]:
         from glm_ray.doctor.kernels import check_kernels
 
-        check_kernels(int(card))
+        check_kernels(int(card), int(part), int(parts))
     case [link, rank, ranks, folder]:
         from glm_ray.doctor.links import check_link
 

@@ -44,11 +44,13 @@ def compare(case: Case, ops: Any) -> str:
     return f"within {worst:.1e}"
 
 
-def check_kernels(card: int) -> None:
+def check_kernels(card: int, part: int, parts: int) -> None:
+    """Of several parts, the first has our own kernels, and the others share the libraries', which compile slowly."""
     if ON_GPU:
         torch.cuda.set_device(card)  # first, since importing FlashInfer already makes CUDA calls
     else:
         mend_interpreter()
     ops = import_module("glm_ray.kernels.gpu")
-    for name, case in CASES.items():
-        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))
+    names = [name for name, case in CASES.items() if parts == 1 or case.needs_a_card == (part > 0)]
+    for name in names[part - 1 :: parts - 1] if part else names:
+        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, CASES[name], ops))

@@ -72,6 +72,13 @@ def test_it_passes_on_a_card():
         assert has(lines, f"ok {check}"), lines
 
 
+@pytest.mark.gpu
+def test_a_wrong_kernel_and_a_crash_are_caught_on_a_card(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_PLANT)
+    lines = doctor(status=1, PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", str(ROOT))]))
+    assert lines[-1] == "Failed: gated_norm, sample." and has(lines, "FAILED gated_norm on card 0: a row is off")
+
+
 def test_a_wrong_kernel_a_crash_and_a_broken_link_are_each_named_with_advice(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(_PLANT)
     lines = doctor("--device", "cpu", status=1, PYTHONPATH=f"{tmp_path}:{ROOT}", GLOO_SOCKET_IFNAME="absent0")
