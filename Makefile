@@ -21,6 +21,7 @@ test-full: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror kernels/hopper/*.cu*
 	$(BIN)/mypy glm_ray scripts benchmarks
 	$(BIN)/lint-imports
 

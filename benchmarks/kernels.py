@@ -29,12 +29,17 @@ def _experts(title: str, experts: int, hidden: int, width: int, block_scaled: bo
     down = random_weight((128, 128) if block_scaled else (1, width), experts, hidden, width)
 
     def run(x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
-        gpu.routed_experts(gpu.quantise(x, gate_up.input_group), expert_ids, weights, gate_up, down, x)
+        gpu.routed_experts(gpu.quantise(x, gate_up.input_group), expert_ids, weights, gate_up, down, x.dtype)
+
+    def measure(name: str, rows: int, popularity: torch.Tensor) -> None:
+        x, chances = torch.randn(rows, hidden, dtype=torch.bfloat16), popularity.expand(rows, -1)
+        routes = [chances.multinomial(_TOP_K).int() for _ in range(16 if rows <= 64 else 3)]
+        report.row(name, microseconds([partial(run, x, each, torch.rand(rows, _TOP_K)) for each in routes]))
 
     for rows in (1, 4, 16, 64, 256, 1024, 4096, 16384):
-        x = torch.randn(rows, hidden, dtype=torch.bfloat16)
-        routes = [torch.rand(rows, experts).topk(_TOP_K) for _ in range(16 if rows <= 64 else 3)]
-        report.row(f"{rows:,}", microseconds([partial(run, x, each.indices.int(), each.values) for each in routes]))
+        measure(f"{rows:,}", rows, torch.ones(experts))
+    for rows in (1024, 4096, 16384):
+        measure(f"{rows:,}, skewed", rows, 1 / (1 + torch.randperm(experts)))  # Zipf's law
 
 
 def _top_k() -> None:

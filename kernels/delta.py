@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels import operands
-from glm_ray.kernels.launch import Launcher, ceil_div, whole_tile
+from glm_ray.kernels.launch import Launcher, ceil_div, follow, whole_tile
 from glm_ray.kernels.operands import DeltaWeights
 
 _L2_EPS = tl.constexpr(operands.L2_EPS)
@@ -70,6 +70,7 @@ def _delta_step(
     MATRIX_STRIDE: tl.constexpr,
     TILE_VALUES: tl.constexpr,
 ) -> None:
+    follow()
     ALL: tl.constexpr = HEADS * WIDTH
     row, head = tl.program_id(0), tl.program_id(1) * TILE_VALUES // WIDTH
     values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
@@ -101,6 +102,7 @@ def _gated_norm(
     WIDTH: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
+    follow()
     heads = (tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     offsets, inside = heads * WIDTH + columns, heads < num_heads

@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.delta import convolve, delta_layout, log_decay, unit_length
-from glm_ray.kernels.launch import Launcher
+from glm_ray.kernels.hopper import delta as hopper
+from glm_ray.kernels.launch import Launcher, follow
 from glm_ray.kernels.operands import RUN_TILE_ROWS, DeltaWeights, Runs
 
 _SOLVE_WARPS = 4
@@ -60,6 +61,7 @@ def _solve_tiles(
     WINDOW_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     ALL: tl.constexpr = HEADS * WIDTH
     tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, stop, first_row = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
@@ -109,6 +111,7 @@ def _carry_state(
     TILE_VALUES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    follow()
     sequence, head = sequences + 3 * tl.program_id(1), tl.program_id(0) * TILE_VALUES // WIDTH
     values = tl.program_id(0) % (WIDTH // TILE_VALUES) * TILE_VALUES + tl.arange(0, TILE_VALUES)
     order, columns = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
@@ -150,12 +153,12 @@ def delta_chunks(
     (_, heads, width, _), num_tiles = matrices.shape, runs.tiles.shape[0]
     solved = qkv.new_empty((qkv.shape[0], heads, 4 * width + RUN_TILE_ROWS))
     decays = qkv.new_empty((num_tiles, heads, width), dtype=torch.float32)
-    _solve_tiles(
-        (num_tiles * heads, 1),
-        (qkv, forget, beta, *weights[:3], windows, runs.tiles, solved, decays),
-        (*delta_layout(weights, matrices, windows), RUN_TILE_ROWS),
-        warps=_SOLVE_WARPS,
-    )
+    tensors = (qkv, forget, beta, *weights[:3], windows, runs.tiles, solved, decays)
+    lowest, taps, *_, window_stride = layout = delta_layout(weights, matrices, windows)
+    if hopper.suits(qkv, taps, width):
+        hopper.solve_tiles(num_tiles * heads, tensors, lowest, heads, window_stride)
+    else:
+        _solve_tiles((num_tiles * heads, 1), tensors, (*layout, RUN_TILE_ROWS), warps=_SOLVE_WARPS)
     tile_values, warps, stages = _CARRY_TILE
     tile_values = min(tile_values, width)
     _carry_state(

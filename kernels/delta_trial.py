@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.delta import STEP_TILE, convolve, delta_layout, log_decay, unit_length
-from glm_ray.kernels.launch import Launcher
+from glm_ray.kernels.launch import Launcher, follow
 from glm_ray.kernels.operands import DeltaWeights
 
 
@@ -37,6 +37,7 @@ def _delta_trial(
     ROWS_EACH: tl.constexpr,
     TILE_VALUES: tl.constexpr,
 ) -> None:
+    follow()
     ALL: tl.constexpr = HEADS * WIDTH
     first, head = tl.program_id(0) * ROWS_EACH, tl.program_id(1) * TILE_VALUES // WIDTH
     values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]

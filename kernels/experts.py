@@ -1,7 +1,7 @@
 """Routed experts over a whole chunk: pack, two grouped products, one weighted reduction.
 
 x [rows, hidden] and routes [rows, top_k] to [rows, hidden]. The host never learns how many rows an expert
-got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. Nothing is
+got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. No sum is
 atomic, and the reduction adds in the router's order, so results repeat bit for bit.
 """
 
@@ -10,11 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.gemm import Packing, multiply
-from glm_ray.kernels.launch import Launcher, ceil_div
-from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.gemm import multiply
+from glm_ray.kernels.hopper import gemm as hopper
+from glm_ray.kernels.hopper import pack as hopper_pack
+from glm_ray.kernels.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.operands import Packing, Rows, Weight
 from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.tiles import choose_tile, is_block_scaled
+
+_MOST_THIN_ROWS, _MOST_TRITON_ROWS = 1 / 12, 13  # for each expert, on Hopper: between them Triton is faster
 
 
 @Launcher
@@ -28,6 +32,7 @@ def _pack(
     SCAN: tl.constexpr,
 ) -> None:
     """A counting sort in which each program places one expert's routes, and needs no other program."""
+    follow()
     expert = tl.program_id(0)
     lanes = tl.arange(0, SCAN)
     lower = tl.zeros((SCAN,), tl.int32)
@@ -67,10 +72,13 @@ def _combine(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < HIDDEN
-    total = tl.load(shared + row * HIDDEN + columns, inside).to(tl.float32)
+    total = tl.zeros((TILE,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + row * HIDDEN + columns, inside).to(tl.float32)
     for choice in tl.static_range(TOP_K):
         route = row * TOP_K + choice
         total += tl.load(outputs + route * HIDDEN + columns, inside).to(tl.float32) * tl.load(weights + route)
@@ -81,9 +89,37 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
     num_routes = expert_ids.numel()
     routes = expert_ids.new_empty(num_routes)
     tiles = expert_ids.new_empty((min(num_routes, num_routes // tile_rows + num_experts), 3))
-    scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)  # by tile, so that the table names every variant
-    _pack((num_experts, 1), (expert_ids, routes, tiles), (tile_rows, scan), (num_routes,), warps)
+    if hopper_pack.suits(expert_ids, num_experts):
+        hopper_pack.pack(expert_ids, routes, tiles, tile_rows, num_experts)
+    else:
+        scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)  # by tile, so that the table names every variant
+        _pack((num_experts, 1), (expert_ids, routes, tiles), (tile_rows, scan), (num_routes,), warps)
     return Packing(routes, tiles, expert_ids.shape[1])
+
+
+def _outputs(
+    x: Rows, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
+) -> Tensor:
+    """[rows * top_k, hidden]"""
+    num_experts = gate_up.values.shape[0]
+    rows_per_expert = expert_ids.numel() / num_experts
+    if hopper.suits(gate_up, dtype, gated=True) and hopper.suits(down, dtype, gated=False):
+        if rows_per_expert <= _MOST_THIN_ROWS:
+            packing = pack(expert_ids, num_experts, 16)
+            hidden = hopper.multiply_thin(x, gate_up, 16, gated=True, limit=limit, packing=packing)
+            return hopper.multiply_thin(quantise(hidden, down.input_group), down, 16, gated=False, packing=packing)
+        if rows_per_expert > _MOST_TRITON_ROWS:
+            packing, quantises = pack(expert_ids, num_experts, hopper.TILE_ROWS), down.input_group == 128
+            x = hopper.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
+            x = x if quantises else quantise(x.values, down.input_group)
+            return hopper.multiply(x, down, gated=False, packing=packing).values
+
+    block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
+    gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
+    down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
+    packing = pack(expert_ids, num_experts, gate_up_tile.rows)
+    hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
+    return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
 
 
 def routed_experts(
@@ -92,19 +128,12 @@ def routed_experts(
     weights: Tensor,
     gate_up: Weight,
     down: Weight,
-    shared: Tensor,
+    dtype: torch.dtype,
+    shared: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
-    num_experts = gate_up.values.shape[0]
-    rows_per_expert = expert_ids.numel() / num_experts
-    block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
-    gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
-    down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
-
-    packing = pack(expert_ids, num_experts, gate_up_tile.rows)
-    hidden = multiply(x, gate_up, shared.dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
-    outputs = multiply(quantise(hidden, down.input_group), down, shared.dtype, down_tile, gated=False, packing=packing)
-    out = torch.empty_like(shared)
-    rows, width = shared.shape
-    _combine((rows, ceil_div(width, 1024)), (outputs, weights, shared, out), (width, packing.top_k, 1024))
+    outputs = _outputs(x, expert_ids, gate_up, down, dtype, limit)
+    (rows, top_k), width = expert_ids.shape, outputs.shape[1]
+    out = outputs.new_empty((rows, width))
+    _combine((rows, ceil_div(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
     return out

@@ -9,24 +9,19 @@ end repeat the last one, which spares the main loop its masks. Programs that fol
 rows and then their weights, so both come from L2.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div
-from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.hopper import gemm as hopper
+from glm_ray.kernels.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.operands import Packing, Rows, Weight
 from glm_ray.kernels.tiles import Tile, choose_tile, is_block_scaled
 
-
-class Packing(NamedTuple):
-    """Routes (row * top_k + choice) sorted by expert, and cut into tiles."""
-
-    routes: Tensor  # [rows * top_k]
-    tiles: Tensor  # [most tiles, 3]: expert, and the tile's first and stop in `routes`; equal when unused
-    top_k: int
+_MOST_THIN_ROWS, _MOST_TRITON_ROWS = 64, 512  # on Hopper: between them Triton is faster
 
 
 @Launcher
@@ -52,6 +47,7 @@ def _gemm(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
+    follow()
     TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
     SCALES_K: tl.constexpr = K // SCALE_K
     SWAPPED: tl.constexpr = TILE_M < 64
@@ -151,14 +147,22 @@ def multiply(
     return out
 
 
+def _dense(x: Rows, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
+    rows = x.values.shape[0]
+    if rows <= _MOST_THIN_ROWS and hopper.suits(weight, dtype, gated):
+        return hopper.multiply_thin(x, weight, 16 if rows <= 16 else 32, gated=gated, **options)
+    if rows > _MOST_TRITON_ROWS and hopper.suits(weight, dtype, gated):
+        return hopper.multiply(x, weight, gated=gated, **options).values
+    tile = choose_tile("dense", rows, weight, is_block_scaled(weight))
+    return multiply(x, weight, dtype, tile, gated=gated, **options)
+
+
 def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    tile = choose_tile("dense", x.values.shape[0], weight, is_block_scaled(weight))
-    return multiply(x, weight, dtype, tile, gated=False, bias=bias)
+    return _dense(x, weight, dtype, False, bias=bias)
 
 
 def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
-    tile = choose_tile("dense", x.values.shape[0], gate_up, is_block_scaled(gate_up))
-    return multiply(x, gate_up, dtype, tile, gated=True, limit=limit)
+    return _dense(x, gate_up, dtype, True, limit=limit)
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2, whole_tile
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2, whole_tile
 from glm_ray.kernels.operands import Places
 from glm_ray.kernels.splits import count_splits, merge_splits
 
@@ -46,6 +46,7 @@ def _grouped_attention(
     TILE_KEYS: tl.constexpr,
     LONG_KEYS: tl.constexpr,
 ) -> None:
+    follow()
     first_row, head, split = tl.program_id(0) // HEADS * ROWS_EACH, tl.program_id(0) % HEADS, tl.program_id(1)
     live, columns = tl.arange(0, TILE_QUERIES) < ROWS_EACH * GROUP, tl.arange(0, WIDTH)[None, :]
     index = tl.minimum(tl.arange(0, TILE_QUERIES), ROWS_EACH * GROUP - 1)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.latent_store import turn_pairs
-from glm_ray.kernels.launch import Launcher, whole_tile
+from glm_ray.kernels.launch import Launcher, follow, whole_tile
 from glm_ray.kernels.operands import IndexKeyWeights, Places
 from glm_ray.kernels.quantise import to_fp8
 
@@ -36,6 +36,7 @@ def _store_index_keys(
     PAGE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(positions + row) % POOL != POOL - 1:
         return
@@ -75,6 +76,7 @@ def _index_queries(
     WIDTH: tl.constexpr,
     ROPE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, HEADS)
     offsets = (row * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]

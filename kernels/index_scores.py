@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div
+from glm_ray.kernels.hopper import indexer as hopper
+from glm_ray.kernels.launch import Launcher, ceil_div, follow
 from glm_ray.kernels.operands import Places, Selection
 
 _WANTED_PROGRAMS = 1024
@@ -39,6 +40,7 @@ def _index_scores(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
+    follow()
     tile_first = tl.program_id(0) * TILE_ROWS
     last_row = first_row + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
     seen = (tl.load(positions + last_row) + 1) // POOL
@@ -74,6 +76,9 @@ def index_scores(
     one_sequence: bool,
 ) -> None:
     """The width of `scores` is a multiple of 16."""
+    if one_sequence and hopper.suits_scoring(q, keys):
+        hopper.score(q, weights, keys, places, selection, first_row, scores)
+        return
     rows, scores_width = scores.shape
     tile_rows, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
     tiles, count = ceil_div(rows, tile_rows), selection.cache_rows.shape[1]

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.hopper import latent_attention as hopper
 from glm_ray.kernels.latent_store import cache_layout
-from glm_ray.kernels.launch import Launcher, ceil_div
+from glm_ray.kernels.launch import Launcher, ceil_div, follow
 from glm_ray.kernels.operands import LatentCache, Places, Selection
 from glm_ray.kernels.splits import count_splits, merge_splits
 from glm_ray.kernels.tiles import choose_latent_tile
@@ -71,6 +72,7 @@ def _latent_attention(
     TILE_KEYS: tl.constexpr,
     TILE_RANK: tl.constexpr,
 ) -> None:
+    follow()
     HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
     heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
@@ -152,24 +154,14 @@ def latent_attention(
     out = q.new_empty((heads, rows, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
     selected, pool = selection or (None, 1)
-    count = 0 if selected is None else selected.shape[1]
-    _latent_attention(
-        (programs, splits),
-        (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums),
-        (
-            *cache_layout(cache),
-            scale * math.log2(math.e),
-            heads,
-            count,
-            pool,
-            tile.heads,
-            tile.keys,
-            min(rank, tile.rank),
-        ),
-        (rows, splits, places.page_tables.shape[1]),
-        tile.warps,
-        tile.stages,
-    )
+    count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
+    tensors = (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums)
+    integers = (rows, splits, places.page_tables.shape[1])
+    if hopper.suits(q, cache):
+        hopper.attend(tensors, integers, cache_layout(cache), log2_scale, heads, count, pool)
+    else:
+        constants = (*cache_layout(cache), log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
+        _latent_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
     if splits > 1:
         merge_splits(parts, log_sums, out, splits)
     return out

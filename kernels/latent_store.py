@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2, whole_tile
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2, whole_tile
 from glm_ray.kernels.norm import Normed, store_normed
 from glm_ray.kernels.operands import LatentCache, Rows
 
@@ -45,6 +45,7 @@ def _store_latent(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     projected += row * STRIDE
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
@@ -70,6 +71,7 @@ def _rotate_ends(
     ROPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, TILE_HEADS)[:, None]
     ends = q + (row * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]

@@ -1,11 +1,32 @@
 """Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language import target_info
 
 from glm_ray.errors import DeploymentError
+
+HOPPER = (9, 0)
+_listeners: list[Callable[[str], None]] = []
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+
+
+@triton.jit
+def follow() -> None:
+    """Every kernel begins with this. On Hopper it is launched while the one before it runs, and here waits for that."""
+    if target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -25,10 +46,14 @@ def whole_tile(size: int, key: str, least: int = 16) -> int:
 
 
 def on_compilation(notify: Callable[[str], None]) -> None:
-    """Calls `notify` with a Triton kernel's name, whenever this process needs a variant of it that it doesn't have."""
-    import triton
-
+    """Calls `notify` with a kernel's name, whenever this process needs a variant of it that it doesn't have."""
+    _listeners[:] = [notify]
     triton.knobs.runtime.jit_cache_hook = lambda **details: notify(details["fn"].name)
+
+
+def report_compilation(name: str) -> None:
+    for notify in _listeners:
+        notify(name)
 
 
 class Launcher:
@@ -59,4 +84,6 @@ class Launcher:
         if compiled := self.variants.get(key):
             compiled[*grid, 1](*tensors, *integers, *constants)
         else:  # always, in the interpreter
-            self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, num_warps=warps, num_stages=stages)
+            is_early = tensors[0] is not None and is_hopper(tensors[0].device)
+            options = {"num_warps": warps, "num_stages": stages, "launch_pdl": is_early}
+            self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
 from glm_ray.kernels.operands import Rows
 from glm_ray.kernels.quantise import empty_rows, to_fp8
 
@@ -70,6 +70,7 @@ def _add_rms_norm(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, TILE)
     offsets = row * HIDDEN + columns

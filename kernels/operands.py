@@ -33,6 +33,10 @@ class Weight:
         assert self.scale is not None
         return self.values.shape[-2] // self.scale.shape[-2], self.values.shape[-1] // self.scale.shape[-1]
 
+    def is_like(self, other: "Weight") -> bool:
+        own, others = (each.scale is not None and each.block for each in (self, other))
+        return self.values.shape == other.values.shape and own == others
+
 
 class Rows(NamedTuple):
     """Activations [rows, width]; FP8 ones come with float32 scales [rows, width / group]."""
@@ -51,6 +55,15 @@ class Routing:
     num_groups: int = 1
     kept_groups: int = 1
     factor: float = 1.0
+    adds_shared: bool = False  # one more route for every row, of weight 1, to an expert after the routed ones
+
+
+class Packing(NamedTuple):
+    """Routes (row * top_k + choice) sorted by expert, and cut into tiles."""
+
+    routes: Tensor  # [rows * top_k]
+    tiles: Tensor  # [most tiles, 3]: expert, and the tile's first and stop in `routes`; equal when unused
+    top_k: int
 
 
 @dataclass(frozen=True)

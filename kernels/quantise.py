@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels import operands
-from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
+from glm_ray.kernels.launch import Launcher, ceil_div, follow, next_power_of_2
 from glm_ray.kernels.operands import FP8, Rows
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -35,6 +35,7 @@ def _quantise(
     TILE_GROUPS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
 ) -> None:
+    follow()
     groups = tl.program_id(0).to(tl.int64) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
     columns = tl.arange(0, TILE_WIDTH)
     offsets = groups[:, None] * GROUP + columns[None, :]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
+from glm_ray.kernels.launch import Launcher, ceil_div, follow, next_power_of_2
 from glm_ray.kernels.operands import Heads
 
 
@@ -31,6 +31,7 @@ def _rope_and_store(
     PAGE_STRIDE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]

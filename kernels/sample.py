@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
 from glm_ray.kernels.operands import Sampled, SamplingTable
 from glm_ray.kernels.ordering import LOWEST_KEY, to_key
 
@@ -81,6 +81,7 @@ def _sample(
     ROW_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0)
     logits += row.to(tl.int64) * ROW_STRIDE
     slot = tl.load(slots + row)

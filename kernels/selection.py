@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2
+from glm_ray.kernels.hopper import indexer as hopper
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
 from glm_ray.kernels.operands import Places, Selection
 from glm_ray.kernels.ordering import LOWEST_KEY, from_key, to_key
 
@@ -126,6 +127,7 @@ def _select_best(
     PAGE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = first_row + tl.program_id(0)
     seen = (tl.load(positions + row) + 1) // POOL
     if seen <= COUNT:
@@ -152,6 +154,9 @@ def _select_best(
 
 def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
     """The width of `scores` is a multiple of 16."""
+    if hopper.suits_selecting(scores, places, selection, page_size):
+        hopper.select(scores, places, selection, first_row, page_size)
+        return
     (rows, width), count = scores.shape, selection.cache_rows.shape[1]
     tile = max(32, 2 * next_power_of_2(count))
     candidates = scores.new_empty((rows, tile), dtype=torch.int32)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher
+from glm_ray.kernels.launch import Launcher, follow
 
 _WANTED_PROGRAMS = 264
 _MOST_SPLITS = 32
@@ -27,6 +27,7 @@ def _merge_splits(
     TILE_SPLITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     columns, splits = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, TILE_SPLITS)
     part = tl.program_id(0) * num_splits + splits

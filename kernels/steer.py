@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div
+from glm_ray.kernels.launch import Launcher, ceil_div, follow
 
 _TILE = 4096
 
@@ -33,6 +33,7 @@ def _steer(
     WORDS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     index, ids = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     row, allowed = tl.load(choices + 3 * index), tl.load(choices + 3 * index + 1)
     repeated, penalty = tl.load(choices + 3 * index + 2), tl.load(penalties + index)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
+from glm_ray.kernels.launch import Launcher, ceil_div, follow, next_power_of_2
 from glm_ray.kernels.norm import Normed, store_normed
 from glm_ray.kernels.operands import Connection, Rows
 
@@ -36,6 +36,7 @@ def _update_streams(
     TILE_ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    follow()
     SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
     span = tl.program_id(0) % SPANS
     rows = (tl.program_id(0).to(tl.int64) // SPANS * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
@@ -112,6 +113,7 @@ def _read_streams(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
     if row < num_rows:
         columns = tl.arange(0, TILE)[None, :]

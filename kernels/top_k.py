@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, next_power_of_2
+from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
 from glm_ray.kernels.operands import Routing
 from glm_ray.kernels.ordering import LOWEST_KEY, from_key, to_key
 
@@ -54,9 +54,11 @@ def _grouped_top_k(
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
     FACTOR: tl.constexpr,
+    ROUTES: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
     TILE_CHOICES: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0)
     experts = tl.arange(0, TILE_EXPERTS)
     inside = experts < EXPERTS
@@ -72,7 +74,7 @@ def _grouped_top_k(
         keys = _drop_groups(keys, experts, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS)
 
     choices = tl.arange(0, TILE_CHOICES)
-    chosen = tl.zeros((TILE_CHOICES,), tl.int32)
+    chosen = tl.full((TILE_CHOICES,), EXPERTS, tl.int32)
     for choice in tl.static_range(TOP_K):
         expert = _first_best(keys, experts)
         chosen = tl.where(choices == choice, expert, chosen)
@@ -83,16 +85,16 @@ def _grouped_top_k(
     weight = tl.sigmoid(x) if SIGMOID else tl.exp(x - peak) / total
     if RENORMALISE:
         weight /= tl.sum(weight) + 1e-20
-    tl.store(expert_ids + row * TOP_K + choices, chosen, choices < TOP_K)
-    tl.store(weights + row * TOP_K + choices, weight * FACTOR, choices < TOP_K)
+    tl.store(expert_ids + row * ROUTES + choices, chosen, choices < ROUTES)
+    tl.store(weights + row * ROUTES + choices, tl.where(choices < TOP_K, weight * FACTOR, 1.0), choices < ROUTES)
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    rows, experts = logits.shape
-    expert_ids = logits.new_empty((rows, routing.top_k), dtype=torch.int32)
-    weights = logits.new_empty((rows, routing.top_k))
+    (rows, experts), routes = logits.shape, routing.top_k + routing.adds_shared
+    expert_ids = logits.new_empty((rows, routes), dtype=torch.int32)
+    weights = logits.new_empty((rows, routes))
     scoring = (routing.scoring == "sigmoid", routing.renormalise, routing.num_groups, routing.kept_groups)
-    tile = (next_power_of_2(experts), next_power_of_2(routing.top_k))
-    constants = (experts, routing.top_k, *scoring, routing.factor, *tile)
+    tile = (next_power_of_2(experts), next_power_of_2(routes))
+    constants = (experts, routing.top_k, *scoring, routing.factor, routes, *tile)
     _grouped_top_k((rows, 1), (logits, bias, expert_ids, weights), constants, warps=1)
     return expert_ids, weights

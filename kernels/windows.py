@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, ceil_div, next_power_of_2
+from glm_ray.kernels.launch import Launcher, ceil_div, follow, next_power_of_2
 from glm_ray.kernels.operands import Runs
 
 _TILE = 512
@@ -49,6 +49,7 @@ def _slide_windows(
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     index = tl.program_id(0)
     if index < singles:
         own = windows + tl.load(slots + index).to(tl.int64) * BLOCK_STRIDE
@@ -76,6 +77,7 @@ def _keep_windows(
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     first = tl.program_id(0) * ROWS_EACH
     own = windows + tl.load(slots + first).to(tl.int64) * BLOCK_STRIDE
     _keep(x, own, own, first, first + tl.load(counts + tl.program_id(0)), SIZE, WIDTH, TILE_SIZE, TILE)

@@ -79,8 +79,9 @@ def _linear(ops: Any) -> Results:
 
 @_case(1.6e-2)
 def _swiglu(ops: Any) -> Results:
-    for weight in (random_weight(form, 384, 256) for form in _FORMS):
-        yield ops.swiglu(reference.quantise(normal(130, 256), weight.input_group), weight, DTYPE)
+    for weight in (random_weight(form, 512, 256) for form in _FORMS):
+        for rows in _ROWS:
+            yield ops.swiglu(reference.quantise(normal(rows, 256), weight.input_group), weight, DTYPE)
 
 
 @_case(1e-4, needs_a_card=True)
@@ -90,17 +91,18 @@ def _linear_float32(ops: Any) -> Results:
 
 @_case(1e-4)
 def _grouped_top_k(ops: Any) -> Results:
-    yield from ops.grouped_top_k(normal(9, 160, dtype=F32), normal(160, dtype=F32) / 10, Routing(8, factor=2.5))
+    routing = Routing(8, factor=2.5, adds_shared=True)
+    yield from ops.grouped_top_k(normal(9, 160, dtype=F32), normal(160, dtype=F32) / 10, routing)
 
 
 @_case(1e-2)
 def _routed_experts(ops: Any) -> Results:
     for form in _FORMS:
-        gate_up, down = random_weight(form, 6, 256, 256), random_weight(form, 6, 256, 128)
-        for rows in (20, 300) if ON_GPU else (20,):
-            x, chosen = reference.quantise(normal(rows, 256), gate_up.input_group), normal(rows, 6, dtype=F32).topk(2)
+        gate_up, down = random_weight(form, 24, 256, 256), random_weight(form, 24, 256, 128)
+        for rows in (1, 20, 300) if ON_GPU else (20,):
+            x, chosen = reference.quantise(normal(rows, 256), gate_up.input_group), normal(rows, 24, dtype=F32).topk(2)
             shared = normal(rows, 256) * 0.3
-            output = ops.routed_experts(x, chosen.indices.int(), chosen.values.sigmoid(), gate_up, down, shared)
+            output = ops.routed_experts(x, chosen.indices.int(), chosen.values.sigmoid(), gate_up, down, DTYPE, shared)
             yield output if form == "plain" else (output, 0.04)
 
 

@@ -56,9 +56,9 @@ def _load_swiglu(parts: Parts, prefix: str, width: int) -> tuple[Weight, Weight]
 
 
 class DenseMlp:
-    def __init__(self, parts: Parts, prefix: str, width: int) -> None:
+    def __init__(self, parts: Parts, weights: tuple[Weight, Weight]) -> None:
         self._ops, self._limit = parts.ops, parts.config.swiglu_limit
-        self._gate_up, self._down = _load_swiglu(parts, prefix, width)
+        self._gate_up, self._down = weights
         self.input_group = self._gate_up.input_group
 
     def __call__(self, plain: Tensor, x: Rows) -> Tensor:
@@ -67,12 +67,22 @@ class DenseMlp:
 
 
 class MixtureOfExperts:
-    """Every rank holds a slice of every expert, and routes alike."""
+    """Every rank holds a slice of every expert, and routes alike. A shared expert like the others is one of them."""
 
     def __init__(self, parts: Parts, prefix: str) -> None:
         config, loader = parts.config, parts.loader
         experts, width = config.n_routed_experts, config.moe_intermediate_size
         self._ops, self._limit = parts.ops, config.swiglu_limit
+        self._router = loader.plain_matrix(f"{prefix}.gate.weight", (experts, config.hidden_size))
+        self._bias = loader.float32(f"{prefix}.gate.e_score_correction_bias", (experts,))
+        first = _load_swiglu(parts, f"{prefix}.experts.0", width)
+        shared = _load_swiglu(parts, f"{prefix}.shared_experts", width * config.n_shared_experts)
+        is_alike = all(map(Weight.is_like, first, shared))
+        loaded = {0: first, experts: shared}
+        self._gate_up, self._down = loader.stack(
+            experts + is_alike, lambda n: loaded.get(n) or _load_swiglu(parts, f"{prefix}.experts.{n}", width)
+        )
+        self._shared = None if is_alike else DenseMlp(parts, shared)
         self._routing = Routing(
             top_k=config.num_experts_per_tok,
             scoring=config.scoring_func,
@@ -80,24 +90,23 @@ class MixtureOfExperts:
             num_groups=config.n_group,
             kept_groups=config.topk_group,
             factor=config.routed_scaling_factor,
+            adds_shared=is_alike,
         )
-        self._router = loader.plain_matrix(f"{prefix}.gate.weight", (experts, config.hidden_size))
-        self._bias = loader.float32(f"{prefix}.gate.e_score_correction_bias", (experts,))
-        self._gate_up, self._down = loader.stack(experts, lambda n: _load_swiglu(parts, f"{prefix}.experts.{n}", width))
-        self._shared = DenseMlp(parts, f"{prefix}.shared_experts", width * config.n_shared_experts)
         self.input_group = self._gate_up.input_group
 
     def __call__(self, plain: Tensor, x: Rows) -> Tensor:
-        ops, shared_group = self._ops, self._shared.input_group
+        ops, shared = self._ops, None
         logits = ops.linear_float32(plain, self._router)  # [rows, experts]
-        expert_ids, weights = ops.grouped_top_k(logits, self._bias, self._routing)  # [rows, top_k]
-        shared = self._shared(plain, x if shared_group == self.input_group else ops.quantise(plain, shared_group))
-        return ops.routed_experts(x, expert_ids, weights, self._gate_up, self._down, shared, self._limit)
+        expert_ids, weights = ops.grouped_top_k(logits, self._bias, self._routing)  # [rows, routes]
+        if self._shared:
+            group = self._shared.input_group
+            shared = self._shared(plain, x if group == self.input_group else ops.quantise(plain, group))
+        return ops.routed_experts(x, expert_ids, weights, self._gate_up, self._down, plain.dtype, shared, self._limit)
 
 
 def load_mlp(parts: Parts, prefix: str, layer: int) -> DenseMlp | MixtureOfExperts:
     if parts.config.is_dense(layer):
-        return DenseMlp(parts, prefix, parts.config.intermediate_size)
+        return DenseMlp(parts, _load_swiglu(parts, prefix, parts.config.intermediate_size))
     return MixtureOfExperts(parts, prefix)
 
 

@@ -18,14 +18,16 @@ def routed_experts(
     weights: Tensor,
     gate_up: Weight,
     down: Weight,
-    shared: Tensor,
+    dtype: torch.dtype,
+    shared: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
-    """`shared` [rows, hidden] plus the weighted outputs of each row's experts."""
-    outputs = shared.new_empty((*expert_ids.shape, shared.shape[1]))
+    """The weighted outputs of each row's experts, plus `shared` [rows, hidden]."""
+    outputs = weights.new_empty((*expert_ids.shape, x.values.shape[1]), dtype=dtype)
     for expert in expert_ids.unique().tolist():
         rows, choices = torch.where(expert_ids == expert)
         chosen = Rows(x.values[rows], None if x.scale is None else x.scale[rows])
-        hidden = quantise(swiglu(chosen, _of_expert(gate_up, expert), shared.dtype, limit), down.input_group)
-        outputs[rows, choices] = linear(hidden, _of_expert(down, expert), shared.dtype)
-    return (shared + (outputs * weights[..., None]).sum(1)).to(shared.dtype)
+        hidden = quantise(swiglu(chosen, _of_expert(gate_up, expert), dtype, limit), down.input_group)
+        outputs[rows, choices] = linear(hidden, _of_expert(down, expert), dtype)
+    total = (outputs * weights[..., None]).sum(1)
+    return (total if shared is None else shared + total).to(dtype)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from glm_ray.kernels.operands import Routing
 
@@ -12,7 +13,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Expert ids (int32, best first) and weights (float32), both [rows, top_k].
+    """Expert ids (int32, best first) and weights (float32), both [rows, top_k], and then any shared expert's.
 
     The bias steers the choice only. With groups, each scores the sum of its two best experts.
     """
@@ -27,4 +28,5 @@ def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
     weights = scores.gather(1, expert_ids)
     if routing.renormalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return expert_ids.int(), weights * routing.factor
+    shared = (0, int(routing.adds_shared))
+    return pad(expert_ids.int(), shared, value=logits.shape[1]), pad(weights * routing.factor, shared, value=1)

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels.hopper.runtime import Kernel, compile_kernel
 from glm_ray.kernels.launch import Launcher
-from tests.support.compile_kernels import launch_products
+from tests.support.compile_kernels import launch_all, launch_products
 from tests.support.descriptors import undefined_descriptor_words
 from tests.support.server import ROOT
 
@@ -43,14 +45,57 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
     assert [undefined_descriptor_words(text) for text in (listing, listing.replace("R5", "R3"))] == [1, 0]
 
 
-@pytest.mark.parametrize("form", ["plain", "channel", "block"])
-@pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (160, 8), (288, 8)])
-def test_powers_of_two_meet_every_variant(monkeypatch, num_experts, top_k, form):
-    """Start-up runs only those row counts, and any other variant would compile while serving."""
-    variants = set()
+def test_every_triton_kernel_first_waits_for_the_one_before_it():
+    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    kernels = re.findall(r'@Launcher\n.*?\) -> None:\n(?: +""".*?"""\n)? +([^\n]*)', source, re.DOTALL)
+    assert kernels == ["follow()"] * source.count("@Launcher")
 
-    def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
-        variants.add((launcher, constants, warps, stages))
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Records launches, of both kinds of kernel."""
+    launched = set()
+
+    def record_triton(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
+        launched.add((launcher, constants, warps, stages))
+
+    def record_cuda(kernel, *_, **constants):
+        launched.add((kernel.name, tuple(constants.items())))
+
+    monkeypatch.setattr(Launcher, "__call__", record_triton)
+    monkeypatch.setattr(Kernel, "__call__", record_cuda)
+    return launched
+
+
+@pytest.fixture
+def as_hopper(monkeypatch):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("glm_ray.kernels.hopper."):
+            for function, result in (("is_hopper", True), ("multiprocessors", 132), ("tensor_map", b"")):
+                monkeypatch.setattr(module, function, lambda *_, result=result: result, raising=False)
+
+
+def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, as_hopper):
+    launch_all()
+    cuda = [variant for variant in variants if isinstance(variant[0], str)]
+    assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "hopper").glob("*.cu")}
+    for name, constants in cuda:
+        report = compile_kernel(name, dict(constants))[1]
+        assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
+
+
+def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
+    with pytest.raises(DeploymentError, match=r'(?s)kernel pack: .*"THREADS" is undefined'):
+        compile_kernel("pack", {})
+
+
+@pytest.mark.parametrize("on_hopper", [False, True])
+@pytest.mark.parametrize("form", ["plain", "channel", "block"])
+@pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (161, 9), (289, 9)])
+def test_powers_of_two_meet_every_variant(request, variants, num_experts, top_k, form, on_hopper):
+    """Start-up runs only those row counts, and any other variant would compile while serving."""
+    if on_hopper:
+        request.getfixturevalue("as_hopper")
 
     def variants_of(row_counts):
         variants.clear()
@@ -58,6 +103,5 @@ def test_powers_of_two_meet_every_variant(monkeypatch, num_experts, top_k, form)
             launch_products(form, rows, num_experts, top_k)
         return set(variants)
 
-    monkeypatch.setattr(Launcher, "__call__", record)
     warmed = variants_of(2**exponent for exponent in range(15))
     assert variants_of({round(1.05**exponent) for exponent in range(199)}) == warmed

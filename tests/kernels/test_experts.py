@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, normal, random_weight
+from glm_ray.doctor.operands import DEVICE, DTYPE, normal, random_weight
 from glm_ray.kernels import reference
 from glm_ray.kernels.experts import pack, routed_experts
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
@@ -26,27 +26,30 @@ def choose(spread, rows, experts, top_k):
     [
         *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
         *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 64, 300, 1024)),
+        real(3, "overfull", (288, 8, 4096, 512)),
         *(real(rows, "overfull", GLM_46_TP4) for rows in (100, 16384)),
         real(16384, "skewed", GLM_46_TP4),
     ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_matches_twin(rows, spread, shape, form):
     experts, top_k, hidden, width = shape
     gate_up, down = random_weight(form, experts, 2 * width, hidden), random_weight(form, experts, hidden, width)
     x = reference.quantise(normal(rows, hidden), gate_up.input_group)
     weights = torch.rand(rows, top_k, device=DEVICE)
-    arguments = (x, choose(spread, rows, experts, top_k), weights, gate_up, down, normal(rows, hidden) * 0.3)
+    arguments = (x, choose(spread, rows, experts, top_k), weights, gate_up, down, DTYPE, normal(rows, hidden) * 0.3)
     # In FP8, a last-bit difference after the first product can move a value to the next of its 8 steps per octave.
     tolerance = 8e-3 if form == "plain" else 4e-2
     assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
 
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])
-@pytest.mark.parametrize(("rows", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16)])
+@pytest.mark.parametrize(("rows", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16), (2500, 128)])
+@pytest.mark.usefixtures("both_paths")
 def test_tiles_cover_each_route_once(rows, tile_rows, spread):
     expert_ids = choose(spread, rows, 10, 3)
     routes, tiles, _ = pack(expert_ids, 10, tile_rows)
-    assert torch.equal(routes.long(), expert_ids.flatten().argsort(stable=True))
+    assert sorted(routes.tolist()) == list(range(3 * rows))
     covered = []
     for expert, first, stop in tiles.tolist():
         assert 0 <= stop - first <= tile_rows

@@ -6,7 +6,7 @@ from glm_ray.kernels.gemm import linear, linear_float32, swiglu
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
-GPU_ROWS = (1, 16, 100, 500, 2000, 16384)  # every entry of the table of tiles
+GPU_ROWS = (1, 16, 45, 100, 500, 2000, 16384)  # every size of tile
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -14,6 +14,7 @@ GPU_ROWS = (1, 16, 100, 500, 2000, 16384)  # every entry of the table of tiles
     ("rows", "n", "k"),
     [(1, 128, 384), (33, 384, 128), (130, 128, 256), (515, 384, 128), *(real(rows, 3584, 5120) for rows in GPU_ROWS)],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_linear(rows, n, k, form):
     weight, bias = random_weight(form, n, k), normal(n)
     x = reference.quantise(normal(rows, k) * normal(rows, 1), weight.input_group)
@@ -22,8 +23,9 @@ def test_linear(rows, n, k, form):
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(4099, 6144, 5120)]
+    ("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(33, 768, 384), real(4099, 6144, 5120)]
 )
+@pytest.mark.usefixtures("both_paths")
 def test_swiglu(rows, n, k, form):
     weight = random_weight(form, n, k)
     x = reference.quantise(normal(rows, k), weight.input_group)
@@ -46,9 +48,10 @@ def test_logits_are_not_rounded_to_16_bits(rows):
     assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)
 
 
-@pytest.mark.parametrize("rows", [3, 130])
+@pytest.mark.parametrize("rows", [3, 130, real(600)])
+@pytest.mark.usefixtures("both_paths")
 def test_the_swiglu_limit(rows):
-    x, weight = reference.quantise(normal(rows, 128), None), random_weight("plain", 128, 128)
+    x, weight = reference.quantise(normal(rows, 128), None), random_weight("plain", 256, 128)
     limited = swiglu(x, weight, DTYPE, 0.5)
     assert_near(limited, reference.swiglu(x, weight, DTYPE, 0.5), TOLERANCE)
     assert limited.abs().max() < 0.25 < swiglu(x, weight, DTYPE).abs().max()

@@ -59,6 +59,7 @@ def test_index_queries(rows, width, rope):
         real([(4099, 4099)], 0, 128, 512, 4),
     ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_index_scores(sequences, first_row, width, count, pool):
     step = Layout(sequences, 64)
     rows, most = step.rows - first_row, (max(step.spans.lengths) // pool // 16 + 1) * 16
@@ -97,6 +98,7 @@ SCORES = {
         real([(1, 9), (9, 2055), (9, 4103), (999, 65536)], 512, 4),
     ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_select_best_is_exact(sequences, count, pool, kind):
     step = Layout(sequences)
     scores = SCORES[kind](normal(step.rows - 1, (max(step.spans.lengths) // pool // 16 + 1) * 16, dtype=F32))
@@ -111,6 +113,7 @@ def test_select_best_is_exact(sequences, count, pool, kind):
 
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
+@pytest.mark.usefixtures("both_paths")
 def test_scores_of_nan_still_select_rows_of_the_own_sequence(bits):
     """Attention reads whatever was selected, so a wrong row would be another request's."""
     step = Layout([(1, 30), (1, 300)])

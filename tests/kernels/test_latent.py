@@ -53,12 +53,14 @@ def test_rotate_ends(rows, heads, width, rope):
         ([(140, 150)], 3, 16, 0, 20, 4),
         real([(1, 65536), (1, 3), (100, 9000)], 20, 512, 64, None, 1),
         real(STREAMS, 5, 512, 64, None, 1),
+        real([(1, 1), (1, 64), (1, 65), (300, 300)], 32, 512, 64, 128, 1),
         real([(1, 65536)], 16, 512, 64, 2048, 1),
         real([(4096, 4096), (4096, 65536)], 16, 512, 64, 2048, 1),
         real([*STREAMS[:60], (1, 65535)], 16, 512, 0, 512, 4),
         real([(4096, 4096), (4096, 65536)], 8, 512, 0, 512, 4),
     ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
     step = Layout(sequences, 64 if is_real else 16)

@@ -55,6 +55,7 @@ def test_delta_step(rows, heads, width):
     ("sequences", "saves", "heads", "width"),
     [(*MIXED, 2, 32), ([(40, 40)], [], 1, 128), real(*MIXED, 16, 128), real([(4099, 65536)], [(0, 65472)], 16, 128)],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_delta_chunks(sequences, saves, heads, width, kind):
     step = Layout(sequences, saves=saves)
     compare_delta(delta_chunks, reference.delta_chunks, step, heads, width, kind, lay_out(step.spans, DEVICE), 3e-2)

@@ -14,6 +14,7 @@ from tests.support.kernels import real, repeatable
     [
         (160, Routing(8, factor=2.5)),
         (288, Routing(8, renormalise=False)),
+        (256, Routing(8, factor=2.5, adds_shared=True)),
         (4, Routing(2)),
         (12, Routing(3, scoring="softmax")),
         (64, Routing(4, scoring="softmax", renormalise=False, num_groups=4, kept_groups=2)),

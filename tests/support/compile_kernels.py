@@ -76,7 +76,7 @@ def launch_products(form, rows, num_experts=160, top_k=8):
     plain, x = norm.add_rms_norm(empty(rows, 5120), empty(rows, 5120), empty(5120), 1e-5, dense.input_group)
     gemm.linear(x, dense, BF16, empty(6144))
     gemm.swiglu(x, dense, BF16)
-    experts.routed_experts(x, empty(rows, top_k, dtype=I32), empty(rows, top_k, dtype=F32), gate_up, down, plain)
+    experts.routed_experts(x, empty(rows, top_k, dtype=I32), empty(rows, top_k, dtype=F32), gate_up, down, BF16, plain)
 
 
 def launch_latent(rows, heads, rope, kv_dtype, pool):
@@ -121,6 +121,7 @@ def launch_all():
     launch_latent(4, 20, 64, FP8, pool=None)
     launch_latent(4, 16, 64, BF16, pool=1)
     launch_latent(4, 16, 0, FP8, pool=4)
+    launch_latent(4, 16, 0, BF16, pool=4)
     launch_recurrent(4)
     gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):

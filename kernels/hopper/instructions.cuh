@@ -1,0 +1,254 @@
+// Hopper's instructions, under plain names. It includes nothing, so NVRTC needs no CUDA toolkit.
+//
+// A tile in shared memory has rows of 128 bytes, and starts at a multiple of 1,024. See `swizzled`.
+// A product is 64 x n, by a group of four warps. With `line` = 16 * warp + lane / 4, a thread's sum[4 * j + 2 * h + e]
+// is row line + 8 * h, column 8 * j + 2 * (lane % 4) + e.
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INFINITE __int_as_float(0x7F800000)
+
+using u8 = unsigned char;
+using bf16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+
+enum Format { PLAIN, BY_CHANNEL, BY_BLOCK }; // of weights: bf16, or FP8 with scales
+
+struct alignas(64) TensorMap {
+    u8 opaque[128];
+};
+
+// The launch must ask for ROOM kibibytes.
+template <class Layout, int ROOM = 227> INLINE Layout &shared_memory() {
+    static_assert(sizeof(Layout) <= ROOM * 1024);
+    extern __shared__ __align__(1024) u8 all_shared[];
+    return *reinterpret_cast<Layout *>(all_shared);
+}
+
+INLINE u32 address(const void *shared) { return __cvta_generic_to_shared(shared); }
+
+// Where 16-byte piece `piece` of a tile's row lies. Eight rows' pieces then fall into different banks.
+INLINE u32 swizzled(int row, int piece) { return 128 * row + 16 * (piece ^ row % 8); }
+
+// The same in every lane, and known to the compiler to be so.
+INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+INLINE u32 to_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE float2 from_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
+
+INLINE u32 to_fp8(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE float power_of_2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float sigmoid(float x) { return reciprocal(1 + power_of_2(x * -1.44269504f)); }
+
+INLINE float swiglu(float gate, float up, float limit) {
+    return gate = fminf(gate, limit), gate * sigmoid(gate) * fmaxf(fminf(up, limit), -limit);
+}
+
+// The sums of `own` over the block's threads before this one, and over all.
+template <int SIZE> INLINE int2 running_sum(int own, int (&by_warp)[SIZE]) {
+    int lane = threadIdx.x % 32, sum = own;
+    UNROLL
+    for (int lanes = 1; lanes < 32; lanes *= 2) {
+        int earlier = __shfl_up_sync(ALL_LANES, sum, lanes);
+        if (lane >= lanes) sum += earlier;
+    }
+    __syncthreads();
+    if (lane == 31) by_warp[threadIdx.x / 32] = sum;
+    __syncthreads();
+    int part = lane < SIZE ? by_warp[lane] : 0;
+    return {sum - own + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? part : 0),
+            __reduce_add_sync(ALL_LANES, part)};
+}
+
+// For a kernel that is launched early: waits for the end of the one before it, and lets the next be launched.
+INLINE void follow() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Makes the compiler keep a pointer in registers, and not work it out again at each use.
+template <class Value> INLINE const Value *kept(const Value *pointer) {
+    asm volatile("" : "+l"(pointer));
+    return pointer;
+}
+
+// Counts arrivals and bytes. When all are in, its phase ends and the next begins.
+struct Barrier {
+    u64 state;
+
+    INLINE void start(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(arrivals) : "memory");
+    }
+    INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory"); }
+    INLINE void arrive_as_warp() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) arrive();
+    }
+    INLINE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(this)) : "memory");
+    }
+    INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(this)), "r"(bytes)
+                     : "memory");
+    }
+    // For the end of a phase, counted from 0. Phase -1 has ended from the start.
+    INLINE void wait(u32 phase) {
+        asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+                     "@!ended bra again; }" ::"r"(address(this)),
+                     "r"(phase % 2)
+                     : "memory");
+    }
+};
+
+// Slots that one side fills and the other empties, in turn. Each side counts its turns for itself.
+template <int SLOTS> struct Ring {
+    Barrier filled[SLOTS], emptied[SLOTS];
+
+    INLINE void start(int fillers, int emptiers) {
+        for (int slot = 0; slot < SLOTS; slot++) filled[slot].start(fillers), emptied[slot].start(emptiers);
+    }
+    INLINE Barrier &wait_for_room(u32 turn) {
+        emptied[turn % SLOTS].wait(turn / SLOTS - 1);
+        return filled[turn % SLOTS];
+    }
+    INLINE void wait_until_filled(u32 turn) { filled[turn % SLOTS].wait(turn / SLOTS); }
+    INLINE void release(u32 turn) { emptied[turn % SLOTS].arrive_as_warp(); }
+};
+
+// Between the block's first four warps.
+INLINE void meet() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
+INLINE bool meet_and_ask_any(bool own) {
+    u32 any;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, 128, p; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(u32(own))
+                 : "memory");
+    return any;
+}
+
+template <int SIZE> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(SIZE)); }
+template <int SIZE> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(SIZE)); }
+
+// Copies to shared memory that the thread does not wait for.
+INLINE void copy_16(u32 to, const void *from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void copy_4(u32 to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int LEFT> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A box of a map with five dimensions, placed by the first and the last.
+INLINE void copy_box(u32 to, const TensorMap &map, int first, int last, Barrier &barrier) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(to),
+                 "l"(&map), "r"(first), "r"(last), "r"(address(&barrier))
+                 : "memory");
+}
+
+// After ordinary writes to shared memory, and before the barrier that lets a product or the copy engine at it.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Blocks of 8 x 16 bytes between shared memory and a product's layout. Lane 8 * i + r names row r of block i.
+INLINE void load_blocks(u32 (&to)[4], u32 from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+}
+INLINE void load_blocks_transposed(u32 (&to)[4], u32 from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+}
+INLINE void store_blocks_transposed(u32 to, u32 a, u32 b, u32 c, u32 d) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b),
+                 "r"(c), "r"(d)
+                 : "memory");
+}
+
+// Names a tile to a product. Adding n moves its start by 16 * n bytes.
+INLINE u32 operand(const void *tile) { return address(tile) / 16 % 16384; }
+INLINE u64 described(u32 operand) {
+    u64 descriptor; // swizzled, with 1,024 bytes from each 8 rows to the next
+    asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(operand));
+    return descriptor;
+}
+
+// Keeps the compiler from moving a use of `sums` across this point, since products write them in the background.
+template <int SIZE> INLINE void pin(float (&sums)[SIZE]) {
+    UNROLL
+    for (int i = 0; i < SIZE; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int LEFT> INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
+
+// clang-format off
+// An instruction names its operands by number: 8 to 64 sums, and then the others.
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                                                       \
+    FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"                        \
+             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PRODUCT(size, kind, tiles, adds_at, options)                                                                   \
+    asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds_at ", 0; wgmma.mma_async.sync.aligned." kind             \
+                 " {" FIRST_##size "}, " tiles ", adds, 1, 1" options "; }"                                            \
+                 : SUMS_##size(0) : "l"(described(left)), "l"(described(right)), "r"(u32(adds)))
+
+// sums = left right^T over 32 bytes of each row, plus what they held if `adds`.
+// If TRANSPOSED, `left` is 16 whole rows of a tile, and they are the depth.
+#define PRODUCTS(size, shape, tiles, adds_at)                                                                          \
+    INLINE void product_fp8(float (&sums)[size], u32 left, u32 right, bool adds) {                                     \
+        PRODUCT(size, shape "k32.f32.e4m3.e4m3", tiles, adds_at, "");                                                  \
+    }                                                                                                                  \
+    template <bool TRANSPOSED> INLINE void product_bf16(float (&sums)[size], u32 left, u32 right, bool adds) {         \
+        if (TRANSPOSED) PRODUCT(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 1, 0");                            \
+        else PRODUCT(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 0, 0");                                       \
+    }
+PRODUCTS(8, "m64n16", "%8, %9", "%10")
+PRODUCTS(16, "m64n32", "%16, %17", "%18")
+PRODUCTS(32, "m64n64", "%32, %33", "%34")
+PRODUCTS(64, "m64n128", "%64, %65", "%66")
+
+// The same for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
+#define WARP_PRODUCT(name, kind)                                                                                      \
+    INLINE void name(float (&sums)[4], const u32 (&left)[4], u32 right_0, u32 right_1) {                              \
+        asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+            : SUMS_4(0) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_0), "r"(right_1));        \
+    }
+WARP_PRODUCT(warp_product_bf16, "m16n8k16.row.col.f32.bf16.bf16")
+WARP_PRODUCT(warp_product_tf32, "m16n8k8.row.col.f32.tf32.tf32")
+// clang-format on

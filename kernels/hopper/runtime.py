@@ -1,0 +1,135 @@
+"""Compiles the CUDA files of this folder with NVRTC, which comes with torch, and launches them.
+
+A kernel takes one struct: any tensor maps, then pointers, then 4-byte numbers. Its constants are macros, and its block
+is as large as its launch bounds. CUDA's bindings are imported where they are used: a CPU has no need of them.
+"""
+
+import ctypes
+import struct
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels import launch
+
+ALL_SHARED_BYTES = 227 * 1024
+_FOLDER = Path(__file__).parent
+_MOST_ARGUMENT_BYTES = 512
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _checked(results: tuple[Any, ...]) -> Any:
+    if results[0]:
+        raise RuntimeError(f"CUDA reports {results[0].name}")
+    return results[-1]
+
+
+def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report."""
+    from cuda.bindings import nvrtc
+
+    program = _checked(nvrtc.nvrtcCreateProgram((_FOLDER / f"{name}.cu").read_bytes(), name.encode(), 0, [], []))
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"--include-path={_FOLDER}"]
+    options += [f"-D{key}={value:d}" for key, value in constants.items()]
+    (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+    _checked(nvrtc.nvrtcGetProgramLog(program, report))
+    if failure:
+        raise DeploymentError(f"NVRTC could not compile the kernel {name}: {report[:-1].decode()}")
+    code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+    return code, report[:-1].decode()
+
+
+def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
+    """Tells the copy engine how to fetch 128 bytes of many rows as a tile.
+
+    The rows are those of four nested loops, the innermost first: `counts` of them, `steps` rows apart. A box starts at
+    any multiple of the last step.
+    """
+    row_bytes = matrix.shape[-1] * matrix.itemsize
+    return _encode(matrix.data_ptr(), matrix.nbytes // row_bytes, row_bytes, counts, steps)
+
+
+@lru_cache(4096)
+def _encode(address: int, rows: int, row_bytes: int, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
+    from cuda.bindings import driver
+
+    sizes, strides = (row_bytes, *counts[:-1], rows // steps[-1]), [step * row_bytes for step in steps]
+    encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        len(sizes),
+        address,
+        *([driver.cuuint64_t(each) for each in values] for values in (sizes, strides)),
+        *([driver.cuuint32_t(each) for each in values] for values in ((128, *counts), [1] * len(sizes))),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(encoded).getPtr(), 128)
+
+
+class _Variant:
+    def __init__(self, name: str, constants: dict[str, int], layout: str, early: bool) -> None:
+        from cuda.bindings import driver
+
+        launch.report_compilation(name)
+        module = _checked(driver.cuModuleLoadData(compile_kernel(name, constants)[0]))
+        self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        names = driver.CUfunction_attribute
+        threads, static_bytes = (
+            _checked(driver.cuFuncGetAttribute(each, function))
+            for each in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        )
+        room = ALL_SHARED_BYTES - static_bytes
+        _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+        timing = driver.CUlaunchAttribute()
+        timing.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        timing.value.programmaticStreamSerializationAllowed = int(early)
+        self._config = config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
+        config.attrs, config.numAttrs = [timing], 1
+        self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
+
+    def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
+        packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MOST_ARGUMENT_BYTES), self._config
+        pointer = ctypes.c_void_p(ctypes.addressof(packed))
+        (config.gridDimX, config.gridDimY), config.sharedMemBytes = grid, shared_bytes
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        _checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
+
+
+class Kernel:
+    """The function `name` in the file of that name. Each set of constants compiles once in a process.
+
+    One that is `early` may start before the kernel ahead of it has ended, and calls `follow` before it relies on that.
+    """
+
+    def __init__(self, name: str, early: bool = False) -> None:
+        self.name, self._early = name, early
+        self._variants: dict[tuple[int, ...], _Variant] = {}
+
+    def __call__(
+        self,
+        grid: tuple[int, int],
+        shared_bytes: int,
+        tensors: tuple[Tensor | None, ...],
+        numbers: tuple[float, ...],
+        maps: bytes = b"",
+        **constants: int,
+    ) -> None:
+        if (key := tuple(constants.values())) not in self._variants:
+            layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(each) is float else "i" for each in numbers)
+            self._variants[key] = _Variant(self.name, constants, layout, self._early)
+        pointers = [0 if each is None else each.data_ptr() for each in tensors]
+        self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))

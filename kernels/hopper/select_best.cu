@@ -1,0 +1,130 @@
+// The exact best COUNT of each row of scores [rows, keys], as cache rows in order of position.
+//
+// A block takes one row, and reads it twice. The first reading counts its scores into even bins over the range of a
+// sample. A higher score never has a lower bin, so only one bin holds both winners and losers. The second reading marks
+// all above that bin, and lists those within it, which are then ranked. If they are too many, as when scores tie,
+// bisection reads the whole row for each bit of the threshold instead. Atomics only count and mark, so results repeat.
+
+#include "instructions.cuh"
+
+constexpr int THREADS = 512, WARPS = THREADS / 32, BINS = 2048, OWN_BINS = BINS / THREADS;
+
+struct Arguments {
+    const float *scores;
+    const int *positions, *slots, *page_tables;
+    int *selected;
+    int first_row, table_width, width;
+};
+
+struct Shared {
+    u64 listed[THREADS];
+    int counts[BINS]; // and in the end the chosen positions
+    int by_warp[WARPS], num_listed, last_bin, wanted;
+    float lows[WARPS], highs[WARPS];
+    u32 marks[1]; // a bit for each key
+};
+
+// No two of a row are equal: -0 ties with 0, and ties go to the earlier position.
+INLINE u64 rank_key(float score, int position) {
+    int bits = __float_as_int(score == 0 ? 0.f : score);
+    return u64(bits ^ (bits >> 31 | 0x80000000)) << 32 | ~u32(position);
+}
+
+INLINE void widen(float &low, float &high) {
+    UNROLL
+    for (int lanes = 1; lanes < 32; lanes *= 2)
+        low = fminf(low, __shfl_xor_sync(ALL_LANES, low, lanes)),
+        high = fmaxf(high, __shfl_xor_sync(ALL_LANES, high, lanes));
+}
+
+// Calls `use` with each eight scores, and the position of their first.
+template <class Use> INLINE void read_row(const float *scores, int seen, Use use) {
+    _Pragma("unroll 2")
+    for (int start = 8 * threadIdx.x; start < seen; start += 8 * THREADS) {
+        const float4 *from = reinterpret_cast<const float4 *>(scores + start);
+        float4 x = __ldg(from), y = __ldg(from + 1);
+        const float eight[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
+        use(eight, start);
+    }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void select_best(const __grid_constant__ Arguments a) {
+    Shared &s = shared_memory<Shared, 13>();
+    int row = a.first_row + blockIdx.x, seen = (a.positions[row] + 1) / POOL, thread = threadIdx.x;
+    if (seen <= COUNT) return;
+    const float *scores = a.scores + i64(blockIdx.x) * a.width;
+    const int *table = a.page_tables + i64(a.slots[row]) * a.table_width;
+    int words = (seen + 31) / 32;
+
+    float low = scores[u64(thread) * seen / THREADS], high = low;
+    for (int bin = thread; bin < BINS; bin += THREADS) s.counts[bin] = 0;
+    if (thread == 0) s.num_listed = 0, s.marks[words - 1] = 0;
+    widen(low, high);
+    s.lows[thread / 32] = low, s.highs[thread / 32] = high;
+    __syncthreads();
+    low = s.lows[thread % WARPS], high = s.highs[thread % WARPS];
+    widen(low, high);
+    float slope = 0.5f * reciprocal(high - low), offset = -low * slope; // half the bins lie above the sample
+    if (!(slope > 0 && slope < 1e30f)) slope = offset = 0;
+    auto bin_of = [&](float x) {
+        return __float_as_int(fmaf(__saturatef(fmaf(x, slope, offset)), BINS - 1, 1 << 23)) & BINS - 1;
+    };
+
+    read_row(scores, seen, [&](const float (&x)[8], int start) {
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            if (start + i < seen) atomicAdd(&s.counts[bin_of(x[i])], 1);
+    });
+    __syncthreads();
+    int own = 0, top_bin = BINS - 1 - OWN_BINS * thread;
+    UNROLL
+    for (int i = 0; i < OWN_BINS; i++) own += s.counts[top_bin - i];
+    for (int above = running_sum(own, s.by_warp).x, bin = top_bin; above < COUNT && bin > top_bin - OWN_BINS;
+         above += s.counts[bin--])
+        if (above + s.counts[bin] >= COUNT) s.last_bin = bin, s.wanted = COUNT - above;
+    __syncthreads();
+
+    int last_bin = s.last_bin, wanted = s.wanted, in_bin = s.counts[last_bin];
+    auto mark = [&](u32 position) { atomicOr(&s.marks[position / 32], 1u << position % 32); };
+    read_row(scores, seen, [&](const float (&x)[8], int start) {
+        u32 above = 0, within = 0, live = (1 << min(8, seen - start)) - 1;
+        UNROLL
+        for (int i = 0; i < 8; i++) above |= (bin_of(x[i]) > last_bin) << i, within |= (bin_of(x[i]) == last_bin) << i;
+        reinterpret_cast<u8 *>(s.marks)[start / 8] = above & live;
+        for (within &= in_bin <= THREADS ? live : 0; within; within &= within - 1) {
+            int position = start + __ffs(within) - 1;
+            s.listed[atomicAdd(&s.num_listed, 1)] = rank_key(scores[position], position);
+        }
+    });
+    __syncthreads();
+    if (in_bin > THREADS) {
+        auto reaches = [&](int position, u64 least) {
+            return bin_of(scores[position]) == last_bin && rank_key(scores[position], position) >= least;
+        };
+        u64 threshold = 0;
+        for (u64 bit = 1ull << 63; in_bin > wanted; bit /= 2) {
+            int count = 0;
+            for (int position = thread; position < seen; position += THREADS)
+                count += reaches(position, threshold | bit);
+            if (count = running_sum(count, s.by_warp).y; count >= wanted) threshold |= bit, in_bin = count;
+        }
+        for (int position = thread; position < seen; position += THREADS)
+            if (reaches(position, threshold)) mark(position);
+    } else if (thread < in_bin) {
+        int better = 0;
+        for (int other = 0; other < in_bin; other++) better += s.listed[other] > s.listed[thread];
+        if (better < wanted) mark(~u32(s.listed[thread]));
+    }
+    __syncthreads();
+
+    int share = (words + THREADS - 1) / THREADS, first = share * thread, stop = min(first + share, words), marked = 0;
+    for (int word = first; word < stop; word++) marked += __popc(s.marks[word]);
+    for (int word = first, place = running_sum(marked, s.by_warp).x; word < stop; word++)
+        for (u32 bits = s.marks[word]; bits; bits &= bits - 1) s.counts[place++] = (32 * word + __ffs(bits) - 1) * POOL;
+    __syncthreads();
+    UNROLL
+    for (int place = thread; place < COUNT; place += THREADS) {
+        u32 position = s.counts[place];
+        a.selected[i64(row) * COUNT + place] = __ldg(table + position / PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE;
+    }
+}
