@@ -44,7 +44,6 @@ class Selector:
         self._scratch = torch.empty(size, dtype=torch.float32, device=parts.loader.device)
         self._passes: list[_Pass] = []
         self._group = parts.group
-        self._may_split = parts.loader.device.type == "cpu"  # on cards it has not been compared with one rank
 
     def plan(self, spans: Spans) -> None:
         self._passes = []
@@ -63,7 +62,7 @@ class Selector:
         width = keys + -keys % _ROW_ALIGNMENT
         most_rows = min(len(self._scratch) // width, _MOST_PASS_ROWS)
         group, scratch = self._group, self._scratch[: most_rows * width].view(-1, width)
-        if one_sequence and self._may_split and group.joined:
+        if one_sequence and group.joined:
             while share := min(most_rows, (stop - first) // group.size):
                 rows = slice(first, first + share * group.size)
                 self._passes.append(_Pass(first + share * group.rank, scratch[:share], True, rows))

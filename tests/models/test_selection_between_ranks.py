@@ -1,0 +1,55 @@
+"""Two processes, on one card if there is one, divide an indexer's rows. Run as a program, this is one of them."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from glm_ray.doctor.operands import DEVICE, ON_GPU, Layout, normal
+from glm_ray.engine.cards import share_card_with_peers
+from glm_ray.kernels.dispatch import operations_for
+from glm_ray.kernels.operands import FP8
+from glm_ray.models.parallel import Group
+from glm_ray.models.sparse import Selector
+from tests.support.server import ROOT
+
+pytestmark = [pytest.mark.gpu] * ON_GPU  # so that `-m gpu` has it too
+
+
+def select(group):
+    torch.manual_seed(0)
+    count, step = (2048, Layout([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, Layout([(1, 30), (41, 90)]))
+    config = SimpleNamespace(pool=1, index_topk=count, max_position_embeddings=30000)
+    parts = SimpleNamespace(
+        config=config, ops=operations_for(DEVICE), loader=SimpleNamespace(device=DEVICE), group=group
+    )
+    selector, q = Selector(parts), normal(step.rows, 32, 128).to(FP8)
+    selector.plan(step.spans)
+    selected = selector.select(step.paged(128, FP8), step.places, q, normal(step.rows, 32, dtype=torch.float32))
+    return selected, sum(len(each.scores) for each in selector._passes)
+
+
+def test_two_ranks_select_exactly_what_one_does(tmp_path):
+    options = {"cwd": ROOT, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}}
+    command = [sys.executable, "-m", "tests.models.test_selection_between_ranks", str(tmp_path)]
+    ranks = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        expected, all_rows = select(Group())
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank in "01":
+        selected, scored_rows = torch.load(tmp_path / rank)
+        assert torch.equal(selected, expected) and scored_rows == all_rows // 2 + 1
+
+
+if __name__ == "__main__":
+    folder, own = sys.argv[1], Group(int(sys.argv[2]), 2)
+    share_card_with_peers(own.rank)
+    own.join(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
+    torch.save(select(own), f"{folder}/{own.rank}")
+    torch.distributed.destroy_process_group()
