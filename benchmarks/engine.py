@@ -1,15 +1,20 @@
 """Times the engine through its Python API on one GPU: python -m benchmarks.engine [MODEL]
 
-Random weights and token ids, greedy, no prefix cache, 16,384-row chunks.
+Random weights and token ids, greedy, no prefix cache, 16,384-row chunks. Of the tables, `growth` follows a prompt
+from 16K to 160K, and `kernels` says where the card's time goes.
 """
 
 import argparse
+import re
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import report
 from benchmarks.slices import SLICES, write_config
@@ -19,6 +24,8 @@ from glm_ray.messages import Request
 from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
+_PROMPTS = (1024, 4096, 16384, 65536)
+
 
 class Timer:
     def __init__(self, engine: Engine, vocab_size: int, repeats: int) -> None:
@@ -27,40 +34,79 @@ class Timer:
 
     def seconds(self, streams: int, prompt_tokens: int, output_tokens: int) -> np.ndarray:
         """Wall times of whole runs, each on new prompts, after one run that is not counted."""
-        times = []
-        for _ in range(1 + self._repeats):
-            prompts = self._random.integers(self._vocab_size, size=(streams, prompt_tokens)).tolist()
-            requests = [Request(str(index), prompt, output_tokens) for index, prompt in enumerate(prompts)]
-            started = time.perf_counter()
-            outputs = self._engine.generate(requests)
-            times.append(time.perf_counter() - started)
-            if any(len(tokens) != output_tokens for tokens in outputs.values()):
-                raise RuntimeError("a request ended early")
-        return np.array(times[1:])
+        return np.array([self._run(streams, prompt_tokens, output_tokens) for _ in range(1 + self._repeats)][1:])
+
+    def kernel_ms(self, streams: int, prompt_tokens: int, output_tokens: int) -> defaultdict[str, float]:
+        """The card's time in one run, by kernel. One that starts early is not charged while it waits."""
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+            self._run(streams, prompt_tokens, output_tokens)
+        events = (each for each in profiler.events() if each.device_type == DeviceType.CUDA)
+        spent, last_end_us = defaultdict[str, float](float), 0.0
+        for event in sorted(events, key=lambda each: each.time_range.end):
+            name = "cuBLAS" if re.search("nvjet|cublas|xmma", event.name) else event.name
+            spent[name] += (event.time_range.end - max(event.time_range.start, last_end_us)) / 1e3
+            last_end_us = event.time_range.end
+        return spent
+
+    def _run(self, streams: int, prompt_tokens: int, output_tokens: int) -> float:
+        prompts = self._random.integers(self._vocab_size, size=(streams, prompt_tokens)).tolist()
+        requests = [Request(str(index), prompt, output_tokens) for index, prompt in enumerate(prompts)]
+        started = time.perf_counter()
+        outputs = self._engine.generate(requests)
+        if any(len(tokens) != output_tokens for tokens in outputs.values()):
+            raise RuntimeError("a request ended early")
+        return time.perf_counter() - started
 
 
-def measure(folder: Path, repeats: int) -> None:
+def start(folder: Path, repeats: int) -> Timer:
     started = time.perf_counter()
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
     engine = local_engine(Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed))
     print(f"{torch.cuda.get_device_name()}: ready after {time.perf_counter() - started:.0f} s")
-    timer = Timer(engine, read_config(folder).vocab_size, repeats)
+    return Timer(engine, read_config(folder).vocab_size, repeats)
 
+
+def prefill(timer: Timer) -> None:
     report.heading("time to first token", "ms")
-    for tokens in (1024, 4096, 16384, 65536):
+    for tokens in _PROMPTS:
         report.row(f"{tokens // 1024}K", (timer.seconds(1, tokens, 1) * 1e3).tolist())
+
+
+def decode(timer: Timer) -> None:
     report.heading("time per output token", "ms")
-    for streams in (1, 4, 64):
-        extra_s = timer.seconds(streams, 1024, 144) - timer.seconds(streams, 1024, 16)
-        report.row(f"{streams} streams", (extra_s / 128 * 1e3).tolist())
+    for streams, tokens in ((1, 1024), (4, 1024), (64, 1024), (1, 65536)):
+        extra_s = timer.seconds(streams, tokens, 144) - timer.seconds(streams, tokens, 16)
+        report.row(f"{streams} streams at {tokens // 1024}K", (extra_s / 128 * 1e3).tolist())
     report.heading("burst", "output tokens/s")
     report.row("1,024 requests, 2 in, 128 out", (1024 * 128 / timer.seconds(1024, 2, 128)).tolist())
 
+
+def growth(timer: Timer) -> None:
+    report.heading("time to first token, with the most scratch in use", "ms")
+    for tokens in (16384, 65536, 163840):
+        torch.cuda.reset_peak_memory_stats()
+        idle_bytes, seconds = torch.cuda.memory_allocated(), timer.seconds(1, tokens, 1)
+        scratch_mib = (torch.cuda.max_memory_allocated() - idle_bytes) / 2**20
+        report.row(f"{tokens // 1024}K, {scratch_mib:,.0f} MiB", (seconds * 1e3).tolist())
+
+
+def kernels(timer: Timer) -> None:
+    for tokens in _PROMPTS:
+        report.shares(f"a {tokens // 1024}K prompt", timer.kernel_ms(1, tokens, 1))
+    for streams in (1, 64):
+        longer, shorter = timer.kernel_ms(streams, 1024, 24), timer.kernel_ms(streams, 1024, 8)
+        report.shares(f"a step of {streams} streams", {name: (ms - shorter[name]) / 16 for name, ms in longer.items()})
+
+
+TABLES = {table.__name__: table for table in (prefill, decode, growth, kernels)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(SLICES)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
-    model, repeats = (arguments := parser.parse_args()).model, arguments.repeats
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=["prefill", "decode"])
+    model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:
-        measure(write_config(model, Path(scratch)) if model in SLICES else Path(model), repeats)
+        timer = start(write_config(model, Path(scratch)) if model in SLICES else Path(model), arguments.repeats)
+    for name in arguments.tables:
+        TABLES[name](timer)

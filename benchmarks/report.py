@@ -1,6 +1,6 @@
 """Prints measurements as rows of a Markdown table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 
@@ -13,3 +13,12 @@ def row(name: str, samples: Sequence[float]) -> None:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
     print(f"| {name} | {show(median(samples))} | {show(min(samples))} to {show(max(samples))} |", flush=True)
+
+
+def shares(title: str, ms: Mapping[str, float]) -> None:
+    """Largest first, down to half a percent."""
+    total = sum(ms.values())
+    print(f"\n| {title} | ms | share |\n|---|---|---|\n| all kernels | {total:.4g} | |")
+    for name in sorted(ms, key=ms.__getitem__, reverse=True):
+        if ms[name] >= total / 200:
+            print(f"| {name[:60]} | {ms[name]:.3g} | {ms[name] / total:.0%} |", flush=True)
