@@ -12,7 +12,9 @@ import functools
 import math
 import os
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,22 @@ def _flashinfer() -> Any:
     import flashinfer
 
     return flashinfer
+
+
+def compile_ahead(use: Callable[[], object]) -> Thread:
+    """A module compiles for a minute or more on first use: side by side with others, then, and while weights load.
+
+    A failure is left for the real use to meet.
+    """
+
+    def run(card: int) -> None:
+        with suppress(Exception), torch.inference_mode():
+            torch.cuda.set_device(card)
+            use()
+
+    thread = Thread(target=run, args=[torch.cuda.current_device()], daemon=True)
+    thread.start()
+    return thread
 
 
 def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
@@ -80,19 +98,15 @@ class PagedAttention:
         size = workspace_bytes(heads, card.multi_processor_count)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._single_rows = _wrapper(self._workspace, backend="fa2")
-        self._chunks = _wrapper(self._workspace, backend="fa3" if card.major == 9 and kv_dtype == dtype else "fa2")
+        has_fa3 = card.major == 9 and kv_dtype == dtype
+        self._chunks = _wrapper(self._workspace, backend="fa3" if has_fa3 else "fa2")
         self._graphed: dict[int, Wrapper] = {}
         self._graph_buffers: tuple[Tensor, Tensor] | None = None
         self._planned: list[tuple[Wrapper, slice]] = []
-        threads = ThreadPoolExecutor()
-        index = torch.cuda.current_device()
-        self._compiling = [threads.submit(self._compile, each, index) for each in (self._single_rows, self._chunks)]
-        threads.shutdown(wait=False)
+        wrappers = [self._single_rows, self._chunks][: 1 + has_fa3]
+        self._compiling = [compile_ahead(functools.partial(self._use_once, each)) for each in wrappers]
 
-    @torch.inference_mode()
-    def _compile(self, wrapper: Wrapper, card_index: int) -> None:
-        """Each back end compiles for a minute or more on first use: side by side, then, and while the weights load."""
-        torch.cuda.set_device(card_index)
+    def _use_once(self, wrapper: Wrapper) -> None:
         heads, one = self._heads, np.ones(1, np.int32)
         self._plan(wrapper, Spans(one, one, np.zeros((1, 1), np.int32), 16, one), slice(None))
         cache = torch.zeros((1, 16, 2, heads.key_value, heads.width), dtype=self._kv_dtype, device=self._device)
@@ -100,7 +114,7 @@ class PagedAttention:
 
     def plan(self, spans: Spans) -> None:
         while self._compiling:
-            self._compiling.pop().result()
+            self._compiling.pop().join()
         singles = int((spans.row_counts == 1).sum())
         self._planned = []
         if singles:

@@ -14,7 +14,6 @@ from glm_ray.doctor.probes import probe, probe_together
 from glm_ray.errors import CommandError
 from glm_ray.telemetry import survey_cards
 
-_KERNEL_PARTS = 3  # processes on each card, which compile side by side
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 
 
@@ -51,7 +50,7 @@ class _Doctor:
         if on_cards:
             self._console.print("Running the kernels. The first time, compiling them takes a few minutes.")
         places = [f"on card {card}" for card in range(cards)] or ["in Triton's interpreter"]
-        probes = map(self._probe_kernels, range(len(places)))
+        probes = (probe(["kernels", str(card)], on_cards, timeout_s) for card in range(len(places)))
         for place, findings in zip(places, await asyncio.gather(*probes), strict=True):
             self._show(_summary(findings, place))
         ranks = max(2, cards)
@@ -63,12 +62,6 @@ class _Doctor:
                 findings = await probe_together(arguments, on_cards, timeout_s)
             faults = [finding for finding in findings if finding.status != "ok"]
             self._show((faults or findings)[-1:] if link == "all-reduce" else findings)
-
-    async def _probe_kernels(self, card: int) -> list[Finding]:
-        parts = _KERNEL_PARTS if self._on_cards else 1
-        arguments = (["kernels", str(card), str(part), str(parts)] for part in range(parts))
-        found = await asyncio.gather(*(probe(each, self._on_cards, self._timeout_s) for each in arguments))
-        return [finding for findings in found for finding in findings]
 
     def _show(self, findings: list[Finding]) -> None:
         for finding in findings:

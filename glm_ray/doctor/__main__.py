@@ -1,7 +1,4 @@
-"""A child process of `glm-ray doctor`.
-
-Its arguments: software cuda|cpu, kernels CARD PART PARTS, or all-reduce|transfer RANK RANKS FOLDER.
-"""
+"""A child process of `glm-ray doctor`: software cuda|cpu, kernels CARD, or all-reduce|transfer RANK RANKS FOLDER."""
 
 import os
 import sys
@@ -11,10 +8,10 @@ match sys.argv[1:]:
         from glm_ray.doctor.software import check_software
 
         check_software(on_cards=device == "cuda")
-    case ["kernels", card, part, parts]:
+    case ["kernels", card]:
         from glm_ray.doctor.kernels import check_kernels
 
-        check_kernels(int(card), int(part), int(parts))
+        check_kernels(int(card))
     case [link, rank, ranks, folder]:
         from glm_ray.doctor.links import check_link
 

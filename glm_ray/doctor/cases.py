@@ -27,7 +27,7 @@ from glm_ray.models.recurrent import lay_out
 
 F32, I32 = torch.float32, torch.int32
 _FORMS = ("plain", "channel", "block")
-_ROWS = (3, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
+_ROWS = (3, 40, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
 Results = Iterator[Tensor | tuple[Tensor, float]]  # one that was rounded to FP8 brings its own tolerance
@@ -154,8 +154,9 @@ def _rotate_ends(ops: Any) -> Results:
 
 @_case(1e-2)
 def _latent_attention(ops: Any) -> Results:
-    step = Layout([(1, 300), (3, 38)], 64)
-    for heads, rope, kv_dtype, pool in ((20, 64, DTYPE, None), (16, 64, DTYPE, 1), (16, 0, FP8, 4)):
+    few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few rows have their keys split
+    kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
+    for step, heads, rope, kv_dtype, pool in kinds + [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)] * ON_GPU:
         cache, selection = LatentCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None), None
         if pool:
             selection = Selection(torch.zeros(step.rows, 128 // pool, dtype=I32, device=DEVICE), pool)

@@ -9,8 +9,10 @@ import torch
 from glm_ray.doctor.cases import CASES, Case
 from glm_ray.doctor.findings import Skipped, run_check
 from glm_ray.doctor.interpreter import mend_interpreter
-from glm_ray.doctor.operands import ON_GPU, row_errors
+from glm_ray.doctor.operands import DEVICE, DTYPE, ON_GPU, Layout, row_errors
 from glm_ray.kernels import reference
+from glm_ray.kernels.attention import compile_ahead
+from glm_ray.kernels.operands import Heads
 
 _ADVICE = (
     "Do not serve on this card. Mend any fault above, and try again with TRITON_HOME and FLASHINFER_WORKSPACE_BASE set "
@@ -44,13 +46,25 @@ def compare(case: Case, ops: Any) -> str:
     return f"within {worst:.1e}"
 
 
-def check_kernels(card: int, part: int, parts: int) -> None:
-    """Of several parts, the first has our own kernels, and the others share the libraries', which compile slowly."""
+def _use_flashinfer(ops: Any) -> None:
+    """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
+    attention = ops.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, DEVICE)
+    ops.dense_attention(*torch.zeros((3, 128, 20, 256), dtype=DTYPE, device=DEVICE), True)
+    attention.plan(Layout([(1, 1)]).spans)
+
+
+def check_kernels(card: int) -> None:
     if ON_GPU:
         torch.cuda.set_device(card)  # first, since importing FlashInfer already makes CUDA calls
     else:
         mend_interpreter()
     ops = import_module("glm_ray.kernels.gpu")
-    names = [name for name, case in CASES.items() if parts == 1 or case.needs_a_card == (part > 0)]
-    for name in names[part - 1 :: parts - 1] if part else names:
-        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, CASES[name], ops))
+    compiling = compile_ahead(partial(_use_flashinfer, ops)) if ON_GPU else None
+
+    def check(case: Case) -> str:
+        if compiling and case.needs_a_card:
+            compiling.join()
+        return compare(case, ops)
+
+    for name, case in sorted(CASES.items(), key=lambda item: item[1].needs_a_card):
+        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(check, case))

@@ -66,6 +66,12 @@ def _nvcc() -> str:
     return f"{release[1] if release else 'an unknown release'}, at {path}"
 
 
+def _nvrtc() -> str:
+    from cuda.bindings import nvrtc
+
+    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+
+
 def _power(card_ids: list[str]) -> str:
     if not card_ids:
         raise Skipped("no card is in use")
@@ -99,6 +105,7 @@ def _check_cards() -> list[str]:
     run_check("NCCL", "Uninstall every nvidia-nccl package, and install only the one for torch's CUDA.", _nccl)
     run_check("FlashInfer", _REINSTALL, partial(_library, "flashinfer", "flashinfer-python"))
     run_check("nvcc", "Install the CUDA toolkit of torch's major version, and set CUDA_HOME.", _nvcc)
+    run_check("NVRTC", "Install cuda-bindings and NVRTC of the CUDA release that torch was built for.", _nvrtc)
     return [card_id(torch.device("cuda", index)) for index in indexes]
 
 

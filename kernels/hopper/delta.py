@@ -5,14 +5,14 @@ from torch import Tensor
 
 from glm_ray.kernels.hopper.runtime import Kernel
 from glm_ray.kernels.launch import is_hopper
-from glm_ray.kernels.operands import L2_EPS
+from glm_ray.kernels.operands import L2_EPS, RUN_TILE_ROWS
 
 _SHARED_BYTES = 75 * 1024
 _kernel = Kernel("solve_tiles")
 
 
 def suits(qkv: Tensor, taps: int, width: int) -> bool:
-    return is_hopper(qkv.device) and (qkv.dtype, taps, width) == (torch.bfloat16, 4, 128)
+    return is_hopper(qkv.device) and (qkv.dtype, taps, width, RUN_TILE_ROWS) == (torch.bfloat16, 4, 128, 32)
 
 
 def solve_tiles(blocks: int, tensors: tuple[Tensor, ...], lowest: float, heads: int, window_stride: int) -> None:

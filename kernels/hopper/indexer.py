@@ -4,7 +4,7 @@ from torch import Tensor
 
 from glm_ray.kernels.hopper.runtime import ALL_SHARED_BYTES, Kernel
 from glm_ray.kernels.launch import ceil_div, is_hopper
-from glm_ray.kernels.operands import Places, Selection
+from glm_ray.kernels.operands import FP8, Places, Selection
 
 _SPAN_KEYS = 4096
 _SCORING_BYTES = 96 * 1024
@@ -13,7 +13,7 @@ _scores, _selection = Kernel("index_scores"), Kernel("select_best")
 
 
 def suits_scoring(q: Tensor, keys: Tensor) -> bool:
-    return is_hopper(q.device) and q.shape[1:] == (32, 128) and keys.shape[1] % 4 == 0
+    return is_hopper(q.device) and (q.dtype, *q.shape[1:]) == (FP8, 32, 128) and keys.shape[1] % 4 == 0
 
 
 def score(

@@ -104,6 +104,7 @@ struct Barrier {
         __syncwarp();
         if (threadIdx.x % 32 == 0) arrive();
     }
+    // Once they are in, a product may read them with no `publish_shared`.
     INLINE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(this)) : "memory");
     }
@@ -240,7 +241,6 @@ template <int LEFT> INLINE void wait_for_products() {
     }
 PRODUCTS(8, "m64n16", "%8, %9", "%10")
 PRODUCTS(16, "m64n32", "%16, %17", "%18")
-PRODUCTS(32, "m64n64", "%32, %33", "%34")
 PRODUCTS(64, "m64n128", "%64, %65", "%66")
 
 // The same for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.

@@ -68,7 +68,7 @@ def test_it_passes_on_the_cpu():
 @pytest.mark.gpu
 def test_it_passes_on_a_card():
     lines = doctor(status=0)
-    for check in ("driver", "NCCL", "FlashInfer", "power", f"kernels {len(CASES)} of", "all-reduce", "KV transfer"):
+    for check in ("driver", "NCCL", "FlashInfer", "NVRTC", "power", f"kernels {len(CASES)} of", "all-reduce", "KV"):
         assert has(lines, f"ok {check}"), lines
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -17,6 +19,10 @@ def both_paths(request, monkeypatch):
     """On Hopper, a test also runs as it would on other cards."""
     if request.param == "portable":
         monkeypatch.setattr(launch, "HOPPER", None)
+        for name, module in list(sys.modules.items()):
+            for each in vars(module).values() if name.startswith("glm_ray.kernels.") else ():
+                if isinstance(each, launch.Launcher):  # a variant remembers whether it is launched early
+                    monkeypatch.setattr(each, "variants", {})
     launch.is_hopper.cache_clear()
     yield
     launch.is_hopper.cache_clear()

@@ -37,7 +37,17 @@ def test_matches_twin(rows, spread, shape, form):
     gate_up, down = random_weight(form, experts, 2 * width, hidden), random_weight(form, experts, hidden, width)
     x = reference.quantise(normal(rows, hidden), gate_up.input_group)
     weights = torch.rand(rows, top_k, device=DEVICE)
-    arguments = (x, choose(spread, rows, experts, top_k), weights, gate_up, down, DTYPE, normal(rows, hidden) * 0.3)
+    limit = 1.5 if spread == "overfull" else None
+    arguments = (
+        x,
+        choose(spread, rows, experts, top_k),
+        weights,
+        gate_up,
+        down,
+        DTYPE,
+        normal(rows, hidden) * 0.3,
+        limit,
+    )
     # In FP8, a last-bit difference after the first product can move a value to the next of its 8 steps per octave.
     tolerance = 8e-3 if form == "plain" else 4e-2
     assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)

@@ -61,7 +61,7 @@ def test_index_queries(rows, width, rope):
 )
 @pytest.mark.usefixtures("both_paths")
 def test_index_scores(sequences, first_row, width, count, pool):
-    step = Layout(sequences, 64)
+    step = Layout(sequences, 16 if sequences[0][0] > 1 else 64)
     rows, most = step.rows - first_row, (max(step.spans.lengths) // pool // 16 + 1) * 16
     q, weights = normal(step.rows, 32, width).to(FP8), normal(step.rows, 32, dtype=F32)
     arguments = (q, weights, step.paged(width, FP8, pool), step.places, empty_selection(step, count, pool), first_row)

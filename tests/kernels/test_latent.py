@@ -63,7 +63,7 @@ def test_rotate_ends(rows, heads, width, rope):
 @pytest.mark.usefixtures("both_paths")
 def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
-    step = Layout(sequences, 64 if is_real else 16)
+    step = Layout(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)
     cache = LatentCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
     cache, selection = cache._replace(rope_keys=step.paged(rope) if rope else None), None
     if count:
