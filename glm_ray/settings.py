@@ -61,6 +61,7 @@ class Settings(_Section):
     prefix_cache: bool = True
     gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1)
     shards_per_gpu: int = Field(default=1, ge=1, le=64)
+    peer_all_reduce: bool = False
     power_limit_ceiling_watts: Bound = None
     step_timeout_s: float = Field(default=300, gt=0)
     speculative_tokens: int = Field(default=0, ge=0, le=7)

@@ -7,6 +7,7 @@ from glm_ray.kernels.delta_trial import delta_trial
 from glm_ray.kernels.experts import routed_experts
 from glm_ray.kernels.gemm import linear, linear_float32, swiglu
 from glm_ray.kernels.grouped_attention import grouped_attention
+from glm_ray.kernels.inboxes import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.index_scores import index_scores
 from glm_ray.kernels.latent_attention import latent_attention
@@ -48,5 +49,7 @@ __all__ = [
     "steer",
     "store_index_keys",
     "store_latent",
+    "sum_add_rms_norm",
+    "sum_ranks",
     "swiglu",
 ]

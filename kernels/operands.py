@@ -155,6 +155,29 @@ class Connection(NamedTuple):
     rounds: int
 
 
+class Inboxes(NamedTuple):
+    """Memory of each rank that all ranks write to, as this one has it mapped. It starts as zeros."""
+
+    rank: int
+    parts: list[Tensor]  # by owner: [rows, 2, senders, hidden]
+    counts: list[Tensor]  # by owner: [rows, senders] int32, how many times each row has been sent. They wrap around
+    addresses: Tensor  # [2, owners] int64, of both
+    patience: int = -1  # how often to look for a part before adding whatever is there; -1 is without end
+
+    @staticmethod
+    def size_bytes(rows: int, ranks: int, like: Tensor) -> int:
+        return rows * ranks * (2 * like.nbytes + 4)
+
+    @classmethod
+    def within(cls, blocks: list[Tensor], rank: int, rows: int, like: Tensor) -> "Inboxes":
+        """`blocks` has each rank's bytes, and `like` is one row."""
+        cut = rows * len(blocks) * 2 * like.nbytes
+        parts = [block[:cut].view(like.dtype).view(rows, 2, len(blocks), -1) for block in blocks]
+        counts = [block[cut:].view(torch.int32).view(rows, -1) for block in blocks]
+        addresses = [[each.data_ptr() for each in kind] for kind in (parts, counts)]
+        return cls(rank, parts, counts, torch.tensor(addresses, device=like.device))
+
+
 class SamplingTable(NamedTuple):
     """Each slot's sampling settings."""
 

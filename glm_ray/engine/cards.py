@@ -26,6 +26,15 @@ def share_card_with_peers(rank: int) -> None:
     os.environ["NCCL_HOSTID"] = f"glm-ray-{os.getpid()}-{rank}"
 
 
+def has_atomics(index: int, other: int) -> bool:
+    """Whether one card can change another's memory atomically, as it can over NVLink and can't over PCIe."""
+    from cuda.bindings import driver
+
+    attribute = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    failure, is_supported = driver.cuDeviceGetP2PAttribute(attribute, index, other)
+    return not failure and bool(is_supported)
+
+
 def wait_for_budget(settings: Settings) -> None:
     """A dead shard's memory comes back a little after its replacement starts."""
     budget_bytes = Memory(torch.cuda.mem_get_info()[1]).budget_bytes(settings)

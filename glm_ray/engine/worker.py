@@ -18,6 +18,7 @@ from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.footprint import measure
 from glm_ray.engine.guides import Guides
+from glm_ray.engine.peers import open_inboxes
 from glm_ray.engine.remedies import refusal
 from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.scheduler import Scheduler
@@ -89,6 +90,10 @@ class Worker:
         if self._on_card and self.settings.shards_per_gpu > 1:
             cards.share_card_with_peers(self.group.rank)
         self.group.join(rendezvous_path, self.device, self.settings.step_timeout_s)
+        if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
+            self._report("checking the one-shot all-reduce")
+            row = torch.empty(self.config.hidden_size, dtype=getattr(torch, self.settings.dtype), device=self.device)
+            self.group.inboxes = open_inboxes(self.group, self._ops, row, rendezvous_path)
         if self._on_card:
             probe = self._probe()
             probe.launch(blank_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use

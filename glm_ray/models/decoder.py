@@ -19,10 +19,10 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         residual = self._vocabulary.embed(batch.token_ids)  # [rows, hidden]
-        update = self._layers[0](residual, None, batch)
+        part = self._layers[0](residual, None, batch)
         for layer in self._layers[1:]:
-            update = layer(residual, update, batch)
-        return self._norm(residual, update, None)[0]
+            part = layer(residual, part, batch)
+        return self._norm(residual, part, None)[0]
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         self._vocabulary.project(hidden, logits)

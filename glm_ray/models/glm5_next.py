@@ -16,7 +16,7 @@ from glm_ray.models.draft import load_draft
 from glm_ray.models.interface import Batch, Parts
 from glm_ray.models.kda import DeltaAttention
 from glm_ray.models.latent import Rope
-from glm_ray.models.layers import Attention, LoadAttention, Vocabulary, load_mlp
+from glm_ray.models.layers import Attention, LoadAttention, RankSum, Vocabulary, load_mlp
 from glm_ray.models.recurrent import RunPlan
 from glm_ray.models.sparse import Selector, SparseAttention
 
@@ -62,7 +62,7 @@ def _averaging(like: Connection, streams: int) -> Connection:
 class Layer:
     def __init__(self, parts: Parts[HybridConfig], root: str, index: int, load_attention: LoadAttention) -> None:
         prefix = f"{root}.layers.{index}"
-        self._group, self.attention = parts.group, load_attention(f"{prefix}.self_attn", index)
+        self._sum, self.attention = RankSum(parts), load_attention(f"{prefix}.self_attn", index)
         self.connections = [_load_connection(parts, f"{prefix}.hc_{name}") for name in ("attn", "ffn")]
         self._attention_norm = StreamNorm(parts, f"{prefix}.input_layernorm", self.connections[0])
         self._mlp_norm = StreamNorm(parts, f"{prefix}.post_attention_layernorm", self.connections[1])
@@ -70,8 +70,8 @@ class Layer:
 
     def __call__(self, residual: Residual, batch: Batch) -> None:
         plain, x = self._attention_norm(residual, self.attention.input_group)
-        residual.update = self._group.all_reduce(self.attention(plain, x, batch))
-        residual.update = self._group.all_reduce(self._mlp(*self._mlp_norm(residual, self._mlp.input_group)))
+        residual.update = self._sum(self.attention(plain, x, batch))
+        residual.update = self._sum(self._mlp(*self._mlp_norm(residual, self._mlp.input_group)))
 
 
 class Glm5Next:

@@ -9,13 +9,27 @@ from glm_ray.kernels.operands import Routing, Rows, Weight
 from glm_ray.models.interface import Batch, Cached, Parts
 
 
+class RankSum:
+    """The all-reduce of hidden states, where no norm follows at once."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._ops, self._group = parts.ops, parts.group
+
+    def __call__(self, part: Tensor) -> Tensor:
+        inboxes = self._group.inboxes_for(part)
+        return self._ops.sum_ranks(part, inboxes) if inboxes else self._group.all_reduce(part)
+
+
 class Norm:
     def __init__(self, parts: Parts, name: str) -> None:
-        self._ops, self._eps = parts.ops, parts.config.rms_norm_eps
+        self._ops, self._ranks, self._eps = parts.ops, parts.group, parts.config.rms_norm_eps
         self._weight = parts.loader.vector(f"{name}.weight", parts.config.hidden_size)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, group: int | None) -> tuple[Tensor, Rows]:
-        """Add `update` to `residual` in place. Returns the norm, plain and quantised for the next product."""
+    def __call__(self, residual: Tensor, part: Tensor | None, group: int | None) -> tuple[Tensor, Rows]:
+        """Add all ranks' `part` to `residual` in place. Returns the norm, plain and quantised for the next product."""
+        if part is not None and (inboxes := self._ranks.inboxes_for(part)):
+            return self._ops.sum_add_rms_norm(residual, part, self._weight, self._eps, group, inboxes)
+        update = None if part is None else self._ranks.all_reduce(part)
         return self._ops.add_rms_norm(residual, update, self._weight, self._eps, group)
 
 
@@ -24,7 +38,7 @@ class Vocabulary:
 
     def __init__(self, parts: Parts, embedding_name: str, head_name: str) -> None:
         config = parts.config
-        self._ops, self._group = parts.ops, parts.group
+        self._ops, self._group, self._sum = parts.ops, parts.group, RankSum(parts)
         self._share = parts.group.share(config.vocab_size, alignment=8)
         shape = (config.vocab_size, config.hidden_size)
         self._embedding = self._head = parts.loader.plain_matrix(embedding_name, shape, self._share)
@@ -37,7 +51,7 @@ class Vocabulary:
             return self._embedding.index_select(0, token_ids)
         offsets = token_ids - self._share.start
         own = (offsets >= 0) & (token_ids < self._share.stop)
-        return self._group.all_reduce(self._embedding.index_select(0, offsets * own) * own[:, None])
+        return self._sum(self._embedding.index_select(0, offsets * own) * own[:, None])
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         if self._group.size == 1:
@@ -129,14 +143,12 @@ class Layer:
 
     def __init__(self, parts: Parts, root: str, index: int, load_attention: LoadAttention) -> None:
         prefix = f"{root}.layers.{index}"
-        self._group = parts.group
         self._attention_norm = Norm(parts, f"{prefix}.input_layernorm")
         self.attention = load_attention(f"{prefix}.self_attn", index)
         self._mlp_norm = Norm(parts, f"{prefix}.post_attention_layernorm")
         self._mlp = load_mlp(parts, f"{prefix}.mlp", index)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Each norm first adds the update before it to `residual`, so a layer returns its last update."""
-        plain, x = self._attention_norm(residual, update, self.attention.input_group)
-        update = self._group.all_reduce(self.attention(plain, x, batch))
-        return self._group.all_reduce(self._mlp(*self._mlp_norm(residual, update, self._mlp.input_group)))
+    def __call__(self, residual: Tensor, part: Tensor | None, batch: Batch) -> Tensor:
+        """Each norm first adds the output before it to `residual`, so a layer returns this rank's part of its last."""
+        plain, x = self._attention_norm(residual, part, self.attention.input_group)
+        return self._mlp(*self._mlp_norm(residual, self.attention(plain, x, batch), self._mlp.input_group))

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from glm_ray.kernels.operands import Inboxes
+
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 
 
@@ -39,6 +41,7 @@ class Group:
     rank: int = 0
     size: int = 1
     joined: bool = False
+    inboxes: Inboxes | None = None
 
     def share(self, total: int, alignment: int = 1) -> Share:
         return _share(self.rank, self.size, total, alignment)
@@ -67,6 +70,10 @@ class Group:
             device_id=device if device.type == "cuda" else None,
         )
         self.joined = True
+
+    def inboxes_for(self, x: Tensor) -> Inboxes | None:
+        """None if `x` is for `all_reduce`."""
+        return self.inboxes if self.inboxes and len(x) <= len(self.inboxes.parts[0]) else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if not self.joined:

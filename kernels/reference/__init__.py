@@ -4,6 +4,7 @@ from glm_ray.kernels.reference.attention import PagedAttention, dense_attention,
 from glm_ray.kernels.reference.delta import delta_chunks, delta_step, delta_trial, gated_norm
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.reference.inboxes import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.reference.index_scores import index_scores
 from glm_ray.kernels.reference.latent_attention import latent_attention
@@ -45,5 +46,7 @@ __all__ = [
     "steer",
     "store_index_keys",
     "store_latent",
+    "sum_add_rms_norm",
+    "sum_ranks",
     "swiglu",
 ]

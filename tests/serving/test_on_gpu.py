@@ -41,12 +41,15 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_card(checkpoint, tmp_path
         server.wait_idle()
 
 
+@pytest.mark.parametrize("one_shot", [False, True])
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
-def test_drafts_with_two_ranks_on_one_card(checkpoint, tmp_path, family):
+def test_drafts_with_two_ranks_on_one_card(checkpoint, tmp_path, family, one_shot):
     model = checkpoint(None, drafts=True, **gpu_config(family))
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": 2}
     args |= {"speculative_tokens": 3, "adaptive_speculation": False, "max_prefill_tokens": 256}
-    with Server(tmp_path, serve_config(args | {"max_num_seqs": 24, "max_total_tokens": 32768})) as server:
+    args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "peer_all_reduce": one_shot}
+    with Server(tmp_path, serve_config(args)) as server:
+        assert ("peer_all_reduce agrees with NCCL" in server.log) == one_shot
         assert http_error(server, model, GPU_PROMPTS) <= 1.3 * twins_error(model)
         server.wait_idle()
         assert Scrape(server.http.get("/metrics").text).total("glm_ray_accepted_draft_tokens_total") > 20

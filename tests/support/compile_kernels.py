@@ -22,6 +22,7 @@ from glm_ray.kernels import (
     experts,
     gemm,
     grouped_attention,
+    inboxes,
     index_keys,
     index_scores,
     latent_attention,
@@ -42,6 +43,7 @@ from glm_ray.kernels.operands import (
     Connection,
     DeltaWeights,
     Heads,
+    Inboxes,
     IndexKeyWeights,
     LatentCache,
     Places,
@@ -136,6 +138,11 @@ def launch_all():
     for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
         places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
         grouped_attention.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
+    for ranks, group in ((2, None), (4, 128), (8, 6144)):
+        blocks = [empty(Inboxes.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
+        peers = Inboxes.within(blocks, 1, 4, empty(6144))
+        inboxes.sum_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
+    inboxes.sum_ranks(empty(4, 6144), peers)
     steer.steer(empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32))
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 

@@ -1,0 +1,23 @@
+"""All ranks in one process. tests/engine/test_peers.py has them wait for each other."""
+
+import pytest
+import torch
+
+from glm_ray.doctor.operands import DEVICE, DTYPE, normal
+from glm_ray.kernels import gpu, reference
+from glm_ray.kernels.operands import Inboxes
+
+
+@pytest.mark.parametrize("ops", [gpu, reference], ids=["kernel", "twin"])
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_ranks_that_are_a_call_ahead_overwrite_nothing(ops, ranks):
+    row = normal(320)
+    blocks = [torch.zeros(Inboxes.size_bytes(4, ranks, row), dtype=torch.uint8, device=DEVICE) for _ in range(ranks)]
+    last, *others = (Inboxes.within(blocks, rank, 4, row)._replace(patience=0) for rank in range(ranks))
+    for row_counts in ([1, 4], [3, 3], [4, 2]):
+        calls = [normal(ranks, rows, 320) for rows in row_counts]
+        for inboxes in others:
+            for parts in calls:
+                ops.sum_ranks(parts[inboxes.rank].clone(), inboxes)
+        for parts in calls:
+            assert torch.equal(ops.sum_ranks(parts[0].clone(), last), sum(parts.float().unbind()).to(DTYPE))
