@@ -1,7 +1,7 @@
 """Times the engine through its Python API on one GPU: python -m benchmarks.engine [MODEL]
 
 Random weights and token ids, greedy, no prefix cache, 16,384-row chunks. Of the tables, `growth` follows a prompt
-from 16K to 160K, and `kernels` says where the card's time goes.
+from 16K to 160K or the model's limit, and `kernels` says where the card's time goes.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from benchmarks.slices import SLICES, write_config
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.worker import local_engine
 from glm_ray.messages import Request
+from glm_ray.models.config import ModelConfig
 from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
@@ -28,8 +29,9 @@ _PROMPTS = (1024, 4096, 16384, 65536)
 
 
 class Timer:
-    def __init__(self, engine: Engine, vocab_size: int, repeats: int) -> None:
-        self._engine, self._vocab_size, self._repeats = engine, vocab_size, repeats
+    def __init__(self, engine: Engine, config: ModelConfig, repeats: int) -> None:
+        self._engine, self._vocab_size, self._repeats = engine, config.vocab_size, repeats
+        self.longest_prompt = config.max_position_embeddings - 1
         self._random = np.random.default_rng(0)
 
     def seconds(self, streams: int, prompt_tokens: int, output_tokens: int) -> np.ndarray:
@@ -63,7 +65,7 @@ def start(folder: Path, repeats: int) -> Timer:
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
     engine = local_engine(Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed))
     print(f"{torch.cuda.get_device_name()}: ready after {time.perf_counter() - started:.0f} s")
-    return Timer(engine, read_config(folder).vocab_size, repeats)
+    return Timer(engine, read_config(folder), repeats)
 
 
 def prefill(timer: Timer) -> None:
@@ -83,7 +85,7 @@ def decode(timer: Timer) -> None:
 
 def growth(timer: Timer) -> None:
     report.heading("time to first token, with the most scratch in use", "ms")
-    for tokens in (16384, 65536, 163840):
+    for tokens in (16384, 65536, min(163840, timer.longest_prompt)):
         torch.cuda.reset_peak_memory_stats()
         idle_bytes, seconds = torch.cuda.memory_allocated(), timer.seconds(1, tokens, 1)
         scratch_mib = (torch.cuda.max_memory_allocated() - idle_bytes) / 2**20

@@ -5,6 +5,7 @@ is as large as its launch bounds. CUDA's bindings are imported where they are us
 """
 
 import ctypes
+import hashlib
 import struct
 from functools import cache, lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.cache import get_cache_manager
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import launch
@@ -30,6 +32,16 @@ def _checked(results: tuple[Any, ...]) -> Any:
     if results[0]:
         raise RuntimeError(f"CUDA reports {results[0].name}")
     return results[-1]
+
+
+def machine_code(name: str, constants: dict[str, int]) -> bytes:
+    """Kept in Triton's cache, under all that it is made from. This file has the compiler's options."""
+    from cuda.bindings import nvrtc
+
+    sources = [path.read_text() for path in (_FOLDER / f"{name}.cu", _FOLDER / "instructions.cuh", Path(__file__))]
+    kept = get_cache_manager(hashlib.sha256(repr((sources, constants, nvrtc.nvrtcVersion())).encode()).hexdigest())
+    path = kept.get_file(f"{name}.cubin") or kept.put(compile_kernel(name, constants)[0], f"{name}.cubin")
+    return Path(path).read_bytes()
 
 
 def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:
@@ -84,7 +96,7 @@ class _Variant:
         from cuda.bindings import driver
 
         launch.report_compilation(name)
-        module = _checked(driver.cuModuleLoadData(compile_kernel(name, constants)[0]))
+        module = _checked(driver.cuModuleLoadData(machine_code(name, constants)))
         self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         names = driver.CUfunction_attribute
         threads, static_bytes = (
@@ -110,7 +122,7 @@ class _Variant:
 
 
 class Kernel:
-    """The function `name` in the file of that name. Each set of constants compiles once in a process.
+    """The function `name` in the file of that name. Each set of constants is loaded once in a process.
 
     One that is `early` may start before the kernel ahead of it has ended, and calls `follow` before it relies on that.
     """

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels.hopper import runtime
 from glm_ray.kernels.hopper.runtime import Kernel, compile_kernel
 from glm_ray.kernels.launch import Launcher
 from tests.support.compile_kernels import launch_all, launch_products
@@ -87,6 +89,19 @@ def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, as_hopp
 def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
     with pytest.raises(DeploymentError, match=r'(?s)kernel pack: .*"THREADS" is undefined'):
         compile_kernel("pack", {})
+
+
+def test_a_cuda_kernel_compiles_again_only_if_its_constants_or_a_source_changed(tmp_path, monkeypatch):
+    compiled, folder = [], shutil.copytree(ROOT / "kernels" / "hopper", tmp_path / "hopper")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(runtime, "_FOLDER", folder)
+    monkeypatch.setattr(runtime, "compile_kernel", lambda *given: compiled.append(given) or compile_kernel(*given))
+    first, other, again = (runtime.machine_code("pack", {"THREADS": threads}) for threads in (64, 128, 64))
+    assert first == again == compile_kernel("pack", {"THREADS": 64})[0] != other and len(compiled) == 2
+    for name in ("pack.cu", "instructions.cuh"):
+        (folder / name).write_text((folder / name).read_text() + "\n")
+        runtime.machine_code("pack", {"THREADS": 64})
+    assert len(compiled) == 4
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])
