@@ -1,6 +1,7 @@
 """Sets up the one-shot all-reduce: ranks map each other's inboxes, and check its sums against the collective's.
 
-Whatever fails on one rank leaves all of them with the collective.
+A step that fails on one rank leaves all of them with the collective. The exception is torch's exchange of handles, in
+which the others would go on waiting for that rank.
 """
 
 import os

@@ -40,8 +40,11 @@ def machine_code(name: str, constants: dict[str, int]) -> bytes:
 
     sources = [path.read_text() for path in (_FOLDER / f"{name}.cu", _FOLDER / "instructions.cuh", Path(__file__))]
     kept = get_cache_manager(hashlib.sha256(repr((sources, constants, nvrtc.nvrtcVersion())).encode()).hexdigest())
-    path = kept.get_file(f"{name}.cubin") or kept.put(compile_kernel(name, constants)[0], f"{name}.cubin")
-    return Path(path).read_bytes()
+    entry = Path(path).read_bytes() if (path := kept.get_file(name)) else b""
+    if entry[:32] != hashlib.sha256(code := entry[32:]).digest():  # missing, or cut short by a crash
+        code = compile_kernel(name, constants)[0]
+        kept.put(hashlib.sha256(code).digest() + code, name)
+    return code
 
 
 def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:

@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.gpu] * ON_GPU  # so that `-m gpu` has it too
 HIDDEN = 6144 if ON_GPU else 384
 ROW_COUNTS = [1, 1, 5, 1, 32, 2, 5, 5, 1, 3, 1, 1]
 PATHS = {"kernels": gpu} if ON_GPU else {"kernels": gpu, "twins": reference}
+BLOCKS = []
 
 
 def operands(ranks):
@@ -35,20 +36,27 @@ def operands(ranks):
     return [(normal(ranks, rows, HIDDEN), normal(rows, HIDDEN)) for rows in ROW_COUNTS], normal(HIDDEN)
 
 
+def straggle():
+    time.sleep(random.choice([0, 0, 0.1]))
+
+
 def open_with(group, ops, path):
-    return peers.open_inboxes(group, ops, normal(HIDDEN), path)
+    """No block is freed: another rank may still write to it, and torch would hand it out again on some ranks only."""
+    allocate = peers._allocate_on_card
+    with patch.object(peers, "_allocate_on_card", lambda *given: BLOCKS.append(allocate(*given)) or BLOCKS[-1]):
+        return peers.open_inboxes(group, ops, normal(HIDDEN), path)
 
 
 def sums_with_stragglers(group, ops, path):
-    """The counts wrap around on the way. On a card, the calls are then replayed from a graph."""
+    """The first and the last of four rounds, each with twice the parts. On a card, the later ones replay a graph."""
     inboxes, (calls, weight) = open_with(group, ops, path), operands(group.size)
-    inboxes.counts[group.rank].fill_(2**31 - 4)
+    inboxes.counts[group.rank].fill_(2**31 - 4)  # about to wrap around
     group.all_reduce(normal(1)).item()
 
     def run():
         results = []
         for index, (parts, residual) in enumerate(calls):
-            time.sleep(random.choice([0, 0, 0.1]))
+            straggle()
             part, residual = parts[group.rank].clone(), residual.clone()
             if index % 3:
                 plain, rows = ops.sum_add_rms_norm(residual, part, weight, 1e-5, 128, inboxes)
@@ -57,14 +65,19 @@ def sums_with_stragglers(group, ops, path):
                 results.append([ops.sum_ranks(part, inboxes)])
         return results
 
-    results = run()
+    first = run()
     if ON_GPU:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-            results = run()
-        for _ in range(3):
+            last = run()
+    for _ in range(3):
+        for parts, _ in calls:
+            parts *= 2
+        straggle()
+        if ON_GPU:
             graph.replay()
-    group.all_reduce(normal(1)).item()  # no inbox is freed while a rank may write to it
-    return results
+        else:
+            last = run()
+    return {1: first, 8: last}
 
 
 def faulty(group, folder):
@@ -107,18 +120,19 @@ def ranks(request, tmp_path_factory):
     return [torch.load(folder / str(rank)) | {"log": (folder / f"{rank}.log").read_text()} for rank in range(size)]
 
 
+@pytest.mark.parametrize("factor", [1, 8])
 @pytest.mark.parametrize("path", PATHS)
-def test_every_rank_gets_the_bits_of_one_that_adds_alone(ranks, path):
+def test_every_rank_gets_the_bits_of_one_that_adds_alone(ranks, path, factor):
     calls, weight = operands(len(ranks))
-    for (parts, residual), (total, *normed) in zip(calls, ranks[0][path], strict=True):
-        expected = sum(parts.float().unbind()).to(DTYPE)
+    for (parts, residual), (total, *normed) in zip(calls, ranks[0][path][factor], strict=True):
+        expected = sum((parts * factor).float().unbind()).to(DTYPE)
         if normed:
             plain, rows = reference.add_rms_norm(residual, expected, weight, 1e-5, 128)
             assert_near(normed[0], plain, 4e-3)
             assert_near(normed[1], dequantise(*rows), 0.03)
         assert torch.equal(total, residual if normed else expected)
     for rank in ranks[1:]:
-        torch.testing.assert_close(rank[path], ranks[0][path], rtol=0, atol=0)
+        torch.testing.assert_close(rank[path][factor], ranks[0][path][factor], rtol=0, atol=0)
 
 
 def test_a_fault_on_one_rank_leaves_all_with_the_collective_and_is_named(ranks):

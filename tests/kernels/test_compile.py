@@ -91,7 +91,7 @@ def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
         compile_kernel("pack", {})
 
 
-def test_a_cuda_kernel_compiles_again_only_if_its_constants_or_a_source_changed(tmp_path, monkeypatch):
+def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged(tmp_path, monkeypatch):
     compiled, folder = [], shutil.copytree(ROOT / "kernels" / "hopper", tmp_path / "hopper")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(runtime, "_FOLDER", folder)
@@ -102,6 +102,10 @@ def test_a_cuda_kernel_compiles_again_only_if_its_constants_or_a_source_changed(
         (folder / name).write_text((folder / name).read_text() + "\n")
         runtime.machine_code("pack", {"THREADS": 64})
     assert len(compiled) == 4
+    for entry in (tmp_path / "cache").glob("*/pack"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert runtime.machine_code("pack", {"THREADS": 64}) == runtime.machine_code("pack", {"THREADS": 64}) == first
+    assert len(compiled) == 5
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])
