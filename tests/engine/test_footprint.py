@@ -13,6 +13,7 @@ from glm_ray.engine.preflight import worst_steps, worst_trials
 from glm_ray.engine.runner import blank_step, blank_trial
 from glm_ray.engine.sizing import FEWEST_ROWS, MIB
 from glm_ray.kernels import reference
+from glm_ray.kernels.hopper.runtime import Kernel
 from glm_ray.kernels.launch import Launcher
 from glm_ray.messages import Limits
 from glm_ray.models.config_files import read_config
@@ -22,6 +23,7 @@ from glm_ray.models.parallel import Group
 from glm_ray.models.sources import Safetensors
 from glm_ray.settings import Settings
 from tests.support.families import FAMILIES
+from tests.support.hopper import pretend_hopper
 
 LIMITS = Limits(64, 0, 202752, 16384, 1024)
 
@@ -114,6 +116,21 @@ def test_eight_prompts_with_100k_cached_and_2k_new_stay_within_the_plan(planned)
     cached, cold = (peak_bytes(blank_step([2048] * 8, [length] * 8)) for length in (102_400 + 2048, 2048))
     assert cached <= scratch.peak_bytes(16384, 8)
     assert cached < cold + 64 * MIB  # all of the indexer's scores at once would be 6.8 GB
+
+
+def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned(planned, monkeypatch):
+    (_, peak_bytes), launched = planned, set()
+    steps = [blank_step(counts, [40_000] * len(counts), 20) for counts in ([1], [1] * 64, [1] * 1024, [600], [16384])]
+    portable = list(map(peak_bytes, steps))
+    pretend_hopper(monkeypatch)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
+    assert max(peak_bytes(step) - most for step, most in zip(steps, portable, strict=True)) <= 0
+    assert {"gemm", "thin_gemm", "pack"} <= launched
+
+
+def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):
+    _, peak_bytes = planned
+    assert peak_bytes(blank_step([16384], [10 * 16384])) < peak_bytes(blank_step([16384], [3 * 16384])) + MIB
 
 
 @pytest.mark.parametrize("limits", [Limits(16, 4, 64, 512, 3), Limits(16, 4, 64, 10, 32), Limits(16, 1, 1, 1, 1)])

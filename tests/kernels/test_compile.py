@@ -14,6 +14,7 @@ from glm_ray.kernels.hopper.runtime import Kernel, compile_kernel
 from glm_ray.kernels.launch import Launcher
 from tests.support.compile_kernels import launch_all, launch_products
 from tests.support.descriptors import undefined_descriptor_words
+from tests.support.hopper import pretend_hopper
 from tests.support.server import ROOT
 
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
@@ -69,15 +70,8 @@ def variants(monkeypatch):
     return launched
 
 
-@pytest.fixture
-def as_hopper(monkeypatch):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("glm_ray.kernels.hopper."):
-            for function, result in (("is_hopper", True), ("multiprocessors", 132), ("tensor_map", b"")):
-                monkeypatch.setattr(module, function, lambda *_, result=result: result, raising=False)
-
-
-def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, as_hopper):
+def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeypatch):
+    pretend_hopper(monkeypatch)
     launch_all()
     cuda = [variant for variant in variants if isinstance(variant[0], str)]
     assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "hopper").glob("*.cu")}
@@ -111,10 +105,10 @@ def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged
 @pytest.mark.parametrize("on_hopper", [False, True])
 @pytest.mark.parametrize("form", ["plain", "channel", "block"])
 @pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (161, 9), (289, 9)])
-def test_powers_of_two_meet_every_variant(request, variants, num_experts, top_k, form, on_hopper):
+def test_powers_of_two_meet_every_variant(monkeypatch, variants, num_experts, top_k, form, on_hopper):
     """Start-up runs only those row counts, and any other variant would compile while serving."""
     if on_hopper:
-        request.getfixturevalue("as_hopper")
+        pretend_hopper(monkeypatch)
 
     def variants_of(row_counts):
         variants.clear()

@@ -1,0 +1,13 @@
+"""Takes the launchers' Hopper branches without a card."""
+
+import sys
+
+import glm_ray.kernels.gpu  # noqa: F401  (imports every launcher)
+
+
+def pretend_hopper(monkeypatch):
+    """The caller replaces `Kernel.__call__`."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("glm_ray.kernels.hopper."):
+            for function, result in (("is_hopper", True), ("multiprocessors", 132), ("tensor_map", b"")):
+                monkeypatch.setattr(module, function, lambda *_, result=result: result, raising=False)
