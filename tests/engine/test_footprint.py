@@ -121,6 +121,7 @@ def test_eight_prompts_with_100k_cached_and_2k_new_stay_within_the_plan(planned)
 def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned(planned, monkeypatch):
     (_, peak_bytes), launched = planned, set()
     steps = [blank_step(counts, [40_000] * len(counts), 20) for counts in ([1], [1] * 64, [1] * 1024, [600], [16384])]
+    peak_bytes(steps[-1])  # a step frees the indices of the one before, so both passes must follow the same one
     portable = list(map(peak_bytes, steps))
     pretend_hopper(monkeypatch)
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
