@@ -48,15 +48,24 @@ def assert_moves(server, before, expected):
         assert [moved() for _ in range(8)] == [expected] * 8  # whichever ingress answers
 
 
+def first_tokens_less_replies(server):
+    now = scrape(server)
+    return now.total("glm_ray_time_to_first_token_seconds_count") - now.total("glm_ray_requests_total")
+
+
 def bench(server, tmp_path, kind, *options, status=0, meanwhile=None):
-    """`meanwhile` is called while the measured requests are held in decode."""
+    """`meanwhile` is called while the measured requests are held in decode, each after its first token.
+
+    A request that is replayed before its first token finds its own prompt cached, and says so in its usage.
+    """
+    at_rest = first_tokens_less_replies(server)
     process = start("bench", kind, server.url, *options, "-o", tmp_path / "run.json")
     if meanwhile:
         (slow := server.faults / "slow-decode-0").write_text("0.05")
         read_until(process, "round 1 of")
         (hold := server.faults / "hold-decode-0").write_text("40")
         try:
-            wait_until(lambda: server.replicas("decode")[0]["running"] == 2, "the round")
+            wait_until(lambda: first_tokens_less_replies(server) == at_rest + 2, "both first tokens")
             meanwhile()
         finally:
             slow.unlink()

@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 
 from glm_ray.cli.main import app
 
-COMMAND = [sys.executable, "-c", "from glm_ray.cli.main import app; app()"]
+# A shell's background job ignores Ctrl-C, and so would a command that tests in such a job start.
+_HEAR_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+COMMAND = [sys.executable, "-c", f"{_HEAR_CTRL_C}; from glm_ray.cli.main import app; app()"]
 
 
 def invoke(*arguments):
