@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
@@ -55,6 +54,8 @@ def fetch_config(model: str) -> ModelConfig:
 
 
 def rewrite(source: Path, target: Path) -> None:
+    import ml_dtypes  # noqa: F401  # gives numpy bfloat16; at the top, it would cost every actor a second
+
     target.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         shutil.copyfile(source / name, target / name)
@@ -110,5 +111,5 @@ def _split_mlp(tensors: dict[str, np.ndarray], prefix: str, random: np.random.Ge
         tensors[f"{prefix}.{owner}.gate_proj.weight"] = gate[own]
         tensors[f"{prefix}.{owner}.up_proj.weight"] = up[own]
         tensors[f"{prefix}.{owner}.down_proj.weight"] = down[:, own]
-    tensors[f"{prefix}.gate.weight"] = random.normal(0, 0.02, (_EXPERTS, hidden)).astype(ml_dtypes.bfloat16)
+    tensors[f"{prefix}.gate.weight"] = random.normal(0, 0.02, (_EXPERTS, hidden)).astype(gate.dtype)
     tensors[f"{prefix}.gate.e_score_correction_bias"] = np.zeros(_EXPERTS, np.float32)
