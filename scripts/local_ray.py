@@ -22,6 +22,7 @@ def local_environment(scratch_home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this makes the node's address 127.0.0.1
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # the default 5 s is too short on a busy host
+        "OMP_WAIT_POLICY": "PASSIVE",  # on shared cores, a spinning thread holds up the one it waits for
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "UCX_NET_DEVICES": "lo",

@@ -1,9 +1,14 @@
 import os
 
+# Read when torch is imported. Tests share the cores with each other and with their servers, and an OpenMP thread that
+# spins then makes each small operation take milliseconds.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 import pytest
 import torch
 
 if not torch.cuda.is_available():
+    torch.set_num_threads(1)
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 

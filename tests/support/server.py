@@ -108,6 +108,8 @@ class Server:
         self._path = path = scratch / "config.yaml"
         path.write_text(yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}))
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
+        search_path = [str(ROOT / "tests/support/start_up"), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [python, "-m", "scripts.serve", path],
