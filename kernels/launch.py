@@ -56,6 +56,11 @@ def report_compilation(name: str) -> None:
         notify(name)
 
 
+def compile_options(warps: int, stages: int) -> dict[str, Any]:
+    """Triton's default for fusing products with sums depends on its release, and speed and rounding would follow it."""
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+
+
 class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
@@ -85,5 +90,5 @@ class Launcher:
             compiled[*grid, 1](*tensors, *integers, *constants)
         else:  # always, in the interpreter
             is_early = tensors[0] is not None and is_hopper(tensors[0].device)
-            options = {"num_warps": warps, "num_stages": stages, "launch_pdl": is_early}
+            options = compile_options(warps, stages) | {"launch_pdl": is_early}
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

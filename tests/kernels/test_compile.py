@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -20,20 +19,13 @@ from tests.support.server import ROOT
 SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
 
 
-@pytest.fixture(scope="module")
-def compilations():
-    def compile_for(capability):
-        command = [sys.executable, "-m", "tests.support.compile_kernels", capability, SHARED_MEMORY_BYTES[capability]]
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
-        return subprocess.run(list(map(str, command)), env=environment, cwd=ROOT, capture_output=True, text=True)
-
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(SHARED_MEMORY_BYTES, pool.map(compile_for, SHARED_MEMORY_BYTES), strict=True))
-
-
-@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
-def test_every_kernel_compiles_within_shared_memory(compilations, capability):
-    result, limit = compilations[capability], SHARED_MEMORY_BYTES[capability]
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.full) for each in (100, 103)), 120])
+def test_every_kernel_compiles_within_shared_memory(capability):
+    limit = SHARED_MEMORY_BYTES[capability]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), str(limit)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = json.loads(result.stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))

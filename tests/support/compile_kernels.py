@@ -37,7 +37,7 @@ from glm_ray.kernels import (
     top_k,
     windows,
 )
-from glm_ray.kernels.launch import Launcher
+from glm_ray.kernels.launch import Launcher, compile_options
 from glm_ray.kernels.operands import (
     FP8,
     Connection,
@@ -159,7 +159,8 @@ def main(capability, shared_memory_bytes):
 
     def compile_only(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
         arguments = (*tensors, *integers, *constants)
-        kernel = launcher.kernel.run(*arguments, grid=grid, warmup=True, num_warps=warps, num_stages=stages)
+        kernel = launcher.kernel.run(*arguments, grid=grid, warmup=True, **compile_options(warps, stages))
+        assert kernel.metadata.enable_fp_fusion
         if kernel.hash not in compiled:
             listing = disassemble(kernel.asm["cubin"]) if capability == 90 and kernel.name != "_gemm" else ""
             compiled[kernel.hash] = (kernel.name, kernel.metadata.shared, undefined_descriptor_words(listing))
