@@ -12,11 +12,11 @@ export PYTHONUNBUFFERED := 1
 serve: $(VENV)/.serve
 	@exec $(BIN)/python -m scripts.serve "$(CONFIG)"
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -m "not full"
-
-test-full: $(VENV)/.dev
-	$(BIN)/python -m pytest
+# Tests that start servers take every core by themselves, and a GPU has room for one test at a time.
+test: SELECTION := -m "not full"
+test test-full: $(VENV)/.dev
+	$(BIN)/python -m pytest $(SELECTION) --ignore tests/serving $(if $(GPU),,-n auto --maxprocesses 4 --dist loadfile)
+	$(BIN)/python -m pytest $(SELECTION) tests/serving
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
