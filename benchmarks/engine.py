@@ -17,7 +17,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import report
-from benchmarks.slices import SLICES, write_config
+from benchmarks.slices import SLICES, folder_of
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.worker import local_engine
 from glm_ray.messages import Request
@@ -109,6 +109,6 @@ if __name__ == "__main__":
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=["prefill", "decode"])
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:
-        timer = start(write_config(model, Path(scratch)) if model in SLICES else Path(model), arguments.repeats)
+        timer = start(folder_of(model, Path(scratch)), arguments.repeats)
     for name in arguments.tables:
         TABLES[name](timer)

@@ -92,3 +92,8 @@ SLICES: dict[str, dict[str, Any]] = {
 def write_config(name: str, folder: Path) -> Path:
     (folder / "config.json").write_text(json.dumps(SLICES[name]))
     return folder
+
+
+def folder_of(model: str, scratch: Path) -> Path:
+    """`model` is one of these, or a folder."""
+    return write_config(model, scratch) if model in SLICES else Path(model)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks import report
-from benchmarks.slices import SLICES, write_config
+from benchmarks.slices import SLICES, folder_of
 from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.worker import local_engine
@@ -96,4 +96,4 @@ if __name__ == "__main__":
     parser.add_argument("--drafts", type=int, default=3, choices=range(1, 8))
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:
-        measure(write_config(model, Path(scratch)) if model in SLICES else Path(model), arguments.drafts)
+        measure(folder_of(model, Path(scratch)), arguments.drafts)
