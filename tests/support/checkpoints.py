@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.families import CONFIGS, RandomTensors, on_disk
+from tests.support.ties import Ties
 
+TOLERANCE = 1e-3
 SPECIAL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 TEMPLATE = (
     "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
@@ -110,9 +112,18 @@ class Checkpoint:
         )
 
     def assert_greedy(self, prompt, output, logprobs):
-        expected = self.logprobs(prompt, output).max(-1)
+        """If the oracle disagrees, each of its near-ties is tried the other way."""
+
+        def oracle(ties):
+            with ties:
+                best = self.logprobs(prompt, output).max(-1)
+            return best, float((best.values - torch.tensor(logprobs)).abs().max())
+
+        expected, error = oracle(ties := Ties())
+        if error > TOLERANCE and ties.count:
+            expected, _ = min((oracle(Ties(tie)) for tie in range(ties.count)), key=lambda tried: tried[1])
         assert output == expected.indices.tolist()
-        torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=1e-3, rtol=0)
+        torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=TOLERANCE, rtol=0)
 
 
 def _section(quantisation):
