@@ -1,9 +1,11 @@
 """Measures cells on one server."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Self
+from itertools import cycle
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -13,8 +15,11 @@ from glm_ray.bench.kinds import Workload
 from glm_ray.bench.prompts import Prompts
 from glm_ray.bench.results import Cell
 from glm_ray.bench.scrape import Scrape
+from glm_ray.bench.senders import Sender, open_senders, processes_for
 from glm_ray.bench.server import Server, Streamed
 from glm_ray.errors import CommandError
+
+_SATURATED = 0.9
 
 
 class Model(msgspec.Struct):
@@ -25,6 +30,11 @@ class Model(msgspec.Struct):
 
 class Models(msgspec.Struct):
     data: list[Model]
+
+
+class _Round(NamedTuple):
+    replies: list[Streamed]
+    client_load: float  # of its busiest process
 
 
 @dataclass(frozen=True)
@@ -49,29 +59,44 @@ class Bench:
         most = self.model.max_model_len
         return most is None or workload.prompt_tokens + workload.output_tokens <= most
 
-    async def measure(self, workload: Workload, rounds: int, progress: Callable[[str], None]) -> Cell:
+    async def measure(
+        self, workload: Workload, rounds: int, progress: Callable[[str], None], processes: int | None = None
+    ) -> Cell:
         """The warm-up has an audit of its own, which waits until the server has counted it."""
         progress("warming up")
-        audit, figures = Audit(self.server, self.engine), defaultdict[str, list[float]](list)
-        async with audit.watching():
-            is_sound = await self._round(workload, audit) is not None
-        if is_sound:
-            audit = Audit(self.server, self.engine)
+        audit, figures, load = Audit(self.server, self.engine), defaultdict[str, list[float]](list), 0.0
+        processes = min(processes or processes_for(workload.concurrency), workload.concurrency)
+        async with open_senders(self.server, processes) as senders:
             async with audit.watching():
-                for number in range(1, rounds + 1):
-                    progress(f"round {number} of {rounds}")
-                    if (replies := await self._round(workload, audit)) is None:
-                        break
-                    for name, value in workload.figures(replies).items():
-                        figures[name].append(value)
+                is_sound = await self._round(workload, audit, senders) is not None
+            if is_sound:
+                audit = Audit(self.server, self.engine)
+                async with audit.watching():
+                    for number in range(1, rounds + 1):
+                        progress(f"round {number} of {rounds}")
+                        if (done := await self._round(workload, audit, senders)) is None:
+                            break
+                        load = max(load, done.client_load)
+                        for name, value in workload.figures(done.replies).items():
+                            figures[name].append(value)
+        status, notes = audit.verdict()
+        if load > _SATURATED:
+            notes.append(
+                f"The client may be the limit: it kept a core {min(load, 1):.0%} busy. "
+                f"Raise --processes from {processes}, on a host with cores to spare."
+            )
         return Cell(
-            *(workload.name, asdict(workload), *audit.verdict(), dict(figures)),
+            *(workload.name, asdict(workload), status, notes, dict(figures)),
             *(usage_of(audit.replies), audit.counters(), audit.mean_watts(), audit.peak_temperature_c),
         )
 
-    async def _round(self, workload: Workload, audit: Audit) -> list[Streamed] | None:
+    async def _round(self, workload: Workload, audit: Audit, senders: list[Sender]) -> _Round | None:
         """None if a request failed."""
         await self.server.wait_until_ready(self.ready_timeout_s)
-        replies = await workload.round(lambda *request: self.server.stream(self.model.id, *request), self.prompts)
+        turns, before_s, started_s = cycle(senders), [each.busy_s for each in senders], time.perf_counter()
+        replies = await workload.round(lambda *request: next(turns).stream(self.model.id, *request), self.prompts)
+        busy_s = max(each.busy_s - earlier_s for each, earlier_s in zip(senders, before_s, strict=True))
         audit.replies += replies
-        return None if any(reply.error for reply in replies) else replies
+        if any(reply.error for reply in replies):
+            return None
+        return _Round(replies, busy_s / (time.perf_counter() - started_s))

@@ -98,6 +98,7 @@ def _message(status: int, body: bytes) -> str:
 class Server:
     def __init__(self, url: str, api_key: str | None = None, silence_timeout_s: float = 600.0, route: str = "") -> None:
         self.url = str(base_url(url)).rstrip("/") + route.rstrip("/")
+        self.arguments = url, api_key, silence_timeout_s, route  # for another process to make its like
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = aiohttp.ClientTimeout(sock_connect=silence_timeout_s, sock_read=silence_timeout_s)
         self._decoder = msgspec.json.Decoder(_Chunk)

@@ -22,7 +22,13 @@ def describe_cell(cell: Cell) -> str:
 
 
 async def run(
-    url: str, workloads: Sequence[Workload], rounds: int, model: str | None, timeout_s: float, path: Path | None
+    url: str,
+    workloads: Sequence[Workload],
+    rounds: int,
+    model: str | None,
+    timeout_s: float,
+    path: Path | None,
+    processes: int | None = None,
 ) -> None:
     """Raises CommandError at the end if a cell did not reconcile."""
     now, kind, console = datetime.now(UTC), workloads[0].kind, display.console()
@@ -55,7 +61,7 @@ async def run(
             console.print(f"[{done + 1}/{len(held)}] {held[done].name}: {stage}", style="dim")
 
         for workload in held:
-            results.cells.append(await bench.measure(workload, rounds, progress))
+            results.cells.append(await bench.measure(workload, rounds, progress, processes))
             results.is_complete = len(results.cells) == len(held)
             console.print(describe_cell(results.cells[-1]), soft_wrap=True)
             save_json(path, results)

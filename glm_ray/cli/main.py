@@ -32,6 +32,10 @@ OutputTokens = Annotated[int, typer.Option(min=2, help="The forced length of eac
 Rounds = Annotated[int, typer.Option(min=1, help="Measured rounds of each cell, after one to warm up.")]
 Model = Annotated[str | None, typer.Option(help="The served model's name.", show_default="the first")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds that the server may be silent, or not ready.")]
+Processes = Annotated[
+    int | None,
+    typer.Option(min=1, max=256, help="That send and read.", show_default="one per 256 streams, up to half the cores"),
+]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The JSON file.", show_default="a new one here", parser=_path)
 ]
@@ -138,6 +142,7 @@ def decode(
     model: Model = None,
     timeout: Timeout = 600,
     output: Output = None,
+    processes: Processes = None,
 ) -> None:
     """Tokens per second of each stream, and of all, by the number of streams."""
     from glm_ray.bench.kinds import Decode
@@ -145,7 +150,7 @@ def decode(
 
     with _plain_errors():
         cells = [Decode(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
-        asyncio.run(run(url, cells, rounds, model, timeout, output))
+        asyncio.run(run(url, cells, rounds, model, timeout, output, processes))
 
 
 @bench.command()
@@ -158,13 +163,16 @@ def burst(
     model: Model = None,
     timeout: Timeout = 600,
     output: Output = None,
+    processes: Processes = None,
 ) -> None:
     """Throughput and latencies of many requests at once."""
     from glm_ray.bench.kinds import Burst
     from glm_ray.cli.bench import run
 
     with _plain_errors():
-        asyncio.run(run(url, [Burst(prompt_tokens, output_tokens, requests)], rounds, model, timeout, output))
+        asyncio.run(
+            run(url, [Burst(prompt_tokens, output_tokens, requests)], rounds, model, timeout, output, processes)
+        )
 
 
 @bench.command()
@@ -177,6 +185,7 @@ def mixed(
     model: Model = None,
     timeout: Timeout = 600,
     output: Output = None,
+    processes: Processes = None,
 ) -> None:
     """The time between the tokens of running streams, while long prompts arrive one after another."""
     from glm_ray.bench.kinds import Mixed
@@ -184,7 +193,7 @@ def mixed(
 
     with _plain_errors():
         cells = [Mixed(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
-        asyncio.run(run(url, cells, rounds, model, timeout, output))
+        asyncio.run(run(url, cells, rounds, model, timeout, output, processes))
 
 
 @bench.command()
