@@ -9,6 +9,7 @@ import re
 import tempfile
 import time
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +62,14 @@ class Timer:
 
 
 def start(folder: Path, repeats: int) -> Timer:
-    started = time.perf_counter()
+    stages = [("importing and planning", time.perf_counter())]
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
-    engine = local_engine(Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed))
-    print(f"{torch.cuda.get_device_name()}: ready after {time.perf_counter() - started:.0f} s")
+    settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
+    engine = local_engine(settings, report=lambda stage: stages.append((stage, time.perf_counter())))
+    seconds = defaultdict[str, float](float)
+    for (stage, began_s), (_, ended_s) in pairwise([*stages, ("ready", time.perf_counter())]):
+        seconds[re.sub(r"\d+", "N", stage)] += ended_s - began_s
+    report.shares(f"the start on {torch.cuda.get_device_name()}", seconds, "s")
     return Timer(engine, read_config(folder), repeats)
 
 

@@ -15,10 +15,10 @@ def row(name: str, samples: Sequence[float]) -> None:
     print(f"| {name} | {show(median(samples))} | {show(min(samples))} to {show(max(samples))} |", flush=True)
 
 
-def shares(title: str, ms: Mapping[str, float]) -> None:
+def shares(title: str, times: Mapping[str, float], unit: str = "ms") -> None:
     """Largest first, down to half a percent."""
-    total = sum(ms.values())
-    print(f"\n| {title} | ms | share |\n|---|---|---|\n| all kernels | {total:.4g} | |")
-    for name in sorted(ms, key=ms.__getitem__, reverse=True):
-        if ms[name] >= total / 200:
-            print(f"| {name[:60]} | {ms[name]:.3g} | {ms[name] / total:.0%} |", flush=True)
+    total = sum(times.values())
+    print(f"\n| {title} | {unit} | share |\n|---|---|---|\n| all | {total:.4g} | |")
+    for name in sorted(times, key=times.__getitem__, reverse=True):
+        if times[name] >= total / 200:
+            print(f"| {name[:60]} | {times[name]:.3g} | {times[name] / total:.0%} |", flush=True)
