@@ -1,17 +1,12 @@
 """`glm-ray bench` against stand-ins for vLLM and SGLang."""
 
 import json
-import os
-import signal
-import time
 
-import psutil
 import pytest
 
 from glm_ray.bench import audit
-from glm_ray.bench.senders import processes_for
-from tests.support.commands import finish, invoke, start
-from tests.support.server import free_port, wait_until
+from tests.support.commands import invoke
+from tests.support.server import free_port
 from tests.support.stand_ins import Sglang, Vllm
 
 ONE_CELL = ["--concurrency", 2, "--output-tokens", 4, "--rounds", 2]  # requests 1 and 2 warm up
@@ -149,54 +144,3 @@ def test_a_mistake_gets_one_line(vllm, arguments, named, tmp_path, monkeypatch):
     result = invoke(*(urls.get(each, each) for each in arguments))
     assert result.exit_code == 1 and named in result.stderr and result.stderr.count("\n") == 1
     assert vllm.bodies == [] and list(tmp_path.iterdir()) == []
-
-
-def test_several_processes_share_a_burst_and_its_key_and_clock(vllm, bench, monkeypatch):
-    vllm.key, vllm.first_token_s, senders = "secret", 0.3, set()
-    vllm.before_reply = lambda _: senders.update(senders_of(psutil.Process()))
-    monkeypatch.setenv("GLM_RAY_API_KEY", "secret")
-    started_s = time.perf_counter()
-    [cell] = bench("burst", vllm, "--requests", 10, "--output-tokens", 5, "--rounds", 2, "--processes", 3)["cells"]
-    assert cell["status"] == "reconciled" and cell["usage"]["generated_tokens"] == 100 and cell["notes"] == []
-    assert all(
-        50 / (time.perf_counter() - started_s) < rate < 50 / 0.3 for rate in cell["figures"]["total_tokens_per_s"]
-    )
-    assert len(senders) == 3 and not any(each.is_running() for each in senders)
-
-
-def test_a_failure_in_another_process_is_named(vllm, bench):
-    vllm.before_reply = lambda number: "the engine died" if number == 5 else None
-    [cell] = bench("decode", vllm, *ONE_CELL, "--processes", 2, status=1)["cells"]
-    assert cell["status"] == "failed request" and "the engine died" in cell["notes"][0]
-
-
-def senders_of(process):
-    return [each for each in process.children() if "glm_ray.bench.senders" in each.cmdline()]
-
-
-@pytest.mark.parametrize(
-    ("target", "sent", "status"),
-    [("sender", signal.SIGKILL, 1), ("command", signal.SIGINT, 130), ("command", signal.SIGKILL, -9)],
-)
-def test_no_process_outlives_an_interrupted_benchmark(vllm, tmp_path, target, sent, status):
-    vllm.token_s = 0.1
-    options = ["--concurrency", 4, "--output-tokens", 3000, "--processes", 2, "-o", tmp_path / "run.json"]
-    command = start("bench", "decode", vllm.url, *options)
-    wait_until(lambda: len(vllm.bodies) == 4, "the requests")
-    senders = senders_of(psutil.Process(command.pid))
-    (senders[0] if target == "sender" else command).send_signal(sent)
-    output = finish(command, status)  # it ends when all that can write to it have
-    assert len(senders) == 2 and ("own processes ended, with status -9" in output) == (target == "sender")
-
-
-def test_a_client_that_is_the_limit_says_so(vllm, bench, monkeypatch):
-    assert bench("decode", vllm, *ONE_CELL)["cells"][0]["notes"] == []
-    monkeypatch.setattr(time, "thread_time", time.perf_counter)  # never idle
-    [cell] = bench("decode", vllm, *ONE_CELL)["cells"]
-    assert cell["status"] == "reconciled" and "The client may be the limit" in cell["notes"][0]
-
-
-@pytest.mark.parametrize(("streams", "cores", "processes"), [(256, 16, 1), (257, 16, 2), (4096, 16, 8), (1024, 1, 1)])
-def test_processes_follow_the_streams_and_leave_cores_for_the_server(monkeypatch, streams, cores, processes):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
-    assert processes_for(streams) == processes

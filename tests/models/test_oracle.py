@@ -9,7 +9,7 @@ from tests.support.ties import Ties
 def test_a_near_tie_may_go_either_way(checkpoint):
     model, prompt = checkpoint("block", "glm5_next"), random_prompt(80)  # two experts of one token are 1e-7 apart
     logprobs = []
-    for ties in (Ties(), Ties(reverse=0)):
+    for ties in (Ties(), Ties(reverse=[0])):
         with ties:
             best = model.logprobs(prompt, [0]).max(-1)
         model.assert_greedy(prompt, best.indices.tolist(), best.values.tolist())

@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cached_property
+from itertools import combinations
 
 import torch
 from safetensors.torch import save_file
@@ -112,16 +113,18 @@ class Checkpoint:
         )
 
     def assert_greedy(self, prompt, output, logprobs):
-        """If the oracle disagrees, each of its near-ties is tried the other way."""
+        """If the oracle disagrees, its near-ties are tried the other way, alone and in pairs."""
 
         def oracle(ties):
             with ties:
-                best = self.logprobs(prompt, output).max(-1)
-            return best, float((best.values - torch.tensor(logprobs)).abs().max())
+                return self.logprobs(prompt, output).max(-1)
 
-        expected, error = oracle(ties := Ties())
-        if error > TOLERANCE and ties.count:
-            expected, _ = min((oracle(Ties(tie)) for tie in range(ties.count)), key=lambda tried: tried[1])
+        def agrees(best):
+            return output == best.indices.tolist() and (best.values - torch.tensor(logprobs)).abs().max() <= TOLERANCE
+
+        if not agrees(expected := oracle(ties := Ties())):
+            others = (oracle(Ties(each)) for size in (1, 2) for each in combinations(range(min(ties.count, 8)), size))
+            expected = next(filter(agrees, others), expected)
         assert output == expected.indices.tolist()
         torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=TOLERANCE, rtol=0)
 

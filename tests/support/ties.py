@@ -7,9 +7,9 @@ MARGIN = 1e-5
 
 
 class Ties(TorchFunctionMode):
-    """Counts the rows of every top-k whose last winner leads by under MARGIN. The one numbered `reverse` loses."""
+    """Counts the rows of every top-k whose last winner leads by under MARGIN. Those numbered in `reverse` lose."""
 
-    def __init__(self, reverse=None):
+    def __init__(self, reverse=()):
         super().__init__()
         self.count, self._reverse = 0, reverse
 
@@ -25,7 +25,7 @@ class Ties(TorchFunctionMode):
         values, indices = scores.topk(k + 1)
         is_masked = values[..., k] == torch.finfo(values.dtype).min
         for row in map(tuple, ((values[..., k - 1] - values[..., k] < MARGIN) & ~is_masked).nonzero()):
-            if self.count == self._reverse:
+            if self.count in self._reverse:
                 values[row][k - 1], indices[row][k - 1] = values[row][k], indices[row][k]
             self.count += 1
         return torch.return_types.topk((values[..., :k], indices[..., :k]))
