@@ -62,7 +62,7 @@ class Timer:
 
 
 def start(folder: Path, repeats: int) -> Timer:
-    stages = [("importing and planning", time.perf_counter())]
+    stages = [("planning", time.perf_counter())]
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
     settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
     engine = local_engine(settings, report=lambda stage: stages.append((stage, time.perf_counter())))

@@ -9,6 +9,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def main(model: str, mode: str, ingresses: int, kinds: list[str], rounds: int, o
         deploy("glm_ray.app:build", args, [{"name": "Ingress", "num_replicas": ingresses}])
         statuses = []
         for kind in kinds:
-            path = output / f"bench-{kind}-{Path(model).name}-{mode}-{ingresses}.json"
+            path = output / f"bench-{kind}-{Path(model).name}-{mode}-{ingresses}-{datetime.now(UTC):%Y%m%d-%H%M%S}.json"
             options = [*_OPTIONS[kind], "--rounds", str(rounds), "--output", str(path)]
             statuses.append(subprocess.run([*_BENCH, kind, f"127.0.0.1:{PORT}", *options]).returncode)
         return not any(statuses)

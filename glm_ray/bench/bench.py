@@ -81,12 +81,9 @@ class Bench:
                             figures[name].append(value)
         status, notes = audit.verdict()
         if load > _SATURATED:
-            notes.append(
-                f"The client may be the limit: it kept a core {min(load, 1):.0%} busy. "
-                f"Raise --processes from {processes}, on a host with cores to spare."
-            )
+            notes.append(f"The client may be the limit: a process, of {processes}, was {min(load, 1):.0%} busy.")
         return Cell(
-            *(workload.name, asdict(workload), status, notes, dict(figures)),
+            *(workload.name, asdict(workload) | {"processes": processes}, status, notes, dict(figures)),
             *(usage_of(audit.replies), audit.counters(), audit.mean_watts(), audit.peak_temperature_c),
         )
 

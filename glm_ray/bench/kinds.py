@@ -105,9 +105,13 @@ class Mixed(Workload):
     async def round(self, send: Send, prompts: Prompts) -> list[Streamed]:
         batch = [prompts.cold(min(_STREAM_PROMPT_TOKENS, self.prompt_tokens)) for _ in range(self.concurrency)]
         streams, long = asyncio.gather(*(send(prompt, self.output_tokens) for prompt in batch)), list[Streamed]()
-        while not streams.done() and not (long and long[-1].error):
-            long.append(await send(prompts.cold(self.prompt_tokens), 1))
-        return await streams + long
+        try:
+            while not streams.done() and not (long and long[-1].error):
+                long.append(await send(prompts.cold(self.prompt_tokens), 1))
+            return await streams + long
+        finally:
+            streams.cancel()
+            await asyncio.gather(streams, return_exceptions=True)
 
     def figures(self, replies: list[Streamed]) -> Figures:
         streams, long = replies[: self.concurrency], replies[self.concurrency :]

@@ -17,9 +17,11 @@ from typing import Any, Protocol
 import msgspec
 
 from glm_ray.bench.server import Server, Streamed
+from glm_ray.children import start_module
 from glm_ray.errors import CommandError
 
 _STREAMS_EACH = 256
+_MARK = b"reply: "
 _LONGEST_LINE_BYTES = 2**30
 
 
@@ -65,7 +67,9 @@ class _Child:
 
     async def _read(self, output: asyncio.StreamReader) -> None:
         while (line := await output.readline()).endswith(b"\n"):
-            number, self.busy_s, streamed = msgspec.json.decode(line, type=tuple[int, float, Streamed])
+            if not line.startswith(_MARK):  # something that it imported has printed
+                continue
+            number, self.busy_s, streamed = msgspec.json.decode(line[len(_MARK) :], type=tuple[int, float, Streamed])
             self._waiting.pop(number).set_result(streamed)
 
 
@@ -84,13 +88,7 @@ async def open_senders(server: Server, processes: int) -> AsyncIterator[list[Sen
     async with AsyncExitStack() as stack:
         children: list[Sender] = []
         for _ in range(processes if processes > 1 else 0):
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", __name__),
-                stdin=PIPE,
-                stdout=PIPE,
-                limit=_LONGEST_LINE_BYTES,
-                start_new_session=True,  # Ctrl-C is for this process
-            )
+            process = await start_module(__name__, stdin=PIPE, stdout=PIPE, limit=_LONGEST_LINE_BYTES)
             children.append(child := _Child(server, process))
             stack.push_async_callback(child.close)
         yield children or [_Here(server)]
@@ -104,8 +102,11 @@ async def _serve_parent() -> None:
 
         async def send(number: int, model: str, prompt: list[int], output_tokens: int) -> None:
             streamed = await server.stream(model, prompt, output_tokens)
-            sys.stdout.buffer.write(_line((number, time.thread_time(), streamed)))
-            sys.stdout.buffer.flush()
+            try:
+                sys.stdout.buffer.write(b"\n" + _MARK + _line((number, time.thread_time(), streamed)))
+                sys.stdout.buffer.flush()
+            except BrokenPipeError:
+                os._exit(1)  # the parent is gone, and an orderly exit would flush again
 
         async for line in lines:
             tasks.add(task := group.create_task(send(*msgspec.json.decode(line))))

@@ -63,6 +63,8 @@ def compare(first: Path, second: Path, plot: Path | None) -> None:
         for reading in ("mean_watts", "peak_temperature_c"):
             if any(values := [getattr(cells[name], reading) for cells in (before, after)]):
                 table.add_row(reading, *map(display.number, values))
+        if len(set(counts := [cells[name].parameters.get("processes", 1) for cells in (before, after)])) > 1:
+            table.add_row("client processes", *map(str, counts), "", "the clients differ")
         console.print(table)
     if not any(changes.values()):
         raise CommandError("The two runs have no measured cell in common. Run both with the same kind and options.")

@@ -34,7 +34,12 @@ Model = Annotated[str | None, typer.Option(help="The served model's name.", show
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds that the server may be silent, or not ready.")]
 Processes = Annotated[
     int | None,
-    typer.Option(min=1, max=256, help="That send and read.", show_default="one per 256 streams, up to half the cores"),
+    typer.Option(
+        min=1,
+        max=256,
+        help="The processes that share the streams.",
+        show_default="one per 256 streams, up to half the cores",
+    ),
 ]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The JSON file.", show_default="a new one here", parser=_path)

@@ -3,12 +3,12 @@
 import asyncio
 import os
 import signal
-import sys
 from collections import deque
 from contextlib import suppress
 
 import msgspec
 
+from glm_ray.children import start_module
 from glm_ray.doctor.findings import MARK, Finding
 
 _LINE_BYTES = 2**24
@@ -17,13 +17,13 @@ _LINE_BYTES = 2**24
 async def probe(arguments: list[str], on_cards: bool, timeout_s: float) -> list[Finding]:
     """`arguments` are those of `python -m glm_ray.doctor`."""
     environment = {"TRITON_INTERPRET": "0"} if on_cards else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "glm_ray.doctor", *arguments),
+    process = await start_module(
+        "glm_ray.doctor",
+        *arguments,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        env=os.environ | environment,
+        variables=environment,
         limit=_LINE_BYTES,
-        start_new_session=True,  # so that its compilers can be ended with it
     )
     assert process.stdout
     between_checks = Finding(arguments[0], "running", advice="Install glm-ray again, in a new environment.")
@@ -43,7 +43,7 @@ async def probe(arguments: list[str], on_cards: bool, timeout_s: float) -> list[
         failure = f"no result in {timeout_s:g} s (--timeout)"
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGKILL)  # with its compilers
         await process.wait()
     return findings + ([Finding(running.check, "FAILED", failure, running.advice)] if failure else [])
 

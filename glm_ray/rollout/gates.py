@@ -38,5 +38,6 @@ async def bench(server: Server, options: Options, record: Record, say: Callable[
         raise CommandError(f"The bench cell did not reconcile: {cell.status}. {' '.join(cell.notes)}")
     rate, least = median(cell.figures["total_tokens_per_s"]), options.bench_min_tokens_per_s or 0
     if rate < least:
-        raise CommandError(f"The bench cell made {rate:,.1f} tokens/s, under --bench-min-rate ({least:g}).")
+        cause = f"The bench cell made {rate:,.1f} tokens/s, under --bench-min-rate ({least:g})."
+        raise CommandError(" ".join([cause, *cell.notes]))
     say(f"The bench cell reconciled, at {rate:,.1f} tokens/s.")

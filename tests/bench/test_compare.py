@@ -39,6 +39,15 @@ def test_an_unreconciled_cell_is_never_better(run):
     assert row(result, "x_ms").endswith("B: other traffic")
 
 
+def test_clients_that_differ_are_pointed_out(run):
+    first, second = (run(name, {"x_ms": [1, 2]}) for name in "ab")
+    assert "clients differ" not in invoke("bench", "compare", first, second).stdout
+    saved = json.loads(second.read_text())
+    saved["cells"][0]["parameters"]["processes"] = 4
+    second.write_text(json.dumps(saved))
+    assert row(invoke("bench", "compare", first, second), "client processes") == "1 4 the clients differ"
+
+
 def test_a_file_that_cannot_be_compared_is_named(run, tmp_path):
     (tmp_path / "cut").write_text(STORED.read_text()[:300])
     for path, cause in [

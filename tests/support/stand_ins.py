@@ -25,6 +25,7 @@ class StandIn:
 
     def __init__(self):
         self.bodies, self.before_reply, self._blocks = [], lambda number: None, set()
+        self.ports = []  # of each request's client
         self.restart()
 
     def restart(self):
@@ -80,6 +81,7 @@ class StandIn:
         return count
 
     async def _complete(self, request):
+        self.ports.append(request.transport.get_extra_info("peername")[1])
         self.bodies.append(body := await request.json())
         error, prompt, cached = self.before_reply(len(self.bodies)), len(body["prompt"]), self._cached(body["prompt"])
         count = body["max_tokens"] if body.get("ignore_eos") else 1
