@@ -85,13 +85,16 @@ def processes_for(streams: int) -> int:
 
 @asynccontextmanager
 async def open_senders(server: Server, processes: int) -> AsyncIterator[list[Sender]]:
+    if processes == 1:
+        yield [_Here(server)]
+        return
     async with AsyncExitStack() as stack:
         children: list[Sender] = []
-        for _ in range(processes if processes > 1 else 0):
+        for _ in range(processes):
             process = await start_module(__name__, stdin=PIPE, stdout=PIPE, limit=_LONGEST_LINE_BYTES)
             children.append(child := _Child(server, process))
             stack.push_async_callback(child.close)
-        yield children or [_Here(server)]
+        yield children
 
 
 async def _serve_parent() -> None:

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from glm_ray.bench import audit
 from tests.support.commands import invoke
 from tests.support.server import free_port
 from tests.support.stand_ins import Sglang, Vllm
@@ -16,24 +15,6 @@ ONE_CELL = ["--concurrency", 2, "--output-tokens", 4, "--rounds", 2]  # requests
 def engine(request):
     with request.param().serving() as engine:
         yield engine
-
-
-@pytest.fixture
-def vllm():
-    with Vllm().serving() as engine:
-        yield engine
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    monkeypatch.setattr(audit, "SETTLING_S", 3.0)
-
-    def run(kind, engine, *options, status=0):
-        result = invoke("bench", kind, engine.url, *options, "-o", tmp_path / "run.json")
-        assert result.exit_code == status, result.output
-        return json.loads((tmp_path / "run.json").read_text())
-
-    return run
 
 
 def test_the_frontier_leaves_out_what_the_model_cannot_hold_and_its_cold_prompts_are_cold(engine, bench):

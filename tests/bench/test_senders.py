@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import json
 import os
 import signal
 import sys
@@ -11,26 +10,16 @@ import time
 import psutil
 import pytest
 
-from glm_ray.bench import bench
 from glm_ray.bench.senders import processes_for
 from tests.support.commands import finish, invoke, start
 from tests.support.server import wait_until
-from tests.support.stand_ins import Vllm
 
 
 @pytest.fixture
-def vllm():
-    with Vllm().serving() as engine:
-        yield engine
-
-
-@pytest.fixture
-def burst(vllm, tmp_path):
+def burst(vllm, bench):
     def run(requests, *options, status=0):
-        options = ["--requests", requests, "--output-tokens", 5, "--rounds", 1, "-o", tmp_path / "run.json", *options]
-        result = invoke("bench", "burst", vllm.url, *options)
-        assert result.exit_code == status, result.output
-        return json.loads((tmp_path / "run.json").read_text())["cells"][0]
+        options = ["--requests", requests, "--output-tokens", 5, "--rounds", 1, *options]
+        return bench("burst", vllm, *options, status=status)["cells"][0]
 
     return run
 
@@ -105,7 +94,7 @@ def test_their_processor_time_decides_the_note(vllm, burst, monkeypatch, process
     vllm.first_token_s = 1.0
     assert burst(2, "--processes", processes)["notes"] == []
     vllm.first_token_s = 0.2
-    monkeypatch.setattr(bench, "_SATURATED", 0)
+    monkeypatch.setattr("glm_ray.bench.bench._SATURATED", 0)
     cell = burst(400, "--processes", processes)  # enough work for a coarse clock
     assert cell["status"] == "reconciled" and "The client may be the limit" in cell["notes"][0]
 
