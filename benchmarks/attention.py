@@ -1,10 +1,11 @@
-"""Times latent attention, the indexer, KDA and mHC at one TP4 rank's shapes: python -m benchmarks.attention
+"""Times attention, the indexer, KDA and mHC at one TP4 rank's shapes: python -m benchmarks.attention
 
 A figure is the median of 20 CUDA-graph replays. Pages lie in order, in a pool of 78 layers.
 """
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -53,6 +54,13 @@ def latent(sequences: int, rows: int, length: int, heads: int = _HEADS, kv_dtype
     return partial(gpu.latent_attention, _normal(heads, sequences * rows, 576), cache, places, selection, 1 / 16)
 
 
+def grouped(sequences: int, length: int) -> Call:
+    """GLM-4.6's single rows. Each call has its own layer, so that L2 doesn't serve the cache."""
+    places, q = _places(sequences, 1, length), _normal(sequences, 24, 128)
+    layers = cycle(_normal(places.page_tables.numel(), 3, _PAGE, 2, 2, 128).unbind(1))
+    return lambda: gpu.grouped_attention(q, next(layers), places, 1)
+
+
 def indexer(sequences: int, rows: int, length: int, selects: bool = True) -> Call:
     places, all_rows = _places(sequences, rows, length), sequences * rows
     selection, keys, scores = _selection(places), _paged(places, 128, FP8), torch.empty(all_rows, length)
@@ -92,6 +100,8 @@ CASES: dict[str, Callable[[], Call]] = {
     "sparse attention, 1 stream at 65,536": partial(latent, 1, 1, 65536),
     "sparse attention, 64 streams at 4,096": partial(latent, 64, 1, 4096),
     "dense absorbed attention, 20 heads, 64 streams at 4,096": partial(latent, 64, 1, 4096, heads=20),
+    "grouped attention, 1 stream at 65,536": partial(grouped, 1, 65536),
+    "grouped attention, 64 streams at 4,096": partial(grouped, 64, 4096),
     "indexer scores, 16,384 rows": partial(indexer, 1, 16384, 16384, selects=False),
     "indexer scores and selection, 16,384 rows": partial(indexer, 1, 16384, 16384),
     "indexer scores, last 4,096 rows of 65,536": partial(indexer, 1, 4096, 65536, selects=False),

@@ -61,10 +61,12 @@ class Timer:
         return time.perf_counter() - started
 
 
-def start(folder: Path, repeats: int) -> Timer:
+def start(folder: Path, repeats: int, shards_per_gpu: int) -> Timer:
     stages = [("planning", time.perf_counter())]
     fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
-    settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
+    settings = Settings.parse(
+        {"model": str(folder), "max_prefill_tokens": 16384, "shards_per_gpu": shards_per_gpu} | fixed
+    )
     engine = local_engine(settings, report=lambda stage: stages.append((stage, time.perf_counter())))
     seconds = defaultdict[str, float](float)
     for (stage, began_s), (_, ended_s) in pairwise([*stages, ("ready", time.perf_counter())]):
@@ -111,9 +113,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(SLICES)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=["prefill", "decode"])
+    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode"])
+    parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the card")
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:
-        timer = start(folder_of(model, Path(scratch)), arguments.repeats)
+        timer = start(folder_of(model, Path(scratch)), arguments.repeats, arguments.shards_per_gpu)
     for name in arguments.tables:
         TABLES[name](timer)

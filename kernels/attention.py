@@ -1,9 +1,8 @@
-"""Dense attention by FlashInfer: causal and grouped over the paged cache, or over one sequence's plain keys.
+"""Dense attention: causal and grouped over the paged cache, or over one sequence's plain keys.
 
 Paged: q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. Single rows
-go to the FA2 kernel, which stacks a group's heads into one tile and splits long contexts between
-multiprocessors. Chunks go to FA3 on Hopper, and to FA2 elsewhere or when the cache is FP8. The back ends are
-named because FlashInfer's automatic choice changes with the batch, and would compile while serving.
+go to `grouped_attention`, which needs no plan. Chunks go to our Hopper kernel where it suits, and else to FlashInfer.
+Its back ends are named because its automatic choice changes with the batch, and would compile while serving.
 
 FlashInfer is imported where it is used, so that memory can be planned without it.
 """
@@ -12,9 +11,6 @@ import functools
 import math
 import os
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
-from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -22,13 +18,13 @@ import torch
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.operands import Heads, Spans, upload
+from glm_ray.kernels.grouped_attention import grouped_attention
+from glm_ray.kernels.hopper import chunk_attention as hopper
+from glm_ray.kernels.operands import Heads, Places, Spans, upload
 
 _HEAD_WIDTHS = (64, 128, 256)
 _LARGEST_QUERY_TILE = 128
 PLAN_BYTES = 8 << 20
-
-Wrapper = Any  # FlashInfer's, for prefill over a paged cache
 
 
 def _pinned(array: np.ndarray) -> Tensor:
@@ -46,26 +42,6 @@ def _flashinfer() -> Any:
     import flashinfer
 
     return flashinfer
-
-
-def compile_ahead(use: Callable[[], object]) -> Thread:
-    """A module compiles for a minute or more on first use: side by side with others, then, and while weights load.
-
-    A failure is left for the real use to meet.
-    """
-
-    def run(card: int) -> None:
-        with suppress(Exception), torch.inference_mode():
-            torch.cuda.set_device(card)
-            use()
-
-    thread = Thread(target=run, args=[torch.cuda.current_device()], daemon=True)
-    thread.start()
-    return thread
-
-
-def _wrapper(workspace: Tensor, **options: Any) -> Wrapper:
-    return _flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
 
 
 def _resident_programs(multiprocessors: int) -> int:
@@ -90,77 +66,20 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tens
     return out, log2_sums.mul_(math.log(2))
 
 
-class PagedAttention:
+class FlashInferChunks:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         self._heads, self._dtype, self._kv_dtype, self._device = heads, dtype, kv_dtype, device
-        card = torch.cuda.get_device_properties(device)
-        self._resident_programs = _resident_programs(card.multi_processor_count)
-        size = workspace_bytes(heads, card.multi_processor_count)
-        self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._single_rows = _wrapper(self._workspace, backend="fa2")
-        has_fa3 = card.major == 9 and kv_dtype == dtype
-        self._chunks = _wrapper(self._workspace, backend="fa3" if has_fa3 else "fa2")
-        self._graphed: dict[int, Wrapper] = {}
-        self._graph_buffers: tuple[Tensor, Tensor] | None = None
-        self._planned: list[tuple[Wrapper, slice]] = []
-        wrappers = [self._single_rows, self._chunks][: 1 + has_fa3]
-        self._compiling = [compile_ahead(functools.partial(self._use_once, each)) for each in wrappers]
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._resident_programs, self._singles = _resident_programs(multiprocessors), 0
+        workspace = torch.zeros(workspace_bytes(heads, multiprocessors), dtype=torch.uint8, device=device)
+        self._wrapper = _flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
 
-    def _use_once(self, wrapper: Wrapper) -> None:
-        heads, one = self._heads, np.ones(1, np.int32)
-        self._plan(wrapper, Spans(one, one, np.zeros((1, 1), np.int32), 16, one), slice(None))
-        cache = torch.zeros((1, 16, 2, heads.key_value, heads.width), dtype=self._kv_dtype, device=self._device)
-        wrapper.run(cache.new_zeros((1, heads.query, heads.width), dtype=self._dtype), cache.unbind(2))
-
-    def plan(self, spans: Spans) -> None:
-        while self._compiling:
-            self._compiling.pop().join()
-        singles = int((spans.row_counts == 1).sum())
-        self._planned = []
-        if singles:
-            wrapper = self._for_graph(spans) if spans.graphed else self._single_rows
-            self._plan(wrapper, spans, slice(0, singles))
-        if singles < len(spans.row_counts):
-            self._plan(self._chunks, spans, slice(singles, None))
-
-    def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
-        out = torch.empty_like(q)
-        for wrapper, rows in self._planned:
-            wrapper.run(q[rows], cache.unbind(2), out=out[rows])
-        return out
-
-    def _for_graph(self, spans: Spans) -> Wrapper:
-        """A graph keeps the addresses that it was captured with, so each size has its own wrapper.
-
-        One runs at a time, so they share the large buffers. Those are sized by the first plan, which must
-        have the most sequences and the widest page table.
-        """
-        size = len(spans.row_counts)
-        if size not in self._graphed:
-            if self._graph_buffers is None:
-                self._graph_buffers = (self._integers(spans.pages.size), self._integers(PLAN_BYTES // 4))
-            page_ids, plan = self._graph_buffers
-            wrapper = self._graphed[size] = _wrapper(
-                self._workspace,
-                backend="fa2",
-                use_cuda_graph=True,
-                qo_indptr_buf=self._integers(size + 1),
-                paged_kv_indptr_buf=self._integers(size + 1),
-                paged_kv_indices_buf=page_ids,
-                paged_kv_last_page_len_buf=self._integers(size),
-            )
-            wrapper.reset_workspace_buffer(self._workspace, plan.view(torch.uint8))
-        return self._graphed[size]
-
-    def _integers(self, count: int) -> Tensor:
-        return torch.zeros(count, dtype=torch.int32, device=self._device)
-
-    def _plan(self, wrapper: Wrapper, spans: Spans, part: slice) -> None:
-        """`part` selects sequences and rows alike, since every sequence before its start has one row."""
-        lengths, pages = spans.lengths[part], spans.pages[part]
+    def plan(self, spans: Spans, singles: int) -> None:
+        self._singles = singles
+        row_counts, lengths, pages = spans.row_counts[singles:], spans.lengths[singles:], spans.pages[singles:]
         page_counts = -(-lengths // spans.page_size)
-        wrapper.plan(
-            _offsets(spans.row_counts[part]),
+        self._wrapper.plan(
+            _offsets(row_counts),
             _offsets(page_counts),
             upload(pages[np.arange(pages.shape[1]) < page_counts[:, None]], self._device),
             _pinned((lengths - 1) % spans.page_size + 1),
@@ -168,11 +87,33 @@ class PagedAttention:
             self._heads.key_value,
             self._heads.width,
             spans.page_size,
-            causal=wrapper is self._chunks,
+            causal=True,
             q_data_type=self._dtype,
             kv_data_type=self._kv_dtype,
             seq_lens=_pinned(lengths),
-            uniform_q_len=1 if spans.graphed else None,
             disable_split_kv=len(lengths) * self._heads.key_value >= self._resident_programs,
         )
-        self._planned.append((wrapper, part))
+
+    def __call__(self, q: Tensor, cache: Tensor, places: Places, out: Tensor) -> None:
+        self._wrapper.run(q[self._singles :], cache.unbind(2), out=out[self._singles :])
+
+
+class PagedAttention:
+    _portable = FlashInferChunks
+
+    def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
+        given, self._singles = (heads, dtype, kv_dtype, device), 0
+        self._chunks = hopper.Chunks(device) if hopper.suits(*given) else self._portable(*given)
+
+    def plan(self, spans: Spans) -> None:
+        self._singles = int((spans.row_counts == 1).sum())
+        if self._singles < len(spans.row_counts):
+            self._chunks.plan(spans, self._singles)
+
+    def __call__(self, q: Tensor, cache: Tensor, places: Places) -> Tensor:
+        out, singles = torch.empty_like(q), self._singles
+        if singles:
+            grouped_attention(q[:singles], cache, places, 1, out[:singles])
+        if singles < len(q):
+            self._chunks(q, cache, places, out)
+        return out

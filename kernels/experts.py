@@ -13,12 +13,13 @@ from torch import Tensor
 from glm_ray.kernels.gemm import multiply
 from glm_ray.kernels.hopper import gemm as hopper
 from glm_ray.kernels.hopper import pack as hopper_pack
+from glm_ray.kernels.hopper import thin
 from glm_ray.kernels.launch import Launcher, ceil_div, follow
 from glm_ray.kernels.operands import Packing, Rows, Weight
 from glm_ray.kernels.quantise import quantise
 from glm_ray.kernels.tiles import choose_tile, is_block_scaled
 
-_MOST_THIN_ROWS, _MOST_TRITON_ROWS = 1 / 12, 13  # for each expert, on Hopper: between them Triton is faster
+_MOST_TRITON_ROWS = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -104,11 +105,11 @@ def _outputs(
     num_experts = gate_up.values.shape[0]
     rows_per_expert = expert_ids.numel() / num_experts
     if hopper.suits(gate_up, dtype, gated=True) and hopper.suits(down, dtype, gated=False):
-        if rows_per_expert <= _MOST_THIN_ROWS:
-            packing = pack(expert_ids, num_experts, 16)
-            hidden = hopper.multiply_thin(x, gate_up, 16, gated=True, limit=limit, packing=packing)
-            return hopper.multiply_thin(quantise(hidden, down.input_group), down, 16, gated=False, packing=packing)
-        if rows_per_expert > _MOST_TRITON_ROWS:
+        if thin.suits_experts(expert_ids, down):
+            hidden = thin.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
+            return thin.multiply_down(hidden, down, expert_ids)
+        # Triton gets only a range with a power of two in it, which the warm-up meets.
+        if rows_per_expert * max(1, 2 * thin.MOST_EXPERT_ROWS / len(expert_ids)) > _MOST_TRITON_ROWS:
             packing, quantises = pack(expert_ids, num_experts, hopper.TILE_ROWS), down.input_group == 128
             x = hopper.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
             x = x if quantises else quantise(x.values, down.input_group)

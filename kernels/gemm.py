@@ -17,11 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.hopper import gemm as hopper
+from glm_ray.kernels.hopper import thin
 from glm_ray.kernels.launch import Launcher, ceil_div, follow
 from glm_ray.kernels.operands import Packing, Rows, Weight
 from glm_ray.kernels.tiles import Tile, choose_tile, is_block_scaled
 
-_MOST_THIN_ROWS, _MOST_TRITON_ROWS = 64, 512  # on Hopper: between them Triton is faster
+_MOST_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -149,8 +150,8 @@ def multiply(
 
 def _dense(x: Rows, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
     rows = x.values.shape[0]
-    if rows <= _MOST_THIN_ROWS and hopper.suits(weight, dtype, gated):
-        return hopper.multiply_thin(x, weight, 16 if rows <= 16 else 32, gated=gated, **options)
+    if rows <= thin.MOST_DENSE_ROWS and hopper.suits(weight, dtype, gated):
+        return thin.multiply(x, weight, dtype, gated=gated, **options)
     if rows > _MOST_TRITON_ROWS and hopper.suits(weight, dtype, gated):
         return hopper.multiply(x, weight, gated=gated, **options).values
     tile = choose_tile("dense", rows, weight, is_block_scaled(weight))
@@ -166,5 +167,7 @@ def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = N
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """cuBLAS does this one: 16-bit products are exact in float32, and it sums them there."""
+    """16-bit products are exact in float32, and are summed there. cuBLAS does all but a router's few rows."""
+    if out is None and thin.suits_float32(x, weight):
+        return thin.multiply(Rows(x), Weight(weight), torch.float32, gated=False)
     return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

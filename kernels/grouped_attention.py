@@ -1,9 +1,10 @@
 """Causal grouped attention for a few rows of each sequence, whose positions only the device knows.
 
 q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. FlashInfer plans from
-lengths on the host, which doesn't know how many drafts the step before kept. A program takes one key-value head of one
-sequence, with the queries of all its rows, so drafts read no more of the cache than a single row does. Keys are split
-to fill the card, and a long context in any case, or the step would wait for its few programs.
+lengths on the host, which takes time, and doesn't know how many drafts the step before kept. A program takes one
+key-value head of one sequence, with the queries of all its rows, so drafts read no more of the cache than a single row
+does. Keys are split to fill the card. Unless there are hundreds of sequences, a long context is split in any case, or
+the step would wait for its few programs.
 """
 
 import math
@@ -18,7 +19,7 @@ from glm_ray.kernels.operands import Places
 from glm_ray.kernels.splits import count_splits, merge_splits
 
 _TILE_KEYS, _STAGES = 64, 2
-_FEWEST_SPLITS = 8
+_LONG_SPLITS, _MOST_PROGRAMS = 8, 2048
 _LONG_KEYS = 1024  # on a full card, no share is cut shorter than this
 
 
@@ -30,6 +31,7 @@ def _grouped_attention(
     positions: tl.tensor,
     slots: tl.tensor,
     page_tables: tl.tensor,
+    out: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
     num_splits: tl.tensor,
@@ -77,24 +79,29 @@ def _grouped_attention(
         peak, sums = new_peak, sums * fading + tl.sum(weights, 1)
     has_keys = sums > 0
     sums = tl.where(has_keys, sums, 1.0)
-    tl.store(log_sums + part, tl.where(has_keys, peak + tl.log2(sums), float("-inf")), live)
-    tl.store(parts + part[:, None] * WIDTH + columns, total / sums[:, None], (live & has_keys)[:, None])
+    if num_splits > 1:
+        tl.store(log_sums + part, tl.where(has_keys, peak + tl.log2(sums), float("-inf")), live)
+        tl.store(parts + part[:, None] * WIDTH + columns, total / sums[:, None], (live & has_keys)[:, None])
+    else:
+        tl.store(out + own[:, None] * WIDTH + columns, total / sums[:, None], live[:, None])
 
 
-def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int) -> Tensor:
+def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int, out: Tensor | None = None) -> Tensor:
     (rows, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
     group, programs = query_heads // heads, rows // rows_each * heads
-    splits, tile = max(_FEWEST_SPLITS, count_splits(programs)), max(16, next_power_of_2(rows_each * group))
-    log_sums = q.new_empty(rows * query_heads * splits, dtype=torch.float32)
-    parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q)
+    splits = max(count_splits(programs), min(_LONG_SPLITS, _MOST_PROGRAMS // programs))
+    tile = max(16, next_power_of_2(rows_each * group))
+    log_sums = q.new_empty(rows * query_heads * splits * (splits > 1), dtype=torch.float32)
+    parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
     _grouped_attention(
         (programs, splits),
-        (q, cache, places.positions, places.slots, places.page_tables, parts, log_sums),
+        (q, cache, places.positions, places.slots, places.page_tables, out, parts, log_sums),
         (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, _TILE_KEYS, _LONG_KEYS),
         (splits, count_splits(programs), places.page_tables.shape[1]),
         8 if tile > 64 else 4,
         _STAGES,
     )
-    merge_splits(parts, log_sums, out.view(1, -1, width), splits)
+    if splits > 1:
+        merge_splits(parts, log_sums, out.view(1, -1, width), splits)
     return out

@@ -1,7 +1,7 @@
 """Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,14 +11,20 @@ from torch import Tensor
 from triton.language import target_info
 
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels import ahead
 
 HOPPER = (9, 0)
 _listeners: list[Callable[[str], None]] = []
+_kernels: list[Any] = []
 
 
-@cache
+@ahead.per_card
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
+    return _capability(device) == HOPPER
 
 
 @triton.jit
@@ -61,16 +67,24 @@ def compile_options(warps: int, stages: int) -> dict[str, Any]:
     return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
+@cache
+def _settle_cache_keys() -> None:
+    """Triton's key for a kernel depends on which others it has hashed before, and threads would take any order."""
+    for kernel in sorted(_kernels, key=lambda each: each.fn.__name__):
+        getattr(kernel, "cache_key", None)  # the interpreter has none
+
+
 class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
     cheaper key. A process uses one card, so the key doesn't name it. Nor does it name the integers, so each must be
-    unspecialised, or always a multiple of 16. On tensors without memory it launches nothing.
+    unspecialised, or always a multiple of 16. On tensors without memory it launches nothing: see `ahead`.
     """
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
+        _kernels.append(kernel)
         self.variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
@@ -82,13 +96,18 @@ class Launcher:
         warps: int = 4,
         stages: int = 3,
     ) -> None:
-        if tensors[0] is not None and tensors[0].is_meta:
-            return
+        first = tensors[0]
+        assert first is not None
         kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
         key = (constants, warps, stages, *kinds)
         if compiled := self.variants.get(key):
-            compiled[*grid, 1](*tensors, *integers, *constants)
+            if not first.is_meta:
+                compiled[*grid, 1](*tensors, *integers, *constants)
+            return
+        _settle_cache_keys()
+        options = compile_options(warps, stages) | {"launch_pdl": is_hopper(first.device)}
+        if first.is_meta:
+            compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
+            ahead.ask((self, key), lambda _: compile_only()[1, 1, 1])  # indexing builds the variant's launcher
         else:  # always, in the interpreter
-            is_early = tensors[0] is not None and is_hopper(tensors[0].device)
-            options = compile_options(warps, stages) | {"launch_pdl": is_early}
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

@@ -3,7 +3,8 @@
 The gates depend on the whole updated row, so the streams are read twice. The first kernel updates a tile of them, and
 while it is in cache works out its part of the gates' logits and of the row's squares. The second takes one row per
 program, to weigh the streams, normalise and quantise. Its last programs instead balance the mixing matrices of 16
-rows each: only the next call needs those, and the rounds are a long chain that would hold up every row.
+rows each: only the next call needs those, and the rounds are a long chain that would hold up every row. Without
+`streams` it has only those programs.
 """
 
 import torch
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from glm_ray.kernels.hopper import streams as hopper
 from glm_ray.kernels.launch import Launcher, ceil_div, follow, next_power_of_2
 from glm_ray.kernels.norm import Normed, store_normed
 from glm_ray.kernels.operands import Connection, Rows
@@ -92,8 +94,8 @@ def _logits(
 @Launcher
 @triton.jit(do_not_specialize=["num_rows"])
 def _read_streams(
-    streams: tl.tensor,
     parts: tl.tensor,
+    streams: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
     gates: tl.tensor,
@@ -115,25 +117,27 @@ def _read_streams(
 ) -> None:
     follow()
     row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
-    if row < num_rows:
-        columns = tl.arange(0, TILE)[None, :]
-        own = tl.load(streams + (row * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
-        read = _logits(parts, scale, base, row + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
-        x = tl.sum(own.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(own.dtype)
-        store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
-    else:
-        rows = tl.minimum((row - num_rows) * TILE_ROWS + tl.arange(0, TILE_ROWS), num_rows - 1)
-        write = _logits(parts, scale, base, rows, four + _WRITE, EPS, HIDDEN, SPANS, TILE_SPANS)
-        tl.store(gates + rows[:, None] * _GATES + four[None, :], 2 * tl.sigmoid(write))
-        mix = _logits(parts, scale, base, rows, sixteen + _MIX, EPS, HIDDEN, SPANS, TILE_SPANS)
-        mix = tl.reshape(mix, (TILE_ROWS, 4, 4))
-        mix = tl.exp(mix - tl.max(mix, 2, keep_dims=True))
-        mix = mix / tl.sum(mix, 2, keep_dims=True) + GATE_EPS
+    if streams is not None:
+        if row < num_rows:
+            columns = tl.arange(0, TILE)[None, :]
+            own = tl.load(streams + (row * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
+            read = _logits(parts, scale, base, row + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
+            x = tl.sum(own.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(own.dtype)
+            store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+            return
+        row -= num_rows
+    rows = tl.minimum(row * TILE_ROWS + tl.arange(0, TILE_ROWS), num_rows - 1)
+    write = _logits(parts, scale, base, rows, four + _WRITE, EPS, HIDDEN, SPANS, TILE_SPANS)
+    tl.store(gates + rows[:, None] * _GATES + four[None, :], 2 * tl.sigmoid(write))
+    mix = _logits(parts, scale, base, rows, sixteen + _MIX, EPS, HIDDEN, SPANS, TILE_SPANS)
+    mix = tl.reshape(mix, (TILE_ROWS, 4, 4))
+    mix = tl.exp(mix - tl.max(mix, 2, keep_dims=True))
+    mix = mix / tl.sum(mix, 2, keep_dims=True) + GATE_EPS
+    mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
+    for _ in range(ROUNDS - 1):
+        mix /= tl.sum(mix, 2, keep_dims=True) + GATE_EPS
         mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
-        for _ in range(ROUNDS - 1):
-            mix /= tl.sum(mix, 2, keep_dims=True) + GATE_EPS
-            mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
-        tl.store(gates + rows[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_ROWS, 16)))
+    tl.store(gates + rows[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_ROWS, 16)))
 
 
 def mix_streams(
@@ -146,16 +150,19 @@ def mix_streams(
     group: int | None,
 ) -> tuple[Tensor, Rows, Tensor]:
     rows, _, hidden = streams.shape
-    tile_rows, span, warps = _UPDATE_TILE
-    span = max(span, next_power_of_2(hidden) // _MOST_SPANS)
-    spans = ceil_div(hidden, span)
+    (tile_rows, span, warps), is_one_pass = _UPDATE_TILE, hopper.suits(streams, group)
+    span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MOST_SPANS)
+    spans, out = ceil_div(hidden, span), Normed(rows, weight, eps, group)
     parts = streams.new_empty((rows, spans, _PART.value), dtype=torch.float32)
-    tensors = (streams, update, gates, connection.projection, parts)
-    _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1)
-    out, new_gates = Normed(rows, weight, eps, group), parts.new_empty((rows, _GATES.value))
+    new_gates = parts.new_empty((rows, _GATES.value))
+    if is_one_pass:
+        hopper.mix(streams, update, gates, connection, parts, out.tensors, eps)
+    else:
+        tensors = (streams, update, gates, connection.projection, parts)
+        _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1)
     _read_streams(
-        (rows + ceil_div(rows, _BALANCED_ROWS), 1),
-        (streams, parts, connection.scale, connection.base, new_gates, *out.tensors),
+        (rows * (not is_one_pass) + ceil_div(rows, _BALANCED_ROWS), 1),
+        (parts, None if is_one_pass else streams, connection.scale, connection.base, new_gates, *out.tensors),
         (connection.eps, connection.rounds, spans, next_power_of_2(spans), _BALANCED_ROWS, *out.constants),
         (rows,),
         out.warps,

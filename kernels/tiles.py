@@ -4,12 +4,12 @@ Each step of a table spans at least a factor of two in rows, so a warm-up over t
 every entry. The entries come from a sweep on an H200; other cards get as many stages as fit.
 """
 
-from functools import cache
 from math import inf
 from typing import Literal, NamedTuple
 
 import torch
 
+from glm_ray.kernels.ahead import per_card
 from glm_ray.kernels.operands import Weight
 
 Product = Literal["dense", "expert_gate_up", "expert_down"]
@@ -49,7 +49,7 @@ _TABLES: dict[Product, list[tuple[float, Tile, Tile]]] = {
 _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages: barriers and scales
 
 
-@cache
+@per_card
 def shared_memory_bytes(device: torch.device) -> float:
     if device.type != "cuda":  # the interpreter
         return inf

@@ -120,7 +120,7 @@ def _paged_attention(ops: Any) -> Results:
     step, heads = Layout([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
     attention = ops.PagedAttention(heads, DTYPE, DTYPE, DEVICE)
     attention.plan(step.spans)
-    yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128))
+    yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.places)
 
 
 @_case(1e-2)

@@ -1,5 +1,6 @@
 """Each kernel against its twin: on a card, or in Triton's interpreter."""
 
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 from glm_ray.doctor.cases import CASES, Case
 from glm_ray.doctor.findings import Skipped, run_check
 from glm_ray.doctor.interpreter import mend_interpreter
-from glm_ray.doctor.operands import DEVICE, DTYPE, ON_GPU, Layout, row_errors
-from glm_ray.kernels import reference
-from glm_ray.kernels.attention import compile_ahead
+from glm_ray.doctor.operands import DTYPE, ON_GPU, row_errors
+from glm_ray.kernels import meta, reference
+from glm_ray.kernels.ahead import compiling_ahead
 from glm_ray.kernels.operands import Heads
 
 _ADVICE = (
@@ -46,11 +47,11 @@ def compare(case: Case, ops: Any) -> str:
     return f"within {worst:.1e}"
 
 
-def _use_flashinfer(ops: Any) -> None:
+def _ask_for_flashinfer() -> None:
     """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
-    attention = ops.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, DEVICE)
-    ops.dense_attention(*torch.zeros((3, 128, 20, 256), dtype=DTYPE, device=DEVICE), True)
-    attention.plan(Layout([(1, 1)]).spans)
+    keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
+    meta.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
+    meta.dense_attention(keys, keys, keys, True)
 
 
 def check_kernels(card: int) -> None:
@@ -59,12 +60,12 @@ def check_kernels(card: int) -> None:
     else:
         mend_interpreter()
     ops = import_module("glm_ray.kernels.gpu")
-    compiling = compile_ahead(partial(_use_flashinfer, ops)) if ON_GPU else None
 
-    def check(case: Case) -> str:
-        if compiling and case.needs_a_card:
-            compiling.join()
-        return compare(case, ops)
+    def check_all(needing_a_card: bool) -> None:
+        for name, case in CASES.items():
+            if case.needs_a_card == needing_a_card:
+                run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))
 
-    for name, case in sorted(CASES.items(), key=lambda item: item[1].needs_a_card):
-        run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(check, case))
+    with compiling_ahead(torch.device("cuda", card), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
+        check_all(needing_a_card=False)
+    check_all(needing_a_card=True)

@@ -109,6 +109,12 @@ class Rehearsal:
         with self.allocations:
             self.model: Model = build_model(config, loader, self._group, self._ops, settings)
 
+    def run(self, limits: Limits, steps: Sequence[Step]) -> None:
+        with self.allocations:
+            runner = Runner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
+            for step in steps:
+                runner.launch(step)
+
     def peak_bytes(self, limits: Limits, step: Step) -> int:
         """The scratch of one step on a card."""
         return self._peak_bytes(limits, lambda runner: runner.launch(step))

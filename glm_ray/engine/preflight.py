@@ -44,6 +44,12 @@ def worst_trials(limits: Limits) -> Iterator[tuple[str, Step]]:
         yield f"preflight with {drafts} drafts", blank_trial(sequences, drafts, limits.max_model_len, MOST_TOP_LOGPROBS)
 
 
+def varied_steps(limits: Limits, decodes: bool) -> list[Step]:
+    """Few steps that between them launch nearly every variant. Those that need the most come first."""
+    trials = worst_trials(limits) if decodes else ()
+    return [step for _, step in reversed([*trials, *warm_up_steps(limits)])]
+
+
 def score_and_steer(runner: Runner, vocab_size: int) -> None:
     """Launches a step with as many rows as scoring and steering each take at once, and every token changed."""
     limits = runner.limits

@@ -4,8 +4,9 @@
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,13 +17,14 @@ import torch
 from glm_ray.engine import cards, preflight, sizing
 from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.engine import Engine
-from glm_ray.engine.footprint import measure
+from glm_ray.engine.footprint import Rehearsal, measure
 from glm_ray.engine.guides import Guides
 from glm_ray.engine.peers import open_inboxes
 from glm_ray.engine.remedies import refusal
 from glm_ray.engine.runner import Runner, blank_step
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels.ahead import compiling_ahead
 from glm_ray.kernels.dispatch import operations_for
 from glm_ray.messages import Limits
 from glm_ray.models.config import ModelConfig
@@ -73,11 +75,12 @@ class Worker:
         ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
         loader = Loader(source, self.device, getattr(torch, settings.dtype), partial(self._reach_tensor, ahead))
         with self._explaining("loading"), closing(ahead):
-            self._model = build_model(self.config, loader, self.group, self._ops, settings)
+            with self._compiling() if self._on_card else nullcontext():
+                self._model = build_model(self.config, loader, self.group, self._ops, settings)
             if self._on_card:
                 probe = self._probe()
                 for rows in preflight.powers_of_two(probe.limits.max_model_len):
-                    self._report(f"compiling kernels for {rows} rows")
+                    self._report(f"trying the kernels with {rows} rows")
                     probe.launch(blank_step([rows])).wait()
 
     def join(self, rendezvous_path: str) -> Limits:
@@ -149,6 +152,16 @@ class Worker:
             return sizing.Memory.of_host()
         cards.wait_for_budget(self.settings)
         return cards.memory(self.settings, sizing.RUNTIME_BYTES)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """A replica's ranks share their host's cores and its cache of kernels, so each rehearses some of the steps."""
+        limits, group = self.memory_plan.limits, self.group
+        steps = preflight.varied_steps(limits, self.role == "decode")[group.rank :: group.size]
+        threads = max(2, len(os.sched_getaffinity(0)) // group.size)
+        with compiling_ahead(self.device, threads, lambda: Rehearsal(self.settings, self.config).run(limits, steps)):
+            yield
+            self._report("compiling kernels")
 
     @contextmanager
     def _explaining(self, phase: str) -> Iterator[None]:

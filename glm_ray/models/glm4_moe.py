@@ -56,7 +56,7 @@ class Attention:
         if batch.rows_each:
             attended = ops.grouped_attention(q, cache, places, batch.rows_each)
         else:
-            attended = batch.outside_graph(partial(self._attend, cache=cache), q)
+            attended = batch.outside_graph(partial(self._attend, cache=cache, places=places), q)
         return ops.linear(ops.quantise(attended.flatten(1), self._out.input_group), self._out, dtype)
 
 

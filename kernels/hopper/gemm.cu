@@ -208,21 +208,16 @@ INLINE void store_row(const float (&sums)[64], int h, u8 *to) {
 // As `quantise` would, from the row in bf16.
 INLINE void store_row_quantised(const float (&sums)[64], int h, bool is_live, u8 *to, float *scale_to) {
     float2 pairs[16];
-    float peak = 1e-10f;
+    float peak = 0;
     UNROLL
-    for (int pair = 0; pair < 16; pair++) {
-        pairs[pair] = from_bf16(bf16_pair(sums, h, pair));
-        peak = fmaxf(peak, fmaxf(fabsf(pairs[pair].x), fabsf(pairs[pair].y)));
-    }
-    UNROLL
-    for (int lanes = 1; lanes < 4; lanes *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, lanes));
+    for (int pair = 0; pair < 16; pair++) peak = larger_size(peak, pairs[pair] = from_bf16(bf16_pair(sums, h, pair)));
+    float scale = fp8_scale<4>(peak);
     if (!is_live) return;
-    float factor = reciprocal(*scale_to = peak * (1.f / 448));
-    auto narrow = [&](int pair) { return to_fp8(pairs[pair].x * factor, pairs[pair].y * factor); };
+    float factor = reciprocal(*scale_to = scale);
     UNROLL
     for (int pair = 0; pair < 16; pair += 4)
-        *reinterpret_cast<uint2 *>(to + column_of(pair)) = {narrow(pair) | narrow(pair + 1) << 16,
-                                                            narrow(pair + 2) | narrow(pair + 3) << 16};
+        *reinterpret_cast<uint2 *>(to + column_of(pair)) = {to_fp8(pairs[pair], pairs[pair + 1], factor),
+                                                            to_fp8(pairs[pair + 2], pairs[pair + 3], factor)};
 }
 
 INLINE void finish(float (&totals)[2][64], const Arguments &a, const Job &job, int line) {

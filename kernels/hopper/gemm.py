@@ -1,4 +1,4 @@
-"""Launches gemm.cu and thin_gemm.cu."""
+"""Launches gemm.cu."""
 
 import math
 
@@ -10,8 +10,7 @@ from glm_ray.kernels.launch import ceil_div, is_hopper
 from glm_ray.kernels.operands import FP8, Packing, Rows, Weight
 
 TILE_ROWS = 128
-_RING_KIB = 100  # of a thin product, so that the next one's block fits beside it
-_kernel, _thin_kernel = Kernel("gemm"), Kernel("thin_gemm", early=True)
+_kernel = Kernel("gemm")
 
 
 def suits(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
@@ -21,7 +20,7 @@ def suits(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
     return is_hopper(weight.values.device) and dtype == torch.bfloat16 and is_whole and has_format
 
 
-def _format(weight: Weight) -> int:
+def weight_format(weight: Weight) -> int:
     """As `Format` in instructions.cuh."""
     return 0 if weight.scale is None else 1 if weight.block[0] == 1 else 2
 
@@ -55,46 +54,10 @@ def multiply(
             math.inf if limit is None else float(limit),
         ),
         tensor_map(values, (2, 4, 4, 4), (1, 8, 2, 32)) + tensor_map(x.values, (1, 1, 1, TILE_ROWS), (1, 1, 1, 1)),
-        FORMAT=_format(weight),
+        FORMAT=weight_format(weight),
         TOP_K=top_k,
         GATED=gated,
         BIASED=bias is not None,
         QUANTISES=quantises,
     )
     return Rows(out, out_scale)
-
-
-def multiply_thin(
-    x: Rows,
-    weight: Weight,
-    tile_rows: int,
-    *,
-    gated: bool,
-    limit: float | None = None,
-    bias: Tensor | None = None,
-    packing: Packing | None = None,
-) -> Tensor:
-    values, (n, k) = weight.values, weight.values.shape[-2:]
-    routes, tiles, top_k = packing or (None, None, 0)
-    num_rows, steps = (x.values if routes is None else routes).shape[0], k * values.itemsize // 128
-    out = values.new_empty((num_rows, n // 2 if gated else n), dtype=torch.bfloat16)
-    stage_steps = math.gcd(steps, 2)
-    stage_kib = stage_steps * (64 + tile_rows) // 8
-    stages = min(steps // stage_steps, _RING_KIB // stage_kib)
-    kibibytes = stages * stage_kib + ceil_div(stages * (8 * tile_rows + 32), 1024)  # with scales and barriers
-    _thin_kernel(
-        (n // 64, ceil_div(num_rows, tile_rows) if tiles is None else tiles.shape[0]),
-        kibibytes * 1024,
-        (x.values, x.scale, weight.scale, bias, out, routes, tiles),
-        (num_rows, n, math.inf if limit is None else float(limit)),
-        tensor_map(values, (8, 2, 1, 4), (1, n // 2, 8, 8) if gated else (1, 8, 16, 16)),
-        FORMAT=_format(weight),
-        TOP_K=top_k,
-        GATED=gated,
-        ROWS=tile_rows,
-        STEPS=steps,
-        STAGE_STEPS=stage_steps,
-        STAGES=stages,
-        KIBIBYTES=kibibytes,
-    )
-    return out

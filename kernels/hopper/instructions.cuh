@@ -61,6 +61,28 @@ INLINE float reciprocal(float x) {
     return x;
 }
 
+template <class Four> INLINE auto &word(Four &four, int i) {
+    return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w;
+}
+
+INLINE float sum_of_four_lanes(float own) {
+    return own += __shfl_xor_sync(ALL_LANES, own, 1), own + __shfl_xor_sync(ALL_LANES, own, 2);
+}
+
+INLINE float larger_size(float peak, float2 pair) { return fmaxf(peak, fmaxf(fabsf(pair.x), fabsf(pair.y))); }
+
+// As `quantise` has it, for a group that so many neighbouring lanes hold.
+template <int LANES> INLINE float fp8_scale(float own_peak) {
+    UNROLL
+    for (int lanes = 1; lanes < LANES; lanes *= 2)
+        own_peak = fmaxf(own_peak, __shfl_xor_sync(ALL_LANES, own_peak, lanes));
+    return fmaxf(own_peak, 1e-10f) * (1.f / 448);
+}
+
+INLINE u32 to_fp8(float2 low, float2 high, float factor) {
+    return to_fp8(low.x * factor, low.y * factor) | to_fp8(high.x * factor, high.y * factor) << 16;
+}
+
 INLINE float sigmoid(float x) { return reciprocal(1 + power_of_2(x * -1.44269504f)); }
 
 INLINE float swiglu(float gate, float up, float limit) {
@@ -136,8 +158,26 @@ template <int SLOTS> struct Ring {
     INLINE void release(u32 turn) { emptied[turn % SLOTS].arrive_as_warp(); }
 };
 
-// Between the block's first four warps.
-INLINE void meet() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+// Every thread of a cluster calls both, after the start of any barrier that other blocks will `send` to.
+INLINE void arrive_in_cluster() {
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Writes to `place` as another block of the cluster has it, and counts 4 bytes on that block's `barrier`.
+INLINE void send(int block, float &place, float value, Barrier &barrier) {
+    asm volatile("{ .reg .u32 to, bar; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 bar, %3, %0;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [bar]; }" ::"r"(block),
+                 "r"(address(&place)), "r"(__float_as_uint(value)), "r"(address(&barrier))
+                 : "memory");
+}
+
+// Between four warps, at barrier 1 or 2.
+INLINE void meet(int barrier = 1) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+
+// Between two groups of four warps.
+INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory"); }
+INLINE void pass_turn(int to) { asm volatile("bar.arrive %0, 256;" ::"r"(3 + to) : "memory"); }
 
 INLINE bool meet_and_ask_any(bool own) {
     u32 any;
@@ -151,6 +191,21 @@ INLINE bool meet_and_ask_any(bool own) {
 template <int SIZE> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(SIZE)); }
 template <int SIZE> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(SIZE)); }
 
+// Past L1, and exactly here.
+INLINE uint4 load_once(const uint4 *from) {
+    uint4 piece;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                 : "l"(from)
+                 : "memory");
+    return piece;
+}
+
+// Into L2.
+INLINE void prefetch(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // Copies to shared memory that the thread does not wait for.
 INLINE void copy_16(u32 to, const void *from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -162,11 +217,11 @@ INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory")
 template <int LEFT> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A box of a map with five dimensions, placed by the first and the last.
-INLINE void copy_box(u32 to, const TensorMap &map, int first, int last, Barrier &barrier) {
+// A box of a map with five dimensions, placed by the first, the last and the second.
+INLINE void copy_box(u32 to, const TensorMap &map, int first, int last, Barrier &barrier, int second = 0) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(to),
-                 "l"(&map), "r"(first), "r"(last), "r"(address(&barrier))
+                 " [%0], [%1, {%2, %5, 0, 0, %3}], [%4];" ::"r"(to),
+                 "l"(&map), "r"(first), "r"(last), "r"(address(&barrier)), "r"(second)
                  : "memory");
 }
 
@@ -205,6 +260,10 @@ template <int SIZE> INLINE void pin(float (&sums)[SIZE]) {
     UNROLL
     for (int i = 0; i < SIZE; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
+template <int SIZE> INLINE void pin(u32 (&pairs)[SIZE]) {
+    UNROLL
+    for (int i = 0; i < SIZE; i++) asm volatile("" : "+r"(pairs[i])::"memory");
+}
 INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int LEFT> INLINE void wait_for_products() {
@@ -241,9 +300,18 @@ template <int LEFT> INLINE void wait_for_products() {
     }
 PRODUCTS(8, "m64n16", "%8, %9", "%10")
 PRODUCTS(16, "m64n32", "%16, %17", "%18")
+PRODUCTS(32, "m64n64", "%32, %33", "%34")
 PRODUCTS(64, "m64n128", "%64, %65", "%66")
 
-// The same for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
+// sums += left right in bf16, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of
+// one tile for the first 64 columns, and of another for the rest.
+INLINE void product_from_registers(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                 : SUMS_64(0)
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right + (bytes_apart / 16 << 16))));
+}
+
+// A product for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
 #define WARP_PRODUCT(name, kind)                                                                                      \
     INLINE void name(float (&sums)[4], const u32 (&left)[4], u32 right_0, u32 right_1) {                              \
         asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \

@@ -1,63 +1,63 @@
-// The product of gemm.cu for tiles of ROWS rows, 16 or 32, where all that counts is to read the weights fast.
+// The product of gemm.cu for few rows: dense, or with TOP_K > 0 the experts' first, whose output is in route order.
 //
-// A block takes only 64 weight rows (when GATED, 32 of gate and 32 of up), as the wide side of the product, so that
-// even a small matrix occupies much of the card. It starts to fetch them while the kernel before it still runs. Four
-// warps multiply, four gather the rows and their scales, and one drives the copy engine.
+// A block takes one tile (when GATED, 32 rows of gate and 32 of up), and starts to fetch dense weights while the kernel
+// before it still runs. Four warps multiply, four gather the rows and their scales, and one drives the copy engine. So
+// that even a small matrix occupies the card, a cluster of SPLITS blocks divides k. Each block then finishes every
+// SPLITS-th row, and adds the parts in the blocks' order.
 
-#include "instructions.cuh"
+#include "thin.cuh"
 
-constexpr int SUMS = ROWS / 2, ROUNDS = STEPS / STAGE_STEPS; // a step is 128 bytes of k
+constexpr int OWN_STEPS = STEPS / SPLITS, ROUNDS = OWN_STEPS / STAGE_STEPS;
+constexpr int COLUMNS = GATED ? 32 : 64, OWN_ROWS = (ROWS + SPLITS - 1) / SPLITS;
 
 struct Arguments {
     TensorMap weight;
-    const u8 *x;
+    const u8 *x, *weight_bytes;
     const float *x_scale, *weight_scale;
     const bf16 *bias;
-    bf16 *out;
-    const int *routes, *tiles;
+    u8 *out;
+    const int *expert_ids;
     int num_rows, n;
     float limit;
 };
 
 struct Shared {
     u8 weights[STAGES][STAGE_STEPS][64 * 128], x[STAGES][STAGE_STEPS][ROWS * 128];
-    float x_scales[STAGES][STAGE_STEPS][ROWS], weight_scales[STAGES][STAGE_STEPS][2];
+    float parts[SPLITS][OWN_ROWS][64 + 4];                                 // by weight row, padded for the banks
+    float x_scales[STAGES][STAGE_STEPS][ROWS], block_scales[OWN_STEPS][2]; // BY_BLOCK
+    float row_scales[ROWS], channel_scales[64], biases[64];
+    int routes[ROWS];
     Ring<STAGES> ring;
+    Barrier parts_in;
 };
 
 struct Tile {
-    int first, count, column, weight_row;
+    int count, column, first_weight_row, split;
 
-    INLINE int route(const Arguments &a, int row) const {
-        return row = first + min(row, count - 1), TOP_K ? a.routes[row] : row;
+    INLINE int out_row(const Shared &s, int row) const {
+        return row = min(row, count - 1), TOP_K ? s.routes[row] : ROWS * blockIdx.y + row;
     }
-    INLINE int x_row(const Arguments &a, int row) const {
-        return GATED ? route(a, row) / max(1, TOP_K) : first + min(row, count - 1);
+    INLINE int x_row(const Shared &s, int row) const { return out_row(s, row) / max(1, TOP_K); }
+    INLINE int weight_row(const Arguments &a, int row) const {
+        return first_weight_row + (GATED ? row / 32 * (a.n / 2) + row % 32 : min(row, a.n - 1 - column));
     }
-    INLINE int out_row(const Arguments &a, int row) const { return GATED ? first + row : route(a, row); }
 };
 
 INLINE void fetch_weights(const Arguments &a, Shared &s, Tile tile) {
-    for (u32 turn = 0; turn < ROUNDS; turn++) {
-        Barrier &filled = s.ring.wait_for_room(turn);
-        filled.arrive_expecting(sizeof(s.weights[0]));
-        UNROLL
-        for (int i = 0; i < STAGE_STEPS; i++)
-            copy_box(address(s.weights[turn % STAGES][i]), a.weight, 128 * (STAGE_STEPS * turn + i),
-                     tile.weight_row / (GATED ? 8 : 16), filled);
-    }
+    for (u32 turn = 0; turn < ROUNDS; turn++)
+        fetch_stage(s.weights[turn % STAGES], a.weight, OWN_STEPS * tile.split + STAGE_STEPS * turn,
+                    tile.first_weight_row / (GATED ? 8 : 16), s.ring.wait_for_room(turn));
 }
 
 // Rows past the tile's last keep whatever the stage held. They reach only outputs that are not stored.
 INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
-    int thread = threadIdx.x % 128;
+    int thread = threadIdx.x % 128, first = OWN_STEPS * tile.split;
     const u8 *rows[ROWS / 16];
     UNROLL
     for (int i = 0; i < ROWS / 16; i++)
-        rows[i] = a.x + tile.x_row(a, 16 * i + thread / 8) * (STEPS * 128) + thread % 8 * 16;
-    const float *x_scale = a.x_scale + tile.x_row(a, thread % ROWS) * STEPS + thread / ROWS;
-    const float *weight_scale =
-        a.weight_scale + (tile.weight_row + (GATED ? thread % 2 * a.n / 2 : 0)) / 128 * STEPS + thread / 2;
+        rows[i] = a.x + (tile.x_row(s, 16 * i + thread / 8) * STEPS + first) * 128 + thread % 8 * 16;
+    const float *x_scale = a.x_scale + tile.x_row(s, thread % ROWS) * STEPS + first + thread / ROWS;
+    follow();
     for (u32 turn = 0; turn < ROUNDS; turn++) {
         Barrier &filled = s.ring.wait_for_room(turn);
         int stage = turn % STAGES, step = STAGE_STEPS * turn;
@@ -69,81 +69,107 @@ INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
                     copy_16(address(s.x[stage][j]) + 2048 * i + swizzled(thread / 8, thread % 8),
                             rows[i] + 128 * (step + j));
         }
+        static_assert(STAGE_STEPS * ROWS <= 128);
         if (FORMAT == BY_BLOCK && thread < STAGE_STEPS * ROWS)
             copy_4(address(s.x_scales[stage]) + 4 * thread, x_scale + step);
-        if (FORMAT == BY_BLOCK && thread < STAGE_STEPS * 2)
-            copy_4(address(s.weight_scales[stage]) + 4 * thread, weight_scale + step);
         filled.arrive_after_copies();
     }
     finish_copies();
 }
 
-INLINE void multiply(const Arguments &a, Shared &s, Tile tile) {
-    // A thread has two weight rows. Sum i is of `weight_rows[i / 2 % 2]` and the tile's row `row_of(i)`.
-    int offset = threadIdx.x / 32 * (GATED ? 8 : 16) + threadIdx.x % 32 / 4;
-    int weight_rows[2] = {tile.weight_row + offset, tile.weight_row + offset + (GATED ? a.n / 2 : 8)}, out_rows[SUMS];
-    auto row_of = [](int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
-    float totals[SUMS] = {}, scales[SUMS], biases[2];
-    UNROLL
-    for (int i = 0; i < SUMS; i++) {
-        out_rows[i] = tile.out_row(a, row_of(i));
-        scales[i] =
-            FORMAT == BY_CHANNEL ? a.x_scale[tile.x_row(a, row_of(i))] * a.weight_scale[weight_rows[i / 2 % 2]] : 1;
+INLINE void fetch_factors(const Arguments &a, Shared &s, Tile tile) {
+    if (threadIdx.x < 64) {
+        int row = tile.weight_row(a, threadIdx.x);
+        if (AHEAD_STEPS)
+            prefetch(a.weight_bytes + (i64(row) * STEPS + OWN_STEPS * tile.split + STAGES * STAGE_STEPS) * 128,
+                     AHEAD_STEPS * 128);
+        s.channel_scales[threadIdx.x] = FORMAT == BY_CHANNEL ? a.weight_scale[row] : 1;
+        s.biases[threadIdx.x] = a.bias ? from_bf16(a.bias[row]).x : 0;
     }
-    UNROLL
-    for (int h = 0; h < 2; h++) biases[h] = a.bias ? from_bf16(a.bias[weight_rows[h]]).x : 0;
+    for (int i = threadIdx.x; FORMAT == BY_BLOCK && i < 2 * OWN_STEPS; i += 128)
+        s.block_scales[i / 2][i % 2] =
+            a.weight_scale[tile.weight_row(a, i % 2 * 32) / 128 * STEPS + OWN_STEPS * tile.split + i / 2];
+    meet();
+}
 
+INLINE void multiply(const Arguments &a, Shared &s, Tile tile, float (&totals)[SUMS]) {
+    fetch_factors(a, s, tile);
+    follow();
+    float row_scale = FORMAT == BY_CHANNEL ? a.x_scale[tile.x_row(s, threadIdx.x)] : 1;
+    _Pragma("unroll 1")
     for (u32 turn = 0; turn < ROUNDS; turn++) {
         int stage = turn % STAGES;
-        float parts[STAGE_STEPS][SUMS];
         s.ring.wait_until_filled(turn);
-        open_products();
-        UNROLL
-        for (int k = 0; k < 4; k++) {
-            UNROLL
-            for (int j = 0; j < STAGE_STEPS; j++) {
-                int step = stage * STAGE_STEPS + j;
-                u32 weights = operand(s.weights) + 512 * step + 2 * k, x = operand(s.x) + 8 * ROWS * step + 2 * k;
-                if (FORMAT == PLAIN) product_bf16<false>(parts[j], weights, x, k);
-                else product_fp8(parts[j], weights, x, k);
-            }
-        }
-        close_products();
-        wait_for_products<0>();
-        UNROLL
-        for (int j = 0; j < STAGE_STEPS; j++) {
-            pin(parts[j]);
-            UNROLL
-            for (int i = 0; i < SUMS; i++)
-                totals[i] += parts[j][i] * (FORMAT == BY_BLOCK ? s.x_scales[stage][j][row_of(i)] *
-                                                                     s.weight_scales[stage][j][GATED * (i / 2 % 2)]
-                                                               : 1);
-        }
+        add_stage(totals, operand(s.weights[stage]), operand(s.x[stage]), [&](int j, int i) {
+            return s.x_scales[stage][j][row_of(i)] * s.block_scales[STAGE_STEPS * turn + j][GATED * (i / 2 % 2)];
+        });
         s.ring.release(turn);
     }
+    if (threadIdx.x < ROWS) s.row_scales[threadIdx.x] = row_scale;
+}
 
-    auto result = [&](int i) { return totals[i] * scales[i] + biases[i / 2 % 2]; };
+INLINE void hand_over(const float (&totals)[SUMS], Shared &s, Tile tile) {
+    int first = threadIdx.x / 32 * (GATED ? 8 : 16) + threadIdx.x % 32 / 4;
     UNROLL
     for (int i = 0; i < SUMS; i++) {
-        if (row_of(i) >= tile.count || GATED && i / 2 % 2) continue;
-        a.out[i64(out_rows[i]) * (GATED ? a.n / 2 : a.n) + tile.column + offset + i / 2 % 2 * 8] =
-            to_bf16(GATED ? swiglu(result(i), result(i | 2), a.limit) : result(i), 0);
+        float &part = s.parts[tile.split][row_of(i) / SPLITS][first + i / 2 % 2 * (GATED ? 32 : 8)];
+        if (SPLITS == 1) part = totals[i];
+        else if (row_of(i) < tile.count) send(row_of(i) % SPLITS, part, totals[i], s.parts_in);
     }
 }
 
-extern "C" __global__ __launch_bounds__(288, 2) void thin_gemm(const __grid_constant__ Arguments a) {
+// A thread takes four neighbouring columns.
+INLINE void finish(const Arguments &a, Shared &s, Tile tile) {
+    int first = threadIdx.x % (COLUMNS / 4) * 4;
+    UNROLL
+    for (int start = 0; start < OWN_ROWS; start += 1024 / COLUMNS) {
+        int own = start + threadIdx.x / (COLUMNS / 4), row = SPLITS * own + tile.split;
+        if (row >= tile.count || tile.column + first >= a.n) return;
+        auto result = [&](int column) {
+            float total = s.parts[0][own][column];
+            UNROLL
+            for (int split = 1; split < SPLITS; split++) total += s.parts[split][own][column];
+            return total * (s.row_scales[row] * s.channel_scales[column]) + s.biases[column];
+        };
+        float y[4];
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            y[i] = GATED ? swiglu(result(first + i), result(32 + first + i), a.limit) : result(first + i);
+        i64 place = i64(tile.out_row(s, row)) * (GATED ? a.n / 2 : a.n) + tile.column + first;
+        if (IN_FLOAT32) *reinterpret_cast<float4 *>(a.out + 4 * place) = {y[0], y[1], y[2], y[3]};
+        else *reinterpret_cast<uint2 *>(a.out + 2 * place) = {to_bf16(y[0], y[1]), to_bf16(y[2], y[3])};
+    }
+}
+
+#if SPLITS > 1
+#define CLUSTER __cluster_dims__(SPLITS, 1, 1)
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void thin_gemm(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, KIBIBYTES>();
-    if (threadIdx.x == 0) s.ring.start(128 + 1, 4), publish_shared();
+    if (threadIdx.x == 0) s.ring.start(128 + 1, 4), s.parts_in.start(1), publish_shared();
     __syncthreads();
-    // The experts' second product may read `tiles` at once, since the first has waited for them.
-    if (TOP_K && GATED) follow();
-    int column = (GATED ? 32 : 64) * blockIdx.x, warp = warp_index();
-    const int *entry = a.tiles + 3 * blockIdx.y;
-    Tile tile = {int(ROWS * blockIdx.y), min(ROWS, a.num_rows - int(ROWS * blockIdx.y)), column, column};
-    if (TOP_K) tile = {__ldcg(entry + 1), __ldcg(entry + 2) - __ldcg(entry + 1), column, __ldcg(entry) * a.n + column};
-    if (!tile.count) return;
-    if (threadIdx.x == 256) fetch_weights(a, s, tile);
-    follow();
-    if (warp < 4) multiply(a, s, tile);
+    int column = blockIdx.x / SPLITS * COLUMNS, warp = warp_index();
+    Tile tile = {min(ROWS, a.num_rows - int(ROWS * blockIdx.y)), column, column, int(blockIdx.x % SPLITS)};
+    if (TOP_K) {
+        follow();
+        int2 taken = take_routes(a.expert_ids, a.num_rows, s.routes);
+        tile.first_weight_row += taken.x * a.n, tile.count = taken.y;
+        if (!tile.count) return;
+    }
+    if (SPLITS > 1) arrive_in_cluster();
+    float totals[SUMS] = {};
+    if (warp < 4) multiply(a, s, tile, totals);
     else if (warp < 8) fetch_rows(a, s, tile);
+    else if (threadIdx.x == 256) fetch_weights(a, s, tile);
+    __syncwarp();
+    if (SPLITS > 1) wait_for_cluster();
+    if (warp < 4) hand_over(totals, s, tile);
+    if (SPLITS > 1 && threadIdx.x == 256)
+        s.parts_in.arrive_expecting((tile.count + SPLITS - 1 - tile.split) / SPLITS * SPLITS * 64 * 4);
+    __syncthreads();
+    if (SPLITS > 1) s.parts_in.wait(0);
+    if (warp < 8) finish(a, s, tile);
 }

@@ -29,7 +29,7 @@ class PagedAttention:
             own_pages = torch.from_numpy(pages[: -(-length // spans.page_size)]).to(self._device)
             self._sequences.append((own_pages, visible))
 
-    def __call__(self, q: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, places: Places) -> Tensor:
         """q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]."""
         queries = q.split([len(visible) for _, visible in self._sequences])
         outputs = [_attend(query, cache, *own) for query, own in zip(queries, self._sequences, strict=True)]

@@ -146,7 +146,7 @@ def test_the_worst_steps_keep_to_any_limits(limits):
 
 
 def test_planning_launches_no_kernel_that_a_real_step_has_compiled():
-    kernel = MagicMock()
+    kernel = MagicMock(fn=print)
     launcher = Launcher(kernel)
     for device in ("cpu", "cpu", "meta"):
         launcher((1, 1), (torch.empty(16, device=device),), ())

@@ -144,8 +144,8 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
 def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
     worker = local_worker(Settings.parse({"model": str(checkpoint("channel", **gpu_config()).folder)} | ON_CARD), role)
     runner = worker.runner
-    has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel(), worker._model._attend._graph_buffers]
-    assert list(map(bool, has)) == [role == "decode"] * 3
+    has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel()]
+    assert list(map(bool, has)) == [role == "decode"] * 2
     assert bool(runner.chunk_graphs.size_for(1)) == (role == "prefill")
 
 

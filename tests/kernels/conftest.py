@@ -23,6 +23,3 @@ def both_paths(request, monkeypatch):
             for each in vars(module).values() if name.startswith("glm_ray.kernels.") else ():
                 if isinstance(each, launch.Launcher):  # a variant remembers whether it is launched early
                     monkeypatch.setattr(each, "variants", {})
-    launch.is_hopper.cache_clear()
-    yield
-    launch.is_hopper.cache_clear()

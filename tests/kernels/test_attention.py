@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, normal
+from glm_ray.doctor.operands import DEVICE, DTYPE, Layout, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import FP8, Heads, Spans
+from glm_ray.kernels.operands import FP8, Heads, Places, Spans
 from tests.support.kernels import assert_near, repeatable
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,7 @@ PAGE_SIZE = 64
     ],
     ids=["first", "long", "many", "pair", "chunk", "mixed"],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_matches_twin(heads, rows_and_lengths, kv_dtype):
     from glm_ray.kernels.attention import PagedAttention
 
@@ -39,9 +40,24 @@ def test_matches_twin(heads, rows_and_lengths, kv_dtype):
         PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
+    positions = np.arange(len(q)) + np.repeat(lengths - row_counts.cumsum(), row_counts)
+    arrays = positions, np.repeat(spans.slots, row_counts), positions, spans.pages
+    places = Places(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
     attention.plan(spans)
     twin.plan(spans)
-    assert_near(repeatable(attention, q, cache), twin(q, cache), 1e-2)
+    assert_near(repeatable(attention, q, cache, places), twin(q, cache, places), 1e-2)
+
+
+@pytest.mark.parametrize("page_size", [8, 64, 128])
+def test_what_lies_past_a_sequence_is_never_used(page_size):
+    from glm_ray.kernels.attention import PagedAttention
+
+    step, heads = Layout([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size), Heads(6, 2, 128)
+    arguments = normal(step.rows, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.places
+    attention, twin = (each(heads, DTYPE, DTYPE, DEVICE) for each in (PagedAttention, reference.PagedAttention))
+    attention.plan(step.spans)
+    twin.plan(step.spans)
+    assert_near(repeatable(attention, *arguments).flatten(0, 1), twin(*arguments).flatten(0, 1), 1e-2)
 
 
 @pytest.mark.parametrize(("rows", "tokens", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])

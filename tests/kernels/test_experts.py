@@ -25,7 +25,8 @@ def choose(spread, rows, experts, top_k):
     ("rows", "spread", "shape"),
     [
         *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
-        *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 64, 300, 1024)),
+        *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 7, 64, 300, 1024)),
+        *(real(16, spread, (64, 4, 2048, 1536)) for spread in ("skewed", "overfull")),
         real(3, "overfull", (288, 8, 4096, 512)),
         *(real(rows, "overfull", GLM_46_TP4) for rows in (100, 16384)),
         real(16384, "skewed", GLM_46_TP4),

@@ -42,7 +42,7 @@ def test_widths_that_fill_no_tile(rows, n, k, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16384])
+@pytest.mark.parametrize("rows", [1, 16, 45, 16384])
 def test_logits_are_not_rounded_to_16_bits(rows):
     x, weight = normal(rows, 5120), normal(160, 5120)
     assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)

@@ -15,6 +15,7 @@ from tests.support.kernels import assert_near, real, repeatable
         (Heads(6, 2, 32), 4, [4, 66, 130]),  # some rows see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
         (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the card is full, and only the last is split
+        (Heads(32, 32, 16), 1, [1, 70] * 17),  # so many programs that none is split
         real(Heads(24, 2, 128), 4, [60000]),
         real(Heads(24, 2, 128), 8, [9 + 37 * index for index in range(64)]),
         real(Heads(12, 1, 128), 1, [1 + 7 * index % 200 for index in range(1024)]),
@@ -30,7 +31,7 @@ def test_matches_planned_attention(heads, rows_each, lengths, kv_dtype):
     planned.plan(step.spans)
     for operation in (grouped_attention, reference.grouped_attention):
         found = repeatable(operation, q, cache, step.places, rows_each)
-        assert_near(found.flatten(0, 1), planned(q, cache).flatten(0, 1), 1e-2)
+        assert_near(found.flatten(0, 1), planned(q, cache, step.places).flatten(0, 1), 1e-2)
 
 
 def test_rows_that_a_sequence_does_not_need_change_nothing():

@@ -106,8 +106,13 @@ def test_gated_norm(rows, heads, width):
 
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "hidden", "group"), [(1, 64, None), (19, 640, 128), real(1, 4096, None), real(16384, 4096, 128)]
+    ("rows", "hidden", "group"),
+    [
+        *[(1, 64, None), (19, 640, 128), real(1, 4096, None), real(16384, 4096, 128)],
+        *[real(1027, 4096, None), real(3001, 2048, 128)],
+    ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_mix_streams(rows, hidden, group, adds):
     streams, weight = normal(rows, 4, hidden) * normal(rows, 4, 1), normal(hidden)
     update, gates = (normal(rows, hidden), normal(rows, 20, dtype=F32)) if adds else (None, None)

@@ -11,6 +11,7 @@ import sys
 from itertools import product
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -27,6 +28,7 @@ from glm_ray.kernels import (
     index_scores,
     latent_attention,
     latent_store,
+    meta,
     norm,
     rope,
     sample,
@@ -52,6 +54,7 @@ from glm_ray.kernels.operands import (
     Runs,
     SamplingTable,
     Selection,
+    Spans,
     Weight,
 )
 from tests.support.descriptors import disassemble, undefined_descriptor_words
@@ -113,6 +116,9 @@ def launch_recurrent(rows):
     delta_trial.delta_trial(*operands, slots, rows, None, slots[:1])
     windows.keep_windows(qkv, window, slots, slots[:1])
     delta.gated_norm(out, out, empty(128), 1e-5)
+
+
+def launch_streams(rows):
     connection = Connection(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
     update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
     streams.mix_streams(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
@@ -125,6 +131,9 @@ def launch_all():
     launch_latent(4, 16, 0, FP8, pool=4)
     launch_latent(4, 16, 0, BF16, pool=4)
     launch_recurrent(4)
+    launch_streams(4)
+    launch_streams(1024)
+    gemm.linear_float32(empty(4, 5120), empty(160, 5120))
     gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
         for exponent in range(15):
@@ -138,6 +147,9 @@ def launch_all():
     for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
         places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
         grouped_attention.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
+    counts, paged = np.array([1, 3]), meta.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
+    paged.plan(Spans(counts, counts, np.zeros((2, 1)), 64, counts))
+    paged(empty(4, 24, 128), cache, places)
     for ranks, group in ((2, None), (4, 128), (8, 6144)):
         blocks = [empty(Inboxes.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
         peers = Inboxes.within(blocks, 1, 4, empty(6144))

@@ -9,5 +9,5 @@ def pretend_hopper(monkeypatch):
     """The caller replaces `Kernel.__call__`."""
     for name, module in list(sys.modules.items()):
         if name.startswith("glm_ray.kernels.hopper."):
-            for function, result in (("is_hopper", True), ("multiprocessors", 132), ("tensor_map", b"")):
+            for function, result in (("is_hopper", True), ("multiprocessors", 132)):
                 monkeypatch.setattr(module, function, lambda *_, result=result: result, raising=False)

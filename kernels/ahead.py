@@ -1,0 +1,75 @@
+"""Compiles kernels before their first launch: side by side, and while the weights load.
+
+A rehearsal runs the real launchers on tensors without memory. They take these for tensors on the card, and ask for the
+variants that they would have launched. A variant that is missed, or that fails, is left for the real launch to meet.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from glm_ray.log import logger
+
+Fact = TypeVar("Fact")
+
+
+class _Ahead(NamedTuple):
+    card: torch.device
+    threads: ThreadPoolExecutor
+    asked: set[Hashable]
+
+
+_rehearsing = ContextVar[_Ahead | None]("rehearsing", default=None)
+
+
+def per_card(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device], Fact]:
+    """Remembers a fact of a device. A rehearsal gets that of its card."""
+    remembered = cache(look_up)
+
+    @wraps(look_up)
+    def fact_of(device: torch.device) -> Fact:
+        return remembered(ahead.card if (ahead := _rehearsing.get()) else device)
+
+    return fact_of
+
+
+def ask(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
+    """In a rehearsal, has another thread call `prepare` with the card, once for each variant."""
+    if (ahead := _rehearsing.get()) and variant not in ahead.asked:
+        ahead.asked.add(variant)
+        ahead.threads.submit(_attempt, prepare, ahead.card)
+
+
+def _attempt(prepare: Callable[[torch.device], object], card: torch.device) -> None:
+    try:
+        torch.cuda.set_device(card)
+        with torch.inference_mode():
+            prepare(card)
+    except Exception:
+        logger.warning("Compiling ahead failed, so the first launch will try again.", exc_info=True)
+
+
+@contextmanager
+def compiling_ahead(card: torch.device, threads: int, rehearse: Callable[[], object]) -> Iterator[None]:
+    """`rehearse` runs beside the block, whose end waits for all that it has asked for."""
+    pool = ThreadPoolExecutor(1 + threads, "compile")
+
+    def run(_: torch.device) -> None:
+        token = _rehearsing.set(_Ahead(card, pool, set()))
+        try:
+            rehearse()
+        finally:
+            _rehearsing.reset(token)
+
+    rehearsal = pool.submit(_attempt, run, card)
+    try:
+        yield
+        rehearsal.result()
+        pool.shutdown()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,61 @@
+// What the products of few rows share. All that counts in them is to read the weights fast.
+//
+// A tile has 64 weight rows as the wide side of the product, and ROWS rows as the narrow one. A step is 128 bytes of
+// k, and a stage of the ring holds STAGE_STEPS of them.
+
+#include "instructions.cuh"
+
+constexpr int SUMS = ROWS / 2;
+
+// A thread has two weight rows. Its sum i is of number i / 2 % 2 of them, and of this row.
+INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+// There is a block for each route, so nothing need sort them first. Of an expert's routes, every ROWS-th takes those
+// from its own on. Returns the expert and their number, which is 0 for the other blocks. Each warp calls it.
+INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROWS]) {
+    constexpr int LOADS = MOST_ROUTES / 32 + 1;
+    int lane = threadIdx.x % 32, own = blockIdx.y, expert = __ldcg(expert_ids + own), before = 0, count = 0;
+    bool is_alike[LOADS];
+    UNROLL
+    for (int i = 0; i < LOADS; i++)
+        is_alike[i] =
+            (__ldcg(expert_ids + min(32 * i + lane, num_routes - 1)) == expert) & (32 * i + lane < num_routes);
+    UNROLL
+    for (int i = 0; i < LOADS; i++) {
+        int route = 32 * i + lane;
+        u32 later = __ballot_sync(ALL_LANES, is_alike[i] && route >= own);
+        int place = count + __popc(later & (1u << lane) - 1);
+        if (later >> lane & 1 && place < ROWS) routes[place] = route;
+        before += __popc(__ballot_sync(ALL_LANES, is_alike[i] && route < own)), count += __popc(later);
+    }
+    __syncwarp();
+    return {expert, before % ROWS ? 0 : min(count, ROWS)};
+}
+
+INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight, int step, int box, Barrier &filled) {
+    filled.arrive_expecting(sizeof(to));
+    UNROLL
+    for (int j = 0; j < STAGE_STEPS; j++) copy_box(address(to[j]), weight, 128 * (step + j), box, filled);
+}
+
+// `block_scale(j, i)` is that of sum i in the stage's step j.
+template <class Scale> INLINE void add_stage(float (&totals)[SUMS], u32 weights, u32 x, Scale block_scale) {
+    float parts[STAGE_STEPS][SUMS];
+    open_products();
+    UNROLL
+    for (int k = 0; k < 4; k++) {
+        UNROLL
+        for (int j = 0; j < STAGE_STEPS; j++) {
+            if (FORMAT == PLAIN) product_bf16<false>(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
+            else product_fp8(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
+        }
+    }
+    close_products();
+    wait_for_products<0>();
+    UNROLL
+    for (int j = 0; j < STAGE_STEPS; j++) {
+        pin(parts[j]);
+        UNROLL
+        for (int i = 0; i < SUMS; i++) totals[i] += parts[j][i] * (FORMAT == BY_BLOCK ? block_scale(j, i) : 1);
+    }
+}

@@ -1,0 +1,128 @@
+"""Launches thin_gemm.cu and thin_down.cu."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.hopper.gemm import weight_format
+from glm_ray.kernels.hopper.runtime import Kernel, tensor_map
+from glm_ray.kernels.launch import ceil_div, is_hopper
+from glm_ray.kernels.operands import Rows, Weight
+
+MOST_DENSE_ROWS, MOST_EXPERT_ROWS = 64, 16
+_MOST_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
+_MOST_FLOAT32_COLUMNS = 1024
+_EXPERT_TILE_ROWS = 16
+_kernel, _down_kernel = Kernel("thin_gemm", early=True), Kernel("thin_down", early=True)
+
+
+class Shape(NamedTuple):
+    rows: int
+    splits: int
+    stage_steps: int = 2
+    kib: int = 112
+    ahead: int = 0
+
+
+def dense_shape(rows: int, n: int, steps: int) -> Shape:
+    return Shape(16 if rows <= 16 else 32, math.gcd(steps, 8) if n <= 512 else 1)
+
+
+def first_shape(rows: int) -> Shape:
+    return Shape(16, 1)
+
+
+def down_shape(rows: int) -> tuple[int, int, int]:
+    return 6, 2, 112
+
+
+def suits_float32(x: Tensor, weight: Tensor) -> bool:
+    (rows, k), n = x.shape, len(weight)
+    is_small = rows <= MOST_DENSE_ROWS and n <= _MOST_FLOAT32_COLUMNS
+    return is_hopper(x.device) and x.dtype == torch.bfloat16 and is_small and n % 16 == k % 64 == 0
+
+
+def suits_experts(expert_ids: Tensor, down: Weight) -> bool:
+    """Beside `gemm.suits` for both products."""
+    return len(expert_ids) <= MOST_EXPERT_ROWS and down.values.shape[2] <= _MOST_DOWN_DEPTH
+
+
+def _steps(weight: Weight) -> int:
+    return weight.values.shape[-1] * weight.values.itemsize // 128
+
+
+def _boxes(weight: Weight, gated: bool) -> bytes:
+    n = weight.values.shape[-2]
+    return tensor_map(weight.values, (8, 2, 1, 4), (1, n // 2, 8, 8) if gated else (1, 8, 16, 16))
+
+
+def multiply(
+    x: Rows,
+    weight: Weight,
+    dtype: torch.dtype,
+    *,
+    gated: bool,
+    limit: float | None = None,
+    bias: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+) -> Tensor:
+    n, steps, rows = weight.values.shape[-2], _steps(weight), len(x.values)
+    top_k = 0 if expert_ids is None else expert_ids.shape[1]
+    shape = first_shape(rows) if top_k else dense_shape(rows, n, steps)
+    out = x.values.new_empty((rows * max(1, top_k), n // 2 if gated else n), dtype=dtype)
+    own_steps = steps // shape.splits
+    stage_steps = math.gcd(own_steps, shape.stage_steps)
+    stage_bytes = stage_steps * (64 * 128 + shape.rows * 132) + 16
+    other_bytes = shape.splits * ceil_div(shape.rows, shape.splits) * 272 + 8 * own_steps + 8 * shape.rows + 528
+    stages = min(own_steps // stage_steps, (shape.kib * 1024 - other_bytes) // stage_bytes)
+    kibibytes = ceil_div(stages * stage_bytes + other_bytes, 1024)
+    _kernel(
+        (ceil_div(n, 64) * shape.splits, len(out) if top_k else ceil_div(rows, shape.rows)),
+        kibibytes * 1024,
+        (x.values, weight.values, x.scale, weight.scale, bias, out, expert_ids),
+        (len(out), n, math.inf if limit is None else float(limit)),
+        _boxes(weight, gated),
+        FORMAT=weight_format(weight),
+        TOP_K=top_k,
+        MOST_ROUTES=MOST_EXPERT_ROWS * top_k,
+        GATED=gated,
+        IN_FLOAT32=dtype == torch.float32,
+        ROWS=shape.rows,
+        STEPS=steps,
+        SPLITS=shape.splits,
+        STAGE_STEPS=stage_steps,
+        STAGES=stages,
+        AHEAD_STEPS=min(shape.ahead, own_steps - stages * stage_steps),
+        RESIDENT=max(1, min(3, 228 // (shape.kib + 1))),
+        KIBIBYTES=kibibytes,
+    )
+    return out
+
+
+def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
+    n, steps = weight.values.shape[1], _steps(weight)
+    most_tiles, most_steps, kib = down_shape(len(expert_ids))
+    tiles = max(each for each in range(1, 1 + most_tiles) if n // 64 % each == 0)
+    stage_steps = math.gcd(steps, most_steps)
+    stage_bytes, other_bytes = stage_steps * 64 * 128 + 16, (steps * 132 + 4) * _EXPERT_TILE_ROWS + 256 * tiles
+    stages = min(tiles * steps // stage_steps, (kib * 1024 - other_bytes) // stage_bytes)
+    kibibytes = ceil_div(stages * stage_bytes + other_bytes, 1024)
+    out = hidden.new_empty((len(hidden), n))
+    _down_kernel(
+        (n // 64 // tiles, len(hidden)),
+        kibibytes * 1024,
+        (hidden, weight.scale, out, expert_ids),
+        (len(hidden), n),
+        _boxes(weight, gated=False),
+        FORMAT=weight_format(weight),
+        MOST_ROUTES=MOST_EXPERT_ROWS * expert_ids.shape[1],
+        ROWS=_EXPERT_TILE_ROWS,
+        STEPS=steps,
+        TILES=tiles,
+        STAGE_STEPS=stage_steps,
+        STAGES=stages,
+        KIBIBYTES=kibibytes,
+    )
+    return out

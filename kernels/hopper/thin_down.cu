@@ -1,0 +1,98 @@
+// The experts' second product for few rows, from thin_gemm.cu's output in bf16, and in route order too.
+//
+// A block quantises its rows itself, and keeps them through TILES tiles. With no kernel between the two products, it
+// fetches weights while the first still runs. Four warps multiply, and one drives the copy engine.
+
+#include "thin.cuh"
+
+constexpr int ROUNDS = STEPS / STAGE_STEPS, FACTORS = FORMAT == BY_BLOCK ? STEPS : 64;
+
+struct Arguments {
+    TensorMap weight;
+    const uint4 *x;
+    const float *weight_scale;
+    bf16 *out;
+    const int *expert_ids;
+    int num_routes, n;
+};
+
+struct Shared {
+    u8 weights[STAGES][STAGE_STEPS][64 * 128], x[STEPS][ROWS * 128];
+    float x_scales[STEPS][ROWS], weight_scales[TILES][FACTORS];
+    int routes[ROWS];
+    Ring<STAGES> ring;
+};
+
+// Eight threads share a row. As `quantise` would, if the weights are FP8.
+INLINE void fetch_rows(const Arguments &a, Shared &s, int count) {
+    constexpr int LOADS = FORMAT == PLAIN ? 1 : 2;
+    int row = threadIdx.x / 8, piece = threadIdx.x % 8;
+    if (row / 4 * 4 >= count) return;
+    const uint4 *x = a.x + (s.routes[min(row, count - 1)] * STEPS * 8 + piece) * LOADS;
+    uint4 loaded[STEPS][LOADS];
+    UNROLL
+    for (int i = 0; i < STEPS * LOADS; i++)
+        loaded[i / LOADS][i % LOADS] = __ldcg(x + i / LOADS * 8 * LOADS + i % LOADS);
+    auto pair = [&](int step, int i) { return from_bf16(word(loaded[step][i / 4 % LOADS], i % 4)); };
+    auto scale_of = [&](int first, int stop) {
+        float peak = 0;
+        UNROLL
+        for (int i = 8 * first; i < 8 * stop; i++) peak = larger_size(peak, pair(i / 8, i % 8));
+        return fp8_scale<8>(peak);
+    };
+    float scale = FORMAT == BY_CHANNEL ? scale_of(0, STEPS) : 1;
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
+        if (FORMAT == BY_BLOCK) scale = scale_of(step, step + 1);
+        s.x_scales[step][row] = scale;
+        auto four = [&](int i) { return to_fp8(pair(step, 2 * i), pair(step, 2 * i + 1), reciprocal(scale)); };
+        *reinterpret_cast<uint4 *>(s.x[step] + swizzled(row, piece)) =
+            FORMAT == PLAIN ? loaded[step][0] : uint4{four(0), four(1), four(2), four(3)};
+    }
+    publish_shared();
+}
+
+INLINE void multiply(const Arguments &a, Shared &s, int count) {
+    int offset = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    _Pragma("unroll 1")
+    for (u32 tile = 0, turn = 0; tile < TILES; tile++) {
+        float totals[SUMS] = {};
+        for (int step = 0; step < STEPS; step += STAGE_STEPS, turn++) {
+            s.ring.wait_until_filled(turn);
+            add_stage(totals, operand(s.weights[turn % STAGES]), operand(s.x[step]),
+                      [&](int j, int i) { return s.x_scales[step + j][row_of(i)] * s.weight_scales[tile][step + j]; });
+            s.ring.release(turn);
+        }
+        UNROLL
+        for (int i = 0; i < SUMS; i++) {
+            if (row_of(i) >= count) continue;
+            int column = offset + i / 2 % 2 * 8;
+            float scale = FORMAT == BY_CHANNEL ? s.x_scales[0][row_of(i)] * s.weight_scales[tile][column] : 1;
+            a.out[s.routes[row_of(i)] * a.n + 64 * (TILES * blockIdx.x + tile) + column] =
+                to_bf16(totals[i] * scale, 0);
+        }
+    }
+}
+
+extern "C" __global__ __launch_bounds__(160, 2) void thin_down(const __grid_constant__ Arguments a) {
+    Shared &s = shared_memory<Shared, KIBIBYTES>();
+    if (threadIdx.x == 0) s.ring.start(1, 4), publish_shared();
+    __syncthreads();
+    int2 taken = take_routes(a.expert_ids, a.num_routes, s.routes); // the first product has waited for them
+    int first_row = taken.x * a.n + 64 * TILES * blockIdx.x;
+    if (!taken.y) return;
+    if (threadIdx.x == 128) {
+        for (u32 turn = 0; turn < TILES * ROUNDS; turn++)
+            fetch_stage(s.weights[turn % STAGES], a.weight, turn % ROUNDS * STAGE_STEPS,
+                        first_row / 16 + turn / ROUNDS * 4, s.ring.wait_for_room(turn));
+    }
+    if (warp_index() == 4) return;
+    for (int i = threadIdx.x; FORMAT != PLAIN && i < TILES * FACTORS; i += 128) {
+        int row = first_row + i / FACTORS * 64, factor = i % FACTORS;
+        s.weight_scales[i / FACTORS][factor] = a.weight_scale[(FORMAT == BY_BLOCK ? row / 128 * STEPS : row) + factor];
+    }
+    follow();
+    fetch_rows(a, s, taken.y);
+    meet();
+    multiply(a, s, taken.y);
+}

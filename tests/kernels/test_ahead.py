@@ -1,0 +1,68 @@
+import threading
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from glm_ray.kernels import ahead
+from glm_ray.kernels.hopper import runtime
+from glm_ray.kernels.launch import Launcher, is_hopper
+
+CARD, META = torch.device("cuda", 77), torch.device("meta")
+
+
+@pytest.fixture(autouse=True)
+def a_hopper_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+
+
+def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
+    all_under_way, done = threading.Barrier(3, timeout=30), []
+
+    def rehearse():
+        for name in "abab":
+            ahead.ask(name, lambda card, name=name: done.append((all_under_way.wait() >= 0, name, card)))
+
+    with ahead.compiling_ahead(CARD, 2, rehearse):
+        all_under_way.wait()
+    assert sorted(done) == [(True, "a", CARD), (True, "b", CARD)]
+
+
+def test_only_a_rehearsal_takes_tensors_without_memory_for_the_card(monkeypatch):
+    triton_kernel, compiled = MagicMock(fn=print), []
+    monkeypatch.setattr(runtime, "machine_code", lambda *variant: compiled.append(variant))
+
+    def launch_both():
+        tensors = (torch.empty(16, device=META),)
+        Launcher(triton_kernel)((1, 1), tensors, (7,))
+        runtime.Kernel("pack")((1, 1), 0, tensors, (), THREADS=64)
+
+    with ahead.compiling_ahead(CARD, 1, launch_both):
+        launch_both()
+        assert not is_hopper(META)
+    [call] = triton_kernel.run.call_args_list
+    assert call.args[1:] == (7,) and call.kwargs["warmup"] and call.kwargs["launch_pdl"]
+    assert compiled == [("pack", {"THREADS": 64})] and not triton_kernel.__getitem__.called
+
+
+def test_a_failure_is_logged_and_stops_nothing_else(caplog, monkeypatch):
+    done = []
+    monkeypatch.setattr(ahead.logger, "propagate", True)
+    with ahead.compiling_ahead(CARD, 1, lambda: (ahead.ask(0, lambda _: 1 / 0), ahead.ask(1, done.append))):
+        pass
+    assert done == [CARD] and "ZeroDivisionError" in caplog.text
+
+
+def test_a_failed_load_does_not_wait_for_the_compiler():
+    started, released, ended = (threading.Event() for _ in range(3))
+
+    def slow(_):
+        started.set()
+        released.wait(30)
+        ended.set()
+
+    with pytest.raises(KeyError), ahead.compiling_ahead(CARD, 1, lambda: ahead.ask(0, slow)):
+        raise KeyError(started.wait(30))
+    assert started.is_set() and not ended.is_set()
+    released.set()
