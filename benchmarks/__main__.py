@@ -1,10 +1,12 @@
-"""Times every kernel and every model on one GPU: python -m benchmarks [options of benchmarks.engine]"""
+"""Times first starts, kernels and models on one GPU: python -m benchmarks [options of benchmarks.engine]"""
 
 import subprocess
 import sys
 
 from benchmarks.slices import SLICES
 
-for module, *arguments in [["kernels"], ["attention"], *(["engine", model, *sys.argv[1:]] for model in SLICES)]:
+ENGINES = [["engine", model, *sys.argv[1:]] for model in SLICES]
+
+for module, *arguments in [["cold_start"], ["kernels"], ["attention"], *ENGINES]:
     print("\n#", module, *arguments[:1], flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *arguments], check=True)

@@ -1,11 +1,12 @@
 """The GPU operations, under the same names as their twins in `reference`."""
 
 from glm_ray.kernels.attention import PagedAttention, dense_attention
+from glm_ray.kernels.by_head import multiply_by_head
 from glm_ray.kernels.delta import delta_step, gated_norm
 from glm_ray.kernels.delta_chunks import delta_chunks
 from glm_ray.kernels.delta_trial import delta_trial
 from glm_ray.kernels.experts import routed_experts
-from glm_ray.kernels.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.gemm import linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.grouped_attention import grouped_attention
 from glm_ray.kernels.inboxes import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.index_keys import index_queries, store_index_keys
@@ -38,7 +39,9 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_float32",
+    "linear_plain",
     "mix_streams",
+    "multiply_by_head",
     "quantise",
     "rope_and_store",
     "rotate_ends",

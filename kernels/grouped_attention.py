@@ -18,7 +18,7 @@ from glm_ray.kernels.launch import Launcher, follow, next_power_of_2, whole_tile
 from glm_ray.kernels.operands import Places
 from glm_ray.kernels.splits import count_splits, merge_splits
 
-_TILE_KEYS, _STAGES = 64, 2
+_STAGES = 2
 _LONG_SPLITS, _MOST_PROGRAMS = 8, 2048
 _LONG_KEYS = 1024  # on a full card, no share is cut shorter than this
 
@@ -91,13 +91,14 @@ def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int, 
     group, programs = query_heads // heads, rows // rows_each * heads
     splits = max(count_splits(programs), min(_LONG_SPLITS, _MOST_PROGRAMS // programs))
     tile = max(16, next_power_of_2(rows_each * group))
+    tile_keys = 128 if tile <= 32 and width <= 128 else 64  # which fits the smallest shared memory
     log_sums = q.new_empty(rows * query_heads * splits * (splits > 1), dtype=torch.float32)
     parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
     _grouped_attention(
         (programs, splits),
         (q, cache, places.positions, places.slots, places.page_tables, out, parts, log_sums),
-        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, _TILE_KEYS, _LONG_KEYS),
+        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, tile_keys, _LONG_KEYS),
         (splits, count_splits(programs), places.page_tables.shape[1]),
         8 if tile > 64 else 4,
         _STAGES,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.launch import Launcher, follow, follow_holding, next_power_of_2
 from glm_ray.kernels.norm import Normed, store_normed
 from glm_ray.kernels.operands import Inboxes, Rows
 
@@ -90,14 +90,14 @@ def _sum_add_rms_norm(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
     row, columns = tl.program_id(0), tl.arange(0, TILE)
+    weights = follow_holding(weight + columns, columns < HIDDEN)
     residual += row * HIDDEN + columns
     x = tl.load(residual, columns < HIDDEN, 0.0)
     update = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
     x = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
     tl.store(residual, x, columns < HIDDEN)
-    store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
 def sum_ranks(part: Tensor, inboxes: Inboxes) -> Tensor:

@@ -19,6 +19,8 @@ from glm_ray.kernels.operands import LatentCache, Places, Selection
 from glm_ray.kernels.splits import count_splits, merge_splits
 from glm_ray.kernels.tiles import choose_latent_tile
 
+_FEWEST_SPLIT_KEYS = 64
+
 
 @triton.jit
 def _locate(
@@ -149,12 +151,13 @@ def latent_attention(
     rank = cache.latents.shape[2]
     tile = choose_latent_tile(heads, q.device)
     programs = rows * ceil_div(heads, tile.heads)
-    splits = count_splits(programs)
+    selected, pool = selection or (None, 1)
+    count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
+    splits = count_splits(rows, hopper.room(q.device)) if hopper.suits(q, cache) else count_splits(programs)
+    splits = min(splits, ceil_div(count * pool, _FEWEST_SPLIT_KEYS) or splits)
     num_parts = rows * heads * splits if splits > 1 else 0
     out = q.new_empty((heads, rows, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
-    selected, pool = selection or (None, 1)
-    count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
     tensors = (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums)
     integers = (rows, splits, places.page_tables.shape[1])
     if hopper.suits(q, cache):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, follow, next_power_of_2, whole_tile
+from glm_ray.kernels.launch import Launcher, follow, follow_holding, next_power_of_2, whole_tile
 from glm_ray.kernels.norm import Normed, store_normed
 from glm_ray.kernels.operands import LatentCache, Rows
 
@@ -45,7 +45,7 @@ def _store_latent(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    weights = follow_holding(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
     row = tl.program_id(0).to(tl.int64)
     projected += row * STRIDE
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
@@ -58,7 +58,7 @@ def _store_latent(
         tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
     tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
-    store_normed(query, row, weight, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
+    store_normed(query, row, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
 
 
 @Launcher

@@ -35,6 +35,14 @@ def follow() -> None:
         tl.extra.cuda.gdc_launch_dependents()
 
 
+@triton.jit
+def follow_holding(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As `follow`, but first loads weights, which no kernel changes."""
+    held = tl.load(weights, inside, 0.0)
+    follow()
+    return held
+
+
 def ceil_div(count: int, size: int) -> int:
     """Triton's own helpers also work inside kernels, which makes them slow to call."""
     return -(-count // size)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.launch import Launcher, follow_holding, next_power_of_2
 from glm_ray.kernels.operands import Rows
 from glm_ray.kernels.quantise import empty_rows, to_fp8
 
@@ -16,7 +16,7 @@ from glm_ray.kernels.quantise import empty_rows, to_fp8
 def store_normed(
     x: tl.tensor,
     row: tl.tensor,
-    weight: tl.tensor,
+    weights: tl.tensor,
     normed: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -25,13 +25,13 @@ def store_normed(
     NUM_GROUPS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ) -> None:
-    """The norm of one row, which `x` holds followed by zeros: plain, and quantised if `values` is given."""
+    """The norm of one row: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
     TILE: tl.constexpr = x.shape[0]
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS)
-    y = (wide * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(x.dtype)
+    y = (wide * weights.to(tl.float32)).to(x.dtype)
     tl.store(normed + row * WIDTH + columns, y, inside)
     if values is not None:
         quantised, scale = to_fp8(tl.reshape(y.to(tl.float32), (TILE_GROUPS, TILE // TILE_GROUPS)))
@@ -70,16 +70,14 @@ def _add_rms_norm(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, TILE)
-    offsets = row * HIDDEN + columns
-    inside = columns < HIDDEN
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    offsets, inside = row * HIDDEN + columns, columns < HIDDEN
+    weights = follow_holding(weight + columns, inside)
     x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + offsets, x, inside)
-    store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
 def add_rms_norm(

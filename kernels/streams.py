@@ -119,11 +119,12 @@ def _read_streams(
     row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
     if streams is not None:
         if row < num_rows:
+            weights = tl.load(weight + tl.arange(0, TILE), tl.arange(0, TILE) < HIDDEN, 0.0)
             columns = tl.arange(0, TILE)[None, :]
             own = tl.load(streams + (row * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
             read = _logits(parts, scale, base, row + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
             x = tl.sum(own.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(own.dtype)
-            store_normed(x, row, weight, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+            store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
             return
         row -= num_rows
     rows = tl.minimum(row * TILE_ROWS + tl.arange(0, TILE_ROWS), num_rows - 1)

@@ -84,6 +84,17 @@ def _swiglu(ops: Any) -> Results:
             yield ops.swiglu(reference.quantise(normal(rows, 256), weight.input_group), weight, DTYPE)
 
 
+@_case(8e-3)
+def _linear_plain(ops: Any) -> Results:
+    yield ops.linear_plain(normal(9, 1024), normal(160, 1024))
+
+
+@_case(8e-3)
+def _multiply_by_head(ops: Any) -> Results:
+    ops.multiply_by_head(normal(3, 5, 256), normal(3, 256, 128), out := normal(3, 5, 128))
+    yield out.flatten(0, 1)
+
+
 @_case(1e-4, needs_a_card=True)
 def _linear_float32(ops: Any) -> Results:
     yield ops.linear_float32(normal(9, 5120), normal(160, 5120))

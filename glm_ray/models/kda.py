@@ -1,5 +1,5 @@
 """Kimi delta attention: each head keeps a matrix from keys to values, which decays by channel and is corrected by
-each token. Published checkpoints keep all of it in 16 bits, so its products are cuBLAS's.
+each token. Published checkpoints keep all of it in 16 bits.
 """
 
 from functools import partial
@@ -51,13 +51,13 @@ class DeltaAttention:
 
     def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
         matrices, windows = (batch.caches[state.name] for state in self.cache)
-        qkv = torch.mm(plain, self._qkv.T)  # [rows, 3 * heads * width]
-        forget, gate, rate, _ = torch.mm(plain, self._narrow.T).split(self._narrow_widths, 1)
+        qkv = self._ops.linear_plain(plain, self._qkv)  # [rows, 3 * heads * width]
+        forget, gate, rate, _ = self._ops.linear_plain(plain, self._narrow).split(self._narrow_widths, 1)
         state = matrices, windows, batch.places.slots
         recur = partial(self._try, batch, *state) if batch.is_trial else partial(self._recur, *state)
         out = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget.T), rate.sigmoid())
         gated = self._ops.gated_norm(out, torch.mm(gate, self._gate.T), self._norm, self._eps)
-        return torch.mm(gated, self._out.T)
+        return self._ops.linear_plain(gated, self._out)
 
     def _try(
         self, batch: Batch, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor

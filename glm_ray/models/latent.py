@@ -81,10 +81,12 @@ class LatentAttention:
 
     def _absorbed(self, q: Tensor, cache: LatentCache, places: Places, selection: Selection | None) -> Tensor:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
-        absorbed = torch.bmm(q.transpose(0, 1), self._to_keys)  # [heads, rows, rank + rope width]
-        mixed = self._ops.latent_attention(absorbed, cache, places, selection, q.shape[2] ** -0.5)
-        out = q.new_empty((*q.shape[:2], self._config.v_head_dim))
-        torch.bmm(mixed, self._to_values, out=out.transpose(0, 1))
+        (rows, heads, width), ops = q.shape, self._ops
+        absorbed = q.new_empty((heads, rows, self._to_keys.shape[2]))  # of rank + rope width
+        ops.multiply_by_head(q.transpose(0, 1), self._to_keys, absorbed)
+        mixed = ops.latent_attention(absorbed, cache, places, selection, width**-0.5)
+        out = q.new_empty((rows, heads, self._config.v_head_dim))
+        ops.multiply_by_head(mixed, self._to_values, out.transpose(0, 1))
         return out
 
 

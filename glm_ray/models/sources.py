@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.nn import functional
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import FP8, FP8_MAX
@@ -103,7 +104,9 @@ class Dummy:
         if self._config.quantisation == "channel":
             scale = spread = values.abs().amax(1, keepdim=True) / FP8_MAX
         else:
-            scale = torch.max_pool2d(values.abs()[None], SCALE_BLOCK, ceil_mode=True)[0] / FP8_MAX
+            rows, columns = _block_grid(shape)
+            sizes = functional.pad(values.abs(), (0, -shape[1] % SCALE_BLOCK, 0, -shape[0] % SCALE_BLOCK))
+            scale = sizes.view(rows, SCALE_BLOCK, columns, SCALE_BLOCK).amax((1, 3)) / FP8_MAX
             spread = scale.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
         return (values / spread[: shape[0], : shape[1]])[region].to(FP8), scale
 

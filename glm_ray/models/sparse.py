@@ -112,7 +112,7 @@ class Indexer:
     def __call__(self, plain: Tensor, query_latent: Rows, turns: Tensor | None, batch: Batch) -> Tensor:
         ops, places = self._ops, batch.places
         keys, window = batch.caches[self._names[0]], batch.caches.get(self._names[1])
-        projected = torch.mm(plain, self._projection.T)
+        projected = ops.linear_plain(plain, self._projection)
         ops.store_index_keys(projected, self._key_weights, turns, places, keys, window)
         q = ops.linear(query_latent, self._query, plain.dtype).unflatten(1, (-1, self._width))
         q, weights = ops.index_queries(q, projected, turns, keys.dtype)

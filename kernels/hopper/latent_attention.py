@@ -18,6 +18,11 @@ def suits(q: Tensor, cache: LatentCache) -> bool:
     return is_hopper(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
 
 
+def room(device: torch.device) -> int:
+    """The blocks that the card holds at once."""
+    return multiprocessors(device)
+
+
 def attend(
     tensors: tuple[Any, ...],
     integers: tuple[int, int, int],
@@ -29,7 +34,7 @@ def attend(
 ) -> None:
     """The arguments are the Triton kernel's."""
     (rows, splits, _), (_, rope, page_size, *strides) = integers, layout
-    grid, numbers = (min(multiprocessors(tensors[0].device), rows * splits), 1), (*integers, *strides, log2_scale)
+    grid, numbers = (min(room(tensors[0].device), rows * splits), 1), (*integers, *strides, log2_scale)
     _kernel(
         grid, ALL_SHARED_BYTES, tensors, numbers, HEADS=heads, ROPE=rope, PAGE_SIZE=page_size, COUNT=count, POOL=pool
     )

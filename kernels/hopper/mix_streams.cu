@@ -41,26 +41,31 @@ struct Inputs {
 
 INLINE int first_piece() { return blockIdx.x % BLOCKS * 128 + threadIdx.x / 32 * 16 + threadIdx.x % 4; }
 
-INLINE void load(Inputs &to, const Arguments &a, i64 row) {
+// With so much shared memory, L1 has room for few loads in flight. So they must find their rows in L2.
+INLINE void prefetch_rows(const Arguments &a, int first) {
+    i64 row = first + threadIdx.x / 32;
+    int lane = threadIdx.x % 32;
+    const uint4 *from = lane < 4 ? a.streams + (4 * row + lane) * (HIDDEN / 8) : a.update + row * (HIDDEN / 8);
+    if (row < a.num_rows && lane < 4 + UPDATES) prefetch(from + blockIdx.x % BLOCKS * 128, 2048);
+}
+
+INLINE void load_piece(Inputs &to, const Arguments &a, i64 row, int piece) {
     UNROLL
-    for (int piece = 0; piece < 4; piece++) {
-        UNROLL
-        for (int stream = 0; stream < 4; stream++)
-            to.streams[stream][piece] =
-                load_once(a.streams + (4 * row + stream) * (HIDDEN / 8) + first_piece() + 4 * piece);
-        if (UPDATES) to.update[piece] = load_once(a.update + row * (HIDDEN / 8) + first_piece() + 4 * piece);
-    }
+    for (int stream = 0; stream < 4; stream++)
+        to.streams[stream][piece] =
+            load_once(a.streams + (4 * row + stream) * (HIDDEN / 8) + first_piece() + 4 * piece);
+    if (UPDATES) to.update[piece] = load_once(a.update + row * (HIDDEN / 8) + first_piece() + 4 * piece);
     UNROLL
-    for (int i = 0; i < 5 * UPDATES; i++) to.gates[i] = a.gates[5 * row + i];
+    for (int i = 0; i < 5 * (UPDATES && piece == 3); i++) to.gates[i] = a.gates[5 * row + i];
 }
 
 INLINE float2 weighted(float2 total, float weight, u32 pair) {
     return {total.x + weight * from_bf16(pair).x, total.y + weight * from_bf16(pair).y};
 }
 
-INLINE void update(Pieces (&streams)[4], Inputs &in) {
+INLINE void update(Pieces (&streams)[4], Inputs &in, int piece) {
     UNROLL
-    for (int i = 0; i < 16; i++) {
+    for (int i = 4 * piece; i < 4 * piece + 4; i++) {
         UNROLL
         for (int target = 0; target < 4; target++) {
             u32 pair = word(in.streams[target][i / 4], i % 4);
@@ -86,20 +91,20 @@ INLINE float sum_of_squares(Pieces &pieces) {
     return total.x + total.y;
 }
 
-// Leaves this block's part of the logits, and of the squares, in every block. On a product's left, the rows themselves
-// follow the projection's 24, so the squares are the diagonal of its last eight sums.
-INLINE void share_logits(Shared &s, Pieces (&streams)[4]) {
+// On a product's left, the rows themselves follow the projection's 24, so the squares are the diagonal of its last
+// eight sums.
+INLINE void add_logits(float (&sums)[2][4], const uint4 (&weights)[3][32], uint4 x) {
+    int lane = threadIdx.x % 32;
+    uint4 low = weights[0][lane], middle = weights[1][lane], high = weights[2][lane];
+    warp_product_bf16(sums[0], {low.x, middle.x, low.y, middle.y}, x.x, x.y);
+    warp_product_bf16(sums[1], {high.x, x.x, high.y, x.y}, x.x, x.y);
+    warp_product_bf16(sums[0], {low.z, middle.z, low.w, middle.w}, x.z, x.w);
+    warp_product_bf16(sums[1], {high.z, x.z, high.w, x.w}, x.z, x.w);
+}
+
+// Leaves this block's part of the logits, and of the squares, in every block.
+INLINE void share_logits(Shared &s, const float (&sums)[2][4]) {
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    float sums[2][4] = {};
-    UNROLL
-    for (int i = 0; i < 16; i++) {
-        auto &weights = s.projection[warp][i / 4][i % 4];
-        uint4 x = streams[i / 4][i % 4], low = weights[0][lane], middle = weights[1][lane], high = weights[2][lane];
-        warp_product_bf16(sums[0], {low.x, middle.x, low.y, middle.y}, x.x, x.y);
-        warp_product_bf16(sums[1], {high.x, x.x, high.y, x.y}, x.x, x.y);
-        warp_product_bf16(sums[0], {low.z, middle.z, low.w, middle.w}, x.z, x.w);
-        warp_product_bf16(sums[1], {high.z, x.z, high.w, x.w}, x.z, x.w);
-    }
     UNROLL
     for (int i = 0; i < 6; i++) s.by_warp[warp][i / 2 * 8 + lane / 4][lane % 4 * 2 + i % 2] = sums[i / 4][i % 4];
     if (lane % 4 == lane / 8) s.by_warp[warp][SQUARES][lane / 4] = lane / 4 % 2 ? sums[1][3] : sums[1][2];
@@ -190,19 +195,30 @@ extern "C" __global__ __cluster_dims__(BLOCKS, 1, 1)
     // Rows past the last repeat it, and are not stored. Neither exchange can overwrite what a block has yet to read,
     // since the other one lies between.
     Inputs inputs;
-    load(inputs, a, min(int(blockIdx.x / BLOCKS * 8) + lane / 4, a.num_rows - 1));
+    UNROLL
+    for (int piece = 0; piece < 4; piece++)
+        load_piece(inputs, a, min(int(blockIdx.x / BLOCKS * 8) + lane / 4, a.num_rows - 1), piece);
     for (int first = blockIdx.x / BLOCKS * 8, turn = 0; first < a.num_rows; first += stride, turn++) {
         if (threadIdx.x == 0)
             s.logits_in.arrive_expecting(sizeof(s.by_block)), s.norm_in.arrive_expecting(sizeof(s.norm_parts));
         i64 row = first + lane / 4;
         Pieces streams[4], x;
-        update(streams, inputs);
-        if (first + stride < a.num_rows) load(inputs, a, min(first + stride + lane / 4, a.num_rows - 1));
-        share_logits(s, streams);
+        float sums[2][4] = {};
+        prefetch_rows(a, first + stride);
         UNROLL
-        for (int i = 0; i < 16; i++)
-            if (UPDATES && row < a.num_rows)
-                a.streams[(4 * row + i / 4) * (HIDDEN / 8) + first_piece() + i % 4 * 4] = streams[i / 4][i % 4];
+        for (int piece = 0; piece < 4; piece++) { // in turns, so that arithmetic goes on while memory is waited for
+            update(streams, inputs, piece);
+            if (first + stride < a.num_rows)
+                load_piece(inputs, a, min(first + stride + lane / 4, a.num_rows - 1), piece);
+            UNROLL
+            for (int stream = 0; stream < 4; stream++) {
+                uint4 *to = a.streams + (4 * row + stream) * (HIDDEN / 8) + first_piece() + 4 * piece;
+                if (UPDATES && row < a.num_rows && piece % 2) // whole lines of the cache at once
+                    to[-4] = streams[stream][piece - 1], to[0] = streams[stream][piece];
+                add_logits(sums, s.projection[threadIdx.x / 32][stream][piece], streams[stream][piece]);
+            }
+        }
+        share_logits(s, sums);
         s.logits_in.wait(turn);
         if (blockIdx.x % BLOCKS == 0 && first + threadIdx.x / 32 < a.num_rows)
             a.logits[32 * first + threadIdx.x] = whole_sum(s, min(lane, SQUARES), threadIdx.x / 32);

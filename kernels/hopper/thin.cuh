@@ -38,24 +38,33 @@ INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight
     for (int j = 0; j < STAGE_STEPS; j++) copy_box(address(to[j]), weight, 128 * (step + j), box, filled);
 }
 
-// `block_scale(j, i)` is that of sum i in the stage's step j.
+// `block_scale(j, i)` is that of sum i in the stage's step j. Wide steps are closed one by one, so that the first is
+// scaled while the second is multiplied. Narrow ones take turns, which hides their latency.
 template <class Scale> INLINE void add_stage(float (&totals)[SUMS], u32 weights, u32 x, Scale block_scale) {
+    constexpr int TOGETHER = ROWS > 16 ? 1 : STAGE_STEPS;
+    static_assert(STAGE_STEPS <= 2 * TOGETHER);
     float parts[STAGE_STEPS][SUMS];
-    open_products();
     UNROLL
-    for (int k = 0; k < 4; k++) {
+    for (int first = 0; first < STAGE_STEPS; first += TOGETHER) {
+        open_products();
         UNROLL
-        for (int j = 0; j < STAGE_STEPS; j++) {
+        for (int i = 0; i < 4 * TOGETHER; i++) {
+            int j = first + i % TOGETHER, k = i / TOGETHER;
             if (FORMAT == PLAIN) product_bf16<false>(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
             else product_fp8(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
         }
+        close_products();
     }
-    close_products();
-    wait_for_products<0>();
     UNROLL
     for (int j = 0; j < STAGE_STEPS; j++) {
+        float factors[SUMS];
+        UNROLL
+        for (int i = 0; i < SUMS; i++) factors[i] = FORMAT == BY_BLOCK ? block_scale(j, i) : 1;
+        if (FORMAT == BY_BLOCK && ROWS > 16) pin(factors);
+        if (j + TOGETHER < STAGE_STEPS) wait_for_products<1>();
+        else if (j % TOGETHER == 0) wait_for_products<0>();
         pin(parts[j]);
         UNROLL
-        for (int i = 0; i < SUMS; i++) totals[i] += parts[j][i] * (FORMAT == BY_BLOCK ? block_scale(j, i) : 1);
+        for (int i = 0; i < SUMS; i++) totals[i] += parts[j][i] * factors[i];
     }
 }

@@ -12,7 +12,7 @@ constexpr int COLUMNS = GATED ? 32 : 64, OWN_ROWS = (ROWS + SPLITS - 1) / SPLITS
 
 struct Arguments {
     TensorMap weight;
-    const u8 *x, *weight_bytes;
+    const u8 *x;
     const float *x_scale, *weight_scale;
     const bf16 *bias;
     u8 *out;
@@ -80,9 +80,6 @@ INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
 INLINE void fetch_factors(const Arguments &a, Shared &s, Tile tile) {
     if (threadIdx.x < 64) {
         int row = tile.weight_row(a, threadIdx.x);
-        if (AHEAD_STEPS)
-            prefetch(a.weight_bytes + (i64(row) * STEPS + OWN_STEPS * tile.split + STAGES * STAGE_STEPS) * 128,
-                     AHEAD_STEPS * 128);
         s.channel_scales[threadIdx.x] = FORMAT == BY_CHANNEL ? a.weight_scale[row] : 1;
         s.biases[threadIdx.x] = a.bias ? from_bf16(a.bias[row]).x : 0;
     }

@@ -3,7 +3,7 @@
 from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, grouped_attention
 from glm_ray.kernels.reference.delta import delta_chunks, delta_step, delta_trial, gated_norm
 from glm_ray.kernels.reference.experts import routed_experts
-from glm_ray.kernels.reference.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.reference.gemm import linear, linear_float32, linear_plain, multiply_by_head, swiglu
 from glm_ray.kernels.reference.inboxes import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.reference.index_scores import index_scores
@@ -35,7 +35,9 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_float32",
+    "linear_plain",
     "mix_streams",
+    "multiply_by_head",
     "quantise",
     "rope_and_store",
     "rotate_ends",

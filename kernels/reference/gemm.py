@@ -25,6 +25,14 @@ def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = N
     return (functional.silu(gate) * up).to(dtype)
 
 
+def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T)
+
+
+def multiply_by_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
+    torch.bmm(x, weights, out=out)
+
+
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """x times an unquantised weight, never rounded below float32: for router and output logits."""
     return torch.mm(x.float(), weight.float().T, out=out)

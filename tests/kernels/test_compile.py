@@ -42,8 +42,9 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
 
 def test_every_triton_kernel_first_waits_for_the_one_before_it():
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    kernels = re.findall(r'@Launcher\n.*?\) -> None:\n(?: +""".*?"""\n)? +([^\n]*)', source, re.DOTALL)
-    assert kernels == ["follow()"] * source.count("@Launcher")
+    openings = re.findall(r"@Launcher\n.*?\) -> None:\n(.*?)\bfollow(?:_holding)?\(", source, re.DOTALL)
+    assert len(openings) == source.count("@Launcher")
+    assert set(re.findall(r"(\w+)\(", "".join(openings))) <= {"program_id", "arange", "to"}
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@ import pytest
 
 from glm_ray.doctor.operands import DTYPE, normal, random_weight
 from glm_ray.kernels import reference
-from glm_ray.kernels.gemm import linear, linear_float32, swiglu
+from glm_ray.kernels.by_head import multiply_by_head
+from glm_ray.kernels.gemm import linear, linear_float32, linear_plain, swiglu
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
@@ -46,6 +47,27 @@ def test_widths_that_fill_no_tile(rows, n, k, form):
 def test_logits_are_not_rounded_to_16_bits(rows):
     x, weight = normal(rows, 5120), normal(160, 5120)
     assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 17, 64, 65])
+@pytest.mark.parametrize(("n", "k"), [(160, 6144), (272, 4096), (264, 4096), (4096, 2048), (18432, 192)])
+def test_weights_that_are_never_fp8(rows, n, k):
+    x, weight = normal(rows, k), normal(n, k)
+    assert_near(repeatable(linear_plain, x, weight), reference.linear_plain(x, weight), TOLERANCE)
+
+
+@pytest.mark.parametrize("rows", [1, 33, 65])
+@pytest.mark.parametrize(("heads", "k", "n"), [(3, 64, 128), (2, 48, 64), real(16, 256, 576), real(20, 512, 256)])
+@pytest.mark.parametrize("into_latent", [False, True])
+def test_products_by_head_in_both_layouts(rows, heads, k, n, into_latent):
+    x = normal(rows, heads, k).transpose(0, 1) if into_latent else normal(heads, rows, k)
+    weights = normal(heads, k, n) if into_latent else normal(heads, n, k + 64)[..., :k].mT
+    out = normal(heads, rows + 1, n) if into_latent else normal(rows + 1, heads, n).transpose(0, 1)
+    expected = out.clone()
+    multiply_by_head(x, weights, out[:, :rows])
+    expected[:, :rows] = x.float() @ weights.float()
+    assert_near(out.flatten(0, 1), expected.flatten(0, 1), TOLERANCE)
 
 
 @pytest.mark.parametrize("rows", [3, 130, real(600)])

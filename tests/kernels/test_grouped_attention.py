@@ -11,7 +11,8 @@ from tests.support.kernels import assert_near, real, repeatable
 @pytest.mark.parametrize(
     ("heads", "rows_each", "lengths"),
     [
-        (Heads(6, 2, 32), 1, [1, 64, 65]),
+        (Heads(6, 2, 32), 1, [1, 128, 129]),
+        (Heads(2, 1, 16), 1, [4300]),  # more splits than are merged at once
         (Heads(6, 2, 32), 4, [4, 66, 130]),  # some rows see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
         (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the card is full, and only the last is split

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from glm_ray.kernels import (
+    by_head,
     delta,
     delta_chunks,
     delta_trial,
@@ -133,6 +134,9 @@ def launch_all():
     launch_recurrent(4)
     launch_streams(4)
     launch_streams(1024)
+    gemm.linear_plain(empty(64, 6144), empty(160, 6144))
+    by_head.multiply_by_head(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
+    by_head.multiply_by_head(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
     gemm.linear_float32(empty(4, 5120), empty(160, 5120))
     gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
