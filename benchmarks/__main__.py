@@ -1,4 +1,4 @@
-"""Times first starts, kernels and models on one GPU: python -m benchmarks [options of benchmarks.engine]"""
+"""Times kernels, models and first starts on one GPU: python -m benchmarks [options of benchmarks.engine]"""
 
 import subprocess
 import sys
@@ -7,6 +7,6 @@ from benchmarks.slices import SLICES
 
 ENGINES = [["engine", model, *sys.argv[1:]] for model in SLICES]
 
-for module, *arguments in [["cold_start"], ["kernels"], ["attention"], *ENGINES]:
+for module, *arguments in [["kernels"], ["attention"], *ENGINES, ["cold_start"]]:
     print("\n#", module, *arguments[:1], flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *arguments], check=True)

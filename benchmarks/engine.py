@@ -96,7 +96,7 @@ def growth(timer: Timer) -> None:
         torch.cuda.reset_peak_memory_stats()
         idle_bytes, seconds = torch.cuda.memory_allocated(), timer.seconds(1, tokens, 1)
         scratch_mib = (torch.cuda.max_memory_allocated() - idle_bytes) / 2**20
-        report.row(f"{tokens // 1024}K, {scratch_mib:,.0f} MiB", (seconds * 1e3).tolist())
+        report.row(f"{tokens / 1024:.0f}K, {scratch_mib:,.0f} MiB", (seconds * 1e3).tolist())
 
 
 def kernels(timer: Timer) -> None:

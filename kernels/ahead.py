@@ -6,7 +6,7 @@ variants that they would have launched. A variant that is missed, or that fails,
 
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import NamedTuple, TypeVar
@@ -42,7 +42,8 @@ def ask(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
     """In a rehearsal, has another thread call `prepare` with the card, once for each variant."""
     if (ahead := _rehearsing.get()) and variant not in ahead.asked:
         ahead.asked.add(variant)
-        ahead.threads.submit(_attempt, prepare, ahead.card)
+        with suppress(RuntimeError):  # the block has failed, and nothing more is wanted
+            ahead.threads.submit(_attempt, prepare, ahead.card)
 
 
 def _attempt(prepare: Callable[[torch.device], object], card: torch.device) -> None:

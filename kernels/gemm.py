@@ -23,7 +23,6 @@ from glm_ray.kernels.operands import Packing, Rows, Weight
 from glm_ray.kernels.tiles import Tile, choose_tile, is_block_scaled
 
 _MOST_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
-_MOST_ROUTER_COLUMNS = 1024
 
 
 @Launcher
@@ -175,7 +174,7 @@ def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """16-bit products are exact in float32, and are summed there. cuBLAS does all but a router's few rows."""
-    if out is None and thin.suits_plain(x, weight) and len(weight) <= _MOST_ROUTER_COLUMNS:
+    """16-bit products are exact in float32, and are summed there. cuBLAS does all but few rows with no `out`."""
+    if out is None and thin.suits_plain(x, weight):
         return thin.multiply(Rows(x), Weight(weight), torch.float32, gated=False)
     return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

@@ -57,7 +57,8 @@ class Vocabulary:
         if self._group.size == 1:
             self._ops.linear_float32(hidden, self._head, logits)
         else:
-            self._group.gather_columns(self._ops.linear_float32(hidden, self._head), logits)
+            own = logits.new_empty((len(hidden), self._share.size))
+            self._group.gather_columns(self._ops.linear_float32(hidden, self._head, own), logits)
 
 
 def _load_swiglu(parts: Parts, prefix: str, width: int) -> tuple[Weight, Weight]:

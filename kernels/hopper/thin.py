@@ -110,6 +110,8 @@ def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
     tiles = max(each for each in range(1, 1 + most_tiles) if n // 64 % each == 0)
     stage_steps = math.gcd(steps, 2)
     stage_bytes, other_bytes = stage_steps * 64 * 128 + 16, (steps * 132 + 4) * _EXPERT_TILE_ROWS + 256 * tiles
+    while resident > 1 and _KIBIBYTES[resident] * 1024 < other_bytes + 3 * stage_bytes:  # wide rows leave little room
+        resident -= 1
     stages = min(tiles * steps // stage_steps, (_KIBIBYTES[resident] * 1024 - other_bytes) // stage_bytes)
     kibibytes = ceil_div(stages * stage_bytes + other_bytes, 1024)
     out = hidden.new_empty((len(hidden), n))

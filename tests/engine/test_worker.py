@@ -18,6 +18,7 @@ from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
 from glm_ray.engine.speculator import Speculator
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels import by_head
 from glm_ray.kernels.launch import Launcher
 from glm_ray.messages import Request, Steering
 from glm_ray.models.config_files import read_config
@@ -63,7 +64,8 @@ def card(checkpoint, monkeypatch):
 
 def recorder(variants):
     def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
-        assert all(each is None or each.numel() < 2 or each.stride(-1) == 1 for each in tensors)  # as kernels assume
+        packed = tensors[::2] if launcher is by_head._multiply_by_head else tensors  # it is told its weights' strides
+        assert all(each is None or each.numel() < 2 or each.stride(-1) == 1 for each in packed)  # as kernels assume
         kinds = [None if each is None else (each.dtype, each.storage_offset() * each.itemsize % 16) for each in tensors]
         variants.add((launcher, constants, warps, stages, *kinds))
 

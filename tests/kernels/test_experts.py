@@ -11,7 +11,9 @@ GLM_46_TP4 = (160, 8, 5120, 384)
 
 
 def choose(spread, rows, experts, top_k):
-    """`overfull`: every row takes the same experts, and all others are empty."""
+    """`overfull`: every row takes the same experts, and all others are empty. `repeated`: one expert, many times."""
+    if spread == "repeated":
+        return torch.ones(rows, top_k, dtype=torch.int32, device=DEVICE)
     scores = torch.rand(rows, experts, device=DEVICE)
     if spread == "overfull":
         scores[:, 1 : top_k + 1] += 1
@@ -27,6 +29,7 @@ def choose(spread, rows, experts, top_k):
         *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
         *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 7, 64, 300, 1024)),
         *(real(16, spread, (64, 4, 2048, 1536)) for spread in ("skewed", "overfull")),
+        real(5, "repeated", (9, 8, 1024, 2048)),
         real(3, "overfull", (288, 8, 4096, 512)),
         *(real(rows, "overfull", GLM_46_TP4) for rows in (100, 16384)),
         real(16384, "skewed", GLM_46_TP4),

@@ -142,6 +142,8 @@ def launch_all():
     for form in ("plain", "channel", "block"):
         for exponent in range(15):
             launch_products(form, 2**exponent)
+    widest = weight("plain", 9, 4096, 4096), weight("plain", 9, 4096, 2048)
+    experts.routed_experts(Rows(empty(1, 4096)), empty(1, 9, dtype=I32), empty(1, 9, dtype=F32), *widest, BF16)
     for routing in (Routing(8), Routing(8, "softmax", renormalise=False, num_groups=8, kept_groups=4)):
         top_k.grouped_top_k(empty(4, 160, dtype=F32), empty(160, dtype=F32), routing)
     ids, cache = empty(4, dtype=I32), empty(9, 64, 2, 2, 128)
