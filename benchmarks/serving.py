@@ -21,7 +21,7 @@ _OPTIONS = {
     "frontier": ["--sizes", "1K,4K,16K,64K", "--output-tokens", "16"],
     "decode": ["--concurrency", "64", "--prompt-tokens", "1024", "--output-tokens", "128"],
     "burst": [],
-    "mixed": [],
+    "mixed": ["--output-tokens", "128"],
 }
 
 
