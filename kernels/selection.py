@@ -16,6 +16,7 @@ from glm_ray.kernels.launch import Launcher, follow, next_power_of_2
 from glm_ray.kernels.operands import Places, Selection
 from glm_ray.kernels.ordering import LOWEST_KEY, from_key, to_key
 
+_HIGHEST_KEY = tl.constexpr(0x7FFFFFFF)
 _WARP_KEYS = 512
 _WORD = tl.constexpr(16)  # flags that are counted and listed together, beside their count in one int32
 
@@ -33,27 +34,45 @@ def _read(scores: tl.tensor, order: tl.tensor, seen: tl.tensor, width: tl.tensor
 
 
 @triton.jit
-def _count_reaching(least: tl.tensor, keys: tl.tensor, scores: tl.tensor, seen: tl.tensor) -> tl.tensor:
-    """Among `keys`, and if `scores` is given among the rest of that row."""
-    TILE: tl.constexpr = keys.shape[0]
-    reaching = (keys >= least).to(tl.int32)
-    if scores is not None:
-        for start in range(TILE, seen, TILE):
-            pools = start + tl.arange(0, TILE)
-            reaching += (_keys_at(scores, pools, pools < seen) >= least).to(tl.int32)
-    return tl.sum(reaching)
+def _count_reaching(least: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return tl.sum((keys >= least).to(tl.int32))
 
 
 @triton.jit
-def _bisect(keys: tl.tensor, scores: tl.tensor, seen: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+def _bisect(keys: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
     """A key that from FEWEST to MOST reach, or failing that the highest that FEWEST reach."""
     threshold, reaching, bit = tl.full((), LOWEST_KEY, tl.int32), tl.full((), MOST + 1, tl.int32), 31
     while (bit >= 0) & (reaching > MOST):
         trial = threshold ^ (tl.full((), 1, tl.int32) << bit)
-        found = _count_reaching(trial, keys, scores, seen)
+        found = _count_reaching(trial, keys)
         threshold, reaching = tl.where(found >= FEWEST, trial, threshold), tl.where(found >= FEWEST, found, reaching)
         bit -= 1
     return threshold
+
+
+@triton.jit
+def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """A key that at least COUNT reach and at most COUNT exceed, and how many exceed it.
+
+    The bounds move to keys that the row has, so that a row of few values is read few times.
+    """
+    low, high, above = tl.full((), LOWEST_KEY, tl.int32), tl.full((), _HIGHEST_KEY, tl.int32), 0
+    while (low < high) & (above < COUNT):
+        trial = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, without overflow
+        reaching = tl.zeros((TILE,), tl.int32)
+        next_up, next_down = reaching + _HIGHEST_KEY, reaching + LOWEST_KEY
+        for start in range(0, seen, TILE):
+            pools = start + tl.arange(0, TILE)
+            keys = _keys_at(scores, pools, pools < seen)
+            reaching += (keys >= trial).to(tl.int32)
+            next_up = tl.where(keys >= trial, tl.minimum(next_up, keys), next_up)
+            next_down = tl.where(keys < trial, tl.maximum(next_down, keys), next_down)
+        found = tl.sum(reaching)
+        if found > COUNT:
+            low = tl.min(next_up)
+        else:
+            high, above = tl.max(next_down), found
+    return high, above
 
 
 @triton.jit
@@ -92,9 +111,12 @@ def _write_best(
     TILE: tl.constexpr = pools.shape[0]
     lanes = tl.arange(0, TILE)
     keys = _keys_at(scores, pools, lanes < count)
-    threshold = _bisect(keys, scores if WHOLE_ROW else None, count, COUNT, COUNT)
-    above = _count_reaching(threshold + 1, keys, scores if WHOLE_ROW else None, count)
-    ties_left = COUNT - tl.where(threshold == 0x7FFFFFFF, 0, above)
+    if WHOLE_ROW:
+        threshold, above = _bisect_row(scores, count, COUNT, TILE)
+    else:
+        threshold = _bisect(keys, COUNT, COUNT)
+        above = tl.where(threshold == _HIGHEST_KEY, 0, _count_reaching(threshold + 1, keys))
+    ties_left = COUNT - above
     for start in range(0, count if WHOLE_ROW else 1, TILE):
         if WHOLE_ROW:
             keys, pools = _keys_at(scores, start + lanes, start + lanes < count), start + lanes
@@ -142,7 +164,7 @@ def _select_best(
         peaks = tl.full((TILE,), float("-inf"), tl.float32)
         for start in range(0, seen, TILE):
             peaks = tl.maximum(peaks, _read(scores, start + lanes, seen, width))
-        least = from_key(_bisect(to_key(peaks), None, seen, COUNT, COUNT + COUNT // 8))
+        least = from_key(_bisect(to_key(peaks), COUNT, COUNT + COUNT // 8))
         count = _list_reaching(least, scores, seen, width, candidates, TILE)
         tl.debug_barrier()
     if (count >= COUNT) & (count <= TILE):  # only NaNs leave too few

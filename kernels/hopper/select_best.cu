@@ -2,12 +2,12 @@
 //
 // A block takes one row, and reads it twice. The first reading counts its scores into even bins over the range of a
 // sample. A higher score never has a lower bin, so only one bin holds both winners and losers. The second reading marks
-// all above that bin, and lists those within it, which are then ranked. If they are too many, as when scores tie,
-// bisection reads the whole row for each bit of the threshold instead. Atomics only count and mark, so results repeat.
+// all above that bin, and lists those within it, which are then ranked. If they are too many, as when scores tie, up to
+// six more readings each find 11 bits of the threshold instead. Atomics only count and mark, so results repeat.
 
 #include "instructions.cuh"
 
-constexpr int THREADS = 512, WARPS = THREADS / 32, BINS = 2048, OWN_BINS = BINS / THREADS;
+constexpr int THREADS = 512, WARPS = THREADS / 32, BIN_BITS = 11, BINS = 1 << BIN_BITS, OWN_BINS = BINS / THREADS;
 
 struct Arguments {
     const float *scores;
@@ -16,10 +16,16 @@ struct Arguments {
     int first_row, table_width, width;
 };
 
+// The bin that has the last winner.
+struct Border {
+    int bin, winners, size;
+};
+
 struct Shared {
     u64 listed[THREADS];
     int counts[BINS]; // and in the end the chosen positions
-    int by_warp[WARPS], num_listed, last_bin, wanted;
+    int by_warp[WARPS], num_listed;
+    Border border;
     float lows[WARPS], highs[WARPS];
     u32 marks[1]; // a bit for each key
 };
@@ -48,7 +54,49 @@ template <class Use> INLINE void read_row(const float *scores, int seen, Use use
     }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void select_best(const __grid_constant__ Arguments a) {
+INLINE void empty_bins(Shared &s) {
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) s.counts[bin] = 0;
+}
+
+// Counts the row into empty bins by `bin_of(score, position)`, and leaves out those for which that is no bin.
+template <class Bin> INLINE Border find_border(Shared &s, const float *scores, int seen, int winners, Bin bin_of) {
+    read_row(scores, seen, [&](const float (&x)[8], int start) {
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            if (start + i < seen)
+                if (auto bin = bin_of(x[i], start + i); bin < BINS) atomicAdd(&s.counts[bin], 1);
+    });
+    __syncthreads();
+    int own = 0, top_bin = BINS - 1 - OWN_BINS * threadIdx.x;
+    UNROLL
+    for (int i = 0; i < OWN_BINS; i++) own += s.counts[top_bin - i];
+    for (int above = running_sum(own, s.by_warp).x, bin = top_bin; above < winners && bin > top_bin - OWN_BINS;
+         above += s.counts[bin--])
+        if (above + s.counts[bin] >= winners) s.border = {bin, winners - above, s.counts[bin]};
+    __syncthreads();
+    return s.border;
+}
+
+// Marks the winners, however the scores lie. No two keys are equal, so at the last digit the border has only winners.
+INLINE void mark_by_digits(Shared &s, const float *scores, int seen) {
+    u64 threshold = 0;
+    Border border = {0, COUNT, seen};
+    for (int shift = 5 * BIN_BITS; border.size > border.winners; shift -= BIN_BITS) {
+        empty_bins(s);
+        __syncthreads();
+        border = find_border(s, scores, seen, border.winners,
+                             [&](float x, int position) { return (rank_key(x, position) ^ threshold) >> shift; });
+        threshold |= u64(border.bin) << shift;
+    }
+    read_row(scores, seen, [&](const float (&x)[8], int start) {
+        u32 wins = 0;
+        UNROLL
+        for (int i = 0; i < 8; i++) wins |= (start + i < seen && rank_key(x[i], start + i) >= threshold) << i;
+        reinterpret_cast<u8 *>(s.marks)[start / 8] = wins;
+    });
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 4) void select_best(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, 13>();
     int row = a.first_row + blockIdx.x, seen = (a.positions[row] + 1) / POOL, thread = threadIdx.x;
     if (seen <= COUNT) return;
@@ -57,7 +105,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void select_best(const __grid_c
     int words = (seen + 31) / 32;
 
     float low = scores[u64(thread) * seen / THREADS], high = low;
-    for (int bin = thread; bin < BINS; bin += THREADS) s.counts[bin] = 0;
+    empty_bins(s);
     if (thread == 0) s.num_listed = 0, s.marks[words - 1] = 0;
     widen(low, high);
     s.lows[thread / 32] = low, s.highs[thread / 32] = high;
@@ -70,50 +118,28 @@ extern "C" __global__ __launch_bounds__(THREADS) void select_best(const __grid_c
         return __float_as_int(fmaf(__saturatef(fmaf(x, slope, offset)), BINS - 1, 1 << 23)) & BINS - 1;
     };
 
-    read_row(scores, seen, [&](const float (&x)[8], int start) {
-        UNROLL
-        for (int i = 0; i < 8; i++)
-            if (start + i < seen) atomicAdd(&s.counts[bin_of(x[i])], 1);
-    });
-    __syncthreads();
-    int own = 0, top_bin = BINS - 1 - OWN_BINS * thread;
-    UNROLL
-    for (int i = 0; i < OWN_BINS; i++) own += s.counts[top_bin - i];
-    for (int above = running_sum(own, s.by_warp).x, bin = top_bin; above < COUNT && bin > top_bin - OWN_BINS;
-         above += s.counts[bin--])
-        if (above + s.counts[bin] >= COUNT) s.last_bin = bin, s.wanted = COUNT - above;
-    __syncthreads();
-
-    int last_bin = s.last_bin, wanted = s.wanted, in_bin = s.counts[last_bin];
-    auto mark = [&](u32 position) { atomicOr(&s.marks[position / 32], 1u << position % 32); };
-    read_row(scores, seen, [&](const float (&x)[8], int start) {
-        u32 above = 0, within = 0, live = (1 << min(8, seen - start)) - 1;
-        UNROLL
-        for (int i = 0; i < 8; i++) above |= (bin_of(x[i]) > last_bin) << i, within |= (bin_of(x[i]) == last_bin) << i;
-        reinterpret_cast<u8 *>(s.marks)[start / 8] = above & live;
-        for (within &= in_bin <= THREADS ? live : 0; within; within &= within - 1) {
-            int position = start + __ffs(within) - 1;
-            s.listed[atomicAdd(&s.num_listed, 1)] = rank_key(scores[position], position);
+    Border border = find_border(s, scores, seen, COUNT, [&](float x, int) { return bin_of(x); });
+    if (border.size > THREADS) {
+        mark_by_digits(s, scores, seen);
+    } else {
+        read_row(scores, seen, [&](const float (&x)[8], int start) {
+            u32 above = 0, within = 0, live = (1 << min(8, seen - start)) - 1;
+            UNROLL
+            for (int i = 0; i < 8; i++)
+                above |= (bin_of(x[i]) > border.bin) << i, within |= (bin_of(x[i]) == border.bin) << i;
+            reinterpret_cast<u8 *>(s.marks)[start / 8] = above & live;
+            for (within &= live; within; within &= within - 1) {
+                int position = start + __ffs(within) - 1;
+                s.listed[atomicAdd(&s.num_listed, 1)] = rank_key(scores[position], position);
+            }
+        });
+        __syncthreads();
+        if (thread < border.size) {
+            int better = 0;
+            for (int other = 0; other < border.size; other++) better += s.listed[other] > s.listed[thread];
+            if (u32 position = ~s.listed[thread]; better < border.winners)
+                atomicOr(&s.marks[position / 32], 1u << position % 32);
         }
-    });
-    __syncthreads();
-    if (in_bin > THREADS) {
-        auto reaches = [&](int position, u64 least) {
-            return bin_of(scores[position]) == last_bin && rank_key(scores[position], position) >= least;
-        };
-        u64 threshold = 0;
-        for (u64 bit = 1ull << 63; in_bin > wanted; bit /= 2) {
-            int count = 0;
-            for (int position = thread; position < seen; position += THREADS)
-                count += reaches(position, threshold | bit);
-            if (count = running_sum(count, s.by_warp).y; count >= wanted) threshold |= bit, in_bin = count;
-        }
-        for (int position = thread; position < seen; position += THREADS)
-            if (reaches(position, threshold)) mark(position);
-    } else if (thread < in_bin) {
-        int better = 0;
-        for (int other = 0; other < in_bin; other++) better += s.listed[other] > s.listed[thread];
-        if (better < wanted) mark(~u32(s.listed[thread]));
     }
     __syncthreads();
 

@@ -1,12 +1,16 @@
 """The indexer's kernels against their twins."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from benchmarks.timing import microseconds
 from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
 from glm_ray.kernels.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.index_scores import index_scores
+from glm_ray.kernels.launch import is_hopper
 from glm_ray.kernels.operands import FP8, IndexKeyWeights, Selection
 from glm_ray.kernels.selection import select_best
 from tests.support.kernels import assert_near, copy, real, repeatable
@@ -84,6 +88,8 @@ SCORES = {
     "all_equal": lambda x: torch.ones_like(x),
     "rising": lambda x: x.abs().cumsum(1),
     "periodic": lambda x: x + 9 * (torch.arange(x.shape[1], device=DEVICE) % 32 < 3),  # the best share a few maxima
+    "one_page": lambda x: x[:, torch.arange(x.shape[1], device=DEVICE) % 64],  # as in the preflight
+    "outlier": lambda x: x.index_fill(1, torch.tensor(0, device=DEVICE), 1e6),
     "infinite": lambda x: torch.where(x > 0.5, torch.inf, x),
 }
 
@@ -110,6 +116,20 @@ def test_select_best_is_exact(sequences, count, pool, kind):
         return selection.cache_rows[selects]
 
     assert torch.equal(repeatable(run, select_best), run(reference.select_best))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["all_equal", "one_page", "outlier"])
+@pytest.mark.skipif(not is_hopper(DEVICE), reason="only the Hopper kernel has this bound")
+def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
+    """Eight at most, against two. The preflight's scores all tie, for 16,384 rows of the longest context."""
+    step = Layout([(64, 2**20)])
+    scores, selection = normal(64, 2**20, dtype=F32), empty_selection(step, 2048, 1)
+    spread_us, crowded_us = (
+        min(microseconds([partial(select_best, each, step.places, selection, 0, step.page_size)]))
+        for each in (scores, SCORES[kind](scores))
+    )
+    assert crowded_us < 15 * spread_us
 
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
