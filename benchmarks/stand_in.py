@@ -1,4 +1,4 @@
-"""The real application, on a stand-in for a card that takes as long as `glm-4.6-rank` on an H200."""
+"""The real application, on a stand-in for a card that is about as fast as an H200 with `glm-4.6-rank`."""
 
 import time
 from typing import Any
