@@ -121,7 +121,6 @@ class EngineClient:
                     del stream.replicas["prefill"]
                     self._tell_admission(Unreserve(message.request_id, only_prefill=True))
             case Grant(_, addresses, max_tokens) if sender == self.admission:
-                stream.grant(addresses)
                 request = replace(stream.attempt, max_tokens=max_tokens) if max_tokens else stream.attempt
                 if "prefill" in addresses:
                     if "decode" in addresses:  # it could die after the hand-over, and before its first word
@@ -129,6 +128,7 @@ class EngineClient:
                     self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:
                     self._send(addresses["decode"], Submit(request))
+                stream.grant(addresses)  # last, so that the loop sends the prompt before the reply's headers
             case Refusal(_, status, reason, cause):
                 stream.fail(RequestError(reason, status, cause=cause))
             case Failed(_, reason, by_death) if stream.replicas:
