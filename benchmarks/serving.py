@@ -18,9 +18,9 @@ from benchmarks.slices import SLICES, folder_of
 
 _BENCH = [sys.executable, "-c", "from glm_ray.cli.main import app; app()", "bench"]  # it need not be installed
 _OPTIONS = {
+    "burst": [],  # first, since it reaches every ingress, whose first request is some milliseconds slower
     "frontier": ["--sizes", "1K,4K,16K,64K", "--output-tokens", "16"],
     "decode": ["--concurrency", "64", "--prompt-tokens", "1024", "--output-tokens", "128"],
-    "burst": [],
     "mixed": ["--output-tokens", "128"],
 }
 
