@@ -202,9 +202,11 @@ def _index_scores(ops: Any) -> Results:
 
 @_case(0)
 def _select_best(ops: Any) -> Results:
-    step = Layout([(1, 4100), (2, 2500)])
+    step = Layout([(2, 4100), (2, 2500)])
     selection = Selection(torch.zeros(step.rows, 2048, dtype=I32, device=DEVICE), 1)
-    ops.select_best(normal(step.rows, 4112, dtype=F32), step.places, selection, 0, step.page_size)
+    scores = normal(step.rows, 4112, dtype=F32)
+    scores[0] = 1  # ties take a path of their own
+    ops.select_best(scores, step.places, selection, 0, step.page_size)
     yield selection.cache_rows
 
 

@@ -136,7 +136,7 @@ def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
 @pytest.mark.usefixtures("both_paths")
 def test_scores_of_nan_still_select_rows_of_the_own_sequence(bits):
     """Attention reads whatever was selected, so a wrong row would be another request's."""
-    step = Layout([(1, 30), (1, 300)])
+    step = Layout([(1, 30), (1, 600)])
     selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)
-    select_best(torch.full((2, 304), bits, dtype=torch.int32, device=DEVICE).view(F32), step.places, selection, 0, 16)
+    select_best(torch.full((2, 608), bits, dtype=torch.int32, device=DEVICE).view(F32), step.places, selection, 0, 16)
     assert (selection.cache_rows.cpu() == torch.tensor(step.spans.pages[:, :1]) * 16 + torch.arange(16)).all()
