@@ -110,10 +110,10 @@ def _write_best(
     """Choose among `count` candidates: `pools`, and with WHOLE_ROW all that come after them too."""
     TILE: tl.constexpr = pools.shape[0]
     lanes = tl.arange(0, TILE)
-    keys = _keys_at(scores, pools, lanes < count)
     if WHOLE_ROW:
         threshold, above = _bisect_row(scores, count, COUNT, TILE)
     else:
+        keys = _keys_at(scores, pools, lanes < count)
         threshold = _bisect(keys, COUNT, COUNT)
         above = tl.where(threshold == _HIGHEST_KEY, 0, _count_reaching(threshold + 1, keys))
     ties_left = COUNT - above
