@@ -225,6 +225,15 @@ INLINE void copy_box(u32 to, const TensorMap &map, int first, int last, Barrier 
                  : "memory");
 }
 
+// The same for what is read once. It is the first to leave L2, and so spares the small things that every layer needs.
+INLINE void copy_box_once(u32 to, const TensorMap &map, int first, int last, Barrier &barrier) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+                 "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, 0, 0, 0, %3}], [%4], policy; }" ::"r"(to),
+                 "l"(&map), "r"(first), "r"(last), "r"(address(&barrier))
+                 : "memory");
+}
+
 // After ordinary writes to shared memory, and before the barrier that lets a product or the copy engine at it.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

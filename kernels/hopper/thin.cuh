@@ -35,7 +35,7 @@ INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROW
 INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight, int step, int box, Barrier &filled) {
     filled.arrive_expecting(sizeof(to));
     UNROLL
-    for (int j = 0; j < STAGE_STEPS; j++) copy_box(address(to[j]), weight, 128 * (step + j), box, filled);
+    for (int j = 0; j < STAGE_STEPS; j++) copy_box_once(address(to[j]), weight, 128 * (step + j), box, filled);
 }
 
 // `block_scale(j, i)` is that of sum i in the stage's step j. Wide steps are closed one by one, so that the first is
