@@ -57,7 +57,10 @@ def _attempt(prepare: Callable[[torch.device], object], card: torch.device) -> N
 
 @contextmanager
 def compiling_ahead(card: torch.device, threads: int, rehearse: Callable[[], object]) -> Iterator[None]:
-    """`rehearse` runs beside the block, whose end waits for all that it has asked for."""
+    """`rehearse` runs beside the block, whose end waits for all that it has asked for.
+
+    If it asks for Triton kernels, the block must launch none: see `launch._cache_launcher`.
+    """
     pool = ThreadPoolExecutor(1 + threads, "compile")
 
     def run(_: torch.device) -> None:

@@ -82,6 +82,14 @@ def _settle_cache_keys() -> None:
         getattr(kernel, "cache_key", None)  # the interpreter has none
 
 
+def _cache_launcher(variant: Any) -> None:
+    """Builds it for Triton's cache alone, from which the first launch loads it.
+
+    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get each other's.
+    """
+    triton.runtime.driver.active.launcher_cls(variant.src, variant.metadata)
+
+
 class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
@@ -116,6 +124,6 @@ class Launcher:
         options = compile_options(warps, stages) | {"launch_pdl": is_hopper(first.device)}
         if first.is_meta:
             compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
-            ahead.ask((self, key), lambda _: compile_only()[1, 1, 1])  # indexing builds the variant's launcher
+            ahead.ask((self, key), lambda _: _cache_launcher(compile_only()))
         else:  # always, in the interpreter
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

@@ -3,6 +3,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import triton
 
 from glm_ray.kernels import ahead
 from glm_ray.kernels.hopper import runtime
@@ -15,6 +16,7 @@ CARD, META = torch.device("cuda", 77), torch.device("meta")
 def a_hopper_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(triton.runtime.driver, "_active", MagicMock())
 
 
 def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
@@ -44,6 +46,16 @@ def test_only_a_rehearsal_takes_tensors_without_memory_for_the_card(monkeypatch)
     [call] = triton_kernel.run.call_args_list
     assert call.args[1:] == (7,) and call.kwargs["warmup"] and call.kwargs["launch_pdl"]
     assert compiled == [("pack", {"THREADS": 64})] and not triton_kernel.__getitem__.called
+
+
+def test_a_variant_keeps_no_launcher_from_a_thread_that_compiles():
+    """It could be another kernel's."""
+    triton_kernel, variant = MagicMock(fn=print), MagicMock()
+    triton_kernel.run.return_value = variant
+    with ahead.compiling_ahead(CARD, 1, lambda: Launcher(triton_kernel)((1, 1), (torch.empty(16, device=META),), ())):
+        pass
+    triton.runtime.driver.active.launcher_cls.assert_called_once_with(variant.src, variant.metadata)
+    assert variant.mock_calls == []
 
 
 def test_a_failure_is_logged_and_stops_nothing_else(caplog, monkeypatch):
