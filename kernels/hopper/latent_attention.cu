@@ -6,10 +6,13 @@
 //
 // Weights are measured against a peak that moves only when a score passes it by HEADROOM. Most tiles then need no
 // maximum across warps, and no rescaling.
+//
+// The narrow side of a product has N columns: WIDTH for the heads of each row. Two rows of a sequence that attend to
+// all before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
 
 #include "instructions.cuh"
 
-constexpr int N = HEADS <= 16 ? 16 : 32, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
+constexpr int MOST_N = 32, WIDTH = HEADS <= 16 ? 16 : MOST_N, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
 constexpr float HEADROOM = 8;
 
 struct Arguments {
@@ -22,30 +25,47 @@ struct Arguments {
 };
 
 struct Shared {
-    u8 keys[2][8 + ROPE_PIECES][64 * 128], queries[2][8 + ROPE_PIECES][N * 128], weights[2][N * 128];
-    float by_warp[4][N];
+    u8 keys[2][8 + ROPE_PIECES][64 * 128], queries[2][8 + ROPE_PIECES][MOST_N * 128], weights[2][MOST_N * 128];
+    float by_warp[4][MOST_N];
     Ring<2> halves[2];
 };
 
 // One split of a row's keys. Those are its selected pools, if any, and then the positions just before its own.
+// A pair has the keys of its second row, and is the item of one of the two: by turns, so that all blocks get as many.
 struct Item {
-    int row, split, first, stop, num_selected, skipped;
+    int row, slot, split, first, stop, num_selected, skipped;
+    bool is_pair = false, is_taken = false;
 
-    INLINE Item(const Arguments &a, int index) : row(index / a.num_splits), split(index % a.num_splits) {
-        int seen = __shfl_sync(ALL_LANES, a.positions[row], 0) + 1;
+    // A prompt's first rows are the shortest, and come last so that the blocks end together.
+    INLINE Item(const Arguments &a, int index)
+        : row(a.num_rows - 1 - index / a.num_splits), slot(a.slots[row]), split(index % a.num_splits) {
+        int position = a.positions[row];
+        if (WIDTH < MOST_N && a.num_rows > gridDim.x && a.num_splits == 1 && (row | 1) < a.num_rows) {
+            int other = a.positions[row ^ 1], second = row % 2 ? position : other;
+            is_pair = (slot == a.slots[row ^ 1]) & (position + other == 2 * second - 1) &
+                      (!COUNT || (second + 1) / POOL <= COUNT);
+            if ((is_pair = __shfl_sync(ALL_LANES, is_pair, 0)))
+                is_taken = (row + row / 2 * 2 / gridDim.x) % 2, row &= ~1, position = second;
+        }
+        int seen = __shfl_sync(ALL_LANES, position, 0) + 1;
         num_selected = seen / POOL > COUNT ? COUNT * POOL : 0;
         int num_keys = num_selected ? num_selected + seen % POOL : seen;
         int share = (num_keys + 64 * a.num_splits - 1) / (64 * a.num_splits) * 64;
         first = split * share, stop = min(first + share, num_keys), skipped = seen - num_keys;
+    }
+
+    // Where a column lies in `q` and in `out`, in rows of theirs.
+    INLINE i64 place(const Arguments &a, int column) const {
+        return i64(min(column % WIDTH, HEADS - 1)) * a.num_rows + row + column / WIDTH;
     }
 };
 
 INLINE void gather(const Arguments &a, Shared &s) {
     int line = threadIdx.x % 128 / 8, piece = threadIdx.x % 8;
     for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_rows * a.num_splits; index += gridDim.x) {
-        const int *table = a.page_tables + i64(a.slots[index / a.num_splits]) * a.table_width;
         Item item(a, index);
-        if (item.first >= item.stop) continue;
+        const int *table = a.page_tables + i64(item.slot) * a.table_width;
+        if (item.is_taken || item.first >= item.stop) continue;
         // Past `stop` the last key is repeated, since other rows may hold NaNs.
         auto key_at = [&](int start, int i) -> u32 { return min(start + 16 * i + line, item.stop - 1); };
         u32 entries[4];
@@ -74,13 +94,11 @@ INLINE void gather(const Arguments &a, Shared &s) {
             for (int half = 0; half < 2; half++) {
                 Barrier &filled = s.halves[half].wait_for_room(turn);
                 if (!half && start == item.first) {
-                    UNROLL
-                    for (int head = line; head < N; head += 16) {
+                    for (int column = line; column < WIDTH << item.is_pair; column += 16) {
                         UNROLL
                         for (int p = 0; p < 8 + ROPE_PIECES; p++)
-                            copy_16(address(s.queries[items % 2][p]) + swizzled(head, piece),
-                                    a.q + (i64(min(head, HEADS - 1)) * a.num_rows + item.row) * (512 + ROPE) + 64 * p +
-                                        8 * piece);
+                            copy_16(address(s.queries[items % 2][p]) + swizzled(column, piece),
+                                    a.q + item.place(a, column) * (512 + ROPE) + 64 * p + 8 * piece);
                     }
                 }
                 UNROLL
@@ -98,29 +116,29 @@ INLINE void gather(const Arguments &a, Shared &s) {
     finish_copies();
 }
 
-// A thread has N / 4 heads. Sum i of a product belongs to its head `own(i)`.
+// A thread has N / 4 columns. Sum i of a product belongs to its column `own(i)`.
 INLINE int own(int i) { return i / 4 * 2 + i % 2; }
-INLINE int head_of(int own_head) { return own_head / 2 * 8 + threadIdx.x % 4 * 2 + own_head % 2; }
+INLINE int column_of(int h) { return h / 2 * 8 + threadIdx.x % 4 * 2 + h % 2; }
 
 // Over all four warps. They must meet once more before the next call.
-template <class Join> INLINE void join_by_head(float (&values)[N / 4], Shared &s, Join join) {
+template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], Shared &s, Join join) {
     UNROLL
     for (int h = 0; h < N / 4; h++) {
         UNROLL
         for (int lanes = 4; lanes < 32; lanes *= 2)
             values[h] = join(values[h], __shfl_xor_sync(ALL_LANES, values[h], lanes));
-        if (threadIdx.x % 32 < 4) s.by_warp[threadIdx.x / 32][head_of(h)] = values[h];
+        if (threadIdx.x % 32 < 4) s.by_warp[threadIdx.x / 32][column_of(h)] = values[h];
     }
     meet();
     UNROLL
     for (int h = 0; h < N / 4; h++) {
-        const float *parts = &s.by_warp[0][head_of(h)];
-        values[h] = join(join(parts[0], parts[N]), join(parts[2 * N], parts[3 * N]));
+        const float *parts = &s.by_warp[0][column_of(h)];
+        values[h] = join(join(parts[0], parts[MOST_N]), join(parts[2 * MOST_N], parts[3 * MOST_N]));
     }
 }
 
 // A product's sums [64, N] as a tile [N, 64] in bf16.
-INLINE void store_by_head(const u8 *tile, const float (&x)[N / 2]) {
+template <int N> INLINE void store_by_column(const u8 *tile, const float (&x)[N / 2]) {
     int lane = threadIdx.x % 32;
     UNROLL
     for (int i = 0; i < N / 2; i += 8)
@@ -130,7 +148,7 @@ INLINE void store_by_head(const u8 *tile, const float (&x)[N / 2]) {
                                 to_bf16(x[i + 6], x[i + 7]));
 }
 
-INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, u32 items) {
+template <int N> INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, u32 items) {
     u32 keys = operand(s.keys[turn % 2]), queries = operand(s.queries[items % 2]);
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -140,7 +158,7 @@ INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, u32 items) {
         for (int p = 4 * half; p < (half ? 8 + ROPE_PIECES : 4); p++) {
             UNROLL
             for (int k = 0; k < 4; k++)
-                product_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * N * p + 2 * k, p || k);
+                product_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * MOST_N * p + 2 * k, p || k);
         }
         close_products();
     }
@@ -149,20 +167,21 @@ INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, u32 items) {
 }
 
 // It borrows the second half of the last tile.
+template <int N>
 INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sums)[N / 4], const Arguments &a,
                    Shared &s, const Item &item, u32 turn) {
-    join_by_head(sums, s, [](float x, float y) { return x + y; });
+    join_by_column<N>(sums, s, [](float x, float y) { return x + y; });
     UNROLL
     for (int p = 0; p < 8; p++) {
         UNROLL
         for (int i = 0; i < N / 2; i++) totals[p][i] *= reciprocal(sums[own(i)]);
     }
-    if (a.num_splits > 1) {
+    if (N == WIDTH && a.num_splits > 1) {
         int line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
         UNROLL
         for (int i = 0; i < N / 2; i++) {
-            if (head_of(own(i)) >= HEADS) continue;
-            int part = (item.row * HEADS + head_of(own(i))) * a.num_splits + item.split;
+            if (column_of(own(i)) >= HEADS) continue;
+            int part = (item.row * HEADS + column_of(own(i))) * a.num_splits + item.split;
             if (line == 0) a.log_sums[part] = peaks[own(i)] + __log2f(sums[own(i)]);
             UNROLL
             for (int p = 0; p < 8; p++) a.parts[part * 512 + 64 * p + line + i / 2 % 2 * 8] = totals[p][i];
@@ -171,85 +190,90 @@ INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sum
     }
     const u8 *staged = s.keys[turn % 2][4];
     UNROLL
-    for (int p = 0; p < 8; p++) store_by_head(staged + N * 128 * p, totals[p]);
+    for (int p = 0; p < 8; p++) store_by_column<N>(staged + N * 128 * p, totals[p]);
     meet();
     int piece = threadIdx.x % 64;
-    for (int head = threadIdx.x / 64; head < HEADS; head += 2)
-        reinterpret_cast<uint4 *>(a.out + (i64(head) * a.num_rows + item.row) * 512)[piece] =
-            *reinterpret_cast<const uint4 *>(staged + N * 128 * (piece / 8) + swizzled(head, piece % 8));
+    for (int column = threadIdx.x / 64; column < N; column += 2)
+        if (column % WIDTH < HEADS)
+            reinterpret_cast<uint4 *>(a.out + item.place(a, column) * 512)[piece] =
+                *reinterpret_cast<const uint4 *>(staged + N * 128 * (piece / 8) + swizzled(column, piece % 8));
+}
+
+template <int N> INLINE void attend_to(const Item &item, const Arguments &a, Shared &s, u32 &turn, u32 items) {
+    int line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    float totals[8][N / 2] = {}, sums[N / 4] = {}, peaks[N / 4];
+    UNROLL
+    for (int h = 0; h < N / 4; h++) peaks[h] = -INFINITE;
+    for (int start = item.first; start < item.stop; start += 64, turn++) {
+        float scores[N / 2], weights[N / 2];
+        score<N>(scores, s, turn, items);
+        bool passes = false;
+        UNROLL
+        for (int i = 0; i < N / 2; i++) {
+            int stop = item.stop - (2 * i < N - WIDTH); // a pair's first row has one key less
+            scores[i] = start + line + i / 2 % 2 * 8 < stop ? scores[i] * a.scale : -INFINITE;
+            passes |= scores[i] > peaks[own(i)] + HEADROOM;
+        }
+        auto weigh = [&] {
+            UNROLL
+            for (int i = 0; i < N / 2; i++) weights[i] = power_of_2(scores[i] - peaks[own(i)]);
+            store_by_column<N>(s.weights[turn % 2], weights);
+            publish_shared();
+        };
+        weigh();
+        if (meet_and_ask_any(passes)) {
+            float higher[N / 4];
+            UNROLL
+            for (int h = 0; h < N / 4; h++)
+                higher[h] = fmaxf(peaks[h], fmaxf(scores[h / 2 * 4 + h % 2], scores[h / 2 * 4 + h % 2 + 2]));
+            join_by_column<N>(higher, s, [](float x, float y) { return fmaxf(x, y); });
+            UNROLL
+            for (int h = 0; h < N / 4; h++) {
+                if (higher[h] <= peaks[h] + HEADROOM) higher[h] = peaks[h]; // whatever the other columns do
+                float fading = power_of_2(peaks[h] - higher[h]);
+                peaks[h] = higher[h], sums[h] *= fading;
+                UNROLL
+                for (int p = 0; p < 8; p++)
+                    totals[p][h / 2 * 4 + h % 2] *= fading, totals[p][h / 2 * 4 + h % 2 + 2] *= fading;
+            }
+            weigh();
+            meet();
+        }
+        UNROLL
+        for (int p = 0; p < 8; p++) pin(totals[p]);
+        open_products();
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            UNROLL
+            for (int k = 0; k < 4; k++) {
+                UNROLL
+                for (int p = 4 * half; p < 4 * half + 4; p++)
+                    product_bf16<true>(totals[p], operand(s.keys[turn % 2]) + 512 * p + 128 * k,
+                                       operand(s.weights[turn % 2]) + 2 * k, true);
+            }
+            close_products();
+        }
+        UNROLL
+        for (int i = 0; i < N / 2; i++) sums[own(i)] += weights[i];
+        wait_for_products<1>();
+        s.halves[0].release(turn);
+        wait_for_products<0>();
+        UNROLL
+        for (int p = 0; p < 8; p++) pin(totals[p]);
+        if (start + 64 < item.stop) s.halves[1].release(turn);
+    }
+    finish<N>(totals, peaks, sums, a, s, item, turn - 1);
+    s.halves[1].release(turn - 1);
 }
 
 INLINE void attend(const Arguments &a, Shared &s) {
-    int line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_rows * a.num_splits; index += gridDim.x) {
         Item item(a, index);
-        if (item.first >= item.stop) {
-            if (threadIdx.x < HEADS)
-                a.log_sums[(item.row * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
-            continue;
-        }
-        float totals[8][N / 2] = {}, sums[N / 4] = {}, peaks[N / 4];
-        UNROLL
-        for (int h = 0; h < N / 4; h++) peaks[h] = -INFINITE;
-        for (int start = item.first; start < item.stop; start += 64, turn++) {
-            float scores[N / 2], weights[N / 2];
-            score(scores, s, turn, items);
-            bool passes = false;
-            UNROLL
-            for (int i = 0; i < N / 2; i++) {
-                scores[i] = start + line + i / 2 % 2 * 8 < item.stop ? scores[i] * a.scale : -INFINITE;
-                passes |= scores[i] > peaks[own(i)] + HEADROOM;
-            }
-            auto weigh = [&] {
-                UNROLL
-                for (int i = 0; i < N / 2; i++) weights[i] = power_of_2(scores[i] - peaks[own(i)]);
-                store_by_head(s.weights[turn % 2], weights);
-                publish_shared();
-            };
-            weigh();
-            if (meet_and_ask_any(passes)) {
-                float higher[N / 4];
-                UNROLL
-                for (int h = 0; h < N / 4; h++)
-                    higher[h] = fmaxf(peaks[h], fmaxf(scores[h / 2 * 4 + h % 2], scores[h / 2 * 4 + h % 2 + 2]));
-                join_by_head(higher, s, [](float x, float y) { return fmaxf(x, y); });
-                UNROLL
-                for (int h = 0; h < N / 4; h++) {
-                    float fading = power_of_2(peaks[h] - higher[h]);
-                    peaks[h] = higher[h], sums[h] *= fading;
-                    UNROLL
-                    for (int p = 0; p < 8; p++)
-                        totals[p][h / 2 * 4 + h % 2] *= fading, totals[p][h / 2 * 4 + h % 2 + 2] *= fading;
-                }
-                weigh();
-                meet();
-            }
-            UNROLL
-            for (int p = 0; p < 8; p++) pin(totals[p]);
-            open_products();
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                UNROLL
-                for (int k = 0; k < 4; k++) {
-                    UNROLL
-                    for (int p = 4 * half; p < 4 * half + 4; p++)
-                        product_bf16<true>(totals[p], operand(s.keys[turn % 2]) + 512 * p + 128 * k,
-                                           operand(s.weights[turn % 2]) + 2 * k, true);
-                }
-                close_products();
-            }
-            UNROLL
-            for (int i = 0; i < N / 2; i++) sums[own(i)] += weights[i];
-            wait_for_products<1>();
-            s.halves[0].release(turn);
-            wait_for_products<0>();
-            UNROLL
-            for (int p = 0; p < 8; p++) pin(totals[p]);
-            if (start + 64 < item.stop) s.halves[1].release(turn);
-        }
-        finish(totals, peaks, sums, a, s, item, turn - 1);
-        s.halves[1].release(turn - 1);
-        items++;
+        if (item.is_taken) continue;
+        if (item.is_pair) attend_to<MOST_N>(item, a, s, turn, items++);
+        else if (item.first < item.stop) attend_to<WIDTH>(item, a, s, turn, items++);
+        else if (threadIdx.x < HEADS)
+            a.log_sums[(item.row * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
     }
 }
 

@@ -8,7 +8,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.kernels.latent_attention import latent_attention
 from glm_ray.kernels.latent_store import rotate_ends, store_latent
-from glm_ray.kernels.operands import FP8, LatentCache, Selection
+from glm_ray.kernels.operands import FP8, LatentCache, Places, Selection
 from glm_ray.kernels.reference.quantise import dequantise
 from tests.support.kernels import assert_near, copy, real, repeatable
 
@@ -54,6 +54,7 @@ def test_rotate_ends(rows, heads, width, rope):
         real([(1, 65536), (1, 3), (100, 9000)], 20, 512, 64, None, 1),
         real(STREAMS, 5, 512, 64, None, 1),
         real([(1, 1), (1, 64), (1, 65), (300, 300)], 32, 512, 64, 128, 1),
+        real([(1, 7), (201, 201), (2, 9), (1, 10), (130, 4000)], 5, 512, 64, None, 1),
         real([(1, 65536)], 16, 512, 64, 2048, 1),
         real([(4096, 4096), (4096, 65536)], 16, 512, 64, 2048, 1),
         real([*STREAMS[:60], (1, 65535)], 16, 512, 0, 512, 4),
@@ -74,6 +75,25 @@ def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     arguments = (normal(heads, step.rows, rank + rope), cache, step.places, selection, 2 * rank**-0.5)
     actual, expected = repeatable(latent_attention, *arguments), reference.latent_attention(*arguments)
     assert_near(actual.flatten(0, 1), expected.flatten(0, 1), 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "rope", "count", "pool"), [(16, 64, 256, 1), (8, 0, 64, 4)])
+def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
+    """Dropping the first row turns every pair into halves of two. Scores spread widely, so that peaks often move."""
+    step = Layout([(400, 400), (301, 333)], 64)
+    cache = LatentCache(step.paged(512), step.paged(rope) if rope else None)
+    selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
+    reference.select_best(torch.rand(step.rows, 400 // pool, device=DEVICE), step.places, selection, 0, 64)
+    q = normal(heads, step.rows, 512 + rope)
+    whole = latent_attention(q, cache, step.places, selection, 0.5)
+    places = Places(*(each[1:].clone() for each in step.places[:3]), step.places.page_tables)
+    shifted = latent_attention(
+        q[:, 1:].contiguous(), cache, places, Selection(selection.cache_rows[1:].clone(), pool), 0.5
+    )
+    assert torch.equal(whole[:, 1:], shifted)
+    expected = reference.latent_attention(q, cache, step.places, selection, 0.5)
+    assert_near(whole.flatten(0, 1), expected.flatten(0, 1), 1e-2)
 
 
 def test_a_width_that_no_tile_holds_is_named():
