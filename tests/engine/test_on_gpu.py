@@ -101,6 +101,8 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
     on_compilation(compiled.append)
+    # One that was compiled ahead and never launched would take its memory only now.
+    monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *kernel: compiled.append(kernel[2]))
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")  # any build is then an error
 
     def without_waiting(function):
