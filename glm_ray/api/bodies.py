@@ -10,7 +10,10 @@ from starlette.requests import Request
 from glm_ray.api.limits import MOST_BODY_BYTES
 from glm_ray.errors import RequestError
 
-_INLINE_BYTES = 8192
+_INLINE_TEXT_BYTES = 8192
+# Only the tokenizer lets go of the interpreter. Other work of this size takes under its 5 ms turn, so a thread would
+# add two wake-ups and spare the loop nothing.
+_INLINE_BYTES = 32768
 _HUGE_BYTES = 2**20
 
 Result = TypeVar("Result")
@@ -32,8 +35,10 @@ class Bodies:
                 raise RequestError(f"The request's body is larger than {MOST_BODY_BYTES // 2**20} MiB.", 413)
         return bytes(body)
 
-    async def work_on(self, body: bytes, work: Callable[[], Result], has_schemas: bool = False) -> Result:
-        if len(body) <= _INLINE_BYTES and not has_schemas:
+    async def work_on(
+        self, body: bytes, work: Callable[[], Result], has_schemas: bool = False, tokenises: bool = True
+    ) -> Result:
+        if len(body) <= (_INLINE_TEXT_BYTES if tokenises else _INLINE_BYTES) and not has_schemas:
             return work()
         threads = self._huge if len(body) >= _HUGE_BYTES else self._with_schemas if has_schemas else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)

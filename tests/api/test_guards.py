@@ -1,6 +1,7 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -135,6 +136,20 @@ def test_a_long_list_of_mistakes_is_refused_at_its_first(agent, route, body, sta
         assert agent.http.post(route, content=content).status_code == status
 
     assert_quicker(ask, 1)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "hops"),
+    [("a " * 1000, 0), ("a " * 8000, 1), ("a " * 20000, 2), ([7] * 8000, 0), ([[7] * 8000, "a"], 1), ([7] * 20000, 2)],
+    ids=["short text", "text", "long text", "ids", "ids and text", "many ids"],
+)
+def test_only_work_that_would_hold_up_streams_waits_for_a_thread(agent, monkeypatch, prompt, hops):
+    agent.client.capacity.max_model_len = 2**16
+    agent.says("a<|user|>")
+    submitted, submit = [], ThreadPoolExecutor.submit
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *work: submitted.append(work) or submit(*work))
+    assert agent.http.post("/v1/completions", json={"prompt": prompt}).status_code == 200
+    assert len(submitted) == hops
 
 
 def test_a_million_tokens_and_500_tools_pass_and_stall_no_stream(agent):

@@ -86,6 +86,10 @@ class Asked(Body):
         """If so, even a small body may take long to prepare."""
         raise NotImplementedError
 
+    @property
+    def tokenises(self) -> bool:
+        return True
+
     def reply(self, model: ServedModel, max_model_len: int) -> Reply:
         """Checks all that depends on the model. The reply holds the Generation that it is waiting for."""
         raise NotImplementedError

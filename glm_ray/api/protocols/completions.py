@@ -52,6 +52,10 @@ class CompletionRequest(ChoicesRequest):
     def has_schemas(self) -> bool:
         return self.response_format.type != "text"
 
+    @property
+    def tokenises(self) -> bool:
+        return any(isinstance(prompt, str) for prompt in self.prompt)
+
     def alternatives(self) -> tuple[int, int | None]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         return self.logprobs or 0, max(counts, default=None)
