@@ -10,13 +10,16 @@ from starlette.requests import Request
 from glm_ray.api.limits import MOST_BODY_BYTES
 from glm_ray.errors import RequestError
 
-_INLINE_TEXT_BYTES = 8192
-# Only the tokenizer lets go of the interpreter. Other work of this size takes under its 5 ms turn, so a thread would
-# add two wake-ups and spare the loop nothing.
-_INLINE_BYTES = 32768
+_INLINE_BYTES = 8192
+_FLAT_BYTES, _FLAT_PARTS = 32768, 64
 _HUGE_BYTES = 2**20
 
 Result = TypeVar("Result")
+
+
+def _is_flat(body: bytes) -> bool:
+    """A few long strings or lists are read within the interpreter's 5 ms turn, so a thread would only add delay."""
+    return len(body) <= _FLAT_BYTES and sum(map(body.count, b"{[:")) <= _FLAT_PARTS
 
 
 class Bodies:
@@ -36,9 +39,10 @@ class Bodies:
         return bytes(body)
 
     async def work_on(
-        self, body: bytes, work: Callable[[], Result], has_schemas: bool = False, tokenises: bool = True
+        self, body: bytes, work: Callable[[], Result], has_schemas: bool = False, is_light: bool = False
     ) -> Result:
-        if len(body) <= (_INLINE_TEXT_BYTES if tokenises else _INLINE_BYTES) and not has_schemas:
+        """Light work takes about as long as parsing the body."""
+        if not has_schemas and (len(body) <= _INLINE_BYTES or (is_light and _is_flat(body))):
             return work()
         threads = self._huge if len(body) >= _HUGE_BYTES else self._with_schemas if has_schemas else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)

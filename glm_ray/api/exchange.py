@@ -91,11 +91,11 @@ class Exchange:
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         started_s = time.monotonic()
         with self._counting_a_cancel():
-            asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body), tokenises=False)
+            asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body), is_light=True)
             if (max_model_len := self._client.capacity.max_model_len) is None:
                 raise RequestError(NOT_READY, 503)
             make_reply = partial(asked.reply, self._model, max_model_len)
-            reply = await self._bodies.work_on(body, make_reply, asked.has_schemas, asked.tokenises)
+            reply = await self._bodies.work_on(body, make_reply, asked.has_schemas, asked.is_light)
         capacity = self._client.capacity
         if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)

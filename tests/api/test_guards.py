@@ -139,16 +139,24 @@ def test_a_long_list_of_mistakes_is_refused_at_its_first(agent, route, body, sta
 
 
 @pytest.mark.parametrize(
-    ("prompt", "hops"),
-    [("a " * 1000, 0), ("a " * 8000, 1), ("a " * 20000, 2), ([7] * 8000, 0), ([[7] * 8000, "a"], 1), ([7] * 20000, 2)],
-    ids=["short text", "text", "long text", "ids", "ids and text", "many ids"],
+    ("body", "hops"),
+    [
+        pytest.param({"prompt": "a " * 1000}, 0, id="short text"),
+        pytest.param({"prompt": "a " * 8000}, 1, id="text"),
+        pytest.param({"prompt": "a " * 20000}, 2, id="long text"),
+        pytest.param({"prompt": [7] * 8000}, 0, id="ids"),
+        pytest.param({"prompt": [7] * 20000}, 2, id="many ids"),
+        pytest.param({"prompt": [7] * 8000, "n": 2}, 1, id="choices"),
+        pytest.param({"prompt": [[7] * 4000] * 2}, 1, id="prompts"),
+        pytest.param({"prompt": [7] * 8000, "ignored": [{}] * 100}, 2, id="many parts"),
+    ],
 )
-def test_only_work_that_would_hold_up_streams_waits_for_a_thread(agent, monkeypatch, prompt, hops):
+def test_only_work_that_would_hold_up_streams_waits_for_a_thread(agent, monkeypatch, body, hops):
     agent.client.capacity.max_model_len = 2**16
     agent.says("a<|user|>")
     submitted, submit = [], ThreadPoolExecutor.submit
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *work: submitted.append(work) or submit(*work))
-    assert agent.http.post("/v1/completions", json={"prompt": prompt}).status_code == 200
+    assert agent.http.post("/v1/completions", json=body).status_code == 200
     assert len(submitted) == hops
 
 

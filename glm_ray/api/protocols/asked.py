@@ -87,8 +87,9 @@ class Asked(Body):
         raise NotImplementedError
 
     @property
-    def tokenises(self) -> bool:
-        return True
+    def is_light(self) -> bool:
+        """Whether it has one choice, and nothing to tokenise."""
+        return False
 
     def reply(self, model: ServedModel, max_model_len: int) -> Reply:
         """Checks all that depends on the model. The reply holds the Generation that it is waiting for."""

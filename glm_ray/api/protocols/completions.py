@@ -53,8 +53,8 @@ class CompletionRequest(ChoicesRequest):
         return self.response_format.type != "text"
 
     @property
-    def tokenises(self) -> bool:
-        return any(isinstance(prompt, str) for prompt in self.prompt)
+    def is_light(self) -> bool:
+        return len(self.prompt) * self.n == 1 and isinstance(self.prompt[0], list)
 
     def alternatives(self) -> tuple[int, int | None]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
