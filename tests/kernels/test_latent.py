@@ -54,7 +54,7 @@ def test_rotate_ends(rows, heads, width, rope):
         real([(1, 65536), (1, 3), (100, 9000)], 20, 512, 64, None, 1),
         real(STREAMS, 5, 512, 64, None, 1),
         real([(1, 1), (1, 64), (1, 65), (300, 300)], 32, 512, 64, 128, 1),
-        real([(1, 7), (201, 201), (2, 9), (1, 10), (130, 4000)], 5, 512, 64, None, 1),
+        real([(1, 7), (201, 201), (3, 9), (1, 10), (130, 4000)], 5, 512, 64, None, 1),
         real([(1, 65536)], 16, 512, 64, 2048, 1),
         real([(4096, 4096), (4096, 65536)], 16, 512, 64, 2048, 1),
         real([*STREAMS[:60], (1, 65535)], 16, 512, 0, 512, 4),
@@ -94,6 +94,15 @@ def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, ro
     assert torch.equal(whole[:, 1:], shifted)
     expected = reference.latent_attention(q, cache, step.places, selection, 0.5)
     assert_near(whole.flatten(0, 1), expected.flatten(0, 1), 1e-2)
+
+
+@pytest.mark.gpu
+def test_the_rows_that_pad_a_graph_are_not_paired():
+    """They share a slot and a position."""
+    step, q = Layout([(1, 1)], 64), normal(16, 300, 512)
+    places = Places(*(each.repeat(300) for each in step.places[:3]), step.places.page_tables)
+    cache = LatentCache(step.paged(512), None)
+    assert torch.equal(latent_attention(q, cache, places, None, 0.1), cache.latents[0, 0].expand_as(q))
 
 
 def test_a_width_that_no_tile_holds_is_named():
