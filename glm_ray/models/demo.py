@@ -26,6 +26,7 @@ from glm_ray.settings import DEMO
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VERSION = "1"  # of the rewriting; a change must not find the old result in the cache
 _EXPERTS = 4
+_COPIED = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -38,16 +39,16 @@ def locate(model: str, *, weights: bool) -> Path:
         if not folder.exists():
             unfinished = cache / "unfinished"
             shutil.rmtree(unfinished, ignore_errors=True)
-            rewrite(files.fetch(SOURCE, weights=True), unfinished)
+            rewrite(files.fetch_named(SOURCE, *_COPIED, "model.safetensors"), unfinished)
             unfinished.rename(folder)
     return folder
 
 
 def fetch_config(model: str) -> ModelConfig:
     """Downloads nothing else, even for the demo."""
-    folder = files.fetch(SOURCE if model == DEMO else model, weights=False, tokenizer=False)
     if model != DEMO:
-        return read_config(folder)
+        return read_config(files.fetch(model, weights=False, tokenizer=False))
+    folder = files.fetch_named(SOURCE)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(_config(read_json(folder / "config.json"))))
         return read_config(Path(scratch))
@@ -57,7 +58,7 @@ def rewrite(source: Path, target: Path) -> None:
     import ml_dtypes  # noqa: F401  # gives numpy bfloat16; at the top, it would cost every actor a second
 
     target.mkdir()
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+    for name in _COPIED:
         shutil.copyfile(source / name, target / name)
     config = _config(read_json(source / "config.json"))
     (target / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,9 +1,11 @@
 """Finds the `model` setting's files on this host, downloading what is missing. No torch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from glm_ray.errors import DeploymentError
 
@@ -26,8 +28,23 @@ def fetch(model: str, *, weights: bool, tokenizer: bool = True) -> Path:
     """A folder with the config, and the tokenizer and the weights too if asked."""
     if folder := local_folder(model):
         return folder
-    try:
+    with _asking_for(model):
         return Path(snapshot_download(model, allow_patterns=_CONFIG + _TOKENIZER * tokenizer + _WEIGHTS * weights))
+
+
+def fetch_named(model: str, *others: str) -> Path:
+    """A folder with config.json and `others`, of one commit. It needs no listing, which a mirror may lack."""
+    with _asking_for(model):
+        folder = Path(hf_hub_download(model, "config.json")).parent
+        for name in others:
+            hf_hub_download(model, name, revision=folder.name)
+    return folder
+
+
+@contextmanager
+def _asking_for(model: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the OS's
         cause = " ".join(str(error).split())
         raise DeploymentError(
