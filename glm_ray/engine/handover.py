@@ -9,6 +9,10 @@
 Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them and would
 cache what it read. That lease lasts as long as the link between the two does.
 
+Transfers run beside steps, and only rank 0 says when a step is complete. That is enough because no rank writes a page
+or state after its part of a step's last all-reduce: by then, on all ranks, what the step computed can be read, and
+what it frees can be overwritten.
+
 Pages that are the same on all ranks leave the prefill host once: each decode rank pulls a share of them, and then
 reads the other shares from the ranks beside it.
 """
@@ -60,11 +64,7 @@ class Sender:
         return [request_id for request_id, outbound in self._outbound.items() if outbound.decode == decode]
 
     def advance(self) -> None:
-        """Tell decode what has changed.
-
-        Rank 0's step can't complete before every rank has written its KV, because each rank's part of the last
-        all-reduce comes after those writes. So what rank 0 counts as computed can be read on all ranks.
-        """
+        """Tell decode what has changed."""
         for request_id, outbound in list(self._outbound.items()):
             sequence = outbound.sequence
             if sequence.ended and not outbound.first_token:

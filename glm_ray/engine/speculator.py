@@ -140,11 +140,12 @@ class Speculator:
         accepted = is_right.cumprod(1).sum(1, dtype=torch.int32)
         last_rows = rows_each * torch.arange(len(slots), device=slots.device) + accepted
         self._sampler.last_token_ids[slots] = sampled.token_ids[last_rows]
-        following = torch.where(inputs.has_next[:, None] > 0, inputs.next_token_ids[:, None], drawn).flatten()
-        self._remember(self._draft.follow(replace(batch, token_ids=following, shared={}), hidden), places, last_rows)
         kept = accepted + 1
-        for move_state in batch.on_kept:
+        for move_state in batch.on_kept:  # before the draft layer, which has the step's last all-reduce
             move_state(kept)
+        following = torch.where(inputs.has_next[:, None] > 0, inputs.next_token_ids[:, None], drawn).flatten()
+        leads = self._draft.follow(replace(batch, token_ids=following, shared={}, kept=kept), hidden)
+        self._remember(leads, places, last_rows)
         yield accepted
 
     def _guess(

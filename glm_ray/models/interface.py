@@ -69,13 +69,20 @@ class Batch:
     # Of each sequence, in a speculative step, whose plan has only bounds. Rows that a sequence doesn't need come last,
     # at position 0 of the spare slot.
     rows_each: int | None = None
-    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # called with each sequence's kept rows
+    kept: Tensor | None = None  # how many of each sequence's rows count, if that is known already
+    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # to be called with that, once it is
     selected_by: Places | None = None  # earlier rows whose selection, already in `shared`, these attend to
 
     @property
     def is_trial(self) -> bool:
-        """Rows may be rejected, so a layer leaves its SlotState alone, and adds what moves it to `on_kept`."""
+        """Rows may be rejected, so a layer leaves its SlotState alone, and gives what moves it to `when_kept`."""
         return (self.rows_each or 1) > 1
+
+    def when_kept(self, move_state: Callable[[Tensor], None]) -> None:
+        if self.kept is None:
+            self.on_kept.append(move_state)
+        else:
+            move_state(self.kept)
 
 
 class Draft(Protocol):

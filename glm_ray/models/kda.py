@@ -65,7 +65,8 @@ class DeltaAttention:
         ops, out = self._ops, torch.empty_like(forget)
         run = partial(ops.delta_trial, qkv, forget, beta, self._weights, matrices, windows, slots, batch.rows_each)
         run(out, None)
-        batch.on_kept.extend([partial(run, None), partial(ops.keep_windows, qkv, windows, slots)])
+        batch.when_kept(partial(run, None))
+        batch.when_kept(partial(ops.keep_windows, qkv, windows, slots))
         return out
 
     def _recur(

@@ -117,7 +117,7 @@ class Indexer:
         q = ops.linear(query_latent, self._query, plain.dtype).unflatten(1, (-1, self._width))
         q, weights = ops.index_queries(q, projected, turns, keys.dtype)
         if window is not None and batch.is_trial:
-            batch.on_kept.append(partial(ops.keep_windows, projected, window, places.slots))
+            batch.when_kept(partial(ops.keep_windows, projected, window, places.slots))
             window = None
         return batch.outside_graph(partial(self._select, keys, window, places), q, weights, projected)
 

@@ -17,6 +17,7 @@ from glm_ray.engine.speculator import Speculator
 from glm_ray.engine.worker import local_worker
 from glm_ray.errors import DeploymentError
 from glm_ray.messages import Request, Sampling, Steering
+from glm_ray.models.parallel import Group
 from glm_ray.settings import Settings
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE, SMALL_SIZES
@@ -156,6 +157,35 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, gu
     while target.step() is not None:
         pass
     assert_plain(model, received.tokens, guesses)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("steering", [None, Steering(presence_penalty=1.0)])
+def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(checkpoint, monkeypatch, family, drafts, steering):
+    """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
+    sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
+    worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
+    memories, at_all_reduce, changed, wait = (
+        (worker.runner.cache.pages, worker.runner.cache.states),
+        [],
+        [],
+        Pending.wait,
+    )
+
+    def all_reduce(_, x):
+        at_all_reduce[:] = [memory.clone() for memory in memories]
+        return x
+
+    def checked_wait(pending):
+        changed.append(not all(map(torch.equal, memories, at_all_reduce)))
+        return wait(pending)
+
+    monkeypatch.setattr(Group, "all_reduce", all_reduce)
+    monkeypatch.setattr(Pending, "wait", checked_wait)
+    engine = Engine(worker.new_scheduler(), worker.runner.launch, guides=guides())
+    engine.generate([Request(str(length), random_prompt(length), 12, steering=steering) for length in (3, 45)])
+    assert changed and not any(changed) and bool(engine.scheduler.drafted_tokens) == bool(drafts)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -69,11 +69,14 @@ def server(model, tmp_path_factory):
 
 def test_a_stop_string_and_a_schema_hold(server):
     prompt, plain = random_prompt(30), {"logit_bias": {str(token_id): -100 for token_id in range(94, 301)}}
-    text = server.complete(prompt, 40, **plain)["choices"][0]["text"]
+    whole = server.complete(prompt, 40, **plain)["choices"][0]
+    text, logprobs = whole["text"], whole["logprobs"]["token_logprobs"]
     for stop in (text[at : at + 2] for at in range(3, 12)):
         reply = server.complete(prompt, 40, stop=stop, **plain)
         assert reply["choices"][0]["text"] == text[: text.index(stop)]
         assert reply["usage"]["completion_tokens"] == text.index(stop) + 2
+        found = reply["choices"][0]["logprobs"]["token_logprobs"]  # in the slot of the one that was just cut short
+        assert found and found == pytest.approx(logprobs[: len(found)], abs=1e-3)
 
     schema = {"properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"], "additionalProperties": False}
     body = {"messages": [{"role": "user", "content": "hi"}], "chat_template_kwargs": {"enable_thinking": False}}
