@@ -12,6 +12,7 @@ class Plan(NamedTuple):
     step: Step
     sequences: list[Sequence]
     scored: list[tuple[Sequence, int]]  # with its number of scored rows
+    restored: list[Sequence]  # the step writes their state, though they may have no rows in it
 
 
 class Samples(NamedTuple):

@@ -40,7 +40,7 @@ class Scheduler:
         self._steps_in_flight = 0
         self._starts: list[tuple[int, Sampling]] = []  # for the next step to tell the ranks
         self._new_pages: list[tuple[int, int, list[int]]] = []
-        self._restores: list[tuple[int, int | None]] = []
+        self._restores: dict[Sequence, tuple[int, int | None]] = {}
 
     @property
     def state_blocks_in_use(self) -> int:
@@ -100,7 +100,8 @@ class Scheduler:
             sequence.scheduled += rows
             sequence.feeds_back = sequence.scheduled == len(sequence.tokens)
         sequences = fed_back + [sequence for sequence, _ in chunks]
-        for sequence in sequences:
+        restored = list(self._restores)
+        for sequence in sequences + restored:
             sequence.holds += 1
         step = Step(
             starts=self._starts,
@@ -111,15 +112,15 @@ class Scheduler:
             num_fed_back=len(fed_back),
             token_ids=token_ids,
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
-            restores=self._restores,
+            restores=list(self._restores.values()),
             saves=self._saves([sequence for sequence, _ in chunks]),
             is_steered=any(sequence.request.steering and sequence.feeds_back for sequence in sequences),
             next_token_ids=[None if each.feeds_back else each.tokens[each.scheduled] for each, _ in chunks],
             is_speculative=is_speculative,
         )
-        self._starts, self._new_pages, self._restores = [], [], []
+        self._starts, self._new_pages, self._restores = [], [], {}
         self._steps_in_flight += 1
-        return Plan(step, sequences, plan_scores(step, chunks))
+        return Plan(step, sequences, plan_scores(step, chunks), restored)
 
     def complete(self, plan: Plan, samples: Samples) -> list[Token]:
         """Steps complete in the order that they were planned."""
@@ -146,6 +147,8 @@ class Scheduler:
             sequence.holds -= 1
             if sequence.ended:
                 self._free_if_done(sequence)
+        for sequence in plan.restored:
+            self.let_go(sequence)
         return tokens
 
     def _settle(self, plan: Plan, accepted: list[int]) -> None:
@@ -206,7 +209,7 @@ class Scheduler:
             keyed_tokens = len(sequence.tokens) - self._lookahead
             sequence.unsaved_edges = self._checkpoints.edges(keyed_tokens, page_size, len(cached), len(known))
             key = sequence.keys[len(cached) - 1] if cached else None
-            self._restores.append((sequence.slot, self._checkpoints.resume(key, bool(sequence.unsaved_edges))))
+            self._restores[sequence] = sequence.slot, self._checkpoints.resume(key, bool(sequence.unsaved_edges))
         self._starts.append((sequence.slot, sequence.request.sampling))
         self._new_pages.append((sequence.slot, 0, list(pages)))
         self._running.append(self._waiting.popleft())
@@ -281,5 +284,6 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
             self._free_slots.append(sequence.slot)
+        self._restores.pop(sequence, None)  # it would wipe out state that a transfer brings to the slot
         self.pool.release(sequence.pages)
         sequence.slot, sequence.pages = None, []

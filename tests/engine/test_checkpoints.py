@@ -93,3 +93,27 @@ def test_pages_that_were_computed_again_are_as_recent_as_their_prompt():
     assert cached_tokens(engine, [3] * (2 * PAGE), second) == [0, PAGE]
     cached_tokens(engine, [4] * (4 * PAGE))
     assert cached_tokens(engine, second) == [3 * PAGE]
+
+
+@pytest.mark.parametrize("other_streams", [0, 1])
+def test_the_restore_of_a_request_that_ended_before_its_first_row_spares_the_state_that_arrives_next(other_streams):
+    """Beside another stream that restore is in a launched step. Alone, it still waits for one."""
+    engine, device = start()
+    scheduler, request = engine.scheduler, Request("received", [2] * 3, 5)
+    for _ in range(other_streams):
+        engine.add(Request("other", [3], 9))
+    ended = engine.add(Request("ended", [1], 3))
+    ended.paused = True
+    plans = [scheduler.plan()]
+    scheduler.end(ended)
+
+    received = engine.add(request, receiving=True)
+    plans.append(scheduler.plan())
+    device.states[received.slot] = list(request.prompt)
+    device.memory[received.pages[0]][:3] = [(2, None)] * 3
+    scheduler.receive(received, expected_output(request)[0])
+    for plan in filter(None, plans):
+        scheduler.complete(plan, device.launch(plan.step).wait())
+    while engine.step() is not None:
+        pass
+    assert received.tokens == request.prompt + expected_output(request) and not scheduler.live
