@@ -151,6 +151,13 @@ class Release(Tagged):
     request_id: str
 
 
+class Released(Tagged):
+    """The answer to every Release."""
+
+    request_id: str
+    was_held: bool  # if not, prefill may have reused the pages while they were being read
+
+
 class Pull(Tagged):
     request_id: str
     source: PageSource
@@ -323,6 +330,7 @@ Message = (
     | Offer
     | PagesReady
     | Release
+    | Released
     | Pull
     | Pulled
     | Forget

@@ -5,11 +5,14 @@
     PagesReady    ───────────────▶  pulls what it lacks, on every rank       (after each chunk)
     PagesReady + first token ────▶  pulls the rest and any recurrent state, and starts decoding
                   ◀───────────────  Release
+    Released      ───────────────▶  lets later requests use the pages
 
-Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them and would
-cache what it read. That lease lasts as long as the link between the two does.
+Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them. That lease lasts
+as long as the link between the two does. Prefill may be the first to see it break, while reads still succeed, so decode
+caches nothing of a request until it hears that the lease held. It doesn't wait to decode: prefill answers only between
+steps.
 
-Transfers run beside steps, and only rank 0 says when a step is complete. That is enough because no rank writes a page
+Transfers run beside steps, and only rank 0 says when a step is complete. That is enough because no rank touches a page
 or state after its part of a step's last all-reduce: by then, on all ranks, what the step computed can be read, and
 what it frees can be overwritten.
 
@@ -54,11 +57,12 @@ class Sender:
         if token.request_id in self._outbound and not token.finish_reason:
             self._outbound[token.request_id].first_token = token
 
-    def release(self, request_id: str) -> None:
-        """Decode has all that it wants, or wants nothing more."""
+    def release(self, request_id: str) -> bool:
+        """Decode has all that it wants, or wants nothing more. False if the lease had already ended."""
         if outbound := self._outbound.pop(request_id, None):
             self._scheduler.end(outbound.sequence)
             self._scheduler.let_go(outbound.sequence)
+        return outbound is not None
 
     def bound_for(self, decode: str) -> list[str]:
         return [request_id for request_id, outbound in self._outbound.items() if outbound.decode == decode]
@@ -121,6 +125,7 @@ class Receiver:
         self._movers = [rank.mover for rank in ranks if rank.mover]
         self._own_sources = [rank.source for rank in ranks if rank.source]
         self._inbound: dict[str, _Inbound] = {}
+        self._unconfirmed: dict[str, _Inbound] = {}  # from the Release to its answer
         self._sources: dict[str, list[PageSource]] = {}  # by prefill address
 
     def add(self, sequence: Sequence, prefill: str, offer: Offer) -> None:
@@ -136,14 +141,21 @@ class Receiver:
     def pulled(self, message: Pulled) -> None:
         self._inbound[message.request_id].awaited_answers -= 1
 
+    def released(self, request_id: str, was_held: bool) -> None:
+        if inbound := self._unconfirmed.pop(request_id, None):
+            if was_held:
+                self._scheduler.confirm(inbound.sequence)
+            self._scheduler.let_go(inbound.sequence)
+
     def lose(self, prefill: str) -> list[str]:
-        """Returns the requests that can't complete without that replica."""
+        """Returns the requests that can't complete, or can't be trusted, without that replica."""
         if sources := self._sources.pop(prefill, None):
-            # If it gave up on this replica first, it may have reused pages that were then read.
-            self._scheduler.pool.forget_prefixes()
             for mover, source in zip(self._movers, sources, strict=True):
                 self._send(mover, Forget(source.agent_name))
-        return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
+        lost = [key for key, inbound in (self._inbound | self._unconfirmed).items() if inbound.prefill == prefill]
+        for request_id in lost:
+            self.released(request_id, was_held=False)
+        return lost
 
     def advance(self) -> list[Token]:
         """Pull what is ready. Returns the first token of each request that now has all its KV."""
@@ -168,7 +180,10 @@ class Receiver:
                 self._tally.observe("transfer", self._clock() - inbound.ready_at_s)
             del self._inbound[request_id]
             self._send(inbound.prefill, Release(request_id))
-            self._scheduler.let_go(sequence)
+            if sequence.unconfirmed:
+                self._unconfirmed[request_id] = inbound
+            else:
+                self._scheduler.let_go(sequence)
         return first_tokens
 
     def _pull(self, inbound: _Inbound, slot: int) -> None:

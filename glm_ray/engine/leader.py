@@ -22,6 +22,7 @@ from glm_ray.messages import (
     Readings,
     Refusal,
     Release,
+    Released,
     Request,
     Step,
     Submit,
@@ -120,7 +121,11 @@ class Leader:
                     self._end(request_id, f"its KV transfer failed: {error}")
             case Release(request_id):
                 self._end(request_id)
-                self._sender.release(request_id)
+                self._endpoint.send(sender, Released(request_id, self._sender.release(request_id)))
+            case Released(request_id, was_held):
+                self._receiver.released(request_id, was_held)
+                if not was_held:
+                    self._end(request_id, "its prefill replica lost contact during the KV transfer")
             case Readings(cards) if self._governor:
                 self._governor.read(cards)
             case Allowance() if self._governor:

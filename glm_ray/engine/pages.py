@@ -64,11 +64,6 @@ class PagePool:
                 else:
                     self._free.append(page)
 
-    def forget_prefixes(self) -> None:
-        self._free += self._idle
-        for table in (self._idle, self._page_of, self._key_of):
-            table.clear()
-
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]

@@ -63,12 +63,14 @@ class Scheduler:
         self._free_if_done(sequence)
 
     def receive(self, sequence: Sequence, first_token_id: int) -> None:
-        """All of the prompt's KV has arrived."""
-        sequence.receiving = False
-        sequence.scheduled = len(sequence.tokens)
+        """All of the prompt's KV has arrived. No other sequence gets to use it before `confirm`."""
+        sequence.receiving, sequence.unconfirmed = False, True
+        sequence.scheduled = sequence.computed = len(sequence.tokens)
         sequence.tokens.append(first_token_id)
-        self._publish(sequence, sequence.scheduled)
-        sequence.computed = sequence.scheduled
+
+    def confirm(self, sequence: Sequence) -> None:
+        sequence.unconfirmed = False
+        self._publish(sequence, 0, sequence.computed)
 
     def backlog_tokens(self) -> int:
         """Known tokens that no step has been planned for."""
@@ -142,7 +144,7 @@ class Scheduler:
                     self.end(sequence)
                 row += 1
             if length % page_size < rows + extra:
-                self._publish(sequence, length)
+                self._publish(sequence, sequence.computed, length)
             sequence.computed = length
             sequence.holds -= 1
             if sequence.ended:
@@ -257,12 +259,12 @@ class Scheduler:
         sequence.feeds_back = False
         self._waiting.appendleft(sequence)
 
-    def _publish(self, sequence: Sequence, length: int) -> None:
-        """Offer the pages that fill up between `sequence.computed` and `length` to the prefix cache."""
+    def _publish(self, sequence: Sequence, start: int, length: int) -> None:
+        """Offer the pages that fill up between `start` and `length` to the prefix cache."""
         page_size = self.limits.page_size
         # A step that was launched before its sequence ended may have computed a token that was never kept.
-        first, stop = sequence.computed // page_size, min(length, len(sequence.tokens) - self._lookahead) // page_size
-        if self._prefix_cache and first < stop:
+        first, stop = start // page_size, min(length, len(sequence.tokens) - self._lookahead) // page_size
+        if self._prefix_cache and first < stop and not sequence.unconfirmed:
             keys = self._keys(sequence, stop)
             for index in range(first, stop):
                 self.pool.publish(sequence.pages[index], keys[index])

@@ -11,6 +11,7 @@ class Sequence:
     request: Request
     max_tokens: int  # to sample on this replica: 1 if it then hands over
     receiving: bool = False  # its prompt's KV comes from another replica, and has not all come yet
+    unconfirmed: bool = False  # it has come, but that replica has yet to vouch for it
 
     tokens: list[int] = field(init=False)  # the prompt, then the output
     most_rows: int = field(init=False)  # the last token that it samples is never fed back, and has none
@@ -28,7 +29,7 @@ class Sequence:
     scores: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
     joules: float = 0.0  # estimated, on this replica and the one that handed it over
-    holds: int = 0  # steps, transfers and leases that may still touch its pages
+    holds: int = 0  # steps, transfers and leases that may still touch its pages or slot
     ended: bool = False
 
     def __post_init__(self) -> None:

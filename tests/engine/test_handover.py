@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
-from glm_ray.messages import PeerLost, Request
+from glm_ray.messages import Failed, Hello, PeerLost, Request, Submit, Token
 from tests.support.simulation import PAGE, POISON, Cluster, expected_output
 
 
@@ -214,9 +214,38 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     cluster, prompt = Cluster(0), list(range(3 * PAGE + 2))
     assert asyncio.run(run(cluster, prompt)) == ({0}, len(prompt))
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
-    cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what it read under a broken lease is suspect
-    assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, len(prompt))
+    cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what was confirmed outlives its source
+    assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
     assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)
+
+
+@pytest.mark.parametrize("told_by", ["the answer", "the broken link"])
+def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(told_by):
+    """Prefill is the first to give up on the link, and the reads still succeed."""
+    cluster, prompt = Cluster(0, prefills=2, num_pages=48), list(range(3 * PAGE + 1))
+    reads, answers = ("decode0", "decode0/mover0"), ("prefill0", "decode0")
+
+    def run(replica, sender, message, held_link=None, turns=8):
+        cluster.leaders[replica].turn([(sender, message)])
+        for _ in range(turns):
+            for ends, link in list(cluster._links.items()):
+                while link and ends != held_link and ends[1].startswith(("prefill", "decode")):
+                    cluster._deliver(*ends, link.popleft())
+            for name, leader in cluster.leaders.items():
+                leader.turn(cluster._inboxes.pop(name, []))
+
+    later = Request("later", prompt, 40)
+    run("prefill0", "ingress", Submit(Request("first", prompt, 60), "decode0"), reads)
+    run("prefill0", "decode0", PeerLost(), reads)
+    run("prefill0", "ingress", Submit(Request("whole pool", [40] * (48 * PAGE - 1), 1)), reads, turns=30)
+    run("decode0", "ingress", Hello(), answers)  # the reads end
+    run("prefill1", "ingress", Submit(later, "decode0"), answers)
+    run("decode0", "prefill0", Hello() if told_by == "the answer" else PeerLost(), turns=80)
+
+    heard = cluster._links["decode0", "ingress"]
+    tokens = [each.token_id for each in heard if isinstance(each, Token) and each.request_id == "later"]
+    assert tokens == expected_output(later) and not cluster.schedulers["decode0"].live
+    assert [each.request_id for each in heard if isinstance(each, Failed)] == ["first"]
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])
