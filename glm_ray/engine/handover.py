@@ -148,14 +148,13 @@ class Receiver:
             self._scheduler.let_go(inbound.sequence)
 
     def lose(self, prefill: str) -> list[str]:
-        """Returns the requests that can't complete, or can't be trusted, without that replica."""
+        """Returns the requests that can't complete without that replica. Those that are decoding go on, uncached."""
         if sources := self._sources.pop(prefill, None):
             for mover, source in zip(self._movers, sources, strict=True):
                 self._send(mover, Forget(source.agent_name))
-        lost = [key for key, inbound in (self._inbound | self._unconfirmed).items() if inbound.prefill == prefill]
-        for request_id in lost:
+        for request_id in [key for key, inbound in self._unconfirmed.items() if inbound.prefill == prefill]:
             self.released(request_id, was_held=False)
-        return lost
+        return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
 
     def advance(self) -> list[Token]:
         """Pull what is ready. Returns the first token of each request that now has all its KV."""

@@ -29,7 +29,7 @@ class Sequence:
     scores: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
     joules: float = 0.0  # estimated, on this replica and the one that handed it over
-    holds: int = 0  # steps, transfers and leases that may still touch its pages or slot
+    holds: int = 0  # steps, transfers and leases that still need its pages or slot
     ended: bool = False
 
     def __post_init__(self) -> None:

@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
-from glm_ray.messages import Failed, Hello, PeerLost, Request, Submit, Token
+from glm_ray.engine.pages import page_key
+from glm_ray.messages import Failed, Hello, PeerLost, Release, Request, Submit, Token
 from tests.support.simulation import PAGE, POISON, Cluster, expected_output
 
 
@@ -246,6 +247,23 @@ def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(t
     tokens = [each.token_id for each in heard if isinstance(each, Token) and each.request_id == "later"]
     assert tokens == expected_output(later) and not cluster.schedulers["decode0"].live
     assert [each.request_id for each in heard if isinstance(each, Failed)] == ["first"]
+
+
+def test_a_stream_goes_on_if_prefill_dies_before_it_has_vouched_for_the_pages():
+    async def run(cluster, request):
+        task = asyncio.create_task(cluster.generate(request))
+        while not any(isinstance(message, Release) for message in cluster._links["decode0", "prefill0"]):
+            await cluster.tick()
+        del cluster.leaders["prefill0"]  # it hangs, while the ingress hears from decode
+        await cluster.tick()
+        cluster.kill("prefill0")
+        await cluster.finish([task])
+        return [token.token_id for token in task.result()[0]]
+
+    cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
+    cluster.messages_per_tick = [9]
+    assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 0
+    assert not cluster.schedulers["decode0"].pool.match([page_key(b"", request.prompt[:PAGE])])
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])
