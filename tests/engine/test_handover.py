@@ -220,8 +220,8 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)
 
 
-@pytest.mark.parametrize("told_by", ["the answer", "the broken link"])
-def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(told_by):
+@pytest.mark.parametrize("before_the_answer", [Hello(), PeerLost()], ids=repr)
+def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(before_the_answer):
     """Prefill is the first to give up on the link, and the reads still succeed."""
     cluster, prompt = Cluster(0, prefills=2, num_pages=48), list(range(3 * PAGE + 1))
     reads, answers = ("decode0", "decode0/mover0"), ("prefill0", "decode0")
@@ -241,7 +241,7 @@ def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(t
     run("prefill0", "ingress", Submit(Request("whole pool", [40] * (48 * PAGE - 1), 1)), reads, turns=30)
     run("decode0", "ingress", Hello(), answers)  # the reads end
     run("prefill1", "ingress", Submit(later, "decode0"), answers)
-    run("decode0", "prefill0", Hello() if told_by == "the answer" else PeerLost(), turns=80)
+    run("decode0", "prefill0", before_the_answer, turns=80)
 
     heard = cluster._links["decode0", "ingress"]
     tokens = [each.token_id for each in heard if isinstance(each, Token) and each.request_id == "later"]

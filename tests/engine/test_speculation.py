@@ -166,12 +166,8 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(checkpoint, mon
     """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
     sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
     worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
-    memories, at_all_reduce, changed, wait = (
-        (worker.runner.cache.pages, worker.runner.cache.states),
-        [],
-        [],
-        Pending.wait,
-    )
+    memories = worker.runner.cache.pages, worker.runner.cache.states
+    at_all_reduce, changed, wait = [], [], Pending.wait
 
     def all_reduce(_, x):
         at_all_reduce[:] = [memory.clone() for memory in memories]
