@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from glm_ray.actors.runtime import in_background
+from glm_ray.actors.runtime import in_background, link_secret
 from glm_ray.admission.controller import Controller
 from glm_ray.admission.metrics import Metrics
 from glm_ray.errors import DeploymentError
@@ -20,7 +20,9 @@ class Admission:
     async def __init__(self, settings: Settings, expects_decode: bool) -> None:  # type: ignore[misc]
         if serve.get_replica_context().world_size > 1:
             raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
-        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: self._controller.handle(*sent))
+        self._endpoint = AsyncEndpoint(
+            ray.util.get_node_ip_address(), link_secret(), lambda *sent: self._controller.handle(*sent)
+        )
         self._controller: Controller = Controller(settings.roles, self._endpoint.send, time.monotonic, expects_decode)
         self._started_at_s = time.time()
         self._ticks = in_background(self._tick())

@@ -11,14 +11,14 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from glm_ray.actors.runtime import in_background, keep_connected
+from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
 from glm_ray.api.keys import ApiKeys
 from glm_ray.api.routes import create_app
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
-from glm_ray.models.demo import locate
+from glm_ray.models.locating import locate
 from glm_ray.settings import Settings
 from glm_ray.transport import AsyncEndpoint
 
@@ -49,7 +49,7 @@ class Ingress:
     ) -> None:
         """`pools` only puts those deployments into the application: Admission says which replica to use."""
         self._settings, self._admission = settings, admission
-        self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings.model, weights=False))
+        self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings, weights=False))
         self._keys = ApiKeys(settings)
         logger.info(
             "API keys are %s, and structured output is %s.",
@@ -57,7 +57,7 @@ class Ingress:
             "on" if self._model.vocabulary else "off",
         )
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), lambda *sent: client.handle(*sent))
+        endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), lambda *sent: client.handle(*sent))
         self._client = client = EngineClient(endpoint.send)
         self._link = in_background(keep_connected(admission, lambda: client.admission is not None, client.connect))
         self._reports = in_background(self._keep_reporting())

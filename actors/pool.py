@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glm_ray.actors.autoscaling import DEMAND
-from glm_ray.actors.runtime import in_background, keep_connected
+from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
@@ -22,7 +22,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.messages import Card, Counts, Drained, LastWords, Load, Message, PeerLost, Power, Readings, ReplicaReport
 from glm_ray.models.config_files import read_config
-from glm_ray.models.demo import locate
+from glm_ray.models.locating import locate
 from glm_ray.settings import Role, Settings
 from glm_ray.tally import Tally
 from glm_ray.telemetry import READ_PERIOD_S, Meter, open_meter
@@ -72,7 +72,7 @@ class PoolReplica:
             raise DeploymentError(f"{self._id}: a shard died while it was starting. {_why(error)}") from None
         cards: list[Card] = await self._first_reading(self._meter) if self._meter else []
         self._report.load.power = Power(cards) if cards else None
-        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), self._handle)
+        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
         self._tasks = [
             in_background(self._run(ranks, cards)),
             in_background(keep_connected(admission, lambda: self._admission is not None, self._register)),
@@ -104,14 +104,14 @@ class PoolReplica:
     async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
         started_s = time.monotonic()
         logger.info("%s: starting %d shards", self._id, len(self._shards))
-        config = read_config(await asyncio.to_thread(locate, settings.model, weights=False))
+        config = read_config(await asyncio.to_thread(locate, settings, weights=False))
         opened = await self._on_all("open", config)
         card_ids = [each.card_id for each in opened if each.card_id]
         if card_ids:
             self._meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts)
         await self._on_all("plan", opened[0].footprint)
         logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
-        folder = await asyncio.to_thread(locate, settings.model, weights=settings.load_format != "dummy")
+        folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
         await self._on_all("load", folder)
         limits = smallest(await self._on_all("join", str(Path(self._scratch.name, "rendezvous"))))
         ranks = await self._on_all("allocate", limits)

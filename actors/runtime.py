@@ -5,9 +5,24 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from ray.experimental import internal_kv
 from ray.serve.handle import DeploymentHandle
 
 from glm_ray.log import logger
+from glm_ray.transport import new_secret
+
+_NAMESPACE = "glm-ray"
+
+
+def first_stored(key: str, value: bytes) -> bytes:
+    """What the first caller offered for `key`. Ray's head keeps it, so it outlives every actor."""
+    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)
+    return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def link_secret() -> bytes:
+    """The key of the links between processes. Only those who may use the Ray cluster can read it."""
+    return first_stored("link secret", new_secret())
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import ray
 
+from glm_ray.actors.runtime import link_secret
 from glm_ray.api.served_model import ServedModel
 from glm_ray.engine.energy import EnergyModel
 from glm_ray.engine.governor import Governor
@@ -41,7 +42,7 @@ class Shard:
 
     def __init__(self, settings: Settings, role: Role, rank: int) -> None:
         self._settings, self._role, self._rank = settings, role, rank
-        self._host = ray.util.get_node_ip_address()
+        self._host, self._secret = ray.util.get_node_ip_address(), link_secret()
         self._card = ray.get_gpu_ids()[0] if settings.device == "cuda" else None
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._progress = "starting"
@@ -105,7 +106,7 @@ class Shard:
 
     def _allocate(self, limits: Limits) -> RankContact:
         self._worker.allocate(limits)
-        self._endpoint = Endpoint(self._host)
+        self._endpoint = Endpoint(self._host, self._secret)
         if self._settings.mode == "colocated":
             return RankContact(self._endpoint.address, None, None)
 
@@ -115,7 +116,7 @@ class Shard:
         self._port = PagePort(self._worker.runner.cache, self._worker.layout)
         if self._role == "prefill":
             return RankContact(self._endpoint.address, self._port.source, None)
-        inbox = Endpoint(self._host)
+        inbox = Endpoint(self._host, self._secret)
         mover = Mover(self._port, inbox, self._settings.step_timeout_s)
         threading.Thread(target=self._guard, args=(mover.run,), name="mover", daemon=True).start()
         return RankContact(self._endpoint.address, self._port.source, inbox.address)
@@ -127,7 +128,7 @@ class Shard:
         if self._card is not None:
             on_compilation(self._compiles_late)
         if self._rank > 0:
-            follow(self._endpoint, runner.launch)
+            follow(self._endpoint, ranks[0].address, runner.launch)
             return
         scheduler = self._worker.new_scheduler()
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)

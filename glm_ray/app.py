@@ -18,9 +18,8 @@ from glm_ray.api.keys import ApiKeys
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.models.demo import SOURCE, locate
-from glm_ray.models.files import local_folder
-from glm_ray.settings import DEMO, Settings, check_deployments, first_replicas, pool_replicas
+from glm_ray.models.locating import locate, pin
+from glm_ray.settings import Settings, check_deployments, first_replicas, pool_replicas
 
 __all__ = ["build", "follow_demand"]
 
@@ -78,16 +77,12 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
                 name,
             )
 
-    if settings.model == DEMO:
-        logger.info("The demo model is %s, rewritten as glm4_moe. Its first start downloads 270 MB.", SOURCE)
-    elif folder := local_folder(settings.model):  # other processes may have another working directory
-        name = settings.served_model_name or settings.model
-        settings = settings.model_copy(update={"model": str(folder), "served_model_name": name})
+    settings = pin(settings)
     if settings.api_key_file:
         path = os.path.abspath(os.path.expanduser(settings.api_key_file))
         settings = settings.model_copy(update={"api_key_file": path})
     ApiKeys(settings)
-    model = ServedModel.read(settings, locate(settings.model, weights=False))
+    model = ServedModel.read(settings, locate(settings, weights=False))
 
     nodes = [hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     settings = hardware.resolve(settings, model.config, nodes, pool_replicas(settings, deployments), logger.warning)

@@ -45,6 +45,7 @@ class _Section(BaseModel):
 
 class Settings(_Section):
     model: str = Field(min_length=1)
+    revision: str | None = Field(default=None, min_length=1)
     served_model_name: str | None = None
     tensor_parallel_size: int = 4
     mode: Literal["disaggregated", "colocated"] = "disaggregated"
@@ -68,6 +69,7 @@ class Settings(_Section):
     adaptive_speculation: bool = True
     api_key_file: str | None = Field(default=None, min_length=1)
     require_api_key: bool = False
+    share_cache_between_keys: bool = False
 
     @field_validator("tensor_parallel_size")
     @classmethod

@@ -184,12 +184,13 @@ class Leader:
             self._reported, self._reported_at_s = load, self._clock()
 
 
-def follow(endpoint: Endpoint, launch: Callable[[Step], Launched]) -> None:
-    """The loop of every other rank."""
+def follow(endpoint: Endpoint, leader: str, launch: Callable[[Step], Launched]) -> None:
+    """The loop of every other rank. It takes orders from rank 0 alone."""
     while True:
-        for _, message in endpoint.receive():
-            if not isinstance(message, Step):
+        for sender, message in endpoint.receive():
+            if sender == leader and isinstance(message, PeerLost):
                 raise ConnectionError("lost contact with rank 0")
-            launched = launch(message)
-            if message.is_steered:
-                launched.steer([])
+            if sender == leader and isinstance(message, Step):
+                launched = launch(message)
+                if message.is_steered:
+                    launched.steer([])

@@ -29,9 +29,9 @@ from glm_ray.kernels.dispatch import operations_for
 from glm_ray.messages import Limits
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.config_files import read_config
-from glm_ray.models.demo import locate
 from glm_ray.models.families import build_model
 from glm_ray.models.loader import Loader
+from glm_ray.models.locating import locate
 from glm_ray.models.parallel import Group
 from glm_ray.models.read_ahead import ReadAhead, layer_of
 from glm_ray.models.sources import Dummy, Safetensors
@@ -201,7 +201,7 @@ def local_worker(settings: Settings, role: Role = "decode", report: Callable[[st
     """A rank that is alone, in this process, with no Ray. `settings` has a real device and dtype."""
     settings = settings.model_copy(update={"tensor_parallel_size": 1})
     device = torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
-    folder = locate(settings.model, weights=settings.load_format != "dummy")
+    folder = locate(settings, weights=settings.load_format != "dummy")
     worker = Worker(settings, read_config(folder), role, 0, device, report)
     worker.plan(measure(settings, worker.config))
     worker.load(folder)

@@ -9,58 +9,27 @@ It uses numpy because the builder and the ingress, which also need the folder, l
 
 import json
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from safetensors.numpy import load_file, save_file
 
-from glm_ray.models import files
-from glm_ray.models.config import ModelConfig
-from glm_ray.models.config_files import read_config, read_json
-from glm_ray.settings import DEMO
+from glm_ray.models.config_files import read_json
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_VERSION = "1"  # of the rewriting; a change must not find the old result in the cache
+VERSION = "1"  # of the rewriting; a change must not find the old result in the cache
 _EXPERTS = 4
-_COPIED = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
-
-
-def locate(model: str, *, weights: bool) -> Path:
-    """`files.fetch`, for a `model` setting that may also be the demo."""
-    if model != DEMO:
-        return files.fetch(model, weights=weights)
-    cache = cached_assets_path("glm-ray", DEMO)
-    folder = cache / _VERSION
-    with FileLock(cache / "lock"):
-        if not folder.exists():
-            unfinished = cache / "unfinished"
-            shutil.rmtree(unfinished, ignore_errors=True)
-            rewrite(files.fetch_named(SOURCE, *_COPIED, "model.safetensors"), unfinished)
-            unfinished.rename(folder)
-    return folder
-
-
-def fetch_config(model: str) -> ModelConfig:
-    """Downloads nothing else, even for the demo."""
-    if model != DEMO:
-        return read_config(files.fetch(model, weights=False, tokenizer=False))
-    folder = files.fetch_named(SOURCE)
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "config.json").write_text(json.dumps(_config(read_json(folder / "config.json"))))
-        return read_config(Path(scratch))
+COPIED = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
 
 def rewrite(source: Path, target: Path) -> None:
     import ml_dtypes  # noqa: F401  # gives numpy bfloat16; at the top, it would cost every actor a second
 
     target.mkdir()
-    for name in _COPIED:
+    for name in COPIED:
         shutil.copyfile(source / name, target / name)
-    config = _config(read_json(source / "config.json"))
+    config = config_from(read_json(source / "config.json"))
     (target / "config.json").write_text(json.dumps(config, indent=2))
     tensors = load_file(source / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
@@ -72,7 +41,7 @@ def rewrite(source: Path, target: Path) -> None:
     save_file(contiguous, target / "model.safetensors", metadata={"format": "pt"})
 
 
-def _config(source: dict[str, Any]) -> dict[str, Any]:
+def config_from(source: dict[str, Any]) -> dict[str, Any]:
     kept = (
         *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
         *("rms_norm_eps", "rope_theta", "eos_token_id", "pad_token_id", "torch_dtype"),

@@ -15,7 +15,7 @@ from glm_ray.engine.remedies import refusal
 from glm_ray.engine.sizing import Memory, make_plans
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.models.config import ModelConfig
-from glm_ray.models.demo import locate
+from glm_ray.models.locating import locate
 from glm_ray.rollout.cluster import Cluster, Config
 from glm_ray.rollout.options import Options
 from glm_ray.rollout.record import Method
@@ -78,7 +78,7 @@ def _check_fit(
     """Returns whether it also fits beside `staying`. Raises if it would not fit even without them."""
     settings, nodes = application.settings, cluster.nodes()
     replicas = pool_replicas(settings, application.deployments)
-    config = ServedModel.read(settings, locate(settings.model, weights=False)).config
+    config = ServedModel.read(settings, locate(settings, weights=False)).config
     settings = hardware.resolve(settings, config, list(nodes.values()), replicas, say)
     if settings.device == "cpu":
         _check_memory(settings, config, Memory(max(node.memory_bytes for node in nodes.values())))

@@ -13,7 +13,9 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from glm_ray.models.demo import SOURCE, locate
+from glm_ray.models.demo import SOURCE
+from glm_ray.models.locating import locate
+from glm_ray.settings import Settings
 from tests.support.evaluation import evaluate
 from tests.support.server import ROOT, Server
 
@@ -64,7 +66,7 @@ class TestDeployYaml:
         assert_answers_like_the_source_model(server)
 
     def test_lm_eval_scores_it_as_its_own_back_end_does(self, server, tmp_path):
-        folder = locate("demo", weights=True)
+        folder = locate(Settings(model="demo"), weights=True)
         served = f"model=demo,base_url={server.url}/v1/completions,tokenizer={folder},num_concurrent=4"
         scores, responses = evaluate(tmp_path, "local-completions", served)
         expected_scores, expected = evaluate(tmp_path, "hf", f"pretrained={folder},dtype=float32")
