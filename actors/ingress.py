@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from glm_ray.actors.exposure import http_host
 from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
 from glm_ray.api.keys import ApiKeys
@@ -49,8 +50,8 @@ class Ingress:
     ) -> None:
         """`pools` only puts those deployments into the application: Admission says which replica to use."""
         self._settings, self._admission = settings, admission
+        self._keys = ApiKeys(settings, await asyncio.to_thread(http_host))
         self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings, weights=False))
-        self._keys = ApiKeys(settings)
         logger.info(
             "API keys are %s, and structured output is %s.",
             "required" if self._keys.are_set else "not set",

@@ -1,5 +1,7 @@
 # From the checkout's root: docker build -f configs/Dockerfile -t glm-ray .
-# Not run: this image has not been built. docs/deploying.md says how to start it.
+# It starts only with an API key:
+#   docker run --gpus all --shm-size 16g -v glm-ray-cache:/cache -p 8000:8000 -e GLM_RAY_API_KEY=your-key glm-ray
+# Not run: this image has not been built.
 
 # The devel image has nvcc, with which FlashInfer compiles. Its CUDA must be of torch's major version.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04

@@ -2,7 +2,7 @@
 # Needs one host with 4 cards of 141 GB or more (H200, B200), at 90 GB of weights per card.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -11,6 +11,7 @@ applications:
     args:
       model: zai-org/GLM-4.6-FP8   # or a folder that every host has
       served_model_name: glm-4.6
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       mode: colocated
       device: cuda

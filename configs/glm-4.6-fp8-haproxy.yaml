@@ -3,7 +3,7 @@
 # HAProxy's ports 8404 and 9101 listen on all interfaces, whatever the host below: keep them private.
 # Not run with cards or real weights.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 controller_options:                # for the whole cluster, and only when Serve first starts
@@ -21,6 +21,7 @@ applications:
     args:
       model: zai-org/GLM-4.6-FP8   # or a folder that every host has
       served_model_name: glm-4.6
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       mode: disaggregated
       device: cuda

@@ -2,7 +2,7 @@
 # Needs 1 card of 80 GB or more (H100, H200), for 60 GB of weights.
 # Run on one H200 with random weights (load_format: dummy); not with the real ones.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -11,6 +11,7 @@ applications:
     args:
       model: zai-org/GLM-4.7-Flash # or a folder that every host has
       served_model_name: glm-4.7-flash
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 1
       mode: colocated
       device: cuda

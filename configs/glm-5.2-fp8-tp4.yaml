@@ -2,7 +2,7 @@
 # Needs 8 cards of 288 GB (B300), at 188 GB of weights per card: H200 and B200 are too small. Each replica sits on one host.
 # Not run: there has been no run on several cards, or with real weights. No kernel has run on a B300.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -11,6 +11,7 @@ applications:
     args:
       model: zai-org/GLM-5.2-FP8   # or a folder that every host has
       served_model_name: glm-5.2
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       mode: disaggregated
       device: cuda

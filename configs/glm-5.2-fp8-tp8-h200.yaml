@@ -3,7 +3,7 @@
 # so the context is what fits: about 340,000 tokens. kv_cache_dtype: fp8 holds 1.76 times as many, and is slower.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -12,6 +12,7 @@ applications:
     args:
       model: zai-org/GLM-5.2-FP8   # or a folder that every host has
       served_model_name: glm-5.2
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 8
       mode: colocated
       device: cuda

@@ -2,7 +2,7 @@
 # Needs 8 to 32 cards of 141 GB or more (H200, B200), four to a replica. A new replica takes minutes to load.
 # Not run with this model: autoscaling has been run on CPU, with a small one.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -11,6 +11,7 @@ applications:
     args:
       model: zai-org/GLM-5.3-Flash # or a folder that every host has
       served_model_name: glm-5.3-flash
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       device: cuda
     deployments:

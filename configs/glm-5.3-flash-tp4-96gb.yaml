@@ -3,7 +3,7 @@
 # Not run: there has been no run on several cards, or with real weights. No kernel has run on sm_120, and the two sizes
 # below are those that suited another engine on these cards.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -12,6 +12,7 @@ applications:
     args:
       model: zai-org/GLM-5.3-Flash # or a folder that every host has
       served_model_name: glm-5.3-flash
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       mode: colocated
       device: cuda

@@ -2,7 +2,7 @@
 # Needs 8 cards of 141 GB or more (H200, B200), at 80 GB of weights per card. Each replica sits on one host.
 # Not run: there has been no run on several cards, or with real weights.
 http_options:
-  host: 0.0.0.0                    # open to all unless you set API keys; keep Ray's ports private (docs/deploying.md)
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
 
 applications:
@@ -11,6 +11,7 @@ applications:
     args:
       model: zai-org/GLM-5.3-Flash # or a folder that every host has
       served_model_name: glm-5.3-flash
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
       tensor_parallel_size: 4
       mode: disaggregated
       device: cuda

@@ -11,10 +11,10 @@ from ray.serve.exceptions import RayServeException
 from glm_ray import hardware
 from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
+from glm_ray.actors.exposure import check_keys
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
 from glm_ray.actors.shard import Shard
-from glm_ray.api.keys import ApiKeys
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
@@ -77,11 +77,11 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
                 name,
             )
 
-    settings = pin(settings)
     if settings.api_key_file:
         path = os.path.abspath(os.path.expanduser(settings.api_key_file))
         settings = settings.model_copy(update={"api_key_file": path})
-    ApiKeys(settings)
+    settings = check_keys(settings, deployments.get("Ingress", {}).get("ray_actor_options") or {})
+    settings = pin(settings)
     model = ServedModel.read(settings, locate(settings, weights=False))
 
     nodes = [hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]

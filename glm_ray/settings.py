@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from glm_ray.errors import DeploymentError, describe
 
@@ -68,7 +76,7 @@ class Settings(_Section):
     speculative_tokens: int = Field(default=0, ge=0, le=7)
     adaptive_speculation: bool = True
     api_key_file: str | None = Field(default=None, min_length=1)
-    require_api_key: bool = False
+    require_api_key: bool | Literal["auto"] = "auto"
     share_cache_between_keys: bool = False
 
     @field_validator("tensor_parallel_size")
@@ -77,6 +85,14 @@ class Settings(_Section):
         if size not in (1, 2, 4, 8):
             raise ValueError("should be 1, 2, 4 or 8")
         return size
+
+    @field_validator("require_api_key", mode="wrap")
+    @classmethod
+    def _flag_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be true, false or auto, not {value!r}") from None
 
     @field_validator("page_size")
     @classmethod

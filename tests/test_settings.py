@@ -18,7 +18,7 @@ from tests.support.server import ROOT
     [
         *[("max_model_length", 5), ("tensor_parallel_size", 3), ("mode", "both"), ("max_num_seqs", 0)],
         *[("max_total_tokens", "lots"), ("max_model_len", True), ("page_size", 256), ("gpu_memory_fraction", 92)],
-        *[("speculative_tokens", 8), ("speculative_tokens", -1), ("dtype", "float16")],
+        *[("speculative_tokens", 8), ("speculative_tokens", -1), ("dtype", "float16"), ("require_api_key", "key")],
     ],
 )
 def test_a_bad_setting_is_named_on_one_line(key, value):
@@ -47,6 +47,8 @@ def test_shipped_configs_are_valid(path):
     roles = Settings.parse(application.args).roles
     assert set(deployments) == {"Ingress", "Admission", *map(str.capitalize, roles)}
     AdmissionSettings.parse(deployments["Admission"].user_config)
+    if serve_config.load(path)["http_options"]["host"] != "127.0.0.1":
+        assert application.args["require_api_key"] is True
 
 
 def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():

@@ -2,17 +2,19 @@ import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
+from starlette.datastructures import Headers
 from starlette.testclient import TestClient
 
 from glm_ray.api import keys
 from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.routes import create_app
-from glm_ray.errors import DeploymentError
+from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.messages import Reserve
 from glm_ray.settings import Settings
 from tests.support.timing import assert_quicker, without_collections
@@ -65,9 +67,65 @@ def test_a_key_file_can_change_and_never_opens_the_server(api, monkeypatch, tmp_
         ]
 
     assert accepted() == ["old"]
-    for change in (lambda: path.write_text("new"), lambda: path.write_text(""), path.unlink):
-        change()
+    for revoke in (lambda: path.write_text(""), lambda: path.write_text("# new\n"), path.unlink):
+        path.write_text("new")
         assert accepted() == ["new"]
+        revoke()
+        assert accepted() == []
+
+
+def digest_for(api_keys, **headers):
+    return api_keys.check(Headers({name.replace("_", "-"): value for name, value in headers.items()}))
+
+
+def test_a_key_file_that_was_caught_while_being_saved_is_read_again_at_once(monkeypatch, tmp_path):
+    (path := tmp_path / "keys").write_text("one")
+    api_keys = ApiKeys(Settings(model="m", api_key_file=str(path)))
+    path.write_text("")
+    with monkeypatch.context() as patch, pytest.raises(RequestError):
+        patch.setattr(keys, "_REREAD_PERIOD_S", 0)
+        digest_for(api_keys, x_api_key="one")
+    path.write_text("one")
+    assert digest_for(api_keys, x_api_key="one")
+
+
+def test_a_comment_is_no_part_of_a_key(tmp_path):
+    (path := tmp_path / "keys").write_bytes(
+        b"one # Ann's\r\ntwo\t#Jos\xe9\r  # three\nfo#ur  # and # more\nfive\xc2\xa0\n"
+    )
+    assert keys.read_keys(path) == [b"one", b"two", b"fo#ur", b"five"]
+    path.write_text("one\n", "utf-16")
+    with pytest.raises(DeploymentError, match="Save it as UTF-8"):
+        keys.read_keys(path)
+
+
+def test_the_check_says_which_key_it_accepted(monkeypatch):
+    assert digest_for(ApiKeys(Settings(model="m")), x_api_key="one") == b""
+    monkeypatch.setenv(KEYS_VARIABLE, "one,two")
+    api_keys, one, two = ApiKeys(Settings(model="m")), sha256(b"one").digest(), sha256(b"two").digest()
+    assert digest_for(api_keys, x_api_key="one") == digest_for(api_keys, authorization="Bearer one") == one
+    assert digest_for(api_keys, x_api_key="one", authorization="Bearer two") == two
+    assert digest_for(api_keys, x_api_key="one", authorization="Bearer wrong") == one
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "10.1.2.3", "fd00::1"])
+def test_beyond_loopback_there_must_be_a_key_unless_that_is_waived(monkeypatch, host):
+    with pytest.raises(DeploymentError, match=r"beyond loopback.*api_key_file.*runtime_env.*`ray start`.*key: false"):
+        ApiKeys(Settings(model="m"), host)
+    assert not ApiKeys(Settings(model="m", require_api_key=False), host).are_set
+    monkeypatch.setenv(KEYS_VARIABLE, "one")
+    assert ApiKeys(Settings(model="m"), host).are_set
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "::1", "localhost", None])
+def test_on_loopback_no_key_is_needed(host):
+    assert not ApiKeys(Settings(model="m"), host).are_set
+
+
+def test_a_name_is_loopback_only_if_all_its_addresses_are(monkeypatch):
+    lookup = Mock(side_effect=[[(("127.0.1.1", 0),)], [(("127.0.1.1", 0),), (("10.1.2.3", 0),)], OSError()])
+    monkeypatch.setattr(keys.socket, "getaddrinfo", lookup)
+    assert [keys.is_loopback("gpu-host") for _ in range(3)] == [True, False, False]
 
 
 def test_a_source_of_keys_that_is_empty_stops_the_start(monkeypatch, tmp_path):

@@ -1,0 +1,64 @@
+"""Where Serve listens, and whether every node that may run an ingress has the API keys that this calls for."""
+
+import socket
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+from ray.serve.config import HTTPOptions, ProxyLocation
+from ray.serve.context import _get_global_client
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys, missing_key_error
+from glm_ray.settings import Settings
+
+_PLACEMENT_OPTIONS = ("resources", "label_selector", "accelerator_type")
+
+
+def http_host() -> str | None:
+    """The controller's, not the config's: a running Serve ignores a config's `http_options`. None: it has no HTTP.
+
+    HAProxy, and the ports that ingresses open for it, use the same host.
+    """
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        return HTTPOptions().host
+    if ray.get(client._controller.get_proxy_location.remote()) == ProxyLocation.Disabled:
+        return None
+    return client.http_config.host
+
+
+@ray.remote(num_cpus=0)
+def _keys_on_node(settings: Settings, host: str | None) -> tuple[str, bool]:
+    return socket.gethostname(), ApiKeys(settings, host).are_set
+
+
+def check_keys(settings: Settings, ingress_options: dict[str, Any]) -> Settings:
+    """Looks for keys as an ingress would, since Serve starts loading the pools without waiting for one.
+
+    Returns the settings with `require_api_key: true` if keys were found, so that no later node serves without them.
+    `ingress_options` is the Ingress's `ray_actor_options`.
+    """
+    if any(ingress_options.get(option) for option in _PLACEMENT_OPTIONS):
+        node_ids = [ray.get_runtime_context().get_node_id()]  # only Ray's scheduler knows which others it may get
+    else:
+        node_ids = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    host = http_host()
+    probes = [
+        _keys_on_node.options(
+            runtime_env=ingress_options.get("runtime_env"),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=True),
+        ).remote(settings, host)
+        for node_id in node_ids
+    ]
+    try:
+        found = ray.get(probes)
+    except RayTaskError as error:
+        raise error.cause from None
+    with_keys = [name for name, has_keys in found if has_keys]
+    if settings.require_api_key is False or not (with_keys or ApiKeys(settings).are_set):
+        return settings
+    if without_keys := [name for name, has_keys in found if not has_keys]:
+        owner = with_keys[0] if with_keys else "the process that builds the application"
+        raise missing_key_error(f"{KEYS_VARIABLE} is set for {owner}", without_keys[0])
+    return settings.model_copy(update={"require_api_key": True})
