@@ -12,7 +12,7 @@ from glm_ray.cli import display, gpus
 from glm_ray.engine.remedies import cramped, refusal, show_bytes
 from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.errors import DeploymentError
-from glm_ray.models.locating import fetch_config
+from glm_ray.models.locating import fetch_config, pin
 from glm_ray.settings import Role, Settings
 
 
@@ -30,7 +30,8 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
         raise DeploymentError("This machine has no card. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
     if settings.device == "auto" and not card_bytes:
         console.print("This machine has no card, so this is for its CPU. For cards, add --gpu or --gpu-memory.")
-    config = fetch_config(settings)
+    pinned = pin(settings)
+    config = fetch_config(pinned)
     on_card = bool(card_bytes) and settings.device != "cpu"
     memory, replicas = Memory(card_bytes) if card_bytes and on_card else Memory.of_host(), len(settings.roles)
     host = hardware.Node(replicas * settings.tensor_parallel_size * on_card, memory.total_bytes)
@@ -42,7 +43,8 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
     plans = make_plans(settings, footprint, memory)
     where = f"{'cards' if on_card else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
     ranks = settings.tensor_parallel_size
-    console.print(f"{name}: {settings.model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
+    model = f"{settings.model} at {pinned.revision}" if pinned.revision else settings.model
+    console.print(f"{name}: {model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
     console.print(_items(settings, plans, memory), _sizes(plans))
     if on_card:
         console.print(_chunk_sizes(settings, footprint, memory))

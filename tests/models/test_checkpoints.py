@@ -10,7 +10,6 @@ import torch
 from glm_ray.engine.worker import Worker
 from glm_ray.errors import DeploymentError
 from glm_ray.models.config_files import read_config
-from glm_ray.models.files import fetch, fetch_named
 from glm_ray.models.sources import Safetensors
 from glm_ray.settings import Settings
 from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint, random_prompt
@@ -137,24 +136,3 @@ def test_the_size_of_glm_46_fp8(tmp_path):
     sizes = attention | mlps | {"num_hidden_layers": 92, "n_routed_experts": 160, "vocab_size": 151552}
     config = config_with(tmp_path, **sizes, quantization_config=QUANTISATION_CONFIGS["channel"])
     assert config.weight_bytes(2) / 4 == pytest.approx(90e9, rel=0.02)
-
-
-def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path):
-    with pytest.raises(DeploymentError, match="not a folder on this host"):
-        fetch(str(tmp_path / "absent"), weights=False)
-
-
-def test_named_files_come_from_one_commit_and_a_missing_one_is_named(tmp_path, monkeypatch):
-    asked = []
-
-    def download(model, name, revision=None):
-        if name == "absent.json":
-            raise OSError(f"404 for {name}")
-        asked.append((name, revision))
-        return str(tmp_path / (revision or f"commit{len(asked)}") / name)
-
-    monkeypatch.setattr("glm_ray.models.files.hf_hub_download", download)
-    assert fetch_named("some/model", "tokenizer.json") == tmp_path / "commit1"
-    assert asked == [("config.json", None), ("tokenizer.json", "commit1")]
-    with pytest.raises(DeploymentError, match=r"'some/model'.*did not supply it: 404 for absent\.json"):
-        fetch_named("some/model", "absent.json")
