@@ -55,6 +55,13 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _ask(question: str) -> bool:
+    try:
+        return typer.confirm(question, default=False)
+    except typer.Abort:  # Ctrl-C or Ctrl-D
+        return False
+
+
 def _counts(option: str, text: str) -> list[int]:
     matches = [re.fullmatch(r"([1-9]\d{0,8})(k?)", part, re.I) for part in re.split(r"[,\s]+", text.strip(", "))]
     if not all(matches):
@@ -224,7 +231,10 @@ def rollout(
     neighbour: Annotated[list[str] | None, typer.Option(help="Another server's URL, to watch. Repeatable.")] = None,
     load_timeout: Annotated[float, typer.Option(min=1, help="Seconds until the candidate must be ready.")] = 3600,
     inference_timeout: Annotated[float, typer.Option(min=0.001, help="Seconds from there for the gates.")] = 300,
-    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds for the old requests to end.")] = 600,
+    drain_timeout: Annotated[
+        float | None,
+        typer.Option(min=0, help="Seconds for the old requests to end.", show_default="as long as they make progress"),
+    ] = None,
     smoke_prompt: Annotated[str, typer.Option(help="The text that it must continue.")] = "The capital of France is",
     smoke_expect: Annotated[str | None, typer.Option(help="Text that its continuation must hold.")] = None,
     bench_concurrency: Annotated[
@@ -235,6 +245,13 @@ def rollout(
     ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Load it anew, even if the config is the same.")] = False,
     stop_first: Annotated[bool, typer.Option("--stop-first", help="Have a gap, even with spare GPUs.")] = False,
+    allow_key_removal: Annotated[
+        bool, typer.Option("--allow-key-removal", help="Don't ask before removing API keys or opening the server.")
+    ] = False,
+    allow_two_budgets: Annotated[
+        bool,
+        typer.Option("--allow-two-budgets", help="Load side by side, though each version may draw power_budget_watts."),
+    ] = False,
     address: Annotated[str | None, typer.Option(help="The Ray cluster.", show_default="RAY_ADDRESS, or auto")] = None,
     url: Annotated[str | None, typer.Option(help="Serve's HTTP root.", show_default="as Serve reports it")] = None,
     record: Output = None,
@@ -257,9 +274,11 @@ def rollout(
         bench_min_tokens_per_s=bench_min_rate,
         restarts=restart,
         stops_first=stop_first,
+        allows_key_removal=allow_key_removal,
+        allows_two_budgets=allow_two_budgets,
         address=address,
         url=url,
         record=record,
     )
     with _plain_errors():
-        roll_out(options, typer.echo)
+        roll_out(options, typer.echo, _ask if sys.stdin and sys.stdin.isatty() else None)

@@ -18,6 +18,8 @@ from glm_ray.settings import first_replicas
 _SERVE_TIMEOUT_S = 120.0  # to move a route, or to stop replicas, which get a minute to finish their requests
 _QUIET_S = 1.0  # for every proxy to learn of a new route, and every ingress to report
 _SILENT_S = 30.0  # after which a version that can't say how busy it is counts as dead
+_STUCK_S = 600.0  # after which a version whose requests make no progress does
+_SIGNS_OF_PROGRESS = ("requests_in_progress", "inter_token_seconds_count", "kv_tokens_in_use")
 
 
 @asynccontextmanager
@@ -75,7 +77,8 @@ class Change:
 
     async def undo(self) -> None:
         """If a wait is cut short, Serve is still told all that it has to do."""
-        plan, previous = self._plan, self._plan.previous
+        plan = self._plan
+        previous = plan.pinned_previous if self._previous_is_stopped else plan.previous
         self._say("Restoring what ran before." if previous else "Stopping the candidate.")
         if previous and plan.method == "live":
             self._cluster.apply({self._name: previous})
@@ -174,21 +177,33 @@ class Change:
 
     async def _drain(self, name: str, route: str) -> None:
         """Deleting it would stop its Admission at once, and its pools in a minute."""
-        self._say(f"Waiting up to {self._options.drain_timeout_s:g} s for the requests that {name} has.")
-        busy_at_s = heard_at_s = started_s = time.monotonic()
+        timeout_s = self._options.drain_timeout_s
+        self._say(f"Waiting{'' if timeout_s is None else f' up to {timeout_s:g} s'} for the requests that {name} has.")
+        busy_at_s = heard_at_s = moved_at_s = started_s = time.monotonic()
+        progress: list[float] = []
         async with self._server(route) as server:
             while time.monotonic() - busy_at_s < _QUIET_S:
                 await asyncio.sleep(POLL_PERIOD_S)
                 scrape, now_s = await server.scrape(), time.monotonic()
                 counts = scrape.values("glm_ray_requests_in_progress") if scrape else []
-                if counts:
+                if scrape and counts:
                     heard_at_s = now_s
-                if counts != [0]:
-                    busy_at_s = now_s
-                    if now_s - heard_at_s > _SILENT_S or now_s - started_s > self._options.drain_timeout_s:
-                        reason = f"{name} has outlasted --drain-timeout" if counts else f"{name} does not answer"
-                        self._say(f"{reason}: requests that it still has may be cut off.")
-                        return
+                    earlier, progress = progress, [scrape.total(f"glm_ray_{sign}") for sign in _SIGNS_OF_PROGRESS]
+                    if progress != earlier:
+                        moved_at_s = now_s
+                if counts == [0]:
+                    continue
+                busy_at_s = now_s
+                if now_s - heard_at_s > _SILENT_S:
+                    reason = "does not answer"
+                elif now_s - moved_at_s > _STUCK_S:
+                    reason = f"has made no progress for {_STUCK_S:g} s"
+                elif timeout_s is not None and now_s - started_s > timeout_s:
+                    reason = "has outlasted --drain-timeout"
+                else:
+                    continue
+                self._say(f"{name} {reason}: requests that it still has may be cut off.")
+                return
 
     async def _delete(self, names: list[str]) -> None:
         self._say(f"Deleting {' and '.join(names)}.")

@@ -5,12 +5,13 @@ import os
 import re
 import socket
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray._private.state import actors, available_resources_per_node
+from ray.exceptions import RayTaskError
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
@@ -19,12 +20,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from yarl import URL
 
 from glm_ray import hardware
-from glm_ray.errors import CommandError
+from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.settings import Settings
 from glm_ray.telemetry import CardFacts, survey_cards
 
 Config = dict[str, Any]  # of one application
 Changes = dict[str, Config | None]  # by name; None deletes
 _TIMEOUT_S = 120.0
+_READING_TIMEOUT_S = 600.0
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -74,6 +78,14 @@ class Cluster:
             if application.status != "DELETING"
         }
 
+    def commit_of(self, application: str) -> str | None:
+        """The one that its builder pinned. Serve's controller knows it even while the application is down."""
+        details, client = self.applications().get(application), _get_global_client()
+        if not (client and details and "Admission" in details.deployments):
+            return None
+        arguments = client.get_deployment_info("Admission", application)[0].replica_config.init_args or ()
+        return next((vars(each).get("revision") for each in arguments if isinstance(each, Settings)), None)
+
     def apply(self, changes: Changes) -> None:
         """Serve deletes whatever a config leaves out, so all else is read afresh and sent back."""
         details, client = self.details(), _get_global_client()
@@ -119,6 +131,19 @@ class Cluster:
                 for index, bundle in group["bundles"].items():
                     held[group["bundles_to_node_id"][index]] += bundle.get("GPU", 0)
         return dict(held)
+
+    def run_as_builder(self, work: Callable[[], _Result], config: Config) -> _Result:
+        """On this node, in the environment that a builder has: Ray's, with the config's variables, such as HF_TOKEN."""
+        task: Any = ray.remote(lambda: work())
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        environment = {"env_vars": config.get("runtime_env", {}).get("env_vars", {})}
+        asked = task.options(num_cpus=0, scheduling_strategy=here, runtime_env=environment).remote()
+        if not ray.wait([asked], timeout=_READING_TIMEOUT_S)[0]:
+            raise CommandError(f"The model's config and tokenizer did not arrive in {_READING_TIMEOUT_S:g} s.")
+        try:
+            return ray.get(asked)
+        except RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, DeploymentError) else error) from None
 
     def cards(self, node_id: str, runtime_env: dict[str, Any]) -> list[CardFacts]:
         """NVML is read on the node itself, by a task that takes no GPU."""

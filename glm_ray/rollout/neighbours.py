@@ -1,14 +1,21 @@
 """The identity of what a rollout must not disturb: other Serve applications, and servers named by their URL."""
 
 import hashlib
+import json
 from contextlib import suppress
 
-from ray.serve.schema import ApplicationDetails
+from ray.serve.schema import ApplicationDetails, ServeApplicationSchema
 
 from glm_ray.bench.bench import Models
 from glm_ray.bench.server import Server
 from glm_ray.errors import CommandError
+from glm_ray.rollout.configs import flatten
 from glm_ray.rollout.record import Identity
+
+
+def _digest(config: ServeApplicationSchema) -> str:
+    values = config.model_dump() | {"deployments": {each.name: each.model_dump() for each in config.deployments}}
+    return hashlib.sha256(json.dumps(sorted(flatten(values)), default=repr).encode()).hexdigest()[:16]
 
 
 def _of_application(application: ApplicationDetails) -> Identity:
@@ -23,7 +30,7 @@ def _of_application(application: ApplicationDetails) -> Identity:
     return {
         "problem": None if application.status == "RUNNING" else f"is {application.status.value}",
         "route": application.route_prefix,
-        "config": config and hashlib.sha256(repr(config.model_dump()).encode()).hexdigest()[:16],
+        "config": config and _digest(config),
         "processes": processes,
     }
 

@@ -12,13 +12,15 @@ class Options:
     neighbour_urls: list[str]
     load_timeout_s: float
     inference_timeout_s: float
-    drain_timeout_s: float
+    drain_timeout_s: float | None
     smoke_prompt: str
     smoke_expect: str | None
     bench_concurrency: int | None
     bench_min_tokens_per_s: float | None
     restarts: bool
     stops_first: bool
+    allows_key_removal: bool
+    allows_two_budgets: bool
     address: str | None
     url: str | None
     record: Path | None

@@ -1,42 +1,46 @@
 """Decides how a rollout goes, and refuses one that can't work, before anything is touched."""
 
-import copy
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-from ray.serve.schema import ServeApplicationSchema
 
 from glm_ray import hardware
+from glm_ray.actors.exposure import check_keys
 from glm_ray.api.served_model import ServedModel
 from glm_ray.engine.remedies import refusal
 from glm_ray.engine.sizing import Memory, make_plans
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.models.config import ModelConfig
-from glm_ray.models.locating import locate
+from glm_ray.models.locating import locate, pin
 from glm_ray.rollout.cluster import Cluster, Config
+from glm_ray.rollout.configs import at_commit, differ_only_live, revision_of
 from glm_ray.rollout.options import Options
 from glm_ray.rollout.record import Method
-from glm_ray.serve_config import Application, tidy
-from glm_ray.settings import Settings, pool_replicas
+from glm_ray.serve_config import Application
+from glm_ray.settings import AdmissionSettings, Settings, pool_replicas
 from glm_ray.telemetry import check_ceiling
 
 _SECOND_NAME = "{}-rollout"  # Serve can't rename an application, so rollouts take turns between two names
 _CLOSED_NAME = "{}-closed"
-_LIVE_KEYS = ("name", "num_replicas", "user_config")
 
 
 @dataclass(frozen=True)
 class Plan:
     method: Method
     candidate: Config  # with the name and the route that it will keep
-    previous: Config | None
+    previous: Config | None  # as Serve has it: any other `args` would restart it
+    previous_commit: str | None
     closed: Config | None  # answers 503 at the route, during a gap
     leftovers: list[str]  # of a rollout that was killed
     candidate_route: str
     retiring_route: str
+
+    @property
+    def pinned_previous(self) -> Config | None:
+        """What brings it back once it has been stopped, wherever its branch has moved since."""
+        return self.previous and at_commit(self.previous, self.previous_commit)
 
 
 def name_of(config: Config) -> str:
@@ -47,11 +51,18 @@ def route_of(config: Config) -> str:
     return config.get("route_prefix", "/")
 
 
-def _what_needs_a_restart(config: Config) -> dict[str, Any]:
-    schema = ServeApplicationSchema.model_validate(tidy(copy.deepcopy(config)))
-    overrides = {each.name: each.model_dump(exclude_unset=True, exclude=set(_LIVE_KEYS)) for each in schema.deployments}
-    overrides = {name: override for name, override in overrides.items() if override}
-    return schema.model_dump(exclude={"name", "deployments"}) | {"deployments": overrides}
+def _read_model(application: Application, settings: Settings) -> tuple[Settings, ModelConfig]:
+    """Refuses what the builder would, while nothing has been stopped yet."""
+    if settings.api_key_file:
+        settings = settings.model_copy(update={"api_key_file": os.path.abspath(settings.api_key_file)})
+    check_keys(settings, application.deployments.get("Ingress", {}).get("ray_actor_options") or {})
+    settings = pin(settings)
+    return settings, ServedModel.read(settings, locate(settings, weights=False)).config
+
+
+def _has_power_budget(application: Application) -> bool:
+    user_config = application.deployments.get("Admission", {}).get("user_config")
+    return AdmissionSettings.parse(user_config or {}).power_budget_watts is not None
 
 
 def _check_cards(cluster: Cluster, application: Application, settings: Settings, nodes: list[str]) -> Memory:
@@ -73,12 +84,16 @@ def _check_memory(settings: Settings, config: ModelConfig, memory: Memory) -> No
 
 
 def _check_fit(
-    cluster: Cluster, application: Application, leaving: list[str], staying: list[str], say: Callable[[str], None]
+    cluster: Cluster,
+    application: Application,
+    config: ModelConfig,
+    leaving: list[str],
+    staying: list[str],
+    say: Callable[[str], None],
 ) -> bool:
     """Returns whether it also fits beside `staying`. Raises if it would not fit even without them."""
     settings, nodes = application.settings, cluster.nodes()
     replicas = pool_replicas(settings, application.deployments)
-    config = ServedModel.read(settings, locate(settings, weights=False)).config
     settings = hardware.resolve(settings, config, list(nodes.values()), replicas, say)
     if settings.device == "cpu":
         _check_memory(settings, config, Memory(max(node.memory_bytes for node in nodes.values())))
@@ -119,18 +134,29 @@ def make_plan(cluster: Cluster, application: Application, options: Options, say:
         raise CommandError(f"Both {routed[0]} and {routed[1]} are serving, and a rollout needs one of these names.")
     serving, closed = ([], configs[names[2]]) if routed == [names[2]] else (routed, None)
     leftovers = [name for name in names if name in running and name not in routed]
-    has_spare = _check_fit(cluster, application, leftovers, serving, say)
 
-    previous, candidate = (configs[serving[0]] if serving else None), application.config | {"name": names[0]}
+    previous, settings = (configs[serving[0]] if serving else None), application.settings
+    previous_commit = cluster.commit_of(serving[0]) if serving else None
+    may_stay = False
+    if previous and running[serving[0]].status == "RUNNING" and not (options.restarts or options.stops_first):
+        may_stay = differ_only_live(previous, application.config)
+        if may_stay and previous_commit and revision_of(application.config) == (revision_of(previous)[0], None):
+            settings = settings.model_copy(update={"revision": previous_commit})  # an upstream push is no edit
+    read = partial(_read_model, application, settings)
+    settings, model = cluster.run_as_builder(read, application.config)
+    has_spare = _check_fit(cluster, replace(application, settings=settings), model, leftovers, serving, say)
+
+    candidate = at_commit(application.config, settings.revision) | {"name": names[0]}
     method: Method = "first"
-    if previous:
-        is_alike = _what_needs_a_restart(previous) == _what_needs_a_restart(candidate)
-        if is_alike and running[serving[0]].status == "RUNNING" and not (options.restarts or options.stops_first):
-            method, candidate = "live", previous | {"deployments": candidate.get("deployments", [])}
-        else:
-            method = "side by side" if has_spare and not options.stops_first else "stop first"
-            candidate["name"] = names[serving[0] == names[0]]
+    if previous and may_stay and settings.revision == previous_commit:
+        method, candidate = "live", previous | {"deployments": candidate.get("deployments", [])}
+    elif previous:
+        method = "side by side" if has_spare and not options.stops_first else "stop first"
+        if method == "side by side" and _has_power_budget(application) and not options.allows_two_budgets:
+            method = "stop first"
+            say("Side by side, each version could draw all of power_budget_watts. --allow-two-budgets accepts that.")
+        candidate["name"] = names[serving[0] == names[0]]
         if method == "stop first":
             closed = {"name": names[2], "import_path": "glm_ray.actors.closed:application"}
             closed |= {key: previous[key] for key in ("route_prefix", "runtime_env") if key in previous}
-    return Plan(method, candidate, previous, closed, leftovers, *side_routes)
+    return Plan(method, candidate, previous, previous_commit, closed, leftovers, *side_routes)

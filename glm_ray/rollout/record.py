@@ -37,7 +37,7 @@ class Record(msgspec.Struct, kw_only=True):
     steps: list[Step] = []
 
 
-def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+def without_secrets(config: Any) -> Any:
     """Keys and tokens travel in a `runtime_env`, so only the names of its variables are kept."""
 
     def hide(value: Any, key: str = "") -> Any:

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,9 @@ from typing import Any
 from ray.exceptions import RayError
 
 from glm_ray import serve_config
-from glm_ray.api.keys import read_keys
-from glm_ray.bench.server import base_url, key_from_environment
+from glm_ray.bench.server import base_url
 from glm_ray.errors import CommandError, DeploymentError
-from glm_ray.rollout import neighbours
+from glm_ray.rollout import access, configs, neighbours
 from glm_ray.rollout.change import Change
 from glm_ray.rollout.cluster import Cluster, connected
 from glm_ray.rollout.lock import locked
@@ -38,6 +38,8 @@ _METHODS: dict[Method, str] = {
 _SETTLING_S = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+Ask = Callable[[str], bool]  # puts a question to the operator
+
 
 def _choose(applications: list[Application], options: Options) -> Application:
     chosen = [each for each in applications if options.application in (None, each.name)]
@@ -46,14 +48,6 @@ def _choose(applications: list[Application], options: Options) -> Application:
             f"Name one of the config's applications with --app: {', '.join(a.name for a in applications)}."
         )
     return chosen[0]
-
-
-def _api_key(application: Application) -> str | None:
-    """The candidate's own, if its config has one."""
-    if path := application.settings.api_key_file:
-        return read_keys(Path(path))[0].decode("latin-1")
-    variables = application.config.get("runtime_env", {}).get("env_vars", {})
-    return key_from_environment(variables) or key_from_environment()
 
 
 def _operator() -> str:
@@ -65,11 +59,12 @@ def _operator() -> str:
 
 
 class _Rollout:
-    def __init__(self, options: Options, echo: Callable[[str], None]) -> None:
-        self._options, self._echo, self._cluster = options, echo, Cluster()
+    def __init__(self, options: Options, echo: Callable[[str], None], ask: Ask | None) -> None:
+        self._options, self._echo, self._ask, self._cluster = options, echo, ask, Cluster()
         self._config: dict[str, Any] = serve_config.load(options.config)
-        self._application = _choose(serve_config.applications(self._config, options.config), options)
-        self._key = _api_key(self._application)
+        chosen = _choose(serve_config.applications(self._config, options.config), options)
+        self._application = replace(chosen, config=configs.as_serve_stores(chosen.config, self._config))
+        self._key, self._secrets = access.own_key(chosen.config), access.secrets_of(chosen.config)
         for url in filter(None, [options.url, *options.neighbour_urls]):
             base_url(url)
         now, self._started_s = datetime.now(UTC), time.monotonic()
@@ -95,6 +90,7 @@ class _Rollout:
                 record.outcome, record.error = "refused", f"{error} Nothing was changed."
             except KeyboardInterrupt:
                 record.outcome, record.error = "interrupted", "Interrupted."
+            record.error = record.error and access.masked(record.error, self._secrets)
             self._save()
             if self._path:
                 self._echo(f"The record is in {self._path}")
@@ -102,7 +98,7 @@ class _Rollout:
             raise CommandError(record.error)
 
     def _say(self, text: str) -> None:
-        elapsed_s = time.monotonic() - self._started_s
+        text, elapsed_s = access.masked(text, self._secrets), time.monotonic() - self._started_s
         self._record.steps.append(Step(round(elapsed_s, 1), text))
         with suppress(OSError, CommandError):  # neither a lost terminal nor a full disk may stop a restoration
             self._echo(f"[{elapsed_s:4.0f} s] {text}")
@@ -115,6 +111,7 @@ class _Rollout:
 
     def _prepare(self) -> Plan:
         record = self._record
+        self._secrets.update(*map(access.secrets_of, self._cluster.configs().values()))
         record.candidate = without_secrets(self._application.config)
         record.neighbours_before = before = asyncio.run(self._neighbours())
         if problems := neighbours.disturbances(before, before):
@@ -122,7 +119,8 @@ class _Rollout:
         self._say(f"Neighbours: {', '.join(before) or 'none'}.")
         plan = make_plan(self._cluster, self._application, self._options, self._say)
         record.method, record.candidate = plan.method, without_secrets(plan.candidate)
-        record.previous = plan.previous and without_secrets(plan.previous)
+        record.previous = plan.pinned_previous and without_secrets(plan.pinned_previous)
+        self._show_differences(plan)
         self._say("The memory plan fits" + ", and the cards are under the power ceiling" * self._has_ceiling + ".")
         if (details := self._cluster.details()) and details.http_options:
             asked, running = self._config.get("http_options") or {}, details.http_options.model_dump()
@@ -134,10 +132,42 @@ class _Rollout:
             self._say(_METHODS[plan.method] + ", and no request is dropped" * (plan.method == "side by side") + ".")
         if plan.closed and not plan.previous:
             self._say("THE ROUTE IS CLOSED: a rollout was killed in its gap. Its record has the old config.")
+        self._confirm_access(plan)
         if self._options.is_dry_run:
             record.outcome = "dry run"
             self._say("This was a dry run: nothing was changed.")
         return plan
+
+    def _show_differences(self, plan: Plan) -> None:
+        candidate = plan.candidate
+        if plan.method == "live":
+            candidate = configs.at_commit(candidate, plan.previous_commit)
+        if plan.pinned_previous:
+            lines = configs.differences(plan.pinned_previous, candidate)
+            self._say("\n    ".join(["It differs from what runs in:", *lines]) if lines else "The config is unchanged.")
+        name, commit = configs.revision_of(candidate)
+        if commit and name != commit and plan.method == "live":
+            self._say(f"It keeps commit {commit}. To load whatever {name} is by now, add --restart.")
+        elif commit:
+            self._say(f"The candidate has commit {commit}.")
+
+    def _confirm_access(self, plan: Plan) -> None:
+        before = plan.previous or plan.closed  # which has the `runtime_env` of the version that it replaced
+        if not (losses := before and access.lost_protections(before, plan.candidate)):
+            return
+        self._say(f"THIS CHANGES WHO HAS ACCESS. {' '.join(losses)}")
+        if self._options.allows_key_removal:
+            self._say("--allow-key-removal confirms it.")
+        elif self._options.is_dry_run:
+            self._say("A rollout would ask you to confirm it, unless --allow-key-removal is given.")
+        elif self._ask is None:
+            raise CommandError(
+                "There is no terminal at which to confirm that. If it is meant, add --allow-key-removal."
+            )
+        elif self._ask("Go ahead?"):
+            self._say("The operator has confirmed it.")
+        else:
+            raise CommandError("The change of access was not confirmed.")
 
     @property
     def _has_ceiling(self) -> bool:
@@ -181,6 +211,7 @@ class _Rollout:
 
     async def _undo(self, change: Change, cause: str) -> None:
         record = self._record
+        record.error = cause = access.masked(cause, self._secrets)
         self._say(cause)
         record.is_restored = False
         try:
@@ -212,6 +243,6 @@ class _Rollout:
             raise CommandError(" ".join(problems))
 
 
-def roll_out(options: Options, echo: Callable[[str], None]) -> None:
-    """Raises CommandError or DeploymentError unless it succeeds."""
-    _Rollout(options, echo).run()
+def roll_out(options: Options, echo: Callable[[str], None], ask: Ask | None) -> None:
+    """Raises CommandError or DeploymentError unless it succeeds. `ask` is None where there is no one to ask."""
+    _Rollout(options, echo, ask).run()

@@ -2,9 +2,11 @@
 
 import json
 import os
+import pty
 import re
 import shlex
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,20 +20,30 @@ from scripts.local_ray import local_environment
 from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
+from tests.support.hub import REPOSITORY, Hub
 from tests.support.neighbour import NEIGHBOUR
 from tests.support.server import Server, events, repeating, serve_config, wait_until
 from tests.support.stand_ins import Vllm
 
 
-def config(model, deployments=(), **args):
-    args = SMALL_SIZES | {"model": str(model.folder), "tensor_parallel_size": 1, "mode": "colocated"} | args
-    return serve_config(args, deployments, "glm_ray.app:build")
+def config(deployments=(), **args):
+    args = SMALL_SIZES | {"model": REPOSITORY, "tensor_parallel_size": 1, "mode": "colocated"} | args
+    logging = {"log_level": 20, "additional_log_standard_attrs": ["name", "thread", "process", "module"]}
+    return serve_config(args, deployments, "glm_ray.app:build") | {"logging_config": logging}
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, tmp_path_factory):
-    both = {"applications": [*config(checkpoint())["applications"], NEIGHBOUR]}
-    with Server(tmp_path_factory.mktemp("server"), both) as server:
+def hub(checkpoint):
+    with Hub() as hub:
+        hub.push(checkpoint().folder)
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def server(hub, tmp_path_factory):
+    both, scratch = config(), tmp_path_factory.mktemp("server")
+    both["applications"].append(NEIGHBOUR)
+    with Server(scratch, both, hub.environment(scratch / "huggingface")) as server:
         wait_until(lambda: server.http.get("/neighbour").status_code == 200, "the neighbour")
         yield server
 
@@ -45,16 +57,17 @@ def the_neighbour_loses_no_request_and_keeps_its_process(server):
 
 
 @pytest.fixture
-def rollout(server, checkpoint, tmp_path):
+def rollout(server, hub, tmp_path):
     """rollout(*options, deployments, **args) starts one, whose config leaves the neighbour out."""
     processes, [advised] = [], re.findall(r"^  env (.*) \S+ rollout CONFIG$", server.log, re.MULTILINE)
     environment = os.environ | local_environment(tmp_path) | dict(each.split("=") for each in shlex.split(advised))
+    environment |= hub.environment(tmp_path / "huggingface")
 
-    def begin(*options, deployments=(), **args):
+    def begin(*options, deployments=(), stdin=subprocess.DEVNULL, **args):
         path = tmp_path / f"config-{len(processes)}.yaml"
-        path.write_text(yaml.safe_dump(config(checkpoint(), deployments, **args)))
+        path.write_text(yaml.safe_dump(config(deployments, **args)))
         options = (*options, "--neighbour", f"{server.url}/neighbour", "-o", path.with_suffix(".json"))
-        processes.append(process := start("rollout", path, *options, env=environment, cwd=tmp_path))
+        processes.append(process := start("rollout", path, *options, env=environment, cwd=tmp_path, stdin=stdin))
         process.record = lambda: json.loads(path.with_suffix(".json").read_text())
         return process
 
@@ -96,6 +109,57 @@ def test_a_dry_run_and_a_refused_plan_change_nothing(server, rollout):
         assert "no request is dropped" in finish(dry, 0) and dry.record()["outcome"] == "dry run"
         refused = rollout(max_total_tokens=2**34)
         assert "The memory plan is" in finish(refused, 1) and refused.record()["outcome"] == "refused"
+        assert "there is no API key" in finish(rollout("--stop-first", require_api_key=True), 1)
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, b"n\n")
+        assert "Go ahead? [y/N]" in finish(declined := rollout(stdin=terminal, require_api_key=False), 1)
+        assert "was not confirmed" in declined.record()["error"]
+        os.close(keyboard), os.close(terminal)
+
+
+def test_an_unchanged_file_reloads_nothing(server, rollout):
+    with undisturbed(server):
+        process = rollout()
+        assert "The config is unchanged" in finish(process, 0) and process.record()["method"] == "live"
+
+
+def test_a_gap_is_announced_waits_for_what_was_accepted_and_answers_503_until_the_old_commit_is_back(
+    server, rollout, hub, checkpoint
+):
+    """`serve run` started this version from a branch, which has moved since."""
+    old_commit, old_reply = hub.refs["main"], server.complete([1, 2, 3], 8)["choices"]
+    new_commit = hub.push(checkpoint("channel").folder)
+    before, old, count = routes(server), shards(server), 3 * server.replicas()[0]["max_num_seqs"]
+    shard = psutil.Process(*pids(server)[0])
+    process = rollout("--stop-first", "--inference-timeout", 0.001, max_num_seqs=3)
+    assert f'args.revision: "main@{old_commit}" -> "main@{new_commit}"' in read_until(process, "THERE WILL BE A GAP")
+
+    def keep_asking(index):
+        """Returns when its last accepted request ended."""
+        ended_s = 0
+        while (reply := server.http.post("/v1/completions", json=server.body([index + 1], 64))).status_code == 200:
+            assert reply.json()["usage"]["completion_tokens"] == 64
+            ended_s = time.monotonic()
+        assert "being replaced" in reply.text
+        return ended_s
+
+    with ThreadPoolExecutor(count) as pool:
+        endings_s = pool.map(keep_asking, range(count))
+        read_until(process, "The gap begins")
+        shard.suspend()  # briefly: a rank that stays silent is replaced
+        time.sleep(2)
+        shard.resume()
+        resumed_s = time.monotonic()
+        assert max(endings_s) > resumed_s
+    with repeating(lambda: (time.sleep(0.1), server.http.post("/v1/completions", json=server.body([1])))[1], 1) as seen:
+        read_until(process, "Deploying")
+        wait_until(lambda: not shards(server) & old, "the old shards to end")
+        assert "did not answer within --inference-timeout" in finish(process, 1)
+    assert "being replaced" in seen[0].text and {reply.status_code for reply in seen} <= {200, 503}
+    assert routes(server) == before and 3 * server.replicas()[0]["max_num_seqs"] == count and server.complete([1])
+    assert server.complete([1, 2, 3], 8)["choices"] == old_reply
+    assert f"It keeps commit {old_commit}" in finish(rollout("--dry-run"), 0)
+    hub.push(checkpoint().folder)
 
 
 def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_lock(server, rollout, checkpoint):
@@ -186,29 +250,6 @@ def test_a_neighbour_that_restarts_fails_the_rollout_and_one_that_is_down_stops_
         other.restart()
         assert f"{other.url} has changed its start_time" in finish(process, 1)
     assert "It must be healthy before a rollout" in finish(rollout("--neighbour", other.url), 1)
-
-
-def test_a_gap_is_announced_waits_for_what_was_accepted_and_answers_503_until_the_old_version_is_back(server, rollout):
-    before, old, count = routes(server), shards(server), 3 * server.replicas()[0]["max_num_seqs"]
-    shard = psutil.Process(*pids(server)[0])
-    process = rollout("--stop-first", "--inference-timeout", 0.001, max_num_seqs=3)
-    read_until(process, "THERE WILL BE A GAP")
-    with ThreadPoolExecutor(count) as pool:
-        shard.suspend()
-        try:
-            replies = pool.map(lambda index: server.complete([index + 1], 4), range(count))
-            wait_until(lambda: server.http.get("/status").json()["queued"], "a queue")
-            read_until(process, "The gap begins")
-            time.sleep(2)
-        finally:
-            shard.resume()
-        assert [reply["usage"]["completion_tokens"] for reply in replies] == [4] * count
-    with repeating(lambda: (time.sleep(0.1), server.http.post("/v1/completions", json=server.body([1])))[1], 1) as seen:
-        read_until(process, "Deploying")
-        wait_until(lambda: not shards(server) & old, "the old shards to end")
-        assert "did not answer within --inference-timeout" in finish(process, 1)
-    assert "being replaced" in seen[0].text and {reply.status_code for reply in seen} <= {200, 503}
-    assert routes(server) == before and 3 * server.replicas()[0]["max_num_seqs"] == count and server.complete([1])
 
 
 def test_after_a_rollout_is_killed_in_its_gap_the_next_one_says_so_and_opens_the_route(server, rollout):
