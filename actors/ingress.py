@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from glm_ray.actors.capacity import keep_reporting_gpu_shortage
 from glm_ray.actors.exposure import http_host
 from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
@@ -62,6 +63,7 @@ class Ingress:
         self._client = client = EngineClient(endpoint.send)
         self._link = in_background(keep_connected(admission, lambda: client.admission is not None, client.connect))
         self._reports = in_background(self._keep_reporting())
+        self._gpu_reports = in_background(keep_reporting_gpu_shortage(settings))
 
     def __serve_build_asgi_app__(self) -> Starlette:
         app = create_app(self._model, self._client, self, self._keys)

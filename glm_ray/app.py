@@ -11,6 +11,7 @@ from ray.serve.exceptions import RayServeException
 from glm_ray import hardware
 from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
+from glm_ray.actors.capacity import cluster_kind, live_nodes
 from glm_ray.actors.exposure import check_keys
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
@@ -84,8 +85,8 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     settings = pin(settings)
     model = ServedModel.read(settings, locate(settings, weights=False))
 
-    nodes = [hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    settings = hardware.resolve(settings, model.config, nodes, pool_replicas(settings, deployments), logger.warning)
+    replicas = pool_replicas(settings, deployments)
+    settings = hardware.resolve(settings, model.config, live_nodes(), replicas, logger.warning, cluster_kind())
     logger.info("Serving %s on %s in %s, %s.", model.name, settings.device, settings.dtype, settings.mode)
     return settings, deployments
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from glm_ray.errors import DeploymentError
 from glm_ray.models.config import ModelConfig
@@ -9,6 +10,14 @@ from glm_ray.settings import DEMO, Settings
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 _HOST_MEMORY_SHARE = 0.8  # the rest is for KV, the processes themselves and the system
+_WAYS_TO_FIT = (
+    "lower tensor_parallel_size or num_replicas, use mode: colocated, let shards share a GPU with shards_per_gpu, "
+    "or set device: cpu"
+)
+
+# local: one machine, started by the program that uses it. manual: `ray start`, so workers may join.
+# managed: KubeRay or Ray's autoscaler starts the workers, after the head.
+ClusterKind = Literal["local", "manual", "managed"]
 
 
 @dataclass(frozen=True)
@@ -24,24 +33,39 @@ class Node:
 
 
 def resolve(
-    settings: Settings, config: ModelConfig, nodes: list[Node], replicas: int, notify: Callable[[str], None]
+    settings: Settings,
+    config: ModelConfig,
+    nodes: list[Node],
+    replicas: int,
+    notify: Callable[[str], None],
+    cluster: ClusterKind = "local",
 ) -> Settings:
-    """`replicas` counts both pools. Ray would leave a deployment that doesn't fit pending for ever."""
+    """`replicas` counts both pools. Too few GPUs are an error only where no more can come.
+
+    Elsewhere the replicas' placement groups stay pending, which is the demand that Ray's autoscaler acts on.
+    """
     _check_lengths(settings, config)
     config.check_drafts(settings.speculative_tokens)
-    if settings.device == "cpu" or (settings.device == "auto" and not any(node.gpus for node in nodes)):
+    is_auto, has_gpus = settings.device == "auto", any(node.gpus for node in nodes)
+    if settings.device == "cpu" or (is_auto and not has_gpus and cluster == "local"):
         return _on_cpu(settings, config, nodes, replicas)
-    if shortage := gpu_shortage(settings, nodes, replicas):
-        if settings.model != DEMO or settings.device == "cuda":
-            raise DeploymentError(
-                f"{shortage} Lower tensor_parallel_size or num_replicas, use mode: colocated, "
-                "let shards share a card with shards_per_gpu, or set device: cpu."
-            )
-        notify(f"{shortage} The demo runs on the CPU instead.")
+    shortage = gpu_shortage(settings, nodes, replicas)
+    is_cpu_cluster = cluster == "manual" and not has_gpus and cpu_dtype(settings, config, nodes, replicas)
+    if shortage and is_auto and (settings.model == DEMO or is_cpu_cluster):
+        advice = "" if cluster == "local" else " If GPU workers are still to come, set device: cuda to wait for them."
+        notify(f"{shortage} {'The demo' if settings.model == DEMO else 'It'} runs on the CPU instead.{advice}")
         return _on_cpu(settings, config, nodes, replicas)
+    if shortage and cluster == "local":
+        raise DeploymentError(f"{shortage} To fit, {_WAYS_TO_FIT}.")
     if settings.dtype == "float32":
         raise DeploymentError("dtype: float32 is for exact comparisons on CPU. Set device: cpu, or dtype: auto.")
+    if shortage:
+        notify(waiting_for_gpus(shortage))
     return settings.model_copy(update={"device": "cuda", "dtype": "bfloat16"})
+
+
+def waiting_for_gpus(shortage: str) -> str:
+    return f"Waiting for GPU workers to join. {shortage} If no more will come, {_WAYS_TO_FIT}."
 
 
 def _check_lengths(settings: Settings, config: ModelConfig) -> None:
