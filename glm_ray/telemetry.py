@@ -24,11 +24,19 @@ class Sample(NamedTuple):
     limit_watts: float
 
 
+def _temperature_c(handle: object) -> float:
+    """Drivers before 565 have only the unversioned call, and CUDA 14 drops it."""
+    try:
+        return pynvml.nvmlDeviceGetTemperatureV(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except pynvml.NVMLError_FunctionNotFound:
+        return pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+
+
 def sample_nvml(card_id: str) -> Sample:
     handle = pynvml.nvmlDeviceGetHandleByUUID(card_id)
     return Sample(
         pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
-        pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+        _temperature_c(handle),
         pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000,
     )
 

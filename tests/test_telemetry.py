@@ -56,3 +56,21 @@ def test_any_card_above_the_ceiling_is_named(monkeypatch):
     assert open_meter(["a"], 600)
     with pytest.raises(DeploymentError, match="Card b has a power limit of 601 W"):
         open_meter(["a", "b"], 600)
+
+
+@pytest.mark.parametrize("only_call", ["nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"])
+def test_the_temperature_is_read_from_new_drivers_and_from_old_ones(monkeypatch, only_call):
+    def temperature(handle, *arguments):
+        result = arguments[-1]._obj
+        setattr(result, "temperature" if only_call.endswith("V") else "value", 71)
+        return pynvml.NVML_SUCCESS
+
+    def from_the_driver(name):
+        if name != only_call:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        return temperature
+
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", from_the_driver)
+    for name in ("GetHandleByUUID", "GetTotalEnergyConsumption", "GetPowerManagementLimit"):
+        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", lambda _: 5000)
+    assert telemetry.sample_nvml("a") == Sample(5, 71, 5)

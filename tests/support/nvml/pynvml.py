@@ -51,5 +51,5 @@ def _count():
 
 nvmlDeviceGetMemoryInfo, nvmlDeviceGetCount, nvmlDeviceGetUUID = _memory, _count, "GPU-{}".format
 nvmlInit, nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleByIndex = _nothing, _handle, _handle
-nvmlDeviceGetTotalEnergyConsumption, nvmlDeviceGetTemperature = _millijoules, _temperature
+nvmlDeviceGetTotalEnergyConsumption, nvmlDeviceGetTemperatureV = _millijoules, _temperature
 nvmlDeviceGetPowerManagementLimit = _limit
