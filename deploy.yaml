@@ -4,6 +4,12 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
+controller_options:                # for the whole cluster, and only when Serve first starts
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"   # so that a dead proxy is replaced in seconds
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "16" # and a busy one is not
+
 applications:
   - name: glm-ray
     import_path: glm_ray.app:build

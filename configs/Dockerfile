@@ -23,6 +23,8 @@ RUN python3 -m venv /opt/glm-ray \
 
 # Mount a volume at /cache to keep the weights and the compiled kernels between starts.
 ENV HF_HOME=/cache/huggingface TRITON_HOME=/cache FLASHINFER_WORKSPACE_BASE=/cache
+# For configs of your own too: Serve replaces a dead proxy in seconds, and leaves a busy one alone.
+ENV RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=1 RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S=16
 COPY configs /configs
 EXPOSE 8000
 CMD ["serve", "run", "/configs/glm-4.7-flash.yaml"]

@@ -9,6 +9,8 @@ http_options:
 controller_options:                # for the whole cluster, and only when Serve first starts
   runtime_env:
     env_vars:
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"   # so that a dead proxy is replaced in seconds
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "16" # and a busy one is not
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_LOG_TO_STDERR: "1"                 # the line above would hide the progress of a load

@@ -13,6 +13,9 @@ from glm_ray.errors import DeploymentError, describe, unknown_key
 from glm_ray.settings import Settings, check_deployments
 
 IMPORT_PATHS = ("glm_ray.app:build", "glm_ray.app.build")
+# Serve replaces a proxy after three failed checks, and a dead one fails each at once. The longer timeout leaves a
+# busy one the 50 s that it has under Serve's defaults.
+PROXY_HEALTH_CHECKS = {"RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1", "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "16"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,18 @@ def tidy(application: dict[str, Any]) -> dict[str, Any]:
     return application
 
 
+def _add_proxy_health_checks(config: dict[str, Any]) -> None:
+    """In place, unless the config or the environment has its own. `check` refuses a section of the wrong type."""
+    section = config
+    for key in ("controller_options", "runtime_env", "env_vars"):
+        if section.get(key) is None:
+            section[key] = {}
+        if not isinstance(section := section[key], dict):
+            return
+    for name, default in PROXY_HEALTH_CHECKS.items():
+        section.setdefault(name, os.environ.get(name, default))
+
+
 def load(path: Path) -> dict[str, Any]:
     """It imports no Ray, which reads the environment on import."""
     try:
@@ -55,6 +70,7 @@ def load(path: Path) -> dict[str, Any]:
         raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
     if not isinstance(config, dict) or not _mappings(config.get("applications")):
         raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+    _add_proxy_health_checks(config)
     return config | {
         "applications": [tidy(each) if isinstance(each, dict) else each for each in config["applications"]]
     }

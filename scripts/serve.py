@@ -32,13 +32,15 @@ def _local_config(config: dict[str, Any], scratch: Path) -> tuple[str, str]:
     """
     config["http_options"] = {"host": "127.0.0.1"} | (config.get("http_options") or {})
     host, port = config["http_options"]["host"], config["http_options"].get("port", 8000)
+    is_ipv6 = ":" in str(host)
     try:
-        socket.create_server((host, int(port))).close()
+        socket.create_server((host, int(port)), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
         raise DeploymentError(f"Can't listen on {host}:{port}: {error}. Change http_options.") from None
     (path := scratch / "config.yaml").write_text(yaml.safe_dump(config))
     prefix = config["applications"][0].get("route_prefix") or ""
-    return str(path), f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}{prefix.rstrip('/')}"
+    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return str(path), f"http://{f'[{local}]' if is_ipv6 else local}:{port}{prefix.rstrip('/')}"
 
 
 def _is_ready(base_url: str) -> bool:

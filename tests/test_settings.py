@@ -1,8 +1,12 @@
 import re
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.serve.schema import ServeDeploySchema
 
 from glm_ray import hardware, serve_config
@@ -59,6 +63,54 @@ def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():
     gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     assert gpus == application.settings.tensor_parallel_size
     assert group["replicas"] == pool_replicas(application.settings, application.deployments)
+
+
+def requirement(name):
+    listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    return next(each.specifier for each in listed if each.name == name)
+
+
+@pytest.mark.parametrize("name", ["ray", "nixl"])
+def test_a_library_whose_internals_we_use_stays_at_the_tested_minor_version(name):
+    tested = Version(version(name))
+    assert tested in requirement(name) and f"{tested.major}.{tested.minor + 1}" not in requirement(name)
+
+
+def test_the_rayservice_has_what_kuberay_and_ray_need_to_start():
+    spec = yaml.safe_load((ROOT / "configs/kuberay/rayservice.yaml").read_text())["spec"]
+    cluster = spec["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"} and cluster["rayVersion"] in requirement("ray")
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        [container] = group["template"]["spec"]["containers"]
+        assert "GLM_RAY_API_KEY" in [variable["name"] for variable in container["env"]]
+        assert container["imagePullPolicy"] == "IfNotPresent"
+
+
+def controller_variables(config):
+    return config["controller_options"]["runtime_env"]["env_vars"]
+
+
+def test_whatever_we_ship_has_a_dead_proxy_noticed_in_seconds_and_a_busy_one_no_sooner_than_serve_would():
+    configs = [yaml.safe_load(path.read_text()) for path in (ROOT / "deploy.yaml", *(ROOT / "configs").rglob("*.yaml"))]
+    configs = [yaml.safe_load(each["spec"]["serveConfigV2"]) if "spec" in each else each for each in configs]
+    image = dict(re.findall(r"(RAY_SERVE\w+)=(\S+)", (ROOT / "configs/Dockerfile").read_text()))
+    for variables in (image, *map(controller_variables, configs)):
+        assert variables.items() >= serve_config.PROXY_HEALTH_CHECKS.items()
+    period_s, timeout_s = map(float, serve_config.PROXY_HEALTH_CHECKS.values())
+    assert 3 * period_s <= 5 and 3 * timeout_s + 2 * period_s >= 50
+
+
+def test_any_config_gets_the_proxy_checks_unless_it_has_its_own(tmp_path):
+    def loaded(options):
+        (path := tmp_path / "a.yaml").write_text(f"{options}\napplications: [{{import_path: 'glm_ray.app:build'}}]")
+        serve_config.check(config := serve_config.load(path))
+        return controller_variables(config)
+
+    assert loaded("") == loaded("controller_options:") == serve_config.PROXY_HEALTH_CHECKS
+    own = {"RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "7", "OTHER": "x"}
+    assert loaded(f"controller_options: {{runtime_env: {{env_vars: {own}}}}}") == serve_config.PROXY_HEALTH_CHECKS | own
+    with pytest.raises(DeploymentError, match="controller_options"):
+        loaded("controller_options: 5")
 
 
 def read(tmp_path, old="", new="", **options):
@@ -121,9 +173,10 @@ def test_loopback_settings_stay_out_of_real_deployments():
 def resolve(checkpoint):
     config = read_config(checkpoint().folder)
 
-    def run(gpus, replicas=2, memory_in_models=100, **settings):
+    def run(gpus, replicas=2, memory_in_models=100, cluster="local", **settings):
         nodes = [Node(count, int(memory_in_models * config.weight_bytes(4))) for count in gpus]
-        resolved = hardware.resolve(Settings(**{"model": "m"} | settings), config, nodes, replicas, run.notes.append)
+        settings = Settings(**{"model": "m"} | settings)
+        resolved = hardware.resolve(settings, config, nodes, replicas, run.notes.append, cluster)
         return resolved.device, resolved.dtype
 
     run.notes = []
@@ -164,3 +217,27 @@ def test_speculation_without_a_draft_layer_is_refused_before_anything_loads(chec
 def test_with_too_few_gpus_only_the_demo_takes_the_cpu_and_says_so(resolve):
     assert resolve([2], model="demo") == ("cpu", "float32")
     assert "needs 8 GPUs" in resolve.notes[0] and "CPU instead" in resolve.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "gpus", "settings"),
+    [
+        ("managed", [0], {}),
+        ("managed", [0], {"device": "cuda"}),
+        ("managed", [0, 4], {}),
+        ("manual", [0], {"device": "cuda", "model": "demo"}),
+        ("manual", [0], {"memory_in_models": 1}),
+        ("manual", [4], {}),
+    ],
+)
+def test_where_workers_may_come_it_waits_for_their_gpus(resolve, cluster, gpus, settings):
+    assert resolve(gpus, cluster=cluster, **settings) == ("cuda", "bfloat16")
+    [note] = resolve.notes
+    assert re.match(rf"Waiting for GPU workers.*needs 8 GPUs.*has {sum(gpus)}\. If no more will come", note)
+
+
+@pytest.mark.parametrize(("cluster", "model"), [("manual", "m"), ("managed", "demo")])
+def test_where_workers_may_come_the_cpu_is_never_taken_silently(resolve, cluster, model):
+    assert resolve([0], cluster=cluster, model=model) == ("cpu", "float32")
+    [note] = resolve.notes
+    assert "on the CPU instead" in note and "set device: cuda" in note

@@ -1,15 +1,18 @@
 """The SDKs against `serve run`, with an API key, on a checkpoint that calls a tool and then reads its result."""
 
 import json
+import time
 from typing import Literal
 
 import anthropic
+import httpx
 import openai
+import psutil
 import pydantic
 import pytest
 
 from tests.support.scripted import RESULT, write_scripted
-from tests.support.server import Server, serve_config
+from tests.support.server import Server, serve_config, wait_until
 
 KEY, QUESTION = "key-for-no-log", "A question-for-no-log?"
 ASKED = [{"role": "user", "content": QUESTION}]
@@ -169,3 +172,30 @@ def test_the_sdks_know_the_errors(gpt, claude):
     with pytest.raises(openai.BadRequestError, match="keeps no responses"):
         gpt.responses.create(model="glm", input=QUESTION, previous_response_id="resp_1")
     assert [model.display_name for model in claude.models.list()] == ["glm"]
+
+
+def test_a_stalled_proxy_is_left_alone_and_a_killed_one_is_back_within_15_s(server):
+    def proxy():
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
+        [process] = [each for each in alive if "ray::ProxyActor" in " ".join(each.cmdline())]
+        return process
+
+    def answers():
+        try:
+            return server.http.get("/ready").is_success
+        except httpx.TransportError:
+            return False
+
+    (first := proxy()).suspend()
+    time.sleep(5)  # for more checks than a dead one has to fail
+    first.resume()
+    assert answers() and proxy() == first
+
+    first.kill()
+    killed_s = time.monotonic()
+    wait_until(answers, "a new proxy", 60)
+    outage_s = time.monotonic() - killed_s
+    print(f"The proxy was back after {outage_s:.1f} s.")
+    assert outage_s < 15 and proxy() != first
+    assert server.complete([1, 2, 3])["usage"]["completion_tokens"] == 6

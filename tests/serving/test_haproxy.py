@@ -1,8 +1,5 @@
 """The shipped HAProxy settings. Its ports can't be kept to loopback, so it runs where there is no other interface."""
 
-import subprocess
-import sys
-
 import psutil
 import pytest
 import yaml
@@ -10,18 +7,12 @@ import yaml
 from glm_ray.bench.scrape import Scrape
 from tests.support.commands import finish, invoke, start
 from tests.support.comparison import SMALL_SIZES, compare_over_http
-from tests.support.server import ROOT, Server, serve_config, wait_until
-
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+from tests.support.server import ROOT, Server, passed_in_a_network_of_its_own, serve_config, wait_until
 
 
 @pytest.mark.full
 def test_it_serves_counts_and_frees_and_a_rollout_warns(checkpoint, tmp_path, request):
-    if psutil.net_if_addrs().keys() != {"lo"}:
-        if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
-            pytest.skip("needs a network namespace")
-        itself = [sys.executable, "-m", "pytest", request.node.nodeid]
-        assert subprocess.run([*ISOLATED, *itself], cwd=ROOT).returncode == 0
+    if passed_in_a_network_of_its_own(request):
         return
 
     options = yaml.safe_load((ROOT / "configs/glm-4.6-fp8-haproxy.yaml").read_text())["controller_options"]

@@ -18,7 +18,15 @@ from glm_ray.serve_config import load
 from glm_ray.settings import Settings
 from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import ROOT, Server, free_port, serve_config, wait_until, with_a_card
+from tests.support.server import (
+    ROOT,
+    Server,
+    free_port,
+    passed_in_a_network_of_its_own,
+    serve_config,
+    wait_until,
+    with_a_card,
+)
 
 
 def last_words(tmp_path, config, environment=None):
@@ -36,6 +44,15 @@ def test_too_few_gpus_for_the_configured_replicas(checkpoint, tmp_path):
         tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     )
     assert "needs 12 GPUs" in cause and "has 8" in cause and "Traceback" not in cause
+
+
+def test_listening_beyond_loopback_with_no_key_is_refused_before_loading(checkpoint, tmp_path, request):
+    if passed_in_a_network_of_its_own(request):
+        return
+    config = serve_config(SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1})
+    cause = last_words(tmp_path, config | {"http_options": {"host": "0.0.0.0"}})
+    assert "HTTP listens on '0.0.0.0', beyond loopback, but there is no API key" in cause and "Traceback" not in cause
+    assert not (tmp_path / "faults/loading").exists()
 
 
 def test_a_plan_that_is_one_mib_short_is_refused_before_loading(checkpoint, tmp_path):
@@ -78,6 +95,14 @@ def test_make_serve_stays_on_loopback_and_knows_the_real_home(tmp_path):
     config = yaml.safe_load(Path(_local_config(load(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
     assert config["http_options"]["host"] == "127.0.0.1"
     assert config["applications"][0]["args"]["model"] == str(Path.home() / "glm")
+
+
+def test_make_serve_takes_an_ipv6_host(tmp_path):
+    if "::1" not in [each.address for each in psutil.net_if_addrs()["lo"]]:
+        pytest.skip("needs IPv6")
+    port = free_port()
+    config = serve_config({"model": "m"}) | {"http_options": {"host": "::1", "port": port}}
+    assert _local_config(config, tmp_path)[1] == f"http://[::1]:{port}"
 
 
 def test_a_shard_that_cannot_load(checkpoint, tmp_path):

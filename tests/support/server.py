@@ -19,6 +19,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
+_ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 _REDEPLOY = """
 import json, sys, ray
 from ray.serve.context import _get_global_client
@@ -75,6 +76,16 @@ def free_port():
     raise OSError("no port is free")
 
 
+def passed_in_a_network_of_its_own(request):
+    """Runs a test that listens on all interfaces where loopback is the only one. False if that is here."""
+    if psutil.net_if_addrs().keys() == {"lo"}:
+        return False
+    if subprocess.run(["env", *_ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    assert subprocess.run([*_ISOLATED, sys.executable, "-m", "pytest", request.node.nodeid], cwd=ROOT).returncode == 0
+    return True
+
+
 def serve_config(args, deployments=(), import_path="tests.support.faults:build"):
     application = {"name": "glm-ray", "import_path": import_path, "args": args, "deployments": list(deployments)}
     return {"applications": [application]}
@@ -106,7 +117,8 @@ class Server:
         self.faults.mkdir(exist_ok=True)
         self._log = scratch / "server.log"
         self._path = path = scratch / "config.yaml"
-        path.write_text(yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}))
+        options = {"host": "127.0.0.1"} | config.get("http_options", {}) | {"port": port}
+        path.write_text(yaml.safe_dump(config | {"http_options": options}))
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
         search_path = [str(ROOT / "tests/support/start_up"), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
