@@ -167,6 +167,13 @@ def test_failed_requests_are_repeated_and_a_broken_transfer_is_resumed(hub, monk
     assert [first for *request, first in hub.requests if request == ["GET", SHARDS[2]]] == [0, 7_500_000]
 
 
+def test_an_expired_link_to_the_cdn_is_asked_for_again(hub):
+    with Hub() as hub.cdn:
+        hub.push(sharded()), hub.cdn.push(sharded())
+        hub.cdn.faults["GET", SHARDS[0]] = [403]
+        assert contents(start()) == sharded() and hub.cdn.downloads().count(SHARDS[0]) == 2
+
+
 def test_a_download_that_was_given_up_goes_on_from_its_finished_files(hub):
     hub.push(sharded())
     hub.faults["GET", SHARDS[1]] = [502] * 36

@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.faults = defaultdict(list)  # by (method, file's name): statuses, or "cut", each for one request
         self.status = None  # of every answer
         self.explains_404 = True  # as the real hub does, and a plain mirror doesn't
+        self.cdn = None  # another Hub, to which a file's look-up sends the client
         self.before_get = lambda name: None
 
     def __enter__(self):
@@ -76,6 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.before_get(name)
         headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
+        if hub.cdn:
+            headers["Location"] = hub.cdn.url + self.path
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
         return self._answer(206 if start else 200, headers, content[start:], fault == "cut")
