@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from yarl import URL
 
 from glm_ray import hardware
+from glm_ray.actors.capacity import cluster_kind
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.settings import Settings
 from glm_ray.telemetry import CardFacts, survey_cards
@@ -119,6 +120,9 @@ class Cluster:
 
     def nodes(self) -> dict[str, hardware.Node]:
         return {node["NodeID"]: hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+
+    def kind(self) -> hardware.ClusterKind:
+        return cluster_kind()
 
     def free_gpus(self) -> dict[str, float]:
         return {node: resources.get("GPU", 0) for node, resources in available_resources_per_node().items()}

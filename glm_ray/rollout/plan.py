@@ -94,7 +94,12 @@ def _check_fit(
     """Returns whether it also fits beside `staying`. Raises if it would not fit even without them."""
     settings, nodes = application.settings, cluster.nodes()
     replicas = pool_replicas(settings, application.deployments)
-    settings = hardware.resolve(settings, config, list(nodes.values()), replicas, say)
+    notices: list[str] = []
+    settings = hardware.resolve(settings, config, list(nodes.values()), replicas, notices.append, cluster.kind())
+    if settings.device == "cuda" and (shortage := hardware.gpu_shortage(settings, list(nodes.values()), replicas)):
+        raise DeploymentError(f"{shortage} A rollout checks the GPUs that it will use, so add their workers first.")
+    for notice in notices:
+        say(notice)
     if settings.device == "cpu":
         _check_memory(settings, config, Memory(max(node.memory_bytes for node in nodes.values())))
         return hardware.cpu_dtype(settings, config, list(nodes.values()), 2 * replicas) is not None

@@ -10,11 +10,16 @@ import yaml
 from ray.serve.schema import ServeApplicationSchema
 
 from glm_ray.bench.scrape import Scrape
-from glm_ray.errors import CommandError
+from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.hardware import Node
 from glm_ray.models import files
+from glm_ray.models.config_files import read_config
 from glm_ray.rollout import change, neighbours, plan, rollout
 from glm_ray.rollout.cluster import Cluster
+from glm_ray.serve_config import Application
+from glm_ray.settings import Settings
 from tests.support.commands import invoke
+from tests.support.families import CONFIGS, on_disk
 
 OLD, NEW = "a" * 40, "b" * 40
 KEY, OTHER_KEY = "sk-first-secret", "sk-second-secret"
@@ -195,6 +200,14 @@ def test_at_a_terminal_the_operator_decides(roll, monkeypatch, answer, goes_on):
 def test_a_change_that_keeps_every_key_asks_nothing(roll, running, written):
     result = roll(running, written)
     assert result.plan and "ACCESS" not in result.output
+
+
+def test_where_the_builder_would_wait_for_gpus_a_rollout_does_not_plan_for_the_cpu(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(on_disk(CONFIGS["glm4_moe"])))
+    cluster = SimpleNamespace(nodes=lambda: {"head": Node(0, 2**40)}, kind=lambda: "managed")
+    written = Application("glm", Settings(model="some/model"), application())
+    with pytest.raises(DeploymentError, match=r"needs 8 GPUs.*has 0\. A rollout checks"):
+        plan._check_fit(cluster, written, read_config(tmp_path), [], [], print)
 
 
 def test_two_versions_do_not_each_get_the_power_budget(roll):
