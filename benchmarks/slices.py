@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 _RANKS = 4
-_PER_CHANNEL_FP8 = {
-    "quant_method": "compressed-tensors",
-    "config_groups": {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
+FP8_CONFIGS = {
+    "channel": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
+    },
+    "block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 _RANK = {
     "num_nextn_predict_layers": 1,
@@ -26,7 +29,7 @@ _SPARSE_RANK = (_RANK | _LATENT) | {
     "index_n_heads": 32,
     "index_head_dim": 128,
     "index_share_for_mtp_iteration": True,
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "quantization_config": FP8_CONFIGS["block"],
 }
 _GLM_46 = _RANK | {
     "model_type": "glm4_moe",
@@ -41,7 +44,7 @@ _GLM_46 = _RANK | {
     "use_qk_norm": True,
     "rope_theta": 1e6,
     "n_routed_experts": 160,
-    "quantization_config": _PER_CHANNEL_FP8,
+    "quantization_config": FP8_CONFIGS["channel"],
 }
 _GLM_47_FLASH = _LATENT | {
     "model_type": "glm4_moe_lite",
@@ -86,6 +89,14 @@ SLICES: dict[str, dict[str, Any]] = {
     "glm-4.7-flash": _GLM_47_FLASH,
     "glm-5.2-rank": _GLM_52,
     "glm-5.3-flash-rank": _GLM_53_FLASH,
+}
+# One TP8 rank's share of all of GLM-5.2's layers. It needs an H200, so it is not among those that are timed.
+GLM_52_RANK8_DEEP = _GLM_52 | {
+    "num_hidden_layers": 78,
+    "vocab_size": 154880 // 8,
+    "num_attention_heads": 64 // 8,
+    "intermediate_size": 12288 // 8,
+    "moe_intermediate_size": 2048 // 8,
 }
 
 

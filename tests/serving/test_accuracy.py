@@ -1,0 +1,72 @@
+"""Trained weights under `serve run` at TP4 in two pools, with eight shards on one GPU."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import accuracy
+from benchmarks.recast import demo_source, recast
+from glm_ray.kernels.launch import is_hopper
+from tests.support.profiling import HOPPER_DECODE_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_GEMM
+from tests.support.server import Server, serve_config, wait_until
+
+pytestmark = pytest.mark.gpu
+ROLES = ("prefill", "decode")
+ANSWERS = {
+    "What is the capital of France?": "The capital of France is Paris",
+    "Which planet is the largest in our solar system?": "Jupiter",
+}
+
+
+def ask(server, question):
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 24}
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def through_http(server, window):
+    scored = server.complete(window, 1, prompt_logprobs=1)["choices"][0]["prompt_logprobs"][1:]
+    logprobs = [by_id[str(token_id)]["logprob"] for by_id, token_id in zip(scored, window[1:], strict=True)]
+    likeliest_ids = [int(min(by_id, key=lambda token_id: by_id[token_id]["rank"])) for by_id in scored]
+    return accuracy.Predictions(np.array([logprobs]), np.array([likeliest_ids]))
+
+
+def profile_by_shard(server, prompt):
+    (server.faults / "profile").touch()
+    server.complete(prompt, 4)
+    (server.faults / "profile").unlink()
+    server.complete(prompt[:2], 2)
+    paths = {role: [server.faults / f"kernels-{role}-{rank}.json" for rank in range(4)] for role in ROLES}
+    wait_until(lambda: all(path.exists() for own in paths.values() for path in own), "every shard's profile")
+    return {role: [json.loads(path.read_text()) for path in own] for role, own in paths.items()}
+
+
+def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path):
+    source = demo_source()
+    windows = accuracy.prose_windows(source)
+    args = {"model": str(recast(source, tmp_path / "model", "block")), "device": "cuda", "shards_per_gpu": 8}
+    args |= {"max_prefill_tokens": 1024, "max_num_seqs": 4, "max_total_tokens": 8192}
+    with Server(tmp_path, serve_config(args, import_path="tests.support.profiling:build")) as server:
+        assert [(replica["role"], len(replica["shard_pids"])) for replica in server.replicas()] == [
+            (role, 4) for role in ROLES
+        ]
+        with ThreadPoolExecutor(len(ANSWERS)) as pool:
+            answers = list(pool.map(lambda question: ask(server, question), ANSWERS))
+        print("", *answers, sep="\n")
+        actual = through_http(server, windows[0])
+        profiles = profile_by_shard(server, windows[1][:1024])
+        assert server.replicas("decode")[0]["kv_tokens_received"] > 1024
+
+    result = accuracy.compare(actual, accuracy.through_transformers(source, windows[:1], "cuda"))
+    print(result.table_row("block", "auto", "prefill at TP4"))
+    for role, by_rank in profiles.items():
+        print(role, {name[:40]: count for name, count in by_rank[0].items()})
+    assert all(words in answer for words, answer in zip(ANSWERS.values(), answers, strict=True))
+    assert abs(result.perplexity_change) <= 0.03
+    if is_hopper(torch.device("cuda", 0)):
+        for role, kernels in zip(ROLES, (HOPPER_PREFILL_KERNELS, HOPPER_DECODE_KERNELS), strict=True):
+            assert all(counts.keys() >= kernels and PORTABLE_GEMM not in counts for counts in profiles[role])
