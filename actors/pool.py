@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import signal
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,19 @@ from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.messages import Card, Counts, Drained, LastWords, Load, Message, PeerLost, Power, Readings, ReplicaReport
+from glm_ray.messages import (
+    Card,
+    Counts,
+    Drained,
+    Hello,
+    LastWords,
+    Load,
+    Message,
+    PeerLost,
+    Power,
+    Readings,
+    ReplicaReport,
+)
 from glm_ray.models.config_files import read_config
 from glm_ray.models.locating import locate
 from glm_ray.settings import Role, Settings
@@ -31,6 +45,11 @@ from glm_ray.transport import AsyncEndpoint
 DRAIN_TIMEOUT_S = 60.0
 _PROGRESS_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
+_CONNECT_TIMEOUT_S = 120.0
+_NCCL_ADVICE = (
+    " On a PCIe host the usual cause is that ACS or the IOMMU blocks traffic between GPUs. NCCL_P2P_DISABLE=1 goes "
+    "around that, more slowly. To mend the host, turn ACS off and boot with iommu=pt. NCCL_DEBUG=INFO says more."
+)
 _READING_TIMEOUT_S = 5.0
 _CPU_SHARE = 0.01  # a bundle can't be empty, and ten actors must fit on two cores
 
@@ -73,6 +92,9 @@ class PoolReplica:
         cards: list[Card] = await self._first_reading(self._meter) if self._meter else []
         self._report.load.power = Power(cards) if cards else None
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
+        self._pids = dict(zip((rank.address for rank in ranks), self._report.shard_pids, strict=True))
+        for address in self._pids:  # the link's heartbeats tell a frozen rank from one in a long step
+            self._endpoint.send(address, Hello())
         self._tasks = [
             in_background(self._run(ranks, cards)),
             in_background(keep_connected(admission, lambda: self._admission is not None, self._register)),
@@ -110,10 +132,12 @@ class PoolReplica:
         if card_ids:
             self._meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts)
         await self._on_all("plan", opened[0].footprint)
+        rendezvous_path = str(Path(self._scratch.name, "rendezvous"))
+        await self._connect(settings, rendezvous_path)
         logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
         folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
         await self._on_all("load", folder)
-        limits = smallest(await self._on_all("join", str(Path(self._scratch.name, "rendezvous"))))
+        limits = smallest(await self._on_all("join", rendezvous_path))
         ranks = await self._on_all("allocate", limits)
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
@@ -121,6 +145,15 @@ class PoolReplica:
             *(limits.max_model_len, limits.max_prefill_tokens),
         )
         return ReplicaReport(self._id, role, ranks[0].address, [each.pid for each in opened], limits, Load()), ranks
+
+    async def _connect(self, settings: Settings, rendezvous_path: str) -> None:
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await self._on_all("connect", rendezvous_path)
+        except (TimeoutError, RayTaskError, RayActorError) as error:
+            cause = _why(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
+            advice = _NCCL_ADVICE if settings.device == "cuda" else ""
+            raise DeploymentError(f"{self._id}: the ranks' first all-reduce failed. {cause}{advice}") from None
 
     async def _first_reading(self, meter: Meter) -> list[Card]:
         """It comes before any request, and so shows the idle draw."""
@@ -200,8 +233,10 @@ class PoolReplica:
             self._is_drained = True
         elif isinstance(message, PeerLost) and sender == self._admission:
             self._admission = None
-        elif isinstance(message, PeerLost) and sender == self._report.address:
-            self._exit("Rank 0 no longer answers.")
+        elif isinstance(message, PeerLost) and sender in self._pids:
+            with suppress(ProcessLookupError):  # Ray's own way needs the process to run, and it holds its GPU's memory
+                os.kill(self._pids[sender], signal.SIGKILL)
+            self._exit(f"Rank {list(self._pids).index(sender)} no longer answers.")
 
 
 def _why(error: Exception) -> str:

@@ -19,6 +19,7 @@ from glm_ray.engine.governor import Governor
 from glm_ray.engine.guides import Guides
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader, follow
+from glm_ray.engine.mover import Mover
 from glm_ray.engine.sizing import Footprint
 from glm_ray.log import logger
 from glm_ray.messages import Card, Limits
@@ -57,6 +58,9 @@ class Shard:
     def plan(self, footprint: Footprint) -> None:
         self._step_thread.submit(self._worker.plan, footprint).result()
 
+    def connect(self, rendezvous_path: str) -> None:
+        self._step_thread.submit(self._worker.connect, rendezvous_path).result()
+
     def load(self, folder: Path) -> None:
         self._step_thread.submit(self._worker.load, folder).result()
         if self._rank == 0:
@@ -65,6 +69,9 @@ class Shard:
 
     def join(self, rendezvous_path: str) -> Limits:
         return self._step_thread.submit(self._worker.join, rendezvous_path).result()
+
+    def weights_id(self) -> str:
+        return self._step_thread.submit(lambda: self._worker.weights_id).result()
 
     def allocate(self, limits: Limits) -> RankContact:
         return self._step_thread.submit(self._allocate, limits).result()
@@ -110,16 +117,26 @@ class Shard:
         if self._settings.mode == "colocated":
             return RankContact(self._endpoint.address, None, None)
 
-        from glm_ray.engine.transfer import Mover, PagePort
+        from glm_ray.engine.transfer import PageReader, PageServer
 
         self._report("registering the KV pool with NIXL")
-        self._port = PagePort(self._worker.runner.cache, self._worker.layout)
+        cache, layout, source = self._worker.runner.cache, self._worker.layout, None
+        if self._role == "prefill" or cache.same_pages_on_all_ranks:
+            self._server = PageServer(cache, layout, self._host)
+            source = self._server.source
         if self._role == "prefill":
-            return RankContact(self._endpoint.address, self._port.source, None)
-        inbox = Endpoint(self._host, self._secret)
-        mover = Mover(self._port, inbox, self._settings.step_timeout_s)
-        threading.Thread(target=self._guard, args=(mover.run,), name="mover", daemon=True).start()
-        return RankContact(self._endpoint.address, self._port.source, inbox.address)
+            return RankContact(self._endpoint.address, source, None)
+        self._reader, inbox = PageReader(cache, layout, self._host), Endpoint(self._host, self._secret)
+        mover = Mover(self._reader, inbox, self._settings.step_timeout_s)
+        threading.Thread(target=self._guard, args=(lambda: self._move(mover),), name="mover", daemon=True).start()
+        return RankContact(self._endpoint.address, source, inbox.address)
+
+    def _move(self, mover: Mover) -> None:
+        import torch
+
+        if self._card is not None:
+            torch.cuda.set_device(self._worker.device)
+        mover.run()
 
     def _run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> None:
         from glm_ray.kernels.launch import on_compilation
@@ -133,7 +150,10 @@ class Shard:
         scheduler = self._worker.new_scheduler()
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
         governor = Governor(energy, cards) if cards else None
-        Leader(self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides).run()
+        leases = self._server.leases if self._role == "prefill" else None
+        Leader(
+            self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides, leases=leases
+        ).run()
 
     def _compiles_late(self, kernel: str) -> None:
         logger.warning("Rank %d compiles %s while serving: its start-up should have.", self._rank, kernel)

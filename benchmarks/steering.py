@@ -51,7 +51,7 @@ def _token_times_ms(engine: Engine, prompts: list[list[int]], count: int, steeri
         for token in tokens or ():
             times[int(token.request_id)].append(now_s)
     if engine.refused:
-        raise RuntimeError(engine.refused[0][1])
+        raise RuntimeError(engine.refused[0].reason)
     spans_s = (times[index][_LAST_TIMED] - times[index][_FIRST_TIMED] for index in (_STREAMS - 1, 0))
     return [span_s / (_LAST_TIMED - _FIRST_TIMED) * 1e3 for span_s in spans_s]
 

@@ -15,6 +15,7 @@ Cause = Literal[  # of a refusal, as /metrics labels it
     "queue_timeout",
     "power_budget",
     "replays_exhausted",
+    "non_finite_logits",
     "internal_error",
 ]
 _CAUSES: dict[int, Cause] = {401: "unauthorized", 413: "too_long", 500: "internal_error", 503: "not_ready"}

@@ -58,6 +58,7 @@ class Request(Record):
     steering: Steering | None = None
     prompt_logprobs: int | None = None  # alternatives for each prompt token; None: the prompt is not scored
     replayed_tokens: int = 0  # at the prompt's end, which are the output of earlier attempts
+    cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
 
 
 class Submit(Tagged):
@@ -114,6 +115,7 @@ class Step(Tagged):
     # Sequences have one row and then their drafts, in any order of counts. Of one that feeds back, the length is a
     # bound: it counts the drafts of the step before as accepted.
     is_speculative: bool = False
+    scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else
 
 
 # Between prefill's rank 0 and decode's, and from there to the page movers.
@@ -129,6 +131,18 @@ class PageSource(Record):
     device_index: int
     state_address: int | None = None  # None: the model has no recurrent state
     same_on_all_ranks: bool = False  # the pages, never the state
+    host: str = ""
+    ipc_handles: list[bytes] = msgspec.field(default_factory=list)  # of its pools on a GPU
+    leases_address: int = 0  # in host memory: a 64-bit word for each slot
+    leases_metadata: bytes = b""
+
+
+class Lease(Record):
+    """Offered pages and state are intact for as long as the word of `slot` at `holder` is `number`."""
+
+    holder: PageSource  # prefill's rank 0
+    slot: int
+    number: int
 
 
 class Offer(Tagged):
@@ -139,6 +153,7 @@ class Offer(Tagged):
     sources: list[PageSource]  # by rank
     pages: list[int]
     slot: int
+    lease_number: int
 
 
 class PagesReady(Tagged):
@@ -151,19 +166,13 @@ class Release(Tagged):
     request_id: str
 
 
-class Released(Tagged):
-    """The answer to every Release."""
-
-    request_id: str
-    was_held: bool  # if not, prefill may have reused the pages while they were being read
-
-
 class Pull(Tagged):
     request_id: str
     source: PageSource
     remote_pages: list[int]
     local_pages: list[int]
     slots: tuple[int, int] | None = None  # remote and local, to move the recurrent state too
+    lease: Lease | None = None  # to check after the read; None: it reads from a rank of its own replica
 
 
 class Pulled(Tagged):
@@ -267,9 +276,9 @@ class ReplicaReport(Tagged):
 
 
 class Capacity(Tagged):
-    max_model_len: int | None  # None while no replica takes prompts
-    decodes: bool = True  # whether a request can have more than one token
-    lacks_a_pool: bool = False  # one that it is meant to have
+    max_model_len: int | None  # None until a replica has taken prompts
+    decodes: bool = True  # False if the deployment is meant to be of Prefill alone
+    lacks_a_pool: bool = False  # one that it is meant to have; new requests then wait
     obstacle: str | None = None  # why no new request is taken all the same
 
 
@@ -303,7 +312,7 @@ class Restore(Tagged):
 class Grant(Tagged):
     request_id: str
     addresses: dict[Role, str]
-    max_tokens: int | None = None  # if a replay's replicas have room for fewer than it asks
+    max_tokens: int | None = None  # if its replicas have room for fewer than it asks
 
 
 class Refusal(Tagged):
@@ -330,7 +339,6 @@ Message = (
     | Offer
     | PagesReady
     | Release
-    | Released
     | Pull
     | Pulled
     | Forget

@@ -136,7 +136,7 @@ def test_the_largest_request_fits_into_a_frame():
     bias = dict.fromkeys(range(100_000, 100_000 + limits.MOST_BIASED_TOKENS), 1.0)
     steering = Steering(logit_bias=bias, grammar="x" * limits.MOST_GRAMMAR_BYTES)
     request = Request("a", [150_000] * limits.MOST_PROMPT_TOKENS, 1, steering=steering)
-    offer = Offer(request, "", [], [100_000] * (limits.MOST_PROMPT_TOKENS // 8), 0)
+    offer = Offer(request, "", [], [100_000] * (limits.MOST_PROMPT_TOKENS // 8), 0, 1)
     assert len(frame("", offer)) < transport.MAX_FRAME_BYTES
 
 

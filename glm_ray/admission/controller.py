@@ -47,7 +47,8 @@ class Controller:
         self._subscribers: set[str] = set()
         self._open_requests: dict[str, int] = {}  # by ingress
         self._expects_decode = expects_decode
-        self._capacity = Capacity(None, decodes=False, lacks_a_pool=True)
+        self._max_model_lens: dict[Role, int] = {}  # of each pool, when it last had a replica
+        self._capacity = Capacity(None, expects_decode, lacks_a_pool=True)
         self._surpluses: dict[str | None, Surplus] = {}
         self._vacancies = Vacancies(clock)
         self._is_power_short = False
@@ -80,7 +81,8 @@ class Controller:
                 self._open_requests[sender] = count
             case LastWords(reason):
                 self._last_failure = reason
-            case Hello():
+            case Hello():  # an ingress starts afresh, and will say again what it holds and wants
+                self._release_all_of(sender)
                 self._subscribers.add(sender)
                 self._send(sender, self._capacity)
             case PeerLost():
@@ -197,10 +199,10 @@ class Controller:
         return "requests ahead of it took the room"
 
     def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
-        """A replacement may have a slightly smaller pool. A replay then ends at its context, and is not refused."""
+        """A replacement may have a slightly smaller pool. A reply then ends at its context, and is not refused."""
         wish, most = waiting.wish, self._capacity.max_model_len
-        if most is not None and wish.prompt_tokens + (1 if wish.is_replay else wish.max_tokens) > most:
-            self._refuse(waiting, 400, f"The prompt and max_tokens together exceed max_model_len ({most}).", "too_long")
+        if most is not None and wish.prompt_tokens >= most:
+            self._refuse(waiting, 400, f"The prompt leaves no room in max_model_len ({most}).", "too_long")
         elif self._obstacle and not wish.is_replay:
             self._refuse(waiting, 503, self._obstacle, "power_budget")
         else:
@@ -216,21 +218,27 @@ class Controller:
         self._queue.remove(request_id)
         self.ledger.release(request_id)
 
+    def _release_all_of(self, ingress: str) -> None:
+        for request_id in [request_id for request_id, own in self._ingresses.items() if own == ingress]:
+            self._release(request_id)
+
     def _lose(self, peer: str) -> None:
         self._subscribers.discard(peer)
         self._open_requests.pop(peer, None)
-        for request_id in [request_id for request_id, ingress in self._ingresses.items() if ingress == peer]:
-            self._release(request_id)
+        self._release_all_of(peer)
         if (report := self.ledger.forget(peer)) and not report.draining:
             self._vacancies.add(report)
         self._publish_capacity()
 
     def _publish_capacity(self) -> None:
         pools = [self.ledger.pool(role) for role in self._roles]
-        lengths = [account.report.limits.max_model_len for pool in pools for account in pool]
+        for role, pool in zip(self._roles, pools, strict=True):
+            if pool:
+                self._max_model_lens[role] = min(account.report.limits.max_model_len for account in pool)
+        max_model_len = min(self._max_model_lens.values()) if self._roles[0] in self._max_model_lens else None
         self._expects_decode |= bool(pools[-1])
         lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
-        capacity = Capacity(min(lengths) if pools[0] else None, bool(pools[-1]), lacks_a_pool, self._obstacle)
+        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle)
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._subscribers:

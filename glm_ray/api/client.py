@@ -75,8 +75,6 @@ class EngineClient:
     @asynccontextmanager
     async def generate(self, request: Request, priority: int = 0) -> AsyncIterator[TokenStream]:
         """Enters once the request is admitted. However it is left, all that the request held is freed."""
-        if self.admission is None:
-            raise RequestError("The model is not ready: Admission is starting.", 503)
         stream = self._streams[request.id] = TokenStream(request, priority)
         try:
             self._ask(request.id)
@@ -93,7 +91,8 @@ class EngineClient:
             elif isinstance(message, Token) and not message.finish_reason:
                 self._send(sender, Abort(message.request_id))  # the first Abort overtook the hand-over
         elif isinstance(message, Capacity):
-            self.capacity = message
+            # A new Admission may not have heard from the replicas yet.
+            self.capacity = replace(message, max_model_len=message.max_model_len or self.capacity.max_model_len)
         elif isinstance(message, PeerLost):
             self._lose(sender)
 
@@ -120,7 +119,7 @@ class EngineClient:
                 elif "prefill" in stream.replicas and sender == stream.replicas.get("decode"):
                     del stream.replicas["prefill"]
                     self._tell_admission(Unreserve(message.request_id, only_prefill=True))
-            case Grant(_, addresses, max_tokens) if sender == self.admission:
+            case Grant(_, addresses, max_tokens) if sender == self.admission and stream.replicas is None:
                 request = replace(stream.attempt, max_tokens=max_tokens) if max_tokens else stream.attempt
                 if "prefill" in addresses:
                     if "decode" in addresses:  # it could die after the hand-over, and before its first word
@@ -161,7 +160,7 @@ class EngineClient:
 
     def _lose(self, peer: str) -> None:
         if peer == self.admission:
-            self.admission, self.capacity = None, Capacity(None)
+            self.admission, self.capacity = None, replace(self.capacity, lacks_a_pool=True)
             self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
         for stream in list(self._streams.values()):
             if role := next((role for role, replica in (stream.replicas or {}).items() if replica == peer), None):

@@ -1,6 +1,7 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
 KEEP_ALIVE_S = 5.0
+CACHE_OWNER = "glm_ray.cache_owner"  # in a request's ASGI scope: the digest of its API key, if keys are kept apart
 NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
 _INLINE_TOKENS = 1024
@@ -29,6 +31,11 @@ _SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until
 
 def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
+
+
+def _cache_salt(owner: bytes, asked_salt: str) -> bytes:
+    """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another prompt's page."""
+    return hashlib.blake2b(asked_salt.encode(), key=owner, digest_size=32).digest()
 
 
 class _EventStream:
@@ -96,9 +103,11 @@ class Exchange:
                 raise RequestError(NOT_READY, 503)
             make_reply = partial(asked.reply, self._model, max_model_len)
             reply = await self._bodies.work_on(body, make_reply, asked.has_schemas, asked.is_light)
-        capacity = self._client.capacity
-        if not capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
-            raise RequestError(NOT_READY if capacity.lacks_a_pool else _NO_DECODE, 503)
+        if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
+            raise RequestError(_NO_DECODE, 503)
+        cache_salt = _cache_salt(scope.get(CACHE_OWNER, b""), asked.cache_salt)
+        for request in reply.generation.choices:
+            request.cache_salt = cache_salt
         if asked.stream:
             await self._stream(reply, _EventStream(send), started_s)
         else:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from glm_ray.api.bodies import Bodies
 from glm_ray.api.client import EngineClient
-from glm_ray.api.exchange import NOT_READY, Exchange, unexpected
+from glm_ray.api.exchange import CACHE_OWNER, NOT_READY, Exchange, unexpected
 from glm_ray.api.keys import ApiKeys
 from glm_ray.api.protocols import messages_reply, reply
 from glm_ray.api.protocols.chat import ChatRequest
@@ -62,12 +62,13 @@ async def error_response(request: Request, error: Exception) -> Response:
     return _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
 
 
-def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally) -> ASGIApp:
+def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally, shares_cache: bool) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
         if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
             try:
-                keys.check((request := Request(scope)).headers)
+                key_digest = keys.check((request := Request(scope)).headers)
+                scope[CACHE_OWNER] = b"" if shares_cache else key_digest
             except RequestError as error:
                 tally.add("refusals", label=error.cause)
                 answer = await error_response(request, error)
@@ -81,6 +82,7 @@ def create_app(
     client: EngineClient,
     overview: Overview,
     keys: ApiKeys | None = None,
+    share_cache_between_keys: bool = False,
 ) -> Starlette:
     created, bodies = int(time.time()), Bodies()
 
@@ -138,8 +140,9 @@ def create_app(
         Route("/status", status),
         Route("/metrics", metrics),
     ]
+    middleware = [Middleware(_guarded, keys, client.tally, share_cache_between_keys)] if keys and keys.are_set else []
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_guarded, keys=keys, tally=client.tally)] if keys and keys.are_set else [],
+        middleware=middleware,
         exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
     )

@@ -16,10 +16,10 @@ _FORGIVING_TOKENS = 32  # an attempt that made so many was not what killed the r
 _MOST_SUSPECTS = {2: 16, 3: 1}
 
 
-def _fingerprints(prompt: list[int]) -> Iterator[tuple[int, int]]:
+def _fingerprints(request: Request) -> Iterator[tuple[int, int]]:
     """Of its first 16, 32, 48, 64, 96, 128, ... tokens, for Admission to route by."""
-    data, start, checksum = memoryview(array("i", prompt)), 0, 0
-    while (stop := start + max(16, 1 << start.bit_length() >> 2)) <= len(prompt):
+    data, start, checksum = memoryview(array("i", request.prompt)), 0, zlib.crc32(request.cache_salt)
+    while (stop := start + max(16, 1 << start.bit_length() >> 2)) <= len(data):
         start, checksum = stop, zlib.crc32(data[start:stop], checksum)
         yield stop, checksum
 
@@ -62,7 +62,7 @@ class TokenStream:
         self.attempt: Request = request
         self._earlier_joules = self._joules
         self.replicas, self._attempts = None, self._attempts + 1
-        prefixes = list(_fingerprints(request.prompt))
+        prefixes = list(_fingerprints(request))
         self._saw_death = after_death or (self._saw_death and self.failures > 1)
         most_suspects = _MOST_SUSPECTS.get(self.failures) if self._saw_death else None
         self.wish = Reserve(

@@ -17,10 +17,12 @@ from glm_ray.models.interface import PagedRows
 from glm_ray.models.parallel import Group
 
 _TIMEOUT_S = 120.0
+_HOST = "127.0.0.1"  # all of the doctor's ranks are on one
 _PAGES, _PAGE_TOKENS = 64, 16
 _DIRECT_BYTES_PER_S = 3e9  # PCIe gives several times this, and TCP far less
 _ADVICE = {
-    "all-reduce": "Run with NCCL_DEBUG=INFO, and look at `nvidia-smi topo -m`. A container needs a large /dev/shm; "
+    "all-reduce": "Run with NCCL_DEBUG=INFO, and look at `nvidia-smi topo -m`. On PCIe, ACS or the IOMMU may block "
+    "traffic between GPUs: try NCCL_P2P_DISABLE=1. A container needs a large /dev/shm; "
     "a host with several networks may need NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME on the CPU.",
     "KV transfer": "Run with UCX_LOG_LEVEL=info. UCX_TLS, if it is set, needs cuda_ipc and cuda_copy, and PyTorch's "
     "expandable_segments must be off. Until it passes, use mode: colocated.",
@@ -61,7 +63,8 @@ def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_b
     if device.type == "cuda" and ranks > torch.cuda.device_count():
         cards.share_card_with_peers(rank)
     group = Group(rank, ranks)
-    group.join(f"{folder}/all-reduce", device, _TIMEOUT_S)
+    group.connect(f"{folder}/all-reduce", device, _TIMEOUT_S)
+    group.join()
     pattern = torch.arange(size_bytes // 4, device=device).remainder(251).float()
     if not torch.equal(group.all_reduce(pattern * (rank + 1)), pattern * (ranks * (ranks + 1) // 2)):
         raise RuntimeError(f"rank {rank} got a wrong sum")
@@ -76,23 +79,30 @@ def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_b
 
 
 def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
-    """Each rank reads the first half of the next one's pages into the second half of its own."""
-    from glm_ray.engine.transfer import PagePort
+    """Each rank reads the next one's first pages into the pages after its own first.
 
+    On a GPU the pool is as large as a server's, since a read that maps it anew takes longer the larger it is.
+    """
+    from glm_ray.engine.transfer import PageReader, PageServer
+
+    pool_bytes = max(2 * size_bytes, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
     rows = PagedRows("rows", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
-    cache, peer = Cache([rows], Limits(_PAGE_TOKENS, 2 * _PAGES, 1, 1, 1), device), (rank + 1) % ranks
-    numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
+    cache = Cache([rows], Limits(_PAGE_TOKENS, pool_bytes // size_bytes * _PAGES, 1, 1, 1), device)
+    numbers, peer = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None], (rank + 1) % ranks
     cache.pages.zero_()[:_PAGES] = numbers + rank
-    cache.pages.max().item()  # waits for the card
-    port, store = PagePort(cache, "doctor"), _store(f"{folder}/transfer")
-    store.set(f"source {rank}", msgspec.json.encode(port.source).decode())
+    cache.pages[0].max().item()  # waits for the card
+    server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
+    store = _store(f"{folder}/transfer")
+    store.set(f"source {rank}", msgspec.json.encode(server.source).decode())
     source = msgspec.json.decode(store.get(f"source {peer}"), type=PageSource)
 
     def read() -> None:
-        handle = port.start_read(Pull("doctor", source, list(range(_PAGES)), list(range(_PAGES, 2 * _PAGES))))
-        while not port.is_done(handle):
+        handle = reader.start_read(Pull("doctor", source, list(range(_PAGES)), list(range(_PAGES, 2 * _PAGES))))
+        while not reader.is_done(handle):
             time.sleep(0)
 
+    read()
+    reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide the cost of later ones
     bytes_per_s = size_bytes / _least_seconds(read, device)
     if not (cache.pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
         raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")

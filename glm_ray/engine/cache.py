@@ -70,6 +70,10 @@ class Cache:
     def restore(self, slot: int, checkpoint: int | None) -> None:
         self.states[slot] = 0 if checkpoint is None else self.states[self.first_checkpoint + checkpoint]
 
+    def scrub(self, pages: list[int]) -> None:
+        for page in pages:
+            self.pages[page] = 0
+
     def _allocate(self, fields: _Fields, count: int, device: torch.device) -> Tensor:
         # On the host, memory that is never touched costs nothing.
         allocate = torch.zeros if device.type == "cuda" else torch.empty

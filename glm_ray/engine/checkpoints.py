@@ -25,6 +25,7 @@ class Checkpoints:
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._prompts = capacity, 0
+        self._unused = list(reversed(range(capacity)))
         self._proven: OrderedDict[bytes, _Saved] = OrderedDict()
         self._guesses: OrderedDict[bytes, _Saved] = OrderedDict()
 
@@ -52,7 +53,9 @@ class Checkpoints:
                 saved = table.pop(key)
                 self._put(key, saved.number, proven=True, is_tip=saved.is_tip or table is self._guesses)
             return None
-        if (number := len(self)) == self._capacity:
+        if self._unused:
+            number = self._unused.pop()
+        else:
             heads = [(next(iter(each.values())).worth, each) for each in (self._guesses, self._proven) if each]
             worth, table = min(heads, key=lambda head: head[0])
             if worth > self._prompts and not is_tip:
@@ -60,6 +63,11 @@ class Checkpoints:
             number = table.popitem(last=False)[1].number
         self._put(key, number, proven=is_tip, is_tip=is_tip)
         return number
+
+    def forget(self, keys: list[bytes]) -> None:
+        for key in keys:
+            if table := self._table_of(key):
+                self._unused.append(table.pop(key).number)
 
     def edges(self, num_tokens: int, page_size: int, resumed_pages: int, known_pages: int) -> list[int]:
         """After how many pages a prompt saves its state, in order: six at most, of which the last is its tip."""

@@ -8,7 +8,12 @@ from glm_ray.engine.guides import Adjustment, Guides
 from glm_ray.engine.plans import Plan, Samples
 from glm_ray.engine.scheduler import Scheduler, any_rows
 from glm_ray.engine.sequence import Sequence
-from glm_ray.messages import Request, Step, Token
+from glm_ray.messages import Refusal, Request, Step, Token
+
+_NOT_FINITE = (
+    "The model's logits for this request are not finite (NaN or infinite), so it has no next token. "
+    "The checkpoint may be damaged, or a GPU faulty."
+)
 
 
 class Launched(Protocol):
@@ -38,7 +43,7 @@ class Engine:
         guides: Guides | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.refused: list[tuple[str, str]] = []  # requests that it has ended and why, for the caller to take
+        self.refused: list[Refusal] = []  # of requests that it has ended, for the caller to take
         self._launch, self._governor, self._guides = launch, governor, guides
         self._in_flight: tuple[Plan, Launched] | None = None
         self._unsteered: tuple[Plan, Launched] | None = None
@@ -105,7 +110,9 @@ class Engine:
     def _refuse(self, guides: Guides) -> None:
         while guides.failures:
             sequence, cause = guides.failures.pop()
-            self.refused.append((sequence.request.id, f"The grammar for this request's schema failed: {cause}"))
+            self.refused.append(
+                Refusal(sequence.request.id, 400, f"The grammar for this request's schema failed: {cause}")
+            )
             self.scheduler.end(sequence)
 
     def _let_run(self, plan: Plan, launched: Launched) -> list[Token]:
@@ -117,6 +124,9 @@ class Engine:
             return []
         (plan, launched), self._in_flight = self._in_flight, None
         tokens = self.scheduler.complete(plan, launched.wait())
+        while self.scheduler.not_finite:
+            sequence = self.scheduler.not_finite.pop()
+            self.refused.append(Refusal(sequence.request.id, 500, _NOT_FINITE, "non_finite_logits"))
         if self._governor:
             self._governor.completed()
         return tokens

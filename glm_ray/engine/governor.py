@@ -112,7 +112,7 @@ class Governor:
     def launched(self, plan: Plan) -> None:
         step, now_s = plan.step, self._clock()
         terms, by_sequence = self._model.predict(step)
-        for sequence, joules in zip(plan.sequences, by_sequence, strict=True):
+        for sequence, joules in zip(plan.sequences, by_sequence, strict=False):  # a scrub's row is nobody's
             sequence.joules += joules
         self._in_flight.append(terms)
         total, for_prompts = sum(terms), sum(by_sequence[step.num_fed_back :])

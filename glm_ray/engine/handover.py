@@ -5,12 +5,12 @@
     PagesReady    ───────────────▶  pulls what it lacks, on every rank       (after each chunk)
     PagesReady + first token ────▶  pulls the rest and any recurrent state, and starts decoding
                   ◀───────────────  Release
-    Released      ───────────────▶  lets later requests use the pages
 
-Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them. That lease lasts
-as long as the link between the two does. Prefill may be the first to see it break, while reads still succeed, so decode
-caches nothing of a request until it hears that the lease held. It doesn't wait to decode: prefill answers only between
-steps.
+Prefill keeps offered pages until the Release, even after an abort, since decode may be reading them. That lease also
+ends when the link between the two does, and prefill may be the first to see it break, while reads still succeed. So
+its rank 0 keeps each lease's number in a word of memory, which it clears before it frees the pages, and decode reads
+that word after each read of pages (mover.py). If the number is still there, nothing had been overwritten. Asking by
+message would make the stream wait for the end of prefill's step.
 
 Transfers run beside steps, and only rank 0 says when a step is complete. That is enough because no rank touches a page
 or state after its part of a step's last all-reduce: by then, on all ranks, what the step computed can be read, and
@@ -20,13 +20,16 @@ Pages that are the same on all ranks leave the prefill host once: each decode ra
 reads the other shares from the ranks beside it.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.engine.sequence import Sequence
-from glm_ray.messages import Abort, Forget, Offer, PageSource, PagesReady, Pull, Pulled, Release, Token
+from glm_ray.messages import Abort, Forget, Lease, Offer, PageSource, PagesReady, Pull, Pulled, Release, Token
 from glm_ray.tally import Tally
 from glm_ray.transport import Send
 
@@ -36,7 +39,7 @@ class _Outbound:
     sequence: Sequence
     client: str
     decode: str
-    offered: bool = False
+    offer: Offer | None = None  # once it has been sent
     announced_pages: int = 0
     first_token: Token | None = None
     settled: bool = False  # decode has been told all it will be told
@@ -45,8 +48,10 @@ class _Outbound:
 class Sender:
     """Prefill's side."""
 
-    def __init__(self, scheduler: Scheduler, sources: list[PageSource], send: Send) -> None:
-        self._scheduler, self._sources, self._send = scheduler, sources, send
+    def __init__(self, scheduler: Scheduler, sources: list[PageSource], leases: np.ndarray, send: Send) -> None:
+        """`leases` is the memory at `sources[0].leases_address`."""
+        self._scheduler, self._sources, self._leases, self._send = scheduler, sources, leases, send
+        self._lease_numbers = itertools.count(1)
         self._outbound: dict[str, _Outbound] = {}
 
     def add(self, sequence: Sequence, client: str, decode: str) -> None:
@@ -57,22 +62,29 @@ class Sender:
         if token.request_id in self._outbound and not token.finish_reason:
             self._outbound[token.request_id].first_token = token
 
-    def release(self, request_id: str) -> bool:
-        """Decode has all that it wants, or wants nothing more. False if the lease had already ended."""
+    def release(self, request_id: str) -> None:
+        """Decode has all that it wants, or wants nothing more."""
         if outbound := self._outbound.pop(request_id, None):
+            if outbound.offer:
+                self._leases[outbound.offer.slot] = 0
             self._scheduler.end(outbound.sequence)
             self._scheduler.let_go(outbound.sequence)
-        return outbound is not None
 
-    def bound_for(self, decode: str) -> list[str]:
-        return [request_id for request_id, outbound in self._outbound.items() if outbound.decode == decode]
+    def lose(self, decode: str) -> list[str]:
+        """Ends the leases of that replica, and returns their requests."""
+        request_ids = [request_id for request_id, outbound in self._outbound.items() if outbound.decode == decode]
+        for request_id in request_ids:
+            if self._outbound[request_id].offer:  # if it lives, the offer may reach it after it has started afresh
+                self._send(decode, Abort(request_id))
+            self.release(request_id)
+        return request_ids
 
     def advance(self) -> None:
         """Tell decode what has changed."""
         for request_id, outbound in list(self._outbound.items()):
             sequence = outbound.sequence
             if sequence.ended and not outbound.first_token:
-                if not outbound.offered:
+                if not outbound.offer:
                     self.release(request_id)
                 elif not outbound.settled:
                     outbound.settled = True
@@ -82,10 +94,12 @@ class Sender:
 
     def _announce(self, outbound: _Outbound) -> None:
         sequence = outbound.sequence
-        if not outbound.offered and sequence.slot is not None:
-            outbound.offered = True
-            offer = Offer(sequence.request, outbound.client, self._sources, sequence.pages, sequence.slot)
-            self._send(outbound.decode, offer)
+        if not outbound.offer and sequence.slot is not None:
+            number = self._leases[sequence.slot] = next(self._lease_numbers)
+            outbound.offer = Offer(
+                sequence.request, outbound.client, self._sources, sequence.pages, sequence.slot, number
+            )
+            self._send(outbound.decode, outbound.offer)
         outbound.settled = outbound.first_token is not None
         ready = len(sequence.pages) if outbound.settled else sequence.computed // self._scheduler.limits.page_size
         if outbound.settled or ready > outbound.announced_pages:
@@ -110,7 +124,7 @@ class _Inbound:
 
 class RankContact(NamedTuple):
     address: str
-    source: PageSource | None  # unless colocated
+    source: PageSource | None  # if other ranks read its pages
     mover: str | None  # its transfer thread, on a decode rank that gets its prompts from prefill
 
 
@@ -125,7 +139,6 @@ class Receiver:
         self._movers = [rank.mover for rank in ranks if rank.mover]
         self._own_sources = [rank.source for rank in ranks if rank.source]
         self._inbound: dict[str, _Inbound] = {}
-        self._unconfirmed: dict[str, _Inbound] = {}  # from the Release to its answer
         self._sources: dict[str, list[PageSource]] = {}  # by prefill address
 
     def add(self, sequence: Sequence, prefill: str, offer: Offer) -> None:
@@ -133,27 +146,27 @@ class Receiver:
         self._sources[prefill] = offer.sources
         self._inbound[sequence.request.id] = _Inbound(sequence, prefill, offer)
 
+    def awaits(self, request_id: str) -> bool:
+        return request_id in self._inbound
+
     def pages_ready(self, message: PagesReady) -> None:
         if inbound := self._inbound.get(message.request_id):
             inbound.ready_pages, inbound.first_token = message.num_pages, message.first_token
             inbound.ready_at_s = self._clock()
 
     def pulled(self, message: Pulled) -> None:
-        self._inbound[message.request_id].awaited_answers -= 1
-
-    def released(self, request_id: str, was_held: bool) -> None:
-        if inbound := self._unconfirmed.pop(request_id, None):
-            if was_held:
-                self._scheduler.confirm(inbound.sequence)
-            self._scheduler.let_go(inbound.sequence)
+        if inbound := self._inbound.get(message.request_id):
+            inbound.awaited_answers -= 1
+            if message.error is not None:  # it may have written anything
+                sequence = inbound.sequence
+                self._scheduler.pool.taint(sequence.pages[sequence.computed // self._scheduler.limits.page_size :])
 
     def lose(self, prefill: str) -> list[str]:
-        """Returns the requests that can't complete without that replica. Those that are decoding go on, uncached."""
+        """Returns the requests that can't complete without that replica."""
         if sources := self._sources.pop(prefill, None):
             for mover, source in zip(self._movers, sources, strict=True):
-                self._send(mover, Forget(source.agent_name))
-        for request_id in [key for key, inbound in self._unconfirmed.items() if inbound.prefill == prefill]:
-            self.released(request_id, was_held=False)
+                for agent_name in dict.fromkeys([source.agent_name, sources[0].agent_name]):  # rank 0 has the leases
+                    self._send(mover, Forget(agent_name))
         return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
 
     def advance(self) -> list[Token]:
@@ -179,10 +192,7 @@ class Receiver:
                 self._tally.observe("transfer", self._clock() - inbound.ready_at_s)
             del self._inbound[request_id]
             self._send(inbound.prefill, Release(request_id))
-            if sequence.unconfirmed:
-                self._unconfirmed[request_id] = inbound
-            else:
-                self._scheduler.let_go(sequence)
+            self._scheduler.let_go(sequence)
         return first_tokens
 
     def _pull(self, inbound: _Inbound, slot: int) -> None:
@@ -194,13 +204,15 @@ class Receiver:
         inbound.requested_pages, count = stop, max(0, stop - first)
         if count:
             inbound.moving_tokens += min(stop * page_size, len(sequence.tokens)) - first * page_size
+        lease = Lease(offer.sources[0], offer.slot, offer.lease_number)
         for rank, source in enumerate(offer.sources):
             part = slice(first, stop)
             if source.same_on_all_ranks:
                 part = slice(*(first + count * edge // len(offer.sources) for edge in (rank, rank + 1)))
                 inbound.shares.setdefault(rank, []).extend(sequence.pages[part])
             slots = (offer.slot, slot) if inbound.requested_all and source.state_address is not None else None
-            self._ask(inbound, rank, Pull(sequence.request.id, source, offer.pages[part], sequence.pages[part], slots))
+            pull = Pull(sequence.request.id, source, offer.pages[part], sequence.pages[part], slots, lease)
+            self._ask(inbound, rank, pull)
 
     def _spread(self, inbound: _Inbound) -> None:
         for holder, pages in inbound.shares.items():

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from glm_ray.engine.engine import Engine, Launched
 from glm_ray.engine.governor import Governor
 from glm_ray.engine.guides import Guides
@@ -20,9 +22,7 @@ from glm_ray.messages import (
     PeerLost,
     Pulled,
     Readings,
-    Refusal,
     Release,
-    Released,
     Request,
     Step,
     Submit,
@@ -46,13 +46,16 @@ class Leader:
         governor: Governor | None = None,
         clock: Callable[[], float] = time.monotonic,
         guides: Guides | None = None,
+        leases: np.ndarray | None = None,
     ) -> None:
         """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
+        self._own_replica = {owner, *self._followers, *(rank.mover for rank in ranks)}
         self._governor, self._clock = governor, clock
         self._engine = Engine(scheduler, self._launch, governor, guides)
-        self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], endpoint.send)
+        leases = np.zeros(0, np.int64) if leases is None else leases  # only a prefill replica offers pages
+        self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
         self._tally = Tally()
         self._receiver = Receiver(scheduler, ranks, endpoint.send, self._tally, clock)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
@@ -76,8 +79,8 @@ class Leader:
             self._sender.sampled(token)
             self._deliver(token)
         while self._engine.refused:
-            request_id, reason = self._engine.refused.pop()
-            self._endpoint.send(self._clients.pop(request_id), Refusal(request_id, 400, reason))
+            refusal = self._engine.refused.pop()
+            self._endpoint.send(self._clients.pop(refusal.request_id), refusal)
         changed = self._advance_handovers()
         self._report()
         self._endpoint.flush()
@@ -111,8 +114,9 @@ class Leader:
                     self._receiver.add(sequence, sender, message)
                 else:
                     self._endpoint.send(sender, Release(request.id))
-            case Abort(request_id):
-                self._end(request_id)
+            case Abort(request_id):  # prefill's counts only until the KV has come
+                if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
+                    self._end(request_id)
             case PagesReady():
                 self._receiver.pages_ready(message)
             case Pulled(request_id, error):
@@ -121,11 +125,7 @@ class Leader:
                     self._end(request_id, f"its KV transfer failed: {error}")
             case Release(request_id):
                 self._end(request_id)
-                self._endpoint.send(sender, Released(request_id, self._sender.release(request_id)))
-            case Released(request_id, was_held):
-                self._receiver.released(request_id, was_held)
-                if not was_held:
-                    self._end(request_id, "its prefill replica lost contact during the KV transfer")
+                self._sender.release(request_id)
             case Readings(cards) if self._governor:
                 self._governor.read(cards)
             case Allowance() if self._governor:
@@ -154,13 +154,13 @@ class Leader:
             self._scheduler.end(sequence)
 
     def _lose(self, peer: str) -> None:
-        if peer == self._owner or peer in self._followers:
+        if peer in self._own_replica:
             raise ConnectionError("rank 0 lost contact with the rest of its replica")
         for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
-            self._end(request_id)
-        for request_id in self._sender.bound_for(peer):
+            # If that ingress lives, it may have sent this one after it started afresh, and still be waiting.
+            self._end(request_id, "its replica lost contact with the ingress")
+        for request_id in self._sender.lose(peer):
             self._end(request_id, "its decode replica died", by_death=True)
-            self._sender.release(request_id)
         for request_id in self._receiver.lose(peer):
             self._end(request_id, "its prefill replica died", by_death=True)
 

@@ -17,6 +17,8 @@ class PagePool:
         self._users: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._tainted: set[int] = set()  # may hold a NaN
+        self._to_scrub: list[int] = []  # those of them that nothing uses any more
 
     @property
     def in_use(self) -> int:
@@ -48,6 +50,8 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a full, computed page to later requests. It replaces an idle equal, which would be evicted sooner."""
+        if page in self._tainted:
+            return
         if key in self._page_of and (equal := self._page_of[key]) in self._idle:
             del self._idle[equal], self._key_of[equal], self._page_of[key]
             self._free.append(equal)
@@ -61,8 +65,25 @@ class PagePool:
                 del self._users[page]
                 if page in self._key_of:
                     self._idle[page] = None
+                elif page in self._tainted:
+                    self._to_scrub.append(page)
                 else:
                     self._free.append(page)
+
+    def taint(self, pages: list[int]) -> None:
+        """These pages, which are in use, leave the prefix cache, and get no new owner before they are scrubbed."""
+        self._tainted.update(pages)
+        for page in pages:
+            if page in self._key_of:
+                del self._page_of[self._key_of.pop(page)]
+
+    def take_tainted(self) -> list[int]:
+        pages, self._to_scrub = self._to_scrub, []
+        return pages
+
+    def return_scrubbed(self, pages: list[int]) -> None:
+        self._tainted.difference_update(pages)
+        self._free += pages
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

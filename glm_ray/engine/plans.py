@@ -1,5 +1,7 @@
 """What the scheduler keeps of a launched step, and what comes back from it. No torch."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +41,25 @@ def plan_scores(step: Step, chunks: list[tuple[Sequence, int]]) -> list[tuple[Se
     return scored
 
 
-def keep_scores(plan: Plan, scores: np.ndarray) -> None:
+def keep_scores(plan: Plan, scores: np.ndarray) -> list[Sequence]:
+    """Returns the sequences whose scores are not all finite."""
+    not_finite = []
     for sequence, rows in plan.scored:
-        sequence.scores.append(scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)].tobytes())
-        scores = scores[rows:]
+        own, scores = scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)], scores[rows:]
+        sequence.scores.append(own.tobytes())
+        if not np.isfinite(own).all():
+            not_finite.append(sequence)
+    return not_finite
+
+
+def non_finite_rows(plan: Plan, samples: Samples) -> Iterator[tuple[Sequence, bool]]:
+    """The sequence of each such row, and whether the row is kept: a rejected draft's is not.
+
+    One logit that is NaN or +inf spoils the row's normaliser, so the sample's log-probability tells.
+    """
+    rows_each = len(samples.logprobs) // len(plan.sequences)
+    for index, sequence in enumerate(plan.sequences):
+        accepted = samples.accepted[index] if samples.accepted else 0
+        for row in range(min(rows_each, plan.step.row_counts[index])):
+            if not math.isfinite(samples.logprobs[index * rows_each + row]):
+                yield sequence, row <= accepted

@@ -1,5 +1,6 @@
 """The steps that a rank runs before it serves, so that no request is the first to compile or to allocate."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +10,7 @@ from glm_ray.engine.guides import Adjustment
 from glm_ray.engine.runner import Runner, blank_step, blank_trial
 from glm_ray.engine.sampler import STEERED_ROWS_AT_ONCE
 from glm_ray.engine.sizing import most_streams
+from glm_ray.errors import DeploymentError
 from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Step
 
 _LONG_CONTEXT_ROWS = 512
@@ -60,6 +62,17 @@ def score_and_steer(runner: Runner, vocab_size: int) -> None:
     everything = np.full(-(-vocab_size // 32), -1, np.int32)
     sparse = np.arange(vocab_size, dtype=np.int32), np.zeros(vocab_size, np.float32)
     runner.launch(step).steer([Adjustment(row, everything, everything, 2.0, *sparse) for row in range(count)])
+
+
+def check_logits(runner: Runner, model: str) -> None:
+    """One token, with no past. It passes every layer, though not every expert."""
+    step = blank_step([1])
+    step.restores = [(0, None)]
+    if not math.isfinite(runner.launch(step).wait().logprobs[0]):
+        raise DeploymentError(
+            f"The logits of {model} are not finite (NaN or infinite) at its first token. Its weights are probably "
+            "damaged: compare the files' checksums with their source's. `glm-ray doctor` checks the GPUs."
+        )
 
 
 def _chunks(rows: int, limits: Limits) -> list[int]:

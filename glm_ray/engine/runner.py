@@ -77,6 +77,8 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Pending:
+        if step.scrubbed_pages:
+            self.cache.scrub(step.scrubbed_pages)
         self._sampler.start(step.starts)
         if step.new_pages:
             self._extend_tables(step.new_pages)

@@ -6,6 +6,7 @@ A step can be planned while the one before still runs, because a sampled token i
 count as scheduled until their step says how many it rejected.
 """
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from glm_ray.engine.checkpoints import Checkpoints
 from glm_ray.engine.drafting import Drafting
 from glm_ray.engine.pages import PagePool, page_key
-from glm_ray.engine.plans import Plan, Samples, keep_scores, plan_scores
+from glm_ray.engine.plans import Plan, Samples, keep_scores, non_finite_rows, plan_scores
 from glm_ray.engine.sequence import Sequence
 from glm_ray.messages import Limits, Sampling, Step, Token
 
@@ -31,6 +32,7 @@ class Scheduler:
         self.preemptions = 0
         self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
         self.live: dict[str, Sequence] = {}  # from `add` until all that it held is free
+        self.not_finite: list[Sequence] = []  # that it has ended for their logits, for the caller to take
         self._prefix_cache, self._drafting = prefix_cache, drafting
         self._lookahead = int(limits.speculative_tokens > 0)  # a draft layer's row also depends on the token after it
         self._checkpoints = Checkpoints(limits.num_checkpoints)
@@ -63,13 +65,10 @@ class Scheduler:
         self._free_if_done(sequence)
 
     def receive(self, sequence: Sequence, first_token_id: int) -> None:
-        """All of the prompt's KV has arrived. No other sequence gets to use it before `confirm`."""
-        sequence.receiving, sequence.unconfirmed = False, True
+        """All of the prompt's KV has arrived, and is known to be intact."""
+        sequence.receiving = False
         sequence.scheduled = sequence.computed = len(sequence.tokens)
         sequence.tokens.append(first_token_id)
-
-    def confirm(self, sequence: Sequence) -> None:
-        sequence.unconfirmed = False
         self._publish(sequence, 0, sequence.computed)
 
     def backlog_tokens(self) -> int:
@@ -78,6 +77,8 @@ class Scheduler:
         return sum(len(sequence.tokens) - sequence.scheduled for sequence in behind)
 
     def plan(self, row_limit: RowLimit = any_rows) -> Plan | None:
+        if pages := self.pool.take_tainted():
+            return self._plan_scrub(pages)
         if not self._grow():
             return None
         fed_back = [sequence for sequence in self._running if sequence.feeds_back and sequence.wants_step]
@@ -127,8 +128,15 @@ class Scheduler:
     def complete(self, plan: Plan, samples: Samples) -> list[Token]:
         """Steps complete in the order that they were planned."""
         self._steps_in_flight -= 1
+        if plan.step.scrubbed_pages:
+            self.pool.return_scrubbed(plan.step.scrubbed_pages)
+            return []
         if samples.prompt_scores is not None:
-            keep_scores(plan, samples.prompt_scores)
+            for sequence in keep_scores(plan, samples.prompt_scores):
+                self._distrust(sequence, is_fatal=True)
+        if not math.isfinite(sum(samples.logprobs)):
+            for sequence, is_kept in non_finite_rows(plan, samples):
+                self._distrust(sequence, is_fatal=is_kept)
         tokens, row_counts, accepted = [], plan.step.row_counts, [0] * len(plan.sequences)
         if samples.accepted is not None:
             accepted, row_counts = samples.accepted, [1] * len(accepted)
@@ -152,6 +160,23 @@ class Scheduler:
         for sequence in plan.restored:
             self.let_go(sequence)
         return tokens
+
+    def _distrust(self, sequence: Sequence, is_fatal: bool) -> None:
+        """Its logits were not finite. The cause may lie in any of its pages, even those of a cached prefix."""
+        self.pool.taint(sequence.pages)
+        self._checkpoints.forget(sequence.keys)
+        if is_fatal and not sequence.ended:
+            self.not_finite.append(sequence)
+            self.end(sequence)
+
+    def _plan_scrub(self, pages: list[int]) -> Plan:
+        """Attention weighs a page's unused rows by zero, so a NaN left there would spoil the page's next owner.
+
+        The step computes one token in the spare slot, because only an all-reduce shows that every rank is done.
+        """
+        self._steps_in_flight += 1
+        step = Step([], [], [self.limits.max_num_seqs], [1], [1], 0, [0], 0, next_token_ids=[0], scrubbed_pages=pages)
+        return Plan(step, [], [], [])
 
     def _settle(self, plan: Plan, accepted: list[int]) -> None:
         outcomes = []
@@ -264,7 +289,7 @@ class Scheduler:
         page_size = self.limits.page_size
         # A step that was launched before its sequence ended may have computed a token that was never kept.
         first, stop = start // page_size, min(length, len(sequence.tokens) - self._lookahead) // page_size
-        if self._prefix_cache and first < stop and not sequence.unconfirmed:
+        if self._prefix_cache and first < stop:
             keys = self._keys(sequence, stop)
             for index in range(first, stop):
                 self.pool.publish(sequence.pages[index], keys[index])
@@ -273,7 +298,7 @@ class Scheduler:
         keys, page_size = sequence.keys, self.limits.page_size
         for index in range(len(keys), num_pages):
             token_ids = sequence.tokens[index * page_size : (index + 1) * page_size + self._lookahead]
-            keys.append(page_key(keys[-1] if keys else b"", token_ids))
+            keys.append(page_key(keys[-1] if keys else sequence.request.cache_salt, token_ids))
         return keys[:num_pages]
 
     def _free_if_done(self, sequence: Sequence) -> None:

@@ -11,7 +11,6 @@ class Sequence:
     request: Request
     max_tokens: int  # to sample on this replica: 1 if it then hands over
     receiving: bool = False  # its prompt's KV comes from another replica, and has not all come yet
-    unconfirmed: bool = False  # it has come, but that replica has yet to vouch for it
 
     tokens: list[int] = field(init=False)  # the prompt, then the output
     most_rows: int = field(init=False)  # the last token that it samples is never fed back, and has none

@@ -1,26 +1,33 @@
-"""Moves pages and recurrent state over NIXL, from another rank's memory straight into this one's."""
+"""Moves pages and recurrent state over NIXL, from another rank's memory straight into this one's.
+
+A server and a reader are separate NIXL agents. A server needs NIXL's progress thread, which has no CUDA context, and
+crashes if it meets a copy that its own agent has started. A reader's only thread is its caller's.
+"""
 
 import logging
 import os
-import time
 import uuid
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import nixl
 import numpy as np
+import psutil
 import torch
 
+from glm_ray.engine import mappings
 from glm_ray.engine.cache import Cache
-from glm_ray.messages import Forget, PageSource, Pull, Pulled
-from glm_ray.transport import Endpoint
+from glm_ray.errors import DeploymentError
+from glm_ray.messages import Lease, PageSource, Pull
 
-_POLL_PERIOD_S = 0.0002
+_LEASE_CELLS = 1024  # leases that a reader can check at once
+_WORD_BYTES = 8
 _IDLE_WAKE_US = 100_000
-_UCX_DEFAULTS = {
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_CUDA_DEFAULTS = {
     # Left to itself, UCX may read between two processes of one host over TCP, thousands of times slower.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-    # Its cache would keep a dead prefill rank's pool allocated, leaving no room for the replacement.
-    "UCX_CUDA_IPC_CACHE": "n",
+    "UCX_CUDA_IPC_CACHE": "n",  # mappings.py says why
 }
 
 
@@ -31,56 +38,109 @@ def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.nda
     return remote[firsts], local[firsts], np.diff(firsts, append=len(remote))
 
 
-def _new_agent(name: str) -> Any:
+def network_devices(host: str) -> list[str]:
+    """The interface that has the address `host`, and every RDMA device.
+
+    UCX has no authentication, and would otherwise listen on all interfaces, public ones too.
+    """
+    interfaces = [
+        name.partition(":")[0]
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(address.address.partition("%")[0] == host for address in addresses)
+    ]
+    if not interfaces:
+        raise DeploymentError(
+            f"No network interface has this Ray node's address, {host}. Name the one for KV transfers in "
+            "UCX_NET_DEVICES."
+        )
+    return interfaces + sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+
+
+def _new_agent(cache: Cache, host: str, has_progress_thread: bool) -> Any:
     logging.getLogger("nixl").setLevel(logging.WARNING)
+    if "UCX_NET_DEVICES" not in os.environ:
+        os.environ["UCX_NET_DEVICES"] = ",".join(network_devices(host))
+        os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")  # that interface may be a bridge
     if torch.cuda.is_available():  # elsewhere UCX warns that they are unused
-        for key, value in _UCX_DEFAULTS.items():
+        for key, value in _CUDA_DEFAULTS.items():
             os.environ.setdefault(key, value)
+    name = f"glm-ray-{uuid.uuid4().hex}"
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
     # The Python wrapper fixes the progress thread's delay at 0, which spins a whole core per shard.
     # With a delay the thread sleeps in poll(), and network events still wake it at once.
     config = nixl.nixlAgentConfig()
-    config.useProgThread, config.pthrDelay = True, _IDLE_WAKE_US
+    config.useProgThread, config.pthrDelay = has_progress_thread, _IDLE_WAKE_US
     agent.agent = nixl.nixlAgent(name, config)
     agent.create_backend("UCX")
+    agent.register_memory(_pools(cache))
     return agent
 
 
-class PagePort:
-    """One rank's cache, registered with NIXL. For one thread."""
+def _pools(cache: Cache) -> list[torch.Tensor]:
+    return [memory for memory in (cache.pages, cache.states) if memory.numel()]
 
-    def __init__(self, cache: Cache, layout: str) -> None:
-        self.cache, self.device = cache, cache.pages.device
-        self._agent = _new_agent(f"glm-ray-{uuid.uuid4().hex}")
-        self._agent.register_memory([memory for memory in (cache.pages, cache.states) if memory.numel()])
-        self._peers: set[str] = set()
+
+def _register_words(agent: Any, words: np.ndarray) -> Any:
+    return agent.register_memory([(words.ctypes.data, words.nbytes, 0, "")], "DRAM")
+
+
+class PageServer:
+    """Lets other ranks read this one's cache, and its leases."""
+
+    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+        self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
+        self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
         self.source = PageSource(
             layout,
-            self._agent.name,
-            self._agent.get_agent_metadata(),
+            agent.name,
+            agent.get_agent_metadata(),
             cache.pages.data_ptr(),
-            self.device.index or 0,
+            cache.pages.device.index or 0,
             cache.states.data_ptr() if cache.states.numel() else None,
             cache.same_pages_on_all_ranks,
+            host,
+            [mappings.export(pool) for pool in _pools(cache) if pool.is_cuda],
+            self.leases.ctypes.data,
+            # Apart from the pool's, which every reader of a lease would otherwise map.
+            agent.get_partial_agent_metadata(_register_words(agent, self.leases), inc_conn_info=True),
         )
 
+
+class PageReader:
+    """Reads into this rank's cache. For one thread, which must have selected the cache's GPU."""
+
+    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+        self.cache, self.lease_cells = cache, np.zeros(_LEASE_CELLS, np.int64)
+        self._layout, self._host = layout, host
+        self._agent = _new_agent(cache, host, has_progress_thread=False)
+        _register_words(self._agent, self.lease_cells)
+        self._metadata: dict[str, set[bytes]] = {}  # that has been added, by agent
+        self._mappings: dict[str, list[Any]] = {}
+
     def start_read(self, pull: Pull) -> Any:
-        source = pull.source
-        if source.layout != self.source.layout:
-            raise ValueError("the replicas differ in model, dtype, kv_cache_dtype, tensor_parallel_size or page_size")
-        if source.agent_name not in self._peers:
-            self._agent.add_remote_agent(source.agent_metadata)
-            self._peers.add(source.agent_name)
+        source, cache = pull.source, self.cache
+        if source.layout != self._layout:
+            raise ValueError(
+                "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size or page_size"
+            )
+        if source.host == self._host and source.agent_name not in self._mappings:
+            held = [mappings.hold(handle) for handle in source.ipc_handles if handle]
+            self._mappings[source.agent_name] = [mapping for mapping in held if mapping is not None]
         remote, local, lengths = merged_runs(pull.remote_pages, pull.local_pages)
         remote_slot, local_slot = pull.slots or (None, None)
-        handle = self._agent.initialize_xfer(
-            "READ",
-            self._spans(self.source, local, lengths, local_slot),
-            self._spans(source, remote, lengths, remote_slot),
+        here = cache.pages.data_ptr(), cache.states.data_ptr(), cache.pages.device.index or 0
+        there = source.base_address, source.state_address or 0, source.device_index
+        return self._read(
+            self._spans(*here, local, lengths, local_slot),
+            self._spans(*there, remote, lengths, remote_slot),
             source.agent_name,
+            source.agent_metadata,
         )
-        self._agent.transfer(handle)
-        return handle
+
+    def start_lease_read(self, lease: Lease, cell: int) -> Any:
+        holder = lease.holder
+        local, remote = self._word(self.lease_cells.ctypes.data, cell), self._word(holder.leases_address, lease.slot)
+        return self._read(local, remote, holder.agent_name, holder.leases_metadata)
 
     def is_done(self, handle: Any) -> bool:
         state = self._agent.check_xfer_state(handle)
@@ -91,71 +151,35 @@ class PagePort:
         return state == "DONE"
 
     def forget(self, agent_name: str) -> None:
-        if agent_name in self._peers:
-            self._peers.remove(agent_name)
-            if self._agent.check_remote_metadata(agent_name):  # NIXL drops a peer by itself after an error
-                self._agent.remove_remote_agent(agent_name)
+        # NIXL drops a peer by itself after an error.
+        if self._metadata.pop(agent_name, None) and self._agent.check_remote_metadata(agent_name):
+            self._agent.remove_remote_agent(agent_name)
+        for mapping in self._mappings.pop(agent_name, []):
+            mappings.release(mapping)
 
-    def _spans(self, pool: PageSource, first_pages: np.ndarray, lengths: np.ndarray, slot: int | None) -> Any:
+    def _read(self, local_spans: Any, remote_spans: Any, agent_name: str, metadata: bytes) -> Any:
+        if metadata not in self._metadata.get(agent_name, ()):
+            self._agent.add_remote_agent(metadata)
+            self._metadata.setdefault(agent_name, set()).add(metadata)
+        handle = self._agent.initialize_xfer("READ", local_spans, remote_spans, agent_name)
+        self._agent.transfer(handle)
+        return handle
+
+    def _word(self, address: int, index: int) -> Any:
+        return self._agent.get_xfer_descs([(address + index * _WORD_BYTES, _WORD_BYTES, 0)], "DRAM")
+
+    def _spans(
+        self,
+        pages_address: int,
+        states_address: int,
+        device_index: int,
+        first_pages: np.ndarray,
+        lengths: np.ndarray,
+        slot: int | None,
+    ) -> Any:
         page_bytes, state_bytes = self.cache.pages.shape[1], self.cache.states.shape[1]
-        starts, sizes = pool.base_address + first_pages * page_bytes, lengths * page_bytes
-        if slot is not None and pool.state_address is not None:
-            starts, sizes = np.append(starts, pool.state_address + slot * state_bytes), np.append(sizes, state_bytes)
-        spans = np.stack([starts, sizes, np.full_like(sizes, pool.device_index)], 1).astype(np.uint64)
-        return self._agent.get_xfer_descs(spans, "VRAM" if self.device.type == "cuda" else "DRAM")
-
-
-class _Read(NamedTuple):
-    pull: Pull
-    leader: str
-    handle: Any
-    deadline_s: float
-
-
-class Mover:
-    """A decode rank's transfer thread. It answers each Pull with one Pulled, and never delays a step."""
-
-    def __init__(self, port: PagePort, endpoint: Endpoint, timeout_s: float) -> None:
-        self._port, self._endpoint, self._timeout_s = port, endpoint, timeout_s
-        self._reads: list[_Read] = []
-        self._forgotten: set[str] = set()
-
-    def run(self) -> None:
-        if self._port.device.type == "cuda":
-            torch.cuda.set_device(self._port.device)
-        while True:
-            for leader, message in self._endpoint.receive(0) if self._reads else self._endpoint.receive():
-                if isinstance(message, Pull):
-                    self._start(leader, message)
-                elif isinstance(message, Forget):
-                    self._forgotten.add(message.agent_name)
-            self._reads = [read for read in self._reads if not self._settle(read)]
-            for agent_name in self._forgotten - {read.pull.source.agent_name for read in self._reads}:
-                self._forgotten.remove(agent_name)
-                self._port.forget(agent_name)
-            self._endpoint.flush()
-            if self._reads:
-                time.sleep(_POLL_PERIOD_S)
-
-    def _start(self, leader: str, pull: Pull) -> None:
-        try:
-            self._reads.append(_Read(pull, leader, self._port.start_read(pull), time.monotonic() + self._timeout_s))
-        except Exception as error:  # NIXL's errors share no base class
-            self._fail(leader, pull, error)
-
-    def _settle(self, read: _Read) -> bool:
-        try:
-            done = self._port.is_done(read.handle)
-        except Exception as error:
-            self._fail(read.leader, read.pull, error)
-            return True
-        if done:
-            self._endpoint.send(read.leader, Pulled(read.pull.request_id, None))
-        elif time.monotonic() > read.deadline_s:
-            # It might still write at any time, so its pages could never be used again.
-            raise TimeoutError(f"a KV transfer neither finished nor failed in {self._timeout_s:g} s")
-        return done
-
-    def _fail(self, leader: str, pull: Pull, error: Exception) -> None:
-        self._forgotten.add(pull.source.agent_name)  # so that the next pull connects afresh
-        self._endpoint.send(leader, Pulled(pull.request_id, str(error)))
+        starts, sizes = pages_address + first_pages * page_bytes, lengths * page_bytes
+        if slot is not None:
+            starts, sizes = np.append(starts, states_address + slot * state_bytes), np.append(sizes, state_bytes)
+        spans = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(spans, "VRAM" if self.cache.pages.is_cuda else "DRAM")

@@ -1,6 +1,7 @@
 """One rank's start-up, in the phases that a replica takes all its ranks through together.
 
-`plan` and `load` have no collective in them, so ranks may take as long as they like and finish far apart.
+`plan` and `load` have no collective in them, so ranks may take as long as they like and finish far apart. `connect`
+comes between the two, so that a host whose ranks can't reach each other fails before the download.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ from glm_ray.messages import Limits
 from glm_ray.models.config import ModelConfig
 from glm_ray.models.config_files import read_config
 from glm_ray.models.families import build_model
-from glm_ray.models.loader import Loader
+from glm_ray.models.loader import Checksum, Loader
 from glm_ray.models.locating import locate
 from glm_ray.models.parallel import Group
 from glm_ray.models.read_ahead import ReadAhead, layer_of
@@ -66,6 +67,12 @@ class Worker:
         if not self.memory_plan.fits:
             raise refusal(self.settings, footprint, memory, partial(measure, config=self.config))
 
+    def connect(self, rendezvous_path: str) -> None:
+        self._report("trying an all-reduce")
+        if self._on_card and self.settings.shards_per_gpu > 1:
+            cards.share_card_with_peers(self.group.rank)
+        self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
+
     def load(self, folder: Path) -> None:
         settings = self.settings
         draft_layer = self.config.num_hidden_layers if settings.speculative_tokens else None
@@ -73,7 +80,8 @@ class Worker:
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         paths = source.paths if isinstance(source, Safetensors) else []
         ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
-        loader = Loader(source, self.device, getattr(torch, settings.dtype), partial(self._reach_tensor, ahead))
+        self._checksum, dtype = Checksum(self.device), getattr(torch, settings.dtype)
+        loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), self._checksum)
         with self._explaining("loading"), closing(ahead):
             with self._compiling() if self._on_card else nullcontext():
                 self._model = build_model(self.config, loader, self.group, self._ops, settings)
@@ -90,9 +98,9 @@ class Worker:
         not thrown away for a few MiB.
         """
         self._report("meeting the other ranks")
-        if self._on_card and self.settings.shards_per_gpu > 1:
-            cards.share_card_with_peers(self.group.rank)
-        self.group.join(rendezvous_path, self.device, self.settings.step_timeout_s)
+        self.group.join()
+        self._checksums = self._checksum.value.repeat(self.group.size)
+        self.group.gather_rows(self._checksums)
         if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
             self._report("checking the one-shot all-reduce")
             row = torch.empty(self.config.hidden_size, dtype=getattr(torch, self.settings.dtype), device=self.device)
@@ -110,27 +118,10 @@ class Worker:
         """Make the KV pool, the graphs and the scratch, and run the preflight in them."""
         self._report("allocating the KV pool")
         with self._explaining("the preflight"):
-            self.runner = runner = self._runner(limits)
-            if not self._on_card:
-                runner.launch(blank_step([1])).wait()
-                return
-            self._report("capturing CUDA graphs")
-            if self.role == "decode":
-                runner.capture_decode_graphs()
-            if self.settings.takes_prompts(self.role):
-                runner.capture_chunk_graphs()
-            torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
-            # torch keeps this block and cuts each step's tensors from it. Between steps it is whole again, so no
-            # order of requests can fragment it.
-            samples = sizing.most_samples(self.settings, self.role, limits.max_num_seqs)
-            size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
-            torch.empty(size, dtype=torch.uint8, device=self.device)
-            self._report("preflight with prompt log-probabilities and steering")
-            preflight.score_and_steer(runner, self.config.vocab_size)
-            trials = preflight.worst_trials(limits) if self.role == "decode" else ()
-            for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
-                self._report(progress)
-                runner.launch(step).wait()
+            self.runner = self._runner(limits)
+            if self._on_card:
+                self._warm_up(self.runner)
+            preflight.check_logits(self.runner, self.settings.model)
 
     def new_scheduler(self) -> Scheduler:
         drafts = self.settings.speculative_tokens and self.role == "decode"
@@ -138,14 +129,37 @@ class Worker:
         return Scheduler(self.runner.limits, self.settings.prefix_cache, drafting)
 
     @property
+    def weights_id(self) -> str:
+        """Of config.json and of the tensors that all ranks have loaded, wherever those came from."""
+        facts = self.config.model_dump_json(), self._checksums.tolist()
+        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+    @property
     def layout(self) -> str:
         """Equal on two replicas exactly when one can use the other's pages."""
         settings = self.settings
-        facts = (
-            *(settings.model, settings.load_format, settings.device, settings.dtype, self.group.size),
-            *(self.config.model_dump_json(), self.runner.limits.page_size, repr(self._model.cache)),
-        )
+        facts = self.weights_id, settings.device, settings.dtype, self.runner.limits.page_size, repr(self._model.cache)
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+    def _warm_up(self, runner: Runner) -> None:
+        limits = runner.limits
+        self._report("capturing CUDA graphs")
+        if self.role == "decode":
+            runner.capture_decode_graphs()
+        if self.settings.takes_prompts(self.role):
+            runner.capture_chunk_graphs()
+        torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
+        # torch keeps this block and cuts each step's tensors from it. Between steps it is whole again, so no
+        # order of requests can fragment it.
+        samples = sizing.most_samples(self.settings, self.role, limits.max_num_seqs)
+        size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
+        torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._report("preflight with prompt log-probabilities and steering")
+        preflight.score_and_steer(runner, self.config.vocab_size)
+        trials = preflight.worst_trials(limits) if self.role == "decode" else ()
+        for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
+            self._report(progress)
+            runner.launch(step).wait()
 
     def _memory_before_loading(self) -> sizing.Memory:
         if not self._on_card:

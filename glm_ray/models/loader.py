@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import Weight
@@ -19,12 +20,28 @@ def _whole(size: int) -> Share:
     return Share(0, size, size)
 
 
+class Checksum:
+    """Of tensors, in their order. It is summed on their device, at the speed of its memory and without a wait."""
+
+    _MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that no bit is lost when products wrap around
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def add(self, tensor: Tensor) -> None:
+        data = tensor.to(self.value.device).reshape(-1).view(torch.uint8)
+        if len(data) % 8 or data.storage_offset() % 8:
+            data = functional.pad(data, (0, 8 - len(data) % 8))
+        self.value.mul_(self._MULTIPLIER).add_(data.view(torch.int64).sum())
+
+
 @dataclass
 class Loader:
     source: Source
     device: torch.device
     dtype: torch.dtype
     on_tensor: Callable[[str], None]
+    checksum: Checksum | None = None
 
     def vector(self, name: str, size: int, share: Share | None = None) -> Tensor:
         return self.float32(name, (size,), share).to(self.dtype)
@@ -86,6 +103,10 @@ class Loader:
         filled = tuple(slice(share.stop - share.start) for share in shares)
         padded = torch.zeros([share.size for share in shares], dtype=values.dtype, device=self.device)
         padded[filled] = values[filled]
+        if self.checksum:
+            self.checksum.add(padded)
+            if scale is not None:
+                self.checksum.add(scale)
         return padded, scale
 
 

@@ -1,6 +1,6 @@
 """Tensor parallelism: each rank's share of a dimension, and the collectives that join the results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from glm_ray.kernels.operands import Inboxes
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
+_TRIAL_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
 
 
 class Share(NamedTuple):
@@ -57,7 +58,7 @@ class Group:
         first = own.start * per_key_value
         return Share(first + within.start, first + within.stop, within.size), own
 
-    def join(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
+    def connect(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
         """All ranks are on one host, so they meet through a file and open no rendezvous port."""
         if self.size == 1:
             return
@@ -69,7 +70,13 @@ class Group:
             timeout=timedelta(seconds=timeout_s),
             device_id=device if device.type == "cuda" else None,
         )
-        self.joined = True
+        ones = torch.ones(_TRIAL_ELEMENTS, device=device)
+        if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
+            raise ConnectionError("an all-reduce gave a wrong sum")
+
+    def join(self) -> None:
+        """After `connect`."""
+        self.joined = self.size > 1
 
     def inboxes_for(self, x: Tensor) -> Inboxes | None:
         """None if `x` is for `all_reduce`."""

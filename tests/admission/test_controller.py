@@ -101,8 +101,12 @@ def test_the_queue_is_bounded_in_length_and_in_time():
 
 
 def test_what_could_never_fit_is_refused_at_once():
-    [refusal] = Admission().tell(Reserve("a", 99, 2))
+    [refusal] = Admission().tell(Reserve("a", 100, 1))
     assert refusal.status == 400
+
+
+def test_a_reply_that_was_sized_for_a_larger_replica_ends_at_its_context():
+    assert Admission().tell(Reserve("a", 97, 9))[0].max_tokens == 3
 
 
 def test_a_refusal_names_slots_when_they_bind():
@@ -114,7 +118,7 @@ def test_a_refusal_names_slots_when_they_bind():
 def test_what_could_never_fit_does_not_wait_behind_the_queue():
     admission = Admission()
     admission.tell(Reserve("running", 90, 10)), admission.tell(Reserve("queued", 5, 5))
-    assert [refusal.status for refusal in admission.tell(Reserve("a", 99, 2))] == [400]
+    assert [refusal.status for refusal in admission.tell(Reserve("a", 100, 1))] == [400]
 
 
 def in_turn(admission, first="running"):
@@ -174,7 +178,7 @@ def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
 def test_without_a_pool_requests_wait_for_its_replacement_up_to_their_deadlines():
     admission = Admission(max_queue_seconds=5, max_replay_wait_seconds=50)
     assert admission.tell(Hello()) == [Capacity(100)]
-    assert admission.tell(PeerLost(), "decode") == [Capacity(100, decodes=False, lacks_a_pool=True)]
+    assert admission.tell(PeerLost(), "decode") == [Capacity(100, lacks_a_pool=True)]
     admission.tell(Reserve("queued", 5, 5)), admission.tell(Reserve("old replay", 5, 5, is_replay=True))
     [refusal] = admission.wait_until(40)
     assert (refusal.request_id, refusal.status) == ("queued", 503) and "decode pool has no replica" in refusal.reason

@@ -116,11 +116,18 @@ def test_a_model_can_be_retrieved_by_name(api):
 
 def test_alive_is_not_ready(api):
     assert api.http.get("/ready").status_code == 200
-    api.client.handle("admission", Capacity(None))
+    api.client.capacity = Capacity(None)  # as before the first replica has loaded
     assert api.http.get("/health").status_code == 200
     assert_refused(api.http.get("/ready"), 503, "not ready")
     assert_refused(api.http.post("/v1/completions", json={"prompt": "a"}), 503, "not ready")
     assert [card["id"] for card in api.http.get("/v1/models").json()["data"]] == ["tiny"]
+
+
+@pytest.mark.parametrize("news", [Capacity(100, lacks_a_pool=True), Capacity(None, lacks_a_pool=True)], ids=repr)
+def test_while_a_replica_is_replaced_a_new_request_goes_to_the_queue(api, news):
+    api.client.handle("admission", news)
+    assert_refused(api.http.get("/ready"), 503, "not ready")
+    assert api.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2}).status_code == 200
 
 
 def test_nulls_neutral_values_and_unknown_fields_pass(api):

@@ -5,7 +5,7 @@ import pytest
 from glm_ray.engine.engine import Engine
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import Limits, Request
-from tests.support.simulation import PAGE, Device, expected_output
+from tests.support.simulated_ranks import PAGE, Device, expected_output
 
 
 def start(num_checkpoints=16, num_pages=2000, chunk=10):
@@ -32,7 +32,7 @@ def test_the_next_turn_reuses_all_whole_pages_of_the_last_prompt(length):
 def test_a_checkpoint_costs_no_step():
     engine, device = start(chunk=100)
     engine.generate([Request("a", [1] * (3 * PAGE + 2), 1)])
-    assert [(step.row_counts, step.saves) for step in device.steps] == [([3 * PAGE + 2], [(0, 3 * PAGE, 0)])]
+    assert [(step.row_counts, step.saves) for step in device.launched] == [([3 * PAGE + 2], [(0, 3 * PAGE, 0)])]
 
 
 def test_a_shared_system_prompt_is_reused_from_its_third_request_on():

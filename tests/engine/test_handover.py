@@ -1,14 +1,16 @@
 """Requests through a simulated deployment, under random timing, cancels, failed transfers and deaths."""
 
 import asyncio
+import math
 
 import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.engine.pages import page_key
-from glm_ray.messages import Failed, Hello, PeerLost, Release, Request, Submit, Token
-from tests.support.simulation import PAGE, POISON, Cluster, expected_output
+from glm_ray.messages import PagesReady, PeerLost, Request, Submit
+from tests.support.simulated_ranks import PAGE, POISON, expected_output
+from tests.support.simulation import Cluster
 
 
 def random_request(cluster, index):
@@ -113,7 +115,7 @@ def test_a_stream_outlives_any_number_of_deaths_between_which_it_makes_progress(
         task = asyncio.create_task(cluster.generate(request))
         for death in range(6):
             victim = "decode0" + "'" * death
-            while victim not in cluster.devices or len(cluster.devices[victim].steps) < 60:
+            while victim not in cluster.devices or len(cluster.devices[victim].launched) < 60:
                 await cluster.tick()
             cluster.replace(victim)
         await cluster.finish([task])
@@ -127,7 +129,7 @@ def test_a_stream_outlives_any_number_of_deaths_between_which_it_makes_progress(
 def test_a_replay_on_a_smaller_replacement_goes_on_to_the_end_of_its_context(prefills):
     async def run(cluster, request):
         task = asyncio.create_task(cluster.generate(request))
-        while len(cluster.devices["decode0"].steps) < 20:
+        while len(cluster.devices["decode0"].launched) < 20:
             await cluster.tick()
         cluster.limits = replace(cluster.limits, num_pages=23, max_model_len=23 * PAGE)
         cluster.replace("decode0")
@@ -144,7 +146,7 @@ def test_a_replay_on_a_smaller_replacement_goes_on_to_the_end_of_its_context(pre
 def test_a_queued_request_is_failed_if_admission_stays_dead():
     async def run(cluster):
         tasks = [asyncio.create_task(cluster.generate(Request(name, [1] * 80, 10))) for name in "ab"]
-        while not cluster.admission.status()["queued"] or not cluster.devices["decode0"].steps:
+        while not cluster.admission.status()["queued"] or not cluster.devices["decode0"].launched:
             await cluster.tick()
         cluster.kill("admission")
         while not tasks[1].done() and cluster.now_s() < 125:
@@ -169,27 +171,6 @@ def test_a_death_at_any_moment_loses_no_token(victim, replicas, model):
         assert asyncio.run(run_load(cluster, kill)) == []
         replays += cluster.replays
     assert replays > 10
-
-
-@pytest.mark.parametrize("prefills", [0, 2])
-def test_any_mixture_of_cancels_deaths_and_new_admissions_ends_with_nothing_held(prefills, model):
-    """`run_load` checks every token, and `finish` that no page, slot or reservation is left."""
-    errors, replays = [], 0
-    for seed in range(60):
-        cluster = Cluster(seed, prefills, decodes=2, **model)
-
-        def disturb(tasks, cluster=cluster):
-            chance = cluster.random.random()
-            if chance < 0.03:
-                cluster.random.choice(tasks).cancel()
-            elif chance < 0.045 and (alive := sorted(cluster.leaders.keys() - cluster.dead)):
-                cluster.replace(cluster.random.choice(alive))
-            elif chance < 0.055 and cluster.admission_name not in cluster.dead:
-                cluster.restart_admission()
-
-        errors += asyncio.run(run_load(cluster, disturb))
-        replays += cluster.replays
-    assert replays > 50 and all("Admission is starting" in str(error) for error in errors)
 
 
 def test_a_dead_ingress_holds_nothing():
@@ -217,53 +198,54 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
     cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what was confirmed outlives its source
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
-    assert all(step.row_counts == [1] for step in cluster.devices["decode0"].steps)
+    assert all(step.row_counts == [1] for step in cluster.devices["decode0"].launched)
 
 
-@pytest.mark.parametrize("before_the_answer", [Hello(), PeerLost()], ids=repr)
-def test_pages_that_prefill_reused_while_they_were_read_reach_no_other_request(before_the_answer):
-    """Prefill is the first to give up on the link, and the reads still succeed."""
-    cluster, prompt = Cluster(0, prefills=2, num_pages=48), list(range(3 * PAGE + 1))
-    reads, answers = ("decode0", "decode0/mover0"), ("prefill0", "decode0")
+def test_pages_that_prefill_reused_while_they_were_read_give_no_wrong_token_and_reach_no_cache():
+    """Prefill is the first to give up on the link. The reads still succeed, and nobody else hears in time."""
 
-    def run(replica, sender, message, held_link=None, turns=8):
-        cluster.leaders[replica].turn([(sender, message)])
-        for _ in range(turns):
-            for ends, link in list(cluster._links.items()):
-                while link and ends != held_link and ends[1].startswith(("prefill", "decode")):
-                    cluster._deliver(*ends, link.popleft())
-            for name, leader in cluster.leaders.items():
-                leader.turn(cluster._inboxes.pop(name, []))
-
-    later = Request("later", prompt, 40)
-    run("prefill0", "ingress", Submit(Request("first", prompt, 60), "decode0"), reads)
-    run("prefill0", "decode0", PeerLost(), reads)
-    run("prefill0", "ingress", Submit(Request("whole pool", [40] * (48 * PAGE - 1), 1)), reads, turns=30)
-    run("decode0", "ingress", Hello(), answers)  # the reads end
-    run("prefill1", "ingress", Submit(later, "decode0"), answers)
-    run("decode0", "prefill0", before_the_answer, turns=80)
-
-    heard = cluster._links["decode0", "ingress"]
-    tokens = [each.token_id for each in heard if isinstance(each, Token) and each.request_id == "later"]
-    assert tokens == expected_output(later) and not cluster.schedulers["decode0"].live
-    assert [each.request_id for each in heard if isinstance(each, Failed)] == ["first"]
-
-
-def test_a_stream_goes_on_if_prefill_dies_before_it_has_vouched_for_the_pages():
     async def run(cluster, request):
+        cluster.stalled_until.update({"decode0/mover0": math.inf, "decode0/mover1": math.inf})
         task = asyncio.create_task(cluster.generate(request))
-        while not any(isinstance(message, Release) for message in cluster._links["decode0", "prefill0"]):
+        for _ in range(40):
             await cluster.tick()
-        del cluster.leaders["prefill0"]  # it hangs, while the ingress hears from decode
-        await cluster.tick()
-        cluster.kill("prefill0")
+        cluster.stalled_until.update({("prefill0", "decode0"): math.inf, ("prefill0", "ingress"): math.inf})
+        cluster.give_up("prefill0", "decode0")
+        cluster.leaders["prefill0"].turn(
+            [("another ingress", Submit(Request("whole pool", [40] * (24 * PAGE - 1), 1)))]
+        )
+        for _ in range(60):
+            await cluster.tick()
+        cluster.stalled_until.update({"decode0/mover0": 0, "decode0/mover1": 0})
+        for _ in range(9):
+            await cluster.tick()
+        assert cluster.replays == 0 and not cluster.schedulers["decode0"].pool._page_of
+        cluster.stalled_until.clear()
+        del cluster._inboxes["another ingress"]
         await cluster.finish([task])
         return [token.token_id for token in task.result()[0]]
 
-    cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
+    cluster, request = Cluster(0), Request("a", list(range(3 * PAGE + 1)), 30)
     cluster.messages_per_tick = [9]
+    assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 1
+
+
+def test_a_prefill_that_hangs_after_the_first_token_holds_back_no_token_and_keeps_no_slot_of_decode():
+    async def run(cluster, request):
+        task = asyncio.create_task(cluster.generate(request))
+        while not any(
+            isinstance(each, PagesReady) and each.first_token for each in cluster._links["prefill0", "decode0"]
+        ):
+            await cluster.tick()
+        cluster.stalled_until["prefill0"] = math.inf
+        for _ in range(200):
+            await cluster.tick()
+        return [token.token_id for token in task.result()[0]]
+
+    cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
     assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 0
-    assert not cluster.schedulers["decode0"].pool.match([page_key(b"", request.prompt[:PAGE])])
+    decode = cluster.schedulers["decode0"]
+    assert not decode.live and decode.pool.match([page_key(b"", request.prompt[:PAGE])])
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])

@@ -152,7 +152,8 @@ if __name__ == "__main__":
     mend_interpreter()
     torch.set_num_threads(1)
     share_card_with_peers(own.rank)
-    own.join(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 300)
+    own.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 300)
+    own.join()
     outcome = {name: sums_with_stragglers(own, ops, f"{folder}/{name}") for name, ops in PATHS.items()}
     outcome |= {"faulty": faulty(own, folder), "afterwards": own.all_reduce(torch.ones(1, device=DEVICE)).item()}
     torch.save(outcome, f"{folder}/{own.rank}")

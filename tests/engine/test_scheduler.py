@@ -5,7 +5,7 @@ from glm_ray.engine.engine import Engine
 from glm_ray.engine.pages import page_key
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.messages import Limits, Request
-from tests.support.simulation import PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
 
 
 def start(num_pages=16, max_num_seqs=4, prefix_cache=True, drafts=0):
@@ -21,7 +21,7 @@ def cached_tokens(engine, prompt):
 def test_a_chunk_spans_requests_and_running_ones_go_on_meanwhile():
     engine, device = start()
     engine.generate([Request("a", [1] * 4, 4), Request("b", [2] * 19, 1), Request("c", [3] * 8, 1)])
-    assert [step.row_counts for step in device.steps] == [[4, 6], [1, 10], [1, 3, 7], [1, 1]]
+    assert [step.row_counts for step in device.launched] == [[4, 6], [1, 10], [1, 3, 7], [1, 1]]
 
 
 def test_the_next_step_is_launched_before_this_one_is_read():
@@ -29,7 +29,7 @@ def test_the_next_step_is_launched_before_this_one_is_read():
     engine.add(Request("a", [1, 2], 5))
     assert engine.step() == []
     assert [token.index for token in engine.step()] == [0]
-    assert (device.steps[1].num_fed_back, device.steps[1].token_ids) == (1, [])
+    assert (device.launched[1].num_fed_back, device.launched[1].token_ids) == (1, [])
 
 
 def test_a_step_with_drafts_is_launched_before_the_last_ones_are_settled():
@@ -37,7 +37,7 @@ def test_a_step_with_drafts_is_launched_before_the_last_ones_are_settled():
     sequence = engine.add(Request("a", [1, 2], 30))
     assert [len(engine.step()) for _ in range(2)] == [0, 1] and sequence.unsettled == 2
     engine.step()
-    assert [(step.row_counts, step.lengths) for step in device.steps[1:]] == [([3], [5]), ([3], [8])]
+    assert [(step.row_counts, step.lengths) for step in device.launched[1:]] == [([3], [5]), ([3], [8])]
 
 
 def test_pages_stay_held_until_the_step_that_writes_them_is_over():

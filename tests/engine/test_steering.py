@@ -159,8 +159,8 @@ def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch, is_
     running = engine()
     outputs = running.generate([constrained("a", GRAMMAR if is_late else "start: none"), Request("plain", [1], 9)])
     assert [len(tokens) for tokens in outputs.values()] == [4 * is_late, 9] and not running.scheduler.live
-    [(request_id, reason)] = running.refused
-    assert request_id == "a" and ("doesn't satisfy" if is_late else "none") in reason
+    [refusal] = running.refused
+    assert refusal.request_id == "a" and ("doesn't satisfy" if is_late else "none") in refusal.reason
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])

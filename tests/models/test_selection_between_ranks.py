@@ -50,6 +50,7 @@ def test_two_ranks_select_exactly_what_one_does(tmp_path):
 if __name__ == "__main__":
     folder, own = sys.argv[1], Group(int(sys.argv[2]), 2)
     share_card_with_peers(own.rank)
-    own.join(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
+    own.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
+    own.join()
     torch.save(select(own), f"{folder}/{own.rank}")
     torch.distributed.destroy_process_group()

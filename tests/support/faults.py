@@ -48,7 +48,7 @@ class FaultyShard(Shard):
         contact = super().allocate(limits)
         self._break_steps(self._worker.runner)
         if contact.mover:
-            self._break_reads(self._port)
+            self._break_reads(self._reader)
         return contact
 
     def _break_steps(self, runner):
@@ -89,7 +89,7 @@ class FaultyShard(Shard):
 
         def faulty_check(handle):
             done = is_done(handle)
-            if done:
+            if done and handle in pulls:
                 _erase(port.cache, pulls.pop(handle), self._worker._model.cache)
             return done
 

@@ -1,10 +1,4 @@
-"""The real ingress client, admission, schedulers and hand-over, joined by a network that a test controls.
-
-The model is a hash. A page holds token ids, and a sample is a hash of all that the sequence's pages hold, so any
-page that is missing, stale or shared by mistake changes the output. Its recurrent state, if it has any, is the tokens
-that it has been through, which must be exactly those before the step's. With a draft layer a
-page also holds the token after each, and three drafts in four are right.
-"""
+"""The real ingress client, admission, schedulers, hand-over and movers, joined by a network that a test controls."""
 
 import asyncio
 import random
@@ -17,113 +11,29 @@ from glm_ray.admission.controller import Controller
 from glm_ray.api.client import EngineClient
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
-from glm_ray.engine.plans import Samples
+from glm_ray.engine.mover import Mover
 from glm_ray.engine.scheduler import Scheduler
 from glm_ray.errors import RequestError
-from glm_ray.messages import Grant, Limits, Load, PageSource, PeerLost, Pull, Pulled, ReplicaReport, Reserve
+from glm_ray.messages import Grant, Limits, Load, PageSource, PeerLost, ReplicaReport, Reserve, Step
 from glm_ray.settings import AdmissionSettings
+from tests.support.simulated_ranks import PAGE, Device, PoisonedError, Rank, Reader, always_drafting
 
-PAGE = 4
-POISON = 666  # a token that kills the replica that computes it
 TICK_S = 0.01
 
 
-class PoisonedError(Exception):
-    pass
-
-
-def next_token(context):
-    return hash(tuple(context)) % 50
-
-
-def expected_output(request):
-    tokens = list(request.prompt)
-    while len(tokens) < len(request.prompt) + request.max_tokens:
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_token_ids:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class Device:
-    """Like a card, it runs a step some time after its launch: here, when the result is asked for."""
-
-    def __init__(self, limits):
-        self.memory = [[None] * PAGE for _ in range(limits.num_pages)]
-        self.states = {} if limits.has_state else None  # by slot
-        self.steps, self.followers = [], []
-        self._checkpoints = [None] * limits.num_checkpoints
-        self._tables, self._last, self._lengths = defaultdict(list), {}, {}
-        self._has_draft_layer = limits.speculative_tokens > 0
-
-    def launch(self, step):
-        self.steps.append(step)
-        if POISON in step.token_ids:
-            raise PoisonedError
-        return SimpleNamespace(done=lambda: False, wait=lambda: self._run(step))
-
-    def _run(self, step):
-        for slot, index, pages in step.new_pages:
-            self._tables[slot][index:] = pages
-        for slot, checkpoint in step.restores:
-            self.states[slot] = [] if checkpoint is None else self._checkpoints[checkpoint]
-        inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
-        known_next = [None] * step.num_fed_back + step.next_token_ids
-        sampled, accepted = [], []
-        for index, (slot, rows, length) in enumerate(zip(step.slots, step.row_counts, step.lengths, strict=True)):
-            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - rows
-            assert start <= length - rows
-            context = self._read(slot, start, first := next(inputs))
-            tokens = [*context, first]
-            for _ in range(rows - 1):
-                tokens.append(
-                    next_token(tokens) + (hash((*tokens, 0)) % 4 == 0) if step.is_speculative else next(inputs)
-                )
-            ends = range(start + 1, len(tokens) + 1) if step.is_speculative else [len(tokens)]
-            drawn = [next_token(tokens[:end]) for end in ends]
-            right = next(n for n, end in enumerate(ends) if tokens[end : end + 1] != [drawn[n]])
-            following = tokens[1 : ends[0]] + (drawn if known_next[index] is None else [known_next[index]])
-            for position in range(start, len(tokens)):
-                cell = tokens[position], following[position] if self._has_draft_layer else None
-                self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
-            self._last[slot], self._lengths[slot] = drawn[right], ends[right]
-            sampled += drawn + [None] * (max(step.row_counts) - rows) * step.is_speculative
-            accepted.append(right)
-            if self.states is not None:
-                assert self.states[slot] == context
-                self.states[slot] = tokens[: ends[right]]
-        assert len({checkpoint for *_, checkpoint in step.saves}) == len(step.saves)
-        for slot, length, checkpoint in step.saves:
-            index = step.slots.index(slot)
-            assert 0 <= step.lengths[index] - length < step.row_counts[index]
-            self._checkpoints[checkpoint] = self.states[slot][:length]
-        samples = Samples(sampled, [0.0] * len(sampled), None, None, accepted if step.is_speculative else None)
-        assert all(follower._run(step) == samples for follower in self.followers)
-        return samples
-
-    def _read(self, slot, length, next_token_id):
-        cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]
-        context = [token for token, _ in cells]
-        assert not self._has_draft_layer or [token for _, token in cells] == [*context, next_token_id][1:]
-        return context
-
-
-def always_drafting(drafts):
-    return SimpleNamespace(choose=lambda _: drafts, learn=lambda _: None) if drafts else None
-
-
 class Cluster:
-    """Each link keeps its order; which link delivers next, and who runs next, is random.
+    """Each link keeps its order. How fast each link, rank, copy and loop goes is random, and any of them may stall.
 
-    A `hybrid` model has recurrent state, and pages that are the same on three ranks. Decode's ranks each have their
-    own memory and run every step, though only rank 0's samples are used.
+    A `hybrid` model has recurrent state, and pages that are the same on its three ranks. Any other has two ranks.
     """
 
     def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False, drafts=0):
         self.random = random.Random(seed)
         self.failure_rate, self.replays = 0.0, 0
         self.messages_per_tick = [0, 0, 0, 1, 1, 5]  # on a link: one of these
-        self.dead = set()
+        self.stall_rate = self.pause_rate = 0.0  # for each part, and each sequence, in each tick
+        self.dead, self.stalled_until = set(), defaultdict(int)
+        self.heard = defaultdict(list)  # the tokens of each request, a cancelled one's too
         self._links = defaultdict(deque)
         self._inboxes = defaultdict(list)
         self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid, drafts)
@@ -132,7 +42,7 @@ class Cluster:
         self._roles, self._ticks, self._timers, self._reports = roles, 0, [], {}
         self.client = EngineClient(self._sender("ingress"), self._later)
         self._start_admission("admission")
-        self.leaders, self.schedulers, self.devices, self._ranks = {}, {}, {}, {}
+        self.leaders, self.schedulers, self.devices, self.leases, self._movers = {}, {}, {}, {}, defaultdict(dict)
         for role, count in (("prefill", prefills), ("decode", decodes)):
             for index in range(count):
                 self.add_replica(role, f"{role}{index}")
@@ -146,8 +56,7 @@ class Cluster:
     def _start_admission(self, name):
         self.admission, self.admission_name = Controller(self._roles, self._sender(name), self.now_s), name
         self.admission.settings = AdmissionSettings(max_queue_seconds=1000)
-        self.client.connect(name)
-        for replica in self._reports.keys() - self.dead:
+        for replica in sorted(self._reports.keys() - self.dead):
             self._links[replica, name].append(self._reports[replica])
 
     def replace(self, name):
@@ -160,23 +69,33 @@ class Cluster:
         self._later(0.5, lambda: self._start_admission(f"{name}'"))
 
     def add_replica(self, role, name):
-        drafting = always_drafting(self.limits.speculative_tokens * (role == "decode"))
-        self.schedulers[name], self.devices[name] = Scheduler(self.limits, drafting=drafting), Device(self.limits)
-        hybrid, ranks = self.limits.has_state, []
-        for rank in range(3 if hybrid else 1):
-            source = PageSource("", name, b"", 0, rank, 0 if hybrid else None, same_on_all_ranks=hybrid)
-            ranks.append(RankContact(f"{name}/{rank}", source, f"{name}/mover{rank}" if role == "decode" else None))
-            self._ranks[name, rank] = Device(self.limits) if rank and role == "decode" else self.devices[name]
-        followers = {self._ranks[name, rank] for rank in range(len(ranks))} - {self.devices[name]}
-        self.devices[name].followers = followers
-        endpoint = SimpleNamespace(send=self._sender(name), flush=lambda: None)
-        launch = self.devices[name].launch
-        self.leaders[name] = Leader(endpoint, self.schedulers[name], launch, ranks, f"{name}/owner", clock=self.now_s)
+        limits, hybrid = self.limits, self.limits.has_state
+        drafting = always_drafting(limits.speculative_tokens * (role == "decode"))
+        scheduler = self.schedulers[name] = Scheduler(limits, drafting=drafting)
+        device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
+        contacts, self.leases[name] = [], [0] * limits.max_num_seqs
+        for index, rank in enumerate(device.ranks):
+            source = PageSource("", name, b"", 0, index, 0 if hybrid else None, same_on_all_ranks=hybrid)
+            mover = f"{name}/mover{index}" if role == "decode" and "prefill" in self._roles else None
+            contacts.append(RankContact(f"{name}/{index}", source, mover))
+            if mover:
+                reader = Reader(rank, self)
+                self._movers[name][mover] = reader, Mover(reader, self._endpoint(mover), 1000, self.now_s)
+        self.leaders[name] = Leader(
+            *(self._endpoint(name), scheduler, device.launch, contacts, f"{name}/owner"),
+            clock=self.now_s,
+            leases=self.leases[name],
+        )
         self._reports[name] = ReplicaReport(name, role, name, [], self.limits, Load())
         self.admission.handle(name, self._reports[name])
 
+    def _endpoint(self, name):
+        return SimpleNamespace(send=self._sender(name), flush=lambda: None)
+
     def _sender(self, name):
         def send(peer, message):
+            if isinstance(message, Step):  # its lag is that of the rank, which has it from `launch`
+                return
             if isinstance(message, Grant):
                 self._check_grant(message)
             if peer in self.dead:
@@ -191,28 +110,63 @@ class Cluster:
         self.dead.add(name)
         peers = {end for link in self._links if name in link for end in link if end.split("/")[0] != name}
         for peer in sorted(peers | {self.admission_name} - {name}):
-            link = self._links[name, peer]
-            for _ in range(self.random.randint(0, len(link))):
-                link.pop()
-            link.append(PeerLost())
+            self._cut(name, peer)
+
+    def give_up(self, name, peer):
+        """As after a silence: `name` takes a living peer for dead, whose own messages go on coming."""
+        self._cut(name, peer)
+        self._deliver(peer, name, PeerLost())
+        if self.random.random() < 0.7:  # what made it silent lasts
+            links = [(name, peer), (name, self.random.choice([peer, "ingress"]))]
+            self.stalled_until.update(dict.fromkeys(links, self._ticks + 150))
+            self.stalled_until.update(dict.fromkeys(self._movers[peer], self._ticks + 100))
+
+    def _cut(self, name, peer):
+        link = self._links[name, peer]
+        for _ in range(self.random.randint(0, len(link))):
+            link.pop()
+        link.append(PeerLost())
 
     async def tick(self):
         self._ticks += 1
         for timer in [timer for timer in self._timers if timer[0] <= self._ticks]:
             self._timers.remove(timer)
             timer[1]()
-        for (sender, peer), link in list(self._links.items()):
+        if self.client.admission is None and self.admission_name not in self.dead and self._runs("reconnect"):
+            self.client.connect(self.admission_name)
+        for ends, link in [item for item in self._links.items() if item[1] and self._runs(item[0])]:
             for _ in range(min(len(link), self.random.choice(self.messages_per_tick))):
-                self._deliver(sender, peer, link.popleft())
-        for name, leader in self.leaders.items():
-            if name not in self.dead and self.random.random() < 0.6:
-                try:
-                    leader.turn(self._inboxes.pop(name, []))
-                except PoisonedError:
-                    self.replace(name)
+                self._deliver(*ends, link.popleft())
+        for name in [name for name in self.leaders if name not in self.dead]:
+            self._run_replica(name)
         if self._ticks % 10 == 0 and self.admission_name not in self.dead:
             self.admission.tick()
         await asyncio.sleep(0)
+
+    def _runs(self, part):
+        if self.stalled_until[part] > self._ticks:
+            return False
+        if self.random.random() < self.stall_rate:
+            self.stalled_until[part] = self._ticks + self.random.choice([3, 10, 60])
+        return True
+
+    def _run_replica(self, name):
+        choose, ranks = self.random, self.devices[name].ranks
+        for rank in ranks:
+            if (rank.steps or rank.reached > rank.passed) and self._runs(rank) and choose.random() < 0.3:
+                rank.advance(ranks)
+        for address, (reader, mover) in self._movers[name].items():
+            if (self._inboxes[address] or mover._transfers) and self._runs(address):
+                reader.advance(choose.choice([1, 100, 100]))
+                mover.turn(self._inboxes.pop(address))
+        if self.pause_rate:  # as for a grammar's mask
+            for sequence in self.schedulers[name].live.values():
+                sequence.paused ^= choose.random() < (0.1 if sequence.paused else self.pause_rate)
+        if self._runs(name) and choose.random() < 0.6:
+            try:
+                self.leaders[name].turn(self._inboxes.pop(name, []))
+            except PoisonedError:
+                self.replace(name)
 
     def _check_grant(self, grant):
         for account in map(self.admission.ledger.accounts.get, grant.addresses.values()):
@@ -233,24 +187,12 @@ class Cluster:
         elif peer == "ingress":
             if peer not in self.dead:
                 self.client.handle(sender, message)
-        elif isinstance(message, Pull):
-            self._sender(peer)(sender, self._read(message, self._ranks[sender, int(peer[-1])]))
-        elif peer in self.leaders:
+        else:
             self._inboxes[peer].append((sender, message))
-
-    def _read(self, pull, local):
-        fails = pull.source.agent_name in self.dead or self.random.random() < self.failure_rate
-        remote = self._ranks[pull.source.agent_name, pull.source.device_index]
-        for remote_page, local_page in zip(pull.remote_pages, pull.local_pages, strict=True):
-            local.memory[local_page][:] = [None] * PAGE if fails else remote.memory[remote_page]
-        if pull.slots:
-            local.states[pull.slots[1]] = None if fails else remote.states[pull.slots[0]]
-        self.pages_read[pull.source.agent_name] += len(pull.local_pages)
-        return Pulled(pull.request_id, "a planted fault" if fails else None)
 
     async def generate(self, request):
         """The tokens that came, and the error that ended them, if any."""
-        tokens = []
+        tokens = self.heard[request.id] = []
         try:
             async with self.client.generate(request) as stream:
                 while not (tokens and tokens[-1].finish_reason):
@@ -273,7 +215,7 @@ class Cluster:
             any(self._links.values())
             or self.admission_name in self.dead
             or (self.admission._ingresses or self.admission.ledger._grants)
-            or any(inbox for name, inbox in self._inboxes.items() if name not in self.dead)
+            or any(inbox for name, inbox in self._inboxes.items() if name.split("/")[0] not in self.dead)
             or any(scheduler.live or scheduler.pool.available < self.limits.num_pages for scheduler in alive)
             or status["queued"]
             or any(

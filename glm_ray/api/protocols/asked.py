@@ -79,6 +79,7 @@ class Asked(Body):
     skip_special_tokens: bool = True
     add_special_tokens: bool = False  # a chat template writes its own
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str = Field("", min_length=1)
     stream: bool = False
 
     @property

@@ -1,0 +1,195 @@
+"""A model that is a hash, on ranks that run apart and meet only in each step's all-reduce.
+
+A page holds token ids, and a sample is a hash of all that the sequence's pages hold, so any page that is missing, stale
+or shared by mistake changes the output. Its recurrent state, if it has any, is the tokens that it has been through,
+which must be exactly those before the step's. With a draft layer a page also holds the token after each, and three
+drafts in four are right.
+"""
+
+import math
+from collections import defaultdict, deque
+from copy import copy
+from types import SimpleNamespace
+
+from glm_ray.engine.plans import Samples
+
+PAGE = 4
+POISON = 666  # a token that kills the replica that computes it
+NAN = 777  # a token that makes the logits NaN, and those of any sequence whose pages hold it, even in an unused row
+
+
+class PoisonedError(Exception):
+    pass
+
+
+def next_token(context):
+    return hash(tuple(context)) % 50
+
+
+def expected_output(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Rank:
+    """One rank's memory, and the steps that it has been given."""
+
+    def __init__(self, limits):
+        self.memory = [[None] * PAGE for _ in range(limits.num_pages + 1)]
+        self.states = {limits.max_num_seqs: []} if limits.has_state else None  # by slot
+        self.reached = self.passed = 0  # all-reduces
+        self.steps, self.samples = deque(), []
+        self._checkpoints = [None] * limits.num_checkpoints
+        self._tables, self._last, self._lengths = defaultdict(list), {}, {}
+        self._spare_slot, self._tables[limits.max_num_seqs] = limits.max_num_seqs, [limits.num_pages]
+        self._has_draft_layer = limits.speculative_tokens > 0
+
+    def advance(self, ranks):
+        """Up to the next all-reduce, or past it if all of `ranks` have come."""
+        if self.reached == self.passed and self.steps:
+            self.samples.append(self._run(self.steps.popleft()))
+            self.reached += 1
+        elif self.reached > self.passed and all(rank.reached > self.passed for rank in ranks):
+            self.passed += 1
+            self.after_the_all_reduce()
+
+    def after_the_all_reduce(self):
+        """A real rank only samples here. Rank 0 may have completed the step long ago."""
+
+    def move_state(self, step, slot, state):
+        self.states[slot] = state
+
+    def _run(self, step):
+        for page in step.scrubbed_pages:
+            self.memory[page] = [None] * PAGE
+        for slot, index, pages in step.new_pages:
+            self._tables[slot][index:] = pages
+        for slot, checkpoint in step.restores:
+            self.states[slot] = [] if checkpoint is None else self._checkpoints[checkpoint]
+        inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
+        known_next = [None] * step.num_fed_back + step.next_token_ids
+        sampled, logprobs, accepted = [], [], []
+        for index, (slot, rows, length) in enumerate(zip(step.slots, step.row_counts, step.lengths, strict=True)):
+            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - rows
+            assert start <= length - rows
+            context = self._read(slot, start, first := next(inputs))
+            tokens = [*context, first]
+            for _ in range(rows - 1):
+                tokens.append(
+                    next_token(tokens) + (hash((*tokens, 0)) % 4 == 0) if step.is_speculative else next(inputs)
+                )
+            ends = range(start + 1, len(tokens) + 1) if step.is_speculative else [len(tokens)]
+            drawn = [next_token(tokens[:end]) for end in ends]
+            right = next(n for n, end in enumerate(ends) if tokens[end : end + 1] != [drawn[n]])
+            following = tokens[1 : ends[0]] + (drawn if known_next[index] is None else [known_next[index]])
+            for position in range(start, len(tokens)):
+                cell = tokens[position], following[position] if self._has_draft_layer else None
+                self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
+            self._last[slot], self._lengths[slot] = drawn[right], ends[right]
+            padding = [None] * (max(step.row_counts) - rows) * step.is_speculative
+            last_page = self.memory[self._tables[slot][(len(tokens) - 1) // PAGE]]
+            is_nan = NAN in tokens or any(cell and cell[0] == NAN for cell in last_page)
+            sampled += drawn + padding
+            logprobs += [math.nan if is_nan else 0.0] * len(drawn) + [0.0] * len(padding)
+            accepted.append(right)
+            if self.states is not None and slot != self._spare_slot:
+                assert self.states[slot] == context, "a sequence has another's state"
+                self.move_state(step, slot, tokens[: ends[right]])
+        assert len({checkpoint for *_, checkpoint in step.saves}) == len(step.saves)
+        for slot, length, checkpoint in step.saves:
+            index = step.slots.index(slot)
+            assert 0 <= step.lengths[index] - length < step.row_counts[index]
+            self._checkpoints[checkpoint] = self.states[slot][:length]
+        return Samples(sampled, logprobs, None, None, accepted if step.is_speculative else None)
+
+    def _read(self, slot, length, next_token_id):
+        cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]
+        assert None not in cells, "a sequence reads a row that was never written"
+        context = [token for token, _ in cells]
+        assert not self._has_draft_layer or [token for _, token in cells] == [*context, next_token_id][1:]
+        return context
+
+
+class Device(Rank):
+    """Rank 0. A step that is waited for takes the other ranks as far as its all-reduce, and no further."""
+
+    def __init__(self, limits, followers=()):
+        super().__init__(limits)
+        self.ranks, self.launched = [self, *followers], []
+
+    def launch(self, step):
+        self.launched.append(step)
+        if POISON in step.token_ids:
+            raise PoisonedError
+        for rank in self.ranks:
+            rank.steps.append(step)
+        count = len(self.launched)
+        return SimpleNamespace(done=lambda: self.passed >= count, wait=lambda: self._wait(count))
+
+    def _wait(self, count):
+        while self.passed < count:
+            for rank in self.ranks:
+                if rank is self or rank.reached < count:
+                    rank.advance(self.ranks)
+        samples = self.samples[count - 1]
+        assert all(rank.samples[count - 1].token_ids == samples.token_ids for rank in self.ranks), "the ranks differ"
+        return samples
+
+
+class Reader:
+    """Stands in for NIXL. A read copies a page at a time, each from its source as that is by then."""
+
+    def __init__(self, rank, cluster):
+        self.lease_cells = [0] * 2
+        self._rank, self._cluster, self._reads = rank, cluster, []
+
+    def start_read(self, pull):
+        cluster, name = self._cluster, pull.source.agent_name
+        local, remote = self._rank, cluster.devices[name].ranks[pull.source.device_index]
+        copies = [
+            (local.memory, to, remote.memory, page)
+            for page, to in zip(pull.remote_pages, pull.local_pages, strict=True)
+        ]
+        if pull.slots:
+            copies.append((local.states, pull.slots[1], remote.states, pull.slots[0]))
+        cluster.pages_read[name] += len(pull.local_pages)
+        return self._start(copies, name, cluster.random.random() < cluster.failure_rate)
+
+    def start_lease_read(self, lease, cell):
+        name = lease.holder.agent_name
+        return self._start([(self.lease_cells, cell, self._cluster.leases[name], lease.slot)], name, False)
+
+    def is_done(self, read):
+        if read.copies:
+            return False
+        if read.fails:
+            raise OSError("a planted fault")
+        return True
+
+    def forget(self, agent_name):
+        pass
+
+    def advance(self, count):
+        for read in self._reads:
+            for _ in range(min(count, len(read.copies))):
+                target, to, source, index = read.copies.pop()
+                if not read.fails:
+                    target[to] = copy(source[index])
+                elif target is self._rank.memory:
+                    target[to] = [(NAN, None)] * PAGE
+        self._reads = [read for read in self._reads if read.copies]
+
+    def _start(self, copies, source_name, fails):
+        """Memory that is still mapped can be read after its owner's death."""
+        self._cluster.random.shuffle(copies)
+        fails |= source_name in self._cluster.dead and self._cluster.random.random() < 0.5
+        self._reads.append(SimpleNamespace(copies=copies, fails=fails))
+        return self._reads[-1]
+
+
+def always_drafting(drafts):
+    return SimpleNamespace(choose=lambda _: drafts, learn=lambda _: None) if drafts else None
