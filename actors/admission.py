@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from glm_ray.actors.runtime import in_background, link_secret
+from glm_ray.actors.runtime import in_background, link_secret, store, stored
 from glm_ray.admission.controller import Controller
 from glm_ray.admission.metrics import Metrics
 from glm_ray.errors import DeploymentError
@@ -28,11 +28,20 @@ class Admission:
         self._ticks = in_background(self._tick())
 
     async def reconfigure(self, user_config: Any) -> None:
-        """Raising here would stop the replica. The builder has refused bad values in a config file."""
+        """After a bad change Serve keeps the bad values, and gives them to a new Admission too.
+
+        So the last good ones are stored outside this process. With none, the start fails: defaults have no budget.
+        """
+        key = f"user_config of {serve.get_replica_context().app_name}"
         try:
-            self._controller.settings = AdmissionSettings.parse(user_config)
+            settings = AdmissionSettings.parse(user_config)
+            store(key, settings.model_dump_json().encode())
         except DeploymentError as error:
+            if (previous := stored(key)) is None:
+                raise
+            settings = AdmissionSettings.model_validate_json(previous)
             logger.error("%s Admission keeps its previous user_config.", error)
+        self._controller.settings = settings
 
     async def address(self) -> str:
         return self._endpoint.address

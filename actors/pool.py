@@ -5,7 +5,8 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
+from glm_ray.engine.start_governor import StartGovernor
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.messages import (
+    Allowance,
     Card,
     Counts,
     Drained,
@@ -34,6 +37,7 @@ from glm_ray.messages import (
     Power,
     Readings,
     ReplicaReport,
+    Starting,
 )
 from glm_ray.models.config_files import read_config
 from glm_ray.models.locating import locate
@@ -71,43 +75,43 @@ class PoolReplica:
     ) -> None:
         self._id = f"{role}-{serve.get_replica_context().replica_id.unique_id}"
         self._scratch = tempfile.TemporaryDirectory(prefix="glm-ray-")  # NCCL's monitor keeps reading its store
-        self._tasks: list[asyncio.Task[None]] = []
         self._shards = [
             _start_shard(shard_class, settings, role, rank) for rank in range(settings.tensor_parallel_size)
         ]
-        self._admission_handle = admission
+        self._role, self._admission_handle = role, admission
         self._admission: str | None = None
-        self._is_drained = False
+        self._is_ready = self._is_drained = False
         self._tally = Tally()
-        self._meter: Meter | None = None
+        self._card_ids: list[str] = []
+        self._pids: dict[str, int] = {}  # by each rank's address
+        self._start_governor: StartGovernor | None = None
+        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
+        self._tasks = [in_background(keep_connected(admission, lambda: self._admission is not None, self._register))]
         try:
-            self._report, ranks = await self._start(settings, role)
+            self._report, ranks = await self._start(settings)
         except (RayTaskError, DeploymentError) as error:
-            self._kill_shards()
+            self._stop()
             cause = getattr(error, "cause", None)
             raise cause if isinstance(cause, DeploymentError) else error from None
         except RayActorError as error:
-            self._kill_shards()
+            self._stop()
             raise DeploymentError(f"{self._id}: a shard died while it was starting. {_why(error)}") from None
-        cards: list[Card] = await self._first_reading(self._meter) if self._meter else []
+        meter = Meter(self._card_ids)  # a new one, since a GPU's idle draw is higher once it has been used
+        cards = await self._first_reading(meter) if self._card_ids else []
         self._report.load.power = Power(cards) if cards else None
-        self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
         self._pids = dict(zip((rank.address for rank in ranks), self._report.shard_pids, strict=True))
         for address in self._pids:  # the link's heartbeats tell a frozen rank from one in a long step
             self._endpoint.send(address, Hello())
-        self._tasks = [
-            in_background(self._run(ranks, cards)),
-            in_background(keep_connected(admission, lambda: self._admission is not None, self._register)),
-        ]
-        if self._meter and cards:
-            self._tasks.append(in_background(self._keep_reading(self._meter)))
+        self._tasks.append(in_background(self._run(ranks, cards)))
+        if cards:
+            self._tasks.append(in_background(_keep_reading(meter, self._pass_on)))
+        self._is_ready = True
+        self._send_report()
 
     async def __del__(self) -> None:
-        if self._tasks:
+        if self._is_ready:
             await self._drain()
-        for task in self._tasks:
-            task.cancel()
-        self._kill_shards()
+        self._stop()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve can't see the pools' load, since requests don't pass through it."""
@@ -123,28 +127,53 @@ class PoolReplica:
         ) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.1)
 
-    async def _start(self, settings: Settings, role: Role) -> tuple[ReplicaReport, list[RankContact]]:
+    async def _start(self, settings: Settings) -> tuple[ReplicaReport, list[RankContact]]:
         started_s = time.monotonic()
         logger.info("%s: starting %d shards", self._id, len(self._shards))
         config = read_config(await asyncio.to_thread(locate, settings, weights=False))
         opened = await self._on_all("open", config)
         card_ids = [each.card_id for each in opened if each.card_id]
-        if card_ids:
-            self._meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts)
+        meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts) if card_ids else None
+        self._card_ids = card_ids if meter else []
         await self._on_all("plan", opened[0].footprint)
-        rendezvous_path = str(Path(self._scratch.name, "rendezvous"))
-        await self._connect(settings, rendezvous_path)
-        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
-        folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
-        await self._on_all("load", folder)
-        limits = smallest(await self._on_all("join", rendezvous_path))
-        ranks = await self._on_all("allocate", limits)
+        async with self._within_the_budget(meter):
+            rendezvous_path = str(Path(self._scratch.name, "rendezvous"))
+            await self._connect(settings, rendezvous_path)
+            logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
+            folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
+            await self._on_all("load", folder)
+            limits = smallest(await self._on_all("join", rendezvous_path))
+            ranks = await self._on_all("allocate", limits)
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
             *(self._id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
             *(limits.max_model_len, limits.max_prefill_tokens),
         )
-        return ReplicaReport(self._id, role, ranks[0].address, [each.pid for each in opened], limits, Load()), ranks
+        pids = [each.pid for each in opened]
+        return ReplicaReport(self._id, self._role, ranks[0].address, pids, limits, Load()), ranks
+
+    @asynccontextmanager
+    async def _within_the_budget(self, meter: Meter | None) -> AsyncIterator[None]:
+        """Until a replica is ready its actor paces it, and then its rank 0 does."""
+        if not meter or not (first_cards := await self._first_reading(meter)):
+            yield
+            return
+        governor = self._start_governor = StartGovernor(first_cards)
+
+        def pace(cards: list[Card]) -> None:
+            governor.read(cards)
+            for shard in self._shards:
+                shard.set_may_work.remote(governor.may_work)
+            if self._admission:
+                self._endpoint.send(self._admission, Starting(self._role, governor.report()))
+
+        await self._on_all("set_may_work", False)
+        pacing = in_background(_keep_reading(meter, pace))
+        try:
+            yield
+        finally:
+            pacing.cancel()
+            self._start_governor = None
 
     async def _connect(self, settings: Settings, rendezvous_path: str) -> None:
         try:
@@ -165,14 +194,8 @@ class PoolReplica:
             await asyncio.sleep(READ_PERIOD_S)
         return cards
 
-    async def _keep_reading(self, meter: Meter) -> None:
-        """Here, and not in a shard, so that no step waits for NVML. A read that hangs counts as lost telemetry."""
-        while True:
-            reading = asyncio.ensure_future(asyncio.to_thread(meter.read))
-            while not (await asyncio.wait([reading], timeout=_READING_TIMEOUT_S))[0]:
-                self._endpoint.send(self._report.address, Readings([]))
-            self._endpoint.send(self._report.address, Readings(reading.result()))
-            await asyncio.sleep(READ_PERIOD_S)
+    def _pass_on(self, cards: list[Card]) -> None:
+        self._endpoint.send(self._report.address, Readings(cards))
 
     async def _on_all(self, phase: str, *arguments: Any) -> list[Any]:
         """A phase may take any time, as long as some shard makes progress."""
@@ -204,10 +227,13 @@ class PoolReplica:
         if self._admission:
             self._endpoint.send(self._admission, LastWords(f"{self._id}: a shard failed. {cause}"))
             self._endpoint.flush()
-        self._kill_shards()
+        self._stop()
         os._exit(1)
 
-    def _kill_shards(self) -> None:
+    def _stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._pids = {}  # their end is no failure
         for shard in self._shards:
             ray.kill(shard)
         self._scratch.cleanup()
@@ -217,7 +243,7 @@ class PoolReplica:
         self._send_report()
 
     def _send_report(self) -> None:
-        if self._admission:
+        if self._admission and self._is_ready:
             self._endpoint.send(self._admission, self._report)
             if self._tally:
                 self._endpoint.send(self._admission, self._tally.take())
@@ -229,6 +255,8 @@ class PoolReplica:
         elif isinstance(message, Counts):
             self._tally.merge(message)
             self._send_report()
+        elif isinstance(message, Allowance) and self._start_governor:
+            self._start_governor.allow(message)
         elif isinstance(message, Drained):
             self._is_drained = True
         elif isinstance(message, PeerLost) and sender == self._admission:
@@ -237,6 +265,16 @@ class PoolReplica:
             with suppress(ProcessLookupError):  # Ray's own way needs the process to run, and it holds its GPU's memory
                 os.kill(self._pids[sender], signal.SIGKILL)
             self._exit(f"Rank {list(self._pids).index(sender)} no longer answers.")
+
+
+async def _keep_reading(meter: Meter, take: Callable[[list[Card]], None]) -> None:
+    """Here, and not in a shard, so that no step waits for NVML. A read that hangs counts as lost telemetry."""
+    while True:
+        reading = asyncio.ensure_future(asyncio.to_thread(meter.read))
+        while not (await asyncio.wait([reading], timeout=_READING_TIMEOUT_S))[0]:
+            take([])
+        take(reading.result())
+        await asyncio.sleep(READ_PERIOD_S)
 
 
 def _why(error: Exception) -> str:

@@ -14,10 +14,19 @@ from glm_ray.transport import new_secret
 _NAMESPACE = "glm-ray"
 
 
-def first_stored(key: str, value: bytes) -> bytes:
-    """What the first caller offered for `key`. Ray's head keeps it, so it outlives every actor."""
-    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)
+def store(key: str, value: bytes, overwrite: bool = True) -> None:
+    """Ray's head keeps it, so it outlives every actor."""
+    internal_kv._internal_kv_put(key, value, overwrite, namespace=_NAMESPACE)
+
+
+def stored(key: str) -> bytes | None:
     return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def first_stored(key: str, value: bytes) -> bytes:
+    """What the first caller offered for `key`."""
+    store(key, value, overwrite=False)
+    return stored(key) or value
 
 
 def link_secret() -> bytes:

@@ -47,10 +47,18 @@ class Shard:
         self._card = ray.get_gpu_ids()[0] if settings.device == "cuda" else None
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._progress = "starting"
+        self._may_work = threading.Event()  # during start-up, under a power budget
+        self._may_work.set()
         self._failures: SimpleQueue[Exception] = SimpleQueue()
 
     def progress(self) -> str:
         return self._progress
+
+    def set_may_work(self, may_work: bool) -> None:
+        if may_work:
+            self._may_work.set()
+        else:
+            self._may_work.clear()
 
     def open(self, config: ModelConfig) -> Opened:
         return self._step_thread.submit(self._open, config).result()
@@ -106,7 +114,7 @@ class Shard:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
         else:
             device = torch.device("cuda", card_index(self._card, os.environ.get("CUDA_VISIBLE_DEVICES")))
-        self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report)
+        self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report, self._may_work.wait)
         self._report("planning memory")
         footprint = measure(self._settings, config) if self._rank == 0 else None
         return Opened(os.getpid(), None if self._card is None else card_id(device), footprint)

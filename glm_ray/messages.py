@@ -265,6 +265,13 @@ class LastWords(Tagged):
     reason: str
 
 
+class Starting(Tagged):
+    """From the actor of a replica that is not ready yet. It gets an Allowance as rank 0 will later."""
+
+    role: Role
+    power: Power
+
+
 class ReplicaReport(Tagged):
     id: str
     role: Role
@@ -348,6 +355,7 @@ Message = (
     | Counts
     | OpenRequests
     | LastWords
+    | Starting
     | ReplicaReport
     | Hello
     | Capacity

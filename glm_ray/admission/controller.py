@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from glm_ray.admission.ledger import Account, Ledger
-from glm_ray.admission.power import PowerView, Surplus, Vacancies
+from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
 from glm_ray.errors import Cause
 from glm_ray.log import logger
@@ -25,6 +25,7 @@ from glm_ray.messages import (
     ReplicaReport,
     Reserve,
     Restore,
+    Starting,
     Unreserve,
 )
 from glm_ray.settings import AdmissionSettings, Role
@@ -50,6 +51,7 @@ class Controller:
         self._max_model_lens: dict[Role, int] = {}  # of each pool, when it last had a replica
         self._capacity = Capacity(None, expects_decode, lacks_a_pool=True)
         self._surpluses: dict[str | None, Surplus] = {}
+        self._starting: dict[str, Consumer] = {}  # by the address of the replica's actor
         self._vacancies = Vacancies(clock)
         self._is_power_short = False
         self._power_notice: str | None = None
@@ -69,7 +71,10 @@ class Controller:
                 self._release(request_id)
             case Cleared(request_id):
                 self.ledger.clear(request_id)
+            case Starting(role, power):
+                self._starting[sender] = Consumer(sender, role, power)
             case ReplicaReport():
+                self._starting.pop(sender, None)
                 if self.ledger.update(sender, message):
                     if not message.draining:
                         self._vacancies.fill(message.role)
@@ -134,7 +139,9 @@ class Controller:
 
     def _power(self) -> PowerView:
         reports = (account.report for account in self.ledger.accounts.values())
-        return PowerView(reports, self.settings, self._vacancies.idle_watts(self.settings.max_replay_wait_seconds))
+        ready = [Consumer(report.address, report.role, report.load.power) for report in reports]
+        vacant_watts = self._vacancies.idle_watts(self.settings.max_replay_wait_seconds)
+        return PowerView([*ready, *self._starting.values()], self.settings, vacant_watts)
 
     def _divide_power(self) -> None:
         power = self._power()
@@ -224,6 +231,7 @@ class Controller:
 
     def _lose(self, peer: str) -> None:
         self._subscribers.discard(peer)
+        self._starting.pop(peer, None)
         self._open_requests.pop(peer, None)
         self._release_all_of(peer)
         if (report := self.ledger.forget(peer)) and not report.draining:

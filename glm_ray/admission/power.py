@@ -21,6 +21,14 @@ class _Claim(NamedTuple):
     watts: float
 
 
+class Consumer(NamedTuple):
+    """A replica, ready or starting."""
+
+    address: str  # that its allowance goes to
+    role: Role
+    power: Power | None
+
+
 def _share_out(watts: float, claims: dict[str, _Claim]) -> dict[str, float]:
     """By weight, with what one doesn't want going to the others. What nobody wants goes mostly to the busiest."""
     if watts == math.inf:
@@ -77,7 +85,7 @@ class Vacancies:
 class PowerView:
     """The deployment at one moment. A card counts once, however many shards it has."""
 
-    def __init__(self, reports: Iterable[ReplicaReport], settings: AdmissionSettings, vacant: dict[str, float]) -> None:
+    def __init__(self, consumers: Iterable[Consumer], settings: AdmissionSettings, vacant: dict[str, float]) -> None:
         """`vacant` has the idle watts of cards whose replicas have died."""
         self._settings = settings
         self._roles: dict[str, Role] = {}  # these by the replica's address
@@ -86,16 +94,16 @@ class PowerView:
         self._cards: dict[str, Card] = {}
         self._idle_watts: dict[str, float] = {}
         self._users: defaultdict[str, list[str]] = defaultdict(list)
-        for report in reports:
-            if not (power := report.load.power):
+        for address, role, power in consumers:
+            if not power:
                 self._unmetered += 1
                 continue
-            self._roles[report.address], self._powers[report.address] = report.role, power
+            self._roles[address], self._powers[address] = role, power
             for card in power.cards:
                 if card.id not in self._cards or card.at_s > self._cards[card.id].at_s:
                     self._cards[card.id] = card
                 self._idle_watts[card.id] = min(card.idle_watts, self._idle_watts.get(card.id, math.inf))
-                self._users[card.id].append(report.address)
+                self._users[card.id].append(address)
         vacant_watts = sum(watts for card_id, watts in vacant.items() if card_id not in self._cards)
         self._budget_watts = settings.power_budget_watts and max(0.0, settings.power_budget_watts - vacant_watts / _AIM)
 

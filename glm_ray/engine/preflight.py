@@ -40,10 +40,15 @@ def worst_steps(limits: Limits) -> Iterator[tuple[str, Step]]:
 
 
 def worst_trials(limits: Limits) -> Iterator[tuple[str, Step]]:
-    """The most streams for each number of drafts, at the longest context."""
+    """For each number of drafts: one stream at the longest context, and the most streams with a full pool.
+
+    These replay graphs, which can't be paused for a power budget, so none is longer than a real step could be.
+    """
     for drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
-        sequences = most_streams(limits.max_num_seqs, drafts)
-        yield f"preflight with {drafts} drafts", blank_trial(sequences, drafts, limits.max_model_len, MOST_TOP_LOGPROBS)
+        most = most_streams(limits.max_num_seqs, drafts)
+        share = max(1 + drafts, min(limits.max_model_len, limits.num_pages * limits.page_size // most))
+        for sequences, length in ((1, limits.max_model_len), (most, share)):
+            yield f"preflight with {drafts} drafts", blank_trial(sequences, drafts, length, MOST_TOP_LOGPROBS)
 
 
 def varied_steps(limits: Limits, decodes: bool) -> list[Step]:

@@ -52,10 +52,11 @@ class Worker:
         rank: int,
         device: torch.device,
         report: Callable[[str], None],
+        wait_for_power: Callable[[], object] | None = None,
     ) -> None:
         self.settings, self.config, self.role, self.device = settings, config, role, device
-        self.group = Group(rank, settings.tensor_parallel_size)
-        self._report, self._on_card = report, device.type == "cuda"
+        self.group = Group(rank, settings.tensor_parallel_size, pace=self._pace)
+        self._report, self._wait_for_power, self._on_card = report, wait_for_power, device.type == "cuda"
         if self._on_card:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
         self._ops = operations_for(device)
@@ -122,6 +123,7 @@ class Worker:
             if self._on_card:
                 self._warm_up(self.runner)
             preflight.check_logits(self.runner, self.settings.model)
+        self.group.pace = None
 
     def new_scheduler(self) -> Scheduler:
         drafts = self.settings.speculative_tokens and self.role == "decode"
@@ -159,6 +161,7 @@ class Worker:
         trials = preflight.worst_trials(limits) if self.role == "decode" else ()
         for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
             self._report(progress)
+            self._pace()
             runner.launch(step).wait()
 
     def _memory_before_loading(self) -> sizing.Memory:
@@ -188,7 +191,18 @@ class Worker:
                 f"gpu_memory_fraction or max_total_tokens. {str(error).splitlines()[0]}"
             ) from None
 
+    def _pace(self) -> None:
+        """Launches would otherwise run far ahead of the GPU, and of any pause. A capture runs nothing."""
+        if not self._wait_for_power:
+            return
+        if self.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                return
+            torch.cuda.current_stream().synchronize()
+        self._wait_for_power()
+
     def _reach_tensor(self, ahead: ReadAhead, name: str) -> None:
+        self._pace()
         if (layer := layer_of(name)) is None:
             self._report("loading")
             return

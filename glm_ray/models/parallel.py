@@ -1,5 +1,6 @@
 """Tensor parallelism: each rank's share of a dimension, and the collectives that join the results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Group:
     size: int = 1
     joined: bool = False
     inboxes: Inboxes | None = None
+    pace: Callable[[], None] | None = None  # during start-up, so that a power budget can pause a step between layers
 
     def share(self, total: int, alignment: int = 1) -> Share:
         return _share(self.rank, self.size, total, alignment)
@@ -83,6 +85,8 @@ class Group:
         return self.inboxes if self.inboxes and len(x) <= len(self.inboxes.parts[0]) else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self.pace:
+            self.pace()
         if not self.joined:
             return x
         if x.is_cuda:

@@ -208,3 +208,44 @@ def test_each_pool_reports_its_joules_per_token():
     assert per_token["decode"] == pytest.approx(
         5 * plant.means(6, "cd")[-1] / len(recent(plant, plant.tokens, 5)), rel=0.1
     )
+
+
+LOADING, PREFLIGHT = [(0.01, 40)] * 1000, [(0.05, 570)] * 100
+
+
+@pytest.mark.parametrize(
+    ("key", "watts", "cards"), [("power_budget_watts", 1400, None), ("gpu_power_budget_watts", 300, "e")]
+)
+def test_a_budget_holds_while_a_replica_starts_beside_busy_ones(key, watts, cards):
+    plant = saturated(APART)
+    plant.set(**{key: watts})
+    starting = plant.start_replica("decode", ["e", "f"], [(3, 0), *PREFLIGHT])
+    plant.run(4)  # from when its cards are known
+    began_s = plant.now_s
+    while not starting.finished_at_s:
+        plant.run(1)
+    assert 0.85 * watts < plant.means(plant.now_s - began_s, cards).max() <= watts
+    assert recent(plant, plant.tokens, 1)
+
+
+@pytest.mark.parametrize(("watts", "work"), [(None, PREFLIGHT), (300, LOADING)])
+def test_a_start_that_is_within_the_budget_is_hardly_delayed(watts, work):
+    plant = Plant(COLOCATED)
+    plant.set(gpu_power_budget_watts=watts)
+    starting, began_s = plant.start_replica("decode", ["e"], work), plant.now_s
+    plant.run(15)
+    assert starting.finished_at_s - began_s < 1.6 + sum(seconds for seconds, _ in work)  # measuring the idle draw
+
+
+def test_a_start_without_telemetry_keeps_the_budget_and_one_under_an_impossible_budget_still_ends():
+    plant = Plant(COLOCATED)
+    plant.set(gpu_power_budget_watts=300)
+    starting = plant.start_replica("decode", ["e"], PREFLIGHT * 2)
+    plant.run(3)
+    plant.cards["e"].is_broken = True
+    plant.run(20)
+    assert plant.means(20, "e").max() <= 300 and starting.work
+    del starting.work[3:]
+    plant.set(gpu_power_budget_watts=100)
+    plant.run(20)
+    assert starting.finished_at_s

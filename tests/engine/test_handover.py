@@ -2,13 +2,15 @@
 
 import asyncio
 import math
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
+from glm_ray.engine.leader import follow
 from glm_ray.engine.pages import page_key
-from glm_ray.messages import PagesReady, PeerLost, Request, Submit
+from glm_ray.messages import Hello, PagesReady, PeerLost, Request, Step, Submit
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
 
@@ -259,3 +261,27 @@ def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
     for _ in range(2):  # the second time decode has every page, and lacks only the state
         assert asyncio.run(run(cluster, request)) == expected_output(request)
         assert cluster.pages_read == {"prefill0": num_pages, "decode0": 2 * num_pages}
+
+
+def test_a_rank_obeys_rank_0_alone():
+    step, launched = Step([], [], [0], [1], [1], 0, [0], 0), []
+    frames = [[("other", step), ("other", PeerLost()), ("leader", Hello())], [("leader", step), ("leader", PeerLost())]]
+    with pytest.raises(ConnectionError, match="rank 0"):
+        follow(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append)
+    assert launched == [step]
+
+
+def test_a_new_request_waits_for_a_replica_or_an_admission_that_is_being_replaced():
+    async def run(cluster, request):
+        for _ in range(20):
+            await cluster.tick()
+        cluster.replace("decode0")
+        cluster.restart_admission()
+        for _ in range(20):
+            await cluster.tick()
+        task = asyncio.create_task(cluster.generate(request))
+        await cluster.finish([task])
+        return [token.token_id for token in task.result()[0]]
+
+    request = Request("a", [1, 2, 3], 9)
+    assert asyncio.run(run(Cluster(0), request)) == expected_output(request)

@@ -28,7 +28,8 @@ def model(checkpoint):
 @pytest.fixture(scope="module")
 def shared_server(model, tmp_path_factory):
     args = SMALL_SIZES | {"model": str(model.folder), "served_model_name": "tiny", "max_total_tokens": POOL_TOKENS}
-    with Server(tmp_path_factory.mktemp("server"), serve_config(args)) as server:
+    patient = [{"name": "Admission", "user_config": {"max_queue_seconds": 200}}]
+    with Server(tmp_path_factory.mktemp("server"), serve_config(args, patient)) as server:
         yield server
 
 
@@ -116,6 +117,13 @@ def test_a_delayed_rank_changes_nothing(server, model):
     assert_matches(model, prompt, server.complete(prompt))
 
 
+def test_a_step_that_is_longer_than_the_silence_of_a_dead_rank_kills_nothing(server, model):
+    pids, prompt = [each["shard_pids"] for each in server.replicas()], random_prompt(9, "long step")
+    (server.faults / "slow-prefill-1").write_text(str(SILENCE_TIMEOUT_S + 4))
+    assert_matches(model, prompt, server.complete(prompt))
+    assert [each["shard_pids"] for each in server.replicas()] == pids
+
+
 def test_a_seed_draws_the_same_alone_in_a_batch_and_from_the_cache(server):
     def draw(seed):
         reply = server.complete(random_prompt(40, "seeded"), 12, temperature=1.5, top_p=0.9, top_k=50, seed=seed)
@@ -200,15 +208,16 @@ def test_bad_input_is_a_400_through_serve(server):
 
 
 @pytest.mark.parametrize(
-    ("role", "rank"),
+    ("role", "rank", "end"),
     [
-        ("decode", 2),
-        ("prefill", 0),
-        pytest.param("decode", 0, marks=pytest.mark.full),
-        pytest.param("prefill", 3, marks=pytest.mark.full),
+        ("decode", 2, signal.SIGSTOP),
+        ("prefill", 0, signal.SIGKILL),
+        pytest.param("decode", 0, signal.SIGSTOP, marks=pytest.mark.full),
+        pytest.param("decode", 2, signal.SIGKILL, marks=pytest.mark.full),
+        pytest.param("prefill", 3, signal.SIGSTOP, marks=pytest.mark.full),
     ],
 )
-def test_streams_outlive_a_dead_shard_and_equal_undisturbed_ones(server, model, role, rank):
+def test_streams_outlive_a_dead_or_frozen_shard_and_equal_undisturbed_ones(server, model, role, rank, end):
     other_role = {"prefill": "decode", "decode": "prefill"}[role]
     victim, other = replica(server, role), replica(server, other_role)
     (server.faults / f"hold-{role}-{rank}").write_text("60" if role == "prefill" else "90")
@@ -217,10 +226,15 @@ def test_streams_outlive_a_dead_shard_and_equal_undisturbed_ones(server, model, 
         greedy, seeded = (pool.submit(server.streamed, prompt, 40, **fields) for fields in ({}, SEEDED))
         wait_until(lambda: replica(server, "decode")["kv_tokens_reserved"] == 2 * 112, "both to be admitted")
         time.sleep(3 * (role == "decode"))  # so that some tokens have been sent
-        os.kill(victim["shard_pids"][rank], signal.SIGKILL)
+        replays, ended_at_s = server.log.count("Replaying as"), time.monotonic()
+        os.kill(victim["shard_pids"][rank], end)
         (server.faults / f"hold-{role}-{rank}").unlink()
-        wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 10)
+        wait_until(lambda: server.log.count("Replaying as") >= replays + 2, "both to be replayed", 15)
+        print(f"replayed after {time.monotonic() - ended_at_s:.1f} s")
+        wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so", 5)
+        newcomer = pool.submit(server.complete, [1, 2, 3])  # it waits for the replacement
         wait_until(lambda: not any(map(psutil.pid_exists, victim["shard_pids"])), "its peers to be killed")
+    assert_matches(model, [1, 2, 3], newcomer.result())
     model.assert_greedy(prompt, *greedy.result())
     assert seeded.result()[0] == server.streamed(prompt, 40, **SEEDED)[0] != greedy.result()[0]
 

@@ -1,5 +1,7 @@
 """Real `serve run`, with both pools on one simulated card."""
 
+import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -79,3 +81,26 @@ def test_a_hot_card_holds_requests_until_its_telemetry_is_lost(server):
     (server.faults / "nvml-fails").touch()
     wait_until(lambda: "lost its telemetry" in server.log, "the warning")
     assert power(server)["watts"] is None and server.complete([1])["usage"]["completion_tokens"] == 6
+
+
+def test_a_budget_outlives_an_admission_that_restarts_with_a_bad_value_and_paces_a_load(server):
+    for name in ("hot", "nvml-fails"):
+        (server.faults / name).unlink(missing_ok=True)
+    change(server, power_budget_watts=300)
+    wait_until(lambda: power(server)["budget_watts"] == 300, "the change")
+    errors = server.log.count("keeps its previous")
+    change(server, power_budget_watts=300, max_queue_seconds="a while")
+    wait_until(lambda: server.log.count("keeps its previous") > errors, "the error")
+    server.actor_process("Admission").kill()
+    wait_until(lambda: server.http.get("/ready").status_code == 503, "the death")
+    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 90)
+    assert power(server)["budget_watts"] == 300
+
+    (server.faults / "hungry-load").touch()
+    os.kill(server.replicas("decode")[0]["shard_pids"][0], signal.SIGKILL)
+    counts, started_s = [], time.monotonic()
+    while time.monotonic() < started_s + 3 or server.http.get("/ready").status_code != 200:
+        counts.append((time.monotonic(), (server.faults / "card").stat().st_size))
+        time.sleep(0.05)
+    windows = [later - joules for at_s, joules in counts for then_s, later in counts if 0 < then_s - at_s <= 5]
+    assert counts[-1][1] - counts[0][1] > 1200 and 100 + max(windows) / 5 <= 300

@@ -1,12 +1,14 @@
 """Small random checkpoints under the real on-disk names, and transformers as the oracle for them."""
 
 import json
+import math
 import random
+import shutil
 from functools import cached_property
 from itertools import combinations
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.families import CONFIGS, RandomTensors, on_disk
@@ -50,6 +52,18 @@ def quantise_weight(matrix, quantisation):
     spread = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :columns]
     values = (matrix / spread).to(torch.float8_e4m3fn)
     return values, scale, values.float() * spread
+
+
+def damaged_copy(folder, scratch, name_ending, index, value=math.nan):
+    """A checkpoint's folder with part of one tensor set to `value`."""
+    copy = shutil.copytree(folder, scratch / "damaged")
+    files = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"]
+    name = next(name for name in files if name.endswith(name_ending))
+    tensors = load_file(folder / files[name])
+    tensors[name] = tensors[name].clone()
+    tensors[name][index] = value
+    save_file(tensors, copy / files[name], metadata={"format": "pt"})
+    return copy
 
 
 class Checkpoint:

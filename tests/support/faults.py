@@ -31,6 +31,18 @@ class FaultyShard(Shard):
             self._worker._memory_before_loading = lambda: Memory(int(_fault("memory-bytes").read_text()))
         return opened._replace(card_id="GPU-0") if _fault("card").exists() else opened
 
+    def connect(self, rendezvous_path):
+        if _fault(f"fail-connect-{self._rank}").exists():
+            raise OSError("a planted fault")
+        return super().connect(rendezvous_path)
+
+    def _report(self, progress):
+        if _fault("hungry-load").exists() and progress.startswith("loading"):  # 500 W
+            time.sleep(0.02)
+            with _fault("card").open("ab") as card:
+                card.write(bytes(10))
+        super()._report(progress)
+
     def load(self, folder):
         _fault("loading").touch()
         time.sleep(_delay_s(f"slow-load-{self._rank}"))

@@ -22,6 +22,7 @@ from glm_ray.engine.handover import RankContact
 from glm_ray.engine.leader import Leader
 from glm_ray.engine.plans import Samples
 from glm_ray.engine.scheduler import Scheduler
+from glm_ray.engine.start_governor import StartGovernor
 from glm_ray.messages import (
     Grant,
     Limits,
@@ -36,6 +37,7 @@ from glm_ray.messages import (
     ReplicaReport,
     Request,
     Reserve,
+    Starting,
     Submit,
     Token,
     Unreserve,
@@ -101,7 +103,7 @@ class Replica:
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
         ranks = [RankContact(self.name, PageSource("", self.name, b"", 0, 0), "mover")]
         governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), cards, clock)
-        self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock)
+        self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock, leases=[0] * 256)
         self.report(Load(power=Power(cards)))
 
     def report(self, load):
@@ -128,6 +130,32 @@ class Replica:
         return SimpleNamespace(done=lambda: False, wait=wait)
 
 
+class StartingReplica:
+    """It has `work` to do: for each piece, seconds and watts above idle. It can pause only between pieces."""
+
+    def __init__(self, plant, role, card_ids, work):
+        self._plant, self._role, self._card_ids, self.work, self.inbox = plant, role, card_ids, list(work), []
+        self.meter = Meter(card_ids, lambda card_id: plant.cards[card_id].sample(), lambda: plant.now_s)
+        self.finished_at_s = self._governor = None
+
+    def turn(self):
+        plant, wait_s = self._plant, 0.005
+        for _, message in self.inbox:
+            if not isinstance(message, Readings):
+                self._governor.allow(message)
+            elif self._governor or message.cards:
+                self._governor = self._governor or StartGovernor(message.cards, lambda: plant.now_s)
+                self._governor.read(message.cards)
+                plant.admission.handle("starting", Starting(self._role, self._governor.report()))
+        self.inbox = []
+        if self._governor and self._governor.may_work and self.work:
+            wait_s, watts = self.work.pop(0)
+            for card_id in self._card_ids:
+                plant.cards[card_id].run(plant.now_s, wait_s, watts)
+            self.finished_at_s = None if self.work else plant.now_s
+        plant.at(plant.now_s + wait_s, self.turn)
+
+
 class Plant:
     """`replicas` is (role, card ids) for each. With `slowness`, every step takes so many times the time and energy."""
 
@@ -150,6 +178,13 @@ class Plant:
 
     def set(self, **settings):
         self.admission.settings = AdmissionSettings(**settings)
+
+    def start_replica(self, role, card_ids, work):
+        for card_id in card_ids:
+            self.cards[card_id] = Card(self, 1, sampled=False)
+        replica = self.replicas["starting"] = StartingReplica(self, role, card_ids, work)
+        replica.turn()
+        return replica
 
     def kill(self, name):
         """Its clients hang."""

@@ -1,0 +1,64 @@
+"""Who shares cached prefixes with whom: the real routes and scheduler, on a simulated model."""
+
+import pytest
+from starlette.testclient import TestClient
+
+from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.routes import create_app
+from glm_ray.engine.engine import Engine
+from glm_ray.engine.scheduler import Scheduler
+from glm_ray.messages import Limits, Reserve
+from glm_ray.settings import Settings
+from tests.support.simulated_ranks import PAGE, Device
+
+TEXT = "a secret of some length"
+BODIES = {
+    "/v1/completions": {"prompt": TEXT, "max_tokens": 1},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 1},
+    "/v1/messages": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 1},
+    "/v1/responses": {"input": TEXT, "max_output_tokens": 1},
+}
+
+
+def asker(api, path="/v1/completions", has_state=False, **options):
+    """ask(key, **fields) -> whether that request found its prompt cached."""
+    http = TestClient(create_app(api.model, api.client, None, ApiKeys(Settings(model="m")), **options))
+    limits = Limits(PAGE, 200, 100, 50, 4, has_state, 40 * has_state)
+    engine = Engine(Scheduler(limits), Device(limits).launch)
+
+    def ask(key="", **fields):
+        assert http.post(path, json=BODIES[path] | fields, headers={"x-api-key": key}).status_code == 200
+        [[token]] = engine.generate([api.last_request]).values()
+        return token.cached_tokens > 0
+
+    return ask
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_only_requests_with_the_same_salt_share(api, path, has_state):
+    ask = asker(api, path, has_state)
+    salts = [None, "one", "two"]
+    assert [ask(cache_salt=salt) for salt in salts * 2] == [False] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_keys_share_only_if_the_deployment_says_so(api, monkeypatch, shares):
+    monkeypatch.setenv(KEYS_VARIABLE, "alice,bob")
+    ask = asker(api, **({"share_cache_between_keys": True} if shares else {}))
+    assert [ask("alice"), ask("alice"), ask("bob"), ask("bob")] == [False, True, shares, True]
+    assert [ask("alice", cache_salt="team"), ask("bob", cache_salt="team")] == [False, shares]
+
+
+def test_admission_routes_by_the_salt_too(api):
+    ask = asker(api)
+    for salt in ("one", "two", "one"):
+        ask(cache_salt=salt)
+    one, two, again = (message.prefixes for message in api.sent if isinstance(message, Reserve))
+    assert one == again != two
+
+
+@pytest.mark.parametrize("salt", ["", 7, ["a"]])
+def test_a_salt_that_is_no_text_is_refused(api, salt):
+    response = api.http.post("/v1/completions", json={"prompt": "a", "cache_salt": salt})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "cache_salt")
