@@ -66,12 +66,12 @@ class Ingress:
         self._gpu_reports = in_background(keep_reporting_gpu_shortage(settings))
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        app = create_app(self._model, self._client, self, self._keys)
+        app = create_app(self._model, self._client, self, self._keys, self._settings.share_cache_between_keys)
         app.add_middleware(_with_plain_disconnects)
         return app
 
     async def status(self) -> dict[str, Any]:
-        shown = self._settings.model_dump(include={"mode", "device", "dtype", "tensor_parallel_size"})
+        shown = self._settings.model_dump(include={"revision", "mode", "device", "dtype", "tensor_parallel_size"})
         return {"model": self._model.name} | shown | await self._ask_admission("status")
 
     async def metrics(self) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glm_ray.actors.autoscaling import DEMAND
-from glm_ray.actors.runtime import in_background, keep_connected, link_secret
+from glm_ray.actors.runtime import first_stored, in_background, keep_connected, link_secret
 from glm_ray.actors.shard import Shard
 from glm_ray.engine.handover import RankContact
 from glm_ray.engine.sizing import smallest
@@ -71,7 +72,7 @@ def _gpu_share(settings: Settings) -> float:
 
 class PoolReplica:
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, role: Role, admission: DeploymentHandle, shard_class: type[Shard]
+        self, settings: Settings, role: Role, admission: DeploymentHandle, shard_class: type[Shard], build_id: str
     ) -> None:
         self._id = f"{role}-{serve.get_replica_context().replica_id.unique_id}"
         self._scratch = tempfile.TemporaryDirectory(prefix="glm-ray-")  # NCCL's monitor keeps reading its store
@@ -88,7 +89,7 @@ class PoolReplica:
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
         self._tasks = [in_background(keep_connected(admission, lambda: self._admission is not None, self._register))]
         try:
-            self._report, ranks = await self._start(settings)
+            self._report, ranks = await self._start(settings, build_id)
         except (RayTaskError, DeploymentError) as error:
             self._stop()
             cause = getattr(error, "cause", None)
@@ -127,7 +128,7 @@ class PoolReplica:
         ) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.1)
 
-    async def _start(self, settings: Settings) -> tuple[ReplicaReport, list[RankContact]]:
+    async def _start(self, settings: Settings, build_id: str) -> tuple[ReplicaReport, list[RankContact]]:
         started_s = time.monotonic()
         logger.info("%s: starting %d shards", self._id, len(self._shards))
         config = read_config(await asyncio.to_thread(locate, settings, weights=False))
@@ -143,6 +144,7 @@ class PoolReplica:
             folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
             await self._on_all("load", folder)
             limits = smallest(await self._on_all("join", rendezvous_path))
+            await self._check_weights(settings, build_id)
             ranks = await self._on_all("allocate", limits)
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
@@ -183,6 +185,16 @@ class PoolReplica:
             cause = _why(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
             advice = _NCCL_ADVICE if settings.device == "cuda" else ""
             raise DeploymentError(f"{self._id}: the ranks' first all-reduce failed. {cause}{advice}") from None
+
+    async def _check_weights(self, settings: Settings, build_id: str) -> None:
+        """KV transfers and replays both need every replica to have the first one's."""
+        weights_id = (await self._on_all("weights_id"))[0].encode()
+        if first_stored(f"weights of {build_id}", weights_id) != weights_id:
+            raise DeploymentError(
+                f"{self._id}: the weights or the config.json of {settings.model} on {socket.gethostname()} differ from "
+                "those that this deployment's first replica loaded. Give every host the same files. To serve new "
+                "ones, run `glm-ray rollout --restart`."
+            )
 
     async def _first_reading(self, meter: Meter) -> list[Card]:
         """It comes before any request, and so shows the idle draw."""

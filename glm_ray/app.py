@@ -1,6 +1,7 @@
 """The Ray Serve application: `import_path: glm_ray.app:build`."""
 
 import os
+import uuid
 from typing import Any
 
 import ray
@@ -24,6 +25,7 @@ from glm_ray.settings import Settings, check_deployments, first_replicas, pool_r
 
 __all__ = ["build", "follow_demand"]
 
+_LONGEST_STREAM_S = 3600  # a leaving ingress waits for its streams, which no other can take over
 _COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
     "max_ongoing_requests": 100_000,  # Admission does the limiting
@@ -47,6 +49,7 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
     expects_decode = first_replicas(deployments.get("Decode", {})) > 0
     # Without this default, deleting `user_config` from a config would leave its values in force.
     admission = serve.deployment(Admission, name="Admission", user_config={}, **_COMMON).bind(settings, expects_decode)
+    build_id = uuid.uuid4().hex
     pools = [
         serve.deployment(
             PoolReplica,
@@ -55,10 +58,10 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
             placement_group_strategy="STRICT_PACK",
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
-        ).bind(settings, role, admission, shard_class)
+        ).bind(settings, role, admission, shard_class, build_id)
         for role in settings.roles
     ]
-    ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=600, **_COMMON)
+    ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=_LONGEST_STREAM_S, **_COMMON)
     return ingress.bind(settings, admission, *pools)
 
 

@@ -166,7 +166,9 @@ def test_loopback_settings_stay_out_of_real_deployments():
     texts = {path: path.read_text() for path in paths if path.suffix in (".py", ".yaml")}
     assert len(texts) > 40
     setting = r"(SOCKET_IFNAME|UCX_NET_DEVICES|WINDOWS_OR_OSX_CLUSTER)(?!,? o[rn] )"  # the doctor's advice names them
-    assert [path for path, text in texts.items() if re.search(setting, text)] == []
+    assert [path for path, text in texts.items() if re.search(setting, text)] == [
+        ROOT / "glm_ray/engine/transfer.py"  # which gives UCX the node's own interface
+    ]
 
 
 @pytest.fixture

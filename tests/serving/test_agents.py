@@ -33,7 +33,7 @@ class Verdict(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("agents")
-    (scratch / "keys").write_text(KEY)
+    (scratch / "keys").write_text(f"{KEY}\nanother  # team's")
     args = {"model": str(write_scripted(scratch / "model")), "served_model_name": "glm", "device": "cpu"}
     args |= {"tensor_parallel_size": 2, "api_key_file": str(scratch / "keys")}
     with Server(scratch, serve_config(args, import_path="glm_ray.app:build")) as server:
@@ -162,6 +162,14 @@ def test_tool_choice_overrules_the_script(gpt):
     assert (call.function.name, call.function.arguments) == ("other", "{}")
     refused = reply("?", "none").message
     assert refused.tool_calls is None and "<tool_call>" not in refused.content
+
+
+def test_one_key_cannot_tell_what_another_has_sent(server):
+    def cached_tokens(key):
+        reply = server.http.post("/v1/completions", json=server.body([7] * 40, 2), headers={"x-api-key": key})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_tokens(key) for key in (KEY, "another", KEY)] == [0, 0, 32]
 
 
 def test_the_sdks_know_the_errors(gpt, claude):

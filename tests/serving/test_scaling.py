@@ -1,6 +1,7 @@
 """Pools that grow, shrink, stall and are absent, under a load that must lose nothing."""
 
 import itertools
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,12 @@ from contextlib import contextmanager
 
 import psutil
 
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.comparison import SMALL_SIZES, assert_matches, compare_over_http
 from tests.support.server import ROOT, Server, repeating, serve_config, wait_until
 
 
-def serve(model, tmp_path, deployments, **args):
+def serve(model, tmp_path, deployments, /, **args):
     args = SMALL_SIZES | {"model": str(model.folder), "tensor_parallel_size": 1} | args
     return Server(tmp_path, serve_config(args, deployments))
 
@@ -88,12 +89,26 @@ def test_a_stalled_shard_is_replaced_and_its_stream_goes_on(checkpoint, tmp_path
         assert "has not ended in step_timeout_s" in server.log and "Replaying" in server.log
 
 
-def test_after_a_replica_is_killed_and_the_application_shut_down_nothing_is_left(checkpoint, tmp_path):
-    with serve(checkpoint(), tmp_path, [], mode="colocated") as server:
+def test_a_replacement_needs_the_same_weights_and_after_a_shutdown_nothing_is_left(checkpoint, tmp_path):
+    """One token of these weights makes NaNs, and the test shows its refusal too."""
+    folder = damaged_copy(checkpoint().folder, tmp_path, "embed_tokens.weight", (298, 0))
+    first_weights = shutil.copytree(folder, tmp_path / "first")
+    patient = [{"name": "Admission", "user_config": {"max_queue_seconds": 200}}]
+    server = serve(checkpoint(), tmp_path, patient, mode="colocated", model=str(folder))
+    with server, ThreadPoolExecutor() as pool:
+        refusal = server.http.post("/v1/completions", json=server.body([1, 298, 3]))
+        assert refusal.status_code == 500 and "not finite" in refusal.json()["error"]["message"]
+        counted = 'glm_ray_refusals_total{cause="non_finite_logits"} 1.0'
+        wait_until(lambda: counted in server.http.get("/metrics").text, "the count")
+
         pids = server.replicas()[0]["shard_pids"]
+        shutil.copytree(checkpoint().folder, folder, dirs_exist_ok=True)
         server.actor_process("Decode").kill()
-        wait_until(lambda: any(each["shard_pids"] != pids for each in server.replicas()), "the replacement", 120)
-        assert not psutil.pid_exists(pids[0])
+        wait_until(lambda: "differ from those that this deployment's first" in server.log, "the refusal", 120)
+        assert server.replicas() == [] and not psutil.pid_exists(pids[0])
+        waiting = pool.submit(server.complete, [1, 2, 3])
+        shutil.copytree(first_weights, folder, dirs_exist_ok=True)
+        assert_matches(checkpoint(), [1, 2, 3], waiting.result())
         assert server.shut_down_serve() == "[]"
 
 

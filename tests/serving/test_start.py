@@ -1,18 +1,22 @@
 """How `make serve` fails, and what it survives."""
 
+import asyncio
 import json
 import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import yaml
 
+from glm_ray.actors import pool
 from glm_ray.engine.footprint import measure
 from glm_ray.engine.sizing import MIB, Memory, make_plan
+from glm_ray.errors import DeploymentError
 from glm_ray.models.config_files import read_config
 from glm_ray.serve_config import load
 from glm_ray.settings import Settings
@@ -103,6 +107,21 @@ def test_make_serve_takes_an_ipv6_host(tmp_path):
     port = free_port()
     config = serve_config({"model": "m"}) | {"http_options": {"host": "::1", "port": port}}
     assert _local_config(config, tmp_path)[1] == f"http://[::1]:{port}"
+
+
+def test_ranks_that_cannot_reach_each_other_fail_before_loading(checkpoint, tmp_path):
+    (tmp_path / "faults").mkdir()
+    (tmp_path / "faults/fail-connect-1").touch()
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 2, "mode": "colocated"}
+    assert "first all-reduce failed. OSError: a planted fault" in last_words(tmp_path, serve_config(args))
+    assert not (tmp_path / "faults/loading").exists()
+
+
+def test_a_first_all_reduce_that_hangs_between_gpus_is_given_up_with_the_usual_causes(monkeypatch):
+    monkeypatch.setattr(pool, "_CONNECT_TIMEOUT_S", 0.1)
+    replica = SimpleNamespace(_id="decode-0", _on_all=lambda *_: asyncio.sleep(60))
+    with pytest.raises(DeploymentError, match=r"had not ended.*ACS.*NCCL_P2P_DISABLE=1"):
+        asyncio.run(pool.PoolReplica._connect(replica, Settings(model="m", device="cuda"), ""))
 
 
 def test_a_shard_that_cannot_load(checkpoint, tmp_path):
