@@ -112,7 +112,9 @@ class Snapshot:
 
     def _check_disk(self, names: list[str]) -> None:
         """A file that is the same in another cached commit takes no space."""
-        files = self._each(partial(hf_hub_download, self._repository, revision=self._commit, dry_run=True), names)
+        files = self._each(
+            lambda name: hf_hub_download(self._repository, name, revision=self._commit, dry_run=True), names
+        )
         sizes = [file.file_size or 0 for file in files if file.will_download]
         free_bytes = shutil.disk_usage(constants.HF_HUB_CACHE).free
         if sum(sizes) > free_bytes:
