@@ -78,7 +78,7 @@ async def _client(session: aiohttp.ClientSession, run: Run, prompt_tokens: int, 
         run.answers.append((time.monotonic(), prompt_tokens, output_tokens, usage.get("estimated_joules", 0)))
 
 
-async def _watch_counter(run: Run) -> None:
+async def watch_counter(run: Run) -> None:
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
 
@@ -100,7 +100,7 @@ async def load(set_budget: SetBudget, run: Run) -> None:
     ):
         while not (await session.get("/ready")).ok:
             await asyncio.sleep(0.2)
-        tasks = [group.create_task(_watch_counter(run))]
+        tasks = [group.create_task(watch_counter(run))]
         for count, *sizes in _CLIENTS:
             tasks += [group.create_task(_client(session, run, *sizes)) for _ in range(count)]
         for watts in (None, *_BUDGETS_WATTS):

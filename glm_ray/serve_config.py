@@ -62,11 +62,12 @@ def _add_proxy_health_checks(config: dict[str, Any]) -> None:
 def load(path: Path) -> dict[str, Any]:
     """It imports no Ray, which reads the environment on import."""
     try:
-        config = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:  # given bytes, PyYAML would quote a broken line, which may hold a key
+            config = yaml.safe_load(file)
     except OSError as error:
         raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        cause = " ".join(str(error).replace(f'in "{path}", ', "at ").split())
         raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
     if not isinstance(config, dict) or not _mappings(config.get("applications")):
         raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")

@@ -79,6 +79,13 @@ class Settings(_Section):
     require_api_key: bool | Literal["auto"] = "auto"
     share_cache_between_keys: bool = False
 
+    @field_validator("revision", mode="before")
+    @classmethod
+    def _written_as_text(cls, revision: Any) -> Any:
+        if isinstance(revision, int | float):
+            raise ValueError("should be in quotes: as a number, YAML reads 1.10 as 1.1, and 0123 as 83")
+        return revision
+
     @field_validator("tensor_parallel_size")
     @classmethod
     def _supported_size(cls, size: int) -> int:

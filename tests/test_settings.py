@@ -243,3 +243,15 @@ def test_where_workers_may_come_the_cpu_is_never_taken_silently(resolve, cluster
     assert resolve([0], cluster=cluster, model=model) == ("cpu", "float32")
     [note] = resolve.notes
     assert "on the CPU instead" in note and "set device: cuda" in note
+
+
+def test_a_revision_that_yaml_read_as_a_number_is_refused():
+    with pytest.raises(DeploymentError, match="revision: should be in quotes"):
+        Settings.parse(yaml.safe_load("{model: m, revision: 1.10}"))
+
+
+def test_a_broken_line_is_named_and_not_quoted(tmp_path):
+    (path := tmp_path / "deploy.yaml").write_text('applications:\n  - env_vars: {GLM_RAY_API_KEY: "hush" x}\n')
+    with pytest.raises(DeploymentError, match="at line 2") as caught:
+        serve_config.load(path)
+    assert "hush" not in str(caught.value)
