@@ -1,5 +1,6 @@
 """Where Serve listens, and whether every node that may run an ingress has the API keys that this calls for."""
 
+import os
 import socket
 from typing import Any
 
@@ -33,17 +34,25 @@ def _keys_on_node(settings: Settings, host: str | None) -> tuple[str, bool]:
     return socket.gethostname(), ApiKeys(settings, host).are_set
 
 
-def check_keys(settings: Settings, ingress_options: dict[str, Any]) -> Settings:
+def is_placed(ingress_options: dict[str, Any]) -> bool:
+    """Whether its `ray_actor_options` may keep an ingress off some nodes."""
+    return any(ingress_options.get(option) for option in _PLACEMENT_OPTIONS)
+
+
+def check_keys(settings: Settings, deployments: dict[str, dict[str, Any]], host: str | None) -> Settings:
     """Looks for keys as an ingress would, since Serve starts loading the pools without waiting for one.
 
-    Returns the settings with `require_api_key: true` if keys were found, so that no later node serves without them.
-    `ingress_options` is the Ingress's `ray_actor_options`.
+    Returns the settings with an absolute `api_key_file`, and with `require_api_key: true` if keys were found, so that
+    no later node serves without them. `deployments` are the config's, and `host` is where Serve listens for HTTP.
     """
-    if any(ingress_options.get(option) for option in _PLACEMENT_OPTIONS):
+    if settings.api_key_file:
+        path = os.path.abspath(os.path.expanduser(settings.api_key_file))
+        settings = settings.model_copy(update={"api_key_file": path})
+    ingress_options = deployments.get("Ingress", {}).get("ray_actor_options") or {}
+    if is_placed(ingress_options):
         node_ids = [ray.get_runtime_context().get_node_id()]  # only Ray's scheduler knows which others it may get
     else:
         node_ids = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    host = http_host()
     probes = [
         _keys_on_node.options(
             runtime_env=ingress_options.get("runtime_env"),

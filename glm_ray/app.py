@@ -1,6 +1,5 @@
 """The Ray Serve application: `import_path: glm_ray.app:build`."""
 
-import os
 import uuid
 from typing import Any
 
@@ -13,7 +12,7 @@ from glm_ray import hardware
 from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.capacity import cluster_kind, live_nodes
-from glm_ray.actors.exposure import check_keys
+from glm_ray.actors.exposure import check_keys, http_host
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
 from glm_ray.actors.shard import Shard
@@ -81,10 +80,7 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
                 name,
             )
 
-    if settings.api_key_file:
-        path = os.path.abspath(os.path.expanduser(settings.api_key_file))
-        settings = settings.model_copy(update={"api_key_file": path})
-    settings = check_keys(settings, deployments.get("Ingress", {}).get("ray_actor_options") or {})
+    settings = check_keys(settings, deployments, http_host())
     settings = pin(settings)
     model = ServedModel.read(settings, locate(settings, weights=False))
 

@@ -13,7 +13,7 @@ import ray
 from ray._private.state import actors, available_resources_per_node
 from ray.exceptions import RayTaskError
 from ray.serve._private.api import serve_start
-from ray.serve.config import gRPCOptions
+from ray.serve.config import ProxyLocation, gRPCOptions
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationDetails, ServeDeploySchema, ServeInstanceDetails
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -21,6 +21,7 @@ from yarl import URL
 
 from glm_ray import hardware
 from glm_ray.actors.capacity import cluster_kind
+from glm_ray.actors.exposure import http_host
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.settings import Settings
 from glm_ray.telemetry import CardFacts, survey_cards
@@ -106,6 +107,13 @@ class Cluster:
             global_tracing_config=schema.tracing_config,
             controller_options=schema.controller_options,
         )
+
+    def http_host(self, config: dict[str, Any]) -> str | None:
+        """Where Serve listens, or will once `start_serve` has had this file. None: it has no HTTP."""
+        if self.details():
+            return http_host()
+        schema = ServeDeploySchema.model_validate(config)
+        return None if schema.proxy_location == ProxyLocation.Disabled else schema.http_options.host
 
     def http_root(self) -> str:
         details = self.details()

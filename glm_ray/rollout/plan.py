@@ -1,6 +1,5 @@
 """Decides how a rollout goes, and refuses one that can't work, before anything is touched."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from glm_ray.models.config import ModelConfig
 from glm_ray.models.locating import locate, pin
 from glm_ray.rollout.cluster import Cluster, Config
 from glm_ray.rollout.configs import at_commit, differ_only_live, revision_of
+from glm_ray.rollout.gap import closed_config
 from glm_ray.rollout.options import Options
 from glm_ray.rollout.record import Method
 from glm_ray.serve_config import Application
@@ -51,11 +51,9 @@ def route_of(config: Config) -> str:
     return config.get("route_prefix", "/")
 
 
-def _read_model(application: Application, settings: Settings) -> tuple[Settings, ModelConfig]:
+def _read_model(application: Application, settings: Settings, http_host: str | None) -> tuple[Settings, ModelConfig]:
     """Refuses what the builder would, while nothing has been stopped yet."""
-    if settings.api_key_file:
-        settings = settings.model_copy(update={"api_key_file": os.path.abspath(settings.api_key_file)})
-    check_keys(settings, application.deployments.get("Ingress", {}).get("ray_actor_options") or {})
+    check_keys(settings, application.deployments, http_host)
     settings = pin(settings)
     return settings, ServedModel.read(settings, locate(settings, weights=False)).config
 
@@ -121,7 +119,9 @@ def own_names(application: Application) -> tuple[str, str, str]:
     return application.name, _SECOND_NAME.format(application.name), _CLOSED_NAME.format(application.name)
 
 
-def make_plan(cluster: Cluster, application: Application, options: Options, say: Callable[[str], None]) -> Plan:
+def make_plan(
+    cluster: Cluster, application: Application, http_host: str | None, options: Options, say: Callable[[str], None]
+) -> Plan:
     names, running, configs = own_names(application), cluster.applications(), cluster.configs()
     side_routes = [f"/{re.sub(r'[^A-Za-z0-9_.-]', '-', names[0])}-{role}" for role in ("candidate", "retiring")]
     if (route := route_of(application.config)) is None:
@@ -147,7 +147,7 @@ def make_plan(cluster: Cluster, application: Application, options: Options, say:
         may_stay = differ_only_live(previous, application.config)
         if may_stay and previous_commit and revision_of(application.config) == (revision_of(previous)[0], None):
             settings = settings.model_copy(update={"revision": previous_commit})  # an upstream push is no edit
-    read = partial(_read_model, application, settings)
+    read = partial(_read_model, application, settings, http_host)
     settings, model = cluster.run_as_builder(read, application.config)
     has_spare = _check_fit(cluster, replace(application, settings=settings), model, leftovers, serving, say)
 
@@ -162,6 +162,5 @@ def make_plan(cluster: Cluster, application: Application, options: Options, say:
             say("Side by side, each version could draw all of power_budget_watts. --allow-two-budgets accepts that.")
         candidate["name"] = names[serving[0] == names[0]]
         if method == "stop first":
-            closed = {"name": names[2], "import_path": "glm_ray.actors.closed:application"}
-            closed |= {key: previous[key] for key in ("route_prefix", "runtime_env") if key in previous}
+            closed = closed_config(names[2], previous)
     return Plan(method, candidate, previous, previous_commit, closed, leftovers, *side_routes)

@@ -64,7 +64,8 @@ class _Rollout:
         self._config: dict[str, Any] = serve_config.load(options.config)
         chosen = _choose(serve_config.applications(self._config, options.config), options)
         self._application = replace(chosen, config=configs.as_serve_stores(chosen.config, self._config))
-        self._key, self._secrets = access.own_key(chosen.config), access.secrets_of(chosen.config)
+        self._key: str | None = None
+        self._secrets = access.secrets_of(chosen.config)
         for url in filter(None, [options.url, *options.neighbour_urls]):
             base_url(url)
         now, self._started_s = datetime.now(UTC), time.monotonic()
@@ -117,9 +118,11 @@ class _Rollout:
         if problems := neighbours.disturbances(before, before):
             raise CommandError(f"{' '.join(problems)} It must be healthy before a rollout, to be checked after it.")
         self._say(f"Neighbours: {', '.join(before) or 'none'}.")
-        plan = make_plan(self._cluster, self._application, self._options, self._say)
+        host = self._cluster.http_host(self._config)
+        plan = make_plan(self._cluster, self._application, host, self._options, self._say)
         record.method, record.candidate = plan.method, without_secrets(plan.candidate)
         record.previous = plan.pinned_previous and without_secrets(plan.pinned_previous)
+        self._key = access.gate_key(self._cluster, plan.candidate)
         self._show_differences(plan)
         self._say("The memory plan fits" + ", and the cards are under the power ceiling" * self._has_ceiling + ".")
         if (details := self._cluster.details()) and details.http_options:
@@ -152,8 +155,8 @@ class _Rollout:
             self._say(f"The candidate has commit {commit}.")
 
     def _confirm_access(self, plan: Plan) -> None:
-        before = plan.previous or plan.closed  # which has the `runtime_env` of the version that it replaced
-        if not (losses := before and access.lost_protections(before, plan.candidate)):
+        before = plan.previous or plan.closed  # which names the keys of the version that it replaced
+        if not (losses := before and access.lost_protections(self._cluster, before, plan.candidate)):
             return
         self._say(f"THIS CHANGES WHO HAS ACCESS. {' '.join(losses)}")
         if self._options.allows_key_removal:

@@ -2,19 +2,25 @@
 
 import asyncio
 import json
+import os
 from contextlib import asynccontextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import yaml
+from ray._common.utils import import_attr
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 from ray.serve.schema import ServeApplicationSchema
 
+from glm_ray.actors import closed
+from glm_ray.api.keys import ApiKeys
 from glm_ray.bench.scrape import Scrape
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.hardware import Node
 from glm_ray.models import files
 from glm_ray.models.config_files import read_config
-from glm_ray.rollout import change, neighbours, plan, rollout
+from glm_ray.rollout import change, cluster, neighbours, plan, rollout
 from glm_ray.rollout.cluster import Cluster
 from glm_ray.serve_config import Application
 from glm_ray.settings import Settings
@@ -41,30 +47,47 @@ def budget(watts):
 
 @pytest.fixture
 def roll(tmp_path, monkeypatch):
-    """roll(what runs, the file's application, *options, **its top level). OLD runs, and `main` has moved to NEW."""
+    """roll(what runs, the file's application, *options, **its top level). OLD runs, and `main` has moved to NEW.
+
+    With None for what runs, Serve is not running. `node_keys` is GLM_RAY_API_KEY as `ray start` had it.
+    """
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GLM_RAY_API_KEY", raising=False)
     for name, keys in {"keys": [KEY], "more-keys": [KEY, OTHER_KEY], "other-keys": [OTHER_KEY]}.items():
         (tmp_path / name).write_text("\n".join(keys))
 
-    def run(running, written, *options, failure=None, **top_level):
-        stored, plans = ServeApplicationSchema.model_validate(running), []
-        details = SimpleNamespace(status="RUNNING", source="declarative", deployed_app_config=stored)
+    def run(running, written, *options, failure=None, node_keys=None, **top_level):
+        details, plans, gate_keys = None, [], []
+        if running:
+            stored = ServeApplicationSchema.model_validate(running)
+            status = SimpleNamespace(status="RUNNING", source="declarative", deployed_app_config=stored)
+            details = SimpleNamespace(applications={stored.name: status}, http_options=None)
 
-        async def carry_out(_, made):
+        async def carry_out(self, made):
             if failure:
                 raise CommandError(failure)
-            plans.append(made)
+            plans.append(made), gate_keys.append(self._key)
+
+        def run_as_builder(_, work, config):
+            inherited = {"GLM_RAY_API_KEY": node_keys} if node_keys else {}
+            with patch.dict(os.environ, inherited | config.get("runtime_env", {}).get("env_vars", {}), clear=True):
+                return work()
+
+        def check_keys(settings, _, host):
+            if not running:
+                ApiKeys(settings, host)
 
         for owner, stand_ins in {
             Cluster: {
-                "details": lambda _: SimpleNamespace(applications={"glm": details}, http_options=None),
+                "details": lambda _: details,
                 "uses_haproxy": lambda _: False,
                 "commit_of": lambda *_: OLD,
-                "run_as_builder": lambda _, work, config: work(),
+                "run_as_builder": run_as_builder,
             },
+            cluster: {"http_host": lambda: "127.0.0.1"},
             rollout: {"connected": nullcontext, "locked": nullcontext},
             rollout._Rollout: {"_carry_out": carry_out},
-            plan: {"check_keys": lambda *_: None, "locate": lambda *_, **__: None, "_check_fit": lambda *_: True},
+            plan: {"check_keys": check_keys, "locate": lambda *_, **__: None, "_check_fit": lambda *_: True},
             plan.ServedModel: {"read": lambda *_: SimpleNamespace(config=None)},
             files: {"resolve": lambda _, revision: {"main": NEW, "v1": OLD, "v2": NEW}.get(revision, revision)},
         }.items():
@@ -74,8 +97,9 @@ def roll(tmp_path, monkeypatch):
         result = invoke("rollout", "deploy.yaml", "-o", "record.json", *options)
         record = (tmp_path / "record.json").read_text()
         assert "secret" not in result.output + record
+        made, key = (plans[0], gate_keys[0]) if plans else (None, None)
         return SimpleNamespace(
-            status=result.exit_code, output=result.output, record=json.loads(record), plan=plans[0] if plans else None
+            status=result.exit_code, output=result.output, record=json.loads(record), plan=made, key=key
         )
 
     return run
@@ -160,7 +184,7 @@ def on_the_ingress(key):
 @pytest.mark.parametrize(
     ("running", "written", "said"),
     [
-        (with_keys(KEY), application(), "removes 1 of the API keys in GLM_RAY_API_KEY. Unless"),
+        (with_keys(KEY), application(), "removes 1 of the API keys in GLM_RAY_API_KEY. No key is left"),
         (with_keys(KEY, OTHER_KEY), with_keys(KEY), "removes 1 of the API keys in GLM_RAY_API_KEY.\n"),
         (application(on_the_ingress(KEY)), application(), "ANYONE WHO CAN REACH THE SERVER"),
         (with_keys(KEY), application(on_the_ingress(OTHER_KEY), variables={"GLM_RAY_API_KEY": KEY}), "removes 1 of"),
@@ -202,12 +226,64 @@ def test_a_change_that_keeps_every_key_asks_nothing(roll, running, written):
     assert result.plan and "ACCESS" not in result.output
 
 
+@pytest.mark.parametrize("options", [[], ["--dry-run"], ["--stop-first"]])
+@pytest.mark.parametrize(("own", "said"), [("", "this command has none"), (OTHER_KEY, "is not among them")])
+def test_a_command_with_no_key_for_the_gates_is_refused_beforehand(roll, monkeypatch, options, own, said):
+    monkeypatch.setenv("GLM_RAY_API_KEY", own)
+    result = roll(application(), application(require_api_key=True), *options, node_keys=KEY)
+    assert (result.status, result.record["outcome"], result.plan) == (1, "refused", None)
+    assert said in result.output and "set GLM_RAY_API_KEY to one of those keys for this command" in result.output
+
+
+@pytest.mark.parametrize(
+    ("written", "node_keys", "own", "key"),
+    [
+        (application(), None, "", None),
+        (application(), f"{OTHER_KEY}, {KEY}", f"stale,{KEY}\r\n", KEY),
+        (with_keys(KEY), OTHER_KEY, OTHER_KEY, KEY),
+        (application(api_key_file="keys"), OTHER_KEY, "", KEY),
+        (application({"name": "Ingress", "ray_actor_options": {"resources": {"edge": 1}}}), OTHER_KEY, KEY, KEY),
+    ],
+)
+def test_the_gates_get_a_key_that_the_candidate_accepts(roll, monkeypatch, written, node_keys, own, key):
+    monkeypatch.setenv("GLM_RAY_API_KEY", own)
+    result = roll(written, written, node_keys=node_keys)
+    assert result.plan and result.key == key
+
+
+def test_the_keys_of_ray_start_are_lost_only_if_the_config_overrides_them(roll, monkeypatch):
+    refused = roll(application(), with_keys(OTHER_KEY), node_keys=f"{KEY},third secret")
+    assert refused.plan is None and "removes 2 of the API keys in GLM_RAY_API_KEY. They are in the" in refused.output
+    assert roll(application(), with_keys(OTHER_KEY, KEY), node_keys=KEY).plan
+    monkeypatch.setenv("GLM_RAY_API_KEY", KEY)
+    assert roll(with_keys(KEY), application(), node_keys=KEY).plan
+
+
+@pytest.mark.parametrize(("host", "status"), [("0.0.0.0", 1), ("127.0.0.1", 0)])
+def test_before_serve_runs_the_files_own_host_decides_whether_a_key_is_needed(roll, host, status):
+    result = roll(None, application(), "--dry-run", http_options={"host": host})
+    assert result.status == status and ("beyond loopback, but there is no API key" in result.output) == bool(status)
+
+
+@pytest.mark.parametrize(
+    "running",
+    [application(api_key_file="keys", require_api_key=False), with_keys(KEY), application(on_the_ingress(KEY))],
+)
+def test_a_rollout_that_was_killed_in_its_gap_leaves_word_of_who_had_access(roll, running):
+    left = roll(running, running, "--stop-first").plan.closed
+    built = call_user_app_builder_with_args_if_necessary(import_attr(left["import_path"]), left.get("args", {}))
+    assert built is closed.application
+    refused = roll(left, application())
+    assert refused.plan is None and "removes 1 of the API keys" in refused.output
+    assert roll(left, running).plan.method == "first"
+
+
 def test_where_the_builder_would_wait_for_gpus_a_rollout_does_not_plan_for_the_cpu(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(on_disk(CONFIGS["glm4_moe"])))
-    cluster = SimpleNamespace(nodes=lambda: {"head": Node(0, 2**40)}, kind=lambda: "managed")
+    head = SimpleNamespace(nodes=lambda: {"head": Node(0, 2**40)}, kind=lambda: "managed")
     written = Application("glm", Settings(model="some/model"), application())
     with pytest.raises(DeploymentError, match=r"needs 8 GPUs.*has 0\. A rollout checks"):
-        plan._check_fit(cluster, written, read_config(tmp_path), [], [], print)
+        plan._check_fit(head, written, read_config(tmp_path), [], [], print)
 
 
 def test_two_versions_do_not_each_get_the_power_budget(roll):
