@@ -50,6 +50,7 @@ from glm_ray.transport import AsyncEndpoint
 DRAIN_TIMEOUT_S = 60.0
 _PROGRESS_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
+_CAUSE_WAIT_S = 1.0  # if a rank has died, Ray says why a little after its link breaks
 _CONNECT_TIMEOUT_S = 120.0
 _NCCL_ADVICE = (
     " On a PCIe host the usual cause is that ACS or the IOMMU blocks traffic between GPUs. NCCL_P2P_DISABLE=1 goes "
@@ -144,8 +145,8 @@ class PoolReplica:
             folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
             await self._on_all("load", folder)
             limits = smallest(await self._on_all("join", rendezvous_path))
-            await self._check_weights(settings, build_id)
             ranks = await self._on_all("allocate", limits)
+        await self._check_weights(settings, build_id)  # last, so that weights that failed a start bind no other
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d rows per chunk",
             *(self._id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
@@ -239,6 +240,9 @@ class PoolReplica:
         if self._admission:
             self._endpoint.send(self._admission, LastWords(f"{self._id}: a shard failed. {cause}"))
             self._endpoint.flush()
+        for pid in self._pids.values():  # Ray's own way needs a process to run, and a frozen one holds its GPU's memory
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         self._stop()
         os._exit(1)
 
@@ -274,9 +278,12 @@ class PoolReplica:
         elif isinstance(message, PeerLost) and sender == self._admission:
             self._admission = None
         elif isinstance(message, PeerLost) and sender in self._pids:
-            with suppress(ProcessLookupError):  # Ray's own way needs the process to run, and it holds its GPU's memory
-                os.kill(self._pids[sender], signal.SIGKILL)
-            self._exit(f"Rank {list(self._pids).index(sender)} no longer answers.")
+            cause = f"Rank {list(self._pids).index(sender)} no longer answers."
+            asyncio.get_running_loop().call_later(_CAUSE_WAIT_S, self._exit_if_running, cause)
+
+    def _exit_if_running(self, cause: str) -> None:
+        if self._pids:
+            self._exit(cause)
 
 
 async def _keep_reading(meter: Meter, take: Callable[[list[Card]], None]) -> None:

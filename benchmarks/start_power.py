@@ -30,8 +30,8 @@ if __name__ == "__main__":
     parser.add_argument("--watts", type=float)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, private_cluster() as deploy:
-        args = {"model": str(write_config(arguments.model, Path(scratch))), "load_format": "dummy"}
-        args |= {"tensor_parallel_size": 1, "mode": "colocated"}
+        folder = str(write_config(arguments.model, Path(scratch)))
+        args = {"model": folder, "load_format": "dummy", "tensor_parallel_size": 1, "mode": "colocated"}
         admission = {"name": "Admission", "user_config": {"power_budget_watts": arguments.watts}}
         run = asyncio.run(watched(lambda: deploy("glm_ray.app:build", args, [admission])))
     (first_s, _), (last_s, _) = run.counter[0], run.counter[-1]

@@ -214,6 +214,7 @@ class CardAllowance(Record):
     watts: float  # above idle; infinite if there is no bound
     share: float  # of the card's draw that is put down to this replica
     idle_watts: float
+    others_watts: float = 0.0  # above idle: what other replicas on the card expect to draw
 
 
 class Allowance(Tagged):
@@ -287,6 +288,9 @@ class Capacity(Tagged):
     decodes: bool = True  # False if the deployment is meant to be of Prefill alone
     lacks_a_pool: bool = False  # one that it is meant to have; new requests then wait
     obstacle: str | None = None  # why no new request is taken all the same
+    # For an ingress to apply while there is no Admission:
+    max_queued_requests: int = 4096
+    max_queue_seconds: float = 60.0
 
 
 class Reserve(Tagged):

@@ -97,6 +97,7 @@ class Controller:
     def tick(self) -> None:
         """Ten times a second: divide the watts anew, let drained replicas go, and refuse what has waited too long."""
         self._divide_power()
+        self._publish_capacity()
         for reporter in self.ledger.drained():
             self._send(reporter, Drained())
         for line, key in (
@@ -151,8 +152,6 @@ class Controller:
         if notice and notice != self._power_notice:
             logger.warning(notice)
         self._power_notice, self._obstacle, self._is_power_short = notice, obstacle, power.is_short()
-        if obstacle != self._capacity.obstacle:
-            self._publish_capacity()
 
     def _enqueue(self, waiting: Waiting) -> None:
         """A replay was admitted once, so the queue's length doesn't bound it."""
@@ -246,7 +245,8 @@ class Controller:
         max_model_len = min(self._max_model_lens.values()) if self._roles[0] in self._max_model_lens else None
         self._expects_decode |= bool(pools[-1])
         lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
-        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle)
+        queue_limits = self.settings.max_queued_requests, self.settings.max_queue_seconds
+        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits)
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._subscribers:

@@ -163,7 +163,8 @@ class PowerView:
             own = {user: _Claim(claims[user].weight, claims[user].watts / self._size(user)) for user in users}
             parts = divide(card_id, self._settings.gpu_power_budget_watts, own)
             for user, share in self._shares(card_id).items():
-                cards[user][card_id] = CardAllowance(parts[user], share, self._idle_watts[card_id])
+                others_watts = sum(self._predicted_watts(other) for other in set(users) - {user})
+                cards[user][card_id] = CardAllowance(parts[user], share, self._idle_watts[card_id], others_watts)
         for address, claim in claims.items():  # what its cards can't draw is for other replicas
             most = sum(min(each.watts, self._cards[card].limit_watts) for card, each in cards[address].items())
             claims[address] = claim._replace(watts=min(claim.watts, most))
@@ -195,11 +196,13 @@ class PowerView:
     def _size(self, address: str) -> int:
         return len(self._powers[address].cards)
 
+    def _predicted_watts(self, address: str) -> float:
+        """On each of its cards."""
+        return self._powers[address].predicted_watts / self._size(address)
+
     def _shares(self, card_id: str) -> dict[str, float]:
         """The counter can't tell a card's replicas apart, so their predictions divide it."""
-        watts = {
-            user: _LEAST_WATTS + self._powers[user].predicted_watts / self._size(user) for user in self._users[card_id]
-        }
+        watts = {user: _LEAST_WATTS + self._predicted_watts(user) for user in self._users[card_id]}
         return {user: own / sum(watts.values()) for user, own in watts.items()}
 
     def _above_idle(self, budget_watts: float | None, card_ids: list[str]) -> float:

@@ -77,6 +77,8 @@ class EngineClient:
         """Enters once the request is admitted. However it is left, all that the request held is freed."""
         stream = self._streams[request.id] = TokenStream(request, priority)
         try:
+            if self.admission is None:
+                self._queue_here(stream)
             self._ask(request.id)
             while not stream.admitted:
                 await stream.wait()
@@ -95,6 +97,20 @@ class EngineClient:
             self.capacity = replace(message, max_model_len=message.max_model_len or self.capacity.max_model_len)
         elif isinstance(message, PeerLost):
             self._lose(sender)
+
+    def _queue_here(self, stream: TokenStream) -> None:
+        """Until Admission is back, this ingress keeps the queue's bounds."""
+        most, limit_s = self.capacity.max_queued_requests, self.capacity.max_queue_seconds
+        if sum(not each.admitted for each in self._streams.values()) > most:
+            message = f"The queue is full (max_queued_requests: {most}): Admission is being replaced."
+            raise RequestError(message, 429, cause="queue_full")
+
+        def give_up() -> None:
+            if not stream.admitted:
+                message = f"This request waited longer than max_queue_seconds ({limit_s:g}): Admission was replaced."
+                stream.fail(RequestError(message, 503, cause="queue_timeout"))
+
+        self._later(limit_s, give_up)
 
     def _ask(self, request_id: str) -> None:
         self._resting.discard(request_id)

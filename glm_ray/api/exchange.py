@@ -1,7 +1,6 @@
 """One generating request over HTTP, from its body to its last byte."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -31,11 +30,6 @@ _SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until
 
 def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
-
-
-def _cache_salt(owner: bytes, asked_salt: str) -> bytes:
-    """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another prompt's page."""
-    return hashlib.blake2b(asked_salt.encode(), key=owner, digest_size=32).digest()
 
 
 class _EventStream:
@@ -99,15 +93,13 @@ class Exchange:
         started_s = time.monotonic()
         with self._counting_a_cancel():
             asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body), is_light=True)
+            asked.keep_cache_for(scope.get(CACHE_OWNER, b""))
             if (max_model_len := self._client.capacity.max_model_len) is None:
                 raise RequestError(NOT_READY, 503)
             make_reply = partial(asked.reply, self._model, max_model_len)
             reply = await self._bodies.work_on(body, make_reply, asked.has_schemas, asked.is_light)
         if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(_NO_DECODE, 503)
-        cache_salt = _cache_salt(scope.get(CACHE_OWNER, b""), asked.cache_salt)
-        for request in reply.generation.choices:
-            request.cache_salt = cache_salt
         if asked.stream:
             await self._stream(reply, _EventStream(send), started_s)
         else:

@@ -130,7 +130,14 @@ class _Writer:
         return forms + [f"{_literal(text)} {self.tag(END_VALUE)}" for text in spelt]
 
 
-def _reply(model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None) -> str:
+def _salted(source: str, cache_salt: bytes) -> str:
+    """Compiled grammars are cached by their source, and a quick reply would tell who else has sent this schema."""
+    return f"{source}\n// {cache_salt.hex()}\n"
+
+
+def _reply(
+    model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None, cache_salt: bytes
+) -> str:
     writer = _Writer(model)
     calls = writer.calls(tools, use.is_parallel) if tools else None
     answers = [f"{_NEWLINE} {writer.tag(CALL)} {calls}"] if calls else []
@@ -142,13 +149,13 @@ def _reply(model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool]
     starts = {"thinking": thinking, "answer": f"{_NEWLINE} {answer}"}
     if THINK in model.tokenizer.tag_ids:
         starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
-    source = writer.source(starts.get(opening, answer))
+    source = _salted(writer.source(starts.get(opening, answer)), cache_salt)
     if fault := trial.faults(source)[0]:
         raise _UnsupportedError(fault)
     return source
 
 
-def _enforceable(model: ServedModel, tools: list[Tool]) -> list[Tool]:
+def _enforceable(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> list[Tool]:
     """A schema that isn't strict is only a wish, so one that no grammar can follow leaves its arguments free."""
     sources, faults, size = {}, dict[str, str | None](), 0
     for tool in (tool for tool in tools if tool.is_constrained):
@@ -157,31 +164,33 @@ def _enforceable(model: ServedModel, tools: list[Tool]) -> list[Tool]:
             sources[tool.name], size = writer.source(writer.calls([tool], is_parallel=False)), writer.size
         except _UnsupportedError as error:
             faults[tool.name], size = str(error), writer.size
-    faults |= zip(sources, trial.faults(*sources.values()), strict=True)
+    faults |= zip(sources, trial.faults(*(_salted(each, cache_salt) for each in sources.values())), strict=True)
     if failed := next((tool.name for tool in tools if tool.is_strict and faults[tool.name]), None):
         message = f"Among tools, the schema of {failed!r} is strict and can't be enforced: {faults[failed]}."
         raise RequestError(message, param="tools")
     return [replace(tool, is_constrained=False) if faults.get(tool.name) else tool for tool in tools]
 
 
-def _attempts(model: ServedModel, tools: list[Tool]) -> Iterator[list[Tool]]:
+def _attempts(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> Iterator[list[Tool]]:
     yield tools
-    if any(tool.is_constrained for tool in tools) and (fewer := _enforceable(model, tools)) != tools:
+    if any(tool.is_constrained for tool in tools) and (fewer := _enforceable(model, tools, cache_salt)) != tools:
         yield (tools := fewer)
     if (only_strict := [replace(tool, is_constrained=tool.is_strict) for tool in tools]) != tools:
         yield only_strict  # each compiles, but together they are too large
 
 
-def constrain(model: ServedModel, opening: Opening, use: ToolUse, shape: Shape | None) -> tuple[str | None, list[Tool]]:
+def constrain(
+    model: ServedModel, opening: Opening, use: ToolUse, shape: Shape | None, cache_salt: bytes = b""
+) -> tuple[str | None, list[Tool]]:
     """The grammar, if the reply needs one, and the tools that may be called, as the parser is to know them."""
     tools = [replace(tool, is_constrained=tool.is_strict or use.mode == "required") for tool in use.callable]
     if shape is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
         return None, tools
     field, cause = shape.field if shape else "tools", "this checkpoint has no end token, or no byte-level tokenizer"
     try:
-        for attempt in _attempts(model, tools) if model.vocabulary else ():
+        for attempt in _attempts(model, tools, cache_salt) if model.vocabulary else ():
             try:
-                return _reply(model, opening, use, attempt, shape), attempt
+                return _reply(model, opening, use, attempt, shape, cache_salt), attempt
             except _UnsupportedError as error:
                 cause = str(error)
     except TimeoutError:

@@ -8,12 +8,13 @@ import math
 import time
 from collections.abc import Callable
 
-from glm_ray.messages import Allowance, Card, Power
+from glm_ray.messages import Allowance, Card, CardAllowance, Power
 from glm_ray.settings import POWER_WINDOW_S
 
 # Both in seconds at a GPU's limit.
 _CREDIT_S = 0.05  # the counter's moments are not known exactly, so a debt this small is no reason to pause
 _OVERRUN_S = 0.45  # that, the counter's period and lag, a reading's period, and one layer of a long step
+_RECENT_S = 0.3
 _HEADROOM = 1.5  # it asks for this much more than it draws, so that steady work is never paused
 
 
@@ -35,16 +36,14 @@ class StartGovernor:
         """Without telemetry, work counts as drawing the GPUs' limits."""
         now_s = self._clock()
         elapsed_s, self._read_at_s = now_s - self._read_at_s, now_s
-        if cards and self._is_metered:
-            uses = {
-                new.id: (new.joules - old.joules - new.idle_watts * (new.at_s - old.at_s), new.at_s - old.at_s)
-                for old, new in zip(self._cards, cards, strict=True)
-            }
-        else:
-            uses = {card.id: (_range_watts(card) * elapsed_s * self.may_work, elapsed_s) for card in self._cards}
-        self._cards, self._is_metered = cards or self._cards, bool(cards)
-        if self._allowance:
-            self._charge(uses, self._allowance)
+        before, was_metered = self._cards, self._is_metered
+        self._cards, self._is_metered = cards or before, bool(cards)
+        if allowance := self._allowance:
+            if cards and was_metered:
+                uses = {new.id: _use(old, new, allowance.cards[new.id]) for old, new in zip(before, cards, strict=True)}
+            else:
+                uses = {card.id: (_range_watts(card) * elapsed_s * self.may_work, elapsed_s) for card in before}
+            self._charge(uses, allowance)
             if self.may_work:
                 self._worked_at_s = now_s
             elif now_s - self._worked_at_s > POWER_WINDOW_S:  # the budget is too near the idle draw: crawl on
@@ -53,8 +52,10 @@ class StartGovernor:
 
     def report(self) -> Power:
         most_watts = sum(map(_range_watts, self._cards))
-        watts = self._watts * _HEADROOM if self.may_work else most_watts
-        return Power(self._cards, self._is_metered, wanted_watts=watts + 2 * sum(map(_held_back_watts, self._cards)))
+        recent_watts = max(0.0, self._watts)
+        wanted_watts = recent_watts * _HEADROOM if self.may_work else most_watts
+        wanted_watts += 2 * sum(map(_held_back_watts, self._cards))
+        return Power(self._cards, self._is_metered, recent_watts, wanted_watts)
 
     def _charge(self, uses: dict[str, tuple[float, float]], allowance: Allowance) -> None:
         """`uses` has each GPU's joules above idle, and the seconds in which it drew them."""
@@ -63,14 +64,19 @@ class StartGovernor:
         joules = sum(joules for joules, _ in uses.values())
         seconds = sum(seconds for _, seconds in uses.values()) / len(uses)
         self._settle(None, joules, seconds, allowance.watts - sum(map(_held_back_watts, self._cards)))
-        if seconds:
-            self._watts = max(0.0, joules / seconds)
+        self._watts += (joules - self._watts * seconds) / max(seconds, _RECENT_S)
 
     def _settle(self, bound: str | None, joules: float, seconds: float, allowed_watts: float) -> None:
         if allowed_watts == math.inf:
             self._debt_joules[bound] = 0.0
         else:
             self._debt_joules[bound] = max(0.0, self._debt_joules[bound] + joules - allowed_watts * seconds)
+
+
+def _use(old: Card, new: Card, allowed: CardAllowance) -> tuple[float, float]:
+    """What a GPU drew beyond its idle draw and the steps of other replicas, and in how many seconds."""
+    seconds = new.at_s - old.at_s
+    return new.joules - old.joules - (allowed.idle_watts + allowed.others_watts) * seconds, seconds
 
 
 def _range_watts(card: Card) -> float:

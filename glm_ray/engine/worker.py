@@ -81,8 +81,9 @@ class Worker:
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         paths = source.paths if isinstance(source, Safetensors) else []
         ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
-        self._checksum, dtype = Checksum(self.device), getattr(torch, settings.dtype)
-        loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), self._checksum)
+        checksum, dtype = Checksum(self.device), getattr(torch, settings.dtype)
+        self._checksum = checksum.value  # which loading adds to
+        loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), checksum)
         with self._explaining("loading"), closing(ahead):
             with self._compiling() if self._on_card else nullcontext():
                 self._model = build_model(self.config, loader, self.group, self._ops, settings)
@@ -100,7 +101,7 @@ class Worker:
         """
         self._report("meeting the other ranks")
         self.group.join()
-        self._checksums = self._checksum.value.repeat(self.group.size)
+        self._checksums = self._checksum.repeat(self.group.size)
         self.group.gather_rows(self._checksums)
         if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
             self._report("checking the one-shot all-reduce")

@@ -21,18 +21,21 @@ def _whole(size: int) -> Share:
 
 
 class Checksum:
-    """Of tensors, in their order. It is summed on their device, at the speed of its memory and without a wait."""
+    """Of tensors' bytes and their order. It is summed on their device, near its memory's speed and without a wait."""
 
-    _MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that no bit is lost when products wrap around
+    _MULTIPLIER = 0x2545F4914F6CDD1D  # odd, as the words' factors are, so that no bit is lost when products wrap around
+    _WORDS_AT_ONCE = 2**20
 
     def __init__(self, device: torch.device) -> None:
         self.value = torch.zeros(1, dtype=torch.int64, device=device)
+        self._factors = torch.arange(1, 2 * self._WORDS_AT_ONCE, 2, device=device)
 
     def add(self, tensor: Tensor) -> None:
         data = tensor.to(self.value.device).reshape(-1).view(torch.uint8)
         if len(data) % 8 or data.storage_offset() % 8:
             data = functional.pad(data, (0, 8 - len(data) % 8))
-        self.value.mul_(self._MULTIPLIER).add_(data.view(torch.int64).sum())
+        for words in data.view(torch.int64).split(self._WORDS_AT_ONCE):
+            self.value.mul_(self._MULTIPLIER).add_((words * self._factors[: len(words)]).sum())
 
 
 @dataclass

@@ -177,8 +177,8 @@ def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
 
 def test_without_a_pool_requests_wait_for_its_replacement_up_to_their_deadlines():
     admission = Admission(max_queue_seconds=5, max_replay_wait_seconds=50)
-    assert admission.tell(Hello()) == [Capacity(100)]
-    assert admission.tell(PeerLost(), "decode") == [Capacity(100, lacks_a_pool=True)]
+    assert admission.tell(Hello()) == [Capacity(100, max_queue_seconds=5)]
+    assert admission.tell(PeerLost(), "decode") == [Capacity(100, lacks_a_pool=True, max_queue_seconds=5)]
     admission.tell(Reserve("queued", 5, 5)), admission.tell(Reserve("old replay", 5, 5, is_replay=True))
     [refusal] = admission.wait_until(40)
     assert (refusal.request_id, refusal.status) == ("queued", 503) and "decode pool has no replica" in refusal.reason

@@ -249,3 +249,18 @@ def test_a_start_without_telemetry_keeps_the_budget_and_one_under_an_impossible_
     plant.set(gpu_power_budget_watts=100)
     plant.run(20)
     assert starting.finished_at_s
+
+
+@pytest.mark.parametrize("work", [LOADING, PREFLIGHT[:20]])
+def test_a_start_on_a_busy_card_keeps_the_budget_and_leaves_the_streams_their_share(work):
+    plant = saturated(COLOCATED)
+    plant.set(gpu_power_budget_watts=400)
+    plant.run(6)
+    tokens_before, began_s = len(recent(plant, plant.tokens, 5)) / 5, plant.now_s
+    starting = plant.start_replica("decode", ["a"], work)
+    plant.run(7)
+    while not starting.finished_at_s and plant.now_s < began_s + 25:
+        plant.run(1)
+    seconds = plant.now_s - began_s
+    assert starting.finished_at_s and plant.means(seconds).max() <= 1.03 * 400
+    assert len(recent(plant, plant.tokens, seconds)) / seconds > 0.3 * tokens_before

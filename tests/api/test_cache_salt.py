@@ -3,6 +3,7 @@
 import pytest
 from starlette.testclient import TestClient
 
+from glm_ray.api import trial
 from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.routes import create_app
 from glm_ray.engine.engine import Engine
@@ -62,3 +63,14 @@ def test_admission_routes_by_the_salt_too(api):
 def test_a_salt_that_is_no_text_is_refused(api, salt):
     response = api.http.post("/v1/completions", json={"prompt": "a", "cache_salt": salt})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "cache_salt")
+
+
+def test_a_schema_is_compiled_anew_for_another_salt(agent):
+    """In the ingress and in the replica alike, since both know a grammar by its source."""
+    shaped, grammars = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a rare word"]}}}, []
+    misses = trial.faults.cache_info().misses
+    for salt in ("one", "two", "one"):
+        body = {"prompt": "a", "max_tokens": 1, "response_format": shaped, "cache_salt": salt}
+        assert agent.http.post("/v1/completions", json=body).status_code == 200
+        grammars.append(agent.last_request.steering.grammar)
+    assert grammars[0] == grammars[2] != grammars[1] and trial.faults.cache_info().misses == misses + 2

@@ -11,6 +11,7 @@ from glm_ray.admission import ledger
 from glm_ray.engine.leader import follow
 from glm_ray.engine.pages import page_key
 from glm_ray.messages import Hello, PagesReady, PeerLost, Request, Step, Submit
+from glm_ray.settings import AdmissionSettings
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
 
@@ -285,3 +286,19 @@ def test_a_new_request_waits_for_a_replica_or_an_admission_that_is_being_replace
 
     request = Request("a", [1, 2, 3], 9)
     assert asyncio.run(run(Cluster(0), request)) == expected_output(request)
+
+
+def test_without_an_admission_the_ingress_keeps_the_bounds_of_the_queue():
+    async def run(cluster):
+        cluster.admission.settings = AdmissionSettings(max_queued_requests=2, max_queue_seconds=3)
+        for _ in range(40):
+            await cluster.tick()
+        cluster.kill("admission")
+        for _ in range(20):
+            await cluster.tick()
+        tasks = [asyncio.create_task(cluster.generate(Request(name, [1], 9))) for name in "abc"]
+        while cluster.now_s() < 4:
+            await cluster.tick()
+        return [task.result()[1].cause for task in tasks]
+
+    assert asyncio.run(run(Cluster(0))) == ["queue_timeout", "queue_timeout", "queue_full"]

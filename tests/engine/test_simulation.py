@@ -73,6 +73,8 @@ async def run_seed(seed):
             disturb(cluster, tasks, rates)
     await cluster.finish(tasks)  # fails if a client hangs, or a page, slot or reservation is still held
 
+    if not (cluster.failure_rate or rates["death"] or rates["silence"]):
+        assert cluster.replays == 0
     checked = 0
     for request, task in zip(requests, tasks, strict=True):
         tokens, error = cluster.heard[request.id], None if task.cancelled() else task.result()[1]

@@ -24,3 +24,10 @@ def test_one_number_that_changes_in_a_folder_changes_the_hand_shake(checkpoint, 
     changed = layout(folder)
     shutil.copytree(original, folder, dirs_exist_ok=True)
     assert changed != layout(folder) == layout(original)
+
+
+def test_the_same_numbers_in_another_order_are_other_weights(checkpoint, tmp_path):
+    model, name = checkpoint(), "model.layers.0.self_attn.k_proj.weight"
+    assert layout(damaged_copy(model.folder, tmp_path, name, [0, 1], model.tensors[name][[1, 0]])) != layout(
+        model.folder
+    )

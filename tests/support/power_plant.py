@@ -181,7 +181,7 @@ class Plant:
 
     def start_replica(self, role, card_ids, work):
         for card_id in card_ids:
-            self.cards[card_id] = Card(self, 1, sampled=False)
+            self.cards.setdefault(card_id, Card(self, 1, sampled=False))
         replica = self.replicas["starting"] = StartingReplica(self, role, card_ids, work)
         replica.turn()
         return replica

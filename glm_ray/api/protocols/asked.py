@@ -1,5 +1,6 @@
 """What all generating requests share: sampling fields, and the way from prompts to a Generation."""
 
+import hashlib
 import math
 import secrets
 from dataclasses import replace
@@ -82,6 +83,12 @@ class Asked(Body):
     cache_salt: str = Field("", min_length=1)
     stream: bool = False
 
+    _salt: bytes = b""
+
+    def keep_cache_for(self, owner: bytes) -> None:
+        """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another's page."""
+        self._salt = hashlib.blake2b(self.cache_salt.encode(), key=owner, digest_size=32).digest()
+
     @property
     def has_schemas(self) -> bool:
         """If so, even a small body may take long to prepare."""
@@ -126,7 +133,7 @@ class Asked(Body):
         if opening == "continuing" and (shape or use.mode == "required"):
             field = shape.field if shape else "tool_choice"
             raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
-        grammar, tools = constrain(model, opening, use, shape)
+        grammar, tools = constrain(model, opening, use, shape, self._salt)
         call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
         generation = self.generation([prompt], model, max_model_len, grammar, banned_id=call_id)
         return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
@@ -160,9 +167,8 @@ class Asked(Body):
             max_tokens = self._max_tokens(len(prompt), max_model_len)
             for index in range(n):
                 request_id = f"{reply_id}-{len(choices)}" if choices else reply_id
-                choices.append(
-                    Request(request_id, prompt, max_tokens, self._sampling(model, index, top_logprobs), *options)
-                )
+                sampling = self._sampling(model, index, top_logprobs)
+                choices.append(Request(request_id, prompt, max_tokens, sampling, *options, cache_salt=self._salt))
         text_options = self.include_stop_str_in_output, self.skip_special_tokens
         return Generation(reply_id, choices, n, self.stop, self.min_tokens, *text_options, self.priority)
 

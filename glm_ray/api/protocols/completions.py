@@ -69,7 +69,8 @@ class CompletionRequest(ChoicesRequest):
     def reply(self, model: ServedModel, max_model_len: int) -> "CompletionReply":
         model.check_name(self.model)
         prompts = [self.encode(prompt, model, max_model_len) for prompt in self.prompt]
-        grammar, _ = constrain(model, "continuing", ToolUse(), self.response_format.shape("response_format"))
+        shape = self.response_format.shape("response_format")
+        grammar, _ = constrain(model, "continuing", ToolUse(), shape, self._salt)
         return CompletionReply(self, self.generation(prompts, model, max_model_len, grammar), model)
 
 
