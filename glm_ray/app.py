@@ -19,7 +19,7 @@ from glm_ray.actors.shard import Shard
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.models.locating import locate, pin
+from glm_ray.models.locating import locate, pin_for_start
 from glm_ray.settings import Settings, check_deployments, first_replicas, pool_replicas
 
 __all__ = ["build", "follow_demand"]
@@ -81,7 +81,7 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
             )
 
     settings = check_keys(settings, deployments, http_host())
-    settings = pin(settings)
+    settings = pin_for_start(settings)
     model = ServedModel.read(settings, locate(settings, weights=False))
 
     replicas = pool_replicas(settings, deployments)

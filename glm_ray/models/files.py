@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import threading
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -51,6 +52,7 @@ class Snapshot:
         offered = self._offered(unknown, can_do_without=bool(required) and not missing)
         if offered or missing:
             with self._turn_for(required):
+                self._remove_orphans()
                 self._check_disk([*offered, *missing])
                 self._each(self._download, offered)  # first, so that whoever finds the required ones finds these
                 self._each(self._download, missing)
@@ -110,6 +112,13 @@ class Snapshot:
         url = hf_hub_url(self._repository, name, revision=self._commit)
         get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
+    def _remove_orphans(self) -> None:
+        """A killed download leaves ETAG.UUID.incomplete, which no other resumes. A live one holds ETAG.lock."""
+        for path in _cache_of(self._repository).glob("blobs/*.incomplete"):
+            lock = _cache_of(self._repository, ".locks") / f"{path.name.partition('.')[0]}.lock"
+            with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a timeout is an OSError
+                path.unlink()
+
     def _check_disk(self, names: list[str]) -> None:
         """A file that is the same in another cached commit takes no space."""
         files = self._each(
@@ -134,15 +143,27 @@ class Snapshot:
 
 
 def resolve(repository: str, revision: str) -> str:
-    """The commit that `revision` names. If the hub can't say, the one that it named when this host last asked."""
-    request = partial(hf_hub_download, repository, revision=revision)
+    """The commit that `revision` names. If the hub can't say, the one in the cache's ref, which this never moves."""
+    request = partial(hf_hub_download, repository, revision=revision, dry_run=True)
     try:
         [config] = _for_each(request, ["config.json"], repository, revision, _FEW_PAUSES_S)
     except DeploymentError as error:
         cached = sorted(path.parent.name for path in _cache_of(repository).glob("snapshots/*/config.json"))
         hint = f" This host has files of {' and '.join(cached)}, which `revision` can name." if cached else ""
         raise DeploymentError(f"{error}{hint}") from None
-    return Path(config).parent.name
+    return config.commit_hash
+
+
+def write_ref(repository: str, name: str, commit: str) -> None:
+    """Makes `commit` what the branch or tag means on this host while the hub can't say."""
+    if is_commit(name) or not _is_plain_name(name):
+        return
+    ref = _cache_of(repository) / "refs" / name
+    unfinished = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
+    with suppress(OSError):  # the cache may be read-only
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(commit)
+        unfinished.replace(ref)
 
 
 def is_commit(revision: str) -> bool:

@@ -40,10 +40,21 @@ def pin(settings: Settings) -> Settings:
     return settings.model_copy(update={"revision": commit})
 
 
+def pin_for_start(settings: Settings) -> Settings:
+    """Also gets the small files, and makes the commit this host's fallback, which a mere plan must not."""
+    pinned = pin(settings)
+    locate(pinned, weights=False)
+    if pinned.revision:
+        files.write_ref(_repository(settings), split_revision(settings.revision)[0], pinned.revision)
+    return pinned
+
+
 def locate(settings: Settings, *, weights: bool) -> Path:
     """A folder on this host with the config and the tokenizer, and the weights too if asked."""
     if folder := _local_folder(settings):
         return folder
+    if weights and not split_revision(settings.revision)[1]:
+        settings = pin_for_start(settings)
     if settings.model == DEMO:
         return _rewritten_demo(_commit(settings))
     snapshot = files.Snapshot(_repository(settings), _commit(settings))

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from huggingface_hub import constants, file_download, hf_hub_download
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import WeakFileLock, _http
 
 from glm_ray.errors import DeploymentError
 from glm_ray.models import demo, files
-from glm_ray.models.locating import locate, pin
+from glm_ray.models.locating import locate, pin, pin_for_start
 from glm_ray.settings import Settings
 from tests.support.commands import invoke
 from tests.support.families import CONFIGS, on_disk
@@ -47,7 +47,7 @@ def contents(folder):
 
 
 def start(model=REPOSITORY, **args):
-    return locate(pin(Settings(model=model, **args)), weights=True)
+    return locate(pin_for_start(Settings(model=model, **args)), weights=True)
 
 
 @pytest.fixture
@@ -72,9 +72,10 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_replica_that_starts_after_an_upstream_push_gets_the_deployments_commit(hub, tmp_path, caplog):
-    old = hub.push(sharded("old"))
+    hub.has_listing, old = True, hub.push(sharded("old"))
     with caplog.at_level("INFO", "ray.serve"):
         settings = pin(Settings(model=REPOSITORY))
+    locate(settings, weights=False)  # as the builder does
     new = hub.push(sharded("new"))
     shutil.rmtree(tmp_path / "hub")  # as on another host
     assert contents(locate(settings, weights=True)) == sharded("old")
@@ -159,6 +160,7 @@ def test_a_file_is_not_taken_for_absent_while_the_hub_fails_or_a_mirror_lags(hub
 
 def test_failed_requests_are_repeated_and_a_broken_transfer_is_resumed(hub, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10**5)
+    hub.has_listing = True
     hub.push(sharded())
     hub.faults["GET", SHARDS[0]] = [500, 502, 503, 504]
     hub.faults["HEAD", SHARDS[1]] = [503] * 20
@@ -215,6 +217,7 @@ def test_the_disk_must_hold_only_what_is_missing(hub, monkeypatch):
     def with_free(count):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=count))
 
+    hub.has_listing = True
     hub.push(sharded())
     with_free(2 * 10**7)
     with pytest.raises(DeploymentError, match=r"needs another 0.03 GB in .*hub, and this host has 0.02 GB free"):
@@ -225,6 +228,19 @@ def test_the_disk_must_hold_only_what_is_missing(hub, monkeypatch):
     hub.push(changed := sharded() | {SHARDS[0]: sharded("new")[SHARDS[0]]})
     with_free(10**7)
     assert contents(start()) == changed
+
+
+def test_what_a_killed_download_left_makes_room_and_a_live_download_is_left_alone(hub, tmp_path, monkeypatch):
+    hub.has_listing = True
+    hub.push(sharded())
+    locate(Settings(model=REPOSITORY), weights=False)
+    blobs, locks = tmp_path / "hub/models--some--model/blobs", tmp_path / "hub/.locks/models--some--model"
+    orphan, live = blobs / "dead.0123abcd.incomplete", blobs / "live.4567cdef.incomplete"
+    orphan.touch(), live.touch()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0 if orphan.exists() else 10**9))
+    with WeakFileLock(locks / "live.lock"):
+        assert contents(start()) == sharded()
+    assert list(blobs.glob("*.incomplete")) == [live]
 
 
 def test_a_disk_that_fills_up_meanwhile_fails_at_once(hub, monkeypatch, caplog):
@@ -271,3 +287,22 @@ def test_plan_reads_only_the_config_of_its_revision(hub, tmp_path):
     result = invoke("plan", path)
     assert result.exit_code == 0 and f"some/model at {tagged}," in result.stdout
     assert hub.downloads() == ["config.json"]
+
+
+def test_only_a_start_changes_what_a_branch_means_while_the_hub_is_down(hub, tmp_path):
+    def start_without_hub():
+        hub.status = 503
+        found, hub.status = contents(start()), None
+        return found
+
+    hub.has_listing = True
+    hub.push(sharded("old"))
+    locate(Settings(model=REPOSITORY), weights=True)
+    new = hub.push(sharded("new"))
+    args = {"model": REPOSITORY, "device": "cpu", "tensor_parallel_size": 1}
+    (path := tmp_path / "deploy.yaml").write_text(yaml.safe_dump(serve_config(args, (), "glm_ray.app:build")))
+    planned = invoke("plan", path)
+    locate(pin(Settings(model=REPOSITORY)), weights=False)  # as a rollout's checks do
+    assert start_without_hub() == sharded("old") and new in planned.stdout
+    start(revision=f"main@{new}")  # as its candidate does
+    assert start_without_hub() == sharded("new")

@@ -1,11 +1,12 @@
-"""A stand-in for the Hugging Face hub, on loopback. It has one repository, and like some mirrors no file listing."""
+"""A stand-in for the Hugging Face hub, on loopback. It has one repository, and by default no file listing."""
 
 import hashlib
+import json
 import re
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 REPOSITORY = "some/model"
 
@@ -19,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.faults = defaultdict(list)  # by (method, file's name): statuses, or "cut", each for one request
         self.status = None  # of every answer
         self.explains_404 = True  # as the real hub does, and a plain mirror doesn't
+        self.has_listing = False  # the real hub has one, and some mirrors have none
         self.cdn = None  # another Hub, to which a file's look-up sends the client
         self.before_get = lambda name: None
 
@@ -58,8 +60,26 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body[: len(body) * 3 // 4] if is_cut else body)
 
+    def _list(self, kind, revision):
+        hub = self.server
+        if hub.status:
+            return self._answer(hub.status, {})
+        if (commit := hub.refs.get(revision, revision)) not in hub.commits:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
+        listing = {"id": hub.repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        if kind == "tree":
+            listing = [
+                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha256(content).hexdigest()}
+                for name, content in files.items()
+            ]
+        return self._answer(200, {"Content-Type": "application/json"}, json.dumps(listing).encode())
+
     def do_GET(self):
         hub = self.server
+        listed = re.fullmatch(rf"/api/models/{hub.repository}/(revision|tree)/([^/]+)", urlsplit(self.path).path)
+        if listed and hub.has_listing:
+            return self._list(*map(unquote, listed.groups()))
         if not (found := re.fullmatch(rf"/{hub.repository}/resolve/([^/]+)/(.+)", self.path)):
             return self._answer(401 if "/resolve/" in self.path else 404, {})
         revision, name = map(unquote, found.groups())
