@@ -14,7 +14,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -144,14 +143,17 @@ class Snapshot:
 
 def resolve(repository: str, revision: str) -> str:
     """The commit that `revision` names. If the hub can't say, the one in the cache's ref, which this never moves."""
-    request = partial(hf_hub_download, repository, revision=revision, dry_run=True)
+
+    def request(name: str) -> str:
+        return hf_hub_download(repository, name, revision=revision, dry_run=True).commit_hash
+
     try:
-        [config] = _for_each(request, ["config.json"], repository, revision, _FEW_PAUSES_S)
+        [commit] = _for_each(request, ["config.json"], repository, revision, _FEW_PAUSES_S)
     except DeploymentError as error:
         cached = sorted(path.parent.name for path in _cache_of(repository).glob("snapshots/*/config.json"))
         hint = f" This host has files of {' and '.join(cached)}, which `revision` can name." if cached else ""
         raise DeploymentError(f"{error}{hint}") from None
-    return config.commit_hash
+    return commit
 
 
 def write_ref(repository: str, name: str, commit: str) -> None:
