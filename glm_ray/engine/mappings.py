@@ -5,9 +5,12 @@ rank's pool would stay allocated and leave no room for the replacement. With the
 every read. The driver counts a process's mappings of one allocation, so while we hold one, UCX's cost next to nothing.
 """
 
+import ctypes
 from typing import Any
 
 from torch import Tensor
+
+_HANDLE_BYTES = 64  # the bindings give a handle's address, and none of its fields
 
 
 def export(memory: Tensor) -> bytes:
@@ -16,7 +19,7 @@ def export(memory: Tensor) -> bytes:
 
     _, base, _ = driver.cuMemGetAddressRange(memory.data_ptr())
     failure, handle = driver.cuIpcGetMemHandle(base)
-    return b"" if failure else bytes(handle.reserved)
+    return b"" if failure else ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
 
 def hold(exported: bytes) -> Any:
@@ -24,7 +27,7 @@ def hold(exported: bytes) -> Any:
     from cuda.bindings import driver
 
     handle = driver.CUipcMemHandle()
-    handle.reserved = exported
+    ctypes.memmove(handle.getPtr(), exported, _HANDLE_BYTES)
     failure, mapping = driver.cuIpcOpenMemHandle(handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
     return None if failure else mapping
 

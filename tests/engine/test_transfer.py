@@ -1,3 +1,4 @@
+import ctypes
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ import msgspec
 import psutil
 import pytest
 import torch
+from cuda.bindings import driver
 
 from glm_ray.engine import mappings, transfer
 from glm_ray.engine.cache import Cache
@@ -84,6 +86,21 @@ def test_a_peer_on_this_host_is_mapped_once_and_until_it_is_forgotten(ports, mon
         assert held == expected
         target.forget(source.source.agent_name)
         assert held == []
+
+
+def test_a_handle_reaches_the_driver_as_it_left_it(monkeypatch):
+    """With the bindings' real types, and stand-ins for the calls that need a GPU."""
+    given, content, opened = driver.CUipcMemHandle(), bytes([0, *range(193, 256)]), []
+    ctypes.memmove(given.getPtr(), content, len(content))
+
+    def open_handle(handle, flags):
+        opened.append(ctypes.string_at(handle.getPtr(), len(content)))
+        return driver.CUresult.CUDA_SUCCESS, "mapping"
+
+    monkeypatch.setattr(driver, "cuMemGetAddressRange", lambda _: (driver.CUresult.CUDA_SUCCESS, 4096, 8))
+    monkeypatch.setattr(driver, "cuIpcGetMemHandle", {4096: (driver.CUresult.CUDA_SUCCESS, given)}.get)
+    monkeypatch.setattr(driver, "cuIpcOpenMemHandle", open_handle)
+    assert mappings.hold(mappings.export(torch.ones(1))) == "mapping" and opened == [content]
 
 
 def test_a_reader_has_no_progress_thread(monkeypatch):
