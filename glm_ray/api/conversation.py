@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from glm_ray.api.served_model import ServedModel
@@ -27,6 +28,21 @@ def call(call_id: str | None, name: str, arguments: Json) -> Json:
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def _with_results_in_order(messages: list[Json]) -> list[Json]:
+    """Templates print no ids, so the model pairs results with calls by position. Clients send them as they finish."""
+    ordered: list[Json] = []
+    places: dict[str, int] = {}  # of the latest turn's calls, by id
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        own = list(run)
+        if is_result:
+            own.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        elif calls := next((each["tool_calls"] for each in reversed(own) if each.get("tool_calls")), None):
+            ids = [str(made.get("id")) for made in calls]
+            places = {call_id: index for index, call_id in enumerate(ids)} if len(set(ids)) == len(ids) else {}
+        ordered += own
+    return ordered
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]  # in the shape of OpenAI's chat, with strings for content and objects for arguments
@@ -39,7 +55,8 @@ class Conversation:
         """The prompt, with the client's text disarmed. Its end says what comes next: templates may ignore flags."""
         if model.template is None:
             raise RequestError("This checkpoint has no chat template: use /v1/completions.", param="messages")
-        given = [self.messages, [tool.definition for tool in self.use.tools] or None, self.options]
+        definitions = [tool.definition for tool in self.use.tools] or None
+        given = [_with_results_in_order(self.messages), definitions, self.options]
         messages, tools, options = model.tokenizer.disarm(given)
         if not self.continues_final_message:
             text = model.template.render(messages, self.add_generation_prompt, options | {"tools": tools})

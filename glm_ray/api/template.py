@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glm_ray.api.tokenizer import CUT
@@ -30,10 +33,20 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+class _GenerationMarks(Extension):
+    """`{% generation %}` tells a trainer which tokens are the model's own, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012  # Jinja declares it
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str] | None = None) -> None:
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationMarks]
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
@@ -47,7 +60,7 @@ class ChatTemplate:
         """None for a checkpoint that has no template."""
         config = read_json(folder / "tokenizer_config.json", required=False)
         path = folder / "chat_template.jinja"
-        source = path.read_text(encoding="utf-8") if path.exists() else config.get("chat_template")
+        source = path.read_text(encoding="utf-8-sig") if path.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         special_tokens = {

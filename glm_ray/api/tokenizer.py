@@ -46,7 +46,7 @@ class Tokenizer:
     def read(cls, folder: Path) -> Self:
         path = folder / "tokenizer.json"
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
+            return cls(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
         except Exception as error:  # the library raises no narrower class
             raise DeploymentError(f"Can't read {path}: {error}") from None
 

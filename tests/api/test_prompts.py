@@ -36,7 +36,7 @@ def calls(ids, spell):
 
 
 def history(spell, nothing):
-    """Results come in another order than their calls, which GLM-5.3's template puts right."""
+    """Results come in another order than their calls."""
     return [
         said("system", "Be brief."),
         said("user", "Two cities?"),
@@ -127,8 +127,10 @@ def prompt(model, protocol=ChatRequest, **body):
     [{}, {"enable_thinking": False}, {"clear_thinking": False}, {"clear_thinking": True}, {"reasoning_effort": "high"}],
 )
 def test_every_protocols_prompt_equals_transformers(model, oracle, options):
+    in_order = history(dict, "")
+    in_order[3:5] = in_order[4], in_order[3]
     for length in (2, 5, 8, 10):
-        expected = oracle(history(dict, "")[:length], tools=TOOLS, add_generation_prompt=True, **options)
+        expected = oracle(in_order[:length], tools=TOOLS, add_generation_prompt=True, **options)
         assert (
             prompt(model, messages=history(json.dumps, None)[:length], tools=TOOLS, chat_template_kwargs=options)
             == expected

@@ -27,7 +27,7 @@ def assert_refused(response, status, *causes):
     ("field", "value"),
     [
         *[("temperature", value) for value in (-1, "hot", float("nan"), float("inf"), [1])],
-        *[("top_p", 0), ("top_p", 1.5), ("top_k", -2), ("top_k", 10**30), ("min_p", 2), ("seed", 2**64)],
+        *[("top_p", -1), ("top_p", 1.5), ("top_k", -2), ("top_k", 10**30), ("min_p", 2), ("seed", 2**64)],
         *[("max_tokens", value) for value in (0, -1, 1.5, 99, 10**30)],
         *[
             ("prompt", value)
@@ -54,8 +54,8 @@ def test_a_bad_completion_field_is_named(api, field, value):
         ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{x"}}]}]},
-            "argum",
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]},
+            "name",
         ),
         ({"top_logprobs": 2}, "logprobs: true"),
         ({"max_completion_tokens": 99}, "max_completion_tokens is 99"),

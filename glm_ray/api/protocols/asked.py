@@ -64,7 +64,7 @@ class Asked(Body):
     }
 
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**63)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -187,4 +187,5 @@ class Asked(Body):
         values = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0} | model.config.sampling_defaults | given
         seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
         top_k = max(0, min(int(values["top_k"]), model.config.vocab_size))
-        return Sampling(values["temperature"], values["top_p"], top_k, values["min_p"], seed, top_logprobs)
+        temperature = values["temperature"] if values["top_p"] else 0.0
+        return Sampling(temperature, values["top_p"], top_k, values["min_p"], seed, top_logprobs)

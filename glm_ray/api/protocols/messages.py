@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from glm_ray.api.conversation import Conversation, call, effort_options, without_billing_line
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked, Stops
-from glm_ray.api.protocols.fields import Fields, Many, ResultText
+from glm_ray.api.protocols.fields import Arguments, Fields, Many, ResultText, document_text
 from glm_ray.api.protocols.messages_reply import MessagesReply
 from glm_ray.api.protocols.options import Effort, Format
 from glm_ray.api.served_model import ServedModel
@@ -19,6 +19,10 @@ _HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_to
 
 
 def _as_blocks(content: Any) -> Any:
+    if isinstance(content, list):
+        return [
+            block if (text := document_text(block)) is None else {"type": "text", "text": text} for block in content
+        ]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -36,13 +40,19 @@ class _Use(Fields):
     type: Literal["tool_use"]
     id: str | None = None
     name: str
-    input: Json = {}
+    input: Arguments = {}
 
 
 class _Result(Fields):
     type: Literal["tool_result"]
     tool_use_id: str = ""
     content: ResultText = ""
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        """Templates have no mark for a failure."""
+        return f"[The tool failed.]\n{self.content}".rstrip("\n") if self.is_error else self.content
 
 
 _Block = Annotated[_Text | _Thought | _Use | _Result, Field(discriminator="type")]
@@ -71,7 +81,7 @@ class _Message(Fields):
         if uses := [block for block in self.content if isinstance(block, _Use)]:
             message["tool_calls"] = [call(use.id, use.name, use.input) for use in uses]
         results = [block for block in self.content if isinstance(block, _Result)]
-        answers = [{"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content} for each in results]
+        answers = [{"role": "tool", "tool_call_id": each.tool_use_id, "content": each.text} for each in results]
         return answers if answers and not message["content"] else [*answers, message]
 
 
@@ -108,7 +118,8 @@ class _OutputConfig(Fields):
 class MessagesRequest(Asked):
     id_prefix = "msg_"
     prompt_field = "messages"
-    neutral_values = Asked.neutral_values | {"mcp_servers": [[]], "container": []}
+    neutral_values = Asked.neutral_values | {"mcp_servers": [[]], "container": [], "thread": []}
+    advice = {"thread": "this server keeps no history, so send the whole conversation as messages"}
 
     messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     system: Annotated[Many[_Text], BeforeValidator(_as_blocks)] = []
