@@ -57,7 +57,7 @@ class Conversation:
             raise RequestError("This checkpoint has no chat template: use /v1/completions.", param="messages")
         definitions = [tool.definition for tool in self.use.tools] or None
         given = [_with_results_in_order(self.messages), definitions, self.options]
-        messages, tools, options = model.tokenizer.disarm(given)
+        messages, tools, options = model.markup.disarm(given)
         if not self.continues_final_message:
             text = model.template.render(messages, self.add_generation_prompt, options | {"tools": tools})
             ending = text[-64:].rstrip()

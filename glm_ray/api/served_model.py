@@ -7,6 +7,7 @@ from typing import Self
 
 from llguidance import LLTokenizer
 
+from glm_ray.api.markup import Markup
 from glm_ray.api.template import STAND_IN, ChatTemplate
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
@@ -30,6 +31,10 @@ class ServedModel:
         if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
             return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
         return cls(name, config, Tokenizer.read(folder), template)
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.tokenizer)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer | None:

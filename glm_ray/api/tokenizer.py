@@ -1,8 +1,7 @@
 """Text to token ids and back."""
 
-import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
@@ -24,7 +23,6 @@ _PARTS_AT_ONCE = 1024
 _TOKENS_LOST_IN_A_CUT = 1024  # a word that is cut off can take more tokens than the whole word
 # No token spans this character, which is itself left out. It is half of a surrogate pair, so no request can hold it.
 CUT = "\udfff"
-_FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 
 
 class Tokenizer:
@@ -36,11 +34,6 @@ class Tokenizer:
         self.tag_ids = {token.content: token_id for token_id, token in added.items() if token.content in TAGS}
         self.special_ids = {token_id for token_id, token in added.items() if token.special} - {*self.tag_ids.values()}
         self._added_ids = set(added)
-        # A marker is cut where its first word ends, as ordinary text would be. GLM-4.5's `/nothink` has no such place
-        # and stays a token: it is meant to be typed.
-        cut = {(text := added[each].content): _FIRST_WORD_END.sub(CUT, text, 1) for each in self.special_ids}
-        self._cut_markers = {marker: text for marker, text in cut.items() if text != marker}
-        self._markers = re.compile("|".join(map(re.escape, self._cut_markers)) or CUT)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -58,14 +51,6 @@ class Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
         return cls(backend)
-
-    def disarm(self, value: Any) -> Any:
-        """A copy of a JSON value in whose strings the model's control tokens will be encoded as plain text."""
-        if isinstance(value, str):
-            return self._markers.sub(lambda found: self._cut_markers[found[0]], value)
-        if isinstance(value, dict):
-            return {self.disarm(key): self.disarm(each) for key, each in value.items()}
-        return list(map(self.disarm, value)) if isinstance(value, list) else value
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """The batch call is the one that lets other threads run meanwhile."""

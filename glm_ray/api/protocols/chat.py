@@ -8,8 +8,9 @@ from glm_ray.api.conversation import Conversation, effort_options, without_billi
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.chat_reply import ChatReply
 from glm_ray.api.protocols.choices import ChoicesRequest
-from glm_ray.api.protocols.fields import Arguments, Fields, Many, Text, result_text
+from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.options import Effort, Reasoning
+from glm_ray.api.protocols.parts import Arguments, Text, result_text
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.messages import MOST_TOP_LOGPROBS

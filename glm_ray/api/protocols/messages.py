@@ -8,9 +8,10 @@ from pydantic import BeforeValidator, Field, field_validator
 from glm_ray.api.conversation import Conversation, call, effort_options, without_billing_line
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked, Stops
-from glm_ray.api.protocols.fields import Arguments, Fields, Many, ResultText, document_text
+from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.messages_reply import MessagesReply
 from glm_ray.api.protocols.options import Effort, Format
+from glm_ray.api.protocols.parts import Arguments, ResultText, document_text
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.errors import RequestError

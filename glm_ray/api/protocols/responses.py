@@ -10,8 +10,9 @@ from pydantic import Field, field_validator
 from glm_ray.api.conversation import Conversation, call, without_billing_line
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked
-from glm_ray.api.protocols.fields import Arguments, Fields, Many, ResultText, Text
+from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.options import Format, Reasoning
+from glm_ray.api.protocols.parts import Arguments, ResultText, Text
 from glm_ray.api.protocols.responses_reply import FREE_TEXT_KEY, Callee, ResponsesReply
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json, Tool, ToolUse

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from glm_ray.api.generation import Generation
 from glm_ray.api.protocols.blocks import Block, BlocksReply
-from glm_ray.api.protocols.fields import as_object
+from glm_ray.api.protocols.parts import as_object
 from glm_ray.api.protocols.reply import error_body
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
