@@ -78,7 +78,7 @@ def test_a_bad_chat_field_is_named(api, fields, cause):
     assert_refused(api.http.post("/v1/chat/completions", json={"messages": HELLO} | fields), 400, cause)
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100_000])
+@pytest.mark.parametrize("body", [b"", b"{", b"\xff", b'{"prompt": "\\ud80"}', b"[" * 100_000])
 def test_a_body_that_is_not_json(api, body):
     assert_refused(api.http.post("/v1/completions", content=body), 400, "JSON")
 

@@ -3,8 +3,8 @@
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
+from glm_ray.api.json_text import read_json
 from glm_ray.api.limits import MOST_BRACKETS
 from glm_ray.errors import RequestError, describe
 
@@ -37,7 +37,7 @@ class Body(Fields):
         if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
             raise RequestError(f"The request's body has more than {MOST_BRACKETS} opening brackets.", 413)
         try:
-            values = from_json(body)
+            values = read_json(body)
         except ValueError as error:
             cause = str(error).replace("recursion limit exceeded", "nesting deeper than 200")
             raise RequestError(f"Invalid request. Invalid JSON: {cause}.") from None

@@ -1,0 +1,39 @@
+import json
+import random
+
+import pytest
+
+from glm_ray.api.json_text import read_json
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (rb"cut \ud83d", "cut \ufffd"),
+        (rb"\uDE00 cut", "\ufffd cut"),
+        (rb"\ud83d\ud83d\ude00\ude00", "\ufffd😀\ufffd"),
+        (rb"\\ud83d \\\ud83d \\ud83d\ude00", "\\ud83d \\\ufffd \\ud83d\ufffd"),
+        (rb"\udfff\ud83d\n", "\ufffd\ufffd\n"),
+        (b"cut \xf0\x9f\x98", "cut \ufffd"),
+        (b"caf\xe9 \xed\xbf\xbf", "caf\ufffd \ufffd\ufffd\ufffd"),
+        pytest.param(
+            "中".encode() * 2**19 + rb"\n" * 5000 + rb"\ud83d", "中" * 2**19 + "\n" * 5000 + "\ufffd", id="long"
+        ),
+    ],
+)
+def test_a_broken_character_becomes_the_replacement(written, read):
+    assert read_json(b'{"%s": ["%s"]}' % (written, written)) == {read: [read]}
+
+
+def test_mending_agrees_with_the_standard_library():
+    pick, parts = random.Random(0), [r"\ud83d", r"\uDE00", r"\udfff", r"\ud7ff", r"\\", r"\"", "ud83d", "é"]
+    for _ in range(2000):
+        text = '"' + "".join(pick.choices(parts, k=6)) + '"'
+        expected = json.loads(text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert read_json(text.encode()) == expected
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"])
+def test_a_body_with_a_mark_a_cut_emoji_and_an_ignored_nan_is_served(agent, route):
+    body = b'\xef\xbb\xbf{"messages": [{"role": "user", "content": "cut \\ud83d"}], "max_tokens": 1, "score": NaN}'
+    assert agent.http.post(route, content=body).status_code == 200
