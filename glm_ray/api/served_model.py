@@ -16,6 +16,8 @@ from glm_ray.models.config import ModelConfig
 from glm_ray.models.config_files import read_config
 from glm_ray.settings import Settings
 
+_TURN_ENDS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>")
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -37,10 +39,20 @@ class ServedModel:
         return Markup(self.tokenizer)
 
     @cached_property
+    def chat_stop_ids(self) -> list[int]:
+        """GLM ends its turn by starting the next one, and trainers often save only one of those ids as EOS."""
+        markers = map(self.tokenizer.backend.token_to_id, _TURN_ENDS)
+        known = [token_id for token_id in markers if token_id is not None and token_id < self.config.vocab_size]
+        return list(dict.fromkeys(self.config.eos_token_ids + known))
+
+    @cached_property
     def vocabulary(self) -> LLTokenizer | None:
-        """The tokenizer as grammars need it, which takes a second to make. None if llguidance can't use this one."""
+        """The tokenizer as grammars need it, which takes a second to make. None if llguidance can't use this one.
+
+        A grammar ends with any of `chat_stop_ids`, so a request that has one must stop at them all.
+        """
         try:
-            return LLTokenizer(self.tokenizer.backend.to_str(), self.config.vocab_size, self.config.eos_token_ids)
+            return LLTokenizer(self.tokenizer.backend.to_str(), self.config.vocab_size, self.chat_stop_ids)
         except ValueError as error:
             logger.warning("This checkpoint can't have structured output: %s", error)
             return None
