@@ -3,6 +3,7 @@
 MOST_BODY_BYTES = 32 * 2**20
 MOST_BRACKETS = 2**20  # opening ones, which bound a body's objects and arrays without parsing it
 MOST_MESSAGES = 50_000
+MOST_PARALLEL_CALLS = 4096  # and results in a row; GLM-5.3's template takes quadratic time to pair them
 MOST_TOOLS = 1024
 MOST_SCHEMA_BYTES = 2**20
 MOST_GRAMMAR_BYTES = 8 * 2**20
