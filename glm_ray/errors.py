@@ -11,6 +11,8 @@ Cause = Literal[  # of a refusal, as /metrics labels it
     "too_long",
     "unauthorized",
     "not_ready",
+    "body_timeout",
+    "ingress_full",
     "queue_full",
     "queue_timeout",
     "power_budget",
