@@ -155,7 +155,8 @@ class Asked(Body):
             if count > most:
                 message = f"This asks for {count} prompt log-probabilities, and the most is {most}."
                 raise RequestError(message, param="prompt_logprobs")
-        stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else model.config.eos_token_ids)
+        end_ids = model.config.eos_token_ids if self.prompt_field == "prompt" and not grammar else model.chat_stop_ids
+        stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else end_ids)
         check_vocabulary(list(self.logit_bias), model, "logit_bias")
         bias = self.logit_bias | ({} if banned_id is None else {banned_id: -math.inf})
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
