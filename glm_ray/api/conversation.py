@@ -12,7 +12,7 @@ from glm_ray.errors import RequestError
 
 # Claude Code puts this line first, with a value that differs between requests and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
-_END_MARK = "\udffe"  # as `tokenizer.CUT`, it can't occur in a request
+_END_MARK = "\udffe"  # as `seams.CUT`, it can't occur in a request
 
 
 def without_billing_line(text: str) -> str:

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from glm_ray.api.tokenizer import CUT, Tokenizer
+from glm_ray.api.seams import CUT
+from glm_ray.api.tokenizer import Tokenizer
 
 _FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 

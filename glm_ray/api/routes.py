@@ -115,10 +115,10 @@ def create_app(
         client.report()
         return Response(await overview.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def without_engine(answer: Callable[[bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
+    def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
             body = await bodies.read(request)
-            return await bodies.work_on(body, lambda: _json(answer(body)))
+            return await bodies.work_on(body, lambda: _json(answer(body, request.scope.get(CACHE_OWNER, b""))))
 
         return route
 
@@ -127,9 +127,9 @@ def create_app(
         "/v1/chat/completions": Exchange(ChatRequest, model, client, bodies),
         "/v1/responses": Exchange(ResponsesRequest, model, client, bodies),
         "/v1/messages": Exchange(MessagesRequest, model, client, bodies),
-        "/v1/messages/count_tokens": without_engine(lambda body: count_tokens(body, model)),
-        "/tokenize": without_engine(lambda body: tokenize(body, model, client.capacity.max_model_len)),
-        "/detokenize": without_engine(lambda body: detokenize(body, model)),
+        "/v1/messages/count_tokens": without_engine(lambda body, owner: count_tokens(body, owner, model)),
+        "/tokenize": without_engine(lambda body, owner: tokenize(body, owner, model, client.capacity.max_model_len)),
+        "/detokenize": without_engine(lambda body, _: detokenize(body, model)),
     }
     routes = [
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),

@@ -12,7 +12,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glm_ray.api.tokenizer import CUT
+from glm_ray.api.seams import CUT
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.models.config_files import read_json
 

@@ -1,12 +1,17 @@
 """Text to token ids and back."""
 
+import sys
+from array import array
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from glm_ray.api.seams import CUT, Seams
 from glm_ray.api.tags import TAGS
+from glm_ray.api.token_cache import TokenCache
 from glm_ray.errors import DeploymentError
 
 
@@ -19,10 +24,37 @@ def _byte_of_character() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_of_character()
-_PARTS_AT_ONCE = 1024
-_TOKENS_LOST_IN_A_CUT = 1024  # a word that is cut off can take more tokens than the whole word
-# No token spans this character, which is itself left out. It is half of a surrogate pair, so no request can hold it.
-CUT = "\udfff"
+_CHARACTERS_AT_ONCE = 2**16  # tokenising takes some hundred bytes of memory for each
+_TOKENS_ADDED_BY_A_CUT = 64  # the halves of a word can take more tokens than the whole word
+_NO_ID = 2**32 - 1
+
+
+class TooManyTokensError(Exception):
+    def __init__(self, at_least: int) -> None:
+        super().__init__(f"The text has at least {at_least} tokens.")
+        self.at_least = at_least
+
+
+def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:
+    batch, characters = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece)
+        if characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _special_tokens_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """What the post-processor puts before a text, and after it."""
+    text = tokenizers.Encoding.merge([])
+    text.pad(1, pad_id=_NO_ID)
+    token_ids = backend.post_process(text, add_special_tokens=True).ids
+    if token_ids.count(_NO_ID) != 1:
+        raise ValueError("its post_processor should use the text exactly once")
+    place = token_ids.index(_NO_ID)
+    return token_ids[:place], token_ids[place + 1 :]
 
 
 class Tokenizer:
@@ -34,6 +66,8 @@ class Tokenizer:
         self.tag_ids = {token.content: token_id for token_id, token in added.items() if token.content in TAGS}
         self.special_ids = {token_id for token_id, token in added.items() if token.special} - {*self.tag_ids.values()}
         self._added_ids = set(added)
+        self._seams, self._cache = Seams(backend), TokenCache()
+        self._special_tokens_around = _special_tokens_around(backend)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -52,23 +86,44 @@ class Tokenizer:
         backend.decoder = decoders.ByteLevel()
         return cls(backend)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The batch call is the one that lets other threads run meanwhile."""
-        first, *rest = text.split(CUT)
-        token_ids = self.backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)[0].ids
-        for start in range(0, len(rest), _PARTS_AT_ONCE):
-            for part in self.backend.encode_batch_fast(rest[start : start + _PARTS_AT_ONCE], add_special_tokens=False):
-                token_ids += part.ids
-        return token_ids
+    def encode(
+        self, text: str, add_special_tokens: bool, most_tokens: int = sys.maxsize, salt: bytes = b""
+    ) -> list[int]:
+        """Reuses the pieces of earlier texts with this salt. Raises TooManyTokensError soon after `most_tokens`."""
+        before, after = self._special_tokens_around if add_special_tokens else ([], [])
+        token_ids = array("I", before)
+        fresh: dict[str, array[int]] = {}
+        for batch in _batches(self._seams.pieces(text)):
+            known = self._cache.find(salt, batch)
+            missing = [piece for piece in batch if piece not in known and piece not in fresh]
+            if missing and len(missing[-1]) > _CHARACTERS_AT_ONCE:  # such a piece ends its batch
+                self._check_long(missing[-1], len(token_ids), most_tokens)
+            fresh |= self._encode_afresh(missing)
+            for piece in batch:
+                token_ids += known[piece] if piece in known else fresh[piece]
+            if (count := len(token_ids) + len(after)) > most_tokens:
+                raise TooManyTokensError(count)
+        self._cache.keep(salt, fresh)
+        token_ids.extend(after)
+        return token_ids.tolist()
 
-    def far_exceeds(self, text: str, most_tokens: int) -> bool:
-        """Looks at ever longer beginnings, since tokenising takes about 100 bytes of memory per character."""
-        characters = 8 * most_tokens
-        while characters < len(text):
-            if len(self.encode(text[:characters], add_special_tokens=False)) > most_tokens + _TOKENS_LOST_IN_A_CUT:
-                return True
-            characters *= 2
-        return False
+    def _encode_afresh(self, pieces: list[str]) -> "dict[str, array[int]]":
+        """The batch call is the one that lets other threads run meanwhile."""
+        if not pieces:
+            return {}
+        split = {piece: piece.split(CUT) for piece in pieces}
+        parts = list({part for own in split.values() for part in own})
+        encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
+        ids_of = {part: array("I", encoding.ids) for part, encoding in zip(parts, encodings, strict=True)}
+        return {piece: array("I", b"".join(map(ids_of.__getitem__, own))) for piece, own in split.items()}
+
+    def _check_long(self, piece: str, count: int, most_tokens: int) -> None:
+        """Counts a piece without seams in slices, before memory is spent on the whole."""
+        for start in range(0, len(piece), _CHARACTERS_AT_ONCE):
+            [token_ids] = self._encode_afresh([piece[start : start + _CHARACTERS_AT_ONCE]]).values()
+            count += len(token_ids) - _TOKENS_ADDED_BY_A_CUT
+            if count > most_tokens:
+                raise TooManyTokensError(count)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Possibly part of a character. Empty for the ids that the output head has and the tokenizer lacks."""

@@ -16,6 +16,7 @@ from glm_ray.api.protocols.fields import Body, Many
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tags import CALL
+from glm_ray.api.tokenizer import TooManyTokensError
 from glm_ray.errors import RequestError
 from glm_ray.messages import Request, Sampling, Steering
 
@@ -45,6 +46,11 @@ def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> No
         outside = next(token for token in token_ids if not 0 <= token < vocab_size)
         message = f"In {param}, token id {outside} is outside the vocabulary (0 to {vocab_size - 1})."
         raise RequestError(message, param=param)
+
+
+def salt_for(owner: bytes, cache_salt: str) -> bytes:
+    """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another's page."""
+    return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
 class Asked(Body):
@@ -86,8 +92,7 @@ class Asked(Body):
     _salt: bytes = b""
 
     def keep_cache_for(self, owner: bytes) -> None:
-        """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another's page."""
-        self._salt = hashlib.blake2b(self.cache_salt.encode(), key=owner, digest_size=32).digest()
+        self._salt = salt_for(owner, self.cache_salt)
 
     @property
     def has_schemas(self) -> bool:
@@ -116,9 +121,10 @@ class Asked(Body):
 
     def encode(self, prompt: str | list[int], model: ServedModel, most_tokens: int) -> list[int]:
         if isinstance(prompt, str):
-            if model.tokenizer.far_exceeds(prompt, most_tokens):
-                raise too_long(most_tokens, "the prompt has far more", self.prompt_field)
-            prompt = model.tokenizer.encode(prompt, self.add_special_tokens)
+            try:  # past the context, since a client sizes its compaction by the exact excess
+                prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * most_tokens, self._salt)
+            except TooManyTokensError as error:
+                raise too_long(most_tokens, f"the prompt has at least {error.at_least}", self.prompt_field) from None
         if not prompt:
             raise RequestError("The prompt is empty.", param=self.prompt_field)
         check_vocabulary(prompt, model, self.prompt_field)

@@ -1,0 +1,161 @@
+"""Reuse and limits never change the ids. SmolLM2's tokenizer is tried too if the hub's cache has it."""
+
+import random
+import tracemalloc
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+from starlette.testclient import TestClient
+
+from glm_ray.api import seams
+from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.routes import create_app
+from glm_ray.api.seams import CUT
+from glm_ray.api.token_cache import TokenCache
+from glm_ray.api.tokenizer import Tokenizer, TooManyTokensError
+from glm_ray.errors import DeploymentError
+from glm_ray.settings import Settings
+from tests.support.vocabularies import MAKES, fresh_ids, make_backend, odd_text, odd_tokens, wrap
+
+
+def prose(seed, lines):
+    choose = random.Random(seed)
+    words = ["".join(choose.choices("etaoinshr", k=choose.randint(1, 9))) for _ in range(500)]
+    return "".join(" ".join(choose.choices(words, k=choose.randint(1, 20))) + ".\n" for _ in range(lines))
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The lengths of the texts that reach the library."""
+    lengths, encode = [], tokenizers.Tokenizer.encode_batch_fast
+
+    def record(backend, texts, **options):
+        lengths.extend(map(len, texts))
+        return encode(backend, texts, **options)
+
+    monkeypatch.setattr(tokenizers.Tokenizer, "encode_batch_fast", record)
+    return lengths
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
+    """So that nearly every seam is cut."""
+    monkeypatch.setattr(seams, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(seams, "_USUAL_PIECE", 4)
+
+
+@pytest.mark.parametrize("make", MAKES)
+def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
+    choose = random.Random(make)
+    for trial in range(4 if make == "smol" else 60):
+        backend = make_backend(make, odd_tokens(choose) if trial % 4 else None)
+        tokenizer, text = Tokenizer(backend), ""
+        for _ in range(400 if make == "smol" else 25):
+            start = choose.randint(0, len(text))
+            text = (text[:start] + odd_text(choose, 40) + text[start + choose.randint(0, 60) :])[-400:]
+            assert tokenizer.encode(text, False) == fresh_ids(backend, text), (text, backend.get_added_tokens_decoder())
+
+
+@pytest.mark.parametrize("template", ["[gMASK] <sop> $A", "<sop> $A <|user|>", "$A"])
+def test_special_tokens_go_around_the_whole_text_and_count(template, tiny_pieces):
+    wrap(backend := make_backend(), template)
+    tokenizer, text = Tokenizer(backend), "one two<|user|>three"
+    for add_special_tokens in (True, False, True):
+        for each in (text, ""):
+            expected = backend.encode(each, add_special_tokens=add_special_tokens).ids
+            assert tokenizer.encode(each, add_special_tokens, len(expected)) == expected
+    expected = backend.encode(text).ids
+    assert tokenizer.encode(text.replace(" ", f"{CUT} "), True) == expected
+    with pytest.raises(TooManyTokensError):
+        tokenizer.encode(text, True, len(expected) - 1)
+
+
+def test_a_post_processor_that_repeats_the_text_is_refused(tmp_path):
+    wrap(backend := make_backend(), "$A <sop> $A")
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(DeploymentError, match="post_processor"):
+        Tokenizer.read(tmp_path)
+
+
+@pytest.mark.parametrize("between", ["<|user|>", ""], ids=["chat", "plain"])
+@pytest.mark.parametrize("edit", ["grows", "loses its middle", "has a new beginning", "shares only its beginning"])
+def test_only_the_text_near_an_edit_is_tokenised(between, edit, tokenised):
+    tokenizer, new = Tokenizer(make_backend()), prose("new", 60)
+    turns = [between + prose(seed, 40) for seed in range(200)]
+    tokenizer.encode("".join(turns), False)
+    assert sum(tokenised) > 400_000
+    tokenised.clear()
+    text = "".join(
+        {
+            "grows": [*turns, new],
+            "loses its middle": [*turns[:20], new, *turns[90:]],
+            "has a new beginning": [new, *turns[1:]],
+            "shares only its beginning": [*turns[:50], new],
+        }[edit]
+    )
+    assert tokenizer.encode(text, False) == fresh_ids(tokenizer.backend, text)
+    assert len(new) <= sum(tokenised) < (10_000 if between else 40_000)
+
+
+ROUTES = {
+    "/v1/completions": lambda text: {"prompt": text, "max_tokens": 1},
+    "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+    "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+    "/v1/responses": lambda text: {"input": text, "max_output_tokens": 1},
+    "/v1/messages/count_tokens": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "/tokenize": lambda text: {"prompt": text},
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_each_key_and_salt_has_its_own_reuse(agent, monkeypatch, path, tokenised):
+    monkeypatch.setenv(KEYS_VARIABLE, "alice,bob")
+    http = TestClient(create_app(agent.model, agent.client, None, ApiKeys(Settings(model="m"))))
+
+    def is_tokenised(key, salt):
+        tokenised.clear()
+        body = ROUTES[path](prose(0, 20)) | {"cache_salt": salt}
+        assert http.post(path, json=body, headers={"x-api-key": key}).status_code == 200
+        return sum(tokenised) > 0
+
+    askers = [("alice", None), ("bob", None), ("alice", "team"), ("bob", "team")]
+    assert [is_tokenised(*asker) for asker in askers * 2] == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize("length", [1, 300, 20_000])
+@pytest.mark.parametrize("letter", ["a", "😀"])
+def test_the_cache_holds_no_more_memory_than_it_may(length, letter):
+    most_bytes, peak_bytes = 2**20, 0
+    tracemalloc.start()
+    cache = TokenCache(most_bytes)
+    for number in range(3 * most_bytes // (length + 400)):
+        cache.keep(number.to_bytes(32), {f"{number}{letter * length}": array("I", [7] * (length // 4))})
+        peak_bytes = max(peak_bytes, tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert most_bytes / 2 < peak_bytes <= most_bytes
+
+
+def test_the_cache_keeps_what_is_in_use_through_a_flood():
+    cache, token_ids = TokenCache(2**16), array("I", [1])
+    cache.keep(b"", {"used": token_ids, "idle": token_ids})
+    for flood in range(10):
+        cache.keep(b"other", {f"{flood} {number}": token_ids for number in range(1000)})
+        assert cache.find(b"", ["used"])
+    assert not cache.find(b"", ["idle"])
+
+
+def test_threads_share_a_cache_that_is_always_full(tiny_pieces):
+    tokenizer, choose = Tokenizer(make_backend()), random.Random(0)
+    tokenizer._cache = TokenCache(2**15)
+    texts = [odd_text(choose, 200) for _ in range(20)] * 20
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda text: tokenizer.encode(text, False), texts))
+    assert found == [fresh_ids(tokenizer.backend, text) for text in texts]
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised(api, tokenised):
+    response = api.http.post("/v1/completions", json={"prompt": prose(0, 40_000)})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert sum(tokenised) < 100_000
