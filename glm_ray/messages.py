@@ -38,6 +38,14 @@ class Sampling(Record):
     top_logprobs: int = 0
 
 
+class ThinkingBudget(Record):
+    tokens: int  # of reasoning, without its tags
+    closing_token_ids: list[int]
+    has_begun: bool  # the prompt has opened the reasoning; if not, the output may
+    think_tags: tuple[str, str]  # opening and closing
+    call_tags: tuple[str, str]
+
+
 class Steering(Record):
     """Changes to the logits, before temperature and filters."""
 
@@ -47,6 +55,7 @@ class Steering(Record):
     logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
     min_tokens: int = 0
     grammar: str | None = None  # llguidance's, for the whole output
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Request(Record):

@@ -1,4 +1,4 @@
-"""Writes the llguidance grammar of a whole reply: free thinking, and then JSON or tool calls in GLM's own form."""
+"""Writes the llguidance grammar of a whole reply: free thinking, then a shaped answer or calls in GLM's own form."""
 
 import json
 from collections.abc import Iterator
@@ -15,16 +15,20 @@ from glm_ray.errors import RequestError
 
 _TEXT = "/(?s:.*)/"
 _ANY_KEY = "/[^<\\s]([^<]{0,254}[^<\\s])?/"
+_TOO_LARGE = f"the grammar is larger than {MOST_GRAMMAR_BYTES // 2**20} MiB"
+# Or a mask would first write out all the text that must follow, which for /a{100000000}/ holds up a step for seconds.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _NEWLINE = '"\\n"?'  # GLM-4.5 writes one between tags, and later models none
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,64}"}  # bounded, or a model could write blanks to the end
+BLANKS = r"[ \t\n]{1,64}"  # bounded, or a model could write blanks to the end
 
 
 class Shape(NamedTuple):
-    """Of an answer that is JSON."""
+    """Of an answer."""
 
-    schema: Json
+    schema: Json | str  # a JSON schema, or a grammar in GBNF or Lark
     is_strict: bool  # if not, keywords that no grammar can follow are passed over
     field: str  # of the request
+    blanks: str = BLANKS  # the regex of what may stand between JSON's tokens
 
 
 class _UnsupportedError(Exception):
@@ -51,7 +55,7 @@ class _Writer:
             self._names[options, body] = f"{letter}{len(self._names)}"
             self.size += len(body)
         if self.size > MOST_GRAMMAR_BYTES:
-            raise _UnsupportedError(f"the grammar is larger than {MOST_GRAMMAR_BYTES // 2**20} MiB")
+            raise _UnsupportedError(_TOO_LARGE)
         return self._names[options, body]
 
     def tag(self, tag: str) -> str:
@@ -61,10 +65,16 @@ class _Writer:
         """Text and then the tag. One that is no token of its own has to be looked for in the text."""
         return f"{text} {self.tag(tag)}" if tag in self._tag_ids else self.rule(text, f"[suffix={_literal(tag)}]")
 
-    def json(self, schema: Any, is_lenient: bool = False) -> str:
+    def json(self, schema: Any, is_lenient: bool, blanks: str = BLANKS) -> str:
         schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        options = {"x-guidance": _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+        spacing = {"whitespace_pattern": blanks} if blanks else {"whitespace_flexible": False}
+        options = {"x-guidance": spacing | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
         return self.rule(f"%json {json.dumps(schema | options, ensure_ascii=False)}")
+
+    def answer(self, shape: Shape) -> str:
+        if isinstance(shape.schema, str):
+            return "@answer"
+        return self.json(shape.schema, not shape.is_strict, shape.blanks)
 
     def calls(self, tools: list[Tool], is_parallel: bool) -> str:
         """From just after the first opening tag."""
@@ -135,6 +145,19 @@ def _salted(source: str, cache_salt: bytes) -> str:
     return f"{source}\n// {cache_salt.hex()}\n"
 
 
+def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
+    """The client's grammar is parsed apart from ours, which has no name: it can't reach or redefine our rules."""
+    try:
+        answer = {"name": "answer", "lark_grammar": trial.as_lark(grammar, cache_salt)}
+    except ValueError as error:
+        raise _UnsupportedError(str(error)) from None
+    reply = {"lark_grammar": f"{_NO_FORCING}\n{source}"}
+    both = json.dumps({"grammars": [reply, answer]}, ensure_ascii=False)
+    if len(both) > MOST_GRAMMAR_BYTES:
+        raise _UnsupportedError(_TOO_LARGE)
+    return both
+
+
 def _reply(
     model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None, cache_salt: bytes
 ) -> str:
@@ -143,13 +166,15 @@ def _reply(
     answers = [f"{_NEWLINE} {writer.tag(CALL)} {calls}"] if calls else []
     if use.mode != "required":
         free = [_TEXT, f"{writer.until(CALL)} {calls}"]
-        answers = [*answers, writer.json(shape.schema, not shape.is_strict)] if shape else free
+        answers = [*answers, writer.answer(shape)] if shape else free
     answer = writer.rule(" | ".join(answers))
     thinking = f"{writer.until(END_THINK)} {_NEWLINE} {answer}" + (f" | {writer.until(CALL)} {calls}" if calls else "")
     starts = {"thinking": thinking, "answer": f"{_NEWLINE} {answer}"}
     if THINK in model.tokenizer.tag_ids:
         starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
     source = _salted(writer.source(starts.get(opening, answer)), cache_salt)
+    if shape and isinstance(shape.schema, str):
+        source = _with_answer(source, shape.schema, cache_salt)
     if fault := trial.faults(source)[0]:
         raise _UnsupportedError(fault)
     return source
@@ -195,4 +220,5 @@ def constrain(
                 cause = str(error)
     except TimeoutError:
         cause = f"it took more than {trial.TIMEOUT_S} s to compile"
-    raise RequestError(f"The schema in {field} can't be enforced: {cause}.", param=field)
+    subject = "constraint" if shape and isinstance(shape.schema, str) else "schema"
+    raise RequestError(f"The {subject} in {field} can't be enforced: {cause}.", param=field)

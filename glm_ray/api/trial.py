@@ -1,4 +1,4 @@
-"""Compiles clients' grammars in a process of their own, before any server process does.
+"""Converts and compiles clients' grammars in a process of their own, before any server process does.
 
 A small schema can overflow llguidance's stack, or keep it busy for minutes. This file is also that process's
 program, so it imports nothing of glm-ray.
@@ -10,20 +10,44 @@ import resource
 import subprocess
 import sys
 import threading
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 TIMEOUT_S = 20
 _STACK_BYTES = 4 * 2**20  # a replica compiles on a larger one
 _MEMORY_BYTES = 2 * 2**30
+_DIED = "it is too deep or too large to compile"
 _running = threading.BoundedSemaphore(4)
+
+_GBNF_RULE = r"(?m)^[ \t]*+[\w-]++\s*+::="
+_GBNF_PIECE = r'"(?:\\.|[^"\\])*+"|\[(?:\\.|[^]\\])*+]|(?:\s|#.*+)++\|?'  # a string, a class, or blanks and comments
 
 
 @lru_cache(maxsize=32)  # an agent sends the same tools with every turn
 def faults(*sources: str) -> list[str | None]:
     """Why each doesn't compile, or None. Raises TimeoutError, which is not remembered."""
-    given, command = json.dumps(sources).encode(), [sys.executable, "-P", __file__]
+    found = _run("compile", sources)
+    return found + [_DIED] * (len(sources) - len(found))
+
+
+@lru_cache(maxsize=32)
+def as_lark(grammar: str, cache_salt: bytes) -> str:
+    """A client's grammar, in GBNF or Lark. Raises ValueError with the cause, or TimeoutError.
+
+    The salt only parts the cache, whose quick answer would tell who else has sent this grammar.
+    """
+    [(lark, fault)] = _run("convert", (grammar,)) or [("", _DIED)]
+    if fault:
+        raise ValueError(fault)
+    return str(lark)
+
+
+def _run(job: str, sources: tuple[str, ...]) -> list[Any]:
+    """The job's result for each source, as far as the process lived."""
+    given, command = json.dumps(sources).encode(), [sys.executable, "-P", __file__, job]
     with _running:
         try:
             trial = subprocess.run(command, input=given, capture_output=True, timeout=TIMEOUT_S, check=False)
@@ -31,20 +55,73 @@ def faults(*sources: str) -> list[str | None]:
             raise TimeoutError from None
     if trial.returncode > 0:
         raise RuntimeError(f"the grammar compiler did not start: {trial.stderr[-500:]!r}")
-    found = [json.loads(line) for line in trial.stdout.splitlines()]
-    return found + ["it is too deep or too large to compile"] * (len(sources) - len(found))
+    return [json.loads(line) for line in trial.stdout.splitlines()]
 
 
-def _compile(sources: list[str]) -> None:
-    tokenizer = LLTokenizer("byte")
-    for source in (re.sub(r"<\[[\d,]+\]>", "<[256]>", each) for each in sources):  # an id that this tokenizer has
-        error = LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False)).get_error()
-        cause = error.partition("\n")[0].split("): ", 1)[-1][:300]
-        print(json.dumps("it has too many parts" if "symbols.len()" in cause else cause or None), flush=True)
+@cache
+def _tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _matcher(source: str) -> LLMatcher:
+    source = re.sub(r"<\[[\d,]+\]>", "<[256]>", source)  # an id that this tokenizer has
+    return LLMatcher(_tokenizer(), source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def _cause(matcher: LLMatcher) -> str | None:
+    first, *rest = matcher.get_error().split("\n")
+    if "symbols.len()" in first:
+        return "it has too many parts"
+    details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]  # of a regex
+    return first.split("): ", 1)[-1].partition("; following special")[0][:300] + "".join(details)[:300] or None
+
+
+def _compile(source: str) -> str | None:
+    return _cause(_matcher(source))
+
+
+def _respelt_escape(escape: re.Match[str]) -> str:
+    if escape[0][1] not in "xuU":
+        return escape[0]
+    character = chr(int(escape[0][2:], 16))
+    return f"\\x{ord(character):02x}" if character.isascii() else character
+
+
+def _respelt(piece: re.Match[str]) -> str:
+    """llguidance's converter garbles \\u escapes, and knows no rule that goes on in a line that begins with a bar."""
+    if piece[0][0] in '"[':
+        return re.sub(r"\\(?:x\w{2}|u\w{4}|U\w{8}|.)", _respelt_escape, piece[0])
+    blanks = re.sub("#.*", "", piece[0])
+    return " |" if blanks.endswith("|") else blanks
+
+
+def _from_gbnf(grammar: str) -> str:
+    """GBNF has no lexer, and Lark's is greedy. A grammar without recursion can be one terminal, which is exact."""
+    lark = gbnf_to_lark(re.sub(_GBNF_PIECE, _respelt, grammar))
+    whole = re.sub(r"(?m)^start:", "start: WHOLE-ANSWER\nWHOLE-ANSWER:", lark, count=1)
+    return lark if _compile(whole) else whole
+
+
+def _convert(grammar: str) -> tuple[str, str | None]:
+    try:
+        lark = _from_gbnf(grammar) if re.search(_GBNF_RULE, grammar) else grammar
+    except Exception as error:  # the converter raises no narrower class
+        return "", str(error)[:300]
+    matcher = _matcher(lark)
+    # Speculation takes tokens back, which a grammar with `stop` or `max_tokens` can't do.
+    if (token_id := matcher.compute_logit_bias().find(200)) >= 0:
+        matcher.consume_token(token_id)
+        matcher.rollback(1)
+    return lark, _cause(matcher)
+
+
+def _work(job: str, sources: list[str]) -> None:
+    for source in sources:
+        print(json.dumps(_convert(source) if job == "convert" else _compile(source)), flush=True)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_compile, args=[json.load(sys.stdin)]).start()
+    threading.Thread(target=_work, args=[sys.argv[1], json.load(sys.stdin)]).start()

@@ -1,4 +1,4 @@
-"""Works out how each steered sequence's logits are to be changed: penalties, biases and grammars. No torch.
+"""Works out how each steered sequence's logits are to be changed: penalties, biases, grammars and budgets. No torch.
 
 A guide is a function of its sequence's tokens alone, so it is the same after a hand-over, a preemption or a replay.
 Masks are made while the card runs the forward pass that they are for. What would take longer than that, which is
@@ -22,7 +22,8 @@ from llguidance.numpy import (
     fill_next_token_bitmask_par_with_draft_tokens,
 )
 
-from glm_ray.engine.sequence import Sequence
+from glm_ray.engine.sequence import NEVER, Sequence
+from glm_ray.engine.thinking import Thinking
 from glm_ray.messages import Steering
 
 _SLOW_S = 0.002
@@ -90,8 +91,16 @@ class _Grammar:
 
 
 class _Guide:
-    def __init__(self, sequence: Sequence, steering: Steering, vocab_size: int, grammar: _Grammar | None) -> None:
-        self.grammar, self._steering = grammar, steering
+    def __init__(
+        self,
+        sequence: Sequence,
+        steering: Steering,
+        vocab_size: int,
+        grammar: _Grammar | None,
+        thinking: Thinking | None,
+    ) -> None:
+        self.grammar, self._thinking, self._steering, self._vocab_size = grammar, thinking, steering, vocab_size
+        self._has_only_budget = steering == Steering(thinking_budget=steering.thinking_budget)
         self._first = self._position = len(sequence.request.prompt) - sequence.request.replayed_tokens
         self._places = {token_id: place for place, token_id in enumerate(steering.logit_bias)}
         self._token_ids, self._amounts = array("i", steering.logit_bias), array("f", steering.logit_bias.values())
@@ -100,17 +109,34 @@ class _Guide:
         stop_token_ids = [token_id for token_id in sequence.request.stop_token_ids if token_id < vocab_size]
         self._not_stopping = ~_bits(stop_token_ids, vocab_size) if steering.min_tokens else None
 
+    @property
+    def steered_from(self) -> int:
+        """A budget alone costs only the steps from where it may run out until the reasoning is closed."""
+        if self._thinking and self._has_only_budget:
+            return NEVER if self._thinking.is_over else self._thinking.earliest_position
+        return 0
+
     def adjustments(self, row: int, tokens: list[int], drafts: list[int]) -> list[Adjustment]:
         """For the token after these, and for the one after each draft, were it accepted."""
-        for token_id in tokens[self._position :]:
-            self._count(token_id)
+        if not self._has_only_budget:
+            for token_id in tokens[self._position :]:
+                self._count(token_id)
         self._position = len(tokens)
         masks = [self.grammar.mask, *self.grammar.draft_masks] if self.grammar else [None] * (1 + len(drafts))
+        if self._thinking:
+            masks = list(map(self._forcing, self._thinking.forced(tokens, drafts), masks))
         guide, adjustments = self, [self._adjustment(row, masks[0])]
         for depth, token_id in enumerate(drafts, 1):
             guide = guide._after(token_id)
             adjustments.append(guide._adjustment(row + depth, masks[depth]))
         return adjustments
+
+    def _forcing(self, token_id: int | None, allowed: np.ndarray | None) -> np.ndarray | None:
+        """A token that the grammar doesn't allow yet has to wait."""
+        if token_id is None:
+            return allowed
+        forced = _bits([token_id], self._vocab_size)
+        return forced if allowed is None or (allowed & forced).any() else allowed
 
     def _after(self, token_id: int) -> "_Guide":
         other = copy.copy(self)
@@ -152,7 +178,12 @@ class Guides:
         self._together = LLExecutor(min(8, len(os.sched_getaffinity(0))))
 
     def add(self, sequence: Sequence, steering: Steering) -> None:
-        grammar = None
+        grammar = thinking = None
+        first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens
+        if steering.thinking_budget:
+            if self._tokenizer is None:
+                raise ValueError("this replica has no tokenizer for thinking budgets")
+            thinking = Thinking(steering.thinking_budget, self._tokenizer, first_position)
         if steering.grammar:
             if self._tokenizer is None:
                 raise ValueError("this replica has no tokenizer for grammars")
@@ -161,9 +192,9 @@ class Guides:
             self._compiled[source] = compiled
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
-            first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens
             grammar = _Grammar(compiled, self._vocab_size, first_position)
-        self._guides[sequence] = _Guide(sequence, steering, self._vocab_size, grammar)
+        guide = self._guides[sequence] = _Guide(sequence, steering, self._vocab_size, grammar, thinking)
+        sequence.steered_from = guide.steered_from
 
     def refresh(self) -> None:
         """Before a step is planned: pause the sequences whose masks can't be had in time."""
@@ -184,10 +215,14 @@ class Guides:
         steered = [
             (index * samples_each, sequence, self._guides[sequence], drafts[index])
             for index, sequence in enumerate(sequences)
-            if sequence.request.steering and sequence.feeds_back and not sequence.ended
+            if sequence.is_steered and not sequence.ended
         ]
         self._make_masks([(sequence, guide.grammar, own) for _, sequence, guide, own in steered if guide.grammar])
-        return [each for row, sequence, guide, own in steered for each in guide.adjustments(row, sequence.tokens, own)]
+        adjustments = []
+        for row, sequence, guide, own in steered:
+            adjustments += guide.adjustments(row, sequence.tokens, own)
+            sequence.steered_from = guide.steered_from
+        return adjustments
 
     def _abandon(self, grammar: _Grammar) -> None:
         if grammar.job:

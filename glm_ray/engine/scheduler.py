@@ -117,7 +117,7 @@ class Scheduler:
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
             restores=list(self._restores.values()),
             saves=self._saves([sequence for sequence, _ in chunks]),
-            is_steered=any(sequence.request.steering and sequence.feeds_back for sequence in sequences),
+            is_steered=any(sequence.is_steered for sequence in sequences),
             next_token_ids=[None if each.feeds_back else each.tokens[each.scheduled] for each, _ in chunks],
             is_speculative=is_speculative,
         )
