@@ -292,6 +292,11 @@ class ReplicaReport(Tagged):
     draining: bool = False  # it finishes what it has, and leaves
 
 
+class FullQueue(Record):
+    reason: str
+    first_priority: int  # a request with a lower value would be first in line, and might be admitted at once
+
+
 class Capacity(Tagged):
     max_model_len: int | None  # None until a replica has taken prompts
     decodes: bool = True  # False if the deployment is meant to be of Prefill alone
@@ -300,6 +305,7 @@ class Capacity(Tagged):
     # For an ingress to apply while there is no Admission:
     max_queued_requests: int = 4096
     max_queue_seconds: float = 60.0
+    full_queue: FullQueue | None = None  # so that an ingress can refuse a request before it works on it
 
 
 class Reserve(Tagged):
