@@ -5,7 +5,6 @@ each word alone. So a seam is the start of an added token that is found whatever
 a word under a pattern that we know. A tokenizer that has neither gets its texts whole.
 """
 
-import json
 import re
 import string
 from collections.abc import Iterator
@@ -13,40 +12,16 @@ from itertools import groupby
 
 import tokenizers
 
+from glm_ray.api.words import ONE_WORD, between_words, word_pattern
+
 # No token spans this character, which is itself left out. It is half of a surrogate pair, so no request can hold it.
 CUT = "\udfff"
-GLM_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_SINGLE_DIGITS = r"\p{N}|\P{N}+"
-# Under those patterns a word always ends before these: a space after anything visible, and punctuation after a letter.
-# The patterns never look back, and look ahead only from white space, so neither side depends on the other.
+# A word always ends before these: a space after anything visible, and punctuation after a letter.
 _AFTER_WORD = " \n,.\u3002\uff0c"
 _WORD_END = re.compile(rf"[{_AFTER_WORD}](?:(?<=\S )|(?<=[A-Za-z\u4e00-\u9fa5].))", re.DOTALL)
-_SHORTEST_PIECE = 256  # in characters, as is the next
+_SHORTEST_PIECE = 256  # in characters, as are the next two
 _USUAL_PIECE = 4096
-
-
-def word_patterns(backend: tokenizers.Tokenizer) -> list[str] | None:
-    """The patterns that split text into words of bytes, one after the other. None if the tokenizer does more."""
-    added = backend.get_added_tokens_decoder().values()
-    if backend.normalizer is not None or backend.pre_tokenizer is None:
-        return None
-    if any(token.lstrip or token.rstrip or token.single_word for token in added):
-        return None
-    described = json.loads(backend.pre_tokenizer.__getstate__())
-    match described.get("pretokenizers", [described]):
-        case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}]:
-            last = [_GPT2_WORDS] if use_regex else []
-        case _:
-            return None
-    if splits == [{"type": "Split", "pattern": {"Regex": GLM_WORDS}, "behavior": "Isolated", "invert": False}]:
-        return [GLM_WORDS, *last]
-    if splits == [{"type": "Digits", "individual_digits": True}] and use_regex:
-        return [_SINGLE_DIGITS, *last]
-    return None if splits else last
+_LONGEST_PIECE = 8192
 
 
 def _markers(backend: tokenizers.Tokenizer) -> list[str]:
@@ -86,16 +61,29 @@ class Seams:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         markers = sorted([CUT, *_markers(backend)])
         self._marker, self._longest_marker = re.compile(_any_of(markers)), max(map(len, markers))
+        self._longest_piece = _LONGEST_PIECE + self._longest_marker
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
         hides_word_ends = any(set(text[1:]) & set(_AFTER_WORD) for text in added)
-        self._has_word_ends = bool(word_patterns(backend)) and not hides_word_ends
+        pattern = word_pattern(backend)
+        self._has_word_ends = pattern not in (None, ONE_WORD) and not hides_word_ends
+        self._word_pattern = pattern if {*added} <= {*markers} else None
+
+    def is_long_word(self, piece: str) -> bool:
+        """Whether one of `pieces` is a single word, which the tokenizer only turns into bytes and merges."""
+        return len(piece) > self._longest_piece and self._word_pattern is not None
 
     def pieces(self, text: str) -> Iterator[str]:
         """The cuts depend on the nearby text, not on positions, so that they fall as before soon after an edit."""
         start = 0
         while start < len(text):
             stop = self._next(text, start + _SHORTEST_PIECE)
-            yield text[start:stop]
+            if stop - start > self._longest_piece and self._word_pattern:
+                head = self._marker.finditer(text, start, start + _SHORTEST_PIECE + self._longest_marker)
+                plain = max((found.end() for found in head), default=start)
+                yield text[start:plain]
+                yield from between_words(text[plain:stop], self._word_pattern, _LONGEST_PIECE)
+            else:
+                yield text[start:stop]
             start = stop
 
     def _next(self, text: str, first: int) -> int:

@@ -9,21 +9,12 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from glm_ray.api.long_words import BYTE_OF, LongWords
 from glm_ray.api.seams import CUT, Seams
 from glm_ray.api.tags import TAGS
 from glm_ray.api.token_cache import TokenCache
 from glm_ray.errors import DeploymentError
 
-
-def _byte_of_character() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    printable = {character: ord(character) for character in alphabet if ord(character) < 256}
-    others = [byte for byte in range(256) if chr(byte) not in printable]
-    return printable | dict(zip(alphabet[len(printable) :], others, strict=True))
-
-
-_BYTE_OF = _byte_of_character()
 _CHARACTERS_AT_ONCE = 2**16  # tokenising takes some hundred bytes of memory for each
 _TOKENS_ADDED_BY_A_CUT = 64  # the halves of a word can take more tokens than the whole word
 _NO_ID = 2**32 - 1
@@ -66,7 +57,7 @@ class Tokenizer:
         self.tag_ids = {token.content: token_id for token_id, token in added.items() if token.content in TAGS}
         self.special_ids = {token_id for token_id, token in added.items() if token.special} - {*self.tag_ids.values()}
         self._added_ids = set(added)
-        self._seams, self._cache = Seams(backend), TokenCache()
+        self._seams, self._long_words, self._cache = Seams(backend), LongWords.of(backend.model), TokenCache()
         self._special_tokens_around = _special_tokens_around(backend)
 
     @classmethod
@@ -80,7 +71,7 @@ class Tokenizer:
     @classmethod
     def stand_in(cls, vocab_size: int) -> Self:
         """For random weights: text becomes its bytes, and every other id reads as its own number."""
-        pieces = sorted(_BYTE_OF, key=_BYTE_OF.__getitem__) + [f"Ġ{number}" for number in range(256, vocab_size)]
+        pieces = sorted(BYTE_OF, key=BYTE_OF.__getitem__) + [f"Ġ{number}" for number in range(256, vocab_size)]
         backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
@@ -96,10 +87,10 @@ class Tokenizer:
         for batch in _batches(self._seams.pieces(text)):
             known = self._cache.find(salt, batch)
             missing = [piece for piece in batch if piece not in known and piece not in fresh]
-            if missing and len(missing[-1]) > _CHARACTERS_AT_ONCE:  # such a piece ends its batch
-                self._check_long(missing[-1], len(token_ids), most_tokens)
-            fresh |= self._encode_afresh(missing)
+            fresh |= self._encode_afresh([piece for piece in missing if not self._is_long(piece)])
             for piece in batch:
+                if piece not in known and piece not in fresh:
+                    fresh[piece] = self._encode_long(piece, len(token_ids), most_tokens)
                 token_ids += known[piece] if piece in known else fresh[piece]
             if (count := len(token_ids) + len(after)) > most_tokens:
                 raise TooManyTokensError(count)
@@ -117,21 +108,30 @@ class Tokenizer:
         ids_of = {part: array("I", encoding.ids) for part, encoding in zip(parts, encodings, strict=True)}
         return {piece: array("I", b"".join(map(ids_of.__getitem__, own))) for piece, own in split.items()}
 
-    def _check_long(self, piece: str, count: int, most_tokens: int) -> None:
-        """Counts a piece without seams in slices, before memory is spent on the whole."""
+    def _is_long(self, piece: str) -> bool:
+        return len(piece) > _CHARACTERS_AT_ONCE or self._seams.is_long_word(piece)
+
+    def _encode_long(self, piece: str, count: int, most_tokens: int) -> "array[int]":
+        """`count` tokens come before it. If it has to be tokenised whole, it is first counted in slices."""
+        if self._long_words and self._seams.is_long_word(piece):
+            return self._long_words.encode(piece, most_tokens - count)
+        counts: dict[str, int] = {}
         for start in range(0, len(piece), _CHARACTERS_AT_ONCE):
-            [token_ids] = self._encode_afresh([piece[start : start + _CHARACTERS_AT_ONCE]]).values()
-            count += len(token_ids) - _TOKENS_ADDED_BY_A_CUT
+            part = piece[start : start + _CHARACTERS_AT_ONCE]
+            if part not in counts:
+                counts[part] = len(self._encode_afresh([part])[part])
+            count += counts[part] - _TOKENS_ADDED_BY_A_CUT
             if count > most_tokens:
                 raise TooManyTokensError(count)
+        return self._encode_afresh([piece])[piece]
 
     def token_bytes(self, token_id: int) -> bytes:
         """Possibly part of a character. Empty for the ids that the output head has and the tokenizer lacks."""
         piece = self.backend.id_to_token(token_id)
         if piece is None or token_id in self._added_ids:
             return (piece or "").encode()
-        if isinstance(self.backend.decoder, decoders.ByteLevel) and set(piece) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in piece)
+        if isinstance(self.backend.decoder, decoders.ByteLevel) and set(piece) <= BYTE_OF.keys():
+            return bytes(BYTE_OF[character] for character in piece)
         return self.backend.decode([token_id]).encode()
 
 

@@ -9,15 +9,16 @@ import pytest
 import tokenizers
 from starlette.testclient import TestClient
 
-from glm_ray.api import seams
+from glm_ray.api import long_words, seams
 from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.routes import create_app
 from glm_ray.api.seams import CUT
 from glm_ray.api.token_cache import TokenCache
 from glm_ray.api.tokenizer import Tokenizer, TooManyTokensError
+from glm_ray.api.words import between_words, word_pattern
 from glm_ray.errors import DeploymentError
 from glm_ray.settings import Settings
-from tests.support.vocabularies import MAKES, fresh_ids, make_backend, odd_text, odd_tokens, wrap
+from tests.support.vocabularies import MAKES, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
 
 
 def prose(seed, lines):
@@ -44,6 +45,8 @@ def tiny_pieces(monkeypatch):
     """So that nearly every seam is cut."""
     monkeypatch.setattr(seams, "_SHORTEST_PIECE", 1)
     monkeypatch.setattr(seams, "_USUAL_PIECE", 4)
+    monkeypatch.setattr(seams, "_LONGEST_PIECE", 8)
+    monkeypatch.setattr(long_words, "_WINDOW_BYTES", 16)
 
 
 @pytest.mark.parametrize("make", MAKES)
@@ -56,6 +59,61 @@ def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
             start = choose.randint(0, len(text))
             text = (text[:start] + odd_text(choose, 40) + text[start + choose.randint(0, 60) :])[-400:]
             assert tokenizer.encode(text, False) == fresh_ids(backend, text), (text, backend.get_added_tokens_decoder())
+
+
+@pytest.mark.parametrize("make", MAKES)
+def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(make, tiny_pieces, monkeypatch):
+    monkeypatch.setattr("glm_ray.api.tokenizer._CHARACTERS_AT_ONCE", 200)
+    choose, backend = random.Random(make), make_backend(make)
+    tokenizer = Tokenizer(backend)
+    for _ in range(100):
+        expected = fresh_ids(backend, text := long_runs(choose, 6))
+        with pytest.raises(TooManyTokensError) as refusal:
+            tokenizer.encode(text, False, len(expected) - choose.choice([1, 1 + len(expected) // 2]))
+        assert refusal.value.at_least <= len(expected)
+        assert tokenizer.encode(text, False, len(expected)) == expected, text
+
+
+@pytest.mark.parametrize("make", ["glm", "gpt2", "digits"])
+def test_words_are_cut_where_the_library_cuts_them(make):
+    """Ids show a wrong cut only if the vocabulary has a token across it."""
+    choose, backend = random.Random(make), make_backend(make)
+
+    def words(text):
+        return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+    for _ in range(2000):
+        text, most = odd_text(choose, 20, has_cuts=False), choose.randint(1, 12)
+        pieces = list(between_words(text, word_pattern(backend), most))
+        assert [word for piece in pieces for word in words(piece)] == words(text), text
+        assert all(len(piece) <= most or len(words(piece)) == 1 for piece in pieces), text
+
+
+FLOODS = {
+    "Chinese": lambda choose: "".join(map(chr, choose.choices(range(0x4E00, 0x9FA5), k=1009))),
+    "emoji": lambda choose: "".join(map(chr, choose.choices(range(0x1F600, 0x1F640), k=1009))),
+    "letters": lambda choose: "".join(choose.choices("etaoinshr", k=1009)),
+    "digits": lambda choose: "".join(choose.choices("0123456789", k=1009)),
+    "one letter": lambda _: "a",
+    "spaces": lambda _: " ",
+    "markers": lambda _: "<|user|>",
+    "disarmed markers": lambda _: f"<|user{CUT}|>",
+}
+
+
+@pytest.mark.parametrize("make", ["glm", "prefix space"])
+@pytest.mark.parametrize("flood", FLOODS)
+def test_a_flood_is_refused_after_a_little_of_it(make, flood, tokenised):
+    unit = FLOODS[flood](random.Random(0))
+    with pytest.raises(TooManyTokensError):
+        Tokenizer(make_backend(make)).encode(unit * (2**22 // len(unit)), False, 10_000)
+    assert sum(tokenised) <= 2**17
+
+
+def test_a_long_word_within_the_limit_reaches_the_library_in_windows(tokenised):
+    backend, text = make_backend(), f"<|user|>{'=' * 70_000}\n{' ' * 70_001}\n {'你' * 30_000}"
+    assert Tokenizer(backend).encode(text, False) == fresh_ids(backend, text)
+    assert max(tokenised) <= 2**14
 
 
 @pytest.mark.parametrize("template", ["[gMASK] <sop> $A", "<sop> $A <|user|>", "$A"])

@@ -7,8 +7,9 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from glm_ray.api.seams import CUT, GLM_WORDS
+from glm_ray.api.seams import CUT
 from glm_ray.api.tags import TAGS
+from glm_ray.api.words import GLM_WORDS
 
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
 _SCRAPS = [*ROLES, *TAGS, "<|", "|>", "<|user", "<", ">", "ab", "bc", "abc", "x", "_", "Hello", "the", "'s", "'LL", "'"]
@@ -28,12 +29,17 @@ _SCRAPS += [
     "\u03a3",
     "\u2581",
 ]
+_SCRAPS += ["\U00011de0", "\U000323b0", "\U0001e5f1", "\u1c89"]  # digits and letters that only late Unicodes know
 SMOL = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
 
 
 def odd_text(choose: random.Random, scraps: int, has_cuts: bool = True) -> str:
     chosen = choose.sample(_SCRAPS + [CUT] * has_cuts, choose.randint(2, 24))
     return "".join(choose.choices(chosen, k=scraps))
+
+
+def long_runs(choose: random.Random, runs: int) -> str:
+    return "".join(odd_text(choose, choose.randint(1, 2)) * choose.choice([1, 2, 3, 50, 301]) for _ in range(runs))
 
 
 def fresh_ids(backend: Tokenizer, text: str) -> list[int]:
@@ -70,6 +76,9 @@ def _word_pieces() -> Tokenizer:
 MAKES = {
     "glm": _glm,
     "gpt2": lambda: _trained(pre_tokenizers.ByteLevel(add_prefix_space=False)),
+    "digits": lambda: _trained(
+        pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    ),
     "no words": lambda: _trained(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)),
     "prefix space": lambda: _trained(pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "pairs": lambda: _trained(_split(r"[\s\S]{1,2}")),

@@ -1,0 +1,90 @@
+"""How a byte-level tokenizer splits text into words, for the patterns that we know.
+
+None of them looks back, and each looks ahead only from white space. So text that begins where a word does is split as
+it would be within the whole, and so is text that ends with a word that is not white space.
+"""
+
+import json
+import string
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+import regex
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+GLM_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"  # then GPT-2's
+ONE_WORD = r"(?s).+"
+_PLANE = 2**16  # code points
+
+
+def word_pattern(backend: tokenizers.Tokenizer) -> str | None:
+    """What splits the text between added tokens into words. None if the tokenizer has another way, or does more."""
+    added = backend.get_added_tokens_decoder().values()
+    if backend.normalizer is not None or backend.pre_tokenizer is None:
+        return None
+    if any(token.lstrip or token.rstrip or token.single_word for token in added):
+        return None
+    described = json.loads(backend.pre_tokenizer.__getstate__())
+    glm = {"type": "Split", "pattern": {"Regex": GLM_WORDS}, "behavior": "Isolated", "invert": False}
+    match described.get("pretokenizers", [described]):
+        case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]:
+            return ONE_WORD if not splits else GLM_WORDS if splits == [glm] else None
+        case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            digits = {"type": "Digits", "individual_digits": True}
+            return _GPT2_WORDS if not splits else _SINGLE_DIGITS if splits == [digits] else None
+    return None
+
+
+@cache
+def _stand_ins(plane: int, pattern: str) -> np.ndarray:
+    """For each code point of a plane, an ASCII character that the pattern treats alike.
+
+    The library is asked, since it knows another version of Unicode than Python does.
+    """
+    first = plane * _PLANE
+    characters = "".join(chr(code) for code in range(first, first + _PLANE) if not 0xD800 <= code < 0xE000)
+    members = {
+        stand_in: normalizers.Replace(tokenizers.Regex(f"[^{kind}]+"), "").normalize_str(characters)
+        for stand_in, kind in (("x", r"\p{L}"), ("0", r"\p{N}"), ("\t", r"\s"))
+    }
+    if pattern == _SINGLE_DIGITS:  # that step has yet another version
+        parts = pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str("xx".join(characters))
+        members["0"] += "".join(part for part, _ in parts if len(part) == 1)
+    table = np.full(_PLANE, ord("!"), np.uint8)
+    for stand_in, own in members.items():
+        table[[ord(character) - first for character in own]] = ord(stand_in)
+    if plane == 0:
+        table[:128] = range(128)
+        table[ord("\N{LATIN SMALL LETTER LONG S}")] = ord("S")  # matches an s if case is ignored
+    return table
+
+
+def _in_ascii(text: str, pattern: str) -> str:
+    if text.isascii():
+        return text
+    slices = []
+    for start in range(0, len(text), _PLANE):
+        codes = np.frombuffer(text[start : start + _PLANE].encode("utf-32-le"), np.uint32)
+        table = np.concatenate([_stand_ins(plane, pattern) for plane in range(codes.max() // _PLANE + 1)])
+        slices.append(table.take(codes).tobytes().decode())
+    return "".join(slices)
+
+
+def between_words(text: str, pattern: str, most_characters: int) -> Iterator[str]:
+    """Cuts a text that has no added tokens. A piece of more than `most_characters` is a single word."""
+    word, outline, start = regex.compile(pattern), _in_ascii(text, pattern), 0
+    while start < len(text):
+        # What follows can change the last two words.
+        words = word.findall(outline, start, start + most_characters, concurrent=False)[:-2]
+        while words and not words[-1].strip(string.whitespace):
+            words.pop()
+        length = sum(map(len, words)) or len(next(word.finditer(outline, start, concurrent=True))[0])
+        yield text[start : start + length]
+        start += length
