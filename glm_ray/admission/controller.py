@@ -15,6 +15,7 @@ from glm_ray.messages import (
     Cleared,
     Counts,
     Drained,
+    FullQueue,
     Grant,
     Hello,
     LastWords,
@@ -93,6 +94,7 @@ class Controller:
             case PeerLost():
                 self._lose(sender)
         self._admit()
+        self._publish_if_queue_changed()
 
     def tick(self) -> None:
         """Ten times a second: divide the watts anew, let drained replicas go, and refuse what has waited too long."""
@@ -109,6 +111,7 @@ class Controller:
                 reason = f"This request waited longer than {key} ({limit_s:g}): {self._binding()}."
                 self._refuse(oldest, 503, reason, "queue_timeout")
         self._admit()
+        self._publish_if_queue_changed()
 
     def demand(self, role: Role) -> float:
         """How many replicas the pool's work would fill. The queue counts only for a pool whose memory holds it up."""
@@ -162,8 +165,20 @@ class Controller:
             return
         self._admit()
         if wish.request_id in self._queue.arrivals and len(self._queue.arrivals) > most:
-            reason = f"The queue is full (max_queued_requests: {most}): {self._binding()}."
-            self._refuse(waiting, 429, reason, "queue_full")
+            self._refuse(waiting, 429, self._why_full(), "queue_full")
+
+    def _why_full(self) -> str:
+        return f"The queue is full (max_queued_requests: {self.settings.max_queued_requests}): {self._binding()}."
+
+    def _priority_to_beat(self) -> int | None:
+        """While the queue is full, only a request that would be first in line can be admitted."""
+        is_full = len(self._queue.arrivals) >= self.settings.max_queued_requests
+        return first.wish.priority if is_full and (first := self._first()) else None
+
+    def _publish_if_queue_changed(self) -> None:
+        full = self._capacity.full_queue
+        if self._priority_to_beat() != (full.first_priority if full else None):
+            self._publish_capacity()
 
     def _first(self) -> Waiting | None:
         return self._queue.first(self._overdue_before_s())
@@ -246,7 +261,8 @@ class Controller:
         self._expects_decode |= bool(pools[-1])
         lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
         queue_limits = self.settings.max_queued_requests, self.settings.max_queue_seconds
-        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits)
+        full = None if (priority := self._priority_to_beat()) is None else FullQueue(self._why_full(), priority)
+        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits, full)
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._subscribers:

@@ -1,48 +1,92 @@
-"""Reads requests' bodies, and keeps the work on large ones off the event loop, so that other streams go on."""
+"""Reads requests' bodies, within a deadline and a cap on the bytes that all of them hold."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
-from glm_ray.api.limits import MOST_BODY_BYTES
+from glm_ray.api import limits
 from glm_ray.errors import RequestError
-
-_INLINE_BYTES = 8192
-_FLAT_BYTES, _FLAT_PARTS = 32768, 64
-_HUGE_BYTES = 2**20
 
 Result = TypeVar("Result")
 
 
-def _is_flat(body: bytes) -> bool:
-    """A few long strings or lists are read within the interpreter's 5 ms turn, so a thread would only add delay."""
-    return len(body) <= _FLAT_BYTES and sum(map(body.count, b"{[:")) <= _FLAT_PARTS
+@dataclass
+class Upload:
+    """Queued work refers to this and not to the bytes, so that they are freed as soon as their client has gone."""
+
+    content: bytes = b""
+    bytes_in_flight: int = 0
 
 
 class Bodies:
-    """Each kind of work has its own threads, so that quick requests don't queue behind slow ones."""
+    """Serve's proxy reads a body whether or not the ingress does, until it is answered. So no body waits for room."""
 
     def __init__(self) -> None:
-        self._huge = ThreadPoolExecutor(2, "huge")  # tokenising takes 100 times a text's size
-        self._with_schemas = ThreadPoolExecutor(8, "schemas")
+        self._bytes_in_flight = 0
 
-    async def read(self, request: Request) -> bytes:
-        body, stated = bytearray(), request.headers.get("content-length", "")
-        size = int(stated) if stated.isdecimal() else 0
-        async for part in request.stream():
-            body += part
-            if max(size, len(body)) > MOST_BODY_BYTES:
-                raise RequestError(f"The request's body is larger than {MOST_BODY_BYTES // 2**20} MiB.", 413)
-        return bytes(body)
+    @contextmanager
+    def upload(self) -> Iterator[Upload]:
+        upload = Upload()
+        try:
+            yield upload
+        finally:
+            self._free(upload)
 
-    async def work_on(
-        self, body: bytes, work: Callable[[], Result], has_schemas: bool = False, is_light: bool = False
-    ) -> Result:
-        """Light work takes about as long as parsing the body."""
-        if not has_schemas and (len(body) <= _INLINE_BYTES or (is_light and _is_flat(body))):
-            return work()
-        threads = self._huge if len(body) >= _HUGE_BYTES else self._with_schemas if has_schemas else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    async def read(self, request: Request, upload: Upload) -> None:
+        """Only bytes that have come are counted, so headers alone take no room."""
+        stated = request.headers.get("content-length", "")
+        stated_bytes = int(stated) if stated.isdecimal() else 0
+        self._check_room(upload, stated_bytes)
+        content, clock = bytearray(), asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout_at(due_s := clock() + limits.MOST_BODY_LAG_S) as deadline:
+                async for part in request.stream():
+                    self._check_room(upload, max(stated_bytes, len(content) + len(part)))
+                    content += part
+                    upload.bytes_in_flight += len(part)
+                    self._bytes_in_flight += len(part)
+                    # A quick start earns no right to stall later.
+                    due_s = min(due_s + len(part) / limits.SLOWEST_BODY_BYTES_PER_S, clock() + limits.MOST_BODY_LAG_S)
+                    deadline.reschedule(due_s)
+        except TimeoutError:
+            pace = f"{limits.MOST_BODY_LAG_S:g} s behind a pace of {limits.SLOWEST_BODY_BYTES_PER_S // 2**10} KiB/s"
+            message = f"The request's body came too slowly: after {len(content)} bytes, it was {pace}."
+            raise RequestError(message, 408, cause="body_timeout") from None
+        upload.content = bytes(content)
+
+    def finish_with(self, upload: Upload) -> None:
+        """A huge body goes on counting, since its reply may keep all that was parsed from it."""
+        upload.content = b""
+        if upload.bytes_in_flight < limits.HUGE_BODY_BYTES:
+            self._free(upload)
+
+    def _free(self, upload: Upload) -> None:
+        self._bytes_in_flight -= upload.bytes_in_flight
+        upload.content, upload.bytes_in_flight = b"", 0
+
+    def _check_room(self, upload: Upload, size_bytes: int) -> None:
+        if size_bytes > limits.MOST_BODY_BYTES:
+            raise RequestError(f"The request's body is larger than {limits.MOST_BODY_BYTES // 2**20} MiB.", 413)
+        others_bytes = self._bytes_in_flight - upload.bytes_in_flight
+        if others_bytes + limits.ROOM_PER_BODY_BYTE * size_bytes > limits.MOST_BYTES_IN_FLIGHT:
+            held = f"This ingress holds {others_bytes // 2**20} MiB of other requests' bodies"
+            raise RequestError(f"{held}, and has no room for one of this size now.", 429, cause="ingress_full")
+
+
+async def while_connected(receive: Receive, answer: Coroutine[Any, Any, Result]) -> Result:
+    """Once the body has been read. If the client leaves, `answer` is cancelled, and with it any work that it queued."""
+    answering = asyncio.ensure_future(answer)
+    disconnect = asyncio.ensure_future(receive())  # all that can come after the body
+    try:
+        await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            raise ClientDisconnect
+        return answering.result()
+    finally:
+        answering.cancel()
+        disconnect.cancel()

@@ -72,6 +72,11 @@ class EngineClient:
         if self.admission and self.tally:
             self._send(self.admission, self.tally.take())
 
+    def check_queue(self, priority: int) -> None:
+        """Refuses what Admission is sure to refuse, before any work is spent on it. Any thread may call this."""
+        if (full := self.capacity.full_queue) and priority >= full.first_priority:
+            raise RequestError(full.reason, 429, cause="queue_full")
+
     @asynccontextmanager
     async def generate(self, request: Request, priority: int = 0) -> AsyncIterator[TokenStream]:
         """Enters once the request is admitted. However it is left, all that the request held is freed."""
@@ -176,7 +181,7 @@ class EngineClient:
 
     def _lose(self, peer: str) -> None:
         if peer == self.admission:
-            self.admission, self.capacity = None, replace(self.capacity, lacks_a_pool=True)
+            self.admission, self.capacity = None, replace(self.capacity, lacks_a_pool=True, full_queue=None)
             self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
         for stream in list(self._streams.values()):
             if role := next((role for role, replica in (stream.replicas or {}).items() if replica == peer), None):

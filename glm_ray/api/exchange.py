@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import msgspec
@@ -11,12 +11,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from glm_ray.api.bodies import Bodies
+from glm_ray.api.bodies import Bodies, Upload, while_connected
 from glm_ray.api.client import EngineClient
 from glm_ray.api.generation import Generation, Piece, joined, pieces
+from glm_ray.api.growth import check_growth
+from glm_ray.api.json_text import write_long_json
+from glm_ray.api.lanes import SHORT_BYTES, Lane, Lanes, lane_of
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
@@ -25,11 +29,17 @@ CACHE_OWNER = "glm_ray.cache_owner"  # in a request's ASGI scope: the digest of 
 NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
 _INLINE_TOKENS = 1024
+_HUGE_REPLY_ENTRIES = 2**17
 _SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until they can find it cached
 
 
 def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
+
+
+def _lane_of_reply(reply: Reply) -> Lane:
+    entries = sum(len(request.prompt) * (1 + (request.prompt_logprobs or 0)) for request in reply.generation.choices)
+    return "huge" if reply.repeats_prompt and entries >= _HUGE_REPLY_ENTRIES else "quick"
 
 
 class _EventStream:
@@ -61,13 +71,20 @@ class _EventStream:
 class Exchange:
     """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
 
-    def __init__(self, asked_type: type[Asked], model: ServedModel, client: EngineClient, bodies: Bodies) -> None:
-        self._asked_type, self._model, self._client, self._bodies = asked_type, model, client, bodies
+    def __init__(
+        self, asked_type: type[Asked], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
+    ) -> None:
+        self._asked_type, self._model, self._client = asked_type, model, client
+        self._bodies, self._lanes = bodies, lanes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._client.open_requests += 1
         try:
-            await self._answer_while_connected(scope, receive, send)
+            with self._bodies.upload() as upload:
+                with self._counting_a_cancel():
+                    await self._bodies.read(Request(scope, receive), upload)
+                with suppress(ClientDisconnect):
+                    await while_connected(receive, self._answer(upload, scope, receive, send))
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -76,34 +93,48 @@ class Exchange:
         finally:
             self._client.open_requests -= 1
 
-    async def _answer_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._counting_a_cancel():
-            body = await self._bodies.read(Request(scope, receive))
-        answering = asyncio.ensure_future(self._answer(body, scope, receive, send))
-        disconnect = asyncio.ensure_future(receive())  # all that can come after the body
-        try:
-            await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
-        finally:
-            answering.cancel()
-            disconnect.cancel()
-
-    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, upload: Upload, scope: Scope, receive: Receive, send: Send) -> None:
         started_s = time.monotonic()
         with self._counting_a_cancel():
-            asked = await self._bodies.work_on(body, lambda: self._asked_type.parse(body), is_light=True)
-            asked.keep_cache_for(scope.get(CACHE_OWNER, b""))
-            if (max_model_len := self._client.capacity.max_model_len) is None:
-                raise RequestError(NOT_READY, 503)
-            make_reply = partial(asked.reply, self._model, max_model_len)
-            reply = await self._bodies.work_on(body, make_reply, asked.has_schemas, asked.is_light)
+            reply, is_streamed = await self._prepare(upload, scope.get(CACHE_OWNER, b""))
+        self._bodies.finish_with(upload)
         if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(_NO_DECODE, 503)
-        if asked.stream:
+        if is_streamed:
             await self._stream(reply, _EventStream(send), started_s)
         else:
             await Response(await self._whole(reply, started_s), media_type="application/json")(scope, receive, send)
+
+    async def _prepare(self, upload: Upload, cache_owner: bytes) -> tuple[Reply, bool]:
+        """The queue may fill while this waits for a thread, so each step looks at it first."""
+
+        def check_queue_unparsed() -> None:
+            if self._client.capacity.full_queue and b'"priority"' not in upload.content:
+                self._client.check_queue(priority=0)
+
+        def parse() -> Asked:
+            check_queue_unparsed()
+            return self._asked_type.parse(upload.content)
+
+        def prepare(asked: Asked) -> tuple[Reply, bool]:
+            self._client.check_queue(asked.priority)
+            if (max_model_len := self._client.capacity.max_model_len) is None:
+                raise RequestError(NOT_READY, 503)
+            asked.keep_cache_for(cache_owner)
+            reply = asked.reply(self._model, max_model_len)
+            check_growth(reply, asked.prompt_field)
+            return reply, asked.stream
+
+        if not self._lanes.suits_the_loop(upload.content):
+            check_queue_unparsed()
+            # In one go: parsed bodies are many times their size, and must not pile up in a queue.
+            return await self._lanes.run(lane_of(upload.content), lambda: prepare(parse()))
+        with self._lanes.on_the_loop():
+            asked = parse()
+            if not asked.has_schemas and (len(upload.content) <= SHORT_BYTES or asked.is_light):
+                return prepare(asked)
+        self._client.check_queue(asked.priority)
+        return await self._lanes.run("slow" if asked.has_schemas else "quick", partial(prepare, asked))
 
     async def _whole(self, reply: Reply, started_s: float) -> bytes:
         choices: list[list[Piece]] = [[] for _ in reply.generation.choices]
@@ -111,13 +142,15 @@ class Exchange:
         async def keep(index: int, piece: Piece | None) -> None:
             choices[index] += [piece] if piece else []
 
-        def encode() -> bytes:
-            return msgspec.json.encode(reply.whole(list(map(joined, choices))))
+        def whole() -> Json:
+            return reply.whole(list(map(joined, choices)))
 
         with self._counting_a_cancel():
             await self._generate(reply.generation, keep, started_s)
-            is_long = reply.repeats_prompt or sum(each[-1].tokens[-1].index for each in choices) >= _INLINE_TOKENS
-            encoded = await asyncio.to_thread(encode) if is_long else encode()
+            if reply.repeats_prompt or sum(each[-1].tokens[-1].index for each in choices) >= _INLINE_TOKENS:
+                encoded = await self._lanes.run(_lane_of_reply(reply), lambda: write_long_json(whole()))
+            else:
+                encoded = msgspec.json.encode(whole())
         self._count_usage(reply)
         return encoded
 
@@ -126,7 +159,7 @@ class Exchange:
             if piece is None:
                 await stream.write(b"")
             elif reply.repeats_prompt and piece.is_first:
-                await stream.write(await asyncio.to_thread(reply.events, index, piece))
+                await stream.write(await self._lanes.run(_lane_of_reply(reply), partial(reply.events, index, piece)))
             elif events := reply.events(index, piece):
                 await stream.write(events)
 

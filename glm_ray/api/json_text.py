@@ -1,12 +1,19 @@
-"""Reads JSON as clients really write it."""
+"""Reads JSON as clients really write it, and reads and writes it in calls that are too short to hold up streams."""
 
 import codecs
 import re
+from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from pydantic_core import from_json
 
-_SLICE_BYTES = 2**20
+from glm_ray.api.limits import MOST_BRACKETS, MOST_DIGITS, MOST_PROMPT_TOKENS, MOST_VALUES
+
+_SLICE_BYTES = 2**18
+_SLICE_ITEMS = 1024
+_REPLY_DEPTH = 4  # a reply, its choices, one of them, and its log-probabilities
+_ALIKE = bytes.maketrans(b"123456789{E", b"000000000[e")
 # Text and sound escapes, few enough for other threads to get their turn, and then perhaps half of a surrogate pair.
 _UP_TO_A_LONE_SURROGATE = re.compile(
     rb"(?: [^\\]++ | \\[^u] | \\u(?![dD][89a-fA-F]) | \\u[dD][89abAB]..\\u[dD][c-fC-F].. ){0,4096}+"
@@ -15,10 +22,43 @@ _UP_TO_A_LONE_SURROGATE = re.compile(
 )
 
 
+def _slices(text: bytes) -> Iterator[bytes]:
+    return (text[start : start + _SLICE_BYTES] for start in range(0, len(text), _SLICE_BYTES))
+
+
+def _outlines(text: bytes) -> Iterator[bytes]:
+    """The text without strings and spaces, with 0 for every digit and [ for {."""
+    is_in_string, open_escape = False, b""
+    for part in _slices(text):
+        part = (open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if part.endswith(b"\\") else b""
+        between_quotes = part.split(b'"')
+        yield b"".join(between_quotes[is_in_string::2]).translate(_ALIKE, delete=b" \t\r\n")
+        is_in_string ^= len(between_quotes) % 2 == 0
+
+
+def excess(text: bytes) -> str | None:
+    """What the text has too many of. It is found without parsing, and the text need not be whole or valid."""
+    if sum(part.count(b"{") + part.count(b"[") for part in _slices(text)) > MOST_BRACKETS:
+        return f"more than {MOST_BRACKETS} opening brackets"
+    values = listed_integers = 0
+    end = b""  # of the outline so far, since a slice may end within a number
+    for outline in _outlines(text):
+        values += outline.count(b",") + outline.count(b"[")
+        joined = end[-1:] + outline
+        listed_integers += joined.count(b",0") - outline.count(b".") - joined.count(b"0e")
+        if b"0" * (MOST_DIGITS + 1) in (end := end[-MOST_DIGITS:] + outline):
+            return f"a number of more than {MOST_DIGITS} digits"
+    if listed_integers > MOST_PROMPT_TOKENS:
+        return f"more than {MOST_PROMPT_TOKENS} token ids or other whole numbers in lists"
+    if values - max(0, listed_integers) > MOST_VALUES:
+        return f"more than {MOST_VALUES} JSON values, apart from token ids"
+    return None
+
+
 def _mended(text: bytes) -> bytearray:
-    slices = (text[start : start + _SLICE_BYTES] for start in range(0, len(text), _SLICE_BYTES))
     mended = bytearray()
-    for characters in codecs.iterdecode(slices, "utf-8", errors="replace"):
+    for characters in codecs.iterdecode(_slices(text), "utf-8", errors="replace"):
         mended += characters.encode()
     for found in _UP_TO_A_LONE_SURROGATE.finditer(mended):
         if found[1]:
@@ -36,3 +76,30 @@ def read_json(text: bytes) -> Any:
         return from_json(text)
     except ValueError:
         return from_json(_mended(text))
+
+
+def _written(value: Any, depth: int) -> Iterator[bytes]:
+    if depth and value and isinstance(value, dict):
+        for index, (key, each) in enumerate(value.items()):
+            yield (b"," if index else b"{") + msgspec.json.encode(key) + b":"
+            yield from _written(each, depth - 1)
+        yield b"}"
+    elif isinstance(value, list) and len(value) > _SLICE_ITEMS:
+        for start in range(0, len(value), _SLICE_ITEMS):
+            yield (b"," if start else b"[") + msgspec.json.encode(value[start : start + _SLICE_ITEMS])[1:-1]
+        yield b"]"
+    elif depth > 2 and value and isinstance(value, list):
+        for index, each in enumerate(value):
+            yield b"," if index else b"["
+            yield from _written(each, depth - 1)
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
+
+
+def write_long_json(value: Any) -> bytes:
+    """As msgspec would, but a part at a time. Keys must be strings."""
+    text = bytearray()
+    for part in _written(value, _REPLY_DEPTH):
+        text += part
+    return bytes(text)

@@ -15,10 +15,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from glm_ray.api.bodies import Bodies
+from glm_ray.api.bodies import Bodies, Upload, while_connected
 from glm_ray.api.client import EngineClient
 from glm_ray.api.exchange import CACHE_OWNER, NOT_READY, Exchange, unexpected
+from glm_ray.api.json_text import write_long_json
 from glm_ray.api.keys import ApiKeys
+from glm_ray.api.lanes import SHORT_BYTES, Lanes, lane_of
 from glm_ray.api.protocols import messages_reply, reply
 from glm_ray.api.protocols.chat import ChatRequest
 from glm_ray.api.protocols.completions import CompletionRequest
@@ -52,6 +54,9 @@ def _path(scope: Scope) -> str:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestError | ClientDisconnect):
+        # Its frames hold the body, and are in a cycle that only a rare full collection would free.
+        error.__traceback__ = error.__context__ = None
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
     elif isinstance(error, ClientDisconnect):
@@ -84,7 +89,7 @@ def create_app(
     keys: ApiKeys | None = None,
     share_cache_between_keys: bool = False,
 ) -> Starlette:
-    created, bodies = int(time.time()), Bodies()
+    created, bodies, lanes = int(time.time()), Bodies(), Lanes()
 
     def card() -> Json:
         openai = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
@@ -116,17 +121,30 @@ def create_app(
         return Response(await overview.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request, upload: Upload) -> Response:
+            await bodies.read(request, upload)
+            owner = request.scope.get(CACHE_OWNER, b"")
+            if len(upload.content) <= SHORT_BYTES and lanes.suits_the_loop(upload.content):
+                with lanes.on_the_loop():
+                    return _json(answer(upload.content, owner))
+            working = lanes.run(lane_of(upload.content), lambda: write_long_json(answer(upload.content, owner)))
+            return Response(await while_connected(request.receive, working), media_type="application/json")
+
         async def route(request: Request) -> Response:
-            body = await bodies.read(request)
-            return await bodies.work_on(body, lambda: _json(answer(body, request.scope.get(CACHE_OWNER, b""))))
+            try:
+                with bodies.upload() as upload:
+                    return await respond(request, upload)
+            except RequestError as error:
+                client.tally.add("refusals", label=error.cause)
+                raise
 
         return route
 
     posts: dict[str, Any] = {
-        "/v1/completions": Exchange(CompletionRequest, model, client, bodies),
-        "/v1/chat/completions": Exchange(ChatRequest, model, client, bodies),
-        "/v1/responses": Exchange(ResponsesRequest, model, client, bodies),
-        "/v1/messages": Exchange(MessagesRequest, model, client, bodies),
+        "/v1/completions": Exchange(CompletionRequest, model, client, bodies, lanes),
+        "/v1/chat/completions": Exchange(ChatRequest, model, client, bodies, lanes),
+        "/v1/responses": Exchange(ResponsesRequest, model, client, bodies, lanes),
+        "/v1/messages": Exchange(MessagesRequest, model, client, bodies, lanes),
         "/v1/messages/count_tokens": without_engine(lambda body, owner: count_tokens(body, owner, model)),
         "/tokenize": without_engine(lambda body, owner: tokenize(body, owner, model, client.capacity.max_model_len)),
         "/detokenize": without_engine(lambda body, _: detokenize(body, model)),

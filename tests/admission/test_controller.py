@@ -221,3 +221,18 @@ def test_on_cpu_a_budget_is_said_not_to_be_enforced(monkeypatch):
     assert admission.wait_until(1) == admission.wait_until(2) == []
     assert warnings == [admission.controller.status()["power"]["notice"]] and "not enforced on CPU" in warnings[0]
     assert granted(admission.tell(Reserve("a", 5, 5))) == ["a"]
+
+
+def test_ingresses_hear_at_once_which_requests_a_full_queue_would_refuse():
+    admission = Admission(max_queued_requests=2)
+
+    def news(message):
+        return [each.full_queue for each in admission.tell(message) if isinstance(each, Capacity)]
+
+    assert news(Hello()) == [None]
+    assert news(Reserve("running", 50, 10)) == news(Reserve("a", 60, 10, priority=5)) == []
+    (full,) = news(Reserve("b", 60, 10, priority=3))
+    assert full.first_priority == 3 and "max_queued_requests: 2" in full.reason and "short of" in full.reason
+    assert granted(admission.tell(Reserve("no better", 5, 5, priority=3))) == []
+    assert granted(admission.tell(Reserve("better", 5, 5, priority=2))) == ["better"]
+    assert news(Unreserve("a")) == [None]

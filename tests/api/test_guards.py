@@ -181,7 +181,7 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
         ("/v1/chat/completions", {"messages": HELLO, "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
         ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 10**6}], "system": [0] * 10**6}, 400),
         ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**6}], "include": [0] * 10**6}, 400),
-        ("/detokenize", {"tokens": ["a"] * 10**6}, 400),
+        ("/detokenize", {"tokens": ["a"] * 10**5}, 400),
         ("/v1/completions", {"prompt": [1] * 40_000, "n": 128}, 400),
         ("/v1/completions", {"prompt": "a", "other": [[]] * 2**20}, 413),
     ],
@@ -201,12 +201,12 @@ def test_a_long_list_of_mistakes_is_refused_at_its_first(agent, route, body, sta
     [
         pytest.param({"prompt": "a " * 1000}, 0, id="short text"),
         pytest.param({"prompt": "a " * 8000}, 1, id="text"),
-        pytest.param({"prompt": "a " * 20000}, 2, id="long text"),
+        pytest.param({"prompt": "a " * 20000}, 1, id="long text"),
         pytest.param({"prompt": [7] * 8000}, 0, id="ids"),
-        pytest.param({"prompt": [7] * 20000}, 2, id="many ids"),
+        pytest.param({"prompt": [7] * 20000}, 1, id="many ids"),
         pytest.param({"prompt": [7] * 8000, "n": 2}, 1, id="choices"),
         pytest.param({"prompt": [[7] * 4000] * 2}, 1, id="prompts"),
-        pytest.param({"prompt": [7] * 8000, "ignored": [{}] * 100}, 2, id="many parts"),
+        pytest.param({"prompt": [7] * 8000, "ignored": [{}] * 100}, 1, id="many parts"),
     ],
 )
 def test_only_work_that_would_hold_up_streams_waits_for_a_thread(agent, monkeypatch, body, hops):

@@ -1,9 +1,11 @@
 import json
 import random
 
+import msgspec
 import pytest
 
-from glm_ray.api.json_text import read_json
+from glm_ray.api import json_text
+from glm_ray.api.json_text import excess, read_json, write_long_json
 
 
 @pytest.mark.parametrize(
@@ -37,3 +39,22 @@ def test_mending_agrees_with_the_standard_library():
 def test_a_body_with_a_mark_a_cut_emoji_and_an_ignored_nan_is_served(agent, route):
     body = b'\xef\xbb\xbf{"messages": [{"role": "user", "content": "cut \\ud83d"}], "max_tokens": 1, "score": NaN}'
     assert agent.http.post(route, content=body).status_code == 200
+
+
+@pytest.mark.parametrize("slice_bytes", [1, 2, 3, 7, 1000])
+def test_values_are_counted_alike_wherever_a_slice_ends(monkeypatch, slice_bytes):
+    text = json.dumps({"a\\": ['\\",[', 1e-9, 1.5, 22, 333, True], '"': {"b": 10**399}}).encode()
+    monkeypatch.setattr(json_text, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(json_text, "MOST_VALUES", 7)
+    assert excess(text) is None
+    assert "400 digits" in excess(text.replace(b"100", b"1000"))
+    monkeypatch.setattr(json_text, "MOST_VALUES", 6)
+    assert "6 JSON values" in excess(text)
+
+
+def test_a_long_reply_is_written_in_short_calls(monkeypatch):
+    choice = {"text": "é", "token_ids": list(range(5000)), "logprobs": {"top": [{"a": -1.5}] * 5000, "none": []}}
+    reply = {"id": "a", "choices": [choice, choice], "usage": {}, "tokens": ["a", None] * 5000}
+    expected, encode, sizes = msgspec.json.encode(reply), msgspec.json.encode, []
+    monkeypatch.setattr(msgspec.json, "encode", lambda value: sizes.append(len(part := encode(value))) or part)
+    assert write_long_json(reply) == expected and max(sizes) < 12_000

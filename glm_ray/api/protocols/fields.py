@@ -4,8 +4,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from glm_ray.api.json_text import read_json
-from glm_ray.api.limits import MOST_BRACKETS
+from glm_ray.api.json_text import excess, read_json
 from glm_ray.errors import RequestError, describe
 
 Item = TypeVar("Item")
@@ -34,8 +33,8 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        if len(body) > MOST_BRACKETS and body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
-            raise RequestError(f"The request's body has more than {MOST_BRACKETS} opening brackets.", 413)
+        if too_many := excess(body):
+            raise RequestError(f"The request's body has {too_many}.", 413)
         try:
             values = read_json(body)
         except ValueError as error:

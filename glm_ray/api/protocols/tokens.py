@@ -2,6 +2,7 @@
 
 from pydantic import Field, StrictInt
 
+from glm_ray.api.growth import check_spelling
 from glm_ray.api.limits import MOST_COUNTED_TOKENS
 from glm_ray.api.protocols.asked import check_vocabulary, salt_for
 from glm_ray.api.protocols.chat import ChatRequest
@@ -43,7 +44,8 @@ def tokenize(body: bytes, owner: bytes, model: ServedModel, max_model_len: int |
         tokens = _encode(text, bool(asked.add_special_tokens), model, salt)
     else:
         tokens = _encode(asked.prompt, asked.add_special_tokens is not False, model, salt)
-    spelt = list(map(model.tokenizer.backend.id_to_token, tokens)) if asked.return_token_strs else None
+    spell = model.tokenizer.backend.id_to_token  # not through `map`, which would let no other thread run
+    spelt = [spell(token) for token in tokens] if asked.return_token_strs else None
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": spelt}
 
 
@@ -51,6 +53,7 @@ def detokenize(body: bytes, model: ServedModel) -> Json:
     asked = _Detokenize.parse(body)
     model.check_name(asked.model)
     check_vocabulary(asked.tokens, model, "tokens")
+    check_spelling([asked.tokens], model.tokenizer, "tokens")
     return {"prompt": model.tokenizer.backend.decode_batch([asked.tokens], skip_special_tokens=False)[0]}
 
 

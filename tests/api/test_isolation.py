@@ -1,0 +1,307 @@
+"""No request within the limits stalls or exhausts an ingress. benchmarks/isolation.py has the figures."""
+
+import asyncio
+import gc
+import json
+import threading
+import tracemalloc
+from unittest.mock import Mock
+
+import pytest
+
+from glm_ray.api import exchange, growth, lanes, limits
+from glm_ray.api.protocols import fields
+from glm_ray.api.protocols.asked import Asked
+from glm_ray.api.protocols.choices import ChoicesReply
+from glm_ray.messages import Capacity, FullQueue, PeerLost
+from tests.support.timing import without_collections
+
+KIB, MIB = 2**10, 2**20
+ROUTES = ["/v1/completions", "/tokenize"]
+
+
+def body_of(size_bytes, **others):
+    return json.dumps({"prompt": "a", "max_tokens": 1} | others).encode().ljust(size_bytes)
+
+
+class Call:
+    """A request whose body comes part by part, as from a proxy."""
+
+    def __init__(self, api, route, *parts, is_whole=True, stated_bytes=None):
+        self._parts, self._sent = asyncio.Queue(), []
+        headers = [(b"content-length", b"%d" % stated_bytes)] if stated_bytes else []
+        scope = {"type": "http", "method": "POST", "path": route, "headers": headers, "query_string": b""}
+        self.task = asyncio.ensure_future(api.http.app(scope, self._parts.get, self._keep))
+        for part in parts:
+            self.send(part)
+        if is_whole:
+            self.send(b"", more=False)
+
+    def send(self, part, more=True):
+        self._parts.put_nowait({"type": "http.request", "body": part, "more_body": more})
+
+    def leave(self):
+        self._parts.put_nowait({"type": "http.disconnect"})
+
+    async def status(self):
+        await asyncio.wait_for(self.task, 20)
+        return self._sent[0]["status"] if self._sent else None
+
+    async def _keep(self, message):
+        self._sent.append(message)
+
+
+async def settle():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+def refusals(api):
+    totals = api.client.tally.counts.totals.copy()
+    for counts in (message for message in api.sent if hasattr(message, "totals")):
+        totals |= {key: totals.get(key, 0) + count for key, count in counts.totals.items()}
+    return {cause: count for (name, cause), count in totals.items() if name == "refusals"}
+
+
+@pytest.fixture
+def parses(monkeypatch):
+    monkeypatch.setattr(fields, "read_json", spy := Mock(wraps=fields.read_json))
+    return spy
+
+
+class SkippingLoop(asyncio.SelectorEventLoop):
+    now_s = 0.0
+
+    def time(self):
+        return self.now_s
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("first_bytes", "bytes_per_s", "status", "seconds"),
+    [
+        pytest.param(0, 0, 408, 31, id="none"),
+        pytest.param(8 * MIB, 0, 408, 31, id="stalled"),
+        pytest.param(8 * MIB, 1, 408, 31, id="dripping"),
+        pytest.param(0, 20 * KIB, 200, 100, id="slow"),
+    ],
+)
+def test_a_body_must_keep_coming(agent, route, first_bytes, bytes_per_s, status, seconds):
+    async def upload():
+        call, loop = Call(agent, route, body_of(first_bytes), is_whole=False), asyncio.get_running_loop()
+        await settle()
+        while loop.now_s < 100 and not call.task.done():
+            loop.now_s += 1.01
+            call.send(b" " * bytes_per_s)
+            await settle()
+        call.send(b"", more=False)
+        return await call.status(), loop.now_s
+
+    agent.pace_s = 0
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+        assert runner.run(upload()) == (status, pytest.approx(seconds, abs=1.1))
+    assert refusals(agent) == ({"body_timeout": 1} if status == 408 else {})
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_surplus_bodies_are_answered_at_once_and_smaller_ones_still_pass(agent, monkeypatch, route):
+    monkeypatch.setattr(limits, "MOST_BYTES_IN_FLIGHT", 32 * MIB)
+
+    async def upload():
+        stalled = [Call(agent, route, body_of(MIB), is_whole=False) for _ in range(20)]
+        await settle()
+        assert [await call.status() for call in stalled if call.task.done()] == [429] * 11
+        assert await Call(agent, route, is_whole=False, stated_bytes=MIB).status() == 429
+        assert await Call(agent, route, body_of(MIB // 2)).status() == 200
+        for call in stalled:
+            call.leave()
+        await settle()
+        assert await Call(agent, route, body_of(MIB + MIB // 3)).status() == 200
+
+    asyncio.run(upload())
+    assert refusals(agent) == {"ingress_full": 12}
+
+
+def test_headers_alone_take_no_room_and_a_burst_of_long_turns_fits(agent):
+    async def upload():
+        idle = [Call(agent, ROUTES[0], is_whole=False, stated_bytes=limits.MOST_BODY_BYTES) for _ in range(100)]
+        turn = body_of(MIB)
+        burst = [Call(agent, ROUTES[0], turn, is_whole=False) for _ in range(300)]
+        await settle()
+        assert not any(call.task.done() for call in idle + burst)
+
+    asyncio.run(upload())
+
+
+@pytest.mark.parametrize(("size_bytes", "status"), [(MIB, 200), (2 * MIB, 429)])
+def test_only_a_huge_body_counts_until_its_reply_ends(agent, monkeypatch, size_bytes, status):
+    monkeypatch.setattr(limits, "MOST_BYTES_IN_FLIGHT", limits.ROOM_PER_BODY_BYTE * size_bytes)
+
+    async def upload():
+        is_queued, admit = asyncio.Event(), agent.admit
+        agent.admit = lambda _: is_queued.set()
+        queued = Call(agent, ROUTES[0], body_of(size_bytes))
+        await is_queued.wait()
+        agent.admit = admit
+        assert await Call(agent, ROUTES[0], body_of(size_bytes)).status() == status
+        assert not queued.task.done()
+
+    asyncio.run(upload())
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_refused_body_is_freed_without_a_collection(agent, route):
+    async def upload():
+        for ending in (b'", "model": "other"}', b'", "model": 1}', b"broken") * 3:
+            assert await Call(agent, route, b'{"prompt": "a", "x": "' + b"a" * MIB, ending).status() in (400, 404)
+
+    with without_collections():
+        tracemalloc.start()
+        try:
+            asyncio.run(upload())
+            assert tracemalloc.get_traced_memory()[0] < 3 * MIB
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_work_for_a_client_that_has_gone_is_dropped_and_huge_bodies_hold_up_no_others(agent, parses, route):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def parse_slowly(body):
+        if len(body) >= limits.HUGE_BODY_BYTES:
+            has_begun.set()
+            may_end.wait(20)
+        return json.loads(body)
+
+    async def upload():
+        first, *gone, last = [Call(agent, route, body_of(limits.HUGE_BODY_BYTES)) for _ in range(6)]
+        await asyncio.to_thread(has_begun.wait, 20)
+        assert await Call(agent, route, body_of(MIB)).status() == 200
+        for call in gone:
+            call.leave()
+            await call.status()
+        await settle()
+        may_end.set()
+        assert [await first.status(), await last.status()] == [200, 200]
+
+    parses.side_effect = parse_slowly
+    asyncio.run(upload())
+    assert parses.call_count == 3
+
+
+@pytest.mark.parametrize(
+    ("ignored", "cause"),
+    [
+        pytest.param(lambda: dict.fromkeys(range(2**18), 0), "262144 JSON values", id="keys"),
+        pytest.param(lambda: ["a"] * 2**18, "262144 JSON values", id="strings"),
+        pytest.param(lambda: [0.5, 1e-9] * 2**17, "262144 JSON values", id="fractions"),
+        pytest.param(lambda: [[[0]]] * 2**17, "262144 JSON values", id="lists"),
+        pytest.param(lambda: [0] * (2**22 + 2), "4194304 token ids", id="ids"),
+        pytest.param(lambda: 10**400, "400 digits", id="digits"),
+    ],
+)
+def test_too_many_values_are_refused_unparsed(agent, parses, ignored, cause):
+    response = agent.http.post(ROUTES[0], content=body_of(0, ignored=ignored()))
+    assert response.status_code == 413 and cause in response.json()["error"]["message"]
+    assert not parses.called and refusals(agent) == {"too_long": 1}
+
+
+@pytest.mark.parametrize(
+    "ignored",
+    [
+        pytest.param(lambda: [7] * 2**22, id="ids"),
+        pytest.param(lambda: [{"role": "user", "content": "hi"}] * limits.MOST_MESSAGES, id="messages"),
+        pytest.param(lambda: ['\\", ["' * 2**18, "1" * 1000], id="JSON in a string"),
+    ],
+)
+def test_the_count_of_values_leaves_the_other_limits_whole(agent, ignored):
+    assert agent.http.post(ROUTES[0], content=body_of(0, ignored=ignored())).status_code == 200
+
+
+@pytest.mark.parametrize("size_bytes", [0, 16 * KIB, 64 * KIB])
+@pytest.mark.parametrize(
+    ("first_priority", "own", "status", "is_parsed"),
+    [
+        (0, {}, 429, False),
+        (0, {"priority": 0}, 429, True),
+        (0, {"metadata": {"priority": -1}}, 429, True),
+        (0, {"priority": -1}, 200, True),
+        (1, {}, 200, True),
+    ],
+)
+def test_a_full_queue_refuses_before_the_work(
+    agent, monkeypatch, parses, size_bytes, first_priority, own, status, is_parsed
+):
+    encoded, encode = [], Asked.encode
+    monkeypatch.setattr(Asked, "encode", lambda *given: encoded.append(1) or encode(*given))
+    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", first_priority)))
+    response = agent.http.post(ROUTES[0], content=body_of(size_bytes, **own))
+    assert (response.status_code, parses.called, bool(encoded)) == (status, is_parsed, status == 200)
+    if status == 429:
+        assert response.headers["retry-after"] and response.json()["error"]["message"] == "It is full."
+        assert refusals(agent) == {"queue_full": 1}
+
+
+def test_a_queue_that_fills_during_a_burst_refuses_the_rest_unparsed(agent, parses):
+    def fill(body):
+        agent.client.capacity.full_queue = FullQueue("It is full.", 0)
+        return json.loads(body)
+
+    async def burst():
+        calls = [Call(agent, ROUTES[0], body_of(64 * KIB)) for _ in range(100)]
+        return {await call.status() for call in calls}
+
+    parses.side_effect = fill
+    assert asyncio.run(burst()) == {429} and parses.call_count <= 8
+
+
+def test_a_lost_admission_takes_its_full_queue_along(agent):
+    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", 0)))
+
+    async def lose():
+        agent.client.handle("admission", PeerLost())
+        agent.client.check_queue(0)
+
+    asyncio.run(lose())
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_burst_of_small_bodies_gets_only_so_much_of_one_turn_of_the_loop(agent, monkeypatch, parses, route):
+    monkeypatch.setattr(lanes, "_LOOP_TURN_S", 1e-9)
+    on_the_loop = []
+
+    async def bursts():
+        for _ in range(2):
+            calls = [Call(agent, route, body_of(0)) for _ in range(20)]
+            assert {await call.status() for call in calls} == {200}
+
+    parses.side_effect = lambda body: on_the_loop.append(threading.get_ident()) or json.loads(body)
+    asyncio.run(bursts())
+    assert on_the_loop.count(threading.get_ident()) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_collection_goes_through_a_huge_reply(agent, monkeypatch, stream):
+    monkeypatch.setattr(exchange, "_HUGE_REPLY_ENTRIES", 100)
+    collects, spell = set(), ChoicesReply.spell
+    monkeypatch.setattr(ChoicesReply, "spell", lambda *given: collects.add(gc.isenabled()) or spell(*given))
+    body = body_of(0, prompt=[7] * 50, prompt_logprobs=1, stream=stream)
+    assert agent.http.post(ROUTES[0], content=body).status_code == 200
+    assert collects == {False} and gc.isenabled()
+
+
+def test_a_small_request_can_not_grow_without_bound(agent, monkeypatch):
+    monkeypatch.setattr(growth, "MOST_SPELT_BYTES", 100)
+    monkeypatch.setattr(growth, "MOST_GRAMMARS_BYTES", 3000)
+    marker = agent.model.tokenizer.backend.token_to_id("<|user|>")
+    shape = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 1000]}}}
+
+    def statuses(count):
+        return [
+            agent.http.post("/detokenize", json={"tokens": [marker] * 4 * count}).status_code,
+            agent.http.post(ROUTES[0], content=body_of(0, prompt=[marker] * 4, n=count, echo=True)).status_code,
+            agent.http.post(ROUTES[0], content=body_of(0, n=count, response_format=shape)).status_code,
+        ]
+
+    assert statuses(2) == [200, 200, 200] and statuses(4) == [413, 413, 400]
