@@ -13,6 +13,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.kernels.operands import FP8, FP8_MAX
 from glm_ray.models.config import SCALE_BLOCK, ModelConfig
 from glm_ray.models.config_files import read_json
+from glm_ray.models.layouts import Location, in_transformers
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
@@ -27,12 +28,26 @@ def _block_grid(shape: Shape) -> Shape:
     return tuple(-(-size // SCALE_BLOCK) for size in shape)
 
 
+def _check_shape(location: Location, stored_shape: Shape, shape: Shape) -> None:
+    found, expected = f"Tensor {location.name} has shape {list(stored_shape)}", (location.parts * shape[0], *shape[1:])
+    if location.expert is None:
+        if stored_shape != expected:
+            raise DeploymentError(f"{found}, but config.json implies {list(expected)}.")
+    elif stored_shape[1:] != expected:
+        raise DeploymentError(f"{found}, but config.json implies {list(expected)} for each expert.")
+    elif location.expert >= stored_shape[0]:
+        raise DeploymentError(f"{found}, which is fewer experts than n_routed_experts in config.json.")
+
+
 class Safetensors:
     """Files are mapped, so a rank copies only the regions that it asks for."""
 
     def __init__(self, folder: Path, draft_layer: int | None = None) -> None:
         self._folder, self._draft_layer = folder, draft_layer
         index = read_json(folder / "model.safetensors.index.json", required=False).get("weight_map", {})
+        has_shards = any((folder / file).exists() for file in set(index.values()))
+        if not has_shards and (folder / "model.safetensors").exists():
+            index = {}  # it came from the base model, with the other JSON files
         paths = [folder / name for name in set(index.values())] or list(folder.glob("*.safetensors"))
         if not paths:
             raise DeploymentError(f"{folder} has no .safetensors file. For random weights set load_format: dummy.")
@@ -50,36 +65,52 @@ class Safetensors:
             self._files |= {name: file for name in names if index.get(name, path.name) == path.name}
 
     def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
-        if name not in self._files:
-            hint = f" Its file, {self._absent[name]}, is missing." if name in self._absent else ""
-            if f".layers.{self._draft_layer}." in name:
-                hint += " To serve without the draft (MTP) layer, set speculative_tokens: 0."
-            raise DeploymentError(f"The checkpoint in {self._folder} has no tensor {name}.{hint}")
-        stored = self._files[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
-            raise DeploymentError(
-                f"Tensor {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}."
-            )
-        dtype = stored.get_dtype()
-        if dtype == "F8_E4M3" and len(shape) == 2:
-            return stored[region], self._scale(name, shape)
-        if dtype not in ("BF16", "F16", "F32"):
-            raise DeploymentError(f"Tensor {name} is {dtype}; it should be BF16, F16, F32 or F8_E4M3.")
-        return stored[region], None
+        location = self._locate(name)
+        stored = self._files[location.name].get_slice(location.name)
+        stored_shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
+        _check_shape(location, stored_shape, shape)
+        is_fp8 = dtype == "F8_E4M3" and len(shape) == 2
+        if not is_fp8 and dtype not in ("BF16", "F16", "F32"):
+            raise DeploymentError(f"Tensor {location.name} is {dtype}; it should be BF16, F16, F32 or F8_E4M3.")
+        first_row = location.part * shape[0]
+        region = (slice(first_row + region[0].start, first_row + region[0].stop), *region[1:])
+        values = stored[region] if location.expert is None else stored[location.expert, *region]
+        return values, self._scale(location, stored_shape) if is_fp8 else None
 
-    def _scale(self, name: str, shape: Shape) -> Tensor:
-        for scale_name in (f"{name}_scale", f"{name}_scale_inv"):
-            if scale_name in self._files:
-                scale = self._files[scale_name].get_tensor(scale_name).float()
-                if scale.shape in (shape[:1], (shape[0], 1)):
-                    return scale.reshape(-1, 1)
-                if scale.shape == _block_grid(shape):
-                    return scale
-                raise DeploymentError(
-                    f"Tensor {scale_name} has shape {list(scale.shape)}; it should be [{shape[0]}, 1] "
-                    f"(per channel) or {list(_block_grid(shape))} (per block)."
-                )
-        raise DeploymentError(f"Tensor {name} is FP8, but {name}_scale and {name}_scale_inv are both missing.")
+    def _locate(self, name: str) -> Location:
+        locations = Location(name), in_transformers(name)
+        for location in locations:
+            if location.name in self._files:
+                return location
+        hint = "".join(
+            {f" Its file, {self._absent[at.name]}, is missing." for at in locations if at.name in self._absent}
+        )
+        if f".layers.{self._draft_layer}." in name:
+            hint += " To serve without the draft (MTP) layer, set speculative_tokens: 0."
+        raise DeploymentError(f"The checkpoint in {self._folder} has no tensor {name}.{hint}")
+
+    def _scale(self, location: Location, stored_shape: Shape) -> Tensor:
+        name, (*experts, rows, columns) = location.name, stored_shape
+        scale_name = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in self._files), None)
+        if scale_name is None:
+            raise DeploymentError(f"Tensor {name} is FP8, but {name}_scale and {name}_scale_inv are both missing.")
+        scale = self._files[scale_name].get_tensor(scale_name)
+        per_channel, per_block = [*experts, rows, 1], [*experts, *_block_grid((rows, columns))]
+        if list(scale.shape) in (per_channel, per_channel[:-1]):
+            scale = scale.reshape(per_channel)
+        elif list(scale.shape) != per_block:
+            raise DeploymentError(
+                f"Tensor {scale_name} has shape {list(scale.shape)}; it should be {per_channel} "
+                f"(per channel) or {per_block} (per block)."
+            )
+        elif location.parts > 1 and rows % (location.parts * SCALE_BLOCK):
+            raise DeploymentError(
+                f"Tensor {name} joins matrices of {rows // location.parts} rows, which are not whole blocks of "
+                f"{SCALE_BLOCK}, so its scales are ambiguous. Save the experts one by one, or in bf16."
+            )
+        if location.expert is not None:
+            scale = scale[location.expert]
+        return scale.chunk(location.parts)[location.part].float()
 
 
 class Dummy:

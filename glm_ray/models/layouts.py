@@ -1,0 +1,29 @@
+"""Where transformers keeps a tensor of the official releases. No torch.
+
+In memory it stacks a layer's experts, joins some tensors and renames others. `save_pretrained` undoes that unless
+`save_original_format` is false, and trainers that write a state dict themselves don't.
+"""
+
+import re
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """The rows of the tensor `name`, or of one expert in it, are `parts` equal parts."""
+
+    name: str
+    expert: int | None = None
+    part: int = 0
+    parts: int = 1
+
+
+def in_transformers(name: str) -> Location:
+    if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+        prefix, expert, projection = found[1], int(found[2]), found[3]
+        if projection == "down":
+            return Location(f"{prefix}.down_proj", expert)
+        return Location(f"{prefix}.gate_up_proj", expert, part=["gate", "up"].index(projection), parts=2)
+    if found := re.fullmatch(r"(.+)\.([qkv])_conv1d\.weight", name):
+        return Location(f"{found[1]}.conv1d.weight", part="qkv".index(found[2]), parts=3)
+    name = re.sub(r"\.(f_[ab]_proj\.weight|dt_bias|A_log)$", r".forget_gate.\1", name)
+    return Location(re.sub(r"\.hc_(attn|ffn)_(\w+)$", r".\1_hc.\2", name))
