@@ -1,14 +1,80 @@
 """What each family's config holds, and what follows from it. No torch."""
 
+import math
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from glm_ray.errors import DeploymentError
 
 Quantisation = Literal["channel", "block"]
 SCALE_BLOCK = 128
+
+
+class _Scaling(BaseModel, frozen=True, allow_inf_nan=False):
+    """Rope that is slowed by `factor`, for a longer context than the model was first trained on."""
+
+    factor: float = Field(ge=1, le=1024)
+    original_max_position_embeddings: PositiveInt
+    mscale_all_dim: float = Field(0, ge=0)
+
+    def _mscale(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(self.factor)
+
+    @property
+    def positions(self) -> int:
+        return round(self.original_max_position_embeddings * self.factor)
+
+    @property
+    def amplitude(self) -> float:
+        """Of the cosines and sines."""
+        return 1.0
+
+    @property
+    def latent_softmax_gain(self) -> float:
+        return self._mscale(self.mscale_all_dim) ** 2
+
+
+class LinearScaling(_Scaling, frozen=True):
+    rope_type: Literal["linear"]
+
+
+class Llama3Scaling(_Scaling, frozen=True):
+    rope_type: Literal["llama3"]
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor should be more than low_freq_factor")
+        return self
+
+    @property
+    def positions(self) -> int:
+        """Its factor says nothing of the context."""
+        return self.original_max_position_embeddings
+
+
+class YarnScaling(_Scaling, frozen=True):
+    rope_type: Literal["yarn"]
+    attention_factor: PositiveFloat | None = None
+    mscale: float = Field(0, ge=0)
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+
+    @property
+    def amplitude(self) -> float:
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._mscale(self.mscale) / self._mscale(self.mscale_all_dim)
+        return self._mscale(1)
+
+
+RopeScaling = Annotated[LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="rope_type")]
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -20,12 +86,12 @@ class ModelConfig(BaseModel, frozen=True):
     num_hidden_layers: PositiveInt
     num_nextn_predict_layers: NonNegativeInt = 0  # draft layers, of which the first has the index num_hidden_layers
     num_attention_heads: PositiveInt
-    max_position_embeddings: PositiveInt = 131072
+    max_position_embeddings: PositiveInt = 131072  # with what rope_scaling adds
     rms_norm_eps: float = 1e-5
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
-    rope_type: Literal["default"] = "default"
-    rope_theta: float = 10000.0
+    rope_theta: float = Field(10000.0, gt=1)
+    rope_scaling: RopeScaling | None = None
 
     intermediate_size: PositiveInt
     first_k_dense_replace: NonNegativeInt = 1
@@ -62,6 +128,10 @@ class ModelConfig(BaseModel, frozen=True):
                 f"speculative_tokens is {speculative_tokens}, but this checkpoint has no MTP layer to draft with "
                 "(num_nextn_predict_layers in its config.json is 0 or missing). Set speculative_tokens: 0."
             )
+
+    @property
+    def rope_amplitude(self) -> float:
+        return self.rope_scaling.amplitude if self.rope_scaling else 1.0
 
     @property
     def shared_draft_selection(self) -> int:
@@ -137,6 +207,11 @@ class LatentConfig(ModelConfig, frozen=True):
     @property
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def softmax_gain(self) -> float:
+        """On the scores, beside the usual 1 / sqrt(qk_head_dim)."""
+        return self.rope_scaling.latent_softmax_gain if self.rope_scaling else 1.0
 
     def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         heads = self.num_attention_heads

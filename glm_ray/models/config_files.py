@@ -33,12 +33,22 @@ _LINEAR_ATTENTION_KEYS = {
 _NULL_MATTERS = ("linear_lower_bound",)  # null asks for another formula, not for the default
 
 
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
+    try:
+        return path.read_text(json.detect_encoding(path.read_bytes()))
+    except OSError as error:
+        raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise DeploymentError(f"Can't read {path}: {error}. Save it as UTF-8.") from None
+
+
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        values = json.loads(read_text(path))
+    except ValueError as error:
         raise DeploymentError(f"Can't read {path}: {error}") from None
     if not isinstance(values, dict):
         raise DeploymentError(f"{path} should hold a JSON object.")
@@ -55,11 +65,9 @@ def read_config(folder: Path) -> ModelConfig:
         )
     raw = _section(outer, "text_config", path) | outer
     generation = read_json(folder / "generation_config.json", required=False)
-    rope = _section(raw, "rope_scaling", path) or _section(raw, "rope_parameters", path)
     linear = _section(raw, "linear_attn_config", path)
     derived = {
-        "rope_type": rope.get("type", "default"),
-        **rope,
+        **_rope(raw, path),
         **{name: linear[key] for key, name in _LINEAR_ATTENTION_KEYS.items() if key in linear},
         "quantisation": _quantisation(_section(raw, "quantization_config", path), path),
         "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
@@ -74,12 +82,39 @@ def read_config(folder: Path) -> ModelConfig:
     if isinstance(hidden, int) and isinstance(heads, int) and heads:
         values.setdefault("head_dim", hidden // heads)
     try:
-        return _CLASSES[model_type].model_validate({"quantisation": None} | values)
+        config = _CLASSES[model_type].model_validate({"quantisation": None} | values)
     except ValidationError as error:
-        findings = describe(error)
+        findings = describe(error).replace("rope_scaling", _rope_key(raw))
         for key, name in _LINEAR_ATTENTION_KEYS.items():
             findings = findings.replace(name, f"linear_attn_config.{key}") if key in linear else findings
         raise DeploymentError(f"{path} can't be served. {findings}.") from None
+    if config.rope_scaling and config.rope_scaling.positions > config.max_position_embeddings:
+        return config.model_copy(update={"max_position_embeddings": config.rope_scaling.positions})
+    return config
+
+
+def _rope_key(raw: dict[str, Any]) -> str:
+    return "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+
+
+def _rope(raw: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A `rope_scaling` that was added beside `rope_parameters` keeps the model's theta, which transformers loses."""
+    if _CLASSES[raw["model_type"]] is HybridConfig:  # it has no rope
+        return {"rope_scaling": None}
+    rope = _section(raw, _rope_key(raw), path)
+    both = _section(raw, "rope_parameters", path) | rope
+    plain = {key: both[key] for key in ("rope_theta", "partial_rotary_factor") if both.get(key) is not None}
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if rope_type == "default":
+        return plain | {"rope_scaling": None}
+    if rope_type not in ("yarn", "linear", "llama3"):
+        raise DeploymentError(
+            f"{path}: {_rope_key(raw)} has the type {rope_type!r}. glm-ray serves default, yarn, linear and llama3."
+        )
+    key = "original_max_position_embeddings"
+    original = raw.get(key) or rope.get(key) or raw.get("max_position_embeddings")
+    scaling = rope | {"rope_type": rope_type, key: original}
+    return plain | {"rope_scaling": {name: value for name, value in scaling.items() if value is not None}}
 
 
 def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:

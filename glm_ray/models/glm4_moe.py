@@ -10,15 +10,15 @@ from glm_ray.kernels.operands import Heads, Rows, Spans
 from glm_ray.models.config import GroupedConfig
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Batch, PagedRows, Parts
+from glm_ray.models.rope import rope_frequencies
 
 
 def _rope_table(parts: Parts[GroupedConfig]) -> Tensor:
     """[positions, rotated width]: cosines, then sines."""
     config = parts.config
-    width = int(config.head_dim * config.partial_rotary_factor)
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    frequencies = rope_frequencies(config, int(config.head_dim * config.partial_rotary_factor))
     angles = torch.arange(config.max_position_embeddings, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], 1).to(parts.loader.device)
+    return torch.cat([angles.cos(), angles.sin()], 1).mul_(config.rope_amplitude).to(parts.loader.device)
 
 
 class Attention:

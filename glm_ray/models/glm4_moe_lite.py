@@ -62,6 +62,8 @@ class DenseAttention(LatentAttention):
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _expanded(self, q: Tensor, cache: LatentCache, chunk: _Chunk) -> Tensor:
+        if self._config.softmax_gain != 1:
+            q.mul_(self._config.softmax_gain)
         out, log_sums = self._ops.dense_attention(q, *self._stretch(cache, chunk.pages, chunk.length), causal=True)
         for stop in range(chunk.length - STRETCH_TOKENS, 0, -STRETCH_TOKENS):
             part, part_log_sums = self._ops.dense_attention(q, *self._stretch(cache, chunk.pages, stop), causal=False)

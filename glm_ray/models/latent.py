@@ -11,22 +11,22 @@ from glm_ray.kernels.operands import LatentCache, Places, Rows, Selection
 from glm_ray.models.config import SCALE_BLOCK, LatentConfig
 from glm_ray.models.interface import Batch, Cached, PagedRows, Parts
 from glm_ray.models.parallel import Group, Share
+from glm_ray.models.rope import rope_frequencies
 
 
 class Rope:
     """Adjacent pairs turn. Each pass works out its own angles: a table would have a million rows."""
 
     def __init__(self, parts: Parts[LatentConfig]) -> None:
-        width = parts.config.qk_rope_head_dim
-        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-        self._frequencies = (1.0 / parts.config.rope_theta**exponents).to(parts.loader.device)
-        self._ones = torch.ones_like(self._frequencies)
+        config = parts.config
+        self._frequencies = rope_frequencies(config, config.qk_rope_head_dim).to(parts.loader.device)
+        self._amplitudes = torch.full_like(self._frequencies, config.rope_amplitude)
 
     def turns(self, batch: Batch) -> Tensor | None:
         """[rows, rope width] float32: each pair's cosine and sine. None if the model has no rope."""
         if len(self._frequencies) and "turns" not in batch.shared:
             angles = batch.places.positions[:, None] * self._frequencies
-            batch.shared["turns"] = torch.view_as_real(torch.polar(self._ones, angles)).flatten(1)
+            batch.shared["turns"] = torch.view_as_real(torch.polar(self._amplitudes, angles)).flatten(1)
         return batch.shared.get("turns")
 
 
@@ -84,7 +84,7 @@ class LatentAttention:
         (rows, heads, width), ops = q.shape, self._ops
         absorbed = q.new_empty((heads, rows, self._to_keys.shape[2]))  # of rank + rope width
         ops.multiply_by_head(q.transpose(0, 1), self._to_keys, absorbed)
-        mixed = ops.latent_attention(absorbed, cache, places, selection, width**-0.5)
+        mixed = ops.latent_attention(absorbed, cache, places, selection, self._config.softmax_gain * width**-0.5)
         out = q.new_empty((rows, heads, self._config.v_head_dim))
         ops.multiply_by_head(mixed, self._to_values, out.transpose(0, 1))
         return out

@@ -98,8 +98,8 @@ class Indexer:
         self._projection = torch.cat(matrices)  # the key, its pool's gate, and the heads' weights
 
         norm = torch.stack([loader.float32(f"{prefix}.k_norm.{name}", (width,)) for name in ("weight", "bias")])
-        # No normalised value exceeds sqrt(width), a turn adds at most a factor of sqrt(2), and pooling averages.
-        peak = (width**0.5 * norm[0].abs() + norm[1].abs()).max() * 2**0.5
+        # No normalised value exceeds sqrt(width), a turn multiplies by at most sqrt(2) amplitudes, and pools average.
+        peak = (width**0.5 * norm[0].abs() + norm[1].abs()).max() * 2**0.5 * max(1, config.rope_amplitude)
         pool_bias = loader.float32(f"{prefix}.index_kpool_compress_ape", (pool, width)) if pool > 1 else None
         self._key_weights = IndexKeyWeights(norm * FP8_MAX / peak.clamp(min=SMALLEST_PEAK), _KEY_NORM_EPS, pool_bias)
 

@@ -78,6 +78,9 @@ REAL_HEADS = {
     "glm5_next": _REAL_SPARSE
     | {"qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "linear_attn_config": {"num_heads": 4, "head_dim": 128}},
 }
+# Some pairs keep their speed and some are slowed in part. The amplitude and the softmax's gain both differ from 1.
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+YARN |= {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 0.7}
 FAMILIES = list(CONFIGS)
 LATENT_FAMILIES = FAMILIES[1:]
 

@@ -4,10 +4,10 @@ import torch
 from torch.nn import functional
 
 
-def _turn(x, theta, adjacent):
-    """Rope on all of x [positions, heads, width]."""
-    width = x.shape[2]
-    angles = torch.arange(len(x))[:, None, None] / theta ** (torch.arange(0, width, 2) / width)
+def _turn(x, rotary, adjacent):
+    """Rope on all of x [positions, heads, width], with the frequencies of the oracle's other layers."""
+    angles = torch.arange(len(x))[:, None, None] * rotary.inv_freq
+    x = x * rotary.attention_scaling
     a, b = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, 2)
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], 2)
 
@@ -17,7 +17,8 @@ class PlainDraft:
         self._model, self._config = checkpoint, checkpoint.config
         self._root = checkpoint.tensors.root
         self._prefix = f"{self._root}.layers.{self._config['num_hidden_layers']}"
-        self._theta = self._config.get("rope_parameters", self._config).get("rope_theta", 1)
+        oracle = checkpoint.oracle.get_decoder()
+        self._rotary, self._scale = getattr(oracle, "rotary_emb", None), oracle.layers[-1].self_attn.scaling
 
     @torch.no_grad()
     def logits(self, tokens, drafts):
@@ -45,7 +46,7 @@ class PlainDraft:
         q, k, v, visible = attend(self._norm("input_layernorm", x))
         if self._config.get("index_share_for_mtp_iteration"):
             visible[first:] = visible[first].clone()
-        scores = torch.einsum("rhw,khw->hrk", q, k) * q.shape[2] ** -0.5
+        scores = torch.einsum("rhw,khw->hrk", q, k) * self._scale
         attended = torch.einsum("hrk,khw->rhw", scores.masked_fill(~visible, -torch.inf).softmax(2), v)
         x = x + self._linear("self_attn.o_proj", attended.flatten(1))
         return self._norm("shared_head.norm", x + self._experts(self._norm("post_attention_layernorm", x)))
@@ -54,7 +55,7 @@ class PlainDraft:
         width = self._config["head_dim"]
         q, k, v = (self._linear(f"self_attn.{name}_proj", x).unflatten(1, (-1, width)) for name in "qkv")
         q, k = self._norm("self_attn.q_norm", q), self._norm("self_attn.k_norm", k)
-        q, k = (torch.cat([_turn(y[..., : width // 2], self._theta, False), y[..., width // 2 :]], 2) for y in (q, k))
+        q, k = (torch.cat([_turn(y[..., : width // 2], self._rotary, False), y[..., width // 2 :]], 2) for y in (q, k))
         k, v = (y.repeat_interleave(q.shape[1] // y.shape[1], 1) for y in (k, v))
         return q, k, v, torch.ones(len(x), len(x), dtype=torch.bool).tril()
 
@@ -67,8 +68,8 @@ class PlainDraft:
         expanded = self._linear("self_attn.kv_b_proj", latent).unflatten(1, (heads, -1))
         k, v = expanded[..., :nope], expanded[..., nope:]
         if self._config["qk_rope_head_dim"]:
-            q = torch.cat([q[..., :nope], _turn(q[..., nope:], self._theta, True)], 2)
-            k = torch.cat([k, _turn(down[:, None, rank:], self._theta, True).expand(-1, heads, -1)], 2)
+            q = torch.cat([q[..., :nope], _turn(q[..., nope:], self._rotary, True)], 2)
+            k = torch.cat([k, _turn(down[:, None, rank:], self._rotary, True).expand(-1, heads, -1)], 2)
         causal = torch.ones(len(x), len(x), dtype=torch.bool).tril()
         return q, k, v, self._select(x, query_latent) if "index_topk" in self._config else causal
 
@@ -79,7 +80,7 @@ class PlainDraft:
         norm = self._get(f"{name}.k_norm.weight"), self._get(f"{name}.k_norm.bias")
         k = functional.layer_norm(self._linear(f"{name}.wk", x), (width,), *norm, 1e-6)[:, None]
         if rope:
-            q, k = (torch.cat([_turn(y[..., :rope], self._theta, True), y[..., rope:]], 2) for y in (q, k))
+            q, k = (torch.cat([_turn(y[..., :rope], self._rotary, True), y[..., rope:]], 2) for y in (q, k))
         whole = len(x) // pool * pool
         k = k[:whole].view(-1, pool, width)
         if pool > 1:
