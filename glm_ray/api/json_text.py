@@ -37,22 +37,22 @@ def _outlines(text: bytes) -> Iterator[bytes]:
         is_in_string ^= len(between_quotes) % 2 == 0
 
 
-def excess(text: bytes) -> str | None:
+def excess(text: bytes, has_token_ids: bool = False) -> str | None:
     """What the text has too many of. It is found without parsing, and the text need not be whole or valid."""
     if sum(part.count(b"{") + part.count(b"[") for part in _slices(text)) > MOST_BRACKETS:
         return f"more than {MOST_BRACKETS} opening brackets"
-    values = listed_integers = 0
+    values = listed_numbers = 0
     end = b""  # of the outline so far, since a slice may end within a number
     for outline in _outlines(text):
-        values += outline.count(b",") + outline.count(b"[")
         joined = end[-1:] + outline
-        listed_integers += joined.count(b",0") - outline.count(b".") - joined.count(b"0e")
+        values += sum(map(outline.count, b",[.")) + joined.count(b"0e")  # fractions are slow to print
+        listed_numbers += joined.count(b",0") if has_token_ids else 0
         if b"0" * (MOST_DIGITS + 1) in (end := end[-MOST_DIGITS:] + outline):
             return f"a number of more than {MOST_DIGITS} digits"
-    if listed_integers > MOST_PROMPT_TOKENS:
-        return f"more than {MOST_PROMPT_TOKENS} token ids or other whole numbers in lists"
-    if values - max(0, listed_integers) > MOST_VALUES:
-        return f"more than {MOST_VALUES} JSON values, apart from token ids"
+    if listed_numbers > MOST_PROMPT_TOKENS:
+        return f"more than {MOST_PROMPT_TOKENS} token ids"
+    if values - listed_numbers > MOST_VALUES:
+        return f"more than {MOST_VALUES} JSON values"
     return None
 
 

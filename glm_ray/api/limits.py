@@ -2,7 +2,7 @@
 
 MOST_BODY_BYTES = 32 * 2**20
 # Parsing, validating or printing JSON is one call, during which no stream moves. These keep each such call short.
-MOST_VALUES = 2**18  # apart from whole numbers in lists, which may be token ids
+MOST_VALUES = 2**18  # apart from token ids
 MOST_BRACKETS = 2**20  # opening ones, in strings too: those may hold a call's arguments
 MOST_DIGITS = 400  # in a row; the largest float has 309
 MOST_MESSAGES = 50_000

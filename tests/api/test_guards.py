@@ -177,11 +177,12 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
 @pytest.mark.parametrize(
     ("route", "body", "status"),
     [
-        ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [0] * 10**6}]}, 400),
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [0] * 10**5}]}, 400),
         ("/v1/chat/completions", {"messages": HELLO, "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 10**6}], "system": [0] * 10**6}, 400),
-        ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**6}], "include": [0] * 10**6}, 400),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 10**5}], "system": [0] * 10**5}, 400),
+        ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**5}], "include": [0] * 10**5}, 400),
         ("/detokenize", {"tokens": ["a"] * 10**5}, 400),
+        ("/v1/chat/completions", {"messages": HELLO, "other": [0] * 10**6}, 413),
         ("/v1/completions", {"prompt": [1] * 40_000, "n": 128}, 400),
         ("/v1/completions", {"prompt": "a", "other": [[]] * 2**20}, 413),
     ],

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from glm_ray.api.json_text import excess, read_json
 from glm_ray.errors import RequestError, describe
 
+_FIELDS_OF_TOKEN_IDS = {"prompt", "tokens"}
+
 Item = TypeVar("Item")
 # Without fail_fast, a long list of bad items would take seconds, and gigabytes of errors.
 Many = Annotated[list[Item], Field(fail_fast=True)]
@@ -33,7 +35,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        if too_many := excess(body):
+        if too_many := excess(body, has_token_ids=not _FIELDS_OF_TOKEN_IDS.isdisjoint(cls.model_fields)):
             raise RequestError(f"The request's body has {too_many}.", 413)
         try:
             values = read_json(body)
