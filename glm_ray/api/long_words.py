@@ -68,7 +68,7 @@ class LongWords:
             kept_bytes = window_bytes
             while window_bytes - kept_bytes < window_bytes // _OVERLAP:
                 expected_id = own.pop()
-                kept_bytes -= len(self._merger.id_to_token(expected_id))
+                kept_bytes -= len(self._merger.id_to_token(expected_id) or "")
             if not own:
                 return None
             token_ids += own

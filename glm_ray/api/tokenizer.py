@@ -1,8 +1,10 @@
 """Text to token ids and back."""
 
+import string
 import sys
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -13,10 +15,13 @@ from glm_ray.api.long_words import BYTE_OF, LongWords
 from glm_ray.api.seams import CUT, Seams
 from glm_ray.api.tags import TAGS
 from glm_ray.api.token_cache import TokenCache
+from glm_ray.api.words import fewest_words, word_pattern
 from glm_ray.errors import DeploymentError
+from glm_ray.models.config_files import read_text
 
 _CHARACTERS_AT_ONCE = 2**16  # tokenising takes some hundred bytes of memory for each
 _TOKENS_ADDED_BY_A_CUT = 64  # the halves of a word can take more tokens than the whole word
+_HUGE_TEXT = 2**21  # characters; reaching a limit may take seconds, so the words are counted first
 _NO_ID = 2**32 - 1
 
 
@@ -59,12 +64,14 @@ class Tokenizer:
         self._added_ids = set(added)
         self._seams, self._long_words, self._cache = Seams(backend), LongWords.of(backend.model), TokenCache()
         self._special_tokens_around = _special_tokens_around(backend)
+        self.highest_id = max(chain(backend.get_vocab().values(), *self._special_tokens_around), default=0)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "tokenizer.json"
+        text = read_text(path)
         try:
-            return cls(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
+            return cls(tokenizers.Tokenizer.from_str(text))
         except Exception as error:  # the library raises no narrower class
             raise DeploymentError(f"Can't read {path}: {error}") from None
 
@@ -81,6 +88,8 @@ class Tokenizer:
         self, text: str, add_special_tokens: bool, most_tokens: int = sys.maxsize, salt: bytes = b""
     ) -> list[int]:
         """Reuses the pieces of earlier texts with this salt. Raises TooManyTokensError soon after `most_tokens`."""
+        if len(text) > _HUGE_TEXT and (count := self._fewest_tokens(text)) > most_tokens:
+            raise TooManyTokensError(count)
         before, after = self._special_tokens_around if add_special_tokens else ([], [])
         token_ids = array("I", before)
         fresh: dict[str, array[int]] = {}
@@ -97,6 +106,14 @@ class Tokenizer:
         self._cache.keep(salt, fresh)
         token_ids.extend(after)
         return token_ids.tolist()
+
+    def _fewest_tokens(self, text: str) -> int:
+        if not self._long_words or not (pattern := word_pattern(self.backend)):
+            return 0
+        if None in map(self.backend.model.token_to_id, string.ascii_letters + string.digits):  # a word may vanish
+            return 0
+        added = self.backend.get_added_tokens_decoder().values()
+        return fewest_words(text, pattern, [token.content for token in added])
 
     def _encode_afresh(self, pieces: list[str]) -> "dict[str, array[int]]":
         """The batch call is the one that lets other threads run meanwhile."""

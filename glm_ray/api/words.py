@@ -22,6 +22,10 @@ _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+
 _SINGLE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"  # then GPT-2's
 ONE_WORD = r"(?s).+"
 _PLANE = 2**16  # code points
+_KIND_OF_BYTE = bytes(
+    ord("?" if byte > 127 else "a" if chr(byte).isalpha() else "0" if chr(byte).isdigit() else ".")
+    for byte in range(256)
+)
 
 
 def word_pattern(backend: tokenizers.Tokenizer) -> str | None:
@@ -40,6 +44,22 @@ def word_pattern(backend: tokenizers.Tokenizer) -> str | None:
             digits = {"type": "Digits", "individual_digits": True}
             return _GPT2_WORDS if not splits else _SINGLE_DIGITS if splits == [digits] else None
     return None
+
+
+def fewest_words(text: str, pattern: str, added_tokens: list[str]) -> int:
+    """Counts, quickly, those that end in an ASCII letter or digit. What looks so within an added token is taken off."""
+    if pattern == ONE_WORD:
+        return 0
+    signs = [b"a.", b"a0", b"0.", b"0a"]
+    if pattern != _GPT2_WORDS:
+        signs.append(b"0000")  # a word has at most three digits
+
+    def count_ends(part: str) -> int:
+        return sum(map(part.encode(errors="surrogatepass").translate(_KIND_OF_BYTE).count, signs))
+
+    ends_in_a_token, firsts = max(map(count_ends, added_tokens), default=0), {token[0] for token in added_tokens}
+    slices = (text[start : start + _PLANE] for start in range(0, len(text), _PLANE))
+    return sum(count_ends(part) - ends_in_a_token * sum(map(part.count, firsts)) for part in slices)
 
 
 @cache

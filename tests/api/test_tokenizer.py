@@ -64,6 +64,7 @@ def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
 @pytest.mark.parametrize("make", MAKES)
 def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(make, tiny_pieces, monkeypatch):
     monkeypatch.setattr("glm_ray.api.tokenizer._CHARACTERS_AT_ONCE", 200)
+    monkeypatch.setattr("glm_ray.api.tokenizer._HUGE_TEXT", 0)
     choose, backend = random.Random(make), make_backend(make)
     tokenizer = Tokenizer(backend)
     for _ in range(100):
@@ -108,6 +109,15 @@ def test_a_flood_is_refused_after_a_little_of_it(make, flood, tokenised):
     with pytest.raises(TooManyTokensError):
         Tokenizer(make_backend(make)).encode(unit * (2**22 // len(unit)), False, 10_000)
     assert sum(tokenised) <= 2**17
+
+
+def test_a_huge_text_of_too_many_words_is_not_tokenised_at_all(tokenised):
+    tokenizer, text = Tokenizer(make_backend()), "<arg_key>one two" * 2**18
+    with pytest.raises(TooManyTokensError):
+        tokenizer.encode(text, False, 2**17)
+    assert not tokenised
+    markers = "<arg_key>" * 2**18  # each looks like two words
+    assert len(tokenizer.encode(markers, False, 2**18)) == 2**18
 
 
 def test_a_long_word_within_the_limit_reaches_the_library_in_windows(tokenised):
