@@ -9,6 +9,7 @@ import re
 import string
 from collections.abc import Iterator
 from itertools import groupby
+from statistics import mode
 
 import tokenizers
 
@@ -61,6 +62,9 @@ class Seams:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         markers = sorted([CUT, *_markers(backend)])
         self._marker, self._longest_marker = re.compile(_any_of(markers)), max(map(len, markers))
+        # A search for one first character is several times quicker, and most markers share theirs.
+        usual_first = mode(marker[0] for marker in markers)
+        self._usual_marker = re.compile(_any_of([marker for marker in markers if marker[0] == usual_first]))
         self._longest_piece = _LONGEST_PIECE + self._longest_marker
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
         hides_word_ends = any(set(text[1:]) & set(_AFTER_WORD) for text in added)
@@ -87,7 +91,9 @@ class Seams:
             start = stop
 
     def _next(self, text: str, first: int) -> int:
-        """Searches a little at a time, since a search holds the GIL."""
+        """Searches a little at a time, since a search holds the GIL. Only the first may pass over a marker."""
+        if found := self._usual_marker.search(text, first, first + _USUAL_PIECE):
+            return found.start()
         for start in range(first, len(text), _USUAL_PIECE):
             stop = start + _USUAL_PIECE
             if found := self._marker.search(text, start, stop + self._longest_marker):

@@ -18,7 +18,7 @@ _MOST_SUSPECTS = {2: 16, 3: 1}
 
 def _fingerprints(request: Request) -> Iterator[tuple[int, int]]:
     """Of its first 16, 32, 48, 64, 96, 128, ... tokens, for Admission to route by."""
-    data, start, checksum = memoryview(array("i", request.prompt)), 0, zlib.crc32(request.cache_salt)
+    data, start, checksum = memoryview(array("I", request.prompt)), 0, zlib.crc32(request.cache_salt)
     while (stop := start + max(16, 1 << start.bit_length() >> 2)) <= len(data):
         start, checksum = stop, zlib.crc32(data[start:stop], checksum)
         yield stop, checksum
