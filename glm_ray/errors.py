@@ -47,6 +47,18 @@ class RequestError(Exception):
         self.cause = cause or _CAUSES.get(status, "invalid_request")
 
 
+class PromptTooLongError(RequestError):
+    """Clients know it by its first words, and then shorten the conversation."""
+
+    def __init__(self, prompt_tokens: int, max_model_len: int, param: str) -> None:
+        message = (
+            f"This model's maximum context length is {max_model_len} tokens (max_model_len). However, the prompt "
+            f"has at least {prompt_tokens} tokens, and the reply needs one more."
+        )
+        super().__init__(message, 400, param, "context_length_exceeded", "too_long")
+        self.prompt_tokens, self.max_model_len = prompt_tokens, max_model_len
+
+
 def unknown_key(key: object, known: Iterable[str], missing: Iterable[str] = ()) -> str:
     """A required key that is `missing` is the likelier one: `modle` is nearer to `mode`, and means `model`."""
     word = str(key).lower()

@@ -1,27 +1,49 @@
-"""Keeps a client's text from being read as the model's markup."""
+"""Keeps a client's text from being read as the model's markup, by the template or by the tokenizer."""
 
 import re
 from typing import Any
 
 from glm_ray.api.seams import CUT
+from glm_ray.api.tags import END_THINK, TAGS, THINK
 from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.api.tools import Json
 
 _FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 
 
 class Markup:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        added = tokenizer.backend.get_added_tokens_decoder()
+        added = tokenizer.backend.get_added_tokens_decoder().values()
+        markers = {token.content for token in added if token.special or token.content.startswith("<|")} | {*TAGS}
         # A marker is cut where its first word ends, as ordinary text would be. GLM-4.5's `/nothink` has no such place
         # and stays a token: it is meant to be typed.
-        cut = {(text := added[each].content): _FIRST_WORD_END.sub(CUT, text, 1) for each in tokenizer.special_ids}
-        self._cut_markers = {marker: text for marker, text in cut.items() if text != marker}
-        self._markers = re.compile("|".join(map(re.escape, self._cut_markers)) or CUT)
+        self._cut = {marker: cut for marker in markers if (cut := _FIRST_WORD_END.sub(CUT, marker, 1)) != marker}
+        self._markers = re.compile("|".join(map(re.escape, sorted(self._cut))))
 
     def disarm(self, value: Any) -> Any:
-        """A copy of a JSON value in whose strings the model's control tokens will be encoded as plain text."""
+        """A copy of a JSON value in whose strings the model's markers and tags will be encoded as plain text."""
         if isinstance(value, str):
-            return self._markers.sub(lambda found: self._cut_markers[found[0]], value)
+            return self._markers.sub(self._cut_found, value) if self._markers.search(value) else value
         if isinstance(value, dict):
             return {self.disarm(key): self.disarm(each) for key, each in value.items()}
         return list(map(self.disarm, value)) if isinstance(value, list) else value
+
+    def disarm_message(self, message: Json, is_continued: bool) -> Json:
+        """Tags stay tags around reasoning that opens an answer, and in the answer that the model is to go on with."""
+        safe = self.disarm(message)
+        if message["role"] != "assistant":
+            return safe
+        content, kept = safe["content"], []
+        opens = message["content"].lstrip().startswith(THINK)
+        if not message.get("reasoning_content") and (is_continued or (opens and END_THINK in message["content"])):
+            kept = [(THINK, int(opens)), (END_THINK, 1)]
+        if is_continued:
+            kept += [(tag, -1) for tag in TAGS if tag not in (THINK, END_THINK)]
+        for tag, count in kept:
+            content = content.replace(self._cut[tag], tag, count)
+        if END_THINK in content:  # templates look for reasoning in the content only if there is no such key
+            safe.pop("reasoning_content", None)
+        return safe | {"content": content}
+
+    def _cut_found(self, found: re.Match[str]) -> str:
+        return self._cut[found[0]]

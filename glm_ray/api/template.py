@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, get_args
 
 import jinja2
 from jinja2.ext import Extension
@@ -15,6 +17,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from glm_ray.api.seams import CUT
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.models.config_files import read_json
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORTS = get_args(Effort)[1:]
 
 STAND_IN = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
@@ -69,6 +74,37 @@ class ChatTemplate:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         return cls(source, special_tokens) if source else None
+
+    def with_known_effort(self, options: dict[str, Any]) -> dict[str, Any]:
+        """GLM's templates take an effort that they don't know as the highest, so they get the nearest that they do.
+
+        One that can't turn thinking off gets its lowest instead.
+        """
+        effort = options.get("reasoning_effort")
+        if effort == "none":
+            options = {key: value for key, value in options.items() if key != "reasoning_effort"}
+            options, effort = options | {"enable_thinking": False}, None
+        if effort is None and options.get("enable_thinking") is False and self._always_thinks:
+            effort = _EFFORTS[0]
+        if effort not in _EFFORTS or not self._known_efforts:
+            return options
+        wanted = _EFFORTS.index(effort)
+        nearest = min(reversed(self._known_efforts), key=lambda known: abs(_EFFORTS.index(known) - wanted))
+        return options | {"reasoning_effort": nearest}
+
+    @cached_property
+    def _known_efforts(self) -> list[str]:
+        """Those that it names to the model."""
+        return [each for each in _EFFORTS if each in re.findall(r"\w+", self._probe(reasoning_effort=each).lower())]
+
+    @cached_property
+    def _always_thinks(self) -> bool:
+        return self._probe(enable_thinking=False) == self._probe(enable_thinking=True)
+
+    def _probe(self, **options: Any) -> str:
+        with suppress(RequestError):
+            return self.render([{"role": "user", "content": "."}], True, options)
+        return ""
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, extra: dict[str, Any]) -> str:
         try:

@@ -166,12 +166,6 @@ def test_why_a_message_stops(agent):
         ({"model": "claude"}, 404, "not_found_error", "'claude'"),
         ({"messages": [{"role": "user", "content": "x" * 10**5}]}, 400, "invalid_request_error", "prompt is too long"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "invalid_request_error", "'image'"),
-        (
-            {"messages": [{"role": "user", "content": [{"type": "tool_use", "name": "f"}]}]},
-            400,
-            "invalid_request_error",
-            "tool_use",
-        ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "bash_20250124"),
         ({"mcp_servers": [{}]}, 400, "invalid_request_error", "mcp_servers"),
         ({"system": "x" * 2**25}, 413, "request_too_large", "32 MiB"),
@@ -237,10 +231,7 @@ def test_nested_and_custom_tools_are_callable_and_hosted_ones_skipped(agent):
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported: this server keeps no responses"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "keeps no responses"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
-        *[
-            ({field: value}, field)
-            for field, value in {"background": True, "truncation": "auto", "top_logprobs": 2, "n": 2}.items()
-        ],
+        *[({field: value}, field) for field, value in {"background": True, "top_logprobs": 2, "n": 2}.items()],
         ({"max_tokens": 3}, "use max_output_tokens"),
         ({"text": {"format": {"type": "json_schema"}}}, "needs a schema"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
@@ -269,7 +260,7 @@ def test_an_image_from_a_tool_is_named_to_the_model(agent):
         (RESPONSES, {"input": [{"type": "function_call_output", "output": [{"type": "input_image"}]}]}),
     ):
         post(agent, route, **fields)
-        assert "<tool_response>[The tool returned an image" in agent.decode(agent.last_request.prompt)
+        assert "<tool_response>[An image was here" in agent.decode(agent.last_request.prompt)
 
 
 def test_a_call_that_was_cut_off_can_be_sent_back(agent):

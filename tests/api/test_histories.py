@@ -2,20 +2,19 @@
 
 import dataclasses
 import json
-import os
+import re
 import shutil
-from pathlib import Path
 
 import pytest
 
+from glm_ray.api.limits import MOST_PARALLEL_CALLS
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.template import ChatTemplate
 from glm_ray.settings import Settings
-from tests.support.scripted import TEMPLATE
+from tests.support.scripted import TEMPLATE, TEMPLATES
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = {"role": "user", "content": "hi"}
-REAL = sorted(Path(folder).glob("*/chat_template.jinja")) if (folder := os.environ.get("GLM_CHECKPOINTS")) else []
 
 
 def history(route, calls, results):
@@ -35,12 +34,12 @@ def history(route, calls, results):
 
 def shown(agent, route, body):
     agent.script = agent.model.config.eos_token_ids[:1]
-    response = agent.http.post(route, json=body)
+    response = agent.http.post(route, content=json.dumps(body))
     assert response.status_code == 200, response.text
     return agent.decode(agent.last_request.prompt)
 
 
-@pytest.mark.parametrize("template", [None, *REAL], ids=lambda path: path.parent.name if path else "own")
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
 @pytest.mark.parametrize(
     ("call_ids", "result_ids", "order"),
@@ -48,15 +47,14 @@ def shown(agent, route, body):
     ids=["shuffled", "one of no call", "ids that repeat"],
 )
 def test_results_stand_in_the_order_of_their_calls(agent, template, route, call_ids, result_ids, order):
-    if template:
-        agent.serve(dataclasses.replace(agent.model, template=ChatTemplate.read(template.parent)))
+    agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
     results = [(key, f"result {index}") for index, key in enumerate(result_ids)]
     prompt = shown(agent, route, history(route, [(key, {}) for key in call_ids], results))
     assert sorted(range(3), key=lambda index: prompt.index(f"result {index}")) == order
 
 
 @pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
-@pytest.mark.parametrize("arguments", ['["x"]', "{'p': 1}", "plain words", "7"])
+@pytest.mark.parametrize("arguments", ['["x"]', "{'p': 1}", "plain words", "7", '{"a": 1}{"b": 2}'])
 def test_a_past_call_with_odd_arguments_keeps_their_text(agent, route, arguments):
     prompt = shown(agent, route, history(route, [("a", arguments), ("b", "null")], [("a", "done"), ("b", "too")]))
     assert f"<arg_value>{arguments}</arg_value></tool_call><tool_call>f</tool_call>" in prompt
@@ -86,14 +84,79 @@ def test_the_text_of_a_document_reaches_the_model_from_a_user_and_from_a_tool(ag
     assert f"<tool_response>{expected}<" in shown(agent, MESSAGES, history(MESSAGES, [("a", {})], [("a", [block])]))
 
 
-def test_a_thread_that_we_cannot_know_is_refused(agent):
-    response = agent.http.post(MESSAGES, json={"messages": [HELLO], "thread": {"type": "continue"}})
-    assert response.status_code == 400 and "thread is not supported: this server keeps no history" in response.text
+def test_a_call_without_a_result_keeps_its_place(agent):
+    prompt = shown(agent, CHAT, history(CHAT, [(key, {}) for key in "abc"], [("b", "second")]))
+    assert re.findall("<tool_response>(.*?)</", prompt) == ["[This call has no result.]", "second"]
 
 
-def test_a_top_p_of_zero_is_greedy(agent):
-    shown(agent, CHAT, {"messages": [HELLO], "top_p": 0, "temperature": 0.7})
-    assert agent.last_request.sampling.temperature == 0
+def test_results_that_come_apart_late_or_twice_reach_their_calls(agent):
+    body = history(CHAT, [("a", {}), ("b", {})], [("b", "B"), ("a", "A1"), ("a", "A2")])
+    body["messages"].insert(3, {"role": "user", "content": "hurry"})
+    body["messages"] += history(CHAT, [("c", {})], [("b", "late"), ("c", "C")])["messages"][1:]
+    expected = ["A1\nA2", "B", "C", "[From an earlier call of f.]\nlate"]
+    assert re.findall("<tool_response>(.*?)</", prompt := shown(agent, CHAT, body), re.DOTALL) == expected
+    assert "B</tool_response><|user|>hurry" in prompt
+
+
+@pytest.mark.parametrize(("calls", "results"), [(MOST_PARALLEL_CALLS + 1, 1), (1, 20_000)])
+def test_parallel_calls_and_results_have_a_limit(agent, calls, results):
+    body = history(CHAT, [(str(n), {}) for n in range(calls)], [(str(n), "") for n in range(results)])
+    response = agent.http.post(CHAT, json=body)
+    assert response.status_code == 400 and f"calls or results, and the most is {MOST_PARALLEL_CALLS}" in response.text
+
+
+@pytest.mark.parametrize(
+    ("route", "part"),
+    [
+        (CHAT, {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}),
+        (CHAT, {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}),
+        (MESSAGES, {"type": "image", "source": {"type": "base64", "data": "AAAA"}}),
+        (MESSAGES, {"type": "document", "source": {"type": "base64", "data": "AAAA"}}),
+        (RESPONSES, {"type": "input_file", "file_data": "data:application/pdf;base64,AAAA"}),
+    ],
+)
+def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, part):
+    key, turn = "input" if route == RESPONSES else "messages", {"role": "user", "content": [part]}
+    refused = agent.http.post(route, json={key: [turn]})
+    assert refused.status_code == 400 and f"holds '{part['type']}', but this server takes text only" in refused.text
+    after_results = history(route, [("a", {})], [("a", "done")])[key]
+    for items in ([turn, HELLO], [turn, {"role": "assistant", "content": "So?"}, HELLO], [*after_results, turn]):
+        prompt = shown(agent, route, {key: items})
+        assert "was here, which you can't perceive.]" in prompt and "AAAA" not in prompt
+
+
+def test_a_text_file_is_read(agent):
+    part = {"type": "file", "file": {"filename": "a.md", "file_data": "data:text/markdown;base64,w6kh"}}
+    assert "<|user|>a.md\né!\n" in shown(agent, CHAT, {"messages": [{"role": "user", "content": [part]}]})
+
+
+def test_hosted_calls_are_shown_as_calls_with_what_can_be_read_of_their_results(agent):
+    found = {"type": "web_search_result", "title": "T", "url": "U", "encrypted_content": "SECRET"}
+    use = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}}
+    blocks = [use, {"type": "web_search_tool_result", "tool_use_id": "s", "content": [found]}]
+    prompt = shown(agent, MESSAGES, {"messages": [HELLO, {"role": "assistant", "content": blocks}, HELLO]})
+    assert ">q</arg_value></tool_call><|observation|><tool_response>title: T\nurl: U\n</tool_response>" in prompt
+    item = {"type": "web_search_call", "id": "w", "status": "failed", "action": {"query": "q"}}
+    prompt = shown(agent, RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "SECRET"}, item, HELLO]})
+    assert '{"query": "q"}</arg_value></tool_call><|observation|><tool_response>status: failed' in prompt
+    assert "compacted" in prompt and "SECRET" not in prompt
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_think_tags_in_an_answer_cut_nothing_and_inline_reasoning_stays_reasoning(agent, template):
+    agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
+    plain, inline = "Close it with </think> and open it with <think>.", "<think>why</think>a </think> b"
+    answers = [{"role": "assistant", "content": text} for text in (plain, inline)]
+    prompt = shown(agent, CHAT, {"messages": [HELLO, *answers]})
+    assert plain in prompt and re.search(r"<think>why</think>\n?a </think> b", prompt)
+    assert agent.last_request.prompt.count(agent.model.tokenizer.tag_ids["</think>"]) == prompt.count("</think>") - 2
+
+
+def test_a_system_message_for_one_turn_is_dropped_after_it(agent):
+    brief = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
+    brief["output_config"] = {"effort": "low"}
+    now, later = (shown(agent, MESSAGES, {"messages": [HELLO, brief, *rest]}) for rest in ([], [HELLO]))
+    assert ["Be brief." in now, "Effort: low" in now, "brief" in later, "Effort" in later] == [True, True, False, False]
 
 
 def test_a_folder_from_a_trainer_and_an_editor_on_windows_gives_the_same_prompt(agent, scripted_folder, tmp_path):

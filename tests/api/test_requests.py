@@ -28,15 +28,15 @@ def assert_refused(response, status, *causes):
     [
         *[("temperature", value) for value in (-1, "hot", float("nan"), float("inf"), [1])],
         *[("top_p", -1), ("top_p", 1.5), ("top_k", -2), ("top_k", 10**30), ("min_p", 2), ("seed", 2**64)],
-        *[("max_tokens", value) for value in (0, -1, 1.5, 99, 10**30)],
+        *[("max_tokens", value) for value in (0, -1, 1.5)],
         *[
             ("prompt", value)
             for value in (None, "", [], [[]], 7, [1.5], [True], ["a", ""], ["a"] * 1025, [1, "a"], {}, "x" * 100)
         ],
-        *[("stop", [""]), ("stop", [1]), ("stop", ["x"] * 65), ("stop_token_ids", [-1]), ("logprobs", 21)],
+        *[("stop", [1]), ("stop", ["x"] * 65), ("stop_token_ids", [-1]), ("logprobs", 21)],
         *[("n", 0), ("best_of", 2), ("suffix", "a"), ("presence_penalty", 3), ("repetition_penalty", 0)],
         *[("logit_bias", bias) for bias in ({"1": 500}, {"a": 1}, {"301": 1}, {"-1": 1})],
-        *[("min_tokens", 17), ("guided_regex", "a"), ("response_format", {"type": "xml"}), ("tools", [{}])],
+        *[("min_tokens", 17), ("guided_regex", "("), ("response_format", {"type": "xml"}), ("tools", [{}])],
         *[("prompt_logprobs", 21), ("stream", "maybe"), ("stream_options", 1), ("model", 5)],
     ],
 )
@@ -51,16 +51,16 @@ def test_a_bad_completion_field_is_named(api, field, value):
         ({"messages": []}, "messages"),
         ({"messages": "hi"}, "messages"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages.0: a user message needs content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]},
             "name",
         ),
         ({"top_logprobs": 2}, "logprobs: true"),
-        ({"max_completion_tokens": 99}, "max_completion_tokens is 99"),
+        ({"max_completion_tokens": 999, "min_tokens": 99}, "min_tokens is 99"),
         ({"messages": [{"role": "user"}]}, "needs content"),
-        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"tools": [{"type": "function"}]}, "tools.0: one of type function needs function"),
         ({"tools": [{"function": {"name": "a b"}}]}, "can't be a name"),
         ({"tools": [{"function": {"name": "a"}}] * 2}, "Two tools"),
         ({"tool_choice": "required"}, "no tools"),

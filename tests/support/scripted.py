@@ -4,7 +4,9 @@ Each token of a script chooses the next. One attention head looks for the word t
 when it finds it, the second script wins wherever the two part.
 """
 
+import os
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -36,6 +38,10 @@ TEMPLATE = """[gMASK]<sop>
     {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}<|assistant|><think>{{ '</think>' if enable_thinking is false }}{% endif %}"""
+
+TEMPLATES = {"scripted": TEMPLATE}
+if _folder := os.environ.get("GLM_CHECKPOINTS"):
+    TEMPLATES |= {path.parent.name: path.read_text() for path in sorted(Path(_folder).glob("*/chat_template.jinja"))}
 
 
 def tagged_tokenizer():

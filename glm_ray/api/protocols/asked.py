@@ -6,23 +6,28 @@ import secrets
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from glm_ray.api import limits
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.generation import Generation
 from glm_ray.api.grammar import Shape, constrain
+from glm_ray.api.protocols.constraints import Constraints
 from glm_ray.api.protocols.fields import Body, Many
+from glm_ray.api.protocols.options import Budget
 from glm_ray.api.protocols.reply import Reply
+from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tags import CALL
+from glm_ray.api.thinking import thinking_budget
 from glm_ray.api.tokenizer import TooManyTokensError
-from glm_ray.errors import RequestError
-from glm_ray.messages import Request, Sampling, Steering
+from glm_ray.errors import PromptTooLongError, RequestError
+from glm_ray.messages import Request, Sampling, Steering, ThinkingBudget
 
 
 def _one_or_many(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) and stop else stop or []
+    stops = [stop] if isinstance(stop, str) else stop
+    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
 
 
 def _not_too_many(bias: Any) -> Any:
@@ -33,11 +38,6 @@ def _not_too_many(bias: Any) -> Any:
 
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
 Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
-
-
-def too_long(max_model_len: int, excess: str, param: str) -> RequestError:
-    message = f"This model's maximum context length (max_model_len) is {max_model_len} tokens, but {excess}."
-    return RequestError(message, 400, param, "context_length_exceeded", "too_long")
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
@@ -53,21 +53,10 @@ def salt_for(owner: bytes, cache_salt: str) -> bytes:
     return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
-class Asked(Body):
+class Asked(Body, Constraints):
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]
-    neutral_values = {
-        **{field: [1] for field in ("n", "best_of")},
-        **{field: [False] for field in ("echo", "use_beam_search", "logprobs")},
-        **{field: [[]] for field in ("tools", "functions", "bad_words", "documents")},
-        **{field: [] for field in ("structured_outputs", "chat_template", "allowed_token_ids", "prompt_embeds")},
-        **{field: [] for field in ("truncate_prompt_tokens", "prompt_logprobs", "thinking_token_budget")},
-        **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
-        **{field: [] for field in ("max_tokens", "max_completion_tokens", "max_output_tokens")},
-        "top_logprobs": [0],
-        "suffix": [""],
-        "response_format": [{"type": "text"}],
-    }
+    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # any other unknown field is ignored
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -85,11 +74,20 @@ class Asked(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool = False  # a chat template writes its own
+    thinking_token_budget: Budget | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", min_length=1)
     stream: bool = False
 
     _salt: bytes = b""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for field, rule in cls.unsupported.items():
+            if values.get(field) not in rule.neutral_values and field not in cls.model_fields:
+                raise RequestError(f"{field} is not supported: {rule.advice}.", 400, field, "unsupported_parameter")
+        return values
 
     def keep_cache_for(self, owner: bytes) -> None:
         self._salt = salt_for(owner, self.cache_salt)
@@ -108,9 +106,12 @@ class Asked(Body):
         """Checks all that depends on the model. The reply holds the Generation that it is waiting for."""
         raise NotImplementedError
 
-    def output_limit(self, room: int) -> tuple[str, int]:
-        """The field that sets it, and its value. `room` is what the prompt leaves of the context."""
+    def output_limit(self) -> int | None:
+        """A cap, which the end of the context may come before."""
         raise NotImplementedError
+
+    def reasoning_limit(self) -> int | None:
+        return self.thinking_token_budget
 
     def choices_per_prompt(self) -> int:
         return 1
@@ -124,7 +125,7 @@ class Asked(Body):
             try:  # past the context, since a client sizes its compaction by the exact excess
                 prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * most_tokens, self._salt)
             except TooManyTokensError as error:
-                raise too_long(most_tokens, f"the prompt has at least {error.at_least}", self.prompt_field) from None
+                raise PromptTooLongError(error.at_least, most_tokens, self.prompt_field) from None
         if not prompt:
             raise RequestError("The prompt is empty.", param=self.prompt_field)
         check_vocabulary(prompt, model, self.prompt_field)
@@ -135,13 +136,14 @@ class Asked(Body):
     ) -> Generation:
         model.check_name(self.model)
         (text, opening), use = conversation.render(model), conversation.use
-        prompt = self.encode(text, model, max_model_len)
+        prompt, shape = self.encode(text, model, max_model_len), self.only_shape(shape)
         if opening == "continuing" and (shape or use.mode == "required"):
             field = shape.field if shape else "tool_choice"
             raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
         grammar, tools = constrain(model, opening, use, shape, self._salt)
         call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
-        generation = self.generation([prompt], model, max_model_len, grammar, banned_id=call_id)
+        budget = thinking_budget(model, opening, self.reasoning_limit())
+        generation = self.generation([prompt], model, max_model_len, grammar, call_id, budget)
         return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
 
     def generation(
@@ -151,6 +153,7 @@ class Asked(Body):
         max_model_len: int,
         grammar: str | None,
         banned_id: int | None = None,
+        budget: ThinkingBudget | None = None,
     ) -> Generation:
         n, (top_logprobs, prompt_logprobs) = self.choices_per_prompt(), self.alternatives()
         if (prompt_tokens := n * sum(map(len, prompts))) > limits.MOST_PROMPT_TOKENS:
@@ -166,7 +169,7 @@ class Asked(Body):
         check_vocabulary(list(self.logit_bias), model, "logit_bias")
         bias = self.logit_bias | ({} if banned_id is None else {banned_id: -math.inf})
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
-        steering = Steering(*penalties, bias, self.min_tokens if stop_token_ids else 0, grammar)
+        steering = Steering(*penalties, bias, self.min_tokens if stop_token_ids else 0, grammar, budget)
         options = stop_token_ids, None if steering == Steering() else steering, prompt_logprobs
 
         reply_id, choices = self.id_prefix + secrets.token_hex(16), list[Request]()
@@ -181,12 +184,12 @@ class Asked(Body):
 
     def _max_tokens(self, prompt_tokens: int, max_model_len: int) -> int:
         if (room := max_model_len - prompt_tokens) < 1:
-            raise too_long(max_model_len, f"the prompt has {prompt_tokens}, and leaves none", self.prompt_field)
-        field, max_tokens = self.output_limit(room)
-        if max_tokens > room:
-            raise too_long(max_model_len, f"the prompt has {prompt_tokens} and {field} is {max_tokens}", field)
+            raise PromptTooLongError(prompt_tokens, max_model_len, self.prompt_field)
+        limit = self.output_limit()
+        max_tokens = room if limit is None else max(1, min(limit, room))  # the engine always samples
         if self.min_tokens > max_tokens:
-            raise RequestError(f"min_tokens is {self.min_tokens}, but {field} is {max_tokens}.", param="min_tokens")
+            message = f"min_tokens is {self.min_tokens}, but max_tokens and the context allow {max_tokens}."
+            raise RequestError(message, param="min_tokens")
         return max_tokens
 
     def _sampling(self, model: ServedModel, choice: int, top_logprobs: int) -> Sampling:

@@ -1,11 +1,11 @@
 """What the Messages and Responses APIs share: a reply is a list of blocks, which a stream opens and closes in turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.parser import Kind
-from glm_ray.api.protocols.reply import Reply, named_event, new_id
+from glm_ray.api.protocols.reply import Reply, Usage, named_event, new_id
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
 
@@ -27,8 +27,10 @@ class BlocksReply(Reply):
 
     block_prefixes: dict[Kind, str]
 
-    def __init__(self, generation: Generation, model: ServedModel) -> None:
+    def __init__(self, generation: Generation, model: ServedModel, is_empty: bool) -> None:
+        """`is_empty`: the request only fills the prefix cache, so the one token that the engine samples is left out."""
         super().__init__(generation, model)
+        self._is_empty = is_empty
         self.blocks: list[Block] = []
         self.last = Piece()
         self._has_begun = False
@@ -66,7 +68,11 @@ class BlocksReply(Reply):
     def stamped(self, event: Json) -> Json:
         return event
 
+    def usage(self) -> Usage:
+        return replace(super().usage(), output_tokens=0, reasoning_tokens=0) if self._is_empty else super().usage()
+
     def _take(self, piece: Piece) -> Iterator[Json]:
+        piece = replace(piece, deltas=[], finish_reason="length") if self._is_empty else piece
         self.note(0, piece)
         for kind, text in piece.deltas:
             if kind == "call" or (kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind)):

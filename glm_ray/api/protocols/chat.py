@@ -4,14 +4,19 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from glm_ray.api.conversation import Conversation, effort_options, without_billing_line
+from glm_ray.api.conversation import Conversation
+from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.chat_reply import ChatReply
 from glm_ray.api.protocols.choices import ChoicesRequest
+from glm_ray.api.protocols.custom_tools import custom_arguments, custom_tool
 from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.protocols.options import Effort, Reasoning
-from glm_ray.api.protocols.parts import Arguments, Text, result_text
+from glm_ray.api.protocols.options import Budget, Reasoning, effort_options
+from glm_ray.api.protocols.parts import as_list, as_object, first_unreadable, string_at, system_text, text_of
+from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
+from glm_ray.api.template import Effort
+from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.messages import MOST_TOP_LOGPROBS
 
@@ -29,64 +34,113 @@ _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinkin
 def _reasoning_in(value: Any) -> str:
     """A string, or blocks that hold one, as Anthropic, OpenRouter, LiteLLM and others shape them."""
     if isinstance(value, dict):
-        return next(filter(None, (_reasoning_in(value.get(key)) for key in ("thinking", "text", "content"))), "")
+        return next(
+            filter(None, (_reasoning_in(value.get(key)) for key in ("thinking", "text", "content", "summary"))), ""
+        )
     return "".join(map(_reasoning_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
-
-
-def _is_reasoning(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
 
 
 class _Called(Fields):
     name: str
-    arguments: Arguments = {}
+    arguments: Any = None
+    input: str = ""  # of a custom tool
 
 
 class _ToolCall(Fields):
-    function: _Called
+    id: str | int = ""
+    function: _Called | None = None
+    custom: _Called | None = None
+
+    @model_validator(mode="after")
+    def _names_a_tool(self) -> Self:
+        if not (self.function or self.custom):
+            raise ValueError("needs function or custom")
+        return self
 
 
 class _Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""  # GLM's templates would print a null as "None"
-    reasoning_content: str | None = None
-    tool_calls: Many[_ToolCall] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_parts(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("role") == "tool":
-            return values | {"content": result_text(values.get("content"))}
-        if not isinstance(values, dict) or values.get("role") != "assistant":
-            return values
-        if values.get("function_call"):
-            raise ValueError("function_call is not supported: use tool_calls")
-        places = [values.get(key) for key in _REASONING_KEYS]
-        if isinstance(parts := values.get("content"), list):
-            places.append(list(filter(_is_reasoning, parts)))
-            values = values | {"content": [part for part in parts if not _is_reasoning(part)]}
-        reasoning = next(filter(None, map(_reasoning_in, places)), None)
-        return values | {"reasoning_content": reasoning} if reasoning else values
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    refusal: str = ""
+    tool_calls: Many[_ToolCall] = Field(default_factory=list)
+    function_call: _Called | None = None
+    tool_call_id: str | int = ""
 
     @model_validator(mode="after")
-    def _as_templates_know_it(self) -> Self:
-        """They would drop a developer message without a word."""
-        if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        if self.role in ("system", "developer"):
-            self.role, self.content = "system", without_billing_line(self.content)
+    def _has_content(self) -> Self:
+        if self.role in ("system", "developer", "user") and not isinstance(self.content, str | list):
+            raise ValueError(f"a {self.role} message needs content, as a string or a list of parts")
         return self
+
+    def add_to(self, history: History, toolbox: Toolbox) -> None:
+        """Templates would drop a message of role developer or function without a word."""
+        extras = {key: value for key, value in (self.model_extra or {}).items() if key not in _REASONING_KEYS}
+        if self.role in ("system", "developer"):
+            history.system(system_text(self.content), extras)
+        elif self.role == "user":
+            history.user(text_of(self.content), first_unreadable(self.content), extras)
+        elif self.role in ("tool", "function"):
+            history.result(str(self.tool_call_id), text_of(self.content, toolbox), extras)
+        else:
+            history.assistant(extras)
+            self._add_answer(history)
+
+    def _add_answer(self, history: History) -> None:
+        """Gateways give the same reasoning under several keys, so only the first counts."""
+        given = self.model_extra or {}
+        reasoning = next(filter(None, (_reasoning_in(given[key]) for key in _REASONING_KEYS if key in given)), "")
+        if reasoning or "reasoning_content" in given:
+            history.think(reasoning)
+        for part in as_list(self.content):
+            if string_at(part, "type") not in _REASONING_PARTS:
+                history.say(text_of(part))
+            elif (thought := _reasoning_in(part)) not in reasoning:
+                history.think(thought)
+        history.say(self.refusal)
+        if self.function_call and not self.tool_calls:
+            history.call("", self.function_call.name, as_object(self.function_call.arguments))
+        for made in self.tool_calls:
+            if made.function:
+                history.call(str(made.id), made.function.name, as_object(made.function.arguments))
+            elif made.custom:
+                history.call(str(made.id), made.custom.name, custom_arguments(made.custom.input))
 
 
 class _Function(Fields):
     name: str
-    parameters: Json = {}
+    parameters: Json = Field(default_factory=dict)
     strict: bool = False
+    defer_loading: bool = False
 
 
-class _Tool(Fields):
-    type: Literal["function"] = "function"
-    function: _Function
+class _Custom(Fields):
+    name: str
+    description: str | None = None
+    format: Json = Field(default_factory=dict)
+
+
+class _Named(Fields):
+    type: Literal["function", "custom"] = "function"
+    function: _Function | None = None
+    custom: _Custom | None = None
+
+    @model_validator(mode="after")
+    def _says_which(self) -> Self:
+        if not getattr(self, self.type, True):
+            raise ValueError(f"one of type {self.type} needs {self.type}")
+        return self
+
+    @property
+    def tool_name(self) -> str:
+        return getattr(self, self.type).name
+
+
+def _undeferred(definition: Json) -> Json:
+    return {key: value for key, value in definition.items() if key != "defer_loading"}
+
+
+class _Tool(_Named):
+    defer_loading: bool = False
     _as_sent: Json
 
     @model_validator(mode="wrap")
@@ -97,12 +151,17 @@ class _Tool(Fields):
         tool._as_sent = values
         return tool
 
+    @property
+    def is_deferred(self) -> bool:
+        return self.defer_loading or bool(self.function and self.function.defer_loading)
+
     def internal(self) -> Tool:
-        return Tool(self.function.name, self._as_sent, self.function.parameters, self.function.strict)
-
-
-class _Named(Fields):
-    function: _Function
+        if self.type == "custom" and self.custom:
+            grammar = self.custom.format.get("grammar")
+            return custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
+        assert self.function
+        definition = _undeferred(self._as_sent) | {"function": _undeferred(self._as_sent["function"])}
+        return Tool(self.function.name, definition, self.function.parameters, self.function.strict)
 
 
 class _Allowed(Fields):
@@ -110,16 +169,15 @@ class _Allowed(Fields):
     tools: Many[_Named] = Field(max_length=MOST_TOOLS)
 
 
-class _ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function", "allowed_tools"] = "function"
-    function: _Function | None = None
+class _ToolChoice(_Named):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
     allowed_tools: _Allowed | None = None
 
-    @model_validator(mode="after")
-    def _says_which(self) -> Self:
-        if not getattr(self, self.type, True):
-            raise ValueError(f"one of type {self.type} needs {self.type}")
-        return self
+    @property
+    def allowed(self) -> list[str] | None:
+        if self.type == "allowed_tools" and self.allowed_tools:
+            return [tool.tool_name for tool in self.allowed_tools.tools]
+        return [self.tool_name] if self.type in ("function", "custom") else None
 
 
 class _Thinking(Fields):
@@ -127,6 +185,7 @@ class _Thinking(Fields):
 
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     clear_thinking: bool | None = None
+    budget_tokens: Budget | None = None  # Anthropic's, which gateways pass on
 
     def options(self) -> Json:
         return self.model_dump(include={"clear_thinking"}, exclude_none=True) | (
@@ -137,13 +196,14 @@ class _Thinking(Fields):
 class ChatRequest(ChoicesRequest):
     id_prefix = "chatcmpl-"
     prompt_field = "messages"
-    neutral_values = ChoicesRequest.neutral_values | {
-        **{field: [] for field in ("audio", "web_search_options")},
-        "function_call": ["none", "auto"],
-        "modalities": [["text"]],
-        "include_reasoning": [True],
+    unsupported = ChoicesRequest.unsupported | {
+        "audio": Unsupported("replies are text only, so leave it out"),
+        "modalities": Unsupported('replies are text only, so send ["text"]', ["text"]),
+        "web_search_options": Unsupported("offer a search as one of tools, and run it yourself"),
+        "function_call": Unsupported("use tool_choice", "none", "auto"),
+        "include_reasoning": Unsupported("pass over reasoning_content, or send reasoning_effort: none", True),
+        "separate_reasoning": Unsupported("read reasoning_content, or use /v1/completions for the raw text", True),
     }
-    advice = {"functions": "use tools", "function_call": "use tool_choice"}
 
     messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
@@ -175,36 +235,40 @@ class ChatRequest(ChoicesRequest):
 
     @property
     def has_schemas(self) -> bool:
-        return bool(self.tools) or self.response_format.type != "text"
+        return bool(self.tools) or self.response_format.type != "text" or self.has_constraints
 
     def alternatives(self) -> tuple[int, int | None]:
         return self.top_logprobs, self.prompt_logprobs
 
-    def output_limit(self, room: int) -> tuple[str, int]:
-        if self.max_completion_tokens:
-            return "max_completion_tokens", self.max_completion_tokens
-        return "max_tokens", self.max_tokens or room
+    def output_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def reasoning_limit(self) -> int | None:
+        budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
+        return next((budget for budget in budgets if budget is not None), None)
 
     def conversation(self) -> Conversation:
         options = self.model_dump(include={"enable_thinking"}, exclude_none=True) | self.thinking.options()
         options |= self.reasoning.options() | effort_options(self.reasoning_effort) | self.chat_template_kwargs
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        prompts = self.add_generation_prompt is not False
-        return Conversation(messages, self._tool_use(), options, prompts, self.continue_final_message)
+        deferred = {tool.tool_name for tool in self.tools if tool.is_deferred} - {*(self.tool_choice.allowed or ())}
+        history, toolbox = History("messages"), Toolbox([tool.internal() for tool in self.tools], deferred)
+        for message in self.messages:
+            message.add_to(history, toolbox)
+        use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False
+        return Conversation(history.messages(), use, toolbox.listed, options, prompts, self.continue_final_message)
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
         generation = self.converse(
             self.conversation(), self.response_format.shape("response_format"), model, max_model_len
         )
-        return ChatReply(self, generation, model, self.logprobs)
+        custom_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}
+        return ChatReply(self, generation, model, self.logprobs, custom_names)
 
-    def _tool_use(self) -> ToolUse:
-        tools, is_parallel = [tool.internal() for tool in self.tools], self.parallel_tool_calls
-        match self.tool_choice:
-            case _ToolChoice(type="function", function=_Function(name=name)):
-                return ToolUse(tools, "required", [name], is_parallel=False)
-            case _ToolChoice(type="allowed_tools", allowed_tools=_Allowed(mode=mode, tools=allowed)):
-                return ToolUse(tools, mode, [tool.function.name for tool in allowed], is_parallel)
-            case _ToolChoice(type="none" | "required" as fixed):
-                return ToolUse(tools, fixed, None, is_parallel)
-        return ToolUse(tools, "auto", None, is_parallel)
+    def _tool_use(self, tools: list[Tool]) -> ToolUse:
+        choice, is_parallel = self.tool_choice, self.parallel_tool_calls
+        if choice.type == "function" or choice.type == "custom":
+            return ToolUse(tools, "required", choice.allowed, is_parallel=False)
+        if choice.type == "allowed_tools":
+            assert choice.allowed_tools
+            return ToolUse(tools, choice.allowed_tools.mode, choice.allowed, is_parallel)
+        return ToolUse(tools, choice.type, None, is_parallel)

@@ -1,10 +1,12 @@
 """OpenAI's /v1/chat/completions: the reply."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.parser import Delta
 from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, finite
+from glm_ray.api.protocols.custom_tools import custom_input
 from glm_ray.api.protocols.reply import new_id
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
@@ -12,25 +14,36 @@ from glm_ray.api.tools import Json
 _KEYS = {"reasoning": "reasoning_content", "text": "content"}
 
 
-def _call(name: str) -> Json:
-    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": ""}}
+def _call(name: str, arguments: str = "", is_custom: bool = False) -> Json:
+    if is_custom:
+        return {"id": new_id("call"), "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class ChatReply(ChoicesReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, asked: ChoicesRequest, generation: Generation, model: ServedModel, has_logprobs: bool) -> None:
+    def __init__(
+        self,
+        asked: ChoicesRequest,
+        generation: Generation,
+        model: ServedModel,
+        has_logprobs: bool,
+        custom_names: set[str],
+    ) -> None:
         super().__init__(asked, generation, model)
         self._has_logprobs, self._reports_tokens = has_logprobs, has_logprobs or asked.return_token_ids
         self._calls = Counter[int]()  # by choice
+        self._custom_names = custom_names
+        self._held: dict[int, list[str]] = {}  # the name and arguments of a custom call that is not yet whole
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
         message: Json = {"role": "assistant", "content": ""}
         for kind, text in piece.deltas:
             if kind == "call":
-                message.setdefault("tool_calls", []).append(_call(text))
+                name = text
             elif kind == "arguments":
-                message["tool_calls"][-1]["function"]["arguments"] = text
+                message.setdefault("tool_calls", []).append(_call(name, text, name in self._custom_names))
             else:
                 message[_KEYS[kind]] = message.get(_KEYS[kind], "") + text
         if "tool_calls" in message and not message["content"]:
@@ -41,7 +54,8 @@ class ChatReply(ChoicesReply):
 
     def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
         """A chunk for each kind of delta, since many clients read only one from a chunk."""
-        deltas = [self._delta(index, delta) for delta in piece.deltas]
+        deltas = [each for delta in piece.deltas for each in self._deltas(index, delta)]
+        deltas += self._release(index) if piece.finish_reason else []
         is_bare = not deltas and (piece.is_first or self._reports_tokens)
         if is_bare or (piece.finish_reason and not (deltas and "content" in deltas[-1])):
             deltas.append({"content": ""})
@@ -59,11 +73,27 @@ class ChatReply(ChoicesReply):
         details = {"reasoning_tokens": self.usage().reasoning_tokens}
         return super().usage_entry() | {"completion_tokens_details": details}
 
-    def _delta(self, index: int, delta: Delta) -> Json:
-        if delta.kind in _KEYS:
-            return {_KEYS[delta.kind]: delta.text}
+    def _deltas(self, index: int, delta: Delta) -> Iterator[Json]:
+        if delta.kind == "arguments" and index in self._held:
+            self._held[index].append(delta.text)
+            return
+        yield from self._release(index)
         self._calls[index] += delta.kind == "call"
-        call = _call(delta.text) if delta.kind == "call" else {"function": {"arguments": delta.text}}
+        if delta.kind in _KEYS:
+            yield {_KEYS[delta.kind]: delta.text}
+        elif delta.kind == "arguments":
+            yield self._of_call(index, {"function": {"arguments": delta.text}})
+        elif delta.text in self._custom_names:
+            self._held[index] = [delta.text]
+        else:
+            yield self._of_call(index, _call(delta.text))
+
+    def _release(self, index: int) -> Iterator[Json]:
+        if index in self._held:
+            name, *arguments = self._held.pop(index)
+            yield self._of_call(index, _call(name, "".join(arguments), is_custom=True))
+
+    def _of_call(self, index: int, call: Json) -> Json:
         return {"tool_calls": [{"index": self._calls[index] - 1} | call]}
 
     def _add_tokens(self, index: int, piece: Piece, choice: Json, body: Json) -> None:

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.grammar import constrain
-from glm_ray.api.limits import MOST_CHOICES
+from glm_ray.api.limits import MOST_CHOICES, MOST_PROMPT_TOKENS
 from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, Scored, finite
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.served_model import ServedModel
@@ -44,13 +44,15 @@ class CompletionRequest(ChoicesRequest):
     def _is_possible(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens can be 0 only with echo: true")
+        if self.thinking_token_budget is not None:
+            raise ValueError("thinking_token_budget needs a chat template: use /v1/chat/completions")
         if len(self.prompt) * self.n > MOST_CHOICES:
             raise ValueError(f"{len(self.prompt)} prompts times n is more than {MOST_CHOICES} choices")
         return self
 
     @property
     def has_schemas(self) -> bool:
-        return self.response_format.type != "text"
+        return self.response_format.type != "text" or self.has_constraints
 
     @property
     def is_light(self) -> bool:
@@ -60,16 +62,19 @@ class CompletionRequest(ChoicesRequest):
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         return self.logprobs or 0, max(counts, default=None)
 
-    def output_limit(self, room: int) -> tuple[str, int]:
-        """The engine always samples. For a limit of 0 that token is left out of the reply."""
+    def output_limit(self) -> int:
         if self.max_completion_tokens and self.max_tokens != 0:
-            return "max_completion_tokens", self.max_completion_tokens
-        return "max_tokens", min(16, room) if self.max_tokens is None else max(1, self.max_tokens)
+            return self.max_completion_tokens
+        return 16 if self.max_tokens is None else self.max_tokens
 
     def reply(self, model: ServedModel, max_model_len: int) -> "CompletionReply":
         model.check_name(self.model)
-        prompts = [self.encode(prompt, model, max_model_len) for prompt in self.prompt]
-        shape = self.response_format.shape("response_format")
+        prompts: list[list[int]] = []
+        for prompt in self.prompt:
+            prompts.append(self.encode(prompt, model, max_model_len))
+            if self.n * sum(map(len, prompts)) > MOST_PROMPT_TOKENS:
+                break  # `generation` refuses these already
+        shape = self.only_shape(self.response_format.shape("response_format"))
         grammar, _ = constrain(model, "continuing", ToolUse(), shape, self._salt)
         return CompletionReply(self, self.generation(prompts, model, max_model_len, grammar), model)
 

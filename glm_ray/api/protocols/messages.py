@@ -1,89 +1,36 @@
 """Anthropic's /v1/messages: the request."""
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, ValidationError, field_validator
 
-from glm_ray.api.conversation import Conversation, call, effort_options, without_billing_line
+from glm_ray.api.conversation import Conversation
+from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.asked import Asked, Stops
 from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.messages_reply import MessagesReply
-from glm_ray.api.protocols.options import Effort, Format
-from glm_ray.api.protocols.parts import Arguments, ResultText, document_text
+from glm_ray.api.protocols.options import Budget, Format, effort_options
+from glm_ray.api.protocols.parts import (
+    Content,
+    as_list,
+    as_object,
+    first_unreadable,
+    record_text,
+    string_at,
+    system_text,
+    text_of,
+)
+from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
+from glm_ray.api.template import Effort
+from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json, Tool, ToolUse
-from glm_ray.errors import RequestError
 
-_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
-
-
-def _as_blocks(content: Any) -> Any:
-    if isinstance(content, list):
-        return [
-            block if (text := document_text(block)) is None else {"type": "text", "text": text} for block in content
-        ]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class _Text(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class _Thought(Fields):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class _Use(Fields):
-    type: Literal["tool_use"]
-    id: str | None = None
-    name: str
-    input: Arguments = {}
-
-
-class _Result(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str = ""
-    content: ResultText = ""
-    is_error: bool = False
-
-    @property
-    def text(self) -> str:
-        """Templates have no mark for a failure."""
-        return f"[The tool failed.]\n{self.content}".rstrip("\n") if self.is_error else self.content
-
-
-_Block = Annotated[_Text | _Thought | _Use | _Result, Field(discriminator="type")]
-
-
-def _system(blocks: list[_Text]) -> list[Json]:
-    text = "".join(without_billing_line(block.text) for block in blocks)
-    return [{"role": "system", "content": text}] if text else []
-
-
-class _Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[_Block], BeforeValidator(_as_blocks)]
-
-    def in_chat_form(self) -> list[Json]:
-        """A system message stays where it is: moving it to the front would change the cached prefix."""
-        own = {"user": (_Text, _Result), "assistant": (_Text, _Thought, _Use), "system": (_Text,)}[self.role]
-        if stray := next((block for block in self.content if not isinstance(block, own)), None):
-            raise RequestError(f"In messages, one of role {self.role} can't hold a {stray.type}.", param="messages")
-        texts = [block for block in self.content if isinstance(block, _Text)]
-        if self.role == "system":
-            return _system(texts)
-        message: Json = {"role": self.role, "content": "".join(block.text for block in texts)}
-        if thoughts := [block.thinking for block in self.content if isinstance(block, _Thought)]:
-            message["reasoning_content"] = "".join(thoughts)
-        if uses := [block for block in self.content if isinstance(block, _Use)]:
-            message["tool_calls"] = [call(use.id, use.name, use.input) for use in uses]
-        results = [block for block in self.content if isinstance(block, _Result)]
-        answers = [{"role": "tool", "tool_call_id": each.tool_use_id, "content": each.text} for each in results]
-        return answers if answers and not message["content"] else [*answers, message]
+_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "wait_")
+_STATELESS = "this server keeps no history, so send the whole conversation as messages"
 
 
 class _Tool(Fields):
@@ -91,7 +38,9 @@ class _Tool(Fields):
     name: str
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: Many[Json] = Field(default_factory=list)
     strict: bool = False
+    defer_loading: bool = False
 
     @field_validator("type")
     @classmethod
@@ -99,6 +48,86 @@ class _Tool(Fields):
         if kind != "custom" and not kind.startswith(_HOSTED_TOOLS):
             raise ValueError(f"GLM doesn't know the tool {kind[:64]}: describe it with an input_schema instead")
         return kind
+
+    def internal(self) -> Tool:
+        tool = Tool.of(self.name, self.description, self.input_schema, self.strict)
+        if self.input_examples:
+            tool.definition["function"]["examples"] = self.input_examples
+        return tool
+
+
+def _result_text(block: Json, toolbox: Toolbox) -> str:
+    """Templates have no mark for a failure."""
+    content = block.get("content")
+    is_clients = block["type"] in ("tool_result", "mcp_tool_result")
+    text = text_of(content, toolbox) if is_clients else record_text(content or "")
+    if block.get("is_error") or block.get("status") == "failed":
+        return f"[The tool failed.]\n{text}" if text else "[The tool failed.]"
+    return f"[The tool is still running.]\n{text}" if block.get("status") == "running" else text
+
+
+def _block_text(block: Any, toolbox: Toolbox) -> str:
+    match block:
+        case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+            return toolbox.restore([name])
+        case {"type": "tool_addition", "tool": {"definition": definition}}:
+            with suppress(ValidationError):
+                if (tool := _Tool.model_validate(definition)).type == "custom":
+                    return toolbox.add([tool.internal()])
+            return ""
+        case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
+            return toolbox.remove([name])
+        case {"type": "compaction"}:
+            changes = as_list(block.get("tool_changes"))
+            return string_at(block, "content") + "".join(_block_text(change, toolbox) for change in changes)
+        case {"type": "redacted_thinking" | "fallback" | "tool_addition" | "tool_removal"}:
+            return ""
+    return text_of(block)
+
+
+class _OutputConfig(Fields):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
+class _Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Content = ""
+    # Only in a system message:
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: _OutputConfig | None = None
+
+    def add_to(self, history: History, toolbox: Toolbox, is_past: bool) -> None:
+        if self.role == "assistant":
+            self._add_answer(history, toolbox)
+            return
+        texts, has_results = [], False
+        for block in as_list(self.content):
+            if string_at(block, "type").endswith("tool_result"):
+                if any(texts):
+                    history.user("".join(texts))
+                history.result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
+                texts, has_results = [], True
+            else:
+                texts.append(_block_text(block, toolbox))
+        if self.role == "user" and (any(texts) or not has_results):
+            history.user("".join(texts), first_unreadable(self.content))
+        elif any(texts) and not (is_past and self.clear_at == "next_user_message"):
+            history.system(system_text(texts))
+
+    def _add_answer(self, history: History, toolbox: Toolbox) -> None:
+        """A hosted tool's call and its result are both blocks of the answer."""
+        history.assistant()
+        for block in as_list(self.content):
+            kind = string_at(block, "type")
+            if kind in ("thinking", "redacted_thinking"):
+                history.think(string_at(block, "thinking"))
+            elif kind.endswith("tool_use"):
+                history.call(string_at(block, "id"), string_at(block, "name"), as_object(block.get("input")))
+            elif kind.endswith("tool_result"):
+                history.result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
+            else:
+                history.say(_block_text(block, toolbox))
 
 
 class _ToolChoice(Fields):
@@ -108,57 +137,89 @@ class _ToolChoice(Fields):
 
 
 class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Budget | None = None
 
 
-class _OutputConfig(Fields):
-    effort: Effort | None = None
-    format: Format | None = None
+class _Edit(Fields):
+    type: str
+    keep: Any = None
+
+
+class _ContextManagement(Fields):
+    edits: Many[_Edit] = Field(default_factory=list)
+
+    def options(self) -> Json:
+        """Templates keep the thinking of the current turn, or of all."""
+        keeps = [edit.keep for edit in self.edits if edit.type.startswith("clear_thinking_")]
+        return {"clear_thinking": keeps[-1] not in ("all", {"type": "all"})} if keeps else {}
 
 
 class MessagesRequest(Asked):
     id_prefix = "msg_"
     prompt_field = "messages"
-    neutral_values = Asked.neutral_values | {"mcp_servers": [[]], "container": [], "thread": []}
-    advice = {"thread": "this server keeps no history, so send the whole conversation as messages"}
+    unsupported = Asked.unsupported | {
+        "mcp_servers": Unsupported("offer their tools as tools, and call the servers yourself", []),
+        "container": Unsupported("offer a tool that runs code, and run it yourself"),
+        "compaction": Unsupported("ask for a summary in a message"),
+        "thread": Unsupported(_STATELESS),
+        "resumption": Unsupported(_STATELESS, {"type": "disabled"}, {"type": "enabled"}),
+    }
 
     messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
-    system: Annotated[Many[_Text], BeforeValidator(_as_blocks)] = []
-    max_tokens: int | None = Field(None, ge=1)
+    system: Content = ""
+    max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = []
     tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking = _Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format = Format(type="text")
+    context_management: _ContextManagement = _ContextManagement()
     chat_template_kwargs: Json = {}
 
     @property
     def has_schemas(self) -> bool:
-        return bool(self.tools) or (self.output_config.format or self.output_format).type != "text"
+        blocks = (block for each in self.messages if each.role == "system" for block in as_list(each.content))
+        adds_tools = any(string_at(block, "type") == "tool_addition" for block in blocks)
+        has_format = (self.output_config.format or self.output_format).type != "text"
+        return adds_tools or bool(self.tools) or has_format or self.has_constraints
 
-    def output_limit(self, room: int) -> tuple[str, int]:
-        """Clients of this protocol always name a limit, and expect a reply even if the context ends before it."""
-        return "max_tokens", min(self.max_tokens or room, room)
+    def output_limit(self) -> int | None:
+        return self.max_tokens
+
+    def reasoning_limit(self) -> int | None:
+        return self.thinking_token_budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
 
     def conversation(self) -> Conversation:
-        messages = _system(self.system) + [each for message in self.messages for each in message.in_chat_form()]
-        if not messages:
-            raise RequestError("The messages are empty.", param="messages")
-        options = {"enable_thinking": self.thinking.type != "disabled"} | effort_options(self.output_config.effort)
+        history, toolbox, effort = History("messages"), self._toolbox(), self.output_config.effort
+        if system := system_text(self.system):
+            history.system(system)
+        last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            message.add_to(history, toolbox, is_past=index < last_user)
+            if index >= last_user and message.output_config:
+                effort = message.output_config.effort or effort
+        messages = history.messages()
+        options = {"enable_thinking": self.thinking.type != "disabled"} | effort_options(effort)
+        options |= self.context_management.options() | self.chat_template_kwargs
         is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return Conversation(messages, self._tool_use(), options | self.chat_template_kwargs, True, is_begun)
+        return Conversation(messages, self._tool_use(toolbox.available), toolbox.listed, options, True, is_begun)
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
         field = "output_config" if self.output_config.format else "output_format"
         shape = (self.output_config.format or self.output_format).shape(field, is_strict=True)
         generation = self.converse(self.conversation(), shape, model, max_model_len)
-        is_clamped = generation.choices[0].max_tokens < (self.max_tokens or 0)
-        return MessagesReply(replace(generation, stop=self.stop_sequences or self.stop), model, is_clamped)
+        return MessagesReply(replace(generation, stop=self.stop_sequences or self.stop), model, self.max_tokens)
 
-    def _tool_use(self) -> ToolUse:
-        own = (tool for tool in self.tools if tool.type == "custom")
-        tools = [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
+    def _toolbox(self) -> Toolbox:
+        """Nothing here runs a hosted search, so the tools that it would find are all shown."""
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        has_hosted_search = any(tool.type.startswith("tool_search_tool_") for tool in self.tools)
+        deferred = {tool.name for tool in own if tool.defer_loading and not has_hosted_search}
+        return Toolbox([tool.internal() for tool in own], deferred - {self.tool_choice.name})
+
+    def _tool_use(self, tools: list[Tool]) -> ToolUse:
         choice = self.tool_choice
         if choice.type == "tool":
             return ToolUse(tools, "required", [choice.name], is_parallel=False)

@@ -9,7 +9,7 @@ from glm_ray.api.protocols.blocks import Block, BlocksReply
 from glm_ray.api.protocols.reply import error_type, named_event
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
-from glm_ray.errors import RequestError
+from glm_ray.errors import PromptTooLongError, RequestError
 
 _DELTAS = {"reasoning": ("thinking_delta", "thinking"), "text": ("text_delta", "text")}
 _DELTAS |= {"call": ("input_json_delta", "partial_json")}
@@ -18,9 +18,11 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 def error_body(error: RequestError) -> Json:
     kind = error_type(error, {413: "request_too_large", 500: "api_error", 503: "overloaded_error"})
-    # Claude Code compacts its conversation when it reads these words.
-    preface = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": preface + str(error)}}
+    message = str(error)
+    if isinstance(error, PromptTooLongError):  # Claude Code sizes its compaction from these words
+        most = min(error.max_model_len, error.prompt_tokens - 1)
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _content(block: Block, is_whole: bool) -> Json:
@@ -37,9 +39,9 @@ def _content(block: Block, is_whole: bool) -> Json:
 class MessagesReply(BlocksReply):
     block_prefixes = {"reasoning": "sig", "text": "text", "call": "toolu"}
 
-    def __init__(self, generation: Generation, model: ServedModel, is_clamped: bool) -> None:
-        super().__init__(generation, model)
-        self._is_clamped = is_clamped
+    def __init__(self, generation: Generation, model: ServedModel, max_tokens: int | None) -> None:
+        super().__init__(generation, model, is_empty=max_tokens == 0)
+        self._is_clamped = generation.choices[0].max_tokens < (max_tokens or 0)
 
     def body(self) -> Json:
         header = {"id": self.generation.id, "type": "message", "role": "assistant", "model": self.model.name}

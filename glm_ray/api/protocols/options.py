@@ -1,15 +1,19 @@
 """Objects that several protocols have alike: the shape of the answer, and how much to think."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from glm_ray.api.conversation import effort_options
 from glm_ray.api.grammar import Shape
 from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.template import Effort
 from glm_ray.api.tools import Json, check_schema_size
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Field(ge=0)]  # of reasoning tokens
+
+
+def effort_options(effort: str | None) -> Json:
+    return {} if effort is None else {"reasoning_effort": effort}
 
 
 class Format(Fields):
@@ -20,7 +24,9 @@ class Format(Fields):
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
-        if self.type == "json_schema" and not isinstance(self._given().get("schema"), dict):
+        """Chat's may be a name alone, which asks for any object."""
+        given = self._given()
+        if self.type == "json_schema" and not isinstance(given.get("schema", {} if "name" in given else None), dict):
             raise ValueError("json_schema needs a schema, as an object")
         return self
 
@@ -30,13 +36,16 @@ class Format(Fields):
     def shape(self, field: str, is_strict: bool = False) -> Shape | None:
         if self.type != "json_schema":
             return Shape({"type": "object"}, True, field) if self.type == "json_object" else None
-        check_schema_size(schema := self._given()["schema"], field, field)
+        check_schema_size(schema := self._given().get("schema", {"type": "object"}), field, field)
         return Shape(schema, is_strict or bool(self._given().get("strict")), field)
 
 
 class Reasoning(Fields):
     effort: Effort | None = None
     enabled: bool = True
+    max_tokens: Budget | None = None  # OpenRouter's
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
     def options(self) -> Json:
-        return effort_options(self.effort if self.enabled else "none")
+        kept = {} if self.context == "auto" else {"clear_thinking": self.context == "current_turn"}
+        return kept | effort_options(self.effort if self.enabled else "none")

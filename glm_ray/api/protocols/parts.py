@@ -1,73 +1,147 @@
-"""The parts of a message's content, as the text that a template takes."""
+"""The parts of a message's content, in any protocol, as the text that a template takes."""
 
+import base64
+import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator
 from pydantic_core import from_json
 
+from glm_ray.api.json_text import excess, read_json
+from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA = ("image", "image_url", "input_image", "document", "file", "input_file")
+
+def _string_or_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or a list of parts")
+    return content
 
 
-def part_text(part: Any) -> str:
-    kind = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
-    if isinstance(part, dict) and isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
+Content = Annotated[Any, AfterValidator(_string_or_parts)]
+
+_TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text")
+_TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking"}
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "An image"),
+    **dict.fromkeys(("document", "file", "input_file", "container_upload"), "A file"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "A recording"),
+    **dict.fromkeys(("video", "video_url", "input_video_reference"), "A video"),
+}
+_OPAQUE_KEYS = re.compile(
+    r"(.*_)?(id|ids|signature|fingerprint)|encrypted_.*|data|file_data|(image|audio|thumbnail)_url"
+    r"|type|execution|caller|cache_control|prompt_cache_breakpoint|authorization|headers"
+)
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?:;charset=utf-8)?;base64,", re.I)
+# Claude Code puts this line first, with a value that differs between requests and would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
+
+
+def string_at(part: Any, key: str) -> str:
+    value = part.get(key) if isinstance(part, dict) else None
+    return value if isinstance(value, str) else ""
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def without_opaque(item: Json) -> Json:
+    """Without ids, signatures, encoded data and the like, which say nothing to a model."""
+    return {key: value for key, value in item.items() if value is not None and not _OPAQUE_KEYS.fullmatch(key)}
+
+
+def text_of(content: Any, toolbox: Toolbox | None = None) -> str:
+    """Parts are joined with nothing between them, as GLM's templates do."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for is_reference, run in groupby(as_list(content), lambda part: string_at(part, "type") == "tool_reference"):
+        if is_reference and toolbox:
+            texts.append(toolbox.show(string_at(part, "tool_name") or string_at(part, "name") for part in run))
+        else:
+            texts += map(_part_text, run)
+    return "".join(texts)
+
+
+def system_text(content: Any) -> str:
+    return "".join(_BILLING_LINE.sub("", _part_text(part)) for part in as_list(content))
+
+
+def first_unreadable(content: Any) -> str | None:
+    """The type of the first part of which the model would see nothing."""
+    for part in as_list(content):
+        kind = string_at(part, "type")
+        if kind in _MEDIA and _document_body(part) is None:
+            return kind
+    return None
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = string_at(part, "type")
+    if not kind:
+        return json.dumps(part, ensure_ascii=False)
+    if isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
         return text
-    raise ValueError(
-        f'this server takes text only, in parts like {{"type": "text", "text": "..."}}, not this {kind[:64]}'
-    )
+    if kind not in _MEDIA and kind != "search_result":
+        return "".join([f"[{kind}]\n", *_lines(without_opaque(part))])
+    if (body := _document_body(part)) is None:
+        body = f"[{_MEDIA[kind]} was here, which you can't perceive.]"
+    headings = (string_at(part.get("file", part), key) for key in ("title", "filename", "source", "context"))
+    return "".join(f"{line}\n" for line in (*filter(None, headings), body))
 
 
-def _join_parts(content: Any) -> Any:
-    """With nothing between them, as GLM's templates do."""
-    return "".join(map(part_text, content)) if isinstance(content, list) else content
-
-
-def document_text(part: Any) -> str | None:
-    """Of an Anthropic document or search result, with its title and the like. None if it is no text, as a PDF is."""
-    if not isinstance(part, dict) or part.get("type") not in ("document", "search_result"):
-        return None
+def _document_body(part: Json) -> str | None:
+    """None if it is no text, as a PDF is."""
     source = part.get("source")
-    body = source.get("data" if source.get("type") == "text" else "content") if isinstance(source, dict) else None
-    body = result_text(part.get("content") if part["type"] == "search_result" else body)
-    if not isinstance(body, str):
-        return None
-    return "".join(
-        f"{line}\n" for line in (part.get("title"), source, part.get("context"), body) if isinstance(line, str)
-    )
+    if part["type"] == "search_result":
+        return text_of(part.get("content"))
+    if isinstance(source, dict) and source.get("type") in ("text", "content"):
+        return string_at(source, "data") or text_of(source.get("content"))
+    if header := _TEXT_FILE.match(data := string_at(part.get("file", part), "file_data")):
+        with suppress(ValueError):
+            return base64.b64decode(data[header.end() :]).decode("utf-8-sig")
+    return None
 
 
-def result_text(content: Any) -> Any:
-    """What a tool returns stays in an agent's history, so refusing its images would refuse every later turn."""
+def _lines(value: Any, key: str = "") -> Iterator[str]:
+    """What can be read of a record that GLM has no form for, with its strings as they are."""
+    kind = string_at(value, "type")
+    if kind in _MEDIA or kind in _TEXT_KEYS:
+        yield _part_text(value).removesuffix("\n") + "\n"
+    elif isinstance(value, dict):
+        for own_key, each in without_opaque(value).items():
+            yield from _lines(each, own_key[:64])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _lines(each, key)
+    else:
+        yield f"{key}: {value if isinstance(value, str) else json.dumps(value)}\n"
 
-    def text(part: Any) -> str:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "tool_reference":  # no tool is deferred here, so one that a search found needs only to be named
-            return f"{part.get('tool_name') or part.get('name')}\n"
-        if (readable := document_text(part)) is not None:
-            return readable
-        return "[The tool returned an image or a file, which you can't see.]" if kind in _MEDIA else part_text(part)
 
-    return "".join(map(text, content)) if isinstance(content, list) else content
+def record_text(record: Any) -> str:
+    return record if isinstance(record, str) else "".join(_lines(record, "content"))
 
 
 def as_object(arguments: Any) -> Json:
     """Clients send a JSON string, and templates take an object. One that max_tokens cut off comes back too.
 
-    The call is in the past and will be sent with every later turn, so whatever else it holds is kept as text.
+    Whatever else a past call holds is kept as text.
     """
     value = arguments
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            value = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+    if isinstance(arguments, str) and not excess(text := arguments.strip().encode() or b"{}"):
+        try:
+            value = read_json(text)
+        except ValueError as error:
+            with suppress(ValueError):
+                if str(error).startswith("EOF"):
+                    value = from_json(arguments, allow_partial="trailing-strings")
     if value is None or isinstance(value, dict):
         return value or {}
     return {"arguments": arguments}
-
-
-ResultText = Annotated[str, BeforeValidator(result_text)]
-Text = Annotated[str, BeforeValidator(_join_parts)]
-Arguments = Annotated[Json, BeforeValidator(as_object)]

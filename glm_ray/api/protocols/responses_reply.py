@@ -2,24 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from glm_ray.api.generation import Generation
 from glm_ray.api.protocols.blocks import Block, BlocksReply
+from glm_ray.api.protocols.custom_tools import custom_input
 from glm_ray.api.protocols.parts import as_object
 from glm_ray.api.protocols.reply import error_body
+from glm_ray.api.protocols.responses_tools import SEARCH, Callee
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 
-FREE_TEXT_KEY = "input"  # the one argument of a custom tool
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-
-
-class Callee(NamedTuple):
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
 
 
 def _part(block: Block) -> Json:
@@ -30,9 +25,11 @@ def _part(block: Block) -> Json:
 class ResponsesReply(BlocksReply):
     block_prefixes = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
-    def __init__(self, generation: Generation, model: ServedModel, callees: dict[str, Callee], echoed: Json) -> None:
+    def __init__(
+        self, generation: Generation, model: ServedModel, callees: dict[str, Callee], echoed: Json, is_empty: bool
+    ) -> None:
         """`callees` is by the name that the model knows."""
-        super().__init__(generation, model)
+        super().__init__(generation, model, is_empty)
         self._callees, self._echoed, self._numbers = callees, echoed, count()
 
     def body(self) -> Json:
@@ -74,17 +71,17 @@ class ResponsesReply(BlocksReply):
             yield self._about(block, "content_part.added", part=_part(block))
 
     def grew(self, block: Block, text: str) -> Iterator[Json]:
-        if not self._callee(block).is_custom:
+        if self._callee(block).type == "function":
             yield self._about(block, f"{_STREAMS[block.kind]}.delta", delta=text)
 
     def closed(self, block: Block) -> Iterator[Json]:
         item, done = self._item(block), f"{_STREAMS[block.kind]}.done"
-        if self._callee(block).is_custom:
+        if item["type"] == "custom_tool_call":
             yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
             yield self._about(block, "custom_tool_call_input.done", input=item["input"])
-        elif block.kind == "call":
+        elif item["type"] == "function_call":
             yield self._about(block, done, name=item["name"], arguments=block.text)
-        else:
+        elif block.kind != "call":
             yield self._about(block, done, text=block.text)
             yield self._about(block, "content_part.done", part=_part(block))
         yield {"type": "response.output_item.done", "output_index": len(self.blocks) - 1, "item": item}
@@ -120,9 +117,10 @@ class ResponsesReply(BlocksReply):
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
         callee = self._callee(block)
-        item |= {"call_id": block.id.replace("fc", "call", 1), "name": callee.name}
-        item |= {"namespace": callee.namespace} if callee.namespace else {}
-        if not callee.is_custom:
-            return item | {"type": "function_call", "arguments": block.text}
-        text = as_object(block.text).get(FREE_TEXT_KEY, block.text)  # under another key, it is still not lost
-        return item | {"type": "custom_tool_call", "input": text}
+        item["call_id"] = block.id.replace("fc", "call", 1)
+        if callee.type == SEARCH:
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": as_object(block.text)}
+        item |= {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+        if callee.type == "custom":
+            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}

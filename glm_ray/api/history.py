@@ -1,0 +1,139 @@
+"""Builds the messages that a template takes, from the items of any protocol.
+
+A client resends its history with every turn, so one refusal of a past item would end the conversation. Only the turn
+that is to be answered can be refused for what it holds.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from glm_ray.api.limits import MOST_MESSAGES, MOST_PARALLEL_CALLS
+from glm_ray.api.tools import Json
+from glm_ray.errors import RequestError
+
+_NO_RESULT = "[This call has no result.]"
+
+
+@dataclass
+class _Turn:
+    role: str
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    call_id: str = ""  # that a result answers
+    extras: Json = field(default_factory=dict)  # for the template
+
+    def message(self) -> Json:
+        message = self.extras | {"role": self.role, "content": "".join(self.texts)}
+        if self.role == "tool":
+            message["tool_call_id"] = self.call_id
+        if self.thoughts:
+            message["reasoning_content"] = "".join(self.thoughts)
+        return message | ({"tool_calls": self.calls} if self.calls else {})
+
+
+class History:
+    def __init__(self, request_field: str) -> None:
+        self._field, self._turns = request_field, list[_Turn]()
+        self._unreadable: str | None = None  # the type of a part that the model would need now
+
+    def system(self, text: str, extras: Json | None = None) -> None:
+        """It stays where it is: moving it to the front would change the cached prefix."""
+        self._turns.append(_Turn("system", [text], extras=extras or {}))
+
+    def user(self, text: str, unreadable: str | None = None, extras: Json | None = None) -> None:
+        """Agents pass on a tool's images in a user's message just after the results."""
+        follows_results = bool(self._turns) and self._turns[-1].role == "tool"
+        self._unreadable = None if follows_results else unreadable
+        self._turns.append(_Turn("user", [text], extras=extras or {}))
+
+    def result(self, call_id: str, text: str, extras: Json | None = None) -> None:
+        self._unreadable = None
+        self._turns.append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
+
+    def assistant(self, extras: Json | None = None) -> None:
+        self._unreadable = None
+        self._turns.append(_Turn("assistant", extras=extras or {}))
+
+    def think(self, text: str) -> None:
+        """A template prints thoughts, then text, then calls. Whatever comes in another order begins a new message."""
+        turn = self._assistants_turn()
+        if text.strip() and (turn.texts or turn.calls):
+            self.assistant()
+        self._turns[-1].thoughts.append(text)
+
+    def say(self, text: str) -> None:
+        if self._assistants_turn().calls and text.strip():
+            self.assistant()
+        self._turns[-1].texts += [text] if text else []
+
+    def call(self, call_id: str, name: str, arguments: Json) -> None:
+        function = {"name": name, "arguments": arguments}
+        self._assistants_turn().calls.append({"id": call_id, "type": "function", "function": function})
+
+    def messages(self) -> list[Json]:
+        if self._unreadable:
+            raise self._refusal(
+                f"the last user turn holds {self._unreadable[:64]!r}, but this server takes text only: send its text, "
+                "or a description"
+            )
+        turns = _paired(self._turns)
+        if not turns:
+            raise self._refusal("there is nothing to answer")
+        in_a_row = (len(list(run)) for role, run in groupby(turn.role for turn in turns) if role == "tool")
+        calls = [len(turn.calls) for turn in turns]
+        if (most := max(max(calls), max(in_a_row, default=0))) > MOST_PARALLEL_CALLS:
+            raise self._refusal(f"one turn has {most} calls or results, and the most is {MOST_PARALLEL_CALLS}")
+        if (most := max(sum(calls), len(turns))) > MOST_MESSAGES:
+            raise self._refusal(f"there are {most} calls, or messages and results, and the most is {MOST_MESSAGES}")
+        return [turn.message() for turn in turns]
+
+    def _assistants_turn(self) -> _Turn:
+        if not self._turns or self._turns[-1].role != "assistant":
+            self.assistant()
+        return self._turns[-1]
+
+    def _refusal(self, cause: str) -> RequestError:
+        return RequestError(f"In {self._field}, {cause}.", param=self._field)
+
+
+def _paired(turns: list[_Turn]) -> list[_Turn]:
+    """Templates print no ids, so the model pairs results with calls by position. Clients send them as they finish."""
+    paired: list[_Turn] = []
+    calls: list[Json] = []
+    earlier_names: dict[str, str] = {}  # by id
+    for is_assistant, run in groupby(turns, lambda turn: turn.role == "assistant"):
+        own = list(run)
+        if is_assistant:
+            earlier_names |= {made["id"]: made["function"]["name"] for made in calls if made["id"]}
+            calls = [made for turn in own for made in turn.calls]
+        elif results := [turn for turn in own if turn.role == "tool"]:
+            first = next(index for index, turn in enumerate(own) if turn.role == "tool")
+            results = _in_order(results, [made["id"] for made in calls], earlier_names)
+            own[first:] = results + [turn for turn in own[first:] if turn.role != "tool"]
+        paired += own
+    return paired
+
+
+def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str, str]) -> list[_Turn]:
+    """A result for each call, up to the last that has one, and then those that answer none of these calls."""
+    known = set(call_ids)
+    if len(known) < len(call_ids):  # the ids tell nothing
+        return results
+    by_call, others = defaultdict[str, list[_Turn]](list), []
+    for result in results:
+        if result.call_id in known:
+            by_call[result.call_id].append(result)
+            continue
+        if name := earlier_names.get(result.call_id):
+            result.texts.insert(0, f"[From an earlier call of {name[:256]}.]\n")
+        others.append(result)
+    ordered = []
+    for call_id in call_ids:
+        if not by_call:
+            break
+        first, *later = by_call.pop(call_id, None) or [_Turn("tool", [_NO_RESULT], call_id=call_id)]
+        first.texts += [text for each in later for text in ("\n", *each.texts)]
+        ordered.append(first)
+    return ordered + others
