@@ -2,14 +2,14 @@
 
 import sys
 import threading
-from array import array
 from collections import OrderedDict
 
+Ids = tuple[int, ...]  # of int objects that all share, so each takes only its place in the tuple
 _MOST_BYTES = 128 * 2**20
 _ENTRY_BYTES = 300  # the key's tuple, the table's slots when it is emptiest, and the links that order it
 
 
-def _size_bytes(salt: bytes, piece: str, token_ids: "array[int]") -> int:
+def _size_bytes(salt: bytes, piece: str, token_ids: Ids) -> int:
     return _ENTRY_BYTES + sys.getsizeof(salt) + sys.getsizeof(piece) + sys.getsizeof(token_ids)
 
 
@@ -18,10 +18,10 @@ class TokenCache:
 
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
         self._most_bytes, self._held_bytes = most_bytes, 0
-        self._entries: OrderedDict[tuple[bytes, str], array[int]] = OrderedDict()
+        self._entries: OrderedDict[tuple[bytes, str], Ids] = OrderedDict()
         self._lock = threading.Lock()
 
-    def find(self, salt: bytes, pieces: list[str]) -> "dict[str, array[int]]":
+    def find(self, salt: bytes, pieces: list[str]) -> dict[str, Ids]:
         found = {}
         with self._lock:
             for piece in pieces:
@@ -30,7 +30,7 @@ class TokenCache:
                     found[piece] = token_ids
         return found
 
-    def keep(self, salt: bytes, pieces: "dict[str, array[int]]") -> None:
+    def keep(self, salt: bytes, pieces: dict[str, Ids]) -> None:
         """One text may take a quarter of the room, so that it can't push out all others."""
         allowance_bytes = self._most_bytes // 4
         with self._lock:

@@ -2,7 +2,6 @@
 
 import string
 import sys
-from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -14,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from glm_ray.api.long_words import BYTE_OF, LongWords
 from glm_ray.api.seams import CUT, Seams
 from glm_ray.api.tags import TAGS
-from glm_ray.api.token_cache import TokenCache
+from glm_ray.api.token_cache import Ids, TokenCache
 from glm_ray.api.words import fewest_words, word_pattern
 from glm_ray.errors import DeploymentError
 from glm_ray.models.config_files import read_text
@@ -65,6 +64,7 @@ class Tokenizer:
         self._seams, self._long_words, self._cache = Seams(backend), LongWords.of(backend.model), TokenCache()
         self._special_tokens_around = _special_tokens_around(backend)
         self.highest_id = max(chain(backend.get_vocab().values(), *self._special_tokens_around), default=0)
+        self._ids = list(range(self.highest_id + 1))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -91,8 +91,8 @@ class Tokenizer:
         if len(text) > _HUGE_TEXT and (count := self._fewest_tokens(text)) > most_tokens:
             raise TooManyTokensError(count)
         before, after = self._special_tokens_around if add_special_tokens else ([], [])
-        token_ids = array("I", before)
-        fresh: dict[str, array[int]] = {}
+        token_ids = list(before)
+        fresh: dict[str, Ids] = {}
         for batch in _batches(self._seams.pieces(text)):
             known = self._cache.find(salt, batch)
             missing = [piece for piece in batch if piece not in known and piece not in fresh]
@@ -104,8 +104,8 @@ class Tokenizer:
             if (count := len(token_ids) + len(after)) > most_tokens:
                 raise TooManyTokensError(count)
         self._cache.keep(salt, fresh)
-        token_ids.extend(after)
-        return token_ids.tolist()
+        token_ids += after
+        return token_ids
 
     def _fewest_tokens(self, text: str) -> int:
         if not self._long_words or not (pattern := word_pattern(self.backend)):
@@ -115,23 +115,27 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder().values()
         return fewest_words(text, pattern, [token.content for token in added])
 
-    def _encode_afresh(self, pieces: list[str]) -> "dict[str, array[int]]":
+    def _encode_afresh(self, pieces: list[str]) -> dict[str, Ids]:
         """The batch call is the one that lets other threads run meanwhile."""
         if not pieces:
             return {}
         split = {piece: piece.split(CUT) for piece in pieces}
         parts = list({part for own in split.values() for part in own})
         encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
-        ids_of = {part: array("I", encoding.ids) for part, encoding in zip(parts, encodings, strict=True)}
-        return {piece: array("I", b"".join(map(ids_of.__getitem__, own))) for piece, own in split.items()}
+        ids_of = {part: self._shared(encoding.ids) for part, encoding in zip(parts, encodings, strict=True)}
+        return {piece: tuple(chain.from_iterable(map(ids_of.__getitem__, own))) for piece, own in split.items()}
+
+    def _shared(self, token_ids: Iterable[int]) -> Ids:
+        """Making an int object for each token of a long history, and freeing it, would take milliseconds a turn."""
+        return tuple(map(self._ids.__getitem__, token_ids))
 
     def _is_long(self, piece: str) -> bool:
         return len(piece) > _CHARACTERS_AT_ONCE or self._seams.is_long_word(piece)
 
-    def _encode_long(self, piece: str, count: int, most_tokens: int) -> "array[int]":
+    def _encode_long(self, piece: str, count: int, most_tokens: int) -> Ids:
         """`count` tokens come before it. If it has to be tokenised whole, it is first counted in slices."""
         if self._long_words and self._seams.is_long_word(piece):
-            return self._long_words.encode(piece, most_tokens - count)
+            return self._shared(self._long_words.encode(piece, most_tokens - count))
         counts: dict[str, int] = {}
         for start in range(0, len(piece), _CHARACTERS_AT_ONCE):
             part = piece[start : start + _CHARACTERS_AT_ONCE]

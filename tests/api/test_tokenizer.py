@@ -2,7 +2,6 @@
 
 import random
 import tracemalloc
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -199,14 +198,25 @@ def test_the_cache_holds_no_more_memory_than_it_may(length, letter):
     tracemalloc.start()
     cache = TokenCache(most_bytes)
     for number in range(3 * most_bytes // (length + 400)):
-        cache.keep(number.to_bytes(32), {f"{number}{letter * length}": array("I", [7] * (length // 4))})
+        cache.keep(number.to_bytes(32), {f"{number}{letter * length}": (7,) * (length // 4)})
         peak_bytes = max(peak_bytes, tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert most_bytes / 2 < peak_bytes <= most_bytes
 
 
+def test_real_entries_take_no_more_memory_than_is_counted():
+    tokenizer, texts = Tokenizer(make_backend()), [prose(seed, 200) for seed in range(60)]
+    tokenizer._cache = TokenCache(2**20)
+    tracemalloc.start()
+    for text in texts:
+        tokenizer.encode(text, False)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 2**19 < held_bytes <= 2**20
+
+
 def test_the_cache_keeps_what_is_in_use_through_a_flood():
-    cache, token_ids = TokenCache(2**16), array("I", [1])
+    cache, token_ids = TokenCache(2**16), (1,)
     cache.keep(b"", {"used": token_ids, "idle": token_ids})
     for flood in range(10):
         cache.keep(b"other", {f"{flood} {number}": token_ids for number in range(1000)})
