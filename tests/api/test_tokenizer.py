@@ -1,5 +1,6 @@
 """Reuse and limits never change the ids. SmolLM2's tokenizer is tried too if the hub's cache has it."""
 
+import json
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import pytest
 import tokenizers
 from starlette.testclient import TestClient
 
+from benchmarks import turns
 from glm_ray.api import long_words, seams
 from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.routes import create_app
@@ -17,6 +19,7 @@ from glm_ray.api.tokenizer import Tokenizer, TooManyTokensError
 from glm_ray.api.words import between_words, word_pattern
 from glm_ray.errors import DeploymentError
 from glm_ray.settings import Settings
+from tests.support.scripted import TEMPLATE
 from tests.support.vocabularies import MAKES, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
 
 
@@ -58,6 +61,12 @@ def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
             start = choose.randint(0, len(text))
             text = (text[:start] + odd_text(choose, 40) + text[start + choose.randint(0, 60) :])[-400:]
             assert tokenizer.encode(text, False) == fresh_ids(backend, text), (text, backend.get_added_tokens_decoder())
+
+
+def test_a_single_word_token_still_sees_the_letter_after_it(tiny_pieces):
+    added = [tokenizers.AddedToken("Hellx", single_word=True, normalized=False), tokenizers.AddedToken("abc")]
+    backend = make_backend(added=added)
+    assert Tokenizer(backend).encode("Hellxabc", False) == fresh_ids(backend, "Hellxabc")
 
 
 @pytest.mark.parametrize("make", MAKES)
@@ -150,20 +159,32 @@ def test_a_post_processor_that_repeats_the_text_is_refused(tmp_path):
 @pytest.mark.parametrize("edit", ["grows", "loses its middle", "has a new beginning", "shares only its beginning"])
 def test_only_the_text_near_an_edit_is_tokenised(between, edit, tokenised):
     tokenizer, new = Tokenizer(make_backend()), prose("new", 60)
-    turns = [between + prose(seed, 40) for seed in range(200)]
-    tokenizer.encode("".join(turns), False)
+    said = [between + prose(seed, 40) for seed in range(200)]
+    tokenizer.encode("".join(said), False)
     assert sum(tokenised) > 400_000
     tokenised.clear()
     text = "".join(
         {
-            "grows": [*turns, new],
-            "loses its middle": [*turns[:20], new, *turns[90:]],
-            "has a new beginning": [new, *turns[1:]],
-            "shares only its beginning": [*turns[:50], new],
+            "grows": [*said, new],
+            "loses its middle": [*said[:20], new, *said[90:]],
+            "has a new beginning": [new, *said[1:]],
+            "shares only its beginning": [*said[:50], new],
         }[edit]
     )
     assert tokenizer.encode(text, False) == fresh_ids(tokenizer.backend, text)
     assert len(new) <= sum(tokenised) < (10_000 if between else 40_000)
+
+
+@pytest.mark.parametrize("asked_type", turns.ROUTES)
+def test_an_agents_turn_tokenises_only_its_new_step(asked_type, tmp_path, tokenised):
+    make_backend().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    model, characters = turns.read_model(tmp_path), []
+    for history in turns.histories(steps=30, turns=3):
+        tokenised.clear()
+        turns.submit(asked_type, json.dumps(turns.ROUTES[asked_type](history)).encode(), model, b"key")
+        characters.append(sum(tokenised))
+    assert characters[0] > 140_000 and all(3700 < count < 8000 for count in characters[1:])
 
 
 ROUTES = {

@@ -14,21 +14,8 @@ from glm_ray.api.words import GLM_WORDS
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
 _SCRAPS = [*ROLES, *TAGS, "<|", "|>", "<|user", "<", ">", "ab", "bc", "abc", "x", "_", "Hello", "the", "'s", "'LL", "'"]
 _SCRAPS += [" ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\xa0", "\x1c", "\x85", "\u3000", "\x04", ",", ".", "...", "="]
-_SCRAPS += [
-    "1",
-    "2024",
-    "\u00b2",
-    "你好",
-    "世界",
-    "\u3002",
-    "\uff0c",
-    "😀",
-    "é",
-    "\u0301",
-    "\u017f",
-    "\u03a3",
-    "\u2581",
-]
+_SCRAPS += ["'ll", "'re", "'\u017f", "1", "2024", "\u00b2", "你好", "世界", "\u3002", "\uff0c"]
+_SCRAPS += ["😀", "é", "\u0301", "\u017f", "\u03a3", "\u2581"]
 _SCRAPS += ["\U00011de0", "\U000323b0", "\U0001e5f1", "\u1c89"]  # digits and letters that only late Unicodes know
 SMOL = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
 
