@@ -27,6 +27,9 @@ class Conversation:
             raise RequestError("This checkpoint has no chat template: use /v1/completions.", param="messages")
         messages = [markup.disarm_message(message, is_continued=False) for message in self.messages[:-1]]
         messages.append(markup.disarm_message(self.messages[-1], self.continues_final_message))
+        if not template.needs_result_ids:  # GLM-5.3's would spend a third of its time to put them in order again
+            for message in messages:
+                message.pop("tool_call_id", None)
         options = markup.disarm(template.with_known_effort(self.options) | {"tools": self.listed_tools or None})
         if not self.continues_final_message:
             text = template.render(messages, self.add_generation_prompt, options)

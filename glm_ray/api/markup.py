@@ -1,6 +1,7 @@
 """Keeps a client's text from being read as the model's markup, by the template or by the tokenizer."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from glm_ray.api.seams import CUT
@@ -18,12 +19,17 @@ class Markup:
         # A marker is cut where its first word ends, as ordinary text would be. GLM-4.5's `/nothink` has no such place
         # and stays a token: it is meant to be typed.
         self._cut = {marker: cut for marker in markers if (cut := _FIRST_WORD_END.sub(CUT, marker, 1)) != marker}
-        self._markers = re.compile("|".join(map(re.escape, sorted(self._cut))))
+        # A search for one first character is several times quicker than a search for any of two.
+        alike = groupby(sorted(self._cut), lambda marker: marker[0])
+        self._patterns = [(first, re.compile("|".join(map(re.escape, own)))) for first, own in alike]
 
     def disarm(self, value: Any) -> Any:
         """A copy of a JSON value in whose strings the model's markers and tags will be encoded as plain text."""
         if isinstance(value, str):
-            return self._markers.sub(self._cut_found, value) if self._markers.search(value) else value
+            for first, pattern in self._patterns:
+                if first in value:
+                    value = pattern.sub(self._cut_found, value)
+            return value
         if isinstance(value, dict):
             return {self.disarm(key): self.disarm(each) for key, each in value.items()}
         return list(map(self.disarm, value)) if isinstance(value, list) else value

@@ -12,11 +12,11 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from glm_ray.api.sandbox import Sandbox
 from glm_ray.api.seams import CUT
 from glm_ray.errors import DeploymentError, RequestError
-from glm_ray.models.config_files import read_json
+from glm_ray.models.config_files import read_json, read_text
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORTS = get_args(Effort)[1:]
@@ -50,7 +50,7 @@ class _GenerationMarks(Extension):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str] | None = None) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationMarks]
         )
         environment.filters["tojson"] = _to_json
@@ -65,7 +65,7 @@ class ChatTemplate:
         """None for a checkpoint that has no template."""
         config = read_json(folder / "tokenizer_config.json", required=False)
         path = folder / "chat_template.jinja"
-        source = path.read_text(encoding="utf-8-sig") if path.exists() else config.get("chat_template")
+        source = read_text(path) if path.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         special_tokens = {
@@ -100,6 +100,17 @@ class ChatTemplate:
     @cached_property
     def _always_thinks(self) -> bool:
         return self._probe(enable_thinking=False) == self._probe(enable_thinking=True)
+
+    @cached_property
+    def needs_result_ids(self) -> bool:
+        """Not if results that are in their calls' order read the same without."""
+        calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in "ab"]
+        turns = [{"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": calls}]
+        results = [{"role": "tool", "content": name} for name in "ab"]
+        with_ids = [result | {"tool_call_id": result["content"]} for result in results]
+        with suppress(RequestError):
+            return self.render([*turns, *results], True, {}) != self.render([*turns, *with_ids], True, {})
+        return True
 
     def _probe(self, **options: Any) -> str:
         with suppress(RequestError):

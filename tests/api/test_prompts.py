@@ -237,3 +237,11 @@ def test_the_opening_is_read_from_the_prompt_and_not_from_a_flag(model, agent):
         made = generation(model, messages=[said("user", "<think>")], enable_thinking=enable_thinking)
         last = agent.decode(made.choices[0].prompt[-1:])
         assert made.opening == {"<think>": "thinking", "</think>": "answer", "<|assistant|>": "fresh"}[last]
+
+
+def test_results_keep_their_ids_for_a_template_that_uses_them(api):
+    template = ChatTemplate("{% for m in messages %}{{ m.tool_call_id }}{{ m.content }};{% endfor %}")
+    api.serve(dataclasses.replace(api.model, template=template))
+    calls = [{"id": "id7", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+    messages = [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "tool_call_id": "id7", "content": "x"}]
+    assert api.decode(api.http.post("/tokenize", json={"messages": messages}).json()["tokens"]) == ";id7x;"

@@ -121,6 +121,7 @@ class Asked(Body, Constraints):
         return 0, None
 
     def encode(self, prompt: str | list[int], model: ServedModel, most_tokens: int) -> list[int]:
+        are_ids_known = isinstance(prompt, str) and model.tokenizer.highest_id < model.config.vocab_size
         if isinstance(prompt, str):
             try:  # past the context, since a client sizes its compaction by the exact excess
                 prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * most_tokens, self._salt)
@@ -128,7 +129,8 @@ class Asked(Body, Constraints):
                 raise PromptTooLongError(error.at_least, most_tokens, self.prompt_field) from None
         if not prompt:
             raise RequestError("The prompt is empty.", param=self.prompt_field)
-        check_vocabulary(prompt, model, self.prompt_field)
+        if not are_ids_known:
+            check_vocabulary(prompt, model, self.prompt_field)
         return prompt
 
     def converse(

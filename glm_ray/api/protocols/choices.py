@@ -1,5 +1,8 @@
 """What OpenAI's completions and chat share: several choices, log-probabilities, and one stream of chunks."""
 
+from collections.abc import Iterator
+
+import msgspec
 import numpy as np
 from pydantic import Field
 
@@ -22,6 +25,11 @@ Scored = list[tuple[int, float]]  # token ids and their log-probabilities
 
 def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
+
+
+def packed(entry: Json) -> msgspec.Raw:
+    """One object for each token: writing or freeing millions of small ones in one call would hold up all streams."""
+    return msgspec.Raw(msgspec.json.encode(entry))
 
 
 class StreamOptions(Fields):
@@ -109,20 +117,19 @@ class ChoicesReply(Reply):
             scores = self.prompt_scores(request, piece, count)
             holder_of_prompt["prompt_logprobs"] = [None, *(self._ranked(*each) for each in scores)]
 
-    def prompt_scores(self, request: Request, piece: Piece, count: int) -> list[tuple[int, float, int, Scored]]:
+    def prompt_scores(self, request: Request, piece: Piece, count: int) -> Iterator[tuple[int, float, int, Scored]]:
         """For each token of the prompt but the first: its id, log-probability and rank, and its alternatives."""
         if len(request.prompt) == 1:
-            return []
+            return
         rows = np.frombuffer(piece.tokens[0].prompt_scores, np.float32).reshape(len(request.prompt) - 1, -1, 2)
-        scores = []
         for token_id, row in zip(request.prompt[1:], rows[:, : 1 + count], strict=True):
             (rank, logprob), *top = row.tolist()
-            scores.append((token_id, logprob, int(rank), [(int(other), value) for other, value in top]))
-        return scores
+            yield token_id, logprob, int(rank), [(int(other), value) for other, value in top]
 
-    def _ranked(self, token_id: int, logprob: float, rank: int, top: Scored) -> Json:
+    def _ranked(self, token_id: int, logprob: float, rank: int, top: Scored) -> msgspec.Raw:
         entries = [(token_id, logprob, rank), *((*each, place) for place, each in enumerate(top, 1))]
-        return {
+        by_id = {
             str(own_id): {"logprob": finite(value), "rank": place, "decoded_token": self.spell(own_id)}
             for own_id, value, place in entries
         }
+        return packed(by_id)

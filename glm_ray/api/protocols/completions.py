@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.grammar import constrain
 from glm_ray.api.limits import MOST_CHOICES, MOST_PROMPT_TOKENS
-from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, Scored, finite
+from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, Scored, finite, packed
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenizer import Detokenizer
@@ -130,5 +130,5 @@ class CompletionReply(ChoicesReply):
             by_spelling.setdefault(self.spell(own_id), finite(value))
         lists["tokens"].append(self.spell(token_id))
         lists["token_logprobs"].append(None if logprob is None else finite(logprob))
-        lists["top_logprobs"].append(by_spelling or None)
+        lists["top_logprobs"].append(packed(by_spelling) if by_spelling else None)
         lists["text_offset"].append(offset)
