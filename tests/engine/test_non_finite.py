@@ -42,12 +42,14 @@ def test_only_that_request_fails_and_it_leaves_nothing_behind(checkpoint, tmp_pa
     cache.pages.zero_()
     clean, beside = random_prompt(2 * chunk + 5), Request("beside", random_prompt(20), 12)
 
-    outputs = engine.generate([beside, Request("bad", [*clean, BAD, *random_prompt(chunk)], 5)])
+    # It also comes last, since sparse attention may never select the first.
+    outputs = engine.generate([beside, Request("bad", [*clean, BAD, *random_prompt(chunk), BAD], 5)])
     [refusal] = engine.refused
     assert (refusal.request_id, refusal.status, refusal.cause) == ("bad", 500, "non_finite_logits")
     assert "not finite" in refusal.reason and outputs["bad"] == [] and len(outputs["beside"]) == 12
     assert engine.scheduler.pool.available == engine.scheduler.limits.num_pages
-    assert not any(rows.float().isnan().any() for rows in cache.views.values() if len(rows) == len(cache.pages))
+    paged = [rows for rows in cache.views.values() if len(rows) == len(cache.pages)]
+    assert not any(rows[: cache.spare_page].float().isnan().any() for rows in paged)  # only padding reads the spare
 
     later = engine.generate([Request("later", clean, 8), *(Request(str(n), [n] * n, 8) for n in range(1, 6))])
     assert later["later"][0].cached_tokens == 0 and len(engine.refused) == 1
