@@ -69,21 +69,28 @@ class _StopStrings:
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self.found: str | None = None
-        self.held = ""
-        self._stops, self._include_stop = stops, include_stop
+        self._held = ""
+        self._stops, self._include_stop = sorted(stops), include_stop
+        self._longest = max(map(len, stops), default=0)
 
     def push(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text, self.held = self.held + text, ""
+        text = self.release() + text
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)  # the first to be complete, however the text was cut into tokens
             self.found = text[start:end]
             return text[: end if self._include_stop else start]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(undecided, len(text))
-        self.held = text[cut:]
+        starts = range(max(0, len(text) - self._longest + 1), len(text))
+        cut = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
+        self._held = text[cut:]
         return text[:cut]
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 class _Choice:
@@ -117,17 +124,35 @@ class _Choice:
         if token.finish_reason:
             text += self._detokenizer.flush()
         self._length += len(text)
-        new = parser.feed(stops.push(text) if token.index >= generation.min_tokens else text)
-        if reason := "stop" if stops.found else token.finish_reason:
-            new += parser.feed(stops.held) + parser.finish(is_cut=reason == "length" or bool(stops.found))
+        new, reason = parser.feed(text), token.finish_reason
+        if reason:
+            new += parser.finish(is_cut=reason == "length")
+        if generation.stop and token.index >= generation.min_tokens:
+            new = self._up_to_stop(new, is_last=reason is not None)
         for delta in new:
             self._calls += delta.kind == "call"
             if self._calls > 1 and not generation.is_parallel:
                 return "tool_calls"
             deltas.append(delta)
-        if reason and parser.is_within_call:
+        if stops.found:
+            reason = "stop"
+        elif reason and parser.is_within_call:
             return "length"  # whatever cut it off: this is the one reason on which clients don't run a call
         return "tool_calls" if reason == "stop" and self._calls else reason
+
+    def _up_to_stop(self, deltas: list[Delta], is_last: bool) -> list[Delta]:
+        """Stop strings apply to the answer's text: not to reasoning, and not within calls, which they would spoil."""
+        stops, kept = self._stops, []
+        for delta in deltas:
+            if delta.kind == "text":
+                kept.append(Delta("text", stops.push(delta.text)))
+            else:
+                kept += [Delta("text", stops.release()), delta]
+            if stops.found:
+                break
+        if is_last:
+            kept.append(Delta("text", stops.release()))
+        return [delta for delta in kept if delta.text]
 
 
 async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:

@@ -3,23 +3,26 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from glm_ray.api import trial
 from glm_ray.api.limits import MOST_GRAMMAR_BYTES
+from glm_ray.api.schemas import Document, Json, keywords_of, listed_values, types_of
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, Opening
-from glm_ray.api.tools import OBJECT_KEYWORDS, Json, Tool, ToolUse, listed_values, types_of
+from glm_ray.api.tools import Tool, ToolUse
 from glm_ray.errors import RequestError
 
 _TEXT = "/(?s:.*)/"
+_MORE_TEXT = "/\\s*[^\\s<](?s:.*)/"  # which shows that the reasoning goes on after a call
 _ANY_KEY = "/[^<\\s]([^<]{0,254}[^<\\s])?/"
 _TOO_LARGE = f"the grammar is larger than {MOST_GRAMMAR_BYTES // 2**20} MiB"
 # Or a mask would first write out all the text that must follow, which for /a{100000000}/ holds up a step for seconds.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _NEWLINE = '"\\n"?'  # GLM-4.5 writes one between tags, and later models none
 BLANKS = r"[ \t\n]{1,64}"  # bounded, or a model could write blanks to the end
+_PART_BYTES = 32  # what reading one part of a schema counts as, against the limit on size
+_MOST_TRIED_KEYWORDS = 1024  # each takes about a millisecond
 
 
 class Shape(NamedTuple):
@@ -39,24 +42,32 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _json(schema: Json, is_lenient: bool, blanks: str = BLANKS) -> str:
+    spacing = {"whitespace_pattern": blanks} if blanks else {"whitespace_flexible": False}
+    options = {"x-guidance": spacing | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+    return f"%json {json.dumps(schema | options, ensure_ascii=False)}"
+
+
 class _Writer:
     def __init__(self, model: ServedModel, size: int = 0) -> None:
         self._tag_ids = model.tokenizer.tag_ids
         self._names: dict[tuple[str, str], str] = {}
-        self.size = size  # counted against the limit
+        self._values: dict[tuple[str, str], str] = {}  # by tool and schema
+        self.size = size  # of all that was written, repeats too: the limit then bounds the work
 
     def source(self, start: str) -> str:
         rules = (f"{name}{options}: {body}" for (options, body), name in self._names.items())
-        return "\n".join([f"start: {start}", *rules])
+        return "\n".join([_NO_FORCING, f"start: {start}", *rules])
 
     def rule(self, body: str, options: str = "", letter: str = "r") -> str:
         """With a capital `letter`, a terminal."""
-        if (options, body) not in self._names:
-            self._names[options, body] = f"{letter}{len(self._names)}"
-            self.size += len(body)
+        self._count(len(body.encode()))
+        return self._names.setdefault((options, body), f"{letter}{len(self._names)}")
+
+    def _count(self, size: int) -> None:
+        self.size += size
         if self.size > MOST_GRAMMAR_BYTES:
             raise _UnsupportedError(_TOO_LARGE)
-        return self._names[options, body]
 
     def tag(self, tag: str) -> str:
         return f"<[{self._tag_ids[tag]}]>" if tag in self._tag_ids else _literal(tag)
@@ -65,16 +76,25 @@ class _Writer:
         """Text and then the tag. One that is no token of its own has to be looked for in the text."""
         return f"{text} {self.tag(tag)}" if tag in self._tag_ids else self.rule(text, f"[suffix={_literal(tag)}]")
 
-    def json(self, schema: Any, is_lenient: bool, blanks: str = BLANKS) -> str:
-        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        spacing = {"whitespace_pattern": blanks} if blanks else {"whitespace_flexible": False}
-        options = {"x-guidance": spacing | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
-        return self.rule(f"%json {json.dumps(schema | options, ensure_ascii=False)}")
+    def json(self, schema: Json, is_lenient: bool, blanks: str = BLANKS) -> str:
+        return self.rule(_json(schema, is_lenient, blanks))
 
     def answer(self, shape: Shape) -> str:
         if isinstance(shape.schema, str):
             return "@answer"
-        return self.json(shape.schema, not shape.is_strict, shape.blanks)
+        schema = dict(shape.schema)
+        if "//json-schema.org/" not in str(schema.get("$schema")):  # llguidance would look for the unknown draft
+            schema.pop("$schema", None)
+        return self.json(schema, not shape.is_strict, shape.blanks)
+
+    def thinking(self, answer: str, calls: str | None) -> str:
+        """As the parser reads it: calls end the reply, unless more reasoning follows them."""
+        closed = f"{self.until(END_THINK)} {_NEWLINE} {answer}"
+        if calls is None:
+            return closed
+        called = f"{self.until(CALL)} {calls} ({self.until(CALL, _MORE_TEXT)} {calls})*"
+        endings = f"{_NEWLINE} {self.tag(END_THINK)} | {self.until(END_THINK, _MORE_TEXT)} {_NEWLINE} {answer}"
+        return f"{closed} | {called} ({endings})?"
 
     def calls(self, tools: list[Tool], is_parallel: bool) -> str:
         """From just after the first opening tag."""
@@ -85,21 +105,15 @@ class _Writer:
     def arguments(self, tool: Tool) -> str:
         if not tool.is_constrained:
             return self._argument(_ANY_KEY, self._any_string()) + "*"
-        shapes = list(islice(tool.alternatives(tool.parameters), 2))
-        if len(shapes) != 1 or shapes[0].keys() - OBJECT_KEYWORDS or "object" not in types_of(shapes[0]):
-            raise _UnsupportedError(f"its top must be one object, with no keywords but {sorted(OBJECT_KEYWORDS)}")
-        properties, required = shapes[0].get("properties", {}), shapes[0].get("required", [])
-        if not (isinstance(properties, dict) and isinstance(required, list)):
-            raise _UnsupportedError("properties must be an object, and required a list")
-        if not all(isinstance(key, str) and key in properties for key in required):
-            raise _UnsupportedError("required names a key that properties lacks")
+        properties, required, others, shortfall = tool.signature
+        if shortfall and tool.is_strict:
+            raise _UnsupportedError(shortfall)
         arguments = [
             self._argument(_literal(key), self._value(tool, schema)) + "?" * (key not in required)
             for key, schema in properties.items()
+            if schema is not False
         ]
-        # Beside named keys, others are offered only if the schema speaks of them. No schema means no arguments.
-        is_free = bool(tool.parameters) and "properties" not in shapes[0]
-        if (others := shapes[0].get("additionalProperties", is_free)) is not False:
+        if others is not False:
             named = " | ".join(map(_literal, properties))
             key = self.rule(f"{_ANY_KEY} & ~({named})", letter="K") if named else _ANY_KEY
             arguments.append(self._argument(key, self._value(tool, others)) + "*")
@@ -115,15 +129,20 @@ class _Writer:
 
     def _value(self, tool: Tool, schema: Any) -> str:
         """With its closing tag."""
-        if tool.is_raw(schema):
-            if forms := [form for each in tool.alternatives(schema) for form in self._raw_forms(each)]:
-                return self.rule(" | ".join(forms))
-            raise _UnsupportedError("one of its properties can have no value")
-        if '"$ref"' in json.dumps(schema):  # the value's schema stands alone, so the tool's goes into it
-            own = {key: part for key, part in tool.parameters.items() if key != "$id"}
-            whole = {"allOf": [schema], "$defs": {"tool": own}}
-            schema = json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
-        return f"{self.json(schema, is_lenient=not tool.is_strict)} {self.tag(END_VALUE)}"
+        key = tool.name, json.dumps(keywords_of(schema) or schema)
+        if key not in self._values:
+            self._values[key] = self._new_value(tool, schema)
+        return self._values[key]
+
+    def _new_value(self, tool: Tool, schema: Any) -> str:
+        parts_before = tool.document.parts_read
+        alternatives = list(tool.document.alternatives(schema))
+        self._count(_PART_BYTES * (tool.document.parts_read - parts_before))
+        if not tool.is_raw(schema):
+            return f"{self.json(tool.document.standalone(schema), not tool.is_strict)} {self.tag(END_VALUE)}"
+        if forms := [form for own in alternatives for form in self._raw_forms(own)]:
+            return self.rule(" | ".join(forms))
+        raise _UnsupportedError("one of its properties can have no value")
 
     def _raw_forms(self, schema: Json) -> list[str]:
         types, listed, forms = types_of(schema), listed_values(schema), []
@@ -151,8 +170,7 @@ def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
         answer = {"name": "answer", "lark_grammar": trial.as_lark(grammar, cache_salt)}
     except ValueError as error:
         raise _UnsupportedError(str(error)) from None
-    reply = {"lark_grammar": f"{_NO_FORCING}\n{source}"}
-    both = json.dumps({"grammars": [reply, answer]}, ensure_ascii=False)
+    both = json.dumps({"grammars": [{"lark_grammar": source}, answer]}, ensure_ascii=False)
     if len(both) > MOST_GRAMMAR_BYTES:
         raise _UnsupportedError(_TOO_LARGE)
     return both
@@ -168,7 +186,7 @@ def _reply(
         free = [_TEXT, f"{writer.until(CALL)} {calls}"]
         answers = [*answers, writer.answer(shape)] if shape else free
     answer = writer.rule(" | ".join(answers))
-    thinking = f"{writer.until(END_THINK)} {_NEWLINE} {answer}" + (f" | {writer.until(CALL)} {calls}" if calls else "")
+    thinking = writer.thinking(answer, calls)
     starts = {"thinking": thinking, "answer": f"{_NEWLINE} {answer}"}
     if THINK in model.tokenizer.tag_ids:
         starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
@@ -196,12 +214,60 @@ def _enforceable(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> li
     return [replace(tool, is_constrained=False) if faults.get(tool.name) else tool for tool in tools]
 
 
-def _attempts(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> Iterator[list[Tool]]:
-    yield tools
+def _is_ordinary(keyword: str, value: Any) -> bool:
+    """Most of a schema is, and needs no trial."""
+    if keyword in ("required", "enum"):
+        return isinstance(value, list) and set(map(type, value)) == {str}
+    return keyword.startswith(("min", "max")) and type(value) is int and 0 <= value < 2**16
+
+
+def _followable(schemas: list[Json], cache_salt: bytes) -> list[Json]:
+    """Each without the keywords that llguidance fails on, even when it is lenient: a lookahead, a broken reference.
+
+    Only llguidance knows which those are, so every distinct one is tried alone. A schema that has none stays as it is.
+    """
+
+    def spelt(keyword: str, value: Any) -> str:
+        return json.dumps({keyword: value})
+
+    uses: list[set[str]] = []
+
+    def note(keyword: str, value: Any) -> bool:
+        if not _is_ordinary(keyword, value):
+            uses[-1].add(spelt(keyword, value))
+        return True
+
+    for schema in schemas:
+        uses.append(set())
+        Document(schema).standalone(schema, note)
+    patterns_first = sorted(set[str]().union(*uses), key=lambda use: (not use.startswith('{"pattern'), len(use), use))
+    tried = patterns_first[:_MOST_TRIED_KEYWORDS][::-1]  # one that kills the trial takes all after it along
+    sources = [_salted(f"start: {_json(json.loads(use), is_lenient=True)}", cache_salt) for use in tried]
+    failing = {use for use, fault in zip(tried, trial.faults(*sources) if sources else [], strict=True) if fault}
+    return [
+        Document(schema).standalone(schema, lambda *use: spelt(*use) not in failing) if own & failing else schema
+        for schema, own in zip(schemas, uses, strict=True)
+    ]
+
+
+def _attempts(
+    model: ServedModel, tools: list[Tool], shape: Shape | None, cache_salt: bytes
+) -> Iterator[tuple[list[Tool], Shape | None]]:
+    """Each enforces less of what is not strict than the one before."""
+    yield tools, shape
+    if shape and isinstance(shape.schema, dict) and not shape.is_strict:
+        [schema] = _followable([shape.schema], cache_salt)
+        if schema is not shape.schema:
+            yield tools, (shape := shape._replace(schema=schema))
+    wishes = {tool.name: tool.parameters for tool in tools if tool.is_constrained and not tool.is_strict}
+    followable = dict(zip(wishes, _followable(list(wishes.values()), cache_salt), strict=True))
+    if followable != wishes:
+        tools = [replace(tool, parameters=followable.get(tool.name, tool.parameters)) for tool in tools]
+        yield tools, shape
     if any(tool.is_constrained for tool in tools) and (fewer := _enforceable(model, tools, cache_salt)) != tools:
-        yield (tools := fewer)
+        yield (tools := fewer), shape
     if (only_strict := [replace(tool, is_constrained=tool.is_strict) for tool in tools]) != tools:
-        yield only_strict  # each compiles, but together they are too large
+        yield only_strict, shape  # each compiles, but together they are too large
 
 
 def constrain(
@@ -213,9 +279,9 @@ def constrain(
         return None, tools
     field, cause = shape.field if shape else "tools", "this checkpoint has no end token, or no byte-level tokenizer"
     try:
-        for attempt in _attempts(model, tools, cache_salt) if model.vocabulary else ():
+        for own_tools, own_shape in _attempts(model, tools, shape, cache_salt) if model.vocabulary else ():
             try:
-                return _reply(model, opening, use, attempt, shape, cache_salt), attempt
+                return _reply(model, opening, use, own_tools, own_shape, cache_salt), own_tools
             except _UnsupportedError as error:
                 cause = str(error)
     except TimeoutError:

@@ -3,19 +3,21 @@
 GLM doesn't escape string arguments, so a closing tag ends a value only if what follows goes on with the call, and if
 it doesn't close a call that the value quotes. Text that can't be told yet is held. Held text is looked at again only
 once it has doubled, which keeps the time linear.
+
+A call in open reasoning counts only if the reasoning ends with it: with more calls, the closing tag or the model's own
+stop. Otherwise the model only thought about it, and it is reasoning.
 """
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import regex
-from pydantic_core import from_json
 
+from glm_ray.api.argument_types import Earlier
 from glm_ray.api.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, THINK, VALUE, Opening
-from glm_ray.api.tools import NAME, Tool, ValueKind, type_name
+from glm_ray.api.tools import NAME, Tool
+from glm_ray.api.values import Value, escaped
 
 _ARGUMENT = rf"{KEY}(?P<key>(?:(?!</?(?:arg_|tool_call|think))(?s:.)){{0,256}}){END_KEY}\s*+{VALUE}"
 _GOING_ON = rf"\s*+(?:{_ARGUMENT}|{END_CALL})"
@@ -30,9 +32,7 @@ _AFTER_VALUE = regex.compile(_GOING_ON)
 _AFTER_CALL = regex.compile(f"{END_VALUE}|{CALL}")
 _NEWLINES, _SPACES = regex.compile(r"\n*"), regex.compile(r"\s*")
 _SHORT = 256  # characters that are cheap to look at again and again
-
-_LOOKS = {"null": "null", "boolean": "true|false", "array": r"\[.*", "object": r"\{.*"}
-_LOOKS |= dict.fromkeys(("integer", "number"), r"[-\d][-+.\deE]*")
+_MOST_EARLIER = 8  # of a call's first arguments, which may say what types the later ones have
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -42,47 +42,13 @@ class Delta(NamedTuple):
     text: str  # for a call, its tool's name. The arguments after it add up to a JSON object
 
 
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+@dataclass
+class _Doubt:
+    """Calls in open reasoning, for as long as more reasoning may follow."""
 
-
-@cache
-def _other_looks(types: frozenset[str]) -> Any:
-    return regex.compile("|".join(_LOOKS[name] for name in types - {"string"}), regex.DOTALL)
-
-
-class _Value:
-    """One argument's raw text, turned into JSON. A string streams; anything else must be seen whole to be valid."""
-
-    def __init__(self, kind: ValueKind) -> None:
-        self._kind, self._is_string = kind, False
-        self._held: list[str] = []
-        self._is_undecided = "string" in kind.types
-
-    def add(self, text: str) -> str:
-        if self._is_string:
-            return _escaped(text)
-        self._held.append(text)
-        if self._is_undecided and text:
-            held = "".join(self._held)
-            if not _other_looks(self._kind.types).fullmatch(held, partial=True):
-                return self.cut_short()
-            self._is_undecided = len(held) < _SHORT
-        return ""
-
-    def cut_short(self) -> str:
-        """What is held, as the beginning of a string."""
-        was_string, self._is_string = self._is_string, True
-        return "" if was_string else '"' + _escaped("".join(self._held))
-
-    def end(self) -> str:
-        text, types = "".join(self._held), self._kind.types
-        if not self._is_string and text not in self._kind.strings:
-            with suppress(ValueError):
-                name = type_name(from_json(text, allow_inf_nan=False))
-                if "string" not in types or (name in types - {"string"} and _other_looks(types).fullmatch(text)):
-                    return text.strip()
-        return self.cut_short() + '"'
+    start: int  # of their text, in `OutputParser._text`
+    earlier_text: list[str] = field(default_factory=list)  # that is no longer there
+    deltas: list[Delta] = field(default_factory=list)
 
 
 class OutputParser:
@@ -98,7 +64,8 @@ class OutputParser:
         self._unread: list[str] = []
         self._unread_length = 0
         self._is_final = self._is_cut = False
-        self._quotes_calls, self._is_thinking_open = True, opening == "thinking"
+        self._quotes_calls, self._may_call_in_reasoning = True, bool(tools)
+        self._doubt: _Doubt | None = None
         self._deltas: list[tuple[Kind, list[str]]] = []
 
     def feed(self, text: str) -> list[Delta]:
@@ -113,15 +80,20 @@ class OutputParser:
         return self._read()
 
     def _read(self) -> list[Delta]:
+        if self._doubt:
+            self._doubt.earlier_text.append(self._text[self._doubt.start : self._at])
+            self._doubt.start = 0
         self._text, self._dropped = self._text[self._at :] + "".join(self._unread), self._dropped + self._at
         self._at, self._unread, self._unread_length = 0, [], 0
-        while self._state():
+        while self._state() or (self._is_final and self._settle_at_end()):
             pass
         deltas, self._deltas = self._deltas, []
         return [Delta(kind, "".join(parts)) for kind, parts in deltas]
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if text and self._deltas and self._deltas[-1][0] == kind:
+        if self._doubt:
+            self._doubt.deltas.append(Delta(kind, text))
+        elif text and self._deltas and self._deltas[-1][0] == kind:
             self._deltas[-1][1].append(text)
         elif text:
             self._deltas.append((kind, [text]))
@@ -146,24 +118,60 @@ class OutputParser:
             return self._go(self._content, self._at)
         if match.partial:
             return False
-        self._is_thinking_open = True
         self.reasoning_span = range(self._dropped + match.end(), self._dropped + match.end())
         return self._go(self._reasoning, match.end())
 
     def _reasoning(self) -> bool:
-        text, match = self._up_to(_ENDS_THINKING_OR_CALLS if self._tools else _ENDS_THINKING)
+        text, match = self._up_to(_ENDS_THINKING_OR_CALLS if self._may_call_in_reasoning else _ENDS_THINKING)
         self._emit("reasoning", text)
         self.reasoning_span = range(self.reasoning_span.start, self._dropped + self._at)
         if match is None:
             return False
-        return self._end_thinking_or_call(match)
-
-    def _end_thinking_or_call(self, match: Any) -> bool:
-        """A call ends the reasoning, but the model may still close it afterwards, and that tag is no text."""
         if match[0] == END_THINK:
-            self._is_thinking_open = False
             return self._go(self._past_thinking, match.end())
+        self._doubt = _Doubt(match.start())
         return self._begin_call(match)
+
+    def _past_doubtful_call(self) -> bool:
+        self._at = _SPACES.match(self._text, self._at).end()
+        if self._at == len(self._text):
+            return False
+        match = _ENDS_THINKING_OR_CALLS.match(self._text, self._at, partial=not self._is_final)
+        if match is None:
+            self._emit_as_reasoning()
+            return self._go(self._reasoning, self._at)
+        if match.partial:
+            return False
+        if match[0] != END_THINK:
+            return self._begin_call(match)
+        self._confirm_calls()
+        return self._go(self._past_thinking, match.end())
+
+    def _doubtful_text(self, stop: int) -> str:
+        return "".join([*self._doubt.earlier_text, self._text[self._doubt.start : stop]]) if self._doubt else ""
+
+    def _emit_as_reasoning(self) -> None:
+        text, self._doubt = self._doubtful_text(self._at), None
+        self._emit("reasoning", text)
+
+    def _confirm_calls(self) -> None:
+        deltas, self._doubt = self._doubt.deltas if self._doubt else [], None
+        for delta in deltas:
+            self._emit(*delta)
+
+    def _settle_at_end(self) -> bool:
+        """Nobody knows what would have followed a cut. A call that was never closed may have run over the tag."""
+        if self._doubt and (self._is_cut or (self.is_within_call and END_THINK in self._doubtful_text(self._at))):
+            return self._read_again_as_reasoning()
+        self._confirm_calls()
+        return False
+
+    def _read_again_as_reasoning(self) -> bool:
+        """At most once, and only when all of the output is there."""
+        text = self._doubtful_text(len(self._text))
+        self._text, self._dropped = text, self._dropped + len(self._text) - len(text)
+        self._doubt, self.is_within_call, self._may_call_in_reasoning = None, False, False
+        return self._go(self._reasoning, 0)
 
     def _past_thinking(self) -> bool:
         return self._skip(_NEWLINES)
@@ -176,15 +184,15 @@ class OutputParser:
         return self._at < len(self._text) and self._go(self._content, self._at)
 
     def _content(self) -> bool:
-        pattern = _ENDS_THINKING_OR_CALLS if self._is_thinking_open else _CALLS
-        text, match = self._up_to(pattern) if self._tools else (self._take(len(self._text)), None)
+        text, match = self._up_to(_CALLS) if self._tools else (self._take(len(self._text)), None)
         self._emit("text", text)
-        return match is not None and self._end_thinking_or_call(match)
+        return match is not None and self._begin_call(match)
 
     def _begin_call(self, header: Any) -> bool:
         """A name that no tool has is still a call: the client can tell the model, which it couldn't for text."""
         self._tool = self._tools.get(header["name"]) or Tool(header["name"], {})
         self._separator = ""
+        self._earlier: Earlier = {}
         self.is_within_call = True
         self._emit("call", self._tool.name)
         self._emit("arguments", "{")
@@ -193,16 +201,16 @@ class OutputParser:
     def _go_on(self, match: Any) -> bool:
         if match["key"] is None:
             return self._end_call(match.end())
-        key = match["key"].strip()
-        self._emit("arguments", f'{self._separator}"{_escaped(key)}": ')
+        self._key = key = match["key"].strip()
+        self._emit("arguments", f'{self._separator}"{escaped(key)}": ')
         self._separator = ", "
-        self._value = _Value(self._tool.kind_of(key))
+        self._value = Value(self._tool.kind_of(key, self._earlier))
         return self._go(self._within_value, match.end())
 
     def _end_call(self, at: int) -> bool:
         self._emit("arguments", "}")
         self.is_within_call = False
-        return self._go(self._past_call, at)
+        return self._go(self._past_doubtful_call if self._doubt else self._past_call, at)
 
     def _within_value(self) -> bool:
         text, tag = self._up_to(_WITHIN_VALUE)
@@ -225,6 +233,8 @@ class OutputParser:
                 return self._keep(tag.start())
         if not self._is_final:
             return False
+        if self._quotes_calls and END_THINK in self._doubtful_text(len(self._text)):
+            return self._read_again_as_reasoning()
         self._quotes_calls = False  # this one is never closed, so the tags don't pair up
         return self._keep(opener.end())
 
@@ -234,13 +244,15 @@ class OutputParser:
             return self._keep(tag.end())
         if after.partial and not self._is_final:
             return False
-        if not after.partial and after["key"] is None:
+        if not after.partial and after["key"] is None and not self._doubt:
             later = _AFTER_CALL.search(self._text, after.end())
             if later is None and not self._is_final:
                 return False
             if later and later[0] == END_VALUE:
                 return self._keep(after.end())
         self._emit("arguments", self._value.end())
+        if len(self._earlier) < _MOST_EARLIER:
+            self._earlier[self._key] = self._value.readings()
         if not after.partial:
             return self._go_on(after)
         return not (self._is_cut or after[0].strip()) and self._end_call(after.end())

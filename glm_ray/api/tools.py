@@ -1,35 +1,22 @@
-"""A tool, and what its JSON schema says about the raw text of each argument."""
+"""Tools, how a reply may use them, and how their arguments are written."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal, NamedTuple
-from urllib.parse import unquote
 
 import msgspec
 
+from glm_ray.api.argument_types import Earlier, ValueKind, argument_kind
 from glm_ray.api.limits import MOST_SCHEMA_BYTES, MOST_TOOLS
+from glm_ray.api.schemas import ALL_TYPES, Document, keywords_of, members, types_of
+from glm_ray.api.schemas import Json as Json
 from glm_ray.errors import RequestError
 
-Json = dict[str, Any]
-
 NAME = r"[^\s<>]{1,256}"
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
-_TYPE_NAMES |= {list: "array", dict: "object"}
-ALL_TYPES = frozenset(_TYPE_NAMES.values())
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions"}
 _RAW_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", "nullable"}
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_UNIONS = ("anyOf", "oneOf", "allOf")
-_READ_KEYWORDS = {*_RAW_KEYWORDS, *OBJECT_KEYWORDS, *_UNIONS, "$ref", "items", "format"}
-_MOST_ALTERNATIVES = 4096
-
-
-def type_name(value: Any) -> str:
-    return _TYPE_NAMES[type(value)]
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "nullable"}
 
 
 def check_schema_size(schema: Any, owner: str, param: str) -> None:
@@ -37,38 +24,13 @@ def check_schema_size(schema: Any, owner: str, param: str) -> None:
         raise RequestError(f"The schema of {owner} is larger than {MOST_SCHEMA_BYTES // 2**20} MiB.", param=param)
 
 
-def listed_values(schema: Json) -> list[Any] | None:
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return listed if isinstance(listed, list) else None
+class Signature(NamedTuple):
+    """The arguments that a grammar offers."""
 
-
-def types_of(schema: Json) -> frozenset[str]:
-    """Of one alternative."""
-    if (listed := listed_values(schema)) is not None:
-        return frozenset(map(type_name, listed))
-    declared = schema.get("type")
-    names = {name for name in ALL_TYPES if name in (declared if isinstance(declared, list) else [declared])}
-    if not names:
-        names = {"object"} if "properties" in schema else {"array"} if "items" in schema else set(ALL_TYPES)
-    return frozenset(
-        names | ({"integer"} if "number" in names else set()) | ({"null"} if schema.get("nullable") else set())
-    )
-
-
-def _members(schema: Json, keyword: str) -> Iterable[tuple[str, Any]]:
-    return schema[keyword].items() if isinstance(schema.get(keyword), dict) else ()
-
-
-def _read(schema: Any) -> Json:
-    """Its keywords that matter here. `more` stands for all others, which keeps merging cheap."""
-    own = schema if isinstance(schema, dict) else {}
-    kept = {key: own[key] for key in _READ_KEYWORDS if key in own}
-    return kept | ({"more": True} if len(kept) + sum(key in own for key in _ANNOTATIONS) < len(own) else {})
-
-
-class ValueKind(NamedTuple):
-    types: frozenset[str]  # without "string", the text is JSON
-    strings: frozenset[str] = frozenset()  # listed ones, which are strings whatever else they look like
+    properties: Json
+    required: frozenset[str]
+    others: Any  # the schema of any other key, or False
+    shortfall: str | None  # why the tool's schema asks for more than this
 
 
 @dataclass(frozen=True)
@@ -85,74 +47,47 @@ class Tool:
         definition = {"type": "function", "function": {key: part for key, part in function.items() if part is not None}}
         return cls(name, definition, parameters or {}, is_strict)
 
-    def alternatives(self, schema: Any) -> Iterator[Json]:
-        """The schemas that a value may follow, without references, unions or annotations at their top."""
-        stack, followed, made = [_read(schema)], set(), 0
-        while stack:
-            own = stack.pop()
-            union = next((key for key in _UNIONS if isinstance(own.get(key), list)), None)
-            if isinstance(own.get("$ref"), str):
-                reference = own.pop("$ref")
-                parts = [] if reference in followed else [self._referred(reference)]
-                followed.add(reference)
-            elif union == "allOf":  # good enough for types, but no longer all of the schema
-                parts = [
-                    {key: each for part in own.pop(union)[:_MOST_ALTERNATIVES] for key, each in _read(part).items()}
-                ]
-                own["more"] = True
-            elif union:
-                parts = own.pop(union)
-            else:
-                yield own
-                continue
-            if (made := made + len(parts)) > _MOST_ALTERNATIVES:
-                yield {"more": True}
-                return
-            shared = {key: each for key, each in own.items() if key not in ("enum", *_UNIONS) or len(parts) == 1}
-            stack += [_read(part) | shared | ({"more": True} if shared != own else {}) for part in reversed(parts)]
+    @cached_property
+    def document(self) -> Document:
+        return Document(self.parameters)
 
     @cached_property
-    def _declared(self) -> tuple[dict[str, list[Any]], list[Any]]:
-        """From every branch of the parameters: the schemas of each named key, and those of any other."""
-        named, others, stack, followed = defaultdict(list), [], list[Any]([self.parameters]), set()
-        while stack:
-            if not isinstance(own := stack.pop(), dict):
-                continue
-            for key, schema in _members(own, "properties"):
-                named[key].append(schema)
-            others += [schema for _, schema in _members(own, "patternProperties")] + [own.get("additionalProperties")]
-            stack += [part for key in _UNIONS if isinstance(own.get(key), list) for part in own[key]]
-            stack += [own.get("then"), own.get("else")]
-            if isinstance(reference := own.get("$ref"), str) and reference not in followed:
-                followed.add(reference)
-                stack.append(self._referred(reference))
-        return named, [schema for schema in others if isinstance(schema, dict)]
+    def signature(self) -> Signature:
+        tops = list(islice(self.document.alternatives(self.parameters), 2))
+        top = tops[0] if len(tops) == 1 else keywords_of(self.parameters)
+        properties, named = members(top, "properties"), top.get("required", [])
+        required = [key for key in named if isinstance(key, str) and key in properties] if type(named) is list else []
+        # Beside named keys, others are offered only if the schema speaks of them. No schema means no arguments.
+        others = top.get("additionalProperties", bool(top) and "properties" not in top)
+        shortfall = None
+        if len(tops) != 1 or top.keys() - _OBJECT_KEYWORDS or "object" not in types_of(top):
+            shortfall = f"its top must be one object, with no keywords but {sorted(_OBJECT_KEYWORDS)}"
+            others = "patternProperties" in top or self.parameters.get("additionalProperties", True)
+        elif not (isinstance(top.get("properties", {}), dict) and isinstance(named, list)):
+            shortfall, others = "properties must be an object, and required a list", others or not properties
+        elif len(required) < len(named):
+            shortfall, others = "required names a key that properties lacks", top.get("additionalProperties", True)
+        return Signature(properties, frozenset(required), others, shortfall)
 
     def is_raw(self, schema: Any) -> bool:
         """Whether a grammar can hold this value in GLM's own form, with strings unquoted. Else it asks for JSON."""
-        keywords = _RAW_KEYWORDS if self.is_strict else _RAW_KEYWORDS | {"format"}
-        return all(
-            not each or (each.keys() <= keywords and types_of(each) <= {"string", "null", "boolean"})
-            for each in self.alternatives(schema)
-        )
+        if id(schema) not in self._is_raw:
+            keywords = _RAW_KEYWORDS if self.is_strict else _RAW_KEYWORDS | {"format"}
+            self._is_raw[id(schema)] = all(
+                not own or (own.keys() <= keywords and types_of(own) <= {"string", "null", "boolean"})
+                for own in self.document.alternatives(schema)
+            )
+        return self._is_raw[id(schema)]
 
-    def kind_of(self, key: str) -> ValueKind:
-        named, others = self._declared
-        schema = {"anyOf": named.get(key, others)}
-        if self.is_constrained and not self.is_raw(schema):
-            return ValueKind(ALL_TYPES - {"string"})
-        typed = [each for each in self.alternatives(schema) if types_of(each) != ALL_TYPES] or [{}]
-        strings = (value for each in typed for value in listed_values(each) or () if isinstance(value, str))
-        return ValueKind(frozenset().union(*map(types_of, typed)), frozenset(strings))
+    @cached_property
+    def _is_raw(self) -> dict[int, bool]:
+        """By the id of a part of `parameters`. The parser asks again for every call."""
+        return {}
 
-    def _referred(self, reference: str) -> Any:
-        target: Any = self.parameters if reference.startswith("#") else {}
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = target[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(target) else None
-            else:
-                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return {"$ref": None} if target is None else target
+    def kind_of(self, key: str, earlier: Earlier) -> ValueKind:
+        if self.is_constrained and not self.is_raw(self.signature.properties.get(key, self.signature.others)):
+            return ValueKind(ALL_TYPES - {"string"}, has_any_string=False)
+        return argument_kind(self.document, key, earlier)
 
 
 @dataclass(frozen=True)
@@ -181,7 +116,8 @@ class ToolUse:
         if self.mode == "required" and not self.callable:
             raise RequestError("tool_choice asks for a call, but there are no tools to call.", param="tool_choice")
 
-    @property
+    @cached_property
     def callable(self) -> list[Tool]:
-        allowed = [tool for tool in self.tools if self.allowed is None or tool.name in self.allowed]
-        return [] if self.mode == "none" else allowed
+        allowed = set(self.allowed or ())
+        tools = [tool for tool in self.tools if self.allowed is None or tool.name in allowed]
+        return [] if self.mode == "none" else tools

@@ -122,6 +122,7 @@ class _Guide:
             for token_id in tokens[self._position :]:
                 self._count(token_id)
         self._position = len(tokens)
+        masks: list[np.ndarray | None]
         masks = [self.grammar.mask, *self.grammar.draft_masks] if self.grammar else [None] * (1 + len(drafts))
         if self._thinking:
             masks = list(map(self._forcing, self._thinking.forced(tokens, drafts), masks))

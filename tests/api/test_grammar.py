@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import random
 
 import jsonschema
@@ -13,9 +14,10 @@ from glm_ray.api.parser import OutputParser
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.api.tools import Tool, ToolUse
 from glm_ray.errors import RequestError
-from tests.api.test_parser import call, summary
+from tests.api.test_parser import call, parse, summary
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import EOS_IDS
+from tests.support.timing import assert_quicker
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
 PARAMETERS = {
@@ -143,7 +145,7 @@ def test_a_strict_string_may_hold_tags(agent):
 def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
     def use(count, is_strict):
         def parameters(index):
-            own = {f"key_{index}_{each}": {"type": "integer", "maximum": index + each} for each in range(5)}
+            own = {f"key_{index}_{each}": {"type": "integer", "maximum": index + each} for each in range(7)}
             return PARAMETERS | {"properties": PARAMETERS["properties"] | own}
 
         return ToolUse(
@@ -171,6 +173,115 @@ def test_other_keys_are_offered_where_the_schema_has_them(model, is_strict):
 def test_a_call_may_end_the_thinking(model):
     verdicts = [accepts(model, f"look{text}", "thinking", ToolUse([STRICT])) for text in (GOOD, call("set"))]
     assert verdicts == [True, False]
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_reasoning_may_go_on_after_a_call_which_then_does_not_count(model, is_parallel):
+    accepted = [f"{GOOD} or{GOOD}", f"{GOOD}\nno</think>{GOOD}", f"{GOOD}\n</think>"]
+    rejected = [f"{GOOD} no", f"{GOOD} no</think>", f"{GOOD}</think>{GOOD}"]
+    use = ToolUse([STRICT], "required", is_parallel=is_parallel)
+    verdicts = [accepts(model, text, "thinking", use) for text in [*accepted, *rejected, f"{GOOD}\n{GOOD}"]]
+    assert verdicts == [True] * len(accepted) + [False] * len(rejected) + [is_parallel]
+    assert [len(parse(text, "thinking", [STRICT])[2]) for text in accepted] == [1, 1, 1]
+
+
+def annotated(schema, key, value):
+    """At its top, and in each property and definition."""
+    parts = {
+        keyword: {name: annotated(part, key, value) for name, part in schema[keyword].items()}
+        for keyword in schema.keys() & {"properties", "$defs"}
+    }
+    return schema | parts | {key: value}
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("x-order", ["unit", "count"]),
+        ("id", "http://example.com/set#"),
+        ("$id", "set"),
+        ("$schema", "a draft of our own"),
+        ("x-guidance", {"lenient": 1}),
+        ("example", {"$ref": "#/nowhere"}),
+        ("contentMediaType", "text/plain"),
+    ],
+)
+def test_annotations_change_nothing(agent, key, value, is_strict):
+    def grammar(parameters):
+        return constrain(agent.model, "answer", ToolUse([Tool.of("f", None, parameters, is_strict)], "required"), None)
+
+    source, [known] = grammar(annotated(PARAMETERS, key, value))
+    assert source == grammar(PARAMETERS)[0] and known.is_constrained
+    assert parse(call("f", text='"a"', code='"AB"'), tools=[known])[2] == [("f", {"text": '"a"', "code": "AB"})]
+
+
+def test_an_answers_schema_may_name_any_draft(agent):
+    assert accepts(agent.model, "1", schema={"$schema": "a draft of our own", "type": "integer"})
+
+
+def test_a_reference_within_a_constant_is_no_reference(agent):
+    use = ToolUse([Tool.of("f", None, {"properties": {"x": {"const": {"$ref": "#/a"}}}}, True)])
+    assert accepts(agent.model, call("f", x={"$ref": "#/a"}), use=use)
+
+
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [
+        ({"type": "string", "pattern": "^(?!a).*$"}, "a"),
+        ({"type": "string", "pattern": r"^(a)\1\b"}, "b"),
+        ({"type": "string", "required": True, "maxLength": 2**40}, "a"),
+        ({"type": "number", "maximum": 1.7e308, "minimum": "1", "multipleOf": 1e-30}, 0),
+        ({"type": "object", "patternProperties": {"(?=a)": {}}, "additionalProperties": False}, {"a": 1}),
+        ({"type": "object", "patternProperties": {"a": {}, "ab": {}}}, {"a": 1}),
+        ({"type": "array", "items": {"$ref": "#/nowhere"}}, [1]),
+        ({"type": "object", "properties": {"a": "string"}}, {"a": 1}),
+        ({"type": "any"}, 1),
+    ],
+)
+def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent, part, value):
+    properties = {"pattern": {"$ref": "#/$defs/part"}, "n": {"type": "array", "items": {"pattern": "^x$"}}}
+    schema = {"type": "object", "properties": properties, "required": ["pattern", "n"], "$defs": {"part": part}}
+    answers = [{"pattern": value, "n": ["x"]}, {"pattern": value, "n": ["y"]}, {"n": ["x"]}]
+    use = ToolUse([Tool.of("f", None, schema, False)], "required")
+    assert [accepts(agent.model, call("f", **own), use=use) for own in answers] == [True, False, False]
+    verdicts = [accepts(agent.model, json.dumps(own), schema=schema, is_strict=False) for own in answers]
+    assert verdicts == [True, False, False]
+    with pytest.raises(RequestError, match="can't be enforced"):
+        accepts(agent.model, "", schema=schema)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"minProperties": 1},
+        {"required": ["n", "other"]},
+        {"anyOf": [{"required": ["n"]}, {"properties": {"other": {}}}]},
+        {"patternProperties": {"^o": {}}, "additionalProperties": False},
+    ],
+)
+def test_a_keyword_at_the_top_of_a_tool_that_is_not_strict_leaves_its_properties_enforced(agent, more):
+    use = ToolUse([Tool.of("f", None, {"properties": {"n": {"type": "integer"}}} | more, False)], "required")
+    assert [accepts(agent.model, call("f", n=n, other="a"), use=use) for n in (1, "a")] == [True, False]
+
+
+def test_a_long_list_of_allowed_tools_is_read_once():
+    tools = [Tool(f"tool_{index}", {}) for index in range(1024)]
+    assert_quicker(lambda: ToolUse(tools, "required", ["tool_0"] * 200_000).callable, 0.2)
+
+
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(4000)} | {"d4000": {"type": "string"}},
+        {"d0": {"const": "a" * 100_000, "anyOf": [{}] * 4000}},
+        {"d0": {"type": ["null"] * 50_000, "anyOf": [{}] * 4000}},
+    ],
+)
+def test_parts_that_many_properties_share_take_a_bounded_time(agent, definitions):
+    properties = {f"p{at}": {"$ref": "#/$defs/d0", "minLength": at} for at in range(5000)}
+    use = ToolUse([Tool.of("f", None, {"properties": properties, "$defs": definitions}, False)], "required")
+    assert_quicker(lambda: constrain(agent.model, "answer", use, None), 20)
 
 
 def test_only_a_strict_schema_is_refused_for_a_keyword(agent):

@@ -122,6 +122,26 @@ def test_strings_come_back_byte_for_byte(value, newline):
         ({"$ref": "#/nowhere"}, "5", 5),
         *[(schema, "[5]", [5]) for schema in ({}, True, {"type": 7}, {"anyOf": []}, {"type": [{}]})],
         ({}, "five", "five"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["integer", "null"]}, " None\n", None),
+        ({"type": "array"}, "['a', \"b's\", (1, 2),]", ["a", "b's", [1, 2]]),
+        (
+            {"type": "object"},
+            "{'k': {'on': True, 'off': false, 'é': None}}",
+            {"k": {"on": True, "off": False, "é": None}},
+        ),
+        ({"anyOf": [{"enum": ["auto"]}, {"type": "boolean"}]}, "False", False),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"type": ["string", "null"]}, "None", "None"),
+        ({}, "True", "True"),
+        *[({"type": "integer"}, text, text) for text in ("True", "1,000", "['a']")],
+        *[({"type": "array"}, text, text) for text in ("[f()]", "[a]", "[{1}]", "[b'']", "[1e999,]", "['\\ud83d']")],
+        ({"allOf": [{"type": "boolean"}, {"type": ["string", "boolean"]}]}, "True", True),
+        ({"allOf": [{"$ref": "#/$defs/name"}, {"type": ["string", "integer"]}]}, "5", "5"),
+        ({"type": ["string", "integer"], "$ref": "#/$defs/name"}, "5", "5"),
+        ({"oneOf": [{"anyOf": [{"allOf": [{"items": {}}]}]}, {"type": "null"}]}, "['a']", ["a"]),
+        ({"if": {"minimum": 1}, "then": {"type": "integer"}, "else": {"type": "boolean"}}, "True", True),
+        ({"$ref": "#/$defs/name", "nullable": True}, "null", None),
     ],
 )
 def test_values_are_typed_by_the_schema(schema, text, expected):
@@ -139,11 +159,90 @@ def test_values_are_typed_by_the_schema(schema, text, expected):
         },
         {"patternProperties": {"^z": STRING}},
         {"additionalProperties": STRING},
+        {"allOf": [{"properties": {"zip": {"type": ["string", "integer"]}}}, {"properties": {"zip": STRING}}]},
+        {"if": {"required": ["b"]}, "then": {"properties": {"zip": STRING}}},
+        {"dependentSchemas": {"b": {"properties": {"zip": STRING}}}},
+        {"id": "urn:f", "properties": {"zip": {"$ref": "urn:f#/definitions/a"}}, "definitions": {"a": STRING}},
         {"$ref": "#/$defs/a/0", "$defs": {"a": [{"properties": {"zip": STRING}}]}},
     ],
 )
 def test_a_keys_type_is_found_in_any_branch(parameters):
     assert parse(call("f", zip="12345"), tools=[Tool.of("f", None, parameters, False)])[2] == [("f", {"zip": "12345"})]
+
+
+def branch(kind, value):
+    return {"properties": {"kind": {"const": kind}, "value": {"type": value}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"oneOf": [{"$ref": "#/$defs/a"}, branch(2, "integer")], "$defs": {"a": branch("text", "string")}},
+        {
+            "properties": {"kind": {}, "value": {"type": ["string", "integer"]}},
+            "if": {"properties": {"kind": {"enum": ["text"]}}},
+            "then": {"properties": {"value": STRING}},
+        },
+    ],
+)
+def test_an_earlier_argument_chooses_the_branch(parameters):
+    text, tools = (
+        call("f", kind="text", value="5") + call("f", kind=2, value="5"),
+        [Tool.of("f", None, parameters, False)],
+    )
+    assert [arguments["value"] for _, arguments in parse(text, tools=tools)[2]] == ["5", 5]
+
+
+@pytest.mark.parametrize("text", ["[" * 30_000, "[" + "1+" * 15_000 + "1]", "[" + "-" * 30_000 + "1]", "['\0']"])
+def test_what_python_cannot_read_stays_text(text):
+    found = deltas([call("f", x=text)], "answer", [tool("f", x={"type": "array"})])
+    assert summary(found)[2] == [("f", {"x": text})]
+
+
+THOUGHT = call("get", id="x")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "rest", "content", "names"),
+    [
+        (f"I could do {THOUGHT} but no.", "</think>Not doing it.", "Not doing it.", []),
+        (f"{THOUGHT}\n{call('ls')}\nor", f"</think>{call('ping')}", "", ["ping"]),
+        (f"{THOUGHT} or rather", call("ls", "\n") + call("ping", "\n"), "", ["ls", "ping"]),
+        (f"{THOUGHT} ends with </arg_value>.", "</think>a", "a", []),
+        (f"{THOUGHT} no", "", "", []),
+        (f"{THOUGHT}<tool_call> is a tag", "", "", []),
+        (call("get", id="</think>") + " no", "</think>a", "a", []),
+        ("", f"{THOUGHT}\n</think>a", "a", ["get"]),
+        ("", call("get", id="</think>"), "", ["get"]),
+        ("<tool_call>get<arg_key>id</arg_key><arg_value>and so on", "</think>a", "a", []),
+        ("<tool_call>get<arg_key>id</arg_key><arg_value>and so on", f"</think>a{THOUGHT}", "a", ["get"]),
+    ],
+)
+def test_a_call_in_open_reasoning_counts_only_if_no_more_reasoning_follows(reasoning, rest, content, names):
+    for opening, before in (("thinking", ""), ("fresh", "<think>")):
+        found = parse(before + reasoning + rest, opening)
+        assert (*found[:2], [name for name, _ in found[2]]) == (reasoning, content, names)
+
+
+def test_a_call_in_reasoning_that_is_cut_off_is_reasoning():
+    text = f"so {THOUGHT} "
+    for stop in range(1, len(text) + 1):
+        assert agreed(text[:stop], "thinking", is_cut=True) == [("reasoning", text[:stop])]
+
+
+def test_reasoning_streams_on_after_a_call_that_was_only_thought_about():
+    parser = OutputParser("thinking", TOOLS)
+    assert parser.feed(THOUGHT) == [] and parser.feed(" no") == [("reasoning", f"{THOUGHT} no")]
+
+
+@pytest.mark.parametrize("unit", [THOUGHT, f"{THOUGHT} no", "<tool_call>get<arg_key>id</arg_key><arg_value>", "\n"])
+def test_calls_in_reasoning_take_linear_time(unit):
+    def read(size):
+        text = THOUGHT + unit * (size // len(unit)) + "."
+        parts = [*(text[at : at + 16] for at in range(0, len(text), 16)), "</think>a"]
+        assert summary(deltas(parts, "thinking", TOOLS)) == (text, "a", [])
+
+    assert_quicker(lambda: read(2**18), 4 * 16 * max(0.003, processor_seconds(lambda: read(2**14))))
 
 
 def test_a_wide_schema_takes_no_time_to_read():

@@ -2,9 +2,13 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from glm_ray.api.generation import _StopStrings
 from glm_ray.messages import Abort, Submit, Unreserve
+from tests.api.test_agents import chat
+from tests.api.test_parser import call
 from tests.support.families import EOS_IDS
 from tests.support.server import events
+from tests.support.timing import assert_quicker
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -45,6 +49,37 @@ def complete(api, **fields):
 )
 def test_where_a_reply_ends(api, fields, expected):
     assert complete(api, **fields) == expected
+
+
+GET = call("get", id="a Q: b")
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "expected"),
+    [
+        ("The Q: is easy.</think>Nine.", {}, ("The Q: is easy.", "Nine.", [], "stop")),
+        ("Q</think>: Nine. Q: Next?", {}, ("Q", ": Nine. ", [], "stop")),
+        ("a\n</think>\nNine.\nTen.", {"stop": "\n"}, ("a\n", "Nine.", [], "stop")),
+        ("a</think>b<c", {"stop": "<"}, ("a", "b", [], "stop")),
+        (f"</think>Q{GET}", {}, ("", "Q", [["get", '{"id": "a Q: b"}']], "tool_calls")),
+        (f"</think>a Q:{GET}", {}, ("", "a ", [], "stop")),
+        (f"</think>{GET}a Q:{GET}", {}, ("", "a ", [["get", '{"id": "a Q: b"}']], "tool_calls")),
+        (f"{GET}{GET} no</think>Nine.", {"parallel_tool_calls": False}, (f"{GET}{GET} no", "Nine.", [], "stop")),
+    ],
+)
+def test_stop_strings_and_calls_are_those_of_the_answer(agent, script, fields, expected):
+    agent.says(f"{script}<|user|>")
+    assert chat(agent, **{"stop": "Q:"} | fields) == expected
+
+
+def test_stop_strings_apply_to_all_of_a_completion(api):
+    api.says("<think>a Q: b</think>c")
+    assert complete(api, stop="Q:")[:2] == ("<think>a ", "stop")
+
+
+def test_stop_strings_take_linear_time():
+    stops = [f"{'a' * 1000}{index}" for index in range(64)]
+    assert_quicker(lambda: _StopStrings(stops, False).push("b" * 100_000), 0.1)
 
 
 def test_a_stop_string_frees_the_engine(api):

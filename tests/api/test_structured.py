@@ -85,8 +85,12 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(agent, members, cause
     assert refusal.value.param == "structured_outputs"
 
 
-def test_a_mask_takes_no_longer_for_all_the_text_that_must_follow(agent):
-    shape = StructuredOutputs(regex="[xy]a{100000000}").shape("regex")
+@pytest.mark.parametrize(
+    ("members", "begun"),
+    [({"regex": "[xy]a{100000000}"}, "x"), ({"json": {"type": "string", "pattern": "^[xy]a{100000000}$"}}, '"x')],
+)
+def test_a_mask_takes_no_longer_for_all_the_text_that_must_follow(agent, members, begun):
+    shape = StructuredOutputs.model_validate(members).shape("structured_outputs")
     matcher = LLMatcher(agent.model.vocabulary, constrain(agent.model, "continuing", ToolUse(), shape)[0])
-    assert matcher.consume_tokens(agent.model.tokenizer.encode("x", False))
+    assert matcher.consume_tokens(agent.model.tokenizer.encode(begun, False))
     assert_quicker(lambda: matcher.deep_copy().compute_bitmask(), 0.02)

@@ -37,7 +37,8 @@ class StructuredOutputs(Fields):
             return None
         if len(given) > 1:
             raise RequestError(f"{field} has {' and '.join(given)}: give only one of them.", param=field)
-        check_schema_size(*given.values(), field, field)
+        [value] = given.values()
+        check_schema_size(value, field, field)
         if self.regex is not None:
             if (len(self.regex) - len(self.regex.rstrip("\\"))) % 2:  # regex_to_lark would drop it
                 raise RequestError(f"The regex in {field} ends with a lone backslash.", param=field)
