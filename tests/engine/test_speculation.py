@@ -22,7 +22,7 @@ from glm_ray.settings import Settings
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE, SMALL_SIZES
 from tests.support.engines import assert_greedy, generate, start
-from tests.support.families import EOS_IDS, FAMILIES
+from tests.support.families import EOS_IDS, FAMILIES, YARN
 from tests.support.plain_draft import PlainDraft
 from tests.support.server import wait_until
 from tests.support.steering import GRAMMAR, follows_grammar, guides
@@ -104,6 +104,7 @@ def assert_plain_drafts(model, engine, guesses, prompt, **sampling):
     ("quantisation", "family", "config"),
     [(None, family, {}) for family in FAMILIES]
     + [(None, "glm_moe_dsa", {"index_share_for_mtp_iteration": False})]
+    + [(None, family, {"rope_parameters": YARN}) for family in ("glm4_moe", "glm_moe_dsa")]
     + [("channel", "glm4_moe", {}), ("block", "glm5_next", {})],
 )
 def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisation, family, config):
