@@ -274,7 +274,10 @@ def constrain(
     model: ServedModel, opening: Opening, use: ToolUse, shape: Shape | None, cache_salt: bytes = b""
 ) -> tuple[str | None, list[Tool]]:
     """The grammar, if the reply needs one, and the tools that may be called, as the parser is to know them."""
-    tools = [replace(tool, is_constrained=tool.is_strict or use.mode == "required") for tool in use.callable]
+    is_required = use.mode == "required"
+    tools = [
+        replace(tool, is_constrained=tool.is_constrained or tool.is_strict or is_required) for tool in use.callable
+    ]
     if shape is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
         return None, tools
     field, cause = shape.field if shape else "tools", "this checkpoint has no end token, or no byte-level tokenizer"

@@ -304,3 +304,10 @@ def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(agent, monkey
     monkeypatch.setattr(trial, "TIMEOUT_S", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         accepts(agent.model, "", schema=chain(3))
+
+
+def test_a_tool_that_comes_constrained_is_enforced_and_never_refused(agent):
+    wish = dataclasses.replace(STRICT, is_strict=False, is_constrained=True)
+    broken = Tool("f", {}, {"properties": {"x": {"$ref": "#/nowhere"}}}, is_constrained=True)
+    verdicts = [accepts(agent.model, text, use=ToolUse([wish, broken])) for text in (GOOD, call("f", x=1), call("set"))]
+    assert verdicts == [True, True, False]
