@@ -257,7 +257,7 @@ def _attempts(
     yield tools, shape
     if shape and isinstance(shape.schema, dict) and not shape.is_strict:
         [schema] = _followable([shape.schema], cache_salt)
-        if schema is not shape.schema:
+        if schema and schema is not shape.schema:  # if nothing of it is left, the client had better know
             yield tools, (shape := shape._replace(schema=schema))
     wishes = {tool.name: tool.parameters for tool in tools if tool.is_constrained and not tool.is_strict}
     followable = dict(zip(wishes, _followable(list(wishes.values()), cache_salt), strict=True))
