@@ -105,7 +105,8 @@ class ChatTemplate:
     def needs_result_ids(self) -> bool:
         """Not if results that are in their calls' order read the same without."""
         calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in "ab"]
-        turns = [{"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": calls}]
+        turns: list[dict[str, Any]] = [{"role": "user", "content": "."}]
+        turns += [{"role": "assistant", "content": "", "tool_calls": calls}]
         results = [{"role": "tool", "content": name} for name in "ab"]
         with_ids = [result | {"tool_call_id": result["content"]} for result in results]
         with suppress(RequestError):

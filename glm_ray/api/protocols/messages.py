@@ -101,7 +101,7 @@ class _Message(Fields):
         if self.role == "assistant":
             self._add_answer(history, toolbox)
             return
-        texts, has_results = [], False
+        texts, has_results = list[str](), False
         for block in as_list(self.content):
             if string_at(block, "type").endswith("tool_result"):
                 if any(texts):
