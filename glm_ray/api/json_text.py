@@ -37,8 +37,19 @@ def _outlines(text: bytes) -> Iterator[bytes]:
         is_in_string ^= len(between_quotes) % 2 == 0
 
 
+def _is_plainly_within_limits(text: bytes) -> bool:
+    """Counts within strings too, which is quicker than finding them, and enough for a conversation."""
+    if len(text) > MOST_BRACKETS:
+        return False
+    alike = text.translate(_ALIKE)
+    values = alike.count(b",") + alike.count(b"[") + 1  # each counts up to thrice, with a fraction and an exponent
+    return 3 * values <= MOST_VALUES and b"0" * (MOST_DIGITS + 1) not in alike
+
+
 def excess(text: bytes, has_token_ids: bool = False) -> str | None:
     """What the text has too many of. It is found without parsing, and the text need not be whole or valid."""
+    if _is_plainly_within_limits(text):
+        return None
     if sum(part.count(b"{") + part.count(b"[") for part in _slices(text)) > MOST_BRACKETS:
         return f"more than {MOST_BRACKETS} opening brackets"
     values = listed_numbers = 0
