@@ -54,9 +54,6 @@ def _path(scope: Scope) -> str:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError | ClientDisconnect):
-        # Its frames hold the body, and are in a cycle that only a rare full collection would free.
-        error.__traceback__ = error.__context__ = None
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
     elif isinstance(error, ClientDisconnect):

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import threading
-import tracemalloc
 from unittest.mock import Mock
 
 import pytest
@@ -14,7 +13,6 @@ from glm_ray.api.protocols import fields
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.choices import ChoicesReply
 from glm_ray.messages import Capacity, FullQueue, PeerLost
-from tests.support.timing import without_collections
 
 KIB, MIB = 2**10, 2**20
 ROUTES = ["/v1/completions", "/tokenize"]
@@ -147,21 +145,6 @@ def test_only_a_huge_body_counts_until_its_reply_ends(agent, monkeypatch, size_b
         assert not queued.task.done()
 
     asyncio.run(upload())
-
-
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_refused_body_is_freed_without_a_collection(agent, route):
-    async def upload():
-        for ending in (b'", "model": "other"}', b'", "model": 1}', b"broken") * 3:
-            assert await Call(agent, route, b'{"prompt": "a", "x": "' + b"a" * MIB, ending).status() in (400, 404)
-
-    with without_collections():
-        tracemalloc.start()
-        try:
-            asyncio.run(upload())
-            assert tracemalloc.get_traced_memory()[0] < 3 * MIB
-        finally:
-            tracemalloc.stop()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -1,6 +1,6 @@
 """What the bodies of all protocols are read with."""
 
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -26,11 +26,6 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
-    # Fields that would change the result and are not implemented, with the values that change nothing.
-    # Any other unknown field is ignored.
-    neutral_values: ClassVar[dict[str, list[Any]]] = {}
-    advice: ClassVar[dict[str, str]] = {}  # for some of those
-
     model: str | None = None
 
     @classmethod
@@ -44,10 +39,6 @@ class Body(Fields):
             raise RequestError(f"Invalid request. Invalid JSON: {cause}.") from None
         if not isinstance(values, dict):
             raise RequestError("Invalid request. The body should be a JSON object.")
-        for field, neutral in cls.neutral_values.items():
-            if field not in cls.model_fields and values.get(field) not in (None, *neutral):
-                message = f"{field} is not supported: {cls.advice.get(field, 'leave it out')}."
-                raise RequestError(message, param=field, code="unsupported_parameter")
         try:
             return cls.model_validate(values)
         except ValidationError as error:
