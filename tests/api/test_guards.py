@@ -179,7 +179,7 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
     [
         ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [0] * 10**5}]}, 400),
         ("/v1/chat/completions", {"messages": HELLO, "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [0] * 10**5}], "system": [0] * 10**5}, 400),
+        ("/v1/messages", {"messages": [0] * 10**5, "tools": [0] * 10**5}, 400),
         ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**5}], "include": [0] * 10**5}, 400),
         ("/detokenize", {"tokens": ["a"] * 10**5}, 400),
         ("/v1/chat/completions", {"messages": HELLO, "other": [0] * 10**6}, 413),
@@ -189,6 +189,7 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
 )
 def test_a_long_list_of_mistakes_is_refused_at_its_first(agent, route, body, status):
     agent.client.capacity.max_model_len = 2**20
+    agent.says("a<|user|>")
     content = json.dumps(body)
 
     def ask():
