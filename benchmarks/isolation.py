@@ -48,7 +48,7 @@ class Bystander:
 
     async def keep_streaming(self) -> None:
         """Its priority lets it start anew even while the queue is full."""
-        body = {"prompt": [1], "max_tokens": 2**16, "stream": True, "ignore_eos": True, "return_token_ids": True}
+        body = {"prompt": [1], "max_tokens": 10**5, "stream": True, "ignore_eos": True, "return_token_ids": True}
         while True:
             async with self._http.post("/v1/completions", json=body | {"priority": -1}) as response:
                 last_s = time.monotonic()

@@ -52,8 +52,8 @@ LOADS = {
     "none": Load(_CHAT, _chat, copies=0),
     "11M Chinese characters to `/tokenize`": Load("/tokenize", lambda: {"prompt": _chinese()}),
     "the same to `count_tokens`": Load(_COUNT, lambda: _chat(_chinese())),
-    "3M unknown keys": Load(_CHAT, lambda: _chat(**_keys(3_000_000))),
-    "262,000 unknown keys": Load(_CHAT, lambda: _chat(**_keys(_NEARLY_ALL_VALUES))),
+    "3M unknown keys": Load(_CHAT, lambda: _chat() | _keys(3_000_000)),
+    "262,000 unknown keys": Load(_CHAT, lambda: _chat() | _keys(_NEARLY_ALL_VALUES)),
     "16M token ids": Load(_COMPLETIONS, lambda: {"prompt": [1] * 16_000_000}),
     "4M token ids, in 64 prompts": Load(_COMPLETIONS, lambda: {"prompt": [[1000] * 2**16] * 64, "stream": True}),
     "87,000 fractions in a call's arguments": Load(
@@ -67,7 +67,7 @@ LOADS = {
     "20,000 parallel tool results": Load(_CHAT, lambda: _calls(20_000, "{}")),
     "4,096 parallel tool results": Load(_COUNT, lambda: _uses(limits.MOST_PARALLEL_CALLS)),
     "2,000 requests of 16 KiB at once, on a queue of 200": Load(
-        _CHAT, lambda: _chat(_words(2**14), max_tokens=2**16, ignore_eos=True), 2000, unanswered=QUEUE + SLOTS - 1
+        _CHAT, lambda: _chat(_words(2**14), max_tokens=2**16, ignore_eos=True), 2000, unanswered=QUEUE + SLOTS
     ),
     "twenty bodies that stop 1 MiB short of 32": Load(_CHAT, lambda: _chat("a" * (31 * 2**20 - 100)), 20, 2**20),
 }
