@@ -15,6 +15,7 @@ SHORT_BYTES = 8192  # such a text is tokenised sooner than a thread would hand i
 _FLAT_BYTES, _FLAT_PARTS = 32768, 64
 _HUGE_PARTS = 2**16
 _LOOP_TURN_S = 0.02
+_MOST_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
 
 Lane = Literal["quick", "slow", "huge"]
 Result = TypeVar("Result")
@@ -50,6 +51,7 @@ class Lanes:
             "slow": ThreadPoolExecutor(8, "slow"),
             "huge": ThreadPoolExecutor(1, "huge"),  # its calls are long, and those of two would add up in a stream
         }
+        self._places = {lane: asyncio.Semaphore(_MOST_AHEAD) for lane in self._threads}
         self._spent_s = 0.0  # in this turn of the loop
 
     def suits_the_loop(self, body: bytes) -> bool:
@@ -71,7 +73,8 @@ class Lanes:
         """Work that is cancelled before its turn is never begun."""
         if lane == "huge":
             work = partial(_without_collections, work)
-        return await asyncio.get_running_loop().run_in_executor(self._threads[lane], work)
+        async with self._places[lane]:
+            return await asyncio.get_running_loop().run_in_executor(self._threads[lane], work)
 
     def _begin_turn(self) -> None:
         self._spent_s = 0.0

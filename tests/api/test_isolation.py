@@ -288,3 +288,17 @@ def test_a_small_request_can_not_grow_without_bound(agent, monkeypatch):
         ]
 
     assert statuses(2) == [200, 200, 200] and statuses(4) == [413, 413, 400]
+
+
+def test_threads_do_not_run_far_ahead_of_a_busy_loop():
+    done, own = [], lanes.Lanes()
+
+    async def burst():
+        jobs = asyncio.gather(*(own.run("slow", lambda: done.append(1)) for _ in range(200)))
+        await asyncio.sleep(0)
+        threading.Event().wait(0.2)
+        assert len(done) <= 32
+        await jobs
+
+    asyncio.run(burst())
+    assert len(done) == 200
