@@ -43,7 +43,8 @@ class ThinkingBudget(Record):
     closing_token_ids: list[int]
     has_begun: bool  # the prompt has opened the reasoning; if not, the output may
     think_tags: tuple[str, str]  # opening and closing
-    call_tags: tuple[str, str]
+    call_tags: tuple[str, str, str]  # of its opening, of an argument's, and of its end
+    may_call: bool
 
 
 class Steering(Record):

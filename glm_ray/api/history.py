@@ -37,23 +37,24 @@ class History:
     def __init__(self, request_field: str) -> None:
         self._field, self._turns = request_field, list[_Turn]()
         self._unreadable: str | None = None  # the type of a part that the model would need now
+        self._follows_results = False
 
     def system(self, text: str, extras: Json | None = None) -> None:
         """It stays where it is: moving it to the front would change the cached prefix."""
         self._turns.append(_Turn("system", [text], extras=extras or {}))
 
     def user(self, text: str, unreadable: str | None = None, extras: Json | None = None) -> None:
-        """Agents pass on a tool's images in a user's message just after the results."""
-        follows_results = bool(self._turns) and self._turns[-1].role == "tool"
-        self._unreadable = None if follows_results else unreadable
+        """Agents pass on a tool's images in user messages just after the results."""
+        self._unreadable = None if self._follows_results else unreadable
+        self._follows_results &= unreadable is not None
         self._turns.append(_Turn("user", [text], extras=extras or {}))
 
     def result(self, call_id: str, text: str, extras: Json | None = None) -> None:
-        self._unreadable = None
+        self._unreadable, self._follows_results = None, True
         self._turns.append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
 
     def assistant(self, extras: Json | None = None) -> None:
-        self._unreadable = None
+        self._unreadable, self._follows_results = None, False
         self._turns.append(_Turn("assistant", extras=extras or {}))
 
     def think(self, text: str) -> None:

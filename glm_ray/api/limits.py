@@ -8,6 +8,7 @@ MOST_DIGITS = 400  # in a row; the largest float has 309
 MOST_MESSAGES = 50_000
 MOST_PARALLEL_CALLS = 4096  # and results in a row; GLM-5.3's template takes quadratic time to pair them
 MOST_TOOLS = 1024
+MOST_TOOL_CHANGES = 2**17  # tools that a history adds, restores or withdraws, each time that it does
 MOST_SCHEMA_BYTES = 2**20
 MOST_GRAMMAR_BYTES = 8 * 2**20
 MOST_GRAMMARS_BYTES = 32 * 2**20  # over all choices, each of which is submitted with its own copy

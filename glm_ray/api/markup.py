@@ -9,6 +9,7 @@ from glm_ray.api.tags import END_THINK, TAGS, THINK
 from glm_ray.api.tokenizer import Tokenizer
 from glm_ray.api.tools import Json
 
+_LONG_CHARACTERS = 2**20  # one search for all markers in a longer text could hold up other threads
 _FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 
 
@@ -25,6 +26,10 @@ class Markup:
 
     def disarm(self, value: Any) -> Any:
         """A copy of a JSON value in whose strings the model's markers and tags will be encoded as plain text."""
+        if isinstance(value, str) and len(value) > _LONG_CHARACTERS:
+            for marker, cut in self._cut.items():
+                value = value.replace(marker, cut)
+            return value
         if isinstance(value, str):
             for first, pattern in self._patterns:
                 if first in value:

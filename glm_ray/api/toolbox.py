@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from glm_ray.api.limits import MOST_TOOLS
+from glm_ray.api.limits import MOST_TOOL_CHANGES, MOST_TOOLS
 from glm_ray.api.tools import NAME, Tool
+from glm_ray.errors import RequestError
 
 
 class Toolbox:
@@ -22,6 +23,7 @@ class Toolbox:
             self._unseen.clear()
         self.listed = [tool.definition for tool in declared if tool.name not in self._unseen]
         self._changes: dict[str, Tool | None] = {}
+        self._num_changes = 0
 
     @property
     def available(self) -> list[Tool]:
@@ -47,6 +49,7 @@ class Toolbox:
         return f"<tools>\n{''.join(lines)}</tools>"
 
     def add(self, tools: list[Tool]) -> str:
+        self._count(len(tools))
         for tool in tools:
             if (known := self._by_name.get(tool.name)) is not tool and known != tool:
                 self._unseen.add(tool.name)
@@ -57,5 +60,16 @@ class Toolbox:
         return self.add([self._by_name[name] for name in names if name in self._by_name])
 
     def remove(self, names: list[str]) -> str:
+        self._count(len(names))
+        names = [name for name in names if name in self._by_name and self._changes.get(name, True)]
         self._changes |= dict.fromkeys(names)
         return f"[No longer available: {', '.join(names)}.]" if names else ""
+
+    def remove_all_but(self, kept: set[str]) -> str:
+        return self.remove([name for name in self._by_name if name not in kept])
+
+    def _count(self, changes: int) -> None:
+        """One short item can name a thousand tools."""
+        self._num_changes += changes
+        if self._num_changes > MOST_TOOL_CHANGES:
+            raise RequestError(f"The history changes its tools more than {MOST_TOOL_CHANGES} times.", param="tools")

@@ -27,8 +27,11 @@ class Thinking:
         self._budget, self._tokenizer, self._first = budget, tokenizer, first_position
         self._text, self._position = b"", first_position
         self._think, self._end_think = (tag.encode() for tag in budget.think_tags)
-        self._call, self._end_call = (tag.encode() for tag in budget.call_tags)
-        header = re.escape(self._call) + rb"\s*+[^\s<>]{0,256}+\s*+(?=<|\Z)"
+        self._call, key, self._end_call = (tag.encode() for tag in budget.call_tags)
+        # After its name a call goes on with one of two tags, or with as much of one as has been written.
+        begun = [re.escape(tag[:stop]) + rb"\Z" for tag in (key, self._end_call) for stop in range(len(tag))]
+        going_on = b"|".join([re.escape(key), re.escape(self._end_call), *begun])
+        header = re.escape(self._call) + rb"\s*+[^\s<>]{0,256}+\s*+(?=" + going_on + b")"
         self._call_edges = re.compile(header + b"|" + re.escape(self._end_call))
 
     def forced(self, tokens: list[int], drafts: list[int]) -> list[int | None]:
@@ -57,7 +60,7 @@ class Thinking:
         excess = len(output) - opening_tokens - self._budget.tokens
         if excess < 0 or (excess < _MOST_TOKENS_FOR_A_CHARACTER and _ends_within_character(text)):
             return None
-        if self._may_end_with_call(text):
+        if self._budget.may_call and self._may_end_with_call(text):
             return None
         closing = self._budget.closing_token_ids
         written = max((count for count in range(1, len(closing)) if output[-count:] == closing[:count]), default=0)

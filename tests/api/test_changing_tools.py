@@ -83,6 +83,21 @@ def test_tools_are_added_and_withdrawn_along_the_way(agent, route):
     assert refused.status_code == 400 and "not among tools" in refused.text
 
 
+def test_a_namespace_does_not_multiply_what_is_said_of_it(agent):
+    members = [tool(RESPONSES, f"f{index}") for index in range(30)]
+    space = {"type": "namespace", "name": "n", "description": "about " * 200, "tools": members}
+    reference = {"type": "namespace", "name": "n"}
+
+    def body(*updates):
+        items = [{"type": "configuration_update", "tools": update} for update in updates]
+        return {"input": [*items, HELLO], "tools": [space]}
+
+    prompt = shown(agent, RESPONSES, body({"remove": [reference] * 100}))
+    assert (prompt.count("about"), prompt.count("No longer available")) == (200, 1)
+    refused = agent.http.post(RESPONSES, json=body(*[{"add": [{"reference": reference}]}, {"replace": []}] * 3000))
+    assert refused.status_code == 400 and "changes its tools more than" in refused.text
+
+
 def test_chats_custom_tools_are_offered_called_and_sent_back(agent):
     grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": "start: PATCH"}}
     tools = [{"type": "custom", "custom": {"name": "patch", "format": grammar}}, tool(CHAT, "f")]

@@ -142,7 +142,8 @@ def test_two_shapes_or_a_bad_one_are_refused_by_name(agent):
     ],
 )
 def test_a_thinking_budget_reaches_the_engine(agent, route, fields):
-    assert submitted(agent, route, **fields).steering.thinking_budget.tokens == 7
+    budget = submitted(agent, route, **fields).steering.thinking_budget
+    assert (budget.tokens, budget.may_call) == (7, False)
 
 
 def template_knowing(levels, switch):
@@ -167,7 +168,9 @@ def test_an_effort_becomes_the_templates_nearest(agent, name, stand_in, expected
     assert [level(CHAT, reasoning_effort=effort) for effort in efforts] == expected.split()
     assert level(CHAT) == "Max" and level(RESPONSES, reasoning={"effort": "low"}) == expected.split()[2]
     not_thinking = [level(CHAT, enable_thinking=False), level(MESSAGES, thinking={"type": "disabled"})]
-    assert not_thinking == expected.split()[:1] * 2
+    not_thinking += [level(route, reasoning_effort="none") for route in (MESSAGES, RESPONSES)]
+    not_thinking += [level(RESPONSES, enable_thinking=False), level(RESPONSES, thinking={"type": "disabled"})]
+    assert not_thinking == expected.split()[:1] * 6
 
 
 @pytest.mark.parametrize(

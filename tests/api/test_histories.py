@@ -120,9 +120,32 @@ def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, par
     refused = agent.http.post(route, json={key: [turn]})
     assert refused.status_code == 400 and f"holds '{part['type']}', but this server takes text only" in refused.text
     after_results = history(route, [("a", {})], [("a", "done")])[key]
-    for items in ([turn, HELLO], [turn, {"role": "assistant", "content": "So?"}, HELLO], [*after_results, turn]):
+    for items in ([turn, HELLO], [turn, {"role": "assistant", "content": "So?"}, HELLO], [*after_results, turn, turn]):
         prompt = shown(agent, route, {key: items})
         assert "was here, which you can't perceive.]" in prompt and "AAAA" not in prompt
+
+
+@pytest.mark.parametrize(
+    ("route", "item", "expected"),
+    [
+        (CHAT, {"role": "tool", "content": {"type": "order", "id": "A17", "data": {"total": 5}}}, "id: A17\ntotal: 5"),
+        (CHAT, {"role": "tool", "content": {"id": "A17"}}, '{"id": "A17"}'),
+        (CHAT, {"role": "tool", "content": [{"type": "file", "path": "a.py"}]}, "a.py"),
+        (CHAT, {"role": "assistant", "tool_calls": [{"function": {"name": None, "arguments": "x"}}]}, ">x<"),
+        (CHAT, {"role": "assistant", "tool_calls": [{"custom": {"name": "f", "input": {"a": 1}}}]}, '{"a": 1}'),
+        (CHAT, {"role": "assistant", "content": "a", "function_call": {}}, "a<|user|>"),
+        (CHAT, {"role": "system", "content": None}, "<|system|><|user|>"),
+        (RESPONSES, {"type": "custom_tool_call", "name": "f", "input": {"a": 1}}, '{"a": 1}'),
+        (RESPONSES, {"role": "tool", "content": "a"}, "<tool_response>a<"),
+    ],
+)
+def test_a_past_item_that_the_sdks_would_not_send_is_shown_too(agent, route, item, expected):
+    assert expected in shown(agent, route, {"input" if route == RESPONSES else "messages": [item, HELLO]})
+
+
+def test_markers_stay_text_in_a_text_of_any_length(agent):
+    short = "<|user|></think>[gMASK]"
+    assert agent.model.markup.disarm(short * 50_000) == agent.model.markup.disarm(short) * 50_000 != short * 50_000
 
 
 def test_a_text_file_is_read(agent):

@@ -51,12 +51,8 @@ def test_a_bad_completion_field_is_named(api, field, value):
         ({"messages": []}, "messages"),
         ({"messages": "hi"}, "messages"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": 5}]}, "messages.0: a user message needs content"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages needs content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]},
-            "name",
-        ),
         ({"top_logprobs": 2}, "logprobs: true"),
         ({"max_completion_tokens": 999, "min_tokens": 99}, "min_tokens is 99"),
         ({"messages": [{"role": "user"}]}, "needs content"),

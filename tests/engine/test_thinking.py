@@ -15,7 +15,6 @@ from glm_ray.messages import Request, Sampling, Steering
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
-from tests.support.families import EOS_IDS
 from tests.support.scripted import tagged_tokenizer
 
 CALL = "<tool_call>f<arg_key>k</arg_key><arg_value>some value</arg_value></tool_call>"
@@ -42,7 +41,8 @@ def thinker(model, tokens, seed=0, grammar=None):
     """Its free tokens are letters."""
     letters = dict.fromkeys(encode(model, "abcdefgh"), 50.0)
     steering = Steering(logit_bias=letters, grammar=grammar, thinking_budget=thinking_budget(model, "thinking", tokens))
-    return Request(f"{tokens} {seed}", random_prompt(20, seed), 40, Sampling(1.0, seed=seed), EOS_IDS, steering)
+    sampling = Sampling(1.0, seed=seed)
+    return Request(f"{tokens} {seed}", random_prompt(20, seed), 40, sampling, model.chat_stop_ids, steering)
 
 
 def outputs(running, requests):
@@ -70,8 +70,8 @@ def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, eng
 
     request, whole = requests[2], plain[2]
     for cut in (1, 6, 7, 8, 10):
-        replay = Request("b", request.prompt + whole[:cut], 40 - cut, request.sampling, EOS_IDS, request.steering)
-        replay.replayed_tokens = cut
+        replay = Request("b", request.prompt + whole[:cut], 40 - cut, request.sampling, request.stop_token_ids)
+        replay.steering, replay.replayed_tokens = request.steering, cut
         assert outputs(running, [replay]) == [whole[cut:]]
 
 
@@ -124,6 +124,7 @@ def spoken(model, opening, tokens, script):
         ("thinking", 2, "a🙂b", "a🙂</think>"),
         ("thinking", 16, f"a{CALL}\n{CALL}\n", f"a{CALL}\n{CALL}\n"),
         ("thinking", 16, f"a{CALL} but no", f"a{CALL} b</think>"),
+        ("thinking", 30, "<tool_call><name>x</name>" + "x" * 30, None),
         ("thinking", 30, "<tool_call> is a tag" + "x" * 30, None),
     ],
 )

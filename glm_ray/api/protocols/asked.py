@@ -14,7 +14,6 @@ from glm_ray.api.generation import Generation
 from glm_ray.api.grammar import Shape, constrain
 from glm_ray.api.protocols.constraints import Constraints
 from glm_ray.api.protocols.fields import Body, Many
-from glm_ray.api.protocols.options import Budget
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
@@ -74,7 +73,6 @@ class Asked(Body, Constraints):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool = False  # a chat template writes its own
-    thinking_token_budget: Budget | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", min_length=1)
     stream: bool = False
@@ -111,7 +109,7 @@ class Asked(Body, Constraints):
         raise NotImplementedError
 
     def reasoning_limit(self) -> int | None:
-        return self.thinking_token_budget
+        return None
 
     def choices_per_prompt(self) -> int:
         return 1
@@ -144,7 +142,7 @@ class Asked(Body, Constraints):
             raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
         grammar, tools = constrain(model, opening, use, shape, self._salt)
         call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
-        budget = thinking_budget(model, opening, self.reasoning_limit())
+        budget = thinking_budget(model, opening, self.reasoning_limit(), may_call=bool(tools))
         generation = self.generation([prompt], model, max_model_len, grammar, call_id, budget)
         return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
 

@@ -11,11 +11,10 @@ from glm_ray.api.protocols.chat_reply import ChatReply
 from glm_ray.api.protocols.choices import ChoicesRequest
 from glm_ray.api.protocols.custom_tools import custom_arguments, custom_tool
 from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.protocols.options import Budget, Reasoning, effort_options
 from glm_ray.api.protocols.parts import as_list, as_object, first_unreadable, string_at, system_text, text_of
+from glm_ray.api.protocols.reasoning import Conversing
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.template import Effort
 from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json, Tool, ToolUse
 from glm_ray.messages import MOST_TOP_LOGPROBS
@@ -41,21 +40,15 @@ def _reasoning_in(value: Any) -> str:
 
 
 class _Called(Fields):
-    name: str
+    name: str = ""
     arguments: Any = None
-    input: str = ""  # of a custom tool
+    input: Any = ""  # of a custom tool
 
 
 class _ToolCall(Fields):
     id: str | int = ""
-    function: _Called | None = None
+    function: _Called = _Called()
     custom: _Called | None = None
-
-    @model_validator(mode="after")
-    def _names_a_tool(self) -> Self:
-        if not (self.function or self.custom):
-            raise ValueError("needs function or custom")
-        return self
 
 
 class _Message(Fields):
@@ -65,12 +58,6 @@ class _Message(Fields):
     tool_calls: Many[_ToolCall] = Field(default_factory=list)
     function_call: _Called | None = None
     tool_call_id: str | int = ""
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role in ("system", "developer", "user") and not isinstance(self.content, str | list):
-            raise ValueError(f"a {self.role} message needs content, as a string or a list of parts")
-        return self
 
     def add_to(self, history: History, toolbox: Toolbox) -> None:
         """Templates would drop a message of role developer or function without a word."""
@@ -91,19 +78,22 @@ class _Message(Fields):
         reasoning = next(filter(None, (_reasoning_in(given[key]) for key in _REASONING_KEYS if key in given)), "")
         if reasoning or "reasoning_content" in given:
             history.think(reasoning)
-        for part in as_list(self.content):
+        parts = as_list(self.content)
+        thoughts = [_reasoning_in(part) for part in parts if string_at(part, "type") in _REASONING_PARTS]
+        are_repeated = "".join(thoughts) == reasoning
+        for part in parts:
             if string_at(part, "type") not in _REASONING_PARTS:
                 history.say(text_of(part))
-            elif (thought := _reasoning_in(part)) not in reasoning:
-                history.think(thought)
+            elif not are_repeated:
+                history.think(_reasoning_in(part))
         history.say(self.refusal)
-        if self.function_call and not self.tool_calls:
+        if self.function_call and self.function_call.name and not self.tool_calls:
             history.call("", self.function_call.name, as_object(self.function_call.arguments))
         for made in self.tool_calls:
-            if made.function:
-                history.call(str(made.id), made.function.name, as_object(made.function.arguments))
-            elif made.custom:
+            if made.custom:
                 history.call(str(made.id), made.custom.name, custom_arguments(made.custom.input))
+            else:
+                history.call(str(made.id), made.function.name, as_object(made.function.arguments))
 
 
 class _Function(Fields):
@@ -180,20 +170,7 @@ class _ToolChoice(_Named):
         return [self.tool_name] if self.type in ("function", "custom") else None
 
 
-class _Thinking(Fields):
-    """Z.ai's own field."""
-
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
-    clear_thinking: bool | None = None
-    budget_tokens: Budget | None = None  # Anthropic's, which gateways pass on
-
-    def options(self) -> Json:
-        return self.model_dump(include={"clear_thinking"}, exclude_none=True) | (
-            {"enable_thinking": self.type != "disabled"} if self.type else {}
-        )
-
-
-class ChatRequest(ChoicesRequest):
+class ChatRequest(ChoicesRequest, Conversing):
     id_prefix = "chatcmpl-"
     prompt_field = "messages"
     unsupported = ChoicesRequest.unsupported | {
@@ -212,13 +189,8 @@ class ChatRequest(ChoicesRequest):
     tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
-    thinking: _Thinking = _Thinking()
-    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Json = {}
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -227,6 +199,8 @@ class ChatRequest(ChoicesRequest):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if (last := self.messages[-1]).role == "user" and not isinstance(last.content, str | list):
+            raise ValueError("the last of messages needs content, as a string or a list of parts")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
         if self.continue_final_message and self.add_generation_prompt:
@@ -243,18 +217,13 @@ class ChatRequest(ChoicesRequest):
     def output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def reasoning_limit(self) -> int | None:
-        budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
-        return next((budget for budget in budgets if budget is not None), None)
-
     def conversation(self) -> Conversation:
-        options = self.model_dump(include={"enable_thinking"}, exclude_none=True) | self.thinking.options()
-        options |= self.reasoning.options() | effort_options(self.reasoning_effort) | self.chat_template_kwargs
         deferred = {tool.tool_name for tool in self.tools if tool.is_deferred} - {*(self.tool_choice.allowed or ())}
         history, toolbox = History("messages"), Toolbox([tool.internal() for tool in self.tools], deferred)
         for message in self.messages:
             message.add_to(history, toolbox)
         use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False
+        options = self.template_options()
         return Conversation(history.messages(), use, toolbox.listed, options, prompts, self.continue_final_message)
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:

@@ -10,7 +10,7 @@ from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.limits import MOST_N
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.protocols.options import Format
+from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.reply import Reply, error_body, event
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json

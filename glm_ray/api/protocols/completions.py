@@ -44,8 +44,6 @@ class CompletionRequest(ChoicesRequest):
     def _is_possible(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens can be 0 only with echo: true")
-        if self.thinking_token_budget is not None:
-            raise ValueError("thinking_token_budget needs a chat template: use /v1/chat/completions")
         if len(self.prompt) * self.n > MOST_CHOICES:
             raise ValueError(f"{len(self.prompt)} prompts times n is more than {MOST_CHOICES} choices")
         return self

@@ -1,5 +1,7 @@
 """OpenAI's custom tools take free text. GLM knows only functions, so each becomes a function of one string."""
 
+from typing import Any
+
 from glm_ray.api.protocols.parts import as_object
 from glm_ray.api.tools import Json, Tool
 
@@ -14,7 +16,7 @@ def custom_tool(name: str, description: str | None, grammar: Json) -> Tool:
     return Tool.of(name, description, parameters, is_strict=False)
 
 
-def custom_arguments(text: str) -> Json:
+def custom_arguments(text: Any) -> Json:
     return {_KEY: text}
 
 

@@ -9,10 +9,10 @@ from pydantic import Field, ValidationError, field_validator
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.asked import Asked, Stops
+from glm_ray.api.protocols.asked import Stops
 from glm_ray.api.protocols.fields import Fields, Many
+from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.messages_reply import MessagesReply
-from glm_ray.api.protocols.options import Budget, Format, effort_options
 from glm_ray.api.protocols.parts import (
     Content,
     as_list,
@@ -23,6 +23,7 @@ from glm_ray.api.protocols.parts import (
     system_text,
     text_of,
 )
+from glm_ray.api.protocols.reasoning import Conversing
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.template import Effort
@@ -136,11 +137,6 @@ class _ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Budget | None = None
-
-
 class _Edit(Fields):
     type: str
     keep: Any = None
@@ -155,10 +151,10 @@ class _ContextManagement(Fields):
         return {"clear_thinking": keeps[-1] not in ("all", {"type": "all"})} if keeps else {}
 
 
-class MessagesRequest(Asked):
+class MessagesRequest(Conversing):
     id_prefix = "msg_"
     prompt_field = "messages"
-    unsupported = Asked.unsupported | {
+    unsupported = Conversing.unsupported | {
         "mcp_servers": Unsupported("offer their tools as tools, and call the servers yourself", []),
         "container": Unsupported("offer a tool that runs code, and run it yourself"),
         "compaction": Unsupported("ask for a summary in a message"),
@@ -172,11 +168,9 @@ class MessagesRequest(Asked):
     stop_sequences: Stops = []
     tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking = _Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format = Format(type="text")
     context_management: _ContextManagement = _ContextManagement()
-    chat_template_kwargs: Json = {}
 
     @property
     def has_schemas(self) -> bool:
@@ -188,9 +182,6 @@ class MessagesRequest(Asked):
     def output_limit(self) -> int | None:
         return self.max_tokens
 
-    def reasoning_limit(self) -> int | None:
-        return self.thinking_token_budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
-
     def conversation(self) -> Conversation:
         history, toolbox, effort = History("messages"), self._toolbox(), self.output_config.effort
         if system := system_text(self.system):
@@ -201,8 +192,8 @@ class MessagesRequest(Asked):
             if index >= last_user and message.output_config:
                 effort = message.output_config.effort or effort
         messages = history.messages()
-        options = {"enable_thinking": self.thinking.type != "disabled"} | effort_options(effort)
-        options |= self.context_management.options() | self.chat_template_kwargs
+        thinks = bool(self.reasoning_effort or self.reasoning.model_fields_set) or self.reasoning_limit() is not None
+        options = {"enable_thinking": thinks} | self.context_management.options() | self.template_options(effort)
         is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return Conversation(messages, self._tool_use(toolbox.available), toolbox.listed, options, True, is_begun)
 

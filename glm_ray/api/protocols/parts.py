@@ -32,10 +32,8 @@ _MEDIA = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "A recording"),
     **dict.fromkeys(("video", "video_url", "input_video_reference"), "A video"),
 }
-_OPAQUE_KEYS = re.compile(
-    r"(.*_)?(id|ids|signature|fingerprint)|encrypted_.*|data|file_data|(image|audio|thumbnail)_url"
-    r"|type|execution|caller|cache_control|prompt_cache_breakpoint|authorization|headers"
-)
+_OPAQUE_KEYS = {"type", "execution", "caller", "cache_control", "prompt_cache_breakpoint", "signature", "fingerprint"}
+_OPAQUE_KEYS |= {"encrypted_content", "encrypted_stdout", "encrypted_index", "image_url", "thumbnail_url"}
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?:;charset=utf-8)?;base64,", re.I)
 # Claude Code puts this line first, with a value that differs between requests and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
@@ -51,8 +49,10 @@ def as_list(value: Any) -> list[Any]:
 
 
 def without_opaque(item: Json) -> Json:
-    """Without ids, signatures, encoded data and the like, which say nothing to a model."""
-    return {key: value for key, value in item.items() if value is not None and not _OPAQUE_KEYS.fullmatch(key)}
+    """Without signatures, encoded data and the like, which say nothing to a model."""
+    is_encoded = "media_type" in item or "mimeType" in item or item.get("type") == "redacted_thinking"
+    opaque = _OPAQUE_KEYS | {"data"} if is_encoded else _OPAQUE_KEYS
+    return {key: value for key, value in item.items() if value is not None and key not in opaque}
 
 
 def text_of(content: Any, toolbox: Toolbox | None = None) -> str:
@@ -93,7 +93,7 @@ def _part_text(part: Any) -> str:
         return "".join([f"[{kind}]\n", *_lines(without_opaque(part))])
     if (body := _document_body(part)) is None:
         body = f"[{_MEDIA[kind]} was here, which you can't perceive.]"
-    headings = (string_at(part.get("file", part), key) for key in ("title", "filename", "source", "context"))
+    headings = (string_at(part.get("file", part), key) for key in ("title", "filename", "path", "source", "context"))
     return "".join(f"{line}\n" for line in (*filter(None, headings), body))
 
 

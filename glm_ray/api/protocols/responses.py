@@ -7,10 +7,10 @@ from pydantic import Field, field_validator
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.protocols.options import Format, Reasoning, effort_options
+from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.parts import system_text
+from glm_ray.api.protocols.reasoning import Conversing
 from glm_ray.api.protocols.responses_input import InputReader
 from glm_ray.api.protocols.responses_reply import ResponsesReply
 from glm_ray.api.protocols.responses_tools import SEARCH, ToolEntry, ToolNames
@@ -55,16 +55,18 @@ class _TextOptions(Fields):
     format: Format = Format(type="text")
 
 
-class ResponsesRequest(Asked):
+class ResponsesRequest(Conversing):
     id_prefix = "resp_"
     prompt_field = "input"
-    unsupported = Asked.unsupported | {
+    unsupported = Conversing.unsupported | {
         **dict.fromkeys(("previous_response_id", "conversation"), Unsupported(_STATELESS)),
         **dict.fromkeys(
             ("max_tokens", "max_completion_tokens", "max_new_tokens"), Unsupported("use max_output_tokens")
         ),
         "prompt": Unsupported("this server stores no prompts, so use instructions and input"),
         "messages": Unsupported("use input"),
+        "continue_final_message": Unsupported("use /v1/chat/completions", False),
+        "add_generation_prompt": Unsupported("use /v1/chat/completions", True),
         "background": Unsupported("use stream, which is kept alive for as long as it takes", False),
         "response_format": Unsupported("use text.format", {"type": "text"}),
     }
@@ -75,12 +77,10 @@ class ResponsesRequest(Asked):
     tools: Many[ToolEntry] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: _TextOptions = _TextOptions()
     include: Many[str] = []
     metadata: Json = {}
     prompt_cache_options: _CacheOptions = _CacheOptions()
-    chat_template_kwargs: Json = {}
 
     @field_validator("input", mode="before")
     @classmethod
@@ -116,9 +116,6 @@ class ResponsesRequest(Asked):
     def output_limit(self) -> int | None:
         return 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
 
-    def reasoning_limit(self) -> int | None:
-        return self.thinking_token_budget if self.reasoning.max_tokens is None else self.reasoning.max_tokens
-
     def reply(self, model: ServedModel, max_model_len: int) -> ResponsesReply:
         history, names = History("input"), ToolNames(self.tools)
         reader = InputReader(history, toolbox := self._toolbox(names), names)
@@ -126,7 +123,7 @@ class ResponsesRequest(Asked):
             history.system(system_text(self.instructions))
         for item in self.input:
             reader.read(item)
-        options = self.reasoning.options() | effort_options(reader.effort) | self.chat_template_kwargs
+        options = self.template_options(reader.effort)
         use = self._tool_use(toolbox.available, names)
         conversation = Conversation(history.messages(), use, toolbox.listed, options)
         shape = (reader.format or self.text.format).shape("text")

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from glm_ray.api.history import History
 from glm_ray.api.protocols.custom_tools import custom_arguments
-from glm_ray.api.protocols.options import Format
+from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.parts import (
     as_list,
     as_object,
@@ -24,6 +24,10 @@ from glm_ray.api.tools import Json, Tool
 from glm_ray.errors import RequestError
 
 _OUTCOME_KEYS = ("results", "outputs", "output", "error")  # of a hosted tool's call
+
+
+def _without_ids(item: Json) -> Json:
+    return {key: value for key, value in item.items() if key not in ("id", "call_id")}
 
 
 class InputReader:
@@ -46,7 +50,7 @@ class InputReader:
             case "function_call":
                 history.call(call_id, self._name(item), as_object(item.get("arguments")))
             case "custom_tool_call":
-                history.call(call_id, self._name(item), custom_arguments(string_at(item, "input")))
+                history.call(call_id, self._name(item), custom_arguments(item.get("input") or ""))
             case "function_call_output" | "custom_tool_call_output":
                 history.result(call_id, text_of(item.get("output"), self._toolbox))
             case "tool_search_call":
@@ -60,7 +64,7 @@ class InputReader:
             case "compaction" | "compaction_summary":
                 self._note("[Earlier turns were compacted by another server, and can't be read.]")
             case _ if kind.endswith("_output"):
-                history.result(call_id, record_text(item))
+                history.result(call_id, record_text(_without_ids(item)))
             case _ if kind.endswith("_call") or kind == "program":
                 self._read_other_call(item, kind, call_id)
             case _:
@@ -75,13 +79,15 @@ class InputReader:
                 self._history.say(text_of(content))
             case "system" | "developer":
                 self._history.system(system_text(content))
+            case "tool":
+                self._history.result(string_at(item, "tool_call_id"), text_of(content, self._toolbox))
             case _:
                 message = "In input, a message needs a role: user, assistant, system or developer."
                 raise RequestError(message, param="input")
 
     def _read_other_call(self, item: Json, kind: str, call_id: str) -> None:
         """Of one of OpenAI's own tools. A hosted one has no `call_id`, and its item holds the outcome too."""
-        arguments = without_opaque(item)
+        arguments = without_opaque(_without_ids(item))
         outcome = {key: arguments.pop(key) for key in ("status", *_OUTCOME_KEYS) if key in arguments}
         arguments.pop("result", None)  # an image, in base64
         self._history.call(call_id, kind.removesuffix("_call"), arguments)
@@ -95,15 +101,17 @@ class InputReader:
                 self.format = Format.model_validate(text.get("format"))
         if not isinstance(changes := item.get("tools"), dict):
             return
-        removed = [name for reference in as_list(changes.get("remove")) for name in self._referred(reference)]
-        added, restored = list[Tool](), list[str]()
+        toolbox = self._toolbox
+        notes = [toolbox.remove(self._referred(reference)) for reference in as_list(changes.get("remove"))]
+        kept = set[str]()
         for entry in as_list(changes.get("add")) + as_list(changes.get("replace")):
-            added += self._tools(entry.get("definition")) if isinstance(entry, dict) else []
-            restored += self._referred(entry.get("reference")) if isinstance(entry, dict) else []
+            if isinstance(entry, dict):
+                added, restored = self._tools(entry.get("definition")), self._referred(entry.get("reference"))
+                notes += [toolbox.add(added), toolbox.restore(restored)]
+                kept.update(restored, (tool.name for tool in added))
         if changes.get("replace") is not None:
-            kept = {*restored, *(tool.name for tool in added)}
-            removed += [tool.name for tool in self._toolbox.available if tool.name not in kept]
-        self._note(self._toolbox.remove(removed) + self._toolbox.add(added) + self._toolbox.restore(restored))
+            notes.append(toolbox.remove_all_but(kept))
+        self._note("".join(notes))
 
     def _referred(self, reference: Any) -> list[str]:
         kind = string_at(reference, "type")

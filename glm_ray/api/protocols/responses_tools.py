@@ -11,6 +11,7 @@ from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.tools import Json, Tool
 
 SEARCH = "tool_search"
+_REPEATED_CHARACTERS = 512  # of a namespace's description. A longer one stands with its first tool alone
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "program", SEARCH)
 
 
@@ -22,7 +23,7 @@ class Callee(NamedTuple):
 
 class _Member(Fields):
     type: str = "function"
-    name: str = ""
+    name: str = Field("", max_length=256)
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
@@ -64,6 +65,7 @@ class ToolNames:
         self.callees: dict[str, Callee] = {}  # by the name that the model knows
         self._names: dict[tuple[str | None, str], str] = {}
         self._spaces: dict[str, set[str | None]] = {}  # that have a tool of each name
+        self._members: dict[str | None, dict[str, None]] = {}  # of each namespace, in order
         for callee, _ in (each for entry in declared for each in entry.members()):
             self._spaces.setdefault(callee.name, set()).add(callee.namespace)
 
@@ -71,12 +73,14 @@ class ToolNames:
         return self._names.get((namespace or None, name), name)
 
     def within(self, namespace: str) -> list[str]:
-        return [name for name, callee in self.callees.items() if callee.namespace == namespace]
+        return list(self._members.get(namespace, ()))
 
     def offer(self, entry: ToolEntry) -> Iterator[tuple[Tool, bool]]:
         """Each of its tools, and whether that one is deferred."""
-        preface = f"Part of {entry.name}. {entry.description or ''}".strip() if entry.type == "namespace" else None
+        about = entry.description or ""
         for callee, member in entry.members():
+            preface = f"Part of {entry.name}. {about}".strip() if entry.type == "namespace" else None
+            about = about if len(about) <= _REPEATED_CHARACTERS else ""
             name, description = self._learn(callee), "\n\n".join(filter(None, [preface, member.description])) or None
             if member.type == "custom":
                 yield custom_tool(name, description, member.format), member.defer_loading
@@ -88,4 +92,5 @@ class ToolNames:
         full = f"{callee.namespace}.{callee.name}" if callee.namespace and len(spaces) > 1 else callee.name
         name = self._names.setdefault((callee.namespace, callee.name), full)
         self.callees[name] = callee
+        self._members.setdefault(callee.namespace, {})[name] = None
         return name

@@ -37,6 +37,7 @@ UNSUPPORTED = {
     "stop_regex": Unsupported("use stop", [], ""),
     "no_stop_trim": Unsupported("use include_stop_str_in_output", False),
     "min_new_tokens": Unsupported("use min_tokens", 0),
+    "thinking_token_budget": Unsupported("use /v1/chat/completions"),
     "thinking_budget": Unsupported("use thinking_token_budget"),
     "extra_key": Unsupported("use cache_salt"),
     "lora_path": Unsupported("merge the adapter into a checkpoint, and serve that"),

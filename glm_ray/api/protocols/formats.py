@@ -1,19 +1,12 @@
-"""Objects that several protocols have alike: the shape of the answer, and how much to think."""
+"""The shape of an answer, as OpenAI's and Anthropic's protocols ask for it."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from glm_ray.api.grammar import Shape
 from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.template import Effort
 from glm_ray.api.tools import Json, check_schema_size
-
-Budget = Annotated[int, Field(ge=0)]  # of reasoning tokens
-
-
-def effort_options(effort: str | None) -> Json:
-    return {} if effort is None else {"reasoning_effort": effort}
 
 
 class Format(Fields):
@@ -38,14 +31,3 @@ class Format(Fields):
             return Shape({"type": "object"}, True, field) if self.type == "json_object" else None
         check_schema_size(schema := self._given().get("schema", {"type": "object"}), field, field)
         return Shape(schema, is_strict or bool(self._given().get("strict")), field)
-
-
-class Reasoning(Fields):
-    effort: Effort | None = None
-    enabled: bool = True
-    max_tokens: Budget | None = None  # OpenRouter's
-    context: Literal["auto", "current_turn", "all_turns"] = "auto"
-
-    def options(self) -> Json:
-        kept = {} if self.context == "auto" else {"clear_thinking": self.context == "current_turn"}
-        return kept | effort_options(self.effort if self.enabled else "none")

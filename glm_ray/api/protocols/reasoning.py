@@ -1,0 +1,57 @@
+"""How much to think. Gateways pass one protocol's fields on to another, so all three take all of them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from glm_ray.api.protocols.asked import Asked
+from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.template import Effort
+from glm_ray.api.tools import Json
+
+_Budget = Annotated[int, Field(ge=0)]  # of tokens
+
+
+class _Reasoning(Fields):
+    """OpenAI's and OpenRouter's."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: _Budget | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+
+
+class _Thinking(Fields):
+    """Anthropic's and Z.ai's."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+    budget_tokens: _Budget | None = None
+    clear_thinking: bool | None = None
+
+
+class Conversing(Asked):
+    """A request that goes through the chat template."""
+
+    reasoning_effort: Effort | None = None
+    reasoning: _Reasoning = _Reasoning()
+    thinking: _Thinking = _Thinking()
+    enable_thinking: bool | None = None
+    thinking_token_budget: _Budget | None = None
+    chat_template_kwargs: Json = {}
+
+    def reasoning_limit(self) -> int | None:
+        budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
+        return next((budget for budget in budgets if budget is not None), None)
+
+    def template_options(self, effort: str | None = None) -> Json:
+        """`effort` is from elsewhere in the request, and wins."""
+        reasoning, thinking = self.reasoning, self.thinking
+        is_enabled = self.enable_thinking if thinking.type is None else thinking.type != "disabled"
+        clears = {"auto": thinking.clear_thinking, "current_turn": True, "all_turns": False}[reasoning.context]
+        own_effort = "none" if reasoning.enabled is False else reasoning.effort
+        options = {
+            "enable_thinking": is_enabled,
+            "clear_thinking": clears,
+            "reasoning_effort": effort or self.reasoning_effort or own_effort,
+        }
+        return {key: value for key, value in options.items() if value is not None} | self.chat_template_kwargs
