@@ -1,6 +1,7 @@
 """The Ingress deployment."""
 
 import asyncio
+import gc
 import sys
 from typing import Any
 
@@ -58,6 +59,7 @@ class Ingress:
             "required" if self._keys.are_set else "not set",
             "on" if self._model.vocabulary else "off",
         )
+        gc.freeze()  # a full collection stops every stream, and would go through all that has been loaded
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), lambda *sent: client.handle(*sent))
         self._client = client = EngineClient(endpoint.send)

@@ -69,6 +69,7 @@ LOADS = {
     "2,000 requests of 16 KiB at once, on a queue of 200": Load(
         _CHAT, lambda: _chat(_words(2**14), max_tokens=2**16, ignore_eos=True), 2000, unanswered=QUEUE + SLOTS
     ),
+    "2,000 of the same to a route that doesn't exist": Load("/none", lambda: _chat(_words(2**14)), 2000),
     "twenty bodies that stop 1 MiB short of 32": Load(_CHAT, lambda: _chat("a" * (31 * 2**20 - 100)), 20, 2**20),
 }
 

@@ -12,6 +12,8 @@ from starlette.types import Receive
 from glm_ray.api import limits
 from glm_ray.errors import RequestError
 
+_TRUSTED_TIMES = 64  # a stated length counts up to so many times what has come
+
 Result = TypeVar("Result")
 
 
@@ -38,26 +40,30 @@ class Bodies:
             self._free(upload)
 
     async def read(self, request: Request, upload: Upload) -> None:
-        """Only bytes that have come are counted, so headers alone take no room."""
+        """Headers alone take no room. A body under way takes all of its own, so that others are refused early."""
         stated = request.headers.get("content-length", "")
         stated_bytes = int(stated) if stated.isdecimal() else 0
         self._check_room(upload, stated_bytes)
-        content, clock = bytearray(), asyncio.get_running_loop().time
+        parts, size_bytes, clock = list[bytes](), 0, asyncio.get_running_loop().time
         try:
             async with asyncio.timeout_at(due_s := clock() + limits.MOST_BODY_LAG_S) as deadline:
                 async for part in request.stream():
-                    self._check_room(upload, max(stated_bytes, len(content) + len(part)))
-                    content += part
-                    upload.bytes_in_flight += len(part)
-                    self._bytes_in_flight += len(part)
+                    size_bytes += len(part)
+                    self._check_room(upload, max(stated_bytes, size_bytes))
+                    parts.append(part)
+                    taken_bytes = max(size_bytes, min(stated_bytes, _TRUSTED_TIMES * size_bytes))
+                    self._bytes_in_flight += taken_bytes - upload.bytes_in_flight
+                    upload.bytes_in_flight = taken_bytes
                     # A quick start earns no right to stall later.
                     due_s = min(due_s + len(part) / limits.SLOWEST_BODY_BYTES_PER_S, clock() + limits.MOST_BODY_LAG_S)
                     deadline.reschedule(due_s)
+            upload.content = b"".join(parts)
         except TimeoutError:
             pace = f"{limits.MOST_BODY_LAG_S:g} s behind a pace of {limits.SLOWEST_BODY_BYTES_PER_S // 2**10} KiB/s"
-            message = f"The request's body came too slowly: after {len(content)} bytes, it was {pace}."
+            message = f"The request's body came too slowly: after {size_bytes} bytes, it was {pace}."
             raise RequestError(message, 408, cause="body_timeout") from None
-        upload.content = bytes(content)
+        finally:
+            parts.clear()  # an error's traceback keeps this frame until it has been answered
 
     def finish_with(self, upload: Upload) -> None:
         """A huge body goes on counting, since its reply may keep all that was parsed from it."""

@@ -3,10 +3,12 @@
 import string
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -20,7 +22,7 @@ from glm_ray.models.config_files import read_text
 
 _CHARACTERS_AT_ONCE = 2**16  # tokenising takes some hundred bytes of memory for each
 _TOKENS_ADDED_BY_A_CUT = 64  # the halves of a word can take more tokens than the whole word
-_HUGE_TEXT = 2**21  # characters; reaching a limit may take seconds, so the words are counted first
+_HUGE_TEXT = 2**21  # characters; reaching a limit may take seconds, so a lower bound is tried first
 _NO_ID = 2**32 - 1
 
 
@@ -113,7 +115,27 @@ class Tokenizer:
         if None in map(self.backend.model.token_to_id, string.ascii_letters + string.digits):  # a word may vanish
             return 0
         added = self.backend.get_added_tokens_decoder().values()
-        return fewest_words(text, pattern, [token.content for token in added])
+        return max(fewest_words(text, pattern, [token.content for token in added]), self._fewest_by_bytes(text))
+
+    def _fewest_by_bytes(self, text: str) -> int:
+        """A byte makes at least so much of a token as it does of the longest that holds it."""
+        counts = np.zeros(256, np.int64)
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            part = text[start : start + _CHARACTERS_AT_ONCE].encode(errors="ignore")  # without cuts
+            counts += np.bincount(np.frombuffer(part, np.uint8), minlength=256)
+        return sum(int(counts[byte]) // length for byte, length in self._longest_by_byte.items())
+
+    @cached_property
+    def _longest_by_byte(self) -> dict[int, int]:
+        """Without bytes that have no token of their own, and so may be dropped."""
+        longest: dict[str, int] = {}
+        for piece in sorted(self.backend.get_vocab(with_added_tokens=False), key=len):
+            longest |= dict.fromkeys(piece, len(piece))
+        has_token = self.backend.model.token_to_id
+        by_byte = {byte: longest[letter] for letter, byte in BYTE_OF.items() if has_token(letter) is not None}
+        for added in map(self.token_bytes, self._added_ids):
+            by_byte |= {byte: max(len(added), by_byte[byte]) for byte in added if byte in by_byte}
+        return by_byte
 
     def _encode_afresh(self, pieces: list[str]) -> dict[str, Ids]:
         """The batch call is the one that lets other threads run meanwhile."""

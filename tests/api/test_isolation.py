@@ -120,6 +120,16 @@ def test_surplus_bodies_are_answered_at_once_and_smaller_ones_still_pass(agent, 
     assert refusals(agent) == {"ingress_full": 12}
 
 
+def test_a_body_that_is_under_way_takes_all_of_its_room(agent):
+    async def upload():
+        size = limits.MOST_BODY_BYTES
+        begun = [Call(agent, ROUTES[0], body_of(MIB), is_whole=False, stated_bytes=size) for _ in range(20)]
+        await settle()
+        assert [await call.status() for call in begun if call.task.done()] == [429] * 11
+
+    asyncio.run(upload())
+
+
 def test_headers_alone_take_no_room_and_a_burst_of_long_turns_fits(agent):
     async def upload():
         idle = [Call(agent, ROUTES[0], is_whole=False, stated_bytes=limits.MOST_BODY_BYTES) for _ in range(100)]

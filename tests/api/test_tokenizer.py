@@ -83,6 +83,13 @@ def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_li
         assert tokenizer.encode(text, False, len(expected)) == expected, text
 
 
+def test_a_huge_text_of_rare_characters_is_refused_by_its_bytes_alone(monkeypatch):
+    tokenizer = Tokenizer(make_backend())
+    monkeypatch.setattr(tokenizer, "_seams", None)
+    with pytest.raises(TooManyTokensError):
+        tokenizer.encode("\u9f98" * 2**22, False, 2**21)
+
+
 @pytest.mark.parametrize("make", ["glm", "gpt2", "digits"])
 def test_words_are_cut_where_the_library_cuts_them(make):
     """Ids show a wrong cut only if the vocabulary has a token across it."""
