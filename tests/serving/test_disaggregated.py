@@ -202,9 +202,9 @@ def test_a_transfer_that_keeps_failing_fails_one_request_and_caches_nothing(serv
 
 
 def test_bad_input_is_a_400_through_serve(server):
-    response = server.http.post("/v1/completions", json=server.body([1] * 500, 13))
+    response = server.http.post("/v1/completions", json=server.body([1] * 512, 1))
     assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
-    assert server.complete([1] * 500, 12)["usage"]["total_tokens"] == 512
+    assert server.complete([1] * 500, 13)["usage"]["total_tokens"] == 512
 
 
 @pytest.mark.parametrize(
