@@ -176,7 +176,10 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
 
     def slow_body():
         yield b'{"max_tokens": 2, '
-        assert has_moved.wait(300)
+        deadline_s = time.monotonic() + 300
+        while not has_moved.wait(0.2):
+            assert time.monotonic() < deadline_s
+            yield b" " * 8192  # a body that stalls gets a 408
         time.sleep(4)
         yield b'"prompt": [1]}'
 
