@@ -28,6 +28,10 @@ def outcome(environment, source):
     [
         *(f"{{{{ m.{name} is defined }}}} {{{{ m.{name} is number }}}}" for name in [*MESSAGE, "absent", "clear"]),
         "{{ m.role }} {{ m.content }} {{ m.items() | list }} {{ m.get('role') }}",
+        "{% for x in 'a' %}{{ m.role.strip('u') }} {{ m.role.split(sep='e') }} {{ m.role.endswith('r') }}{% endfor %}",
+        "{{ m.role.strip.__self__ }} {{ m.items.__class__ }} {{ m.role.strip(1) }}",
+        "{% for x in range(2) %}{{ range(x, 3) | list }}{% endfor %}",
+        "{{ range(10 ** 6) }}",
         "{{ m.absent.deeper }}",
         "{{ m.pop('role') }}",
         "{{ m.text.format(m) }}",
