@@ -3,6 +3,8 @@ import random
 import pytest
 import torch
 
+from glm_ray.api.served_model import ServedModel
+from glm_ray.api.thinking import thinking_budget
 from glm_ray.engine.graphs import Graphs, Stages
 from glm_ray.engine.sampler import Pending
 from glm_ray.engine.worker import local_worker
@@ -11,7 +13,7 @@ from glm_ray.messages import Request, Sampling, Steering
 from glm_ray.settings import Settings
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import generate, gpu_config, low_precision_error, start, twins_error
-from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES
+from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES, YARN
 from tests.support.steering import GRAMMAR, follows_grammar, guides, scores_of
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +46,14 @@ def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quan
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
     assert max(cold, warm) <= 1.3 * twins
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
+def test_yarn_is_as_close_to_the_oracle_as_the_twins(checkpoint, family):
+    model = checkpoint(None, **gpu_config(family), rope_parameters=YARN | {"original_max_position_embeddings": 512})
+    error, twins = low_precision_error(model, start(model.folder, **ON_CARD)), twins_error(model)
+    print(f"{family}: mean error {error:.4f}; the twins' {twins:.4f}")
+    assert error <= 1.3 * twins
 
 
 def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
@@ -170,3 +180,21 @@ def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
     error = abs(scores_of(outputs["scored"][0], prompt)[:, 0, 1] - expected).mean()
     print(f"{family}: mean error of prompt log-probabilities {error:.4f}")
     assert error < 0.5 * abs(expected - expected.mean()).mean()
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_thinking_budget_is_kept_beside_graphs(checkpoint, drafts):
+    folder = checkpoint("block", drafts=True, **gpu_config()).folder
+    model = ServedModel.read(Settings(model="tiny"), folder)
+    engine = start(folder, guides(), **ON_CARD | ALWAYS, speculative_tokens=drafts)
+    letters = dict.fromkeys(model.tokenizer.encode("abcdefgh", False), 50.0)
+    closing, budgets = model.tokenizer.encode("</think>", False), (0, 1, 7, 18)
+    requests = []
+    for tokens in budgets:
+        steering = Steering(logit_bias=letters, thinking_budget=thinking_budget(model, "thinking", tokens))
+        requests.append(Request(str(tokens), random_prompt(20, tokens), 40, Sampling(1.0), steering=steering))
+    outputs = engine.generate(requests)
+    for tokens in budgets:
+        output = [token.token_id for token in outputs[str(tokens)]]
+        assert output[tokens : tokens + len(closing)] == closing
+        assert {*output[:tokens], *output[tokens + len(closing) :]} <= letters.keys()

@@ -164,6 +164,14 @@ def test_tool_choice_overrules_the_script(gpt):
     assert refused.tool_calls is None and "<tool_call>" not in refused.content
 
 
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (1, "Need"), (2, "Need data")])
+def test_a_thinking_budget_and_a_choice_hold_across_the_transfer(gpt, budget, reasoning):
+    """Prefill samples the first token, and decode the rest."""
+    extras = {"thinking_token_budget": budget, "structured_outputs": {"choice": ["red", "green"]}}
+    message = gpt.chat.completions.create(model="glm", messages=ASKED, extra_body=extras).choices[0].message
+    assert message.model_extra.get("reasoning_content", "") == reasoning and message.content in ("red", "green")
+
+
 def test_one_key_cannot_tell_what_another_has_sent(server):
     def cached_tokens(key):
         reply = server.http.post("/v1/completions", json=server.body([7] * 40, 2), headers={"x-api-key": key})
