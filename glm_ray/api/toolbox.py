@@ -16,10 +16,11 @@ class Toolbox:
     That text stands where the change happened, so the list at the top of the prompt, and the cached prefix, stay.
     """
 
-    def __init__(self, declared: list[Tool], deferred: Iterable[str] = ()) -> None:
+    def __init__(self, declared: list[Tool], chosen: list[str] | None, has_hosted_search: bool = False) -> None:
+        """Tools that tool_choice names aren't deferred. With a hosted search none is, since nothing here runs it."""
         self._declared, self._by_name = declared, {tool.name: tool for tool in declared}
-        self._unseen = set(deferred)
-        if self._unseen >= self._by_name.keys():  # no tool is left to search with
+        self._unseen = {tool.name for tool in declared if tool.is_deferred} - {*(chosen or ())}
+        if has_hosted_search or self._unseen >= self._by_name.keys():  # or no tool is left to search with
             self._unseen.clear()
         self.listed = [tool.definition for tool in declared if tool.name not in self._unseen]
         self._changes: dict[str, Tool | None] = {}

@@ -40,6 +40,7 @@ class Tool:
     parameters: Json = field(default_factory=dict)
     is_strict: bool = False
     is_constrained: bool = False  # a grammar holds its arguments to `parameters`
+    is_deferred: bool = field(default=False, compare=False)  # left out of the prompt until a search finds it
 
     @classmethod
     def of(cls, name: str, description: str | None, parameters: Json | None, is_strict: bool) -> "Tool":

@@ -1,5 +1,6 @@
 """OpenAI's /v1/chat/completions: the request."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
@@ -141,17 +142,17 @@ class _Tool(_Named):
         tool._as_sent = values
         return tool
 
-    @property
-    def is_deferred(self) -> bool:
-        return self.defer_loading or bool(self.function and self.function.defer_loading)
-
     def internal(self) -> Tool:
         if self.type == "custom" and self.custom:
             grammar = self.custom.format.get("grammar")
-            return custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
+            tool = custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
+            return replace(tool, is_deferred=self.defer_loading)
         assert self.function
         definition = _undeferred(self._as_sent) | {"function": _undeferred(self._as_sent["function"])}
-        return Tool(self.function.name, definition, self.function.parameters, self.function.strict)
+        is_deferred = self.defer_loading or self.function.defer_loading
+        return Tool(
+            self.function.name, definition, self.function.parameters, self.function.strict, is_deferred=is_deferred
+        )
 
 
 class _Allowed(Fields):
@@ -218,8 +219,10 @@ class ChatRequest(ChoicesRequest, Conversing):
         return self.max_completion_tokens or self.max_tokens
 
     def conversation(self) -> Conversation:
-        deferred = {tool.tool_name for tool in self.tools if tool.is_deferred} - {*(self.tool_choice.allowed or ())}
-        history, toolbox = History("messages"), Toolbox([tool.internal() for tool in self.tools], deferred)
+        history, toolbox = (
+            History("messages"),
+            Toolbox([tool.internal() for tool in self.tools], self.tool_choice.allowed),
+        )
         for message in self.messages:
             message.add_to(history, toolbox)
         use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False

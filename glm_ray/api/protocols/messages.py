@@ -54,7 +54,7 @@ class _Tool(Fields):
         tool = Tool.of(self.name, self.description, self.input_schema, self.strict)
         if self.input_examples:
             tool.definition["function"]["examples"] = self.input_examples
-        return tool
+        return replace(tool, is_deferred=self.defer_loading)
 
 
 def _result_text(block: Json, toolbox: Toolbox) -> str:
@@ -204,11 +204,9 @@ class MessagesRequest(Conversing):
         return MessagesReply(replace(generation, stop=self.stop_sequences or self.stop), model, self.max_tokens)
 
     def _toolbox(self) -> Toolbox:
-        """Nothing here runs a hosted search, so the tools that it would find are all shown."""
-        own = [tool for tool in self.tools if tool.type == "custom"]
+        own = [tool.internal() for tool in self.tools if tool.type == "custom"]
         has_hosted_search = any(tool.type.startswith("tool_search_tool_") for tool in self.tools)
-        deferred = {tool.name for tool in own if tool.defer_loading and not has_hosted_search}
-        return Toolbox([tool.internal() for tool in own], deferred - {self.tool_choice.name})
+        return Toolbox(own, [self.tool_choice.name], has_hosted_search)
 
     def _tool_use(self, tools: list[Tool]) -> ToolUse:
         choice = self.tool_choice

@@ -140,11 +140,9 @@ class ResponsesRequest(Conversing):
         }
 
     def _toolbox(self, names: ToolNames) -> Toolbox:
-        """Nothing here runs a hosted search, so the tools that it would find are all shown."""
-        offered = [each for entry in self.tools for each in names.offer(entry)]
+        offered = [tool for entry in self.tools for tool in names.offer(entry)]
         has_hosted_search = any(entry.type == SEARCH and not entry.is_offered for entry in self.tools)
-        deferred = {tool.name for tool, is_deferred in offered if is_deferred and not has_hosted_search}
-        return Toolbox([tool for tool, _ in offered], deferred - {*(self.tool_choice.allowed(names) or ())})
+        return Toolbox(offered, self.tool_choice.allowed(names), has_hosted_search)
 
     def _tool_use(self, tools: list[Tool], names: ToolNames) -> ToolUse:
         choice = self.tool_choice

@@ -124,7 +124,7 @@ class InputReader:
         tools = []
         for entry in as_list(entries):
             with suppress(ValidationError):
-                tools += [tool for tool, _ in self._names.offer(ToolEntry.model_validate(entry))]
+                tools += self._names.offer(ToolEntry.model_validate(entry))
         return tools
 
     def _add(self, entries: Any) -> str:

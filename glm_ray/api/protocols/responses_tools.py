@@ -1,6 +1,7 @@
 """OpenAI's /v1/responses: tools, and the names by which the model knows them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -75,17 +76,17 @@ class ToolNames:
     def within(self, namespace: str) -> list[str]:
         return list(self._members.get(namespace, ()))
 
-    def offer(self, entry: ToolEntry) -> Iterator[tuple[Tool, bool]]:
-        """Each of its tools, and whether that one is deferred."""
+    def offer(self, entry: ToolEntry) -> Iterator[Tool]:
         about = entry.description or ""
         for callee, member in entry.members():
             preface = f"Part of {entry.name}. {about}".strip() if entry.type == "namespace" else None
             about = about if len(about) <= _REPEATED_CHARACTERS else ""
             name, description = self._learn(callee), "\n\n".join(filter(None, [preface, member.description])) or None
             if member.type == "custom":
-                yield custom_tool(name, description, member.format), member.defer_loading
+                tool = custom_tool(name, description, member.format)
             else:
-                yield Tool.of(name, description, member.parameters, member.strict), member.defer_loading
+                tool = Tool.of(name, description, member.parameters, member.strict)
+            yield replace(tool, is_deferred=member.defer_loading)
 
     def _learn(self, callee: Callee) -> str:
         (spaces := self._spaces.setdefault(callee.name, set())).add(callee.namespace)
