@@ -150,6 +150,8 @@ class _Choice:
                 kept += [Delta("text", stops.release()), delta]
             if stops.found:
                 break
+        if stops.found and not self._calls and all(delta.kind != "call" for delta in kept):
+            kept += self._parser.closing_calls  # the answer has ended without a call of its own
         if is_last:
             kept.append(Delta("text", stops.release()))
         return [delta for delta in kept if delta.text]

@@ -88,13 +88,14 @@ class _Writer:
         return self.json(schema, not shape.is_strict, shape.blanks)
 
     def thinking(self, answer: str, calls: str | None) -> str:
-        """As the parser reads it: calls end the reply, unless more reasoning follows them."""
+        """As the parser reads it: calls may end the reply, unless more reasoning follows them."""
         closed = f"{self.until(END_THINK)} {_NEWLINE} {answer}"
         if calls is None:
             return closed
         called = f"{self.until(CALL)} {calls} ({self.until(CALL, _MORE_TEXT)} {calls})*"
-        endings = f"{_NEWLINE} {self.tag(END_THINK)} | {self.until(END_THINK, _MORE_TEXT)} {_NEWLINE} {answer}"
-        return f"{closed} | {called} ({endings})?"
+        closed_at_once = f"{_NEWLINE} {self.tag(END_THINK)} ({_NEWLINE} {answer})?"
+        closed_later = f"{self.until(END_THINK, _MORE_TEXT)} {_NEWLINE} {answer}"
+        return f"{closed} | {called} ({closed_at_once} | {closed_later})?"
 
     def calls(self, tools: list[Tool], is_parallel: bool) -> str:
         """From just after the first opening tag."""

@@ -4,8 +4,8 @@ GLM doesn't escape string arguments, so a closing tag ends a value only if what 
 it doesn't close a call that the value quotes. Text that can't be told yet is held. Held text is looked at again only
 once it has doubled, which keeps the time linear.
 
-A call in open reasoning counts only if the reasoning ends with it: with more calls, the closing tag or the model's own
-stop. Otherwise the model only thought about it, and it is reasoning.
+A call in open reasoning counts only if the reasoning ends with it (with more calls, the closing tag or the model's own
+stop) and the answer makes no call of its own. Otherwise the model only thought about it, and it is reasoning.
 """
 
 from collections.abc import Callable
@@ -57,6 +57,8 @@ class OutputParser:
     def __init__(self, opening: Opening, tools: list[Tool]) -> None:
         self.reasoning_span = range(0)  # in characters of the output
         self.is_within_call = False
+        self.closing_calls: list[Delta] = []  # that the reasoning ended with, whether or not they count
+        self._closing_text = ""  # theirs, until that is known
         self._tools = {tool.name: tool for tool in tools}
         states = {"fresh": self._fresh, "thinking": self._reasoning, "answer": self._past_thinking}
         self._state: Callable[[], bool] = states.get(opening, self._content)
@@ -144,7 +146,7 @@ class OutputParser:
             return False
         if match[0] != END_THINK:
             return self._begin_call(match)
-        self._confirm_calls()
+        self._hold_calls()
         return self._go(self._past_thinking, match.end())
 
     def _doubtful_text(self, stop: int) -> str:
@@ -154,16 +156,26 @@ class OutputParser:
         text, self._doubt = self._doubtful_text(self._at), None
         self._emit("reasoning", text)
 
-    def _confirm_calls(self) -> None:
-        deltas, self._doubt = self._doubt.deltas if self._doubt else [], None
-        for delta in deltas:
-            self._emit(*delta)
+    def _hold_calls(self) -> None:
+        if self._doubt:
+            self.closing_calls, self._closing_text = self._doubt.deltas, self._doubtful_text(self._at)
+            self._doubt = None
+
+    def _settle_closing_calls(self, do_count: bool) -> None:
+        text, self._closing_text = self._closing_text, ""
+        if text and do_count:
+            for delta in self.closing_calls:
+                self._emit(*delta)
+        elif text:
+            self._emit("reasoning", text)
+            self.reasoning_span = range(self.reasoning_span.start, self.reasoning_span.stop + len(text))
 
     def _settle_at_end(self) -> bool:
         """Nobody knows what would have followed a cut. A call that was never closed may have run over the tag."""
         if self._doubt and (self._is_cut or (self.is_within_call and END_THINK in self._doubtful_text(self._at))):
             return self._read_again_as_reasoning()
-        self._confirm_calls()
+        self._hold_calls()
+        self._settle_closing_calls(do_count=not self._is_cut)
         return False
 
     def _read_again_as_reasoning(self) -> bool:
@@ -186,7 +198,10 @@ class OutputParser:
     def _content(self) -> bool:
         text, match = self._up_to(_CALLS) if self._tools else (self._take(len(self._text)), None)
         self._emit("text", text)
-        return match is not None and self._begin_call(match)
+        if match is None:
+            return False
+        self._settle_closing_calls(do_count=False)
+        return self._begin_call(match)
 
     def _begin_call(self, header: Any) -> bool:
         """A name that no tool has is still a call: the client can tell the model, which it couldn't for text."""

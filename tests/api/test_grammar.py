@@ -177,12 +177,12 @@ def test_a_call_may_end_the_thinking(model):
 
 @pytest.mark.parametrize("is_parallel", [False, True])
 def test_reasoning_may_go_on_after_a_call_which_then_does_not_count(model, is_parallel):
-    accepted = [f"{GOOD} or{GOOD}", f"{GOOD}\nno</think>{GOOD}", f"{GOOD}\n</think>"]
-    rejected = [f"{GOOD} no", f"{GOOD} no</think>", f"{GOOD}</think>{GOOD}"]
+    accepted = [f"{GOOD} or{GOOD}", f"{GOOD}\nno</think>{GOOD}", f"{GOOD}\n</think>", f"{GOOD}</think>{GOOD}"]
+    rejected = [f"{GOOD} no", f"{GOOD} no</think>", f"{GOOD}</think>{call('set')}"]
     use = ToolUse([STRICT], "required", is_parallel=is_parallel)
     verdicts = [accepts(model, text, "thinking", use) for text in [*accepted, *rejected, f"{GOOD}\n{GOOD}"]]
     assert verdicts == [True] * len(accepted) + [False] * len(rejected) + [is_parallel]
-    assert [len(parse(text, "thinking", [STRICT])[2]) for text in accepted] == [1, 1, 1]
+    assert [len(parse(text, "thinking", [STRICT])[2]) for text in accepted] == [1] * len(accepted)
 
 
 def annotated(schema, key, value):

@@ -213,6 +213,15 @@ THOUGHT = call("get", id="x")
         (f"{THOUGHT}<tool_call> is a tag", "", "", []),
         (call("get", id="</think>") + " no", "</think>a", "a", []),
         ("", f"{THOUGHT}\n</think>a", "a", ["get"]),
+        ("", f"{THOUGHT}{call('ls')}</think>", "", ["get", "ls"]),
+        ("", f"{THOUGHT}</think>a <tool_call> b", "a <tool_call> b", ["get"]),
+        (f"I will send {THOUGHT}", f"</think>{THOUGHT}", "", ["get"]),
+        (
+            f"Not\n{THOUGHT}{call('ls')}\n",
+            f"</think>\nSending.{call('ping')}{call('git')}",
+            "Sending.",
+            ["ping", "git"],
+        ),
         ("", call("get", id="</think>"), "", ["get"]),
         ("<tool_call>get<arg_key>id</arg_key><arg_value>and so on", "</think>a", "a", []),
         ("<tool_call>get<arg_key>id</arg_key><arg_value>and so on", f"</think>a{THOUGHT}", "a", ["get"]),
@@ -228,6 +237,17 @@ def test_a_call_in_reasoning_that_is_cut_off_is_reasoning():
     text = f"so {THOUGHT} "
     for stop in range(1, len(text) + 1):
         assert agreed(text[:stop], "thinking", is_cut=True) == [("reasoning", text[:stop])]
+
+
+def test_the_answer_streams_while_a_call_that_ended_the_reasoning_waits():
+    parser = OutputParser("thinking", TOOLS)
+    assert parser.feed(f"{THOUGHT}</think>So") == [("text", "So")]
+    assert parser.feed(call("ls")) == [("reasoning", THOUGHT), ("call", "ls"), ("arguments", "{}")]
+    assert parser.finish(is_cut=False) == [] and parser.reasoning_span == range(len(THOUGHT))
+
+
+def test_an_answer_that_is_cut_off_might_have_made_its_own_call():
+    assert agreed(f"{THOUGHT}</think>So", "thinking", is_cut=True) == [("text", "So"), ("reasoning", THOUGHT)]
 
 
 def test_reasoning_streams_on_after_a_call_that_was_only_thought_about():

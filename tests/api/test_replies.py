@@ -1,10 +1,14 @@
 import pytest
+from anthropic.types import Message, RawMessageStreamEvent
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from glm_ray.api.generation import _StopStrings
 from glm_ray.messages import Abort, Submit, Unreserve
-from tests.api.test_agents import chat
+from tests.api.test_agents import MESSAGES, RESPONSES, chat, post
+from tests.api.test_agents import events as events_of
 from tests.api.test_parser import call
 from tests.support.families import EOS_IDS
 from tests.support.server import events
@@ -52,6 +56,8 @@ def test_where_a_reply_ends(api, fields, expected):
 
 
 GET = call("get", id="a Q: b")
+OTHER = call("get", id="all")
+MADE = [["get", '{"id": "a Q: b"}']]
 
 
 @pytest.mark.parametrize(
@@ -65,11 +71,30 @@ GET = call("get", id="a Q: b")
         (f"</think>a Q:{GET}", {}, ("", "a ", [], "stop")),
         (f"</think>{GET}a Q:{GET}", {}, ("", "a ", [["get", '{"id": "a Q: b"}']], "tool_calls")),
         (f"{GET}{GET} no</think>Nine.", {"parallel_tool_calls": False}, (f"{GET}{GET} no", "Nine.", [], "stop")),
+        (f"{OTHER}\n</think>{GET}", {"parallel_tool_calls": False}, (f"{OTHER}\n", "", MADE, "tool_calls")),
+        (f"{GET}{OTHER}</think>a", {"parallel_tool_calls": False}, ("", "a", MADE, "tool_calls")),
+        (f"{OTHER}</think>a{GET}b Q:", {}, (OTHER, "ab ", MADE, "tool_calls")),
+        (f"{GET}</think>a Q:{OTHER}", {}, ("", "a ", MADE, "tool_calls")),
+        (f"{GET}</think>a<tool_", {"stop": "<tool_"}, ("", "a", MADE, "tool_calls")),
     ],
 )
 def test_stop_strings_and_calls_are_those_of_the_answer(agent, script, fields, expected):
     agent.says(f"{script}<|user|>")
     assert chat(agent, **{"stop": "Q:"} | fields) == expected
+
+
+def test_a_superseded_call_is_a_block_of_reasoning(agent):
+    agent.says(f"Not {OTHER}</think>Sending.{GET}<|observation|>")
+    first, text, second, use = Message.model_validate(post(agent, MESSAGES).json()).content
+    assert (first.thinking, text.text, second.thinking, use.input) == ("Not ", "Sending.", OTHER, {"id": "a Q: b"})
+    found = TypeAdapter(list[RawMessageStreamEvent]).validate_python(events_of(agent, MESSAGES))
+    begun = [event.content_block.type for event in found if event.type == "content_block_start"]
+    assert begun == ["thinking", "text", "thinking", "tool_use"]
+    whole = Response.model_validate(post(agent, RESPONSES).json())
+    streamed = TypeAdapter(list[ResponseStreamEvent]).validate_python(events_of(agent, RESPONSES))[-1].response
+    for *items, made in (whole.output, streamed.output):
+        assert [item.content[0].text for item in items] == ["Not ", "Sending.", OTHER]
+        assert [[made.name, made.arguments]] == MADE
 
 
 def test_stop_strings_apply_to_all_of_a_completion(api):
