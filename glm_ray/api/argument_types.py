@@ -78,7 +78,7 @@ class _Reader:
 
         claims = [read(schema, depth + 1), *map(claim_of, self._branches(schema, "allOf"))]
         if "$ref" in schema:
-            claims.append(claim_of(self._document.referred(schema["$ref"])))
+            claims.append(claim_of(self._document.referred(schema)))
         for union in ("anyOf", "oneOf"):
             branches = self._branches(schema, union)
             claims.append(_either(map(claim_of, [part for part in branches if self._may_hold(part)] or branches)))
@@ -104,8 +104,7 @@ class _Reader:
         return self._some(schema[union]) if isinstance(schema.get(union), list) else []
 
     def _resolved(self, schema: Any) -> Json:
-        target = self._document.referred(schema.get("$ref")) if isinstance(schema, dict) else None
-        return next((own for own in (target, schema) if isinstance(own, dict)), {})
+        return next((own for own in (self._document.referred(schema), schema) if isinstance(own, dict)), {})
 
     def _agreements(self, schema: Any) -> list[bool]:
         """For each earlier argument whose values this object's schema lists, whether it is among them."""

@@ -52,7 +52,7 @@ class _Writer:
     def __init__(self, model: ServedModel, size: int = 0) -> None:
         self._tag_ids = model.tokenizer.tag_ids
         self._names: dict[tuple[str, str], str] = {}
-        self._values: dict[tuple[str, str], str] = {}  # by tool and schema
+        self._values: dict[tuple[str, str, str], str] = {}  # by tool, base and schema
         self.size = size  # of all that was written, repeats too: the limit then bounds the work
 
     def source(self, start: str) -> str:
@@ -82,10 +82,7 @@ class _Writer:
     def answer(self, shape: Shape) -> str:
         if isinstance(shape.schema, str):
             return "@answer"
-        schema = dict(shape.schema)
-        if "//json-schema.org/" not in str(schema.get("$schema")):  # llguidance would look for the unknown draft
-            schema.pop("$schema", None)
-        return self.json(schema, not shape.is_strict, shape.blanks)
+        return self.json(Document(shape.schema).standalone(shape.schema), not shape.is_strict, shape.blanks)
 
     def thinking(self, answer: str, calls: str | None) -> str:
         """As the parser reads it: calls may end the reply, unless more reasoning follows them."""
@@ -130,7 +127,7 @@ class _Writer:
 
     def _value(self, tool: Tool, schema: Any) -> str:
         """With its closing tag."""
-        key = tool.name, json.dumps(keywords_of(schema) or schema)
+        key = tool.name, tool.document.base_of(schema), json.dumps(keywords_of(schema) or schema)
         if key not in self._values:
             self._values[key] = self._new_value(tool, schema)
         return self._values[key]
@@ -147,6 +144,8 @@ class _Writer:
 
     def _raw_forms(self, schema: Json) -> list[str]:
         types, listed, forms = types_of(schema), listed_values(schema), []
+        if schema.get("nullable"):
+            forms.append(f"{_literal('null')} {self.tag(END_VALUE)}")
         if listed is None:
             listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
             fewest, most = schema.get("minLength", 0), schema.get("maxLength", "")

@@ -216,8 +216,56 @@ def test_annotations_change_nothing(agent, key, value, is_strict):
     assert parse(call("f", text='"a"', code='"AB"'), tools=[known])[2] == [("f", {"text": '"a"', "code": "AB"})]
 
 
-def test_an_answers_schema_may_name_any_draft(agent):
-    assert accepts(agent.model, "1", schema={"$schema": "a draft of our own", "type": "integer"})
+INTEGER = {"type": "integer"}
+OWN_DEFINITIONS = {"$ref": "#/$defs/n", "$defs": {"n": INTEGER}}
+
+
+@pytest.mark.parametrize(
+    ("part", "top", "accepted", "rejected"),
+    [
+        (INTEGER, {"$schema": "a draft of our own"}, 1, 0.5),
+        (INTEGER, {"$schema": "http://json-schema.org/schema#"}, 1, 0.5),
+        (INTEGER, {"$schema": "https://json-schema.org/draft-07/schema#"}, 1, 0.5),
+        (
+            INTEGER | {"minimum": 0, "exclusiveMinimum": True},
+            {"$schema": "http://json-schema.org/draft-04/schema#"},
+            1,
+            0,
+        ),
+        ({"items": [INTEGER]}, {"$schema": "http://json-schema.org/draft-07/schema#"}, [1, 0.5], [0.5]),
+        (INTEGER | {"$id": "#/properties/a"}, {"$id": "#root"}, 1, 0.5),
+        ({"$ref": "#/$defs/n"}, {"$id": "http://[", "$defs": {"n": INTEGER}}, 1, 0.5),
+        ({"$ref": "a/b.json#/$defs/n"}, {"$id": "a/b.json", "$defs": {"n": INTEGER}}, 1, 0.5),
+        ({"$ref": "#n"}, {"$defs": {"a": INTEGER | {"$anchor": "n"}}}, 1, 0.5),
+        ({"$ref": "#n"}, {"definitions": {"a": INTEGER | {"$id": "#n"}}}, 1, 0.5),
+        ({"$ref": "n"}, {"$id": "https://x.test/a", "$defs": {"a": INTEGER | {"$id": "https://x.test/n"}}}, 1, 0.5),
+        ({"$ref": "n.json"}, {"$defs": {"a": OWN_DEFINITIONS | {"$id": "n.json"}, "n": {"type": "number"}}}, 1, 0.5),
+        (INTEGER | {"nullable": True}, {}, None, 0.5),
+        (INTEGER | {"nullable": False}, {}, 1, None),
+        ({"enum": ["a"], "nullable": True}, {}, None, "b"),
+        ({"items": {"$ref": "#/$defs/n", "nullable": True}}, {"$defs": {"n": INTEGER}}, [1, None], [0.5]),
+        ({"type": "ARRAY", "items": {"type": ["INTEGER", "NULL"]}}, {"type": "OBJECT"}, [1, None], [0.5]),
+    ],
+)
+def test_answers_and_tools_read_a_schema_alike(agent, part, top, accepted, rejected):
+    schema, values = {"type": "object", "properties": {"a": part}} | top, (accepted, rejected)
+    assert [accepts(agent.model, json.dumps({"a": value}), schema=schema) for value in values] == [True, False]
+    use = ToolUse([Tool.of("f", None, schema, True)])
+    assert [accepts(agent.model, call("f", a=value), use=use) for value in values] == [True, False]
+    assert parse(call("f", a=accepted), tools=constrain(agent.model, "answer", use, None)[1])[2] == [
+        ("f", {"a": accepted})
+    ]
+
+
+def test_one_reference_may_mean_two_things(agent):
+    properties = {"a": OWN_DEFINITIONS | {"$id": "a"}, "b": {"$ref": "#/$defs/n"}}
+    use = ToolUse([Tool.of("f", None, {"properties": properties, "$defs": {"n": {"type": "boolean"}}}, True)])
+    assert [accepts(agent.model, call("f", a=1, b=b), use=use) for b in (True, 1)] == [True, False]
+
+
+def test_an_answers_keys_come_in_the_schemas_order(agent):
+    schema = {"properties": {"b": {}, "a": {}}, "anyOf": [{"required": ["a"]}], "additionalProperties": False}
+    assert [accepts(agent.model, text, schema=schema) for text in ('{"b":1,"a":1}', '{"a":1,"b":1}')] == [True, False]
 
 
 def test_a_reference_within_a_constant_is_no_reference(agent):

@@ -142,6 +142,10 @@ def test_strings_come_back_byte_for_byte(value, newline):
         ({"oneOf": [{"anyOf": [{"allOf": [{"items": {}}]}]}, {"type": "null"}]}, "['a']", ["a"]),
         ({"if": {"minimum": 1}, "then": {"type": "integer"}, "else": {"type": "boolean"}}, "True", True),
         ({"$ref": "#/$defs/name", "nullable": True}, "null", None),
+        ({"type": "STRING"}, "123", "123"),
+        ({"type": ["BOOLEAN", "NULL"]}, "True", True),
+        ({"type": "OBJECT"}, "{'a': 1}", {"a": 1}),
+        ({"$ref": "#flag", "$defs": {"a": {"$anchor": "flag", "type": "boolean"}}}, "True", True),
     ],
 )
 def test_values_are_typed_by_the_schema(schema, text, expected):
@@ -268,6 +272,15 @@ def test_calls_in_reasoning_take_linear_time(unit):
 def test_a_wide_schema_takes_no_time_to_read():
     wide = {str(key): 0 for key in range(20_000)} | {"anyOf": [{}] * 4000, "oneOf": [{}] * 4000, "enum": ["a"] * 50_000}
     schema = wide | {"properties": {"x": wide}}
+    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.of("f", None, schema, False)]), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("address", "count"), [("a", 80_000), ("a/" * 500, 40_000), ("a/" * 200_000, 20_000)], ids=range(3)
+)
+def test_many_named_parts_take_no_time_to_read(address, count):
+    parts = {str(key): {"$id": f"{key}.json"} for key in range(count)}
+    schema = {"$id": address, "properties": {"x": {"$ref": "#nowhere"}}, "$defs": parts}
     assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.of("f", None, schema, False)]), 0.5)
 
 
