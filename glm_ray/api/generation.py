@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
+from glm_ray.api.grammar import holds_clients_grammar
 from glm_ray.api.parser import Delta, OutputParser
 from glm_ray.api.stream import TokenStream
 from glm_ray.api.tags import Opening
@@ -26,6 +27,12 @@ class Generation:
     opening: Opening = "continuing"
     tools: list[Tool] = field(default_factory=list)  # that the output may call
     is_parallel: bool = True
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the answer must match the client's regex, choice or grammar, blanks and all."""
+        steering = self.choices[0].steering
+        return bool(steering and steering.grammar and holds_clients_grammar(steering.grammar))
 
 
 @dataclass
@@ -98,7 +105,7 @@ class _Choice:
         self._generation = generation
         self._detokenizer = Detokenizer(tokenizer, generation.skip_special_tokens)
         self._stops = _StopStrings(generation.stop, generation.include_stop_in_text)
-        self._parser = OutputParser(generation.opening, generation.tools)
+        self._parser = OutputParser(generation.opening, generation.tools, generation.is_verbatim)
         self._offsets, self._length, self._calls = array("q"), 0, 0
 
     def piece(self, tokens: list[Token]) -> Piece:

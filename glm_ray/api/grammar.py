@@ -86,12 +86,12 @@ class _Writer:
 
     def thinking(self, answer: str, calls: str | None) -> str:
         """As the parser reads it: calls may end the reply, unless more reasoning follows them."""
-        closed = f"{self.until(END_THINK)} {_NEWLINE} {answer}"
+        closed = f"{self.until(END_THINK)} {answer}"
         if calls is None:
             return closed
         called = f"{self.until(CALL)} {calls} ({self.until(CALL, _MORE_TEXT)} {calls})*"
-        closed_at_once = f"{_NEWLINE} {self.tag(END_THINK)} ({_NEWLINE} {answer})?"
-        closed_later = f"{self.until(END_THINK, _MORE_TEXT)} {_NEWLINE} {answer}"
+        closed_at_once = f"{_NEWLINE} {self.tag(END_THINK)} ({answer})?"
+        closed_later = f"{self.until(END_THINK, _MORE_TEXT)} {answer}"
         return f"{closed} | {called} ({closed_at_once} | {closed_later})?"
 
     def calls(self, tools: list[Tool], is_parallel: bool) -> str:
@@ -176,6 +176,11 @@ def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
     return both
 
 
+def holds_clients_grammar(source: str) -> bool:
+    """Whether `_with_answer` made it, for a regex, a choice or a grammar."""
+    return source.startswith('{"grammars"')
+
+
 def _reply(
     model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None, cache_salt: bytes
 ) -> str:
@@ -186,8 +191,10 @@ def _reply(
         free = [_TEXT, f"{writer.until(CALL)} {calls}"]
         answers = [*answers, writer.answer(shape)] if shape else free
     answer = writer.rule(" | ".join(answers))
-    thinking = writer.thinking(answer, calls)
-    starts = {"thinking": thinking, "answer": f"{_NEWLINE} {answer}"}
+    # A newline before the client's own grammar could not be told from one of the answer's.
+    past_thinking = answer if shape and isinstance(shape.schema, str) else f"{_NEWLINE} {answer}"
+    thinking = writer.thinking(past_thinking, calls)
+    starts = {"thinking": thinking, "answer": past_thinking}
     if THINK in model.tokenizer.tag_ids:
         starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
     source = _salted(writer.source(starts.get(opening, answer)), cache_salt)

@@ -54,7 +54,9 @@ class _Doubt:
 class OutputParser:
     """Each state reads on from `_at`, and returns False when it needs more text. Without tools, calls are text."""
 
-    def __init__(self, opening: Opening, tools: list[Tool]) -> None:
+    def __init__(self, opening: Opening, tools: list[Tool], is_verbatim: bool = False) -> None:
+        """`is_verbatim`: newlines that open the answer are part of it."""
+        self._is_verbatim = is_verbatim
         self.reasoning_span = range(0)  # in characters of the output
         self.is_within_call = False
         self.closing_calls: list[Delta] = []  # that the reasoning ended with, whether or not they count
@@ -186,7 +188,7 @@ class OutputParser:
         return self._go(self._reasoning, 0)
 
     def _past_thinking(self) -> bool:
-        return self._skip(_NEWLINES)
+        return self._go(self._content, self._at) if self._is_verbatim else self._skip(_NEWLINES)
 
     def _past_call(self) -> bool:
         return self._skip(_SPACES)

@@ -14,9 +14,12 @@ from glm_ray.api.schemas import type_name
 
 _SHORT = 256  # characters that are cheap to look at again and again
 _MOST_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs
+_SPARE_DEPTH = 73  # of what `from_json` reads, which leaves 128: a reply that holds a value is sent back in a body
 _LOOKS = {"null": "null", "boolean": "true|false", "array": r"\[.*", "object": r"\{.*"}
 _LOOKS |= dict.fromkeys(("integer", "number"), r"[-\d][-+.\deE]*")
 _PYTHON_LOOKS = regex.compile(r"True|False|None|[\[({].*", regex.DOTALL)
+_QUOTED = regex.compile(r""" "(?:\\.|[^"\\])*+"? | '(?:\\.|[^'\\])*+'? """, regex.DOTALL | regex.VERBOSE)
+_RAW_NEWLINE = regex.compile(r"(?<!\\)\n")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -38,11 +41,20 @@ def _from_python(text: str) -> Any:
     """The JSON value that a Python literal spells. Raises ValueError. Nothing is run."""
     if len(text) > _MOST_PYTHON_CHARACTERS or not _PYTHON_LOOKS.fullmatch(text):
         raise ValueError("not a Python literal")
+    text = _QUOTED.sub(lambda string: _RAW_NEWLINE.sub(r"\\n", string[0]), text)
     try:
         value = ast.literal_eval(_WithJsonWords().visit(ast.parse(text, mode="eval")))
         return from_json(json.dumps(value), allow_inf_nan=False)
     except (SyntaxError, TypeError, OverflowError, RecursionError, MemoryError) as error:
         raise ValueError("not a Python literal") from error
+
+
+def _from_loose(text: str) -> Any:
+    """JSON or a Python literal, whose strings may hold raw newlines. Raises ValueError."""
+    try:
+        return from_json(json.dumps(json.loads(text, strict=False)), allow_inf_nan=False)
+    except (ValueError, RecursionError):
+        return _from_python(text)
 
 
 class Value:
@@ -89,11 +101,13 @@ class Value:
         """Raises ValueError for a string. Where any string is valid, only GLM's own spelling makes another type."""
         types, others = self._kind.types, self._kind.types - {"string"}
         try:
-            name = type_name(from_json(text, allow_inf_nan=False))
+            value, spelt = from_json(text, allow_inf_nan=False), text.strip()
         except ValueError:
-            if not self._kind.has_any_string and type_name(value := _from_python(text.strip())) in others:
-                return json.dumps(value, ensure_ascii=False)
-            raise
-        if "string" in types and not (name in others and _other_looks(types).fullmatch(text)):
-            raise ValueError("a string")
-        return text.strip()
+            if self._kind.has_any_string or type_name(value := _from_loose(text.strip())) not in others:
+                raise
+            spelt = json.dumps(value, ensure_ascii=False)
+        else:
+            if "string" in types and not (type_name(value) in others and _other_looks(types).fullmatch(text)):
+                raise ValueError("a string")
+        from_json("[" * _SPARE_DEPTH + spelt + "]" * _SPARE_DEPTH)  # raises if it is too deep
+        return spelt

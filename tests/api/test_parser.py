@@ -142,12 +142,17 @@ def test_strings_come_back_byte_for_byte(value, newline):
         ({"oneOf": [{"anyOf": [{"allOf": [{"items": {}}]}]}, {"type": "null"}]}, "['a']", ["a"]),
         ({"if": {"minimum": 1}, "then": {"type": "integer"}, "else": {"type": "boolean"}}, "True", True),
         ({"$ref": "#/$defs/name", "nullable": True}, "null", None),
+        ({"type": "array"}, '[\n"a\nb\t", "\\/"]', ["a\nb\t", "/"]),
+        ({"type": "object"}, "{'a': 'b\nc',\n'd': True}", {"a": "b\nc", "d": True}),
+        *[({"type": "array"}, text, text) for text in ('["\n", NaN]', '["\n\\ud83d"]', '"\n"')],
+        ({"type": ["array", "string"]}, '["\n"]', '["\n"]'),
         ({"type": "STRING"}, "123", "123"),
         ({"type": ["BOOLEAN", "NULL"]}, "True", True),
         ({"type": "OBJECT"}, "{'a': 1}", {"a": 1}),
         ({"$ref": "#flag", "$defs": {"a": {"$anchor": "flag", "type": "boolean"}}}, "True", True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_values_are_typed_by_the_schema(schema, text, expected):
     definitions = {"name": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, STRING]}}
     assert typed(schema, text, **{"$defs": definitions}) == json.dumps(expected)

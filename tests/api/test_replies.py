@@ -1,5 +1,8 @@
+import json
+
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
+from llguidance import LLMatcher
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
@@ -95,6 +98,35 @@ def test_a_superseded_call_is_a_block_of_reasoning(agent):
     for *items, made in (whole.output, streamed.output):
         assert [item.content[0].text for item in items] == ["Not ", "Sending.", OTHER]
         assert [[made.name, made.arguments]] == MADE
+
+
+@pytest.mark.parametrize(("depth", "is_text"), [(128, False), (129, True), (200, True), (201, True), (2000, True)])
+def test_a_deep_argument_can_be_returned_and_sent_back(agent, depth, is_text):
+    nested, agent.pace_s = "[" * depth + "]" * depth, 0
+    agent.says(f"</think>{call('get', deep=nested)}<|observation|>")
+    [use] = post(agent, MESSAGES).json()["content"]
+    assert use["input"] == {"deep": nested if is_text else json.loads(nested)}
+    result = {"type": "tool_result", "tool_use_id": use["id"], "content": "ok"}
+    post(
+        agent,
+        MESSAGES,
+        messages=[*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}],
+    )
+
+
+@pytest.mark.parametrize("shape", [{"regex": r"\n\nA"}, {"choice": ["\n\nA"]}, {"grammar": r'root ::= "\n\nA"'}])
+@pytest.mark.parametrize(("before", "fields"), [("a</think>", {}), ("", {"reasoning_effort": "none"})])
+def test_a_shaped_answer_keeps_its_newlines_and_gains_none(agent, shape, before, fields):
+    agent.says(f"{before}\n\nA<|user|>")
+    assert chat(agent, structured_outputs=shape, **fields)[1] == "\n\nA"
+    matcher = LLMatcher(agent.model.vocabulary, agent.last_request.steering.grammar, log_level=0)
+    texts = [agent.model.tokenizer.encode(before + "\n" * count + "A", False) for count in (2, 3)]
+    assert [matcher.deep_copy().consume_tokens(token_ids) for token_ids in texts] == [True, False]
+
+
+def test_newlines_before_json_are_dropped(agent):
+    agent.says("a</think>\n{}<|user|>")
+    assert chat(agent, response_format={"type": "json_object"})[1] == "{}"
 
 
 def test_stop_strings_apply_to_all_of_a_completion(api):

@@ -43,7 +43,7 @@ def verdicts(served, members, texts, opening="continuing", use=None):
 )
 def test_the_answer_is_shaped_after_free_thinking(model, members, accepted, rejected):  # noqa: F811
     expected = [True] * len(accepted) + [False] * len(rejected)
-    for opening, before in [("continuing", ""), ("thinking", "any {text</think>\n"), ("fresh", "<think>a</think>")]:
+    for opening, before in [("continuing", ""), ("thinking", "any {text</think>"), ("fresh", "<think>a</think>")]:
         assert verdicts(model, members, [before + text for text in accepted + rejected], opening) == expected
 
 
