@@ -49,7 +49,8 @@ class Bodies:
             async with asyncio.timeout_at(due_s := clock() + limits.MOST_BODY_LAG_S) as deadline:
                 async for part in request.stream():
                     size_bytes += len(part)
-                    self._check_room(upload, max(stated_bytes, size_bytes))
+                    if upload.bytes_in_flight < max(stated_bytes, size_bytes):
+                        self._check_room(upload, max(stated_bytes, size_bytes))
                     parts.append(part)
                     taken_bytes = max(size_bytes, min(stated_bytes, _TRUSTED_TIMES * size_bytes))
                     self._bytes_in_flight += taken_bytes - upload.bytes_in_flight
@@ -96,3 +97,4 @@ async def while_connected(receive: Receive, answer: Coroutine[Any, Any, Result])
     finally:
         answering.cancel()
         disconnect.cancel()
+        del answering  # its error refers to this frame, and the cycle would keep all that the request had built

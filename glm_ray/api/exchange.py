@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from glm_ray.api.bodies import Bodies, Upload, while_connected
 from glm_ray.api.client import EngineClient
-from glm_ray.api.generation import Generation, Piece, joined, pieces
+from glm_ray.api.gathering import Gathering
+from glm_ray.api.generation import Generation, Piece, pieces
 from glm_ray.api.growth import check_growth
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.lanes import SHORT_BYTES, Lane, Lanes, lane_of
@@ -21,6 +22,7 @@ from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
+from glm_ray.api.trial import UntriedError, only_remembered
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
@@ -37,9 +39,10 @@ def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
 
 
-def _lane_of_reply(reply: Reply) -> Lane:
-    entries = sum(len(request.prompt) * (1 + (request.prompt_logprobs or 0)) for request in reply.generation.choices)
-    return "huge" if reply.repeats_prompt and entries >= _HUGE_REPLY_ENTRIES else "quick"
+def _lane_of_reply(reply: Reply, output_entries: int = 0) -> Lane:
+    repeated = reply.generation.choices if reply.repeats_prompt else []
+    prompt_entries = sum(len(request.prompt) * (1 + (request.prompt_logprobs or 0)) for request in repeated)
+    return "huge" if prompt_entries + output_entries >= _HUGE_REPLY_ENTRIES else "quick"
 
 
 class _EventStream:
@@ -125,30 +128,39 @@ class Exchange:
             check_growth(reply, asked.prompt_field)
             return reply, asked.stream
 
-        if not self._lanes.suits_the_loop(upload.content):
-            check_queue_unparsed()
-            # In one go: parsed bodies are many times their size, and must not pile up in a queue.
-            return await self._lanes.run(lane_of(upload.content), lambda: prepare(parse()))
-        with self._lanes.on_the_loop():
-            asked = parse()
-            if not asked.has_schemas and (len(upload.content) <= SHORT_BYTES or asked.is_light):
-                return prepare(asked)
-        self._client.check_queue(asked.priority)
-        return await self._lanes.run("slow" if asked.has_schemas else "quick", partial(prepare, asked))
+        def prepare_in_one_go() -> tuple[Reply, bool]:
+            """Parsed bodies are many times their size, and must not pile up in a queue."""
+            return prepare(parse())
+
+        check_queue_unparsed()
+        if lane_of(upload.content) == "huge":
+            return await self._lanes.run("huge", prepare_in_one_go)
+        with suppress(UntriedError), only_remembered():
+            if not self._lanes.suits_the_loop(upload.content):
+                return await self._lanes.run("slow", prepare_in_one_go)
+            with self._lanes.on_the_loop():
+                asked = parse()
+                if not asked.has_schemas and (len(upload.content) <= SHORT_BYTES or asked.is_light):
+                    return prepare(asked)
+            self._client.check_queue(asked.priority)
+            return await self._lanes.run("slow" if asked.has_schemas else "quick", partial(prepare, asked))
+        return await self._lanes.run("trial", prepare_in_one_go)
 
     async def _whole(self, reply: Reply, started_s: float) -> bytes:
-        choices: list[list[Piece]] = [[] for _ in reply.generation.choices]
+        gathering = Gathering(len(reply.generation.choices), reply.reports_tokens)
 
         async def keep(index: int, piece: Piece | None) -> None:
-            choices[index] += [piece] if piece else []
+            if piece:
+                gathering.add(index, piece)
 
         def whole() -> Json:
-            return reply.whole(list(map(joined, choices)))
+            return reply.whole(gathering.choices())
 
         with self._counting_a_cancel():
             await self._generate(reply.generation, keep, started_s)
-            if reply.repeats_prompt or sum(each[-1].tokens[-1].index for each in choices) >= _INLINE_TOKENS:
-                encoded = await self._lanes.run(_lane_of_reply(reply), lambda: write_long_json(whole()))
+            if reply.repeats_prompt or max(gathering.num_tokens, gathering.num_entries) >= _INLINE_TOKENS:
+                lane = _lane_of_reply(reply, gathering.num_entries)
+                encoded = await self._lanes.run(lane, lambda: write_long_json(whole()))
             else:
                 encoded = msgspec.json.encode(whole())
         self._count_usage(reply)

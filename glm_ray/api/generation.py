@@ -59,18 +59,6 @@ def merged(deltas: Iterable[Delta]) -> list[Delta]:
     return [Delta(first.kind, "".join(texts)) for first, texts in runs]
 
 
-def joined(pieces: list[Piece]) -> Piece:
-    last = pieces[-1]
-    return Piece(
-        merged(delta for piece in pieces for delta in piece.deltas),
-        [token for piece in pieces for token in piece.tokens],
-        [offset for piece in pieces for offset in piece.offsets],
-        last.finish_reason,
-        last.stop_string,
-        last.reasoning_tokens,
-    )
-
-
 class _StopStrings:
     """Holds back the end of the text for as long as it could be the beginning of a stop string."""
 

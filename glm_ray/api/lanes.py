@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -17,7 +18,7 @@ _HUGE_PARTS = 2**16
 _LOOP_TURN_S = 0.02
 _MOST_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
 
-Lane = Literal["quick", "slow", "huge"]
+Lane = Literal["quick", "slow", "trial", "huge"]
 Result = TypeVar("Result")
 
 
@@ -48,7 +49,8 @@ class Lanes:
     def __init__(self) -> None:
         self._threads: dict[Lane, ThreadPoolExecutor] = {
             "quick": ThreadPoolExecutor(4, "quick"),
-            "slow": ThreadPoolExecutor(8, "slow"),
+            "slow": ThreadPoolExecutor(4, "slow"),
+            "trial": ThreadPoolExecutor(4, "trial"),  # each waits for a process that compiles a new grammar
             "huge": ThreadPoolExecutor(1, "huge"),  # its calls are long, and those of two would add up in a stream
         }
         self._places = {lane: asyncio.Semaphore(_MOST_AHEAD) for lane in self._threads}
@@ -74,7 +76,7 @@ class Lanes:
         if lane == "huge":
             work = partial(_without_collections, work)
         async with self._places[lane]:
-            return await asyncio.get_running_loop().run_in_executor(self._threads[lane], work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads[lane], copy_context().run, work)
 
     def _begin_turn(self) -> None:
         self._spent_s = 0.0

@@ -4,13 +4,18 @@ A small schema can overflow llguidance's stack, or keep it busy for minutes. Thi
 program, so it imports nothing of glm-ray.
 """
 
+import hashlib
 import json
 import re
 import resource
 import subprocess
 import sys
 import threading
-from functools import cache, lru_cache
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -20,42 +25,74 @@ TIMEOUT_S = 20
 _STACK_BYTES = 4 * 2**20  # a replica compiles on a larger one
 _MEMORY_BYTES = 2 * 2**30
 _DIED = "it is too deep or too large to compile"
-_running = threading.BoundedSemaphore(4)
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 1024, 32 * 2**20
+
+_outputs = OrderedDict[tuple[str, bytes, bytes], bytes]()  # of trials, the least recently used first
+_lock = threading.Lock()
+_may_run = ContextVar("may_run", default=True)
 
 _GBNF_RULE = r"(?m)^[ \t]*+[\w-]++\s*+::="
 _GBNF_PIECE = r'"(?:\\.|[^"\\])*+"|\[(?:\\.|[^]\\])*+]|(?:\s|#.*+)++\|?'  # a string, a class, or blanks and comments
 
 
-@lru_cache(maxsize=32)  # an agent sends the same tools with every turn
+class UntriedError(Exception):
+    """Within `only_remembered`, a grammar is new."""
+
+
+@contextmanager
+def only_remembered() -> Iterator[None]:
+    """For threads that must not wait for a trial."""
+    token = _may_run.set(False)
+    try:
+        yield
+    finally:
+        _may_run.reset(token)
+
+
 def faults(*sources: str) -> list[str | None]:
     """Why each doesn't compile, or None. Raises TimeoutError, which is not remembered."""
-    found = _run("compile", sources)
+    found = _results("compile", sources)
     return found + [_DIED] * (len(sources) - len(found))
 
 
-@lru_cache(maxsize=32)
 def as_lark(grammar: str, cache_salt: bytes) -> str:
     """A client's grammar, in GBNF or Lark. Raises ValueError with the cause, or TimeoutError.
 
     The salt only parts the cache, whose quick answer would tell who else has sent this grammar.
     """
-    [(lark, fault)] = _run("convert", (grammar,)) or [("", _DIED)]
+    [(lark, fault)] = _results("convert", (grammar,), cache_salt) or [("", _DIED)]
     if fault:
         raise ValueError(fault)
     return str(lark)
 
 
-def _run(job: str, sources: tuple[str, ...]) -> list[Any]:
-    """The job's result for each source, as far as the process lived."""
-    given, command = json.dumps(sources).encode(), [sys.executable, "-P", __file__, job]
-    with _running:
-        try:
-            trial = subprocess.run(command, input=given, capture_output=True, timeout=TIMEOUT_S, check=False)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError from None
+def _results(job: str, sources: tuple[str, ...], salt: bytes = b"") -> list[Any]:
+    """The job's result for each source, as far as the process lived. An agent sends the same with every turn."""
+    given = json.dumps(sources).encode()
+    key = job, salt, hashlib.sha256(given).digest()
+    with _lock:
+        output = _outputs.get(key)
+    if output is None:
+        output = _run(job, given)
+    with _lock:
+        _outputs[key] = output
+        _outputs.move_to_end(key)
+        while len(_outputs) > _MOST_REMEMBERED or sum(map(len, _outputs.values())) > _MOST_REMEMBERED_BYTES:
+            _outputs.popitem(last=False)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def _run(job: str, given: bytes) -> bytes:
+    if not _may_run.get():
+        raise UntriedError
+    command = [sys.executable, "-P", __file__, job]
+    try:
+        trial = subprocess.run(command, input=given, capture_output=True, timeout=TIMEOUT_S, check=False)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError from None
     if trial.returncode > 0:
         raise RuntimeError(f"the grammar compiler did not start: {trial.stderr[-500:]!r}")
-    return [json.loads(line) for line in trial.stdout.splitlines()]
+    return trial.stdout
 
 
 @cache

@@ -1,5 +1,7 @@
 """Who shares cached prefixes with whom: the real routes and scheduler, on a simulated model."""
 
+from unittest.mock import Mock
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -65,12 +67,12 @@ def test_a_salt_that_is_no_text_is_refused(api, salt):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "cache_salt")
 
 
-def test_a_schema_is_compiled_anew_for_another_salt(agent):
+def test_a_schema_is_compiled_anew_for_another_salt(agent, monkeypatch):
     """In the ingress and in the replica alike, since both know a grammar by its source."""
     shaped, grammars = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a rare word"]}}}, []
-    misses = trial.faults.cache_info().misses
+    monkeypatch.setattr(trial.subprocess, "run", run := Mock(wraps=trial.subprocess.run))
     for salt in ("one", "two", "one"):
         body = {"prompt": "a", "max_tokens": 1, "response_format": shaped, "cache_salt": salt}
         assert agent.http.post("/v1/completions", json=body).status_code == 200
         grammars.append(agent.last_request.steering.grammar)
-    assert grammars[0] == grammars[2] != grammars[1] and trial.faults.cache_info().misses == misses + 2
+    assert grammars[0] == grammars[2] != grammars[1] and run.call_count == 2

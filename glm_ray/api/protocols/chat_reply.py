@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import msgspec
+
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.parser import Delta
-from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, finite
+from glm_ray.api.protocols.choices import ChoicesReply, ChoicesRequest, finite, packed
 from glm_ray.api.protocols.custom_tools import custom_input
 from glm_ray.api.protocols.reply import new_id
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tools import Json
+from glm_ray.messages import Token
 
 _KEYS = {"reasoning": "reasoning_content", "text": "content"}
 
@@ -32,7 +35,8 @@ class ChatReply(ChoicesReply):
         custom_names: set[str],
     ) -> None:
         super().__init__(asked, generation, model)
-        self._has_logprobs, self._reports_tokens = has_logprobs, has_logprobs or asked.return_token_ids
+        self._has_logprobs = has_logprobs
+        self.reports_tokens |= has_logprobs
         self._calls = Counter[int]()  # by choice
         self._custom_names = custom_names
         self._held: dict[int, list[str]] = {}  # the name and arguments of a custom call that is not yet whole
@@ -56,7 +60,7 @@ class ChatReply(ChoicesReply):
         """A chunk for each kind of delta, since many clients read only one from a chunk."""
         deltas = [each for delta in piece.deltas for each in self._deltas(index, delta)]
         deltas += self._release(index) if piece.finish_reason else []
-        is_bare = not deltas and (piece.is_first or self._reports_tokens)
+        is_bare = not deltas and (piece.is_first or self.reports_tokens)
         if is_bare or (piece.finish_reason and not (deltas and "content" in deltas[-1])):
             deltas.append({"content": ""})
         choices: list[Json] = [
@@ -98,13 +102,12 @@ class ChatReply(ChoicesReply):
 
     def _add_tokens(self, index: int, piece: Piece, choice: Json, body: Json) -> None:
         if self._has_logprobs:
-            entries = [
-                self._entry(token.token_id, token.logprob)
-                | {"top_logprobs": [self._entry(*alternative) for alternative in token.top_logprobs]}
-                for token in piece.tokens
-            ]
-            choice["logprobs"] = {"content": entries}
+            choice["logprobs"] = {"content": [self._with_alternatives(token) for token in piece.tokens]}
         self.add_extras(index, piece, choice, holder_of_prompt=body)
+
+    def _with_alternatives(self, token: Token) -> msgspec.Raw:
+        alternatives = [self._entry(*alternative) for alternative in token.top_logprobs]
+        return packed(self._entry(token.token_id, token.logprob) | {"top_logprobs": alternatives})
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         token_bytes = list(self.model.tokenizer.token_bytes(token_id))

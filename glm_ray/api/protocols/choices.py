@@ -57,7 +57,12 @@ class ChoicesReply(Reply):
     def __init__(self, asked: ChoicesRequest, generation: Generation, model: ServedModel) -> None:
         super().__init__(generation, model)
         self.repeats_prompt = generation.choices[0].prompt_logprobs is not None
-        self._options = asked
+        self.reports_tokens = asked.return_token_ids
+        # Not `asked` itself, which holds the whole parsed body.
+        self._returns_ids, self._spells_ids = asked.return_token_ids, asked.return_tokens_as_token_ids
+        self._prompt_logprobs = asked.prompt_logprobs
+        self._has_usage = asked.stream_options.include_usage
+        self._has_continuous_usage = asked.stream_options.continuous_usage_stats
         self._header = {"id": generation.id, "created": self.created, "model": model.name}
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
@@ -76,16 +81,16 @@ class ChoicesReply(Reply):
 
     def events(self, index: int, piece: Piece) -> bytes:
         self.note(index, piece)
-        body, options = self._header | {"object": self.chunk_object}, self._options.stream_options
-        if options.include_usage:
-            body["usage"] = self.usage_entry() if options.continuous_usage_stats else None
+        body = self._header | {"object": self.chunk_object}
+        if self._has_usage:
+            body["usage"] = self.usage_entry() if self._has_continuous_usage else None
         return b"".join([event(body | {"choices": [choice]}) for choice in self.chunk_choices(index, piece, body)])
 
     def waiting(self) -> bytes:
         return b": keep-alive\n\n"
 
     def ending(self) -> bytes:
-        if not self._options.stream_options.include_usage:
+        if not self._has_usage:
             return _DONE
         return event(self._header | {"object": self.chunk_object, "choices": [], "usage": self.usage_entry()}) + _DONE
 
@@ -102,14 +107,14 @@ class ChoicesReply(Reply):
         } | ({"estimated_joules": round(usage.joules, 3)} if usage.joules else {})
 
     def spell(self, token_id: int) -> str:
-        if self._options.return_tokens_as_token_ids:
+        if self._spells_ids:
             return f"token_id:{token_id}"
         return self.model.tokenizer.token_bytes(token_id).decode(errors="replace")
 
     def add_extras(self, index: int, piece: Piece, choice: Json, holder_of_prompt: Json) -> None:
         """vLLM's fields."""
-        request, count = self.generation.choices[index], self._options.prompt_logprobs
-        if self._options.return_token_ids:
+        request, count = self.generation.choices[index], self._prompt_logprobs
+        if self._returns_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
             if piece.is_first:
                 holder_of_prompt["prompt_token_ids"] = request.prompt

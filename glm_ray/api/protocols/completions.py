@@ -82,19 +82,21 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, asked: CompletionRequest, generation: Generation, model: ServedModel) -> None:
         super().__init__(asked, generation, model)
-        self._asked = asked
+        self._logprobs, self._is_empty = asked.logprobs, asked.max_tokens == 0
+        self._echoed_prompts: list[str | list[int]] = asked.prompt if asked.echo else []
         self.repeats_prompt |= asked.echo
+        self.reports_tokens |= asked.logprobs is not None
         self._echoed_lengths: dict[int, int] = {}
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
-        asked, choice = self._asked, dict[str, Any](index=index, text="", logprobs=None, finish_reason="length")
-        if asked.logprobs is not None:
+        choice = dict[str, Any](index=index, text="", logprobs=None, finish_reason="length")
+        if self._logprobs is not None:
             choice["logprobs"] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if asked.echo and piece.is_first:
+        if self._echoed_prompts and piece.is_first:
             self._echo(index, piece, choice)
         self.add_extras(index, piece, choice, holder_of_prompt=choice)
-        if asked.max_tokens == 0:
-            return choice | ({"token_ids": []} if asked.return_token_ids else {})
+        if self._is_empty:
+            return choice | ({"token_ids": []} if self._returns_ids else {})
         choice["text"] += "".join([delta.text for delta in piece.deltas])
         for token, offset in zip(piece.tokens, piece.offsets, strict=True) if choice["logprobs"] else ():
             offset += self._echoed_lengths.get(index, 0)
@@ -103,22 +105,21 @@ class CompletionReply(ChoicesReply):
         return choice
 
     def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
-        reports_tokens = self._asked.return_token_ids or self._asked.logprobs is not None
-        has_news = piece.deltas or piece.finish_reason or reports_tokens or piece.is_first
+        has_news = piece.deltas or piece.finish_reason or self.reports_tokens or piece.is_first
         return [self.choice(index, piece, body)] if has_news else []
 
     def usage(self) -> Usage:
-        return replace(super().usage(), output_tokens=0) if self._asked.max_tokens == 0 else super().usage()
+        return replace(super().usage(), output_tokens=0) if self._is_empty else super().usage()
 
     def _echo(self, index: int, piece: Piece, choice: Json) -> None:
-        request, given = self.generation.choices[index], self._asked.prompt[index // self.generation.n]
+        request, given = self.generation.choices[index], self._echoed_prompts[index // self.generation.n]
         detokenizer = Detokenizer(self.model.tokenizer, skip_special_tokens=False)
         texts = list(map(detokenizer.push, request.prompt))
         choice["text"] = given if isinstance(given, str) else "".join(texts) + detokenizer.flush()
         self._echoed_lengths[index] = len(choice["text"])
-        if self._asked.logprobs is not None:
+        if self._logprobs is not None:
             self._add_logprob(choice["logprobs"], request.prompt[0], None, [], 0)
-            scores = self.prompt_scores(request, piece, self._asked.logprobs)
+            scores = self.prompt_scores(request, piece, self._logprobs)
             for (token_id, logprob, _, top), offset in zip(scores, accumulate(map(len, texts)), strict=False):
                 self._add_logprob(choice["logprobs"], token_id, logprob, top, offset)
 

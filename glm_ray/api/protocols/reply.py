@@ -54,6 +54,7 @@ class Reply:
     """Either `whole` is called, or the other methods, which return a stream's bytes."""
 
     repeats_prompt = False  # so that a choice's first piece may be much work
+    reports_tokens = False  # by their ids or log-probabilities
 
     def __init__(self, generation: Generation, model: ServedModel) -> None:
         self.generation, self.model, self.created = generation, model, int(time.time())
