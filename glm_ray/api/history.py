@@ -4,11 +4,13 @@ A client resends its history with every turn, so one refusal of a past item woul
 that is to be answered can be refused for what it holds.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
-from glm_ray.api.limits import MOST_MESSAGES, MOST_PARALLEL_CALLS
+from glm_ray.api.json_text import as_object, count_values
+from glm_ray.api.limits import MOST_MESSAGES, MOST_PARALLEL_CALLS, MOST_VALUES
 from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 
@@ -23,6 +25,7 @@ class _Turn:
     calls: list[Json] = field(default_factory=list)
     call_id: str = ""  # that a result answers
     extras: Json = field(default_factory=dict)  # for the template
+    num_hosted_results: int = 0  # that answer its calls
 
     def message(self) -> Json:
         message = self.extras | {"role": self.role, "content": "".join(self.texts)}
@@ -38,24 +41,34 @@ class History:
         self._field, self._turns = request_field, list[_Turn]()
         self._unreadable: str | None = None  # the type of a part that the model would need now
         self._follows_results = False
+        self._num_values = 0  # in calls' arguments
+        self._answer: _Turn | None = None  # the last, while nothing but hosted tools' results has followed it
 
     def system(self, text: str, extras: Json | None = None) -> None:
         """It stays where it is: moving it to the front would change the cached prefix."""
-        self._turns.append(_Turn("system", [text], extras=extras or {}))
+        self._add(_Turn("system", [text], extras=extras or {}))
 
     def user(self, text: str, unreadable: str | None = None, extras: Json | None = None) -> None:
         """Agents pass on a tool's images in user messages just after the results."""
         self._unreadable = None if self._follows_results else unreadable
         self._follows_results &= unreadable is not None
-        self._turns.append(_Turn("user", [text], extras=extras or {}))
+        self._add(_Turn("user", [text], extras=extras or {}))
 
     def result(self, call_id: str, text: str, extras: Json | None = None) -> None:
         self._unreadable, self._follows_results = None, True
-        self._turns.append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
+        self._add(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
+
+    def hosted_result(self, call_id: str, text: str) -> None:
+        """Another server ran this tool in the middle of an answer."""
+        answer = self._answer
+        self.result(call_id, text)
+        if answer:
+            answer.num_hosted_results += 1
+            self._answer = answer
 
     def assistant(self, extras: Json | None = None) -> None:
-        self._unreadable, self._follows_results = None, False
-        self._turns.append(_Turn("assistant", extras=extras or {}))
+        self._follows_results = False
+        self._add(_Turn("assistant", extras=extras or {}))
 
     def think(self, text: str) -> None:
         """A template prints thoughts, then text, then calls. Whatever comes in another order begins a new message."""
@@ -64,20 +77,23 @@ class History:
             self.assistant()
         self._turns[-1].thoughts.append(text)
 
-    def say(self, text: str) -> None:
-        if self._assistants_turn().calls and text.strip():
+    def say(self, text: str, is_new_message: bool = False) -> None:
+        turn = self._assistants_turn()
+        if text.strip() and (turn.calls or (is_new_message and turn.texts)):
             self.assistant()
         self._turns[-1].texts += [text] if text else []
 
-    def call(self, call_id: str, name: str, arguments: Json) -> None:
-        function = {"name": name, "arguments": arguments}
-        self._assistants_turn().calls.append({"id": call_id, "type": "function", "function": function})
+    def call(self, call_id: str, name: str, arguments: Any) -> None:
+        """It joins any calls that still wait for the client, whose results will come together."""
+        answer, function = self._answer, {"name": name, "arguments": self._parsed(arguments)}
+        turn = answer if answer and len(answer.calls) > answer.num_hosted_results else self._assistants_turn()
+        turn.calls.append({"id": call_id, "type": "function", "function": function})
 
     def messages(self) -> list[Json]:
         if self._unreadable:
             raise self._refusal(
                 f"the last user turn holds {self._unreadable[:64]!r}, but this server takes text only: send its text, "
-                "or a description"
+                "a file in UTF-8, or a description"
             )
         turns = _paired(self._turns)
         if not turns:
@@ -89,6 +105,18 @@ class History:
         if (most := max(sum(calls), len(turns))) > MOST_MESSAGES:
             raise self._refusal(f"there are {most} calls, or messages and results, and the most is {MOST_MESSAGES}")
         return [turn.message() for turn in turns]
+
+    def _parsed(self, arguments: Any) -> Json:
+        """The body's limit on values didn't count those within strings. Past as many again, they stay text."""
+        if isinstance(arguments, str):
+            self._num_values += count_values(arguments.encode())
+            if self._num_values > MOST_VALUES:
+                return {"arguments": arguments}
+        return as_object(arguments)
+
+    def _add(self, turn: _Turn) -> None:
+        self._turns.append(turn)
+        self._answer = turn if turn.role == "assistant" else None
 
     def _assistants_turn(self) -> _Turn:
         if not self._turns or self._turns[-1].role != "assistant":
@@ -118,23 +146,30 @@ def _paired(turns: list[_Turn]) -> list[_Turn]:
 
 
 def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str, str]) -> list[_Turn]:
-    """A result for each call, up to the last that has one, and then those that answer none of these calls."""
-    known = set(call_ids)
-    if len(known) < len(call_ids):  # the ids tell nothing
-        return results
-    by_call, others = defaultdict[str, list[_Turn]](list), []
+    """A result for each call, up to the last that has one, and then those that answer none of these calls.
+
+    Where an id is repeated, missing or unknown, the order in which the results came decides.
+    """
+    waiting = defaultdict[str, deque[int]](deque)  # the places of the calls with each id
+    for place, call_id in enumerate(call_ids):
+        waiting[call_id].append(place)
+    by_place: dict[int, _Turn] = {}
+    by_id: dict[str, _Turn] = {}
+    strays, late = deque[_Turn](), []
     for result in results:
-        if result.call_id in known:
-            by_call[result.call_id].append(result)
-            continue
-        if name := earlier_names.get(result.call_id):
+        if places := waiting.get(result.call_id):
+            by_place[places.popleft()] = by_id[result.call_id] = result
+        elif result.call_id and result.call_id in by_id:
+            by_id[result.call_id].texts += ["\n", *result.texts]
+        elif name := earlier_names.get(result.call_id):
             result.texts.insert(0, f"[From an earlier call of {name[:256]}.]\n")
-        others.append(result)
+            late.append(result)
+        else:
+            strays.append(result)
     ordered = []
-    for call_id in call_ids:
-        if not by_call:
+    for place, call_id in enumerate(call_ids):
+        if not (by_place or strays):
             break
-        first, *later = by_call.pop(call_id, None) or [_Turn("tool", [_NO_RESULT], call_id=call_id)]
-        first.texts += [text for each in later for text in ("\n", *each.texts)]
-        ordered.append(first)
-    return ordered + others
+        result = by_place.pop(place, None) or (strays.popleft() if strays else _Turn("tool", [_NO_RESULT]))
+        ordered.append(replace(result, call_id=call_id))
+    return [*ordered, *strays, *late]

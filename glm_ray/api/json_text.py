@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -37,6 +38,15 @@ def _outlines(text: bytes) -> Iterator[bytes]:
         is_in_string ^= len(between_quotes) % 2 == 0
 
 
+def _values_in(outline: bytes) -> int:
+    """A decimal point or an exponent counts as one, since fractions are slow to print."""
+    return sum(map(outline.count, b",[.")) + outline.count(b"0e")
+
+
+def count_values(text: bytes) -> int:
+    return sum(map(_values_in, _outlines(text)))
+
+
 def _is_plainly_within_limits(text: bytes) -> bool:
     """Counts within strings too, which is quicker than finding them, and enough for a conversation."""
     if len(text) > MOST_BRACKETS:
@@ -55,9 +65,8 @@ def excess(text: bytes, has_token_ids: bool = False) -> str | None:
     values = listed_numbers = 0
     end = b""  # of the outline so far, since a slice may end within a number
     for outline in _outlines(text):
-        joined = end[-1:] + outline
-        values += sum(map(outline.count, b",[.")) + joined.count(b"0e")  # fractions are slow to print
-        listed_numbers += joined.count(b",0") if has_token_ids else 0
+        values += _values_in(outline)
+        listed_numbers += (end[-1:] + outline).count(b",0") if has_token_ids else 0
         if b"0" * (MOST_DIGITS + 1) in (end := end[-MOST_DIGITS:] + outline):
             return f"a number of more than {MOST_DIGITS} digits"
     if listed_numbers > MOST_PROMPT_TOKENS:
@@ -87,6 +96,24 @@ def read_json(text: bytes) -> Any:
         return from_json(text)
     except ValueError:
         return from_json(_mended(text))
+
+
+def as_object(arguments: Any) -> dict[str, Any]:
+    """Clients send a JSON string, and templates take an object. One that max_tokens cut off comes back too.
+
+    Whatever else a past call holds is kept as text.
+    """
+    value = arguments
+    if isinstance(arguments, str) and not excess(text := arguments.strip().encode() or b"{}"):
+        try:
+            value = read_json(text)
+        except ValueError as error:
+            with suppress(ValueError):
+                if str(error).startswith("EOF"):
+                    value = from_json(arguments, allow_partial="trailing-strings")
+    if value is None or isinstance(value, dict):
+        return value or {}
+    return {"arguments": arguments}
 
 
 def _written(value: Any, depth: int) -> Iterator[bytes]:

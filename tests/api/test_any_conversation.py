@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import random
+import re
 import types
 import typing
 from collections import Counter
@@ -18,7 +19,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from glm_ray.api.tags import TAGS
 from glm_ray.api.template import ChatTemplate
 from tests.api.conftest import ScriptedApi
-from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, shown
+from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
 from tests.support.checkpoints import SPECIAL
 from tests.support.scripted import TEMPLATES
 
@@ -133,6 +134,29 @@ def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, 
             assert order == sorted(order), seed
         kinds, count = kinds + maker.kinds, count + len(found)
     assert count > 400 and len(kinds) > {CHAT: 7, MESSAGES: 40, RESPONSES: 60}[route]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("route", REQUESTS)
+def test_every_result_stands_where_its_call_does(scripted_folder, route, template):
+    """Results come in any order. In some turns one has lost its id, or never comes."""
+    agent, key = ScriptedApi(scripted_folder, 10**6), "input" if route == RESPONSES else "messages"
+    agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
+    for seed in range(50):
+        chance, items, expected = random.Random(seed), [], []
+        for turn in range(3):
+            ids = [f"c{chance.choice([0, turn])}-{place}" for place in range(chance.randint(1, 5))]
+            results = [(each, f"result {turn} {each}") for each in ids]
+            place, mishap = chance.randrange(len(ids)), chance.choice([None, "", "unknown", "absent"])
+            expected += [text for _, text in results]
+            if mishap == "absent" and place < len(ids) - 1:
+                expected[place - len(ids)] = "[This call has no result.]"
+                del results[place]
+            elif mishap is not None:
+                results[place] = mishap, results[place][1]
+            chance.shuffle(results)
+            items += history(route, [(each, {}) for each in ids], results)[key]
+        assert re.findall(r"<tool_response>\s*(.*?)\s*</", shown(agent, route, {key: items})) == expected, seed
 
 
 def is_reasoning(text, value):

@@ -94,6 +94,30 @@ def test_other_values_that_the_sdks_allow(agent):
     assert shown(agent, MESSAGES, BODIES[MESSAGES] | {"thinking": {"type": "between_tools"}}).endswith("<think>")
 
 
+@pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
+def test_fields_that_a_gateway_passes_on_from_another_protocol_are_honoured(agent, route):
+    assert submitted(agent, route, do_sample=False).sampling.temperature == 0
+    shape = {"type": "json_schema", "schema": {"const": "a rare word"}}
+    assert "a rare word" in submitted(agent, route, output_config={"format": shape}).steering.grammar
+    agent.says("</think>Kept. Lost.<|user|>")
+    reply = agent.http.post(route, json=BODIES[route] | {"stop_sequences": [" L"]}).text
+    assert '"Kept."' in reply and "Lost" not in reply
+
+
+def test_messages_takes_openais_switch_for_parallel_calls(agent):
+    agent.says("</think><tool_call>f</tool_call><tool_call>f</tool_call><|user|>")
+    body = BODIES[MESSAGES] | {"tools": [{"name": "f"}], "parallel_tool_calls": False}
+    assert len(agent.http.post(MESSAGES, json=body).json()["content"]) == 1
+
+
+def test_allowed_tools_may_name_a_namespace_and_the_search(agent):
+    space = {"type": "namespace", "name": "n", "tools": [{"name": "inside"}]}
+    tools = [space, {"type": "function", "name": "outside"}, {"type": "tool_search", "execution": "client"}]
+    choice = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}, {"type": "tool_search"}]}
+    grammar = submitted(agent, RESPONSES, tools=tools, tool_choice=choice).steering.grammar
+    assert [name in grammar for name in ("inside", "tool_search", "outside")] == [True, True, False]
+
+
 def test_a_request_for_no_tokens_computes_its_prompt_and_says_nothing(agent):
     agent.says("</think>Hello<|user|>")
     reply = agent.http.post(MESSAGES, json=BODIES[MESSAGES] | {"max_tokens": 0, "thinking": None}).json()
@@ -170,7 +194,10 @@ def test_an_effort_becomes_the_templates_nearest(agent, name, stand_in, expected
     not_thinking = [level(CHAT, enable_thinking=False), level(MESSAGES, thinking={"type": "disabled"})]
     not_thinking += [level(route, reasoning_effort="none") for route in (MESSAGES, RESPONSES)]
     not_thinking += [level(RESPONSES, enable_thinking=False), level(RESPONSES, thinking={"type": "disabled"})]
-    assert not_thinking == expected.split()[:1] * 6
+    not_thinking += [level(MESSAGES, thinking={"type": "disabled"}, output_config={"effort": "high"})]
+    not_thinking += [level(CHAT, chat_template_kwargs={"enable_thinking": False}, reasoning_effort="high")]
+    assert not_thinking == expected.split()[:1] * 8
+    assert level(CHAT, output_config={"effort": "high"}) == "High"
 
 
 @pytest.mark.parametrize(

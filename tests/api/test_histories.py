@@ -1,5 +1,6 @@
 """Conversations as clients really send them, and what the model is shown."""
 
+import base64
 import dataclasses
 import json
 import re
@@ -7,6 +8,7 @@ import shutil
 
 import pytest
 
+from glm_ray.api import history as histories
 from glm_ray.api.limits import MOST_PARALLEL_CALLS
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.template import ChatTemplate
@@ -43,8 +45,14 @@ def shown(agent, route, body):
 @pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
 @pytest.mark.parametrize(
     ("call_ids", "result_ids", "order"),
-    [("abc", "cab", [1, 2, 0]), ("ab", "?ba", [2, 1, 0]), ("aba", "aba", [0, 1, 2])],
-    ids=["shuffled", "one of no call", "ids that repeat"],
+    [
+        pytest.param("abc", "cab", [1, 2, 0], id="shuffled"),
+        pytest.param("ab", "?ba", [2, 1, 0], id="one of no call"),
+        pytest.param("aba", "baa", [1, 0, 2], id="ids that repeat"),
+        pytest.param("abc", "?bc", [0, 1, 2], id="an id that was rewritten"),
+        pytest.param("abc", ["c", "", "b"], [1, 2, 0], id="a result without an id"),
+        pytest.param(["", "b", ""], ["b", "", ""], [1, 0, 2], id="calls without ids"),
+    ],
 )
 def test_results_stand_in_the_order_of_their_calls(agent, template, route, call_ids, result_ids, order):
     agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
@@ -119,6 +127,7 @@ def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, par
     key, turn = "input" if route == RESPONSES else "messages", {"role": "user", "content": [part]}
     refused = agent.http.post(route, json={key: [turn]})
     assert refused.status_code == 400 and f"holds '{part['type']}', but this server takes text only" in refused.text
+    assert agent.http.post(route, json={key: [turn, {"role": "assistant", "content": "It"}]}).status_code == 400
     after_results = history(route, [("a", {})], [("a", "done")])[key]
     for items in ([turn, HELLO], [turn, {"role": "assistant", "content": "So?"}, HELLO], [*after_results, turn, turn]):
         prompt = shown(agent, route, {key: items})
@@ -131,6 +140,9 @@ def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, par
         (CHAT, {"role": "tool", "content": {"type": "order", "id": "A17", "data": {"total": 5}}}, "id: A17\ntotal: 5"),
         (CHAT, {"role": "tool", "content": {"id": "A17"}}, '{"id": "A17"}'),
         (CHAT, {"role": "tool", "content": [{"type": "file", "path": "a.py"}]}, "a.py"),
+        (CHAT, {"role": "tool", "content": {"type": "file", "path": "a.py", "content": "x = 1"}}, "a.py\nx = 1"),
+        (CHAT, {"role": "tool", "content": [1, 2, {"id": 3}]}, '[1, 2, {"id": 3}]'),
+        (MESSAGES, {"role": "assistant", "content": [{"type": "compaction", "content": "So far"}, "b"]}, "far\n\nb"),
         (CHAT, {"role": "assistant", "tool_calls": [{"function": {"name": None, "arguments": "x"}}]}, ">x<"),
         (CHAT, {"role": "assistant", "tool_calls": [{"custom": {"name": "f", "input": {"a": 1}}}]}, '{"a": 1}'),
         (CHAT, {"role": "assistant", "content": "a", "function_call": {}}, "a<|user|>"),
@@ -148,9 +160,49 @@ def test_markers_stay_text_in_a_text_of_any_length(agent):
     assert agent.model.markup.disarm(short * 50_000) == agent.model.markup.disarm(short) * 50_000 != short * 50_000
 
 
-def test_a_text_file_is_read(agent):
-    part = {"type": "file", "file": {"filename": "a.md", "file_data": "data:text/markdown;base64,w6kh"}}
-    assert "<|user|>a.md\né!\n" in shown(agent, CHAT, {"messages": [{"role": "user", "content": [part]}]})
+def with_file(header, data):
+    part = {"type": "file", "file": {"filename": "a.md", "file_data": header + base64.b64encode(data).decode()}}
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+@pytest.mark.parametrize(
+    ("header", "encoding"),
+    [
+        ("data:text/markdown;base64,", "utf-8"),
+        ("data:text/plain;charset=UTF-8;base64,", "utf-8-sig"),
+        ("data:text/plain;base64,", "utf-16"),
+        ("data:text/csv;charset=Windows-1252;base64,", "cp1252"),
+        ("data:application/javascript;base64,", "utf-8"),
+        ("data:application/octet-stream;base64,", "utf-8"),
+        ("", "utf-8"),
+    ],
+)
+def test_a_text_file_is_read(agent, header, encoding):
+    assert "<|user|>a.md\né!\n" in shown(agent, CHAT, with_file(header, "é!".encode(encoding)))
+
+
+def test_a_file_that_may_be_no_text_is_refused_and_no_charset_makes_a_surrogate(agent):
+    for data in (b"%PDF-1.4", b"caf\xe9", b"PK\3\4\0\0"):
+        assert "a file in UTF-8" in agent.http.post(CHAT, json=with_file("", data)).json()["error"]["message"]
+    assert "caf\ufffd" in shown(agent, CHAT, with_file("data:text/plain;base64,", b"caf\xe9"))
+    assert "a\\udfff" in shown(agent, CHAT, with_file("data:text/plain;charset=unicode_escape;base64,", b"a\\udfff"))
+
+
+def test_two_messages_in_a_row_stay_two(agent):
+    answers = [{"role": "assistant", "content": text} for text in ("One.", "Two.")]
+    assert shown(agent, RESPONSES, {"input": [*answers, HELLO]}) == shown(agent, CHAT, {"messages": [*answers, HELLO]})
+
+
+def test_a_hosted_call_among_the_clients_own_parts_no_results_from_their_calls(agent):
+    body = history(RESPONSES, [("a", {}), ("b", {})], [("b", "B"), ("a", "A")])
+    body["input"].insert(2, {"type": "web_search_call", "id": "w", "status": "done"})
+    assert re.findall(r"<tool_response>(.*?)\s*</", shown(agent, RESPONSES, body)) == ["A", "status: done", "B"]
+
+
+def test_arguments_past_the_limit_on_values_stay_text(agent, monkeypatch):
+    monkeypatch.setattr(histories, "MOST_VALUES", 5)
+    prompt = shown(agent, CHAT, history(CHAT, [(key, '{"k": [1]}') for key in "abc"], [("a", "done")]))
+    assert re.findall("<arg_value>(.*?)</", prompt) == ["[1]", "[1]", '{"k": [1]}']
 
 
 def test_hosted_calls_are_shown_as_calls_with_what_can_be_read_of_their_results(agent):

@@ -4,11 +4,12 @@ import asyncio
 import gc
 import json
 import threading
+import tracemalloc
 from unittest.mock import Mock
 
 import pytest
 
-from glm_ray.api import exchange, growth, lanes, limits
+from glm_ray.api import exchange, gathering, growth, lanes, limits, trial
 from glm_ray.api.protocols import fields
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.choices import ChoicesReply
@@ -126,6 +127,10 @@ def test_a_body_that_is_under_way_takes_all_of_its_room(agent):
         begun = [Call(agent, ROUTES[0], body_of(MIB), is_whole=False, stated_bytes=size) for _ in range(20)]
         await settle()
         assert [await call.status() for call in begun if call.task.done()] == [429] * 11
+        small = Call(agent, ROUTES[0], body_of(KIB), is_whole=False)
+        await settle()
+        begun[0].send(b" " * (size - MIB), more=False)
+        assert await begun[0].status() == 200 and not small.task.done()
 
     asyncio.run(upload())
 
@@ -246,7 +251,7 @@ def test_a_queue_that_fills_during_a_burst_refuses_the_rest_unparsed(agent, pars
         return {await call.status() for call in calls}
 
     parses.side_effect = fill
-    assert asyncio.run(burst()) == {429} and parses.call_count <= 8
+    assert asyncio.run(burst()) == {429} and parses.call_count <= 4
 
 
 def test_a_lost_admission_takes_its_full_queue_along(agent):
@@ -312,3 +317,94 @@ def test_threads_do_not_run_far_ahead_of_a_busy_loop():
 
     asyncio.run(burst())
     assert len(done) == 200
+
+
+def test_new_grammars_hold_up_neither_the_loop_nor_other_turns(agent, monkeypatch):
+    def shaped(word):
+        return body_of(64 * KIB, guided_choice=[word])
+
+    def adding(role):
+        tool = {"name": "f", "strict": True, "input_schema": {"properties": {role: {"type": "integer"}}}}
+        turn = {"role": role, "content": [{"type": "tool_addition", "tool": {"definition": tool}}]}
+        return json.dumps({"messages": [turn, {"role": "user", "content": "hi"}], "max_tokens": 1}).encode()
+
+    def compile_slowly(*given, **options):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        may_end.wait(20)
+        return run(*given, **options)
+
+    async def requests():
+        assert await Call(agent, ROUTES[0], shaped("known")).status() == 200
+        monkeypatch.setattr(trial.subprocess, "run", compile_slowly)
+        new = [Call(agent, "/v1/messages", adding(role)) for role in ("user", "assistant")]
+        new += [Call(agent, ROUTES[0], shaped(f"new {number}")) for number in range(8)]
+        others = [Call(agent, ROUTES[0], body) for body in (body_of(64 * KIB), shaped("known"))]
+        assert [await call.status() for call in others] == [200, 200] and not any(call.task.done() for call in new)
+        may_end.set()
+        assert {await call.status() for call in new} == {200}
+
+    threads, may_end, run = set(), threading.Event(), trial.subprocess.run
+    asyncio.run(requests())
+    assert threads == {"trial"}
+
+
+@pytest.fixture
+def held_bytes():
+    """Since the test began, with no collection of cycles."""
+    gc.disable()
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    gc.enable()
+
+
+def chat_of(text, **others):
+    return json.dumps(
+        {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text} | others
+    ).encode()
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
+def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, held_bytes, route):
+    async def requests():
+        is_queued = asyncio.Event()
+        agent.admit = lambda _: is_queued.set()
+        assert await Call(agent, route, chat_of("a " * 20_000)).status() == 400
+        before = held_bytes()
+        assert await Call(agent, route, chat_of("a " * MIB)).status() == 400
+        queued = Call(agent, route, chat_of("a", ignored=list(map(str, range(10**5)))))
+        await is_queued.wait()
+        await settle()
+        assert held_bytes() - before < MIB and not queued.task.done()
+
+    asyncio.run(requests())
+
+
+def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
+    monkeypatch.setattr(trial, "_MOST_REMEMBERED_BYTES", MIB)
+    for letter in "abc":
+        trial.as_lark(f'start: "{letter}"\n// {letter * 600 * KIB}', b"")
+    assert held_bytes() < MIB
+
+
+def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(agent, monkeypatch):
+    monkeypatch.setattr(gathering, "MOST_OUTPUT_LOGPROBS", 1000)
+    monkeypatch.setattr(gathering, "_PIECES_AT_ONCE", 50)
+    kept, whole = [], ChoicesReply.whole
+    monkeypatch.setattr(ChoicesReply, "whole", lambda *given: kept.append(len(given[1][0].tokens)) or whole(*given))
+    agent.says(text := "ab" * 200)
+
+    def reply(**options):
+        return agent.http.post(ROUTES[0], content=body_of(0, max_tokens=400, **options))
+
+    plain, scored = reply().json(), reply(logprobs=1).json()
+    assert plain["choices"][0]["text"] == text == "".join(scored["choices"][0]["logprobs"]["tokens"])
+    assert plain["usage"] == scored["usage"] and kept[0] <= 16 and kept[1] == 400
+    refused = reply(logprobs=2)
+    assert refused.status_code == 413 and "stream it" in refused.text
+    assert "error" not in reply(logprobs=2, stream=True).text
+
+
+def test_what_responses_repeats_is_bounded(agent):
+    response = agent.http.post("/v1/responses", json={"input": "hi", "metadata": {"a": "b" * 4 * MIB}})
+    assert response.status_code == 413 and "metadata" in response.text

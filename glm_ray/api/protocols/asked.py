@@ -36,7 +36,7 @@ def _not_too_many(bias: Any) -> Any:
 
 
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
-Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
+_Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
@@ -58,6 +58,7 @@ class Asked(Body, Constraints):
     unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # any other unknown field is ignored
 
     temperature: float | None = Field(None, ge=0, le=100)
+    do_sample: bool = True  # Z.ai's
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**63)
     min_p: float | None = Field(None, ge=0, le=1)
@@ -67,7 +68,8 @@ class Asked(Body, Constraints):
     repetition_penalty: float = Field(1, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_not_too_many)] = {}
     min_tokens: int = Field(0, ge=0)
-    stop: Stops = []
+    stop: _Stops = []
+    stop_sequences: _Stops = []  # Anthropic's name
     stop_token_ids: Many[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MOST_STOPS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -179,8 +181,9 @@ class Asked(Body, Constraints):
                 request_id = f"{reply_id}-{len(choices)}" if choices else reply_id
                 sampling = self._sampling(model, index, top_logprobs)
                 choices.append(Request(request_id, prompt, max_tokens, sampling, *options, cache_salt=self._salt))
+        stop = self.stop_sequences or self.stop
         text_options = self.include_stop_str_in_output, self.skip_special_tokens
-        return Generation(reply_id, choices, n, self.stop, self.min_tokens, *text_options, self.priority)
+        return Generation(reply_id, choices, n, stop, self.min_tokens, *text_options, self.priority)
 
     def _max_tokens(self, prompt_tokens: int, max_model_len: int) -> int:
         if (room := max_model_len - prompt_tokens) < 1:
@@ -197,5 +200,5 @@ class Asked(Body, Constraints):
         values = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0} | model.config.sampling_defaults | given
         seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
         top_k = max(0, min(int(values["top_k"]), model.config.vocab_size))
-        temperature = values["temperature"] if values["top_p"] else 0.0
+        temperature = values["temperature"] if values["top_p"] and self.do_sample else 0.0
         return Sampling(temperature, values["top_p"], top_k, values["min_p"], seed, top_logprobs)

@@ -1,19 +1,19 @@
 """OpenAI's /v1/chat/completions: the request."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, model_validator
 
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
 from glm_ray.api.protocols.chat_reply import ChatReply
 from glm_ray.api.protocols.choices import ChoicesRequest
+from glm_ray.api.protocols.conversing import Conversing
 from glm_ray.api.protocols.custom_tools import custom_arguments, custom_tool
-from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.protocols.parts import as_list, as_object, first_unreadable, string_at, system_text, text_of
-from glm_ray.api.protocols.reasoning import Conversing
+from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
+from glm_ray.api.protocols.parts import as_list, first_unreadable, string_at, system_text, text_of
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.toolbox import Toolbox
@@ -89,12 +89,12 @@ class _Message(Fields):
                 history.think(_reasoning_in(part))
         history.say(self.refusal)
         if self.function_call and self.function_call.name and not self.tool_calls:
-            history.call("", self.function_call.name, as_object(self.function_call.arguments))
+            history.call("", self.function_call.name, self.function_call.arguments)
         for made in self.tool_calls:
             if made.custom:
                 history.call(str(made.id), made.custom.name, custom_arguments(made.custom.input))
             else:
-                history.call(str(made.id), made.function.name, as_object(made.function.arguments))
+                history.call(str(made.id), made.function.name, made.function.arguments)
 
 
 class _Function(Fields):
@@ -188,15 +188,9 @@ class ChatRequest(ChoicesRequest, Conversing):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
+    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _word_or_object(cls, choice: Any) -> Any:
-        return {"type": choice} if isinstance(choice, str) else choice
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

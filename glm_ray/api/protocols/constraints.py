@@ -27,9 +27,9 @@ class Constraints(Fields):
     def has_constraints(self) -> bool:
         return bool(self.structured_outputs or self._shorthands())
 
-    def only_shape(self, own: Shape | None) -> Shape | None:
-        """`own` is from the protocol's own field."""
-        shapes = [own, self.structured_outputs and self.structured_outputs.shape("structured_outputs")]
+    def only_shape(self, *own: Shape | None) -> Shape | None:
+        """`own` are from the protocol's own fields."""
+        shapes = [*own, self.structured_outputs and self.structured_outputs.shape("structured_outputs")]
         for field, value in self._shorthands().items():
             try:
                 shapes.append(StructuredOutputs.model_validate({_MEMBERS[field]: value}).shape(field))

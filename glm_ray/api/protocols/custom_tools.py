@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from glm_ray.api.protocols.parts import as_object
+from glm_ray.api.json_text import as_object
 from glm_ray.api.tools import Json, Tool
 
 _KEY = "input"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from glm_ray.api.json_text import excess, read_json
 from glm_ray.errors import RequestError, describe
@@ -12,6 +12,9 @@ _FIELDS_OF_TOKEN_IDS = {"prompt", "tokens"}
 Item = TypeVar("Item")
 # Without fail_fast, a long list of bad items would take seconds, and gigabytes of errors.
 Many = Annotated[list[Item], Field(fail_fast=True)]
+
+# For a tool_choice, where "auto" is short for {"type": "auto"}.
+WORD_OR_OBJECT = BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
 
 
 class Fields(BaseModel):

@@ -9,24 +9,21 @@ from pydantic import Field, ValidationError, field_validator
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.history import History
 from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.asked import Stops
+from glm_ray.api.protocols.conversing import Conversing, OutputConfig
 from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.messages_reply import MessagesReply
 from glm_ray.api.protocols.parts import (
     Content,
     as_list,
-    as_object,
     first_unreadable,
     record_text,
     string_at,
     system_text,
     text_of,
 )
-from glm_ray.api.protocols.reasoning import Conversing
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.template import Effort
 from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json, Tool, ToolUse
 
@@ -79,16 +76,11 @@ def _block_text(block: Any, toolbox: Toolbox) -> str:
         case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
             return toolbox.remove([name])
         case {"type": "compaction"}:
-            changes = as_list(block.get("tool_changes"))
-            return string_at(block, "content") + "".join(_block_text(change, toolbox) for change in changes)
+            changes = (_block_text(change, toolbox) for change in as_list(block.get("tool_changes")))
+            return "".join(f"{text}\n\n" for text in (string_at(block, "content"), *changes) if text)
         case {"type": "redacted_thinking" | "fallback" | "tool_addition" | "tool_removal"}:
             return ""
     return text_of(block)
-
-
-class _OutputConfig(Fields):
-    effort: Effort | None = None
-    format: Format | None = None
 
 
 class _Message(Fields):
@@ -96,7 +88,7 @@ class _Message(Fields):
     content: Content = ""
     # Only in a system message:
     clear_at: Literal["next_user_message", "never"] = "never"
-    output_config: _OutputConfig | None = None
+    output_config: OutputConfig | None = None
 
     def add_to(self, history: History, toolbox: Toolbox, is_past: bool) -> None:
         if self.role == "assistant":
@@ -124,9 +116,9 @@ class _Message(Fields):
             if kind in ("thinking", "redacted_thinking"):
                 history.think(string_at(block, "thinking"))
             elif kind.endswith("tool_use"):
-                history.call(string_at(block, "id"), string_at(block, "name"), as_object(block.get("input")))
+                history.call(string_at(block, "id"), string_at(block, "name"), block.get("input"))
             elif kind.endswith("tool_result"):
-                history.result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
+                history.hosted_result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
             else:
                 history.say(_block_text(block, toolbox))
 
@@ -165,25 +157,22 @@ class MessagesRequest(Conversing):
     messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     system: Content = ""
     max_tokens: int | None = Field(None, ge=0)
-    stop_sequences: Stops = []
     tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    output_config: _OutputConfig = _OutputConfig()
     output_format: Format = Format(type="text")
     context_management: _ContextManagement = _ContextManagement()
 
     @property
     def has_schemas(self) -> bool:
-        blocks = (block for each in self.messages if each.role == "system" for block in as_list(each.content))
-        adds_tools = any(string_at(block, "type") == "tool_addition" for block in blocks)
-        has_format = (self.output_config.format or self.output_format).type != "text"
-        return adds_tools or bool(self.tools) or has_format or self.has_constraints
+        blocks = (block for message in self.messages for block in as_list(message.content))
+        adds_tools = any(string_at(block, "type") in ("tool_addition", "compaction") for block in blocks)
+        return adds_tools or bool(self.tools) or self.output_format.type != "text" or self.has_constraints
 
     def output_limit(self) -> int | None:
         return self.max_tokens
 
     def conversation(self) -> Conversation:
-        history, toolbox, effort = History("messages"), self._toolbox(), self.output_config.effort
+        history, toolbox, effort = History("messages"), self._toolbox(), None
         if system := system_text(self.system):
             history.system(system)
         last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
@@ -198,10 +187,9 @@ class MessagesRequest(Conversing):
         return Conversation(messages, self._tool_use(toolbox.available), toolbox.listed, options, True, is_begun)
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
-        field = "output_config" if self.output_config.format else "output_format"
-        shape = (self.output_config.format or self.output_format).shape(field, is_strict=True)
+        shape = None if self.output_config.format else self.output_format.shape("output_format", is_strict=True)
         generation = self.converse(self.conversation(), shape, model, max_model_len)
-        return MessagesReply(replace(generation, stop=self.stop_sequences or self.stop), model, self.max_tokens)
+        return MessagesReply(generation, model, self.max_tokens)
 
     def _toolbox(self) -> Toolbox:
         own = [tool.internal() for tool in self.tools if tool.type == "custom"]
@@ -213,4 +201,4 @@ class MessagesRequest(Conversing):
         if choice.type == "tool":
             return ToolUse(tools, "required", [choice.name], is_parallel=False)
         mode: Literal["auto", "none", "required"] = "required" if choice.type == "any" else choice.type
-        return ToolUse(tools, mode, None, not choice.disable_parallel_tool_use)
+        return ToolUse(tools, mode, None, self.parallel_tool_calls and not choice.disable_parallel_tool_use)

@@ -1,17 +1,14 @@
 """The parts of a message's content, in any protocol, as the text that a template takes."""
 
-import base64
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
-from pydantic_core import from_json
 
-from glm_ray.api.json_text import excess, read_json
+from glm_ray.api.protocols.text_files import file_text
 from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json
 
@@ -34,7 +31,6 @@ _MEDIA = {
 }
 _OPAQUE_KEYS = {"type", "execution", "caller", "cache_control", "prompt_cache_breakpoint", "signature", "fingerprint"}
 _OPAQUE_KEYS |= {"encrypted_content", "encrypted_stdout", "encrypted_index", "image_url", "thumbnail_url"}
-_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?:;charset=utf-8)?;base64,", re.I)
 # Claude Code puts this line first, with a value that differs between requests and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
 
@@ -59,6 +55,8 @@ def text_of(content: Any, toolbox: Toolbox | None = None) -> str:
     """Parts are joined with nothing between them, as GLM's templates do."""
     if isinstance(content, str):
         return content
+    if isinstance(content, list) and not any(isinstance(part, str) or string_at(part, "type") for part in content):
+        return json.dumps(content, ensure_ascii=False) if content else ""  # a tool's own data, and no parts
     texts = []
     for is_reference, run in groupby(as_list(content), lambda part: string_at(part, "type") == "tool_reference"):
         if is_reference and toolbox:
@@ -104,10 +102,9 @@ def _document_body(part: Json) -> str | None:
         return text_of(part.get("content"))
     if isinstance(source, dict) and source.get("type") in ("text", "content"):
         return string_at(source, "data") or text_of(source.get("content"))
-    if header := _TEXT_FILE.match(data := string_at(part.get("file", part), "file_data")):
-        with suppress(ValueError):
-            return base64.b64decode(data[header.end() :]).decode("utf-8-sig")
-    return None
+    if data := string_at(part.get("file", part), "file_data"):
+        return file_text(data)
+    return (string_at(part, "content") or string_at(part, "text") or None) if _MEDIA[part["type"]] == "A file" else None
 
 
 def _lines(value: Any, key: str = "") -> Iterator[str]:
@@ -127,21 +124,3 @@ def _lines(value: Any, key: str = "") -> Iterator[str]:
 
 def record_text(record: Any) -> str:
     return record if isinstance(record, str) else "".join(_lines(record, "content"))
-
-
-def as_object(arguments: Any) -> Json:
-    """Clients send a JSON string, and templates take an object. One that max_tokens cut off comes back too.
-
-    Whatever else a past call holds is kept as text.
-    """
-    value = arguments
-    if isinstance(arguments, str) and not excess(text := arguments.strip().encode() or b"{}"):
-        try:
-            value = read_json(text)
-        except ValueError as error:
-            with suppress(ValueError):
-                if str(error).startswith("EOF"):
-                    value = from_json(arguments, allow_partial="trailing-strings")
-    if value is None or isinstance(value, dict):
-        return value or {}
-    return {"arguments": arguments}

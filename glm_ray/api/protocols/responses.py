@@ -1,16 +1,17 @@
 """OpenAI's /v1/responses, without state: the request."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import Field, field_validator
 
 from glm_ray.api.conversation import Conversation
 from glm_ray.api.history import History
-from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.fields import Fields, Many
+from glm_ray.api.limits import MOST_ECHOED_BYTES, MOST_MESSAGES, MOST_TOOLS
+from glm_ray.api.protocols.conversing import Conversing
+from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.parts import system_text
-from glm_ray.api.protocols.reasoning import Conversing
 from glm_ray.api.protocols.responses_input import InputReader
 from glm_ray.api.protocols.responses_reply import ResponsesReply
 from glm_ray.api.protocols.responses_tools import SEARCH, ToolEntry, ToolNames
@@ -18,6 +19,7 @@ from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.toolbox import Toolbox
 from glm_ray.api.tools import Json, Tool, ToolUse
+from glm_ray.errors import RequestError
 
 _STATELESS = "this server keeps no responses, so send the whole conversation as input"
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
@@ -25,8 +27,16 @@ _CHOICES = ("auto", "none", "required", "function", "custom", "allowed_tools")
 
 
 class _Named(Fields):
+    type: str = "function"
     name: str = ""
     namespace: str | None = None
+
+    def named(self, names: ToolNames) -> list[str]:
+        if self.type == "namespace":
+            return names.within(self.name)
+        if self.type == SEARCH:
+            return [SEARCH] if SEARCH in names.callees else []
+        return [names.of(self.namespace, self.name)] if self.name else []
 
 
 class _ToolChoice(_Named):
@@ -43,7 +53,8 @@ class _ToolChoice(_Named):
 
     def allowed(self, names: ToolNames) -> list[str] | None:
         if self.type == "allowed_tools":
-            return [names.of(each.namespace, each.name) for each in self.tools if each.name]
+            distinct = {(each.type, each.namespace, each.name): each for each in self.tools}
+            return [name for each in distinct.values() for name in each.named(names)]
         return [names.of(self.namespace, self.name)] if self.type in ("function", "custom") else None
 
 
@@ -75,8 +86,7 @@ class ResponsesRequest(Conversing):
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Many[ToolEntry] = Field([], max_length=MOST_TOOLS)
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
+    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
     text: _TextOptions = _TextOptions()
     include: Many[str] = []
     metadata: Json = {}
@@ -95,11 +105,6 @@ class ResponsesRequest(Conversing):
         if items and items[-1].get("type") == "compaction_trigger":
             raise ValueError("compaction_trigger is not supported: ask for a summary in a message")
         return items
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _word_or_object(cls, choice: Any) -> Any:
-        return {"type": choice} if isinstance(choice, str) else choice
 
     @field_validator("include")
     @classmethod
@@ -132,12 +137,17 @@ class ResponsesRequest(Conversing):
 
     def _echoed(self) -> Json:
         choice = self.tool_choice.model_dump(exclude_unset=True)
-        return self.model_dump(include=_ECHOED) | {
+        echoed = self.model_dump(include=_ECHOED) | {
             "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
             "tool_choice": choice if len(choice) > 1 else self.tool_choice.type,
             "text": {"format": self.text.format.model_dump(exclude_unset=True)},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
         }
+        encoded = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in echoed.items()}
+        if sum(map(len, encoded.values())) > MOST_ECHOED_BYTES:
+            fields = "instructions, tools, text and metadata, which a stream repeats in several events,"
+            raise RequestError(f"The {fields} are larger than {MOST_ECHOED_BYTES // 2**20} MiB together.", 413)
+        return encoded
 
     def _toolbox(self, names: ToolNames) -> Toolbox:
         offered = [tool for entry in self.tools for tool in names.offer(entry)]

@@ -10,7 +10,6 @@ from glm_ray.api.protocols.custom_tools import custom_arguments
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.parts import (
     as_list,
-    as_object,
     first_unreadable,
     record_text,
     string_at,
@@ -48,13 +47,13 @@ class InputReader:
             case "reasoning":
                 history.think(text_of(item.get("content") or item.get("summary")))
             case "function_call":
-                history.call(call_id, self._name(item), as_object(item.get("arguments")))
+                history.call(call_id, self._name(item), item.get("arguments"))
             case "custom_tool_call":
                 history.call(call_id, self._name(item), custom_arguments(item.get("input") or ""))
             case "function_call_output" | "custom_tool_call_output":
                 history.result(call_id, text_of(item.get("output"), self._toolbox))
             case "tool_search_call":
-                history.call(call_id, SEARCH, as_object(item.get("arguments")))
+                history.call(call_id, SEARCH, item.get("arguments"))
             case "tool_search_output":
                 history.result(call_id, self._add(item.get("tools")) or "[No tool was found.]")
             case "additional_tools":
@@ -76,7 +75,7 @@ class InputReader:
             case "user":
                 self._history.user(text_of(content), first_unreadable(content))
             case "assistant":
-                self._history.say(text_of(content))
+                self._history.say(text_of(content), is_new_message=True)
             case "system" | "developer":
                 self._history.system(system_text(content))
             case "tool":
@@ -92,7 +91,7 @@ class InputReader:
         arguments.pop("result", None)  # an image, in base64
         self._history.call(call_id, kind.removesuffix("_call"), arguments)
         if not item.get("call_id"):
-            self._history.result(call_id, record_text(outcome))
+            self._history.hosted_result(call_id, record_text(outcome))
 
     def _update(self, item: Json) -> None:
         self.effort = string_at(item.get("reasoning"), "effort") or self.effort

@@ -5,9 +5,9 @@ from itertools import count
 from typing import Any
 
 from glm_ray.api.generation import Generation
+from glm_ray.api.json_text import as_object
 from glm_ray.api.protocols.blocks import Block, BlocksReply
 from glm_ray.api.protocols.custom_tools import custom_input
-from glm_ray.api.protocols.parts import as_object
 from glm_ray.api.protocols.reply import error_body
 from glm_ray.api.protocols.responses_tools import SEARCH, Callee
 from glm_ray.api.served_model import ServedModel

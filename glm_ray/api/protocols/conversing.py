@@ -1,11 +1,13 @@
-"""How much to think. Gateways pass one protocol's fields on to another, so all three take all of them."""
+"""What the three chat protocols share. Gateways pass one's fields on to another, so each takes all of these."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from glm_ray.api.grammar import Shape
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.protocols.formats import Format
 from glm_ray.api.template import Effort
 from glm_ray.api.tools import Json
 
@@ -29,6 +31,13 @@ class _Thinking(Fields):
     clear_thinking: bool | None = None
 
 
+class OutputConfig(Fields):
+    """Anthropic's."""
+
+    effort: Effort | None = None
+    format: Format | None = None
+
+
 class Conversing(Asked):
     """A request that goes through the chat template."""
 
@@ -37,21 +46,29 @@ class Conversing(Asked):
     thinking: _Thinking = _Thinking()
     enable_thinking: bool | None = None
     thinking_token_budget: _Budget | None = None
+    output_config: OutputConfig = OutputConfig()
+    parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
+
+    @property
+    def has_constraints(self) -> bool:
+        return bool(self.output_config.format) or super().has_constraints
+
+    def only_shape(self, *own: Shape | None) -> Shape | None:
+        given = self.output_config.format
+        return super().only_shape(*own, given and given.shape("output_config", is_strict=True))
 
     def reasoning_limit(self) -> int | None:
         budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
         return next((budget for budget in budgets if budget is not None), None)
 
     def template_options(self, effort: str | None = None) -> Json:
-        """`effort` is from elsewhere in the request, and wins."""
+        """`effort` is from the history, and wins over the fields. Turning thinking off wins over any effort."""
         reasoning, thinking = self.reasoning, self.thinking
         is_enabled = self.enable_thinking if thinking.type is None else thinking.type != "disabled"
         clears = {"auto": thinking.clear_thinking, "current_turn": True, "all_turns": False}[reasoning.context]
-        own_effort = "none" if reasoning.enabled is False else reasoning.effort
-        options = {
-            "enable_thinking": is_enabled,
-            "clear_thinking": clears,
-            "reasoning_effort": effort or self.reasoning_effort or own_effort,
-        }
+        effort = effort or self.output_config.effort or self.reasoning_effort or reasoning.effort
+        if self.chat_template_kwargs.get("enable_thinking", is_enabled) is False or reasoning.enabled is False:
+            effort = "none"
+        options = {"enable_thinking": is_enabled, "clear_thinking": clears, "reasoning_effort": effort}
         return {key: value for key, value in options.items() if value is not None} | self.chat_template_kwargs
