@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
-from glm_ray.api.grammar import holds_clients_grammar
 from glm_ray.api.parser import Delta, OutputParser
 from glm_ray.api.stream import TokenStream
 from glm_ray.api.tags import Opening
@@ -27,12 +26,7 @@ class Generation:
     opening: Opening = "continuing"
     tools: list[Tool] = field(default_factory=list)  # that the output may call
     is_parallel: bool = True
-
-    @property
-    def is_verbatim(self) -> bool:
-        """Whether the answer must match the client's regex, choice or grammar, blanks and all."""
-        steering = self.choices[0].steering
-        return bool(steering and steering.grammar and holds_clients_grammar(steering.grammar))
+    is_verbatim: bool = False  # the answer must match the client's regex, choice or grammar, blanks and all
 
 
 @dataclass

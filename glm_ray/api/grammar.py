@@ -33,6 +33,10 @@ class Shape(NamedTuple):
     field: str  # of the request
     blanks: str = BLANKS  # the regex of what may stand between JSON's tokens
 
+    @property
+    def is_verbatim(self) -> bool:
+        return isinstance(self.schema, str)
+
 
 class _UnsupportedError(Exception):
     pass
@@ -176,11 +180,6 @@ def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
     return both
 
 
-def holds_clients_grammar(source: str) -> bool:
-    """Whether `_with_answer` made it, for a regex, a choice or a grammar."""
-    return source.startswith('{"grammars"')
-
-
 def _reply(
     model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None, cache_salt: bytes
 ) -> str:
@@ -192,7 +191,7 @@ def _reply(
         answers = [*answers, writer.answer(shape)] if shape else free
     answer = writer.rule(" | ".join(answers))
     # A newline before the client's own grammar could not be told from one of the answer's.
-    past_thinking = answer if shape and isinstance(shape.schema, str) else f"{_NEWLINE} {answer}"
+    past_thinking = answer if shape and shape.is_verbatim else f"{_NEWLINE} {answer}"
     thinking = writer.thinking(past_thinking, calls)
     starts = {"thinking": thinking, "answer": past_thinking}
     if THINK in model.tokenizer.tag_ids:
@@ -296,5 +295,5 @@ def constrain(
                 cause = str(error)
     except TimeoutError:
         cause = f"it took more than {trial.TIMEOUT_S} s to compile"
-    subject = "constraint" if shape and isinstance(shape.schema, str) else "schema"
+    subject = "constraint" if shape and shape.is_verbatim else "schema"
     raise RequestError(f"The {subject} in {field} can't be enforced: {cause}.", param=field)

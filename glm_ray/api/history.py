@@ -157,9 +157,9 @@ def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str
     by_id: dict[str, _Turn] = {}
     strays, late = deque[_Turn](), []
     for result in results:
-        if places := waiting.get(result.call_id):
+        if result.call_id and (places := waiting.get(result.call_id)):
             by_place[places.popleft()] = by_id[result.call_id] = result
-        elif result.call_id and result.call_id in by_id:
+        elif result.call_id in by_id:
             by_id[result.call_id].texts += ["\n", *result.texts]
         elif name := earlier_names.get(result.call_id):
             result.texts.insert(0, f"[From an earlier call of {name[:256]}.]\n")
@@ -170,6 +170,7 @@ def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str
     for place, call_id in enumerate(call_ids):
         if not (by_place or strays):
             break
-        result = by_place.pop(place, None) or (strays.popleft() if strays else _Turn("tool", [_NO_RESULT]))
-        ordered.append(replace(result, call_id=call_id))
+        if place not in by_place:
+            by_place[place] = strays.popleft() if strays else _Turn("tool", [_NO_RESULT])
+        ordered.append(replace(by_place.pop(place), call_id=call_id))
     return [*ordered, *strays, *late]

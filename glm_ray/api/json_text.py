@@ -65,8 +65,9 @@ def excess(text: bytes, has_token_ids: bool = False) -> str | None:
     values = listed_numbers = 0
     end = b""  # of the outline so far, since a slice may end within a number
     for outline in _outlines(text):
-        values += _values_in(outline)
-        listed_numbers += (end[-1:] + outline).count(b",0") if has_token_ids else 0
+        joined = end[-1:] + outline
+        values += _values_in(joined) - _values_in(end[-1:])
+        listed_numbers += joined.count(b",0") if has_token_ids else 0
         if b"0" * (MOST_DIGITS + 1) in (end := end[-MOST_DIGITS:] + outline):
             return f"a number of more than {MOST_DIGITS} digits"
     if listed_numbers > MOST_PROMPT_TOKENS:

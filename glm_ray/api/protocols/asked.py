@@ -146,7 +146,8 @@ class Asked(Body, Constraints):
         call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
         budget = thinking_budget(model, opening, self.reasoning_limit(), may_call=bool(tools))
         generation = self.generation([prompt], model, max_model_len, grammar, call_id, budget)
-        return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel)
+        is_verbatim = bool(shape and shape.is_verbatim)
+        return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel, is_verbatim=is_verbatim)
 
     def generation(
         self,

@@ -56,7 +56,7 @@ class Conversing(Asked):
 
     def only_shape(self, *own: Shape | None) -> Shape | None:
         given = self.output_config.format
-        return super().only_shape(*own, given and given.shape("output_config", is_strict=True))
+        return super().only_shape(*own, given.shape("output_config", is_strict=True) if given else None)
 
     def reasoning_limit(self) -> int | None:
         budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens

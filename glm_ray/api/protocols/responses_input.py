@@ -120,7 +120,7 @@ class InputReader:
 
     def _tools(self, entries: Any) -> list[Tool]:
         """Without those that GLM can't be offered."""
-        tools = []
+        tools: list[Tool] = []
         for entry in as_list(entries):
             with suppress(ValidationError):
                 tools += self._names.offer(ToolEntry.model_validate(entry))
