@@ -119,7 +119,12 @@ class ChatTemplate:
         return ""
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, extra: dict[str, Any]) -> str:
+        context = self._template.new_context(
+            extra | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        )
         try:
-            return self._template.render(extra, messages=messages, add_generation_prompt=add_generation_prompt)
+            return "".join(self._template.root_render_func(context))
         except Exception as error:  # a template is a program, and the request is its input
             raise RequestError(f"The chat template rejected the request: {error}", param="messages") from None
+        finally:
+            context.vars.clear()  # its macros refer back to it, and the cycle would keep the messages

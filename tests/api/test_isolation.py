@@ -1,6 +1,7 @@
 """No request within the limits stalls or exhausts an ingress. benchmarks/isolation.py has the figures."""
 
 import asyncio
+import dataclasses
 import gc
 import json
 import threading
@@ -13,6 +14,7 @@ from glm_ray.api import exchange, gathering, growth, lanes, limits, trial
 from glm_ray.api.protocols import fields
 from glm_ray.api.protocols.asked import Asked
 from glm_ray.api.protocols.choices import ChoicesReply
+from glm_ray.api.template import ChatTemplate
 from glm_ray.messages import Capacity, FullQueue, PeerLost
 
 KIB, MIB = 2**10, 2**20
@@ -366,6 +368,9 @@ def chat_of(text, **others):
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
 def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, held_bytes, route):
+    with_a_macro = "{% macro text(m) %}{{ m.content }}{% endmacro %}{{ text(messages[0]) }}"
+    agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(with_a_macro)))
+
     async def requests():
         is_queued = asyncio.Event()
         agent.admit = lambda _: is_queued.set()
@@ -373,7 +378,7 @@ def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, he
         before = held_bytes()
         assert await Call(agent, route, chat_of("a " * MIB)).status() == 400
         queued = Call(agent, route, chat_of("a", ignored=list(map(str, range(10**5)))))
-        await is_queued.wait()
+        await asyncio.wait_for(is_queued.wait(), 20)
         await settle()
         assert held_bytes() - before < MIB and not queued.task.done()
 
