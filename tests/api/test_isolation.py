@@ -368,7 +368,7 @@ def chat_of(text, **others):
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/messages"])
 def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, held_bytes, route):
-    with_a_macro = "{% macro text(m) %}{{ m.content }}{% endmacro %}{{ text(messages[0]) }}"
+    with_a_macro = "{% macro text(m) %}{{ m.content.strip() }}{% endmacro %}{{ text(messages[0]) }}"
     agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(with_a_macro)))
 
     async def requests():
