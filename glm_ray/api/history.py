@@ -67,7 +67,7 @@ class History:
             self._answer = answer
 
     def assistant(self, extras: Json | None = None) -> None:
-        self._follows_results = False
+        self._unreadable, self._follows_results = None, False
         self._add(_Turn("assistant", extras=extras or {}))
 
     def think(self, text: str) -> None:

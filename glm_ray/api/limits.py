@@ -22,7 +22,7 @@ MOST_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + alternatives), over all
 MOST_OUTPUT_LOGPROBS = 2**21  # the same of the output, or its token ids, in a reply that is not streamed
 MOST_COUNTED_TOKENS = 2**21  # by the routes that only tokenise
 MOST_SPELT_BYTES = 32 * 2**20  # of the tokens that a reply repeats, over all choices
-MOST_ECHOED_BYTES = 4 * 2**20  # of the fields that a reply of Responses repeats
+MOST_ECHOED_BYTES = 8 * 2**20  # of the fields that a reply of Responses repeats
 
 MOST_BYTES_IN_FLIGHT = 2**30  # of all bodies at one ingress
 ROOM_PER_BODY_BYTE = 24  # a body is taken only while so many times its size is free, so large ones leave room for small

@@ -127,9 +127,9 @@ def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, par
     key, turn = "input" if route == RESPONSES else "messages", {"role": "user", "content": [part]}
     refused = agent.http.post(route, json={key: [turn]})
     assert refused.status_code == 400 and f"holds '{part['type']}', but this server takes text only" in refused.text
-    assert agent.http.post(route, json={key: [turn, {"role": "assistant", "content": "It"}]}).status_code == 400
     after_results = history(route, [("a", {})], [("a", "done")])[key]
-    for items in ([turn, HELLO], [turn, {"role": "assistant", "content": "So?"}, HELLO], [*after_results, turn, turn]):
+    answered = [turn, {"role": "assistant", "content": "So?"}]
+    for items in ([turn, HELLO], answered, [*answered, HELLO], [*after_results, turn, turn]):
         prompt = shown(agent, route, {key: items})
         assert "was here, which you can't perceive.]" in prompt and "AAAA" not in prompt
 

@@ -411,5 +411,5 @@ def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(ag
 
 
 def test_what_responses_repeats_is_bounded(agent):
-    response = agent.http.post("/v1/responses", json={"input": "hi", "metadata": {"a": "b" * 4 * MIB}})
+    response = agent.http.post("/v1/responses", json={"input": "hi", "metadata": {"a": "b" * limits.MOST_ECHOED_BYTES}})
     assert response.status_code == 413 and "metadata" in response.text
