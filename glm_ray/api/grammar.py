@@ -148,8 +148,6 @@ class _Writer:
 
     def _raw_forms(self, schema: Json) -> list[str]:
         types, listed, forms = types_of(schema), listed_values(schema), []
-        if schema.get("nullable"):
-            forms.append(f"{_literal('null')} {self.tag(END_VALUE)}")
         if listed is None:
             listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
             fewest, most = schema.get("minLength", 0), schema.get("maxLength", "")
@@ -159,6 +157,8 @@ class _Writer:
                 if type(fewest) is not int or (most != "" and type(most) is not int):
                     raise _UnsupportedError("minLength and maxLength must be whole numbers")
                 forms.append(self.until(END_VALUE, f"/(?s:.{{{fewest},{most}}})/"))
+        elif schema.get("nullable"):
+            listed = [*listed, None]
         spelt = (value if isinstance(value, str) else json.dumps(value) for value in listed)
         return forms + [f"{_literal(text)} {self.tag(END_VALUE)}" for text in spelt]
 

@@ -5,7 +5,7 @@ that is to be answered can be refused for what it holds.
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -170,7 +170,10 @@ def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str
     for place, call_id in enumerate(call_ids):
         if not (by_place or strays):
             break
-        if place not in by_place:
-            by_place[place] = strays.popleft() if strays else _Turn("tool", [_NO_RESULT])
-        ordered.append(replace(by_place.pop(place), call_id=call_id))
+        if place in by_place:
+            result = by_place.pop(place)
+        else:
+            result = strays.popleft() if strays else _Turn("tool", [_NO_RESULT])
+        result.call_id = call_id
+        ordered.append(result)
     return [*ordered, *strays, *late]

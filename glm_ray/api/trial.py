@@ -71,14 +71,14 @@ def _results(job: str, sources: tuple[str, ...], salt: bytes = b"") -> list[Any]
     given = json.dumps(sources).encode()
     key = job, salt, hashlib.sha256(given).digest()
     with _lock:
-        output = _outputs.get(key)
+        if (output := _outputs.get(key)) is not None:
+            _outputs.move_to_end(key)
     if output is None:
         output = _run(job, given)
-    with _lock:
-        _outputs[key] = output
-        _outputs.move_to_end(key)
-        while len(_outputs) > _MOST_REMEMBERED or sum(map(len, _outputs.values())) > _MOST_REMEMBERED_BYTES:
-            _outputs.popitem(last=False)
+        with _lock:
+            _outputs[key] = output
+            while len(_outputs) > _MOST_REMEMBERED or sum(map(len, _outputs.values())) > _MOST_REMEMBERED_BYTES:
+                _outputs.popitem(last=False)
     return [json.loads(line) for line in output.splitlines()]
 
 

@@ -213,10 +213,8 @@ class ChatRequest(ChoicesRequest, Conversing):
         return self.max_completion_tokens or self.max_tokens
 
     def conversation(self) -> Conversation:
-        history, toolbox = (
-            History("messages"),
-            Toolbox([tool.internal() for tool in self.tools], self.tool_choice.allowed),
-        )
+        history = History("messages")
+        toolbox = Toolbox([tool.internal() for tool in self.tools], self.tool_choice.allowed)
         for message in self.messages:
             message.add_to(history, toolbox)
         use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False
