@@ -21,7 +21,7 @@ test test-full: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror kernels/hopper/*.cu*
+	$(BIN)/clang-format --dry-run --Werror kernels/sm90/*.cu*
 	$(BIN)/mypy glm_ray scripts benchmarks
 	$(BIN)/lint-imports
 

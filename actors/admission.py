@@ -10,10 +10,10 @@ from ray import serve
 from glm_ray.actors.runtime import in_background, link_secret, store, stored
 from glm_ray.admission.controller import Controller
 from glm_ray.admission.metrics import Metrics
+from glm_ray.config.settings import AdmissionSettings, Role, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.ipc.transport import AsyncEndpoint
 from glm_ray.log import logger
-from glm_ray.settings import AdmissionSettings, Role, Settings
-from glm_ray.transport import AsyncEndpoint
 
 
 class Admission:

@@ -9,9 +9,9 @@ from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.serve.context import _get_global_client
 
-from glm_ray import hardware
+from glm_ray.config import hardware
+from glm_ray.config.settings import Settings
 from glm_ray.log import logger
-from glm_ray.settings import Settings
 
 _REMINDER_PERIOD_S = 30.0
 

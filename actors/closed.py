@@ -4,7 +4,7 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
-from glm_ray.api.routes import error_response
+from glm_ray.api.http.routes import error_response
 from glm_ray.errors import RequestError
 
 

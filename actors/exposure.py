@@ -10,8 +10,8 @@ from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys, missing_key_error
-from glm_ray.settings import Settings
+from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys, missing_key_error
+from glm_ray.config.settings import Settings
 
 _PLACEMENT_OPTIONS = ("resources", "label_selector", "accelerator_type")
 

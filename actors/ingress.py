@@ -16,14 +16,14 @@ from glm_ray.actors.capacity import keep_reporting_gpu_shortage
 from glm_ray.actors.exposure import http_host
 from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
-from glm_ray.api.keys import ApiKeys
-from glm_ray.api.routes import create_app
+from glm_ray.api.http.keys import ApiKeys
+from glm_ray.api.http.routes import create_app
 from glm_ray.api.served_model import ServedModel
+from glm_ray.config.settings import Settings
 from glm_ray.errors import RequestError
+from glm_ray.ipc.transport import AsyncEndpoint
 from glm_ray.log import logger
-from glm_ray.models.locating import locate
-from glm_ray.settings import Settings
-from glm_ray.transport import AsyncEndpoint
+from glm_ray.models.loader.locating import locate
 
 _STATUS_TIMEOUT_S = 10.0
 _REPORT_PERIOD_S = 0.1

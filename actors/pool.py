@@ -20,32 +20,21 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from glm_ray.actors.autoscaling import DEMAND
 from glm_ray.actors.runtime import first_stored, in_background, keep_connected, link_secret
 from glm_ray.actors.shard import Shard
-from glm_ray.engine.handover import RankContact
-from glm_ray.engine.sizing import smallest
-from glm_ray.engine.start_governor import StartGovernor
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, ReplicaReport, Starting
+from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.power import Allowance, Card, Power, Readings
+from glm_ray.ipc.records import Hello, PeerLost
+from glm_ray.ipc.transport import AsyncEndpoint
+from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
-from glm_ray.messages import (
-    Allowance,
-    Card,
-    Counts,
-    Drained,
-    Hello,
-    LastWords,
-    Load,
-    Message,
-    PeerLost,
-    Power,
-    Readings,
-    ReplicaReport,
-    Starting,
-)
-from glm_ray.models.config_files import read_config
-from glm_ray.models.locating import locate
-from glm_ray.settings import Role, Settings
-from glm_ray.tally import Tally
-from glm_ray.telemetry import READ_PERIOD_S, Meter, open_meter
-from glm_ray.transport import AsyncEndpoint
+from glm_ray.memory.sizing import smallest
+from glm_ray.models.loader.locating import locate
+from glm_ray.power.start_governor import StartGovernor
+from glm_ray.power.telemetry import READ_PERIOD_S, Meter, open_meter
 
 DRAIN_TIMEOUT_S = 60.0
 _PROGRESS_PERIOD_S = 5.0

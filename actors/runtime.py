@@ -8,8 +8,8 @@ from typing import Any
 from ray.experimental import internal_kv
 from ray.serve.handle import DeploymentHandle
 
+from glm_ray.ipc.transport import new_secret
 from glm_ray.log import logger
-from glm_ray.transport import new_secret
 
 _NAMESPACE = "glm-ray"
 

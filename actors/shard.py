@@ -14,19 +14,20 @@ import ray
 
 from glm_ray.actors.runtime import link_secret
 from glm_ray.api.served_model import ServedModel
-from glm_ray.engine.energy import EnergyModel
-from glm_ray.engine.governor import Governor
-from glm_ray.engine.guides import Guides
-from glm_ray.engine.handover import RankContact
-from glm_ray.engine.leader import Leader, follow
-from glm_ray.engine.mover import Mover
-from glm_ray.engine.sizing import Footprint
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import Role, Settings
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.power import Card
+from glm_ray.ipc.transport import Endpoint
+from glm_ray.kv_transfer.connector import Mover
+from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
-from glm_ray.messages import Card, Limits
-from glm_ray.models.config import ModelConfig
-from glm_ray.settings import Role, Settings
-from glm_ray.tally import Tally
-from glm_ray.transport import Endpoint
+from glm_ray.memory.sizing import Footprint
+from glm_ray.power.energy import EnergyModel
+from glm_ray.power.governor import Governor
+from glm_ray.replica.leader import Leader, follow
+from glm_ray.sampling.logits_processors import Guides
 
 
 class Opened(NamedTuple):
@@ -105,9 +106,9 @@ class Shard:
     def _open(self, config: ModelConfig) -> Opened:
         import torch
 
-        from glm_ray.engine.cards import card_id, card_index
-        from glm_ray.engine.footprint import measure
-        from glm_ray.engine.worker import Worker
+        from glm_ray.worker.gpu_device import card_id, card_index
+        from glm_ray.worker.profile_run import measure
+        from glm_ray.worker.worker import Worker
 
         if self._card is None:
             device = torch.device("cpu")
@@ -125,7 +126,7 @@ class Shard:
         if self._settings.mode == "colocated":
             return RankContact(self._endpoint.address, None, None)
 
-        from glm_ray.engine.transfer import PageReader, PageServer
+        from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 
         self._report("registering the KV pool with NIXL")
         cache, layout, source = self._worker.runner.cache, self._worker.layout, None
@@ -147,7 +148,7 @@ class Shard:
         mover.run()
 
     def _run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> None:
-        from glm_ray.kernels.launch import on_compilation
+        from glm_ray.kernels.runtime.launch import on_compilation
 
         runner, self._owner = self._worker.runner, owner
         if self._card is not None:

@@ -13,11 +13,12 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.forcing import generate_forced
 from benchmarks.recast import demo_source, recast
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.worker import Worker, local_worker
-from glm_ray.messages import Request
-from glm_ray.models.config import Quantisation
-from glm_ray.settings import Settings
+from glm_ray.config.model_config import Quantisation
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request
+from glm_ray.replica.engine import Engine
+from glm_ray.replica.local import local_worker
+from glm_ray.worker.worker import Worker
 
 WINDOWS, WINDOW_TOKENS = 11, 2048
 WEIGHT_FORMATS: dict[Quantisation | None, str] = {None: "bf16", "channel": "per-channel FP8", "block": "block FP8"}

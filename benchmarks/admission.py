@@ -12,8 +12,11 @@ from collections import deque
 from benchmarks import report
 from glm_ray.admission.controller import Controller
 from glm_ray.api.stream import TokenStream
-from glm_ray.messages import Card, Grant, Limits, Load, Message, Power, ReplicaReport, Request, Reserve, Unreserve
-from glm_ray.settings import AdmissionSettings, Role
+from glm_ray.config.settings import AdmissionSettings, Role
+from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve, Unreserve
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.power import Card, Power
+from glm_ray.ipc.requests import Request
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _LIMITS = Limits(page_size=64, num_pages=65536, max_model_len=131072, max_prefill_tokens=16384, max_num_seqs=1024)

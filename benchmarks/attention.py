@@ -13,9 +13,9 @@ from torch import Tensor
 
 from benchmarks import report
 from benchmarks.timing import microseconds
-from glm_ray.kernels import gpu
-from glm_ray.kernels.operands import FP8, Connection, DeltaWeights, LatentCache, Places, Selection, Spans
-from glm_ray.models.recurrent import lay_out
+from glm_ray.kernels.interface import FP8, Connection, DeltaWeights, LatentCache, Places, Selection, Spans
+from glm_ray.kernels.triton import backend as gpu
+from glm_ray.models.layers.recurrent import lay_out
 
 _PAGE, _LAYERS, _HEADS, _COUNT = 64, 78, 16, 2048
 _BF16 = torch.bfloat16

@@ -19,12 +19,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import report
 from benchmarks.slices import SLICES, folder_of
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.worker import local_engine
-from glm_ray.messages import Request
-from glm_ray.models.config import ModelConfig
-from glm_ray.models.config_files import read_config
-from glm_ray.settings import Settings
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request
+from glm_ray.replica.engine import Engine
+from glm_ray.replica.local import local_engine
 
 _PROMPTS = (1024, 4096, 16384, 65536)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from glm_ray.engine.engine import Engine, Launched
-from glm_ray.engine.guides import Adjustment
-from glm_ray.engine.scheduler import Scheduler
-from glm_ray.messages import Request, Sampling, Step, Token
+from glm_ray.ipc.requests import Request, Sampling, Token
+from glm_ray.ipc.scheduler_output import Step
+from glm_ray.replica.engine import Engine, Launched
+from glm_ray.sampling.logits_processors import Adjustment
+from glm_ray.scheduler.scheduler import Scheduler
 
 _OVERWHELMING_BIAS = np.array([1e6], np.float32)
 

@@ -17,9 +17,9 @@ import psutil
 
 from benchmarks import report
 from benchmarks.cluster import PORT, private_cluster
-from glm_ray.bench.kinds import Burst, Workload
-from glm_ray.bench.prompts import Prompts
-from glm_ray.bench.server import Server, Streamed
+from glm_ray.tools.bench.kinds import Burst, Workload
+from glm_ray.tools.bench.prompts import Prompts
+from glm_ray.tools.bench.server import Server, Streamed
 
 _CONFIG = {"model_type": "glm4_moe", "vocab_size": 37888, "hidden_size": 32, "num_hidden_layers": 1}
 _CONFIG |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}

@@ -24,8 +24,8 @@ import psutil
 
 from benchmarks.cluster import PORT, private_cluster
 from benchmarks.loads import LOADS, QUEUE, SLOTS, send
-from glm_ray.api.tokenizer import Tokenizer
-from glm_ray.bench.server import Server
+from glm_ray.api.tokenization.tokenizer import Tokenizer
+from glm_ray.tools.bench.server import Server
 
 _CONFIG = {"model_type": "glm4_moe", "hidden_size": 32, "num_hidden_layers": 1, "max_position_embeddings": 2**17}
 _CONFIG |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}

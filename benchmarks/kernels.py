@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import report
 from benchmarks.timing import microseconds
-from glm_ray.kernels import gpu
-from glm_ray.kernels.operands import FP8, Routing, Weight
+from glm_ray.kernels.interface import FP8, Routing, Weight
+from glm_ray.kernels.triton import backend as gpu
 
 _TOP_K = 8
 

@@ -19,16 +19,16 @@ from safetensors.torch import save_file
 
 from benchmarks import report
 from benchmarks.slices import SLICES
-from glm_ray.engine.footprint import META
-from glm_ray.engine.worker import Worker
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group
 from glm_ray.kernels import reference
-from glm_ray.models.config_files import read_config
 from glm_ray.models.families import build_model
-from glm_ray.models.loader import Loader
-from glm_ray.models.parallel import Group
-from glm_ray.models.read_ahead import ReadAhead, layer_of
-from glm_ray.models.sources import Shapes
-from glm_ray.settings import Settings
+from glm_ray.models.loader.loader import Loader
+from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.sources import Shapes
+from glm_ray.worker.profile_run import META
+from glm_ray.worker.worker import Worker
 
 _CONFIG = SLICES["glm-5.2-rank"] | {"num_attention_heads": 64, "moe_intermediate_size": 2048, "vocab_size": 8192}
 _CONFIG |= {"num_hidden_layers": 6, "first_k_dense_replace": 0, "n_routed_experts": 32}

@@ -21,14 +21,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import pynvml
 
 from benchmarks.slices import SLICES, write_config
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.scheduler import Scheduler
-from glm_ray.engine.sizing import GIB, MIB
-from glm_ray.messages import MOST_TOP_LOGPROBS, Limits, Request, Sampling
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.requests import MOST_TOP_LOGPROBS, Request, Sampling
+from glm_ray.memory.sizing import GIB, MIB
+from glm_ray.replica.engine import Engine
+from glm_ray.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from glm_ray.engine.worker import Worker
+    from glm_ray.worker.worker import Worker
 
 _MAX_MODEL_LEN = 65536
 _TOLERANCE = 0.03
@@ -90,7 +91,7 @@ def flood(worker: "Worker") -> Flood:
 def _run(model: str, budget_gib: float | None, parent: Connection) -> None:
     import torch
 
-    from glm_ray.engine.worker import local_worker
+    from glm_ray.replica.local import local_worker
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"model": str(write_config(model, Path(scratch))), "mode": "colocated", "load_format": "dummy"}

@@ -21,19 +21,20 @@ from torch import Tensor
 
 from benchmarks.forcing import generate_forced
 from benchmarks.slices import GLM_52_RANK8_DEEP
-from glm_ray.engine.engine import Launched
-from glm_ray.engine.graphs import Graphs
-from glm_ray.engine.scheduler import Scheduler
-from glm_ray.engine.worker import Worker, local_worker
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.scheduler_output import Step
 from glm_ray.kernels import reference
-from glm_ray.kernels.dispatch import operations_for
-from glm_ray.kernels.operands import Rows, Weight
-from glm_ray.messages import Step
+from glm_ray.kernels.interface import Rows, Weight
+from glm_ray.kernels.runtime.dispatch import operations_for
 from glm_ray.models.interface import Parts
-from glm_ray.models.layers import MixtureOfExperts
-from glm_ray.models.read_ahead import layer_of
-from glm_ray.models.sources import Dummy, Region, Shape
-from glm_ray.settings import Settings
+from glm_ray.models.layers.common import MixtureOfExperts
+from glm_ray.models.loader.read_ahead import layer_of
+from glm_ray.models.loader.sources import Dummy, Region, Shape
+from glm_ray.replica.engine import Launched
+from glm_ray.replica.local import local_worker
+from glm_ray.scheduler.scheduler import Scheduler
+from glm_ray.worker.cuda_graphs import Graphs
+from glm_ray.worker.worker import Worker
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 3000, 5
 _NEIGHBOUR_TOKENS = (1, 300, 1000)  # they come first, so the prompt is cut between two chunks
@@ -167,8 +168,8 @@ def start(config: dict[str, Any], is_stable: bool, expert_sets: int, device: str
     sizes = {"max_prefill_tokens": _CHUNK_TOKENS, "max_num_seqs": 4, "max_total_tokens": 8192, "page_size": 64}
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("glm_ray.engine.worker.Dummy", StableDummy if is_stable else Dummy),
-        mock.patch("glm_ray.models.layers.MixtureOfExperts", _sharing_experts(expert_sets)),
+        mock.patch("glm_ray.worker.worker.Dummy", StableDummy if is_stable else Dummy),
+        mock.patch("glm_ray.models.layers.common.MixtureOfExperts", _sharing_experts(expert_sets)),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         return local_worker(Settings.parse({"model": folder} | settings | sizes))

@@ -24,7 +24,7 @@ import pynvml
 
 from benchmarks.cluster import PORT, private_cluster
 from benchmarks.slices import SLICES, write_config
-from glm_ray.settings import POWER_WINDOW_S
+from glm_ray.config.settings import POWER_WINDOW_S
 
 _BUDGETS_WATTS = (500, 400, 300)
 _UNBOUNDED_S, _STAGE_S = 6, 15

@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.slices import FP8_CONFIGS
-from glm_ray.kernels.launch import ceil_div
-from glm_ray.kernels.operands import FP8, FP8_MAX, SMALLEST_PEAK
-from glm_ray.models import demo, files
-from glm_ray.models.config import SCALE_BLOCK, Quantisation
-from glm_ray.models.config_files import read_json
+from glm_ray.config.model_config import SCALE_BLOCK, Quantisation
+from glm_ray.config.model_files import read_json
+from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK
+from glm_ray.kernels.runtime.launch import ceil_div
+from glm_ray.models.loader import demo, download
 
 _TILE = 128
 _RANKS = 4
@@ -34,7 +34,7 @@ def demo_source() -> Path:
     """The model that the demo is made from. On a host with no network, $GLM_RAY_DEMO_SOURCE names a copy."""
     if folder := os.environ.get("GLM_RAY_DEMO_SOURCE"):
         return Path(folder)
-    snapshot = files.Snapshot(demo.SOURCE, files.resolve(demo.SOURCE, "main"))
+    snapshot = download.Snapshot(demo.SOURCE, download.resolve(demo.SOURCE, "main"))
     return snapshot.fetch(["config.json", "model.safetensors", *demo.COPIED])
 
 

@@ -15,12 +15,12 @@ import torch
 
 from benchmarks import report
 from benchmarks.slices import SLICES, folder_of
-from glm_ray.engine.drafting import Drafting
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.worker import local_engine
-from glm_ray.messages import Request
-from glm_ray.models.config_files import read_config
-from glm_ray.settings import Settings
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request
+from glm_ray.replica.engine import Engine
+from glm_ray.replica.local import local_engine
+from glm_ray.spec_decode.draft_length import Drafting
 
 _OUTPUT_TOKENS = 64
 _CELLS = {"1 stream": [1024], "4 streams": [1024] * 4, "64 streams": [1024] * 64}

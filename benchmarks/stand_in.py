@@ -7,10 +7,11 @@ from ray import serve
 
 from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
-from glm_ray.engine.guides import Adjustment
-from glm_ray.engine.handover import RankContact
-from glm_ray.engine.plans import Samples
-from glm_ray.messages import Limits, Step
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.scheduler_output import Step
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.sampling.logits_processors import Adjustment
+from glm_ray.scheduler.batch import Samples
 
 _STEP_S, _ROW_S = 1.3e-3, 7e-6
 

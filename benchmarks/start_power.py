@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.cluster import private_cluster
 from benchmarks.power import Run, watch_counter
 from benchmarks.slices import SLICES, write_config
-from glm_ray.settings import POWER_WINDOW_S
+from glm_ray.config.settings import POWER_WINDOW_S
 
 
 async def watched(start: Callable[[], None]) -> Run:

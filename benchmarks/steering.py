@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks import report
 from benchmarks.slices import SLICES, write_config
 from glm_ray.api.served_model import ServedModel
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.guides import Guides
-from glm_ray.engine.worker import local_engine
-from glm_ray.messages import Request, Steering
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request, Steering
+from glm_ray.replica.engine import Engine
+from glm_ray.replica.local import local_engine
+from glm_ray.sampling.logits_processors import Guides
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 64, 1024, 256
 _FIRST_TIMED, _LAST_TIMED = 32, 96

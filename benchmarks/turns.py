@@ -22,15 +22,15 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from benchmarks import report
-from glm_ray.api.protocols.asked import Asked
-from glm_ray.api.protocols.chat import ChatRequest
-from glm_ray.api.protocols.messages import MessagesRequest
-from glm_ray.api.protocols.responses import ResponsesRequest
+from glm_ray.api.chat.tags import TAGS
+from glm_ray.api.protocols.anthropic.messages import MessagesRequest
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.openai.responses import ResponsesRequest
+from glm_ray.api.protocols.request import Asked
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.stream import TokenStream
-from glm_ray.api.tags import TAGS
-from glm_ray.api.words import GLM_WORDS
-from glm_ray.settings import Settings
+from glm_ray.api.tokenization.words import GLM_WORDS
+from glm_ray.config.settings import Settings
 
 Json = dict[str, Any]
 _MARKERS = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]

@@ -8,7 +8,6 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from glm_ray import hardware
 from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.capacity import cluster_kind, live_nodes
@@ -17,10 +16,11 @@ from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
 from glm_ray.actors.shard import Shard
 from glm_ray.api.served_model import ServedModel
+from glm_ray.config import hardware
+from glm_ray.config.settings import Settings, check_deployments, first_replicas, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.models.locating import locate, pin_for_start
-from glm_ray.settings import Settings, check_deployments, first_replicas, pool_replicas
+from glm_ray.models.loader.locating import locate, pin_for_start
 
 __all__ = ["build", "follow_demand"]
 

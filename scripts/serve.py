@@ -20,7 +20,7 @@ from typing import Any
 
 import yaml
 
-from glm_ray import serve_config
+from glm_ray.config import serve_config
 from glm_ray.errors import DeploymentError
 from scripts.local_ray import local_environment
 
@@ -52,7 +52,7 @@ def _is_ready(base_url: str) -> bool:
 
 
 def _failure() -> str | None:
-    from glm_ray.rollout.cluster import Cluster, failure_of
+    from glm_ray.tools.rollout.cluster import Cluster, failure_of
 
     failed = (each for each in Cluster().applications().values() if each.status == "DEPLOY_FAILED")
     return next(map(failure_of, failed), None)

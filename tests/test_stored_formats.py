@@ -4,8 +4,8 @@ import json
 
 import msgspec
 
-from glm_ray.bench.results import read_results
-from glm_ray.rollout.record import Record
+from glm_ray.tools.bench.results import read_results
+from glm_ray.tools.rollout.record import Record
 from tests.support.server import ROOT
 
 STORED = ROOT / "tests/stored"

@@ -8,20 +8,17 @@ import msgspec
 from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
+from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.errors import Cause
-from glm_ray.log import logger
-from glm_ray.messages import (
+from glm_ray.ipc.admission import (
     Capacity,
     Cleared,
     Counts,
     Drained,
     FullQueue,
     Grant,
-    Hello,
     LastWords,
-    Message,
     OpenRequests,
-    PeerLost,
     Refusal,
     ReplicaReport,
     Reserve,
@@ -29,9 +26,11 @@ from glm_ray.messages import (
     Starting,
     Unreserve,
 )
-from glm_ray.settings import AdmissionSettings, Role
-from glm_ray.tally import Tally
-from glm_ray.transport import Send
+from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.records import Hello, PeerLost
+from glm_ray.ipc.transport import Send
+from glm_ray.log import logger
 
 _TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from glm_ray.messages import ReplicaReport, Reserve
-from glm_ray.settings import AdmissionSettings, Role
+from glm_ray.config.settings import AdmissionSettings, Role
+from glm_ray.ipc.admission import ReplicaReport, Reserve
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.

@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from glm_ray.errors import Cause
-from glm_ray.messages import Counts
-from glm_ray.tally import BUCKETS_S
+from glm_ray.ipc.admission import Counts
+from glm_ray.ipc.counters import BUCKETS_S
 
 _COUNTERS = {
     "requests": "Requests that were answered in full.",

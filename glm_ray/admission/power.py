@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from glm_ray.messages import Allowance, Card, CardAllowance, Power, ReplicaReport
-from glm_ray.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE, AdmissionSettings, Role
+from glm_ray.config.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE, AdmissionSettings, Role
+from glm_ray.ipc.admission import ReplicaReport
+from glm_ray.ipc.power import Allowance, Card, CardAllowance, Power
 
 _AIM = 0.96  # of a budget. The rest is for bursts, and for what the counters have not shown yet
 _NEARLY_ALL = 0.85

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from glm_ray.messages import Reserve
+from glm_ray.ipc.admission import Reserve
 
 
 class Waiting(NamedTuple):

@@ -9,26 +9,13 @@ from msgspec.structs import replace
 
 from glm_ray.api.stream import TokenStream
 from glm_ray.errors import RequestError
+from glm_ray.ipc.admission import Capacity, Cleared, Grant, OpenRequests, Refusal, Restore, Unreserve
+from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.records import Hello, PeerLost
+from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
+from glm_ray.ipc.transport import Send
 from glm_ray.log import logger
-from glm_ray.messages import (
-    Abort,
-    Capacity,
-    Cleared,
-    Failed,
-    Grant,
-    Hello,
-    Message,
-    OpenRequests,
-    PeerLost,
-    Refusal,
-    Request,
-    Restore,
-    Submit,
-    Token,
-    Unreserve,
-)
-from glm_ray.tally import Tally
-from glm_ray.transport import Send
 
 # Before each replay in a row. Admission hears of a death a little later than an ingress does.
 _DELAYS_AFTER_DEATH_S = (0.5, 2.0, 4.0)

@@ -5,12 +5,12 @@ from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
-from glm_ray.api.parser import Delta, OutputParser
+from glm_ray.api.chat.tags import Opening
+from glm_ray.api.chat.tools import Tool
+from glm_ray.api.parsing.parser import Delta, OutputParser
 from glm_ray.api.stream import TokenStream
-from glm_ray.api.tags import Opening
-from glm_ray.api.tokenizer import Detokenizer, Tokenizer
-from glm_ray.api.tools import Tool
-from glm_ray.messages import Request, Token
+from glm_ray.api.tokenization.tokenizer import Detokenizer, Tokenizer
+from glm_ray.ipc.requests import Request, Token
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from glm_ray.api.limits import MOST_GRAMMARS_BYTES, MOST_SPELT_BYTES
 from glm_ray.api.protocols.reply import Reply
-from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
 
 _TOKENS_AT_ONCE = 2**16

@@ -7,14 +7,14 @@ from typing import Self
 
 from llguidance import LLTokenizer
 
-from glm_ray.api.markup import Markup
-from glm_ray.api.template import STAND_IN, ChatTemplate
-from glm_ray.api.tokenizer import Tokenizer
+from glm_ray.api.chat.markup import Markup
+from glm_ray.api.chat.template import STAND_IN, ChatTemplate
+from glm_ray.api.tokenization.tokenizer import Tokenizer
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
-from glm_ray.models.config import ModelConfig
-from glm_ray.models.config_files import read_config
-from glm_ray.settings import Settings
 
 _TURN_ENDS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>")
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from glm_ray.config.settings import Role
 from glm_ray.errors import RequestError
-from glm_ray.messages import Request, Reserve, Token
-from glm_ray.settings import Role
+from glm_ray.ipc.admission import Reserve
+from glm_ray.ipc.requests import Request, Token
 
 _FORGIVING_TOKENS = 32  # an attempt that made so many was not what killed the replicas before it
 # Requests that died together are split up, by their failures in a row, so that only a killer uses up its tries.

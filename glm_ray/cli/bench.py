@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from glm_ray.bench.bench import Bench
-from glm_ray.bench.kinds import Workload
-from glm_ray.bench.results import Cell, Results
-from glm_ray.bench.server import Server, key_from_environment
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
-from glm_ray.saving import check_writable, save_json
+from glm_ray.tools.bench.bench import Bench
+from glm_ray.tools.bench.kinds import Workload
+from glm_ray.tools.bench.results import Cell, Results
+from glm_ray.tools.bench.server import Server, key_from_environment
+from glm_ray.tools.saving import check_writable, save_json
 
 
 def describe_cell(cell: Cell) -> str:

@@ -4,9 +4,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from glm_ray.bench.results import Cell, read_results
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
+from glm_ray.tools.bench.results import Cell, read_results
 
 _COLOURS = {"better": "tab:green", "worse": "tab:red"}
 

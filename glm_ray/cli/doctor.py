@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from glm_ray.cli import display
-from glm_ray.doctor.findings import Finding
-from glm_ray.doctor.probes import probe, probe_together
 from glm_ray.errors import CommandError
-from glm_ray.telemetry import survey_cards
+from glm_ray.power.telemetry import survey_cards
+from glm_ray.tools.doctor.findings import Finding
+from glm_ray.tools.doctor.probes import probe, probe_together
 
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 

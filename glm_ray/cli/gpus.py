@@ -2,9 +2,9 @@
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from glm_ray.engine.sizing import GIB, MIB
 from glm_ray.errors import DeploymentError
-from glm_ray.telemetry import survey_cards
+from glm_ray.memory.sizing import GIB, MIB
+from glm_ray.power.telemetry import survey_cards
 
 # What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
 GPU_MEMORY_MIB = {

@@ -136,8 +136,8 @@ def frontier(
     output: Output = None,
 ) -> None:
     """Cold and warm time to first token, prefill rate and decode rate, by the length of the prompt."""
-    from glm_ray.bench.kinds import Frontier
     from glm_ray.cli.bench import run
+    from glm_ray.tools.bench.kinds import Frontier
 
     with _plain_errors():
         cells = [Frontier(size, output_tokens) for size in _counts("--sizes", sizes)]
@@ -157,8 +157,8 @@ def decode(
     processes: Processes = None,
 ) -> None:
     """Tokens per second of each stream, and of all, by the number of streams."""
-    from glm_ray.bench.kinds import Decode
     from glm_ray.cli.bench import run
+    from glm_ray.tools.bench.kinds import Decode
 
     with _plain_errors():
         cells = [Decode(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
@@ -178,8 +178,8 @@ def burst(
     processes: Processes = None,
 ) -> None:
     """Throughput and latencies of many requests at once."""
-    from glm_ray.bench.kinds import Burst
     from glm_ray.cli.bench import run
+    from glm_ray.tools.bench.kinds import Burst
 
     with _plain_errors():
         asyncio.run(
@@ -200,8 +200,8 @@ def mixed(
     processes: Processes = None,
 ) -> None:
     """The time between the tokens of running streams, while long prompts arrive one after another."""
-    from glm_ray.bench.kinds import Mixed
     from glm_ray.cli.bench import run
+    from glm_ray.tools.bench.kinds import Mixed
 
     with _plain_errors():
         cells = [Mixed(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
@@ -257,8 +257,8 @@ def rollout(
     record: Output = None,
 ) -> None:
     """Change one Serve application behind a smoke test, and nothing else. A failure restores what ran before."""
-    from glm_ray.rollout.options import Options
-    from glm_ray.rollout.rollout import roll_out
+    from glm_ray.tools.rollout.options import Options
+    from glm_ray.tools.rollout.rollout import roll_out
 
     options = Options(
         config=config,

@@ -7,13 +7,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from glm_ray import hardware, serve_config
 from glm_ray.cli import display, gpus
-from glm_ray.engine.remedies import cramped, refusal, show_bytes
-from glm_ray.engine.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
+from glm_ray.config import hardware, serve_config
+from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.locating import fetch_config, pin
-from glm_ray.settings import Role, Settings
+from glm_ray.memory.remedies import cramped, refusal, show_bytes
+from glm_ray.memory.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
+from glm_ray.models.loader.locating import fetch_config, pin
 
 
 def show_plans(path: Path, gpu: str | None, gpu_memory: str | None) -> None:
@@ -37,7 +37,7 @@ def _show_application(console: Console, name: str, settings: Settings, card_byte
     host = hardware.Node(replicas * settings.tensor_parallel_size * on_card, memory.total_bytes)
     settings = hardware.resolve(settings, config, [host], replicas, console.print)
 
-    from glm_ray.engine.footprint import measure  # only now, since torch takes seconds to import
+    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
 
     footprint = measure(settings, config)
     plans = make_plans(settings, footprint, memory)

@@ -6,10 +6,10 @@ import math
 from rich.console import Group, RenderableType
 from rich.live import Live
 
-from glm_ray.bench.scrape import Scrape
-from glm_ray.bench.server import Server
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
+from glm_ray.tools.bench.scrape import Scrape
+from glm_ray.tools.bench.server import Server
 
 _COUNTERS = [
     *("requests", "prompt_tokens", "cached_tokens", "generation_tokens", "draft_tokens", "accepted_draft_tokens"),

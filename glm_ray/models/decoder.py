@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from glm_ray.models.draft import load_draft
 from glm_ray.models.interface import Batch, Parts
-from glm_ray.models.layers import Layer, LoadAttention, Norm, Vocabulary
+from glm_ray.models.layers.common import Layer, LoadAttention, Norm, Vocabulary
+from glm_ray.models.layers.mtp import load_draft
 
 
 class Decoder:

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from glm_ray.kernels.operands import FP8
-from glm_ray.models.config import ModelConfig
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group
+from glm_ray.kernels.interface import FP8
 from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
 from glm_ray.models.glm5_next import Glm5Next
 from glm_ray.models.glm_moe_dsa import GlmMoeDsa
 from glm_ray.models.interface import Model, Parts
-from glm_ray.models.loader import Loader
-from glm_ray.models.parallel import Group
-from glm_ray.settings import Settings
+from glm_ray.models.loader.loader import Loader
 
 FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
     "glm4_moe": Glm4Moe,

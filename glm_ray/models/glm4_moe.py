@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Heads, Rows, Spans
-from glm_ray.models.config import GroupedConfig
+from glm_ray.config.model_config import GroupedConfig
+from glm_ray.kernels.interface import Heads, Rows, Spans
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Batch, PagedRows, Parts
-from glm_ray.models.rope import rope_frequencies
+from glm_ray.models.layers.rope import rope_frequencies
 
 
 def _rope_table(parts: Parts[GroupedConfig]) -> Tensor:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import LatentCache, Places, Rows, Spans, upload
-from glm_ray.models.config import LatentConfig
+from glm_ray.config.model_config import LatentConfig
+from glm_ray.kernels.interface import LatentCache, Places, Rows, Spans, upload
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Batch, Parts
-from glm_ray.models.latent import LatentAttention, Rope
+from glm_ray.models.layers.mla import LatentAttention, Rope
 
 FEWEST_EXPANDED_ROWS = 128
 STRETCH_TOKENS = 16384

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Connection, Rows, Spans
-from glm_ray.models.config import HybridConfig
-from glm_ray.models.draft import load_draft
+from glm_ray.config.model_config import HybridConfig
+from glm_ray.kernels.interface import Connection, Rows, Spans
 from glm_ray.models.interface import Batch, Parts
-from glm_ray.models.kda import DeltaAttention
-from glm_ray.models.latent import Rope
-from glm_ray.models.layers import Attention, LoadAttention, RankSum, Vocabulary, load_mlp
-from glm_ray.models.recurrent import RunPlan
-from glm_ray.models.sparse import Selector, SparseAttention
+from glm_ray.models.layers.common import Attention, LoadAttention, RankSum, Vocabulary, load_mlp
+from glm_ray.models.layers.dsa import Selector, SparseAttention
+from glm_ray.models.layers.kda import DeltaAttention
+from glm_ray.models.layers.mla import Rope
+from glm_ray.models.layers.mtp import load_draft
+from glm_ray.models.layers.recurrent import RunPlan
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """GLM-5 to 5.3: sparse latent attention in every layer."""
 
-from glm_ray.kernels.operands import Spans
-from glm_ray.models.config import SparseConfig
+from glm_ray.config.model_config import SparseConfig
+from glm_ray.kernels.interface import Spans
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Parts
-from glm_ray.models.latent import Rope
-from glm_ray.models.sparse import Selector, SparseAttention
+from glm_ray.models.layers.dsa import Selector, SparseAttention
+from glm_ray.models.layers.mla import Rope
 
 
 class GlmMoeDsa(Decoder):

@@ -9,10 +9,10 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Places, Spans
-from glm_ray.models.config import ModelConfig
-from glm_ray.models.loader import Loader
-from glm_ray.models.parallel import Group
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.distributed.group import Group
+from glm_ray.kernels.interface import Places, Spans
+from glm_ray.models.loader.loader import Loader
 
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 

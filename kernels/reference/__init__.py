@@ -1,21 +1,21 @@
 """Plain PyTorch twins of the GPU operations: their definition, and the CPU path."""
 
 from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, grouped_attention
-from glm_ray.kernels.reference.delta import delta_chunks, delta_step, delta_trial, gated_norm
+from glm_ray.kernels.reference.custom_all_reduce import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import linear, linear_float32, linear_plain, multiply_by_head, swiglu
-from glm_ray.kernels.reference.inboxes import sum_add_rms_norm, sum_ranks
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.reference.index_scores import index_scores
-from glm_ray.kernels.reference.latent_attention import latent_attention
-from glm_ray.kernels.reference.latent_store import rotate_ends, store_latent
+from glm_ray.kernels.reference.kda import delta_chunks, delta_step, delta_trial, gated_norm
+from glm_ray.kernels.reference.mhc import mix_streams
+from glm_ray.kernels.reference.mla import latent_attention
+from glm_ray.kernels.reference.mla_store import rotate_ends, store_latent
 from glm_ray.kernels.reference.norm import add_rms_norm
+from glm_ray.kernels.reference.process_logits import steer
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import rope_and_store
 from glm_ray.kernels.reference.sample import sample
 from glm_ray.kernels.reference.selection import select_best
-from glm_ray.kernels.reference.steer import steer
-from glm_ray.kernels.reference.streams import mix_streams
 from glm_ray.kernels.reference.top_k import grouped_top_k
 from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 

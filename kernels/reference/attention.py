@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.operands import Heads, Places, Spans
+from glm_ray.kernels.interface import Heads, Places, Spans
 
 
 def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:

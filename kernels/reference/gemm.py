@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.operands import Rows, Weight
+from glm_ray.kernels.interface import Rows, Weight
 from glm_ray.kernels.reference.quantise import dequantise
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.operands import FP8, IndexKeyWeights, Places
-from glm_ray.kernels.reference.latent_store import turn_pairs
+from glm_ray.kernels.interface import FP8, IndexKeyWeights, Places
+from glm_ray.kernels.reference.mla_store import turn_pairs
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import store_rows
 

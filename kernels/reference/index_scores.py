@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Places, Selection
+from glm_ray.kernels.interface import Places, Selection
 
 
 def index_scores(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Rows
+from glm_ray.kernels.interface import Rows
 from glm_ray.kernels.reference.quantise import quantise
 
 

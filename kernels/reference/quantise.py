@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from glm_ray.kernels.operands import FP8, FP8_MAX, SMALLEST_PEAK, Rows
+from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Rows
 
 
 def quantise(x: Tensor, group: int | None) -> Rows:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import FP8, FP8_MAX, Heads
+from glm_ray.kernels.interface import FP8, FP8_MAX, Heads
 from glm_ray.kernels.reference.norm import rms_norm
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Sampled, SamplingTable
+from glm_ray.kernels.interface import Sampled, SamplingTable
 
 _WORD = 0xFFFFFFFF
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Places, Selection
-from glm_ray.kernels.reference.latent_attention import cache_rows_of
+from glm_ray.kernels.interface import Places, Selection
+from glm_ray.kernels.reference.mla import cache_rows_of
 
 
 def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from glm_ray.kernels.operands import Routing
+from glm_ray.kernels.interface import Routing
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.operands import Runs
+from glm_ray.kernels.interface import Runs
 
 
 def slide_windows(x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:

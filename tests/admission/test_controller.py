@@ -2,21 +2,10 @@ import pytest
 
 from glm_ray.admission.controller import Controller
 from glm_ray.api.stream import TokenStream
-from glm_ray.messages import (
-    Capacity,
-    Drained,
-    Grant,
-    Hello,
-    Limits,
-    Load,
-    PeerLost,
-    ReplicaReport,
-    Request,
-    Reserve,
-    Restore,
-    Unreserve,
-)
-from glm_ray.settings import AdmissionSettings
+from glm_ray.config.settings import AdmissionSettings
+from glm_ray.ipc.admission import Capacity, Drained, Grant, Limits, Load, ReplicaReport, Reserve, Restore, Unreserve
+from glm_ray.ipc.records import Hello, PeerLost
+from glm_ray.ipc.requests import Request
 
 
 class Admission:

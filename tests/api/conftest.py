@@ -5,10 +5,11 @@ import pytest
 from starlette.testclient import TestClient
 
 from glm_ray.api.client import EngineClient
-from glm_ray.api.routes import create_app
+from glm_ray.api.http.routes import create_app
 from glm_ray.api.served_model import ServedModel
-from glm_ray.messages import Capacity, Failed, Grant, Reserve, Submit, Token
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.admission import Capacity, Grant, Reserve
+from glm_ray.ipc.requests import Failed, Submit, Token
 from tests.support.scripted import write_scripted
 
 

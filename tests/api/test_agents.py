@@ -10,9 +10,10 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from glm_ray.api import exchange
-from glm_ray.api.template import ChatTemplate
-from glm_ray.messages import Abort, Refusal, Reserve, Token, Unreserve
+from glm_ray.api.chat.template import ChatTemplate
+from glm_ray.api.http import exchange
+from glm_ray.ipc.admission import Refusal, Reserve, Unreserve
+from glm_ray.ipc.requests import Abort, Token
 from tests.api.test_parser import call
 
 HELLO = [{"role": "user", "content": "hi"}]

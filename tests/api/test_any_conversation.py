@@ -16,8 +16,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from typing_extensions import get_type_hints, is_typeddict
 
-from glm_ray.api.tags import TAGS
-from glm_ray.api.template import ChatTemplate
+from glm_ray.api.chat.tags import TAGS
+from glm_ray.api.chat.template import ChatTemplate
 from tests.api.conftest import ScriptedApi
 from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
 from tests.support.checkpoints import SPECIAL

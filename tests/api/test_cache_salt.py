@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 from starlette.testclient import TestClient
 
-from glm_ray.api import trial
-from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
-from glm_ray.api.routes import create_app
-from glm_ray.engine.engine import Engine
-from glm_ray.engine.scheduler import Scheduler
-from glm_ray.messages import Limits, Reserve
-from glm_ray.settings import Settings
+from glm_ray.api.grammars import validation
+from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.http.routes import create_app
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.admission import Limits, Reserve
+from glm_ray.replica.engine import Engine
+from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import PAGE, Device
 
 TEXT = "a secret of some length"
@@ -70,7 +70,7 @@ def test_a_salt_that_is_no_text_is_refused(api, salt):
 def test_a_schema_is_compiled_anew_for_another_salt(agent, monkeypatch):
     """In the ingress and in the replica alike, since both know a grammar by its source."""
     shaped, grammars = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a rare word"]}}}, []
-    monkeypatch.setattr(trial.subprocess, "run", run := Mock(wraps=trial.subprocess.run))
+    monkeypatch.setattr(validation.subprocess, "run", run := Mock(wraps=validation.subprocess.run))
     for salt in ("one", "two", "one"):
         body = {"prompt": "a", "max_tokens": 1, "response_format": shaped, "cache_salt": salt}
         assert agent.http.post("/v1/completions", json=body).status_code == 200

@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from glm_ray.api.template import ChatTemplate
+from glm_ray.api.chat.template import ChatTemplate
 from tests.api.test_agents import events
 from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
 from tests.api.test_parser import call

@@ -1,7 +1,8 @@
 import asyncio
 
 from glm_ray.api.client import EngineClient
-from glm_ray.messages import Grant, Request, Submit
+from glm_ray.ipc.admission import Grant
+from glm_ray.ipc.requests import Request, Submit
 
 
 def test_a_granted_prompt_leaves_before_the_reply_begins():

@@ -9,11 +9,11 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from glm_ray.api.protocols.chat import ChatRequest
-from glm_ray.api.protocols.completions import CompletionRequest
-from glm_ray.api.protocols.messages import MessagesRequest
-from glm_ray.api.protocols.responses import ResponsesRequest
-from glm_ray.api.template import ChatTemplate
+from glm_ray.api.chat.template import ChatTemplate
+from glm_ray.api.protocols.anthropic.messages import MessagesRequest
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.openai.completions import CompletionRequest
+from glm_ray.api.protocols.openai.responses import ResponsesRequest
 from tests.api.test_agents import events
 from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, shown
 from tests.support.scripted import TEMPLATES

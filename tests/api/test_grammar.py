@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from glm_ray.api import trial
+from glm_ray.api.chat.tools import Tool, ToolUse
 from glm_ray.api.generation import merged
-from glm_ray.api.grammar import Shape, constrain
-from glm_ray.api.parser import OutputParser
-from glm_ray.api.tokenizer import Tokenizer
-from glm_ray.api.tools import Tool, ToolUse
+from glm_ray.api.grammars import validation
+from glm_ray.api.grammars.grammar import Shape, constrain
+from glm_ray.api.parsing.parser import OutputParser
+from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
 from tests.api.test_parser import call, parse, summary
 from tests.support.checkpoints import byte_tokenizer
@@ -349,7 +349,7 @@ def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(agent, monkey
         accepts(agent.model, "", schema=chain(5000))
     with pytest.raises(RequestError, match=r"'f' is strict.*too deep"):
         accepts(agent.model, "", use=ToolUse([LOOSE, Tool.of("f", None, chain(5000), True)]))
-    monkeypatch.setattr(trial, "TIMEOUT_S", 0.001)
+    monkeypatch.setattr(validation, "TIMEOUT_S", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         accepts(agent.model, "", schema=chain(3))
 

@@ -11,12 +11,12 @@ import pytest
 from starlette.datastructures import Headers
 from starlette.testclient import TestClient
 
-from glm_ray.api import keys
-from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
-from glm_ray.api.routes import create_app
+from glm_ray.api.http import keys
+from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.http.routes import create_app
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
-from glm_ray.messages import Reserve
-from glm_ray.settings import Settings
+from glm_ray.ipc.admission import Reserve
 from tests.support.timing import assert_quicker, without_collections
 
 HELLO = [{"role": "user", "content": "hi"}]

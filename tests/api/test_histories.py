@@ -8,11 +8,11 @@ import shutil
 
 import pytest
 
-from glm_ray.api import history as histories
+from glm_ray.api.chat import history as histories
+from glm_ray.api.chat.template import ChatTemplate
 from glm_ray.api.limits import MOST_PARALLEL_CALLS
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.template import ChatTemplate
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
 from tests.support.scripted import TEMPLATE, TEMPLATES
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"

@@ -10,12 +10,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from glm_ray.api import exchange, gathering, growth, lanes, limits, trial
+from glm_ray.api import growth, limits
+from glm_ray.api.chat.template import ChatTemplate
+from glm_ray.api.grammars import validation
+from glm_ray.api.http import exchange, gathering, lanes
 from glm_ray.api.protocols import fields
-from glm_ray.api.protocols.asked import Asked
-from glm_ray.api.protocols.choices import ChoicesReply
-from glm_ray.api.template import ChatTemplate
-from glm_ray.messages import Capacity, FullQueue, PeerLost
+from glm_ray.api.protocols.openai.choices import ChoicesReply
+from glm_ray.api.protocols.request import Asked
+from glm_ray.ipc.admission import Capacity, FullQueue
+from glm_ray.ipc.records import PeerLost
 
 KIB, MIB = 2**10, 2**20
 ROUTES = ["/v1/completions", "/tokenize"]
@@ -337,7 +340,7 @@ def test_new_grammars_hold_up_neither_the_loop_nor_other_turns(agent, monkeypatc
 
     async def requests():
         assert await Call(agent, ROUTES[0], shaped("known")).status() == 200
-        monkeypatch.setattr(trial.subprocess, "run", compile_slowly)
+        monkeypatch.setattr(validation.subprocess, "run", compile_slowly)
         new = [Call(agent, "/v1/messages", adding(role)) for role in ("user", "assistant")]
         new += [Call(agent, ROUTES[0], shaped(f"new {number}")) for number in range(8)]
         others = [Call(agent, ROUTES[0], body) for body in (body_of(64 * KIB), shaped("known"))]
@@ -345,7 +348,7 @@ def test_new_grammars_hold_up_neither_the_loop_nor_other_turns(agent, monkeypatc
         may_end.set()
         assert {await call.status() for call in new} == {200}
 
-    threads, may_end, run = set(), threading.Event(), trial.subprocess.run
+    threads, may_end, run = set(), threading.Event(), validation.subprocess.run
     asyncio.run(requests())
     assert threads == {"trial"}
 
@@ -386,9 +389,9 @@ def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, he
 
 
 def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
-    monkeypatch.setattr(trial, "_MOST_REMEMBERED_BYTES", MIB)
+    monkeypatch.setattr(validation, "_MOST_REMEMBERED_BYTES", MIB)
     for letter in "abc":
-        trial.as_lark(f'start: "{letter}"\n// {letter * 600 * KIB}', b"")
+        validation.as_lark(f'start: "{letter}"\n// {letter * 600 * KIB}', b"")
     assert held_bytes() < MIB
 
 

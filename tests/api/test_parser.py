@@ -3,10 +3,10 @@ import random
 
 import pytest
 
+from glm_ray.api.chat.tags import TAGS
+from glm_ray.api.chat.tools import Tool
 from glm_ray.api.generation import merged
-from glm_ray.api.parser import OutputParser
-from glm_ray.api.tags import TAGS
-from glm_ray.api.tools import Tool
+from glm_ray.api.parsing.parser import OutputParser
 from tests.support.timing import assert_quicker, processor_seconds
 
 STRING = {"type": "string"}

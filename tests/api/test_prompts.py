@@ -6,11 +6,11 @@ import json
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from glm_ray.api.protocols.chat import ChatRequest
-from glm_ray.api.protocols.messages import MessagesRequest
-from glm_ray.api.protocols.responses import ResponsesRequest
-from glm_ray.api.tags import TAGS
-from glm_ray.api.template import ChatTemplate
+from glm_ray.api.chat.tags import TAGS
+from glm_ray.api.chat.template import ChatTemplate
+from glm_ray.api.protocols.anthropic.messages import MessagesRequest
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.openai.responses import ResponsesRequest
 from tests.support.scripted import TEMPLATES, tagged_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "<é & 'b'>"}}}

@@ -9,7 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from glm_ray.api.generation import _StopStrings
-from glm_ray.messages import Abort, Submit, Unreserve
+from glm_ray.ipc.admission import Unreserve
+from glm_ray.ipc.requests import Abort, Submit
 from tests.api.test_agents import MESSAGES, RESPONSES, chat, post
 from tests.api.test_agents import events as events_of
 from tests.api.test_parser import call

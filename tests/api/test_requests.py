@@ -4,12 +4,13 @@ import json
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from glm_ray.api.protocols.completions import CompletionRequest
+from glm_ray.api.chat.template import ChatTemplate
+from glm_ray.api.protocols.openai.completions import CompletionRequest
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.template import ChatTemplate
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
-from glm_ray.messages import Capacity, Reserve, Sampling
-from glm_ray.settings import Settings
+from glm_ray.ipc.admission import Capacity, Reserve
+from glm_ray.ipc.requests import Sampling
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import CONFIGS
 

@@ -3,7 +3,7 @@
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glm_ray.api.sandbox import Sandbox
+from glm_ray.api.chat.sandbox import Sandbox
 
 MESSAGE = {
     "role": "user",

@@ -1,9 +1,9 @@
 import pytest
 from llguidance import LLMatcher
 
-from glm_ray.api.grammar import constrain
+from glm_ray.api.chat.tools import ToolUse
+from glm_ray.api.grammars.grammar import constrain
 from glm_ray.api.protocols.structured import StructuredOutputs
-from glm_ray.api.tools import ToolUse
 from glm_ray.errors import RequestError
 from tests.api.test_grammar import LOOSE, model  # noqa: F401
 from tests.api.test_parser import call

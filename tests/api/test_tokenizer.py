@@ -10,15 +10,15 @@ import tokenizers
 from starlette.testclient import TestClient
 
 from benchmarks import turns
-from glm_ray.api import long_words, seams
-from glm_ray.api.keys import KEYS_VARIABLE, ApiKeys
-from glm_ray.api.routes import create_app
-from glm_ray.api.seams import CUT
-from glm_ray.api.token_cache import TokenCache
-from glm_ray.api.tokenizer import Tokenizer, TooManyTokensError
-from glm_ray.api.words import between_words, word_pattern
+from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
+from glm_ray.api.http.routes import create_app
+from glm_ray.api.tokenization import long_words, seams
+from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization.token_cache import TokenCache
+from glm_ray.api.tokenization.tokenizer import Tokenizer, TooManyTokensError
+from glm_ray.api.tokenization.words import between_words, word_pattern
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.settings import Settings
 from tests.support.scripted import TEMPLATE
 from tests.support.vocabularies import MAKES, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
 
@@ -71,8 +71,8 @@ def test_a_single_word_token_still_sees_the_letter_after_it(tiny_pieces):
 
 @pytest.mark.parametrize("make", MAKES)
 def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(make, tiny_pieces, monkeypatch):
-    monkeypatch.setattr("glm_ray.api.tokenizer._CHARACTERS_AT_ONCE", 200)
-    monkeypatch.setattr("glm_ray.api.tokenizer._HUGE_TEXT", 0)
+    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._CHARACTERS_AT_ONCE", 200)
+    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._HUGE_TEXT", 0)
     choose, backend = random.Random(make), make_backend(make)
     tokenizer = Tokenizer(backend)
     for _ in range(100):

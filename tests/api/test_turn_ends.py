@@ -2,7 +2,7 @@
 
 import pytest
 
-from glm_ray.engine.guides import Guides
+from glm_ray.sampling.logits_processors import Guides
 from tests.api.conftest import ScriptedApi
 from tests.support.engines import start
 from tests.support.scripted import CALLING, tagged_tokenizer, write_scripted

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from glm_ray.bench import audit
+from glm_ray.tools.bench import audit
 from tests.support.commands import invoke
 from tests.support.stand_ins import Vllm
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from glm_ray.bench.kinds import Burst, Decode, Frontier, Mixed
-from glm_ray.bench.server import Streamed, Usage
+from glm_ray.tools.bench.kinds import Burst, Decode, Frontier, Mixed
+from glm_ray.tools.bench.server import Streamed, Usage
 
 # Five tokens each. The second is sent a second later, and its first event holds three.
 REPLIES = [Streamed(10, [11, 11.5, 12, 12.5, 13], 1, Usage(100, 5)), Streamed(11, [11.5, 12.5, 14.5], 3, Usage(100, 5))]

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from glm_ray.bench.senders import processes_for
+from glm_ray.tools.bench.senders import processes_for
 from tests.support.commands import finish, invoke, start
 from tests.support.server import wait_until
 
@@ -25,7 +25,7 @@ def burst(vllm, bench):
 
 
 def senders_of(process):
-    return [each for each in process.children() if "glm_ray.bench.senders" in each.cmdline()]
+    return [each for each in process.children() if "glm_ray.tools.bench.senders" in each.cmdline()]
 
 
 def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypatch):
@@ -40,7 +40,7 @@ def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypat
     vllm.before_reply = find_owner
     monkeypatch.setenv("GLM_RAY_API_KEY", "secret")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
-    monkeypatch.setattr("glm_ray.bench.senders._STREAMS_EACH", 3)
+    monkeypatch.setattr("glm_ray.tools.bench.senders._STREAMS_EACH", 3)
     started_s, cell = time.perf_counter(), burst(9)
     assert (cell["status"], cell["notes"], cell["parameters"]["processes"]) == ("reconciled", [], 3)
     assert 45 / (time.perf_counter() - started_s) < cell["figures"]["total_tokens_per_s"][0] < 45 / 0.5
@@ -94,7 +94,7 @@ def test_their_processor_time_decides_the_note(vllm, burst, monkeypatch, process
     vllm.first_token_s = 1.0
     assert burst(2, "--processes", processes)["notes"] == []
     vllm.first_token_s = 0.2
-    monkeypatch.setattr("glm_ray.bench.bench._SATURATED", 0)
+    monkeypatch.setattr("glm_ray.tools.bench.bench._SATURATED", 0)
     cell = burst(400, "--processes", processes)  # enough work for a coarse clock
     assert cell["status"] == "reconciled" and "The client may be the limit" in cell["notes"][0]
 

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glm_ray.doctor.cases import CASES
-from glm_ray.doctor.kernels import compare
-from glm_ray.kernels import gpu, reference
+from glm_ray.kernels import reference
+from glm_ray.kernels.triton import backend as gpu
+from glm_ray.tools.doctor.cases import CASES
+from glm_ray.tools.doctor.kernels import compare
 from tests.support.commands import finish, start
 from tests.support.server import ROOT
 
@@ -14,7 +15,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEV
 _PLANT = """
 import os, sys
 if "kernels" in sys.orig_argv:
-    from glm_ray.kernels import gpu
+    from glm_ray.kernels.triton import backend as gpu
     norm = gpu.gated_norm
     gpu.gated_norm = lambda *arguments: norm(*arguments) * 1.02
     gpu.sample = lambda *arguments: os.abort()

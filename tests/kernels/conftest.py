@@ -3,9 +3,9 @@ import sys
 import pytest
 import torch
 
-from glm_ray.doctor.interpreter import mend_interpreter
-from glm_ray.doctor.operands import DEVICE
-from glm_ray.kernels import launch
+from glm_ray.kernels.runtime import launch
+from glm_ray.tools.doctor.interpreter import mend_interpreter
+from glm_ray.tools.doctor.operands import DEVICE
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,8 @@ import pytest
 import torch
 import triton
 
-from glm_ray.kernels import ahead
-from glm_ray.kernels.hopper import runtime
-from glm_ray.kernels.launch import Launcher, is_hopper
+from glm_ray.kernels.runtime import ahead, nvrtc
+from glm_ray.kernels.runtime.launch import Launcher, is_hopper
 
 CARD, META = torch.device("cuda", 77), torch.device("meta")
 
@@ -33,12 +32,12 @@ def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
 
 def test_only_a_rehearsal_takes_tensors_without_memory_for_the_card(monkeypatch):
     triton_kernel, compiled = MagicMock(fn=print), []
-    monkeypatch.setattr(runtime, "machine_code", lambda *variant: compiled.append(variant))
+    monkeypatch.setattr(nvrtc, "machine_code", lambda *variant: compiled.append(variant))
 
     def launch_both():
         tensors = (torch.empty(16, device=META),)
         Launcher(triton_kernel)((1, 1), tensors, (7,))
-        runtime.Kernel("pack")((1, 1), 0, tensors, (), THREADS=64)
+        nvrtc.Kernel("pack")((1, 1), 0, tensors, (), THREADS=64)
 
     with ahead.compiling_ahead(CARD, 1, launch_both):
         launch_both()

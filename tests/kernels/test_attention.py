@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, Layout, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import FP8, Heads, Places, Spans
+from glm_ray.kernels.interface import FP8, Heads, Places, Spans
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, repeatable
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +27,7 @@ PAGE_SIZE = 64
 )
 @pytest.mark.usefixtures("both_paths")
 def test_matches_twin(heads, rows_and_lengths, kv_dtype):
-    from glm_ray.kernels.attention import PagedAttention
+    from glm_ray.kernels.triton.attention import PagedAttention
 
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
     memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
@@ -50,7 +50,7 @@ def test_matches_twin(heads, rows_and_lengths, kv_dtype):
 
 @pytest.mark.parametrize("page_size", [8, 64, 128])
 def test_what_lies_past_a_sequence_is_never_used(page_size):
-    from glm_ray.kernels.attention import PagedAttention
+    from glm_ray.kernels.triton.attention import PagedAttention
 
     step, heads = Layout([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size), Heads(6, 2, 128)
     arguments = normal(step.rows, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.places
@@ -62,7 +62,7 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
 
 @pytest.mark.parametrize(("rows", "tokens", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
 def test_dense_attention_over_expanded_keys(rows, tokens, causal):
-    from glm_ray.kernels.attention import dense_attention
+    from glm_ray.kernels.triton.attention import dense_attention
 
     q, (k, v) = normal(rows, 20, 256) * 2, normal(tokens, 2, 20, 256).unbind(1)
     (out, log_sums), expected = repeatable(dense_attention, q, k, v, causal), reference.dense_attention(q, k, v, causal)

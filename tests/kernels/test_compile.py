@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.hopper import runtime
-from glm_ray.kernels.hopper.runtime import Kernel, compile_kernel
-from glm_ray.kernels.launch import Launcher
+from glm_ray.kernels.runtime import nvrtc
+from glm_ray.kernels.runtime.launch import Launcher
+from glm_ray.kernels.runtime.nvrtc import Kernel, compile_kernel
 from tests.support.compile_kernels import launch_all, launch_products
 from tests.support.descriptors import undefined_descriptor_words
 from tests.support.hopper import pretend_hopper
@@ -28,7 +28,7 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     compiled = json.loads(result.stdout)
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     assert {name for name, *_ in compiled} == set(re.findall(r"@Launcher\n.*\ndef (\w+)", source))
     assert [kernel for kernel in compiled if kernel[1] > limit or kernel[2]] == []
 
@@ -41,7 +41,7 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
 
 
 def test_every_triton_kernel_first_waits_for_the_one_before_it():
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     openings = re.findall(r"@Launcher\n.*?\) -> None:\n(.*?)\bfollow(?:_holding)?\(", source, re.DOTALL)
     assert len(openings) == source.count("@Launcher")
     assert set(re.findall(r"(\w+)\(", "".join(openings))) <= {"program_id", "arange", "to"}
@@ -67,7 +67,7 @@ def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeyp
     pretend_hopper(monkeypatch)
     launch_all()
     cuda = [variant for variant in variants if isinstance(variant[0], str)]
-    assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "hopper").glob("*.cu")}
+    assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "sm90").glob("*.cu")}
     for name, constants in cuda:
         report = compile_kernel(name, dict(constants))[1]
         assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
@@ -79,19 +79,19 @@ def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
 
 
 def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged(tmp_path, monkeypatch):
-    compiled, folder = [], shutil.copytree(ROOT / "kernels" / "hopper", tmp_path / "hopper")
+    compiled, folder = [], shutil.copytree(ROOT / "kernels" / "sm90", tmp_path / "hopper")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(runtime, "_FOLDER", folder)
-    monkeypatch.setattr(runtime, "compile_kernel", lambda *given: compiled.append(given) or compile_kernel(*given))
-    first, other, again = (runtime.machine_code("pack", {"THREADS": threads}) for threads in (64, 128, 64))
+    monkeypatch.setattr(nvrtc, "_FOLDER", folder)
+    monkeypatch.setattr(nvrtc, "compile_kernel", lambda *given: compiled.append(given) or compile_kernel(*given))
+    first, other, again = (nvrtc.machine_code("pack", {"THREADS": threads}) for threads in (64, 128, 64))
     assert first == again == compile_kernel("pack", {"THREADS": 64})[0] != other and len(compiled) == 2
     for name in ("pack.cu", "instructions.cuh"):
         (folder / name).write_text((folder / name).read_text() + "\n")
-        runtime.machine_code("pack", {"THREADS": 64})
+        nvrtc.machine_code("pack", {"THREADS": 64})
     assert len(compiled) == 4
     for entry in (tmp_path / "cache").glob("*/pack"):
         entry.write_bytes(entry.read_bytes()[:100])
-    assert runtime.machine_code("pack", {"THREADS": 64}) == runtime.machine_code("pack", {"THREADS": 64}) == first
+    assert nvrtc.machine_code("pack", {"THREADS": 64}) == nvrtc.machine_code("pack", {"THREADS": 64}) == first
     assert len(compiled) == 5
 
 

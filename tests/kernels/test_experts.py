@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, normal, random_weight
 from glm_ray.kernels import reference
-from glm_ray.kernels.experts import pack, routed_experts
+from glm_ray.kernels.triton.experts import pack, routed_experts
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width

@@ -1,9 +1,9 @@
 import pytest
 
-from glm_ray.doctor.operands import DTYPE, normal, random_weight
 from glm_ray.kernels import reference
-from glm_ray.kernels.by_head import multiply_by_head
-from glm_ray.kernels.gemm import linear, linear_float32, linear_plain, swiglu
+from glm_ray.kernels.triton.batched_gemm import multiply_by_head
+from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
+from glm_ray.tools.doctor.operands import DTYPE, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator

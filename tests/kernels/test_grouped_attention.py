@@ -1,9 +1,9 @@
 import pytest
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, Layout, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.grouped_attention import grouped_attention
-from glm_ray.kernels.operands import FP8, Heads
+from glm_ray.kernels.interface import FP8, Heads
+from glm_ray.kernels.triton.gqa_decode import grouped_attention
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, real, repeatable
 
 

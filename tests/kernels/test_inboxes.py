@@ -1,11 +1,12 @@
-"""All ranks in one process. tests/engine/test_peers.py has them wait for each other."""
+"""All ranks in one process. tests/models/test_custom_all_reduce.py has them wait for each other."""
 
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, normal
-from glm_ray.kernels import gpu, reference
-from glm_ray.kernels.operands import Inboxes
+from glm_ray.kernels import reference
+from glm_ray.kernels.interface import Inboxes
+from glm_ray.kernels.triton import backend as gpu
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, normal
 
 
 @pytest.mark.parametrize("ops", [gpu, reference], ids=["kernel", "twin"])

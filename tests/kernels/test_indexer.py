@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from benchmarks.timing import microseconds
-from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.index_keys import index_queries, store_index_keys
-from glm_ray.kernels.index_scores import index_scores
-from glm_ray.kernels.launch import is_hopper
-from glm_ray.kernels.operands import FP8, IndexKeyWeights, Selection
-from glm_ray.kernels.selection import select_best
+from glm_ray.kernels.interface import FP8, IndexKeyWeights, Selection
+from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
+from glm_ray.kernels.triton.index_scores import index_scores
+from glm_ray.kernels.triton.selection import select_best
+from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, DTYPE, Layout, normal
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
-from glm_ray.kernels.latent_attention import latent_attention
-from glm_ray.kernels.latent_store import rotate_ends, store_latent
-from glm_ray.kernels.operands import FP8, LatentCache, Places, Selection
+from glm_ray.kernels.interface import FP8, LatentCache, Places, Selection
 from glm_ray.kernels.reference.quantise import dequantise
+from glm_ray.kernels.triton.mla import latent_attention
+from glm_ray.kernels.triton.mla_store import rotate_ends, store_latent
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]

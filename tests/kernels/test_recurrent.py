@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, Layout, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.delta import delta_step, gated_norm
-from glm_ray.kernels.delta_chunks import delta_chunks
-from glm_ray.kernels.delta_trial import delta_trial
-from glm_ray.kernels.operands import Connection, DeltaWeights
+from glm_ray.kernels.interface import Connection, DeltaWeights
 from glm_ray.kernels.reference.quantise import dequantise
-from glm_ray.kernels.streams import mix_streams
-from glm_ray.kernels.windows import keep_windows, slide_windows
-from glm_ray.models.recurrent import lay_out
+from glm_ray.kernels.triton.kda import delta_step, gated_norm
+from glm_ray.kernels.triton.kda_chunks import delta_chunks
+from glm_ray.kernels.triton.kda_verify import delta_trial
+from glm_ray.kernels.triton.mhc import mix_streams
+from glm_ray.kernels.triton.windows import keep_windows, slide_windows
+from glm_ray.models.layers.recurrent import lay_out
+from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32

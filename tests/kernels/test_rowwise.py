@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.norm import add_rms_norm
-from glm_ray.kernels.operands import FP8, Heads
-from glm_ray.kernels.quantise import quantise
+from glm_ray.kernels.interface import FP8, Heads
 from glm_ray.kernels.reference.quantise import dequantise
-from glm_ray.kernels.rope import rope_and_store
+from glm_ray.kernels.triton.norm import add_rms_norm
+from glm_ray.kernels.triton.quantise import quantise
+from glm_ray.kernels.triton.rope import rope_and_store
+from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import assert_near, real, repeatable
 
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import SamplingTable
-from glm_ray.kernels.sample import sample
+from glm_ray.kernels.interface import SamplingTable
+from glm_ray.kernels.triton.sample import sample
+from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import real, repeatable
 
 # temperature, top_p, min_p, top_k

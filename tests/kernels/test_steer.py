@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.steer import steer
+from glm_ray.kernels.triton.process_logits import steer
+from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import real
 
 

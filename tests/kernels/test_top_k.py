@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, normal
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import Routing
-from glm_ray.kernels.top_k import grouped_top_k
+from glm_ray.kernels.interface import Routing
+from glm_ray.kernels.triton.top_k import grouped_top_k
+from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import real, repeatable
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
-from glm_ray.models import glm4_moe_lite, sparse
+from glm_ray.models import glm4_moe_lite
+from glm_ray.models.layers import dsa
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start
@@ -44,7 +45,7 @@ def test_long_chunks_expand_their_context_stretch_by_stretch(checkpoint, monkeyp
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
 def test_scores_never_outgrow_their_scratch(checkpoint, monkeypatch, family):
     """Eight prompts, each long and cached with a little that is new, need many times the scratch in one step."""
-    monkeypatch.setattr(sparse, "SCRATCH_SCORES", 600)
+    monkeypatch.setattr(dsa, "SCRATCH_SCORES", 600)
     model, prompts = checkpoint(None, family), [random_prompt(300, seed) for seed in range(8)]
     engine = start(model.folder, max_prefill_tokens=512)
     generate(engine, prompts, 1)

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 
-from glm_ray.engine.worker import Worker
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.config_files import read_config
-from glm_ray.models.sources import Safetensors
-from glm_ray.settings import Settings
+from glm_ray.models.loader.sources import Safetensors
+from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint, random_prompt
 from tests.support.engines import generate, start
 from tests.support.families import CONFIGS, on_disk

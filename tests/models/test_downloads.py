@@ -15,10 +15,10 @@ import yaml
 from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import WeakFileLock, _http
 
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models import demo, files
-from glm_ray.models.locating import locate, pin, pin_for_start
-from glm_ray.settings import Settings
+from glm_ray.models.loader import demo, download
+from glm_ray.models.loader.locating import locate, pin, pin_for_start
 from tests.support.commands import invoke
 from tests.support.families import CONFIGS, on_disk
 from tests.support.hub import REPOSITORY, Hub
@@ -29,8 +29,8 @@ INDEX = "model.safetensors.index.json"
 SHARDS = [f"model-{number}.safetensors" for number in range(3)]
 TEXTS = {"config.json": json.dumps(CONFIG).encode(), "tokenizer.json": b"{ }", "chat_template.jinja": b"a template"}
 START = """
-from glm_ray.models.locating import locate, pin
-from glm_ray.settings import Settings
+from glm_ray.models.loader.locating import locate, pin
+from glm_ray.config.settings import Settings
 print(locate(pin(Settings(model="some/model")), weights=True))
 """
 
@@ -67,7 +67,7 @@ def hub(tmp_path, monkeypatch):
         for module in (_http, file_download):
             monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
         for name in ("_FEW_PAUSES_S", "_MANY_PAUSES_S"):
-            monkeypatch.setattr(files, name, [pause_s / 10_000 for pause_s in getattr(files, name)])
+            monkeypatch.setattr(download, name, [pause_s / 10_000 for pause_s in getattr(download, name)])
         yield hub
 
 

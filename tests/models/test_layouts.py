@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 
-from glm_ray.engine.worker import Worker
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.config_files import read_config
-from glm_ray.settings import Settings
+from glm_ray.worker.worker import Worker
 from tests.models.test_checkpoints import altered
 from tests.models.test_splits import next_logprobs
 from tests.support.checkpoints import random_prompt

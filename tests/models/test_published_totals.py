@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from benchmarks.slices import SLICES
+from glm_ray.config.model_files import read_config
+from glm_ray.distributed.group import Group
 from glm_ray.kernels import reference
-from glm_ray.kernels.operands import Weight
-from glm_ray.models.config_files import read_config
+from glm_ray.kernels.interface import Weight
 from glm_ray.models.families import FAMILIES
 from glm_ray.models.interface import Parts
-from glm_ray.models.loader import Loader
-from glm_ray.models.parallel import Group
+from glm_ray.models.loader.loader import Loader
 
 WHOLE = {"intermediate_size": 12288, "vocab_size": 154880, "num_attention_heads": 64, "moe_intermediate_size": 2048}
 GLM_46 = SLICES["glm-4.6-rank"] | {"num_hidden_layers": 92, "vocab_size": 151552, "intermediate_size": 12288}

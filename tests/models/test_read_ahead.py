@@ -1,11 +1,11 @@
 import torch
 
-from glm_ray.engine.worker import Worker
-from glm_ray.models import read_ahead
-from glm_ray.models.config_files import read_config
-from glm_ray.models.parallel import Group
-from glm_ray.models.read_ahead import ReadAhead, layer_of
-from glm_ray.settings import Settings
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group
+from glm_ray.models.loader import read_ahead
+from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.worker.worker import Worker
 
 
 def test_the_ranks_together_read_a_layer_and_the_next_once(checkpoint, monkeypatch):

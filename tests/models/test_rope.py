@@ -7,10 +7,11 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from glm_ray.kernels import gpu, reference
-from glm_ray.kernels.operands import FP8_MAX
+from glm_ray.kernels import reference
+from glm_ray.kernels.interface import FP8_MAX
+from glm_ray.kernels.triton import backend as gpu
 from glm_ray.models import glm4_moe_lite
-from glm_ray.models.rope import rope_frequencies
+from glm_ray.models.layers.rope import rope_frequencies
 from tests.models.test_checkpoints import config_with
 from tests.models.test_splits import next_logprobs
 from tests.support.checkpoints import Checkpoint, random_prompt

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, ON_GPU, Layout, normal
-from glm_ray.engine.cards import share_card_with_peers
-from glm_ray.kernels.dispatch import operations_for
-from glm_ray.kernels.operands import FP8
-from glm_ray.models.parallel import Group
-from glm_ray.models.sparse import Selector
+from glm_ray.distributed.group import Group
+from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.models.layers.dsa import Selector
+from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
+from glm_ray.worker.gpu_device import share_card_with_peers
 from tests.support.server import ROOT
 
 pytestmark = [pytest.mark.gpu] * ON_GPU  # so that `-m gpu` has it too

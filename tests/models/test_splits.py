@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from glm_ray.engine.worker import Worker
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.scheduler_output import Step
 from glm_ray.kernels import reference
-from glm_ray.messages import Limits, Step
-from glm_ray.models import sparse
-from glm_ray.models.config_files import read_config
-from glm_ray.models.parallel import Group
-from glm_ray.settings import Settings
+from glm_ray.models.layers import dsa
+from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.families import LATENT_FAMILIES, REAL_HEADS
 
@@ -90,7 +91,7 @@ def test_every_split_equals_transformers(checkpoint, case, ranks):
 def test_ranks_divide_the_indexers_rows(checkpoint, monkeypatch, scratch_scores):
     model, prompt, scored = checkpoint(family="glm_moe_dsa", max_position_embeddings=80), random_prompt(47), []
     index_scores = reference.index_scores
-    monkeypatch.setattr(sparse, "SCRATCH_SCORES", scratch_scores)  # the least holds two rows
+    monkeypatch.setattr(dsa, "SCRATCH_SCORES", scratch_scores)  # the least holds two rows
     monkeypatch.setattr(reference, "index_scores", lambda *given: (scored.append(len(given[6])), index_scores(*given)))
     expected, totals = model.logprobs(prompt, [0])[0], []
     for ranks in (1, 4):

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from glm_ray.api.served_model import ServedModel
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.sources import Safetensors
-from glm_ray.settings import Settings
+from glm_ray.models.loader.sources import Safetensors
 
 FILES = [
     "config.json",

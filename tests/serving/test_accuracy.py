@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import accuracy
 from benchmarks.recast import demo_source, recast
-from glm_ray.kernels.launch import is_hopper
+from glm_ray.kernels.runtime.launch import is_hopper
 from tests.support.profiling import HOPPER_DECODE_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_GEMM
 from tests.support.server import Server, serve_config, wait_until
 

@@ -13,9 +13,9 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from glm_ray.models.demo import SOURCE
-from glm_ray.models.locating import locate
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
+from glm_ray.models.loader.demo import SOURCE
+from glm_ray.models.loader.locating import locate
 from tests.support.evaluation import evaluate
 from tests.support.server import ROOT, Server
 

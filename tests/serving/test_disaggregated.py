@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from glm_ray.transport import SILENCE_TIMEOUT_S
+from glm_ray.ipc.transport import SILENCE_TIMEOUT_S
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import CHUNK, PAGE, SMALL_SIZES, assert_matches, cached_tokens, compare_over_http
 from tests.support.server import Server, events, serve_config, wait_until

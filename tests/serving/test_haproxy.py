@@ -4,7 +4,7 @@ import psutil
 import pytest
 import yaml
 
-from glm_ray.bench.scrape import Scrape
+from glm_ray.tools.bench.scrape import Scrape
 from tests.support.commands import finish, invoke, start
 from tests.support.comparison import SMALL_SIZES, compare_over_http
 from tests.support.server import ROOT, Server, passed_in_a_network_of_its_own, serve_config, wait_until

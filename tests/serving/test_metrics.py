@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glm_ray.bench.scrape import Scrape
+from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, invoke, read_until, start
 from tests.support.comparison import SMALL_SIZES

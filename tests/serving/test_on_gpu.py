@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glm_ray.bench.scrape import Scrape
+from glm_ray.tools.bench.scrape import Scrape
 from tests.support.comparison import mean_error
 from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, twins_error
 from tests.support.server import Server, serve_config

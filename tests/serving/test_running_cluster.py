@@ -14,7 +14,7 @@ import httpx
 import pytest
 import yaml
 
-from glm_ray.api.keys import KEYS_VARIABLE
+from glm_ray.api.http.keys import KEYS_VARIABLE
 from scripts.local_ray import local_environment
 from tests.support.server import ROOT, free_port, wait_until
 

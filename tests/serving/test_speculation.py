@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glm_ray.bench.scrape import Scrape
+from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, SMALL_SIZES, assert_matches
 from tests.support.engines import generate, start

@@ -14,12 +14,12 @@ import pytest
 import yaml
 
 from glm_ray.actors import pool
-from glm_ray.engine.footprint import measure
-from glm_ray.engine.sizing import MIB, Memory, make_plan
+from glm_ray.config.model_files import read_config
+from glm_ray.config.serve_config import load
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.config_files import read_config
-from glm_ray.serve_config import load
-from glm_ray.settings import Settings
+from glm_ray.memory.sizing import MIB, Memory, make_plan
+from glm_ray.worker.profile_run import measure
 from scripts.serve import _local_config
 from tests.support.comparison import SMALL_SIZES, assert_matches
 from tests.support.server import (

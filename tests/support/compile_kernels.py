@@ -16,32 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from glm_ray.kernels import (
-    by_head,
-    delta,
-    delta_chunks,
-    delta_trial,
-    experts,
-    gemm,
-    grouped_attention,
-    inboxes,
-    index_keys,
-    index_scores,
-    latent_attention,
-    latent_store,
-    meta,
-    norm,
-    rope,
-    sample,
-    selection,
-    steer,
-    streams,
-    tiles,
-    top_k,
-    windows,
-)
-from glm_ray.kernels.launch import Launcher, compile_options
-from glm_ray.kernels.operands import (
+from glm_ray.kernels.interface import (
     FP8,
     Connection,
     DeltaWeights,
@@ -57,6 +32,31 @@ from glm_ray.kernels.operands import (
     Selection,
     Spans,
     Weight,
+)
+from glm_ray.kernels.runtime import meta
+from glm_ray.kernels.runtime.launch import Launcher, compile_options
+from glm_ray.kernels.triton import (
+    batched_gemm,
+    custom_all_reduce,
+    experts,
+    gemm,
+    gqa_decode,
+    index_keys,
+    index_scores,
+    kda,
+    kda_chunks,
+    kda_verify,
+    mhc,
+    mla,
+    mla_store,
+    norm,
+    process_logits,
+    rope,
+    sample,
+    selection,
+    tiles,
+    top_k,
+    windows,
 )
 from tests.support.descriptors import disassemble, undefined_descriptor_words
 
@@ -90,9 +90,9 @@ def launch_latent(rows, heads, rope, kv_dtype, pool):
     places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
     cache = LatentCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
     turns, chosen = empty(rows, rope, dtype=F32) if rope else None, None
-    latent_store.store_latent(empty(rows, 2688), empty(2048), 1e-5, 128, turns, places.cache_rows, cache)
+    mla_store.store_latent(empty(rows, 2688), empty(2048), 1e-5, 128, turns, places.cache_rows, cache)
     if rope:
-        latent_store.rotate_ends(empty(rows, heads, 256), turns)
+        mla_store.rotate_ends(empty(rows, heads, 256), turns)
     if pool:
         chosen, keys = Selection(empty(rows, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
         pool_bias, window = (empty(pool, 128, dtype=F32), empty(9, pool - 1, 288)) if pool > 1 else (None, None)
@@ -102,7 +102,7 @@ def launch_latent(rows, heads, rope, kv_dtype, pool):
         for one_sequence in (False, True):
             index_scores.index_scores(*queries, keys, places, chosen, 0, scores, one_sequence)
         selection.select_best(scores, places, chosen, 0, 64)
-    latent_attention.latent_attention(empty(heads, rows, 512 + rope), cache, places, chosen, 1 / 16)
+    mla.latent_attention(empty(heads, rows, 512 + rope), cache, places, chosen, 1 / 16)
 
 
 def launch_recurrent(rows):
@@ -110,19 +110,19 @@ def launch_recurrent(rows):
     qkv, out, window, slots = empty(rows, 6144), empty(rows, 2048), empty(9, 3, 6144), empty(rows, dtype=I32)
     operands = (qkv, out, empty(rows, 16), weights, empty(9, 16, 128, 128, dtype=F32), window)
     runs = Runs(0, *[empty(rows, 4, dtype=I32)] * 3)
-    delta.delta_step(*operands, slots, out)
-    delta_chunks.delta_chunks(*operands, runs, out)
+    kda.delta_step(*operands, slots, out)
+    kda_chunks.delta_chunks(*operands, runs, out)
     windows.slide_windows(qkv, window, slots, runs)
-    delta_trial.delta_trial(*operands, slots, rows, out, None)
-    delta_trial.delta_trial(*operands, slots, rows, None, slots[:1])
+    kda_verify.delta_trial(*operands, slots, rows, out, None)
+    kda_verify.delta_trial(*operands, slots, rows, None, slots[:1])
     windows.keep_windows(qkv, window, slots, slots[:1])
-    delta.gated_norm(out, out, empty(128), 1e-5)
+    kda.gated_norm(out, out, empty(128), 1e-5)
 
 
 def launch_streams(rows):
     connection = Connection(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
     update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
-    streams.mix_streams(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
+    mhc.mix_streams(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
 
 
 def launch_all():
@@ -135,8 +135,8 @@ def launch_all():
     launch_streams(4)
     launch_streams(1024)
     gemm.linear_plain(empty(64, 6144), empty(160, 6144))
-    by_head.multiply_by_head(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
-    by_head.multiply_by_head(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
+    batched_gemm.multiply_by_head(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
+    batched_gemm.multiply_by_head(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
     gemm.linear_float32(empty(4, 5120), empty(160, 5120))
     gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
@@ -152,16 +152,18 @@ def launch_all():
     )
     for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
         places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
-        grouped_attention.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
+        gqa_decode.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
     counts, paged = np.array([1, 3]), meta.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(Spans(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, places)
     for ranks, group in ((2, None), (4, 128), (8, 6144)):
         blocks = [empty(Inboxes.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
         peers = Inboxes.within(blocks, 1, 4, empty(6144))
-        inboxes.sum_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
-    inboxes.sum_ranks(empty(4, 6144), peers)
-    steer.steer(empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32))
+        custom_all_reduce.sum_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
+    custom_all_reduce.sum_ranks(empty(4, 6144), peers)
+    process_logits.steer(
+        empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
+    )
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 
 

@@ -1,8 +1,8 @@
 """Engines in the test's own process."""
 
-from glm_ray.engine.worker import local_engine
-from glm_ray.messages import Request, Sampling
-from glm_ray.settings import Settings
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request, Sampling
+from glm_ray.replica.local import local_engine
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES, mean_error
 from tests.support.families import REAL_HEADS

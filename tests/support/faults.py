@@ -8,7 +8,7 @@ import ray
 
 from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
-from glm_ray.engine.sizing import Memory
+from glm_ray.memory.sizing import Memory
 
 
 def _fault(name):
@@ -49,7 +49,7 @@ class FaultyShard(Shard):
         return super().load(folder)
 
     def _report_placement(self):
-        from glm_ray.engine.cards import card_index
+        from glm_ray.worker.gpu_device import card_index
 
         mask = os.environ["CUDA_VISIBLE_DEVICES"]
         strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]

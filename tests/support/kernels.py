@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from glm_ray.doctor.operands import DEVICE, ON_GPU, row_errors
+from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, row_errors
 
 FORMATS = ["plain", "channel", "block", "half_block"]
 

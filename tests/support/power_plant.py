@@ -16,35 +16,21 @@ import pynvml
 
 from benchmarks.slices import write_config
 from glm_ray.admission.controller import Controller
-from glm_ray.engine.energy import EnergyModel
-from glm_ray.engine.governor import Governor
-from glm_ray.engine.handover import RankContact
-from glm_ray.engine.leader import Leader
-from glm_ray.engine.plans import Samples
-from glm_ray.engine.scheduler import Scheduler
-from glm_ray.engine.start_governor import StartGovernor
-from glm_ray.messages import (
-    Grant,
-    Limits,
-    Load,
-    PageSource,
-    PeerLost,
-    Power,
-    Pull,
-    Pulled,
-    Readings,
-    Refusal,
-    ReplicaReport,
-    Request,
-    Reserve,
-    Starting,
-    Submit,
-    Token,
-    Unreserve,
-)
-from glm_ray.models.config_files import read_config
-from glm_ray.settings import AdmissionSettings
-from glm_ray.telemetry import READ_PERIOD_S, Meter, Sample
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import AdmissionSettings
+from glm_ray.ipc.admission import Grant, Limits, Load, Refusal, ReplicaReport, Reserve, Starting, Unreserve
+from glm_ray.ipc.kv_transfer import PageSource, Pull, Pulled
+from glm_ray.ipc.power import Power, Readings
+from glm_ray.ipc.records import PeerLost
+from glm_ray.ipc.requests import Request, Submit, Token
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.power.energy import EnergyModel
+from glm_ray.power.governor import Governor
+from glm_ray.power.start_governor import StartGovernor
+from glm_ray.power.telemetry import READ_PERIOD_S, Meter, Sample
+from glm_ray.replica.leader import Leader
+from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.scheduler import Scheduler
 
 IDLE_WATTS, TICKS_PER_S = 120.0, 1000
 LIMITS = Limits(64, 40_000, 131072, 16384, 256)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from glm_ray.api.tags import TAGS
+from glm_ray.api.chat.tags import TAGS
 from tests.support.checkpoints import SPECIAL, Checkpoint
 from tests.support.families import CONFIGS, RandomTensors
 

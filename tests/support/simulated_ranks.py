@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from copy import copy
 from types import SimpleNamespace
 
-from glm_ray.engine.plans import Samples
+from glm_ray.scheduler.batch import Samples
 
 PAGE = 4
 POISON = 666  # a token that kills the replica that computes it

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 
 from glm_ray.admission.controller import Controller
 from glm_ray.api.client import EngineClient
-from glm_ray.engine.handover import RankContact
-from glm_ray.engine.leader import Leader
-from glm_ray.engine.mover import Mover
-from glm_ray.engine.scheduler import Scheduler
+from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import RequestError
-from glm_ray.messages import Grant, Limits, Load, PageSource, PeerLost, ReplicaReport, Reserve, Step
-from glm_ray.settings import AdmissionSettings
+from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
+from glm_ray.ipc.kv_transfer import PageSource
+from glm_ray.ipc.records import PeerLost
+from glm_ray.ipc.scheduler_output import Step
+from glm_ray.kv_transfer.connector import Mover
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.replica.leader import Leader
+from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import PAGE, Device, PoisonedError, Rank, Reader, always_drafting
 
 TICK_S = 0.01

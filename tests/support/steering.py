@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from llguidance import LLTokenizer
 
-from glm_ray.engine.guides import Guides
+from glm_ray.sampling.logits_processors import Guides
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import EOS_IDS
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from glm_ray.api.seams import CUT
-from glm_ray.api.tags import TAGS
-from glm_ray.api.words import GLM_WORDS
+from glm_ray.api.chat.tags import TAGS
+from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization.words import GLM_WORDS
 
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
 _SCRAPS = [*ROLES, *TAGS, "<|", "|>", "<|user", "<", ">", "ab", "bc", "abc", "x", "_", "Hello", "the", "'s", "'LL", "'"]

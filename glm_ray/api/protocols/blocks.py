@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation, Piece
-from glm_ray.api.parser import Kind
+from glm_ray.api.parsing.parser import Kind
 from glm_ray.api.protocols.reply import Reply, Usage, named_event, new_id
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.tools import Json
 
 
 @dataclass

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from glm_ray.api.grammar import Shape
+from glm_ray.api.grammars.grammar import Shape
 from glm_ray.api.protocols.fields import Fields
 from glm_ray.api.protocols.structured import StructuredOutputs
 from glm_ray.errors import RequestError, describe

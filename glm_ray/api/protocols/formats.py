@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from glm_ray.api.grammar import Shape
+from glm_ray.api.chat.tools import Json, check_schema_size
+from glm_ray.api.grammars.grammar import Shape
 from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.tools import Json, check_schema_size
 
 
 class Format(Fields):

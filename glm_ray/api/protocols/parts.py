@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
+from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tools import Json
 from glm_ray.api.protocols.text_files import file_text
-from glm_ray.api.toolbox import Toolbox
-from glm_ray.api.tools import Json
 
 
 def _string_or_parts(content: Any) -> Any:

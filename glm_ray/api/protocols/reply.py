@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.tools import Json
 from glm_ray.errors import RequestError
 
 # JSON allows these raw, but clients that use Python's splitlines would cut an event at them.

@@ -7,9 +7,9 @@ from llguidance import regex_to_lark
 from pydantic import Field
 from pydantic_core import from_json
 
-from glm_ray.api.grammar import BLANKS, Shape
+from glm_ray.api.chat.tools import Json, check_schema_size
+from glm_ray.api.grammars.grammar import BLANKS, Shape
 from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.tools import Json, check_schema_size
 from glm_ray.errors import RequestError
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")

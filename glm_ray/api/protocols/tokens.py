@@ -2,15 +2,15 @@
 
 from pydantic import Field, StrictInt
 
+from glm_ray.api.chat.tools import Json
 from glm_ray.api.growth import check_spelling
 from glm_ray.api.limits import MOST_COUNTED_TOKENS
-from glm_ray.api.protocols.asked import check_vocabulary, salt_for
-from glm_ray.api.protocols.chat import ChatRequest
+from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.fields import Body, Many
-from glm_ray.api.protocols.messages import MessagesRequest
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.request import check_vocabulary, salt_for
 from glm_ray.api.served_model import ServedModel
-from glm_ray.api.tokenizer import TooManyTokensError
-from glm_ray.api.tools import Json
+from glm_ray.api.tokenization.tokenizer import TooManyTokensError
 from glm_ray.errors import RequestError
 
 

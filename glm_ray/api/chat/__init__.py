@@ -1,0 +1,1 @@
+"""From a conversation and its tools to the text of a prompt."""

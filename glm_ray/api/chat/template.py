@@ -1,0 +1,130 @@
+"""The checkpoint's own chat template, in a sandbox that offers what transformers offers it."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NoReturn, Self, get_args
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+
+from glm_ray.api.chat.sandbox import Sandbox
+from glm_ray.api.tokenization.seams import CUT
+from glm_ray.config.model_files import read_json, read_text
+from glm_ray.errors import DeploymentError, RequestError
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORTS = get_args(Effort)[1:]
+
+STAND_IN = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_ESCAPED_CUT = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")  # and not the end of a real pair
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which the models were not trained on."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return _ESCAPED_CUT.sub(CUT, text) if ensure_ascii else text
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationMarks(Extension):
+    """`{% generation %}` tells a trainer which tokens are the model's own, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012  # Jinja declares it
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str] | None = None) -> None:
+        environment = Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationMarks]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, helpers | (special_tokens or {}))
+        except jinja2.TemplateSyntaxError as error:
+            raise DeploymentError(f"The chat template is broken at line {error.lineno}: {error}") from None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a checkpoint that has no template."""
+        config = read_json(folder / "tokenizer_config.json", required=False)
+        path = folder / "chat_template.jinja"
+        source = read_text(path) if path.exists() else config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        special_tokens = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in config.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        return cls(source, special_tokens) if source else None
+
+    def with_known_effort(self, options: dict[str, Any]) -> dict[str, Any]:
+        """GLM's templates take an effort that they don't know as the highest, so they get the nearest that they do.
+
+        One that can't turn thinking off gets its lowest instead.
+        """
+        effort = options.get("reasoning_effort")
+        if effort == "none":
+            options = {key: value for key, value in options.items() if key != "reasoning_effort"}
+            options, effort = options | {"enable_thinking": False}, None
+        if effort is None and options.get("enable_thinking") is False and self._always_thinks:
+            effort = _EFFORTS[0]
+        if effort not in _EFFORTS or not self._known_efforts:
+            return options
+        wanted = _EFFORTS.index(effort)
+        nearest = min(reversed(self._known_efforts), key=lambda known: abs(_EFFORTS.index(known) - wanted))
+        return options | {"reasoning_effort": nearest}
+
+    @cached_property
+    def _known_efforts(self) -> list[str]:
+        """Those that it names to the model."""
+        return [each for each in _EFFORTS if each in re.findall(r"\w+", self._probe(reasoning_effort=each).lower())]
+
+    @cached_property
+    def _always_thinks(self) -> bool:
+        return self._probe(enable_thinking=False) == self._probe(enable_thinking=True)
+
+    @cached_property
+    def needs_result_ids(self) -> bool:
+        """Not if results that are in their calls' order read the same without."""
+        calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in "ab"]
+        turns: list[dict[str, Any]] = [{"role": "user", "content": "."}]
+        turns += [{"role": "assistant", "content": "", "tool_calls": calls}]
+        results = [{"role": "tool", "content": name} for name in "ab"]
+        with_ids = [result | {"tool_call_id": result["content"]} for result in results]
+        with suppress(RequestError):
+            return self.render([*turns, *results], True, {}) != self.render([*turns, *with_ids], True, {})
+        return True
+
+    def _probe(self, **options: Any) -> str:
+        with suppress(RequestError):
+            return self.render([{"role": "user", "content": "."}], True, options)
+        return ""
+
+    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, extra: dict[str, Any]) -> str:
+        context = self._template.new_context(
+            extra | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        )
+        try:
+            return "".join(self._template.root_render_func(context))
+        except Exception as error:  # a template is a program, and the request is its input
+            raise RequestError(f"The chat template rejected the request: {error}", param="messages") from None
+        finally:
+            context.vars.clear()  # its macros refer back to it, and the cycle would keep the messages

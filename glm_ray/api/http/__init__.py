@@ -1,0 +1,1 @@
+"""The routes, and what lies between a socket and a protocol."""

@@ -1,0 +1,109 @@
+"""API keys: where they come from, when there must be one, and the check in front of the routes."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+import socket
+import time
+from pathlib import Path
+
+from starlette.datastructures import Headers
+
+from glm_ray.config.settings import Settings
+from glm_ray.errors import DeploymentError, RequestError
+from glm_ray.log import logger
+
+KEYS_VARIABLE = "GLM_RAY_API_KEY"
+_REREAD_PERIOD_S = 1.0
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+
+def _digest(key: bytes) -> bytes:
+    """Of one length, so that the time of a comparison doesn't even tell a key's."""
+    return hashlib.sha256(key).digest()
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a listener on `host` is out of other machines' reach. A name counts only if all its addresses are."""
+    try:
+        addresses = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in addresses)
+
+
+def read_keys(path: Path) -> list[bytes]:
+    try:
+        text = path.read_text("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise DeploymentError(
+            f"api_key_file: can't read {path} on {socket.gethostname()}: {error.strerror}. Every host needs it."
+        ) from None
+    if "\0" in text:
+        raise DeploymentError(f"api_key_file: {path} is not UTF-8 text. Save it as UTF-8.")
+    if keys := [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]:
+        return [key.encode(errors="surrogateescape") for key in keys]
+    raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
+
+
+class ApiKeys:
+    """A source that is named and empty stops the start: a secret that failed to arrive must not open the server."""
+
+    def __init__(self, settings: Settings, http_host: str | None = None) -> None:
+        """`http_host` is where Serve listens for HTTP, or None if it doesn't."""
+        listed = os.environb.get(KEYS_VARIABLE.encode())
+        self._fixed = [_digest(key) for part in (listed or b"").split(b",") if (key := part.strip())]
+        if listed is not None and not self._fixed:
+            raise DeploymentError(f"{KEYS_VARIABLE} is set, and holds no key. Put in one, or unset it.")
+        self._path = Path(settings.api_key_file) if settings.api_key_file else None
+        self._from_file = list(map(_digest, read_keys(self._path))) if self._path else []
+        self._read_at_s = time.monotonic()
+        if self.are_set or settings.require_api_key is False:
+            return
+        if settings.require_api_key is True:
+            raise missing_key_error("require_api_key is true", socket.gethostname())
+        if http_host is not None and not is_loopback(http_host):
+            raise missing_key_error(f"HTTP listens on {http_host!r}, beyond loopback", socket.gethostname())
+
+    @property
+    def are_set(self) -> bool:
+        return bool(self._fixed or self._path)
+
+    def check(self, headers: Headers) -> bytes:
+        """The SHA-256 of the accepted key (of two valid ones, `Authorization`'s), or b"" if no keys are set."""
+        if not self.are_set:
+            return b""
+        self._reread()
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(key.encode("latin-1").strip())
+            if sum(hmac.compare_digest(digest, known) for known in self._fixed + self._from_file):
+                return digest
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise RequestError(message, 401, code="invalid_api_key")
+
+    def _reread(self) -> None:
+        """So that keys can change without a restart, which would load the model again.
+
+        A file with no keys is read again for each request: it may have been caught in the middle of being saved.
+        """
+        if not self._path or (self._from_file and time.monotonic() - self._read_at_s < _REREAD_PERIOD_S):
+            return
+        self._read_at_s = time.monotonic()
+        try:
+            self._from_file = list(map(_digest, read_keys(self._path)))
+        except DeploymentError as error:
+            if self._from_file:
+                logger.warning("%s Its keys are revoked.", error)
+            self._from_file = []
+
+
+def missing_key_error(reason: str, node: str) -> DeploymentError:
+    return DeploymentError(
+        f"{reason}, but there is no API key on {node}. Name an api_key_file in `args`, or set {KEYS_VARIABLE} in the "
+        "application's runtime_env.env_vars, or in the environment of `ray start` on every node. On a cluster that is "
+        "already running, setting it only for `serve run` has no effect. To serve without a key, write "
+        "require_api_key: false."
+    )

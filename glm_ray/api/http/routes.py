@@ -1,0 +1,164 @@
+"""The HTTP routes, as an ASGI application."""
+
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from glm_ray.api.chat.tools import Json
+from glm_ray.api.client import EngineClient
+from glm_ray.api.http.bodies import Bodies, Upload, while_connected
+from glm_ray.api.http.exchange import CACHE_OWNER, NOT_READY, Exchange, unexpected
+from glm_ray.api.http.keys import ApiKeys
+from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
+from glm_ray.api.json_text import write_long_json
+from glm_ray.api.protocols import reply
+from glm_ray.api.protocols.anthropic import messages_reply
+from glm_ray.api.protocols.anthropic.messages import MessagesRequest
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.openai.completions import CompletionRequest
+from glm_ray.api.protocols.openai.responses import ResponsesRequest
+from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+from glm_ray.ipc.counters import Tally
+
+_OPEN_PATHS = ("/health", "/ready", "/metrics")
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+
+
+class Overview(Protocol):
+    """Of the whole deployment."""
+
+    async def status(self) -> Json: ...
+
+    async def metrics(self) -> bytes: ...
+
+
+def _json(body: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
+
+
+def _path(scope: Scope) -> str:
+    """Within the application, which may have a route prefix."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = RequestError("The request's body was cut off.")
+    elif not isinstance(error, RequestError):
+        error = unexpected(error)
+    is_anthropic = _path(request.scope).startswith("/v1/messages")
+    return _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
+
+
+def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally, shares_cache: bool) -> ASGIApp:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
+            try:
+                key_digest = keys.check((request := Request(scope)).headers)
+                scope[CACHE_OWNER] = b"" if shares_cache else key_digest
+            except RequestError as error:
+                tally.add("refusals", label=error.cause)
+                answer = await error_response(request, error)
+        await answer(scope, receive, send)
+
+    return guard
+
+
+def create_app(
+    model: ServedModel,
+    client: EngineClient,
+    overview: Overview,
+    keys: ApiKeys | None = None,
+    share_cache_between_keys: bool = False,
+) -> Starlette:
+    created, bodies, lanes = int(time.time()), Bodies(), Lanes()
+
+    def card() -> Json:
+        openai = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
+        anthropic = {"type": "model", "display_name": model.name, "created_at": datetime.fromtimestamp(created, UTC)}
+        return openai | anthropic | {"max_model_len": client.capacity.max_model_len}
+
+    async def models(_: Request) -> Response:
+        return _json({"object": "list", "data": [card()], "has_more": False})
+
+    async def one_model(request: Request) -> Response:
+        model.check_name(request.path_params["name"])
+        return _json(card())
+
+    async def health(_: Request) -> Response:
+        return _json({"status": "alive"})
+
+    async def ready(_: Request) -> Response:
+        if client.capacity.max_model_len is None or client.capacity.lacks_a_pool:
+            raise RequestError(NOT_READY, 503)
+        if client.capacity.obstacle:
+            raise RequestError(client.capacity.obstacle, 503)
+        return _json({"status": "ready"})
+
+    async def status(_: Request) -> Response:
+        return _json(await overview.status())
+
+    async def metrics(_: Request) -> Response:
+        client.report()
+        return Response(await overview.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request, upload: Upload) -> Response:
+            await bodies.read(request, upload)
+            owner = request.scope.get(CACHE_OWNER, b"")
+            if len(upload.content) <= SHORT_BYTES and lanes.suits_the_loop(upload.content):
+                with lanes.on_the_loop():
+                    return _json(answer(upload.content, owner))
+            working = lanes.run(lane_of(upload.content), lambda: write_long_json(answer(upload.content, owner)))
+            return Response(await while_connected(request.receive, working), media_type="application/json")
+
+        async def route(request: Request) -> Response:
+            try:
+                with bodies.upload() as upload:
+                    return await respond(request, upload)
+            except RequestError as error:
+                client.tally.add("refusals", label=error.cause)
+                raise
+
+        return route
+
+    posts: dict[str, Any] = {
+        "/v1/completions": Exchange(CompletionRequest, model, client, bodies, lanes),
+        "/v1/chat/completions": Exchange(ChatRequest, model, client, bodies, lanes),
+        "/v1/responses": Exchange(ResponsesRequest, model, client, bodies, lanes),
+        "/v1/messages": Exchange(MessagesRequest, model, client, bodies, lanes),
+        "/v1/messages/count_tokens": without_engine(lambda body, owner: count_tokens(body, owner, model)),
+        "/tokenize": without_engine(lambda body, owner: tokenize(body, owner, model, client.capacity.max_model_len)),
+        "/detokenize": without_engine(lambda body, _: detokenize(body, model)),
+    }
+    routes = [
+        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", one_model),
+        Route("/health", health),
+        Route("/ready", ready),
+        Route("/status", status),
+        Route("/metrics", metrics),
+    ]
+    middleware = [Middleware(_guarded, keys, client.tally, share_cache_between_keys)] if keys and keys.are_set else []
+    return Starlette(
+        routes=routes,
+        middleware=middleware,
+        exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
+    )

@@ -1,0 +1,238 @@
+"""OpenAI's /v1/chat/completions: the request."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidatorFunctionWrapHandler, model_validator
+
+from glm_ray.api.chat.conversation import Conversation
+from glm_ray.api.chat.history import History
+from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tools import Json, Tool, ToolUse
+from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
+from glm_ray.api.protocols.chat_request import Conversing
+from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
+from glm_ray.api.protocols.openai.chat_reply import ChatReply
+from glm_ray.api.protocols.openai.choices import ChoicesRequest
+from glm_ray.api.protocols.openai.custom_tools import custom_arguments, custom_tool
+from glm_ray.api.protocols.parts import as_list, first_unreadable, string_at, system_text, text_of
+from glm_ray.api.protocols.unsupported import Unsupported
+from glm_ray.api.served_model import ServedModel
+from glm_ray.ipc.requests import MOST_TOP_LOGPROBS
+
+_REASONING_KEYS = (
+    "reasoning_content",
+    "reasoning",
+    "reasoning_text",
+    "thinking",
+    "thinking_blocks",
+    "reasoning_details",
+)
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+
+
+def _reasoning_in(value: Any) -> str:
+    """A string, or blocks that hold one, as Anthropic, OpenRouter, LiteLLM and others shape them."""
+    if isinstance(value, dict):
+        return next(
+            filter(None, (_reasoning_in(value.get(key)) for key in ("thinking", "text", "content", "summary"))), ""
+        )
+    return "".join(map(_reasoning_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
+
+
+class _Called(Fields):
+    name: str = ""
+    arguments: Any = None
+    input: Any = ""  # of a custom tool
+
+
+class _ToolCall(Fields):
+    id: str | int = ""
+    function: _Called = _Called()
+    custom: _Called | None = None
+
+
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    refusal: str = ""
+    tool_calls: Many[_ToolCall] = Field(default_factory=list)
+    function_call: _Called | None = None
+    tool_call_id: str | int = ""
+
+    def add_to(self, history: History, toolbox: Toolbox) -> None:
+        """Templates would drop a message of role developer or function without a word."""
+        extras = {key: value for key, value in (self.model_extra or {}).items() if key not in _REASONING_KEYS}
+        if self.role in ("system", "developer"):
+            history.system(system_text(self.content), extras)
+        elif self.role == "user":
+            history.user(text_of(self.content), first_unreadable(self.content), extras)
+        elif self.role in ("tool", "function"):
+            history.result(str(self.tool_call_id), text_of(self.content, toolbox), extras)
+        else:
+            history.assistant(extras)
+            self._add_answer(history)
+
+    def _add_answer(self, history: History) -> None:
+        """Gateways give the same reasoning under several keys, so only the first counts."""
+        given = self.model_extra or {}
+        reasoning = next(filter(None, (_reasoning_in(given[key]) for key in _REASONING_KEYS if key in given)), "")
+        if reasoning or "reasoning_content" in given:
+            history.think(reasoning)
+        parts = as_list(self.content)
+        thoughts = [_reasoning_in(part) for part in parts if string_at(part, "type") in _REASONING_PARTS]
+        are_repeated = "".join(thoughts) == reasoning
+        for part in parts:
+            if string_at(part, "type") not in _REASONING_PARTS:
+                history.say(text_of(part))
+            elif not are_repeated:
+                history.think(_reasoning_in(part))
+        history.say(self.refusal)
+        if self.function_call and self.function_call.name and not self.tool_calls:
+            history.call("", self.function_call.name, self.function_call.arguments)
+        for made in self.tool_calls:
+            if made.custom:
+                history.call(str(made.id), made.custom.name, custom_arguments(made.custom.input))
+            else:
+                history.call(str(made.id), made.function.name, made.function.arguments)
+
+
+class _Function(Fields):
+    name: str
+    parameters: Json = Field(default_factory=dict)
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class _Custom(Fields):
+    name: str
+    description: str | None = None
+    format: Json = Field(default_factory=dict)
+
+
+class _Named(Fields):
+    type: Literal["function", "custom"] = "function"
+    function: _Function | None = None
+    custom: _Custom | None = None
+
+    @model_validator(mode="after")
+    def _says_which(self) -> Self:
+        if not getattr(self, self.type, True):
+            raise ValueError(f"one of type {self.type} needs {self.type}")
+        return self
+
+    @property
+    def tool_name(self) -> str:
+        return getattr(self, self.type).name
+
+
+def _undeferred(definition: Json) -> Json:
+    return {key: value for key, value in definition.items() if key != "defer_loading"}
+
+
+class _Tool(_Named):
+    defer_loading: bool = False
+    _as_sent: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, values: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """The template prints it, so even the order of its keys is part of the prompt."""
+        tool = validate(values)
+        tool._as_sent = values
+        return tool
+
+    def internal(self) -> Tool:
+        if self.type == "custom" and self.custom:
+            grammar = self.custom.format.get("grammar")
+            tool = custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
+            return replace(tool, is_deferred=self.defer_loading)
+        assert self.function
+        definition = _undeferred(self._as_sent) | {"function": _undeferred(self._as_sent["function"])}
+        is_deferred = self.defer_loading or self.function.defer_loading
+        return Tool(
+            self.function.name, definition, self.function.parameters, self.function.strict, is_deferred=is_deferred
+        )
+
+
+class _Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[_Named] = Field(max_length=MOST_TOOLS)
+
+
+class _ToolChoice(_Named):
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
+    allowed_tools: _Allowed | None = None
+
+    @property
+    def allowed(self) -> list[str] | None:
+        if self.type == "allowed_tools" and self.allowed_tools:
+            return [tool.tool_name for tool in self.allowed_tools.tools]
+        return [self.tool_name] if self.type in ("function", "custom") else None
+
+
+class ChatRequest(ChoicesRequest, Conversing):
+    id_prefix = "chatcmpl-"
+    prompt_field = "messages"
+    unsupported = ChoicesRequest.unsupported | {
+        "audio": Unsupported("replies are text only, so leave it out"),
+        "modalities": Unsupported('replies are text only, so send ["text"]', ["text"]),
+        "web_search_options": Unsupported("offer a search as one of tools, and run it yourself"),
+        "function_call": Unsupported("use tool_choice", "none", "auto"),
+        "include_reasoning": Unsupported("pass over reasoning_content, or send reasoning_effort: none", True),
+        "separate_reasoning": Unsupported("read reasoning_content, or use /v1/completions for the raw text", True),
+    }
+
+    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (last := self.messages[-1]).role == "user" and not isinstance(last.content, str | list):
+            raise ValueError("the last of messages needs content, as a string or a list of parts")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt can't both be true")
+        return self
+
+    @property
+    def has_schemas(self) -> bool:
+        return bool(self.tools) or self.response_format.type != "text" or self.has_constraints
+
+    def alternatives(self) -> tuple[int, int | None]:
+        return self.top_logprobs, self.prompt_logprobs
+
+    def output_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def conversation(self) -> Conversation:
+        history = History("messages")
+        toolbox = Toolbox([tool.internal() for tool in self.tools], self.tool_choice.allowed)
+        for message in self.messages:
+            message.add_to(history, toolbox)
+        use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False
+        options = self.template_options()
+        return Conversation(history.messages(), use, toolbox.listed, options, prompts, self.continue_final_message)
+
+    def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
+        generation = self.converse(
+            self.conversation(), self.response_format.shape("response_format"), model, max_model_len
+        )
+        custom_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}
+        return ChatReply(self, generation, model, self.logprobs, custom_names)
+
+    def _tool_use(self, tools: list[Tool]) -> ToolUse:
+        choice, is_parallel = self.tool_choice, self.parallel_tool_calls
+        if choice.type == "function" or choice.type == "custom":
+            return ToolUse(tools, "required", choice.allowed, is_parallel=False)
+        if choice.type == "allowed_tools":
+            assert choice.allowed_tools
+            return ToolUse(tools, choice.allowed_tools.mode, choice.allowed, is_parallel)
+        return ToolUse(tools, choice.type, None, is_parallel)

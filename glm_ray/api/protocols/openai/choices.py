@@ -1,0 +1,140 @@
+"""What OpenAI's completions and chat share: several choices, log-probabilities, and one stream of chunks."""
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from pydantic import Field
+
+from glm_ray.api.chat.tools import Json
+from glm_ray.api.generation import Generation, Piece
+from glm_ray.api.limits import MOST_N
+from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.reply import Reply, error_body, event
+from glm_ray.api.protocols.request import Asked
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+from glm_ray.ipc.requests import MOST_TOP_LOGPROBS, Request
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_DONE = b"data: [DONE]\n\n"
+
+Scored = list[tuple[int, float]]  # token ids and their log-probabilities
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def packed(entry: Json) -> msgspec.Raw:
+    """One object for each token: writing or freeing millions of small ones in one call would hold up all streams."""
+    return msgspec.Raw(msgspec.json.encode(entry))
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesRequest(Asked):
+    n: int = Field(1, ge=1, le=MOST_N)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    response_format: Format = Format(type="text")
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def choices_per_prompt(self) -> int:
+        return self.n
+
+
+class ChoicesReply(Reply):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, asked: ChoicesRequest, generation: Generation, model: ServedModel) -> None:
+        super().__init__(generation, model)
+        self.repeats_prompt = generation.choices[0].prompt_logprobs is not None
+        self.reports_tokens = asked.return_token_ids
+        # Not `asked` itself, which holds the whole parsed body.
+        self._returns_ids, self._spells_ids = asked.return_token_ids, asked.return_tokens_as_token_ids
+        self._prompt_logprobs = asked.prompt_logprobs
+        self._has_usage = asked.stream_options.include_usage
+        self._has_continuous_usage = asked.stream_options.continuous_usage_stats
+        self._header = {"id": generation.id, "created": self.created, "model": model.name}
+
+    def choice(self, index: int, piece: Piece, body: Json) -> Json:
+        """Of a whole reply. What chat says of the prompt goes into `body`."""
+        raise NotImplementedError
+
+    def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
+        raise NotImplementedError
+
+    def whole(self, choices: list[Piece]) -> Json:
+        body = self._header | {"object": self.whole_object}
+        for index, piece in enumerate(choices):
+            self.note(index, piece)
+        entries = [self.choice(index, piece, body) for index, piece in enumerate(choices)]
+        return body | {"choices": entries, "usage": self.usage_entry()}
+
+    def events(self, index: int, piece: Piece) -> bytes:
+        self.note(index, piece)
+        body = self._header | {"object": self.chunk_object}
+        if self._has_usage:
+            body["usage"] = self.usage_entry() if self._has_continuous_usage else None
+        return b"".join([event(body | {"choices": [choice]}) for choice in self.chunk_choices(index, piece, body)])
+
+    def waiting(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def ending(self) -> bytes:
+        if not self._has_usage:
+            return _DONE
+        return event(self._header | {"object": self.chunk_object, "choices": [], "usage": self.usage_entry()}) + _DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(error_body(error)) + _DONE
+
+    def usage_entry(self) -> Json:
+        usage = self.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        } | ({"estimated_joules": round(usage.joules, 3)} if usage.joules else {})
+
+    def spell(self, token_id: int) -> str:
+        if self._spells_ids:
+            return f"token_id:{token_id}"
+        return self.model.tokenizer.token_bytes(token_id).decode(errors="replace")
+
+    def add_extras(self, index: int, piece: Piece, choice: Json, holder_of_prompt: Json) -> None:
+        """vLLM's fields."""
+        request, count = self.generation.choices[index], self._prompt_logprobs
+        if self._returns_ids:
+            choice["token_ids"] = [token.token_id for token in piece.tokens]
+            if piece.is_first:
+                holder_of_prompt["prompt_token_ids"] = request.prompt
+        if count is not None and piece.is_first and "prompt_logprobs" not in holder_of_prompt:
+            scores = self.prompt_scores(request, piece, count)
+            holder_of_prompt["prompt_logprobs"] = [None, *(self._ranked(*each) for each in scores)]
+
+    def prompt_scores(self, request: Request, piece: Piece, count: int) -> Iterator[tuple[int, float, int, Scored]]:
+        """For each token of the prompt but the first: its id, log-probability and rank, and its alternatives."""
+        if len(request.prompt) == 1:
+            return
+        rows = np.frombuffer(piece.tokens[0].prompt_scores, np.float32).reshape(len(request.prompt) - 1, -1, 2)
+        for token_id, row in zip(request.prompt[1:], rows[:, : 1 + count], strict=True):
+            (rank, logprob), *top = row.tolist()
+            yield token_id, logprob, int(rank), [(int(other), value) for other, value in top]
+
+    def _ranked(self, token_id: int, logprob: float, rank: int, top: Scored) -> msgspec.Raw:
+        entries = [(token_id, logprob, rank), *((*each, place) for place, each in enumerate(top, 1))]
+        by_id = {
+            str(own_id): {"logprob": finite(value), "rank": place, "decoded_token": self.spell(own_id)}
+            for own_id, value, place in entries
+        }
+        return packed(by_id)

@@ -1,0 +1,168 @@
+"""OpenAI's /v1/responses, without state: the request."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import Field, field_validator
+
+from glm_ray.api.chat.conversation import Conversation
+from glm_ray.api.chat.history import History
+from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tools import Json, Tool, ToolUse
+from glm_ray.api.limits import MOST_ECHOED_BYTES, MOST_MESSAGES, MOST_TOOLS
+from glm_ray.api.protocols.chat_request import Conversing
+from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
+from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.openai.responses_input import InputReader
+from glm_ray.api.protocols.openai.responses_reply import ResponsesReply
+from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
+from glm_ray.api.protocols.parts import system_text
+from glm_ray.api.protocols.unsupported import Unsupported
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+
+_STATELESS = "this server keeps no responses, so send the whole conversation as input"
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+_CHOICES = ("auto", "none", "required", "function", "custom", "allowed_tools")
+
+
+class _Named(Fields):
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    def named(self, names: ToolNames) -> list[str]:
+        if self.type == "namespace":
+            return names.within(self.name)
+        if self.type == SEARCH:
+            return [SEARCH] if SEARCH in names.callees else []
+        return [names.of(self.namespace, self.name)] if self.name else []
+
+
+class _ToolChoice(_Named):
+    type: str
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[_Named] = Field(default=[], max_length=MOST_TOOLS)
+
+    @field_validator("type")
+    @classmethod
+    def _is_no_hosted_tool(cls, kind: str) -> str:
+        if kind not in _CHOICES:
+            raise ValueError(f"{kind[:64]} can't be chosen here: use one of {', '.join(_CHOICES)}")
+        return kind
+
+    def allowed(self, names: ToolNames) -> list[str] | None:
+        if self.type == "allowed_tools":
+            distinct = {(each.type, each.namespace, each.name): each for each in self.tools}
+            return [name for each in distinct.values() for name in each.named(names)]
+        return [names.of(self.namespace, self.name)] if self.type in ("function", "custom") else None
+
+
+class _CacheOptions(Fields):
+    prewarm: bool = False
+
+
+class _TextOptions(Fields):
+    format: Format = Format(type="text")
+
+
+class ResponsesRequest(Conversing):
+    id_prefix = "resp_"
+    prompt_field = "input"
+    unsupported = Conversing.unsupported | {
+        **dict.fromkeys(("previous_response_id", "conversation"), Unsupported(_STATELESS)),
+        **dict.fromkeys(
+            ("max_tokens", "max_completion_tokens", "max_new_tokens"), Unsupported("use max_output_tokens")
+        ),
+        "prompt": Unsupported("this server stores no prompts, so use instructions and input"),
+        "messages": Unsupported("use input"),
+        "continue_final_message": Unsupported("use /v1/chat/completions", False),
+        "add_generation_prompt": Unsupported("use /v1/chat/completions", True),
+        "background": Unsupported("use stream, which is kept alive for as long as it takes", False),
+        "response_format": Unsupported("use text.format", {"type": "text"}),
+    }
+
+    input: Many[Json] = Field([], max_length=MOST_MESSAGES)
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: Many[ToolEntry] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
+    text: _TextOptions = _TextOptions()
+    include: Many[str] = []
+    metadata: Json = {}
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _as_items(cls, items: Any) -> Any:
+        return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+    @field_validator("input")
+    @classmethod
+    def _needs_no_state(cls, items: list[Json]) -> list[Json]:
+        if any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items):
+            raise ValueError(f"item_reference is not supported: {_STATELESS}, with store: false")
+        if items and items[-1].get("type") == "compaction_trigger":
+            raise ValueError("compaction_trigger is not supported: ask for a summary in a message")
+        return items
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError("log-probabilities are not supported here: use /v1/chat/completions")
+        return include
+
+    @property
+    def has_schemas(self) -> bool:
+        is_in_input = any("tools" in item or item.get("type") == "configuration_update" for item in self.input)
+        return bool(self.tools) or self.text.format.type != "text" or is_in_input or self.has_constraints
+
+    def output_limit(self) -> int | None:
+        return 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
+
+    def reply(self, model: ServedModel, max_model_len: int) -> ResponsesReply:
+        history, names = History("input"), ToolNames(self.tools)
+        reader = InputReader(history, toolbox := self._toolbox(names), names)
+        if self.instructions:
+            history.system(system_text(self.instructions))
+        for item in self.input:
+            reader.read(item)
+        options = self.template_options(reader.effort)
+        use = self._tool_use(toolbox.available, names)
+        conversation = Conversation(history.messages(), use, toolbox.listed, options)
+        shape = (reader.format or self.text.format).shape("text")
+        generation = self.converse(conversation, shape, model, max_model_len)
+        return ResponsesReply(generation, model, names.callees, self._echoed(), self.prompt_cache_options.prewarm)
+
+    def _echoed(self) -> Json:
+        choice = self.tool_choice.model_dump(exclude_unset=True)
+        echoed = self.model_dump(include=_ECHOED) | {
+            "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
+            "tool_choice": choice if len(choice) > 1 else self.tool_choice.type,
+            "text": {"format": self.text.format.model_dump(exclude_unset=True)},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+        }
+        encoded = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in echoed.items()}
+        if sum(map(len, encoded.values())) > MOST_ECHOED_BYTES:
+            fields = "instructions, tools, text and metadata, which a stream repeats in several events,"
+            raise RequestError(f"The {fields} are larger than {MOST_ECHOED_BYTES // 2**20} MiB together.", 413)
+        return encoded
+
+    def _toolbox(self, names: ToolNames) -> Toolbox:
+        offered = [tool for entry in self.tools for tool in names.offer(entry)]
+        has_hosted_search = any(entry.type == SEARCH and not entry.is_offered for entry in self.tools)
+        return Toolbox(offered, self.tool_choice.allowed(names), has_hosted_search)
+
+    def _tool_use(self, tools: list[Tool], names: ToolNames) -> ToolUse:
+        choice = self.tool_choice
+        if choice.type in ("function", "custom"):
+            return ToolUse(tools, "required", choice.allowed(names), is_parallel=False)
+        if choice.type == "none":
+            return ToolUse(tools, "none")
+        return ToolUse(
+            tools,
+            "required" if choice.type == "required" else choice.mode,
+            choice.allowed(names),
+            self.parallel_tool_calls,
+        )

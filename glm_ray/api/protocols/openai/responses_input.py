@@ -1,0 +1,137 @@
+"""OpenAI's /v1/responses: the items of a conversation."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from glm_ray.api.chat.history import History
+from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tools import Json, Tool
+from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.openai.custom_tools import custom_arguments
+from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
+from glm_ray.api.protocols.parts import (
+    as_list,
+    first_unreadable,
+    record_text,
+    string_at,
+    system_text,
+    text_of,
+    without_opaque,
+)
+from glm_ray.errors import RequestError
+
+_OUTCOME_KEYS = ("results", "outputs", "output", "error")  # of a hosted tool's call
+
+
+def _without_ids(item: Json) -> Json:
+    return {key: value for key, value in item.items() if key not in ("id", "call_id")}
+
+
+class InputReader:
+    """The reasoning, text and calls of one turn are items of their own, and become one message."""
+
+    def __init__(self, history: History, toolbox: Toolbox, names: ToolNames) -> None:
+        self._history, self._toolbox, self._names = history, toolbox, names
+        # As the items have updated them:
+        self.effort: str | None = None
+        self.format: Format | None = None
+
+    def read(self, item: Json) -> None:
+        history, kind = self._history, string_at(item, "type") or "message"
+        call_id = string_at(item, "call_id") or string_at(item, "id")
+        match kind:
+            case "message":
+                self._read_message(item)
+            case "reasoning":
+                history.think(text_of(item.get("content") or item.get("summary")))
+            case "function_call":
+                history.call(call_id, self._name(item), item.get("arguments"))
+            case "custom_tool_call":
+                history.call(call_id, self._name(item), custom_arguments(item.get("input") or ""))
+            case "function_call_output" | "custom_tool_call_output":
+                history.result(call_id, text_of(item.get("output"), self._toolbox))
+            case "tool_search_call":
+                history.call(call_id, SEARCH, item.get("arguments"))
+            case "tool_search_output":
+                history.result(call_id, self._add(item.get("tools")) or "[No tool was found.]")
+            case "additional_tools":
+                self._note(self._add(item.get("tools")))
+            case "configuration_update":
+                self._update(item)
+            case "compaction" | "compaction_summary":
+                self._note("[Earlier turns were compacted by another server, and can't be read.]")
+            case _ if kind.endswith("_output"):
+                history.result(call_id, record_text(_without_ids(item)))
+            case _ if kind.endswith("_call") or kind == "program":
+                self._read_other_call(item, kind, call_id)
+            case _:
+                self._note(text_of(item))
+
+    def _read_message(self, item: Json) -> None:
+        content = item.get("content")
+        match item.get("role"):
+            case "user":
+                self._history.user(text_of(content), first_unreadable(content))
+            case "assistant":
+                self._history.say(text_of(content), is_new_message=True)
+            case "system" | "developer":
+                self._history.system(system_text(content))
+            case "tool":
+                self._history.result(string_at(item, "tool_call_id"), text_of(content, self._toolbox))
+            case _:
+                message = "In input, a message needs a role: user, assistant, system or developer."
+                raise RequestError(message, param="input")
+
+    def _read_other_call(self, item: Json, kind: str, call_id: str) -> None:
+        """Of one of OpenAI's own tools. A hosted one has no `call_id`, and its item holds the outcome too."""
+        arguments = without_opaque(_without_ids(item))
+        outcome = {key: arguments.pop(key) for key in ("status", *_OUTCOME_KEYS) if key in arguments}
+        arguments.pop("result", None)  # an image, in base64
+        self._history.call(call_id, kind.removesuffix("_call"), arguments)
+        if not item.get("call_id"):
+            self._history.hosted_result(call_id, record_text(outcome))
+
+    def _update(self, item: Json) -> None:
+        self.effort = string_at(item.get("reasoning"), "effort") or self.effort
+        if isinstance(text := item.get("text"), dict):
+            with suppress(ValidationError):
+                self.format = Format.model_validate(text.get("format"))
+        if not isinstance(changes := item.get("tools"), dict):
+            return
+        toolbox = self._toolbox
+        notes = [toolbox.remove(self._referred(reference)) for reference in as_list(changes.get("remove"))]
+        kept = set[str]()
+        for entry in as_list(changes.get("add")) + as_list(changes.get("replace")):
+            if isinstance(entry, dict):
+                added, restored = self._tools(entry.get("definition")), self._referred(entry.get("reference"))
+                notes += [toolbox.add(added), toolbox.restore(restored)]
+                kept.update(restored, (tool.name for tool in added))
+        if changes.get("replace") is not None:
+            notes.append(toolbox.remove_all_but(kept))
+        self._note("".join(notes))
+
+    def _referred(self, reference: Any) -> list[str]:
+        kind = string_at(reference, "type")
+        if kind == "namespace":
+            return self._names.within(string_at(reference, "name"))
+        return [self._name(reference)] if kind in ("function", "custom") else []
+
+    def _tools(self, entries: Any) -> list[Tool]:
+        """Without those that GLM can't be offered."""
+        tools: list[Tool] = []
+        for entry in as_list(entries):
+            with suppress(ValidationError):
+                tools += self._names.offer(ToolEntry.model_validate(entry))
+        return tools
+
+    def _add(self, entries: Any) -> str:
+        return self._toolbox.add(self._tools(entries))
+
+    def _name(self, item: Json) -> str:
+        return self._names.of(string_at(item, "namespace"), string_at(item, "name"))
+
+    def _note(self, text: str) -> None:
+        if text:
+            self._history.system(text)

@@ -1,0 +1,1 @@
+"""Settings, Serve files and model configs. No Ray, no torch."""

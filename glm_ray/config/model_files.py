@@ -1,0 +1,147 @@
+"""Reads a checkpoint's `config.json` and `generation_config.json`, before any weight is fetched. No torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from glm_ray.config.model_config import (
+    SCALE_BLOCK,
+    GroupedConfig,
+    HybridConfig,
+    LatentConfig,
+    ModelConfig,
+    Quantisation,
+    SparseConfig,
+)
+from glm_ray.errors import DeploymentError, describe
+
+_CLASSES: dict[str, type[ModelConfig]] = {
+    "glm4_moe": GroupedConfig,
+    "glm4_moe_lite": LatentConfig,
+    "glm_moe_dsa": SparseConfig,
+    "glm5_next": HybridConfig,
+    "glm5_next_text": HybridConfig,  # the same, saved without its vision tower
+}
+_LINEAR_ATTENTION_KEYS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+_NULL_MATTERS = ("linear_lower_bound",)  # null asks for another formula, not for the default
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
+    try:
+        return path.read_text(json.detect_encoding(path.read_bytes()))
+    except OSError as error:
+        raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise DeploymentError(f"Can't read {path}: {error}. Save it as UTF-8.") from None
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        values = json.loads(read_text(path))
+    except ValueError as error:
+        raise DeploymentError(f"Can't read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise DeploymentError(f"{path} should hold a JSON object.")
+    return values
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    outer = read_json(path)
+    if not isinstance(model_type := outer.get("model_type"), str) or model_type not in _CLASSES:
+        raise DeploymentError(
+            f"{path} has model_type {model_type!r}. glm-ray serves glm4_moe (GLM-4.5 to 4.7), glm4_moe_lite "
+            "(4.7-Flash), glm_moe_dsa (5 to 5.3) and glm5_next (5.3-Flash)."
+        )
+    raw = _section(outer, "text_config", path) | outer
+    generation = read_json(folder / "generation_config.json", required=False)
+    linear = _section(raw, "linear_attn_config", path)
+    derived = {
+        **_rope(raw, path),
+        **{name: linear[key] for key, name in _LINEAR_ATTENTION_KEYS.items() if key in linear},
+        "quantisation": _quantisation(_section(raw, "quantization_config", path), path),
+        "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
+        "sampling_defaults": {
+            key: generation[key]
+            for key in ("temperature", "top_p", "top_k", "min_p")
+            if generation.get(key) is not None
+        },
+    }
+    values = {key: value for key, value in (raw | derived).items() if value is not None or key in _NULL_MATTERS}
+    hidden, heads = raw.get("hidden_size"), raw.get("num_attention_heads")
+    if isinstance(hidden, int) and isinstance(heads, int) and heads:
+        values.setdefault("head_dim", hidden // heads)
+    try:
+        config = _CLASSES[model_type].model_validate({"quantisation": None} | values)
+    except ValidationError as error:
+        findings = describe(error).replace("rope_scaling", _rope_key(raw))
+        for key, name in _LINEAR_ATTENTION_KEYS.items():
+            findings = findings.replace(name, f"linear_attn_config.{key}") if key in linear else findings
+        raise DeploymentError(f"{path} can't be served. {findings}.") from None
+    if config.rope_scaling and config.rope_scaling.positions > config.max_position_embeddings:
+        return config.model_copy(update={"max_position_embeddings": config.rope_scaling.positions})
+    return config
+
+
+def _rope_key(raw: dict[str, Any]) -> str:
+    return "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+
+
+def _rope(raw: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A `rope_scaling` that was added beside `rope_parameters` keeps the model's theta, which transformers loses."""
+    if _CLASSES[raw["model_type"]] is HybridConfig:  # it has no rope
+        return {"rope_scaling": None}
+    rope = _section(raw, _rope_key(raw), path)
+    both = _section(raw, "rope_parameters", path) | rope
+    plain = {key: both[key] for key in ("rope_theta", "partial_rotary_factor") if both.get(key) is not None}
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if rope_type == "default":
+        return plain | {"rope_scaling": None}
+    if rope_type not in ("yarn", "linear", "llama3"):
+        raise DeploymentError(
+            f"{path}: {_rope_key(raw)} has the type {rope_type!r}. glm-ray serves default, yarn, linear and llama3."
+        )
+    key = "original_max_position_embeddings"
+    original = raw.get(key) or rope.get(key) or raw.get("max_position_embeddings")
+    scaling = rope | {"rope_type": rope_type, key: original}
+    return plain | {"rope_scaling": {name: value for name, value in scaling.items() if value is not None}}
+
+
+def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+    if not isinstance(section := values.get(key) or {}, dict):
+        raise DeploymentError(f"{path}: {key} should be a JSON object.")
+    return section
+
+
+def _eos_ids(values: dict[str, Any]) -> list[int]:
+    ids = values.get("eos_token_id")
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def _quantisation(section: dict[str, Any], path: Path) -> Quantisation | None:
+    if not section:
+        return None
+    method, block = section.get("quant_method"), [SCALE_BLOCK, SCALE_BLOCK]
+    if method == "fp8" and section.get("weight_block_size") == block and section.get("fmt", "e4m3") == "e4m3":
+        return "block"
+    if method == "compressed-tensors":
+        schemes = [group.get("weights") or {} for group in (section.get("config_groups") or {}).values()]
+        if schemes and all(scheme.get("type") == "float" and scheme.get("num_bits") == 8 for scheme in schemes):
+            if all(scheme.get("strategy") == "channel" for scheme in schemes):
+                return "channel"
+            if all(scheme.get("block_structure") == block for scheme in schemes):
+                return "block"
+    raise DeploymentError(
+        f"{path} asks for a {method!r} quantisation that glm-ray can't load. "
+        "Use a bf16, per-channel FP8 or 128x128-block FP8 (e4m3) checkpoint."
+    )

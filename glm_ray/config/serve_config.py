@@ -1,0 +1,144 @@
+"""Reads a Serve config as people save it, and checks it more closely than Serve does, which ignores unknown keys."""
+
+import os
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from glm_ray.config.settings import Settings, check_deployments
+from glm_ray.errors import DeploymentError, describe, unknown_key
+
+IMPORT_PATHS = ("glm_ray.app:build", "glm_ray.app.build")
+# Serve replaces a proxy after three failed checks, and a dead one fails each at once. The longer timeout leaves a
+# busy one the 50 s that it has under Serve's defaults.
+PROXY_HEALTH_CHECKS = {"RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1", "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "16"}
+
+
+@dataclass(frozen=True)
+class Application:
+    name: str
+    settings: Settings
+    config: dict[str, Any]  # its entry in `applications`
+
+    @property
+    def deployments(self) -> dict[str, dict[str, Any]]:
+        return {deployment["name"]: deployment for deployment in self.config.get("deployments", [])}
+
+
+def _mappings(values: Any) -> list[dict[str, Any]]:
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def tidy(application: dict[str, Any]) -> dict[str, Any]:
+    """Expands `~`, and makes numbers of quoted counts, in place."""
+    for args in _mappings([application.get("args")]):
+        for key in ("model", "api_key_file"):
+            if isinstance(path := args.get(key), str) and path.startswith("~"):
+                args[key] = os.path.expanduser(path)
+                if key == "model":
+                    args["served_model_name"] = args.get("served_model_name") or path
+    for deployment in _mappings(application.get("deployments")):
+        if isinstance(count := deployment.get("num_replicas"), str) and count.strip().isdecimal():
+            deployment["num_replicas"] = int(count)
+    return application
+
+
+def _add_proxy_health_checks(config: dict[str, Any]) -> None:
+    """In place, unless the config or the environment has its own. `check` refuses a section of the wrong type."""
+    section = config
+    for key in ("controller_options", "runtime_env", "env_vars"):
+        if section.get(key) is None:
+            section[key] = {}
+        if not isinstance(section := section[key], dict):
+            return
+    for name, default in PROXY_HEALTH_CHECKS.items():
+        section.setdefault(name, os.environ.get(name, default))
+
+
+def load(path: Path) -> dict[str, Any]:
+    """It imports no Ray, which reads the environment on import."""
+    try:
+        with path.open("rb") as file:  # given bytes, PyYAML would quote a broken line, which may hold a key
+            config = yaml.safe_load(file)
+    except OSError as error:
+        raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace(f'in "{path}", ', "at ").split())
+        raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
+    if not isinstance(config, dict) or not _mappings(config.get("applications")):
+        raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+    _add_proxy_health_checks(config)
+    return config | {
+        "applications": [tidy(each) if isinstance(each, dict) else each for each in config["applications"]]
+    }
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def _check_keys(values: Any, schema: type[BaseModel], place: str = "") -> None:
+    from ray.serve.config import AutoscalingConfig
+
+    for section in _mappings(values if isinstance(values, list) else [values]):
+        for key, value in section.items():
+            if key not in schema.model_fields:
+                raise DeploymentError(f"Bad setting. {place}{key}: {unknown_key(key, schema.model_fields)}.")
+            if key == "runtime_env" and isinstance(value, dict):
+                _check_runtime_env(value)
+            annotation = AutoscalingConfig if key == "autoscaling_config" else schema.model_fields[key].annotation
+            for model in _models_in(annotation)[:1]:
+                _check_keys(value, model, f"{place}{key}.")
+
+
+def _check_runtime_env(environment: dict[str, Any]) -> None:
+    """Plugins add keys of their own, so only one that is nearly Ray's is refused."""
+    from ray.runtime_env import RuntimeEnv
+
+    for key in environment.keys() - RuntimeEnv.known_fields:
+        if get_close_matches(str(key), RuntimeEnv.known_fields, cutoff=0.8):
+            raise DeploymentError(f"Bad setting. runtime_env.{key}: {unknown_key(key, RuntimeEnv.known_fields)}.")
+    if not isinstance(variables := environment.get("env_vars", {}), dict):
+        raise DeploymentError("Bad setting. runtime_env.env_vars should map names to values.")
+    if names := [str(name) for name, value in variables.items() if not isinstance(value, str)]:
+        raise DeploymentError(f"Bad setting. runtime_env.env_vars: put the value of {', '.join(names)} in quotes.")
+
+
+def check(config: dict[str, Any]) -> None:
+    """Serve's own keys."""
+    from ray.serve.config import AutoscalingConfig
+    from ray.serve.exceptions import RayServeException
+    from ray.serve.schema import ServeDeploySchema
+
+    _check_keys(config, ServeDeploySchema)
+    try:
+        for application in ServeDeploySchema.model_validate(config).applications:
+            for deployment in application.deployments:
+                if isinstance(scaling := deployment.autoscaling_config, dict):
+                    bounds = {key: value for key, value in scaling.items() if key != "policy"}  # it would be imported
+                    AutoscalingConfig.model_validate(bounds)
+    except ValidationError as error:
+        raise DeploymentError(f"Bad setting. {' '.join(describe(error, most=1).split())}.") from None
+    except (RayServeException, TypeError, AttributeError) as error:  # from Serve's validators, for a wrong type
+        raise DeploymentError(f"Bad setting. Serve says: {error}") from None
+
+
+def applications(config: dict[str, Any], path: Path) -> list[Application]:
+    """glm-ray's, with their keys checked as the server checks them."""
+    check(config)
+    found = [
+        Application(entry.get("name", "default"), Settings.parse(entry.get("args", {})), entry)
+        for entry in config["applications"]
+        if entry["import_path"] in IMPORT_PATHS
+    ]
+    for application in found:
+        check_deployments(application.settings, application.deployments)
+    if not found:
+        raise DeploymentError(f"{path} has no application with import_path: glm_ray.app:build.")
+    return found

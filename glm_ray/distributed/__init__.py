@@ -1,0 +1,1 @@
+"""The collectives between a replica's ranks."""

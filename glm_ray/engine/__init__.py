@@ -1,1 +1,0 @@
-"""Scheduling, running and sampling steps, and moving KV between replicas."""

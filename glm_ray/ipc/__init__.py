@@ -1,0 +1,1 @@
+"""The messages between processes, and the links that carry them."""

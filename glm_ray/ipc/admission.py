@@ -1,0 +1,129 @@
+"""To and from Admission."""
+
+import msgspec
+
+from glm_ray.config.settings import Role
+from glm_ray.errors import Cause
+from glm_ray.ipc.power import Power
+from glm_ray.ipc.records import Record, Tagged
+
+
+class Limits(Record):
+    """A replica's sizes, with every `auto` resolved."""
+
+    page_size: int
+    num_pages: int
+    max_model_len: int
+    max_prefill_tokens: int
+    max_num_seqs: int
+    has_state: bool = False  # recurrent state, one block per slot and checkpoint
+    num_checkpoints: int = 0
+    speculative_tokens: int = 0
+
+
+class Load(Tagged):
+    running: int = 0
+    kv_tokens_in_use: int = 0
+    kv_tokens_received: int = 0  # pulled from prefill replicas, since the start
+    preemptions: int = 0
+    power: Power | None = None  # None on CPU, and on cards that NVML could never read
+    state_blocks_in_use: int = 0
+
+
+class Counts(Tagged):
+    """Since its sender's last. A replica's go by way of its actor."""
+
+    totals: dict[tuple[str, str], int] = msgspec.field(default_factory=dict)  # by name and label
+    buckets: dict[str, list[float]] = msgspec.field(default_factory=dict)  # each bucket's count, and then the sum
+
+
+class OpenRequests(Tagged):
+    """How many an ingress has, from the first byte of a body to the last of its reply."""
+
+    count: int
+
+
+class LastWords(Tagged):
+    """Why a replica exits."""
+
+    reason: str
+
+
+class Starting(Tagged):
+    """From the actor of a replica that is not ready yet. It gets an Allowance as rank 0 will later."""
+
+    role: Role
+    power: Power
+
+
+class ReplicaReport(Tagged):
+    id: str
+    role: Role
+    address: str  # of its rank 0
+    shard_pids: list[int]
+    limits: Limits
+    load: Load
+    draining: bool = False  # it finishes what it has, and leaves
+
+
+class FullQueue(Record):
+    reason: str
+    first_priority: int  # a request with a lower value would be first in line, and might be admitted at once
+
+
+class Capacity(Tagged):
+    max_model_len: int | None  # None until a replica has taken prompts
+    decodes: bool = True  # False if the deployment is meant to be of Prefill alone
+    lacks_a_pool: bool = False  # one that it is meant to have; new requests then wait
+    obstacle: str | None = None  # why no new request is taken all the same
+    # For an ingress to apply while there is no Admission:
+    max_queued_requests: int = 4096
+    max_queue_seconds: float = 60.0
+    full_queue: FullQueue | None = None  # so that an ingress can refuse a request before it works on it
+
+
+class Reserve(Tagged):
+    request_id: str
+    prompt_tokens: int
+    max_tokens: int
+    priority: int = 0  # lower goes first
+    is_replay: bool = False
+    prefixes: list[tuple[int, int]] = msgspec.field(default_factory=list)  # length and fingerprint, shortest first
+    most_suspects: int | None = None  # if it may have killed replicas: how many such may share one, itself included
+
+
+class Cleared(Tagged):
+    """It has run for long enough not to be a suspect."""
+
+    request_id: str
+
+
+class Drained(Tagged):
+    """No grant names this leaving replica any more."""
+
+
+class Restore(Tagged):
+    """A grant of an earlier Admission that is still in force."""
+
+    wish: Reserve
+    addresses: dict[Role, str]
+
+
+class Grant(Tagged):
+    request_id: str
+    addresses: dict[Role, str]
+    max_tokens: int | None = None  # if its replicas have room for fewer than it asks
+
+
+class Refusal(Tagged):
+    """Also from a replica, when another attempt would end the same way."""
+
+    request_id: str
+    status: int
+    reason: str
+    cause: Cause | None = None
+
+
+class Unreserve(Tagged):
+    request_id: str
+    only_prefill: bool = False

@@ -1,0 +1,69 @@
+"""Between prefill's rank 0 and decode's, and from there to the page movers."""
+
+import msgspec
+
+from glm_ray.ipc.records import Record, Tagged
+from glm_ray.ipc.requests import Request, Token
+
+
+class PageSource(Record):
+    """Where one rank's pages and recurrent state can be read."""
+
+    layout: str  # a hash of all that must be equal on both sides
+    agent_name: str
+    agent_metadata: bytes
+    base_address: int
+    device_index: int
+    state_address: int | None = None  # None: the model has no recurrent state
+    same_on_all_ranks: bool = False  # the pages, never the state
+    host: str = ""
+    ipc_handles: list[bytes] = msgspec.field(default_factory=list)  # of its pools on a GPU
+    leases_address: int = 0  # in host memory: a 64-bit word for each slot
+    leases_metadata: bytes = b""
+
+
+class Lease(Record):
+    """Offered pages and state are intact for as long as the word of `slot` at `holder` is `number`."""
+
+    holder: PageSource  # prefill's rank 0
+    slot: int
+    number: int
+
+
+class Offer(Tagged):
+    """Prefill has begun this request, and holds `pages` and `slot` until decode answers with Release."""
+
+    request: Request
+    client_address: str
+    sources: list[PageSource]  # by rank
+    pages: list[int]
+    slot: int
+    lease_number: int
+
+
+class PagesReady(Tagged):
+    request_id: str
+    num_pages: int
+    first_token: Token | None  # comes with the last pages
+
+
+class Release(Tagged):
+    request_id: str
+
+
+class Pull(Tagged):
+    request_id: str
+    source: PageSource
+    remote_pages: list[int]
+    local_pages: list[int]
+    slots: tuple[int, int] | None = None  # remote and local, to move the recurrent state too
+    lease: Lease | None = None  # to check after the read; None: it reads from a rank of its own replica
+
+
+class Pulled(Tagged):
+    request_id: str
+    error: str | None
+
+
+class Forget(Tagged):
+    agent_name: str

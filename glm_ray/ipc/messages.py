@@ -1,0 +1,55 @@
+"""Every message that a link carries. Both ends run the same release, so none is versioned."""
+
+from glm_ray.ipc.admission import (
+    Capacity,
+    Cleared,
+    Counts,
+    Drained,
+    Grant,
+    LastWords,
+    Load,
+    OpenRequests,
+    Refusal,
+    ReplicaReport,
+    Reserve,
+    Restore,
+    Starting,
+    Unreserve,
+)
+from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release
+from glm_ray.ipc.power import Allowance, Readings
+from glm_ray.ipc.records import Hello, PeerLost
+from glm_ray.ipc.requests import Abort, Failed, Submit, Token
+from glm_ray.ipc.scheduler_output import Step
+
+Message = (
+    PeerLost
+    | Submit
+    | Abort
+    | Token
+    | Failed
+    | Step
+    | Offer
+    | PagesReady
+    | Release
+    | Pull
+    | Pulled
+    | Forget
+    | Readings
+    | Allowance
+    | Load
+    | Counts
+    | OpenRequests
+    | LastWords
+    | Starting
+    | ReplicaReport
+    | Hello
+    | Capacity
+    | Reserve
+    | Cleared
+    | Drained
+    | Restore
+    | Grant
+    | Refusal
+    | Unreserve
+)

@@ -1,0 +1,80 @@
+"""Between an ingress and a replica's rank 0."""
+
+from typing import Literal
+
+import msgspec
+
+from glm_ray.ipc.records import Record, Tagged
+
+MOST_TOP_LOGPROBS = 20
+
+
+class Sampling(Record):
+    temperature: float = 0.0  # 0: greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0: all
+    min_p: float = 0.0
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+class ThinkingBudget(Record):
+    tokens: int  # of reasoning, without its tags
+    closing_token_ids: list[int]
+    has_begun: bool  # the prompt has opened the reasoning; if not, the output may
+    think_tags: tuple[str, str]  # opening and closing
+    call_tags: tuple[str, str, str]  # of its opening, of an argument's, and of its end
+    may_call: bool
+
+
+class Steering(Record):
+    """Changes to the logits, before temperature and filters."""
+
+    presence_penalty: float = 0.0  # these two count the output
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one the prompt too
+    logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
+    min_tokens: int = 0
+    grammar: str | None = None  # llguidance's, for the whole output
+    thinking_budget: ThinkingBudget | None = None
+
+
+class Request(Record):
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
+    stop_token_ids: list[int] = msgspec.field(default_factory=list)
+    steering: Steering | None = None
+    prompt_logprobs: int | None = None  # alternatives for each prompt token; None: the prompt is not scored
+    replayed_tokens: int = 0  # at the prompt's end, which are the output of earlier attempts
+    cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
+
+
+class Submit(Tagged):
+    request: Request
+    decode_address: str | None = None  # hand over to this replica after the first token
+
+
+class Abort(Tagged):
+    request_id: str
+
+
+class Token(Tagged):
+    request_id: str
+    index: int  # in the output
+    token_id: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+    finish_reason: Literal["stop", "length"] | None
+    cached_tokens: int
+    joules: float = 0.0  # estimated, for the request so far; 0 without telemetry
+    # With the first token: float32 [prompt tokens - 1, 1 + alternatives, 2]. A row is the prompt token's rank and
+    # log-probability, and then each alternative's id and log-probability.
+    prompt_scores: bytes = b""
+
+
+class Failed(Tagged):
+    request_id: str
+    reason: str
+    by_death: bool = False  # of its other replica

@@ -1,0 +1,1 @@
+"""The KV cache: its pages, its state checkpoints, and the tensors behind them."""

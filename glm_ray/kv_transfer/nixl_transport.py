@@ -1,0 +1,185 @@
+"""Moves pages and recurrent state over NIXL, from another rank's memory straight into this one's.
+
+A server and a reader are separate NIXL agents. A server needs NIXL's progress thread, which has no CUDA context, and
+crashes if it meets a copy that its own agent has started. A reader's only thread is its caller's.
+"""
+
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import nixl
+import numpy as np
+import psutil
+import torch
+
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull
+from glm_ray.kv_cache.tensors import Cache
+from glm_ray.kv_transfer import cuda_ipc
+
+_LEASE_CELLS = 1024  # leases that a reader can check at once
+_WORD_BYTES = 8
+_IDLE_WAKE_US = 100_000
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_CUDA_DEFAULTS = {
+    # Left to itself, UCX may read between two processes of one host over TCP, thousands of times slower.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    "UCX_CUDA_IPC_CACHE": "n",  # cuda_ipc.py says why
+}
+
+
+def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """First remote page, first local page and length of each run that is consecutive on both sides."""
+    remote, local = np.array(remote_pages, np.int64), np.array(local_pages, np.int64)
+    firsts = np.flatnonzero((np.diff(remote, prepend=-2) != 1) | (np.diff(local, prepend=-2) != 1))
+    return remote[firsts], local[firsts], np.diff(firsts, append=len(remote))
+
+
+def network_devices(host: str) -> list[str]:
+    """The interface that has the address `host`, and every RDMA device.
+
+    UCX has no authentication, and would otherwise listen on all interfaces, public ones too.
+    """
+    interfaces = [
+        name.partition(":")[0]
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(address.address.partition("%")[0] == host for address in addresses)
+    ]
+    if not interfaces:
+        raise DeploymentError(
+            f"No network interface has this Ray node's address, {host}. Name the one for KV transfers in "
+            "UCX_NET_DEVICES."
+        )
+    return interfaces + sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+
+
+def _new_agent(cache: Cache, host: str, has_progress_thread: bool) -> Any:
+    logging.getLogger("nixl").setLevel(logging.WARNING)
+    if "UCX_NET_DEVICES" not in os.environ:
+        os.environ["UCX_NET_DEVICES"] = ",".join(network_devices(host))
+        os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")  # that interface may be a bridge
+    if torch.cuda.is_available():  # elsewhere UCX warns that they are unused
+        for key, value in _CUDA_DEFAULTS.items():
+            os.environ.setdefault(key, value)
+    name = f"glm-ray-{uuid.uuid4().hex}"
+    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
+    # The Python wrapper fixes the progress thread's delay at 0, which spins a whole core per shard.
+    # With a delay the thread sleeps in poll(), and network events still wake it at once.
+    config = nixl.nixlAgentConfig()
+    config.useProgThread, config.pthrDelay = has_progress_thread, _IDLE_WAKE_US
+    agent.agent = nixl.nixlAgent(name, config)
+    agent.create_backend("UCX")
+    agent.register_memory(_pools(cache))
+    return agent
+
+
+def _pools(cache: Cache) -> list[torch.Tensor]:
+    return [memory for memory in (cache.pages, cache.states) if memory.numel()]
+
+
+def _register_words(agent: Any, words: np.ndarray) -> Any:
+    return agent.register_memory([(words.ctypes.data, words.nbytes, 0, "")], "DRAM")
+
+
+class PageServer:
+    """Lets other ranks read this one's cache, and its leases."""
+
+    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+        self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
+        self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
+        self.source = PageSource(
+            layout,
+            agent.name,
+            agent.get_agent_metadata(),
+            cache.pages.data_ptr(),
+            cache.pages.device.index or 0,
+            cache.states.data_ptr() if cache.states.numel() else None,
+            cache.same_pages_on_all_ranks,
+            host,
+            [cuda_ipc.export(pool) for pool in _pools(cache) if pool.is_cuda],
+            self.leases.ctypes.data,
+            # Apart from the pool's, which every reader of a lease would otherwise map.
+            agent.get_partial_agent_metadata(_register_words(agent, self.leases), inc_conn_info=True),
+        )
+
+
+class PageReader:
+    """Reads into this rank's cache. For one thread, which must have selected the cache's GPU."""
+
+    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+        self.cache, self.lease_cells = cache, np.zeros(_LEASE_CELLS, np.int64)
+        self._layout, self._host = layout, host
+        self._agent = _new_agent(cache, host, has_progress_thread=False)
+        _register_words(self._agent, self.lease_cells)
+        self._metadata: dict[str, set[bytes]] = {}  # that has been added, by agent
+        self._mappings: dict[str, list[Any]] = {}
+
+    def start_read(self, pull: Pull) -> Any:
+        source, cache = pull.source, self.cache
+        if source.layout != self._layout:
+            raise ValueError(
+                "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size or page_size"
+            )
+        if source.host == self._host and source.agent_name not in self._mappings:
+            held = [cuda_ipc.hold(handle) for handle in source.ipc_handles if handle]
+            self._mappings[source.agent_name] = [mapping for mapping in held if mapping is not None]
+        remote, local, lengths = merged_runs(pull.remote_pages, pull.local_pages)
+        remote_slot, local_slot = pull.slots or (None, None)
+        here = cache.pages.data_ptr(), cache.states.data_ptr(), cache.pages.device.index or 0
+        there = source.base_address, source.state_address or 0, source.device_index
+        return self._read(
+            self._spans(*here, local, lengths, local_slot),
+            self._spans(*there, remote, lengths, remote_slot),
+            source.agent_name,
+            source.agent_metadata,
+        )
+
+    def start_lease_read(self, lease: Lease, cell: int) -> Any:
+        holder = lease.holder
+        local, remote = self._word(self.lease_cells.ctypes.data, cell), self._word(holder.leases_address, lease.slot)
+        return self._read(local, remote, holder.agent_name, holder.leases_metadata)
+
+    def is_done(self, handle: Any) -> bool:
+        state = self._agent.check_xfer_state(handle)
+        if state == "ERR":
+            raise OSError("NIXL reported an error")
+        if state == "DONE":
+            handle.release()
+        return state == "DONE"
+
+    def forget(self, agent_name: str) -> None:
+        # NIXL drops a peer by itself after an error.
+        if self._metadata.pop(agent_name, None) and self._agent.check_remote_metadata(agent_name):
+            self._agent.remove_remote_agent(agent_name)
+        for mapping in self._mappings.pop(agent_name, []):
+            cuda_ipc.release(mapping)
+
+    def _read(self, local_spans: Any, remote_spans: Any, agent_name: str, metadata: bytes) -> Any:
+        if metadata not in self._metadata.get(agent_name, ()):
+            self._agent.add_remote_agent(metadata)
+            self._metadata.setdefault(agent_name, set()).add(metadata)
+        handle = self._agent.initialize_xfer("READ", local_spans, remote_spans, agent_name)
+        self._agent.transfer(handle)
+        return handle
+
+    def _word(self, address: int, index: int) -> Any:
+        return self._agent.get_xfer_descs([(address + index * _WORD_BYTES, _WORD_BYTES, 0)], "DRAM")
+
+    def _spans(
+        self,
+        pages_address: int,
+        states_address: int,
+        device_index: int,
+        first_pages: np.ndarray,
+        lengths: np.ndarray,
+        slot: int | None,
+    ) -> Any:
+        page_bytes, state_bytes = self.cache.pages.shape[1], self.cache.states.shape[1]
+        starts, sizes = pages_address + first_pages * page_bytes, lengths * page_bytes
+        if slot is not None:
+            starts, sizes = np.append(starts, states_address + slot * state_bytes), np.append(sizes, state_bytes)
+        spans = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(spans, "VRAM" if self.cache.pages.is_cuda else "DRAM")

@@ -1,0 +1,1 @@
+"""The layers that the families are built from."""

@@ -1,0 +1,1 @@
+"""Finds, downloads and loads a checkpoint's tensors."""

@@ -1,0 +1,1 @@
+"""Reads the GPUs' power, and keeps a replica within its allowance. No torch."""

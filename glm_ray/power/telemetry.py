@@ -1,0 +1,149 @@
+"""Reads cards through NVML, on their own host. It only reads, so it needs no privileges."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import pynvml
+
+from glm_ray.config.settings import POWER_WINDOW_S
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.power import Card
+from glm_ray.log import logger
+
+READ_PERIOD_S = 0.05  # the counter moves about ten times a second, and one read takes 5 ms
+_IDLE_WINDOW_S = 1.0
+_STALE_S = 2.0
+
+
+class Sample(NamedTuple):
+    joules: float  # since the driver was loaded
+    temperature_c: float
+    limit_watts: float
+
+
+def _temperature_c(handle: object) -> float:
+    """Drivers before 565 have only the unversioned call, and CUDA 14 drops it."""
+    try:
+        return pynvml.nvmlDeviceGetTemperatureV(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except pynvml.NVMLError_FunctionNotFound:
+        return pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+
+
+def sample_nvml(card_id: str) -> Sample:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(card_id)
+    return Sample(
+        pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
+        _temperature_c(handle),
+        pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000,
+    )
+
+
+class _History:
+    """One card's counter, at the moments when it was seen to have moved."""
+
+    def __init__(self) -> None:
+        self.points: deque[tuple[float, float]] = deque()  # seconds and joules
+        self.idle_watts: float | None = None
+
+    def add(self, now_s: float, joules: float) -> None:
+        if self.points and joules == self.points[-1][1]:
+            return
+        if self.points and (joules < self.points[-1][1] or now_s - self.points[-1][0] > _STALE_S):
+            self.points.clear()
+        self.points.append((now_s, joules))
+        while len(self.points) > 2 and now_s - self.points[1][0] >= POWER_WINDOW_S:
+            self.points.popleft()
+        if watts := self.mean_watts(_IDLE_WINDOW_S * (1 if self.idle_watts is None else 2)):
+            self.idle_watts = min(watts, self.idle_watts or watts)
+
+    def mean_watts(self, window_s: float) -> float | None:
+        """The oldest point is left out: the counter had its value for some time before it was first read."""
+        now_s, joules = self.points[-1]
+        earlier = (point for point in reversed(list(self.points)[1:]) if now_s - point[0] >= window_s)
+        start = next(earlier, None)
+        return start and (joules - start[1]) / (now_s - start[0])
+
+
+class Meter:
+    """Idle draw is the lowest that it has seen, so the first second should have no work in it."""
+
+    def __init__(
+        self,
+        card_ids: Iterable[str],
+        sample: Callable[[str], Sample] = sample_nvml,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._histories = {card_id: _History() for card_id in card_ids}
+        self._sample, self._clock = sample, clock
+
+    def read(self) -> list[Card]:
+        """Every card, or none: in the first second, and while any can't be read or its counter stands still."""
+        try:
+            cards = [self._read(card_id, history) for card_id, history in self._histories.items()]
+        except pynvml.NVMLError:
+            return []
+        return [card for card in cards if card] if all(cards) else []
+
+    def _read(self, card_id: str, history: _History) -> Card | None:
+        sample = self._sample(card_id)
+        history.add(self._clock(), sample.joules)
+        at_s = history.points[-1][0]
+        if history.idle_watts is None or len(history.points) < 2 or self._clock() - at_s > _STALE_S:
+            return None
+        first_s, first_joules = history.points[0]
+        watts = (sample.joules - first_joules) / (at_s - first_s)
+        return Card(card_id, sample.joules, at_s, watts, history.idle_watts, sample.limit_watts, sample.temperature_c)
+
+
+def open_meter(card_ids: list[str], ceiling_watts: float | None) -> Meter | None:
+    """None if these cards can't be read. A ceiling that can't be checked is an error."""
+    try:
+        pynvml.nvmlInit()
+        limits = {card_id: sample_nvml(card_id).limit_watts for card_id in card_ids}
+    except pynvml.NVMLError as error:
+        if ceiling_watts:
+            raise DeploymentError(
+                f"power_limit_ceiling_watts can't be checked, since NVML says: {error}. Mend NVML, or remove the key."
+            ) from None
+        logger.warning("NVML can't read this replica's cards (%s), so it has no power or temperature control.", error)
+        return None
+    check_ceiling(limits, ceiling_watts)
+    return Meter(card_ids)
+
+
+def check_ceiling(limits_watts: Mapping[str, float | None], ceiling_watts: float | None) -> None:
+    if not ceiling_watts:
+        return
+    for card_id, watts in limits_watts.items():
+        if watts is None:
+            raise DeploymentError(f"power_limit_ceiling_watts can't be checked: NVML has no limit for card {card_id}.")
+        if watts > ceiling_watts:
+            raise DeploymentError(
+                f"Card {card_id} has a power limit of {watts:g} W, above power_limit_ceiling_watts "
+                f"({ceiling_watts:g}). glm-ray never changes a card: have its limit lowered, or raise the ceiling."
+            )
+
+
+class CardFacts(NamedTuple):
+    id: str
+    memory_bytes: int  # that CUDA can use
+    limit_watts: float | None
+
+
+def survey_cards() -> list[CardFacts]:
+    """This host's, with no CUDA call. None at all if NVML doesn't work."""
+
+    def facts(handle: object) -> CardFacts:
+        memory, limit_watts = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None
+        with suppress(pynvml.NVMLError):
+            limit_watts = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
+        return CardFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts)
+
+    try:
+        pynvml.nvmlInit()
+        return [facts(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []

@@ -1,0 +1,186 @@
+"""Rank 0 of a replica: it alone hears from the outside, and decides what every rank does. No torch."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from glm_ray.ipc.admission import Load
+from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.power import Allowance, Readings
+from glm_ray.ipc.records import PeerLost
+from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
+from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.transport import Endpoint
+from glm_ray.kv_transfer.protocol import RankContact, Receiver, Sender
+from glm_ray.power.governor import Governor
+from glm_ray.replica.engine import Engine, Launched
+from glm_ray.sampling.logits_processors import Guides
+from glm_ray.scheduler.scheduler import Scheduler
+from glm_ray.scheduler.sequence import Sequence
+
+_REPORT_PERIOD_S = 0.1
+_PAUSE_S = 0.001
+
+
+class Leader:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        scheduler: Scheduler,
+        launch: Callable[[Step], Launched],
+        ranks: list[RankContact],
+        owner: str,
+        governor: Governor | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        guides: Guides | None = None,
+        leases: np.ndarray | None = None,
+    ) -> None:
+        """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
+        self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
+        self._followers = [rank.address for rank in ranks[1:]]
+        self._own_replica = {owner, *self._followers, *(rank.mover for rank in ranks)}
+        self._governor, self._clock = governor, clock
+        self._engine = Engine(scheduler, self._launch, governor, guides)
+        leases = np.zeros(0, np.int64) if leases is None else leases  # only a prefill replica offers pages
+        self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
+        self._tally = Tally()
+        self._receiver = Receiver(scheduler, ranks, endpoint.send, self._tally, clock)
+        self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
+        self._reported, self._reported_at_s = Load(), 0.0
+
+    def run(self) -> None:
+        busy = False
+        while True:
+            if busy or self._engine.is_waiting:
+                busy = self.turn(self._endpoint.receive(0 if busy else _PAUSE_S))
+            else:
+                busy = self.turn(self._endpoint.receive())
+
+    def turn(self, messages: list[tuple[str, Message]]) -> bool:
+        """Take in messages, and make one step. False if there is nothing to do, or no watts to do it with."""
+        for sender, message in messages:
+            self._handle(sender, message)
+        self._advance_handovers()
+        tokens = self._engine.step()
+        for token in tokens or ():
+            self._sender.sampled(token)
+            self._deliver(token)
+        while self._engine.refused:
+            refusal = self._engine.refused.pop()
+            self._endpoint.send(self._clients.pop(refusal.request_id), refusal)
+        changed = self._advance_handovers()
+        self._report()
+        self._endpoint.flush()
+        return tokens is not None or changed
+
+    def _launch(self, step: Step) -> Launched:
+        for follower in self._followers:
+            self._endpoint.send(follower, step)
+        self._sender.advance()  # so that decode gets ready while the first chunk computes
+        self._endpoint.flush()
+        return self._launch_here(step)
+
+    def _advance_handovers(self) -> bool:
+        """True if a request was freed or can now run."""
+        live = len(self._scheduler.live)
+        self._sender.advance()
+        # The client gets the first token from both replicas: this copy tells it that prefill is done with.
+        first_tokens = self._receiver.advance()
+        for token in first_tokens:
+            self._deliver(token)
+        return bool(first_tokens) or len(self._scheduler.live) != live
+
+    def _handle(self, sender: str, message: Message) -> None:
+        match message:
+            case Submit(request, decode):
+                sequence = self._add(request, sender, hands_over=decode is not None)
+                if sequence and decode:
+                    self._sender.add(sequence, sender, decode)
+            case Offer(request, client):
+                if sequence := self._add(request, client, receiving=True):
+                    self._receiver.add(sequence, sender, message)
+                else:
+                    self._endpoint.send(sender, Release(request.id))
+            case Abort(request_id):  # prefill's counts only until the KV has come
+                if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
+                    self._end(request_id)
+            case PagesReady():
+                self._receiver.pages_ready(message)
+            case Pulled(request_id, error):
+                self._receiver.pulled(message)
+                if error is not None:
+                    self._end(request_id, f"its KV transfer failed: {error}")
+            case Release(request_id):
+                self._end(request_id)
+                self._sender.release(request_id)
+            case Readings(cards) if self._governor:
+                self._governor.read(cards)
+            case Allowance() if self._governor:
+                self._governor.allow(message)
+            case PeerLost():
+                self._lose(sender)
+
+    def _add(self, request: Request, client: str, hands_over: bool = False, receiving: bool = False) -> Sequence | None:
+        try:
+            sequence = self._engine.add(request, hands_over=hands_over, receiving=receiving)
+        except ValueError as error:
+            self._endpoint.send(client, Failed(request.id, str(error)))
+            return None
+        self._clients[request.id] = client
+        return sequence
+
+    def _deliver(self, token: Token) -> None:
+        client = self._clients.pop(token.request_id) if token.finish_reason else self._clients[token.request_id]
+        self._endpoint.send(client, token)
+
+    def _end(self, request_id: str, failure: str | None = None, by_death: bool = False) -> None:
+        client = self._clients.pop(request_id, None)
+        if client and failure:
+            self._endpoint.send(client, Failed(request_id, failure, by_death))
+        if sequence := self._scheduler.live.get(request_id):
+            self._scheduler.end(sequence)
+
+    def _lose(self, peer: str) -> None:
+        if peer in self._own_replica:
+            raise ConnectionError("rank 0 lost contact with the rest of its replica")
+        for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
+            # If that ingress lives, it may have sent this one after it started afresh, and still be waiting.
+            self._end(request_id, "its replica lost contact with the ingress")
+        for request_id in self._sender.lose(peer):
+            self._end(request_id, "its decode replica died", by_death=True)
+        for request_id in self._receiver.lose(peer):
+            self._end(request_id, "its prefill replica died", by_death=True)
+
+    def _report(self) -> None:
+        scheduler = self._scheduler
+        if len(scheduler.live) == self._reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
+            return
+        in_use = scheduler.pool.in_use * scheduler.limits.page_size
+        power = self._governor.report(scheduler) if self._governor else None
+        received, preemptions = self._receiver.received_tokens, scheduler.preemptions
+        load = Load(len(scheduler.live), in_use, received, preemptions, power, scheduler.state_blocks_in_use)
+        self._tally.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
+        self._tally.add("preemptions", preemptions - self._reported.preemptions)
+        self._tally.add("draft_tokens", scheduler.drafted_tokens)
+        self._tally.add("accepted_draft_tokens", scheduler.accepted_tokens)
+        scheduler.drafted_tokens = scheduler.accepted_tokens = 0
+        if self._tally:
+            self._endpoint.send(self._owner, self._tally.take())
+        if load != self._reported:
+            self._endpoint.send(self._owner, load)
+            self._reported, self._reported_at_s = load, self._clock()
+
+
+def follow(endpoint: Endpoint, leader: str, launch: Callable[[Step], Launched]) -> None:
+    """The loop of every other rank. It takes orders from rank 0 alone."""
+    while True:
+        for sender, message in endpoint.receive():
+            if sender == leader and isinstance(message, PeerLost):
+                raise ConnectionError("lost contact with rank 0")
+            if sender == leader and isinstance(message, Step):
+                launched = launch(message)
+                if message.is_steered:
+                    launched.steer([])

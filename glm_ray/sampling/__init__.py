@@ -1,0 +1,1 @@
+"""From logits to tokens: logits processors, structured output and the sampler."""

@@ -1,0 +1,1 @@
+"""What the `glm-ray` commands other than `serve` do."""

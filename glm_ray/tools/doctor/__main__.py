@@ -1,0 +1,19 @@
+"""A child process of `glm-ray doctor`: software cuda|cpu, kernels CARD, or all-reduce|transfer RANK RANKS FOLDER."""
+
+import os
+import sys
+
+match sys.argv[1:]:
+    case ["software", device]:
+        from glm_ray.tools.doctor.software import check_software
+
+        check_software(on_cards=device == "cuda")
+    case ["kernels", card]:
+        from glm_ray.tools.doctor.kernels import check_kernels
+
+        check_kernels(int(card))
+    case [link, rank, ranks, folder]:
+        from glm_ray.tools.doctor.links import check_link
+
+        check_link(link, int(rank), int(ranks), folder)
+os._exit(0)  # NCCL and UCX can hang as the interpreter shuts down

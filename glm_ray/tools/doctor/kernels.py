@@ -1,0 +1,72 @@
+"""Each kernel against its twin: on a card, or in Triton's interpreter."""
+
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.interface import Heads
+from glm_ray.kernels.runtime import meta
+from glm_ray.kernels.runtime.ahead import compiling_ahead
+from glm_ray.tools.doctor.cases import CASES, Case
+from glm_ray.tools.doctor.findings import Skipped, run_check
+from glm_ray.tools.doctor.interpreter import mend_interpreter
+from glm_ray.tools.doctor.operands import DTYPE, ON_GPU, row_errors
+
+_ADVICE = (
+    "Do not serve on this card. Mend any fault above, and try again with TRITON_HOME and FLASHINFER_WORKSPACE_BASE set "
+    "to an empty folder. If it fails on every card, install another release of Triton or FlashInfer, and report this "
+    "output. If only on one, that card is at fault."
+)
+_ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a card, install glm-ray and Triton again."
+
+
+def compare(case: Case, ops: Any) -> str:
+    """Raises if they differ."""
+    if case.needs_a_card and not ON_GPU:
+        raise Skipped("needs a card")
+    results = []
+    for each in (ops, reference):
+        torch.manual_seed(0)
+        results.append(list(case.use(each)))
+    worst = 0.0
+    for made, twin in zip(*results, strict=True):
+        (actual, allowed), (expected, _) = (
+            each if isinstance(each, tuple) else (each, case.tolerance) for each in (made, twin)
+        )
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            raise ValueError(
+                f"it makes {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+            )
+        error = float(row_errors(actual, expected).max())
+        if not error <= (tolerance := allowed if expected.is_floating_point() else 0):  # also for NaN
+            raise ValueError(f"a row is off by {error:.1e} of its twin's, and {tolerance:g} is allowed")
+        worst = max(worst, error)
+    return f"within {worst:.1e}"
+
+
+def _ask_for_flashinfer() -> None:
+    """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
+    keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
+    meta.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
+    meta.dense_attention(keys, keys, keys, True)
+
+
+def check_kernels(card: int) -> None:
+    if ON_GPU:
+        torch.cuda.set_device(card)  # first, since importing FlashInfer already makes CUDA calls
+    else:
+        mend_interpreter()
+    ops = import_module("glm_ray.kernels.triton.backend")
+
+    def check_all(needing_a_card: bool) -> None:
+        for name, case in CASES.items():
+            if case.needs_a_card == needing_a_card:
+                run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))
+
+    with compiling_ahead(torch.device("cuda", card), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
+        check_all(needing_a_card=False)
+    check_all(needing_a_card=True)

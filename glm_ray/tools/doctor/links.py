@@ -1,0 +1,124 @@
+"""All-reduce and the KV transfer, through the server's own code: between all cards, or else between two processes."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from glm_ray.distributed.group import Group
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.kv_transfer import PageSource, Pull
+from glm_ray.kv_cache.tensors import Cache
+from glm_ray.models.interface import PagedRows
+from glm_ray.tools.doctor.findings import Doubt, run_check
+from glm_ray.worker import gpu_device
+
+_TIMEOUT_S = 120.0
+_HOST = "127.0.0.1"  # all of the doctor's ranks are on one
+_PAGES, _PAGE_TOKENS = 64, 16
+_DIRECT_BYTES_PER_S = 3e9  # PCIe gives several times this, and TCP far less
+_ADVICE = {
+    "all-reduce": "Run with NCCL_DEBUG=INFO, and look at `nvidia-smi topo -m`. On PCIe, ACS or the IOMMU may block "
+    "traffic between GPUs: try NCCL_P2P_DISABLE=1. A container needs a large /dev/shm; "
+    "a host with several networks may need NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME on the CPU.",
+    "KV transfer": "Run with UCX_LOG_LEVEL=info. UCX_TLS, if it is set, needs cuda_ipc and cuda_copy, and PyTorch's "
+    "expandable_segments must be off. Until it passes, use mode: colocated.",
+}
+
+
+def _least_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    times_s = []
+    for _ in range(4):
+        started_s = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times_s.append((time.perf_counter() - started_s) / repeats)
+    return min(times_s)
+
+
+def _judged(text: str, bytes_per_s: float, device: torch.device) -> str:
+    if device.type == "cuda" and torch.cuda.device_count() > 1 and bytes_per_s < _DIRECT_BYTES_PER_S:
+        raise Doubt(f"{text}, which is too slow for a direct link")
+    return text
+
+
+def _store(path: str) -> dist.Store:
+    store = dist.FileStore(path)
+    store.set_timeout(timedelta(seconds=_TIMEOUT_S))
+    return store
+
+
+def _leave_together(store: dist.Store, rank: int, ranks: int) -> None:
+    """Another rank may still be reading this one's memory."""
+    store.set(f"done {rank}", "")
+    store.wait([f"done {other}" for other in range(ranks)])
+
+
+def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
+    if device.type == "cuda" and ranks > torch.cuda.device_count():
+        gpu_device.share_card_with_peers(rank)
+    group = Group(rank, ranks)
+    group.connect(f"{folder}/all-reduce", device, _TIMEOUT_S)
+    group.join()
+    pattern = torch.arange(size_bytes // 4, device=device).remainder(251).float()
+    if not torch.equal(group.all_reduce(pattern * (rank + 1)), pattern * (ranks * (ranks + 1) // 2)):
+        raise RuntimeError(f"rank {rank} got a wrong sum")
+    large, small = torch.zeros_like(pattern), torch.zeros(4096, device=device)
+    bytes_per_s = size_bytes / _least_seconds(partial(group.all_reduce, large), device)
+    small_s = _least_seconds(partial(group.all_reduce, small), device, repeats=20)
+    _leave_together(_store(f"{folder}/reduced"), rank, ranks)
+    text = (
+        f"{ranks} ranks: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s, and 16 KiB in {small_s * 1e6:,.0f} µs"
+    )
+    return _judged(text, bytes_per_s, device)
+
+
+def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
+    """Each rank reads the next one's first pages into the pages after its own first.
+
+    On a GPU the pool is as large as a server's, since a read that maps it anew takes longer the larger it is.
+    """
+    from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
+
+    pool_bytes = max(2 * size_bytes, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
+    rows = PagedRows("rows", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
+    cache = Cache([rows], Limits(_PAGE_TOKENS, pool_bytes // size_bytes * _PAGES, 1, 1, 1), device)
+    numbers, peer = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None], (rank + 1) % ranks
+    cache.pages.zero_()[:_PAGES] = numbers + rank
+    cache.pages[0].max().item()  # waits for the card
+    server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
+    store = _store(f"{folder}/transfer")
+    store.set(f"source {rank}", msgspec.json.encode(server.source).decode())
+    source = msgspec.json.decode(store.get(f"source {peer}"), type=PageSource)
+
+    def read() -> None:
+        handle = reader.start_read(Pull("doctor", source, list(range(_PAGES)), list(range(_PAGES, 2 * _PAGES))))
+        while not reader.is_done(handle):
+            time.sleep(0)
+
+    read()
+    reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide the cost of later ones
+    bytes_per_s = size_bytes / _least_seconds(read, device)
+    if not (cache.pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
+        raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")
+    _leave_together(store, rank, ranks)
+    return _judged(
+        f"rank {peer} to {rank}: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s", bytes_per_s, device
+    )
+
+
+def check_link(name: str, rank: int, ranks: int, folder: str) -> None:
+    def check() -> str:
+        device, size_bytes = torch.device("cpu"), 16 << 20
+        if torch.cuda.is_available():
+            device, size_bytes = torch.device("cuda", rank % torch.cuda.device_count()), 128 << 20
+            torch.cuda.set_device(device)
+        return (_all_reduce if name == "all-reduce" else _transfer)(rank, ranks, folder, device, size_bytes)
+
+    run_check(name, _ADVICE[name], check)

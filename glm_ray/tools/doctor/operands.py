@@ -1,0 +1,72 @@
+"""Random operands for comparing kernels with their twins: on the card if there is one, else for the interpreter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import FP8, Places, Spans, Weight
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bf16 dot is wrong
+
+
+def normal(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def random_weight(form: str, *shape: int) -> Weight:
+    """Scaled so that a product with unit normal rows is about unit normal."""
+    *experts, rows, columns = shape
+    if form == "plain":
+        return Weight(normal(*shape).mul_(columns**-0.5))
+    block = {"channel": (1, columns), "block": (128, 128), "half_block": (64, 64)}[form]
+    scale = torch.rand(*experts, rows // block[0], columns // block[1], device=DEVICE) + 0.5
+    return Weight(normal(*shape).mul_(64).clamp_(-448, 448).to(FP8), scale / (64 * columns**0.5), block[1])
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Relative, and row by row, so that one wrong row among thousands shows."""
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    return (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+
+
+class Layout:
+    """A step as the runner would lay it out, in shuffled slots and pages. `saves` holds (sequence, length)."""
+
+    def __init__(
+        self, rows_and_lengths: Sequence[tuple[int, int]], page_size: int = 16, saves: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        row_counts, lengths = np.array(rows_and_lengths).T
+        shuffled, count, width = np.random.default_rng(0).permutation, len(lengths), lengths.max() // page_size + 1
+        page_counts, slots = lengths // page_size + 1, shuffled(count)
+        self.page_size, self.num_pages, self.num_blocks = page_size, int(page_counts.sum()), count + len(saves)
+        tables = np.zeros((count, width), np.int32)
+        tables[np.arange(width) < page_counts[slots.argsort(), None]] = shuffled(self.num_pages)
+        blocks = [(slots[index], length, count + block) for block, (index, length) in enumerate(saves)]
+        self.spans = Spans(row_counts, lengths, tables[slots], page_size, slots, blocks)
+
+        self.rows, row_slots = int(row_counts.sum()), np.repeat(slots, row_counts)
+        positions = np.arange(self.rows) + np.repeat(lengths - row_counts.cumsum(), row_counts)
+        cache_rows = tables[row_slots, positions // page_size] * page_size + positions % page_size
+        arrays = positions, row_slots, cache_rows, tables
+        self.places = Places(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
+
+    def paged(self, width: int, dtype: torch.dtype = DTYPE, pool: int = 1, layers: int = 2) -> Tensor:
+        """One layer's rows among others'. Those past each sequence's end hold NaNs."""
+        memory = torch.empty(self.num_pages, layers, self.page_size // pool, width, dtype=dtype, device=DEVICE)
+        values = normal(self.num_pages, self.page_size // pool, width)
+        for length, pages in zip(self.spans.lengths, self.spans.pages, strict=True):
+            values[pages[length // self.page_size], length % self.page_size // pool :] = torch.nan
+        return memory[:, -1].copy_(values)
+
+    def blocks(self, *shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
+        return normal(self.num_blocks, 2, *shape, dtype=dtype)[:, 1]
+
+    def turns(self, width: int) -> Any:
+        """None for no width."""
+        angles = 10 * normal(self.rows, width // 2, dtype=torch.float32)
+        return torch.stack([angles.cos(), angles.sin()], 2).flatten(1) if width else None

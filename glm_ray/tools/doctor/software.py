@@ -1,0 +1,115 @@
+"""The driver, the libraries and NVML."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from functools import partial
+from importlib import import_module, metadata
+
+import pynvml
+
+from glm_ray.power.telemetry import READ_PERIOD_S, open_meter
+from glm_ray.tools.doctor.findings import Doubt, Skipped, run_check
+
+_CAPABILITIES = (90, 100, 103, 120)
+_READING_TIMEOUT_S = 5.0
+_REINSTALL = "Install glm-ray again, with its `gpu` extra for a host with cards."
+
+
+def _library(module: str, distribution: str) -> str:
+    import_module(module)
+    return metadata.version(distribution)
+
+
+def _driver() -> str:
+    pynvml.nvmlInit()
+    major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+    return f"{pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{minor // 10}"
+
+
+def _cuda() -> str:
+    import torch
+
+    if torch.version.cuda is None:
+        raise RuntimeError("this torch was built for the CPU only")
+    torch.cuda.init()
+    return f"{torch.version.cuda}, in torch"
+
+
+def _card(index: int) -> str:
+    import torch
+
+    card, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
+    text = f"{card.name}, sm_{card.major}{card.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
+    if 10 * card.major + card.minor not in _CAPABILITIES:
+        raise Doubt(text)
+    return text
+
+
+def _nccl() -> str:
+    import torch
+
+    builds = sorted({each.name for each in metadata.distributions() if re.fullmatch(r"nvidia.nccl.cu\d+", each.name)})
+    if len(builds) > 1:
+        raise RuntimeError(f"{' and '.join(builds)} are both installed, and overwrite each other")
+    return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[attr-defined]
+
+
+def _nvcc() -> str:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    folders = [*(f"{home}/bin" for home in homes if home), *os.get_exec_path(), "/usr/local/cuda/bin"]
+    if not (path := shutil.which("nvcc", path=os.pathsep.join(folders))):
+        raise Doubt("not found, so only attention kernels that FlashInfer has cached can run")
+    release = re.search(r"release ([\d.]+)", subprocess.check_output([path, "--version"], text=True))
+    return f"{release[1] if release else 'an unknown release'}, at {path}"
+
+
+def _nvrtc() -> str:
+    from cuda.bindings import nvrtc
+
+    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+
+
+def _power(card_ids: list[str]) -> str:
+    if not card_ids:
+        raise Skipped("no card is in use")
+    if not (meter := open_meter(card_ids, None)):
+        raise RuntimeError("NVML can't read the cards' energy, temperature or power limit")
+    deadline_s = time.monotonic() + _READING_TIMEOUT_S
+    while not (cards := meter.read()):
+        if time.monotonic() > deadline_s:
+            raise RuntimeError("NVML's energy counter stands still")
+        time.sleep(READ_PERIOD_S)
+    return "; ".join(f"{card.watts:.0f} of {card.limit_watts:.0f} W at {card.temperature_c:.0f} °C" for card in cards)
+
+
+def check_power(card_ids: list[str]) -> None:
+    advice = "Power budgets would not hold. Give a container the `utility` driver capability, and use whole cards."
+    run_check("power telemetry", advice, partial(_power, card_ids))
+
+
+def _check_cards() -> list[str]:
+    """Returns their ids."""
+    import torch
+
+    from glm_ray.worker.gpu_device import card_id
+
+    run_check("driver", "Install NVIDIA's driver, or restart after updating it. Give a container --gpus.", _driver)
+    run_check("CUDA", "Install a CUDA build of torch whose major version the driver supports.", _cuda)
+    indexes = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    for index in indexes:
+        advice = f"The kernels are made for {', '.join(f'sm_{each}' for each in _CAPABILITIES)}. Use such a card."
+        run_check(f"card {index}", advice, partial(_card, index))
+    run_check("NCCL", "Uninstall every nvidia-nccl package, and install only the one for torch's CUDA.", _nccl)
+    run_check("FlashInfer", _REINSTALL, partial(_library, "flashinfer", "flashinfer-python"))
+    run_check("nvcc", "Install the CUDA toolkit of torch's major version, and set CUDA_HOME.", _nvcc)
+    run_check("NVRTC", "Install cuda-bindings and NVRTC of the CUDA release that torch was built for.", _nvrtc)
+    return [card_id(torch.device("cuda", index)) for index in indexes]
+
+
+def check_software(on_cards: bool) -> None:
+    for name in ("torch", "Triton", "NIXL"):
+        run_check(name, _REINSTALL, partial(_library, name.lower(), name.lower()))
+    check_power(_check_cards() if on_cards else [])

@@ -1,0 +1,120 @@
+"""The API keys and other secrets of a config: which a change takes away, and how they stay out of what is shown."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from glm_ray.actors.exposure import is_placed
+from glm_ray.api.http.keys import KEYS_VARIABLE, read_keys
+from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.tools.rollout.cluster import Cluster, Config
+from glm_ray.tools.rollout.configs import flatten
+
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
+_SHORTEST_SECRET = 6  # a shorter value is a flag or a count, and hiding it would garble other text
+
+
+def _ingress_options(config: Config) -> Config:
+    ingress: Config = next((each for each in config.get("deployments", []) if each["name"] == "Ingress"), {})
+    return ingress.get("ray_actor_options") or {}
+
+
+def variables_of(config: Config) -> dict[str, str]:
+    """Those that it gives an ingress, whose own override the application's."""
+    own = _ingress_options(config).get("runtime_env") or {}
+    return config.get("runtime_env", {}).get("env_vars", {}) | own.get("env_vars", {})
+
+
+def _listed_keys(variables: Mapping[str, str]) -> list[bytes]:
+    return [key for part in os.fsencode(variables.get(KEYS_VARIABLE, "")).split(b",") if (key := part.strip())]
+
+
+def _digests(keys: Iterable[bytes]) -> set[bytes]:
+    return {hashlib.sha256(key).digest() for key in keys}
+
+
+def _digests_in_environment() -> set[bytes]:
+    return _digests(_listed_keys(os.environ))
+
+
+def _digests_in_variable(cluster: Cluster, config: Config) -> set[bytes]:
+    """As an ingress on this node would find it: the config's value, or else that of `ray start`."""
+    return cluster.run_as_builder(_digests_in_environment, {"runtime_env": {"env_vars": variables_of(config)}})
+
+
+def _keys_file(config: Config) -> Path | None:
+    name = config.get("args", {}).get("api_key_file")
+    return Path(os.path.expanduser(name)).absolute() if name else None
+
+
+def _digests_in_file(path: Path | None) -> set[bytes]:
+    with suppress(DeploymentError):
+        return _digests(read_keys(path)) if path else set()
+    return set()
+
+
+def _waives_keys(config: Config) -> bool:
+    with suppress(ValidationError):
+        return not TypeAdapter(bool).validate_python(config.get("args", {}).get("require_api_key"))
+    return False
+
+
+def gate_key(cluster: Cluster, config: Config) -> str | None:
+    """One that the application will accept. Raises if it will want one that this command lacks."""
+    if path := _keys_file(config):
+        return os.fsdecode(read_keys(path)[0])
+    keys, accepted = (
+        _listed_keys(variables_of(config)) + _listed_keys(os.environ),
+        _digests_in_variable(cluster, config),
+    )
+    usable = [key for key in keys if _digests([key]) <= accepted]
+    if not accepted or is_placed(_ingress_options(config)):  # the ingress's node may have other keys than this one
+        usable += keys
+    if accepted and not usable:
+        lack = "this command's key is not among them" if keys else "this command has none"
+        raise CommandError(
+            f"The candidate will take its API keys from the environment of `ray start`, and {lack}. "
+            f"Its gates need one: set {KEYS_VARIABLE} to one of those keys for this command."
+        )
+    return os.fsdecode(usable[0]) if usable else None
+
+
+def lost_protections(cluster: Cluster, previous: Config, candidate: Config) -> list[str]:
+    """A sentence for each. A key that only moves, as from the environment into a file, is not lost."""
+    old_file, new_file, found = _keys_file(previous), _keys_file(candidate), []
+    kept = _digests_in_variable(cluster, candidate) | _digests_in_file(new_file)
+    if lost := _digests_in_variable(cluster, previous) - kept:
+        found.append(f"It removes {len(lost)} of the API keys in {KEYS_VARIABLE}.")
+        if KEYS_VARIABLE not in variables_of(previous):
+            found.append("They are in the environment of `ray start`, which the config's value overrides.")
+    if old_file and old_file != new_file:
+        keys = _digests_in_file(old_file)
+        if not keys:  # this host can't read it, or it is empty and so keeps everyone out
+            found.append(f"It removes api_key_file: {old_file}.")
+        elif lost := keys - kept:
+            found.append(f"It removes {len(lost)} of the API keys in {old_file}.")
+    if _waives_keys(candidate) and not _waives_keys(previous):
+        found.append("It sets require_api_key: false.")
+    if found and not (kept or new_file):
+        found.append("No key is left: ANYONE WHO CAN REACH THE SERVER CAN USE IT.")
+    return found
+
+
+def secrets_of(config: Config) -> set[str]:
+    values = (str(value) for path, value in flatten(config) if "env_vars" in path and _SECRET_NAME.search(path[-1]))
+    found = {part.strip() for value in values for part in value.split(",")}
+    found = found.union(*map(secrets_of, config.get("deployments", [])))
+    return {secret for secret in found if len(secret) >= _SHORTEST_SECRET}
+
+
+def masked(text: str, secrets: set[str]) -> str:
+    """For text that comes from Ray, whose errors may quote a `runtime_env`."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return _URL_LOGIN.sub("***@", text)

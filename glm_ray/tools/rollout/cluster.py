@@ -1,0 +1,165 @@
+"""What a rollout reads from Ray and Serve, and its one way of writing to them."""
+
+import logging
+import os
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import ray
+from ray._private.state import actors, available_resources_per_node
+from ray.exceptions import RayTaskError
+from ray.serve._private.api import serve_start
+from ray.serve.config import ProxyLocation, gRPCOptions
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ApplicationDetails, ServeDeploySchema, ServeInstanceDetails
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from yarl import URL
+
+from glm_ray.actors.capacity import cluster_kind
+from glm_ray.actors.exposure import http_host
+from glm_ray.config import hardware
+from glm_ray.config.settings import Settings
+from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.power.telemetry import CardFacts, survey_cards
+
+Config = dict[str, Any]  # of one application
+Changes = dict[str, Config | None]  # by name; None deletes
+_TIMEOUT_S = 120.0
+_READING_TIMEOUT_S = 600.0
+_Result = TypeVar("_Result")
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """To a cluster that is running: it never starts one."""
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        if address != "auto":  # Ray would go on trying for minutes
+            place = URL(f"//{address}" if "://" not in address else "")
+            if not (place.host and place.port):
+                raise ValueError("it should be the head's host and port, such as 10.0.0.1:6379")
+            socket.create_connection((place.host, place.port), timeout=10).close()
+        ray.init(address, namespace="serve", log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise CommandError(
+            f"Can't join a Ray cluster at {address}: {' '.join(str(error).split()).rstrip('.')}. "
+            "Run this on one of the cluster's nodes, and name it with --address."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def failure_of(application: ApplicationDetails) -> str:
+    """Its own error, without the traceback that Serve puts around it."""
+    failed = [each for each in application.deployments.values() if each.status in ("DEPLOY_FAILED", "UNHEALTHY")]
+    message = re.sub(r"\x1b\[\d+m", "", failed[0].message if failed else application.message)
+    return (re.findall(r"DeploymentError: (.*)", message) or [message.strip()])[-1]
+
+
+class Cluster:
+    def details(self) -> ServeInstanceDetails | None:
+        """None if Serve is not running."""
+        client = _get_global_client(raise_if_no_controller_running=False)
+        return ServeInstanceDetails(**client.get_serve_details()) if client else None
+
+    def applications(self) -> dict[str, ApplicationDetails]:
+        return details.applications if (details := self.details()) else {}
+
+    def configs(self) -> dict[str, Config]:
+        """Of the applications that a config file made. Serve still lists those of deleted ones."""
+        return {
+            name: application.deployed_app_config.model_dump(exclude_unset=True)
+            for name, application in self.applications().items()
+            if application.deployed_app_config and application.source == "declarative"
+            if application.status != "DELETING"
+        }
+
+    def commit_of(self, application: str) -> str | None:
+        """The one that its builder pinned. Serve's controller knows it even while the application is down."""
+        details, client = self.applications().get(application), _get_global_client()
+        if not (client and details and "Admission" in details.deployments):
+            return None
+        arguments = client.get_deployment_info("Admission", application)[0].replica_config.init_args or ()
+        return next((vars(each).get("revision") for each in arguments if isinstance(each, Settings)), None)
+
+    def apply(self, changes: Changes) -> None:
+        """Serve deletes whatever a config leaves out, so all else is read afresh and sent back."""
+        details, client = self.details(), _get_global_client()
+        assert details and client
+        applications = [config for config in (self.configs() | changes).values() if config]
+        config = {"applications": applications, "target_capacity": details.target_capacity}
+        client.deploy_apps(ServeDeploySchema.model_validate(config))
+
+    def start_serve(self, config: dict[str, Any]) -> None:
+        """As `serve run` of this file would."""
+        schema = ServeDeploySchema.model_validate(config)
+        serve_start(
+            http_options=schema.http_options.model_dump(),
+            proxy_location=schema.proxy_location,
+            grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+            global_logging_config=schema.logging_config,
+            global_tracing_config=schema.tracing_config,
+            controller_options=schema.controller_options,
+        )
+
+    def http_host(self, config: dict[str, Any]) -> str | None:
+        """Where Serve listens, or will once `start_serve` has had this file. None: it has no HTTP."""
+        if self.details():
+            return http_host()
+        schema = ServeDeploySchema.model_validate(config)
+        return None if schema.proxy_location == ProxyLocation.Disabled else schema.http_options.host
+
+    def http_root(self) -> str:
+        details = self.details()
+        assert details and details.http_options
+        options = details.http_options
+        host = details.controller_info.node_ip if options.host in ("0.0.0.0", "::", None) else options.host
+        scheme = "https" if options.ssl_certfile else "http"
+        return str(URL.build(scheme=scheme, host=str(host), port=options.port))
+
+    def uses_haproxy(self) -> bool:
+        return any("HAProxy" in each["ActorClassName"] for each in actors(actor_state_name="ALIVE").values())
+
+    def nodes(self) -> dict[str, hardware.Node]:
+        return {node["NodeID"]: hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]}
+
+    def kind(self) -> hardware.ClusterKind:
+        return cluster_kind()
+
+    def free_gpus(self) -> dict[str, float]:
+        return {node: resources.get("GPU", 0) for node, resources in available_resources_per_node().items()}
+
+    def held_gpus(self, application: str) -> dict[str, float]:
+        """By node. A node on which it has shards on the CPU is there with 0."""
+        held: defaultdict[str, float] = defaultdict(float)
+        for group in ray.util.placement_group_table().values():
+            if group["state"] == "CREATED" and group["name"].startswith(f"SERVE_REPLICA::{application}#"):
+                for index, bundle in group["bundles"].items():
+                    held[group["bundles_to_node_id"][index]] += bundle.get("GPU", 0)
+        return dict(held)
+
+    def run_as_builder(self, work: Callable[[], _Result], config: Config) -> _Result:
+        """On this node, in the environment that a builder has: Ray's, with the config's variables, such as HF_TOKEN."""
+        task: Any = ray.remote(lambda: work())
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        environment = {"env_vars": config.get("runtime_env", {}).get("env_vars", {})}
+        asked = task.options(num_cpus=0, scheduling_strategy=here, runtime_env=environment).remote()
+        if not ray.wait([asked], timeout=_READING_TIMEOUT_S)[0]:
+            raise CommandError(f"The model's config and tokenizer did not arrive in {_READING_TIMEOUT_S:g} s.")
+        try:
+            return ray.get(asked)
+        except RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, DeploymentError) else error) from None
+
+    def cards(self, node_id: str, runtime_env: dict[str, Any]) -> list[CardFacts]:
+        """NVML is read on the node itself, by a task that takes no GPU."""
+        task: Any = ray.remote(survey_cards)
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        asked = task.options(num_cpus=0, scheduling_strategy=there, runtime_env=runtime_env).remote()
+        return ray.get(asked, timeout=_TIMEOUT_S)

@@ -1,0 +1,1 @@
+"""One rank: its model runner, CUDA graphs, profile run and preflight."""

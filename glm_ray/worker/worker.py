@@ -1,0 +1,219 @@
+"""One rank's start-up, in the phases that a replica takes all its ranks through together.
+
+`plan` and `load` have no collective in them, so ranks may take as long as they like and finish far apart. `connect`
+comes between the two, so that a host whose ranks can't reach each other fails before the download.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import torch
+
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import Role, Settings
+from glm_ray.distributed.custom_all_reduce import open_inboxes
+from glm_ray.distributed.group import Group
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.admission import Limits
+from glm_ray.kernels.runtime.ahead import compiling_ahead
+from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.memory import sizing
+from glm_ray.memory.remedies import refusal
+from glm_ray.models.families import build_model
+from glm_ray.models.loader.loader import Checksum, Loader
+from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.sources import Dummy, Safetensors
+from glm_ray.scheduler.scheduler import Scheduler
+from glm_ray.spec_decode.draft_length import Drafting
+from glm_ray.worker import gpu_device, preflight
+from glm_ray.worker.model_runner import Runner, blank_step
+from glm_ray.worker.profile_run import Rehearsal, measure
+
+_PROBE_ROWS = 1024
+
+
+class Worker:
+    """`settings` has a real device and dtype, not `auto`. Call everything from one thread, and in this order."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        config: ModelConfig,
+        role: Role,
+        rank: int,
+        device: torch.device,
+        report: Callable[[str], None],
+        wait_for_power: Callable[[], object] | None = None,
+    ) -> None:
+        self.settings, self.config, self.role, self.device = settings, config, role, device
+        self.group = Group(rank, settings.tensor_parallel_size, pace=self._pace)
+        self._report, self._wait_for_power, self._on_card = report, wait_for_power, device.type == "cuda"
+        if self._on_card:
+            torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
+        self._ops = operations_for(device)
+
+    def plan(self, footprint: sizing.Footprint) -> None:
+        """Refuses a deployment that doesn't fit. It needs no weights."""
+        self._footprint, memory = footprint, self._memory_before_loading()
+        self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
+        if not self.memory_plan.fits:
+            raise refusal(self.settings, footprint, memory, partial(measure, config=self.config))
+
+    def connect(self, rendezvous_path: str) -> None:
+        self._report("trying an all-reduce")
+        if self._on_card and self.settings.shards_per_gpu > 1:
+            gpu_device.share_card_with_peers(self.group.rank)
+        self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
+
+    def load(self, folder: Path) -> None:
+        settings = self.settings
+        draft_layer = self.config.num_hidden_layers if settings.speculative_tokens else None
+        is_dummy = settings.load_format == "dummy"
+        source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
+        paths = source.paths if isinstance(source, Safetensors) else []
+        ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
+        checksum, dtype = Checksum(self.device), getattr(torch, settings.dtype)
+        self._checksum = checksum.value  # which loading adds to
+        loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), checksum)
+        with self._explaining("loading"), closing(ahead):
+            with self._compiling() if self._on_card else nullcontext():
+                self._model = build_model(self.config, loader, self.group, self._ops, settings)
+            if self._on_card:
+                probe = self._probe()
+                for rows in preflight.powers_of_two(probe.limits.max_model_len):
+                    self._report(f"trying the kernels with {rows} rows")
+                    probe.launch(blank_step([rows])).wait()
+
+    def join(self, rendezvous_path: str) -> Limits:
+        """Meet the other ranks, and return the sizes that this one can hold.
+
+        If more is in use by now than was planned, `auto` sizes give way. Others are left to the headroom: a load is
+        not thrown away for a few MiB.
+        """
+        self._report("meeting the other ranks")
+        self.group.join()
+        self._checksums = self._checksum.repeat(self.group.size)
+        self.group.gather_rows(self._checksums)
+        if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
+            self._report("checking the one-shot all-reduce")
+            row = torch.empty(self.config.hidden_size, dtype=getattr(torch, self.settings.dtype), device=self.device)
+            self.group.inboxes = open_inboxes(self.group, self._ops, row, rendezvous_path)
+        if self._on_card:
+            probe = self._probe()
+            probe.launch(blank_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
+            del probe
+            memory = gpu_device.memory(self.settings, sizing.loaded_bytes(self.settings, self._footprint))
+            if (plan := sizing.make_plan(self.settings, self.role, self._footprint, memory)).fits:
+                self.memory_plan = plan
+        return self.memory_plan.limits
+
+    def allocate(self, limits: Limits) -> None:
+        """Make the KV pool, the graphs and the scratch, and run the preflight in them."""
+        self._report("allocating the KV pool")
+        with self._explaining("the preflight"):
+            self.runner = self._runner(limits)
+            if self._on_card:
+                self._warm_up(self.runner)
+            preflight.check_logits(self.runner, self.settings.model)
+        self.group.pace = None
+
+    def new_scheduler(self) -> Scheduler:
+        drafts = self.settings.speculative_tokens and self.role == "decode"
+        drafting = Drafting(self.settings, self.config) if drafts else None
+        return Scheduler(self.runner.limits, self.settings.prefix_cache, drafting)
+
+    @property
+    def weights_id(self) -> str:
+        """Of config.json and of the tensors that all ranks have loaded, wherever those came from."""
+        facts = self.config.model_dump_json(), self._checksums.tolist()
+        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+    @property
+    def layout(self) -> str:
+        """Equal on two replicas exactly when one can use the other's pages."""
+        settings = self.settings
+        facts = self.weights_id, settings.device, settings.dtype, self.runner.limits.page_size, repr(self._model.cache)
+        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+    def _warm_up(self, runner: Runner) -> None:
+        limits = runner.limits
+        self._report("capturing CUDA graphs")
+        if self.role == "decode":
+            runner.capture_decode_graphs()
+        if self.settings.takes_prompts(self.role):
+            runner.capture_chunk_graphs()
+        torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
+        # torch keeps this block and cuts each step's tensors from it. Between steps it is whole again, so no
+        # order of requests can fragment it.
+        samples = sizing.most_samples(self.settings, self.role, limits.max_num_seqs)
+        size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
+        torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._report("preflight with prompt log-probabilities and steering")
+        preflight.score_and_steer(runner, self.config.vocab_size)
+        trials = preflight.worst_trials(limits) if self.role == "decode" else ()
+        for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
+            self._report(progress)
+            self._pace()
+            runner.launch(step).wait()
+
+    def _memory_before_loading(self) -> sizing.Memory:
+        if not self._on_card:
+            return sizing.Memory.of_host()
+        gpu_device.wait_for_budget(self.settings)
+        return gpu_device.memory(self.settings, sizing.RUNTIME_BYTES)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """A replica's ranks share their host's cores and its cache of kernels, so each rehearses some of the steps."""
+        limits, group = self.memory_plan.limits, self.group
+        steps = preflight.varied_steps(limits, self.role == "decode")[group.rank :: group.size]
+        threads = max(2, len(os.sched_getaffinity(0)) // group.size)
+        with compiling_ahead(self.device, threads, lambda: Rehearsal(self.settings, self.config).run(limits, steps)):
+            yield
+            self._report("compiling kernels")
+
+    @contextmanager
+    def _explaining(self, phase: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise DeploymentError(
+                f"The plan fitted, but rank {self.group.rank} ran out of memory in {phase}. Another process may have "
+                "taken some, or the checkpoint has fewer FP8 tensors than its family's releases. Lower "
+                f"gpu_memory_fraction or max_total_tokens. {str(error).splitlines()[0]}"
+            ) from None
+
+    def _pace(self) -> None:
+        """Launches would otherwise run far ahead of the GPU, and of any pause. A capture runs nothing."""
+        if not self._wait_for_power:
+            return
+        if self.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                return
+            torch.cuda.current_stream().synchronize()
+        self._wait_for_power()
+
+    def _reach_tensor(self, ahead: ReadAhead, name: str) -> None:
+        self._pace()
+        if (layer := layer_of(name)) is None:
+            self._report("loading")
+            return
+        ahead.reach(layer)
+        if self.config.is_draft(layer):
+            self._report("loading the draft layer")
+        else:
+            self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
+
+    def _runner(self, limits: Limits) -> Runner:
+        return Runner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)
+
+    def _probe(self) -> Runner:
+        limits = self.memory_plan.limits
+        rows = min(_PROBE_ROWS, limits.max_prefill_tokens, limits.max_model_len)
+        return self._runner(Limits(limits.page_size, 0, rows, rows, 1))

@@ -1,0 +1,107 @@
+"""Kimi delta attention, one token at a time.
+
+qkv [rows, 3 * heads * width], forget and out [rows, heads * width], beta [rows, heads]. Each block has matrices
+[heads, value, key] and a window of the rows of qkv before this step, which is left as it is.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glm_ray.kernels.interface import L2_EPS, DeltaWeights, Runs
+from glm_ray.kernels.reference.norm import rms_norm
+
+
+def _prepare(history: Tensor, forget: Tensor, weights: DeltaWeights) -> tuple[Tensor, ...]:
+    """q, k, v and the decay, each [rows, heads, width], from each row's history [rows, channels, taps]."""
+    heads = len(weights.forget_rate)
+    q, k, v = functional.silu((history * weights.taps.T).sum(2)).unflatten(1, (3, heads, -1)).unbind(1)
+    q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + L2_EPS) for x in (q, k))
+    logits = (forget + weights.forget_bias).unflatten(1, (heads, -1)) * weights.forget_rate[:, None]
+    return q * q.shape[2] ** -0.5, k, v, torch.exp(weights.lowest_log_decay * logits.sigmoid())
+
+
+def _tokens(
+    window: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor, weights: DeltaWeights
+) -> Iterator[tuple[Tensor, ...]]:
+    """The operands of `_advance` for each of one sequence's rows."""
+    history = torch.cat([window, qkv]).unfold(0, len(weights.taps), 1)
+    return zip(*_prepare(history, forget, weights), beta, strict=True)
+
+
+def _advance(matrix: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    matrix *= decay[..., None, :]
+    error = v - (matrix * k[..., None, :]).sum(-1)
+    matrix += (beta[..., None] * error)[..., None] * k[..., None, :]
+    return (matrix * q[..., None, :]).sum(-1).flatten(-2)
+
+
+def delta_step(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    slots: Tensor,
+    out: Tensor,
+) -> None:
+    """The step's first rows, one for each of `slots`."""
+    rows, own = slice(len(slots)), matrices[slots]
+    history = torch.cat([windows[slots], qkv[rows, None]], 1).mT
+    q, k, v, decay = _prepare(history, forget[rows], weights)
+    out[rows] = _advance(own, q, k, v, decay, beta[rows])
+    matrices[slots] = own
+
+
+def delta_chunks(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    runs: Runs,
+    out: Tensor,
+) -> None:
+    for slot, first_segment, stop_segment in runs.sequences.tolist():
+        segments, matrix = runs.segments[first_segment:stop_segment].tolist(), matrices[slot].clone()
+        rows = slice(segments[0][0], segments[-1][1])
+        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
+        for first, stop, _, block in segments:
+            for row in range(first, stop):
+                out[row] = _advance(matrix, *next(tokens))
+            matrices[block] = matrix
+
+
+def delta_trial(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    slots: Tensor,
+    rows_each: int,
+    out: Tensor | None,
+    counts: Tensor | None,
+) -> None:
+    """For sequences of `rows_each` rows, of which the first names the slot.
+
+    With `counts`, the matrices move past so many rows of each sequence. Without, they stay, and `out` gets all rows.
+    """
+    for sequence, slot in enumerate(slots[::rows_each].tolist()):
+        first, matrix = sequence * rows_each, matrices[slot].clone() if counts is None else matrices[slot]
+        rows = slice(first, first + (rows_each if counts is None else int(counts[sequence])))
+        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
+        results = torch.stack([_advance(matrix, *token) for token in tokens])
+        if out is not None:
+            out[rows] = results
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The RMS norm of each head of x [rows, heads * width], times the sigmoid of `gate`."""
+    normed = rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
+    return (normed * gate.float().sigmoid()).to(x.dtype)

@@ -1,0 +1,41 @@
+"""What latent attention does to a row between its projections: norms, turns of adjacent pairs, and the cache write."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import LatentCache, Rows
+from glm_ray.kernels.reference.norm import add_rms_norm, rms_norm
+from glm_ray.kernels.reference.rope import store_rows
+
+
+def turn_pairs(x: Tensor, turns: Tensor) -> Tensor:
+    """x [..., width] in float32, by turns [..., width] that hold each pair's cosine and sine."""
+    pairs, turns = (torch.view_as_complex(each.float().unflatten(-1, (-1, 2)).contiguous()) for each in (x, turns))
+    return torch.view_as_real(pairs * turns).flatten(-2)
+
+
+def store_latent(
+    projected: Tensor,
+    query_norm: Tensor,
+    eps: float,
+    group: int | None,
+    turns: Tensor | None,
+    cache_rows: Tensor,
+    cache: LatentCache,
+) -> tuple[Tensor, Rows]:
+    """A row of `projected` is the queries' latent, the keys' and values' latent, the rope key, and padding.
+
+    Stores the second and third, and returns the first's norm, plain and quantised by `group`.
+    """
+    query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
+    rank = cache.latents.shape[2]
+    store_rows(cache.latents, cache_rows, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
+    if turns is not None and cache.rope_keys is not None:
+        store_rows(cache.rope_keys, cache_rows, turn_pairs(rest[:, rank : rank + turns.shape[1]], turns))
+    return add_rms_norm(query, None, query_norm, eps, group)
+
+
+def rotate_ends(q: Tensor, turns: Tensor) -> None:
+    """Turn the last columns of each head of q [rows, heads, width], in place."""
+    ends = q[..., -turns.shape[1] :]
+    ends.copy_(turn_pairs(ends, turns[:, None]))

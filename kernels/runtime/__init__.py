@@ -1,0 +1,1 @@
+"""Chooses, compiles and launches kernels."""

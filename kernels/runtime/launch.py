@@ -1,0 +1,129 @@
+"""Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import target_info
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels.runtime import ahead
+
+HOPPER = (9, 0)
+_listeners: list[Callable[[str], None]] = []
+_kernels: list[Any] = []
+
+
+@ahead.per_card
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def is_hopper(device: torch.device) -> bool:
+    return _capability(device) == HOPPER
+
+
+@triton.jit
+def follow() -> None:
+    """Every kernel begins with this. On Hopper it is launched while the one before it runs, and here waits for that."""
+    if target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def follow_holding(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As `follow`, but first loads weights, which no kernel changes."""
+    held = tl.load(weights, inside, 0.0)
+    follow()
+    return held
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Triton's own helpers also work inside kernels, which makes them slow to call."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def whole_tile(size: int, key: str, least: int = 16) -> int:
+    """A dimension that a kernel takes in one piece. `key` is its name in config.json."""
+    if size < least or size & (size - 1):
+        raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {least} up: set device: cpu.")
+    return size
+
+
+def on_compilation(notify: Callable[[str], None]) -> None:
+    """Calls `notify` with a kernel's name, whenever this process needs a variant of it that it doesn't have."""
+    _listeners[:] = [notify]
+    triton.knobs.runtime.jit_cache_hook = lambda **details: notify(details["fn"].name)
+
+
+def report_compilation(name: str) -> None:
+    for notify in _listeners:
+        notify(name)
+
+
+def compile_options(warps: int, stages: int) -> dict[str, Any]:
+    """Triton's default for fusing products with sums depends on its release, and speed and rounding would follow it."""
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+
+
+@cache
+def _settle_cache_keys() -> None:
+    """Triton's key for a kernel depends on which others it has hashed before, and threads would take any order."""
+    for kernel in sorted(_kernels, key=lambda each: each.fn.__name__):
+        getattr(kernel, "cache_key", None)  # the interpreter has none
+
+
+def _cache_launcher(variant: Any) -> None:
+    """Builds it for Triton's cache alone, from which the first launch loads it.
+
+    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get each other's.
+    """
+    triton.runtime.driver.active.launcher_cls(variant.src, variant.metadata)
+
+
+class Launcher:
+    """Decorates a kernel whose parameters are tensors, then integers, then constants.
+
+    Triton inspects every argument of every call to find the compiled variant. This remembers it under a
+    cheaper key. A process uses one card, so the key doesn't name it. Nor does it name the integers, so each must be
+    unspecialised, or always a multiple of 16. On tensors without memory it launches nothing: see `ahead`.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        _kernels.append(kernel)
+        self.variants: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self,
+        grid: tuple[int, int],
+        tensors: tuple[Tensor | None, ...],
+        constants: tuple[Any, ...],
+        integers: tuple[int, ...] = (),
+        warps: int = 4,
+        stages: int = 3,
+    ) -> None:
+        first = tensors[0]
+        assert first is not None
+        kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
+        key = (constants, warps, stages, *kinds)
+        if compiled := self.variants.get(key):
+            if not first.is_meta:
+                compiled[*grid, 1](*tensors, *integers, *constants)
+            return
+        _settle_cache_keys()
+        options = compile_options(warps, stages) | {"launch_pdl": is_hopper(first.device)}
+        if first.is_meta:
+            compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
+            ahead.ask((self, key), lambda _: _cache_launcher(compile_only()))
+        else:  # always, in the interpreter
+            self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

@@ -1,0 +1,171 @@
+"""Compiles the CUDA files of `sm90/` with NVRTC, which comes with torch, and launches them.
+
+A kernel takes one struct: any tensor maps, then pointers, then 4-byte numbers. Its constants are macros, and its block
+is as large as its launch bounds. CUDA's bindings are imported where they are used: a CPU has no need of them.
+"""
+
+import ctypes
+import hashlib
+import struct
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+
+from glm_ray.errors import DeploymentError
+from glm_ray.kernels.runtime import ahead, launch
+
+ALL_SHARED_BYTES = 227 * 1024
+_FOLDER = Path(__file__).parents[1] / "sm90"
+_MOST_ARGUMENT_BYTES = 512
+
+
+@ahead.per_card
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _checked(results: tuple[Any, ...]) -> Any:
+    if results[0]:
+        raise RuntimeError(f"CUDA reports {results[0].name}")
+    return results[-1]
+
+
+def machine_code(name: str, constants: dict[str, int]) -> bytes:
+    """Kept in Triton's cache, under all that it is made from. This file has the compiler's options."""
+    from cuda.bindings import nvrtc
+
+    sources = [path.read_text() for path in (_FOLDER / f"{name}.cu", *sorted(_FOLDER.glob("*.cuh")), Path(__file__))]
+    kept = get_cache_manager(hashlib.sha256(repr((sources, constants, nvrtc.nvrtcVersion())).encode()).hexdigest())
+    entry = Path(path).read_bytes() if (path := kept.get_file(name)) else b""
+    if entry[:32] != hashlib.sha256(code := entry[32:]).digest():  # missing, or cut short by a crash
+        code = compile_kernel(name, constants)[0]
+        kept.put(hashlib.sha256(code).digest() + code, name)
+    return code
+
+
+def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report."""
+    from cuda.bindings import nvrtc
+
+    program = _checked(nvrtc.nvrtcCreateProgram((_FOLDER / f"{name}.cu").read_bytes(), name.encode(), 0, [], []))
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"--include-path={_FOLDER}"]
+    options += [f"-D{key}={value:d}" for key, value in constants.items()]
+    (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+    _checked(nvrtc.nvrtcGetProgramLog(program, report))
+    if failure:
+        raise DeploymentError(f"NVRTC could not compile the kernel {name}: {report[:-1].decode()}")
+    code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+    _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    _checked(nvrtc.nvrtcDestroyProgram(program))
+    return code, report[:-1].decode()
+
+
+def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
+    """Tells the copy engine how to fetch 128 bytes of many rows as a tile.
+
+    The rows are those of four nested loops, the innermost first: `counts` of them, `steps` rows apart. A box starts at
+    any multiple of the last step.
+    """
+    if matrix.is_meta:
+        return b""
+    row_bytes = matrix.shape[-1] * matrix.itemsize
+    sizes = (row_bytes, *counts[:-1], matrix.nbytes // row_bytes // steps[-1])
+    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts)
+
+
+def page_map(cache: Tensor, tokens: int) -> bytes:
+    """The same for some tokens of a page of cache [pages, page size, ...]. A box is placed by byte, token and page."""
+    if cache.is_meta:
+        return b""
+    page_bytes, token_bytes = (cache.stride(axis) * cache.itemsize for axis in (0, 1))
+    sizes, strides = (token_bytes, cache.shape[1], 1, 1, len(cache)), (token_bytes, *[page_bytes] * 3)
+    return _encode(cache.data_ptr(), sizes, strides, (tokens, 1, 1, 1))
+
+
+@lru_cache(4096)
+def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], counts: tuple[int, ...]) -> bytes:
+    from cuda.bindings import driver
+
+    encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        len(sizes),
+        address,
+        *([driver.cuuint64_t(each) for each in values] for values in (sizes, strides)),
+        *([driver.cuuint32_t(each) for each in values] for values in ((128, *counts), [1] * len(sizes))),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(encoded).getPtr(), 128)
+
+
+class _Variant:
+    def __init__(self, name: str, constants: dict[str, int], layout: str, early: bool, stays: bool) -> None:
+        from cuda.bindings import driver
+
+        launch.report_compilation(name)
+        module = _checked(driver.cuModuleLoadData(machine_code(name, constants)))
+        self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        names = driver.CUfunction_attribute
+        threads, static_bytes = (
+            _checked(driver.cuFuncGetAttribute(each, function))
+            for each in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        )
+        room = ALL_SHARED_BYTES - static_bytes
+        _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
+        timing = driver.CUlaunchAttribute()
+        timing.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        timing.value.programmaticStreamSerializationAllowed = int(early)
+        self._config = config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
+        self._most_blocks = 2**31
+        if stays:
+            width = _checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, function))
+            config.gridDimX, config.gridDimY, config.sharedMemBytes = width, 1, room
+            self._most_blocks = width * _checked(driver.cuOccupancyMaxActiveClusters(function, config))
+        config.attrs, config.numAttrs = [timing], 1
+        self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
+
+    def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
+        packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MOST_ARGUMENT_BYTES), self._config
+        pointer = ctypes.c_void_p(ctypes.addressof(packed))
+        config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._most_blocks), grid[1], shared_bytes
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        _checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
+
+
+class Kernel:
+    """The function `name` in the file of that name. Each set of constants is loaded once in a process.
+
+    One that is `early` may start before the kernel ahead of it has ended, and calls `follow` before it relies on that.
+    One that `stays` has clusters that loop over the work, and gets no more of them than the card holds at once.
+    """
+
+    def __init__(self, name: str, early: bool = False, stays: bool = False) -> None:
+        self.name, self._options = name, (early, stays)
+        self._variants: dict[tuple[int, ...], _Variant] = {}
+
+    def __call__(
+        self,
+        grid: tuple[int, int],
+        shared_bytes: int,
+        tensors: tuple[Tensor | None, ...],
+        numbers: tuple[float, ...],
+        maps: bytes = b"",
+        **constants: int,
+    ) -> None:
+        key = tuple(constants.values())
+        if tensors[0] is not None and tensors[0].is_meta:
+            ahead.ask((self, key), lambda _: machine_code(self.name, constants))
+            return
+        if key not in self._variants:
+            layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(each) is float else "i" for each in numbers)
+            self._variants[key] = _Variant(self.name, constants, layout, *self._options)
+        pointers = [0 if each is None else each.data_ptr() for each in tensors]
+        self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))

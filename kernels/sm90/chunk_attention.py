@@ -1,0 +1,46 @@
+"""Launches chunk_attention.cu."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import Heads, Places, Spans, upload
+from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, page_map
+
+_TILE = 128  # of rows, of keys, and a head's width
+_kernel = Kernel("chunk_attention", early=True)
+
+
+def suits(heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> bool:
+    return is_hopper(device) and dtype == kv_dtype == torch.bfloat16 and heads.width == _TILE
+
+
+class Chunks:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def plan(self, spans: Spans, singles: int) -> None:
+        """The tiles with the most keys come first, so that the card ends on short ones."""
+        stops, counts = spans.row_counts.cumsum()[singles:], spans.row_counts[singles:]
+        tile_counts = -(-counts // _TILE)
+        owners = np.repeat(np.arange(len(counts)), tile_counts)
+        rows_left = counts[owners] - _TILE * (np.arange(len(owners)) - (tile_counts.cumsum() - tile_counts)[owners])
+        tiles = np.stack([stops[owners] - rows_left, np.minimum(rows_left, _TILE)], 1, dtype=np.int32)
+        self._tiles = upload(tiles[np.argsort(rows_left - spans.lengths[singles:][owners])], self._device)
+
+    def __call__(self, q: Tensor, cache: Tensor, places: Places, out: Tensor) -> None:
+        page_size, box_keys = cache.shape[1], math.gcd(cache.shape[1], _TILE)
+        _kernel(
+            (q.shape[1], len(self._tiles)),
+            ALL_SHARED_BYTES,
+            (q, out, self._tiles, places.positions, places.slots, places.page_tables),
+            (places.page_tables.shape[1], _TILE**-0.5 * math.log2(math.e)),
+            page_map(cache, box_keys),
+            HEADS=q.shape[1],
+            KEY_HEADS=cache.shape[3],
+            PAGE_SIZE=page_size,
+            BOX_KEYS=box_keys,
+        )

@@ -1,0 +1,63 @@
+"""Launches gemm.cu."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import FP8, Packing, Rows, Weight
+from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors, tensor_map
+
+TILE_ROWS = 128
+_kernel = Kernel("gemm")
+
+
+def suits(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
+    n, k = weight.values.shape[-2:]
+    is_whole = n % (256 if gated else 128) == 0 and k * weight.values.itemsize % 128 == 0
+    has_format = weight.scale is None or weight.block in ((1, k), (128, 128))
+    return is_hopper(weight.values.device) and dtype == torch.bfloat16 and is_whole and has_format
+
+
+def weight_format(weight: Weight) -> int:
+    """As `Format` in instructions.cuh."""
+    return 0 if weight.scale is None else 1 if weight.block[0] == 1 else 2
+
+
+def multiply(
+    x: Rows,
+    weight: Weight,
+    *,
+    gated: bool,
+    limit: float | None = None,
+    bias: Tensor | None = None,
+    packing: Packing | None = None,
+    quantises: bool = False,
+) -> Rows:
+    """If it `quantises`, the output is FP8 with a scale for each 128 columns. That needs `gated`."""
+    values, (n, k) = weight.values, weight.values.shape[-2:]
+    routes, tiles, top_k = packing or (None, None, 0)
+    num_rows = (x.values if routes is None else routes).shape[0]
+    row_tiles = ceil_div(num_rows, TILE_ROWS) if tiles is None else tiles.shape[0]
+    out = values.new_empty((num_rows, n // 2 if gated else n), dtype=FP8 if quantises else torch.bfloat16)
+    out_scale = values.new_empty((num_rows, n // 256), dtype=torch.float32) if quantises else None
+    _kernel(
+        (min(multiprocessors(values.device), row_tiles * ceil_div(n, 256)), 1),
+        ALL_SHARED_BYTES,
+        (x.values, x.scale, weight.scale, bias, out, out_scale, routes, tiles),
+        (
+            num_rows,
+            row_tiles,
+            n,
+            k * values.itemsize // 128,
+            math.inf if limit is None else float(limit),
+        ),
+        tensor_map(values, (2, 4, 4, 4), (1, 8, 2, 32)) + tensor_map(x.values, (1, 1, 1, TILE_ROWS), (1, 1, 1, 1)),
+        FORMAT=weight_format(weight),
+        TOP_K=top_k,
+        GATED=gated,
+        BIASED=bias is not None,
+        QUANTISES=quantises,
+    )
+    return Rows(out, out_scale)

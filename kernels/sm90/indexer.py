@@ -1,0 +1,51 @@
+"""Launches index_scores.cu and select_best.cu."""
+
+from torch import Tensor
+
+from glm_ray.kernels.interface import FP8, Places, Selection
+from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel
+
+_SPAN_KEYS = 4096
+_SCORING_BYTES = 96 * 1024
+_SELECTING_BYTES = 13 * 1024  # and a bit for each key
+_scores, _selection = Kernel("index_scores"), Kernel("select_best")
+
+
+def suits_scoring(q: Tensor, keys: Tensor) -> bool:
+    return is_hopper(q.device) and (q.dtype, *q.shape[1:]) == (FP8, 32, 128) and keys.shape[1] % 4 == 0
+
+
+def score(
+    q: Tensor, weights: Tensor, keys: Tensor, places: Places, selection: Selection, first_row: int, scores: Tensor
+) -> None:
+    rows, width = scores.shape
+    _scores(
+        (ceil_div(rows, 8), ceil_div(width, _SPAN_KEYS)),
+        _SCORING_BYTES,
+        (q, weights, keys, places.positions, places.slots, places.page_tables, scores),
+        (first_row, rows, places.page_tables.shape[1], width, keys.stride(0), _SPAN_KEYS),
+        PAGE_KEYS=keys.shape[1],
+        COUNT=selection.cache_rows.shape[1],
+        POOL=selection.pool,
+    )
+
+
+def suits_selecting(scores: Tensor, places: Places, selection: Selection, page_size: int) -> bool:
+    """By the longest possible row, so that the choice is the same in every step."""
+    most_keys = places.page_tables.shape[1] * page_size // selection.pool
+    fits = _SELECTING_BYTES + most_keys // 8 <= ALL_SHARED_BYTES
+    return is_hopper(scores.device) and selection.cache_rows.shape[1] <= 2048 and fits
+
+
+def select(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+    rows, width = scores.shape
+    _selection(
+        (rows, 1),
+        _SELECTING_BYTES + width // 8,
+        (scores, places.positions, places.slots, places.page_tables, selection.cache_rows),
+        (first_row, places.page_tables.shape[1], width),
+        COUNT=selection.cache_rows.shape[1],
+        POOL=selection.pool,
+        PAGE_SIZE=page_size,
+    )

@@ -1,0 +1,19 @@
+"""Launches solve_tiles.cu."""
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import L2_EPS, RUN_TILE_ROWS
+from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime.nvrtc import Kernel
+
+_SHARED_BYTES = 75 * 1024
+_kernel = Kernel("solve_tiles")
+
+
+def suits(qkv: Tensor, taps: int, width: int) -> bool:
+    return is_hopper(qkv.device) and (qkv.dtype, taps, width, RUN_TILE_ROWS) == (torch.bfloat16, 4, 128, 32)
+
+
+def solve_tiles(blocks: int, tensors: tuple[Tensor, ...], lowest: float, heads: int, window_stride: int) -> None:
+    _kernel((blocks, 1), _SHARED_BYTES, tensors, (window_stride, float(lowest), L2_EPS), HEADS=heads)

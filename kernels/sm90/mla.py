@@ -1,0 +1,40 @@
+"""Launches latent_attention.cu."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.interface import LatentCache
+from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors
+from glm_ray.kernels.triton.mla_store import cache_layout
+
+_kernel = Kernel("latent_attention", early=True)
+
+
+def suits(q: Tensor, cache: LatentCache) -> bool:
+    is_bf16 = q.dtype == cache.latents.dtype == torch.bfloat16
+    return is_hopper(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
+
+
+def room(device: torch.device) -> int:
+    """The blocks that the card holds at once."""
+    return multiprocessors(device)
+
+
+def attend(
+    tensors: tuple[Any, ...],
+    integers: tuple[int, int, int],
+    layout: tuple[int, int, int, int, int],
+    log2_scale: float,
+    heads: int,
+    count: int,
+    pool: int,
+) -> None:
+    """The arguments are the Triton kernel's."""
+    (rows, splits, _), (_, rope, page_size, *strides) = integers, layout
+    grid, numbers = (min(room(tensors[0].device), rows * splits), 1), (*integers, *strides, log2_scale)
+    _kernel(
+        grid, ALL_SHARED_BYTES, tensors, numbers, HEADS=heads, ROPE=rope, PAGE_SIZE=page_size, COUNT=count, POOL=pool
+    )

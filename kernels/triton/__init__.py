@@ -1,0 +1,1 @@
+"""The portable GPU kernels, in Triton, with their launchers."""

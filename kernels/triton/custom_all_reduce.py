@@ -1,0 +1,117 @@
+"""A one-shot all-reduce of a few rows: each rank writes its part into every other's inbox, and adds up its own.
+
+A program has one row, and waits only for that row of the other ranks. Calls take turns with two halves of an inbox.
+No rank can be two calls ahead of another, since it needs that one's part to end a call, so nothing is overwritten
+unread and nothing is reset. The turn is read from the inbox, so a graph can replay it. All ranks add in the same order.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Inboxes, Rows
+from glm_ray.kernels.runtime.launch import Launcher, follow, follow_holding, next_power_of_2
+from glm_ray.kernels.triton.norm import Normed, store_normed
+
+
+@triton.jit
+def _inbox(addresses: tl.tensor, owner: tl.constexpr, like: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(tl.load(addresses + owner).to(like.dtype), 16)
+
+
+@triton.jit
+def _summed_row(
+    part: tl.tensor,
+    addresses: tl.tensor,
+    patience: tl.tensor,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    row, columns = tl.program_id(0), tl.arange(0, TILE)
+    inside = columns < HIDDEN
+    own_counts = tl.load(addresses + RANKS + RANK).to(tl.pointer_type(tl.int32)) + row * RANKS
+    all_counts = tl.load(addresses + RANKS + tl.arange(0, RANKS)).to(tl.pointer_type(tl.int32)) + row * RANKS
+    count = tl.load(own_counts + RANK) + 1
+    offsets = (2 * row + (count & 1)) * (RANKS * HIDDEN) + columns
+    own = tl.load(part + row * HIDDEN + columns, inside, 0.0)
+    for owner in tl.static_range(RANKS):
+        if owner != RANK:
+            tl.store(_inbox(addresses, owner, part) + RANK * HIDDEN + offsets, own, inside)
+    tl.debug_barrier()  # so that a release by a few threads covers the stores of all
+    tl.atomic_xchg(all_counts + RANK, count, sem="release", scope="sys")
+
+    for sender in tl.static_range(RANKS):
+        if sender != RANK:
+            while (tl.atomic_add(own_counts + sender, 0, sem="acquire", scope="sys") - count < 0) & (patience != 0):
+                patience -= (patience > 0).to(tl.int32)
+    tl.debug_barrier()
+    inbox, total = _inbox(addresses, RANK, part), tl.zeros((TILE,), tl.float32)
+    for sender in tl.static_range(RANKS):
+        each = own if sender == RANK else tl.load(inbox + sender * HIDDEN + offsets, inside, 0.0, volatile=True)
+        total += each.to(tl.float32)
+    return total.to(own.dtype)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["patience"])
+def _sum_ranks(
+    part: tl.tensor,
+    addresses: tl.tensor,
+    patience: tl.tensor,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    follow()
+    columns = tl.arange(0, TILE)
+    total = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
+    tl.store(part + tl.program_id(0) * HIDDEN + columns, total, columns < HIDDEN)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["patience"])
+def _sum_add_rms_norm(
+    residual: tl.tensor,
+    part: tl.tensor,
+    addresses: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    patience: tl.tensor,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    EPS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0), tl.arange(0, TILE)
+    weights = follow_holding(weight + columns, columns < HIDDEN)
+    residual += row * HIDDEN + columns
+    x = tl.load(residual, columns < HIDDEN, 0.0)
+    update = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
+    x = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
+    tl.store(residual, x, columns < HIDDEN)
+    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+
+
+def sum_ranks(part: Tensor, inboxes: Inboxes) -> Tensor:
+    rows, hidden = part.shape
+    constants = (inboxes.rank, len(inboxes.parts), hidden, next_power_of_2(hidden))
+    _sum_ranks((rows, 1), (part, inboxes.addresses), constants, (inboxes.patience,), warps=8)
+    return part
+
+
+def sum_add_rms_norm(
+    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, inboxes: Inboxes
+) -> tuple[Tensor, Rows]:
+    out = Normed(len(residual), weight, eps, group)
+    tensors = (residual, part, inboxes.addresses, *out.tensors)
+    constants = (inboxes.rank, len(inboxes.parts), *out.constants)
+    _sum_add_rms_norm((len(residual), 1), tensors, constants, (inboxes.patience,), out.warps)
+    return out.result

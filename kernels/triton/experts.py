@@ -1,0 +1,140 @@
+"""Routed experts over a whole chunk: pack, two grouped products, one weighted reduction.
+
+x [rows, hidden] and routes [rows, top_k] to [rows, hidden]. The host never learns how many rows an expert
+got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. No sum is
+atomic, and the reduction adds in the router's order, so results repeat bit for bit.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Packing, Rows, Weight
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.sm90 import gemm as sm90
+from glm_ray.kernels.sm90 import pack as sm90_pack
+from glm_ray.kernels.sm90 import skinny
+from glm_ray.kernels.triton.gemm import multiply
+from glm_ray.kernels.triton.quantise import quantise
+from glm_ray.kernels.triton.tiles import choose_tile, is_block_scaled
+
+_MOST_TRITON_ROWS = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_routes"])
+def _pack(
+    expert_ids: tl.tensor,
+    routes: tl.tensor,
+    tiles: tl.tensor,
+    num_routes: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
+    """A counting sort in which each program places one expert's routes, and needs no other program."""
+    follow()
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, SCAN)
+    lower = tl.zeros((SCAN,), tl.int32)
+    equal = tl.zeros((SCAN,), tl.int32)
+    for start in range(0, num_routes, SCAN):
+        ids = tl.load(expert_ids + start + lanes, start + lanes < num_routes, expert + 1)
+        lower += (ids < expert).to(tl.int32)
+        equal += (ids == expert).to(tl.int32)
+    first = tl.sum(lower)
+    stop = first + tl.sum(equal)
+
+    # Earlier experts need at most one tile per route, and at most one part-filled tile each.
+    first_tile = tl.minimum(first, first // TILE_ROWS + expert)
+    stop_tile = tl.minimum(stop, stop // TILE_ROWS + expert + 1)
+    for start in range(first_tile, stop_tile, 128):
+        tile = start + tl.arange(0, 128)
+        tile_first = tl.minimum(first + (tile - first_tile) * TILE_ROWS, stop)
+        tl.store(tiles + 3 * tile, expert, tile < stop_tile)
+        tl.store(tiles + 3 * tile + 1, tile_first, tile < stop_tile)
+        tl.store(tiles + 3 * tile + 2, tl.minimum(tile_first + TILE_ROWS, stop), tile < stop_tile)
+
+    for start in range(0, tl.where(first < stop, num_routes, 0), SCAN):
+        ids = tl.load(expert_ids + start + lanes, start + lanes < num_routes, expert + 1)
+        own = (ids == expert).to(tl.int32)
+        tl.store(routes + first + tl.cumsum(own) - 1, start + lanes, ids == expert)
+        first += tl.sum(own)
+
+
+@Launcher
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < HIDDEN
+    total = tl.zeros((TILE,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + row * HIDDEN + columns, inside).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        route = row * TOP_K + choice
+        total += tl.load(outputs + route * HIDDEN + columns, inside).to(tl.float32) * tl.load(weights + route)
+    tl.store(out + row * HIDDEN + columns, total.to(out.dtype.element_ty), inside)
+
+
+def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
+    num_routes = expert_ids.numel()
+    routes = expert_ids.new_empty(num_routes)
+    tiles = expert_ids.new_empty((min(num_routes, num_routes // tile_rows + num_experts), 3))
+    if sm90_pack.suits(expert_ids, num_experts):
+        sm90_pack.pack(expert_ids, routes, tiles, tile_rows, num_experts)
+    else:
+        scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)  # by tile, so that the table names every variant
+        _pack((num_experts, 1), (expert_ids, routes, tiles), (tile_rows, scan), (num_routes,), warps)
+    return Packing(routes, tiles, expert_ids.shape[1])
+
+
+def _outputs(
+    x: Rows, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
+) -> Tensor:
+    """[rows * top_k, hidden]"""
+    num_experts = gate_up.values.shape[0]
+    rows_per_expert = expert_ids.numel() / num_experts
+    if sm90.suits(gate_up, dtype, gated=True) and sm90.suits(down, dtype, gated=False):
+        if skinny.suits_experts(expert_ids, down):
+            hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
+            return skinny.multiply_down(hidden, down, expert_ids)
+        # Triton gets only a range with a power of two in it, which the warm-up meets.
+        if rows_per_expert * max(1, 2 * skinny.MOST_EXPERT_ROWS / len(expert_ids)) > _MOST_TRITON_ROWS:
+            packing, quantises = pack(expert_ids, num_experts, sm90.TILE_ROWS), down.input_group == 128
+            x = sm90.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
+            x = x if quantises else quantise(x.values, down.input_group)
+            return sm90.multiply(x, down, gated=False, packing=packing).values
+
+    block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
+    gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
+    down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
+    packing = pack(expert_ids, num_experts, gate_up_tile.rows)
+    hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
+    return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
+
+
+def routed_experts(
+    x: Rows,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    dtype: torch.dtype,
+    shared: Tensor | None = None,
+    limit: float | None = None,
+) -> Tensor:
+    outputs = _outputs(x, expert_ids, gate_up, down, dtype, limit)
+    (rows, top_k), width = expert_ids.shape, outputs.shape[1]
+    out = outputs.new_empty((rows, width))
+    _combine((rows, ceil_div(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
+    return out

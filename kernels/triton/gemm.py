@@ -1,0 +1,180 @@
+"""out [rows, N] = x [rows, K] times weight [N, K] transposed: dense, or grouped by expert.
+
+One kernel serves 16-bit, per-channel FP8 and block FP8 weights. Per-channel scales wait for the epilogue;
+block scales apply at each step along K. With SWIGLU a tile's columns alternate between gate and up rows,
+so each pair meets in one thread and the product never reaches memory.
+
+Tiles of fewer than 64 rows put the weight on the wide side of the tensor-core instruction. Rows past the
+end repeat the last one, which spares the main loop its masks. Programs that follow each other share their
+rows and then their weights, so both come from L2.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Packing, Rows, Weight
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.sm90 import gemm as sm90
+from glm_ray.kernels.sm90 import skinny
+from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
+
+_MOST_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows"])
+def _gemm(
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    weight: tl.tensor,
+    weight_scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    routes: tl.tensor,
+    tiles: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SCALE_N: tl.constexpr,
+    SCALE_K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    follow()
+    TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    SCALES_K: tl.constexpr = K // SCALE_K
+    SWAPPED: tl.constexpr = TILE_M < 64
+    OUT_N: tl.constexpr = N // 2 if SWIGLU else N
+    TILE_OUT: tl.constexpr = TILE_N // 2 if SWIGLU else TILE_N
+    UNDER_ONE_BLOCK: tl.constexpr = SCALES_K > 1 and SCALE_N % TILE_OUT == 0 and OUT_N % SCALE_N == 0
+    tile_m, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
+
+    if tiles is None:
+        first, stop = tile_m * TILE_M, num_rows
+    else:
+        first, stop = tl.load(tiles + 3 * tile_m + 1), tl.load(tiles + 3 * tile_m + 2)
+        if first == stop:
+            return
+        expert = tl.load(tiles + 3 * tile_m).to(tl.int64)
+        weight += expert * (N * K)
+        if weight_scale is not None:
+            weight_scale += expert * (N // SCALE_N * SCALES_K)
+    out_rows = first + tl.arange(0, TILE_M)
+    live = out_rows < stop
+    x_rows = tl.minimum(out_rows, stop - 1)
+    if tiles is not None:
+        if SWIGLU:  # the first product gathers from token order, and the second scatters back to it
+            x_rows = tl.load(routes + x_rows) // TOP_K
+        else:
+            out_rows = tl.load(routes + x_rows)
+
+    columns = tl.minimum(tile_n * TILE_N + tl.arange(0, TILE_N), N - 1)
+    weight_rows = columns // 2 + columns % 2 * (N // 2) if SWIGLU else columns
+    depth = tl.arange(0, TILE_K)[None, :]
+    x += x_rows.to(tl.int64)[:, None] * K + depth
+    weight += weight_rows[:, None] * K + depth
+    if weight_scale is not None:
+        x_scale += x_rows * SCALES_K
+        weight_scale += (tile_n * TILE_OUT if UNDER_ONE_BLOCK else weight_rows) // SCALE_N * SCALES_K
+
+    total = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
+    for k in range(0, K, TILE_K):
+        if K % TILE_K == 0:
+            a, b = tl.load(x), tl.load(weight)
+        else:
+            a, b = tl.load(x, depth < K - k, 0.0), tl.load(weight, depth < K - k, 0.0)
+        left, right = (b, a) if SWAPPED else (a, b)
+        if SCALES_K > 1:
+            a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)
+            if UNDER_ONE_BLOCK:  # scalars: a row then has one or two distinct factors, not one per column
+                up_scale = tl.load(weight_scale + k // SCALE_K + OUT_N // SCALE_N * SCALES_K) if SWIGLU else b_scale
+                b_scale = tl.where(tl.arange(0, TILE_N) % 2 == 0, b_scale, up_scale)
+            left_scale, right_scale = (b_scale, a_scale) if SWAPPED else (a_scale, b_scale)
+            total += tl.dot(left, tl.trans(right)) * (left_scale[:, None] * right_scale[None, :])
+        else:
+            total = tl.dot(left, tl.trans(right), total)
+        x += TILE_K
+        weight += TILE_K
+    y = tl.trans(total) if SWAPPED else total
+
+    if weight_scale is not None and SCALES_K == 1:
+        y = y * tl.load(x_scale)[:, None] * tl.load(weight_scale)[None, :]
+    if bias is not None:
+        y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
+    if SWIGLU:
+        gate, up = tl.split(tl.reshape(y, (TILE_M, TILE_N // 2, 2)))
+        if LIMIT is not None:
+            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+        y = gate * tl.sigmoid(gate) * up
+    out_columns = (tile_n * TILE_OUT + tl.arange(0, TILE_OUT))[None, :]
+    out += out_rows.to(tl.int64)[:, None] * OUT_N + out_columns
+    tl.store(out, y.to(out.dtype.element_ty), live[:, None] & (out_columns < OUT_N))
+
+
+def multiply(
+    x: Rows,
+    weight: Weight,
+    dtype: torch.dtype,
+    tile: Tile,
+    *,
+    gated: bool,
+    limit: float | None = None,
+    bias: Tensor | None = None,
+    packing: Packing | None = None,
+) -> Tensor:
+    n, k = weight.values.shape[-2:]
+    routes, tiles, top_k = packing or (None, None, 1)
+    num_rows = (x.values if routes is None else routes).shape[0]
+    num_tiles = ceil_div(num_rows, tile.rows) if tiles is None else tiles.shape[0]
+    out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
+    scale_n, scale_k = (1, k) if weight.scale is None else weight.block
+    depth = tile.depth_bytes // weight.values.itemsize
+    _gemm(
+        (num_tiles * ceil_div(n, tile.columns), 1),
+        (x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles),
+        (n, k, scale_n, scale_k, top_k, gated, limit, tile.rows, tile.columns, depth),
+        (num_rows,),
+        tile.warps,
+        tile.stages,
+    )
+    return out
+
+
+def _dense(x: Rows, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
+    rows = x.values.shape[0]
+    if rows <= skinny.MOST_DENSE_ROWS and sm90.suits(weight, dtype, gated):
+        return skinny.multiply(x, weight, dtype, gated=gated, **options)
+    if rows > _MOST_TRITON_ROWS and sm90.suits(weight, dtype, gated):
+        return sm90.multiply(x, weight, gated=gated, **options).values
+    tile = choose_tile("dense", rows, weight, is_block_scaled(weight))
+    return multiply(x, weight, dtype, tile, gated=gated, **options)
+
+
+def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    return _dense(x, weight, dtype, False, bias=bias)
+
+
+def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
+    return _dense(x, gate_up, dtype, True, limit=limit)
+
+
+def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
+    """By a weight that is never FP8. cuBLAS does all but few rows."""
+    if skinny.suits_plain(x, weight):
+        return skinny.multiply(Rows(x), Weight(weight), x.dtype, gated=False)
+    return torch.mm(x, weight.T)
+
+
+def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """16-bit products are exact in float32, and are summed there. cuBLAS does all but few rows with no `out`."""
+    if out is None and skinny.suits_plain(x, weight):
+        return skinny.multiply(Rows(x), Weight(weight), torch.float32, gated=False)
+    return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

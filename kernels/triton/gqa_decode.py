@@ -1,0 +1,108 @@
+"""Causal grouped attention for a few rows of each sequence, whose positions only the device knows.
+
+q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. FlashInfer plans from
+lengths on the host, which takes time, and doesn't know how many drafts the step before kept. A program takes one
+key-value head of one sequence, with the queries of all its rows, so drafts read no more of the cache than a single row
+does. Keys are split to fill the card. Unless there are hundreds of sequences, a long context is split in any case, or
+the step would wait for its few programs.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Places
+from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2, whole_tile
+from glm_ray.kernels.triton.splits import count_splits, merge_splits
+
+_STAGES = 2
+_LONG_SPLITS, _MOST_PROGRAMS = 8, 2048
+_LONG_KEYS = 1024  # on a full card, no share is cut shorter than this
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_splits", "filling_splits", "table_width"])
+def _grouped_attention(
+    q: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_tables: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    num_splits: tl.tensor,
+    filling_splits: tl.tensor,
+    table_width: tl.tensor,
+    ROWS_EACH: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    LONG_KEYS: tl.constexpr,
+) -> None:
+    follow()
+    first_row, head, split = tl.program_id(0) // HEADS * ROWS_EACH, tl.program_id(0) % HEADS, tl.program_id(1)
+    live, columns = tl.arange(0, TILE_QUERIES) < ROWS_EACH * GROUP, tl.arange(0, WIDTH)[None, :]
+    index = tl.minimum(tl.arange(0, TILE_QUERIES), ROWS_EACH * GROUP - 1)
+    rows = first_row + index // GROUP
+    own, seen = (rows * HEADS + head) * GROUP + index % GROUP, tl.load(positions + rows) + 1
+    part, longest = own * num_splits + split, tl.max(seen)
+    share = tl.maximum(tl.cdiv(longest, num_splits), tl.minimum(tl.cdiv(longest, filling_splits), LONG_KEYS))
+    share = tl.cdiv(share, TILE_KEYS) * TILE_KEYS
+    first, stop = split * share, tl.minimum(split * share + share, longest)
+    if first >= stop:
+        tl.store(log_sums + part, float("-inf"), live)
+        return
+
+    table, queries = page_tables + tl.load(slots + first_row) * table_width, tl.load(q + own[:, None] * WIDTH + columns)
+    peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, since a row may see none of this split's keys
+    sums, total = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, WIDTH), tl.float32)
+    for start in range(first, stop, TILE_KEYS):
+        order = start + tl.arange(0, TILE_KEYS)
+        position = tl.minimum(order, stop - 1)  # later rows of the cache may hold NaNs
+        page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
+        source = cache + (page * PAGE_STRIDE + (position % PAGE_SIZE * 2 * HEADS + head) * WIDTH)[:, None] + columns
+        scores = tl.dot(queries, tl.trans(tl.load(source).to(queries.dtype)))
+        scores = tl.where(order[None, :] < seen[:, None], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        values = tl.load(source + HEADS * WIDTH).to(queries.dtype)
+        total = tl.dot(weights.to(queries.dtype), values, total * fading[:, None])
+        peak, sums = new_peak, sums * fading + tl.sum(weights, 1)
+    has_keys = sums > 0
+    sums = tl.where(has_keys, sums, 1.0)
+    if num_splits > 1:
+        tl.store(log_sums + part, tl.where(has_keys, peak + tl.log2(sums), float("-inf")), live)
+        tl.store(parts + part[:, None] * WIDTH + columns, total / sums[:, None], (live & has_keys)[:, None])
+    else:
+        tl.store(out + own[:, None] * WIDTH + columns, total / sums[:, None], live[:, None])
+
+
+def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int, out: Tensor | None = None) -> Tensor:
+    (rows, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
+    group, programs = query_heads // heads, rows // rows_each * heads
+    splits = max(count_splits(programs), min(_LONG_SPLITS, _MOST_PROGRAMS // programs))
+    tile = max(16, next_power_of_2(rows_each * group))
+    tile_keys = 128 if tile <= 32 and width <= 128 else 64  # which fits the smallest shared memory
+    log_sums = q.new_empty(rows * query_heads * splits * (splits > 1), dtype=torch.float32)
+    parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
+    layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
+    _grouped_attention(
+        (programs, splits),
+        (q, cache, places.positions, places.slots, places.page_tables, out, parts, log_sums),
+        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, tile_keys, _LONG_KEYS),
+        (splits, count_splits(programs), places.page_tables.shape[1]),
+        8 if tile > 64 else 4,
+        _STAGES,
+    )
+    if splits > 1:
+        merge_splits(parts, log_sums, out.view(1, -1, width), splits)
+    return out

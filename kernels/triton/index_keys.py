@@ -1,0 +1,126 @@
+"""The indexer's keys and queries: layer norm, rope, K-pool and FP8, straight from their projections.
+
+A program takes one row: all of its queries, or the key of the pool that it ends. That pool's earlier rows lie in this
+step, or in the window that the sequence kept from the last.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import IndexKeyWeights, Places
+from glm_ray.kernels.runtime.launch import Launcher, follow, whole_tile
+from glm_ray.kernels.triton.mla_store import turn_pairs
+from glm_ray.kernels.triton.quantise import to_fp8
+
+
+@Launcher
+@triton.jit
+def _store_index_keys(
+    projected: tl.tensor,
+    norm: tl.tensor,
+    pool_bias: tl.tensor,
+    turns: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache_rows: tl.tensor,
+    keys: tl.tensor,
+    windows: tl.tensor,
+    EPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE: tl.constexpr,
+    POOL: tl.constexpr,
+    PAGE_KEYS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+) -> None:
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(positions + row) % POOL != POOL - 1:
+        return
+    members, columns = tl.arange(0, POOL)[:, None], tl.arange(0, WIDTH)[None, :]
+    rows = row - (POOL - 1) + members
+    source = projected + rows * STRIDE
+    if windows is not None:
+        slot = tl.load(slots + row).to(tl.int64)
+        in_step = tl.load(slots + rows, rows >= 0, -1) == slot
+        in_window = members + tl.sum(in_step.to(tl.int32)) - 1
+        source = tl.where(in_step, source, windows + slot * BLOCK_STRIDE + in_window * STRIDE)
+
+    x = tl.load(source + columns).to(tl.float32)
+    x -= tl.sum(x, 1, keep_dims=True) / WIDTH
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
+    x = x * tl.load(norm + columns) + tl.load(norm + WIDTH + columns)
+    if turns is not None:
+        x = turn_pairs(x, turns + row * ROPE, ROPE)
+    if pool_bias is not None:
+        gates = tl.load(source + WIDTH + columns).to(tl.float32) + tl.load(pool_bias + members * WIDTH + columns)
+        shares = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
+        x = tl.sum(x * shares, 0, keep_dims=True) / tl.sum(shares, 0, keep_dims=True)
+    pool = tl.load(cache_rows + row).to(tl.int64) // POOL
+    tl.store(keys + pool // PAGE_KEYS * PAGE_STRIDE + pool % PAGE_KEYS * WIDTH + columns, x)
+
+
+@Launcher
+@triton.jit
+def _index_queries(
+    q: tl.tensor,
+    projected: tl.tensor,
+    turns: tl.tensor,
+    values: tl.tensor,
+    weights: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE: tl.constexpr,
+) -> None:
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, HEADS)
+    offsets = (row * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    x = tl.load(q + offsets).to(tl.float32)
+    if turns is not None:
+        x = turn_pairs(x, turns + row * ROPE, ROPE)
+    quantised, scale = to_fp8(x)
+    tl.store(values + offsets, quantised)
+    tl.store(weights + row * HEADS + heads, scale * tl.load(projected + (row + 1) * STRIDE - HEADS + heads))
+
+
+def store_index_keys(
+    projected: Tensor,
+    weights: IndexKeyWeights,
+    turns: Tensor | None,
+    places: Places,
+    keys: Tensor,
+    windows: Tensor | None,
+) -> None:
+    rows, stride = projected.shape
+    _, page_keys, width = keys.shape
+    rope = 0 if turns is None else turns.shape[1]
+    pool, block_stride = (1, 0) if windows is None else (windows.shape[1] + 1, windows.stride(0))
+    _store_index_keys(
+        (rows, 1),
+        (projected, weights.norm, weights.pool_bias, turns, *places[:3], keys, windows),
+        (
+            weights.eps,
+            stride,
+            whole_tile(width, "index_head_dim", 32),
+            rope,
+            pool,
+            page_keys,
+            keys.stride(0),
+            block_stride,
+        ),
+        warps=1,
+    )
+
+
+def index_queries(q: Tensor, projected: Tensor, turns: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """On a GPU `dtype` is always FP8."""
+    rows, heads, width = q.shape
+    values, weights = torch.empty_like(q, dtype=dtype), q.new_empty((rows, heads), dtype=torch.float32)
+    constants = (projected.shape[1], whole_tile(heads, "index_n_heads"), width, 0 if turns is None else turns.shape[1])
+    _index_queries((rows, 1), (q, projected, turns, values, weights), constants)
+    return values, weights

@@ -1,0 +1,92 @@
+"""The indexer's scores: FP8 q [rows, heads, width] against paged FP8 keys, to float32 [rows, keys].
+
+A program keeps the queries of a few rows of one sequence, and streams a share of their keys past them. Keys lie on the
+wide side of the product, so the sum over heads stays almost wholly within a thread.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Places, Selection
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.sm90 import indexer as sm90
+
+_WANTED_PROGRAMS = 1024
+_CHUNK_TILE = (8, 64, 4, 5)  # rows, keys, warps, stages
+_SINGLE_TILE = (1, 128, 4, 5)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["first_row", "num_rows", "table_width"])
+def _index_scores(
+    q: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_tables: tl.tensor,
+    scores: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
+    table_width: tl.tensor,
+    scores_width: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE_KEYS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    follow()
+    tile_first = tl.program_id(0) * TILE_ROWS
+    last_row = first_row + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
+    seen = (tl.load(positions + last_row) + 1) // POOL
+    share = tl.cdiv(seen, tl.num_programs(1) * TILE_KEYS) * TILE_KEYS
+    first, stop = tl.program_id(1) * share, tl.minimum(tl.program_id(1) * share + share, seen)
+    if (seen <= COUNT) | (first >= stop):
+        return
+
+    table = page_tables + tl.load(slots + last_row) * table_width
+    columns, rows = tl.arange(0, WIDTH), tile_first + tl.arange(0, TILE_ROWS)
+    heads = tl.minimum((first_row + tile_first) * HEADS + tl.arange(0, TILE_ROWS * HEADS), (last_row + 1) * HEADS - 1)
+    queries = tl.load(q + heads.to(tl.int64)[None, :] * WIDTH + columns[:, None])
+    weight = tl.load(weights + heads)[None, :]
+    for start in range(first, stop, TILE_KEYS):
+        order = start + tl.arange(0, TILE_KEYS)
+        index = tl.minimum(order, stop - 1)
+        page = tl.load(table + index // PAGE_KEYS).to(tl.int64)
+        tile = tl.load(keys + (page * PAGE_STRIDE + index % PAGE_KEYS * WIDTH)[:, None] + columns[None, :])
+        by_head = tl.maximum(tl.dot(tile, queries), 0.0) * weight
+        total = tl.sum(tl.reshape(by_head, (TILE_KEYS, TILE_ROWS, HEADS)), 2)
+        inside = (order < scores_width)[:, None] & (rows < num_rows)[None, :]
+        tl.store(scores + rows[None, :] * scores_width + order[:, None], total, inside)
+
+
+def index_scores(
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    places: Places,
+    selection: Selection,
+    first_row: int,
+    scores: Tensor,
+    one_sequence: bool,
+) -> None:
+    """The width of `scores` is a multiple of 16."""
+    if one_sequence and sm90.suits_scoring(q, keys):
+        sm90.score(q, weights, keys, places, selection, first_row, scores)
+        return
+    rows, scores_width = scores.shape
+    tile_rows, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
+    tiles, count = ceil_div(rows, tile_rows), selection.cache_rows.shape[1]
+    _index_scores(
+        (tiles, min(ceil_div(_WANTED_PROGRAMS, tiles), ceil_div(scores_width, 2 * tile_keys))),
+        (q, weights, keys, places.positions, places.slots, places.page_tables, scores),
+        (*q.shape[1:], keys.shape[1], keys.stride(0), count, selection.pool, tile_rows, tile_keys),
+        (first_row, rows, places.page_tables.shape[1], scores_width),
+        warps,
+        stages,
+    )

@@ -1,0 +1,144 @@
+"""Kimi delta attention for single rows, its inputs' convolutions and gates, and the norm of its output.
+
+A step is bound by reading and writing the float32 matrices [heads, value, key]. A program takes some value rows of
+one head, so both sums run along a row, and works out that head's q, k and decay for itself.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels import interface
+from glm_ray.kernels.interface import DeltaWeights
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, whole_tile
+
+_L2_EPS = tl.constexpr(interface.L2_EPS)
+# Values, warps. Given more warps, the compiler divides a row between them, and every sum needs a barrier.
+STEP_TILE = (8, 1)
+
+
+@triton.jit
+def convolve(
+    qkv: tl.tensor,
+    window: tl.tensor,
+    taps: tl.tensor,
+    rows: tl.tensor,
+    first_row: tl.tensor,
+    channels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """With SiLU, in float32. Rows before the sequence's first in this step are in its window."""
+    total = tl.zeros((rows + channels).shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        source = rows - (TAPS - 1) + tap
+        in_window = window + (rows - first_row + tap) * CHANNELS
+        x = tl.load(tl.where(source >= first_row, qkv + source.to(tl.int64) * CHANNELS, in_window) + channels)
+        total += x.to(tl.float32) * tl.load(taps + tap * CHANNELS + channels)
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def unit_length(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _L2_EPS)
+
+
+@triton.jit
+def log_decay(forget: tl.tensor, bias: tl.tensor, rate: tl.tensor, LOWEST: tl.constexpr) -> tl.tensor:
+    return LOWEST * tl.sigmoid((tl.load(forget).to(tl.float32) + tl.load(bias)) * tl.load(rate))
+
+
+@Launcher
+@triton.jit
+def _delta_step(
+    qkv: tl.tensor,
+    forget: tl.tensor,
+    beta: tl.tensor,
+    taps: tl.tensor,
+    forget_bias: tl.tensor,
+    forget_rate: tl.tensor,
+    matrices: tl.tensor,
+    windows: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    LOWEST: tl.constexpr,
+    TAPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW_STRIDE: tl.constexpr,
+    MATRIX_STRIDE: tl.constexpr,
+    TILE_VALUES: tl.constexpr,
+) -> None:
+    follow()
+    ALL: tl.constexpr = HEADS * WIDTH
+    row, head = tl.program_id(0), tl.program_id(1) * TILE_VALUES // WIDTH
+    values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    channels = head * WIDTH + columns
+    slot = tl.load(slots + row).to(tl.int64)
+    matrices += slot * MATRIX_STRIDE + values * WIDTH + columns
+    matrix = tl.load(matrices)
+
+    window = windows + slot * WINDOW_STRIDE
+    q = unit_length(convolve(qkv, window, taps, row, row, channels, 3 * ALL, TAPS))
+    k = unit_length(convolve(qkv, window, taps, row, row, ALL + channels, 3 * ALL, TAPS))
+    v = convolve(qkv, window, taps, row, row, 2 * ALL + values, 3 * ALL, TAPS)
+    matrix *= tl.exp(log_decay(forget + row * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
+    matrix += tl.load(beta + row * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
+    tl.store(matrices, matrix)
+    tl.store(out + row * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_heads"])
+def _gated_norm(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    num_heads: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+) -> None:
+    follow()
+    heads = (tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    offsets, inside = heads * WIDTH + columns, heads < num_heads
+    y = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + EPS) * tl.load(weight + columns)
+    tl.store(out + offsets, y * tl.sigmoid(tl.load(gate + offsets, inside, 0.0).to(tl.float32)), inside)
+
+
+def delta_layout(weights: DeltaWeights, matrices: Tensor, windows: Tensor) -> tuple[float, int, int, int, int]:
+    """The lowest log decay, taps, heads, their width, and the windows' stride from block to block."""
+    _, heads, width, _ = matrices.shape
+    width = whole_tile(width, "linear_attn_config.head_dim")
+    return weights.lowest_log_decay, weights.taps.shape[0], heads, width, windows.stride(0)
+
+
+def delta_step(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    slots: Tensor,
+    out: Tensor,
+) -> None:
+    tile = min(STEP_TILE[0], matrices.shape[2])
+    _delta_step(
+        (slots.shape[0], out.shape[1] // tile),
+        (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
+        (*delta_layout(weights, matrices, windows), matrices.stride(0), tile),
+        warps=STEP_TILE[1],
+    )
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, width, tile_heads = torch.empty_like(x), weight.shape[0], 16
+    num_heads = x.numel() // width
+    _gated_norm((ceil_div(num_heads, tile_heads), 1), (x, gate, weight, out), (eps, width, tile_heads), (num_heads,))
+    return out

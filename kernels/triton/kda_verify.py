@@ -1,0 +1,79 @@
+"""Kimi delta attention for the few rows of each sequence that verify its drafts.
+
+It runs twice: first for the outputs, which leaves the state alone, and then to move the state past the rows that were
+kept. A copy of the state for each row would cost more memory, and more traffic. Programs are those of a single step,
+and keep their part of the matrix in registers from row to row.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import DeltaWeights
+from glm_ray.kernels.runtime.launch import Launcher, follow
+from glm_ray.kernels.triton.kda import STEP_TILE, convolve, delta_layout, log_decay, unit_length
+
+
+@Launcher
+@triton.jit
+def _delta_trial(
+    qkv: tl.tensor,
+    forget: tl.tensor,
+    beta: tl.tensor,
+    taps: tl.tensor,
+    forget_bias: tl.tensor,
+    forget_rate: tl.tensor,
+    matrices: tl.tensor,
+    windows: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    LOWEST: tl.constexpr,
+    TAPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW_STRIDE: tl.constexpr,
+    MATRIX_STRIDE: tl.constexpr,
+    ROWS_EACH: tl.constexpr,
+    TILE_VALUES: tl.constexpr,
+) -> None:
+    follow()
+    ALL: tl.constexpr = HEADS * WIDTH
+    first, head = tl.program_id(0) * ROWS_EACH, tl.program_id(1) * TILE_VALUES // WIDTH
+    values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    channels, slot = head * WIDTH + columns, tl.load(slots + first).to(tl.int64)
+    matrices += slot * MATRIX_STRIDE + values * WIDTH + columns
+    matrix, window = tl.load(matrices), windows + slot * WINDOW_STRIDE
+    for offset in range(ROWS_EACH if counts is None else tl.load(counts + tl.program_id(0))):
+        row = first + offset
+        k = unit_length(convolve(qkv, window, taps, row, first, ALL + channels, 3 * ALL, TAPS))
+        v = convolve(qkv, window, taps, row, first, 2 * ALL + values, 3 * ALL, TAPS)
+        matrix *= tl.exp(log_decay(forget + row * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
+        matrix += tl.load(beta + row * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
+        if out is not None:
+            q = unit_length(convolve(qkv, window, taps, row, first, channels, 3 * ALL, TAPS))
+            tl.store(out + row * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
+    if counts is not None:
+        tl.store(matrices, matrix)
+
+
+def delta_trial(
+    qkv: Tensor,
+    forget: Tensor,
+    beta: Tensor,
+    weights: DeltaWeights,
+    matrices: Tensor,
+    windows: Tensor,
+    slots: Tensor,
+    rows_each: int,
+    out: Tensor | None,
+    counts: Tensor | None,
+) -> None:
+    tile = min(STEP_TILE[0], matrices.shape[2])
+    _delta_trial(
+        (slots.shape[0] // rows_each, forget.shape[1] // tile),
+        (qkv, forget, beta, *weights[:3], matrices, windows, slots, out, counts),
+        (*delta_layout(weights, matrices, windows), matrices.stride(0), rows_each, tile),
+        warps=STEP_TILE[1],
+    )

@@ -1,0 +1,171 @@
+"""Four residual streams [rows, 4, hidden] (mHC), from one sublayer's output to the next one's normed input.
+
+The gates depend on the whole updated row, so the streams are read twice. The first kernel updates a tile of them, and
+while it is in cache works out its part of the gates' logits and of the row's squares. The second takes one row per
+program, to weigh the streams, normalise and quantise. Its last programs instead balance the mixing matrices of 16
+rows each: only the next call needs those, and the rounds are a long chain that would hold up every row. Without
+`streams` it has only those programs.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Connection, Rows
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+from glm_ray.kernels.sm90 import mhc as sm90
+from glm_ray.kernels.triton.norm import Normed, store_normed
+
+# A row of `parts` has the logits for reading (4), writing (4) and mixing (16), and then the sum of squares.
+_WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
+_GATES = tl.constexpr(20)
+_UPDATE_TILE = (16, 128, 4)  # rows, columns, warps
+_MOST_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
+_BALANCED_ROWS = 16
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows"])
+def _update_streams(
+    streams: tl.tensor,
+    update: tl.tensor,
+    gates: tl.tensor,
+    projection: tl.tensor,
+    parts: tl.tensor,
+    num_rows: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    follow()
+    SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
+    span = tl.program_id(0) % SPANS
+    rows = (tl.program_id(0).to(tl.int64) // SPANS * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    columns, logits = span * SPAN + tl.arange(0, SPAN), tl.arange(0, _PART)[None, :]
+    inside = (rows < num_rows) & (columns < HIDDEN)[None, :]
+    streams += rows * (4 * HIDDEN) + columns[None, :]
+    if update is not None:
+        output, old = tl.load(update + rows * HIDDEN + columns[None, :], inside), ()
+        for source in tl.static_range(4):
+            old += (tl.load(streams + source * HIDDEN, inside),)
+        for target in tl.static_range(4):
+            gate = gates + tl.minimum(rows, num_rows - 1) * _GATES + target
+            new = tl.load(gate) * output
+            for source in tl.static_range(4):
+                new += tl.load(gate + 4 + 4 * source) * old[source]
+            tl.store(streams + target * HIDDEN, new, inside)
+        # Were the products fed directly, the compiler would repeat all the above in every warp's operand layout.
+        tl.debug_barrier()
+
+    total, squares = tl.zeros((TILE_ROWS, _PART), tl.float32), tl.zeros((TILE_ROWS, 1), tl.float32)
+    for stream in tl.static_range(4):
+        x = tl.load(streams + stream * HIDDEN, inside, 0.0)
+        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True)
+        weights = projection + (logits * 4 + stream) * HIDDEN + columns[:, None]
+        total = tl.dot(x, tl.load(weights, (logits < _SQUARES) & (columns < HIDDEN)[:, None], 0.0), total)
+    total = tl.where(logits == _SQUARES, squares, total)
+    tl.store(parts + (rows * SPANS + span) * _PART + logits, total, rows < num_rows)
+
+
+@triton.jit
+def _logits(
+    parts: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    rows: tl.tensor,
+    which: tl.tensor,
+    EPS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SPANS: tl.constexpr,
+    TILE_SPANS: tl.constexpr,
+) -> tl.tensor:
+    """[rows, which]"""
+    spans = tl.arange(0, TILE_SPANS)[None, :, None]
+    parts += (rows[:, None, None] * SPANS + spans) * _PART
+    squares = tl.sum(tl.load(parts + _SQUARES, spans < SPANS, 0.0), 1)
+    total = tl.sum(tl.load(parts + which[None, None, :], spans < SPANS, 0.0), 1)
+    return (
+        total * tl.rsqrt(squares / (4 * HIDDEN) + EPS) * tl.load(scale + which)[None, :]
+        + tl.load(base + which)[None, :]
+    )
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows"])
+def _read_streams(
+    parts: tl.tensor,
+    streams: tl.tensor,
+    scale: tl.tensor,
+    base: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_rows: tl.tensor,
+    GATE_EPS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    SPANS: tl.constexpr,
+    TILE_SPANS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    EPS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    follow()
+    row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
+    if streams is not None:
+        if row < num_rows:
+            weights = tl.load(weight + tl.arange(0, TILE), tl.arange(0, TILE) < HIDDEN, 0.0)
+            columns = tl.arange(0, TILE)[None, :]
+            own = tl.load(streams + (row * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
+            read = _logits(parts, scale, base, row + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
+            x = tl.sum(own.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(own.dtype)
+            store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+            return
+        row -= num_rows
+    rows = tl.minimum(row * TILE_ROWS + tl.arange(0, TILE_ROWS), num_rows - 1)
+    write = _logits(parts, scale, base, rows, four + _WRITE, EPS, HIDDEN, SPANS, TILE_SPANS)
+    tl.store(gates + rows[:, None] * _GATES + four[None, :], 2 * tl.sigmoid(write))
+    mix = _logits(parts, scale, base, rows, sixteen + _MIX, EPS, HIDDEN, SPANS, TILE_SPANS)
+    mix = tl.reshape(mix, (TILE_ROWS, 4, 4))
+    mix = tl.exp(mix - tl.max(mix, 2, keep_dims=True))
+    mix = mix / tl.sum(mix, 2, keep_dims=True) + GATE_EPS
+    mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
+    for _ in range(ROUNDS - 1):
+        mix /= tl.sum(mix, 2, keep_dims=True) + GATE_EPS
+        mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
+    tl.store(gates + rows[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_ROWS, 16)))
+
+
+def mix_streams(
+    streams: Tensor,
+    update: Tensor | None,
+    gates: Tensor | None,
+    connection: Connection,
+    weight: Tensor,
+    eps: float,
+    group: int | None,
+) -> tuple[Tensor, Rows, Tensor]:
+    rows, _, hidden = streams.shape
+    (tile_rows, span, warps), is_one_pass = _UPDATE_TILE, sm90.suits(streams, group)
+    span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MOST_SPANS)
+    spans, out = ceil_div(hidden, span), Normed(rows, weight, eps, group)
+    parts = streams.new_empty((rows, spans, _PART.value), dtype=torch.float32)
+    new_gates = parts.new_empty((rows, _GATES.value))
+    if is_one_pass:
+        sm90.mix(streams, update, gates, connection, parts, out.tensors, eps)
+    else:
+        tensors = (streams, update, gates, connection.projection, parts)
+        _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1)
+    _read_streams(
+        (rows * (not is_one_pass) + ceil_div(rows, _BALANCED_ROWS), 1),
+        (parts, None if is_one_pass else streams, connection.scale, connection.base, new_gates, *out.tensors),
+        (connection.eps, connection.rounds, spans, next_power_of_2(spans), _BALANCED_ROWS, *out.constants),
+        (rows,),
+        out.warps,
+    )
+    return *out.result, new_gates

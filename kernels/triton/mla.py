@@ -1,0 +1,170 @@
+"""Absorbed latent attention, dense or sparse: q [heads, rows, rank + rope width] to [heads, rows, rank].
+
+Each row has its own keys, so a program takes one row, and all its heads share each tile of keys that it gathers. A
+rank has too few heads to fill a tensor-core tile, so the keys lie on the wide side of both products. When rows are
+few, each one's keys are split between programs, and a second kernel merges the parts in a fixed order.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import LatentCache, Places, Selection
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.kernels.sm90 import mla as sm90
+from glm_ray.kernels.triton.mla_store import cache_layout
+from glm_ray.kernels.triton.splits import count_splits, merge_splits
+from glm_ray.kernels.triton.tiles import choose_latent_tile
+
+_FEWEST_SPLIT_KEYS = 64
+
+
+@triton.jit
+def _locate(
+    order: tl.tensor,
+    stop: tl.tensor,
+    skipped: tl.tensor,
+    num_selected: tl.tensor,
+    selected: tl.tensor,
+    table: tl.tensor,
+    POOL: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The cache rows of a row's keys. Past `stop` the last is repeated, since other rows may hold NaNs."""
+    index = tl.minimum(order, stop - 1).to(tl.uint32)
+    position = index + skipped
+    if selected is None:
+        cache_rows = tl.load(table + position // PAGE_SIZE).to(tl.uint32) * PAGE_SIZE + position % PAGE_SIZE
+    else:
+        is_selected = index < num_selected
+        entry = tl.load(tl.where(is_selected, selected + index // POOL, table + position // PAGE_SIZE)).to(tl.uint32)
+        cache_rows = tl.where(is_selected, entry + index % POOL, entry * PAGE_SIZE + position % PAGE_SIZE)
+    return cache_rows
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_rows", "num_splits", "table_width"])
+def _latent_attention(
+    q: tl.tensor,
+    latents: tl.tensor,
+    rope_keys: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_tables: tl.tensor,
+    selected: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    num_rows: tl.tensor,
+    num_splits: tl.tensor,
+    table_width: tl.tensor,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_RANK: tl.constexpr,
+) -> None:
+    follow()
+    HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
+    heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    part = (row * HEADS + heads) * num_splits + split
+
+    # A row's keys are its selected pools, if any, and then the positions just before its own.
+    seen = tl.load(positions + row) + 1
+    num_keys, num_selected = seen, 0
+    if selected is not None:
+        num_selected = tl.where(seen // POOL > COUNT, COUNT * POOL, 0)
+        num_keys = tl.where(seen // POOL > COUNT, num_selected + seen % POOL, seen)
+    share = tl.cdiv(num_keys, num_splits * TILE_KEYS) * TILE_KEYS
+    first, stop = split * share, tl.minimum(split * share + share, num_keys)
+    if first >= stop:
+        tl.store(log_sums + part, float("-inf"), heads < HEADS)
+        return
+
+    table = page_tables + tl.load(slots + row) * table_width
+    if selected is not None:
+        selected += row.to(tl.int64) * COUNT
+    PIECES: tl.constexpr = RANK // TILE_RANK
+    # FP8 widens to fp16 in one instruction, and to bf16 in several.
+    dtype: tl.constexpr = tl.float16 if latents.dtype.element_ty.is_fp8() else q.dtype.element_ty
+    columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
+    q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_rows + row)[None, :] * (RANK + ROPE)
+    queries, totals = (), ()
+    for piece in tl.static_range(PIECES):
+        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]).to(dtype),)
+        totals += (tl.zeros((TILE_RANK, TILE_HEADS), tl.float32),)
+    if rope_keys is not None:
+        q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
+    peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
+    sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
+    cache_rows = _locate(order, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
+    for start in range(first, stop, TILE_KEYS):
+        page, offset = (cache_rows // PAGE_SIZE).to(tl.int64)[:, None], (cache_rows % PAGE_SIZE)[:, None]
+        order = start + tl.arange(0, TILE_KEYS)
+        cache_rows = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
+        source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
+        for piece in tl.static_range(PIECES):
+            keys += (tl.load(source + piece * TILE_RANK).to(dtype),)
+        scores = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
+        if rope_keys is not None:
+            scores = tl.dot(
+                tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :]), q_rope
+            )
+        for piece in tl.static_range(PIECES):
+            scores = tl.dot(keys[piece], queries[piece], scores)
+        scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, fading = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        peak, sums, narrow, updated = new_peak, sums * fading + weights, weights.to(dtype), ()
+        for piece in tl.static_range(PIECES):
+            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * fading),)
+        totals = updated
+
+    weight_sum = tl.sum(sums, 0)
+    if num_splits > 1:
+        tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
+    for piece in tl.static_range(PIECES):
+        total, places = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
+        if num_splits > 1:
+            tl.store(parts + part[None, :] * RANK + places, total, (heads < HEADS)[None, :])
+        else:
+            tl.store(
+                out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + places, total, (heads < HEADS)[None, :]
+            )
+
+
+def latent_attention(
+    q: Tensor, cache: LatentCache, places: Places, selection: Selection | None, scale: float
+) -> Tensor:
+    heads, rows, _ = q.shape
+    rank = cache.latents.shape[2]
+    tile = choose_latent_tile(heads, q.device)
+    programs = rows * ceil_div(heads, tile.heads)
+    selected, pool = selection or (None, 1)
+    count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
+    splits = count_splits(rows, sm90.room(q.device)) if sm90.suits(q, cache) else count_splits(programs)
+    splits = min(splits, ceil_div(count * pool, _FEWEST_SPLIT_KEYS) or splits)
+    num_parts = rows * heads * splits if splits > 1 else 0
+    out = q.new_empty((heads, rows, rank))
+    parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
+    tensors = (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums)
+    integers = (rows, splits, places.page_tables.shape[1])
+    if sm90.suits(q, cache):
+        sm90.attend(tensors, integers, cache_layout(cache), log2_scale, heads, count, pool)
+    else:
+        constants = (*cache_layout(cache), log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
+        _latent_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
+    if splits > 1:
+        merge_splits(parts, log_sums, out, splits)
+    return out

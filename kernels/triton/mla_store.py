@@ -1,0 +1,110 @@
+"""What latent attention does to a row between its projections: norms, turns of adjacent pairs, and the cache write.
+
+One program takes one row of the fused down-projection, or all heads' rope parts of one row of queries.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import LatentCache, Rows
+from glm_ray.kernels.runtime.launch import Launcher, follow, follow_holding, next_power_of_2, whole_tile
+from glm_ray.kernels.triton.norm import Normed, store_normed
+
+
+@triton.jit
+def turn_pairs(x: tl.tensor, turns: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    """The first ROPE columns of float32 x [any, width], by the cosines and sines at `turns`."""
+    pairs = 2 * tl.arange(0, x.shape[1] // 2)[None, :]
+    cos, sin = tl.load(turns + pairs, pairs < ROPE, 1.0), tl.load(turns + pairs + 1, pairs < ROPE, 0.0)
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (x.shape[0], x.shape[1]))
+
+
+@Launcher
+@triton.jit
+def _store_latent(
+    projected: tl.tensor,
+    turns: tl.tensor,
+    cache_rows: tl.tensor,
+    latents: tl.tensor,
+    rope_keys: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    STRIDE: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr,
+    EPS: tl.constexpr,
+    QUERY_RANK: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    weights = follow_holding(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
+    row = tl.program_id(0).to(tl.int64)
+    projected += row * STRIDE
+    query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
+    latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
+    cache_row = tl.load(cache_rows + row).to(tl.int64)
+    page, offset = cache_row // PAGE_SIZE, cache_row % PAGE_SIZE
+    if turns is not None:
+        columns = tl.arange(0, ROPE)[None, :]
+        key = turn_pairs(tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), turns + row * ROPE, ROPE)
+        tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
+    tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
+    store_normed(query, row, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
+
+
+@Launcher
+@triton.jit
+def _rotate_ends(
+    q: tl.tensor,
+    turns: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+) -> None:
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, TILE_HEADS)[:, None]
+    ends = q + (row * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
+    turned = turn_pairs(tl.load(ends, heads < HEADS).to(tl.float32), turns + row * ROPE, ROPE)
+    tl.debug_barrier()  # a small tile is read by several warps, and written by one
+    tl.store(ends, turned, heads < HEADS)
+
+
+def cache_layout(cache: LatentCache) -> tuple[int, int, int, int, int]:
+    """Rank, rope width, page size, and the two parts' strides from page to page."""
+    latents, rope_keys = cache
+    _, page_size, rank = latents.shape
+    rope = 0 if rope_keys is None else whole_tile(rope_keys.shape[2], "qk_rope_head_dim")
+    rope_stride = 0 if rope_keys is None else rope_keys.stride(0)
+    return whole_tile(rank, "kv_lora_rank"), rope, page_size, latents.stride(0), rope_stride
+
+
+def store_latent(
+    projected: Tensor,
+    query_norm: Tensor,
+    eps: float,
+    group: int | None,
+    turns: Tensor | None,
+    cache_rows: Tensor,
+    cache: LatentCache,
+) -> tuple[Tensor, Rows]:
+    rows, stride = projected.shape
+    out = Normed(rows, query_norm, eps, group)
+    tensors = (projected, turns, cache_rows, *cache, *out.tensors)
+    _store_latent((rows, 1), tensors, (stride, *cache_layout(cache), *out.constants))
+    return out.result
+
+
+def rotate_ends(q: Tensor, turns: Tensor) -> None:
+    rows, heads, width = q.shape
+    _rotate_ends((rows, 1), (q, turns), (heads, width, turns.shape[1], next_power_of_2(heads)))

@@ -1,0 +1,89 @@
+"""Residual addition, RMS norm and FP8 quantisation in one pass over [rows, hidden].
+
+A program holds a whole row in registers, so the row is read once for the sum, the norm and the peaks.
+"""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Rows
+from glm_ray.kernels.runtime.launch import Launcher, follow_holding, next_power_of_2
+from glm_ray.kernels.triton.quantise import empty_rows, to_fp8
+
+
+@triton.jit
+def store_normed(
+    x: tl.tensor,
+    row: tl.tensor,
+    weights: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+) -> None:
+    """The norm of one row: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
+    TILE: tl.constexpr = x.shape[0]
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    wide = x.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS)
+    y = (wide * weights.to(tl.float32)).to(x.dtype)
+    tl.store(normed + row * WIDTH + columns, y, inside)
+    if values is not None:
+        quantised, scale = to_fp8(tl.reshape(y.to(tl.float32), (TILE_GROUPS, TILE // TILE_GROUPS)))
+        tl.store(values + row * WIDTH + columns, tl.reshape(quantised, (TILE,)), inside)
+        groups = tl.arange(0, TILE_GROUPS)
+        tl.store(scales + row * NUM_GROUPS + groups, scale, groups < NUM_GROUPS)
+
+
+class Normed:
+    """The outputs and the arguments of a kernel that ends in `store_normed`."""
+
+    def __init__(self, rows: int, weight: Tensor, eps: float, group: int | None) -> None:
+        width = weight.shape[0]
+        plain = weight.new_empty((rows, width))
+        values, scales = (None, None) if group is None else empty_rows(plain, group)
+        tile = next_power_of_2(width)
+        group = group or width  # the whole row, or else a power of two
+        self.tensors = weight, plain, values, scales
+        self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
+        self.warps = 8 if tile > 2048 else 4
+        self.result = plain, Rows(plain if values is None else values, scales)
+
+
+@Launcher
+@triton.jit
+def _add_rms_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    EPS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    offsets, inside = row * HIDDEN + columns, columns < HIDDEN
+    weights = follow_holding(weight + columns, inside)
+    x = tl.load(residual + offsets, inside, 0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + offsets, x, inside)
+    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+
+
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
+) -> tuple[Tensor, Rows]:
+    rows = residual.shape[0]
+    out = Normed(rows, weight, eps, group)
+    _add_rms_norm((rows, 1), (residual, update, *out.tensors), out.constants, warps=out.warps)
+    return out.result

@@ -1,0 +1,62 @@
+"""Dynamic FP8 quantisation: x [rows, width] to FP8 values and scales [rows, width / group].
+
+Per-token and per-128 scales are the same job once x is seen as [rows * width / group, group], so a
+program takes as many whole groups as make about 2,048 elements.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels import interface
+from glm_ray.kernels.interface import FP8, Rows
+from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+
+_FP8_MAX = tl.constexpr(interface.FP8_MAX)
+_SMALLEST_PEAK = tl.constexpr(interface.SMALLEST_PEAK)
+
+
+@triton.jit
+def to_fp8(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """float32 [groups, group] to FP8 values and one scale per group."""
+    scale = tl.maximum(tl.max(tl.abs(groups), 1), _SMALLEST_PEAK) / _FP8_MAX
+    return (groups / scale[:, None]).to(tl.float8e4nv), scale
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_groups"])
+def _quantise(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_groups: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> None:
+    follow()
+    groups = tl.program_id(0).to(tl.int64) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
+    columns = tl.arange(0, TILE_WIDTH)
+    offsets = groups[:, None] * GROUP + columns[None, :]
+    inside = (groups < num_groups)[:, None] & (columns < GROUP)[None, :]
+    quantised, scale = to_fp8(tl.load(x + offsets, inside, 0.0).to(tl.float32))
+    tl.store(values + offsets, quantised, inside)
+    tl.store(scales + groups, scale, groups < num_groups)
+
+
+def empty_rows(like: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    rows, width = like.shape
+    return torch.empty_like(like, dtype=FP8), like.new_empty((rows, width // group), dtype=torch.float32)
+
+
+def quantise(x: Tensor, group: int | None) -> Rows:
+    if group is None:
+        return Rows(x)
+    values, scales = empty_rows(x, group)
+    tile_width = next_power_of_2(group)
+    tile_groups = max(1, 2048 // tile_width)
+    num_groups = scales.numel()
+    grid = (ceil_div(num_groups, tile_groups), 1)
+    _quantise(grid, (x, values, scales), (group, tile_groups, tile_width), (num_groups,))
+    return Rows(values, scales)

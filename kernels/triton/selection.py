@@ -1,0 +1,191 @@
+"""The exact best `count` of each row of scores [rows, keys], as cache rows in order of position.
+
+A program takes one row, and reads it twice. The first reading folds it into 2 * count running maxima. The count-th
+best of those is a score that at least `count` keys reach, and as a rule fewer than twice as many. The second lists
+these candidates. They fit in registers, where bisection finds the exact threshold. If they don't, as when many scores
+tie, the bisection reads the whole row in each round instead. Nothing is atomic, and ties go to the earlier position.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from glm_ray.kernels.interface import Places, Selection
+from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.sm90 import indexer as sm90
+from glm_ray.kernels.triton.ordering import LOWEST_KEY, from_key, to_key
+
+_HIGHEST_KEY = tl.constexpr(0x7FFFFFFF)
+_WARP_KEYS = 512
+_WORD = tl.constexpr(16)  # flags that are counted and listed together, beside their count in one int32
+
+
+@triton.jit
+def _keys_at(scores: tl.tensor, pools: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    x = tl.load(scores + pools, inside, 0.0)
+    return tl.where(inside, to_key(tl.where(x == 0, 0.0, x)), LOWEST_KEY)  # -0 ties with 0
+
+
+@triton.jit
+def _read(scores: tl.tensor, order: tl.tensor, seen: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Masking the load by the aligned width lets it take several scores at once."""
+    return tl.where(order < seen, tl.load(scores + order, order < width), float("-inf"))
+
+
+@triton.jit
+def _count_reaching(least: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return tl.sum((keys >= least).to(tl.int32))
+
+
+@triton.jit
+def _bisect(keys: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    """A key that from FEWEST to MOST reach, or failing that the highest that FEWEST reach."""
+    threshold, reaching, bit = tl.full((), LOWEST_KEY, tl.int32), tl.full((), MOST + 1, tl.int32), 31
+    while (bit >= 0) & (reaching > MOST):
+        trial = threshold ^ (tl.full((), 1, tl.int32) << bit)
+        found = _count_reaching(trial, keys)
+        threshold, reaching = tl.where(found >= FEWEST, trial, threshold), tl.where(found >= FEWEST, found, reaching)
+        bit -= 1
+    return threshold
+
+
+@triton.jit
+def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """A key that at least COUNT reach and at most COUNT exceed, and how many exceed it.
+
+    The bounds move to keys that the row has, so that a row of few values is read few times.
+    """
+    low, high, above = tl.full((), LOWEST_KEY, tl.int32), tl.full((), _HIGHEST_KEY, tl.int32), 0
+    while (low < high) & (above < COUNT):
+        trial = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, without overflow
+        reaching = tl.zeros((TILE,), tl.int32)
+        next_up, next_down = reaching + _HIGHEST_KEY, reaching + LOWEST_KEY
+        for start in range(0, seen, TILE):
+            pools = start + tl.arange(0, TILE)
+            keys = _keys_at(scores, pools, pools < seen)
+            reaching += (keys >= trial).to(tl.int32)
+            next_up = tl.where(keys >= trial, tl.minimum(next_up, keys), next_up)
+            next_down = tl.where(keys < trial, tl.maximum(next_down, keys), next_down)
+        found = tl.sum(reaching)
+        if found > COUNT:
+            low = tl.min(next_up)
+        else:
+            high, above = tl.max(next_down), found
+    return high, above
+
+
+@triton.jit
+def _list_reaching(
+    least: tl.tensor, scores: tl.tensor, seen: tl.tensor, width: tl.tensor, out: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Write the positions of the first TILE scores that reach `least`, and count them all. Few do, so go by words."""
+    words, bits, listed = tl.arange(0, TILE // _WORD) * _WORD, tl.arange(0, _WORD)[None, :], 0
+    for start in range(0, seen, TILE):
+        order = start + words[:, None] + bits
+        reaches = (tl.load(scores + order, order < width) >= least) & (order < seen)
+        flags = tl.sum(tl.where(reaches, (1 << bits) + (1 << 16), 0), 1)
+        counts, flags = flags >> 16, flags & 0xFFFF
+        places = listed + tl.cumsum(counts) - counts
+        for found in range(tl.max(counts)):
+            lowest = ((flags & -flags).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            tl.store(out + places + found, start + words + lowest, (flags != 0) & (places + found < TILE))
+            flags &= flags - 1
+        listed += tl.sum(counts)
+    return listed
+
+
+@triton.jit
+def _write_best(
+    scores: tl.tensor,
+    pools: tl.tensor,
+    count: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WHOLE_ROW: tl.constexpr,
+) -> None:
+    """Choose among `count` candidates: `pools`, and with WHOLE_ROW all that come after them too."""
+    TILE: tl.constexpr = pools.shape[0]
+    lanes = tl.arange(0, TILE)
+    if WHOLE_ROW:
+        threshold, above = _bisect_row(scores, count, COUNT, TILE)
+    else:
+        keys = _keys_at(scores, pools, lanes < count)
+        threshold = _bisect(keys, COUNT, COUNT)
+        above = tl.where(threshold == _HIGHEST_KEY, 0, _count_reaching(threshold + 1, keys))
+    ties_left = COUNT - above
+    for start in range(0, count if WHOLE_ROW else 1, TILE):
+        if WHOLE_ROW:
+            keys, pools = _keys_at(scores, start + lanes, start + lanes < count), start + lanes
+        ties = (keys == threshold) & (start + lanes < count)
+        marks = tl.where(keys > threshold, 1 << 16, ties.to(tl.int32))  # two counts in one sum
+        so_far, in_all = tl.cumsum(marks), tl.sum(marks)
+        taken = (keys > threshold) | (ties & (so_far & 0xFFFF <= ties_left))
+        position = (pools * POOL).to(tl.uint32)
+        cache_rows = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
+        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), cache_rows, taken)
+        ties_taken = tl.minimum(in_all & 0xFFFF, ties_left)
+        out += (in_all >> 16) + ties_taken
+        ties_left -= ties_taken
+
+
+@Launcher
+@triton.jit(do_not_specialize=["first_row", "table_width"])
+def _select_best(
+    scores: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_tables: tl.tensor,
+    candidates: tl.tensor,
+    selected: tl.tensor,
+    first_row: tl.tensor,
+    table_width: tl.tensor,
+    width: tl.tensor,
+    COUNT: tl.constexpr,
+    POOL: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    follow()
+    row = first_row + tl.program_id(0)
+    seen = (tl.load(positions + row) + 1) // POOL
+    if seen <= COUNT:
+        return
+    scores += tl.program_id(0) * width
+    candidates += tl.program_id(0) * TILE
+    selected += row.to(tl.int64) * COUNT
+    table, lanes = page_tables + tl.load(slots + row) * table_width, tl.arange(0, TILE)
+
+    count = seen
+    if seen > TILE:
+        peaks = tl.full((TILE,), float("-inf"), tl.float32)
+        for start in range(0, seen, TILE):
+            peaks = tl.maximum(peaks, _read(scores, start + lanes, seen, width))
+        least = from_key(_bisect(to_key(peaks), COUNT, COUNT + COUNT // 8))
+        count = _list_reaching(least, scores, seen, width, candidates, TILE)
+        tl.debug_barrier()
+    if (count >= COUNT) & (count <= TILE):  # only NaNs leave too few
+        pools = tl.where(seen > TILE, tl.load(candidates + lanes), lanes)
+        _write_best(scores, pools, count, table, selected, COUNT, POOL, PAGE_SIZE, False)
+    else:  # in smaller tiles, so that this rare path doesn't take the most registers
+        _write_best(scores, tl.arange(0, TILE // 4), seen, table, selected, COUNT, POOL, PAGE_SIZE, True)
+
+
+def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+    """The width of `scores` is a multiple of 16."""
+    if sm90.suits_selecting(scores, places, selection, page_size):
+        sm90.select(scores, places, selection, first_row, page_size)
+        return
+    (rows, width), count = scores.shape, selection.cache_rows.shape[1]
+    tile = max(32, 2 * next_power_of_2(count))
+    candidates = scores.new_empty((rows, tile), dtype=torch.int32)
+    _select_best(
+        (rows, 1),
+        (scores, places.positions, places.slots, places.page_tables, candidates, selection.cache_rows),
+        (count, selection.pool, page_size, tile),
+        (first_row, places.page_tables.shape[1], width),
+        warps=min(16, max(1, tile // _WARP_KEYS)),
+    )

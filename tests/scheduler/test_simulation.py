@@ -1,0 +1,186 @@
+"""Everything that can go wrong in a deployment, mixed at random. No token may be wrong, and nothing may leak."""
+
+import asyncio
+import random
+from collections import defaultdict
+
+import pytest
+from msgspec.structs import replace
+
+from glm_ray.admission import ledger
+from glm_ray.ipc.requests import Request
+from glm_ray.kv_transfer.protocol import Receiver
+from glm_ray.scheduler.scheduler import Scheduler
+from tests.support.simulated_ranks import NAN, PAGE, Rank, Reader, expected_output
+from tests.support.simulation import TICK_S, Cluster
+
+SEEDS = 10_000
+
+
+def random_requests(choose):
+    """Turns of a few conversations. Long prompts evict each other's pages, and long replies preempt each other."""
+    conversations = [choose.choices(range(50), k=8 * PAGE) for _ in range(3)]
+    lengths, replies = choose.choice([(range(3 * PAGE, 8 * PAGE), [1, 1, 2, 9]), (range(2 * PAGE), [1, 30, 30, 30])])
+    nan_rate = choose.choice([0, 0, 0.2])
+    for index in range(10):
+        prompt = [*choose.choice(conversations)[: choose.choice(lengths)], choose.randrange(2)]
+        if choose.random() < nan_rate:
+            prompt[choose.randrange(len(prompt))] = NAN
+        yield Request(str(index), prompt, choose.choice(replies), stop_token_ids=choose.choice([[], [], [1, 2, 3]]))
+
+
+def disturb(cluster, tasks, rates):
+    """Half of the trouble is aimed at the moments when it can do most harm."""
+    choose, alive = cluster.random, sorted(cluster.leaders.keys() - cluster.dead)
+    has_admission = cluster.admission_name not in cluster.dead
+    if choose.random() < rates["cancel"]:
+        choose.choice(tasks[-6:]).cancel()
+    for name in alive:
+        for sequence in cluster.schedulers[name].live.values():
+            is_restarting = sequence.num_output > 1 and sequence.slot is not None and not sequence.feeds_back
+            if is_restarting and sequence.paused and choose.random() < 50 * rates["cancel"]:
+                tasks[int(sequence.request.id.partition("/")[0])].cancel()
+        for inbound in cluster.leaders[name]._receiver._inbound.values():
+            is_heard = cluster.stalled_until[inbound.prefill, name] <= cluster.now_s() / TICK_S
+            if inbound.requested_all and is_heard and choose.random() < 8 * rates["silence"]:
+                cluster.give_up(inbound.prefill, name)
+    if choose.random() < rates["death"] and alive:
+        cluster.replace(choose.choice(alive))
+    if choose.random() < rates["restart"] and has_admission:
+        cluster.restart_admission()
+    elif choose.random() < rates["silence"]:
+        pairs = [("ingress", name) for name in alive + [cluster.admission_name] * has_admission]
+        pairs += [(one, other) for one in alive for other in alive if one[0] == "p" and other[0] == "d"]
+        if pairs:
+            cluster.give_up(*choose.sample(choose.choice(pairs), 2))
+
+
+async def run_seed(seed):
+    """Each seed leaves some kinds of trouble out, so that the others get further. Returns the tokens it checked."""
+    choose = random.Random(seed)
+    shape = {"hybrid": choose.random() < 0.6, "drafts": choose.choice([0, 2, 3])}
+    shape |= {"num_pages": choose.choice([11, 11, 24]), "max_num_seqs": choose.choice([2, 4])}
+    cluster = Cluster(seed, choose.choice([0, 1, 1, 1, 2]), choose.choice([1, 1, 2]), **shape)
+    cluster.stall_rate, cluster.pause_rate = choose.choice([0.005, 0.03]), choose.choice([0, 0.05, 0.1])
+    cluster.failure_rate = choose.choice([0, 0, 0.02])
+    rates = {"cancel": 0.008, "death": 0.001, "restart": 0.001, "silence": 0.01}
+    rates = {kind: choose.choice([0, rate, rate]) for kind, rate in rates.items()}
+    requests, tasks = list(random_requests(choose)), []
+    for request in requests:
+        tasks.append(asyncio.create_task(cluster.generate(request)))
+        for _ in range(choose.choice([0, 0, 3, 30, 150])):
+            await cluster.tick()
+            disturb(cluster, tasks, rates)
+    await cluster.finish(tasks)  # fails if a client hangs, or a page, slot or reservation is still held
+
+    if not (cluster.failure_rate or rates["death"] or rates["silence"]):
+        assert cluster.replays == 0
+    checked = 0
+    for request, task in zip(requests, tasks, strict=True):
+        tokens, error = cluster.heard[request.id], None if task.cancelled() else task.result()[1]
+        expected = [] if NAN in request.prompt else expected_output(request)
+        is_whole = not (error or task.cancelled())
+        assert [token.token_id for token in tokens] == (expected if is_whole else expected[: len(tokens)])
+        assert not error or error.cause in ("replays_exhausted", *["non_finite_logits"] * (NAN in request.prompt))
+        checked += len(tokens)
+    return checked
+
+
+@pytest.fixture(autouse=True)
+def overcommit(monkeypatch):
+    monkeypatch.setattr(ledger, "RESERVED_OUTPUT_TOKENS", 2)
+
+
+def run_seeds(seeds):
+    checked = 0
+    for seed in seeds:
+        try:
+            checked += asyncio.run(run_seed(seed))
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+    return checked
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(500, SEEDS, 500))]
+)
+def test_no_token_is_wrong_and_nothing_leaks(first_seed):
+    assert run_seeds(range(first_seed, first_seed + 500)) > 10_000
+
+
+def state_moves_after_the_last_all_reduce(monkeypatch):
+    late = defaultdict(dict)
+
+    def move_state(rank, step, slot, state):
+        (late[rank] if step.is_speculative else rank.states)[slot] = state
+
+    def after_the_all_reduce(rank):
+        if rank in late:
+            rank.states.update(late.pop(rank))
+
+    monkeypatch.setattr(Rank, "move_state", move_state)
+    monkeypatch.setattr(Rank, "after_the_all_reduce", after_the_all_reduce)
+
+
+def an_ended_request_keeps_its_restore(monkeypatch):
+    free, plan = Scheduler._free, Scheduler.plan
+
+    def careless_free(scheduler, sequence):
+        restores = dict(scheduler._restores)
+        free(scheduler, sequence)
+        scheduler._restores = restores
+
+    def plan_without_holds(scheduler, *arguments):
+        if planned := plan(scheduler, *arguments):
+            while planned.restored:
+                planned.restored.pop().holds -= 1
+        return planned
+
+    monkeypatch.setattr(Scheduler, "_free", careless_free)
+    monkeypatch.setattr(Scheduler, "plan", plan_without_holds)
+
+
+def unconfirmed_pages_are_cached(monkeypatch):
+    """Pages that were read in full under a broken lease. Their own request is still replayed."""
+    pulled, unreadable = Receiver.pulled, []
+
+    def trusting(receiver, message):
+        inbound, is_unconfirmed = receiver._inbound[message.request_id], "pages back" in (message.error or "")
+        if message.error and not is_unconfirmed:
+            unreadable.append(inbound.sequence)
+        pulled(receiver, replace(message, error=None) if is_unconfirmed else message)
+        is_read = not (inbound.awaited_answers or inbound.shares or inbound.sequence in unreadable)
+        if is_unconfirmed and is_read:
+            receiver._scheduler._publish(inbound.sequence, 0, inbound.requested_pages * PAGE)
+
+    monkeypatch.setattr(Receiver, "pulled", trusting)
+
+
+def the_lease_is_not_checked(monkeypatch):
+    def agreeing(reader, lease, cell):
+        return reader._start([(reader.lease_cells, cell, [lease.number], 0)], None, False)
+
+    monkeypatch.setattr(Reader, "start_lease_read", agreeing)
+
+
+def pages_with_a_nan_are_not_scrubbed(monkeypatch):
+    run = Rank._run
+    monkeypatch.setattr(Rank, "_run", lambda rank, step: run(rank, replace(step, scrubbed_pages=[])))
+
+
+@pytest.mark.parametrize(
+    "put_back",
+    [
+        state_moves_after_the_last_all_reduce,
+        an_ended_request_keeps_its_restore,
+        unconfirmed_pages_are_cached,
+        the_lease_is_not_checked,
+        pages_with_a_nan_are_not_scrubbed,
+    ],
+)
+def test_it_catches_a_fault_that_is_put_back(put_back, monkeypatch):
+    put_back(monkeypatch)
+    with pytest.raises(AssertionError) as caught:
+        run_seeds(range(SEEDS))
+    assert "hangs" not in str(caught.value)  # but a wrong token, or a rank that read what was not its own

@@ -1,0 +1,200 @@
+import random
+
+import pytest
+import torch
+
+from glm_ray.api.chat.thinking import thinking_budget
+from glm_ray.api.served_model import ServedModel
+from glm_ray.config.settings import Settings
+from glm_ray.ipc.requests import Request, Sampling, Steering
+from glm_ray.kernels.runtime.launch import on_compilation
+from glm_ray.replica.local import local_worker
+from glm_ray.sampling.sampler import Pending
+from glm_ray.worker.cuda_graphs import Graphs, Stages
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import generate, gpu_config, low_precision_error, start, twins_error
+from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES, YARN
+from tests.support.steering import GRAMMAR, follows_grammar, guides, scores_of
+
+pytestmark = pytest.mark.gpu
+ALWAYS = {"adaptive_speculation": False}
+ON_CARD = {
+    "device": "cuda",
+    "dtype": "bfloat16",
+    "page_size": "auto",
+    "max_prefill_tokens": 512,
+    "max_num_seqs": 48,
+    "max_total_tokens": 65536,
+    "shards_per_gpu": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "quantisation", "kv"),
+    [
+        ("glm4_moe", "channel", "auto"),
+        *((family, form, kv) for family in FAMILIES for form, kv in ((None, "auto"), (None, "fp8"), ("block", "auto"))),
+    ],
+)
+def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quantisation, kv, monkeypatch):
+    model = checkpoint(quantisation, **gpu_config(family))
+    engine = start(model.folder, **ON_CARD, kv_cache_dtype=kv)
+    replayed, replay = [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
+    cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
+    twins = twins_error(model, kv_cache_dtype=kv)
+    print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
+    assert max(cold, warm) <= 1.3 * twins
+    assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
+def test_yarn_is_as_close_to_the_oracle_as_the_twins(checkpoint, family):
+    model = checkpoint(None, **gpu_config(family), rope_parameters=YARN | {"original_max_position_embeddings": 512})
+    error, twins = low_precision_error(model, start(model.folder, **ON_CARD)), twins_error(model)
+    print(f"{family}: mean error {error:.4f}; the twins' {twins:.4f}")
+    assert error <= 1.3 * twins
+
+
+def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
+    engine = start(checkpoint("channel", **gpu_config()).folder, **ON_CARD, prefix_cache=False)
+    prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 rows take the same tiles as 512
+    graphed = generate(engine, prompts, 1, top_logprobs=5)
+    monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
+    assert generate(engine, prompts, 1, top_logprobs=5) == graphed
+
+
+@pytest.mark.parametrize("family", LATENT_FAMILIES)
+def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
+    """Two chunks of 256 rows and then steps of two, so that no graph is padded and every kernel is the same."""
+    settings = ON_CARD | {"max_prefill_tokens": 256, "prefix_cache": False}
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **settings)
+    prompts = [random_prompt(length) for length in (301, 211)]
+    graphed = generate(engine, prompts, 12, top_logprobs=5)
+    monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
+    assert generate(engine, prompts, 12, top_logprobs=5) == graphed
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_right(checkpoint, family):
+    model, drafting = checkpoint("block", drafts=True, **gpu_config(family)), {"speculative_tokens": 3} | ALWAYS
+    card, twins = start(model.folder, **ON_CARD | drafting), start(model.folder, dtype="bfloat16", **drafting)
+    errors = [low_precision_error(model, engine) for engine in (card, twins)]
+    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (card, twins)]
+    print(f"{family}: mean errors {errors}, acceptance {rates}")
+    assert errors[0] <= 1.3 * errors[1] and rates[0] > 0.6 * rates[1] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch, family):
+    """With two streams, so that no graph is padded."""
+    settings = ON_CARD | ALWAYS | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
+    engine = start(checkpoint("block", drafts=True, **gpu_config(family)).folder, guides(), **settings)
+    steerings = [None, Steering(frequency_penalty=0.5)]
+    requests = [Request(str(n), random_prompt(256, n), 40, Sampling(n, seed=n), [], steerings[n]) for n in range(2)]
+    monkeypatch.setattr(Pending, "done", lambda _: False)  # so that both runs plan alike
+    graphed, accepted = engine.generate(requests), engine.scheduler.accepted_tokens
+    monkeypatch.setattr(Stages, "size_for", lambda *_: None)
+    assert engine.generate(requests) == graphed and engine.scheduler.accepted_tokens == 2 * accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "chunk", "drafts"),
+    [(family, 4096, drafts) for family in FAMILIES for drafts in (0, 3)]
+    + [(family, 100, 0) for family in LATENT_FAMILIES],
+)
+def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk, drafts):
+    import triton
+
+    settings = ON_CARD | ALWAYS | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
+    engine = start(checkpoint("block", drafts=drafts > 0, **gpu_config(family)).folder, guides(), **settings)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
+    on_compilation(compiled.append)
+    # One that was compiled ahead and never launched would take its memory only now.
+    monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *kernel: compiled.append(kernel[2]))
+    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")  # any build is then an error
+
+    def without_waiting(function):
+        def call(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
+
+    engine._launch = without_waiting(engine._launch)
+    monkeypatch.setattr(Pending, "steer", without_waiting(Pending.steer))
+    choose = random.Random(0)
+    for batch in (1, 1, 1, 2, 3, 7, 17, 60):
+        requests = [
+            Request(
+                str(index),
+                random_prompt(choose.choice([1, 3, 16, 17, 99, 300, 1500]), choose.random()),
+                choose.randint(1, 9),
+                Sampling(choose.choice([0, 0.8]), 0.9, choose.choice([0, 7]), top_logprobs=choose.choice([0, 3])),
+                steering=choose.choice([None, None, Steering(1, 1, 1.1), Steering(grammar=GRAMMAR)]),
+                prompt_logprobs=choose.choice([None, None, 0, 5]),
+            )
+            for index in range(batch)
+        ]
+        assert [len(tokens) for tokens in engine.generate(requests).values()] == [each.max_tokens for each in requests]
+    assert compiled == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_CARD, prefix_cache=False)
+    prompts = [random_prompt(length) for length in (5, 100, 900)]
+    first, second = (generate(engine, prompts, 70, temperature=1, top_p=0.9, seed=3) for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
+    worker = local_worker(Settings.parse({"model": str(checkpoint("channel", **gpu_config()).folder)} | ON_CARD), role)
+    runner = worker.runner
+    has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel()]
+    assert list(map(bool, has)) == [role == "decode"] * 2
+    assert bool(runner.chunk_graphs.size_for(1)) == (role == "prefill")
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
+    model = checkpoint("block", **gpu_config(family))
+    engine, prompt = start(model.folder, guides(), **ON_CARD | {"max_num_seqs": 96}), random_prompt(700)
+    steerings = [None, Steering(grammar=GRAMMAR), Steering(frequency_penalty=2, logit_bias={5: 100.0, 6: 99.0})]
+    steerings += [Steering(repetition_penalty=100), Steering(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=7)]
+    requests = [
+        Request(str(index), [index], 30, Sampling(index // 5 % 2, seed=index), EOS_IDS, steerings[index % 5])
+        for index in range(90)
+    ]
+    outputs = engine.generate([*requests, Request("scored", prompt, 1, prompt_logprobs=2)])
+    made = [[token.token_id for token in outputs[request.id]] for request in requests]
+    assert all(map(follows_grammar, made[1::5])) and all(set(output) == {5, 6} for output in made[2::5])
+    assert all(len(set(output)) == len(output) for output in made[3::10])
+    assert all(output[7:] == EOS_IDS[:1] for output in made[4::5])
+    expected = model.logprobs(prompt[:1], prompt[1:])[range(699), prompt[1:]].numpy()
+    error = abs(scores_of(outputs["scored"][0], prompt)[:, 0, 1] - expected).mean()
+    print(f"{family}: mean error of prompt log-probabilities {error:.4f}")
+    assert error < 0.5 * abs(expected - expected.mean()).mean()
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_thinking_budget_is_kept_beside_graphs(checkpoint, drafts):
+    folder = checkpoint("block", drafts=True, **gpu_config()).folder
+    model = ServedModel.read(Settings(model="tiny"), folder)
+    engine = start(folder, guides(), **ON_CARD | ALWAYS, speculative_tokens=drafts)
+    letters = dict.fromkeys(model.tokenizer.encode("abcdefgh", False), 50.0)
+    closing, budgets = model.tokenizer.encode("</think>", False), (0, 1, 7, 18)
+    requests = []
+    for tokens in budgets:
+        steering = Steering(logit_bias=letters, thinking_budget=thinking_budget(model, "thinking", tokens))
+        requests.append(Request(str(tokens), random_prompt(20, tokens), 40, Sampling(1.0), steering=steering))
+    outputs = engine.generate(requests)
+    for tokens in budgets:
+        output = [token.token_id for token in outputs[str(tokens)]]
+        assert output[tokens : tokens + len(closing)] == closing
+        assert {*output[:tokens], *output[tokens + len(closing) :]} <= letters.keys()

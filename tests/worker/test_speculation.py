@@ -1,0 +1,364 @@
+"""Speculation in one process, on the CPU twins: drafts must change nothing but the number of steps."""
+
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.requests import Request, Sampling, Steering
+from glm_ray.replica.engine import Engine
+from glm_ray.replica.local import local_worker
+from glm_ray.sampling.sampler import Pending
+from glm_ray.scheduler.sequence import Sequence
+from glm_ray.spec_decode.speculator import Speculator
+from glm_ray.worker.cuda_graphs import Stages
+from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
+from tests.support.comparison import EDGE_LENGTHS, PAGE, SMALL_SIZES
+from tests.support.engines import assert_greedy, generate, start
+from tests.support.families import EOS_IDS, FAMILIES, YARN
+from tests.support.plain_draft import PlainDraft
+from tests.support.server import wait_until
+from tests.support.steering import GRAMMAR, follows_grammar, guides
+
+PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
+
+
+def drafting(model, drafts, guides=None, **settings):
+    return start(model.folder, guides, speculative_tokens=drafts, adaptive_speculation=False, **settings)
+
+
+def worker_for(model, role="decode", **settings):
+    fixed = {"model": str(model.folder), "speculative_tokens": 3, "adaptive_speculation": False}
+    return local_worker(Settings.parse(SMALL_SIZES | fixed | settings), role)
+
+
+def ids(outputs):
+    return [[token.token_id for token in tokens] for tokens in outputs]
+
+
+def assert_some_accepted(engine):
+    assert 0.1 < engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens < 0.9
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("drafts", [1, 3, 7])
+def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, family, drafts):
+    """With four slots, prompts start beside streams that are drafting. The second round finds them cached."""
+    model = checkpoint(None, family, drafts=True)
+    engine = drafting(model, drafts, max_num_seqs=4)
+    for is_warm in (False, True):
+        outputs = generate(engine, PROMPTS, 29, top_logprobs=2)
+        assert_greedy(model, PROMPTS, outputs)
+        for prompt, tokens in zip(PROMPTS, outputs, strict=True):
+            assert [token.index for token in tokens] == list(range(29))
+            assert all(token.top_logprobs[0] == (token.token_id, token.logprob) for token in tokens)
+            assert tokens[0].cached_tokens == is_warm * (len(prompt) - 1) // PAGE * PAGE
+    assert_some_accepted(engine)
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """Each speculative step's token ids and draft logits, for its first sequence."""
+    found, guess, sample = [], Speculator._guess, Speculator._sample
+
+    def recorded_guess(speculator, inputs, starts, *others):
+        logits = []
+
+        def recorded_sample(hidden, slots, positions, out):
+            sampled = sample(speculator, hidden, slots, positions, out)
+            logits.append(out[0, :301].clone())
+            return sampled
+
+        speculator._sample = recorded_sample
+        token_ids = guess(speculator, inputs, starts, *others)
+        del speculator._sample
+        if count := int(inputs.drafts[0]):
+            found.append((int(starts[0]), token_ids[0, 1:count].tolist(), torch.stack(logits[:count])))
+        return token_ids
+
+    monkeypatch.setattr(Speculator, "_guess", recorded_guess)
+    return found
+
+
+def assert_plain(model, tokens, guesses):
+    assert len(guesses) >= 5
+    for length, drafts, logits in guesses:
+        torch.testing.assert_close(logits, PlainDraft(model).logits(tokens[: length + 1], drafts), atol=1e-3, rtol=0)
+
+
+def assert_plain_drafts(model, engine, guesses, prompt, **sampling):
+    guesses.clear()
+    [output] = generate(engine, [prompt], 24, **sampling)
+    assert_plain(model, prompt + ids([output])[0], guesses)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "family", "config"),
+    [(None, family, {}) for family in FAMILIES]
+    + [(None, "glm_moe_dsa", {"index_share_for_mtp_iteration": False})]
+    + [(None, family, {"rope_parameters": YARN}) for family in ("glm4_moe", "glm_moe_dsa")]
+    + [("channel", "glm4_moe", {}), ("block", "glm5_next", {})],
+)
+def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisation, family, config):
+    """After chunks, after rejections, and from a cached prefix that another token follows."""
+    model = checkpoint(quantisation, family, drafts=True, **config)
+    engine, prompt = drafting(model, 3), random_prompt(90)
+    assert_plain_drafts(model, engine, guesses, [5], temperature=1.0)
+    output = assert_plain_drafts(model, engine, guesses, prompt)
+    assert assert_plain_drafts(model, engine, guesses, prompt + ids([output])[0])[0].cached_tokens >= 5 * PAGE
+    forked = [*prompt[: 5 * PAGE], prompt[5 * PAGE] ^ 1, 7]
+    assert assert_plain_drafts(model, engine, guesses, forked)[0].cached_tokens < 5 * PAGE
+    assert_some_accepted(engine)
+
+
+def test_drafts_follow_the_token_that_a_grammar_chose(checkpoint, guesses, monkeypatch):
+    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+    model, request = checkpoint(drafts=True), Request("a", random_prompt(9), 24, steering=Steering(grammar=GRAMMAR))
+    assert_plain(model, request.prompt + ids(drafting(model, 3, guides()).generate([request]).values())[0], guesses)
+
+
+def test_a_grammar_with_slow_masks_gets_no_drafts(checkpoint, monkeypatch):
+    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", -1)
+    engine = drafting(checkpoint(drafts=True), 3, guides())
+    [output] = ids(engine.generate([Request("a", [1], 40, Sampling(), EOS_IDS, Steering(grammar=GRAMMAR))]).values())
+    assert follows_grammar(output) and engine.scheduler.drafted_tokens <= 3  # until its first mask has proved slow
+
+
+def test_a_prompt_that_comes_a_row_at_a_time_is_still_followed_saved_and_scored(checkpoint, guesses):
+    model, prompt = checkpoint(None, "glm5_next", drafts=True), random_prompt(PAGE + 3)
+    engine, plain = drafting(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
+    for cached_tokens in (0, PAGE):
+        output = assert_plain_drafts(model, engine, guesses, prompt)
+        assert_greedy(model, [prompt], [output])
+        assert output[0].cached_tokens == cached_tokens
+    scored = [Request("a", random_prompt(5), 3, prompt_logprobs=2)]
+    assert engine.generate(scored)["a"][0].prompt_scores == plain.generate(scored)["a"][0].prompt_scores != b""
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, guesses, family):
+    model, request = checkpoint(None, family, drafts=True), Request("a", random_prompt(71), 20)
+    prefill, decode = (worker_for(model, role) for role in ("prefill", "decode"))
+    source, target = (Engine(each.new_scheduler(), each.runner.launch) for each in (prefill, decode))
+    sent, received = source.add(request, hands_over=True), target.add(request, receiving=True)
+    sent.holds += 1
+    [first] = source.step() + source.step()
+    assert target.step() is None and prefill.layout == decode.layout != worker_for(model, speculative_tokens=0).layout
+    decode.runner.cache.pages[received.pages] = prefill.runner.cache.pages[sent.pages]
+    decode.runner.cache.states[received.slot] = prefill.runner.cache.states[sent.slot]
+    target.scheduler.receive(received, first.token_id)
+    while target.step() is not None:
+        pass
+    assert_plain(model, received.tokens, guesses)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("steering", [None, Steering(presence_penalty=1.0)])
+def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(checkpoint, monkeypatch, family, drafts, steering):
+    """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
+    sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
+    worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
+    memories = worker.runner.cache.pages, worker.runner.cache.states
+    at_all_reduce, changed, wait = [], [], Pending.wait
+
+    def all_reduce(_, x):
+        at_all_reduce[:] = [memory.clone() for memory in memories]
+        return x
+
+    def checked_wait(pending):
+        changed.append(not all(map(torch.equal, memories, at_all_reduce)))
+        return wait(pending)
+
+    monkeypatch.setattr(Group, "all_reduce", all_reduce)
+    monkeypatch.setattr(Pending, "wait", checked_wait)
+    engine = Engine(worker.new_scheduler(), worker.runner.launch, guides=guides())
+    engine.generate([Request(str(length), random_prompt(length), 12, steering=steering) for length in (3, 45)])
+    assert changed and not any(changed) and bool(engine.scheduler.drafted_tokens) == bool(drafts)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_seed_gives_the_same_samples_with_and_without_drafts(checkpoint, family):
+    model, sampling = checkpoint(None, family, drafts=True), {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "seed": 4}
+    engine = drafting(model, 3)
+    assert ids(generate(engine, PROMPTS, 20, **sampling)) == ids(generate(start(model.folder), PROMPTS, 20, **sampling))
+    assert_some_accepted(engine)
+
+
+def test_samples_have_the_models_distribution(checkpoint):
+    """Three tokens are left at each of the four positions, so there are 81 outputs. Each has its own seed."""
+    model, prompt, count = checkpoint(drafts=True), random_prompt(5), 3000
+    engine, chances = drafting(model, 3, max_num_seqs=100), {(): 1.0}
+    for _ in range(4):
+        tops = {begun: model.logprobs(prompt, [*begun, 0])[-1].topk(3) for begun in chances}
+        chances = {
+            (*begun, token_id): chances[begun] * chance
+            for begun, top in tops.items()
+            for token_id, chance in zip(top.indices.tolist(), (top.values / 2).softmax(0).tolist(), strict=True)
+        }
+    requests = [Request(str(seed), prompt, 4, Sampling(2.0, top_k=3, seed=seed)) for seed in range(count)]
+    seen = Counter(map(tuple, ids(engine.generate(requests).values())))
+    chi_squared = sum((seen[output] - count * chance) ** 2 / (count * chance) for output, chance in chances.items())
+    assert seen.keys() <= chances.keys() and chi_squared < 125  # with 80 degrees of freedom, once in 1,000
+    assert_some_accepted(engine)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+def test_preemption_and_the_longest_request_change_nothing(checkpoint, family):
+    model = checkpoint(None, family, drafts=True, max_position_embeddings=96)
+    engine, prompts = drafting(model, 3, max_total_tokens=160), [random_prompt(20, seed) for seed in range(4)]
+    assert_greedy(model, prompts, outputs := generate(engine, prompts, 76))
+    assert engine.scheduler.preemptions and {len(tokens) for tokens in outputs} == {76}
+
+
+def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoint):
+    engine, prompt = drafting(checkpoint(drafts=True), 3), random_prompt(9)
+    [whole] = ids(generate(engine, [prompt], 20))
+    requests = [Request(str(stop), prompt, 20, stop_token_ids=[stop]) for stop in set(whole)]
+    for stop, tokens in engine.generate(requests).items():
+        assert ids([tokens]) == [whole[: whole.index(int(stop)) + 1]] and tokens[-1].finish_reason == "stop"
+    assert_some_accepted(engine)
+
+
+STEERINGS = [
+    Steering(presence_penalty=1.5, frequency_penalty=0.5),
+    Steering(repetition_penalty=1.5, logit_bias={7: 3.0}),
+    Steering(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=9),
+    Steering(grammar=GRAMMAR),
+    Steering(grammar='start: text "!"\ntext[suffix="ab"]: /(?s:.*)/', frequency_penalty=0.2),
+    Steering(grammar="start: /[^a-m]{13}/"),
+    None,
+]
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+@pytest.mark.parametrize("stop_token_ids", [EOS_IDS, []])
+def test_steered_requests_get_the_same_tokens_with_and_without_drafts(checkpoint, family, stop_token_ids):
+    model = checkpoint(None, family, drafts=True)
+    requests = [
+        Request(f"{index} {heat}", random_prompt(45, index), 40, Sampling(heat, seed=index), stop_token_ids, steering)
+        for index, steering in enumerate(STEERINGS)
+        for heat in (0.0, 1.0)
+    ]
+    engine = drafting(model, 3, guides(), max_num_seqs=8)
+    outputs = ids(engine.generate(requests).values())
+    assert outputs == ids(start(model.folder, guides()).generate(requests).values()) and not engine.refused
+    assert follows_grammar(outputs[6][:26])
+    assert_some_accepted(engine)
+
+
+def test_a_draft_that_breaks_an_object_schema_is_rejected(checkpoint, monkeypatch):
+    [letter], guess = byte_tokenizer().encode("A").ids, Speculator._guess
+
+    def propose_a(speculator, *arguments):
+        token_ids = guess(speculator, *arguments)
+        token_ids[:, 1:] = letter
+        return token_ids
+
+    monkeypatch.setattr(Speculator, "_guess", propose_a)
+    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+    schema = {"type": "object", "properties": {"x": {"const": "AA"}}, "required": ["x"], "additionalProperties": False}
+    schema["x-guidance"] = {"whitespace_flexible": False}
+    steering = Steering(grammar=f'start: "hm" %json {json.dumps(schema)}', logit_bias={letter: 100.0})
+    engine = drafting(checkpoint(drafts=True), 3, guides())
+    [output] = ids(engine.generate([Request("a", [1, 2], 40, stop_token_ids=EOS_IDS, steering=steering)]).values())
+    assert byte_tokenizer().decode(output) == 'hm{"x":"AA"}'
+    assert engine.scheduler.accepted_tokens == 2 and engine.scheduler.drafted_tokens > 24
+
+
+@pytest.mark.parametrize("source", ['start: (text "!")+\ntext[suffix="ab"]: /[abc]*/', "start: /(ab|ac){3,9}/ | /a+c/"])
+def test_masks_after_drafts_are_those_after_the_same_tokens_and_leave_no_trace(monkeypatch, source):
+    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+    choose, pieces, tried = random.Random(0), [*byte_tokenizer().encode("abc!").ids, EOS_IDS[0]], 0
+
+    def allowed(own, sequence, drafts):
+        wait_until(lambda: own.refresh() or not own.is_waiting, "the first mask")
+        masks = [
+            np.unpackbits(each.allowed.view(np.uint8), bitorder="little")
+            for each in own.adjustments([sequence], [drafts])
+        ]
+        return [np.flatnonzero(mask).tolist() for mask in masks]
+
+    for _ in range(10):
+        sequence, own, plain = (
+            Sequence(Request("a", [1], 99, steering=Steering(grammar=source)), 99),
+            guides(),
+            guides(),
+        )
+        sequence.feeds_back = True
+        for each in (own, plain):
+            each.add(sequence, sequence.request.steering)
+        for _ in range(12):
+            drafts = choose.choices(pieces, k=3)
+            for mask, draft in zip(allowed(own, sequence, drafts), [*drafts, None], strict=True):
+                assert [mask] == allowed(plain, sequence, [])
+                is_accepted = draft in mask and choose.random() < 0.8
+                sequence.tokens.append(draft if is_accepted else choose.choice(mask))
+                tried += is_accepted
+                if not is_accepted:
+                    break
+        assert not own.failures
+    assert tried > 20
+
+
+def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
+    model, requests = (
+        checkpoint(drafts=True),
+        [Request(str(n), random_prompt(n), 6, prompt_logprobs=2) for n in (2, 41)],
+    )
+    found, expected = drafting(model, 2).generate(requests), start(model.folder).generate(requests)
+    assert [each[0].prompt_scores for each in found.values()] == [each[0].prompt_scores for each in expected.values()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpoint, monkeypatch, family):
+    """A replay here runs the captured function again, on the buffers that it was captured with."""
+
+    def capture(stages, size, run, *_):
+        stages._captured[size] = run
+
+    for name in ("graph_pool_handle", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(Stages, "capture", capture)
+    monkeypatch.setattr(Stages, "replay", lambda stages, size: stages._captured[size]())
+    monkeypatch.setattr(Pending, "done", lambda _: False)
+    model = checkpoint(None, family, drafts=True)
+    worker = worker_for(model, max_num_seqs=7, mode="colocated")
+    worker.runner.capture_decode_graphs()
+    engine = Engine(worker.new_scheduler(), worker.runner.launch)
+    assert_greedy(model, PROMPTS, generate(engine, PROMPTS, 21))
+    assert_some_accepted(engine)
+
+
+def test_useless_drafts_are_soon_given_up(checkpoint):
+    model = checkpoint(drafts=True, draft_gain=0)
+    engine = start(model.folder, speculative_tokens=3)
+    assert_greedy(model, [[3]], generate(engine, [[3]], 200))
+    assert 3 <= engine.scheduler.drafted_tokens < 40
+
+
+def test_a_checkpoint_without_a_draft_layer_is_refused(checkpoint):
+    with pytest.raises(DeploymentError, match=r"no MTP layer.*speculative_tokens: 0"):
+        drafting(checkpoint(num_nextn_predict_layers=0), 1)
+
+
+def test_a_draft_layer_in_a_file_that_the_index_leaves_out_is_found(checkpoint, tmp_path):
+    model = checkpoint(drafts=True)
+    own = {name: tensor for name, tensor in model.tensors.items() if ".layers.3." in name}
+    Checkpoint.write(
+        folder := tmp_path / "model", {name: model.tensors[name] for name in model.tensors.keys() - own}, model.config
+    )
+    with pytest.raises(DeploymentError, match=r"no tensor model.layers.3.*speculative_tokens: 0"):
+        start(folder, speculative_tokens=1)
+    save_file(own, folder / "mtp.safetensors")
+    engine = start(folder, speculative_tokens=1, adaptive_speculation=False)
+    assert_greedy(model, PROMPTS[:3], generate(engine, PROMPTS[:3], 20))
+    assert_some_accepted(engine)
