@@ -50,7 +50,7 @@ class Admission:
         return self._controller.status()
 
     async def metrics(self) -> bytes:
-        return Metrics(self._controller.tally.counts, self._controller.status(), self._started_at_s).text()
+        return Metrics(self._controller.counters.counts, self._controller.status(), self._started_at_s).text()
 
     async def demand(self, role: Role) -> float:
         return self._controller.demand(role)

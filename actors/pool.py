@@ -24,9 +24,9 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, ReplicaReport, Starting
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
-from glm_ray.ipc.power import Allowance, Card, Power, Readings
+from glm_ray.ipc.power import Allowance, GpuReading, Power, Readings
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.transport import AsyncEndpoint
 from glm_ray.kv_transfer.protocol import RankContact
@@ -72,8 +72,8 @@ class PoolReplica:
         self._role, self._admission_handle = role, admission
         self._admission: str | None = None
         self._is_ready = self._is_drained = False
-        self._tally = Tally()
-        self._card_ids: list[str] = []
+        self._counters = Counters()
+        self._gpu_ids: list[str] = []
         self._pids: dict[str, int] = {}  # by each rank's address
         self._start_governor: StartGovernor | None = None
         self._endpoint = AsyncEndpoint(ray.util.get_node_ip_address(), link_secret(), self._handle)
@@ -87,14 +87,14 @@ class PoolReplica:
         except RayActorError as error:
             self._stop()
             raise DeploymentError(f"{self._id}: a shard died while it was starting. {_why(error)}") from None
-        meter = Meter(self._card_ids)  # a new one, since a GPU's idle draw is higher once it has been used
-        cards = await self._first_reading(meter) if self._card_ids else []
-        self._report.load.power = Power(cards) if cards else None
+        meter = Meter(self._gpu_ids)  # a new one, since a GPU's idle draw is higher once it has been used
+        gpus = await self._first_reading(meter) if self._gpu_ids else []
+        self._report.load.power = Power(gpus) if gpus else None
         self._pids = dict(zip((rank.address for rank in ranks), self._report.shard_pids, strict=True))
         for address in self._pids:  # the link's heartbeats tell a frozen rank from one in a long step
             self._endpoint.send(address, Hello())
-        self._tasks.append(in_background(self._run(ranks, cards)))
-        if cards:
+        self._tasks.append(in_background(self._run(ranks, gpus)))
+        if gpus:
             self._tasks.append(in_background(_keep_reading(meter, self._pass_on)))
         self._is_ready = True
         self._send_report()
@@ -123,9 +123,9 @@ class PoolReplica:
         logger.info("%s: starting %d shards", self._id, len(self._shards))
         config = read_config(await asyncio.to_thread(locate, settings, weights=False))
         opened = await self._on_all("open", config)
-        card_ids = [each.card_id for each in opened if each.card_id]
-        meter = await asyncio.to_thread(open_meter, card_ids, settings.power_limit_ceiling_watts) if card_ids else None
-        self._card_ids = card_ids if meter else []
+        gpu_ids = [each.gpu_id for each in opened if each.gpu_id]
+        meter = await asyncio.to_thread(open_meter, gpu_ids, settings.power_limit_ceiling_watts) if gpu_ids else None
+        self._gpu_ids = gpu_ids if meter else []
         await self._on_all("plan", opened[0].footprint)
         async with self._within_the_budget(meter):
             rendezvous_path = str(Path(self._scratch.name, "rendezvous"))
@@ -147,13 +147,13 @@ class PoolReplica:
     @asynccontextmanager
     async def _within_the_budget(self, meter: Meter | None) -> AsyncIterator[None]:
         """Until a replica is ready its actor paces it, and then its rank 0 does."""
-        if not meter or not (first_cards := await self._first_reading(meter)):
+        if not meter or not (first_gpus := await self._first_reading(meter)):
             yield
             return
-        governor = self._start_governor = StartGovernor(first_cards)
+        governor = self._start_governor = StartGovernor(first_gpus)
 
-        def pace(cards: list[Card]) -> None:
-            governor.read(cards)
+        def pace(gpus: list[GpuReading]) -> None:
+            governor.read(gpus)
             for shard in self._shards:
                 shard.set_may_work.remote(governor.may_work)
             if self._admission:
@@ -186,18 +186,18 @@ class PoolReplica:
                 "ones, run `glm-ray rollout --restart`."
             )
 
-    async def _first_reading(self, meter: Meter) -> list[Card]:
+    async def _first_reading(self, meter: Meter) -> list[GpuReading]:
         """It comes before any request, and so shows the idle draw."""
         deadline_s = time.monotonic() + _READING_TIMEOUT_S
-        while not (cards := await asyncio.to_thread(meter.read)):
+        while not (gpus := await asyncio.to_thread(meter.read)):
             if time.monotonic() > deadline_s:
                 logger.warning("%s: NVML's energy counter stands still, so it has no power control.", self._id)
                 break
             await asyncio.sleep(READ_PERIOD_S)
-        return cards
+        return gpus
 
-    def _pass_on(self, cards: list[Card]) -> None:
-        self._endpoint.send(self._report.address, Readings(cards))
+    def _pass_on(self, gpus: list[GpuReading]) -> None:
+        self._endpoint.send(self._report.address, Readings(gpus))
 
     async def _on_all(self, phase: str, *arguments: Any) -> list[Any]:
         """A phase may take any time, as long as some shard makes progress."""
@@ -215,9 +215,9 @@ class PoolReplica:
                 raise DeploymentError(f"{self._id} made no progress for {_STALL_TIMEOUT_S:.0f} s: {progress}")
         return results.result()
 
-    async def _run(self, ranks: list[RankContact], cards: list[Card]) -> None:
+    async def _run(self, ranks: list[RankContact], gpus: list[GpuReading]) -> None:
         try:
-            await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address, cards) for shard in self._shards))
+            await asyncio.gather(*(shard.run.remote(ranks, self._endpoint.address, gpus) for shard in self._shards))
         except Exception as error:
             self._exit(_why(error), str(error))
 
@@ -250,15 +250,15 @@ class PoolReplica:
     def _send_report(self) -> None:
         if self._admission and self._is_ready:
             self._endpoint.send(self._admission, self._report)
-            if self._tally:
-                self._endpoint.send(self._admission, self._tally.take())
+            if self._counters:
+                self._endpoint.send(self._admission, self._counters.take())
 
     def _handle(self, sender: str, message: Message) -> None:
         if isinstance(message, Load):
             self._report.load = message
             self._send_report()
         elif isinstance(message, Counts):
-            self._tally.merge(message)
+            self._counters.merge(message)
             self._send_report()
         elif isinstance(message, Allowance) and self._start_governor:
             self._start_governor.allow(message)
@@ -275,7 +275,7 @@ class PoolReplica:
             self._exit(cause)
 
 
-async def _keep_reading(meter: Meter, take: Callable[[list[Card]], None]) -> None:
+async def _keep_reading(meter: Meter, take: Callable[[list[GpuReading]], None]) -> None:
     """Here, and not in a shard, so that no step waits for NVML. A read that hangs counts as lost telemetry."""
     while True:
         reading = asyncio.ensure_future(asyncio.to_thread(meter.read))
@@ -293,7 +293,7 @@ def _why(error: Exception) -> str:
 
 
 def _start_shard(shard_class: type[Shard], settings: Settings, role: Role, rank: int) -> Any:
-    # Peer-to-peer copies need to see the other cards, so Ray must not hide them.
+    # Peer-to-peer copies need to see the other GPUs, so Ray must not hide them.
     environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if settings.device == "cuda" else {}
     actor_class: Any = ray.remote(shard_class)
     group: Any = ray.util.get_current_placement_group()

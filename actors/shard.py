@@ -17,27 +17,27 @@ from glm_ray.api.served_model import ServedModel
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Role, Settings
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.counters import Tally
-from glm_ray.ipc.power import Card
+from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.power import GpuReading
 from glm_ray.ipc.transport import Endpoint
-from glm_ray.kv_transfer.connector import Mover
+from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.memory.sizing import Footprint
 from glm_ray.power.energy import EnergyModel
 from glm_ray.power.governor import Governor
-from glm_ray.replica.leader import Leader, follow
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.replica.leader import Leader, run_follower
+from glm_ray.sampling.logits_processors import LogitsProcessors
 
 
 class Opened(NamedTuple):
     pid: int
-    card_id: str | None
+    gpu_id: str | None
     footprint: Footprint | None  # from rank 0, for all
 
 
 class Shard:
-    """Ray calls it from several threads. All work with torch goes to one, which has selected the card.
+    """Ray calls it from several threads. All work with torch goes to one, which has selected the GPU.
 
     torch is imported there too: the replica's actor imports this class, and has no use for torch.
     """
@@ -45,7 +45,7 @@ class Shard:
     def __init__(self, settings: Settings, role: Role, rank: int) -> None:
         self._settings, self._role, self._rank = settings, role, rank
         self._host, self._secret = ray.util.get_node_ip_address(), link_secret()
-        self._card = ray.get_gpu_ids()[0] if settings.device == "cuda" else None
+        self._gpu = ray.get_gpu_ids()[0] if settings.device == "cuda" else None
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._progress = "starting"
         self._may_work = threading.Event()  # during start-up, under a power budget
@@ -73,7 +73,9 @@ class Shard:
     def load(self, folder: Path) -> None:
         self._step_thread.submit(self._worker.load, folder).result()
         if self._rank == 0:
-            self._guides = Guides(self._worker.config.vocab_size, ServedModel.read(self._settings, folder).vocabulary)
+            self._processors = LogitsProcessors(
+                self._worker.config.vocab_size, ServedModel.read(self._settings, folder).vocabulary
+            )
         self._report("waiting for the other ranks")
 
     def join(self, rendezvous_path: str) -> Limits:
@@ -85,9 +87,9 @@ class Shard:
     def allocate(self, limits: Limits) -> RankContact:
         return self._step_thread.submit(self._allocate, limits).result()
 
-    def run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> NoReturn:
+    def run(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> NoReturn:
         """Never returns: the replica keeps this call pending, and learns from it how the shard ended."""
-        self._step_thread.submit(self._guard, lambda: self._run(ranks, owner, cards))
+        self._step_thread.submit(self._guard, lambda: self._run(ranks, owner, gpus))
         started_s, timeout_s = time.monotonic(), self._settings.step_timeout_s
         while time.monotonic() - max(started_s, self._endpoint.watched_at_s) < timeout_s:
             with suppress(Empty):
@@ -106,19 +108,19 @@ class Shard:
     def _open(self, config: ModelConfig) -> Opened:
         import torch
 
-        from glm_ray.worker.gpu_device import card_id, card_index
+        from glm_ray.worker.gpu_device import gpu_id, gpu_index
         from glm_ray.worker.profile_run import measure
         from glm_ray.worker.worker import Worker
 
-        if self._card is None:
+        if self._gpu is None:
             device = torch.device("cpu")
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
         else:
-            device = torch.device("cuda", card_index(self._card, os.environ.get("CUDA_VISIBLE_DEVICES")))
+            device = torch.device("cuda", gpu_index(self._gpu, os.environ.get("CUDA_VISIBLE_DEVICES")))
         self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report, self._may_work.wait)
         self._report("planning memory")
         footprint = measure(self._settings, config) if self._rank == 0 else None
-        return Opened(os.getpid(), None if self._card is None else card_id(device), footprint)
+        return Opened(os.getpid(), None if self._gpu is None else gpu_id(device), footprint)
 
     def _allocate(self, limits: Limits) -> RankContact:
         self._worker.allocate(limits)
@@ -136,37 +138,37 @@ class Shard:
         if self._role == "prefill":
             return RankContact(self._endpoint.address, source, None)
         self._reader, inbox = PageReader(cache, layout, self._host), Endpoint(self._host, self._secret)
-        mover = Mover(self._reader, inbox, self._settings.step_timeout_s)
-        threading.Thread(target=self._guard, args=(lambda: self._move(mover),), name="mover", daemon=True).start()
+        connector = KVConnector(self._reader, inbox, self._settings.step_timeout_s)
+        threading.Thread(target=self._guard, args=(lambda: self._move(connector),), name="mover", daemon=True).start()
         return RankContact(self._endpoint.address, source, inbox.address)
 
-    def _move(self, mover: Mover) -> None:
+    def _move(self, connector: KVConnector) -> None:
         import torch
 
-        if self._card is not None:
+        if self._gpu is not None:
             torch.cuda.set_device(self._worker.device)
-        mover.run()
+        connector.run()
 
-    def _run(self, ranks: list[RankContact], owner: str, cards: list[Card]) -> None:
+    def _run(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> None:
         from glm_ray.kernels.runtime.launch import on_compilation
 
         runner, self._owner = self._worker.runner, owner
-        if self._card is not None:
+        if self._gpu is not None:
             on_compilation(self._compiles_late)
         if self._rank > 0:
-            follow(self._endpoint, ranks[0].address, runner.launch)
+            run_follower(self._endpoint, ranks[0].address, runner.launch)
             return
         scheduler = self._worker.new_scheduler()
         energy = EnergyModel(self._worker.config, len(ranks), runner.cache.pages.shape[1] / runner.limits.page_size)
-        governor = Governor(energy, cards) if cards else None
+        governor = Governor(energy, gpus) if gpus else None
         leases = self._server.leases if self._role == "prefill" else None
         Leader(
-            self._endpoint, scheduler, runner.launch, ranks, owner, governor, guides=self._guides, leases=leases
+            self._endpoint, scheduler, runner.launch, ranks, owner, governor, processors=self._processors, leases=leases
         ).run()
 
     def _compiles_late(self, kernel: str) -> None:
         logger.warning("Rank %d compiles %s while serving: its start-up should have.", self._rank, kernel)
-        tally = Tally()
-        tally.add("late_compilations")
-        self._endpoint.send(self._owner, tally.take())
+        counters = Counters()
+        counters.add("late_compilations")
+        self._endpoint.send(self._owner, counters.take())
         self._endpoint.flush()

@@ -2,7 +2,7 @@
 
 Half of the replicas are prefill and half decode. The streams stay at the given number: each turn one ends and a new
 request arrives. A request costs Admission its three messages, and the two reports that each of its replicas sends.
-Apart from requests, every replica reports its four cards ten times a second, and the watts are divided as often.
+Apart from requests, every replica reports its four GPUs ten times a second, and the watts are divided as often.
 """
 
 import random
@@ -15,7 +15,7 @@ from glm_ray.api.stream import TokenStream
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve, Unreserve
 from glm_ray.ipc.messages import Message
-from glm_ray.ipc.power import Card, Power
+from glm_ray.ipc.power import GpuReading, Power
 from glm_ray.ipc.requests import Request
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -68,7 +68,7 @@ def upkeep_percent(replicas: int, repeats: int = 5) -> list[float]:
     controller, reports, shares = Controller(_ROLES, lambda *_: None, time.monotonic), [], []
     controller.settings = AdmissionSettings(power_budget_watts=1600 * replicas, gpu_power_budget_watts=500)
     for index in range(replicas):
-        power = Power([Card(f"{index}/{rank}", 0, 0, 400, 120, 700, 60) for rank in range(4)], wanted_watts=index)
+        power = Power([GpuReading(f"{index}/{rank}", 0, 0, 400, 120, 700, 60) for rank in range(4)], wanted_watts=index)
         reports.append(ReplicaReport(str(index), _ROLES[index % 2], str(index), [], _LIMITS, Load(power=power)))
     for _ in range(1 + repeats):
         started = time.perf_counter()

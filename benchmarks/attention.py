@@ -13,7 +13,15 @@ from torch import Tensor
 
 from benchmarks import report
 from benchmarks.timing import microseconds
-from glm_ray.kernels.interface import FP8, Connection, DeltaWeights, LatentCache, Places, Selection, Spans
+from glm_ray.kernels.interface import (
+    FP8,
+    AttentionMetadata,
+    HostAttentionMetadata,
+    KdaWeights,
+    MhcWeights,
+    MlaCache,
+    Selection,
+)
 from glm_ray.kernels.triton import backend as gpu
 from glm_ray.models.layers.recurrent import lay_out
 
@@ -27,49 +35,49 @@ def _normal(*shape: int, dtype: torch.dtype = _BF16) -> Tensor:
     return torch.randn(shape, dtype=_BF16).to(dtype)
 
 
-def _places(sequences: int, rows: int, length: int) -> Places:
+def _metadata(sequences: int, rows: int, length: int) -> AttentionMetadata:
     """The last `rows` of each of several sequences of one length."""
     tables = torch.arange(sequences * length // _PAGE, dtype=torch.int32).view(sequences, -1)
     positions = torch.arange(length - rows, length, dtype=torch.int32).repeat(sequences)
     slots = torch.arange(sequences, dtype=torch.int32).repeat_interleave(rows)
-    return Places(positions, slots, slots * length + positions, tables)
+    return AttentionMetadata(positions, slots, slots * length + positions, tables)
 
 
-def _paged(places: Places, width: int, dtype: torch.dtype) -> Tensor:
-    pages = places.page_tables.numel()
+def _paged(metadata: AttentionMetadata, width: int, dtype: torch.dtype) -> Tensor:
+    pages = metadata.page_tables.numel()
     return torch.empty(pages, _LAYERS, _PAGE, width, dtype=dtype)[:, 0].copy_(_normal(pages, _PAGE, width))
 
 
-def _selection(places: Places) -> Selection:
-    return Selection(torch.empty(len(places.positions), _COUNT, dtype=torch.int32), 1)
+def _selection(metadata: AttentionMetadata) -> Selection:
+    return Selection(torch.empty(len(metadata.positions), _COUNT, dtype=torch.int32), 1)
 
 
 def latent(sequences: int, rows: int, length: int, heads: int = _HEADS, kv_dtype: torch.dtype = _BF16) -> Call:
     """Over random positions with 16 heads, and over all with any other number."""
-    places, selection = _places(sequences, rows, length), None
+    metadata, selection = _metadata(sequences, rows, length), None
     if heads == _HEADS:
-        selection = _selection(places)
-        gpu.select_best(torch.rand(sequences * rows, length), places, selection, 0, _PAGE)
-    cache = LatentCache(_paged(places, 512, kv_dtype), _paged(places, 64, _BF16))
-    return partial(gpu.latent_attention, _normal(heads, sequences * rows, 576), cache, places, selection, 1 / 16)
+        selection = _selection(metadata)
+        gpu.select_best(torch.rand(sequences * rows, length), metadata, selection, 0, _PAGE)
+    cache = MlaCache(_paged(metadata, 512, kv_dtype), _paged(metadata, 64, _BF16))
+    return partial(gpu.mla_attention, _normal(heads, sequences * rows, 576), cache, metadata, selection, 1 / 16)
 
 
 def grouped(sequences: int, length: int) -> Call:
     """GLM-4.6's single rows. Each call has its own layer, so that L2 doesn't serve the cache."""
-    places, q = _places(sequences, 1, length), _normal(sequences, 24, 128)
-    layers = cycle(_normal(places.page_tables.numel(), 3, _PAGE, 2, 2, 128).unbind(1))
-    return lambda: gpu.grouped_attention(q, next(layers), places, 1)
+    metadata, q = _metadata(sequences, 1, length), _normal(sequences, 24, 128)
+    layers = cycle(_normal(metadata.page_tables.numel(), 3, _PAGE, 2, 2, 128).unbind(1))
+    return lambda: gpu.gqa_decode(q, next(layers), metadata, 1)
 
 
 def indexer(sequences: int, rows: int, length: int, selects: bool = True) -> Call:
-    places, all_rows = _places(sequences, rows, length), sequences * rows
-    selection, keys, scores = _selection(places), _paged(places, 128, FP8), torch.empty(all_rows, length)
+    metadata, all_rows = _metadata(sequences, rows, length), sequences * rows
+    selection, keys, scores = _selection(metadata), _paged(metadata, 128, FP8), torch.empty(all_rows, length)
     q, weights = _normal(all_rows, 32, 128, dtype=FP8), torch.randn(all_rows, 32)
 
     def run() -> None:
-        gpu.index_scores(q, weights, keys, places, selection, 0, scores, sequences == 1 < rows)
+        gpu.index_scores(q, weights, keys, metadata, selection, 0, scores, sequences == 1 < rows)
         if selects:
-            gpu.select_best(scores, places, selection, 0, _PAGE)
+            gpu.select_best(scores, metadata, selection, 0, _PAGE)
 
     return run
 
@@ -77,20 +85,22 @@ def indexer(sequences: int, rows: int, length: int, selects: bool = True) -> Cal
 def delta(sequences: int, rows: int) -> Call:
     """With the convolutions and gates."""
     counts, slots, all_rows = np.full(sequences, rows), np.arange(sequences), sequences * rows
-    runs = lay_out(Spans(counts, counts, np.zeros((sequences, 0)), _PAGE, slots), torch.get_default_device())
-    weights = DeltaWeights(torch.randn(4, 6144), torch.randn(2048), torch.ones(_HEADS), -5.0)
+    runs = lay_out(
+        HostAttentionMetadata(counts, counts, np.zeros((sequences, 0)), _PAGE, slots), torch.get_default_device()
+    )
+    weights = KdaWeights(torch.randn(4, 6144), torch.randn(2048), torch.ones(_HEADS), -5.0)
     inputs = _normal(all_rows, 6144), _normal(all_rows, 2048), _normal(all_rows, _HEADS).sigmoid()
     state, out = (torch.zeros(sequences, _HEADS, 128, 128), _normal(sequences, 3, 6144)), _normal(all_rows, 2048)
     if rows == 1:
-        return partial(gpu.delta_step, *inputs, weights, *state, torch.arange(sequences, dtype=torch.int32), out)
-    return partial(gpu.delta_chunks, *inputs, weights, *state, runs, out)
+        return partial(gpu.kda_decode, *inputs, weights, *state, torch.arange(sequences, dtype=torch.int32), out)
+    return partial(gpu.kda_chunks, *inputs, weights, *state, runs, out)
 
 
 def streams(rows: int) -> Call:
     """With the norm and the quantisation."""
-    connection = Connection(_normal(24, 16384) / 128, torch.ones(24), torch.zeros(24), 1e-6, 20)
+    connection = MhcWeights(_normal(24, 16384) / 128, torch.ones(24), torch.zeros(24), 1e-6, 20)
     inputs = _normal(rows, 4, 4096), _normal(rows, 4096), torch.rand(rows, 20) / 4
-    return partial(gpu.mix_streams, *inputs, connection, _normal(4096), 1e-5, 128)
+    return partial(gpu.mhc_mix, *inputs, connection, _normal(4096), 1e-5, 128)
 
 
 CASES: dict[str, Callable[[], Call]] = {

@@ -1,7 +1,7 @@
 """Times the engine through its Python API on one GPU: python -m benchmarks.engine [MODEL]
 
 Random weights and token ids, greedy, no prefix cache, 16,384-row chunks. Of the tables, `growth` follows a prompt
-from 16K to 160K or the model's limit, and `kernels` says where the card's time goes.
+from 16K to 160K or the model's limit, and `kernels` says where the GPU's time goes.
 """
 
 import argparse
@@ -40,7 +40,7 @@ class Timer:
         return np.array([self._run(streams, prompt_tokens, output_tokens) for _ in range(1 + self._repeats)][1:])
 
     def kernel_ms(self, streams: int, prompt_tokens: int, output_tokens: int) -> defaultdict[str, float]:
-        """The card's time in one run, by kernel. One that starts early is not charged while it waits."""
+        """The GPU's time in one run, by kernel. One that starts early is not charged while it waits."""
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             self._run(streams, prompt_tokens, output_tokens)
         events = (each for each in profiler.events() if each.device_type == DeviceType.CUDA)
@@ -114,7 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(SLICES)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode"])
-    parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the card")
+    parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the GPU")
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:
         timer = start(folder_of(model, Path(scratch)), arguments.repeats, arguments.shards_per_gpu)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from glm_ray.ipc.requests import Request, Sampling, Token
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.replica.engine import Engine, Launched
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.scheduler.scheduler import Scheduler
@@ -16,7 +16,7 @@ _OVERWHELMING_BIAS = np.array([1e6], np.float32)
 
 def generate_forced(
     scheduler: Scheduler,
-    launch: Callable[[Step], Launched],
+    launch: Callable[[SchedulerOutput], Launched],
     prompts: Sequence[list[int]],
     outputs: Sequence[list[int]],
     top_logprobs: int,
@@ -25,12 +25,12 @@ def generate_forced(
     texts = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
     text_by_slot: dict[int, list[int]] = {}
 
-    def forcing_launch(step: Step) -> Launched:
+    def forcing_launch(step: SchedulerOutput) -> Launched:
         # Greedy sampling has no use for the seed, so it carries the request's index.
         text_by_slot.update((slot, texts[sampling.seed]) for slot, sampling in step.starts)
         next_ids = [text_by_slot[slot][length] for slot, length in zip(step.slots, step.lengths, strict=True)]
-        launched = launch(msgspec.structs.replace(step, is_steered=True))
-        launched.steer(
+        launched = launch(msgspec.structs.replace(step, processes_logits=True))
+        launched.resample(
             [
                 Adjustment(row, None, None, 1.0, np.array([token_id], np.int32), _OVERWHELMING_BIAS)
                 for row, token_id in enumerate(next_ids)

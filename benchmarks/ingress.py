@@ -1,6 +1,6 @@
 """What HTTP costs, with no GPU: python -m benchmarks.ingress [--ingresses N]
 
-It starts the real application on a private Ray cluster, with a stand-in for the card that only takes the time of
+It starts the real application on a private Ray cluster, with a stand-in for the GPU that only takes the time of
 a step. Serve's own variables, such as RAY_SERVE_ENABLE_HA_PROXY, are taken from the environment.
 """
 

@@ -1,7 +1,7 @@
 """What the worst requests cost a bystander, with no GPU: python -m benchmarks.isolation FOLDER [FOLDER ...]
 
 The folders supply a checkpoint's tokenizer.json and chat template; of each file, the last folder's is used. The real
-application runs on a private Ray cluster, with a stand-in for the card. One stream runs and /health is polled
+application runs on a private Ray cluster, with a stand-in for the GPU. One stream runs and /health is polled
 throughout, while another process sends each load. A load that passes the cap on memory or time ends the run.
 """
 
@@ -31,7 +31,7 @@ _CONFIG = {"model_type": "glm4_moe", "hidden_size": 32, "num_hidden_layers": 1, 
 _CONFIG |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}
 _CONFIG |= {"n_routed_experts": 1, "num_experts_per_tok": 1}
 _FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_MOST_BYTES, _MOST_S = 2 * 2**30, 60  # of the ingress or the proxy, and of one load
+_MAX_BYTES, _MAX_S = 2 * 2**30, 60  # of the ingress or the proxy, and of one load
 
 
 @dataclass
@@ -64,11 +64,11 @@ class Bystander:
 
     async def keep_weighing(self) -> None:
         ingress, proxy = _process(lambda title: title.endswith(":Ingress")), _process(lambda title: "Proxy" in title)
-        while max(self.worst.ingress_bytes, self.worst.proxy_bytes) < _MOST_BYTES:
+        while max(self.worst.ingress_bytes, self.worst.proxy_bytes) < _MAX_BYTES:
             self.worst.ingress_bytes = max(self.worst.ingress_bytes, ingress.memory_info().rss)
             self.worst.proxy_bytes = max(self.worst.proxy_bytes, proxy.memory_info().rss)
             await asyncio.sleep(0.02)
-        raise MemoryError(f"Past the cap of {_MOST_BYTES // 2**30} GiB: {self.worst}")
+        raise MemoryError(f"Past the cap of {_MAX_BYTES // 2**30} GiB: {self.worst}")
 
 
 def _process(is_title: Callable[[str], bool]) -> psutil.Process:
@@ -89,7 +89,7 @@ async def measure(names: list[str], sender: ProcessPoolExecutor) -> None:
         print("|---|---|---|---|---|---|")
         for name in names:
             bystander.worst = worst = Worst()
-            answers = await asyncio.wait_for(asyncio.wrap_future(sender.submit(send, name)), _MOST_S)
+            answers = await asyncio.wait_for(asyncio.wrap_future(sender.submit(send, name)), _MAX_S)
             await asyncio.sleep(1)  # what a load leaves behind is its cost too
             memory = f"{worst.ingress_bytes / 2**20:,.0f} MiB | {worst.proxy_bytes / 2**20:,.0f} MiB"
             print(f"| {name} | {answers} | {worst.gap_s:.2f} s | {worst.health_s:.2f} s | {memory} |", flush=True)

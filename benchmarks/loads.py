@@ -13,7 +13,7 @@ from glm_ray.api import limits
 
 QUEUE, SLOTS = 200, 4
 _CHAT, _COMPLETIONS, _COUNT = "/v1/chat/completions", "/v1/completions", "/v1/messages/count_tokens"
-_NEARLY_ALL_VALUES = limits.MOST_VALUES - 100
+_NEARLY_ALL_VALUES = limits.MAX_VALUES - 100
 _WRITE_BYTES = 2**20
 
 
@@ -59,13 +59,13 @@ LOADS = {
     "87,000 fractions in a call's arguments": Load(
         _CHAT, lambda: _calls(1, {"a": [1 / 3e70] * (_NEARLY_ALL_VALUES // 3)})
     ),
-    "50,000 messages": Load(_COUNT, lambda: {"messages": _chat()["messages"] * limits.MOST_MESSAGES}),
+    "50,000 messages": Load(_COUNT, lambda: {"messages": _chat()["messages"] * limits.MAX_MESSAGES}),
     "2M tokens from `/tokenize`, with their strings": Load(
         "/tokenize", lambda: {"prompt": "a " * 2_000_000, "return_token_strs": True}
     ),
-    "2M tokens to `/detokenize`": Load("/detokenize", lambda: {"tokens": [1000] * limits.MOST_COUNTED_TOKENS}),
+    "2M tokens to `/detokenize`": Load("/detokenize", lambda: {"tokens": [1000] * limits.MAX_COUNTED_TOKENS}),
     "20,000 parallel tool results": Load(_CHAT, lambda: _calls(20_000, "{}")),
-    "4,096 parallel tool results": Load(_COUNT, lambda: _uses(limits.MOST_PARALLEL_CALLS)),
+    "4,096 parallel tool results": Load(_COUNT, lambda: _uses(limits.MAX_PARALLEL_CALLS)),
     "2,000 requests of 16 KiB at once, on a queue of 200": Load(
         _CHAT, lambda: _chat(_words(2**14), max_tokens=2**16, ignore_eos=True), 2000, unanswered=QUEUE + SLOTS
     ),

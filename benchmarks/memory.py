@@ -1,7 +1,7 @@
 """Checks the memory plan on one GPU: python -m benchmarks.memory MODEL[:GIB] ...
 
-Each model starts in a process of its own, with the default budget or with so many GiB (at most half the card), and is
-flooded until its pool overflows. Its peak is what the card gets back when the process ends, plus what torch had already
+Each model starts in a process of its own, with the default budget or with so many GiB (at most half the GPU), and is
+flooded until its pool overflows. Its peak is what the GPU gets back when the process ends, plus what torch had already
 given back. The exit status is non-zero if a plan is more than 3% off, if a pool was not filled, or if anything failed,
 compiled or leaked.
 """
@@ -23,7 +23,7 @@ import pynvml
 from benchmarks.slices import SLICES, write_config
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.requests import MOST_TOP_LOGPROBS, Request, Sampling
+from glm_ray.ipc.requests import MAX_TOP_LOGPROBS, Request, Sampling
 from glm_ray.memory.sizing import GIB, MIB
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
@@ -39,7 +39,7 @@ class Flood(NamedTuple):
     items: dict[str, int]
     torch_bytes: int
     returned_bytes: int
-    grown_bytes: int  # that torch took from the card after the preflight
+    grown_bytes: int  # that torch took from the GPU after the preflight
     leaked_bytes: int
     fullest: float
     preemptions: int
@@ -57,7 +57,7 @@ def worst_requests(limits: Limits, vocab_size: int) -> list[Request]:
     for _ in range(limits.max_num_seqs + 8):
         prompts.append((choose.choices(range(vocab_size), k=choose.randint(1 + mean // 2, mean * 3 // 2)), output))
     return [
-        Request(str(index), prompt, max_tokens, Sampling(index % 2, 0.9, index % 3 * 7, 0, index, MOST_TOP_LOGPROBS))
+        Request(str(index), prompt, max_tokens, Sampling(index % 2, 0.9, index % 3 * 7, 0, index, MAX_TOP_LOGPROBS))
         for index, (prompt, max_tokens) in enumerate(prompts)
     ]
 
@@ -108,15 +108,15 @@ def _run(model: str, budget_gib: float | None, parent: Connection) -> None:
 
 def _steady_used_bytes(most_bytes: float = math.inf) -> int:
     """A dead process's memory comes back some time after it has ended."""
-    card, readings = pynvml.nvmlDeviceGetHandleByIndex(0), list[int]()
+    gpu, readings = pynvml.nvmlDeviceGetHandleByIndex(0), list[int]()
     while len(readings) < 5 or len(set(readings[-5:])) > 1 or (readings[-1] > most_bytes and len(readings) < 100):
-        readings.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
+        readings.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
         time.sleep(0.1)
     return readings[-1]
 
 
 def measure(budgets: dict[str, float | None]) -> bool:
-    """The models run side by side, so their budgets must fit on the card together."""
+    """The models run side by side, so their budgets must fit on the GPU together."""
     context, children = multiprocessing.get_context("spawn"), {}
     for model, budget_gib in budgets.items():
         ours, theirs = context.Pipe()

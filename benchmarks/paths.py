@@ -22,10 +22,10 @@ from torch import Tensor
 from benchmarks.forcing import generate_forced
 from benchmarks.slices import GLM_52_RANK8_DEEP
 from glm_ray.config.settings import Settings
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import Rows, Weight
-from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.kernels.interface import Activations, Weight
+from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.models.interface import Parts
 from glm_ray.models.layers.common import MixtureOfExperts
 from glm_ray.models.loader.read_ahead import layer_of
@@ -80,7 +80,7 @@ class Paths:
     def cached(self, wrong_pages: int = 0) -> np.ndarray:
         """Call it after `cold`. The first `wrong_pages` entries of the page table repeat the next ones."""
 
-        def launch(step: Step) -> Launched:
+        def launch(step: SchedulerOutput) -> Launched:
             for _, first_index, pages in step.new_pages:
                 if first_index == 0:
                     pages[:wrong_pages] = pages[wrong_pages : 2 * wrong_pages]
@@ -95,7 +95,11 @@ class Paths:
         return {"cold": self.cold(), "cached": self.cached(), "in a batch": self.batched()}
 
     def _run(
-        self, scheduler: Scheduler, launch: Callable[[Step], Launched], neighbours: list[list[int]], is_cached: bool
+        self,
+        scheduler: Scheduler,
+        launch: Callable[[SchedulerOutput], Launched],
+        neighbours: list[list[int]],
+        is_cached: bool,
     ) -> np.ndarray:
         prompts, vocab_size = [*neighbours, self._prompt], self._worker.config.vocab_size
         tokens = generate_forced(scheduler, launch, prompts, [self._output] * len(prompts), vocab_size)[-1]
@@ -108,13 +112,13 @@ class Paths:
 def replacing(worker: Worker, **operations: Any) -> Iterator[None]:
     """Graphs are off meanwhile, since they hold the operations that they were captured with."""
     with (
-        mock.patch.multiple(operations_for(worker.device), **operations),
+        mock.patch.multiple(backend_for(worker.device), **operations),
         mock.patch.object(Graphs, "size_for", return_value=None),
     ):
         yield
 
 
-def _nudged_norm(residual: Tensor, update: Tensor | None, *rest: Any) -> tuple[Tensor, Rows]:
+def _nudged_norm(residual: Tensor, update: Tensor | None, *rest: Any) -> tuple[Tensor, Activations]:
     """Flips the last bit of one embedding value in 64. Only the first layer's norm has no update."""
     if update is None:
         residual.view(torch.int16)[:, ::64] ^= 1
@@ -122,7 +126,7 @@ def _nudged_norm(residual: Tensor, update: Tensor | None, *rest: Any) -> tuple[T
 
 
 def _with_faults(worker: Worker, paths: Paths) -> dict[str, np.ndarray]:
-    operations = operations_for(worker.device)
+    operations = backend_for(worker.device)
     select_best, grouped_top_k = operations.select_best, operations.grouped_top_k
 
     def select_worst(scores: Tensor, *rest: Any) -> None:

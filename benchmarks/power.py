@@ -80,10 +80,10 @@ async def _client(session: aiohttp.ClientSession, run: Run, prompt_tokens: int, 
 
 async def watch_counter(run: Run) -> None:
     pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
 
     def read() -> tuple[float, float]:
-        return time.monotonic(), pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000
+        return time.monotonic(), pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000
 
     while True:
         reading = await asyncio.to_thread(read)

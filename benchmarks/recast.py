@@ -21,8 +21,8 @@ from torch.nn import functional
 from benchmarks.slices import FP8_CONFIGS
 from glm_ray.config.model_config import SCALE_BLOCK, Quantisation
 from glm_ray.config.model_files import read_json
+from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK
-from glm_ray.kernels.runtime.launch import ceil_div
 from glm_ray.models.loader import demo, download
 
 _TILE = 128
@@ -57,7 +57,7 @@ def recast(source: Path, target: Path, quantisation: Quantisation | None) -> Pat
 
 
 def _whole_tiles(size: int) -> int:
-    return ceil_div(size, _TILE) * _TILE
+    return cdiv(size, _TILE) * _TILE
 
 
 def _padded_config(config: dict[str, Any], quantisation: Quantisation | None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Times a model through HTTP on one GPU: python -m benchmarks.serving [MODEL] [--mode MODE] [--ingresses N]
 
 It starts the application on a private Ray cluster, with random weights, and runs `glm-ray bench` on it. The two
-replicas of a disaggregated one share the card. Serve's own variables, such as RAY_SERVE_ENABLE_HA_PROXY, are taken
+replicas of a disaggregated one share the GPU. Serve's own variables, such as RAY_SERVE_ENABLE_HA_PROXY, are taken
 from the environment. The exit status is non-zero if a cell does not reconcile.
 """
 

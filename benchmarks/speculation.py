@@ -1,6 +1,6 @@
 """What drafts cost on one GPU, and the acceptance at which they break even: python -m benchmarks.speculation [MODEL]
 
-Each graph of a speculative step is timed on the card. Weights are random, so it says nothing of real acceptance.
+Each graph of a speculative step is timed on the GPU. Weights are random, so it says nothing of real acceptance.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_engine
-from glm_ray.spec_decode.draft_length import Drafting
+from glm_ray.spec_decode.draft_length import DraftLength
 
 _OUTPUT_TOKENS = 64
 _CELLS = {"1 stream": [1024], "4 streams": [1024] * 4, "64 streams": [1024] * 64}
@@ -71,7 +71,7 @@ def measure(folder: Path, drafts: int) -> None:
         """With a draft layer, the cells are followed by the same with no drafts."""
         engine = local_engine(Settings.parse(fixed | {"speculative_tokens": own_drafts}))
         times = [graph_ms(engine, vocab_size, lengths, 3 if own_drafts else 1) for lengths in _CELLS.values()]
-        with patch.object(Drafting, "choose", return_value=0):
+        with patch.object(DraftLength, "choose", return_value=0):
             return times + [graph_ms(engine, vocab_size, lengths, 3) for lengths in _CELLS.values() if own_drafts]
 
     plain = run(0)

@@ -1,4 +1,4 @@
-"""The real application, on a stand-in for a card that is about as fast as an H200 with `glm-4.6-rank`."""
+"""The real application, on a stand-in for a GPU that is about as fast as an H200 with `glm-4.6-rank`."""
 
 import time
 from typing import Any
@@ -8,30 +8,32 @@ from ray import serve
 from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.sampling.logits_processors import Adjustment
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 
 _STEP_S, _ROW_S = 1.3e-3, 7e-6
 
 
 class _Launched:
-    def __init__(self, step: Step, ends_at_s: float) -> None:
+    def __init__(self, step: SchedulerOutput, ends_at_s: float) -> None:
         self._step, self._ends_at_s = step, ends_at_s
 
     def drafts(self) -> list[list[int]]:
         return []
 
-    def steer(self, adjustments: list[Adjustment]) -> None:
+    def resample(self, adjustments: list[Adjustment]) -> None:
         pass
 
     def done(self) -> bool:
         return time.monotonic() >= self._ends_at_s
 
-    def wait(self) -> Samples:
+    def wait(self) -> ModelRunnerOutput:
         time.sleep(max(0.0, self._ends_at_s - time.monotonic()))
-        return Samples([1000 + length for length in self._step.lengths], [0.0] * len(self._step.lengths), None)
+        return ModelRunnerOutput(
+            [1000 + length for length in self._step.lengths], [0.0] * len(self._step.lengths), None
+        )
 
 
 class StandInShard(Shard):
@@ -40,8 +42,8 @@ class StandInShard(Shard):
         vars(self._worker.runner)["launch"] = self._launch
         return contact
 
-    def _launch(self, step: Step) -> _Launched:
-        self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _ROW_S * sum(step.row_counts)
+    def _launch(self, step: SchedulerOutput) -> _Launched:
+        self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _ROW_S * sum(step.query_lens)
         return _Launched(step, self._free_at_s)
 
 

@@ -26,7 +26,7 @@ from glm_ray.api.chat.tags import TAGS
 from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.openai.chat import ChatRequest
 from glm_ray.api.protocols.openai.responses import ResponsesRequest
-from glm_ray.api.protocols.request import Asked
+from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.stream import TokenStream
 from glm_ray.api.tokenization.words import GLM_WORDS
@@ -126,7 +126,7 @@ def responses_body(history: History) -> Json:
     return {"instructions": history.system, "input": items, "tools": tools}
 
 
-ROUTES: dict[type[Asked], Callable[[History], Json]] = {
+ROUTES: dict[type[ApiRequest], Callable[[History], Json]] = {
     ChatRequest: chat_body,
     MessagesRequest: messages_body,
     ResponsesRequest: responses_body,
@@ -154,7 +154,7 @@ def read_model(checkpoint: Path) -> ServedModel:
         return ServedModel.read(Settings(model="stand-in"), Path(folder))
 
 
-def submit(asked_type: type[Asked], body: bytes, model: ServedModel, owner: bytes) -> int:
+def submit(asked_type: type[ApiRequest], body: bytes, model: ServedModel, owner: bytes) -> int:
     """Does what a route does before it waits for the engine. Returns the prompt's length."""
     asked = asked_type.parse(body)
     asked.keep_cache_for(owner)

@@ -1,6 +1,6 @@
-# GLM-4.6-FP8 on one group of four cards, which runs both prefill and decode.
-# Needs one host with 4 cards of 141 GB or more (H200, B200), at 90 GB of weights per card.
-# Not run: there has been no run on several cards, or with real weights.
+# GLM-4.6-FP8 on one group of four GPUs, which runs both prefill and decode.
+# Needs one host with 4 GPUs of 141 GB or more (H200, B200), at 90 GB of weights per GPU.
+# Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

@@ -1,7 +1,7 @@
 # GLM-4.6-FP8 for many requests a second: Serve's HAProxy mode, in front of eight ingresses. See docs/deploying.md.
-# Needs 8 cards of 141 GB or more (H200, B200), and a core for each ingress.
+# Needs 8 GPUs of 141 GB or more (H200, B200), and a core for each ingress.
 # HAProxy's ports 8404 and 9101 listen on all interfaces, whatever the host below: keep them private.
-# Not run with cards or real weights.
+# Not run with GPUs or real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

@@ -1,5 +1,5 @@
-# GLM-4.7-Flash (bf16) on one card.
-# Needs 1 card of 80 GB or more (H100, H200), for 60 GB of weights.
+# GLM-4.7-Flash (bf16) on one GPU.
+# Needs 1 GPU of 80 GB or more (H100, H200), for 60 GB of weights.
 # Run on one H200 with random weights (load_format: dummy); not with the real ones.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

@@ -1,6 +1,6 @@
-# GLM-5.2-FP8 with prefill and decode apart: two replicas of four cards each. For GLM-5.3, change the model.
-# Needs 8 cards of 288 GB (B300), at 188 GB of weights per card: H200 and B200 are too small. Each replica sits on one host.
-# Not run: there has been no run on several cards, or with real weights. No kernel has run on a B300.
+# GLM-5.2-FP8 with prefill and decode apart: two replicas of four GPUs each. For GLM-5.3, change the model.
+# Needs 8 GPUs of 288 GB (B300), at 188 GB of weights per GPU: H200 and B200 are too small. Each replica sits on one host.
+# Not run: there has been no run on several GPUs, or with real weights. No kernel has run on a B300.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

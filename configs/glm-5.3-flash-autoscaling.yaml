@@ -1,5 +1,5 @@
 # GLM-5.3-Flash, with each pool growing and shrinking by itself.
-# Needs 8 to 32 cards of 141 GB or more (H200, B200), four to a replica. A new replica takes minutes to load.
+# Needs 8 to 32 GPUs of 141 GB or more (H200, B200), four to a replica. A new replica takes minutes to load.
 # Not run with this model: autoscaling has been run on CPU, with a small one.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

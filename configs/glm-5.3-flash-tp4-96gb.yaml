@@ -1,7 +1,7 @@
 # GLM-5.3-Flash (FP8, text only) on one workstation host.
-# Needs 4 sm_120 cards of 96 GB (RTX PRO 6000 Blackwell), at 80 GB of weights per card, with nothing else on them.
-# Not run: there has been no run on several cards, or with real weights. No kernel has run on sm_120, and the two sizes
-# below are those that suited another engine on these cards.
+# Needs 4 sm_120 GPUs of 96 GB (RTX PRO 6000 Blackwell), at 80 GB of weights per GPU, with nothing else on them.
+# Not run: there has been no run on several GPUs, or with real weights. No kernel has run on sm_120, and the two sizes
+# below are those that suited another engine on these GPUs.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

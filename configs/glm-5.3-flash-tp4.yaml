@@ -1,6 +1,6 @@
-# GLM-5.3-Flash (FP8, text only) with prefill and decode apart: two replicas of four cards each.
-# Needs 8 cards of 141 GB or more (H200, B200), at 80 GB of weights per card. Each replica sits on one host.
-# Not run: there has been no run on several cards, or with real weights.
+# GLM-5.3-Flash (FP8, text only) with prefill and decode apart: two replicas of four GPUs each.
+# Needs 8 GPUs of 141 GB or more (H200, B200), at 80 GB of weights per GPU. Each replica sits on one host.
+# Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

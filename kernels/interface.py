@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+KernelBackend = ModuleType
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-10  # gives an all-zero group a scale that can be divided by
 L2_EPS = 1e-6  # of KDA's queries and keys
-RUN_TILE_ROWS = 32
+KDA_TILE_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Weight:
         return self.values.shape == other.values.shape and own == others
 
 
-class Rows(NamedTuple):
+class Activations(NamedTuple):
     """Activations [rows, width]; FP8 ones come with float32 scales [rows, width / group]."""
 
     values: Tensor
@@ -76,10 +79,10 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Spans:
+class HostAttentionMetadata:
     """Where the sequences of a step lie, on the host. They come in order of their row counts."""
 
-    row_counts: np.ndarray  # [sequences] rows in this step
+    query_lens: np.ndarray  # [sequences] rows in this step
     lengths: np.ndarray  # [sequences] tokens in the cache once this step has written its own
     pages: np.ndarray  # [sequences, most pages]; entries past a sequence's length mean nothing
     page_size: int
@@ -89,22 +92,22 @@ class Spans:
     is_exact: bool = True
 
     @classmethod
-    def unplaced(cls, rows: int, longest: int) -> "Spans":
+    def unplaced(cls, rows: int, longest: int) -> "HostAttentionMetadata":
         """Rows that only the device can place, each taken for a sequence that is no longer than `longest`."""
         ones = np.ones(rows, np.int32)
         return cls(ones, ones * longest, np.empty((rows, 0), np.int32), 0, ones, is_exact=False)
 
 
-class Places(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where the rows of a step lie, on the device, all int32. Kernels that need no more can be part of any graph."""
 
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]
-    cache_rows: Tensor  # [rows] page * page size + offset
+    slot_mapping: Tensor  # [rows] page * page size + offset
     page_tables: Tensor  # [slots, most pages]; entries past a sequence's length mean nothing
 
 
-class LatentCache(NamedTuple):
+class MlaCache(NamedTuple):
     """What all heads share of a token."""
 
     latents: Tensor  # [pages, page size, rank], RMS-normalised with no weight
@@ -114,7 +117,9 @@ class LatentCache(NamedTuple):
 class Selection(NamedTuple):
     """The pools of neighbouring tokens that each row attends to. Without K-pool a pool is one token."""
 
-    cache_rows: Tensor  # [rows, count] of each pool's first token; undefined for a row that sees `count` pools or fewer
+    slot_mapping: (
+        Tensor  # [rows, count] of each pool's first token; undefined for a row that sees `count` pools or fewer
+    )
     pool: int
 
 
@@ -136,7 +141,7 @@ class Runs(NamedTuple):
     tiles: Tensor  # [tiles, 4]: first row, stop row, the sequence's first row, slot
 
 
-class DeltaWeights(NamedTuple):
+class KdaWeights(NamedTuple):
     """One rank's heads of a KDA layer, all float32."""
 
     taps: Tensor  # [window + 1, 3 * heads * width] of the convolutions of q, k and v, oldest first
@@ -145,7 +150,7 @@ class DeltaWeights(NamedTuple):
     lowest_log_decay: float
 
 
-class Connection(NamedTuple):
+class MhcWeights(NamedTuple):
     """How a sublayer reads the residual streams and writes to them. With n streams there are n + n + n * n gates."""
 
     projection: Tensor  # [gates, n * hidden]
@@ -155,7 +160,7 @@ class Connection(NamedTuple):
     rounds: int
 
 
-class Inboxes(NamedTuple):
+class AllReduceBuffers(NamedTuple):
     """Memory of each rank that all ranks write to, as this one has it mapped. It starts as zeros."""
 
     rank: int
@@ -169,7 +174,7 @@ class Inboxes(NamedTuple):
         return rows * ranks * (2 * like.nbytes + 4)
 
     @classmethod
-    def within(cls, blocks: list[Tensor], rank: int, rows: int, like: Tensor) -> "Inboxes":
+    def within(cls, blocks: list[Tensor], rank: int, rows: int, like: Tensor) -> "AllReduceBuffers":
         """`blocks` has each rank's bytes, and `like` is one row."""
         cut = rows * len(blocks) * 2 * like.nbytes
         parts = [block[:cut].view(like.dtype).view(rows, 2, len(blocks), -1) for block in blocks]

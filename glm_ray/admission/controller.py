@@ -26,7 +26,7 @@ from glm_ray.ipc.admission import (
     Starting,
     Unreserve,
 )
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.transport import Send
@@ -41,7 +41,7 @@ class Controller:
     ) -> None:
         self.settings = AdmissionSettings()
         self.ledger = Ledger()
-        self.tally = Tally()  # of the whole deployment
+        self.counters = Counters()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
         self._queue = Queue()
         self._ingresses: dict[str, str] = {}  # by request, queued or granted
@@ -81,7 +81,7 @@ class Controller:
                     self._divide_power()
                     self._publish_capacity()
             case Counts():
-                self.tally.merge(message)
+                self.counters.merge(message)
             case OpenRequests(count):
                 self._open_requests[sender] = count
             case LastWords(reason):
@@ -201,7 +201,7 @@ class Controller:
             max_tokens = min(max_tokens, account.report.limits.max_model_len - wish.prompt_tokens)
         self._queue.serve(waiting, self._overdue_before_s())
         self.ledger.enter(wish, addresses)
-        self.tally.observe("queue", self._clock() - waiting.since_s)
+        self.counters.observe("queue", self._clock() - waiting.since_s)
         self._send(
             waiting.ingress, Grant(wish.request_id, addresses, max_tokens if max_tokens < wish.max_tokens else None)
         )
@@ -276,7 +276,7 @@ def _describe(account: Account) -> dict[str, Any]:
         "shard_pids": report.shard_pids,
         "draining": report.draining,
         **{key: count for key, count in msgspec.structs.asdict(report.load).items() if key != "power"},
-        "cards": [card.id for card in report.load.power.cards] if report.load.power else [],
+        "cards": [gpu.id for gpu in report.load.power.gpus] if report.load.power else [],
         "kv_tokens_reserved": account.reserved_pages * limits.page_size,
         "kv_tokens_total": limits.num_pages * limits.page_size,
         "state_blocks_total": (limits.max_num_seqs + limits.num_checkpoints) * limits.has_state,

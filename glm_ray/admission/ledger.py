@@ -46,7 +46,7 @@ class Account:
         if (memory := self.memory_shortage(wish)) or wish.is_replay or not (power := self.report.load.power):
             return memory
         hottest_c = settings.max_gpu_temperature_c
-        if hottest_c and power.is_metered and any(card.temperature_c > hottest_c for card in power.cards):
+        if hottest_c and power.is_metered and any(gpu.temperature_c > hottest_c for gpu in power.gpus):
             return "cooling (max_gpu_temperature_c)"
         if power.prompt_room_tokens is not None and power.prompt_room_tokens <= self.unreported_prompt_tokens:
             keys = [key for key in ("power_budget_watts", "gpu_power_budget_watts") if getattr(settings, key)]

@@ -39,10 +39,10 @@ _BY_REPLICA = {  # its key in /status, and its meaning
     "state_blocks_in_use": ("state_blocks_in_use", "Blocks of recurrent state that requests and checkpoints hold."),
     "state_blocks_capacity": ("state_blocks_total", "All blocks of recurrent state."),
 }
-_BY_CARD = {
-    "gpu_power_watts": ("watts", "A card's draw, as a 5-second mean."),
-    "gpu_power_limit_watts": ("limit_watts", "A card's own power limit."),
-    "gpu_temperature_celsius": ("temperature_c", "A card's temperature."),
+_BY_GPU = {
+    "gpu_power_watts": ("watts", "A GPU's draw, as a 5-second mean."),
+    "gpu_power_limit_watts": ("limit_watts", "A GPU's own power limit."),
+    "gpu_temperature_celsius": ("temperature_c", "A GPU's temperature."),
 }
 
 
@@ -71,8 +71,8 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"glm_ray_{name}", meaning, totals.get((name, ""), 0))
         causes = [(cause, totals.get(("refusals", cause), 0)) for cause in get_args(Cause)]
         yield _family(CounterMetricFamily, "refusals", "Requests that ended in an error.", ["cause"], causes)
-        cards = [(card["id"], card["joules"]) for card in self._status["power"]["cards"]]
-        yield _family(CounterMetricFamily, "gpu_energy_joules", "A card's own energy counter.", ["card"], cards)
+        gpus = [(gpu["id"], gpu["joules"]) for gpu in self._status["power"]["cards"]]
+        yield _family(CounterMetricFamily, "gpu_energy_joules", "A GPU's own energy counter.", ["card"], gpus)
 
     def _histograms(self) -> Iterator[Metric]:
         bounds = [*map(str, BUCKETS_S), "+Inf"]
@@ -88,14 +88,14 @@ class Metrics(Collector):
             ("ready", "1 if it can generate now.", status["ready"]),
             ("queued_requests", "Choices that wait for admission.", status["queued"]),
             ("requests_in_progress", "Generating requests that are open at an ingress.", status["in_progress"]),
-            ("power_watts", "All cards' draw, as a 5-second mean.", power["watts"]),
-            ("power_budget_watts", "The budget of all cards together.", power["budget_watts"]),
-            ("gpu_power_budget_watts", "The budget of each card.", power["gpu_budget_watts"]),
+            ("power_watts", "All GPUs' draw, as a 5-second mean.", power["watts"]),
+            ("power_budget_watts", "The budget of all GPUs together.", power["budget_watts"]),
+            ("gpu_power_budget_watts", "The budget of each GPU.", power["gpu_budget_watts"]),
         ):
             yield _family(GaugeMetricFamily, name, meaning, [], [(value,)])
         for name, (key, meaning) in _BY_REPLICA.items():
             replicas = [(each["role"], each["id"], each[key]) for each in status["replicas"]]
             yield _family(GaugeMetricFamily, name, meaning, ["role", "replica"], replicas)
-        for name, (key, meaning) in _BY_CARD.items():
-            cards = [(card["id"], card[key]) for card in power["cards"]]
-            yield _family(GaugeMetricFamily, name, meaning, ["card"], cards)
+        for name, (key, meaning) in _BY_GPU.items():
+            gpus = [(gpu["id"], gpu[key]) for gpu in power["cards"]]
+            yield _family(GaugeMetricFamily, name, meaning, ["card"], gpus)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from glm_ray.api.stream import TokenStream
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Capacity, Cleared, Grant, OpenRequests, Refusal, Restore, Unreserve
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
@@ -33,7 +33,7 @@ class EngineClient:
     def __init__(self, send: Send, later: Later = _on_the_loop) -> None:
         self.admission: str | None = None
         self.capacity = Capacity(None)
-        self.tally = Tally()
+        self.counters = Counters()
         self.open_requests = self._reported_open = 0
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
@@ -56,8 +56,8 @@ class EngineClient:
         if self.admission and self.open_requests != self._reported_open:
             self._reported_open = self.open_requests
             self._send(self.admission, OpenRequests(self.open_requests))
-        if self.admission and self.tally:
-            self._send(self.admission, self.tally.take())
+        if self.admission and self.counters:
+            self._send(self.admission, self.counters.take())
 
     def check_queue(self, priority: int) -> None:
         """Refuses what Admission is sure to refuse, before any work is spent on it. Any thread may call this."""
@@ -151,7 +151,7 @@ class EngineClient:
             message = f"The request was tried {stream.failures} times. The last time, {reason}."
             stream.fail(RequestError(message, 503, cause="replays_exhausted"))
         else:
-            self.tally.add("replays")
+            self.counters.add("replays")
             logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
             self._resting.add(stream.attempt.id)
             self._later(delays_s[stream.failures - 1], partial(self._ask, stream.attempt.id))

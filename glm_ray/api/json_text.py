@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from pydantic_core import from_json
 
-from glm_ray.api.limits import MOST_BRACKETS, MOST_DIGITS, MOST_PROMPT_TOKENS, MOST_VALUES
+from glm_ray.api.limits import MAX_BRACKETS, MAX_DIGITS, MAX_PROMPT_TOKENS, MAX_VALUES
 
 _SLICE_BYTES = 2**18
 _SLICE_ITEMS = 1024
@@ -49,31 +49,31 @@ def count_values(text: bytes) -> int:
 
 def _is_plainly_within_limits(text: bytes) -> bool:
     """Counts within strings too, which is quicker than finding them, and enough for a conversation."""
-    if len(text) > MOST_BRACKETS:
+    if len(text) > MAX_BRACKETS:
         return False
     alike = text.translate(_ALIKE)
     values = alike.count(b",") + alike.count(b"[") + 1  # each counts up to thrice, with a fraction and an exponent
-    return 3 * values <= MOST_VALUES and b"0" * (MOST_DIGITS + 1) not in alike
+    return 3 * values <= MAX_VALUES and b"0" * (MAX_DIGITS + 1) not in alike
 
 
 def excess(text: bytes, has_token_ids: bool = False) -> str | None:
     """What the text has too many of. It is found without parsing, and the text need not be whole or valid."""
     if _is_plainly_within_limits(text):
         return None
-    if sum(part.count(b"{") + part.count(b"[") for part in _slices(text)) > MOST_BRACKETS:
-        return f"more than {MOST_BRACKETS} opening brackets"
+    if sum(part.count(b"{") + part.count(b"[") for part in _slices(text)) > MAX_BRACKETS:
+        return f"more than {MAX_BRACKETS} opening brackets"
     values = listed_numbers = 0
     end = b""  # of the outline so far, since a slice may end within a number
     for outline in _outlines(text):
         joined = end[-1:] + outline
         values += _values_in(joined) - _values_in(end[-1:])
         listed_numbers += joined.count(b",0") if has_token_ids else 0
-        if b"0" * (MOST_DIGITS + 1) in (end := end[-MOST_DIGITS:] + outline):
-            return f"a number of more than {MOST_DIGITS} digits"
-    if listed_numbers > MOST_PROMPT_TOKENS:
-        return f"more than {MOST_PROMPT_TOKENS} token ids"
-    if values - listed_numbers > MOST_VALUES:
-        return f"more than {MOST_VALUES} JSON values"
+        if b"0" * (MAX_DIGITS + 1) in (end := end[-MAX_DIGITS:] + outline):
+            return f"a number of more than {MAX_DIGITS} digits"
+    if listed_numbers > MAX_PROMPT_TOKENS:
+        return f"more than {MAX_PROMPT_TOKENS} token ids"
+    if values - listed_numbers > MAX_VALUES:
+        return f"more than {MAX_VALUES} JSON values"
     return None
 
 

@@ -14,7 +14,7 @@ from glm_ray.ipc.requests import Request, Token
 
 _FORGIVING_TOKENS = 32  # an attempt that made so many was not what killed the replicas before it
 # Requests that died together are split up, by their failures in a row, so that only a killer uses up its tries.
-_MOST_SUSPECTS = {2: 16, 3: 1}
+_MAX_SUSPECTS = {2: 16, 3: 1}
 
 
 def _fingerprints(request: Request) -> Iterator[tuple[int, int]]:
@@ -65,7 +65,7 @@ class TokenStream:
         self.replicas, self._attempts = None, self._attempts + 1
         prefixes = list(_fingerprints(request))
         self._saw_death = after_death or (self._saw_death and self.failures > 1)
-        most_suspects = _MOST_SUSPECTS.get(self.failures) if self._saw_death else None
+        most_suspects = _MAX_SUSPECTS.get(self.failures) if self._saw_death else None
         self.wish = Reserve(
             request.id, len(request.prompt), request.max_tokens, self._priority, self.admitted, prefixes, most_suspects
         )

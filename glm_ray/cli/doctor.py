@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
-from glm_ray.power.telemetry import survey_cards
+from glm_ray.power.telemetry import survey_gpus
 from glm_ray.tools.doctor.findings import Finding
 from glm_ray.tools.doctor.probes import probe, probe_together
 
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 
 
-def _has_cards() -> bool:
+def _has_gpus() -> bool:
     """Also when the driver is broken: that must be a failure, and not a pass on the CPU."""
-    has_hardware = bool(survey_cards()) or any(Path("/dev").glob("nvidia[0-9]*"))
+    has_hardware = bool(survey_gpus()) or any(Path("/dev").glob("nvidia[0-9]*"))
     return has_hardware and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
@@ -30,36 +30,36 @@ def _summary(findings: list[Finding], place: str) -> list[Finding]:
     if passed:
         shown.append(Finding("kernels", "ok", f"{passed} of {len(findings)} match their twins {place}"))
     if skipped := [each.check for each in findings if each.status == "skipped"]:
-        shown.append(Finding("kernels", "skipped", f"{', '.join(skipped)} need a card"))
+        shown.append(Finding("kernels", "skipped", f"{', '.join(skipped)} need a GPU"))
     return shown
 
 
 class _Doctor:
-    def __init__(self, on_cards: bool, timeout_s: float) -> None:
+    def __init__(self, on_gpus: bool, timeout_s: float) -> None:
         self.failures: list[str] = []
-        self._on_cards, self._timeout_s, self._console = on_cards, timeout_s, display.console()
+        self._on_gpus, self._timeout_s, self._console = on_gpus, timeout_s, display.console()
 
     async def examine(self) -> None:
-        on_cards, timeout_s = self._on_cards, self._timeout_s
-        self._console.print(f"Checking this host's {'cards' if on_cards else 'CPU: no card is in use'}.")
-        self._show(software := await probe(["software", "cuda" if on_cards else "cpu"], on_cards, timeout_s))
-        cards = sum(finding.check.startswith("card ") for finding in software)
-        if "torch" in self.failures or (on_cards and not cards):
+        on_gpus, timeout_s = self._on_gpus, self._timeout_s
+        self._console.print(f"Checking this host's {'gpus' if on_gpus else 'CPU: no gpu is in use'}.")
+        self._show(software := await probe(["software", "cuda" if on_gpus else "cpu"], on_gpus, timeout_s))
+        gpus = sum(finding.check.startswith("GPU ") for finding in software)
+        if "torch" in self.failures or (on_gpus and not gpus):
             self._show([Finding("the rest", "skipped", "kernels and links need what has failed")])
             return
-        if on_cards:
+        if on_gpus:
             self._console.print("Running the kernels. The first time, compiling them takes a few minutes.")
-        places = [f"on card {card}" for card in range(cards)] or ["in Triton's interpreter"]
-        probes = (probe(["kernels", str(card)], on_cards, timeout_s) for card in range(len(places)))
+        places = [f"on GPU {gpu}" for gpu in range(gpus)] or ["in Triton's interpreter"]
+        probes = (probe(["kernels", str(gpu)], on_gpus, timeout_s) for gpu in range(len(places)))
         for place, findings in zip(places, await asyncio.gather(*probes), strict=True):
             self._show(_summary(findings, place))
-        ranks = max(2, cards)
-        if cards == 1:
-            self._console.print("There is one card, so two processes share it. Their speeds say nothing of links.")
+        ranks = max(2, gpus)
+        if gpus == 1:
+            self._console.print("There is one GPU, so two processes share it. Their speeds say nothing of links.")
         for link in ("all-reduce", "KV transfer"):
             with tempfile.TemporaryDirectory(prefix="glm-ray-doctor-") as folder:
                 arguments = [[link, str(rank), str(ranks), folder] for rank in range(ranks)]
-                findings = await probe_together(arguments, on_cards, timeout_s)
+                findings = await probe_together(arguments, on_gpus, timeout_s)
             faults = [finding for finding in findings if finding.status != "ok"]
             self._show((faults or findings)[-1:] if link == "all-reduce" else findings)
 
@@ -74,7 +74,7 @@ class _Doctor:
 
 
 def examine(device: str, timeout_s: float) -> None:
-    started_s, doctor = time.monotonic(), _Doctor(device == "cuda" or (device == "auto" and _has_cards()), timeout_s)
+    started_s, doctor = time.monotonic(), _Doctor(device == "cuda" or (device == "auto" and _has_gpus()), timeout_s)
     asyncio.run(doctor.examine())
     if doctor.failures:
         raise CommandError(f"Failed: {', '.join(dict.fromkeys(doctor.failures))}.")

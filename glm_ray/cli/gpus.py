@@ -1,10 +1,10 @@
-"""How much memory a card has: by its name, as a size, or on this machine."""
+"""How much memory a GPU has: by its name, as a size, or on this machine."""
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.sizing import GIB, MIB
-from glm_ray.power.telemetry import survey_cards
+from glm_ray.power.telemetry import survey_gpus
 
 # What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
 GPU_MEMORY_MIB = {
@@ -19,7 +19,7 @@ GPU_MEMORY_MIB = {
 
 
 def memory_bytes(name: str | None, size: str | None) -> int | None:
-    """None: neither is given, and this machine has no card."""
+    """None: neither is given, and this machine has no GPU."""
     if name and size:
         raise DeploymentError("Give --gpu or --gpu-memory, not both.")
     if name is not None:
@@ -36,9 +36,9 @@ def _parse(size: str) -> int:
     except ValidationError:
         count = ByteSize(0)
     if not GIB <= count <= 2**50 or not size.strip().upper().endswith("B"):
-        raise DeploymentError(f"--gpu-memory should be a card's memory with its unit, such as 141GiB, not {size!r}.")
+        raise DeploymentError(f"--gpu-memory should be a GPU's memory with its unit, such as 141GiB, not {size!r}.")
     return int(count)
 
 
 def _local_bytes() -> int | None:
-    return min((card.memory_bytes for card in survey_cards()), default=None)
+    return min((gpu.memory_bytes for gpu in survey_gpus()), default=None)

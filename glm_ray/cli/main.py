@@ -79,12 +79,12 @@ def main() -> None:
 @app.command()
 def plan(
     config: Config,
-    gpu: Annotated[str | None, typer.Option(help=f"The kind of card: {', '.join(GPU_MEMORY_MIB)}.")] = None,
+    gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_MEMORY_MIB)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
 ) -> None:
     """Itemise each shard's memory, from the model's config.json alone. Exits with 1 if it doesn't fit.
 
-    With neither option it plans for this machine: its smallest card, or else its CPU.
+    With neither option it plans for this machine: its smallest GPU, or else its CPU.
     """
     from glm_ray.cli.plan import show_plans
 
@@ -94,10 +94,10 @@ def plan(
 
 @app.command()
 def doctor(
-    device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="auto: the cards, if there are any.")] = "auto",
+    device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="auto: the GPUs, if there are any.")] = "auto",
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that one check may take.")] = 600,
 ) -> None:
-    """Check this host's libraries, kernels, links between cards and power telemetry. Exits with 1 if one fails."""
+    """Check this host's libraries, kernels, links between GPUs and power telemetry. Exits with 1 if one fails."""
     from glm_ray.cli.doctor import examine
 
     with _plain_errors():

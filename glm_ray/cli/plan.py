@@ -12,41 +12,41 @@ from glm_ray.config import hardware, serve_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.remedies import cramped, refusal, show_bytes
-from glm_ray.memory.sizing import FEWEST_ROWS, GIB, MOST_ROWS, Footprint, Memory, MemoryPlan, make_plans
+from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.models.loader.locating import fetch_config, pin
 
 
 def show_plans(path: Path, gpu: str | None, gpu_memory: str | None) -> None:
     """Raises DeploymentError for the first application that doesn't fit, after showing why."""
-    card_bytes = gpus.memory_bytes(gpu, gpu_memory)
+    gpu_bytes = gpus.memory_bytes(gpu, gpu_memory)
     for application in serve_config.applications(serve_config.load(path), path):
         if application.settings.device == "cpu" and (gpu or gpu_memory):
-            raise DeploymentError(f"{path} has device: cpu, so it would use no card. Set device: auto to plan for one.")
-        _show_application(display.console(), application.name, application.settings, card_bytes)
+            raise DeploymentError(f"{path} has device: cpu, so it would use no GPU. Set device: auto to plan for one.")
+        _show_application(display.console(), application.name, application.settings, gpu_bytes)
 
 
-def _show_application(console: Console, name: str, settings: Settings, card_bytes: int | None) -> None:
-    if settings.device == "cuda" and not card_bytes:
-        raise DeploymentError("This machine has no card. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
-    if settings.device == "auto" and not card_bytes:
-        console.print("This machine has no card, so this is for its CPU. For cards, add --gpu or --gpu-memory.")
+def _show_application(console: Console, name: str, settings: Settings, gpu_bytes: int | None) -> None:
+    if settings.device == "cuda" and not gpu_bytes:
+        raise DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
+    if settings.device == "auto" and not gpu_bytes:
+        console.print("This machine has no GPU, so this is for its CPU. For GPUs, add --gpu or --gpu-memory.")
     pinned = pin(settings)
     config = fetch_config(pinned)
-    on_card = bool(card_bytes) and settings.device != "cpu"
-    memory, replicas = Memory(card_bytes) if card_bytes and on_card else Memory.of_host(), len(settings.roles)
-    host = hardware.Node(replicas * settings.tensor_parallel_size * on_card, memory.total_bytes)
+    on_gpu = bool(gpu_bytes) and settings.device != "cpu"
+    memory, replicas = Memory(gpu_bytes) if gpu_bytes and on_gpu else Memory.of_host(), len(settings.roles)
+    host = hardware.Node(replicas * settings.tensor_parallel_size * on_gpu, memory.total_bytes)
     settings = hardware.resolve(settings, config, [host], replicas, console.print)
 
     from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
 
     footprint = measure(settings, config)
     plans = make_plans(settings, footprint, memory)
-    where = f"{'cards' if on_card else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
+    where = f"{'gpus' if on_gpu else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
     ranks = settings.tensor_parallel_size
     model = f"{settings.model} at {pinned.revision}" if pinned.revision else settings.model
     console.print(f"{name}: {model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
     console.print(_items(settings, plans, memory), _sizes(plans))
-    if on_card:
+    if on_gpu:
         console.print(_chunk_sizes(settings, footprint, memory))
     if not all(plan.fits for plan in plans.values()):
         raise refusal(settings, footprint, memory, partial(measure, config=config))
@@ -84,8 +84,8 @@ def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
 def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Table:
     """The pool that each chunk size would leave, were the pool on `auto`."""
     table = display.table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
-    powers = {2**exponent for exponent in range(FEWEST_ROWS.bit_length() - 1, MOST_ROWS.bit_length())}
-    for rows in sorted(powers | {settings.max_prefill_tokens or MOST_ROWS}):
+    powers = {2**exponent for exponent in range(MIN_CHUNK_TOKENS.bit_length() - 1, MAX_CHUNK_TOKENS.bit_length())}
+    for rows in sorted(powers | {settings.max_prefill_tokens or MAX_CHUNK_TOKENS}):
         changed = settings.model_copy(
             update={"max_prefill_tokens": rows, "max_total_tokens": None, "max_model_len": None}
         )

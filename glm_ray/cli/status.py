@@ -74,16 +74,16 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
     replicas["KV tokens"] = "kv_tokens_capacity"
     if now.total("glm_ray_state_blocks_capacity"):
         replicas |= {"state in use": "state_blocks_in_use", "state blocks": "state_blocks_capacity"}
-    cards = {"limit, W": "gpu_power_limit_watts", "W": "gpu_power_watts", "°C": "gpu_temperature_celsius"}
-    cards["joules"] = "gpu_energy_joules_total"
+    gpus = {"limit, W": "gpu_power_limit_watts", "W": "gpu_power_watts", "°C": "gpu_temperature_celsius"}
+    gpus["joules"] = "gpu_energy_joules_total"
     budgets = gauge("power_budget_watts", "none", " W"), gauge("gpu_power_budget_watts", "none", " W")
     return Group(
         f"{url}: {state}, {gauge('requests_in_progress')} in progress, {gauge('queued_requests')} queued",
-        f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budgets[0]}; for each card: {budgets[1]}",
+        f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budgets[0]}; for each GPU: {budgets[1]}",
         _counters(now, earlier if earlier and earlier.start_time() == now.start_time() else None),
         _times(now),
         _by_label(now, "replica", replicas),
-        *([_by_label(now, "card", cards)] if "glm_ray_gpu_power_limit_watts" in now else []),
+        *([_by_label(now, "card", gpus)] if "glm_ray_gpu_power_limit_watts" in now else []),
     )
 
 

@@ -87,11 +87,11 @@ def gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | 
     shards, per_gpu = settings.tensor_parallel_size, settings.shards_per_gpu
     if sum(node.gpus * per_gpu // shards for node in nodes) >= replicas:
         return None
-    needed, cards = -(-replicas * shards // per_gpu), [node.gpus for node in nodes if node.gpus]
-    spread = f" ({' + '.join(map(str, cards))} on different hosts)" if len(cards) > 1 else ""
+    needed, gpus = -(-replicas * shards // per_gpu), [node.gpus for node in nodes if node.gpus]
+    spread = f" ({' + '.join(map(str, gpus))} on different hosts)" if len(gpus) > 1 else ""
     return (
         f"This deployment needs {needed} GPU{'s' * (needed > 1)} ({replicas} x {shards} shards, each replica on "
-        f"one host), and the cluster has {sum(cards)}{spread}."
+        f"one host), and the cluster has {sum(gpus)}{spread}."
     )
 
 

@@ -172,7 +172,7 @@ class ModelConfig(BaseModel, frozen=True):
         return narrow * (1 if self.quantisation else element_bytes) + wide * element_bytes
 
 
-class GroupedConfig(ModelConfig, frozen=True):
+class GqaConfig(ModelConfig, frozen=True):
     """Grouped-query attention."""
 
     num_key_value_heads: PositiveInt
@@ -193,7 +193,7 @@ class GroupedConfig(ModelConfig, frozen=True):
         return {"q_proj": query, "k_proj": key_value, "v_proj": key_value, "o_proj": query[::-1]}
 
 
-class LatentConfig(ModelConfig, frozen=True):
+class MlaConfig(ModelConfig, frozen=True):
     """Latent attention. `head_dim` means something else in each of these configs, so it is not read."""
 
     q_lora_rank: PositiveInt
@@ -224,7 +224,7 @@ class LatentConfig(ModelConfig, frozen=True):
         }
 
 
-class SparseConfig(LatentConfig, frozen=True):
+class DsaConfig(MlaConfig, frozen=True):
     """Latent attention over the positions that an indexer selects."""
 
     first_k_dense_replace: NonNegativeInt = 3
@@ -281,7 +281,7 @@ class SparseConfig(LatentConfig, frozen=True):
         return super().attention_matrices(layer) | (indexer if self.has_indexer(layer) else {})
 
 
-class HybridConfig(SparseConfig, frozen=True):
+class HybridConfig(DsaConfig, frozen=True):
     """KDA in most layers, sparse latent attention with pooled keys in the rest, and several residual streams."""
 
     layer_types: list[Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]]

@@ -8,19 +8,19 @@ from pydantic import ValidationError
 
 from glm_ray.config.model_config import (
     SCALE_BLOCK,
-    GroupedConfig,
+    DsaConfig,
+    GqaConfig,
     HybridConfig,
-    LatentConfig,
+    MlaConfig,
     ModelConfig,
     Quantisation,
-    SparseConfig,
 )
 from glm_ray.errors import DeploymentError, describe
 
 _CLASSES: dict[str, type[ModelConfig]] = {
-    "glm4_moe": GroupedConfig,
-    "glm4_moe_lite": LatentConfig,
-    "glm_moe_dsa": SparseConfig,
+    "glm4_moe": GqaConfig,
+    "glm4_moe_lite": MlaConfig,
+    "glm_moe_dsa": DsaConfig,
     "glm5_next": HybridConfig,
     "glm5_next_text": HybridConfig,  # the same, saved without its vision tower
 }

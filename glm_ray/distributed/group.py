@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from glm_ray.kernels.interface import Inboxes
+from glm_ray.kernels.interface import AllReduceBuffers
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 _TRIAL_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
@@ -43,7 +43,7 @@ class Group:
     rank: int = 0
     size: int = 1
     joined: bool = False
-    inboxes: Inboxes | None = None
+    all_reduce_buffers: AllReduceBuffers | None = None
     pace: Callable[[], None] | None = None  # during start-up, so that a power budget can pause a step between layers
 
     def share(self, total: int, alignment: int = 1) -> Share:
@@ -80,9 +80,13 @@ class Group:
         """After `connect`."""
         self.joined = self.size > 1
 
-    def inboxes_for(self, x: Tensor) -> Inboxes | None:
+    def all_reduce_buffers_for(self, x: Tensor) -> AllReduceBuffers | None:
         """None if `x` is for `all_reduce`."""
-        return self.inboxes if self.inboxes and len(x) <= len(self.inboxes.parts[0]) else None
+        return (
+            self.all_reduce_buffers
+            if self.all_reduce_buffers and len(x) <= len(self.all_reduce_buffers.parts[0])
+            else None
+        )
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.pace:

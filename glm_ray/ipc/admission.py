@@ -26,7 +26,7 @@ class Load(Tagged):
     kv_tokens_in_use: int = 0
     kv_tokens_received: int = 0  # pulled from prefill replicas, since the start
     preemptions: int = 0
-    power: Power | None = None  # None on CPU, and on cards that NVML could never read
+    power: Power | None = None  # None on CPU, and on GPUs that NVML could never read
     state_blocks_in_use: int = 0
 
 

@@ -24,7 +24,7 @@ Histogram = Literal["time_to_first_token", "inter_token", "queue", "transfer"]
 BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7)][3:]
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.counts = Counts()
 

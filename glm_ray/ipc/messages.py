@@ -20,7 +20,7 @@ from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Rel
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Submit, Token
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 
 Message = (
     PeerLost
@@ -28,7 +28,7 @@ Message = (
     | Abort
     | Token
     | Failed
-    | Step
+    | SchedulerOutput
     | Offer
     | PagesReady
     | Release

@@ -3,7 +3,7 @@
 from glm_ray.ipc.records import Record, Tagged
 
 
-class Card(Record):
+class GpuReading(Record):
     id: str
     joules: float  # its energy counter
     at_s: float  # when that last moved, by its host's monotonic clock
@@ -14,25 +14,25 @@ class Card(Record):
 
 
 class Readings(Tagged):
-    cards: list[Card]  # empty while telemetry is lost
+    gpus: list[GpuReading]  # empty while telemetry is lost
 
 
 class Power(Record):
-    cards: list[Card]
-    is_metered: bool = True  # False: `cards` is the last that was read
+    gpus: list[GpuReading]
+    is_metered: bool = True  # False: `gpus` is the last that was read
     predicted_watts: float = 0.0  # above idle, of the latest steps
     wanted_watts: float = 0.0  # above idle
     tokens_per_s: float = 0.0  # rows computed, over a budget's window
     prompt_room_tokens: int | None = None  # how many more it can soon compute; None: power doesn't limit it
 
 
-class CardAllowance(Record):
+class GpuAllowance(Record):
     watts: float  # above idle; infinite if there is no bound
-    share: float  # of the card's draw that is put down to this replica
+    share: float  # of the GPU's draw that is put down to this replica
     idle_watts: float
-    others_watts: float = 0.0  # above idle: what other replicas on the card expect to draw
+    others_watts: float = 0.0  # above idle: what other replicas on the GPU expect to draw
 
 
 class Allowance(Tagged):
-    watts: float  # above idle, on all its cards together
-    cards: dict[str, CardAllowance]
+    watts: float  # above idle, on all its GPUs together
+    gpus: dict[str, GpuAllowance]

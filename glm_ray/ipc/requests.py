@@ -6,7 +6,7 @@ import msgspec
 
 from glm_ray.ipc.records import Record, Tagged
 
-MOST_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20
 
 
 class Sampling(Record):
@@ -27,7 +27,7 @@ class ThinkingBudget(Record):
     may_call: bool
 
 
-class Steering(Record):
+class LogitsProcessing(Record):
     """Changes to the logits, before temperature and filters."""
 
     presence_penalty: float = 0.0  # these two count the output
@@ -45,7 +45,7 @@ class Request(Record):
     max_tokens: int
     sampling: Sampling = msgspec.field(default_factory=Sampling)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
-    steering: Steering | None = None
+    logits_processing: LogitsProcessing | None = None
     prompt_logprobs: int | None = None  # alternatives for each prompt token; None: the prompt is not scored
     replayed_tokens: int = 0  # at the prompt's end, which are the output of earlier attempts
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same

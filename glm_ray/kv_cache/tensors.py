@@ -12,26 +12,26 @@ from torch import Tensor
 
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
-from glm_ray.models.interface import Cached, PagedRows, SlotState
+from glm_ray.models.interface import CacheSpec, PagedCacheSpec, RecurrentStateSpec
 
 _ALIGNMENT_BYTES = 128
 
 _Fields = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def _page_fields(declared: Sequence[Cached], page_size: int) -> _Fields:
-    paged = [rows for rows in declared if isinstance(rows, PagedRows)]
+def _page_fields(declared: Sequence[CacheSpec], page_size: int) -> _Fields:
+    paged = [rows for rows in declared if isinstance(rows, PagedCacheSpec)]
     for rows in paged:
-        if page_size % rows.tokens_per_row:
+        if page_size % rows.tokens_per_entry:
             raise DeploymentError(
-                f"page_size is {page_size}, but the model caches {rows.tokens_per_row} tokens together. "
+                f"page_size is {page_size}, but the model caches {rows.tokens_per_entry} tokens together. "
                 "Set it to a multiple of that."
             )
-    return {rows.name: ((page_size // rows.tokens_per_row, *rows.shape), rows.dtype) for rows in paged}
+    return {rows.name: ((page_size // rows.tokens_per_entry, *rows.shape), rows.dtype) for rows in paged}
 
 
-def _state_fields(declared: Sequence[Cached]) -> _Fields:
-    return {state.name: (state.shape, state.dtype) for state in declared if isinstance(state, SlotState)}
+def _state_fields(declared: Sequence[CacheSpec]) -> _Fields:
+    return {state.name: (state.shape, state.dtype) for state in declared if isinstance(state, RecurrentStateSpec)}
 
 
 def _bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -46,18 +46,18 @@ def _total_bytes(fields: _Fields) -> int:
     return sum(_aligned(_bytes(*field)) for field in fields.values())
 
 
-def page_bytes(declared: Sequence[Cached], page_size: int) -> int:
+def page_bytes(declared: Sequence[CacheSpec], page_size: int) -> int:
     return _total_bytes(_page_fields(declared, page_size))
 
 
-def state_bytes(declared: Sequence[Cached]) -> int:
+def state_bytes(declared: Sequence[CacheSpec]) -> int:
     return _total_bytes(_state_fields(declared))
 
 
-class Cache:
+class KVCacheTensors:
     """The blocks of `states` are the slots, a spare one, and then the checkpoints."""
 
-    def __init__(self, declared: Sequence[Cached], limits: Limits, device: torch.device) -> None:
+    def __init__(self, declared: Sequence[CacheSpec], limits: Limits, device: torch.device) -> None:
         # The spares take the writes of rows that only fill up a CUDA graph.
         self.spare_page, self.spare_slot = limits.num_pages, limits.max_num_seqs
         self.first_checkpoint = self.spare_slot + 1
@@ -65,7 +65,9 @@ class Cache:
         self.pages = self._allocate(_page_fields(declared, limits.page_size), self.spare_page + 1, device)
         self.states = self._allocate(_state_fields(declared), self.first_checkpoint + limits.num_checkpoints, device)
         self.pages[self.spare_page] = self.states[self.spare_slot] = 0
-        self.same_pages_on_all_ranks = all(rows.same_on_all_ranks for rows in declared if isinstance(rows, PagedRows))
+        self.same_pages_on_all_ranks = all(
+            rows.same_on_all_ranks for rows in declared if isinstance(rows, PagedCacheSpec)
+        )
 
     def restore(self, slot: int, checkpoint: int | None) -> None:
         self.states[slot] = 0 if checkpoint is None else self.states[self.first_checkpoint + checkpoint]

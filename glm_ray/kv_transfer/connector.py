@@ -40,7 +40,7 @@ class _Transfer:
     cell: int | None = None  # where the lease's word lands
 
 
-class Mover:
+class KVConnector:
     def __init__(
         self, reader: Reader, endpoint: Endpoint, timeout_s: float, clock: Callable[[], float] = time.monotonic
     ) -> None:

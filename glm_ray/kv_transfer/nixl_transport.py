@@ -17,7 +17,7 @@ import torch
 
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull
-from glm_ray.kv_cache.tensors import Cache
+from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc
 
 _LEASE_CELLS = 1024  # leases that a reader can check at once
@@ -56,7 +56,7 @@ def network_devices(host: str) -> list[str]:
     return interfaces + sorted(path.name for path in _RDMA_DEVICES.glob("*"))
 
 
-def _new_agent(cache: Cache, host: str, has_progress_thread: bool) -> Any:
+def _new_agent(cache: KVCacheTensors, host: str, has_progress_thread: bool) -> Any:
     logging.getLogger("nixl").setLevel(logging.WARNING)
     if "UCX_NET_DEVICES" not in os.environ:
         os.environ["UCX_NET_DEVICES"] = ",".join(network_devices(host))
@@ -76,7 +76,7 @@ def _new_agent(cache: Cache, host: str, has_progress_thread: bool) -> Any:
     return agent
 
 
-def _pools(cache: Cache) -> list[torch.Tensor]:
+def _pools(cache: KVCacheTensors) -> list[torch.Tensor]:
     return [memory for memory in (cache.pages, cache.states) if memory.numel()]
 
 
@@ -87,7 +87,7 @@ def _register_words(agent: Any, words: np.ndarray) -> Any:
 class PageServer:
     """Lets other ranks read this one's cache, and its leases."""
 
-    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+    def __init__(self, cache: KVCacheTensors, layout: str, host: str) -> None:
         self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
         self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
         self.source = PageSource(
@@ -109,7 +109,7 @@ class PageServer:
 class PageReader:
     """Reads into this rank's cache. For one thread, which must have selected the cache's GPU."""
 
-    def __init__(self, cache: Cache, layout: str, host: str) -> None:
+    def __init__(self, cache: KVCacheTensors, layout: str, host: str) -> None:
         self.cache, self.lease_cells = cache, np.zeros(_LEASE_CELLS, np.int64)
         self._layout, self._host = layout, host
         self._agent = _new_agent(cache, host, has_progress_thread=False)
@@ -181,5 +181,5 @@ class PageReader:
         starts, sizes = pages_address + first_pages * page_bytes, lengths * page_bytes
         if slot is not None:
             starts, sizes = np.append(starts, states_address + slot * state_bytes), np.append(sizes, state_bytes)
-        spans = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
-        return self._agent.get_xfer_descs(spans, "VRAM" if self.cache.pages.is_cuda else "DRAM")
+        host_metadata = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(host_metadata, "VRAM" if self.cache.pages.is_cuda else "DRAM")

@@ -27,7 +27,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.kv_transfer import Forget, Lease, Offer, PageSource, PagesReady, Pull, Pulled, Release
 from glm_ray.ipc.requests import Abort, Token
 from glm_ray.ipc.transport import Send
@@ -126,18 +126,18 @@ class _Inbound:
 class RankContact(NamedTuple):
     address: str
     source: PageSource | None  # if other ranks read its pages
-    mover: str | None  # its transfer thread, on a decode rank that gets its prompts from prefill
+    connector: str | None  # its transfer thread, on a decode rank that gets its prompts from prefill
 
 
 class Receiver:
     """Decode's side."""
 
     def __init__(
-        self, scheduler: Scheduler, ranks: list[RankContact], send: Send, tally: Tally, clock: Callable[[], float]
+        self, scheduler: Scheduler, ranks: list[RankContact], send: Send, counters: Counters, clock: Callable[[], float]
     ) -> None:
         self.received_tokens = 0
-        self._scheduler, self._send, self._tally, self._clock = scheduler, send, tally, clock
-        self._movers = [rank.mover for rank in ranks if rank.mover]
+        self._scheduler, self._send, self._counters, self._clock = scheduler, send, counters, clock
+        self._connectors = [rank.connector for rank in ranks if rank.connector]
         self._own_sources = [rank.source for rank in ranks if rank.source]
         self._inbound: dict[str, _Inbound] = {}
         self._sources: dict[str, list[PageSource]] = {}  # by prefill address
@@ -165,9 +165,9 @@ class Receiver:
     def lose(self, prefill: str) -> list[str]:
         """Returns the requests that can't complete without that replica."""
         if sources := self._sources.pop(prefill, None):
-            for mover, source in zip(self._movers, sources, strict=True):
+            for connector, source in zip(self._connectors, sources, strict=True):
                 for agent_name in dict.fromkeys([source.agent_name, sources[0].agent_name]):  # rank 0 has the leases
-                    self._send(mover, Forget(agent_name))
+                    self._send(connector, Forget(agent_name))
         return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
 
     def advance(self) -> list[Token]:
@@ -190,7 +190,7 @@ class Receiver:
                 sequence.joules = inbound.first_token.joules
                 self._scheduler.receive(sequence, inbound.first_token.token_id)
                 first_tokens.append(inbound.first_token)
-                self._tally.observe("transfer", self._clock() - inbound.ready_at_s)
+                self._counters.observe("transfer", self._clock() - inbound.ready_at_s)
             del self._inbound[request_id]
             self._send(inbound.prefill, Release(request_id))
             self._scheduler.let_go(sequence)
@@ -217,7 +217,7 @@ class Receiver:
 
     def _spread(self, inbound: _Inbound) -> None:
         for holder, pages in inbound.shares.items():
-            for rank in range(len(self._movers)):
+            for rank in range(len(self._connectors)):
                 if rank != holder:
                     self._ask(inbound, rank, Pull(inbound.sequence.request.id, self._own_sources[holder], pages, pages))
         inbound.shares = {}
@@ -225,4 +225,4 @@ class Receiver:
     def _ask(self, inbound: _Inbound, rank: int, pull: Pull) -> None:
         if pull.local_pages or pull.slots:
             inbound.awaited_answers += 1
-            self._send(self._movers[rank], pull)
+            self._send(self._connectors[rank], pull)

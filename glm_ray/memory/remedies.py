@@ -21,7 +21,7 @@ def show_bytes(count: int) -> str:
 
 
 def cramped(settings: Settings, footprint: Footprint, plans: dict[Role, MemoryPlan]) -> str | None:
-    """A warning, if `auto` had to make a card's sizes so small that the deployment may be of no use."""
+    """A warning, if `auto` had to make a GPU's sizes so small that the deployment may be of no use."""
     context = min(plan.limits.max_model_len for plan in plans.values())
     slots = min(plan.limits.max_num_seqs for plan in plans.values())
     is_short = not (settings.max_model_len or settings.max_total_tokens) and context < min(
@@ -51,7 +51,7 @@ def refusal(
         for change in search.remedies()
     ]
     if not remedies:
-        larger = "larger cards" if settings.device == "cuda" else "a host with more memory"
+        larger = "larger GPUs" if settings.device == "cuda" else "a host with more memory"
         return DeploymentError(f"{problem} No setting makes it fit: it needs a smaller checkpoint, or {larger}.")
     return DeploymentError(f"{problem} It fits with {'; or with '.join(remedies)}.")
 

@@ -9,12 +9,12 @@ from glm_ray.config.settings import Role, Settings
 from glm_ray.ipc.admission import Limits
 
 MIB, GIB = 2**20, 2**30
-FEWEST_ROWS, MOST_ROWS = 256, 16384  # of a chunk on a card, on `auto`
-MOST_GRAPHED_CHUNK_ROWS = 2048  # longer chunks keep the card busy while their kernels are launched
-MOST_VERIFIED_ROWS = 512  # of a step with drafts
+MIN_CHUNK_TOKENS, MAX_CHUNK_TOKENS = 256, 16384  # of a chunk on a GPU, on `auto`
+MAX_GRAPHED_CHUNK_TOKENS = 2048  # longer chunks keep the GPU busy while their kernels are launched
+MAX_VERIFIED_TOKENS = 512  # of a step with drafts
 _REPLAY_ROWS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
-_FEWEST_BLOCKS = 16
-_FEWEST_TOKENS = 1024
+_MIN_BLOCKS = 16
+_MIN_TOKENS = 1024
 
 # Allowances for what lies outside torch's tensors.
 RUNTIME_BYTES = GIB  # CUDA's context and code, cuBLAS's workspaces, and gaps between the weights
@@ -27,13 +27,13 @@ class Scratch:
     """An upper bound on the tensors that one step has at once."""
 
     fixed_bytes: int = 0
-    row_bytes: int = 0
+    token_bytes: int = 0
     sequence_bytes: int = 0
     logits_bytes: int = 0  # the part of `sequence_bytes` that outlasts the step
     extras_bytes: int = 0  # for prompt log-probabilities and steering, which no graph holds
 
     def peak_bytes(self, rows: int, sequences: int) -> int:
-        return self.fixed_bytes + rows * self.row_bytes + sequences * self.sequence_bytes
+        return self.fixed_bytes + rows * self.token_bytes + sequences * self.sequence_bytes
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Footprint:
     page_bytes: int
     state_bytes: int  # of one sequence
     scratch: Scratch
-    lead_bytes: int = 0  # what a slot keeps for its next draft
+    draft_state_bytes: int = 0  # what a slot keeps for its next draft
 
 
 @dataclass(frozen=True)
 class Memory:
-    """A whole card's, or on CPU a host's."""
+    """A whole GPU's, or on CPU a host's."""
 
     total_bytes: int
     unplanned_bytes: int = 0  # found in use: by other processes, or because an allowance was too small
@@ -62,8 +62,8 @@ class Memory:
         return cls(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
     def share_bytes(self, settings: Settings) -> int:
-        on_card = settings.device == "cuda"
-        return self.total_bytes // (settings.shards_per_gpu if on_card else settings.tensor_parallel_size)
+        on_gpu = settings.device == "cuda"
+        return self.total_bytes // (settings.shards_per_gpu if on_gpu else settings.tensor_parallel_size)
 
     def budget_bytes(self, settings: Settings) -> int:
         return int(self.share_bytes(settings) * (settings.gpu_memory_fraction if settings.device == "cuda" else 1))
@@ -88,15 +88,15 @@ def page_size(settings: Settings) -> int:
     return settings.page_size or (64 if settings.device == "cuda" else 16)
 
 
-def most_streams(slots: int, drafts: int) -> int:
+def max_speculating_seqs(slots: int, drafts: int) -> int:
     """In a step with so many drafts."""
-    return min(slots, MOST_VERIFIED_ROWS // (1 + drafts)) if drafts else slots
+    return min(slots, MAX_VERIFIED_TOKENS // (1 + drafts)) if drafts else slots
 
 
 def most_samples(settings: Settings, role: Role, slots: int) -> int:
     """Rows of one step that get logits. For scratch, each counts as a sequence."""
     drafts = settings.speculative_tokens * (role == "decode")
-    return max(slots, min(MOST_VERIFIED_ROWS, slots * (1 + drafts)))
+    return max(slots, min(MAX_VERIFIED_TOKENS, slots * (1 + drafts)))
 
 
 def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:
@@ -105,7 +105,7 @@ def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:
 
 
 def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
-    """What a rank has on its card once it has its weights, and has met the others."""
+    """What a rank has on its GPU once it has its weights, and has met the others."""
     return footprint.weight_bytes + footprint.workspace_bytes + RUNTIME_BYTES + _communication_bytes(settings)
 
 
@@ -122,16 +122,16 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     planner = _Planner(settings, role, footprint, memory)
     if settings.device != "cuda":  # small, so that two cores stay responsive
         return planner.plan(settings.max_prefill_tokens or 512, settings.max_num_seqs or 32)
-    rows, slots = settings.max_prefill_tokens or MOST_ROWS, settings.max_num_seqs or 1024
+    rows, slots = settings.max_prefill_tokens or MAX_CHUNK_TOKENS, settings.max_num_seqs or 1024
     quarter_bytes = (planner.budget_bytes - memory.unplanned_bytes - loaded_bytes(settings, footprint)) // 4
     while True:
         plan, scratch = planner.plan(rows, slots), footprint.scratch
-        row_bytes = rows * scratch.row_bytes * (not settings.max_prefill_tokens and rows > FEWEST_ROWS)
+        token_bytes = rows * scratch.token_bytes * (not settings.max_prefill_tokens and rows > MIN_CHUNK_TOKENS)
         samples = most_samples(settings, role, slots)
-        slot_bytes = 2 * samples * scratch.sequence_bytes * (not settings.max_num_seqs and slots > _FEWEST_BLOCKS)
-        if not (dearest_bytes := max(row_bytes, slot_bytes)) or (plan.fits and dearest_bytes <= quarter_bytes):
+        slot_bytes = 2 * samples * scratch.sequence_bytes * (not settings.max_num_seqs and slots > _MIN_BLOCKS)
+        if not (dearest_bytes := max(token_bytes, slot_bytes)) or (plan.fits and dearest_bytes <= quarter_bytes):
             return plan
-        rows, slots = (rows // 2, slots) if row_bytes == dearest_bytes else (rows, slots // 2)
+        rows, slots = (rows // 2, slots) if token_bytes == dearest_bytes else (rows, slots // 2)
 
 
 def make_plans(settings: Settings, footprint: Footprint, memory: Memory) -> dict[Role, MemoryPlan]:
@@ -145,7 +145,7 @@ def _communication_bytes(settings: Settings) -> int:
 class _Planner:
     def __init__(self, settings: Settings, role: Role, footprint: Footprint, memory: Memory) -> None:
         self._settings, self._role, self._footprint, self._memory = settings, role, footprint, memory
-        self._on_card, self._page_size = settings.device == "cuda", page_size(settings)
+        self._on_gpu, self._page_size = settings.device == "cuda", page_size(settings)
         self.budget_bytes = memory.budget_bytes(settings)
 
     def plan(self, rows: int, slots: int) -> MemoryPlan:
@@ -156,18 +156,18 @@ class _Planner:
         # A pool that was asked for is never exceeded, unless by the rest of the longest request's last page.
         pages = max(1, (settings.max_total_tokens or 0) // tokens_per_page, self._pages(settings.max_model_len or 0))
         if not settings.max_total_tokens:
-            pages = max(pages, self._pages(min(_FEWEST_TOKENS, footprint.max_positions)))
+            pages = max(pages, self._pages(min(_MIN_TOKENS, footprint.max_positions)))
 
         checkpoints = 0
         if footprint.state_bytes:
             bare_bytes = self._total_bytes(rows, 0, 0, 0)
-            free_bytes = self.budget_bytes - bare_bytes if self._on_card else cpu_bytes
+            free_bytes = self.budget_bytes - bare_bytes if self._on_gpu else cpu_bytes
             block_bytes = self._total_bytes(rows, 1, 0, 0) - bare_bytes
             slots, checkpoints = self._blocks(slots, free_bytes, pages * footprint.page_bytes, block_bytes)
         if not settings.max_total_tokens:
             left_bytes = self.budget_bytes - self._total_bytes(rows, slots, checkpoints, 0)
-            useful_tokens = slots * footprint.max_positions if self._on_card else 16384
-            left_bytes = left_bytes if self._on_card else min(left_bytes, cpu_bytes)
+            useful_tokens = slots * footprint.max_positions if self._on_gpu else 16384
+            left_bytes = left_bytes if self._on_gpu else min(left_bytes, cpu_bytes)
             pages = max(pages, min(left_bytes // footprint.page_bytes, self._pages(useful_tokens)))
 
         max_model_len = settings.max_model_len or min(footprint.max_positions, pages * tokens_per_page)
@@ -182,18 +182,18 @@ class _Planner:
         return sum(self._items(rows, slots, checkpoints, pages).values())
 
     def _items(self, rows: int, slots: int, checkpoints: int, pages: int) -> dict[str, int]:
-        """The pool and the state each have a spare. A page table may be on the card twice."""
+        """The pool and the state each have a spare. A page table may be on the GPU twice."""
         settings, footprint = self._settings, self._footprint
         table_bytes = 8 * self._pages(settings.max_model_len or footprint.max_positions)
         samples = most_samples(settings, self._role, slots)
         return {
             "weights": footprint.weight_bytes,
-            "KV pool": (pages + 1) * footprint.page_bytes + (slots + 1) * (table_bytes + footprint.lead_bytes),
+            "KV pool": (pages + 1) * footprint.page_bytes + (slots + 1) * (table_bytes + footprint.draft_state_bytes),
             "recurrent state": (slots + 1 + checkpoints) * footprint.state_bytes,
             "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, rows, samples),
-            "graphs": self._graph_bytes(rows, samples) * self._on_card,
+            "graphs": self._graph_bytes(rows, samples) * self._on_gpu,
             "communication buffers": _communication_bytes(settings),
-            "CUDA runtime": RUNTIME_BYTES * self._on_card,
+            "CUDA runtime": RUNTIME_BYTES * self._on_gpu,
         } | ({"found in use": self._memory.unplanned_bytes} if self._memory.unplanned_bytes else {})
 
     def _graph_bytes(self, rows: int, samples: int) -> int:
@@ -205,7 +205,7 @@ class _Planner:
             total += record_bytes * (1 + self._settings.speculative_tokens)
             total += logits_bytes + (scratch.peak_bytes(samples, samples) - logits_bytes) * 3 // 2
         if self._settings.takes_prompts(self._role):
-            total += record_bytes + 2 * min(rows, MOST_GRAPHED_CHUNK_ROWS) * scratch.row_bytes
+            total += record_bytes + 2 * min(rows, MAX_GRAPHED_CHUNK_TOKENS) * scratch.token_bytes
         return total
 
     def _blocks(self, most: int, free_bytes: int, pool_bytes: int, block_bytes: int) -> tuple[int, int]:
@@ -214,7 +214,7 @@ class _Planner:
         The floor doesn't depend on the pool, so that a smaller pool never fits worse.
         """
         settings = self._settings
-        floor = max(1, min(_FEWEST_BLOCKS, most, free_bytes // block_bytes // 6))
+        floor = max(1, min(_MIN_BLOCKS, most, free_bytes // block_bytes // 6))
         saves = settings.prefix_cache and settings.takes_prompts(self._role)
         slots, checkpoints = settings.max_num_seqs or floor, (settings.max_state_checkpoints or floor) * saves
         extra = max(0, (free_bytes - pool_bytes) // block_bytes - slots - checkpoints) * 2 // 5

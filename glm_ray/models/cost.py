@@ -3,7 +3,7 @@
 from glm_ray.config.model_config import ModelConfig
 
 
-class Work:
+class ModelCost:
     def __init__(self, config: ModelConfig) -> None:
         expert_layers = sum(not config.is_dense(layer) for layer in range(config.num_hidden_layers))
         routed = expert_layers * config.n_routed_experts * 3 * config.moe_intermediate_size * config.hidden_size
@@ -12,7 +12,7 @@ class Work:
         self._chosen = config.num_experts_per_tok / config.n_routed_experts
         self._routed_share = routed / (dense + head + routed)
         self.weight_bytes, self.head_bytes = config.weight_bytes(2), 2 * head
-        self.row_operations = 2 * (dense + routed * self._chosen)
+        self.flops_per_token = 2 * (dense + routed * self._chosen)
 
     def share_read(self, rows: int) -> float:
         """Of the weights, if routing is uniform."""

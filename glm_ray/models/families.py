@@ -1,13 +1,12 @@
 """The class for each `model_type`."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
-from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.interface import FP8, KernelBackend
 from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
 from glm_ray.models.glm5_next import Glm5Next
@@ -24,7 +23,7 @@ FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
 }
 
 
-def build_model(config: ModelConfig, loader: Loader, group: Group, ops: ModuleType, settings: Settings) -> Model:
+def build_model(config: ModelConfig, loader: Loader, group: Group, ops: KernelBackend, settings: Settings) -> Model:
     config.check_drafts(settings.speculative_tokens)
     kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else loader.dtype
     return FAMILIES[config.model_type](Parts(config, loader, group, ops, kv_dtype, settings.speculative_tokens > 0))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_ray.config.model_config import GroupedConfig
-from glm_ray.kernels.interface import Heads, Rows, Spans
+from glm_ray.config.model_config import GqaConfig
+from glm_ray.kernels.interface import Activations, Heads, HostAttentionMetadata
 from glm_ray.models.decoder import Decoder
-from glm_ray.models.interface import Batch, PagedRows, Parts
+from glm_ray.models.interface import Batch, PagedCacheSpec, Parts
 from glm_ray.models.layers.rope import rope_frequencies
 
 
-def _rope_table(parts: Parts[GroupedConfig]) -> Tensor:
+def _rope_table(parts: Parts[GqaConfig]) -> Tensor:
     """[positions, rotated width]: cosines, then sines."""
     config = parts.config
     frequencies = rope_frequencies(config, int(config.head_dim * config.partial_rotary_factor))
@@ -22,11 +22,11 @@ def _rope_table(parts: Parts[GroupedConfig]) -> Tensor:
 
 
 class Attention:
-    def __init__(self, parts: Parts[GroupedConfig], prefix: str, heads: Heads, attend: Any, cos_sin: Tensor) -> None:
+    def __init__(self, parts: Parts[GqaConfig], prefix: str, heads: Heads, attend: Any, cos_sin: Tensor) -> None:
         config, loader = parts.config, parts.loader
         self._ops, self._eps = parts.ops, config.rms_norm_eps
         self._heads, self._attend, self._cos_sin = heads, attend, cos_sin
-        self.cache = [PagedRows(f"{prefix}.kv", (2, heads.key_value, heads.width), parts.kv_dtype)]
+        self.cache = [PagedCacheSpec(f"{prefix}.kv", (2, heads.key_value, heads.width), parts.kv_dtype)]
 
         query, key_value = parts.group.share_heads(config.num_attention_heads, config.num_key_value_heads)
         query, key_value = query.times(heads.width), key_value.times(heads.width)
@@ -47,21 +47,21 @@ class Attention:
             self._norms = torch.stack([loader.vector(f"{prefix}.{x}_norm.weight", heads.width) for x in "qk"])
         self.input_group = self._qkv.input_group
 
-    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
-        ops, dtype, places, cache = self._ops, plain.dtype, batch.places, batch.caches[self.cache[0].name]
+    def __call__(self, plain: Tensor, x: Activations, batch: Batch) -> Tensor:
+        ops, dtype, metadata, cache = self._ops, plain.dtype, batch.metadata, batch.caches[self.cache[0].name]
         qkv = ops.linear(x, self._qkv, dtype, self._bias)  # [rows, (query + 2 key_value) * width]
         q = ops.rope_and_store(
-            qkv, self._heads, self._norms, self._eps, self._cos_sin, places.positions, places.cache_rows, cache
+            qkv, self._heads, self._norms, self._eps, self._cos_sin, metadata.positions, metadata.slot_mapping, cache
         )  # [rows, query, width]
-        if batch.rows_each:
-            attended = ops.grouped_attention(q, cache, places, batch.rows_each)
+        if batch.tokens_per_seq:
+            attended = ops.gqa_decode(q, cache, metadata, batch.tokens_per_seq)
         else:
-            attended = batch.outside_graph(partial(self._attend, cache=cache, places=places), q)
+            attended = batch.outside_graph(partial(self._attend, cache=cache, metadata=metadata), q)
         return ops.linear(ops.quantise(attended.flatten(1), self._out.input_group), self._out, dtype)
 
 
 class Glm4Moe(Decoder):
-    def __init__(self, parts: Parts[GroupedConfig]) -> None:
+    def __init__(self, parts: Parts[GqaConfig]) -> None:
         config, loader = parts.config, parts.loader
         query, key_value = parts.group.share_heads(config.num_attention_heads, config.num_key_value_heads)
         heads = Heads(query.size, key_value.size, config.head_dim)
@@ -69,6 +69,6 @@ class Glm4Moe(Decoder):
         cos_sin = _rope_table(parts)
         super().__init__(parts, lambda prefix, _: Attention(parts, prefix, heads, self._attend, cos_sin))
 
-    def plan(self, spans: Spans) -> None:
-        if spans.is_exact:
-            self._attend.plan(spans)
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        if host_metadata.is_exact:
+            self._attend.plan(host_metadata)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glm_ray.config.model_config import LatentConfig
-from glm_ray.kernels.interface import LatentCache, Places, Rows, Spans, upload
+from glm_ray.config.model_config import MlaConfig
+from glm_ray.kernels.interface import Activations, AttentionMetadata, HostAttentionMetadata, MlaCache, upload
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Batch, Parts
-from glm_ray.models.layers.mla import LatentAttention, Rope
+from glm_ray.models.layers.mla import MlaAttention, Rope
 
-FEWEST_EXPANDED_ROWS = 128
+MIN_EXPANDED_ROWS = 128
 STRETCH_TOKENS = 16384
 
 
@@ -27,41 +27,44 @@ class _Chunk(NamedTuple):
 
 
 class _Plan:
-    def __init__(self, parts: Parts[LatentConfig]) -> None:
+    def __init__(self, parts: Parts[MlaConfig]) -> None:
         config, loader = parts.config, parts.loader
         width = parts.group.share(config.num_attention_heads).size * (config.qk_head_dim + config.v_head_dim)
         self.expanded = torch.empty((STRETCH_TOKENS, width), dtype=loader.dtype, device=loader.device)
         self.absorbed_rows = 0
         self.chunks: list[_Chunk] = []
 
-    def update(self, spans: Spans) -> None:
-        short = int((spans.row_counts < FEWEST_EXPANDED_ROWS).sum())
-        self.absorbed_rows = first = int(spans.row_counts[:short].sum())
+    def update(self, host_metadata: HostAttentionMetadata) -> None:
+        short = int((host_metadata.query_lens < MIN_EXPANDED_ROWS).sum())
+        self.absorbed_rows = first = int(host_metadata.query_lens[:short].sum())
         self.chunks = []
-        for index in range(short, len(spans.row_counts)):
-            stop, pages = first + int(spans.row_counts[index]), upload(spans.pages[index], self.expanded.device)
+        for index in range(short, len(host_metadata.query_lens)):
+            stop, pages = (
+                first + int(host_metadata.query_lens[index]),
+                upload(host_metadata.pages[index], self.expanded.device),
+            )
             for start in range(first, stop, STRETCH_TOKENS):
                 end = min(stop, start + STRETCH_TOKENS)
-                self.chunks.append(_Chunk(slice(start, end), int(spans.lengths[index]) - (stop - end), pages))
+                self.chunks.append(_Chunk(slice(start, end), int(host_metadata.lengths[index]) - (stop - end), pages))
             first = stop
 
 
-class DenseAttention(LatentAttention):
-    def __init__(self, parts: Parts[LatentConfig], prefix: str, layer: int, rope: Rope, plan: _Plan) -> None:
+class DenseAttention(MlaAttention):
+    def __init__(self, parts: Parts[MlaConfig], prefix: str, layer: int, rope: Rope, plan: _Plan) -> None:
         super().__init__(parts, prefix, layer, rope)
         self._plan = plan
 
-    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, plain: Tensor, x: Activations, batch: Batch) -> Tensor:
         q, cache, _ = self._queries(x, batch)
-        return self._output(batch.outside_graph(partial(self._attend, cache, batch.places), q))
+        return self._output(batch.outside_graph(partial(self._attend, cache, batch.metadata), q))
 
-    def _attend(self, cache: LatentCache, places: Places, q: Tensor) -> Tensor:
+    def _attend(self, cache: MlaCache, metadata: AttentionMetadata, q: Tensor) -> Tensor:
         short = self._plan.absorbed_rows
-        outputs = [self._absorbed(q[:short], cache, places, None)] if short else []
+        outputs = [self._absorbed(q[:short], cache, metadata, None)] if short else []
         outputs += [self._expanded(q[chunk.rows], cache, chunk) for chunk in self._plan.chunks]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _expanded(self, q: Tensor, cache: LatentCache, chunk: _Chunk) -> Tensor:
+    def _expanded(self, q: Tensor, cache: MlaCache, chunk: _Chunk) -> Tensor:
         if self._config.softmax_gain != 1:
             q.mul_(self._config.softmax_gain)
         out, log_sums = self._ops.dense_attention(q, *self._stretch(cache, chunk.pages, chunk.length), causal=True)
@@ -71,7 +74,7 @@ class DenseAttention(LatentAttention):
             log_sums = torch.logaddexp(log_sums, part_log_sums)
         return out
 
-    def _stretch(self, cache: LatentCache, pages: Tensor, stop: int) -> list[Tensor]:
+    def _stretch(self, cache: MlaCache, pages: Tensor, stop: int) -> list[Tensor]:
         """Keys and values [tokens, heads, width] of the stretch that ends at `stop`."""
         first, page_size = max(0, stop - STRETCH_TOKENS), cache.latents.shape[1]
         pages = pages[first // page_size : (stop - 1) // page_size + 1]
@@ -82,9 +85,9 @@ class DenseAttention(LatentAttention):
 
 
 class Glm4MoeLite(Decoder):
-    def __init__(self, parts: Parts[LatentConfig]) -> None:
+    def __init__(self, parts: Parts[MlaConfig]) -> None:
         self._plan, rope = _Plan(parts), Rope(parts)
         super().__init__(parts, lambda prefix, layer: DenseAttention(parts, prefix, layer, rope, self._plan))
 
-    def plan(self, spans: Spans) -> None:
-        self._plan.update(spans)
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        self._plan.update(host_metadata)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
-from glm_ray.kernels.interface import Connection, Rows, Spans
+from glm_ray.kernels.interface import Activations, HostAttentionMetadata, MhcWeights
 from glm_ray.models.interface import Batch, Parts
 from glm_ray.models.layers.common import Attention, LoadAttention, RankSum, Vocabulary, load_mlp
-from glm_ray.models.layers.dsa import Selector, SparseAttention
-from glm_ray.models.layers.kda import DeltaAttention
+from glm_ray.models.layers.dsa import DsaAttention, Selector
+from glm_ray.models.layers.kda import KdaAttention
 from glm_ray.models.layers.mla import Rope
 from glm_ray.models.layers.mtp import load_draft
 from glm_ray.models.layers.recurrent import RunPlan
@@ -29,22 +29,22 @@ class Residual:
 
 
 class StreamNorm:
-    def __init__(self, parts: Parts[HybridConfig], name: str, connection: Connection) -> None:
+    def __init__(self, parts: Parts[HybridConfig], name: str, connection: MhcWeights) -> None:
         self._ops, self._eps, self._connection = parts.ops, parts.config.rms_norm_eps, connection
         self._weight = parts.loader.vector(f"{name}.weight", parts.config.hidden_size)
 
-    def __call__(self, residual: Residual, group: int | None) -> tuple[Tensor, Rows]:
-        plain, x, residual.gates = self._ops.mix_streams(
+    def __call__(self, residual: Residual, group: int | None) -> tuple[Tensor, Activations]:
+        plain, x, residual.gates = self._ops.mhc_mix(
             residual.streams, residual.update, residual.gates, self._connection, self._weight, self._eps, group
         )
         return plain, x
 
 
-def _load_connection(parts: Parts[HybridConfig], prefix: str) -> Connection:
+def _load_connection(parts: Parts[HybridConfig], prefix: str) -> MhcWeights:
     config, loader = parts.config, parts.loader
     counts = [config.hc_mult, config.hc_mult, config.hc_mult**2]
     scales = loader.float32(f"{prefix}_scale", (len(counts),))
-    return Connection(
+    return MhcWeights(
         loader.plain_matrix(f"{prefix}_fn", (sum(counts), config.hc_mult * config.hidden_size)),
         torch.cat([scale.expand(count) for scale, count in zip(scales, counts, strict=True)]),
         loader.float32(f"{prefix}_base", (sum(counts),)),
@@ -53,10 +53,10 @@ def _load_connection(parts: Parts[HybridConfig], prefix: str) -> Connection:
     )
 
 
-def _averaging(like: Connection, streams: int) -> Connection:
+def _averaging(like: MhcWeights, streams: int) -> MhcWeights:
     """Constant gates that read the plain mean of the streams, as the output head does."""
     logit = -math.log(streams - 1)
-    return Connection(like.projection, torch.zeros_like(like.scale), torch.full_like(like.base, logit), 0.0, 1)
+    return MhcWeights(like.projection, torch.zeros_like(like.scale), torch.full_like(like.base, logit), 0.0, 1)
 
 
 class Layer:
@@ -84,8 +84,8 @@ class Glm5Next:
 
         def load_attention(prefix: str, index: int) -> Attention:
             if config.is_latent(index):
-                return SparseAttention(parts, prefix, index, rope, self._selector, self._runs)
-            return DeltaAttention(parts, prefix, index, self._runs)
+                return DsaAttention(parts, prefix, index, rope, self._selector, self._runs)
+            return KdaAttention(parts, prefix, index, self._runs)
 
         self.draft = load_draft(parts, root, self._vocabulary, load_attention)
         self._layers = [Layer(parts, root, index, load_attention) for index in range(config.num_hidden_layers)]
@@ -94,9 +94,9 @@ class Glm5Next:
         self.cache += self.draft.cache if self.draft else []
         self.logits_width = self._vocabulary.width
 
-    def plan(self, spans: Spans) -> None:
-        self._selector.plan(spans)
-        self._runs.update(spans)
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        self._selector.plan(host_metadata)
+        self._runs.update(host_metadata)
 
     def forward(self, batch: Batch) -> Tensor:
         residual = Residual(self._vocabulary.embed(batch.token_ids)[:, None].repeat(1, self._streams, 1))

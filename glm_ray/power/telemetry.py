@@ -1,4 +1,4 @@
-"""Reads cards through NVML, on their own host. It only reads, so it needs no privileges."""
+"""Reads GPUs through NVML, on their own host. It only reads, so it needs no privileges."""
 
 import time
 from collections import deque
@@ -10,7 +10,7 @@ import pynvml
 
 from glm_ray.config.settings import POWER_WINDOW_S
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.power import Card
+from glm_ray.ipc.power import GpuReading
 from glm_ray.log import logger
 
 READ_PERIOD_S = 0.05  # the counter moves about ten times a second, and one read takes 5 ms
@@ -32,8 +32,8 @@ def _temperature_c(handle: object) -> float:
         return pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
 
 
-def sample_nvml(card_id: str) -> Sample:
-    handle = pynvml.nvmlDeviceGetHandleByUUID(card_id)
+def sample_nvml(gpu_id: str) -> Sample:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(gpu_id)
     return Sample(
         pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
         _temperature_c(handle),
@@ -42,7 +42,7 @@ def sample_nvml(card_id: str) -> Sample:
 
 
 class _History:
-    """One card's counter, at the moments when it was seen to have moved."""
+    """One GPU's counter, at the moments when it was seen to have moved."""
 
     def __init__(self) -> None:
         self.points: deque[tuple[float, float]] = deque()  # seconds and joules
@@ -72,75 +72,77 @@ class Meter:
 
     def __init__(
         self,
-        card_ids: Iterable[str],
+        gpu_ids: Iterable[str],
         sample: Callable[[str], Sample] = sample_nvml,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._histories = {card_id: _History() for card_id in card_ids}
+        self._histories = {gpu_id: _History() for gpu_id in gpu_ids}
         self._sample, self._clock = sample, clock
 
-    def read(self) -> list[Card]:
-        """Every card, or none: in the first second, and while any can't be read or its counter stands still."""
+    def read(self) -> list[GpuReading]:
+        """Every GPU, or none: in the first second, and while any can't be read or its counter stands still."""
         try:
-            cards = [self._read(card_id, history) for card_id, history in self._histories.items()]
+            gpus = [self._read(gpu_id, history) for gpu_id, history in self._histories.items()]
         except pynvml.NVMLError:
             return []
-        return [card for card in cards if card] if all(cards) else []
+        return [gpu for gpu in gpus if gpu] if all(gpus) else []
 
-    def _read(self, card_id: str, history: _History) -> Card | None:
-        sample = self._sample(card_id)
+    def _read(self, gpu_id: str, history: _History) -> GpuReading | None:
+        sample = self._sample(gpu_id)
         history.add(self._clock(), sample.joules)
         at_s = history.points[-1][0]
         if history.idle_watts is None or len(history.points) < 2 or self._clock() - at_s > _STALE_S:
             return None
         first_s, first_joules = history.points[0]
         watts = (sample.joules - first_joules) / (at_s - first_s)
-        return Card(card_id, sample.joules, at_s, watts, history.idle_watts, sample.limit_watts, sample.temperature_c)
+        return GpuReading(
+            gpu_id, sample.joules, at_s, watts, history.idle_watts, sample.limit_watts, sample.temperature_c
+        )
 
 
-def open_meter(card_ids: list[str], ceiling_watts: float | None) -> Meter | None:
-    """None if these cards can't be read. A ceiling that can't be checked is an error."""
+def open_meter(gpu_ids: list[str], ceiling_watts: float | None) -> Meter | None:
+    """None if these GPUs can't be read. A ceiling that can't be checked is an error."""
     try:
         pynvml.nvmlInit()
-        limits = {card_id: sample_nvml(card_id).limit_watts for card_id in card_ids}
+        limits = {gpu_id: sample_nvml(gpu_id).limit_watts for gpu_id in gpu_ids}
     except pynvml.NVMLError as error:
         if ceiling_watts:
             raise DeploymentError(
                 f"power_limit_ceiling_watts can't be checked, since NVML says: {error}. Mend NVML, or remove the key."
             ) from None
-        logger.warning("NVML can't read this replica's cards (%s), so it has no power or temperature control.", error)
+        logger.warning("NVML can't read this replica's GPUs (%s), so it has no power or temperature control.", error)
         return None
     check_ceiling(limits, ceiling_watts)
-    return Meter(card_ids)
+    return Meter(gpu_ids)
 
 
 def check_ceiling(limits_watts: Mapping[str, float | None], ceiling_watts: float | None) -> None:
     if not ceiling_watts:
         return
-    for card_id, watts in limits_watts.items():
+    for gpu_id, watts in limits_watts.items():
         if watts is None:
-            raise DeploymentError(f"power_limit_ceiling_watts can't be checked: NVML has no limit for card {card_id}.")
+            raise DeploymentError(f"power_limit_ceiling_watts can't be checked: NVML has no limit for GPU {gpu_id}.")
         if watts > ceiling_watts:
             raise DeploymentError(
-                f"Card {card_id} has a power limit of {watts:g} W, above power_limit_ceiling_watts "
-                f"({ceiling_watts:g}). glm-ray never changes a card: have its limit lowered, or raise the ceiling."
+                f"GPU {gpu_id} has a power limit of {watts:g} W, above power_limit_ceiling_watts "
+                f"({ceiling_watts:g}). glm-ray never changes a GPU: have its limit lowered, or raise the ceiling."
             )
 
 
-class CardFacts(NamedTuple):
+class GpuFacts(NamedTuple):
     id: str
     memory_bytes: int  # that CUDA can use
     limit_watts: float | None
 
 
-def survey_cards() -> list[CardFacts]:
+def survey_gpus() -> list[GpuFacts]:
     """This host's, with no CUDA call. None at all if NVML doesn't work."""
 
-    def facts(handle: object) -> CardFacts:
+    def facts(handle: object) -> GpuFacts:
         memory, limit_watts = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None
         with suppress(pynvml.NVMLError):
             limit_watts = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
-        return CardFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts)
+        return GpuFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts)
 
     try:
         pynvml.nvmlInit()

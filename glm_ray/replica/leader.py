@@ -6,18 +6,18 @@ from collections.abc import Callable
 import numpy as np
 
 from glm_ray.ipc.admission import Load
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.ipc.transport import Endpoint
 from glm_ray.kv_transfer.protocol import RankContact, Receiver, Sender
 from glm_ray.power.governor import Governor
 from glm_ray.replica.engine import Engine, Launched
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence
 
@@ -30,24 +30,24 @@ class Leader:
         self,
         endpoint: Endpoint,
         scheduler: Scheduler,
-        launch: Callable[[Step], Launched],
+        launch: Callable[[SchedulerOutput], Launched],
         ranks: list[RankContact],
         owner: str,
         governor: Governor | None = None,
         clock: Callable[[], float] = time.monotonic,
-        guides: Guides | None = None,
+        processors: LogitsProcessors | None = None,
         leases: np.ndarray | None = None,
     ) -> None:
         """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
-        self._own_replica = {owner, *self._followers, *(rank.mover for rank in ranks)}
+        self._own_replica = {owner, *self._followers, *(rank.connector for rank in ranks)}
         self._governor, self._clock = governor, clock
-        self._engine = Engine(scheduler, self._launch, governor, guides)
+        self._engine = Engine(scheduler, self._launch, governor, processors)
         leases = np.zeros(0, np.int64) if leases is None else leases  # only a prefill replica offers pages
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
-        self._tally = Tally()
-        self._receiver = Receiver(scheduler, ranks, endpoint.send, self._tally, clock)
+        self._counters = Counters()
+        self._receiver = Receiver(scheduler, ranks, endpoint.send, self._counters, clock)
         self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
         self._reported, self._reported_at_s = Load(), 0.0
 
@@ -76,7 +76,7 @@ class Leader:
         self._endpoint.flush()
         return tokens is not None or changed
 
-    def _launch(self, step: Step) -> Launched:
+    def _launch(self, step: SchedulerOutput) -> Launched:
         for follower in self._followers:
             self._endpoint.send(follower, step)
         self._sender.advance()  # so that decode gets ready while the first chunk computes
@@ -96,7 +96,7 @@ class Leader:
     def _handle(self, sender: str, message: Message) -> None:
         match message:
             case Submit(request, decode):
-                sequence = self._add(request, sender, hands_over=decode is not None)
+                sequence = self._add(request, sender, sends_kv=decode is not None)
                 if sequence and decode:
                     self._sender.add(sequence, sender, decode)
             case Offer(request, client):
@@ -116,16 +116,16 @@ class Leader:
             case Release(request_id):
                 self._end(request_id)
                 self._sender.release(request_id)
-            case Readings(cards) if self._governor:
-                self._governor.read(cards)
+            case Readings(gpus) if self._governor:
+                self._governor.read(gpus)
             case Allowance() if self._governor:
                 self._governor.allow(message)
             case PeerLost():
                 self._lose(sender)
 
-    def _add(self, request: Request, client: str, hands_over: bool = False, receiving: bool = False) -> Sequence | None:
+    def _add(self, request: Request, client: str, sends_kv: bool = False, receiving: bool = False) -> Sequence | None:
         try:
-            sequence = self._engine.add(request, hands_over=hands_over, receiving=receiving)
+            sequence = self._engine.add(request, sends_kv=sends_kv, receiving=receiving)
         except ValueError as error:
             self._endpoint.send(client, Failed(request.id, str(error)))
             return None
@@ -162,25 +162,25 @@ class Leader:
         power = self._governor.report(scheduler) if self._governor else None
         received, preemptions = self._receiver.received_tokens, scheduler.preemptions
         load = Load(len(scheduler.live), in_use, received, preemptions, power, scheduler.state_blocks_in_use)
-        self._tally.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
-        self._tally.add("preemptions", preemptions - self._reported.preemptions)
-        self._tally.add("draft_tokens", scheduler.drafted_tokens)
-        self._tally.add("accepted_draft_tokens", scheduler.accepted_tokens)
+        self._counters.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
+        self._counters.add("preemptions", preemptions - self._reported.preemptions)
+        self._counters.add("draft_tokens", scheduler.drafted_tokens)
+        self._counters.add("accepted_draft_tokens", scheduler.accepted_tokens)
         scheduler.drafted_tokens = scheduler.accepted_tokens = 0
-        if self._tally:
-            self._endpoint.send(self._owner, self._tally.take())
+        if self._counters:
+            self._endpoint.send(self._owner, self._counters.take())
         if load != self._reported:
             self._endpoint.send(self._owner, load)
             self._reported, self._reported_at_s = load, self._clock()
 
 
-def follow(endpoint: Endpoint, leader: str, launch: Callable[[Step], Launched]) -> None:
+def run_follower(endpoint: Endpoint, leader: str, launch: Callable[[SchedulerOutput], Launched]) -> None:
     """The loop of every other rank. It takes orders from rank 0 alone."""
     while True:
         for sender, message in endpoint.receive():
             if sender == leader and isinstance(message, PeerLost):
                 raise ConnectionError("lost contact with rank 0")
-            if sender == leader and isinstance(message, Step):
+            if sender == leader and isinstance(message, SchedulerOutput):
                 launched = launch(message)
-                if message.is_steered:
-                    launched.steer([])
+                if message.processes_logits:
+                    launched.resample([])

@@ -8,7 +8,7 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.models.loader.locating import locate
 from glm_ray.replica.engine import Engine
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.worker.profile_run import measure
 from glm_ray.worker.worker import Worker
 
@@ -29,6 +29,8 @@ def local_worker(settings: Settings, role: Role = "decode", report: Callable[[st
     return worker
 
 
-def local_engine(settings: Settings, guides: Guides | None = None, report: Callable[[str], None] = _silent) -> Engine:
+def local_engine(
+    settings: Settings, processors: LogitsProcessors | None = None, report: Callable[[str], None] = _silent
+) -> Engine:
     worker = local_worker(settings.model_copy(update={"mode": "colocated"}), report=report)
-    return Engine(worker.new_scheduler(), worker.runner.launch, guides=guides)
+    return Engine(worker.new_scheduler(), worker.runner.launch, processors=processors)

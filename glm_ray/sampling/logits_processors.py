@@ -1,7 +1,7 @@
 """Works out how each steered sequence's logits are to be changed: penalties, biases, grammars and budgets. No torch.
 
 A guide is a function of its sequence's tokens alone, so it is the same after a hand-over, a preemption or a replay.
-Masks are made while the card runs the forward pass that they are for. What would take longer than that, which is
+Masks are made while the GPU runs the forward pass that they are for. What would take longer than that, which is
 compiling a grammar and the masks of one that has proved slow, goes to other threads while only that sequence pauses.
 """
 
@@ -22,7 +22,7 @@ from llguidance.numpy import (
     fill_next_token_bitmask_par_with_draft_tokens,
 )
 
-from glm_ray.ipc.requests import Steering
+from glm_ray.ipc.requests import LogitsProcessing
 from glm_ray.sampling.thinking_budget import Thinking
 from glm_ray.scheduler.sequence import NEVER, Sequence
 
@@ -31,7 +31,7 @@ _USUAL_MASK_S = 0.0001
 _PROBATION_TOKENS = 32  # after a slow mask, so many more are made in the background
 _KEPT_GRAMMARS = 16  # compiled, beside those in use: an agent sends the same tools with every turn
 _STACK_BYTES = 16 * 2**20  # compiling recurses. The ingress has tried each grammar on a quarter of this
-_MOST_ITEMS = 20_000  # in a row of the parser: about four for each optional property that could come next
+_MAX_ITEMS = 20_000  # in a row of the parser: about four for each optional property that could come next
 
 
 class Adjustment(NamedTuple):
@@ -60,7 +60,7 @@ def _latest_mask(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
 
 
 def _compile(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    limits = LLParserLimits(max_items_in_row=_MOST_ITEMS, step_max_items=10 * _MOST_ITEMS, verbose_errors=False)
+    limits = LLParserLimits(max_items_in_row=_MAX_ITEMS, step_max_items=10 * _MAX_ITEMS, verbose_errors=False)
     return LLMatcher(tokenizer, source, log_level=0, limits=limits)
 
 
@@ -94,23 +94,31 @@ class _Guide:
     def __init__(
         self,
         sequence: Sequence,
-        steering: Steering,
+        logits_processing: LogitsProcessing,
         vocab_size: int,
         grammar: _Grammar | None,
         thinking: Thinking | None,
     ) -> None:
-        self.grammar, self._thinking, self._steering, self._vocab_size = grammar, thinking, steering, vocab_size
-        self._has_only_budget = steering == Steering(thinking_budget=steering.thinking_budget)
+        self.grammar, self._thinking, self._steering, self._vocab_size = (
+            grammar,
+            thinking,
+            logits_processing,
+            vocab_size,
+        )
+        self._has_only_budget = logits_processing == LogitsProcessing(thinking_budget=logits_processing.thinking_budget)
         self._first = self._position = len(sequence.request.prompt) - sequence.request.replayed_tokens
-        self._places = {token_id: place for place, token_id in enumerate(steering.logit_bias)}
-        self._token_ids, self._amounts = array("i", steering.logit_bias), array("f", steering.logit_bias.values())
+        self._metadata = {token_id: place for place, token_id in enumerate(logits_processing.logit_bias)}
+        self._token_ids, self._amounts = (
+            array("i", logits_processing.logit_bias),
+            array("f", logits_processing.logit_bias.values()),
+        )
         self._present: set[int] = set()
-        self._repeated = None if steering.repetition_penalty == 1 else _bits(sequence.tokens, vocab_size)
+        self._repeated = None if logits_processing.repetition_penalty == 1 else _bits(sequence.tokens, vocab_size)
         stop_token_ids = [token_id for token_id in sequence.request.stop_token_ids if token_id < vocab_size]
-        self._not_stopping = ~_bits(stop_token_ids, vocab_size) if steering.min_tokens else None
+        self._not_stopping = ~_bits(stop_token_ids, vocab_size) if logits_processing.min_tokens else None
 
     @property
-    def steered_from(self) -> int:
+    def processed_from(self) -> int:
         """A budget alone costs only the steps from where it may run out until the reasoning is closed."""
         if self._thinking and self._has_only_budget:
             return NEVER if self._thinking.is_over else self._thinking.earliest_position
@@ -141,7 +149,7 @@ class _Guide:
 
     def _after(self, token_id: int) -> "_Guide":
         other = copy.copy(self)
-        other._places, other._token_ids, other._amounts = dict(self._places), self._token_ids[:], self._amounts[:]
+        other._metadata, other._token_ids, other._amounts = dict(self._metadata), self._token_ids[:], self._amounts[:]
         other._present, other._repeated = set(self._present), copy.copy(self._repeated)
         other._position += 1
         other._count(token_id)
@@ -155,54 +163,54 @@ class _Guide:
         return Adjustment(row, allowed, self._repeated, self._steering.repetition_penalty, *sparse)
 
     def _count(self, token_id: int) -> None:
-        steering = self._steering
+        logits_processing = self._steering
         if self._repeated is not None:
             self._repeated.view(np.uint8)[token_id >> 3] |= 1 << (token_id & 7)
-        if steering.presence_penalty or steering.frequency_penalty:
-            if (place := self._places.setdefault(token_id, len(self._token_ids))) == len(self._token_ids):
+        if logits_processing.presence_penalty or logits_processing.frequency_penalty:
+            if (place := self._metadata.setdefault(token_id, len(self._token_ids))) == len(self._token_ids):
                 self._token_ids.append(token_id)
                 self._amounts.append(0)
             is_new = token_id not in self._present
-            self._amounts[place] -= steering.frequency_penalty + steering.presence_penalty * is_new
+            self._amounts[place] -= logits_processing.frequency_penalty + logits_processing.presence_penalty * is_new
             self._present.add(token_id)
 
 
-class Guides:
+class LogitsProcessors:
     def __init__(self, vocab_size: int, tokenizer: LLTokenizer | None = None) -> None:
         self.failures: list[tuple[Sequence, str]] = []  # for the engine to end
         self.is_waiting = False  # a sequence is paused until a background thread is done
         self._vocab_size, self._tokenizer = vocab_size, tokenizer
-        self._guides: dict[Sequence, _Guide] = {}
+        self._processors: dict[Sequence, _Guide] = {}
         self._compiled: dict[str, Future[LLMatcher]] = {}  # by source, the latest last
         threading.stack_size(_STACK_BYTES)
         self._compilers, self._background = ThreadPoolExecutor(4, "grammars"), ThreadPoolExecutor(4, "masks")
         self._together = LLExecutor(min(8, len(os.sched_getaffinity(0))))
 
-    def add(self, sequence: Sequence, steering: Steering) -> None:
+    def add(self, sequence: Sequence, logits_processing: LogitsProcessing) -> None:
         grammar = thinking = None
         first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens
-        if steering.thinking_budget:
+        if logits_processing.thinking_budget:
             if self._tokenizer is None:
                 raise ValueError("this replica has no tokenizer for thinking budgets")
-            thinking = Thinking(steering.thinking_budget, self._tokenizer, first_position)
-        if steering.grammar:
+            thinking = Thinking(logits_processing.thinking_budget, self._tokenizer, first_position)
+        if logits_processing.grammar:
             if self._tokenizer is None:
                 raise ValueError("this replica has no tokenizer for grammars")
-            source = steering.grammar
+            source = logits_processing.grammar
             compiled = self._compiled.pop(source, None) or self._compilers.submit(_compile, self._tokenizer, source)
             self._compiled[source] = compiled
             if len(self._compiled) > _KEPT_GRAMMARS:
                 del self._compiled[next(iter(self._compiled))]
             grammar = _Grammar(compiled, self._vocab_size, first_position)
-        guide = self._guides[sequence] = _Guide(sequence, steering, self._vocab_size, grammar, thinking)
-        sequence.steered_from = guide.steered_from
+        guide = self._processors[sequence] = _Guide(sequence, logits_processing, self._vocab_size, grammar, thinking)
+        sequence.processed_from = guide.processed_from
 
     def refresh(self) -> None:
         """Before a step is planned: pause the sequences whose masks can't be had in time."""
         self.is_waiting = False
-        for sequence, guide in list(self._guides.items()):
+        for sequence, guide in list(self._processors.items()):
             if sequence.ended:
-                del self._guides[sequence]
+                del self._processors[sequence]
                 if guide.grammar:
                     self._abandon(guide.grammar)
             elif guide.grammar:
@@ -214,21 +222,21 @@ class Guides:
         """For a step whose forward pass is launched, once all steps before it are complete."""
         samples_each = 1 + max(map(len, drafts))
         steered = [
-            (index * samples_each, sequence, self._guides[sequence], drafts[index])
+            (index * samples_each, sequence, self._processors[sequence], drafts[index])
             for index, sequence in enumerate(sequences)
-            if sequence.is_steered and not sequence.ended
+            if sequence.processes_logits and not sequence.ended
         ]
         self._make_masks([(sequence, guide.grammar, own) for _, sequence, guide, own in steered if guide.grammar])
         adjustments = []
         for row, sequence, guide, own in steered:
             adjustments += guide.adjustments(row, sequence.tokens, own)
-            sequence.steered_from = guide.steered_from
+            sequence.processed_from = guide.processed_from
         return adjustments
 
     def _abandon(self, grammar: _Grammar) -> None:
         if grammar.job:
             grammar.job.cancel()
-        others = (guide.grammar.compiled for guide in self._guides.values() if guide.grammar)
+        others = (guide.grammar.compiled for guide in self._processors.values() if guide.grammar)
         if not grammar.compiled.done() and grammar.compiled not in others and grammar.compiled.cancel():
             self._compiled = {source: each for source, each in self._compiled.items() if not each.cancelled()}
 

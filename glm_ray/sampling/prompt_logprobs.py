@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.interface import upload
 from glm_ray.models.interface import Model
 
 ROWS_AT_ONCE = 64
 
 
-def score(model: Model, hidden: Tensor, step: Step, vocab_size: int) -> Tensor:
+def score(model: Model, hidden: Tensor, step: SchedulerOutput, vocab_size: int) -> Tensor:
     """Rows of `Token.prompt_scores`, with the step's number of alternatives. Every rank takes part."""
-    rows, targets = upload(np.array([step.scored_rows, step.scored_token_ids], np.int64), hidden.device)
+    rows, targets = upload(np.array([step.scored_indices, step.scored_token_ids], np.int64), hidden.device)
     width = min(step.top_logprobs, vocab_size)
     scores = hidden.new_empty((len(rows), 1 + width, 2), dtype=torch.float32)
     buffer = scores.new_empty((min(len(rows), ROWS_AT_ONCE), model.logits_width))

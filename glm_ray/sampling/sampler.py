@@ -1,7 +1,6 @@
 """Keeps each slot's sampling settings and last token on the device, and brings results back to the host."""
 
 from collections.abc import Callable
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -9,17 +8,17 @@ from torch import Tensor
 
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.requests import Sampling
-from glm_ray.kernels.interface import Sampled, SamplingTable, upload
+from glm_ray.kernels.interface import KernelBackend, Sampled, SamplingTable, upload
 from glm_ray.sampling.logits_processors import Adjustment
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 
 _COLDEST = 1e-5  # below this a temperature counts as greedy: dividing by it could overflow
 _SMALLEST_TOP_P = 1e-30  # still above zero in float32
-STEERED_ROWS_AT_ONCE = 64
+RESAMPLED_TOKENS_AT_ONCE = 64
 
 
 class Sampler:
-    def __init__(self, ops: ModuleType, group: Group, num_slots: int, device: torch.device) -> None:
+    def __init__(self, ops: KernelBackend, group: Group, num_slots: int, device: torch.device) -> None:
         self._ops, self._group, self._device = ops, group, device
         self.last_token_ids = torch.zeros(num_slots, dtype=torch.int32, device=device)
         self._floats = np.zeros((num_slots, 3), np.float32)
@@ -48,12 +47,12 @@ class Sampler:
         self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
         return sampled
 
-    def steer(
+    def resample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, sampled: Sampled, adjustments: list[Adjustment]
     ) -> None:
         """Draw some of `sampled` again, from changed copies of their logits. The normalisers stay the model's own."""
-        for start in range(0, len(adjustments) * (self._group.rank == 0), STEERED_ROWS_AT_ONCE):
-            rows, changed = self._changed(logits, adjustments[start : start + STEERED_ROWS_AT_ONCE])
+        for start in range(0, len(adjustments) * (self._group.rank == 0), RESAMPLED_TOKENS_AT_ONCE):
+            rows, changed = self._changed(logits, adjustments[start : start + RESAMPLED_TOKENS_AT_ONCE])
             sampled.token_ids[rows] = self._ops.sample(changed, slots[rows], positions[rows], self._table).token_ids
             del changed
         self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
@@ -71,11 +70,11 @@ class Sampler:
         penalties = np.array([each.repetition_penalty for each in adjustments], np.float32)
         bits = np.stack(sets) if sets else np.zeros((1, -(-vocab_size // 32)), np.int32)
         operands = [upload(array, self._device) for array in (choices, penalties, bits)]
-        changed = self._ops.steer(logits, *operands)
-        places = np.concatenate([each.token_ids + index * vocab_size for index, each in enumerate(adjustments)])
-        if len(places):
+        changed = self._ops.process_logits(logits, *operands)
+        metadata = np.concatenate([each.token_ids + index * vocab_size for index, each in enumerate(adjustments)])
+        if len(metadata):
             amounts = np.concatenate([each.amounts for each in adjustments])
-            changed.view(-1).index_add_(0, upload(places, self._device), upload(amounts, self._device))
+            changed.view(-1).index_add_(0, upload(metadata, self._device), upload(amounts, self._device))
         return operands[0][:, 0], changed
 
 
@@ -96,7 +95,7 @@ class Fetch:
 
 
 class Pending:
-    """A launched step's samples. Those of a steered step leave only after `steer`.
+    """A launched step's samples. Those of a steered step leave only after `resample`.
 
     `finish` is the work that needs the final tokens. In a speculative step it returns each sequence's accepted drafts.
     """
@@ -122,7 +121,7 @@ class Pending:
         return self._drafts.wait()[0].tolist() if self._drafts else []
 
     @torch.inference_mode()
-    def steer(self, adjustments: list[Adjustment]) -> None:
+    def resample(self, adjustments: list[Adjustment]) -> None:
         redraw, logits, sampled, top_logprobs, finish = self._unsteered
         del self._unsteered
         redraw(adjustments)
@@ -143,7 +142,7 @@ class Pending:
     def done(self) -> bool:
         return self._results.done()
 
-    def wait(self) -> Samples:
+    def wait(self) -> ModelRunnerOutput:
         token_ids, logprobs, *top = self._results.wait()
         top_logprobs = None
         if top:
@@ -151,4 +150,4 @@ class Pending:
             top_logprobs = [list(zip(ids, values, strict=True)) for ids, values in rows]
         scores = None if self._prompt_scores is None else self._prompt_scores.numpy()
         accepted = None if self._accepted is None else self._accepted.tolist()
-        return Samples(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs, scores, accepted)
+        return ModelRunnerOutput(token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), top_logprobs, scores, accepted)

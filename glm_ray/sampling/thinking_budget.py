@@ -11,8 +11,8 @@ from llguidance import LLTokenizer
 
 from glm_ray.ipc.requests import ThinkingBudget
 
-_MOST_OPENING_TOKENS = 16  # blanks and the opening tag
-_MOST_TOKENS_FOR_A_CHARACTER = 8  # past the budget. A model may write bytes that never make one
+_MAX_OPENING_TOKENS = 16  # blanks and the opening tag
+_MAX_TOKENS_FOR_A_CHARACTER = 8  # past the budget. A model may write bytes that never make one
 
 
 def _ends_within_character(text: bytes) -> bool:
@@ -40,7 +40,7 @@ class Thinking:
             return [None] * (1 + len(drafts))
         self._text += self._tokenizer.decode_bytes(tokens[self._position :])
         self._position, output = len(tokens), tokens[self._first :]
-        never_begins = len(output) >= _MOST_OPENING_TOKENS and self._opening_tokens(output) is None
+        never_begins = len(output) >= _MAX_OPENING_TOKENS and self._opening_tokens(output) is None
         self.is_over = never_begins or self._end_think in self._text
         guesses = (drafts[:depth] for depth in range(1 + len(drafts)))
         return [self._next(output + guess, self._text + self._tokenizer.decode_bytes(guess)) for guess in guesses]
@@ -49,7 +49,7 @@ class Thinking:
         """How many come before the reasoning. None if it has not begun."""
         if self._budget.has_begun:
             return 0
-        for count in range(1, 1 + min(len(output), _MOST_OPENING_TOKENS)):
+        for count in range(1, 1 + min(len(output), _MAX_OPENING_TOKENS)):
             if self._tokenizer.decode_bytes(output[:count]).lstrip().startswith(self._think):
                 return count
         return None
@@ -58,7 +58,7 @@ class Thinking:
         if self._end_think in text or (opening_tokens := self._opening_tokens(output)) is None:
             return None
         excess = len(output) - opening_tokens - self._budget.tokens
-        if excess < 0 or (excess < _MOST_TOKENS_FOR_A_CHARACTER and _ends_within_character(text)):
+        if excess < 0 or (excess < _MAX_TOKENS_FOR_A_CHARACTER and _ends_within_character(text)):
             return None
         if self._budget.may_call and self._may_end_with_call(text):
             return None

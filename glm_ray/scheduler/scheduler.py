@@ -13,29 +13,29 @@ from collections.abc import Callable
 
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Sampling, Token
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.pages import PagePool, page_key
-from glm_ray.scheduler.batch import Plan, Samples, keep_scores, non_finite_rows, plan_scores
+from glm_ray.scheduler.batch import ModelRunnerOutput, ScheduledBatch, keep_scores, non_finite_rows, plan_scores
 from glm_ray.scheduler.sequence import Sequence
-from glm_ray.spec_decode.draft_length import Drafting
+from glm_ray.spec_decode.draft_length import DraftLength
 
-RowLimit = Callable[[int], int]  # the most prompt rows in a step, given the tokens that lie before one of its chunks
+TokenBudget = Callable[[int], int]  # the most prompt rows in a step, given the tokens that lie before one of its chunks
 
 
-def any_rows(context_tokens: int) -> int:
+def no_token_budget(context_tokens: int) -> int:
     return sys.maxsize
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_cache: bool = True, drafting: Drafting | None = None) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool = True, draft_length: DraftLength | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.num_pages)
         self.preemptions = 0
         self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
         self.live: dict[str, Sequence] = {}  # from `add` until all that it held is free
         self.not_finite: list[Sequence] = []  # that it has ended for their logits, for the caller to take
-        self._prefix_cache, self._drafting = prefix_cache, drafting
+        self._prefix_cache, self._draft_length = prefix_cache, draft_length
         self._lookahead = int(limits.speculative_tokens > 0)  # a draft layer's row also depends on the token after it
         self._checkpoints = Checkpoints(limits.num_checkpoints)
         self._waiting: deque[Sequence] = deque()
@@ -78,22 +78,22 @@ class Scheduler:
         behind = (each for each in (*self._waiting, *self._running) if not each.feeds_back and not each.receiving)
         return sum(len(sequence.tokens) - sequence.scheduled for sequence in behind)
 
-    def plan(self, row_limit: RowLimit = any_rows) -> Plan | None:
+    def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         if pages := self.pool.take_tainted():
             return self._plan_scrub(pages)
         if not self._grow():
             return None
         fed_back = [sequence for sequence in self._running if sequence.feeds_back and sequence.wants_step]
-        chunks = sorted(self._chunks(row_limit), key=lambda chunk: chunk[1])
+        chunks = sorted(self._chunks(token_budget), key=lambda chunk: chunk[1])
         if not fed_back and not chunks:
             return None
 
         fed_back_rows, is_speculative = [1] * len(fed_back), False
-        if self._drafting:
+        if self._draft_length:
             is_speculative = all(rows == 1 and not (each.unsaved_edges or each.unscored) for each, rows in chunks)
             if not is_speculative and any(sequence.unsettled for sequence in fed_back):
                 return None  # the host places this step's rows, so it must know their lengths
-            if is_speculative and (drafts := self._drafting.choose(len(fed_back) + len(chunks))):
+            if is_speculative and (drafts := self._draft_length.choose(len(fed_back) + len(chunks))):
                 fed_back_rows = [self._rows_with(sequence, drafts) for sequence in fed_back]
 
         token_ids: list[int] = []
@@ -108,26 +108,26 @@ class Scheduler:
         restored = list(self._restores)
         for sequence in sequences + restored:
             sequence.holds += 1
-        step = Step(
+        step = SchedulerOutput(
             starts=self._starts,
             new_pages=self._new_pages,
             slots=[sequence.slot for sequence in sequences if sequence.slot is not None],
-            row_counts=fed_back_rows + [rows for _, rows in chunks],
+            query_lens=fed_back_rows + [rows for _, rows in chunks],
             lengths=[sequence.scheduled for sequence in sequences],
             num_fed_back=len(fed_back),
             token_ids=token_ids,
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
             restores=list(self._restores.values()),
             saves=self._saves([sequence for sequence, _ in chunks]),
-            is_steered=any(sequence.is_steered for sequence in sequences),
+            processes_logits=any(sequence.processes_logits for sequence in sequences),
             next_token_ids=[None if each.feeds_back else each.tokens[each.scheduled] for each, _ in chunks],
             is_speculative=is_speculative,
         )
         self._starts, self._new_pages, self._restores = [], [], {}
         self._steps_in_flight += 1
-        return Plan(step, sequences, plan_scores(step, chunks), restored)
+        return ScheduledBatch(step, sequences, plan_scores(step, chunks), restored)
 
-    def complete(self, plan: Plan, samples: Samples) -> list[Token]:
+    def complete(self, plan: ScheduledBatch, samples: ModelRunnerOutput) -> list[Token]:
         """Steps complete in the order that they were planned."""
         self._steps_in_flight -= 1
         if plan.step.scrubbed_pages:
@@ -139,14 +139,14 @@ class Scheduler:
         if not math.isfinite(sum(samples.logprobs)):
             for sequence, is_kept in non_finite_rows(plan, samples):
                 self._distrust(sequence, is_fatal=is_kept)
-        tokens, row_counts, accepted = [], plan.step.row_counts, [0] * len(plan.sequences)
+        tokens, query_lens, accepted = [], plan.step.query_lens, [0] * len(plan.sequences)
         if samples.accepted is not None:
-            accepted, row_counts = samples.accepted, [1] * len(accepted)
+            accepted, query_lens = samples.accepted, [1] * len(accepted)
             self._settle(plan, accepted)
         token_ids, logprobs, tops, *_ = samples
         first_rows, page_size = range(0, len(token_ids), len(token_ids) // len(accepted)), self.limits.page_size
         # This loop bounds the rate of a full replica, so its usual case calls as little as it can.
-        for sequence, row, rows, extra in zip(plan.sequences, first_rows, row_counts, accepted, strict=True):
+        for sequence, row, rows, extra in zip(plan.sequences, first_rows, query_lens, accepted, strict=True):
             length = sequence.computed + rows + extra
             while not sequence.ended and len(sequence.tokens) <= length:
                 tokens.append(token := sequence.append(token_ids[row], logprobs[row], tops[row] if tops else None))
@@ -171,26 +171,28 @@ class Scheduler:
             self.not_finite.append(sequence)
             self.end(sequence)
 
-    def _plan_scrub(self, pages: list[int]) -> Plan:
+    def _plan_scrub(self, pages: list[int]) -> ScheduledBatch:
         """Attention weighs a page's unused rows by zero, so a NaN left there would spoil the page's next owner.
 
         The step computes one token in the spare slot, because only an all-reduce shows that every rank is done.
         """
         self._steps_in_flight += 1
-        step = Step([], [], [self.limits.max_num_seqs], [1], [1], 0, [0], 0, next_token_ids=[0], scrubbed_pages=pages)
-        return Plan(step, [], [], [])
+        step = SchedulerOutput(
+            [], [], [self.limits.max_num_seqs], [1], [1], 0, [0], 0, next_token_ids=[0], scrubbed_pages=pages
+        )
+        return ScheduledBatch(step, [], [], [])
 
-    def _settle(self, plan: Plan, accepted: list[int]) -> None:
+    def _settle(self, plan: ScheduledBatch, accepted: list[int]) -> None:
         outcomes = []
-        for sequence, rows, extra in zip(plan.sequences, plan.step.row_counts, accepted, strict=True):
+        for sequence, rows, extra in zip(plan.sequences, plan.step.query_lens, accepted, strict=True):
             if rows > 1:
                 sequence.unsettled -= rows - 1
                 sequence.scheduled -= rows - 1 - extra
                 outcomes += [(rows - 1, extra)] * (not sequence.ended)
         self.drafted_tokens += sum(drafted for drafted, _ in outcomes)
         self.accepted_tokens += sum(extra for _, extra in outcomes)
-        if self._drafting:
-            self._drafting.learn(outcomes)
+        if self._draft_length:
+            self._draft_length.learn(outcomes)
 
     def _rows_with(self, sequence: Sequence, drafts: int) -> int:
         """Drafts take a page if one is to be had, and never preempt."""
@@ -200,13 +202,13 @@ class Scheduler:
             self._add_page(sequence)
         return min(rows, len(sequence.pages) * page_size - sequence.scheduled)
 
-    def _chunks(self, row_limit: RowLimit) -> list[tuple[Sequence, int]]:
+    def _chunks(self, token_budget: TokenBudget) -> list[tuple[Sequence, int]]:
         """Share the step's rows among sequences that are behind, oldest first, and then start new ones."""
         chunks = []
-        taken, most = 0, min(self.limits.max_prefill_tokens, row_limit(0))
+        taken, most = 0, min(self.limits.max_prefill_tokens, token_budget(0))
         behind = deque(sequence for sequence in self._running if not sequence.feeds_back)
         while taken < most and (sequence := behind.popleft() if behind else self._start_next()):
-            if sequence.wants_step and taken < (most := min(most, row_limit(sequence.scheduled))):
+            if sequence.wants_step and taken < (most := min(most, token_budget(sequence.scheduled))):
                 rows = min(most - taken, len(sequence.tokens) - sequence.scheduled)
                 chunks.append((sequence, rows))
                 taken += rows

@@ -27,7 +27,7 @@ class Sequence:
     feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
     paused: bool = False  # until its grammar's next mask is made
     may_draft: bool = True  # not while its grammar's masks are slow
-    steered_from: int = field(init=False)  # the first position whose logits may have to be changed
+    processed_from: int = field(init=False)  # the first position whose logits may have to be changed
     unscored: range = field(init=False)  # prompt positions whose rows have yet to score the token after them
     scores: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
@@ -38,7 +38,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
         self.most_rows = len(self.tokens) + self.max_tokens - 1
-        self.steered_from = 0 if self.request.steering else NEVER
+        self.processed_from = 0 if self.request.logits_processing else NEVER
         scores_here = self.request.prompt_logprobs is not None and not self.receiving
         self.unscored = range(len(self.tokens) - 1 if scores_here else 0)
 
@@ -51,9 +51,9 @@ class Sequence:
         return self.scheduled < self.most_rows and not (self.receiving or self.paused)
 
     @property
-    def is_steered(self) -> bool:
+    def processes_logits(self) -> bool:
         """In its latest planned step, whose last sample is for position `scheduled`."""
-        return self.scheduled >= self.steered_from and self.feeds_back
+        return self.scheduled >= self.processed_from and self.feeds_back
 
     def append(self, token_id: int, logprob: float, top_logprobs: list[tuple[int, float]] | None) -> Token:
         request = self.request

@@ -6,23 +6,27 @@ A step's time is estimated from the model's sizes and rough figures for an H200;
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Settings
-from glm_ray.memory.sizing import MOST_VERIFIED_ROWS
-from glm_ray.models.cost import Work
+from glm_ray.memory.sizing import MAX_VERIFIED_TOKENS
+from glm_ray.models.cost import ModelCost
 
-_LAYER_S = 1e-4  # of kernels too small to fill the card
+_LAYER_S = 1e-4  # of kernels too small to fill the GPU
 _BYTES_PER_S = 4.2e12
 _OPERATIONS_PER_S = 3.5e14
 _MEMORY = 0.98  # of acceptance, from one step to the next
 
 
-class Drafting:
+class DraftLength:
     def __init__(self, settings: Settings, config: ModelConfig) -> None:
-        self._work, self._layers, self._ranks = Work(config), config.num_hidden_layers, settings.tensor_parallel_size
+        self._work, self._layers, self._ranks = (
+            ModelCost(config),
+            config.num_hidden_layers,
+            settings.tensor_parallel_size,
+        )
         self._adapts = settings.adaptive_speculation
         self._tried, self._accepted = [0.0] * settings.speculative_tokens, [0.0] * settings.speculative_tokens
 
     def choose(self, sequences: int) -> int:
-        most = max(0, min(len(self._tried), MOST_VERIFIED_ROWS // sequences - 1))
+        most = max(0, min(len(self._tried), MAX_VERIFIED_TOKENS // sequences - 1))
         if not (self._adapts and most):
             return most
         plain_s = self._step_s(sequences)
@@ -44,4 +48,4 @@ class Drafting:
     def _step_s(self, rows: int) -> float:
         work = self._work
         reading_s = work.weight_bytes * work.share_read(rows) / _BYTES_PER_S
-        return self._layers * _LAYER_S + (reading_s + rows * work.row_operations / _OPERATIONS_PER_S) / self._ranks
+        return self._layers * _LAYER_S + (reading_s + rows * work.flops_per_token / _OPERATIONS_PER_S) / self._ranks

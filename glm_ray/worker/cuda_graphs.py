@@ -16,7 +16,7 @@ def graph_sizes(most: int) -> list[int]:
     return sorted({size for size in powers + between if size < most} | {most}, reverse=True)
 
 
-def aligned_rows(rows: int) -> int:
+def aligned_tokens(rows: int) -> int:
     """Keeps every int32 input 16-byte aligned; Triton would compile again for one that is not."""
     return -(-rows // 4) * 4
 

@@ -1,4 +1,4 @@
-"""A shard's card: which one it is, and what is in its memory."""
+"""A shard's GPU: which one it is, and what is in its memory."""
 
 import os
 import time
@@ -11,23 +11,23 @@ from glm_ray.memory.sizing import RUNTIME_BYTES, Memory
 _PREDECESSOR_TIMEOUT_S = 30.0
 
 
-def card_index(assigned: int | str, mask: str | None) -> int:
-    """Shards see all of their host's cards, for peer-to-peer copies. Ray names one as the mask does."""
+def gpu_index(assigned: int | str, mask: str | None) -> int:
+    """Shards see all of their host's GPUs, for peer-to-peer copies. Ray names one as the mask does."""
     return mask.split(",").index(str(assigned)) if mask else int(assigned)
 
 
-def card_id(device: torch.device) -> str:
-    """Its name in NVML, which knows no mask, and which no card of another host has."""
+def gpu_id(device: torch.device) -> str:
+    """Its name in NVML, which knows no mask, and which no GPU of another host has."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
-def share_card_with_peers(rank: int) -> None:
-    """NCCL refuses two ranks on one card, unless it takes them for two hosts; it then uses sockets."""
+def share_gpu_between_ranks(rank: int) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts; it then uses sockets."""
     os.environ["NCCL_HOSTID"] = f"glm-ray-{os.getpid()}-{rank}"
 
 
 def has_atomics(index: int, other: int) -> bool:
-    """Whether one card can change another's memory atomically, as it can over NVLink and can't over PCIe."""
+    """Whether one GPU can change another's memory atomically, as it can over NVLink and can't over PCIe."""
     from cuda.bindings import driver
 
     attribute = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
@@ -44,7 +44,7 @@ def wait_for_budget(settings: Settings) -> None:
 
 
 def used_bytes(settings: Settings) -> int:
-    """Of this shard's budget. Alone on a card it also pays for strangers; among other shards it can't tell."""
+    """Of this shard's budget. Alone on a GPU it also pays for strangers; among other shards it can't tell."""
     free, total = torch.cuda.mem_get_info()
     if settings.shards_per_gpu == 1:
         return total - free

@@ -15,21 +15,21 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.interface import Weight
-from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.tensors import page_bytes, state_bytes
-from glm_ray.memory.sizing import FEWEST_ROWS, MOST_ROWS, Footprint, Scratch, page_size
+from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import Model
 from glm_ray.models.loader.loader import Loader
 from glm_ray.models.loader.sources import Shapes
-from glm_ray.worker.model_runner import Runner, blank_step, blank_trial
-from glm_ray.worker.preflight import score_and_steer
+from glm_ray.worker.model_runner import ModelRunner, dummy_step, dummy_verify_step
+from glm_ray.worker.preflight import score_and_resample
 
 META = torch.device("meta")
 _SEQUENCES = 256
-_CONTEXT_TOKENS = 2 * MOST_ROWS + 1  # every layer works through a longer context in pieces of a fixed size
+_CONTEXT_TOKENS = 2 * MAX_CHUNK_TOKENS + 1  # every layer works through a longer context in pieces of a fixed size
 
 
 def _describe(value: Any) -> Any:
@@ -99,33 +99,33 @@ class _OneExpertLoader(Loader):
         ]
 
 
-class Rehearsal:
+class ProfileRun:
     """Rank 0 without memory. The other ranks are padded to the same sizes."""
 
     def __init__(self, settings: Settings, config: ModelConfig) -> None:
         self._config, self._group = config, Group(0, settings.tensor_parallel_size)
-        self._ops = operations_for(META if settings.device == "cuda" else torch.device("cpu"))
+        self._ops = backend_for(META if settings.device == "cuda" else torch.device("cpu"))
         loader = _OneExpertLoader(Shapes(config), META, getattr(torch, settings.dtype), lambda _: None)
         self.allocations = Allocations()
         with self.allocations:
             self.model: Model = build_model(config, loader, self._group, self._ops, settings)
 
-    def run(self, limits: Limits, steps: Sequence[Step]) -> None:
+    def run(self, limits: Limits, steps: Sequence[SchedulerOutput]) -> None:
         with self.allocations:
-            runner = Runner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
+            runner = ModelRunner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
             for step in steps:
                 runner.launch(step)
 
-    def peak_bytes(self, limits: Limits, step: Step) -> int:
-        """The scratch of one step on a card."""
+    def peak_bytes(self, limits: Limits, step: SchedulerOutput) -> int:
+        """The scratch of one step on a GPU."""
         return self._peak_bytes(limits, lambda runner: runner.launch(step))
 
     def extras_bytes(self, limits: Limits) -> int:
-        return self._peak_bytes(limits, lambda runner: score_and_steer(runner, self._config.vocab_size))
+        return self._peak_bytes(limits, lambda runner: score_and_resample(runner, self._config.vocab_size))
 
-    def _peak_bytes(self, limits: Limits, run: Callable[[Runner], object]) -> int:
+    def _peak_bytes(self, limits: Limits, run: Callable[[ModelRunner], object]) -> int:
         with self.allocations as allocations:
-            runner = Runner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
+            runner = ModelRunner(self.model, self._ops, self._group, self._config.vocab_size, limits, META)
             before = allocations.peak_bytes = allocations.live_bytes
             run(runner)
         return allocations.peak_bytes - before
@@ -133,35 +133,35 @@ class Rehearsal:
 
 def measure(settings: Settings, config: ModelConfig) -> Footprint:
     """`settings` has a real device and dtype. On CPU, scratch is not planned."""
-    rehearsal = Rehearsal(settings, config)
-    declared, workspace_bytes = rehearsal.model.cache, rehearsal.allocations.workspace_bytes
+    profile = ProfileRun(settings, config)
+    declared, workspace_bytes = profile.model.cache, profile.allocations.workspace_bytes
     return Footprint(
         layers=config.num_hidden_layers,
         max_positions=config.max_position_embeddings,
-        weight_bytes=rehearsal.allocations.live_bytes - workspace_bytes,
+        weight_bytes=profile.allocations.live_bytes - workspace_bytes,
         workspace_bytes=workspace_bytes,
         page_bytes=page_bytes(declared, page_size(settings)),
         state_bytes=state_bytes(declared),
-        scratch=_scratch(rehearsal, settings) if settings.device == "cuda" else Scratch(),
-        lead_bytes=state_bytes(draft.leads) if (draft := rehearsal.model.draft) else 0,
+        scratch=_scratch(profile, settings) if settings.device == "cuda" else Scratch(),
+        draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
     )
 
 
-def _scratch(rehearsal: Rehearsal, settings: Settings) -> Scratch:
+def _scratch(profile: ProfileRun, settings: Settings) -> Scratch:
     """A peak is the highest of several lines in the number of rows, so one line above both its ends bounds it."""
     drafts = settings.speculative_tokens
-    limits = Limits(page_size(settings), 0, _CONTEXT_TOKENS, MOST_ROWS, _SEQUENCES, speculative_tokens=drafts)
+    limits = Limits(page_size(settings), 0, _CONTEXT_TOKENS, MAX_CHUNK_TOKENS, _SEQUENCES, speculative_tokens=drafts)
 
-    def peak_bytes(row_counts: list[int]) -> int:
-        return rehearsal.peak_bytes(limits, blank_step(row_counts, [_CONTEXT_TOKENS] * len(row_counts)))
+    def peak_bytes(query_lens: list[int]) -> int:
+        return profile.peak_bytes(limits, dummy_step(query_lens, [_CONTEXT_TOKENS] * len(query_lens)))
 
-    logits_bytes = 4 * rehearsal.model.logits_width
-    many_chunks_bytes = peak_bytes([MOST_ROWS // _SEQUENCES] * _SEQUENCES) - _SEQUENCES * logits_bytes
-    row_bytes = max(peak_bytes([MOST_ROWS]), many_chunks_bytes) // MOST_ROWS + 1
-    fixed_bytes = max(0, peak_bytes([FEWEST_ROWS]) - FEWEST_ROWS * row_bytes)
-    sequence_bytes = max(logits_bytes, peak_bytes([1] * _SEQUENCES) // _SEQUENCES + 1 - row_bytes)
+    logits_bytes = 4 * profile.model.logits_width
+    many_chunks_bytes = peak_bytes([MAX_CHUNK_TOKENS // _SEQUENCES] * _SEQUENCES) - _SEQUENCES * logits_bytes
+    token_bytes = max(peak_bytes([MAX_CHUNK_TOKENS]), many_chunks_bytes) // MAX_CHUNK_TOKENS + 1
+    fixed_bytes = max(0, peak_bytes([MIN_CHUNK_TOKENS]) - MIN_CHUNK_TOKENS * token_bytes)
+    sequence_bytes = max(logits_bytes, peak_bytes([1] * _SEQUENCES) // _SEQUENCES + 1 - token_bytes)
     for own in {1, drafts} if drafts else ():
         rows = _SEQUENCES // (1 + own) * (1 + own)
-        trial_bytes = rehearsal.peak_bytes(limits, blank_trial(rows // (1 + own), own, _CONTEXT_TOKENS))
-        sequence_bytes = max(sequence_bytes, trial_bytes // rows + 1 - row_bytes)
-    return Scratch(fixed_bytes, row_bytes, sequence_bytes, logits_bytes, rehearsal.extras_bytes(limits))
+        trial_bytes = profile.peak_bytes(limits, dummy_verify_step(rows // (1 + own), own, _CONTEXT_TOKENS))
+        sequence_bytes = max(sequence_bytes, trial_bytes // rows + 1 - token_bytes)
+    return Scratch(fixed_bytes, token_bytes, sequence_bytes, logits_bytes, profile.extras_bytes(limits))

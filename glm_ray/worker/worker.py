@@ -17,12 +17,12 @@ import torch
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Role, Settings
-from glm_ray.distributed.custom_all_reduce import open_inboxes
+from glm_ray.distributed.custom_all_reduce import open_custom_all_reduce
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels.runtime.ahead import compiling_ahead
-from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.memory import sizing
 from glm_ray.memory.remedies import refusal
 from glm_ray.models.families import build_model
@@ -30,10 +30,10 @@ from glm_ray.models.loader.loader import Checksum, Loader
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
 from glm_ray.models.loader.sources import Dummy, Safetensors
 from glm_ray.scheduler.scheduler import Scheduler
-from glm_ray.spec_decode.draft_length import Drafting
+from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
-from glm_ray.worker.model_runner import Runner, blank_step
-from glm_ray.worker.profile_run import Rehearsal, measure
+from glm_ray.worker.model_runner import ModelRunner, dummy_step
+from glm_ray.worker.profile_run import ProfileRun, measure
 
 _PROBE_ROWS = 1024
 
@@ -53,10 +53,10 @@ class Worker:
     ) -> None:
         self.settings, self.config, self.role, self.device = settings, config, role, device
         self.group = Group(rank, settings.tensor_parallel_size, pace=self._pace)
-        self._report, self._wait_for_power, self._on_card = report, wait_for_power, device.type == "cuda"
-        if self._on_card:
+        self._report, self._wait_for_power, self._on_gpu = report, wait_for_power, device.type == "cuda"
+        if self._on_gpu:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
-        self._ops = operations_for(device)
+        self._ops = backend_for(device)
 
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
@@ -67,8 +67,8 @@ class Worker:
 
     def connect(self, rendezvous_path: str) -> None:
         self._report("trying an all-reduce")
-        if self._on_card and self.settings.shards_per_gpu > 1:
-            gpu_device.share_card_with_peers(self.group.rank)
+        if self._on_gpu and self.settings.shards_per_gpu > 1:
+            gpu_device.share_gpu_between_ranks(self.group.rank)
         self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
 
     def load(self, folder: Path) -> None:
@@ -82,13 +82,13 @@ class Worker:
         self._checksum = checksum.value  # which loading adds to
         loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), checksum)
         with self._explaining("loading"), closing(ahead):
-            with self._compiling() if self._on_card else nullcontext():
+            with self._compiling() if self._on_gpu else nullcontext():
                 self._model = build_model(self.config, loader, self.group, self._ops, settings)
-            if self._on_card:
+            if self._on_gpu:
                 probe = self._probe()
                 for rows in preflight.powers_of_two(probe.limits.max_model_len):
                     self._report(f"trying the kernels with {rows} rows")
-                    probe.launch(blank_step([rows])).wait()
+                    probe.launch(dummy_step([rows])).wait()
 
     def join(self, rendezvous_path: str) -> Limits:
         """Meet the other ranks, and return the sizes that this one can hold.
@@ -103,10 +103,10 @@ class Worker:
         if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
             self._report("checking the one-shot all-reduce")
             row = torch.empty(self.config.hidden_size, dtype=getattr(torch, self.settings.dtype), device=self.device)
-            self.group.inboxes = open_inboxes(self.group, self._ops, row, rendezvous_path)
-        if self._on_card:
+            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self._ops, row, rendezvous_path)
+        if self._on_gpu:
             probe = self._probe()
-            probe.launch(blank_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
+            probe.launch(dummy_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
             del probe
             memory = gpu_device.memory(self.settings, sizing.loaded_bytes(self.settings, self._footprint))
             if (plan := sizing.make_plan(self.settings, self.role, self._footprint, memory)).fits:
@@ -118,15 +118,15 @@ class Worker:
         self._report("allocating the KV pool")
         with self._explaining("the preflight"):
             self.runner = self._runner(limits)
-            if self._on_card:
+            if self._on_gpu:
                 self._warm_up(self.runner)
             preflight.check_logits(self.runner, self.settings.model)
         self.group.pace = None
 
     def new_scheduler(self) -> Scheduler:
         drafts = self.settings.speculative_tokens and self.role == "decode"
-        drafting = Drafting(self.settings, self.config) if drafts else None
-        return Scheduler(self.runner.limits, self.settings.prefix_cache, drafting)
+        draft_length = DraftLength(self.settings, self.config) if drafts else None
+        return Scheduler(self.runner.limits, self.settings.prefix_cache, draft_length)
 
     @property
     def weights_id(self) -> str:
@@ -141,7 +141,7 @@ class Worker:
         facts = self.weights_id, settings.device, settings.dtype, self.runner.limits.page_size, repr(self._model.cache)
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
-    def _warm_up(self, runner: Runner) -> None:
+    def _warm_up(self, runner: ModelRunner) -> None:
         limits = runner.limits
         self._report("capturing CUDA graphs")
         if self.role == "decode":
@@ -155,15 +155,15 @@ class Worker:
         size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
         torch.empty(size, dtype=torch.uint8, device=self.device)
         self._report("preflight with prompt log-probabilities and steering")
-        preflight.score_and_steer(runner, self.config.vocab_size)
-        trials = preflight.worst_trials(limits) if self.role == "decode" else ()
+        preflight.score_and_resample(runner, self.config.vocab_size)
+        trials = preflight.worst_verify_steps(limits) if self.role == "decode" else ()
         for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
             self._report(progress)
             self._pace()
             runner.launch(step).wait()
 
     def _memory_before_loading(self) -> sizing.Memory:
-        if not self._on_card:
+        if not self._on_gpu:
             return sizing.Memory.of_host()
         gpu_device.wait_for_budget(self.settings)
         return gpu_device.memory(self.settings, sizing.RUNTIME_BYTES)
@@ -174,7 +174,7 @@ class Worker:
         limits, group = self.memory_plan.limits, self.group
         steps = preflight.varied_steps(limits, self.role == "decode")[group.rank :: group.size]
         threads = max(2, len(os.sched_getaffinity(0)) // group.size)
-        with compiling_ahead(self.device, threads, lambda: Rehearsal(self.settings, self.config).run(limits, steps)):
+        with compiling_ahead(self.device, threads, lambda: ProfileRun(self.settings, self.config).run(limits, steps)):
             yield
             self._report("compiling kernels")
 
@@ -210,10 +210,10 @@ class Worker:
         else:
             self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
 
-    def _runner(self, limits: Limits) -> Runner:
-        return Runner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)
+    def _runner(self, limits: Limits) -> ModelRunner:
+        return ModelRunner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)
 
-    def _probe(self) -> Runner:
+    def _probe(self) -> ModelRunner:
         limits = self.memory_plan.limits
         rows = min(_PROBE_ROWS, limits.max_prefill_tokens, limits.max_model_len)
         return self._runner(Limits(limits.page_size, 0, rows, rows, 1))

@@ -1,17 +1,17 @@
 """Plain PyTorch twins of the GPU operations: their definition, and the CPU path."""
 
-from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, grouped_attention
-from glm_ray.kernels.reference.custom_all_reduce import sum_add_rms_norm, sum_ranks
+from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, gqa_decode
+from glm_ray.kernels.reference.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce
 from glm_ray.kernels.reference.experts import routed_experts
-from glm_ray.kernels.reference.gemm import linear, linear_float32, linear_plain, multiply_by_head, swiglu
+from glm_ray.kernels.reference.gemm import batched_gemm, linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.reference.index_scores import index_scores
-from glm_ray.kernels.reference.kda import delta_chunks, delta_step, delta_trial, gated_norm
-from glm_ray.kernels.reference.mhc import mix_streams
-from glm_ray.kernels.reference.mla import latent_attention
-from glm_ray.kernels.reference.mla_store import rotate_ends, store_latent
+from glm_ray.kernels.reference.kda import gated_norm, kda_chunks, kda_decode, kda_verify
+from glm_ray.kernels.reference.mhc import mhc_mix
+from glm_ray.kernels.reference.mla import mla_attention
+from glm_ray.kernels.reference.mla_store import rotate_ends, store_mla_cache
 from glm_ray.kernels.reference.norm import add_rms_norm
-from glm_ray.kernels.reference.process_logits import steer
+from glm_ray.kernels.reference.process_logits import process_logits
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import rope_and_store
 from glm_ray.kernels.reference.sample import sample
@@ -22,22 +22,25 @@ from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
-    "delta_chunks",
-    "delta_step",
-    "delta_trial",
+    "all_reduce_add_rms_norm",
+    "batched_gemm",
     "dense_attention",
     "gated_norm",
-    "grouped_attention",
+    "gqa_decode",
     "grouped_top_k",
     "index_queries",
     "index_scores",
+    "kda_chunks",
+    "kda_decode",
+    "kda_verify",
     "keep_windows",
-    "latent_attention",
     "linear",
     "linear_float32",
     "linear_plain",
-    "mix_streams",
-    "multiply_by_head",
+    "mhc_mix",
+    "mla_attention",
+    "one_shot_all_reduce",
+    "process_logits",
     "quantise",
     "rope_and_store",
     "rotate_ends",
@@ -45,10 +48,7 @@ __all__ = [
     "sample",
     "select_best",
     "slide_windows",
-    "steer",
     "store_index_keys",
-    "store_latent",
-    "sum_add_rms_norm",
-    "sum_ranks",
+    "store_mla_cache",
     "swiglu",
 ]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.interface import Heads, Places, Spans
+from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata
 
 
 def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:
@@ -20,28 +20,30 @@ class PagedAttention:
         self._device = device
         self._sequences: list[tuple[Tensor, Tensor]] = []
 
-    def plan(self, spans: Spans) -> None:
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
         """Once per step, for all layers."""
         self._sequences = []
-        for rows, length, pages in zip(spans.row_counts, spans.lengths, spans.pages, strict=True):
+        for rows, length, pages in zip(
+            host_metadata.query_lens, host_metadata.lengths, host_metadata.pages, strict=True
+        ):
             positions = torch.arange(length, device=self._device)
             visible = positions[None, :] <= positions[-rows:, None]
-            own_pages = torch.from_numpy(pages[: -(-length // spans.page_size)]).to(self._device)
+            own_pages = torch.from_numpy(pages[: -(-length // host_metadata.page_size)]).to(self._device)
             self._sequences.append((own_pages, visible))
 
-    def __call__(self, q: Tensor, cache: Tensor, places: Places) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         """q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]."""
         queries = q.split([len(visible) for _, visible in self._sequences])
         outputs = [_attend(query, cache, *own) for query, own in zip(queries, self._sequences, strict=True)]
         return torch.cat(outputs).to(q.dtype)
 
 
-def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int) -> Tensor:
-    """As PagedAttention, with no plan: sequences have `rows_each` rows, of which the first names the slot."""
-    outputs, sequences = [], (x.split(rows_each) for x in (q, places.positions, places.slots))
+def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int) -> Tensor:
+    """As PagedAttention, with no plan: sequences have `tokens_per_seq` rows, of which the first names the slot."""
+    outputs, sequences = [], (x.split(tokens_per_seq) for x in (q, metadata.positions, metadata.slots))
     for query, positions, slots in zip(*sequences, strict=True):
         seen = torch.arange(int(positions.max()) + 1, device=q.device)
-        pages = places.page_tables[slots[0], : -(-len(seen) // cache.shape[1])]
+        pages = metadata.page_tables[slots[0], : -(-len(seen) // cache.shape[1])]
         outputs.append(_attend(query, cache, pages, seen <= positions[:, None]))
     return torch.cat(outputs).to(q.dtype)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Rows, Weight
+from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.reference.gemm import linear, swiglu
 from glm_ray.kernels.reference.quantise import quantise
 
@@ -13,7 +13,7 @@ def _of_expert(weight: Weight, expert: int) -> Weight:
 
 
 def routed_experts(
-    x: Rows,
+    x: Activations,
     expert_ids: Tensor,
     weights: Tensor,
     gate_up: Weight,
@@ -26,7 +26,7 @@ def routed_experts(
     outputs = weights.new_empty((*expert_ids.shape, x.values.shape[1]), dtype=dtype)
     for expert in expert_ids.unique().tolist():
         rows, choices = torch.where(expert_ids == expert)
-        chosen = Rows(x.values[rows], None if x.scale is None else x.scale[rows])
+        chosen = Activations(x.values[rows], None if x.scale is None else x.scale[rows])
         hidden = quantise(swiglu(chosen, _of_expert(gate_up, expert), dtype, limit), down.input_group)
         outputs[rows, choices] = linear(hidden, _of_expert(down, expert), dtype)
     total = (outputs * weights[..., None]).sum(1)

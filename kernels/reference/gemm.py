@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.interface import Rows, Weight
+from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.reference.quantise import dequantise
 
 
-def _product(x: Rows, weight: Weight) -> Tensor:
+def _product(x: Activations, weight: Weight) -> Tensor:
     return functional.linear(dequantise(*x), dequantise(weight.values, weight.scale))
 
 
-def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     product = _product(x, weight)
     return (product if bias is None else product + bias).to(dtype)
 
 
-def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
+def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
     """silu(gate x) * (up x), where `gate_up` holds the gate's rows and then the up projection's."""
     gate, up = _product(x, gate_up).chunk(2, dim=-1)
     if limit is not None:
@@ -29,7 +29,7 @@ def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(x, weight.T)
 
 
-def multiply_by_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
+def batched_gemm(x: Tensor, weights: Tensor, out: Tensor) -> None:
     torch.bmm(x, weights, out=out)
 
 

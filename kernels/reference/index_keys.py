@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.interface import FP8, IndexKeyWeights, Places
+from glm_ray.kernels.interface import FP8, AttentionMetadata, IndexKeyWeights
 from glm_ray.kernels.reference.mla_store import turn_pairs
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import store_rows
@@ -27,21 +27,21 @@ def store_index_keys(
     projected: Tensor,
     weights: IndexKeyWeights,
     turns: Tensor | None,
-    places: Places,
+    metadata: AttentionMetadata,
     keys: Tensor,
     windows: Tensor | None,
 ) -> None:
     """Write to keys [pages, pools per page, width] for each row that ends a pool."""
     width = keys.shape[2]
-    pools = projected[:, None] if windows is None else _with_earlier_rows(projected, windows, places.slots)
+    pools = projected[:, None] if windows is None else _with_earlier_rows(projected, windows, metadata.slots)
     pool, pools = pools.shape[1], pools.float()
     normed = _turn_starts(
         functional.layer_norm(pools[..., :width], (width,), weights.norm[0], weights.norm[1], weights.eps), turns
     )
     if weights.pool_bias is not None:
         normed = normed * (pools[..., width : 2 * width] + weights.pool_bias).softmax(1)
-    ends = places.positions % pool == pool - 1
-    store_rows(keys, places.cache_rows[ends] // pool, normed.sum(1)[ends])
+    ends = metadata.positions % pool == pool - 1
+    store_rows(keys, metadata.slot_mapping[ends] // pool, normed.sum(1)[ends])
 
 
 def index_queries(q: Tensor, projected: Tensor, turns: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Places, Selection
+from glm_ray.kernels.interface import AttentionMetadata, Selection
 
 
 def index_scores(
     q: Tensor,
     weights: Tensor,
     keys: Tensor,
-    places: Places,
+    metadata: AttentionMetadata,
     selection: Selection,
     first_row: int,
     scores: Tensor,
@@ -23,8 +23,8 @@ def index_scores(
     step = len(scores) if one_sequence else 1
     for start in range(0, len(scores), step):
         rows = slice(first_row + start, first_row + start + step)
-        seen = (int(places.positions[rows.stop - 1]) + 1) // selection.pool
-        pages = places.page_tables[places.slots[rows.start], : seen // keys.shape[1] + 1]
+        seen = (int(metadata.positions[rows.stop - 1]) + 1) // selection.pool
+        pages = metadata.page_tables[metadata.slots[rows.start], : seen // keys.shape[1] + 1]
         own = keys[pages].flatten(0, 1)[:seen].float()
         total = scores[start : start + step, :seen].zero_()
         for head in range(q.shape[1]):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glm_ray.kernels.interface import L2_EPS, DeltaWeights, Runs
+from glm_ray.kernels.interface import L2_EPS, KdaWeights, Runs
 from glm_ray.kernels.reference.norm import rms_norm
 
 
-def _prepare(history: Tensor, forget: Tensor, weights: DeltaWeights) -> tuple[Tensor, ...]:
+def _prepare(history: Tensor, forget: Tensor, weights: KdaWeights) -> tuple[Tensor, ...]:
     """q, k, v and the decay, each [rows, heads, width], from each row's history [rows, channels, taps]."""
     heads = len(weights.forget_rate)
     q, k, v = functional.silu((history * weights.taps.T).sum(2)).unflatten(1, (3, heads, -1)).unbind(1)
@@ -24,7 +24,7 @@ def _prepare(history: Tensor, forget: Tensor, weights: DeltaWeights) -> tuple[Te
 
 
 def _tokens(
-    window: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor, weights: DeltaWeights
+    window: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor, weights: KdaWeights
 ) -> Iterator[tuple[Tensor, ...]]:
     """The operands of `_advance` for each of one sequence's rows."""
     history = torch.cat([window, qkv]).unfold(0, len(weights.taps), 1)
@@ -38,11 +38,11 @@ def _advance(matrix: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, bet
     return (matrix * q[..., None, :]).sum(-1).flatten(-2)
 
 
-def delta_step(
+def kda_decode(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     slots: Tensor,
@@ -56,11 +56,11 @@ def delta_step(
     matrices[slots] = own
 
 
-def delta_chunks(
+def kda_chunks(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     runs: Runs,
@@ -76,25 +76,25 @@ def delta_chunks(
             matrices[block] = matrix
 
 
-def delta_trial(
+def kda_verify(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     slots: Tensor,
-    rows_each: int,
+    tokens_per_seq: int,
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
-    """For sequences of `rows_each` rows, of which the first names the slot.
+    """For sequences of `tokens_per_seq` rows, of which the first names the slot.
 
     With `counts`, the matrices move past so many rows of each sequence. Without, they stay, and `out` gets all rows.
     """
-    for sequence, slot in enumerate(slots[::rows_each].tolist()):
-        first, matrix = sequence * rows_each, matrices[slot].clone() if counts is None else matrices[slot]
-        rows = slice(first, first + (rows_each if counts is None else int(counts[sequence])))
+    for sequence, slot in enumerate(slots[::tokens_per_seq].tolist()):
+        first, matrix = sequence * tokens_per_seq, matrices[slot].clone() if counts is None else matrices[slot]
+        rows = slice(first, first + (tokens_per_seq if counts is None else int(counts[sequence])))
         tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
         results = torch.stack([_advance(matrix, *token) for token in tokens])
         if out is not None:

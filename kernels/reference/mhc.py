@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Connection, Rows
+from glm_ray.kernels.interface import Activations, MhcWeights
 from glm_ray.kernels.reference.norm import add_rms_norm, rms_norm
 
 
-def mix_streams(
+def mhc_mix(
     streams: Tensor,
     update: Tensor | None,
     gates: Tensor | None,
-    connection: Connection,
+    connection: MhcWeights,
     weight: Tensor,
     eps: float,
     group: int | None,
-) -> tuple[Tensor, Rows, Tensor]:
+) -> tuple[Tensor, Activations, Tensor]:
     """Add the last sublayer's `update` to streams [rows, n, hidden] in place, by its `gates`.
 
     Returns the next sublayer's normed input, plain and quantised by `group`, and its own float32 gates [rows, n + n *

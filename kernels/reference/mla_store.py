@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import LatentCache, Rows
+from glm_ray.kernels.interface import Activations, MlaCache
 from glm_ray.kernels.reference.norm import add_rms_norm, rms_norm
 from glm_ray.kernels.reference.rope import store_rows
 
@@ -14,24 +14,24 @@ def turn_pairs(x: Tensor, turns: Tensor) -> Tensor:
     return torch.view_as_real(pairs * turns).flatten(-2)
 
 
-def store_latent(
+def store_mla_cache(
     projected: Tensor,
     query_norm: Tensor,
     eps: float,
     group: int | None,
     turns: Tensor | None,
-    cache_rows: Tensor,
-    cache: LatentCache,
-) -> tuple[Tensor, Rows]:
+    slot_mapping: Tensor,
+    cache: MlaCache,
+) -> tuple[Tensor, Activations]:
     """A row of `projected` is the queries' latent, the keys' and values' latent, the rope key, and padding.
 
     Stores the second and third, and returns the first's norm, plain and quantised by `group`.
     """
     query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
     rank = cache.latents.shape[2]
-    store_rows(cache.latents, cache_rows, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
+    store_rows(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
     if turns is not None and cache.rope_keys is not None:
-        store_rows(cache.rope_keys, cache_rows, turn_pairs(rest[:, rank : rank + turns.shape[1]], turns))
+        store_rows(cache.rope_keys, slot_mapping, turn_pairs(rest[:, rank : rank + turns.shape[1]], turns))
     return add_rms_norm(query, None, query_norm, eps, group)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Rows
+from glm_ray.kernels.interface import Activations
 from glm_ray.kernels.reference.quantise import quantise
 
 
@@ -14,7 +14,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, Activations]:
     """Add `update` to `residual` in place; return its norm, plain and quantised by `group`."""
     if update is not None:
         residual += update

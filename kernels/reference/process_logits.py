@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def steer(logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
+def process_logits(logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
     """`choices` [rows, 3] names a row of `logits`, and the rows of `sets` with its allowed and its repeated tokens.
 
     A negative one stands for all tokens allowed, or none repeated. `sets` is int32, with a bit for each token.

@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Rows
+from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Activations
 
 
-def quantise(x: Tensor, group: int | None) -> Rows:
+def quantise(x: Tensor, group: int | None) -> Activations:
     """Give each `group` columns of a row the scale that takes their peak to FP8's largest value."""
     if group is None:
-        return Rows(x)
+        return Activations(x)
     groups = x.float().unflatten(-1, (-1, group))
     scale = groups.abs().amax(-1).clamp(min=SMALLEST_PEAK) / FP8_MAX
-    return Rows((groups / scale[..., None]).flatten(-2).to(FP8), scale)
+    return Activations((groups / scale[..., None]).flatten(-2).to(FP8), scale)
 
 
 def dequantise(values: Tensor, scale: Tensor | None) -> Tensor:

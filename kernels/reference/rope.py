@@ -7,10 +7,10 @@ from glm_ray.kernels.interface import FP8, FP8_MAX, Heads
 from glm_ray.kernels.reference.norm import rms_norm
 
 
-def store_rows(cache: Tensor, cache_rows: Tensor, x: Tensor) -> None:
+def store_rows(cache: Tensor, slot_mapping: Tensor, x: Tensor) -> None:
     """An FP8 cache has no scales, so what lies beyond its range saturates."""
     x = x.float().clamp(-FP8_MAX, FP8_MAX) if cache.dtype == FP8 else x
-    cache[cache_rows // cache.shape[1], cache_rows % cache.shape[1]] = x.to(cache.dtype)
+    cache[slot_mapping // cache.shape[1], slot_mapping % cache.shape[1]] = x.to(cache.dtype)
 
 
 def rope_and_store(
@@ -20,7 +20,7 @@ def rope_and_store(
     eps: float,
     cos_sin: Tensor,
     positions: Tensor,
-    cache_rows: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
 ) -> Tensor:
     """Return the rotated queries [rows, heads, width]; store the rotated keys and the values.
@@ -37,5 +37,5 @@ def rope_and_store(
     first, second, rest = torch.cat([q, k], 1).float().split([half, half, heads.width - 2 * half], -1)
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
     q, k = rotated.split([heads.query, heads.key_value], 1)
-    store_rows(cache, cache_rows, torch.stack([k, v], 1))
+    store_rows(cache, slot_mapping, torch.stack([k, v], 1))
     return q

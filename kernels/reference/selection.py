@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Places, Selection
+from glm_ray.kernels.interface import AttentionMetadata, Selection
 from glm_ray.kernels.reference.mla import cache_rows_of
 
 
-def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+def select_best(
+    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int
+) -> None:
     """Fill the selection's rows from `first_row` on, in order of position. Ties go to the earlier one."""
-    rows, count = slice(first_row, first_row + len(scores)), selection.cache_rows.shape[1]
-    seen = (places.positions[rows, None] + 1) // selection.pool
+    rows, count = slice(first_row, first_row + len(scores)), selection.slot_mapping.shape[1]
+    seen = (metadata.positions[rows, None] + 1) // selection.pool
     visible = scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= seen, -torch.inf)
     best = visible.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values
-    selection.cache_rows[rows] = cache_rows_of(places, rows, best * selection.pool, page_size)
+    selection.slot_mapping[rows] = cache_rows_of(metadata, rows, best * selection.pool, page_size)

@@ -1,6 +1,6 @@
 """Compiles kernels before their first launch: side by side, and while the weights load.
 
-A rehearsal runs the real launchers on tensors without memory. They take these for tensors on the card, and ask for the
+A rehearsal runs the real launchers on tensors without memory. They take these for tensors on the GPU, and ask for the
 variants that they would have launched. A variant that is missed, or that fails, is left for the real launch to meet.
 """
 
@@ -19,7 +19,7 @@ Fact = TypeVar("Fact")
 
 
 class _Ahead(NamedTuple):
-    card: torch.device
+    gpu: torch.device
     threads: ThreadPoolExecutor
     asked: set[Hashable]
 
@@ -27,36 +27,36 @@ class _Ahead(NamedTuple):
 _rehearsing = ContextVar[_Ahead | None]("rehearsing", default=None)
 
 
-def per_card(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device], Fact]:
-    """Remembers a fact of a device. A rehearsal gets that of its card."""
+def per_gpu(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device], Fact]:
+    """Remembers a fact of a device. A rehearsal gets that of its GPU."""
     remembered = cache(look_up)
 
     @wraps(look_up)
     def fact_of(device: torch.device) -> Fact:
-        return remembered(ahead.card if (ahead := _rehearsing.get()) else device)
+        return remembered(ahead.gpu if (ahead := _rehearsing.get()) else device)
 
     return fact_of
 
 
 def ask(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
-    """In a rehearsal, has another thread call `prepare` with the card, once for each variant."""
+    """In a rehearsal, has another thread call `prepare` with the GPU, once for each variant."""
     if (ahead := _rehearsing.get()) and variant not in ahead.asked:
         ahead.asked.add(variant)
         with suppress(RuntimeError):  # the block has failed, and nothing more is wanted
-            ahead.threads.submit(_attempt, prepare, ahead.card)
+            ahead.threads.submit(_attempt, prepare, ahead.gpu)
 
 
-def _attempt(prepare: Callable[[torch.device], object], card: torch.device) -> None:
+def _attempt(prepare: Callable[[torch.device], object], gpu: torch.device) -> None:
     try:
-        torch.cuda.set_device(card)
+        torch.cuda.set_device(gpu)
         with torch.inference_mode():
-            prepare(card)
+            prepare(gpu)
     except Exception:
         logger.warning("Compiling ahead failed, so the first launch will try again.", exc_info=True)
 
 
 @contextmanager
-def compiling_ahead(card: torch.device, threads: int, rehearse: Callable[[], object]) -> Iterator[None]:
+def compiling_ahead(gpu: torch.device, threads: int, rehearse: Callable[[], object]) -> Iterator[None]:
     """`rehearse` runs beside the block, whose end waits for all that it has asked for.
 
     If it asks for Triton kernels, the block must launch none: see `launch._cache_launcher`.
@@ -64,16 +64,16 @@ def compiling_ahead(card: torch.device, threads: int, rehearse: Callable[[], obj
     pool = ThreadPoolExecutor(1 + threads, "compile")
 
     def run(_: torch.device) -> None:
-        token = _rehearsing.set(_Ahead(card, pool, set()))
+        token = _rehearsing.set(_Ahead(gpu, pool, set()))
         try:
             rehearse()
         finally:
             _rehearsing.reset(token)
 
-    rehearsal = pool.submit(_attempt, run, card)
+    profile = pool.submit(_attempt, run, gpu)
     try:
         yield
-        rehearsal.result()
+        profile.result()
         pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

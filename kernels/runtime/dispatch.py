@@ -2,14 +2,14 @@
 
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels.interface import KernelBackend
 
 
-def operations_for(device: torch.device) -> ModuleType:
+def backend_for(device: torch.device) -> KernelBackend:
     if device.type == "cuda" and not find_spec("flashinfer"):  # importing it takes seconds, and few models need it
         raise DeploymentError(
             "Serving on a GPU needs flashinfer: install glm-ray with its `gpu` extra, or set device: cpu."

@@ -1,4 +1,4 @@
-"""Launches Triton kernels with little host time: a short prompt waits for its launches, not for the card."""
+"""Launches Triton kernels with little host time: a short prompt waits for its launches, not for the GPU."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -18,7 +18,7 @@ _listeners: list[Callable[[str], None]] = []
 _kernels: list[Any] = []
 
 
-@ahead.per_card
+@ahead.per_gpu
 def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
@@ -28,7 +28,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @triton.jit
-def follow() -> None:
+def pdl_wait() -> None:
     """Every kernel begins with this. On Hopper it is launched while the one before it runs, and here waits for that."""
     if target_info.cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_wait()
@@ -36,16 +36,11 @@ def follow() -> None:
 
 
 @triton.jit
-def follow_holding(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """As `follow`, but first loads weights, which no kernel changes."""
+def prefetch_and_pdl_wait(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As `pdl_wait`, but first loads weights, which no kernel changes."""
     held = tl.load(weights, inside, 0.0)
-    follow()
+    pdl_wait()
     return held
-
-
-def ceil_div(count: int, size: int) -> int:
-    """Triton's own helpers also work inside kernels, which makes them slow to call."""
-    return -(-count // size)
 
 
 def next_power_of_2(count: int) -> int:
@@ -94,7 +89,7 @@ class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
-    cheaper key. A process uses one card, so the key doesn't name it. Nor does it name the integers, so each must be
+    cheaper key. A process uses one GPU, so the key doesn't name it. Nor does it name the integers, so each must be
     unspecialised, or always a multiple of 16. On tensors without memory it launches nothing: see `ahead`.
     """
 

@@ -20,10 +20,10 @@ from glm_ray.kernels.runtime import ahead, launch
 
 ALL_SHARED_BYTES = 227 * 1024
 _FOLDER = Path(__file__).parents[1] / "sm90"
-_MOST_ARGUMENT_BYTES = 512
+_MAX_ARGUMENT_BYTES = 512
 
 
-@ahead.per_card
+@ahead.per_gpu
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
@@ -133,7 +133,7 @@ class _Variant:
         self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
 
     def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
-        packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MOST_ARGUMENT_BYTES), self._config
+        packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MAX_ARGUMENT_BYTES), self._config
         pointer = ctypes.c_void_p(ctypes.addressof(packed))
         config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._most_blocks), grid[1], shared_bytes
         config.hStream = torch.cuda.current_stream().cuda_stream
@@ -143,8 +143,8 @@ class _Variant:
 class Kernel:
     """The function `name` in the file of that name. Each set of constants is loaded once in a process.
 
-    One that is `early` may start before the kernel ahead of it has ended, and calls `follow` before it relies on that.
-    One that `stays` has clusters that loop over the work, and gets no more of them than the card holds at once.
+    One that is `early` may start before the kernel ahead of it has ended, and calls `pdl_wait` before it uses that.
+    One that `stays` has clusters that loop over the work, and gets no more of them than the GPU holds at once.
     """
 
     def __init__(self, name: str, early: bool = False, stays: bool = False) -> None:

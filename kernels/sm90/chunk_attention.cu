@@ -189,7 +189,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void chunk_attention(const __gri
     Shared &s = shared_memory<Shared>();
     if (threadIdx.x == 0) s.key_ring.start(1, 8), s.value_ring.start(1, 8), publish_shared();
     __syncthreads();
-    follow();
+    pdl_wait();
     int2 tile = a.tiles[blockIdx.y];
     int last_position = __shfl_sync(ALL_LANES, a.positions[tile.x] + tile.y - 1, 0);
     Job job = {tile.x, tile.y, last_position, last_position / 128 + 1};

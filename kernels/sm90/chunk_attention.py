@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Heads, Places, Spans, upload
+from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata, upload
 from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, page_map
 
@@ -22,22 +22,22 @@ class Chunks:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def plan(self, spans: Spans, singles: int) -> None:
-        """The tiles with the most keys come first, so that the card ends on short ones."""
-        stops, counts = spans.row_counts.cumsum()[singles:], spans.row_counts[singles:]
+    def plan(self, host_metadata: HostAttentionMetadata, singles: int) -> None:
+        """The tiles with the most keys come first, so that the GPU ends on short ones."""
+        stops, counts = host_metadata.query_lens.cumsum()[singles:], host_metadata.query_lens[singles:]
         tile_counts = -(-counts // _TILE)
         owners = np.repeat(np.arange(len(counts)), tile_counts)
         rows_left = counts[owners] - _TILE * (np.arange(len(owners)) - (tile_counts.cumsum() - tile_counts)[owners])
         tiles = np.stack([stops[owners] - rows_left, np.minimum(rows_left, _TILE)], 1, dtype=np.int32)
-        self._tiles = upload(tiles[np.argsort(rows_left - spans.lengths[singles:][owners])], self._device)
+        self._tiles = upload(tiles[np.argsort(rows_left - host_metadata.lengths[singles:][owners])], self._device)
 
-    def __call__(self, q: Tensor, cache: Tensor, places: Places, out: Tensor) -> None:
+    def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         page_size, box_keys = cache.shape[1], math.gcd(cache.shape[1], _TILE)
         _kernel(
             (q.shape[1], len(self._tiles)),
             ALL_SHARED_BYTES,
-            (q, out, self._tiles, places.positions, places.slots, places.page_tables),
-            (places.page_tables.shape[1], _TILE**-0.5 * math.log2(math.e)),
+            (q, out, self._tiles, metadata.positions, metadata.slots, metadata.page_tables),
+            (metadata.page_tables.shape[1], _TILE**-0.5 * math.log2(math.e)),
             page_map(cache, box_keys),
             HEADS=q.shape[1],
             KEY_HEADS=cache.shape[3],

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import FP8, Packing, Rows, Weight
-from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import FP8, Activations, Packing, Weight
+from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors, tensor_map
 
 TILE_ROWS = 128
@@ -26,7 +27,7 @@ def weight_format(weight: Weight) -> int:
 
 
 def multiply(
-    x: Rows,
+    x: Activations,
     weight: Weight,
     *,
     gated: bool,
@@ -34,16 +35,16 @@ def multiply(
     bias: Tensor | None = None,
     packing: Packing | None = None,
     quantises: bool = False,
-) -> Rows:
+) -> Activations:
     """If it `quantises`, the output is FP8 with a scale for each 128 columns. That needs `gated`."""
     values, (n, k) = weight.values, weight.values.shape[-2:]
     routes, tiles, top_k = packing or (None, None, 0)
     num_rows = (x.values if routes is None else routes).shape[0]
-    row_tiles = ceil_div(num_rows, TILE_ROWS) if tiles is None else tiles.shape[0]
+    row_tiles = cdiv(num_rows, TILE_ROWS) if tiles is None else tiles.shape[0]
     out = values.new_empty((num_rows, n // 2 if gated else n), dtype=FP8 if quantises else torch.bfloat16)
     out_scale = values.new_empty((num_rows, n // 256), dtype=torch.float32) if quantises else None
     _kernel(
-        (min(multiprocessors(values.device), row_tiles * ceil_div(n, 256)), 1),
+        (min(multiprocessors(values.device), row_tiles * cdiv(n, 256)), 1),
         ALL_SHARED_BYTES,
         (x.values, x.scale, weight.scale, bias, out, out_scale, routes, tiles),
         (
@@ -60,4 +61,4 @@ def multiply(
         BIASED=bias is not None,
         QUANTISES=quantises,
     )
-    return Rows(out, out_scale)
+    return Activations(out, out_scale)

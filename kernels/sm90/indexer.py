@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from glm_ray.kernels.interface import FP8, Places, Selection
-from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import FP8, AttentionMetadata, Selection
+from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel
 
 _SPAN_KEYS = 4096
@@ -17,35 +18,41 @@ def suits_scoring(q: Tensor, keys: Tensor) -> bool:
 
 
 def score(
-    q: Tensor, weights: Tensor, keys: Tensor, places: Places, selection: Selection, first_row: int, scores: Tensor
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    metadata: AttentionMetadata,
+    selection: Selection,
+    first_row: int,
+    scores: Tensor,
 ) -> None:
     rows, width = scores.shape
     _scores(
-        (ceil_div(rows, 8), ceil_div(width, _SPAN_KEYS)),
+        (cdiv(rows, 8), cdiv(width, _SPAN_KEYS)),
         _SCORING_BYTES,
-        (q, weights, keys, places.positions, places.slots, places.page_tables, scores),
-        (first_row, rows, places.page_tables.shape[1], width, keys.stride(0), _SPAN_KEYS),
+        (q, weights, keys, metadata.positions, metadata.slots, metadata.page_tables, scores),
+        (first_row, rows, metadata.page_tables.shape[1], width, keys.stride(0), _SPAN_KEYS),
         PAGE_KEYS=keys.shape[1],
-        COUNT=selection.cache_rows.shape[1],
+        COUNT=selection.slot_mapping.shape[1],
         POOL=selection.pool,
     )
 
 
-def suits_selecting(scores: Tensor, places: Places, selection: Selection, page_size: int) -> bool:
+def suits_selecting(scores: Tensor, metadata: AttentionMetadata, selection: Selection, page_size: int) -> bool:
     """By the longest possible row, so that the choice is the same in every step."""
-    most_keys = places.page_tables.shape[1] * page_size // selection.pool
+    most_keys = metadata.page_tables.shape[1] * page_size // selection.pool
     fits = _SELECTING_BYTES + most_keys // 8 <= ALL_SHARED_BYTES
-    return is_hopper(scores.device) and selection.cache_rows.shape[1] <= 2048 and fits
+    return is_hopper(scores.device) and selection.slot_mapping.shape[1] <= 2048 and fits
 
 
-def select(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+def select(scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int) -> None:
     rows, width = scores.shape
     _selection(
         (rows, 1),
         _SELECTING_BYTES + width // 8,
-        (scores, places.positions, places.slots, places.page_tables, selection.cache_rows),
-        (first_row, places.page_tables.shape[1], width),
-        COUNT=selection.cache_rows.shape[1],
+        (scores, metadata.positions, metadata.slots, metadata.page_tables, selection.slot_mapping),
+        (first_row, metadata.page_tables.shape[1], width),
+        COUNT=selection.slot_mapping.shape[1],
         POOL=selection.pool,
         PAGE_SIZE=page_size,
     )

@@ -106,7 +106,7 @@ template <int SIZE> INLINE int2 running_sum(int own, int (&by_warp)[SIZE]) {
 }
 
 // For a kernel that is launched early: waits for the end of the one before it, and lets the next be launched.
-INLINE void follow() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Makes the compiler keep a pointer in registers, and not work it out again at each use.
 template <class Value> INLINE const Value *kept(const Value *pointer) {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import L2_EPS, RUN_TILE_ROWS
+from glm_ray.kernels.interface import KDA_TILE_TOKENS, L2_EPS
 from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import Kernel
 
@@ -12,7 +12,7 @@ _kernel = Kernel("solve_tiles")
 
 
 def suits(qkv: Tensor, taps: int, width: int) -> bool:
-    return is_hopper(qkv.device) and (qkv.dtype, taps, width, RUN_TILE_ROWS) == (torch.bfloat16, 4, 128, 32)
+    return is_hopper(qkv.device) and (qkv.dtype, taps, width, KDA_TILE_TOKENS) == (torch.bfloat16, 4, 128, 32)
 
 
 def solve_tiles(blocks: int, tensors: tuple[Tensor, ...], lowest: float, heads: int, window_stride: int) -> None:

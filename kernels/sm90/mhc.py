@@ -1,28 +1,29 @@
-"""Launches mix_streams.cu."""
+"""Launches mhc_mix.cu."""
 
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Connection
-from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import MhcWeights
+from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel
 
-_FEWEST_ROWS = 1024  # every cluster first fetches the whole projection
-_BLOCK_COLUMNS, _MOST_BLOCKS = 1024, 8
-_kernel = Kernel("mix_streams", early=True, stays=True)
+_MIN_ROWS = 1024  # every cluster first fetches the whole projection
+_BLOCK_COLUMNS, _MAX_BLOCKS = 1024, 8
+_kernel = Kernel("mhc_mix", early=True, stays=True)
 
 
 def suits(streams: Tensor, group: int | None) -> bool:
     rows, _, hidden = streams.shape
-    is_whole = hidden % _BLOCK_COLUMNS == 0 and hidden // _BLOCK_COLUMNS <= _MOST_BLOCKS and group in (None, 128)
-    return is_hopper(streams.device) and streams.dtype == torch.bfloat16 and is_whole and rows >= _FEWEST_ROWS
+    is_whole = hidden % _BLOCK_COLUMNS == 0 and hidden // _BLOCK_COLUMNS <= _MAX_BLOCKS and group in (None, 128)
+    return is_hopper(streams.device) and streams.dtype == torch.bfloat16 and is_whole and rows >= _MIN_ROWS
 
 
 def mix(
     streams: Tensor,
     update: Tensor | None,
     gates: Tensor | None,
-    connection: Connection,
+    connection: MhcWeights,
     logits: Tensor,
     normed: tuple[Tensor | None, ...],
     eps: float,
@@ -30,7 +31,7 @@ def mix(
     """`normed` has the tensors of a `Normed`."""
     rows, blocks = len(streams), streams.shape[2] // _BLOCK_COLUMNS
     _kernel(
-        (blocks * ceil_div(rows, 8), 1),
+        (blocks * cdiv(rows, 8), 1),
         ALL_SHARED_BYTES,
         (streams, update, gates, connection.projection, connection.scale, connection.base, logits, *normed),
         (rows, float(connection.eps), float(eps)),

@@ -1,25 +1,25 @@
-"""Launches latent_attention.cu."""
+"""Launches mla_attention.cu."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import LatentCache
+from glm_ray.kernels.interface import MlaCache
 from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors
 from glm_ray.kernels.triton.mla_store import cache_layout
 
-_kernel = Kernel("latent_attention", early=True)
+_kernel = Kernel("mla_attention", early=True)
 
 
-def suits(q: Tensor, cache: LatentCache) -> bool:
+def suits(q: Tensor, cache: MlaCache) -> bool:
     is_bf16 = q.dtype == cache.latents.dtype == torch.bfloat16
     return is_hopper(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
 
 
 def room(device: torch.device) -> int:
-    """The blocks that the card holds at once."""
+    """The blocks that the GPU holds at once."""
     return multiprocessors(device)
 
 

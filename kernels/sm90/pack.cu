@@ -17,7 +17,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void pack(const __grid_constant
     int expert = threadIdx.x, own = a.share * blockIdx.x;
     before[expert] = from_here[expert] = 0;
     __syncthreads();
-    follow();
+    pdl_wait();
     for (int start = threadIdx.x; start < a.num_routes; start += 16 * THREADS) {
         int ids[16];
         UNROLL

@@ -1,4 +1,4 @@
-"""Launches thin_gemm.cu and thin_down.cu."""
+"""Launches skinny_gemm.cu and skinny_down.cu."""
 
 import math
 from typing import NamedTuple
@@ -6,16 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Rows, Weight
-from glm_ray.kernels.runtime.launch import ceil_div, is_hopper
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import Activations, Weight
+from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import Kernel, multiprocessors, tensor_map
 from glm_ray.kernels.sm90.gemm import weight_format
 
-MOST_DENSE_ROWS, MOST_EXPERT_ROWS = 64, 16
-_MOST_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
+MAX_DENSE_ROWS, MAX_EXPERT_ROWS = 64, 16
+_MAX_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
 _EXPERT_TILE_ROWS = 16
 _KIBIBYTES = {1: 225, 2: 112, 3: 74}  # by the blocks on a multiprocessor
-_kernel, _down_kernel = Kernel("thin_gemm", early=True), Kernel("thin_down", early=True)
+_kernel, _down_kernel = Kernel("skinny_gemm", early=True), Kernel("skinny_down", early=True)
 
 
 class _Shape(NamedTuple):
@@ -26,7 +27,7 @@ class _Shape(NamedTuple):
 
 
 def _dense_shape(rows: int, tiles: int, steps: int, room: int) -> _Shape:
-    """k is split for as long as all blocks fit the card at once. More rows need a whole multiprocessor's stages."""
+    """k is split for as long as all blocks fit the GPU at once. More rows need a whole multiprocessor's stages."""
     tile_rows = 16 if rows <= 16 else 32 if rows <= 32 or 16 * tiles <= room else 64
     resident = 2 if rows <= 16 else 1
     splits = max((each for each in (2, 4, 8) if steps % each == 0 and each * tiles <= resident * room), default=1)
@@ -44,12 +45,12 @@ def _down_shape(rows: int) -> tuple[int, int]:
 
 def suits_plain(x: Tensor, weight: Tensor) -> bool:
     (rows, k), n = x.shape, len(weight)
-    return is_hopper(x.device) and x.dtype == torch.bfloat16 and rows <= MOST_DENSE_ROWS and n % 16 == k % 64 == 0
+    return is_hopper(x.device) and x.dtype == torch.bfloat16 and rows <= MAX_DENSE_ROWS and n % 16 == k % 64 == 0
 
 
 def suits_experts(expert_ids: Tensor, down: Weight) -> bool:
     """Beside `gemm.suits` for both products."""
-    return len(expert_ids) <= MOST_EXPERT_ROWS and down.values.shape[2] <= _MOST_DOWN_DEPTH
+    return len(expert_ids) <= MAX_EXPERT_ROWS and down.values.shape[2] <= _MAX_DOWN_DEPTH
 
 
 def _steps(weight: Weight) -> int:
@@ -62,7 +63,7 @@ def _boxes(weight: Weight, gated: bool) -> bytes:
 
 
 def multiply(
-    x: Rows,
+    x: Activations,
     weight: Weight,
     dtype: torch.dtype,
     *,
@@ -73,24 +74,24 @@ def multiply(
 ) -> Tensor:
     n, steps, rows = weight.values.shape[-2], _steps(weight), len(x.values)
     top_k = 0 if expert_ids is None else expert_ids.shape[1]
-    tiles, room = ceil_div(n, 64), multiprocessors(x.values.device)
+    tiles, room = cdiv(n, 64), multiprocessors(x.values.device)
     shape = _first_shape(tiles * rows * top_k, room) if top_k else _dense_shape(rows, tiles, steps, room)
     out = x.values.new_empty((rows * max(1, top_k), n // 2 if gated else n), dtype=dtype)
     own_steps = steps // shape.splits
     stage_steps = math.gcd(own_steps, shape.stage_steps)
     stage_bytes = stage_steps * (64 * 128 + shape.rows * 132) + 16
-    other_bytes = shape.splits * ceil_div(shape.rows, shape.splits) * 272 + 8 * own_steps + 8 * shape.rows + 528
+    other_bytes = shape.splits * cdiv(shape.rows, shape.splits) * 272 + 8 * own_steps + 8 * shape.rows + 528
     stages = min(own_steps // stage_steps, (_KIBIBYTES[shape.resident] * 1024 - other_bytes) // stage_bytes)
-    kibibytes = ceil_div(stages * stage_bytes + other_bytes, 1024)
+    kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)
     _kernel(
-        (tiles * shape.splits, len(out) if top_k else ceil_div(rows, shape.rows)),
+        (tiles * shape.splits, len(out) if top_k else cdiv(rows, shape.rows)),
         kibibytes * 1024,
         (x.values, x.scale, weight.scale, bias, out, expert_ids),
         (len(out), n, math.inf if limit is None else float(limit)),
         _boxes(weight, gated),
         FORMAT=weight_format(weight),
         TOP_K=top_k,
-        MOST_ROUTES=MOST_EXPERT_ROWS * top_k,
+        MAX_ROUTES=MAX_EXPERT_ROWS * top_k,
         GATED=gated,
         IN_FLOAT32=dtype == torch.float32,
         ROWS=shape.rows,
@@ -113,7 +114,7 @@ def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
     while resident > 1 and _KIBIBYTES[resident] * 1024 < other_bytes + 3 * stage_bytes:  # wide rows leave little room
         resident -= 1
     stages = min(tiles * steps // stage_steps, (_KIBIBYTES[resident] * 1024 - other_bytes) // stage_bytes)
-    kibibytes = ceil_div(stages * stage_bytes + other_bytes, 1024)
+    kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)
     out = hidden.new_empty((len(hidden), n))
     _down_kernel(
         (n // 64 // tiles, len(hidden)),
@@ -122,7 +123,7 @@ def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
         (len(hidden), n),
         _boxes(weight, gated=False),
         FORMAT=weight_format(weight),
-        MOST_ROUTES=MOST_EXPERT_ROWS * expert_ids.shape[1],
+        MAX_ROUTES=MAX_EXPERT_ROWS * expert_ids.shape[1],
         ROWS=_EXPERT_TILE_ROWS,
         STEPS=steps,
         TILES=tiles,

@@ -1,4 +1,4 @@
-// The first kernel of delta_chunks.py, which has the algebra, for heads of 128 channels in bf16 and four taps.
+// The first kernel of kda_chunks.py, which has the algebra, for heads of 128 channels in bf16 and four taps.
 //
 // A block takes one head of one tile. A warp convolves 8 of its rows with 4 channels in each lane, so every input is
 // read about once. A and P are products in TF32. One warp inverts by substitution, in float32, with a column in each

@@ -1,7 +1,7 @@
 """Dense attention: causal and grouped over the paged cache, or over one sequence's plain keys.
 
 Paged: q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. Single rows
-go to `grouped_attention`, which needs no plan. Chunks go to our Hopper kernel where it suits, and else to FlashInfer.
+go to `gqa_decode`, which needs no plan. Chunks go to our Hopper kernel where it suits, and else to FlashInfer.
 Its back ends are named because its automatic choice changes with the batch, and would compile while serving.
 
 FlashInfer is imported where it is used, so that memory can be planned without it.
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.interface import Heads, Places, Spans, upload
+from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata, upload
 from glm_ray.kernels.sm90 import chunk_attention as sm90
-from glm_ray.kernels.triton.gqa_decode import grouped_attention
+from glm_ray.kernels.triton.gqa_decode import gqa_decode
 
 _HEAD_WIDTHS = (64, 128, 256)
 _LARGEST_QUERY_TILE = 128
@@ -49,7 +49,7 @@ def _resident_programs(multiprocessors: int) -> int:
 
 
 def workspace_bytes(heads: Heads, multiprocessors: int) -> int:
-    """Contexts are split only until the card is full, which bounds the partial results."""
+    """Contexts are split only until the GPU is full, which bounds the partial results."""
     if heads.width not in _HEAD_WIDTHS:
         raise DeploymentError(
             f"head_dim is {heads.width}, but attention on a GPU needs one of {_HEAD_WIDTHS}: set device: cpu."
@@ -74,19 +74,23 @@ class FlashInferChunks:
         workspace = torch.zeros(workspace_bytes(heads, multiprocessors), dtype=torch.uint8, device=device)
         self._wrapper = _flashinfer().BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
 
-    def plan(self, spans: Spans, singles: int) -> None:
+    def plan(self, host_metadata: HostAttentionMetadata, singles: int) -> None:
         self._singles = singles
-        row_counts, lengths, pages = spans.row_counts[singles:], spans.lengths[singles:], spans.pages[singles:]
-        page_counts = -(-lengths // spans.page_size)
+        query_lens, lengths, pages = (
+            host_metadata.query_lens[singles:],
+            host_metadata.lengths[singles:],
+            host_metadata.pages[singles:],
+        )
+        page_counts = -(-lengths // host_metadata.page_size)
         self._wrapper.plan(
-            _offsets(row_counts),
+            _offsets(query_lens),
             _offsets(page_counts),
             upload(pages[np.arange(pages.shape[1]) < page_counts[:, None]], self._device),
-            _pinned((lengths - 1) % spans.page_size + 1),
+            _pinned((lengths - 1) % host_metadata.page_size + 1),
             self._heads.query,
             self._heads.key_value,
             self._heads.width,
-            spans.page_size,
+            host_metadata.page_size,
             causal=True,
             q_data_type=self._dtype,
             kv_data_type=self._kv_dtype,
@@ -94,7 +98,7 @@ class FlashInferChunks:
             disable_split_kv=len(lengths) * self._heads.key_value >= self._resident_programs,
         )
 
-    def __call__(self, q: Tensor, cache: Tensor, places: Places, out: Tensor) -> None:
+    def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         self._wrapper.run(q[self._singles :], cache.unbind(2), out=out[self._singles :])
 
 
@@ -105,15 +109,15 @@ class PagedAttention:
         given, self._singles = (heads, dtype, kv_dtype, device), 0
         self._chunks = sm90.Chunks(device) if sm90.suits(*given) else self._portable(*given)
 
-    def plan(self, spans: Spans) -> None:
-        self._singles = int((spans.row_counts == 1).sum())
-        if self._singles < len(spans.row_counts):
-            self._chunks.plan(spans, self._singles)
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        self._singles = int((host_metadata.query_lens == 1).sum())
+        if self._singles < len(host_metadata.query_lens):
+            self._chunks.plan(host_metadata, self._singles)
 
-    def __call__(self, q: Tensor, cache: Tensor, places: Places) -> Tensor:
+    def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         out, singles = torch.empty_like(q), self._singles
         if singles:
-            grouped_attention(q[:singles], cache, places, 1, out[:singles])
+            gqa_decode(q[:singles], cache, metadata, 1, out[:singles])
         if singles < len(q):
-            self._chunks(q, cache, places, out)
+            self._chunks(q, cache, metadata, out)
         return out

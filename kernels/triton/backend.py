@@ -1,21 +1,21 @@
 """The GPU operations, under the same names as their twins in `reference`."""
 
 from glm_ray.kernels.triton.attention import PagedAttention, dense_attention
-from glm_ray.kernels.triton.batched_gemm import multiply_by_head
-from glm_ray.kernels.triton.custom_all_reduce import sum_add_rms_norm, sum_ranks
+from glm_ray.kernels.triton.batched_gemm import batched_gemm
+from glm_ray.kernels.triton.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce
 from glm_ray.kernels.triton.experts import routed_experts
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
-from glm_ray.kernels.triton.gqa_decode import grouped_attention
+from glm_ray.kernels.triton.gqa_decode import gqa_decode
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.triton.index_scores import index_scores
-from glm_ray.kernels.triton.kda import delta_step, gated_norm
-from glm_ray.kernels.triton.kda_chunks import delta_chunks
-from glm_ray.kernels.triton.kda_verify import delta_trial
-from glm_ray.kernels.triton.mhc import mix_streams
-from glm_ray.kernels.triton.mla import latent_attention
-from glm_ray.kernels.triton.mla_store import rotate_ends, store_latent
+from glm_ray.kernels.triton.kda import gated_norm, kda_decode
+from glm_ray.kernels.triton.kda_chunks import kda_chunks
+from glm_ray.kernels.triton.kda_verify import kda_verify
+from glm_ray.kernels.triton.mhc import mhc_mix
+from glm_ray.kernels.triton.mla import mla_attention
+from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
 from glm_ray.kernels.triton.norm import add_rms_norm
-from glm_ray.kernels.triton.process_logits import steer
+from glm_ray.kernels.triton.process_logits import process_logits
 from glm_ray.kernels.triton.quantise import quantise
 from glm_ray.kernels.triton.rope import rope_and_store
 from glm_ray.kernels.triton.sample import sample
@@ -26,22 +26,25 @@ from glm_ray.kernels.triton.windows import keep_windows, slide_windows
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
-    "delta_chunks",
-    "delta_step",
-    "delta_trial",
+    "all_reduce_add_rms_norm",
+    "batched_gemm",
     "dense_attention",
     "gated_norm",
-    "grouped_attention",
+    "gqa_decode",
     "grouped_top_k",
     "index_queries",
     "index_scores",
+    "kda_chunks",
+    "kda_decode",
+    "kda_verify",
     "keep_windows",
-    "latent_attention",
     "linear",
     "linear_float32",
     "linear_plain",
-    "mix_streams",
-    "multiply_by_head",
+    "mhc_mix",
+    "mla_attention",
+    "one_shot_all_reduce",
+    "process_logits",
     "quantise",
     "rope_and_store",
     "rotate_ends",
@@ -49,10 +52,7 @@ __all__ = [
     "sample",
     "select_best",
     "slide_windows",
-    "steer",
     "store_index_keys",
-    "store_latent",
-    "sum_add_rms_norm",
-    "sum_ranks",
+    "store_mla_cache",
     "swiglu",
 ]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow_holding
+from glm_ray.integers import cdiv
+from glm_ray.kernels.runtime.launch import Launcher, prefetch_and_pdl_wait
 
-_MOST_ROWS, _TILE_ROWS, _TILE_WEIGHTS = 64, 32, 16384
+_MAX_ROWS, _TILE_ROWS, _TILE_WEIGHTS = 64, 32, 16384
 _DEPTHS = (64, 128, 256, 512)
 
 
@@ -35,7 +36,7 @@ def _multiply_by_head(
 ) -> None:
     head, depth = tl.program_id(0) // TILES_N, tl.arange(0, K)
     columns = (tl.program_id(0) % TILES_N * TILE_N + tl.arange(0, TILE_N))[None, :]
-    own = follow_holding(weights + head * HEAD_STRIDE + depth[:, None] * K_STRIDE + columns * N_STRIDE, True)
+    own = prefetch_and_pdl_wait(weights + head * HEAD_STRIDE + depth[:, None] * K_STRIDE + columns * N_STRIDE, True)
     rows = (tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     product = tl.dot(
         tl.load(x + head * x_head_stride + rows * x_row_stride + depth[None, :], rows < num_rows, 0.0), own
@@ -43,14 +44,14 @@ def _multiply_by_head(
     tl.store(out + head * out_head_stride + rows * out_row_stride + columns, product, rows < num_rows)
 
 
-def multiply_by_head(x: Tensor, weights: Tensor, out: Tensor) -> None:
+def batched_gemm(x: Tensor, weights: Tensor, out: Tensor) -> None:
     (heads, rows, k), n = x.shape, weights.shape[2]
-    if rows > _MOST_ROWS or k not in _DEPTHS or n % 64:
+    if rows > _MAX_ROWS or k not in _DEPTHS or n % 64:
         torch.bmm(x, weights, out=out)
         return
     tile_n = min(64, _TILE_WEIGHTS // k)
     _multiply_by_head(
-        (heads * n // tile_n, ceil_div(rows, _TILE_ROWS)),
+        (heads * n // tile_n, cdiv(rows, _TILE_ROWS)),
         (x, weights, out),
         (*weights.stride(), k, n // tile_n, _TILE_ROWS, tile_n),
         (rows, *x.stride()[:2], *out.stride()[:2]),

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Inboxes, Rows
-from glm_ray.kernels.runtime.launch import Launcher, follow, follow_holding, next_power_of_2
+from glm_ray.kernels.interface import Activations, AllReduceBuffers
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait
 from glm_ray.kernels.triton.norm import Normed, store_normed
 
 
@@ -56,7 +56,7 @@ def _summed_row(
 
 @Launcher
 @triton.jit(do_not_specialize=["patience"])
-def _sum_ranks(
+def _one_shot_all_reduce(
     part: tl.tensor,
     addresses: tl.tensor,
     patience: tl.tensor,
@@ -65,7 +65,7 @@ def _sum_ranks(
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     columns = tl.arange(0, TILE)
     total = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
     tl.store(part + tl.program_id(0) * HIDDEN + columns, total, columns < HIDDEN)
@@ -91,7 +91,7 @@ def _sum_add_rms_norm(
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.arange(0, TILE)
-    weights = follow_holding(weight + columns, columns < HIDDEN)
+    weights = prefetch_and_pdl_wait(weight + columns, columns < HIDDEN)
     residual += row * HIDDEN + columns
     x = tl.load(residual, columns < HIDDEN, 0.0)
     update = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
@@ -100,18 +100,20 @@ def _sum_add_rms_norm(
     store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
-def sum_ranks(part: Tensor, inboxes: Inboxes) -> Tensor:
+def one_shot_all_reduce(part: Tensor, all_reduce_buffers: AllReduceBuffers) -> Tensor:
     rows, hidden = part.shape
-    constants = (inboxes.rank, len(inboxes.parts), hidden, next_power_of_2(hidden))
-    _sum_ranks((rows, 1), (part, inboxes.addresses), constants, (inboxes.patience,), warps=8)
+    constants = (all_reduce_buffers.rank, len(all_reduce_buffers.parts), hidden, next_power_of_2(hidden))
+    _one_shot_all_reduce(
+        (rows, 1), (part, all_reduce_buffers.addresses), constants, (all_reduce_buffers.patience,), warps=8
+    )
     return part
 
 
-def sum_add_rms_norm(
-    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, inboxes: Inboxes
-) -> tuple[Tensor, Rows]:
+def all_reduce_add_rms_norm(
+    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, all_reduce_buffers: AllReduceBuffers
+) -> tuple[Tensor, Activations]:
     out = Normed(len(residual), weight, eps, group)
-    tensors = (residual, part, inboxes.addresses, *out.tensors)
-    constants = (inboxes.rank, len(inboxes.parts), *out.constants)
-    _sum_add_rms_norm((len(residual), 1), tensors, constants, (inboxes.patience,), out.warps)
+    tensors = (residual, part, all_reduce_buffers.addresses, *out.tensors)
+    constants = (all_reduce_buffers.rank, len(all_reduce_buffers.parts), *out.constants)
+    _sum_add_rms_norm((len(residual), 1), tensors, constants, (all_reduce_buffers.patience,), out.warps)
     return out.result

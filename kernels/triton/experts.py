@@ -10,8 +10,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Packing, Rows, Weight
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import Activations, Packing, Weight
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import pack as sm90_pack
 from glm_ray.kernels.sm90 import skinny
@@ -19,7 +20,7 @@ from glm_ray.kernels.triton.gemm import multiply
 from glm_ray.kernels.triton.quantise import quantise
 from glm_ray.kernels.triton.tiles import choose_tile, is_block_scaled
 
-_MOST_TRITON_ROWS = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_ROWS = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -33,7 +34,7 @@ def _pack(
     SCAN: tl.constexpr,
 ) -> None:
     """A counting sort in which each program places one expert's routes, and needs no other program."""
-    follow()
+    pdl_wait()
     expert = tl.program_id(0)
     lanes = tl.arange(0, SCAN)
     lower = tl.zeros((SCAN,), tl.int32)
@@ -73,7 +74,7 @@ def _combine(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < HIDDEN
@@ -99,7 +100,7 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
 
 
 def _outputs(
-    x: Rows, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
+    x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
     """[rows * top_k, hidden]"""
     num_experts = gate_up.values.shape[0]
@@ -109,7 +110,7 @@ def _outputs(
             hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
             return skinny.multiply_down(hidden, down, expert_ids)
         # Triton gets only a range with a power of two in it, which the warm-up meets.
-        if rows_per_expert * max(1, 2 * skinny.MOST_EXPERT_ROWS / len(expert_ids)) > _MOST_TRITON_ROWS:
+        if rows_per_expert * max(1, 2 * skinny.MAX_EXPERT_ROWS / len(expert_ids)) > _MAX_TRITON_ROWS:
             packing, quantises = pack(expert_ids, num_experts, sm90.TILE_ROWS), down.input_group == 128
             x = sm90.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
             x = x if quantises else quantise(x.values, down.input_group)
@@ -124,7 +125,7 @@ def _outputs(
 
 
 def routed_experts(
-    x: Rows,
+    x: Activations,
     expert_ids: Tensor,
     weights: Tensor,
     gate_up: Weight,
@@ -136,5 +137,5 @@ def routed_experts(
     outputs = _outputs(x, expert_ids, gate_up, down, dtype, limit)
     (rows, top_k), width = expert_ids.shape, outputs.shape[1]
     out = outputs.new_empty((rows, width))
-    _combine((rows, ceil_div(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
+    _combine((rows, cdiv(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
     return out

@@ -16,13 +16,14 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Packing, Rows, Weight
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import Activations, Packing, Weight
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import skinny
 from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
 
-_MOST_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -48,7 +49,7 @@ def _gemm(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
     SCALES_K: tl.constexpr = K // SCALE_K
     SWAPPED: tl.constexpr = TILE_M < 64
@@ -120,7 +121,7 @@ def _gemm(
 
 
 def multiply(
-    x: Rows,
+    x: Activations,
     weight: Weight,
     dtype: torch.dtype,
     tile: Tile,
@@ -133,12 +134,12 @@ def multiply(
     n, k = weight.values.shape[-2:]
     routes, tiles, top_k = packing or (None, None, 1)
     num_rows = (x.values if routes is None else routes).shape[0]
-    num_tiles = ceil_div(num_rows, tile.rows) if tiles is None else tiles.shape[0]
+    num_tiles = cdiv(num_rows, tile.rows) if tiles is None else tiles.shape[0]
     out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
     scale_n, scale_k = (1, k) if weight.scale is None else weight.block
     depth = tile.depth_bytes // weight.values.itemsize
     _gemm(
-        (num_tiles * ceil_div(n, tile.columns), 1),
+        (num_tiles * cdiv(n, tile.columns), 1),
         (x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles),
         (n, k, scale_n, scale_k, top_k, gated, limit, tile.rows, tile.columns, depth),
         (num_rows,),
@@ -148,33 +149,33 @@ def multiply(
     return out
 
 
-def _dense(x: Rows, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
+def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
     rows = x.values.shape[0]
-    if rows <= skinny.MOST_DENSE_ROWS and sm90.suits(weight, dtype, gated):
+    if rows <= skinny.MAX_DENSE_ROWS and sm90.suits(weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
-    if rows > _MOST_TRITON_ROWS and sm90.suits(weight, dtype, gated):
+    if rows > _MAX_TRITON_ROWS and sm90.suits(weight, dtype, gated):
         return sm90.multiply(x, weight, gated=gated, **options).values
     tile = choose_tile("dense", rows, weight, is_block_scaled(weight))
     return multiply(x, weight, dtype, tile, gated=gated, **options)
 
 
-def linear(x: Rows, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     return _dense(x, weight, dtype, False, bias=bias)
 
 
-def swiglu(x: Rows, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
+def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
     return _dense(x, gate_up, dtype, True, limit=limit)
 
 
 def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
     """By a weight that is never FP8. cuBLAS does all but few rows."""
     if skinny.suits_plain(x, weight):
-        return skinny.multiply(Rows(x), Weight(weight), x.dtype, gated=False)
+        return skinny.multiply(Activations(x), Weight(weight), x.dtype, gated=False)
     return torch.mm(x, weight.T)
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """16-bit products are exact in float32, and are summed there. cuBLAS does all but few rows with no `out`."""
     if out is None and skinny.suits_plain(x, weight):
-        return skinny.multiply(Rows(x), Weight(weight), torch.float32, gated=False)
+        return skinny.multiply(Activations(x), Weight(weight), torch.float32, gated=False)
     return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

@@ -3,7 +3,7 @@
 q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. FlashInfer plans from
 lengths on the host, which takes time, and doesn't know how many drafts the step before kept. A program takes one
 key-value head of one sequence, with the queries of all its rows, so drafts read no more of the cache than a single row
-does. Keys are split to fill the card. Unless there are hundreds of sequences, a long context is split in any case, or
+does. Keys are split to fill the GPU. Unless there are hundreds of sequences, a long context is split in any case, or
 the step would wait for its few programs.
 """
 
@@ -14,18 +14,18 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Places
-from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2, whole_tile
+from glm_ray.kernels.interface import AttentionMetadata
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, whole_tile
 from glm_ray.kernels.triton.splits import count_splits, merge_splits
 
 _STAGES = 2
-_LONG_SPLITS, _MOST_PROGRAMS = 8, 2048
-_LONG_KEYS = 1024  # on a full card, no share is cut shorter than this
+_LONG_SPLITS, _MAX_PROGRAMS = 8, 2048
+_LONG_KEYS = 1024  # on a full GPU, no share is cut shorter than this
 
 
 @Launcher
 @triton.jit(do_not_specialize=["num_splits", "filling_splits", "table_width"])
-def _grouped_attention(
+def _gqa_decode(
     q: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -37,7 +37,7 @@ def _grouped_attention(
     num_splits: tl.tensor,
     filling_splits: tl.tensor,
     table_width: tl.tensor,
-    ROWS_EACH: tl.constexpr,
+    TOKENS_PER_SEQ: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -48,10 +48,10 @@ def _grouped_attention(
     TILE_KEYS: tl.constexpr,
     LONG_KEYS: tl.constexpr,
 ) -> None:
-    follow()
-    first_row, head, split = tl.program_id(0) // HEADS * ROWS_EACH, tl.program_id(0) % HEADS, tl.program_id(1)
-    live, columns = tl.arange(0, TILE_QUERIES) < ROWS_EACH * GROUP, tl.arange(0, WIDTH)[None, :]
-    index = tl.minimum(tl.arange(0, TILE_QUERIES), ROWS_EACH * GROUP - 1)
+    pdl_wait()
+    first_row, head, split = tl.program_id(0) // HEADS * TOKENS_PER_SEQ, tl.program_id(0) % HEADS, tl.program_id(1)
+    live, columns = tl.arange(0, TILE_QUERIES) < TOKENS_PER_SEQ * GROUP, tl.arange(0, WIDTH)[None, :]
+    index = tl.minimum(tl.arange(0, TILE_QUERIES), TOKENS_PER_SEQ * GROUP - 1)
     rows = first_row + index // GROUP
     own, seen = (rows * HEADS + head) * GROUP + index % GROUP, tl.load(positions + rows) + 1
     part, longest = own * num_splits + split, tl.max(seen)
@@ -86,20 +86,22 @@ def _grouped_attention(
         tl.store(out + own[:, None] * WIDTH + columns, total / sums[:, None], live[:, None])
 
 
-def grouped_attention(q: Tensor, cache: Tensor, places: Places, rows_each: int, out: Tensor | None = None) -> Tensor:
+def gqa_decode(
+    q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int, out: Tensor | None = None
+) -> Tensor:
     (rows, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
-    group, programs = query_heads // heads, rows // rows_each * heads
-    splits = max(count_splits(programs), min(_LONG_SPLITS, _MOST_PROGRAMS // programs))
-    tile = max(16, next_power_of_2(rows_each * group))
+    group, programs = query_heads // heads, rows // tokens_per_seq * heads
+    splits = max(count_splits(programs), min(_LONG_SPLITS, _MAX_PROGRAMS // programs))
+    tile = max(16, next_power_of_2(tokens_per_seq * group))
     tile_keys = 128 if tile <= 32 and width <= 128 else 64  # which fits the smallest shared memory
     log_sums = q.new_empty(rows * query_heads * splits * (splits > 1), dtype=torch.float32)
     parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
-    _grouped_attention(
+    _gqa_decode(
         (programs, splits),
-        (q, cache, places.positions, places.slots, places.page_tables, out, parts, log_sums),
-        (rows_each, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, tile_keys, _LONG_KEYS),
-        (splits, count_splits(programs), places.page_tables.shape[1]),
+        (q, cache, metadata.positions, metadata.slots, metadata.page_tables, out, parts, log_sums),
+        (tokens_per_seq, group, heads, *layout, width**-0.5 * math.log2(math.e), tile, tile_keys, _LONG_KEYS),
+        (splits, count_splits(programs), metadata.page_tables.shape[1]),
         8 if tile > 64 else 4,
         _STAGES,
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import IndexKeyWeights, Places
-from glm_ray.kernels.runtime.launch import Launcher, follow, whole_tile
+from glm_ray.kernels.interface import AttentionMetadata, IndexKeyWeights
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
 from glm_ray.kernels.triton.mla_store import turn_pairs
 from glm_ray.kernels.triton.quantise import to_fp8
 
@@ -24,7 +24,7 @@ def _store_index_keys(
     turns: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
-    cache_rows: tl.tensor,
+    slot_mapping: tl.tensor,
     keys: tl.tensor,
     windows: tl.tensor,
     EPS: tl.constexpr,
@@ -36,7 +36,7 @@ def _store_index_keys(
     PAGE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(positions + row) % POOL != POOL - 1:
         return
@@ -59,7 +59,7 @@ def _store_index_keys(
         gates = tl.load(source + WIDTH + columns).to(tl.float32) + tl.load(pool_bias + members * WIDTH + columns)
         shares = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
         x = tl.sum(x * shares, 0, keep_dims=True) / tl.sum(shares, 0, keep_dims=True)
-    pool = tl.load(cache_rows + row).to(tl.int64) // POOL
+    pool = tl.load(slot_mapping + row).to(tl.int64) // POOL
     tl.store(keys + pool // PAGE_KEYS * PAGE_STRIDE + pool % PAGE_KEYS * WIDTH + columns, x)
 
 
@@ -76,7 +76,7 @@ def _index_queries(
     WIDTH: tl.constexpr,
     ROPE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, HEADS)
     offsets = (row * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -92,7 +92,7 @@ def store_index_keys(
     projected: Tensor,
     weights: IndexKeyWeights,
     turns: Tensor | None,
-    places: Places,
+    metadata: AttentionMetadata,
     keys: Tensor,
     windows: Tensor | None,
 ) -> None:
@@ -102,7 +102,7 @@ def store_index_keys(
     pool, block_stride = (1, 0) if windows is None else (windows.shape[1] + 1, windows.stride(0))
     _store_index_keys(
         (rows, 1),
-        (projected, weights.norm, weights.pool_bias, turns, *places[:3], keys, windows),
+        (projected, weights.norm, weights.pool_bias, turns, *metadata[:3], keys, windows),
         (
             weights.eps,
             stride,

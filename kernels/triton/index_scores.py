@@ -8,8 +8,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Places, Selection
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import AttentionMetadata, Selection
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import indexer as sm90
 
 _WANTED_PROGRAMS = 1024
@@ -40,7 +41,7 @@ def _index_scores(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     tile_first = tl.program_id(0) * TILE_ROWS
     last_row = first_row + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
     seen = (tl.load(positions + last_row) + 1) // POOL
@@ -69,7 +70,7 @@ def index_scores(
     q: Tensor,
     weights: Tensor,
     keys: Tensor,
-    places: Places,
+    metadata: AttentionMetadata,
     selection: Selection,
     first_row: int,
     scores: Tensor,
@@ -77,16 +78,16 @@ def index_scores(
 ) -> None:
     """The width of `scores` is a multiple of 16."""
     if one_sequence and sm90.suits_scoring(q, keys):
-        sm90.score(q, weights, keys, places, selection, first_row, scores)
+        sm90.score(q, weights, keys, metadata, selection, first_row, scores)
         return
     rows, scores_width = scores.shape
     tile_rows, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
-    tiles, count = ceil_div(rows, tile_rows), selection.cache_rows.shape[1]
+    tiles, count = cdiv(rows, tile_rows), selection.slot_mapping.shape[1]
     _index_scores(
-        (tiles, min(ceil_div(_WANTED_PROGRAMS, tiles), ceil_div(scores_width, 2 * tile_keys))),
-        (q, weights, keys, places.positions, places.slots, places.page_tables, scores),
+        (tiles, min(cdiv(_WANTED_PROGRAMS, tiles), cdiv(scores_width, 2 * tile_keys))),
+        (q, weights, keys, metadata.positions, metadata.slots, metadata.page_tables, scores),
         (*q.shape[1:], keys.shape[1], keys.stride(0), count, selection.pool, tile_rows, tile_keys),
-        (first_row, rows, places.page_tables.shape[1], scores_width),
+        (first_row, rows, metadata.page_tables.shape[1], scores_width),
         warps,
         stages,
     )

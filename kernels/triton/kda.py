@@ -9,9 +9,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from glm_ray.integers import cdiv
 from glm_ray.kernels import interface
-from glm_ray.kernels.interface import DeltaWeights
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, whole_tile
+from glm_ray.kernels.interface import KdaWeights
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
 
 _L2_EPS = tl.constexpr(interface.L2_EPS)
 # Values, warps. Given more warps, the compiler divides a row between them, and every sum needs a barrier.
@@ -51,7 +52,7 @@ def log_decay(forget: tl.tensor, bias: tl.tensor, rate: tl.tensor, LOWEST: tl.co
 
 @Launcher
 @triton.jit
-def _delta_step(
+def _kda_decode(
     qkv: tl.tensor,
     forget: tl.tensor,
     beta: tl.tensor,
@@ -70,7 +71,7 @@ def _delta_step(
     MATRIX_STRIDE: tl.constexpr,
     TILE_VALUES: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     ALL: tl.constexpr = HEADS * WIDTH
     row, head = tl.program_id(0), tl.program_id(1) * TILE_VALUES // WIDTH
     values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
@@ -102,7 +103,7 @@ def _gated_norm(
     WIDTH: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     heads = (tl.program_id(0).to(tl.int64) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     offsets, inside = heads * WIDTH + columns, heads < num_heads
@@ -111,28 +112,28 @@ def _gated_norm(
     tl.store(out + offsets, y * tl.sigmoid(tl.load(gate + offsets, inside, 0.0).to(tl.float32)), inside)
 
 
-def delta_layout(weights: DeltaWeights, matrices: Tensor, windows: Tensor) -> tuple[float, int, int, int, int]:
+def kda_layout(weights: KdaWeights, matrices: Tensor, windows: Tensor) -> tuple[float, int, int, int, int]:
     """The lowest log decay, taps, heads, their width, and the windows' stride from block to block."""
     _, heads, width, _ = matrices.shape
     width = whole_tile(width, "linear_attn_config.head_dim")
     return weights.lowest_log_decay, weights.taps.shape[0], heads, width, windows.stride(0)
 
 
-def delta_step(
+def kda_decode(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     slots: Tensor,
     out: Tensor,
 ) -> None:
     tile = min(STEP_TILE[0], matrices.shape[2])
-    _delta_step(
+    _kda_decode(
         (slots.shape[0], out.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
-        (*delta_layout(weights, matrices, windows), matrices.stride(0), tile),
+        (*kda_layout(weights, matrices, windows), matrices.stride(0), tile),
         warps=STEP_TILE[1],
     )
 
@@ -140,5 +141,5 @@ def delta_step(
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width, tile_heads = torch.empty_like(x), weight.shape[0], 16
     num_heads = x.numel() // width
-    _gated_norm((ceil_div(num_heads, tile_heads), 1), (x, gate, weight, out), (eps, width, tile_heads), (num_heads,))
+    _gated_norm((cdiv(num_heads, tile_heads), 1), (x, gate, weight, out), (eps, width, tile_heads), (num_heads,))
     return out

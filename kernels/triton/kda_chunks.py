@@ -19,10 +19,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import RUN_TILE_ROWS, DeltaWeights, Runs
-from glm_ray.kernels.runtime.launch import Launcher, follow
+from glm_ray.kernels.interface import KDA_TILE_TOKENS, KdaWeights, Runs
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import kda as sm90
-from glm_ray.kernels.triton.kda import convolve, delta_layout, log_decay, unit_length
+from glm_ray.kernels.triton.kda import convolve, kda_layout, log_decay, unit_length
 
 _SOLVE_WARPS = 4
 _CARRY_TILE = (64, 4, 3)  # values, warps, stages
@@ -61,7 +61,7 @@ def _solve_tiles(
     WINDOW_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     ALL: tl.constexpr = HEADS * WIDTH
     tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, stop, first_row = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
@@ -111,7 +111,7 @@ def _carry_state(
     TILE_VALUES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     sequence, head = sequences + 3 * tl.program_id(1), tl.program_id(0) * TILE_VALUES // WIDTH
     values = tl.program_id(0) % (WIDTH // TILE_VALUES) * TILE_VALUES + tl.arange(0, TILE_VALUES)
     order, columns = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
@@ -124,8 +124,8 @@ def _carry_state(
         first_tile = tl.load(segments + 4 * segment + 2)
         for tile in tl.range(tl.cdiv(stop - first, TILE), num_stages=STAGES):
             rows = (first + tile * TILE + order)[:, None]
-            live, places = rows < stop, rows.to(tl.int64) * HEADS + head
-            source = solved + places * (4 * WIDTH + TILE)
+            live, metadata = rows < stop, rows.to(tl.int64) * HEADS + head
+            source = solved + metadata * (4 * WIDTH + TILE)
             w = tl.load(source + columns, live, 0.0)
             u = tl.load(source + WIDTH + values[None, :], live, 0.0)
             q = tl.load(source + 2 * WIDTH + columns, live, 0.0)
@@ -136,34 +136,34 @@ def _carry_state(
             new = tl.dot(narrow, tl.trans(w), tl.dot(identity, tl.trans(u))).to(w.dtype)  # [values, rows]
             result = tl.dot(new, tl.trans(p), tl.dot(narrow, tl.trans(q)))
             state = tl.dot(new, k, state * decay)
-            tl.store(out + places * WIDTH + values[None, :], tl.trans(result), live)
+            tl.store(out + metadata * WIDTH + values[None, :], tl.trans(result), live)
         tl.store(matrices + tl.load(segments + 4 * segment + 3).to(tl.int64) * MATRIX_STRIDE, state)
 
 
-def delta_chunks(
+def kda_chunks(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     runs: Runs,
     out: Tensor,
 ) -> None:
     (_, heads, width, _), num_tiles = matrices.shape, runs.tiles.shape[0]
-    solved = qkv.new_empty((qkv.shape[0], heads, 4 * width + RUN_TILE_ROWS))
+    solved = qkv.new_empty((qkv.shape[0], heads, 4 * width + KDA_TILE_TOKENS))
     decays = qkv.new_empty((num_tiles, heads, width), dtype=torch.float32)
     tensors = (qkv, forget, beta, *weights[:3], windows, runs.tiles, solved, decays)
-    lowest, taps, *_, window_stride = layout = delta_layout(weights, matrices, windows)
+    lowest, taps, *_, window_stride = layout = kda_layout(weights, matrices, windows)
     if sm90.suits(qkv, taps, width):
         sm90.solve_tiles(num_tiles * heads, tensors, lowest, heads, window_stride)
     else:
-        _solve_tiles((num_tiles * heads, 1), tensors, (*layout, RUN_TILE_ROWS), warps=_SOLVE_WARPS)
+        _solve_tiles((num_tiles * heads, 1), tensors, (*layout, KDA_TILE_TOKENS), warps=_SOLVE_WARPS)
     tile_values, warps, stages = _CARRY_TILE
     tile_values = min(tile_values, width)
     _carry_state(
         (heads * width // tile_values, runs.sequences.shape[0]),
         (solved, decays, runs.sequences, runs.segments, matrices, out),
-        (heads, width, matrices.stride(0), RUN_TILE_ROWS, tile_values, stages),
+        (heads, width, matrices.stride(0), KDA_TILE_TOKENS, tile_values, stages),
         warps=warps,
     )

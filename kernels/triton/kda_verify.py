@@ -9,14 +9,14 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import DeltaWeights
-from glm_ray.kernels.runtime.launch import Launcher, follow
-from glm_ray.kernels.triton.kda import STEP_TILE, convolve, delta_layout, log_decay, unit_length
+from glm_ray.kernels.interface import KdaWeights
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
+from glm_ray.kernels.triton.kda import STEP_TILE, convolve, kda_layout, log_decay, unit_length
 
 
 @Launcher
 @triton.jit
-def _delta_trial(
+def _kda_verify(
     qkv: tl.tensor,
     forget: tl.tensor,
     beta: tl.tensor,
@@ -34,18 +34,18 @@ def _delta_trial(
     WIDTH: tl.constexpr,
     WINDOW_STRIDE: tl.constexpr,
     MATRIX_STRIDE: tl.constexpr,
-    ROWS_EACH: tl.constexpr,
+    TOKENS_PER_SEQ: tl.constexpr,
     TILE_VALUES: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     ALL: tl.constexpr = HEADS * WIDTH
-    first, head = tl.program_id(0) * ROWS_EACH, tl.program_id(1) * TILE_VALUES // WIDTH
+    first, head = tl.program_id(0) * TOKENS_PER_SEQ, tl.program_id(1) * TILE_VALUES // WIDTH
     values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     channels, slot = head * WIDTH + columns, tl.load(slots + first).to(tl.int64)
     matrices += slot * MATRIX_STRIDE + values * WIDTH + columns
     matrix, window = tl.load(matrices), windows + slot * WINDOW_STRIDE
-    for offset in range(ROWS_EACH if counts is None else tl.load(counts + tl.program_id(0))):
+    for offset in range(TOKENS_PER_SEQ if counts is None else tl.load(counts + tl.program_id(0))):
         row = first + offset
         k = unit_length(convolve(qkv, window, taps, row, first, ALL + channels, 3 * ALL, TAPS))
         v = convolve(qkv, window, taps, row, first, 2 * ALL + values, 3 * ALL, TAPS)
@@ -58,22 +58,22 @@ def _delta_trial(
         tl.store(matrices, matrix)
 
 
-def delta_trial(
+def kda_verify(
     qkv: Tensor,
     forget: Tensor,
     beta: Tensor,
-    weights: DeltaWeights,
+    weights: KdaWeights,
     matrices: Tensor,
     windows: Tensor,
     slots: Tensor,
-    rows_each: int,
+    tokens_per_seq: int,
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
     tile = min(STEP_TILE[0], matrices.shape[2])
-    _delta_trial(
-        (slots.shape[0] // rows_each, forget.shape[1] // tile),
+    _kda_verify(
+        (slots.shape[0] // tokens_per_seq, forget.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out, counts),
-        (*delta_layout(weights, matrices, windows), matrices.stride(0), rows_each, tile),
+        (*kda_layout(weights, matrices, windows), matrices.stride(0), tokens_per_seq, tile),
         warps=STEP_TILE[1],
     )

@@ -12,8 +12,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Connection, Rows
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import Activations, MhcWeights
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import mhc as sm90
 from glm_ray.kernels.triton.norm import Normed, store_normed
 
@@ -21,7 +22,7 @@ from glm_ray.kernels.triton.norm import Normed, store_normed
 _WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
 _GATES = tl.constexpr(20)
 _UPDATE_TILE = (16, 128, 4)  # rows, columns, warps
-_MOST_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
+_MAX_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
 _BALANCED_ROWS = 16
 
 
@@ -38,7 +39,7 @@ def _update_streams(
     TILE_ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
     span = tl.program_id(0) % SPANS
     rows = (tl.program_id(0).to(tl.int64) // SPANS * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
@@ -81,10 +82,10 @@ def _logits(
     TILE_SPANS: tl.constexpr,
 ) -> tl.tensor:
     """[rows, which]"""
-    spans = tl.arange(0, TILE_SPANS)[None, :, None]
-    parts += (rows[:, None, None] * SPANS + spans) * _PART
-    squares = tl.sum(tl.load(parts + _SQUARES, spans < SPANS, 0.0), 1)
-    total = tl.sum(tl.load(parts + which[None, None, :], spans < SPANS, 0.0), 1)
+    host_metadata = tl.arange(0, TILE_SPANS)[None, :, None]
+    parts += (rows[:, None, None] * SPANS + host_metadata) * _PART
+    squares = tl.sum(tl.load(parts + _SQUARES, host_metadata < SPANS, 0.0), 1)
+    total = tl.sum(tl.load(parts + which[None, None, :], host_metadata < SPANS, 0.0), 1)
     return (
         total * tl.rsqrt(squares / (4 * HIDDEN) + EPS) * tl.load(scale + which)[None, :]
         + tl.load(base + which)[None, :]
@@ -115,7 +116,7 @@ def _read_streams(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
     if streams is not None:
         if row < num_rows:
@@ -141,30 +142,39 @@ def _read_streams(
     tl.store(gates + rows[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_ROWS, 16)))
 
 
-def mix_streams(
+def mhc_mix(
     streams: Tensor,
     update: Tensor | None,
     gates: Tensor | None,
-    connection: Connection,
+    connection: MhcWeights,
     weight: Tensor,
     eps: float,
     group: int | None,
-) -> tuple[Tensor, Rows, Tensor]:
+) -> tuple[Tensor, Activations, Tensor]:
     rows, _, hidden = streams.shape
     (tile_rows, span, warps), is_one_pass = _UPDATE_TILE, sm90.suits(streams, group)
-    span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MOST_SPANS)
-    spans, out = ceil_div(hidden, span), Normed(rows, weight, eps, group)
-    parts = streams.new_empty((rows, spans, _PART.value), dtype=torch.float32)
+    span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MAX_SPANS)
+    host_metadata, out = cdiv(hidden, span), Normed(rows, weight, eps, group)
+    parts = streams.new_empty((rows, host_metadata, _PART.value), dtype=torch.float32)
     new_gates = parts.new_empty((rows, _GATES.value))
     if is_one_pass:
         sm90.mix(streams, update, gates, connection, parts, out.tensors, eps)
     else:
         tensors = (streams, update, gates, connection.projection, parts)
-        _update_streams((ceil_div(rows, tile_rows) * spans, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1)
+        _update_streams(
+            (cdiv(rows, tile_rows) * host_metadata, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1
+        )
     _read_streams(
-        (rows * (not is_one_pass) + ceil_div(rows, _BALANCED_ROWS), 1),
+        (rows * (not is_one_pass) + cdiv(rows, _BALANCED_ROWS), 1),
         (parts, None if is_one_pass else streams, connection.scale, connection.base, new_gates, *out.tensors),
-        (connection.eps, connection.rounds, spans, next_power_of_2(spans), _BALANCED_ROWS, *out.constants),
+        (
+            connection.eps,
+            connection.rounds,
+            host_metadata,
+            next_power_of_2(host_metadata),
+            _BALANCED_ROWS,
+            *out.constants,
+        ),
         (rows,),
         out.warps,
     )

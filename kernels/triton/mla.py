@@ -12,14 +12,15 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import LatentCache, Places, Selection
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import mla as sm90
 from glm_ray.kernels.triton.mla_store import cache_layout
 from glm_ray.kernels.triton.splits import count_splits, merge_splits
 from glm_ray.kernels.triton.tiles import choose_latent_tile
 
-_FEWEST_SPLIT_KEYS = 64
+_MIN_SPLIT_KEYS = 64
 
 
 @triton.jit
@@ -37,17 +38,17 @@ def _locate(
     index = tl.minimum(order, stop - 1).to(tl.uint32)
     position = index + skipped
     if selected is None:
-        cache_rows = tl.load(table + position // PAGE_SIZE).to(tl.uint32) * PAGE_SIZE + position % PAGE_SIZE
+        slot_mapping = tl.load(table + position // PAGE_SIZE).to(tl.uint32) * PAGE_SIZE + position % PAGE_SIZE
     else:
         is_selected = index < num_selected
         entry = tl.load(tl.where(is_selected, selected + index // POOL, table + position // PAGE_SIZE)).to(tl.uint32)
-        cache_rows = tl.where(is_selected, entry + index % POOL, entry * PAGE_SIZE + position % PAGE_SIZE)
-    return cache_rows
+        slot_mapping = tl.where(is_selected, entry + index % POOL, entry * PAGE_SIZE + position % PAGE_SIZE)
+    return slot_mapping
 
 
 @Launcher
 @triton.jit(do_not_specialize=["num_rows", "num_splits", "table_width"])
-def _latent_attention(
+def _mla_attention(
     q: tl.tensor,
     latents: tl.tensor,
     rope_keys: tl.tensor,
@@ -74,7 +75,7 @@ def _latent_attention(
     TILE_KEYS: tl.constexpr,
     TILE_RANK: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
     heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
@@ -108,11 +109,11 @@ def _latent_attention(
         q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
     peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
     sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
-    cache_rows = _locate(order, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
+    slot_mapping = _locate(order, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
     for start in range(first, stop, TILE_KEYS):
-        page, offset = (cache_rows // PAGE_SIZE).to(tl.int64)[:, None], (cache_rows % PAGE_SIZE)[:, None]
+        page, offset = (slot_mapping // PAGE_SIZE).to(tl.int64)[:, None], (slot_mapping % PAGE_SIZE)[:, None]
         order = start + tl.arange(0, TILE_KEYS)
-        cache_rows = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
+        slot_mapping = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
         source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
         for piece in tl.static_range(PIECES):
             keys += (tl.load(source + piece * TILE_RANK).to(dtype),)
@@ -135,36 +136,36 @@ def _latent_attention(
     if num_splits > 1:
         tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
     for piece in tl.static_range(PIECES):
-        total, places = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
+        total, metadata = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
         if num_splits > 1:
-            tl.store(parts + part[None, :] * RANK + places, total, (heads < HEADS)[None, :])
+            tl.store(parts + part[None, :] * RANK + metadata, total, (heads < HEADS)[None, :])
         else:
             tl.store(
-                out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + places, total, (heads < HEADS)[None, :]
+                out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + metadata, total, (heads < HEADS)[None, :]
             )
 
 
-def latent_attention(
-    q: Tensor, cache: LatentCache, places: Places, selection: Selection | None, scale: float
+def mla_attention(
+    q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
 ) -> Tensor:
     heads, rows, _ = q.shape
     rank = cache.latents.shape[2]
     tile = choose_latent_tile(heads, q.device)
-    programs = rows * ceil_div(heads, tile.heads)
+    programs = rows * cdiv(heads, tile.heads)
     selected, pool = selection or (None, 1)
     count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
     splits = count_splits(rows, sm90.room(q.device)) if sm90.suits(q, cache) else count_splits(programs)
-    splits = min(splits, ceil_div(count * pool, _FEWEST_SPLIT_KEYS) or splits)
+    splits = min(splits, cdiv(count * pool, _MIN_SPLIT_KEYS) or splits)
     num_parts = rows * heads * splits if splits > 1 else 0
     out = q.new_empty((heads, rows, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
-    tensors = (q, *cache, places.positions, places.slots, places.page_tables, selected, out, parts, log_sums)
-    integers = (rows, splits, places.page_tables.shape[1])
+    tensors = (q, *cache, metadata.positions, metadata.slots, metadata.page_tables, selected, out, parts, log_sums)
+    integers = (rows, splits, metadata.page_tables.shape[1])
     if sm90.suits(q, cache):
         sm90.attend(tensors, integers, cache_layout(cache), log2_scale, heads, count, pool)
     else:
         constants = (*cache_layout(cache), log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
-        _latent_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
+        _mla_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
     if splits > 1:
         merge_splits(parts, log_sums, out, splits)
     return out

@@ -7,8 +7,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import LatentCache, Rows
-from glm_ray.kernels.runtime.launch import Launcher, follow, follow_holding, next_power_of_2, whole_tile
+from glm_ray.kernels.interface import Activations, MlaCache
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait, whole_tile
 from glm_ray.kernels.triton.norm import Normed, store_normed
 
 
@@ -23,10 +23,10 @@ def turn_pairs(x: tl.tensor, turns: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
 
 @Launcher
 @triton.jit
-def _store_latent(
+def _store_mla_cache(
     projected: tl.tensor,
     turns: tl.tensor,
-    cache_rows: tl.tensor,
+    slot_mapping: tl.tensor,
     latents: tl.tensor,
     rope_keys: tl.tensor,
     weight: tl.tensor,
@@ -45,12 +45,12 @@ def _store_latent(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    weights = follow_holding(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
+    weights = prefetch_and_pdl_wait(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
     row = tl.program_id(0).to(tl.int64)
     projected += row * STRIDE
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
     latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
-    cache_row = tl.load(cache_rows + row).to(tl.int64)
+    cache_row = tl.load(slot_mapping + row).to(tl.int64)
     page, offset = cache_row // PAGE_SIZE, cache_row % PAGE_SIZE
     if turns is not None:
         columns = tl.arange(0, ROPE)[None, :]
@@ -71,7 +71,7 @@ def _rotate_ends(
     ROPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, TILE_HEADS)[:, None]
     ends = q + (row * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
@@ -80,7 +80,7 @@ def _rotate_ends(
     tl.store(ends, turned, heads < HEADS)
 
 
-def cache_layout(cache: LatentCache) -> tuple[int, int, int, int, int]:
+def cache_layout(cache: MlaCache) -> tuple[int, int, int, int, int]:
     """Rank, rope width, page size, and the two parts' strides from page to page."""
     latents, rope_keys = cache
     _, page_size, rank = latents.shape
@@ -89,19 +89,19 @@ def cache_layout(cache: LatentCache) -> tuple[int, int, int, int, int]:
     return whole_tile(rank, "kv_lora_rank"), rope, page_size, latents.stride(0), rope_stride
 
 
-def store_latent(
+def store_mla_cache(
     projected: Tensor,
     query_norm: Tensor,
     eps: float,
     group: int | None,
     turns: Tensor | None,
-    cache_rows: Tensor,
-    cache: LatentCache,
-) -> tuple[Tensor, Rows]:
+    slot_mapping: Tensor,
+    cache: MlaCache,
+) -> tuple[Tensor, Activations]:
     rows, stride = projected.shape
     out = Normed(rows, query_norm, eps, group)
-    tensors = (projected, turns, cache_rows, *cache, *out.tensors)
-    _store_latent((rows, 1), tensors, (stride, *cache_layout(cache), *out.constants))
+    tensors = (projected, turns, slot_mapping, *cache, *out.tensors)
+    _store_mla_cache((rows, 1), tensors, (stride, *cache_layout(cache), *out.constants))
     return out.result
 
 

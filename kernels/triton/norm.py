@@ -7,8 +7,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Rows
-from glm_ray.kernels.runtime.launch import Launcher, follow_holding, next_power_of_2
+from glm_ray.kernels.interface import Activations
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, prefetch_and_pdl_wait
 from glm_ray.kernels.triton.quantise import empty_rows, to_fp8
 
 
@@ -52,7 +52,7 @@ class Normed:
         self.tensors = weight, plain, values, scales
         self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
         self.warps = 8 if tile > 2048 else 4
-        self.result = plain, Rows(plain if values is None else values, scales)
+        self.result = plain, Activations(plain if values is None else values, scales)
 
 
 @Launcher
@@ -72,7 +72,7 @@ def _add_rms_norm(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     offsets, inside = row * HIDDEN + columns, columns < HIDDEN
-    weights = follow_holding(weight + columns, inside)
+    weights = prefetch_and_pdl_wait(weight + columns, inside)
     x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
@@ -82,7 +82,7 @@ def _add_rms_norm(
 
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, Activations]:
     rows = residual.shape[0]
     out = Normed(rows, weight, eps, group)
     _add_rms_norm((rows, 1), (residual, update, *out.tensors), out.constants, warps=out.warps)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 
 _TILE = 4096
 
@@ -22,7 +23,7 @@ def _is_in(sets: tl.tensor, index: tl.tensor, ids: tl.tensor, IF_NONE: tl.conste
 
 @Launcher
 @triton.jit
-def _steer(
+def _process_logits(
     logits: tl.tensor,
     choices: tl.tensor,
     penalties: tl.tensor,
@@ -33,7 +34,7 @@ def _steer(
     WORDS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     index, ids = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     row, allowed = tl.load(choices + 3 * index), tl.load(choices + 3 * index + 1)
     repeated, penalty = tl.load(choices + 3 * index + 2), tl.load(penalties + index)
@@ -43,9 +44,9 @@ def _steer(
     tl.store(out + index.to(tl.int64) * VOCABULARY + ids, x, ids < VOCABULARY)
 
 
-def steer(logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
+def process_logits(logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
     rows, vocabulary = len(choices), logits.shape[1]
     out = torch.empty((rows, vocabulary), dtype=torch.float32, device=logits.device)
-    grid = (rows, ceil_div(vocabulary, _TILE))
-    _steer(grid, (logits, choices, penalties, sets, out), (vocabulary, logits.stride(0), sets.shape[1], _TILE))
+    grid = (rows, cdiv(vocabulary, _TILE))
+    _process_logits(grid, (logits, choices, penalties, sets, out), (vocabulary, logits.stride(0), sets.shape[1], _TILE))
     return out

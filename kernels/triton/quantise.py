@@ -9,9 +9,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from glm_ray.integers import cdiv
 from glm_ray.kernels import interface
-from glm_ray.kernels.interface import FP8, Rows
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+from glm_ray.kernels.interface import FP8, Activations
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 
 _FP8_MAX = tl.constexpr(interface.FP8_MAX)
 _SMALLEST_PEAK = tl.constexpr(interface.SMALLEST_PEAK)
@@ -35,7 +36,7 @@ def _quantise(
     TILE_GROUPS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     groups = tl.program_id(0).to(tl.int64) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)
     columns = tl.arange(0, TILE_WIDTH)
     offsets = groups[:, None] * GROUP + columns[None, :]
@@ -50,13 +51,13 @@ def empty_rows(like: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(like, dtype=FP8), like.new_empty((rows, width // group), dtype=torch.float32)
 
 
-def quantise(x: Tensor, group: int | None) -> Rows:
+def quantise(x: Tensor, group: int | None) -> Activations:
     if group is None:
-        return Rows(x)
+        return Activations(x)
     values, scales = empty_rows(x, group)
     tile_width = next_power_of_2(group)
     tile_groups = max(1, 2048 // tile_width)
     num_groups = scales.numel()
-    grid = (ceil_div(num_groups, tile_groups), 1)
+    grid = (cdiv(num_groups, tile_groups), 1)
     _quantise(grid, (x, values, scales), (group, tile_groups, tile_width), (num_groups,))
-    return Rows(values, scales)
+    return Activations(values, scales)

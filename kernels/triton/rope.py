@@ -8,8 +8,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Heads
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 
 
 @Launcher
@@ -19,7 +20,7 @@ def _rope_and_store(
     norms: tl.tensor,
     cos_sin: tl.tensor,
     positions: tl.tensor,
-    cache_rows: tl.tensor,
+    slot_mapping: tl.tensor,
     cache: tl.tensor,
     queries: tl.tensor,
     EPS: tl.constexpr,
@@ -31,7 +32,7 @@ def _rope_and_store(
     PAGE_STRIDE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
@@ -56,7 +57,7 @@ def _rope_and_store(
     y = tl.where(is_rotated, rotated.to(raw.dtype), raw)
 
     tl.store(queries + (row * Q_HEADS + head) * WIDTH + column, y, is_query)
-    cache_row = tl.load(cache_rows + row).to(tl.int64)
+    cache_row = tl.load(slot_mapping + row).to(tl.int64)
     token = cache + cache_row // PAGE_SIZE * PAGE_STRIDE + cache_row % PAGE_SIZE * (2 * KV_HEADS * WIDTH)
     tl.store(token + (head - Q_HEADS) * WIDTH + column, y.to(tl.float32), inside & ~is_query)  # FP8 saturates
 
@@ -68,7 +69,7 @@ def rope_and_store(
     eps: float,
     cos_sin: Tensor,
     positions: Tensor,
-    cache_rows: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
 ) -> Tensor:
     rows = qkv.shape[0]
@@ -77,8 +78,8 @@ def rope_and_store(
     tile_heads = min(32, next_power_of_2(all_heads))
     half, page_size, page_stride = cos_sin.shape[1] // 2, cache.shape[1], cache.stride(0)
     _rope_and_store(
-        (rows, ceil_div(all_heads, tile_heads)),
-        (qkv, norms, cos_sin, positions, cache_rows, cache, queries),
+        (rows, cdiv(all_heads, tile_heads)),
+        (qkv, norms, cos_sin, positions, slot_mapping, cache, queries),
         (eps, heads.query, heads.key_value, heads.width, half, page_size, page_stride, tile_heads),
     )
     return queries

@@ -12,7 +12,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from glm_ray.kernels.interface import Sampled, SamplingTable
-from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, to_key
 
 
@@ -81,7 +81,7 @@ def _sample(
     ROW_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0)
     logits += row.to(tl.int64) * ROW_STRIDE
     slot = tl.load(slots + row)

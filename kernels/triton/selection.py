@@ -11,8 +11,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Places, Selection
-from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.interface import AttentionMetadata, Selection
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import indexer as sm90
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, from_key, to_key
 
@@ -86,10 +86,10 @@ def _list_reaching(
         reaches = (tl.load(scores + order, order < width) >= least) & (order < seen)
         flags = tl.sum(tl.where(reaches, (1 << bits) + (1 << 16), 0), 1)
         counts, flags = flags >> 16, flags & 0xFFFF
-        places = listed + tl.cumsum(counts) - counts
+        metadata = listed + tl.cumsum(counts) - counts
         for found in range(tl.max(counts)):
             lowest = ((flags & -flags).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-            tl.store(out + places + found, start + words + lowest, (flags != 0) & (places + found < TILE))
+            tl.store(out + metadata + found, start + words + lowest, (flags != 0) & (metadata + found < TILE))
             flags &= flags - 1
         listed += tl.sum(counts)
     return listed
@@ -125,8 +125,8 @@ def _write_best(
         so_far, in_all = tl.cumsum(marks), tl.sum(marks)
         taken = (keys > threshold) | (ties & (so_far & 0xFFFF <= ties_left))
         position = (pools * POOL).to(tl.uint32)
-        cache_rows = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
-        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), cache_rows, taken)
+        slot_mapping = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
+        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), slot_mapping, taken)
         ties_taken = tl.minimum(in_all & 0xFFFF, ties_left)
         out += (in_all >> 16) + ties_taken
         ties_left -= ties_taken
@@ -149,7 +149,7 @@ def _select_best(
     PAGE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = first_row + tl.program_id(0)
     seen = (tl.load(positions + row) + 1) // POOL
     if seen <= COUNT:
@@ -174,18 +174,20 @@ def _select_best(
         _write_best(scores, tl.arange(0, TILE // 4), seen, table, selected, COUNT, POOL, PAGE_SIZE, True)
 
 
-def select_best(scores: Tensor, places: Places, selection: Selection, first_row: int, page_size: int) -> None:
+def select_best(
+    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int
+) -> None:
     """The width of `scores` is a multiple of 16."""
-    if sm90.suits_selecting(scores, places, selection, page_size):
-        sm90.select(scores, places, selection, first_row, page_size)
+    if sm90.suits_selecting(scores, metadata, selection, page_size):
+        sm90.select(scores, metadata, selection, first_row, page_size)
         return
-    (rows, width), count = scores.shape, selection.cache_rows.shape[1]
+    (rows, width), count = scores.shape, selection.slot_mapping.shape[1]
     tile = max(32, 2 * next_power_of_2(count))
     candidates = scores.new_empty((rows, tile), dtype=torch.int32)
     _select_best(
         (rows, 1),
-        (scores, places.positions, places.slots, places.page_tables, candidates, selection.cache_rows),
+        (scores, metadata.positions, metadata.slots, metadata.page_tables, candidates, selection.slot_mapping),
         (count, selection.pool, page_size, tile),
-        (first_row, places.page_tables.shape[1], width),
+        (first_row, metadata.page_tables.shape[1], width),
         warps=min(16, max(1, tile // _WARP_KEYS)),
     )

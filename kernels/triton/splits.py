@@ -9,10 +9,11 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow
+from glm_ray.integers import cdiv
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 
 _WANTED_PROGRAMS = 264
-_FEW_SPLITS, _MOST_SPLITS, _TILE_PARTS = (tl.constexpr(count) for count in (8, 128, 32))
+_FEW_SPLITS, _MAX_SPLITS, _TILE_PARTS = (tl.constexpr(count) for count in (8, 128, 32))
 
 
 @triton.jit
@@ -25,17 +26,17 @@ def _merge(
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     TILE: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     """An item is one head of one row."""
     ITEMS: tl.constexpr = _TILE_PARTS // AT_ONCE
     items = tl.minimum(tl.program_id(0) * ITEMS + tl.arange(0, ITEMS), num_rows * HEADS - 1)[:, None]
-    columns, every = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, MOST_SPLITS)[None, :]
+    columns, every = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, MAX_SPLITS)[None, :]
     all_logs = tl.load(log_sums + items * num_splits + every, every < num_splits, float("-inf"))
     peak = tl.max(all_logs, 1, keep_dims=True)
     total = tl.zeros((ITEMS, TILE), tl.float32)
-    stop = AT_ONCE if MOST_SPLITS == AT_ONCE else tl.max(tl.where(all_logs > float("-inf"), every + 1, 0))
+    stop = AT_ONCE if MAX_SPLITS == AT_ONCE else tl.max(tl.where(all_logs > float("-inf"), every + 1, 0))
     for first in range(0, stop, AT_ONCE):
         splits = first + tl.arange(0, AT_ONCE)[None, :]
         part = items * num_splits + splits
@@ -58,21 +59,21 @@ def _merge_splits(
     RANK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     if num_splits <= _FEW_SPLITS:
         _merge(parts, log_sums, out, num_rows, num_splits, HEADS, RANK, TILE, _FEW_SPLITS, _FEW_SPLITS)
     else:
-        _merge(parts, log_sums, out, num_rows, num_splits, HEADS, RANK, TILE, _MOST_SPLITS, _TILE_PARTS)
+        _merge(parts, log_sums, out, num_rows, num_splits, HEADS, RANK, TILE, _MAX_SPLITS, _TILE_PARTS)
 
 
 def count_splits(programs: int, wanted: int = _WANTED_PROGRAMS) -> int:
-    """As many as fill the card."""
-    return max(1, min(_MOST_SPLITS.value, wanted // programs))
+    """As many as fill the GPU."""
+    return max(1, min(_MAX_SPLITS.value, wanted // programs))
 
 
 def merge_splits(parts: Tensor, log_sums: Tensor, out: Tensor, splits: int) -> None:
     """Into out [heads, rows, width]."""
     heads, rows, width = out.shape
     tile, items = min(width, 256), _TILE_PARTS.value // _FEW_SPLITS.value if splits <= _FEW_SPLITS.value else 1
-    grid = (ceil_div(rows * heads, items), width // tile)
+    grid = (cdiv(rows * heads, items), width // tile)
     _merge_splits(grid, (parts, log_sums, out), (heads, width, tile), (rows, splits), stages=1)

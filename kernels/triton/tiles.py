@@ -1,7 +1,7 @@
 """Tile sizes of the matrix products and of latent attention, fixed so that nothing is tuned or compiled while serving.
 
 Each step of a table spans at least a factor of two in rows, so a warm-up over the powers of two meets
-every entry. The entries come from a sweep on an H200; other cards get as many stages as fit.
+every entry. The entries come from a sweep on an H200; other GPUs get as many stages as fit.
 """
 
 from math import inf
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from glm_ray.kernels.interface import Weight
-from glm_ray.kernels.runtime.ahead import per_card
+from glm_ray.kernels.runtime.ahead import per_gpu
 
 Product = Literal["dense", "expert_gate_up", "expert_down"]
 
@@ -49,7 +49,7 @@ _TABLES: dict[Product, list[tuple[float, Tile, Tile]]] = {
 _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages: barriers and scales
 
 
-@per_card
+@per_gpu
 def shared_memory_bytes(device: torch.device) -> float:
     if device.type != "cuda":  # the interpreter
         return inf

@@ -11,7 +11,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from glm_ray.kernels.interface import Routing
-from glm_ray.kernels.runtime.launch import Launcher, follow, next_power_of_2
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, from_key, to_key
 
 
@@ -58,7 +58,7 @@ def _grouped_top_k(
     TILE_EXPERTS: tl.constexpr,
     TILE_CHOICES: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     row = tl.program_id(0)
     experts = tl.arange(0, TILE_EXPERTS)
     inside = experts < EXPERTS

@@ -8,8 +8,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Runs
-from glm_ray.kernels.runtime.launch import Launcher, ceil_div, follow, next_power_of_2
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 
 _TILE = 512
 
@@ -26,12 +27,12 @@ def _keep(
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    places, columns = tl.arange(0, TILE_SIZE)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    rows, inside = stop - SIZE + places, (places < SIZE) & (columns < WIDTH)
-    source = tl.where(rows >= first, x + rows.to(tl.int64) * WIDTH, old + (places + stop - first) * WIDTH)
+    metadata, columns = tl.arange(0, TILE_SIZE)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    rows, inside = stop - SIZE + metadata, (metadata < SIZE) & (columns < WIDTH)
+    source = tl.where(rows >= first, x + rows.to(tl.int64) * WIDTH, old + (metadata + stop - first) * WIDTH)
     kept = tl.load(source + columns, inside)
     tl.debug_barrier()
-    tl.store(new + places * WIDTH + columns, kept, inside)
+    tl.store(new + metadata * WIDTH + columns, kept, inside)
 
 
 @Launcher
@@ -49,7 +50,7 @@ def _slide_windows(
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     index = tl.program_id(0)
     if index < singles:
         own = windows + tl.load(slots + index).to(tl.int64) * BLOCK_STRIDE
@@ -70,15 +71,15 @@ def _keep_windows(
     windows: tl.tensor,
     slots: tl.tensor,
     counts: tl.tensor,
-    ROWS_EACH: tl.constexpr,
+    TOKENS_PER_SEQ: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    follow()
-    first = tl.program_id(0) * ROWS_EACH
+    pdl_wait()
+    first = tl.program_id(0) * TOKENS_PER_SEQ
     own = windows + tl.load(slots + first).to(tl.int64) * BLOCK_STRIDE
     _keep(x, own, own, first, first + tl.load(counts + tl.program_id(0)), SIZE, WIDTH, TILE_SIZE, TILE)
 
@@ -86,13 +87,13 @@ def _keep_windows(
 def keep_windows(x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
     (_, size, width), sequences = windows.shape, counts.shape[0]
     constants = (x.shape[0] // sequences, windows.stride(0), size, width, next_power_of_2(size), _TILE)
-    _keep_windows((sequences, ceil_div(width, _TILE)), (x, windows, slots, counts), constants)
+    _keep_windows((sequences, cdiv(width, _TILE)), (x, windows, slots, counts), constants)
 
 
 def slide_windows(x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:
     _, size, width = windows.shape
     _slide_windows(
-        (runs.singles + runs.sequences.shape[0], ceil_div(width, _TILE)),
+        (runs.singles + runs.sequences.shape[0], cdiv(width, _TILE)),
         (x, windows, slots, runs.sequences, runs.segments),
         (windows.stride(0), size, width, next_power_of_2(size), _TILE),
         (runs.singles,),

@@ -122,7 +122,7 @@ def test_reasoning_tokens_are_counted_without_their_tags(agent, script, count):
 def test_tool_choice_changes_the_steering_and_not_the_prompt(agent, route, none, required, named):
     agent.says(TWO_CALLS)
     requests = [post(agent, route, tool_choice=own) and agent.last_request for own in (None, none, required, named)]
-    auto, none, required, named = (request.steering for request in requests)
+    auto, none, required, named = (request.logits_processing for request in requests)
     assert all(request.prompt == requests[0].prompt for request in requests) and auto is None
     assert none.logit_bias == {agent.model.tokenizer.tag_ids["<tool_call>"]: -math.inf} and none.grammar is None
     assert required.grammar and named.grammar not in (None, required.grammar)

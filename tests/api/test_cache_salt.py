@@ -74,5 +74,5 @@ def test_a_schema_is_compiled_anew_for_another_salt(agent, monkeypatch):
     for salt in ("one", "two", "one"):
         body = {"prompt": "a", "max_tokens": 1, "response_format": shaped, "cache_salt": salt}
         assert agent.http.post("/v1/completions", json=body).status_code == 200
-        grammars.append(agent.last_request.steering.grammar)
+        grammars.append(agent.last_request.logits_processing.grammar)
     assert grammars[0] == grammars[2] != grammars[1] and run.call_count == 2

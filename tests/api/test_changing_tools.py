@@ -112,4 +112,7 @@ def test_chats_custom_tools_are_offered_called_and_sent_back(agent):
     assert "start: PATCH" in shown(agent, CHAT, body | {"messages": [HELLO, message.model_dump()]})
     assert agent.last_request.prompt[:-2] == before + said
     shown(agent, CHAT, body | {"tool_choice": {"type": "custom", "custom": {"name": "patch"}}})
-    assert '"patch"' in agent.last_request.steering.grammar and '"f"' not in agent.last_request.steering.grammar
+    assert (
+        '"patch"' in agent.last_request.logits_processing.grammar
+        and '"f"' not in agent.last_request.logits_processing.grammar
+    )

@@ -64,7 +64,7 @@ def test_an_unsupported_field_is_refused_by_name_unless_it_changes_nothing(agent
     for field, rule in rules.items():
         assert refusal(agent, route, **{field: {"a": 2}}) == f"{field} is not supported: {rule.advice}."
     neutral = {field: rule.neutral_values[-1] for field, rule in rules.items()}
-    assert submitted(agent, route, **neutral).steering is None and {"lora_path", "moderation"} <= rules.keys()
+    assert submitted(agent, route, **neutral).logits_processing is None and {"lora_path", "moderation"} <= rules.keys()
 
 
 def test_a_thread_that_we_cannot_know_is_refused(agent):
@@ -86,10 +86,10 @@ def test_the_output_limit_is_a_cap(agent, route, field):
 
 def test_other_values_that_the_sdks_allow(agent):
     assert submitted(agent, CHAT, top_p=0, temperature=0.7).sampling.temperature == 0
-    assert submitted(agent, CHAT, stop=["", "x"], store=True, verbosity="low").steering is None
+    assert submitted(agent, CHAT, stop=["", "x"], store=True, verbosity="low").logits_processing is None
     assert submitted(
         agent, CHAT, response_format={"type": "json_schema", "json_schema": {"name": "a"}}
-    ).steering.grammar
+    ).logits_processing.grammar
     assert "<|system|>Go." in shown(agent, RESPONSES, {"instructions": "Go.", "truncation": "auto"})
     assert shown(agent, MESSAGES, BODIES[MESSAGES] | {"thinking": {"type": "between_tools"}}).endswith("<think>")
 
@@ -98,7 +98,7 @@ def test_other_values_that_the_sdks_allow(agent):
 def test_fields_that_a_gateway_passes_on_from_another_protocol_are_honoured(agent, route):
     assert submitted(agent, route, do_sample=False).sampling.temperature == 0
     shape = {"type": "json_schema", "schema": {"const": "a rare word"}}
-    assert "a rare word" in submitted(agent, route, output_config={"format": shape}).steering.grammar
+    assert "a rare word" in submitted(agent, route, output_config={"format": shape}).logits_processing.grammar
     agent.says("</think>Kept. Lost.<|user|>")
     reply = agent.http.post(route, json=BODIES[route] | {"stop_sequences": [" L"]}).text
     assert '"Kept."' in reply and "Lost" not in reply
@@ -114,7 +114,7 @@ def test_allowed_tools_may_name_a_namespace_and_the_search(agent):
     space = {"type": "namespace", "name": "n", "tools": [{"name": "inside"}]}
     tools = [space, {"type": "function", "name": "outside"}, {"type": "tool_search", "execution": "client"}]
     choice = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}, {"type": "tool_search"}]}
-    grammar = submitted(agent, RESPONSES, tools=tools, tool_choice=choice).steering.grammar
+    grammar = submitted(agent, RESPONSES, tools=tools, tool_choice=choice).logits_processing.grammar
     assert [name in grammar for name in ("inside", "tool_search", "outside")] == [True, True, False]
 
 
@@ -148,8 +148,10 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_look_for
     ],
 )
 def test_every_way_to_shape_an_answer_gives_the_same_grammar(agent, route, member, value, shorthands):
-    grammar = submitted(agent, route, structured_outputs={member: value}).steering.grammar
-    assert grammar and all(submitted(agent, route, **{each: value}).steering.grammar == grammar for each in shorthands)
+    grammar = submitted(agent, route, structured_outputs={member: value}).logits_processing.grammar
+    assert grammar and all(
+        submitted(agent, route, **{each: value}).logits_processing.grammar == grammar for each in shorthands
+    )
 
 
 def test_two_shapes_or_a_bad_one_are_refused_by_name(agent):
@@ -166,7 +168,7 @@ def test_two_shapes_or_a_bad_one_are_refused_by_name(agent):
     ],
 )
 def test_a_thinking_budget_reaches_the_engine(agent, route, fields):
-    budget = submitted(agent, route, **fields).steering.thinking_budget
+    budget = submitted(agent, route, **fields).logits_processing.thinking_budget
     assert (budget.tokens, budget.may_call) == (7, False)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from glm_ray.api.chat import history as histories
 from glm_ray.api.chat.template import ChatTemplate
-from glm_ray.api.limits import MOST_PARALLEL_CALLS
+from glm_ray.api.limits import MAX_PARALLEL_CALLS
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
 from tests.support.scripted import TEMPLATE, TEMPLATES
@@ -106,11 +106,11 @@ def test_results_that_come_apart_late_or_twice_reach_their_calls(agent):
     assert "B</tool_response><|user|>hurry" in prompt
 
 
-@pytest.mark.parametrize(("calls", "results"), [(MOST_PARALLEL_CALLS + 1, 1), (1, 20_000)])
+@pytest.mark.parametrize(("calls", "results"), [(MAX_PARALLEL_CALLS + 1, 1), (1, 20_000)])
 def test_parallel_calls_and_results_have_a_limit(agent, calls, results):
     body = history(CHAT, [(str(n), {}) for n in range(calls)], [(str(n), "") for n in range(results)])
     response = agent.http.post(CHAT, json=body)
-    assert response.status_code == 400 and f"calls or results, and the most is {MOST_PARALLEL_CALLS}" in response.text
+    assert response.status_code == 400 and f"calls or results, and the most is {MAX_PARALLEL_CALLS}" in response.text
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_a_hosted_call_among_the_clients_own_parts_no_results_from_their_calls(a
 
 
 def test_arguments_past_the_limit_on_values_stay_text(agent, monkeypatch):
-    monkeypatch.setattr(histories, "MOST_VALUES", 5)
+    monkeypatch.setattr(histories, "MAX_VALUES", 5)
     prompt = shown(agent, CHAT, history(CHAT, [(key, '{"k": [1]}') for key in "abc"], [("a", "done")]))
     assert re.findall("<arg_value>(.*?)</", prompt) == ["[1]", "[1]", '{"k": [1]}']
 

@@ -16,7 +16,7 @@ from glm_ray.api.grammars import validation
 from glm_ray.api.http import exchange, gathering, lanes
 from glm_ray.api.protocols import fields
 from glm_ray.api.protocols.openai.choices import ChoicesReply
-from glm_ray.api.protocols.request import Asked
+from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.ipc.admission import Capacity, FullQueue
 from glm_ray.ipc.records import PeerLost
 
@@ -61,7 +61,7 @@ async def settle():
 
 
 def refusals(api):
-    totals = api.client.tally.counts.totals.copy()
+    totals = api.client.counters.counts.totals.copy()
     for counts in (message for message in api.sent if hasattr(message, "totals")):
         totals |= {key: totals.get(key, 0) + count for key, count in counts.totals.items()}
     return {cause: count for (name, cause), count in totals.items() if name == "refusals"}
@@ -102,14 +102,14 @@ def test_a_body_must_keep_coming(agent, route, first_bytes, bytes_per_s, status,
         return await call.status(), loop.now_s
 
     agent.pace_s = 0
-    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+    with asyncio.ModelRunner(loop_factory=SkippingLoop) as runner:
         assert runner.run(upload()) == (status, pytest.approx(seconds, abs=1.1))
     assert refusals(agent) == ({"body_timeout": 1} if status == 408 else {})
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_surplus_bodies_are_answered_at_once_and_smaller_ones_still_pass(agent, monkeypatch, route):
-    monkeypatch.setattr(limits, "MOST_BYTES_IN_FLIGHT", 32 * MIB)
+    monkeypatch.setattr(limits, "MAX_BYTES_IN_FLIGHT", 32 * MIB)
 
     async def upload():
         stalled = [Call(agent, route, body_of(MIB), is_whole=False) for _ in range(20)]
@@ -128,7 +128,7 @@ def test_surplus_bodies_are_answered_at_once_and_smaller_ones_still_pass(agent, 
 
 def test_a_body_that_is_under_way_takes_all_of_its_room(agent):
     async def upload():
-        size = limits.MOST_BODY_BYTES
+        size = limits.MAX_BODY_BYTES
         begun = [Call(agent, ROUTES[0], body_of(MIB), is_whole=False, stated_bytes=size) for _ in range(20)]
         await settle()
         assert [await call.status() for call in begun if call.task.done()] == [429] * 11
@@ -142,7 +142,7 @@ def test_a_body_that_is_under_way_takes_all_of_its_room(agent):
 
 def test_headers_alone_take_no_room_and_a_burst_of_long_turns_fits(agent):
     async def upload():
-        idle = [Call(agent, ROUTES[0], is_whole=False, stated_bytes=limits.MOST_BODY_BYTES) for _ in range(100)]
+        idle = [Call(agent, ROUTES[0], is_whole=False, stated_bytes=limits.MAX_BODY_BYTES) for _ in range(100)]
         turn = body_of(MIB)
         burst = [Call(agent, ROUTES[0], turn, is_whole=False) for _ in range(300)]
         await settle()
@@ -153,7 +153,7 @@ def test_headers_alone_take_no_room_and_a_burst_of_long_turns_fits(agent):
 
 @pytest.mark.parametrize(("size_bytes", "status"), [(MIB, 200), (2 * MIB, 429)])
 def test_only_a_huge_body_counts_until_its_reply_ends(agent, monkeypatch, size_bytes, status):
-    monkeypatch.setattr(limits, "MOST_BYTES_IN_FLIGHT", limits.ROOM_PER_BODY_BYTE * size_bytes)
+    monkeypatch.setattr(limits, "MAX_BYTES_IN_FLIGHT", limits.ROOM_PER_BODY_BYTE * size_bytes)
 
     async def upload():
         is_queued, admit = asyncio.Event(), agent.admit
@@ -214,7 +214,7 @@ def test_too_many_values_are_refused_unparsed(agent, parses, ignored, cause):
     "ignored",
     [
         pytest.param(lambda: [7] * 2**22, id="ids"),
-        pytest.param(lambda: [{"role": "user", "content": "hi"}] * limits.MOST_MESSAGES, id="messages"),
+        pytest.param(lambda: [{"role": "user", "content": "hi"}] * limits.MAX_MESSAGES, id="messages"),
         pytest.param(lambda: ['\\", ["' * 2**18, "1" * 1000], id="JSON in a string"),
     ],
 )
@@ -236,8 +236,8 @@ def test_the_count_of_values_leaves_the_other_limits_whole(agent, ignored):
 def test_a_full_queue_refuses_before_the_work(
     agent, monkeypatch, parses, size_bytes, first_priority, own, status, is_parsed
 ):
-    encoded, encode = [], Asked.encode
-    monkeypatch.setattr(Asked, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode = [], ApiRequest.encode
+    monkeypatch.setattr(ApiRequest, "encode", lambda *given: encoded.append(1) or encode(*given))
     agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", first_priority)))
     response = agent.http.post(ROUTES[0], content=body_of(size_bytes, **own))
     assert (response.status_code, parses.called, bool(encoded)) == (status, is_parsed, status == 200)
@@ -295,8 +295,8 @@ def test_no_collection_goes_through_a_huge_reply(agent, monkeypatch, stream):
 
 
 def test_a_small_request_can_not_grow_without_bound(agent, monkeypatch):
-    monkeypatch.setattr(growth, "MOST_SPELT_BYTES", 100)
-    monkeypatch.setattr(growth, "MOST_GRAMMARS_BYTES", 3000)
+    monkeypatch.setattr(growth, "MAX_SPELT_BYTES", 100)
+    monkeypatch.setattr(growth, "MAX_GRAMMARS_BYTES", 3000)
     marker = agent.model.tokenizer.backend.token_to_id("<|user|>")
     shape = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 1000]}}}
 
@@ -389,14 +389,14 @@ def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, he
 
 
 def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
-    monkeypatch.setattr(validation, "_MOST_REMEMBERED_BYTES", MIB)
+    monkeypatch.setattr(validation, "_MAX_REMEMBERED_BYTES", MIB)
     for letter in "abc":
         validation.as_lark(f'start: "{letter}"\n// {letter * 600 * KIB}', b"")
     assert held_bytes() < MIB
 
 
 def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(agent, monkeypatch):
-    monkeypatch.setattr(gathering, "MOST_OUTPUT_LOGPROBS", 1000)
+    monkeypatch.setattr(gathering, "MAX_OUTPUT_LOGPROBS", 1000)
     monkeypatch.setattr(gathering, "_PIECES_AT_ONCE", 50)
     kept, whole = [], ChoicesReply.whole
     monkeypatch.setattr(ChoicesReply, "whole", lambda *given: kept.append(len(given[1][0].tokens)) or whole(*given))
@@ -414,5 +414,5 @@ def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(ag
 
 
 def test_what_responses_repeats_is_bounded(agent):
-    response = agent.http.post("/v1/responses", json={"input": "hi", "metadata": {"a": "b" * limits.MOST_ECHOED_BYTES}})
+    response = agent.http.post("/v1/responses", json={"input": "hi", "metadata": {"a": "b" * limits.MAX_ECHOED_BYTES}})
     assert response.status_code == 413 and "metadata" in response.text

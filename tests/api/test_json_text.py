@@ -45,10 +45,10 @@ def test_a_body_with_a_mark_a_cut_emoji_and_an_ignored_nan_is_served(agent, rout
 def test_values_are_counted_alike_wherever_a_slice_ends(monkeypatch, slice_bytes):
     text = json.dumps({"a\\": ['\\",[', 1e-9, 1.5, 22, 333, True], '"': {"b": 10**399}}).encode()
     monkeypatch.setattr(json_text, "_SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(json_text, "MOST_VALUES", 11)
+    monkeypatch.setattr(json_text, "MAX_VALUES", 11)
     assert excess(text) is None
     assert "400 digits" in excess(text.replace(b"100", b"1000"))
-    monkeypatch.setattr(json_text, "MOST_VALUES", 10)
+    monkeypatch.setattr(json_text, "MAX_VALUES", 10)
     assert "10 JSON values" in excess(text) and excess(text, has_token_ids=True) is None
 
 

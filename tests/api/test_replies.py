@@ -120,7 +120,7 @@ def test_a_deep_argument_can_be_returned_and_sent_back(agent, depth, is_text):
 def test_a_shaped_answer_keeps_its_newlines_and_gains_none(agent, shape, before, fields):
     agent.says(f"{before}\n\nA<|user|>")
     assert chat(agent, structured_outputs=shape, **fields)[1] == "\n\nA"
-    matcher = LLMatcher(agent.model.vocabulary, agent.last_request.steering.grammar, log_level=0)
+    matcher = LLMatcher(agent.model.vocabulary, agent.last_request.logits_processing.grammar, log_level=0)
     texts = [agent.model.tokenizer.encode(before + "\n" * count + "A", False) for count in (2, 3)]
     assert [matcher.deep_copy().consume_tokens(token_ids) for token_ids in texts] == [True, False]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from tests.api.conftest import ScriptedApi
 from tests.support.engines import start
 from tests.support.scripted import CALLING, tagged_tokenizer, write_scripted
@@ -21,7 +21,7 @@ def served(request, tmp_path_factory):
     folder = write_scripted(tmp_path_factory.mktemp("ends") / "model", eos_token_id=request.param)
     api = ScriptedApi(folder, 512)
     api.script = [0] * 40
-    engine = start(folder, Guides(api.model.config.vocab_size, api.model.vocabulary))
+    engine = start(folder, LogitsProcessors(api.model.config.vocab_size, api.model.vocabulary))
 
     def output(route, body):
         assert api.http.post(route, json=body).status_code == 200

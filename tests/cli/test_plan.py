@@ -33,7 +33,7 @@ def row(result, name):
     return [float(cell.replace(",", "")) for cell in cells.split()]
 
 
-def test_the_items_add_up_to_the_card_and_a_smaller_chunk_leaves_more_kv(plan):
+def test_the_items_add_up_to_the_gpu_and_a_smaller_chunk_leaves_more_kv(plan):
     result = plan(FLASH, "--gpu-memory", "141GiB")
     assert result.exit_code == 0 and "It fits." in result.stdout
     names = ["weights", "KV pool", "recurrent state", "scratch", "graphs", "communication buffers", "CUDA runtime"]
@@ -65,7 +65,7 @@ def test_what_does_not_fit_fails_and_names_what_does(plan):
         ("glm-5.3-flash-tp4-96gb", FLASH, "RTX-PRO-6000"),
     ],
 )
-def test_shipped_configs_fit_the_cards_that_they_name(plan, name, values, gpu):
+def test_shipped_configs_fit_the_gpus_that_they_name(plan, name, values, gpu):
     args = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())["applications"][0]["args"]
     result = plan(values, "--gpu", gpu, **args)
     assert result.exit_code == 0 and min(row(result, "max_model_len")) >= 131072

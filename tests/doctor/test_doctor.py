@@ -32,7 +32,7 @@ def has(lines, start):
 
 
 def test_every_gpu_operation_has_a_case():
-    checked_by_each_replica = ["sum_add_rms_norm", "sum_ranks"]
+    checked_by_each_replica = ["all_reduce_add_rms_norm", "one_shot_all_reduce"]
     assert sorted([*CASES, *checked_by_each_replica]) == sorted(gpu.__all__)
 
 
@@ -45,13 +45,13 @@ def test_each_case_notices_a_wrong_result(name):
         values[..., : values.shape[-1] // 2] = 0
         return getattr(reference, name)(first, *rest)
 
-    case = CASES[name]._replace(needs_a_card=False)
+    case = CASES[name]._replace(needs_a_gpu=False)
     assert compare(case, reference) == "within 0.0e+00"
     with pytest.raises(ValueError, match="a row is off by"):
         compare(case, SimpleNamespace(**{name: spoilt}))
 
 
-@pytest.mark.parametrize("name", ["add_rms_norm", "store_latent", "mix_streams"])
+@pytest.mark.parametrize("name", ["add_rms_norm", "store_mla_cache", "mhc_mix"])
 def test_a_plain_result_does_not_get_the_tolerance_of_its_quantised_copy(name):
     def slightly_off(*arguments):
         plain, *rest = getattr(reference, name)(*arguments)
@@ -68,17 +68,17 @@ def test_it_passes_on_the_cpu():
 
 
 @pytest.mark.gpu
-def test_it_passes_on_a_card():
+def test_it_passes_on_a_gpu():
     lines = doctor(status=0)
     for check in ("driver", "NCCL", "FlashInfer", "NVRTC", "power", f"kernels {len(CASES)} of", "all-reduce", "KV"):
         assert has(lines, f"ok {check}"), lines
 
 
 @pytest.mark.gpu
-def test_a_wrong_kernel_and_a_crash_are_caught_on_a_card(tmp_path):
+def test_a_wrong_kernel_and_a_crash_are_caught_on_a_gpu(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(_PLANT)
     lines = doctor(status=1, PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", str(ROOT))]))
-    assert lines[-1] == "Failed: gated_norm, sample." and has(lines, "FAILED gated_norm on card 0: a row is off")
+    assert lines[-1] == "Failed: gated_norm, sample." and has(lines, "FAILED gated_norm on GPU 0: a row is off")
 
 
 def test_a_wrong_kernel_a_crash_and_a_broken_link_are_each_named_with_advice(tmp_path):
@@ -89,7 +89,7 @@ def test_a_wrong_kernel_a_crash_and_a_broken_link_are_each_named_with_advice(tmp
     assert ["install" in advice[0], "install" in advice[1], "GLOO_SOCKET_IFNAME" in advice[2]] == [True] * 3
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a host without a card")
-def test_asking_for_cards_that_are_not_there_fails():
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a host without a GPU")
+def test_asking_for_gpus_that_are_not_there_fails():
     lines = doctor("--device", "cuda", status=1)
     assert has(lines, "FAILED driver") and has(lines, "Install NVIDIA's driver") and has(lines, "skipped the rest")

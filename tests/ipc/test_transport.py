@@ -9,7 +9,7 @@ from glm_ray.api import limits
 from glm_ray.ipc import transport
 from glm_ray.ipc.kv_transfer import Offer
 from glm_ray.ipc.records import PeerLost
-from glm_ray.ipc.requests import Abort, Request, Steering
+from glm_ray.ipc.requests import Abort, LogitsProcessing, Request
 from glm_ray.ipc.transport import Endpoint, new_secret
 from tests.support.server import wait_until
 
@@ -135,10 +135,10 @@ def test_frames_are_bounded_and_a_large_batch_is_cut_to_fit(monkeypatch):
 
 
 def test_the_largest_request_fits_into_a_frame():
-    bias = dict.fromkeys(range(100_000, 100_000 + limits.MOST_BIASED_TOKENS), 1.0)
-    steering = Steering(logit_bias=bias, grammar="x" * limits.MOST_GRAMMAR_BYTES)
-    request = Request("a", [150_000] * limits.MOST_PROMPT_TOKENS, 1, steering=steering)
-    offer = Offer(request, "", [], [100_000] * (limits.MOST_PROMPT_TOKENS // 8), 0, 1)
+    bias = dict.fromkeys(range(100_000, 100_000 + limits.MAX_BIASED_TOKENS), 1.0)
+    logits_processing = LogitsProcessing(logit_bias=bias, grammar="x" * limits.MAX_GRAMMAR_BYTES)
+    request = Request("a", [150_000] * limits.MAX_PROMPT_TOKENS, 1, logits_processing=logits_processing)
+    offer = Offer(request, "", [], [100_000] * (limits.MAX_PROMPT_TOKENS // 8), 0, 1)
     assert len(frame("", offer)) < transport.MAX_FRAME_BYTES
 
 

@@ -16,7 +16,7 @@ def seeded_and_mended():
 
 @pytest.fixture(params=["portable", "hopper"][: 1 + launch.is_hopper(DEVICE)])
 def both_paths(request, monkeypatch):
-    """On Hopper, a test also runs as it would on other cards."""
+    """On Hopper, a test also runs as it would on other GPUs."""
     if request.param == "portable":
         monkeypatch.setattr(launch, "HOPPER", None)
         for name, module in list(sys.modules.items()):

@@ -8,11 +8,11 @@ import triton
 from glm_ray.kernels.runtime import ahead, nvrtc
 from glm_ray.kernels.runtime.launch import Launcher, is_hopper
 
-CARD, META = torch.device("cuda", 77), torch.device("meta")
+GPU, META = torch.device("cuda", 77), torch.device("meta")
 
 
 @pytest.fixture(autouse=True)
-def a_hopper_card(monkeypatch):
+def a_hopper_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(triton.runtime.driver, "_active", MagicMock())
@@ -23,14 +23,14 @@ def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
 
     def rehearse():
         for name in "abab":
-            ahead.ask(name, lambda card, name=name: done.append((all_under_way.wait() >= 0, name, card)))
+            ahead.ask(name, lambda gpu, name=name: done.append((all_under_way.wait() >= 0, name, gpu)))
 
-    with ahead.compiling_ahead(CARD, 2, rehearse):
+    with ahead.compiling_ahead(GPU, 2, rehearse):
         all_under_way.wait()
-    assert sorted(done) == [(True, "a", CARD), (True, "b", CARD)]
+    assert sorted(done) == [(True, "a", GPU), (True, "b", GPU)]
 
 
-def test_only_a_rehearsal_takes_tensors_without_memory_for_the_card(monkeypatch):
+def test_only_a_rehearsal_takes_tensors_without_memory_for_the_gpu(monkeypatch):
     triton_kernel, compiled = MagicMock(fn=print), []
     monkeypatch.setattr(nvrtc, "machine_code", lambda *variant: compiled.append(variant))
 
@@ -39,7 +39,7 @@ def test_only_a_rehearsal_takes_tensors_without_memory_for_the_card(monkeypatch)
         Launcher(triton_kernel)((1, 1), tensors, (7,))
         nvrtc.Kernel("pack")((1, 1), 0, tensors, (), THREADS=64)
 
-    with ahead.compiling_ahead(CARD, 1, launch_both):
+    with ahead.compiling_ahead(GPU, 1, launch_both):
         launch_both()
         assert not is_hopper(META)
     [call] = triton_kernel.run.call_args_list
@@ -51,7 +51,7 @@ def test_a_variant_keeps_no_launcher_from_a_thread_that_compiles():
     """It could be another kernel's."""
     triton_kernel, variant = MagicMock(fn=print), MagicMock()
     triton_kernel.run.return_value = variant
-    with ahead.compiling_ahead(CARD, 1, lambda: Launcher(triton_kernel)((1, 1), (torch.empty(16, device=META),), ())):
+    with ahead.compiling_ahead(GPU, 1, lambda: Launcher(triton_kernel)((1, 1), (torch.empty(16, device=META),), ())):
         pass
     triton.runtime.driver.active.launcher_cls.assert_called_once_with(variant.src, variant.metadata)
     assert variant.mock_calls == []
@@ -60,9 +60,9 @@ def test_a_variant_keeps_no_launcher_from_a_thread_that_compiles():
 def test_a_failure_is_logged_and_stops_nothing_else(caplog, monkeypatch):
     done = []
     monkeypatch.setattr(ahead.logger, "propagate", True)
-    with ahead.compiling_ahead(CARD, 1, lambda: (ahead.ask(0, lambda _: 1 / 0), ahead.ask(1, done.append))):
+    with ahead.compiling_ahead(GPU, 1, lambda: (ahead.ask(0, lambda _: 1 / 0), ahead.ask(1, done.append))):
         pass
-    assert done == [CARD] and "ZeroDivisionError" in caplog.text
+    assert done == [GPU] and "ZeroDivisionError" in caplog.text
 
 
 def test_a_failed_load_does_not_wait_for_the_compiler():
@@ -73,7 +73,7 @@ def test_a_failed_load_does_not_wait_for_the_compiler():
         released.wait(30)
         ended.set()
 
-    with pytest.raises(KeyError), ahead.compiling_ahead(CARD, 1, lambda: ahead.ask(0, slow)):
+    with pytest.raises(KeyError), ahead.compiling_ahead(GPU, 1, lambda: ahead.ask(0, slow)):
         raise KeyError(started.wait(30))
     assert started.is_set() and not ended.is_set()
     released.set()

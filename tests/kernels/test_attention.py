@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import FP8, Heads, Places, Spans
+from glm_ray.kernels.interface import FP8, AttentionMetadata, Heads, HostAttentionMetadata
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, repeatable
 
@@ -32,20 +32,22 @@ def test_matches_twin(heads, rows_and_lengths, kv_dtype):
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
     memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
     cache = memory[:, 91].copy_(normal(*memory[:, 91].shape))
-    row_counts, lengths = np.array(rows_and_lengths).T
+    query_lens, lengths = np.array(rows_and_lengths).T
     pages = np.random.default_rng(0).permutation(3000).astype(np.int32)
-    spans = Spans(row_counts, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE, np.arange(len(lengths)))
-    q = normal(row_counts.sum(), heads.query, heads.width) * 2
+    host_metadata = HostAttentionMetadata(
+        query_lens, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE, np.arange(len(lengths))
+    )
+    q = normal(query_lens.sum(), heads.query, heads.width) * 2
     attention, twin = (
         PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
-    positions = np.arange(len(q)) + np.repeat(lengths - row_counts.cumsum(), row_counts)
-    arrays = positions, np.repeat(spans.slots, row_counts), positions, spans.pages
-    places = Places(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
-    attention.plan(spans)
-    twin.plan(spans)
-    assert_near(repeatable(attention, q, cache, places), twin(q, cache, places), 1e-2)
+    positions = np.arange(len(q)) + np.repeat(lengths - query_lens.cumsum(), query_lens)
+    arrays = positions, np.repeat(host_metadata.slots, query_lens), positions, host_metadata.pages
+    metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
+    attention.plan(host_metadata)
+    twin.plan(host_metadata)
+    assert_near(repeatable(attention, q, cache, metadata), twin(q, cache, metadata), 1e-2)
 
 
 @pytest.mark.parametrize("page_size", [8, 64, 128])
@@ -53,10 +55,10 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
     from glm_ray.kernels.triton.attention import PagedAttention
 
     step, heads = Layout([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size), Heads(6, 2, 128)
-    arguments = normal(step.rows, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.places
+    arguments = normal(step.rows, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
     attention, twin = (each(heads, DTYPE, DTYPE, DEVICE) for each in (PagedAttention, reference.PagedAttention))
-    attention.plan(step.spans)
-    twin.plan(step.spans)
+    attention.plan(step.host_metadata)
+    twin.plan(step.host_metadata)
     assert_near(repeatable(attention, *arguments).flatten(0, 1), twin(*arguments).flatten(0, 1), 1e-2)
 
 

@@ -103,9 +103,9 @@ def test_powers_of_two_meet_every_variant(monkeypatch, variants, num_experts, to
     if on_hopper:
         pretend_hopper(monkeypatch)
 
-    def variants_of(row_counts):
+    def variants_of(query_lens):
         variants.clear()
-        for rows in row_counts:
+        for rows in query_lens:
             launch_products(form, rows, num_experts, top_k)
         return set(variants)
 

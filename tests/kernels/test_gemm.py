@@ -1,7 +1,7 @@
 import pytest
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.triton.batched_gemm import multiply_by_head
+from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
 from glm_ray.tools.doctor.operands import DTYPE, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
@@ -65,7 +65,7 @@ def test_products_by_head_in_both_layouts(rows, heads, k, n, into_latent):
     weights = normal(heads, k, n) if into_latent else normal(heads, n, k + 64)[..., :k].mT
     out = normal(heads, rows + 1, n) if into_latent else normal(rows + 1, heads, n).transpose(0, 1)
     expected = out.clone()
-    multiply_by_head(x, weights, out[:, :rows])
+    batched_gemm(x, weights, out[:, :rows])
     expected[:, :rows] = x.float() @ weights.float()
     assert_near(out.flatten(0, 1), expected.flatten(0, 1), TOLERANCE)
 

@@ -35,7 +35,7 @@ def empty_selection(step, count, pool):
 def test_store_index_keys(sequences, width, rope, pool):
     step, stride = Layout(sequences), width * (1 + (pool > 1)) + 32
     weights = IndexKeyWeights(normal(2, width, dtype=F32), 0.1, normal(pool, width, dtype=F32) if pool > 1 else None)
-    arguments = (normal(step.rows, stride) + 1, weights, step.turns(rope), step.places)
+    arguments = (normal(step.rows, stride) + 1, weights, step.turns(rope), step.metadata)
     keys, windows = step.paged(width, FP8, pool), step.blocks(pool - 1, stride) if pool > 1 else None
     expected = copy(keys)
     store_index_keys(*arguments, keys, windows)
@@ -66,10 +66,10 @@ def test_index_queries(rows, width, rope):
 @pytest.mark.usefixtures("both_paths")
 def test_index_scores(sequences, first_row, width, count, pool):
     step = Layout(sequences, 16 if sequences[0][0] > 1 else 64)
-    rows, most = step.rows - first_row, (max(step.spans.lengths) // pool // 16 + 1) * 16
+    rows, most = step.rows - first_row, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16
     q, weights = normal(step.rows, 32, width).to(FP8), normal(step.rows, 32, dtype=F32)
-    arguments = (q, weights, step.paged(width, FP8, pool), step.places, empty_selection(step, count, pool), first_row)
-    seen = (step.places.positions[first_row:, None] + 1) // pool
+    arguments = (q, weights, step.paged(width, FP8, pool), step.metadata, empty_selection(step, count, pool), first_row)
+    seen = (step.metadata.positions[first_row:, None] + 1) // pool
     defined = (torch.arange(most, device=DEVICE) < seen) & (seen > count)
 
     def run(operation):
@@ -107,13 +107,13 @@ SCORES = {
 @pytest.mark.usefixtures("both_paths")
 def test_select_best_is_exact(sequences, count, pool, kind):
     step = Layout(sequences)
-    scores = SCORES[kind](normal(step.rows - 1, (max(step.spans.lengths) // pool // 16 + 1) * 16, dtype=F32))
-    selects = (step.places.positions + 1) // pool > count
+    scores = SCORES[kind](normal(step.rows - 1, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16, dtype=F32))
+    selects = (step.metadata.positions + 1) // pool > count
 
     def run(operation):
         selection = empty_selection(step, count, pool)
-        operation(scores, step.places, selection, 1, step.page_size)
-        return selection.cache_rows[selects]
+        operation(scores, step.metadata, selection, 1, step.page_size)
+        return selection.slot_mapping[selects]
 
     assert torch.equal(repeatable(run, select_best), run(reference.select_best))
 
@@ -126,7 +126,7 @@ def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
     step = Layout([(64, 2**20)])
     scores, selection = normal(64, 2**20, dtype=F32), empty_selection(step, 2048, 1)
     spread_us, crowded_us = (
-        min(microseconds([partial(select_best, each, step.places, selection, 0, step.page_size)]))
+        min(microseconds([partial(select_best, each, step.metadata, selection, 0, step.page_size)]))
         for each in (scores, SCORES[kind](scores))
     )
     assert crowded_us < 15 * spread_us
@@ -138,5 +138,5 @@ def test_scores_of_nan_still_select_rows_of_the_own_sequence(bits):
     """Attention reads whatever was selected, so a wrong row would be another request's."""
     step = Layout([(1, 30), (1, 600)])
     selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)
-    select_best(torch.full((2, 608), bits, dtype=torch.int32, device=DEVICE).view(F32), step.places, selection, 0, 16)
-    assert (selection.cache_rows.cpu() == torch.tensor(step.spans.pages[:, :1]) * 16 + torch.arange(16)).all()
+    select_best(torch.full((2, 608), bits, dtype=torch.int32, device=DEVICE).view(F32), step.metadata, selection, 0, 16)
+    assert (selection.slot_mapping.cpu() == torch.tensor(step.host_metadata.pages[:, :1]) * 16 + torch.arange(16)).all()

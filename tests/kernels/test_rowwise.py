@@ -57,9 +57,9 @@ def test_rope_and_store(rows, heads, rotated, normed):
     qkv = normal(rows, (heads.query + 2 * heads.key_value) * heads.width)
     angles = normal(1000, rotated // 2, dtype=torch.float32)
     positions = torch.randint(1000, (rows,), device=DEVICE, dtype=torch.int32)
-    cache_rows = torch.randperm(pages * page_size, device=DEVICE, dtype=torch.int32)[:rows]
+    slot_mapping = torch.randperm(pages * page_size, device=DEVICE, dtype=torch.int32)[:rows]
     norms = normal(2, heads.width) if normed else None
-    arguments = (qkv, heads, norms, 0.1, torch.cat([angles.cos(), angles.sin()], 1), positions, cache_rows)
+    arguments = (qkv, heads, norms, 0.1, torch.cat([angles.cos(), angles.sin()], 1), positions, slot_mapping)
     memory = normal(pages, 3, page_size, 2, heads.key_value, heads.width)  # three layers share each page
     twin_memory = memory.clone()
 

@@ -14,10 +14,10 @@ from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull
 from glm_ray.kv_cache.pages import PagePool
-from glm_ray.kv_cache.tensors import Cache
+from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc, nixl_transport
 from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer, merged_runs
-from glm_ray.models.interface import PagedRows, SlotState
+from glm_ray.models.interface import PagedCacheSpec, RecurrentStateSpec
 from tests.support.server import ROOT, wait_until
 from tests.support.timing import assert_quicker
 
@@ -25,8 +25,11 @@ HOST = "127.0.0.1"
 
 
 def cache(num_pages, page_bytes, device="cpu"):
-    declared = [PagedRows("rows", (page_bytes // 16,), torch.uint8), SlotState("state", (256,), torch.uint8)]
-    made = Cache(declared, Limits(16, num_pages - 1, 16, 16, 3), torch.device(device))
+    declared = [
+        PagedCacheSpec("rows", (page_bytes // 16,), torch.uint8),
+        RecurrentStateSpec("state", (256,), torch.uint8),
+    ]
+    made = KVCacheTensors(declared, Limits(16, num_pages - 1, 16, 16, 3), torch.device(device))
     made.pages.zero_(), made.states.zero_()
     return made
 
@@ -157,8 +160,8 @@ def test_an_idle_agent_leaves_the_processor_alone(ports):
 
 
 def test_descriptors_at_78_layers_and_128k_tokens():
-    declared = [PagedRows(str(layer), (2, 2, 128), torch.bfloat16) for layer in range(78)]
-    memory = Cache(declared, Limits(64, 4096, 64, 64, 1), torch.device("meta")).pages
+    declared = [PagedCacheSpec(str(layer), (2, 2, 128), torch.bfloat16) for layer in range(78)]
+    memory = KVCacheTensors(declared, Limits(64, 4096, 64, 64, 1), torch.device("meta")).pages
     assert memory.is_contiguous() and memory.shape[1] == 78 * 64 * 2 * 2 * 128 * 2
 
     pool = PagePool(4096)
@@ -181,7 +184,7 @@ sys.stdin.read()
 
 
 @pytest.mark.gpu
-def test_on_a_card_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch):
+def test_on_a_gpu_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", LARGE_POOL], cwd=ROOT, **pipes) as peer:

@@ -12,9 +12,9 @@ from glm_ray.config.settings import AdmissionSettings
 from glm_ray.ipc.kv_transfer import PagesReady
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.pages import page_key
-from glm_ray.replica.leader import follow
+from glm_ray.replica.leader import run_follower
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
 
@@ -204,7 +204,7 @@ def test_decode_pulls_only_what_its_own_cache_lacks_and_calls_none_of_it_cached(
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
     cluster.leaders["decode0"].turn([("prefill0", PeerLost())])  # what was confirmed outlives its source
     assert asyncio.run(run(cluster, prompt)) == ({3 * PAGE}, 2)
-    assert all(step.row_counts == [1] for step in cluster.devices["decode0"].launched)
+    assert all(step.query_lens == [1] for step in cluster.devices["decode0"].launched)
 
 
 def test_pages_that_prefill_reused_while_they_were_read_give_no_wrong_token_and_reach_no_cache():
@@ -268,10 +268,10 @@ def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
 
 
 def test_a_rank_obeys_rank_0_alone():
-    step, launched = Step([], [], [0], [1], [1], 0, [0], 0), []
+    step, launched = SchedulerOutput([], [], [0], [1], [1], 0, [0], 0), []
     frames = [[("other", step), ("other", PeerLost()), ("leader", Hello())], [("leader", step), ("leader", PeerLost())]]
     with pytest.raises(ConnectionError, match="rank 0"):
-        follow(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append)
+        run_follower(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append)
     assert launched == [step]
 
 

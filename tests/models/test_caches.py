@@ -9,7 +9,7 @@ from glm_ray.models.layers import dsa
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start
-from tests.support.families import FAMILIES, LATENT_FAMILIES
+from tests.support.families import FAMILIES, MLA_FAMILIES
 
 
 def cached_and_exact(model, engine, prompts):
@@ -19,7 +19,7 @@ def cached_and_exact(model, engine, prompts):
 
 
 @pytest.mark.parametrize("chunk", [3, 40, 512])
-@pytest.mark.parametrize("family", LATENT_FAMILIES)
+@pytest.mark.parametrize("family", MLA_FAMILIES)
 def test_a_batch_in_chunks_cold_and_then_cached(checkpoint, family, chunk):
     model, lengths = checkpoint(None, family), EDGE_LENGTHS if chunk > 3 else [2, 33, 50]
     engine, prompts = start(model.folder, max_prefill_tokens=chunk), [random_prompt(length) for length in lengths]
@@ -35,7 +35,7 @@ def test_a_branch_inherits_no_later_state_and_leaves_a_checkpoint_for_the_next(c
 
 
 def test_long_chunks_expand_their_context_stretch_by_stretch(checkpoint, monkeypatch):
-    monkeypatch.setattr(glm4_moe_lite, "FEWEST_EXPANDED_ROWS", 10)
+    monkeypatch.setattr(glm4_moe_lite, "MIN_EXPANDED_ROWS", 10)
     monkeypatch.setattr(glm4_moe_lite, "STRETCH_TOKENS", 27)
     model = checkpoint(None, "glm4_moe_lite")
     prompts = [random_prompt(length) for length in (1, 9, 12, 150)]

@@ -1,4 +1,4 @@
-"""The one-shot all-reduce between processes, on one card if there is one. Run as a program, this is one of them."""
+"""The one-shot all-reduce between processes, on one GPU if there is one. Run as a program, this is one of them."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.interpreter import mend_interpreter
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, normal
-from glm_ray.worker.gpu_device import share_card_with_peers
+from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.kernels import assert_near
 from tests.support.server import ROOT
 
@@ -43,17 +43,17 @@ def straggle():
 
 def open_with(group, ops, path):
     """No block is freed: another rank may still write to it, and torch would hand it out again on some ranks only."""
-    allocate = custom_all_reduce._allocate_on_card
+    allocate = custom_all_reduce._allocate_on_gpu
     with patch.object(
-        custom_all_reduce, "_allocate_on_card", lambda *given: BLOCKS.append(allocate(*given)) or BLOCKS[-1]
+        custom_all_reduce, "_allocate_on_gpu", lambda *given: BLOCKS.append(allocate(*given)) or BLOCKS[-1]
     ):
-        return custom_all_reduce.open_inboxes(group, ops, normal(HIDDEN), path)
+        return custom_all_reduce.open_custom_all_reduce(group, ops, normal(HIDDEN), path)
 
 
 def sums_with_stragglers(group, ops, path):
-    """The first and the last of four rounds, each with twice the parts. On a card, the later ones replay a graph."""
-    inboxes, (calls, weight) = open_with(group, ops, path), operands(group.size)
-    inboxes.counts[group.rank].fill_(2**31 - 4)  # about to wrap around
+    """The first and the last of four rounds, each with twice the parts. On a GPU, the later ones replay a graph."""
+    all_reduce_buffers, (calls, weight) = open_with(group, ops, path), operands(group.size)
+    all_reduce_buffers.counts[group.rank].fill_(2**31 - 4)  # about to wrap around
     group.all_reduce(normal(1)).item()
 
     def run():
@@ -62,10 +62,10 @@ def sums_with_stragglers(group, ops, path):
             straggle()
             part, residual = parts[group.rank].clone(), residual.clone()
             if index % 3:
-                plain, rows = ops.sum_add_rms_norm(residual, part, weight, 1e-5, 128, inboxes)
+                plain, rows = ops.all_reduce_add_rms_norm(residual, part, weight, 1e-5, 128, all_reduce_buffers)
                 results.append([residual, plain, dequantise(*rows)])
             else:
-                results.append([ops.sum_ranks(part, inboxes)])
+                results.append([ops.one_shot_all_reduce(part, all_reduce_buffers)])
         return results
 
     first = run()
@@ -93,18 +93,18 @@ def faulty(group, folder):
         raise OSError("no room")
 
     def forget_the_norm(residual, *rest):
-        return residual, ops.sum_add_rms_norm(residual, *rest)[1]
+        return residual, ops.all_reduce_add_rms_norm(residual, *rest)[1]
 
     ops = gpu if ON_GPU else reference
     faults = {
-        "wrong": spoilt(sum_ranks=lambda *given: ops.sum_ranks(*given) + 1),
-        "unnormed": spoilt(sum_add_rms_norm=forget_the_norm),
-        "silent": spoilt(sum_ranks=lambda part, _: part),
-        "broken": spoilt(sum_add_rms_norm=refuse),
+        "wrong": spoilt(one_shot_all_reduce=lambda *given: ops.one_shot_all_reduce(*given) + 1),
+        "unnormed": spoilt(all_reduce_add_rms_norm=forget_the_norm),
+        "silent": spoilt(one_shot_all_reduce=lambda part, _: part),
+        "broken": spoilt(all_reduce_add_rms_norm=refuse),
     }
     with patch.dict(custom_all_reduce._CHECK_PATIENCE, cpu=5000):
         opened = {name: open_with(group, each, f"{folder}/{name}") for name, each in faults.items()}
-    name = "_allocate_on_card" if ON_GPU else "_map_files"
+    name = "_allocate_on_gpu" if ON_GPU else "_map_files"
     with patch.object(custom_all_reduce, name, refuse if group.rank == 1 else getattr(custom_all_reduce, name)):
         return opened | {"unmapped": open_with(group, ops, f"{folder}/unmapped")}
 
@@ -154,7 +154,7 @@ if __name__ == "__main__":
     logging.getLogger("ray.serve").addHandler(logging.FileHandler(f"{folder}/{own.rank}.log"))
     mend_interpreter()
     torch.set_num_threads(1)
-    share_card_with_peers(own.rank)
+    share_gpu_between_ranks(own.rank)
     own.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 300)
     own.join()
     outcome = {name: sums_with_stragglers(own, ops, f"{folder}/{name}") for name, ops in PATHS.items()}

@@ -59,7 +59,7 @@ def test_a_model_without_rope_has_none_to_scale(tmp_path):
 @pytest.mark.parametrize("family", ROTARY_FAMILIES)
 def test_yarn_equals_transformers_beyond_the_configs_positions(checkpoint, monkeypatch, family):
     """In expanded chunks, absorbed ones and single rows, and then from the prefix cache."""
-    monkeypatch.setattr(glm4_moe_lite, "FEWEST_EXPANDED_ROWS", 32)
+    monkeypatch.setattr(glm4_moe_lite, "MIN_EXPANDED_ROWS", 32)
     model, prompts = checkpoint(None, family, max_position_embeddings=64, rope_parameters=YARN), [random_prompt(90)]
     engine = start(model.folder)
     for _ in range(2):
@@ -70,7 +70,7 @@ def test_yarn_equals_transformers_beyond_the_configs_positions(checkpoint, monke
 @pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa"])
 def test_the_kernels_that_turn_and_scale_follow_yarn(checkpoint, monkeypatch, family):
     model, prompt = checkpoint(None, family, max_position_embeddings=64, rope_parameters=YARN), random_prompt(20)
-    for name in ("rope_and_store", "store_latent", "rotate_ends", "store_index_keys", "latent_attention"):
+    for name in ("rope_and_store", "store_mla_cache", "rotate_ends", "store_index_keys", "mla_attention"):
         monkeypatch.setattr(reference, name, getattr(gpu, name))
     expected = model.logprobs(prompt, [0])[0]
     torch.testing.assert_close(next_logprobs(model.folder, 1, prompt), expected, atol=1e-3, rtol=0)
@@ -86,9 +86,9 @@ def test_the_indexers_keys_leave_room_in_fp8_for_the_amplitude(checkpoint, tmp_p
     Checkpoint.write(tmp_path / "model", tensors, config)
     peaks, store = [], reference.store_index_keys
 
-    def record(projected, weights, turns, places, keys, windows):
-        store(projected, weights, turns, places, keys, windows)
-        peaks.append(keys[places.cache_rows // keys.shape[1], places.cache_rows % keys.shape[1]].abs().max())
+    def record(projected, weights, turns, metadata, keys, windows):
+        store(projected, weights, turns, metadata, keys, windows)
+        peaks.append(keys[metadata.slot_mapping // keys.shape[1], metadata.slot_mapping % keys.shape[1]].abs().max())
 
     monkeypatch.setattr(reference, "store_index_keys", record)
     next_logprobs(tmp_path / "model", 1, random_prompt(20))

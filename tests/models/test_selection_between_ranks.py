@@ -1,4 +1,4 @@
-"""Two processes, on one card if there is one, divide an indexer's rows. Run as a program, this is one of them."""
+"""Two processes, on one GPU if there is one, divide an indexer's rows. Run as a program, this is one of them."""
 
 import os
 import subprocess
@@ -10,10 +10,10 @@ import torch
 
 from glm_ray.distributed.group import Group
 from glm_ray.kernels.interface import FP8
-from glm_ray.kernels.runtime.dispatch import operations_for
+from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.models.layers.dsa import Selector
 from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
-from glm_ray.worker.gpu_device import share_card_with_peers
+from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.server import ROOT
 
 pytestmark = [pytest.mark.gpu] * ON_GPU  # so that `-m gpu` has it too
@@ -23,12 +23,10 @@ def select(group):
     torch.manual_seed(0)
     count, step = (2048, Layout([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, Layout([(1, 30), (41, 90)]))
     config = SimpleNamespace(pool=1, index_topk=count, max_position_embeddings=30000)
-    parts = SimpleNamespace(
-        config=config, ops=operations_for(DEVICE), loader=SimpleNamespace(device=DEVICE), group=group
-    )
+    parts = SimpleNamespace(config=config, ops=backend_for(DEVICE), loader=SimpleNamespace(device=DEVICE), group=group)
     selector, q = Selector(parts), normal(step.rows, 32, 128).to(FP8)
-    selector.plan(step.spans)
-    selected = selector.select(step.paged(128, FP8), step.places, q, normal(step.rows, 32, dtype=torch.float32))
+    selector.plan(step.host_metadata)
+    selected = selector.select(step.paged(128, FP8), step.metadata, q, normal(step.rows, 32, dtype=torch.float32))
     return selected, sum(len(each.scores) for each in selector._passes)
 
 
@@ -43,13 +41,13 @@ def test_two_ranks_select_exactly_what_one_does(tmp_path):
         for rank in ranks:
             rank.kill()
     for rank in "01":
-        selected, scored_rows = torch.load(tmp_path / rank)
-        assert torch.equal(selected, expected) and scored_rows == all_rows // 2 + 1
+        selected, scored_indices = torch.load(tmp_path / rank)
+        assert torch.equal(selected, expected) and scored_indices == all_rows // 2 + 1
 
 
 if __name__ == "__main__":
     folder, own = sys.argv[1], Group(int(sys.argv[2]), 2)
-    share_card_with_peers(own.rank)
+    share_gpu_between_ranks(own.rank)
     own.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
     own.join()
     torch.save(select(own), f"{folder}/{own.rank}")

@@ -10,12 +10,12 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.scheduler_output import Step
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
 from glm_ray.models.layers import dsa
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
-from tests.support.families import LATENT_FAMILIES, REAL_HEADS
+from tests.support.families import MLA_FAMILIES, REAL_HEADS
 
 
 class ThreadGroup(Group):
@@ -52,7 +52,7 @@ def next_logprobs(folder, ranks, prompt, **settings):
         worker.group = ThreadGroup(rank, ranks, barrier, board)
         worker.load(folder)
         worker.allocate(Limits(16, 4, 64, 64, 1))
-        step = Step([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000, [(0, None)])
+        step = SchedulerOutput([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000, [(0, None)])
         return worker.runner.launch(step).wait().top_logprobs[0]
 
     with ThreadPoolExecutor(ranks) as pool:
@@ -72,7 +72,7 @@ CASES = {
     "uneven_heads": ("block", {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": False}),
     "groups": (None, {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}),
     "tied": (None, {"tie_word_embeddings": True, "partial_rotary_factor": 1.0}),
-    **{f"{family}_{form}": (form, {"family": family}) for family in LATENT_FAMILIES for form in (None, "block")},
+    **{f"{family}_{form}": (form, {"family": family}) for family in MLA_FAMILIES for form in (None, "block")},
     "glm4_moe_lite_channel": ("channel", {"family": "glm4_moe_lite"}),
     "heads_of_three_and_a_half_blocks": ("block", {"family": "glm_moe_dsa"} | REAL_HEADS["glm_moe_dsa"]),
 }
@@ -101,7 +101,7 @@ def test_ranks_divide_the_indexers_rows(checkpoint, monkeypatch, scratch_scores)
     assert totals[1] * 31 == totals[0] * (28 + 4 * 3) > 0  # of 31 rows that select, 3 are left over for every rank
 
 
-@pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in LATENT_FAMILIES)])
+@pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in MLA_FAMILIES)])
 def test_dummy_weights_are_alike_at_any_split(checkpoint, case):
     folder, prompt = checkpoint(CASES[case][0], **CASES[case][1]).folder, random_prompt(20)
     whole, split = (next_logprobs(folder, ranks, prompt, load_format="dummy") for ranks in (1, 4))

@@ -1,4 +1,4 @@
-"""The whole loop, from the counter to the pauses, on simulated cards."""
+"""The whole loop, from the counter to the pauses, on simulated GPUs."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from tests.support.power_plant import IDLE_WATTS, TICKS_PER_S, Plant
 
 COLOCATED = [("decode", ["a"])]
 APART = [("prefill", ["a", "b"]), ("decode", ["c", "d"])]
-ON_ONE_CARD = [("prefill", ["a", "a"]), ("decode", ["a", "a"])]
+ON_ONE_GPU = [("prefill", ["a", "a"]), ("decode", ["a", "a"])]
 
 
 def saturated(replicas, slowness=3, **options):
@@ -28,7 +28,7 @@ def recent(plant, entries, seconds):
 
 def joules_above_idle(plant, seconds):
     stop = int(plant.now_s * TICKS_PER_S)
-    watts = sum(card.watts[stop - seconds * TICKS_PER_S : stop] - IDLE_WATTS for card in plant.cards.values())
+    watts = sum(gpu.watts[stop - seconds * TICKS_PER_S : stop] - IDLE_WATTS for gpu in plant.gpus.values())
     return watts.sum() / TICKS_PER_S
 
 
@@ -46,41 +46,41 @@ def test_every_mean_after_a_live_change_is_within_the_budget(slowness, sampled):
     assert plant.means(6).min() > 1.1 * 500 and not plant.refusals
 
 
-@pytest.mark.parametrize("replicas", [APART, ON_ONE_CARD], ids=["apart", "on one card"])
-@pytest.mark.parametrize("card_watts", [400, 300])
-def test_two_pools_share_one_budget_and_a_card_counts_once(replicas, card_watts):
+@pytest.mark.parametrize("replicas", [APART, ON_ONE_GPU], ids=["apart", "on one GPU"])
+@pytest.mark.parametrize("gpu_watts", [400, 300])
+def test_two_pools_share_one_budget_and_a_gpu_counts_once(replicas, gpu_watts):
     plant = saturated(replicas)
-    plant.set(power_budget_watts=card_watts * len(plant.cards))
+    plant.set(power_budget_watts=gpu_watts * len(plant.gpus))
     plant.run(15)
-    assert_uses(plant.means(15), card_watts * len(plant.cards))
+    assert_uses(plant.means(15), gpu_watts * len(plant.gpus))
     status = plant.admission.status()["power"]
-    assert [card["id"] for card in status["cards"]] == list(plant.cards)
+    assert [gpu["id"] for gpu in status["cards"]] == list(plant.gpus)
     assert status["watts"] == pytest.approx(plant.means(6)[-1], rel=0.03)
 
 
-@pytest.mark.parametrize("replicas", [APART, ON_ONE_CARD], ids=["apart", "on one card"])
-def test_a_budget_for_each_card_binds_the_hungriest(replicas):
+@pytest.mark.parametrize("replicas", [APART, ON_ONE_GPU], ids=["apart", "on one GPU"])
+def test_a_budget_for_each_gpu_binds_the_hungriest(replicas):
     plant = saturated(replicas)
     plant.set(gpu_power_budget_watts=300)
     plant.run(12)
     assert_uses(plant.means(12, "a"), 300)
-    assert all(plant.means(12, card).max() <= 309 for card in plant.cards)
+    assert all(plant.means(12, gpu).max() <= 309 for gpu in plant.gpus)
 
 
-@pytest.mark.parametrize(("clients", "cards"), [((4, 8192, 1), "ab"), ((64, 2, 4000), "cd")], ids=["prefill", "decode"])
-def test_watts_that_one_pool_leaves_go_to_the_other(clients, cards):
+@pytest.mark.parametrize(("clients", "gpus"), [((4, 8192, 1), "ab"), ((64, 2, 4000), "cd")], ids=["prefill", "decode"])
+def test_watts_that_one_pool_leaves_go_to_the_other(clients, gpus):
     plant = Plant(APART, slowness=3)
     plant.set(power_budget_watts=1100)
     plant.add_clients(*clients)
     plant.run(10)
-    assert plant.means(8, cards).min() >= 0.9 * 1100 - 2 * IDLE_WATTS and plant.means(10).max() <= 1.03 * 1100
+    assert plant.means(8, gpus).min() >= 0.9 * 1100 - 2 * IDLE_WATTS and plant.means(10).max() <= 1.03 * 1100
 
 
 @pytest.mark.parametrize("replicas", [COLOCATED, APART], ids=["colocated", "apart"])
 def test_prompts_give_way_to_streams_but_keep_their_share(replicas):
     plant = Plant(replicas, slowness=3)
     plant.add_clients(64, 2, 30_000)
-    plant.set(power_budget_watts=250 * len(plant.cards))
+    plant.set(power_budget_watts=250 * len(plant.gpus))
     plant.run(8)
     alone = len(recent(plant, plant.tokens, 5))
     plant.add_clients(4, 8192, 1)
@@ -89,7 +89,7 @@ def test_prompts_give_way_to_streams_but_keep_their_share(replicas):
     assert len(recent(plant, plant.finished, 10)) >= 3
 
 
-def test_the_idle_cards_of_a_dead_replica_still_count_until_it_is_given_up():
+def test_the_idle_gpus_of_a_dead_replica_still_count_until_it_is_given_up():
     plant = saturated([("decode", ["a"]), ("decode", ["b"])])
     plant.set(power_budget_watts=600, max_replay_wait_seconds=12)
     plant.run(1)
@@ -155,12 +155,12 @@ def test_without_telemetry_the_last_predictions_hold_the_budget():
     plant = saturated(COLOCATED)
     plant.set(power_budget_watts=350)
     plant.run(10)
-    plant.cards["a"].is_broken = True
+    plant.gpus["a"].is_broken = True
     plant.run(10)
     status = plant.admission.status()["power"]
     assert "lost its telemetry" in status["notice"] and status["watts"] is None
     assert plant.means(10) == pytest.approx(350 * 0.96, rel=0.1)
-    plant.cards["a"].is_broken = False
+    plant.gpus["a"].is_broken = False
     plant.run(10)
     assert plant.admission.status()["power"]["notice"] is None
     assert_uses(plant.means(9), 350)
@@ -171,24 +171,24 @@ def test_a_hot_replica_gets_nothing_new_and_its_streams_go_on():
     plant.set(max_gpu_temperature_c=80, max_queue_seconds=1)
     plant.add_clients(2, 2, 30_000)
     plant.run(1)
-    plant.cards["b"].temperature_c = 81
+    plant.gpus["b"].temperature_c = 81
     plant.run(0.3)
     plant.add_clients(6, 2, 30_000)
     plant.run(1)
     assert [len(replica.scheduler.live) for replica in plant.replicas.values()] == [1, 7]
     assert len({request for _, request in recent(plant, plant.tokens, 0.2)}) == 8
-    plant.cards["c"].temperature_c = 81
+    plant.gpus["c"].temperature_c = 81
     plant.run(0.3)
     plant.add_clients(1, 2, 30_000)
     plant.run(2)
     assert "max_gpu_temperature_c" in plant.refusals[0][1].reason
-    plant.cards["b"].temperature_c = 80
+    plant.gpus["b"].temperature_c = 80
     plant.run(2)
     assert len(plant.replicas["decode0"].scheduler.live) == 2
 
 
 @pytest.mark.parametrize("replicas", [COLOCATED, APART], ids=["colocated", "apart"])
-def test_the_requests_joules_add_up_to_what_the_cards_drew(replicas):
+def test_the_requests_joules_add_up_to_what_the_gpus_drew(replicas):
     plant = saturated(replicas, slowness=4)
     plant.run(25)
     finished = recent(plant, plant.finished, 15)
@@ -214,17 +214,17 @@ LOADING, PREFLIGHT = [(0.01, 40)] * 1000, [(0.05, 570)] * 100
 
 
 @pytest.mark.parametrize(
-    ("key", "watts", "cards"), [("power_budget_watts", 1400, None), ("gpu_power_budget_watts", 300, "e")]
+    ("key", "watts", "gpus"), [("power_budget_watts", 1400, None), ("gpu_power_budget_watts", 300, "e")]
 )
-def test_a_budget_holds_while_a_replica_starts_beside_busy_ones(key, watts, cards):
+def test_a_budget_holds_while_a_replica_starts_beside_busy_ones(key, watts, gpus):
     plant = saturated(APART)
     plant.set(**{key: watts})
     starting = plant.start_replica("decode", ["e", "f"], [(3, 0), *PREFLIGHT])
-    plant.run(4)  # from when its cards are known
+    plant.run(4)  # from when its GPUs are known
     began_s = plant.now_s
     while not starting.finished_at_s:
         plant.run(1)
-    assert 0.85 * watts < plant.means(plant.now_s - began_s, cards).max() <= watts
+    assert 0.85 * watts < plant.means(plant.now_s - began_s, gpus).max() <= watts
     assert recent(plant, plant.tokens, 1)
 
 
@@ -242,7 +242,7 @@ def test_a_start_without_telemetry_keeps_the_budget_and_one_under_an_impossible_
     plant.set(gpu_power_budget_watts=300)
     starting = plant.start_replica("decode", ["e"], PREFLIGHT * 2)
     plant.run(3)
-    plant.cards["e"].is_broken = True
+    plant.gpus["e"].is_broken = True
     plant.run(20)
     assert plant.means(20, "e").max() <= 300 and starting.work
     del starting.work[3:]
@@ -252,7 +252,7 @@ def test_a_start_without_telemetry_keeps_the_budget_and_one_under_an_impossible_
 
 
 @pytest.mark.parametrize("work", [LOADING, PREFLIGHT[:20]])
-def test_a_start_on_a_busy_card_keeps_the_budget_and_leaves_the_streams_their_share(work):
+def test_a_start_on_a_busy_gpu_keeps_the_budget_and_leaves_the_streams_their_share(work):
     plant = saturated(COLOCATED)
     plant.set(gpu_power_budget_watts=400)
     plant.run(6)

@@ -7,7 +7,7 @@ from glm_ray.power.telemetry import Meter, Sample, open_meter
 
 
 class Bench:
-    """One card whose counter moves every 0.1 s, read every 0.05 s."""
+    """One GPU whose counter moves every 0.1 s, read every 0.05 s."""
 
     def __init__(self):
         self.now_s, self.joules = 0.0, 5e6
@@ -16,18 +16,18 @@ class Bench:
     def draw(self, watts, seconds):
         for read in range(round(seconds * 20)):
             self.now_s, self.joules = self.now_s + 0.05, self.joules + watts / 10 * (read % 2)
-            cards = self.meter.read()
-        return cards
+            gpus = self.meter.read()
+        return gpus
 
 
 def test_watts_are_a_five_second_mean_and_idle_the_lowest_seen():
     bench = Bench()
     assert bench.draw(120, 0.9) == []
-    [card] = bench.draw(120, 0.5)
-    assert card.idle_watts == pytest.approx(120)
+    [gpu] = bench.draw(120, 0.5)
+    assert gpu.idle_watts == pytest.approx(120)
     bench.draw(600, 6)
-    [card] = bench.draw(100, 2.5)
-    assert (card.watts, card.idle_watts) == pytest.approx((350, 100), rel=0.02)
+    [gpu] = bench.draw(100, 2.5)
+    assert (gpu.watts, gpu.idle_watts) == pytest.approx((350, 100), rel=0.02)
 
 
 def test_a_counter_that_stands_still_or_starts_again_gives_no_false_reading():
@@ -36,8 +36,8 @@ def test_a_counter_that_stands_still_or_starts_again_gives_no_false_reading():
     assert bench.draw(0, 2.5) == []
     assert bench.draw(300, 3)[0].watts == pytest.approx(300)
     bench.joules = 0
-    [card] = bench.draw(300, 3)
-    assert (card.watts, card.idle_watts) == pytest.approx((300, 120), rel=0.02)
+    [gpu] = bench.draw(300, 3)
+    assert (gpu.watts, gpu.idle_watts) == pytest.approx((300, 120), rel=0.02)
 
 
 def test_without_nvml_only_a_ceiling_stops_the_start(monkeypatch):
@@ -50,11 +50,11 @@ def test_without_nvml_only_a_ceiling_stops_the_start(monkeypatch):
         open_meter(["a"], 600)
 
 
-def test_any_card_above_the_ceiling_is_named(monkeypatch):
+def test_any_gpu_above_the_ceiling_is_named(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    monkeypatch.setattr(telemetry, "sample_nvml", lambda card_id: Sample(0, 50, {"a": 600, "b": 601}[card_id]))
+    monkeypatch.setattr(telemetry, "sample_nvml", lambda gpu_id: Sample(0, 50, {"a": 600, "b": 601}[gpu_id]))
     assert open_meter(["a"], 600)
-    with pytest.raises(DeploymentError, match="Card b has a power limit of 601 W"):
+    with pytest.raises(DeploymentError, match="GPU b has a power limit of 601 W"):
         open_meter(["a", "b"], 600)
 
 

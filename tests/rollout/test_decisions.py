@@ -20,6 +20,7 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.serve_config import Application
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.models.loader import download
 from glm_ray.tools.bench.scrape import Scrape
 from glm_ray.tools.rollout import change, cluster, neighbours, plan, rollout
 from glm_ray.tools.rollout.cluster import Cluster
@@ -88,7 +89,7 @@ def roll(tmp_path, monkeypatch):
             rollout._Rollout: {"_carry_out": carry_out},
             plan: {"check_keys": check_keys, "locate": lambda *_, **__: None, "_check_fit": lambda *_: True},
             plan.ServedModel: {"read": lambda *_: SimpleNamespace(config=None)},
-            files: {"resolve": lambda _, revision: {"main": NEW, "v1": OLD, "v2": NEW}.get(revision, revision)},
+            download: {"resolve": lambda _, revision: {"main": NEW, "v1": OLD, "v2": NEW}.get(revision, revision)},
         }.items():
             for name, stand_in in stand_ins.items():
                 monkeypatch.setattr(owner, name, stand_in)

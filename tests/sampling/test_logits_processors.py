@@ -6,39 +6,44 @@ import numpy as np
 import pytest
 import torch
 
-from glm_ray.ipc.requests import Request, Sampling, Steering
+from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.sampling import logits_processors
 from glm_ray.sampling.sampler import Pending
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
 from tests.support.families import EOS_IDS
-from tests.support.steering import GRAMMAR, follows_grammar, greedy_choices, guides, scores_of
+from tests.support.logits_processing import GRAMMAR, follows_grammar, greedy_choices, processors, scores_of
 
 STEERINGS = [
-    Steering(presence_penalty=2, logit_bias={5: 6.0, 6: 5.5}),
-    Steering(frequency_penalty=0.7, logit_bias={5: 8.0}),
-    Steering(presence_penalty=-1.5, frequency_penalty=-0.5),
-    Steering(repetition_penalty=3, logit_bias={7: -100.0}),
-    Steering(repetition_penalty=0.5),
-    Steering(logit_bias={EOS_IDS[1]: 100.0}, min_tokens=9),
+    LogitsProcessing(presence_penalty=2, logit_bias={5: 6.0, 6: 5.5}),
+    LogitsProcessing(frequency_penalty=0.7, logit_bias={5: 8.0}),
+    LogitsProcessing(presence_penalty=-1.5, frequency_penalty=-0.5),
+    LogitsProcessing(repetition_penalty=3, logit_bias={7: -100.0}),
+    LogitsProcessing(repetition_penalty=0.5),
+    LogitsProcessing(logit_bias={EOS_IDS[1]: 100.0}, min_tokens=9),
 ]
 
 
 @pytest.fixture(params=["in step", "a step ahead"])
 def engine(request, checkpoint, monkeypatch):
-    """A card is still busy with one step when the next is planned."""
+    """A GPU is still busy with one step when the next is planned."""
     if request.param == "a step ahead":
         monkeypatch.setattr(Pending, "done", lambda _: False)
-    return lambda family="glm4_moe", **settings: start(checkpoint(family=family).folder, guides(), **settings)
+    return lambda family="glm4_moe", **settings: start(checkpoint(family=family).folder, processors(), **settings)
 
 
 def ids(tokens):
     return [token.token_id for token in tokens]
 
 
-def constrained(name, grammar=GRAMMAR, **steering):
+def constrained(name, grammar=GRAMMAR, **logits_processing):
     return Request(
-        name, random_prompt(9, name), 40, Sampling(1.0, seed=7), EOS_IDS, Steering(grammar=grammar, **steering)
+        name,
+        random_prompt(9, name),
+        40,
+        Sampling(1.0, seed=7),
+        EOS_IDS,
+        LogitsProcessing(grammar=grammar, **logits_processing),
     )
 
 
@@ -46,16 +51,20 @@ def constrained(name, grammar=GRAMMAR, **steering):
 def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, checkpoint, pool_tokens):
     model, running = checkpoint(), engine(max_total_tokens=pool_tokens, page_size=8)
     requests = [
-        Request(str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], steering=steering)
-        for index, steering in enumerate([None, *STEERINGS])
+        Request(
+            str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], logits_processing=logits_processing
+        )
+        for index, logits_processing in enumerate([None, *STEERINGS])
     ]
     outputs = running.generate(requests)
     assert bool(running.scheduler.preemptions) == (pool_tokens == 96)
     for request in requests:
         output = ids(outputs[request.id])
-        plain = greedy_choices(model, request.prompt, output, Steering())
-        assert output == greedy_choices(model, request.prompt, output, request.steering or Steering(), EOS_IDS[1:2])
-        assert (output != plain) == bool(request.steering)
+        plain = greedy_choices(model, request.prompt, output, LogitsProcessing())
+        assert output == greedy_choices(
+            model, request.prompt, output, request.logits_processing or LogitsProcessing(), EOS_IDS[1:2]
+        )
+        assert (output != plain) == bool(request.logits_processing)
         own = model.logprobs(request.prompt, output)[range(len(output)), output]
         assert [token.logprob for token in outputs[request.id]] == pytest.approx(own.tolist(), abs=1e-3)
     assert len(outputs["6"]) == 10
@@ -63,10 +72,10 @@ def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, check
 
 def test_a_replay_is_steered_as_its_first_attempt_was(engine):
     running = engine()
-    for steering in [*STEERINGS, Steering(grammar=GRAMMAR)]:
+    for logits_processing in [*STEERINGS, LogitsProcessing(grammar=GRAMMAR)]:
         prompt, sampling = random_prompt(20), Sampling(1.0, seed=3)
-        whole = ids(running.generate([Request("a", prompt, 30, sampling, EOS_IDS, steering)])["a"])
-        replay = Request("b", prompt + whole[:6], 24, sampling, EOS_IDS, steering, replayed_tokens=6)
+        whole = ids(running.generate([Request("a", prompt, 30, sampling, EOS_IDS, logits_processing)])["a"])
+        replay = Request("b", prompt + whole[:6], 24, sampling, EOS_IDS, logits_processing, replayed_tokens=6)
         assert ids(running.generate([replay])["b"]) == whole[6:]
 
 

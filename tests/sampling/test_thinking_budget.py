@@ -9,8 +9,8 @@ from glm_ray.api.grammars.grammar import Shape, constrain
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.config.settings import Settings
-from glm_ray.ipc.requests import Request, Sampling, Steering
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.sampling.sampler import Pending
 from glm_ray.sampling.thinking_budget import Thinking
 from tests.support.checkpoints import random_prompt
@@ -29,8 +29,8 @@ def model(request, checkpoint):
 
 @pytest.fixture
 def engine(model, checkpoint, monkeypatch):
-    monkeypatch.setattr(Pending, "done", lambda _: False)  # as a card, it is a step ahead
-    return lambda **settings: start(checkpoint(drafts=True).folder, Guides(301, model.vocabulary), **settings)
+    monkeypatch.setattr(Pending, "done", lambda _: False)  # as a GPU, it is a step ahead
+    return lambda **settings: start(checkpoint(drafts=True).folder, LogitsProcessors(301, model.vocabulary), **settings)
 
 
 def encode(model, text):
@@ -40,9 +40,11 @@ def encode(model, text):
 def thinker(model, tokens, seed=0, grammar=None):
     """Its free tokens are letters."""
     letters = dict.fromkeys(encode(model, "abcdefgh"), 50.0)
-    steering = Steering(logit_bias=letters, grammar=grammar, thinking_budget=thinking_budget(model, "thinking", tokens))
+    logits_processing = LogitsProcessing(
+        logit_bias=letters, grammar=grammar, thinking_budget=thinking_budget(model, "thinking", tokens)
+    )
     sampling = Sampling(1.0, seed=seed)
-    return Request(f"{tokens} {seed}", random_prompt(20, seed), 40, sampling, model.chat_stop_ids, steering)
+    return Request(f"{tokens} {seed}", random_prompt(20, seed), 40, sampling, model.chat_stop_ids, logits_processing)
 
 
 def outputs(running, requests):
@@ -61,17 +63,17 @@ def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, eng
         text = model.vocabulary.decode_str(output[:-1])
         assert re.fullmatch(f"[a-h]{{{tokens}}}</think>{answer}", text)
 
-    crowded, drafting = (
+    crowded, draft_length = (
         engine(max_total_tokens=64, page_size=8),
         engine(speculative_tokens=3, adaptive_speculation=False),
     )
-    assert outputs(crowded, requests) == outputs(drafting, requests) == plain
-    assert crowded.scheduler.preemptions and drafting.scheduler.drafted_tokens
+    assert outputs(crowded, requests) == outputs(draft_length, requests) == plain
+    assert crowded.scheduler.preemptions and draft_length.scheduler.drafted_tokens
 
     request, whole = requests[2], plain[2]
     for cut in (1, 6, 7, 8, 10):
         replay = Request("b", request.prompt + whole[:cut], 40 - cut, request.sampling, request.stop_token_ids)
-        replay.steering, replay.replayed_tokens = request.steering, cut
+        replay.logits_processing, replay.replayed_tokens = request.logits_processing, cut
         assert outputs(running, [replay]) == [whole[cut:]]
 
 
@@ -79,18 +81,22 @@ def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, eng
 def test_a_budget_alone_steers_only_the_steps_near_it(model, engine, drafts):
     running, steered = engine(speculative_tokens=drafts, adaptive_speculation=False), []
     launch = running._launch
-    running._launch = lambda step: steered.append(step.is_steered) or launch(step)
+    running._launch = lambda step: steered.append(step.processes_logits) or launch(step)
 
-    def run(steering, seed):
+    def run(logits_processing, seed):
         steered.clear()
-        return outputs(running, [Request("a", [1, 2], 50, Sampling(1.0, seed=seed), steering=steering)])[0]
+        return outputs(
+            running, [Request("a", [1, 2], 50, Sampling(1.0, seed=seed), logits_processing=logits_processing)]
+        )[0]
 
     tags, closing = {*model.tokenizer.tag_ids.values()}, encode(model, "</think>")
     seed = next(seed for seed in range(20) if not tags & {*run(None, seed)[:20]})
     free = run(None, seed)
-    assert run(Steering(thinking_budget=thinking_budget(model, "thinking", 51)), seed) == free and not any(steered)
+    assert run(LogitsProcessing(thinking_budget=thinking_budget(model, "thinking", 51)), seed) == free and not any(
+        steered
+    )
     at = next(at for at in range(20, 0, -1) if model.tokenizer.token_bytes(free[at - 1]).isalnum())
-    closed = run(Steering(thinking_budget=thinking_budget(model, "thinking", at)), seed)
+    closed = run(LogitsProcessing(thinking_budget=thinking_budget(model, "thinking", at)), seed)
     assert closed[: at + len(closing)] == free[:at] + closing
     assert len(closing) <= sum(steered) <= len(closing) + 2 + 2 * drafts
 

@@ -33,7 +33,7 @@ def test_the_next_turn_reuses_all_whole_pages_of_the_last_prompt(length):
 def test_a_checkpoint_costs_no_step():
     engine, device = start(chunk=100)
     engine.generate([Request("a", [1] * (3 * PAGE + 2), 1)])
-    assert [(step.row_counts, step.saves) for step in device.launched] == [([3 * PAGE + 2], [(0, 3 * PAGE, 0)])]
+    assert [(step.query_lens, step.saves) for step in device.launched] == [([3 * PAGE + 2], [(0, 3 * PAGE, 0)])]
 
 
 def test_a_shared_system_prompt_is_reused_from_its_third_request_on():

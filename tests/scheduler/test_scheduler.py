@@ -22,7 +22,7 @@ def cached_tokens(engine, prompt):
 def test_a_chunk_spans_requests_and_running_ones_go_on_meanwhile():
     engine, device = start()
     engine.generate([Request("a", [1] * 4, 4), Request("b", [2] * 19, 1), Request("c", [3] * 8, 1)])
-    assert [step.row_counts for step in device.launched] == [[4, 6], [1, 10], [1, 3, 7], [1, 1]]
+    assert [step.query_lens for step in device.launched] == [[4, 6], [1, 10], [1, 3, 7], [1, 1]]
 
 
 def test_the_next_step_is_launched_before_this_one_is_read():
@@ -38,7 +38,7 @@ def test_a_step_with_drafts_is_launched_before_the_last_ones_are_settled():
     sequence = engine.add(Request("a", [1, 2], 30))
     assert [len(engine.step()) for _ in range(2)] == [0, 1] and sequence.unsettled == 2
     engine.step()
-    assert [(step.row_counts, step.lengths) for step in device.launched[1:]] == [([3], [5]), ([3], [8])]
+    assert [(step.query_lens, step.lengths) for step in device.launched[1:]] == [([3], [5]), ([3], [8])]
 
 
 def test_pages_stay_held_until_the_step_that_writes_them_is_over():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.comparison import SMALL_SIZES, compare_over_http
-from tests.support.families import LATENT_FAMILIES
+from tests.support.families import MLA_FAMILIES
 from tests.support.server import Server, serve_config
 
 
@@ -21,7 +21,7 @@ def full(*values, family="glm4_moe"):
         full(4, "colocated", None),
         full(2, "disaggregated", "block"),
         full(8, "colocated", "channel"),
-        *(full(4, "colocated", "block", family=family) for family in LATENT_FAMILIES),
+        *(full(4, "colocated", "block", family=family) for family in MLA_FAMILIES),
     ],
 )
 def test_equals_transformers(checkpoint, tmp_path, ranks, mode, quantisation, family):

@@ -1,4 +1,4 @@
-"""/metrics, `glm-ray bench` and `glm-ray status` on a real `serve run`, with two ingresses and a simulated card."""
+"""/metrics, `glm-ray bench` and `glm-ray status` on a real `serve run`, with two ingresses and a simulated GPU."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
 from tests.support.commands import finish, invoke, read_until, start
 from tests.support.comparison import SMALL_SIZES
-from tests.support.server import ROOT, Server, events, serve_config, wait_until, with_a_card
+from tests.support.server import ROOT, Server, events, serve_config, wait_until, with_a_gpu
 
 ONE_CELL = ["decode", "--concurrency", 2, "--prompt-tokens", 20, "--output-tokens", 30, "--rounds", 1]
 
@@ -26,7 +26,7 @@ def server(checkpoint, tmp_path_factory):
     args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1}
     budgets = {"power_budget_watts": 1e6, "gpu_power_budget_watts": 1e6}
     deployments = [{"name": "Ingress", "num_replicas": 2}, {"name": "Admission", "user_config": budgets}]
-    with Server(scratch, serve_config(args, deployments), with_a_card(scratch)) as server:
+    with Server(scratch, serve_config(args, deployments), with_a_gpu(scratch)) as server:
         wait_until(lambda: server.log.count("API keys are") == 2, "both ingresses", 60)
         yield server
 

@@ -1,4 +1,4 @@
-"""Real `serve run`, with both pools on one simulated card."""
+"""Real `serve run`, with both pools on one simulated GPU."""
 
 import os
 import signal
@@ -10,14 +10,14 @@ import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import Server, serve_config, wait_until, with_a_card
+from tests.support.server import Server, serve_config, wait_until, with_a_gpu
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("server")
     args = {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "power_limit_ceiling_watts": 700}
-    with Server(scratch, serve_config(SMALL_SIZES | args), with_a_card(scratch)) as server:
+    with Server(scratch, serve_config(SMALL_SIZES | args), with_a_gpu(scratch)) as server:
         yield server
 
 
@@ -43,10 +43,10 @@ def test_a_live_budget_paces_both_pools_and_changes_no_result(server, checkpoint
             wait_until(lambda: power(server)["watts"] > 135, "the unbounded draw")
             change(server, power_budget_watts=125)
             wait_until(lambda: power(server)["budget_watts"] == 125, "the change")
-            time.sleep(10)  # this card's steps cost a hundred times what the model first predicts
-            joules = (server.faults / "card").stat().st_size
+            time.sleep(10)  # this GPU's steps cost a hundred times what the model first predicts
+            joules = (server.faults / "gpu").stat().st_size
             time.sleep(10)
-            watts, status = 100 + ((server.faults / "card").stat().st_size - joules) / 10, power(server)
+            watts, status = 100 + ((server.faults / "gpu").stat().st_size - joules) / 10, power(server)
         finally:
             stop.set()
         list(clients)
@@ -72,7 +72,7 @@ def test_a_bad_value_leaves_the_old_one_and_an_impossible_one_refuses_requests(s
     wait_until(lambda: server.http.get("/ready").status_code == 200, "readiness")
 
 
-def test_a_hot_card_holds_requests_until_its_telemetry_is_lost(server):
+def test_a_hot_gpu_holds_requests_until_its_telemetry_is_lost(server):
     change(server, max_gpu_temperature_c=85, max_queue_seconds=1)
     (server.faults / "hot").touch()
     wait_until(
@@ -100,7 +100,7 @@ def test_a_budget_outlives_an_admission_that_restarts_with_a_bad_value_and_paces
     os.kill(server.replicas("decode")[0]["shard_pids"][0], signal.SIGKILL)
     counts, started_s = [], time.monotonic()
     while time.monotonic() < started_s + 3 or server.http.get("/ready").status_code != 200:
-        counts.append((time.monotonic(), (server.faults / "card").stat().st_size))
+        counts.append((time.monotonic(), (server.faults / "gpu").stat().st_size))
         time.sleep(0.05)
     windows = [later - joules for at_s, joules in counts for then_s, later in counts if 0 < then_s - at_s <= 5]
     assert counts[-1][1] - counts[0][1] > 1200 and 100 + max(windows) / 5 <= 300

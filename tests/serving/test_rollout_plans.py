@@ -7,14 +7,14 @@ import yaml
 
 from tests.support.commands import finish, start
 from tests.support.neighbour import NEIGHBOUR
-from tests.support.server import Server, serve_config, wait_until, with_a_card
+from tests.support.server import Server, serve_config, wait_until, with_a_gpu
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("server")
     gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
-    environment = with_a_card(scratch) | gpus
+    environment = with_a_gpu(scratch) | gpus
     (scratch / "faults/report-placement").touch()
     config = serve_config({"model": str(checkpoint().folder), "tensor_parallel_size": 2})
     holding = {"name": "Neighbour", "ray_actor_options": {"num_cpus": 0, "num_gpus": 2}}

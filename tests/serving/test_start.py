@@ -29,7 +29,7 @@ from tests.support.server import (
     passed_in_a_network_of_its_own,
     serve_config,
     wait_until,
-    with_a_card,
+    with_a_gpu,
 )
 
 
@@ -70,14 +70,14 @@ def test_a_plan_that_is_one_mib_short_is_refused_before_loading(checkpoint, tmp_
     assert not (tmp_path / "faults/loading").exists()
 
 
-def test_a_card_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkpoint, tmp_path):
+def test_a_gpu_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkpoint, tmp_path):
     args = {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "power_limit_ceiling_watts": 600}
-    cause = last_words(tmp_path, serve_config(SMALL_SIZES | args | {"mode": "colocated"}), with_a_card(tmp_path))
-    assert cause.startswith("Card GPU-0 has a power limit of 700 W, above power_limit_ceiling_watts (600)")
+    cause = last_words(tmp_path, serve_config(SMALL_SIZES | args | {"mode": "colocated"}), with_a_gpu(tmp_path))
+    assert cause.startswith("GPU GPU-0 has a power limit of 700 W, above power_limit_ceiling_watts (600)")
     assert not (tmp_path / "faults/loading").exists()
 
 
-def test_each_shard_gets_its_own_card_and_still_sees_the_others(checkpoint, tmp_path):
+def test_each_shard_gets_its_own_gpu_and_still_sees_the_others(checkpoint, tmp_path):
     (tmp_path / "faults").mkdir()
     (tmp_path / "faults/report-placement").touch()
     config = serve_config({"model": str(checkpoint().folder), "tensor_parallel_size": 2})

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for one card, at real models' shapes, without a card.
+"""Compiles every Triton kernel for one GPU, at real models' shapes, without a GPU.
 
     python -m tests.support.compile_kernels CAPABILITY SHARED_MEMORY_BYTES
 
@@ -18,19 +18,19 @@ from triton.backends.compiler import GPUTarget
 
 from glm_ray.kernels.interface import (
     FP8,
-    Connection,
-    DeltaWeights,
+    Activations,
+    AllReduceBuffers,
+    AttentionMetadata,
     Heads,
-    Inboxes,
+    HostAttentionMetadata,
     IndexKeyWeights,
-    LatentCache,
-    Places,
+    KdaWeights,
+    MhcWeights,
+    MlaCache,
     Routing,
-    Rows,
     Runs,
     SamplingTable,
     Selection,
-    Spans,
     Weight,
 )
 from glm_ray.kernels.runtime import meta
@@ -87,42 +87,42 @@ def launch_products(form, rows, num_experts=160, top_k=8):
 
 def launch_latent(rows, heads, rope, kv_dtype, pool):
     """With no `pool` attention is dense."""
-    places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
-    cache = LatentCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
+    metadata = AttentionMetadata(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+    cache = MlaCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
     turns, chosen = empty(rows, rope, dtype=F32) if rope else None, None
-    mla_store.store_latent(empty(rows, 2688), empty(2048), 1e-5, 128, turns, places.cache_rows, cache)
+    mla_store.store_mla_cache(empty(rows, 2688), empty(2048), 1e-5, 128, turns, metadata.slot_mapping, cache)
     if rope:
         mla_store.rotate_ends(empty(rows, heads, 256), turns)
     if pool:
         chosen, keys = Selection(empty(rows, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
         pool_bias, window = (empty(pool, 128, dtype=F32), empty(9, pool - 1, 288)) if pool > 1 else (None, None)
         weights, scores = IndexKeyWeights(empty(2, 128, dtype=F32), 1e-6, pool_bias), empty(rows, 4096, dtype=F32)
-        index_keys.store_index_keys(empty(rows, 288), weights, turns, places, keys, window)
+        index_keys.store_index_keys(empty(rows, 288), weights, turns, metadata, keys, window)
         queries = index_keys.index_queries(empty(rows, 32, 128), empty(rows, 288), turns, FP8)
         for one_sequence in (False, True):
-            index_scores.index_scores(*queries, keys, places, chosen, 0, scores, one_sequence)
-        selection.select_best(scores, places, chosen, 0, 64)
-    mla.latent_attention(empty(heads, rows, 512 + rope), cache, places, chosen, 1 / 16)
+            index_scores.index_scores(*queries, keys, metadata, chosen, 0, scores, one_sequence)
+        selection.select_best(scores, metadata, chosen, 0, 64)
+    mla.mla_attention(empty(heads, rows, 512 + rope), cache, metadata, chosen, 1 / 16)
 
 
 def launch_recurrent(rows):
-    weights = DeltaWeights(empty(4, 6144, dtype=F32), empty(2048, dtype=F32), empty(16, dtype=F32), -5.0)
+    weights = KdaWeights(empty(4, 6144, dtype=F32), empty(2048, dtype=F32), empty(16, dtype=F32), -5.0)
     qkv, out, window, slots = empty(rows, 6144), empty(rows, 2048), empty(9, 3, 6144), empty(rows, dtype=I32)
     operands = (qkv, out, empty(rows, 16), weights, empty(9, 16, 128, 128, dtype=F32), window)
     runs = Runs(0, *[empty(rows, 4, dtype=I32)] * 3)
-    kda.delta_step(*operands, slots, out)
-    kda_chunks.delta_chunks(*operands, runs, out)
+    kda.kda_decode(*operands, slots, out)
+    kda_chunks.kda_chunks(*operands, runs, out)
     windows.slide_windows(qkv, window, slots, runs)
-    kda_verify.delta_trial(*operands, slots, rows, out, None)
-    kda_verify.delta_trial(*operands, slots, rows, None, slots[:1])
+    kda_verify.kda_verify(*operands, slots, rows, out, None)
+    kda_verify.kda_verify(*operands, slots, rows, None, slots[:1])
     windows.keep_windows(qkv, window, slots, slots[:1])
     kda.gated_norm(out, out, empty(128), 1e-5)
 
 
 def launch_streams(rows):
-    connection = Connection(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
+    connection = MhcWeights(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
     update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
-    mhc.mix_streams(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
+    mhc.mhc_mix(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
 
 
 def launch_all():
@@ -135,15 +135,15 @@ def launch_all():
     launch_streams(4)
     launch_streams(1024)
     gemm.linear_plain(empty(64, 6144), empty(160, 6144))
-    batched_gemm.multiply_by_head(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
-    batched_gemm.multiply_by_head(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
+    batched_gemm.batched_gemm(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
+    batched_gemm.batched_gemm(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
     gemm.linear_float32(empty(4, 5120), empty(160, 5120))
-    gemm.swiglu(Rows(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
+    gemm.swiglu(Activations(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
         for exponent in range(15):
             launch_products(form, 2**exponent)
     widest = weight("plain", 9, 4096, 4096), weight("plain", 9, 4096, 2048)
-    experts.routed_experts(Rows(empty(1, 4096)), empty(1, 9, dtype=I32), empty(1, 9, dtype=F32), *widest, BF16)
+    experts.routed_experts(Activations(empty(1, 4096)), empty(1, 9, dtype=I32), empty(1, 9, dtype=F32), *widest, BF16)
     for routing in (Routing(8), Routing(8, "softmax", renormalise=False, num_groups=8, kept_groups=4)):
         top_k.grouped_top_k(empty(4, 160, dtype=F32), empty(160, dtype=F32), routing)
     ids, cache = empty(4, dtype=I32), empty(9, 64, 2, 2, 128)
@@ -151,29 +151,29 @@ def launch_all():
         empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
     )
     for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
-        places = Places(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
-        gqa_decode.grouped_attention(empty(rows, 24, 128), cache.to(kv_dtype), places, rows)
+        metadata = AttentionMetadata(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+        gqa_decode.gqa_decode(empty(rows, 24, 128), cache.to(kv_dtype), metadata, rows)
     counts, paged = np.array([1, 3]), meta.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
-    paged.plan(Spans(counts, counts, np.zeros((2, 1)), 64, counts))
-    paged(empty(4, 24, 128), cache, places)
+    paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
+    paged(empty(4, 24, 128), cache, metadata)
     for ranks, group in ((2, None), (4, 128), (8, 6144)):
-        blocks = [empty(Inboxes.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
-        peers = Inboxes.within(blocks, 1, 4, empty(6144))
-        custom_all_reduce.sum_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
-    custom_all_reduce.sum_ranks(empty(4, 6144), peers)
-    process_logits.steer(
+        blocks = [empty(AllReduceBuffers.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
+        peers = AllReduceBuffers.within(blocks, 1, 4, empty(6144))
+        custom_all_reduce.all_reduce_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
+    custom_all_reduce.one_shot_all_reduce(empty(4, 6144), peers)
+    process_logits.process_logits(
         empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
     )
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 
 
 def main(capability, shared_memory_bytes):
-    card = SimpleNamespace(
+    gpu = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
     )
-    triton.runtime.driver.set_active(card)
+    triton.runtime.driver.set_active(gpu)
     tiles.shared_memory_bytes = lambda _: shared_memory_bytes
     compiled = {}
 

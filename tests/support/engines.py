@@ -16,8 +16,8 @@ def gpu_config(family="glm4_moe"):
     return {"family": family, "max_position_embeddings": 2048} | REAL_HEADS[family]
 
 
-def start(folder, guides=None, **settings):
-    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings), guides)
+def start(folder, processors=None, **settings):
+    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings), processors)
 
 
 def generate(engine, prompts, max_tokens, **sampling):
@@ -39,5 +39,5 @@ def low_precision_error(model, engine, prompts=GPU_PROMPTS):
     return mean_error(model, runs)
 
 
-def twins_error(model, **settings):
+def reference_error(model, **settings):
     return low_precision_error(model, start(model.folder, dtype="bfloat16", max_prefill_tokens=512, **settings))

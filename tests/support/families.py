@@ -82,7 +82,7 @@ REAL_HEADS = {
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 YARN |= {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 0.7}
 FAMILIES = list(CONFIGS)
-LATENT_FAMILIES = FAMILIES[1:]
+MLA_FAMILIES = FAMILIES[1:]
 
 
 def on_disk(config):

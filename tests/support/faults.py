@@ -29,7 +29,7 @@ class FaultyShard(Shard):
         opened = super().open(config)
         if _fault("memory-bytes").exists():
             self._worker._memory_before_loading = lambda: Memory(int(_fault("memory-bytes").read_text()))
-        return opened._replace(card_id="GPU-0") if _fault("card").exists() else opened
+        return opened._replace(gpu_id="GPU-0") if _fault("gpu").exists() else opened
 
     def connect(self, rendezvous_path):
         if _fault(f"fail-connect-{self._rank}").exists():
@@ -39,8 +39,8 @@ class FaultyShard(Shard):
     def _report(self, progress):
         if _fault("hungry-load").exists() and progress.startswith("loading"):  # 500 W
             time.sleep(0.02)
-            with _fault("card").open("ab") as card:
-                card.write(bytes(10))
+            with _fault("gpu").open("ab") as gpu:
+                gpu.write(bytes(10))
         super()._report(progress)
 
     def load(self, folder):
@@ -49,17 +49,17 @@ class FaultyShard(Shard):
         return super().load(folder)
 
     def _report_placement(self):
-        from glm_ray.worker.gpu_device import card_index
+        from glm_ray.worker.gpu_device import gpu_index
 
         mask = os.environ["CUDA_VISIBLE_DEVICES"]
         strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
-        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {card_index(self._card, mask)}")
-        time.sleep(600)  # there is no such card to load onto
+        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {gpu_index(self._gpu, mask)}")
+        time.sleep(600)  # there is no such GPU to load onto
 
     def allocate(self, limits):
         contact = super().allocate(limits)
         self._break_steps(self._worker.runner)
-        if contact.mover:
+        if contact.connector:
             self._break_reads(self._reader)
         return contact
 
@@ -73,9 +73,9 @@ class FaultyShard(Shard):
             if _fault(f"compile-{name}").exists():
                 _fault(f"compile-{name}").unlink()
                 self._compiles_late("a_planted_kernel")
-            if _fault("card").exists():
-                with _fault("card").open("ab") as card:
-                    card.write(bytes(4))
+            if _fault("gpu").exists():
+                with _fault("gpu").open("ab") as gpu:
+                    gpu.write(bytes(4))
             return launch(step)
 
         runner.launch = faulty_launch
@@ -112,11 +112,11 @@ def _erase(cache, pull, declared):
     """Zero what has arrived of one kind of cache: the last part of its declared name is in the file `erase`."""
     import torch
 
-    from glm_ray.models.interface import PagedRows
+    from glm_ray.models.interface import PagedCacheSpec
 
     kind = _fault("erase").read_text() if _fault("erase").exists() else None
     for each in (each for each in declared if each.name.endswith(f".{kind}")):
-        blocks = pull.local_pages if isinstance(each, PagedRows) else list(pull.slots or ())[1:]
+        blocks = pull.local_pages if isinstance(each, PagedCacheSpec) else list(pull.slots or ())[1:]
         cache.views[each.name].view(torch.uint8)[blocks] = 0
 
 

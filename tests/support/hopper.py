@@ -1,4 +1,4 @@
-"""Takes the launchers' Hopper branches without a card."""
+"""Takes the launchers' Hopper branches without a GPU."""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""The real admission, leaders, governors and meters, on simulated cards and in simulated time.
+"""The real admission, leaders, governors and meters, on simulated GPUs and in simulated time.
 
-A card's steps take time and watts by rules that the energy model doesn't know, and its counter moves ten times a
+A GPU's steps take time and watts by rules that the energy model doesn't know, and its counter moves ten times a
 second, late. A `sampled` counter also sees only the last quarter of each period.
 """
 
@@ -29,7 +29,7 @@ from glm_ray.power.governor import Governor
 from glm_ray.power.start_governor import StartGovernor
 from glm_ray.power.telemetry import READ_PERIOD_S, Meter, Sample
 from glm_ray.replica.leader import Leader
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
 
 IDLE_WATTS, TICKS_PER_S = 120.0, 1000
@@ -40,14 +40,14 @@ with tempfile.TemporaryDirectory() as folder:
 
 def true_cost(step, slowness):
     """Seconds, and watts above idle."""
-    rows = sum(step.row_counts)
-    pairs = sum(count * (length - count / 2) for count, length in zip(step.row_counts, step.lengths, strict=True))
+    rows = sum(step.query_lens)
+    pairs = sum(count * (length - count / 2) for count, length in zip(step.query_lens, step.lengths, strict=True))
     streaming_s, computing_s = 0.0012 + 0.002 * min(1, rows / 64), rows * 3.3e-6 + pairs * 2.2e-10
     seconds = streaming_s + computing_s
     return seconds * slowness, (streaming_s * (150 + 280 * min(1, rows / 64)) + computing_s * 560) / seconds
 
 
-class Card:
+class GpuReading:
     def __init__(self, plant, hunger, sampled):
         self.watts = np.full(200 * TICKS_PER_S, IDLE_WATTS)  # by tick
         self.free_at_s, self.temperature_c, self.is_broken = 0.0, 50, False
@@ -77,20 +77,20 @@ class Card:
 class Replica:
     """While it waits for a step, its own clock runs ahead of the plant's."""
 
-    def __init__(self, plant, name, role, card_ids):
+    def __init__(self, plant, name, role, gpu_ids):
         self._plant, self.name, self.role, self.now_s, self.inbox = plant, name, role, 0.0, []
-        self._cards = [plant.cards[card_id] for card_id in card_ids]
-        self.meter = Meter(card_ids, lambda card_id: plant.cards[card_id].sample(), lambda: plant.now_s)
+        self._gpus = [plant.gpus[gpu_id] for gpu_id in gpu_ids]
+        self.meter = Meter(gpu_ids, lambda gpu_id: plant.gpus[gpu_id].sample(), lambda: plant.now_s)
         self.steps = []
 
     def start(self):
-        cards, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
+        gpus, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
         self.scheduler = Scheduler(LIMITS, prefix_cache=False)
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
         ranks = [RankContact(self.name, PageSource("", self.name, b"", 0, 0), "mover")]
-        governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), cards, clock)
+        governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), gpus, clock)
         self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock, leases=[0] * 256)
-        self.report(Load(power=Power(cards)))
+        self.report(Load(power=Power(gpus)))
 
     def report(self, load):
         self._plant.admission.handle(self.name, ReplicaReport(self.name, self.role, self.name, [], LIMITS, load))
@@ -103,15 +103,15 @@ class Replica:
         self._plant.at(self.now_s, self.turn)
 
     def _launch(self, step):
-        start_s = max(self.now_s, *(card.free_at_s for card in self._cards))
+        start_s = max(self.now_s, *(gpu.free_at_s for gpu in self._gpus))
         seconds, watts = true_cost(step, self._plant.slowness)
-        for card in self._cards:
-            card.run(start_s, seconds, watts)
-        self.steps.append((start_s, sum(step.row_counts) - step.num_fed_back))
+        for gpu in self._gpus:
+            gpu.run(start_s, seconds, watts)
+        self.steps.append((start_s, sum(step.query_lens) - step.num_fed_back))
 
         def wait():
             self.now_s = max(self.now_s, start_s + seconds)
-            return Samples([0] * len(step.slots), [0.0] * len(step.slots), None)
+            return ModelRunnerOutput([0] * len(step.slots), [0.0] * len(step.slots), None)
 
         return SimpleNamespace(done=lambda: False, wait=wait)
 
@@ -119,9 +119,9 @@ class Replica:
 class StartingReplica:
     """It has `work` to do: for each piece, seconds and watts above idle. It can pause only between pieces."""
 
-    def __init__(self, plant, role, card_ids, work):
-        self._plant, self._role, self._card_ids, self.work, self.inbox = plant, role, card_ids, list(work), []
-        self.meter = Meter(card_ids, lambda card_id: plant.cards[card_id].sample(), lambda: plant.now_s)
+    def __init__(self, plant, role, gpu_ids, work):
+        self._plant, self._role, self._gpu_ids, self.work, self.inbox = plant, role, gpu_ids, list(work), []
+        self.meter = Meter(gpu_ids, lambda gpu_id: plant.gpus[gpu_id].sample(), lambda: plant.now_s)
         self.finished_at_s = self._governor = None
 
     def turn(self):
@@ -129,27 +129,27 @@ class StartingReplica:
         for _, message in self.inbox:
             if not isinstance(message, Readings):
                 self._governor.allow(message)
-            elif self._governor or message.cards:
-                self._governor = self._governor or StartGovernor(message.cards, lambda: plant.now_s)
-                self._governor.read(message.cards)
+            elif self._governor or message.gpus:
+                self._governor = self._governor or StartGovernor(message.gpus, lambda: plant.now_s)
+                self._governor.read(message.gpus)
                 plant.admission.handle("starting", Starting(self._role, self._governor.report()))
         self.inbox = []
         if self._governor and self._governor.may_work and self.work:
             wait_s, watts = self.work.pop(0)
-            for card_id in self._card_ids:
-                plant.cards[card_id].run(plant.now_s, wait_s, watts)
+            for gpu_id in self._gpu_ids:
+                plant.gpus[gpu_id].run(plant.now_s, wait_s, watts)
             self.finished_at_s = None if self.work else plant.now_s
         plant.at(plant.now_s + wait_s, self.turn)
 
 
 class Plant:
-    """`replicas` is (role, card ids) for each. With `slowness`, every step takes so many times the time and energy."""
+    """`replicas` is (role, GPU ids) for each. With `slowness`, every step takes so many times the time and energy."""
 
     def __init__(self, replicas, slowness=1.0, sampled=False, seed=0):
         self.random, self.slowness, self.now_s = random.Random(seed), slowness, 0.0
         self._events, self._numbers = [], itertools.count()
-        card_ids = dict.fromkeys(card_id for _, card_ids in replicas for card_id in card_ids)
-        self.cards = {card_id: Card(self, 1 - 0.06 * (index % 2), sampled) for index, card_id in enumerate(card_ids)}
+        gpu_ids = dict.fromkeys(gpu_id for _, gpu_ids in replicas for gpu_id in gpu_ids)
+        self.gpus = {gpu_id: GpuReading(self, 1 - 0.06 * (index % 2), sampled) for index, gpu_id in enumerate(gpu_ids)}
         roles = tuple(dict.fromkeys(role for role, _ in replicas))
         self.admission = Controller(roles, lambda *sent: self.send("admission", *sent, self.now_s), lambda: self.now_s)
         self.replicas = {f"{role}{n}": Replica(self, f"{role}{n}", role, ids) for n, (role, ids) in enumerate(replicas)}
@@ -165,10 +165,10 @@ class Plant:
     def set(self, **settings):
         self.admission.settings = AdmissionSettings(**settings)
 
-    def start_replica(self, role, card_ids, work):
-        for card_id in card_ids:
-            self.cards.setdefault(card_id, Card(self, 1, sampled=False))
-        replica = self.replicas["starting"] = StartingReplica(self, role, card_ids, work)
+    def start_replica(self, role, gpu_ids, work):
+        for gpu_id in gpu_ids:
+            self.gpus.setdefault(gpu_id, GpuReading(self, 1, sampled=False))
+        replica = self.replicas["starting"] = StartingReplica(self, role, gpu_ids, work)
         replica.turn()
         return replica
 
@@ -195,9 +195,9 @@ class Plant:
             call()
         self.now_s = stop_s
 
-    def means(self, seconds, card_ids=None):
+    def means(self, seconds, gpu_ids=None):
         """Every 5 s mean that lies within the last so many seconds."""
-        watts = sum(self.cards[card_id].counted_watts() for card_id in card_ids or self.cards)
+        watts = sum(self.gpus[gpu_id].counted_watts() for gpu_id in gpu_ids or self.gpus)
         stop = int(self.now_s * TICKS_PER_S) - 100
         joules = watts[stop - int(seconds * TICKS_PER_S) + 100 : stop].cumsum() / TICKS_PER_S
         return (joules[5 * TICKS_PER_S :] - joules[: -5 * TICKS_PER_S]) / 5

@@ -9,7 +9,7 @@ from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 
 HOPPER_PREFILL_KERNELS = {"gemm", "pack", "chunk_attention"}
-HOPPER_DECODE_KERNELS = {"thin_gemm", "thin_down"}
+HOPPER_DECODE_KERNELS = {"skinny_gemm", "skinny_down"}
 PORTABLE_GEMM = "_gemm"
 
 

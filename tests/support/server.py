@@ -91,10 +91,10 @@ def serve_config(args, deployments=(), import_path="tests.support.faults:build")
     return {"applications": [application]}
 
 
-def with_a_card(scratch):
-    """The environment in which the shards of a server in `scratch` share a card that tests/support/nvml reads."""
+def with_a_gpu(scratch):
+    """The environment in which the shards of a server in `scratch` share a GPU that tests/support/nvml reads."""
     (scratch / "faults").mkdir(exist_ok=True)
-    (scratch / "faults/card").touch()
+    (scratch / "faults/gpu").touch()
     return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from copy import copy
 from types import SimpleNamespace
 
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 
 PAGE = 4
 POISON = 666  # a token that kills the replica that computes it
@@ -73,7 +73,7 @@ class Rank:
         inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
         known_next = [None] * step.num_fed_back + step.next_token_ids
         sampled, logprobs, accepted = [], [], []
-        for index, (slot, rows, length) in enumerate(zip(step.slots, step.row_counts, step.lengths, strict=True)):
+        for index, (slot, rows, length) in enumerate(zip(step.slots, step.query_lens, step.lengths, strict=True)):
             start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - rows
             assert start <= length - rows
             context = self._read(slot, start, first := next(inputs))
@@ -90,7 +90,7 @@ class Rank:
                 cell = tokens[position], following[position] if self._has_draft_layer else None
                 self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
             self._last[slot], self._lengths[slot] = drawn[right], ends[right]
-            padding = [None] * (max(step.row_counts) - rows) * step.is_speculative
+            padding = [None] * (max(step.query_lens) - rows) * step.is_speculative
             last_page = self.memory[self._tables[slot][(len(tokens) - 1) // PAGE]]
             is_nan = NAN in tokens or any(cell and cell[0] == NAN for cell in last_page)
             sampled += drawn + padding
@@ -102,9 +102,9 @@ class Rank:
         assert len({checkpoint for *_, checkpoint in step.saves}) == len(step.saves)
         for slot, length, checkpoint in step.saves:
             index = step.slots.index(slot)
-            assert 0 <= step.lengths[index] - length < step.row_counts[index]
+            assert 0 <= step.lengths[index] - length < step.query_lens[index]
             self._checkpoints[checkpoint] = self.states[slot][:length]
-        return Samples(sampled, logprobs, None, None, accepted if step.is_speculative else None)
+        return ModelRunnerOutput(sampled, logprobs, None, None, accepted if step.is_speculative else None)
 
     def _read(self, slot, length, next_token_id):
         cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]

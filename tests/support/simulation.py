@@ -14,8 +14,8 @@ from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
 from glm_ray.ipc.kv_transfer import PageSource
 from glm_ray.ipc.records import PeerLost
-from glm_ray.ipc.scheduler_output import Step
-from glm_ray.kv_transfer.connector import Mover
+from glm_ray.ipc.scheduler_output import SchedulerOutput
+from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.replica.leader import Leader
 from glm_ray.scheduler.scheduler import Scheduler
@@ -45,7 +45,7 @@ class Cluster:
         self._roles, self._ticks, self._timers, self._reports = roles, 0, [], {}
         self.client = EngineClient(self._sender("ingress"), self._later)
         self._start_admission("admission")
-        self.leaders, self.schedulers, self.devices, self.leases, self._movers = {}, {}, {}, {}, defaultdict(dict)
+        self.leaders, self.schedulers, self.devices, self.leases, self._connectors = {}, {}, {}, {}, defaultdict(dict)
         for role, count in (("prefill", prefills), ("decode", decodes)):
             for index in range(count):
                 self.add_replica(role, f"{role}{index}")
@@ -73,17 +73,20 @@ class Cluster:
 
     def add_replica(self, role, name):
         limits, hybrid = self.limits, self.limits.has_state
-        drafting = always_drafting(limits.speculative_tokens * (role == "decode"))
-        scheduler = self.schedulers[name] = Scheduler(limits, drafting=drafting)
+        draft_length = always_drafting(limits.speculative_tokens * (role == "decode"))
+        scheduler = self.schedulers[name] = Scheduler(limits, draft_length=draft_length)
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         for index, rank in enumerate(device.ranks):
             source = PageSource("", name, b"", 0, index, 0 if hybrid else None, same_on_all_ranks=hybrid)
-            mover = f"{name}/mover{index}" if role == "decode" and "prefill" in self._roles else None
-            contacts.append(RankContact(f"{name}/{index}", source, mover))
-            if mover:
+            connector = f"{name}/mover{index}" if role == "decode" and "prefill" in self._roles else None
+            contacts.append(RankContact(f"{name}/{index}", source, connector))
+            if connector:
                 reader = Reader(rank, self)
-                self._movers[name][mover] = reader, Mover(reader, self._endpoint(mover), 1000, self.now_s)
+                self._connectors[name][connector] = (
+                    reader,
+                    KVConnector(reader, self._endpoint(connector), 1000, self.now_s),
+                )
         self.leaders[name] = Leader(
             *(self._endpoint(name), scheduler, device.launch, contacts, f"{name}/owner"),
             clock=self.now_s,
@@ -97,7 +100,7 @@ class Cluster:
 
     def _sender(self, name):
         def send(peer, message):
-            if isinstance(message, Step):  # its lag is that of the rank, which has it from `launch`
+            if isinstance(message, SchedulerOutput):  # its lag is that of the rank, which has it from `launch`
                 return
             if isinstance(message, Grant):
                 self._check_grant(message)
@@ -122,7 +125,7 @@ class Cluster:
         if self.random.random() < 0.7:  # what made it silent lasts
             links = [(name, peer), (name, self.random.choice([peer, "ingress"]))]
             self.stalled_until.update(dict.fromkeys(links, self._ticks + 150))
-            self.stalled_until.update(dict.fromkeys(self._movers[peer], self._ticks + 100))
+            self.stalled_until.update(dict.fromkeys(self._connectors[peer], self._ticks + 100))
 
     def _cut(self, name, peer):
         link = self._links[name, peer]
@@ -158,10 +161,10 @@ class Cluster:
         for rank in ranks:
             if (rank.steps or rank.reached > rank.passed) and self._runs(rank) and choose.random() < 0.3:
                 rank.advance(ranks)
-        for address, (reader, mover) in self._movers[name].items():
-            if (self._inboxes[address] or mover._transfers) and self._runs(address):
+        for address, (reader, connector) in self._connectors[name].items():
+            if (self._inboxes[address] or connector._transfers) and self._runs(address):
                 reader.advance(choose.choice([1, 100, 100]))
-                mover.turn(self._inboxes.pop(address))
+                connector.turn(self._inboxes.pop(address))
         if self.pause_rate:  # as for a grammar's mask
             for sequence in self.schedulers[name].live.values():
                 sequence.paused ^= choose.random() < (0.1 if sequence.paused else self.pause_rate)

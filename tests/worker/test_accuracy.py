@@ -25,7 +25,7 @@ from tests.support.profiling import (
     launch_counts,
 )
 
-MOST_PERPLEXITY_CHANGE = (0.005, 0.03, 0.06)  # by how many of the weights and the cache are FP8
+MAX_PERPLEXITY_CHANGE = (0.005, 0.03, 0.06)  # by how many of the weights and the cache are FP8
 
 
 def write_small_source(folder):
@@ -84,7 +84,7 @@ def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisat
     print(*(result.table_row(quantisation, kv_cache_dtype, path) for path, result in results.items()), sep="\n")
 
     assert expected.logprobs.size >= 20_000 and expected.perplexity < 30
-    most_change = MOST_PERPLEXITY_CHANGE[(quantisation is not None) + (kv_cache_dtype == "fp8")]
+    most_change = MAX_PERPLEXITY_CHANGE[(quantisation is not None) + (kv_cache_dtype == "fp8")]
     assert all(abs(result.perplexity_change) <= most_change for result in results.values())
     assert replayed.count(worker.runner.decode_graphs) == 2 * (accuracy.WINDOW_TOKENS - 1)
     if is_hopper(worker.device):

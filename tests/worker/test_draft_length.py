@@ -7,24 +7,24 @@ import pytest
 from benchmarks.slices import write_config
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
-from glm_ray.spec_decode.draft_length import Drafting
+from glm_ray.spec_decode.draft_length import DraftLength
 
 
 @pytest.fixture
 def start(tmp_path):
     config = read_config(write_config("glm-5.2-rank", tmp_path)).model_copy(update={"num_hidden_layers": 78})
-    return lambda **values: Drafting(
+    return lambda **values: DraftLength(
         Settings(model="m", tensor_parallel_size=1, speculative_tokens=3, **values), config
     )
 
 
-def run(drafting, streams, chances, steps=400):
+def run(draft_length, streams, chances, steps=400):
     """Each step's choice, where a draft at each depth is accepted with these chances."""
     choices, draw = [], random.Random(0).random
     for _ in range(steps):
-        choices.append(drafts := drafting.choose(streams))
+        choices.append(drafts := draft_length.choose(streams))
         accepted = [[*(draw() < chance for chance in chances[:drafts]), False].index(False) for _ in range(streams)]
-        drafting.learn([(drafts, count) for count in accepted])
+        draft_length.learn([(drafts, count) for count in accepted])
     return choices
 
 
@@ -45,11 +45,18 @@ def test_it_drafts_as_far_as_pays(start, streams, chances, usual):
 
 
 def test_it_notices_when_drafts_are_good_again(start):
-    drafting = start()
-    assert run(drafting, 8, [0.0] * 3).count(0) > 380
-    assert run(drafting, 8, [0.95] * 3)[-100:] == [3] * 100
+    draft_length = start()
+    assert run(draft_length, 8, [0.0] * 3).count(0) > 380
+    assert run(draft_length, 8, [0.95] * 3)[-100:] == [3] * 100
 
 
 def test_without_adapting_only_the_rows_of_a_step_limit_it(start):
-    drafting = start(adaptive_speculation=False)
-    assert [run(drafting, streams, [0.0] * 3, 9)[-1] for streams in (1, 128, 129, 256, 257, 1024)] == [3, 3, 2, 1, 0, 0]
+    draft_length = start(adaptive_speculation=False)
+    assert [run(draft_length, streams, [0.0] * 3, 9)[-1] for streams in (1, 128, 129, 256, 257, 1024)] == [
+        3,
+        3,
+        2,
+        1,
+        0,
+        0,
+    ]

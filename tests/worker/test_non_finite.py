@@ -11,7 +11,7 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_worker
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.comparison import SMALL_SIZES
@@ -78,13 +78,13 @@ def simulated(spoil, drafts=0, has_state=False):
         wait, launched.wait = launched.wait, lambda: spoil(step, wait())
         return launched
 
-    return Engine(Scheduler(limits, drafting=always_drafting(drafts)), launch)
+    return Engine(Scheduler(limits, draft_length=always_drafting(drafts)), launch)
 
 
 def test_a_rejected_drafts_nan_fails_nothing_but_keeps_its_pages_out_of_the_cache():
     def spoil(step, samples):
-        if step.is_speculative and samples.accepted[0] < step.row_counts[0] - 1:
-            samples.logprobs[step.row_counts[0] - 1] = math.nan
+        if step.is_speculative and samples.accepted[0] < step.query_lens[0] - 1:
+            samples.logprobs[step.query_lens[0] - 1] = math.nan
         return samples
 
     engine, request = simulated(spoil, drafts=3), Request("a", [1] * 9, 20)
@@ -94,9 +94,9 @@ def test_a_rejected_drafts_nan_fails_nothing_but_keeps_its_pages_out_of_the_cach
 
 def test_a_prompt_whose_scores_are_not_finite_fails_though_its_last_row_is_sound():
     def spoil(step, samples):
-        scores = np.zeros((len(step.scored_rows), 1, 2), np.float32)
+        scores = np.zeros((len(step.scored_indices), 1, 2), np.float32)
         scores[:1] = math.nan
-        return Samples(*samples[:3], scores)
+        return ModelRunnerOutput(*samples[:3], scores)
 
     engine = simulated(spoil)
     assert engine.generate([Request("a", [1, 2, 3], 2, prompt_logprobs=0)]) == {"a": []}

@@ -6,19 +6,19 @@ import torch
 from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
-from glm_ray.ipc.requests import Request, Sampling, Steering
+from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.kernels.runtime.launch import on_compilation
 from glm_ray.replica.local import local_worker
 from glm_ray.sampling.sampler import Pending
 from glm_ray.worker.cuda_graphs import Graphs, Stages
 from tests.support.checkpoints import random_prompt
-from tests.support.engines import generate, gpu_config, low_precision_error, start, twins_error
-from tests.support.families import EOS_IDS, FAMILIES, LATENT_FAMILIES, YARN
-from tests.support.steering import GRAMMAR, follows_grammar, guides, scores_of
+from tests.support.engines import generate, gpu_config, low_precision_error, reference_error, start
+from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
+from tests.support.logits_processing import GRAMMAR, follows_grammar, processors, scores_of
 
 pytestmark = pytest.mark.gpu
 ALWAYS = {"adaptive_speculation": False}
-ON_CARD = {
+ON_GPU = {
     "device": "cuda",
     "dtype": "bfloat16",
     "page_size": "auto",
@@ -38,11 +38,11 @@ ON_CARD = {
 )
 def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quantisation, kv, monkeypatch):
     model = checkpoint(quantisation, **gpu_config(family))
-    engine = start(model.folder, **ON_CARD, kv_cache_dtype=kv)
+    engine = start(model.folder, **ON_GPU, kv_cache_dtype=kv)
     replayed, replay = [], Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
     cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
-    twins = twins_error(model, kv_cache_dtype=kv)
+    twins = reference_error(model, kv_cache_dtype=kv)
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
     assert max(cold, warm) <= 1.3 * twins
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
@@ -51,23 +51,23 @@ def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quan
 @pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
 def test_yarn_is_as_close_to_the_oracle_as_the_twins(checkpoint, family):
     model = checkpoint(None, **gpu_config(family), rope_parameters=YARN | {"original_max_position_embeddings": 512})
-    error, twins = low_precision_error(model, start(model.folder, **ON_CARD)), twins_error(model)
+    error, twins = low_precision_error(model, start(model.folder, **ON_GPU)), reference_error(model)
     print(f"{family}: mean error {error:.4f}; the twins' {twins:.4f}")
     assert error <= 1.3 * twins
 
 
 def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
-    engine = start(checkpoint("channel", **gpu_config()).folder, **ON_CARD, prefix_cache=False)
+    engine = start(checkpoint("channel", **gpu_config()).folder, **ON_GPU, prefix_cache=False)
     prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 rows take the same tiles as 512
     graphed = generate(engine, prompts, 1, top_logprobs=5)
     monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
     assert generate(engine, prompts, 1, top_logprobs=5) == graphed
 
 
-@pytest.mark.parametrize("family", LATENT_FAMILIES)
+@pytest.mark.parametrize("family", MLA_FAMILIES)
 def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
     """Two chunks of 256 rows and then steps of two, so that no graph is padded and every kernel is the same."""
-    settings = ON_CARD | {"max_prefill_tokens": 256, "prefix_cache": False}
+    settings = ON_GPU | {"max_prefill_tokens": 256, "prefix_cache": False}
     engine = start(checkpoint("block", **gpu_config(family)).folder, **settings)
     prompts = [random_prompt(length) for length in (301, 211)]
     graphed = generate(engine, prompts, 12, top_logprobs=5)
@@ -77,10 +77,10 @@ def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_right(checkpoint, family):
-    model, drafting = checkpoint("block", drafts=True, **gpu_config(family)), {"speculative_tokens": 3} | ALWAYS
-    card, twins = start(model.folder, **ON_CARD | drafting), start(model.folder, dtype="bfloat16", **drafting)
-    errors = [low_precision_error(model, engine) for engine in (card, twins)]
-    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (card, twins)]
+    model, draft_length = checkpoint("block", drafts=True, **gpu_config(family)), {"speculative_tokens": 3} | ALWAYS
+    gpu, twins = start(model.folder, **ON_GPU | draft_length), start(model.folder, dtype="bfloat16", **draft_length)
+    errors = [low_precision_error(model, engine) for engine in (gpu, twins)]
+    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (gpu, twins)]
     print(f"{family}: mean errors {errors}, acceptance {rates}")
     assert errors[0] <= 1.3 * errors[1] and rates[0] > 0.6 * rates[1] > 0
 
@@ -88,9 +88,9 @@ def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_r
 @pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch, family):
     """With two streams, so that no graph is padded."""
-    settings = ON_CARD | ALWAYS | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
-    engine = start(checkpoint("block", drafts=True, **gpu_config(family)).folder, guides(), **settings)
-    steerings = [None, Steering(frequency_penalty=0.5)]
+    settings = ON_GPU | ALWAYS | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
+    engine = start(checkpoint("block", drafts=True, **gpu_config(family)).folder, processors(), **settings)
+    steerings = [None, LogitsProcessing(frequency_penalty=0.5)]
     requests = [Request(str(n), random_prompt(256, n), 40, Sampling(n, seed=n), [], steerings[n]) for n in range(2)]
     monkeypatch.setattr(Pending, "done", lambda _: False)  # so that both runs plan alike
     graphed, accepted = engine.generate(requests), engine.scheduler.accepted_tokens
@@ -101,13 +101,13 @@ def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch,
 @pytest.mark.parametrize(
     ("family", "chunk", "drafts"),
     [(family, 4096, drafts) for family in FAMILIES for drafts in (0, 3)]
-    + [(family, 100, 0) for family in LATENT_FAMILIES],
+    + [(family, 100, 0) for family in MLA_FAMILIES],
 )
-def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypatch, family, chunk, drafts):
+def test_nothing_compiles_or_waits_for_the_gpu_after_start(checkpoint, monkeypatch, family, chunk, drafts):
     import triton
 
-    settings = ON_CARD | ALWAYS | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
-    engine = start(checkpoint("block", drafts=drafts > 0, **gpu_config(family)).folder, guides(), **settings)
+    settings = ON_GPU | ALWAYS | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
+    engine = start(checkpoint("block", drafts=drafts > 0, **gpu_config(family)).folder, processors(), **settings)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
     on_compilation(compiled.append)
@@ -126,7 +126,7 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
         return call
 
     engine._launch = without_waiting(engine._launch)
-    monkeypatch.setattr(Pending, "steer", without_waiting(Pending.steer))
+    monkeypatch.setattr(Pending, "resample", without_waiting(Pending.resample))
     choose = random.Random(0)
     for batch in (1, 1, 1, 2, 3, 7, 17, 60):
         requests = [
@@ -135,7 +135,9 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
                 random_prompt(choose.choice([1, 3, 16, 17, 99, 300, 1500]), choose.random()),
                 choose.randint(1, 9),
                 Sampling(choose.choice([0, 0.8]), 0.9, choose.choice([0, 7]), top_logprobs=choose.choice([0, 3])),
-                steering=choose.choice([None, None, Steering(1, 1, 1.1), Steering(grammar=GRAMMAR)]),
+                logits_processing=choose.choice(
+                    [None, None, LogitsProcessing(1, 1, 1.1), LogitsProcessing(grammar=GRAMMAR)]
+                ),
                 prompt_logprobs=choose.choice([None, None, 0, 5]),
             )
             for index in range(batch)
@@ -146,7 +148,7 @@ def test_nothing_compiles_or_waits_for_the_card_after_start(checkpoint, monkeypa
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
-    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_CARD, prefix_cache=False)
+    engine = start(checkpoint("block", **gpu_config(family)).folder, **ON_GPU, prefix_cache=False)
     prompts = [random_prompt(length) for length in (5, 100, 900)]
     first, second = (generate(engine, prompts, 70, temperature=1, top_p=0.9, seed=3) for _ in range(2))
     assert first == second
@@ -154,7 +156,7 @@ def test_a_seeded_batch_repeats_bit_for_bit(checkpoint, family):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
-    worker = local_worker(Settings.parse({"model": str(checkpoint("channel", **gpu_config()).folder)} | ON_CARD), role)
+    worker = local_worker(Settings.parse({"model": str(checkpoint("channel", **gpu_config()).folder)} | ON_GPU), role)
     runner = worker.runner
     has = [runner.decode_graphs.size_for(1), runner._graph_logits.numel()]
     assert list(map(bool, has)) == [role == "decode"] * 2
@@ -164,9 +166,16 @@ def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
 def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
     model = checkpoint("block", **gpu_config(family))
-    engine, prompt = start(model.folder, guides(), **ON_CARD | {"max_num_seqs": 96}), random_prompt(700)
-    steerings = [None, Steering(grammar=GRAMMAR), Steering(frequency_penalty=2, logit_bias={5: 100.0, 6: 99.0})]
-    steerings += [Steering(repetition_penalty=100), Steering(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=7)]
+    engine, prompt = start(model.folder, processors(), **ON_GPU | {"max_num_seqs": 96}), random_prompt(700)
+    steerings = [
+        None,
+        LogitsProcessing(grammar=GRAMMAR),
+        LogitsProcessing(frequency_penalty=2, logit_bias={5: 100.0, 6: 99.0}),
+    ]
+    steerings += [
+        LogitsProcessing(repetition_penalty=100),
+        LogitsProcessing(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=7),
+    ]
     requests = [
         Request(str(index), [index], 30, Sampling(index // 5 % 2, seed=index), EOS_IDS, steerings[index % 5])
         for index in range(90)
@@ -186,13 +195,17 @@ def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
 def test_a_thinking_budget_is_kept_beside_graphs(checkpoint, drafts):
     folder = checkpoint("block", drafts=True, **gpu_config()).folder
     model = ServedModel.read(Settings(model="tiny"), folder)
-    engine = start(folder, guides(), **ON_CARD | ALWAYS, speculative_tokens=drafts)
+    engine = start(folder, processors(), **ON_GPU | ALWAYS, speculative_tokens=drafts)
     letters = dict.fromkeys(model.tokenizer.encode("abcdefgh", False), 50.0)
     closing, budgets = model.tokenizer.encode("</think>", False), (0, 1, 7, 18)
     requests = []
     for tokens in budgets:
-        steering = Steering(logit_bias=letters, thinking_budget=thinking_budget(model, "thinking", tokens))
-        requests.append(Request(str(tokens), random_prompt(20, tokens), 40, Sampling(1.0), steering=steering))
+        logits_processing = LogitsProcessing(
+            logit_bias=letters, thinking_budget=thinking_budget(model, "thinking", tokens)
+        )
+        requests.append(
+            Request(str(tokens), random_prompt(20, tokens), 40, Sampling(1.0), logits_processing=logits_processing)
+        )
     outputs = engine.generate(requests)
     for tokens in budgets:
         output = [token.token_id for token in outputs[str(tokens)]]

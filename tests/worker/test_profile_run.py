@@ -15,13 +15,13 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.kernels import reference
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
-from glm_ray.memory.sizing import FEWEST_ROWS, MIB
+from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS
 from glm_ray.models.families import build_model
 from glm_ray.models.loader.loader import Loader
 from glm_ray.models.loader.sources import Safetensors
-from glm_ray.worker.model_runner import blank_step, blank_trial
-from glm_ray.worker.preflight import worst_steps, worst_trials
-from glm_ray.worker.profile_run import META, Allocations, Rehearsal, measure
+from glm_ray.worker.model_runner import dummy_step, dummy_verify_step
+from glm_ray.worker.preflight import worst_steps, worst_verify_steps
+from glm_ray.worker.profile_run import META, Allocations, ProfileRun, measure
 from tests.support.families import FAMILIES
 from tests.support.hopper import pretend_hopper
 
@@ -74,8 +74,8 @@ def planned(request, tmp_path_factory):
     config = read_config(write_config(name, tmp_path_factory.mktemp("slice")))
     config = config.model_copy(update={"num_hidden_layers": min(8, config.num_hidden_layers)})
     settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=ranks)
-    rehearsal = Rehearsal(settings, config)
-    return measure(settings, config).scratch, lambda step: rehearsal.peak_bytes(LIMITS, step)
+    profile = ProfileRun(settings, config)
+    return measure(settings, config).scratch, lambda step: profile.peak_bytes(LIMITS, step)
 
 
 @pytest.mark.parametrize("name", SLICES)
@@ -83,20 +83,20 @@ def test_steps_with_a_draft_layer_stay_within_the_plan(tmp_path, name):
     config = read_config(write_config(name, tmp_path))
     config = config.model_copy(update={"num_hidden_layers": min(8, config.num_hidden_layers)})
     settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=1, speculative_tokens=7)
-    limits, rehearsal = replace(LIMITS, speculative_tokens=7), Rehearsal(settings, config)
+    limits, profile = replace(LIMITS, speculative_tokens=7), ProfileRun(settings, config)
     footprint, plain = measure(settings, config), measure(settings.model_copy(update={"speculative_tokens": 0}), config)
     assert footprint.weight_bytes > plain.weight_bytes and footprint.page_bytes > plain.page_bytes
-    few = [blank_trial(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (1024, 0))]
-    for step in few + [step for _, step in (*worst_steps(limits), *worst_trials(limits))]:
-        rows = sum(step.row_counts)
+    few = [dummy_verify_step(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (1024, 0))]
+    for step in few + [step for _, step in (*worst_steps(limits), *worst_verify_steps(limits))]:
+        rows = sum(step.query_lens)
         samples = rows if step.is_speculative else len(step.slots)
-        assert rehearsal.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(max(rows, FEWEST_ROWS), samples)
+        assert profile.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(max(rows, MIN_CHUNK_TOKENS), samples)
 
 
 def test_the_preflight_comes_close_to_the_planned_scratch_and_stays_within_it(planned):
     scratch, peak_bytes = planned
     steps = [step for _, step in worst_steps(LIMITS)]
-    assert all(len(step.slots) == 1024 and sum(step.row_counts) >= 16384 + 1023 for step in steps)
+    assert all(len(step.slots) == 1024 and sum(step.query_lens) >= 16384 + 1023 for step in steps)
     assert min(steps[0].lengths) == 202752 and steps[0].top_logprobs == 20
     assert 0.65 < max(map(peak_bytes, steps)) / scratch.peak_bytes(16384 + 1024, 1024) <= 1
 
@@ -106,43 +106,43 @@ def test_no_mixture_of_chunks_and_streams_needs_more_than_was_planned(planned):
     for _ in range(12):
         rows = choose.choice([256, 1000, 5000, 16384])
         chunks = choose.choice([1, 3, rows // 127, rows // 128])
-        row_counts = [1] * choose.choice([0, 7, 800]) + [rows // chunks] * chunks
-        lengths = [count + choose.choice([0, 3000, 60_000]) * (chunks < 4) for count in row_counts]
-        assert peak_bytes(blank_step(row_counts, lengths, 20)) <= scratch.peak_bytes(sum(row_counts), len(row_counts))
+        query_lens = [1] * choose.choice([0, 7, 800]) + [rows // chunks] * chunks
+        lengths = [count + choose.choice([0, 3000, 60_000]) * (chunks < 4) for count in query_lens]
+        assert peak_bytes(dummy_step(query_lens, lengths, 20)) <= scratch.peak_bytes(sum(query_lens), len(query_lens))
 
 
 def test_eight_prompts_with_100k_cached_and_2k_new_stay_within_the_plan(planned):
     scratch, peak_bytes = planned
-    cached, cold = (peak_bytes(blank_step([2048] * 8, [length] * 8)) for length in (102_400 + 2048, 2048))
+    cached, cold = (peak_bytes(dummy_step([2048] * 8, [length] * 8)) for length in (102_400 + 2048, 2048))
     assert cached <= scratch.peak_bytes(16384, 8)
     assert cached < cold + 64 * MIB  # all of the indexer's scores at once would be 6.8 GB
 
 
 def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned(planned, monkeypatch):
     (_, peak_bytes), launched = planned, set()
-    steps = [blank_step(counts, [40_000] * len(counts), 20) for counts in ([1], [1] * 64, [1] * 1024, [600], [16384])]
+    steps = [dummy_step(counts, [40_000] * len(counts), 20) for counts in ([1], [1] * 64, [1] * 1024, [600], [16384])]
     peak_bytes(steps[-1])  # a step frees the indices of the one before, so both passes must follow the same one
     portable = list(map(peak_bytes, steps))
     pretend_hopper(monkeypatch)
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
     assert max(peak_bytes(step) - most for step, most in zip(steps, portable, strict=True)) <= 0
-    assert {"gemm", "thin_gemm", "pack"} <= launched
+    assert {"gemm", "skinny_gemm", "pack"} <= launched
 
 
 def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):
     _, peak_bytes = planned
-    assert peak_bytes(blank_step([16384], [10 * 16384])) < peak_bytes(blank_step([16384], [3 * 16384])) + MIB
+    assert peak_bytes(dummy_step([16384], [10 * 16384])) < peak_bytes(dummy_step([16384], [3 * 16384])) + MIB
 
 
 @pytest.mark.parametrize("limits", [Limits(16, 4, 64, 512, 3), Limits(16, 4, 64, 10, 32), Limits(16, 1, 1, 1, 1)])
 def test_the_worst_steps_keep_to_any_limits(limits):
     for _, step in worst_steps(limits):
-        assert step.row_counts == sorted(step.row_counts) and len(step.slots) == limits.max_num_seqs
+        assert step.query_lens == sorted(step.query_lens) and len(step.slots) == limits.max_num_seqs
         assert all(
             0 < rows <= length <= limits.max_model_len
-            for rows, length in zip(step.row_counts, step.lengths, strict=True)
+            for rows, length in zip(step.query_lens, step.lengths, strict=True)
         )
-        assert sum(step.row_counts) <= limits.max_prefill_tokens + limits.max_num_seqs
+        assert sum(step.query_lens) <= limits.max_prefill_tokens + limits.max_num_seqs
 
 
 def test_planning_launches_no_kernel_that_a_real_step_has_compiled():

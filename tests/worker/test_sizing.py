@@ -6,7 +6,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.memory.remedies import refusal
 from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, Scratch, loaded_bytes, make_plan, smallest
-from glm_ray.worker.gpu_device import card_index
+from glm_ray.worker.gpu_device import gpu_index
 
 PAGE_BYTES = 92 * 64 * 1024  # GLM-4.6 at TP4
 STATE_BYTES = 34 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)  # GLM-5.3-Flash at TP4
@@ -15,17 +15,17 @@ PLAIN = Footprint(92, 202752, 80 * GIB, 0, PAGE_BYTES, 0, SCRATCH)
 HYBRID = Footprint(45, 2**20, 80 * GIB, 0, 11 * 64 * 1056, STATE_BYTES, SCRATCH)
 
 
-def on_card(**values):
+def on_gpu(**values):
     return Settings(**{"model": "m", "device": "cuda", "gpu_memory_fraction": 1} | values)
 
 
-def card(room_gib):
+def gpu(room_gib):
     """With so much beside what a loaded rank has."""
-    return Memory(loaded_bytes(on_card(), PLAIN) + int(room_gib * GIB))
+    return Memory(loaded_bytes(on_gpu(), PLAIN) + int(room_gib * GIB))
 
 
 def sizes(room_gib, role="prefill", footprint=PLAIN, **values):
-    plan = make_plan(on_card(**values), role, footprint, card(room_gib))
+    plan = make_plan(on_gpu(**values), role, footprint, gpu(room_gib))
     assert plan.fits
     return plan.limits
 
@@ -41,7 +41,7 @@ def remedies(memory, footprint=PLAIN, **values):
     def fits(settings):
         return all(make_plan(settings, role, measure(settings), memory).fits for role in settings.roles)
 
-    settings = on_card(**values)
+    settings = on_gpu(**values)
     assert not fits(settings)
     message = str(refusal(settings, measure(settings), memory, measure))
     named = message.partition("It fits with ")[2].removesuffix(".").split("; or with ")
@@ -51,7 +51,7 @@ def remedies(memory, footprint=PLAIN, **values):
 
 
 def test_auto_takes_the_largest_chunk_and_gives_the_rest_to_the_pool():
-    plan = make_plan(on_card(), "prefill", PLAIN, card(40))
+    plan = make_plan(on_gpu(), "prefill", PLAIN, gpu(40))
     assert (plan.limits.max_prefill_tokens, plan.limits.max_num_seqs, plan.limits.max_model_len) == (
         16384,
         1024,
@@ -73,14 +73,14 @@ def test_auto_sizes_give_way_to_a_pool_that_was_asked_for():
 
 
 def test_memory_that_is_found_in_use_comes_out_of_the_pool():
-    plan = make_plan(on_card(), "prefill", PLAIN, Memory(card(40).total_bytes, unplanned_bytes=100 * PAGE_BYTES))
+    plan = make_plan(on_gpu(), "prefill", PLAIN, Memory(gpu(40).total_bytes, unplanned_bytes=100 * PAGE_BYTES))
     assert plan.limits.num_pages == sizes(40).num_pages - 100
 
 
 @pytest.mark.parametrize("mode", ["colocated", "disaggregated"])
 def test_a_plan_that_is_one_mib_short_names_the_largest_chunk_that_fits(mode):
     values = {"mode": mode, "max_prefill_tokens": 8192, "max_total_tokens": 100_000, "max_num_seqs": 256}
-    needed_bytes = make_plan(on_card(**values), on_card(**values).roles[0], PLAIN, card(40)).planned_bytes
+    needed_bytes = make_plan(on_gpu(**values), on_gpu(**values).roles[0], PLAIN, gpu(40)).planned_bytes
     message, changes = remedies(Memory(needed_bytes - MIB), **values)
     assert message.startswith("The memory plan is 1 MiB short")
     assert changes[:3] == [{"max_prefill_tokens": "8128"}, {"max_total_tokens": "99904"}, {"max_num_seqs": "255"}]
@@ -91,12 +91,12 @@ def test_a_plan_that_is_one_mib_short_names_the_largest_chunk_that_fits(mode):
 @pytest.mark.parametrize("keys", [["max_total_tokens"], ["max_model_len"], ["max_total_tokens", "max_model_len"]])
 @pytest.mark.parametrize("room_gib", [3, 9])
 def test_a_pool_that_does_not_fit_names_one_that_does(room_gib, keys, footprint):
-    _, changes = remedies(card(room_gib), footprint, **dict.fromkeys(keys, 2**20))
+    _, changes = remedies(gpu(room_gib), footprint, **dict.fromkeys(keys, 2**20))
     assert list(changes[0]) == keys
     assert int(changes[0][keys[0]]) // 64 * footprint.page_bytes > 0.5 * room_gib * GIB
 
 
-def test_a_higher_fraction_is_named_and_never_the_whole_card():
+def test_a_higher_fraction_is_named_and_never_the_whole_gpu():
     assert {"gpu_memory_fraction": "0.83"} in remedies(Memory(100 * GIB), gpu_memory_fraction=0.8)[1]
     assert remedies(Memory(83 * GIB), gpu_memory_fraction=0.8)[1] == [{"tensor_parallel_size": "8"}]
 
@@ -110,9 +110,9 @@ def test_a_remedy_that_leaves_little_of_use_says_so():
 
 def test_when_no_single_change_will_do_sizes_go_back_to_auto():
     values = {"max_total_tokens": 10**7, "max_num_seqs": 10**5}
-    assert remedies(card(9), **values)[1] == [dict.fromkeys(values, "auto")]
-    assert remedies(card(-9), **values)[1] == [{"tensor_parallel_size": "8"} | dict.fromkeys(values, "auto")]
-    assert "No setting makes it fit" in remedies(card(-50), **values)[0]
+    assert remedies(gpu(9), **values)[1] == [dict.fromkeys(values, "auto")]
+    assert remedies(gpu(-9), **values)[1] == [{"tensor_parallel_size": "8"} | dict.fromkeys(values, "auto")]
+    assert "No setting makes it fit" in remedies(gpu(-50), **values)[0]
 
 
 def test_on_cpu_auto_is_small_but_follows_what_is_set():
@@ -134,8 +134,8 @@ def test_a_replica_holds_what_its_smallest_rank_holds():
     ("assigned", "mask", "indexes"),
     [([4, 5, 6, 7], None, [4, 5, 6, 7]), ("4567", "4,5,6,7", [0, 1, 2, 3]), (["GPU-b", 2], "2,GPU-a,GPU-b", [2, 0])],
 )
-def test_a_shard_finds_its_card(assigned, mask, indexes):
-    assert [card_index(card, mask) for card in assigned] == indexes
+def test_a_shard_finds_its_gpu(assigned, mask, indexes):
+    assert [gpu_index(gpu, mask) for gpu in assigned] == indexes
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_state_gives_way_to_a_pool_that_was_asked_for():
 
 
 def test_state_that_does_not_fit_names_its_setting():
-    assert list(remedies(card(12), HYBRID, max_state_checkpoints=1000)[1][0]) == ["max_state_checkpoints"]
+    assert list(remedies(gpu(12), HYBRID, max_state_checkpoints=1000)[1][0]) == ["max_state_checkpoints"]
 
 
 def test_fewer_checkpoints_leave_more_slots():

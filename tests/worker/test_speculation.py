@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.requests import Request, Sampling, Steering
+from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_worker
 from glm_ray.sampling.sampler import Pending
@@ -23,15 +23,15 @@ from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE, SMALL_SIZES
 from tests.support.engines import assert_greedy, generate, start
 from tests.support.families import EOS_IDS, FAMILIES, YARN
+from tests.support.logits_processing import GRAMMAR, follows_grammar, processors
 from tests.support.plain_draft import PlainDraft
 from tests.support.server import wait_until
-from tests.support.steering import GRAMMAR, follows_grammar, guides
 
 PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
 
 
-def drafting(model, drafts, guides=None, **settings):
-    return start(model.folder, guides, speculative_tokens=drafts, adaptive_speculation=False, **settings)
+def draft_length(model, drafts, processors=None, **settings):
+    return start(model.folder, processors, speculative_tokens=drafts, adaptive_speculation=False, **settings)
 
 
 def worker_for(model, role="decode", **settings):
@@ -52,7 +52,7 @@ def assert_some_accepted(engine):
 def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, family, drafts):
     """With four slots, prompts start beside streams that are drafting. The second round finds them cached."""
     model = checkpoint(None, family, drafts=True)
-    engine = drafting(model, drafts, max_num_seqs=4)
+    engine = draft_length(model, drafts, max_num_seqs=4)
     for is_warm in (False, True):
         outputs = generate(engine, PROMPTS, 29, top_logprobs=2)
         assert_greedy(model, PROMPTS, outputs)
@@ -110,7 +110,7 @@ def assert_plain_drafts(model, engine, guesses, prompt, **sampling):
 def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisation, family, config):
     """After chunks, after rejections, and from a cached prefix that another token follows."""
     model = checkpoint(quantisation, family, drafts=True, **config)
-    engine, prompt = drafting(model, 3), random_prompt(90)
+    engine, prompt = draft_length(model, 3), random_prompt(90)
     assert_plain_drafts(model, engine, guesses, [5], temperature=1.0)
     output = assert_plain_drafts(model, engine, guesses, prompt)
     assert assert_plain_drafts(model, engine, guesses, prompt + ids([output])[0])[0].cached_tokens >= 5 * PAGE
@@ -121,20 +121,27 @@ def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisat
 
 def test_drafts_follow_the_token_that_a_grammar_chose(checkpoint, guesses, monkeypatch):
     monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
-    model, request = checkpoint(drafts=True), Request("a", random_prompt(9), 24, steering=Steering(grammar=GRAMMAR))
-    assert_plain(model, request.prompt + ids(drafting(model, 3, guides()).generate([request]).values())[0], guesses)
+    model, request = (
+        checkpoint(drafts=True),
+        Request("a", random_prompt(9), 24, logits_processing=LogitsProcessing(grammar=GRAMMAR)),
+    )
+    assert_plain(
+        model, request.prompt + ids(draft_length(model, 3, processors()).generate([request]).values())[0], guesses
+    )
 
 
 def test_a_grammar_with_slow_masks_gets_no_drafts(checkpoint, monkeypatch):
     monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", -1)
-    engine = drafting(checkpoint(drafts=True), 3, guides())
-    [output] = ids(engine.generate([Request("a", [1], 40, Sampling(), EOS_IDS, Steering(grammar=GRAMMAR))]).values())
+    engine = draft_length(checkpoint(drafts=True), 3, processors())
+    [output] = ids(
+        engine.generate([Request("a", [1], 40, Sampling(), EOS_IDS, LogitsProcessing(grammar=GRAMMAR))]).values()
+    )
     assert follows_grammar(output) and engine.scheduler.drafted_tokens <= 3  # until its first mask has proved slow
 
 
 def test_a_prompt_that_comes_a_row_at_a_time_is_still_followed_saved_and_scored(checkpoint, guesses):
     model, prompt = checkpoint(None, "glm5_next", drafts=True), random_prompt(PAGE + 3)
-    engine, plain = drafting(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
+    engine, plain = draft_length(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
     for cached_tokens in (0, PAGE):
         output = assert_plain_drafts(model, engine, guesses, prompt)
         assert_greedy(model, [prompt], [output])
@@ -148,7 +155,7 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, gu
     model, request = checkpoint(None, family, drafts=True), Request("a", random_prompt(71), 20)
     prefill, decode = (worker_for(model, role) for role in ("prefill", "decode"))
     source, target = (Engine(each.new_scheduler(), each.runner.launch) for each in (prefill, decode))
-    sent, received = source.add(request, hands_over=True), target.add(request, receiving=True)
+    sent, received = source.add(request, sends_kv=True), target.add(request, receiving=True)
     sent.holds += 1
     [first] = source.step() + source.step()
     assert target.step() is None and prefill.layout == decode.layout != worker_for(model, speculative_tokens=0).layout
@@ -162,8 +169,10 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, gu
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("drafts", [0, 3])
-@pytest.mark.parametrize("steering", [None, Steering(presence_penalty=1.0)])
-def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(checkpoint, monkeypatch, family, drafts, steering):
+@pytest.mark.parametrize("logits_processing", [None, LogitsProcessing(presence_penalty=1.0)])
+def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
+    checkpoint, monkeypatch, family, drafts, logits_processing
+):
     """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
     sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
     worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
@@ -180,15 +189,17 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(checkpoint, mon
 
     monkeypatch.setattr(Group, "all_reduce", all_reduce)
     monkeypatch.setattr(Pending, "wait", checked_wait)
-    engine = Engine(worker.new_scheduler(), worker.runner.launch, guides=guides())
-    engine.generate([Request(str(length), random_prompt(length), 12, steering=steering) for length in (3, 45)])
+    engine = Engine(worker.new_scheduler(), worker.runner.launch, processors=processors())
+    engine.generate(
+        [Request(str(length), random_prompt(length), 12, logits_processing=logits_processing) for length in (3, 45)]
+    )
     assert changed and not any(changed) and bool(engine.scheduler.drafted_tokens) == bool(drafts)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_seed_gives_the_same_samples_with_and_without_drafts(checkpoint, family):
     model, sampling = checkpoint(None, family, drafts=True), {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "seed": 4}
-    engine = drafting(model, 3)
+    engine = draft_length(model, 3)
     assert ids(generate(engine, PROMPTS, 20, **sampling)) == ids(generate(start(model.folder), PROMPTS, 20, **sampling))
     assert_some_accepted(engine)
 
@@ -196,7 +207,7 @@ def test_a_seed_gives_the_same_samples_with_and_without_drafts(checkpoint, famil
 def test_samples_have_the_models_distribution(checkpoint):
     """Three tokens are left at each of the four positions, so there are 81 outputs. Each has its own seed."""
     model, prompt, count = checkpoint(drafts=True), random_prompt(5), 3000
-    engine, chances = drafting(model, 3, max_num_seqs=100), {(): 1.0}
+    engine, chances = draft_length(model, 3, max_num_seqs=100), {(): 1.0}
     for _ in range(4):
         tops = {begun: model.logprobs(prompt, [*begun, 0])[-1].topk(3) for begun in chances}
         chances = {
@@ -214,13 +225,13 @@ def test_samples_have_the_models_distribution(checkpoint):
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
 def test_preemption_and_the_longest_request_change_nothing(checkpoint, family):
     model = checkpoint(None, family, drafts=True, max_position_embeddings=96)
-    engine, prompts = drafting(model, 3, max_total_tokens=160), [random_prompt(20, seed) for seed in range(4)]
+    engine, prompts = draft_length(model, 3, max_total_tokens=160), [random_prompt(20, seed) for seed in range(4)]
     assert_greedy(model, prompts, outputs := generate(engine, prompts, 76))
     assert engine.scheduler.preemptions and {len(tokens) for tokens in outputs} == {76}
 
 
 def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoint):
-    engine, prompt = drafting(checkpoint(drafts=True), 3), random_prompt(9)
+    engine, prompt = draft_length(checkpoint(drafts=True), 3), random_prompt(9)
     [whole] = ids(generate(engine, [prompt], 20))
     requests = [Request(str(stop), prompt, 20, stop_token_ids=[stop]) for stop in set(whole)]
     for stop, tokens in engine.generate(requests).items():
@@ -229,12 +240,12 @@ def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoi
 
 
 STEERINGS = [
-    Steering(presence_penalty=1.5, frequency_penalty=0.5),
-    Steering(repetition_penalty=1.5, logit_bias={7: 3.0}),
-    Steering(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=9),
-    Steering(grammar=GRAMMAR),
-    Steering(grammar='start: text "!"\ntext[suffix="ab"]: /(?s:.*)/', frequency_penalty=0.2),
-    Steering(grammar="start: /[^a-m]{13}/"),
+    LogitsProcessing(presence_penalty=1.5, frequency_penalty=0.5),
+    LogitsProcessing(repetition_penalty=1.5, logit_bias={7: 3.0}),
+    LogitsProcessing(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=9),
+    LogitsProcessing(grammar=GRAMMAR),
+    LogitsProcessing(grammar='start: text "!"\ntext[suffix="ab"]: /(?s:.*)/', frequency_penalty=0.2),
+    LogitsProcessing(grammar="start: /[^a-m]{13}/"),
     None,
 ]
 
@@ -244,13 +255,20 @@ STEERINGS = [
 def test_steered_requests_get_the_same_tokens_with_and_without_drafts(checkpoint, family, stop_token_ids):
     model = checkpoint(None, family, drafts=True)
     requests = [
-        Request(f"{index} {heat}", random_prompt(45, index), 40, Sampling(heat, seed=index), stop_token_ids, steering)
-        for index, steering in enumerate(STEERINGS)
+        Request(
+            f"{index} {heat}",
+            random_prompt(45, index),
+            40,
+            Sampling(heat, seed=index),
+            stop_token_ids,
+            logits_processing,
+        )
+        for index, logits_processing in enumerate(STEERINGS)
         for heat in (0.0, 1.0)
     ]
-    engine = drafting(model, 3, guides(), max_num_seqs=8)
+    engine = draft_length(model, 3, processors(), max_num_seqs=8)
     outputs = ids(engine.generate(requests).values())
-    assert outputs == ids(start(model.folder, guides()).generate(requests).values()) and not engine.refused
+    assert outputs == ids(start(model.folder, processors()).generate(requests).values()) and not engine.refused
     assert follows_grammar(outputs[6][:26])
     assert_some_accepted(engine)
 
@@ -267,9 +285,13 @@ def test_a_draft_that_breaks_an_object_schema_is_rejected(checkpoint, monkeypatc
     monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
     schema = {"type": "object", "properties": {"x": {"const": "AA"}}, "required": ["x"], "additionalProperties": False}
     schema["x-guidance"] = {"whitespace_flexible": False}
-    steering = Steering(grammar=f'start: "hm" %json {json.dumps(schema)}', logit_bias={letter: 100.0})
-    engine = drafting(checkpoint(drafts=True), 3, guides())
-    [output] = ids(engine.generate([Request("a", [1, 2], 40, stop_token_ids=EOS_IDS, steering=steering)]).values())
+    logits_processing = LogitsProcessing(grammar=f'start: "hm" %json {json.dumps(schema)}', logit_bias={letter: 100.0})
+    engine = draft_length(checkpoint(drafts=True), 3, processors())
+    [output] = ids(
+        engine.generate(
+            [Request("a", [1, 2], 40, stop_token_ids=EOS_IDS, logits_processing=logits_processing)]
+        ).values()
+    )
     assert byte_tokenizer().decode(output) == 'hm{"x":"AA"}'
     assert engine.scheduler.accepted_tokens == 2 and engine.scheduler.drafted_tokens > 24
 
@@ -289,13 +311,13 @@ def test_masks_after_drafts_are_those_after_the_same_tokens_and_leave_no_trace(m
 
     for _ in range(10):
         sequence, own, plain = (
-            Sequence(Request("a", [1], 99, steering=Steering(grammar=source)), 99),
-            guides(),
-            guides(),
+            Sequence(Request("a", [1], 99, logits_processing=LogitsProcessing(grammar=source)), 99),
+            processors(),
+            processors(),
         )
         sequence.feeds_back = True
         for each in (own, plain):
-            each.add(sequence, sequence.request.steering)
+            each.add(sequence, sequence.request.logits_processing)
         for _ in range(12):
             drafts = choose.choices(pieces, k=3)
             for mask, draft in zip(allowed(own, sequence, drafts), [*drafts, None], strict=True):
@@ -314,7 +336,7 @@ def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
         checkpoint(drafts=True),
         [Request(str(n), random_prompt(n), 6, prompt_logprobs=2) for n in (2, 41)],
     )
-    found, expected = drafting(model, 2).generate(requests), start(model.folder).generate(requests)
+    found, expected = draft_length(model, 2).generate(requests), start(model.folder).generate(requests)
     assert [each[0].prompt_scores for each in found.values()] == [each[0].prompt_scores for each in expected.values()]
 
 
@@ -347,7 +369,7 @@ def test_useless_drafts_are_soon_given_up(checkpoint):
 
 def test_a_checkpoint_without_a_draft_layer_is_refused(checkpoint):
     with pytest.raises(DeploymentError, match=r"no MTP layer.*speculative_tokens: 0"):
-        drafting(checkpoint(num_nextn_predict_layers=0), 1)
+        draft_length(checkpoint(num_nextn_predict_layers=0), 1)
 
 
 def test_a_draft_layer_in_a_file_that_the_index_leaves_out_is_found(checkpoint, tmp_path):

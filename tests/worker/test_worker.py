@@ -1,4 +1,4 @@
-"""A rank's start-up on a card, run on tensors without memory, with stand-ins for CUDA's own calls."""
+"""A rank's start-up on a GPU, run on tensors without memory, with stand-ins for CUDA's own calls."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -11,55 +11,57 @@ from benchmarks.memory import worst_requests
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.requests import Request, Steering
+from glm_ray.ipc.requests import LogitsProcessing, Request
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.triton import batched_gemm
 from glm_ray.memory.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.replica.engine import Engine
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.sampling.sampler import Pending
-from glm_ray.scheduler.batch import Samples
+from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.speculator import Speculator
 from glm_ray.worker import gpu_device, profile_run, worker
-from glm_ray.worker.model_runner import Runner
+from glm_ray.worker.model_runner import ModelRunner
 from tests.support.engines import gpu_config
 from tests.support.families import FAMILIES
 
 
 @pytest.fixture
-def card(checkpoint, monkeypatch):
-    """Of 4 GiB. `card.start(family, **settings)` gives a worker that has planned and loaded."""
-    card = SimpleNamespace(used_bytes=GIB // 2)
+def gpu(checkpoint, monkeypatch):
+    """Of 4 GiB. `GPU.start(family, **settings)` gives a worker that has planned and loaded."""
+    gpu = SimpleNamespace(used_bytes=GIB // 2)
 
     def start(family="glm4_moe", **values):
         folder = checkpoint("block", **gpu_config(family)).folder
         fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "tensor_parallel_size": 1}
         settings, config = Settings(model="m", mode="colocated", **fixed, **values), read_config(folder)
-        card.footprint = profile_run.measure(settings, config)
+        gpu.footprint = profile_run.measure(settings, config)
         rank = worker.Worker(settings, config, "decode", 0, profile_run.META, lambda _: None)
-        rank._on_card = True
-        rank.plan(card.footprint)
+        rank._on_gpu = True
+        rank.plan(gpu.footprint)
         rank.load(folder)
         return rank
 
     def blank_samples(pending):
         rows, accepted = len(pending._results.tensors[0]), pending._accepted
-        return Samples([0] * rows, [0.0] * rows, None, None, None if accepted is None else [0] * len(accepted))
+        return ModelRunnerOutput(
+            [0] * rows, [0.0] * rows, None, None, None if accepted is None else [0] * len(accepted)
+        )
 
-    card.start = start
+    gpu.start = start
     with profile_run.Allocations():
         torch.empty(1, device="meta")  # torch looks at its own functions on first use, and must see the real ones
     for name in ("synchronize", "graph_pool_handle", "Stream", "CUDAGraph"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * GIB - card.used_bytes, 4 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * GIB - gpu.used_bytes, 4 * GIB))
     monkeypatch.setattr(worker, "Dummy", lambda config, _: Shapes(config))
     monkeypatch.setattr(Pending, "wait", blank_samples)
     monkeypatch.setattr(gpu_device, "_PREDECESSOR_TIMEOUT_S", 0)
-    with profile_run.Allocations() as card.allocations:
-        yield card
+    with profile_run.Allocations() as gpu.allocations:
+        yield gpu
 
 
 def recorder(variants):
@@ -75,18 +77,18 @@ def recorder(variants):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(card, monkeypatch, family):
-    variants, peaks, launch = set(), [], Runner.launch
+def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(gpu, monkeypatch, family):
+    variants, peaks, launch = set(), [], ModelRunner.launch
 
     def measured_launch(runner, step):
-        before = card.allocations.peak_bytes = card.allocations.live_bytes
+        before = gpu.allocations.peak_bytes = gpu.allocations.live_bytes
         pending = launch(runner, step)
-        peaks.append((card.allocations.peak_bytes - before, len(step.slots), min(step.lengths), step.top_logprobs))
+        peaks.append((gpu.allocations.peak_bytes - before, len(step.slots), min(step.lengths), step.top_logprobs))
         return pending
 
-    rank = card.start(family, max_prefill_tokens=3000, max_num_seqs=24, max_total_tokens=8192)
+    rank = gpu.start(family, max_prefill_tokens=3000, max_num_seqs=24, max_total_tokens=8192)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
-    monkeypatch.setattr(Runner, "launch", measured_launch)
+    monkeypatch.setattr(ModelRunner, "launch", measured_launch)
     rank.allocate(limits := rank.join(""))
     assert (24, 2048, 20) in [shape[1:] for shape in peaks]
     warmed, worst_bytes, scheduler = set(variants), max(peaks)[0], Scheduler(limits)
@@ -94,70 +96,71 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(car
     assert scheduler.preemptions and variants == warmed and max(peaks)[0] <= 1.05 * worst_bytes
 
 
-def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(card, monkeypatch):
+def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(gpu, monkeypatch):
     variants = set()
-    rank = card.start(max_prefill_tokens=512, max_num_seqs=100, max_total_tokens=65536)
+    rank = gpu.start(max_prefill_tokens=512, max_num_seqs=100, max_total_tokens=65536)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     rank.allocate(limits := rank.join(""))
-    warmed, before = set(variants), card.allocations.live_bytes
-    card.allocations.peak_bytes = before
-    steering = Steering(1, 1, 1.1, dict.fromkeys(range(301), 1.0), 5)
+    warmed, before = set(variants), gpu.allocations.live_bytes
+    gpu.allocations.peak_bytes = before
+    logits_processing = LogitsProcessing(1, 1, 1.1, dict.fromkeys(range(301), 1.0), 5)
     requests = [
-        Request(str(index), [1] * (1 + index % 9), 12, steering=steering, prompt_logprobs=20) for index in range(100)
+        Request(str(index), [1] * (1 + index % 9), 12, logits_processing=logits_processing, prompt_logprobs=20)
+        for index in range(100)
     ]
-    Engine(Scheduler(limits), rank.runner.launch, guides=Guides(301)).generate(requests)
-    scratch = card.footprint.scratch
+    Engine(Scheduler(limits), rank.runner.launch, processors=LogitsProcessors(301)).generate(requests)
+    scratch = gpu.footprint.scratch
     assert variants == warmed and scratch.extras_bytes >= 64 * 301 * 12
-    assert card.allocations.peak_bytes - before <= arena_bytes(scratch, 512, 100)
+    assert gpu.allocations.peak_bytes - before <= arena_bytes(scratch, 512, 100)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs(card, monkeypatch, family):
-    """Tensors without memory can't be read, so any wait for the card would raise."""
+def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs(gpu, monkeypatch, family):
+    """Tensors without memory can't be read, so any wait for the GPU would raise."""
     variants, eager, stages = set(), [], Speculator._stages
     sizes = {"max_prefill_tokens": 512, "max_num_seqs": 21, "max_total_tokens": 8192}
-    rank = card.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
+    rank = gpu.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     rank.allocate(limits := rank.join(""))
     monkeypatch.setattr(Speculator, "_stages", lambda *arguments: eager.append(arguments) or stages(*arguments))
-    warmed, before, scheduler = set(variants), card.allocations.live_bytes, rank.new_scheduler()
-    card.allocations.peak_bytes = before
+    warmed, before, scheduler = set(variants), gpu.allocations.live_bytes, rank.new_scheduler()
+    gpu.allocations.peak_bytes = before
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
     assert scheduler.drafted_tokens and variants == warmed and not eager
-    assert card.allocations.peak_bytes - before <= arena_bytes(card.footprint.scratch, 512, 4 * 21)
+    assert gpu.allocations.peak_bytes - before <= arena_bytes(gpu.footprint.scratch, 512, 4 * 21)
 
 
-def test_strangers_on_the_card_shrink_the_pool_and_then_get_it_refused(card):
-    alone = card.start().memory_plan
-    card.used_bytes = RUNTIME_BYTES + GIB
-    beside = card.start().memory_plan
+def test_strangers_on_the_gpu_shrink_the_pool_and_then_get_it_refused(gpu):
+    alone = gpu.start().memory_plan
+    gpu.used_bytes = RUNTIME_BYTES + GIB
+    beside = gpu.start().memory_plan
     assert beside.items["found in use"] == GIB
     assert alone.items["KV pool"] - beside.items["KV pool"] > GIB / 2
-    card.used_bytes = int(3.7 * GIB)
+    gpu.used_bytes = int(3.7 * GIB)
     with pytest.raises(DeploymentError, match=r"short.*2\.70 GiB that other processes use"):
-        card.start()
+        gpu.start()
 
 
-def test_a_dead_shards_memory_is_waited_for(card, monkeypatch):
-    card.used_bytes = int(3.7 * GIB)
+def test_a_dead_shards_memory_is_waited_for(gpu, monkeypatch):
+    gpu.used_bytes = int(3.7 * GIB)
     monkeypatch.setattr(gpu_device, "_PREDECESSOR_TIMEOUT_S", 30)
-    monkeypatch.setattr(gpu_device.time, "sleep", lambda _: setattr(card, "used_bytes", GIB // 2))
-    assert "found in use" not in card.start().memory_plan.items
+    monkeypatch.setattr(gpu_device.time, "sleep", lambda _: setattr(gpu, "used_bytes", GIB // 2))
+    assert "found in use" not in gpu.start().memory_plan.items
 
 
-def test_memory_that_loading_took_beyond_the_plan_shrinks_auto_sizes_and_refuses_no_others(card):
-    auto = card.start()
+def test_memory_that_loading_took_beyond_the_plan_shrinks_auto_sizes_and_refuses_no_others(gpu):
+    auto = gpu.start()
     planned = auto.memory_plan.limits
     sizes = {"max_prefill_tokens": planned.max_prefill_tokens, "max_num_seqs": planned.max_num_seqs}
-    exact = card.start(max_total_tokens=planned.num_pages * 64, **sizes)
-    card.used_bytes = loaded_bytes(auto.settings, card.footprint) + 100 * card.footprint.page_bytes
+    exact = gpu.start(max_total_tokens=planned.num_pages * 64, **sizes)
+    gpu.used_bytes = loaded_bytes(auto.settings, gpu.footprint) + 100 * gpu.footprint.page_bytes
     assert auto.join("").num_pages == planned.num_pages - 100
     assert exact.join("") == planned
 
 
-def test_running_out_of_memory_in_the_preflight_names_what_to_change(card, monkeypatch):
-    rank = card.start()
+def test_running_out_of_memory_in_the_preflight_names_what_to_change(gpu, monkeypatch):
+    rank = gpu.start()
     limits = rank.join("")
-    monkeypatch.setattr(Runner, "capture_decode_graphs", MagicMock(side_effect=torch.OutOfMemoryError("no room")))
+    monkeypatch.setattr(ModelRunner, "capture_decode_graphs", MagicMock(side_effect=torch.OutOfMemoryError("no room")))
     with pytest.raises(DeploymentError, match=r"in the preflight.*gpu_memory_fraction.*no room"):
         rank.allocate(limits)

@@ -11,7 +11,7 @@ from typing import Any
 
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.json_text import as_object, count_values
-from glm_ray.api.limits import MOST_MESSAGES, MOST_PARALLEL_CALLS, MOST_VALUES
+from glm_ray.api.limits import MAX_MESSAGES, MAX_PARALLEL_CALLS, MAX_VALUES
 from glm_ray.errors import RequestError
 
 _NO_RESULT = "[This call has no result.]"
@@ -100,17 +100,17 @@ class History:
             raise self._refusal("there is nothing to answer")
         in_a_row = (len(list(run)) for role, run in groupby(turn.role for turn in turns) if role == "tool")
         calls = [len(turn.calls) for turn in turns]
-        if (most := max(max(calls), max(in_a_row, default=0))) > MOST_PARALLEL_CALLS:
-            raise self._refusal(f"one turn has {most} calls or results, and the most is {MOST_PARALLEL_CALLS}")
-        if (most := max(sum(calls), len(turns))) > MOST_MESSAGES:
-            raise self._refusal(f"there are {most} calls, or messages and results, and the most is {MOST_MESSAGES}")
+        if (most := max(max(calls), max(in_a_row, default=0))) > MAX_PARALLEL_CALLS:
+            raise self._refusal(f"one turn has {most} calls or results, and the most is {MAX_PARALLEL_CALLS}")
+        if (most := max(sum(calls), len(turns))) > MAX_MESSAGES:
+            raise self._refusal(f"there are {most} calls, or messages and results, and the most is {MAX_MESSAGES}")
         return [turn.message() for turn in turns]
 
     def _parsed(self, arguments: Any) -> Json:
         """The body's limit on values didn't count those within strings. Past as many again, they stay text."""
         if isinstance(arguments, str):
             self._num_values += count_values(arguments.encode())
-            if self._num_values > MOST_VALUES:
+            if self._num_values > MAX_VALUES:
                 return {"arguments": arguments}
         return as_object(arguments)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from glm_ray.api.chat.tools import NAME, Tool
-from glm_ray.api.limits import MOST_TOOL_CHANGES, MOST_TOOLS
+from glm_ray.api.limits import MAX_TOOL_CHANGES, MAX_TOOLS
 from glm_ray.errors import RequestError
 
 
@@ -35,7 +35,7 @@ class Toolbox:
             for tool in self._changes.values()
             if tool and re.fullmatch(NAME, tool.name)
         ]
-        return (kept + changed)[-MOST_TOOLS:] if changed else kept
+        return (kept + changed)[-MAX_TOOLS:] if changed else kept
 
     def show(self, names: Iterable[str]) -> str:
         """In the form that GLM-5.1 and later were trained on. A tool whose schema has been shown is only named."""
@@ -72,5 +72,5 @@ class Toolbox:
     def _count(self, changes: int) -> None:
         """One short item can name a thousand tools."""
         self._num_changes += changes
-        if self._num_changes > MOST_TOOL_CHANGES:
-            raise RequestError(f"The history changes its tools more than {MOST_TOOL_CHANGES} times.", param="tools")
+        if self._num_changes > MAX_TOOL_CHANGES:
+            raise RequestError(f"The history changes its tools more than {MAX_TOOL_CHANGES} times.", param="tools")

@@ -10,7 +10,7 @@ import msgspec
 
 from glm_ray.api.grammars.schemas import ALL_TYPES, Document, keywords_of, members, types_of
 from glm_ray.api.grammars.schemas import Json as Json
-from glm_ray.api.limits import MOST_SCHEMA_BYTES, MOST_TOOLS
+from glm_ray.api.limits import MAX_SCHEMA_BYTES, MAX_TOOLS
 from glm_ray.api.parsing.argument_types import Earlier, ValueKind, argument_kind
 from glm_ray.errors import RequestError
 
@@ -20,8 +20,8 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "n
 
 
 def check_schema_size(schema: Any, owner: str, param: str) -> None:
-    if len(msgspec.json.encode(schema)) > MOST_SCHEMA_BYTES:
-        raise RequestError(f"The schema of {owner} is larger than {MOST_SCHEMA_BYTES // 2**20} MiB.", param=param)
+    if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+        raise RequestError(f"The schema of {owner} is larger than {MAX_SCHEMA_BYTES // 2**20} MiB.", param=param)
 
 
 class Signature(NamedTuple):
@@ -99,8 +99,8 @@ class ToolUse:
     is_parallel: bool = True
 
     def __post_init__(self) -> None:
-        if len(self.tools) > MOST_TOOLS:
-            raise RequestError(f"There are {len(self.tools)} tools, and the most is {MOST_TOOLS}.", param="tools")
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"There are {len(self.tools)} tools, and the most is {MAX_TOOLS}.", param="tools")
         names = set()
         for tool in self.tools:
             if not re.fullmatch(NAME, tool.name):

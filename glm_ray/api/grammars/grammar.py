@@ -9,20 +9,20 @@ from glm_ray.api.chat.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE,
 from glm_ray.api.chat.tools import Tool, ToolUse
 from glm_ray.api.grammars import validation
 from glm_ray.api.grammars.schemas import Document, Json, keywords_of, listed_values, types_of
-from glm_ray.api.limits import MOST_GRAMMAR_BYTES
+from glm_ray.api.limits import MAX_GRAMMAR_BYTES
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 
 _TEXT = "/(?s:.*)/"
 _MORE_TEXT = "/\\s*[^\\s<](?s:.*)/"  # which shows that the reasoning goes on after a call
 _ANY_KEY = "/[^<\\s]([^<]{0,254}[^<\\s])?/"
-_TOO_LARGE = f"the grammar is larger than {MOST_GRAMMAR_BYTES // 2**20} MiB"
+_TOO_LARGE = f"the grammar is larger than {MAX_GRAMMAR_BYTES // 2**20} MiB"
 # Or a mask would first write out all the text that must follow, which for /a{100000000}/ holds up a step for seconds.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _NEWLINE = '"\\n"?'  # GLM-4.5 writes one between tags, and later models none
 BLANKS = r"[ \t\n]{1,64}"  # bounded, or a model could write blanks to the end
 _PART_BYTES = 32  # what reading one part of a schema counts as, against the limit on size
-_MOST_TRIED_KEYWORDS = 1024  # each takes about a millisecond
+_MAX_TRIED_KEYWORDS = 1024  # each takes about a millisecond
 
 
 class Shape(NamedTuple):
@@ -70,7 +70,7 @@ class _Writer:
 
     def _count(self, size: int) -> None:
         self.size += size
-        if self.size > MOST_GRAMMAR_BYTES:
+        if self.size > MAX_GRAMMAR_BYTES:
             raise _UnsupportedError(_TOO_LARGE)
 
     def tag(self, tag: str) -> str:
@@ -175,7 +175,7 @@ def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
     except ValueError as error:
         raise _UnsupportedError(str(error)) from None
     both = json.dumps({"grammars": [{"lark_grammar": source}, answer]}, ensure_ascii=False)
-    if len(both) > MOST_GRAMMAR_BYTES:
+    if len(both) > MAX_GRAMMAR_BYTES:
         raise _UnsupportedError(_TOO_LARGE)
     return both
 
@@ -247,7 +247,7 @@ def _followable(schemas: list[Json], cache_salt: bytes) -> list[Json]:
         uses.append(set())
         Document(schema).standalone(schema, note)
     patterns_first = sorted(set[str]().union(*uses), key=lambda use: (not use.startswith('{"pattern'), len(use), use))
-    tried = patterns_first[:_MOST_TRIED_KEYWORDS][::-1]  # one that kills the trial takes all after it along
+    tried = patterns_first[:_MAX_TRIED_KEYWORDS][::-1]  # one that kills the trial takes all after it along
     sources = [_salted(f"start: {_json(json.loads(use), is_lenient=True)}", cache_salt) for use in tried]
     failing = {use for use, fault in zip(tried, validation.faults(*sources) if sources else [], strict=True) if fault}
     return [

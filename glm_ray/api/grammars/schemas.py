@@ -25,9 +25,9 @@ _PLAIN |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "$ref",
 _PLAIN |= {"minItems", "maxItems", "uniqueItems", "minContains", "maxContains"}
 _PLAIN |= {"required", "dependentRequired", "dependencies", "minProperties", "maxProperties"}
 KEYWORDS = frozenset(_WITH_LIST | _WITH_ONE | _WITH_NAMED | _PLAIN)
-_MOST_ALTERNATIVES = 4096
-_MOST_PLACED_PARTS = 2**14  # that are searched for ids and anchors, from the top down, while other streams wait
-_MOST_ADDRESS_CHARACTERS = 256
+_MAX_ALTERNATIVES = 4096
+_MAX_PLACED_PARTS = 2**14  # that are searched for ids and anchors, from the top down, while other streams wait
+_MAX_ADDRESS_CHARACTERS = 256
 _UNSHARED = {"enum", "const", *_UNIONS}  # too costly to repeat in every branch of a union
 
 
@@ -90,7 +90,7 @@ def _parts_of(schema: Json) -> Iterator[Any]:
 def _joined(base: str, address: str) -> str:
     """A long or malformed address is only compared, as it stands."""
     try:
-        return urljoin(base, address) if max(len(base), len(address)) <= _MOST_ADDRESS_CHARACTERS else address or base
+        return urljoin(base, address) if max(len(base), len(address)) <= _MAX_ADDRESS_CHARACTERS else address or base
     except ValueError:
         return address or base
 
@@ -167,7 +167,7 @@ class Document:
             else:
                 yield own
                 continue
-            if (made := made + len(parts)) > _MOST_ALTERNATIVES:
+            if (made := made + len(parts)) > _MAX_ALTERNATIVES:
                 yield {"more": True}
                 return
             parts = list(map(self._linked, parts))
@@ -198,7 +198,7 @@ class Document:
             for anchor in ("", fragment, part.get("$anchor"), part.get("$dynamicAnchor")):
                 if isinstance(anchor, str):
                     places.named.setdefault((base, anchor), part)
-            inner = islice(_parts_of(part), _MOST_PLACED_PARTS - len(queue))
+            inner = islice(_parts_of(part), _MAX_PLACED_PARTS - len(queue))
             queue += [(each, base) for each in inner if isinstance(each, dict)]
         return places
 

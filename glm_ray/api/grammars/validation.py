@@ -25,7 +25,7 @@ TIMEOUT_S = 20
 _STACK_BYTES = 4 * 2**20  # a replica compiles on a larger one
 _MEMORY_BYTES = 2 * 2**30
 _DIED = "it is too deep or too large to compile"
-_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 1024, 32 * 2**20
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 1024, 32 * 2**20
 
 _outputs = OrderedDict[tuple[str, bytes, bytes], bytes]()  # of trials, the least recently used first
 _lock = threading.Lock()
@@ -77,7 +77,7 @@ def _results(job: str, sources: tuple[str, ...], salt: bytes = b"") -> list[Any]
         output = _run(job, given)
         with _lock:
             _outputs[key] = output
-            while len(_outputs) > _MOST_REMEMBERED or sum(map(len, _outputs.values())) > _MOST_REMEMBERED_BYTES:
+            while len(_outputs) > _MAX_REMEMBERED or sum(map(len, _outputs.values())) > _MAX_REMEMBERED_BYTES:
                 _outputs.popitem(last=False)
     return [json.loads(line) for line in output.splitlines()]
 

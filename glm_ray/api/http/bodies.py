@@ -46,7 +46,7 @@ class Bodies:
         self._check_room(upload, stated_bytes)
         parts, size_bytes, clock = list[bytes](), 0, asyncio.get_running_loop().time
         try:
-            async with asyncio.timeout_at(due_s := clock() + limits.MOST_BODY_LAG_S) as deadline:
+            async with asyncio.timeout_at(due_s := clock() + limits.MAX_BODY_LAG_S) as deadline:
                 async for part in request.stream():
                     size_bytes += len(part)
                     if upload.bytes_in_flight < max(stated_bytes, size_bytes):
@@ -56,11 +56,11 @@ class Bodies:
                     self._bytes_in_flight += taken_bytes - upload.bytes_in_flight
                     upload.bytes_in_flight = taken_bytes
                     # A quick start earns no right to stall later.
-                    due_s = min(due_s + len(part) / limits.SLOWEST_BODY_BYTES_PER_S, clock() + limits.MOST_BODY_LAG_S)
+                    due_s = min(due_s + len(part) / limits.SLOWEST_BODY_BYTES_PER_S, clock() + limits.MAX_BODY_LAG_S)
                     deadline.reschedule(due_s)
             upload.content = b"".join(parts)
         except TimeoutError:
-            pace = f"{limits.MOST_BODY_LAG_S:g} s behind a pace of {limits.SLOWEST_BODY_BYTES_PER_S // 2**10} KiB/s"
+            pace = f"{limits.MAX_BODY_LAG_S:g} s behind a pace of {limits.SLOWEST_BODY_BYTES_PER_S // 2**10} KiB/s"
             message = f"The request's body came too slowly: after {size_bytes} bytes, it was {pace}."
             raise RequestError(message, 408, cause="body_timeout") from None
         finally:
@@ -77,10 +77,10 @@ class Bodies:
         upload.content, upload.bytes_in_flight = b"", 0
 
     def _check_room(self, upload: Upload, size_bytes: int) -> None:
-        if size_bytes > limits.MOST_BODY_BYTES:
-            raise RequestError(f"The request's body is larger than {limits.MOST_BODY_BYTES // 2**20} MiB.", 413)
+        if size_bytes > limits.MAX_BODY_BYTES:
+            raise RequestError(f"The request's body is larger than {limits.MAX_BODY_BYTES // 2**20} MiB.", 413)
         others_bytes = self._bytes_in_flight - upload.bytes_in_flight
-        if others_bytes + limits.ROOM_PER_BODY_BYTE * size_bytes > limits.MOST_BYTES_IN_FLIGHT:
+        if others_bytes + limits.ROOM_PER_BODY_BYTE * size_bytes > limits.MAX_BYTES_IN_FLIGHT:
             held = f"This ingress holds {others_bytes // 2**20} MiB of other requests' bodies"
             raise RequestError(f"{held}, and has no room for one of this size now.", 429, cause="ingress_full")
 

@@ -21,7 +21,7 @@ from glm_ray.api.http.gathering import Gathering
 from glm_ray.api.http.lanes import SHORT_BYTES, Lane, Lanes, lane_of
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols.reply import Reply
-from glm_ray.api.protocols.request import Asked
+from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
@@ -75,7 +75,7 @@ class Exchange:
     """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
 
     def __init__(
-        self, asked_type: type[Asked], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
+        self, asked_type: type[ApiRequest], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
     ) -> None:
         self._asked_type, self._model, self._client = asked_type, model, client
         self._bodies, self._lanes = bodies, lanes
@@ -115,11 +115,11 @@ class Exchange:
             if self._client.capacity.full_queue and b'"priority"' not in upload.content:
                 self._client.check_queue(priority=0)
 
-        def parse() -> Asked:
+        def parse() -> ApiRequest:
             check_queue_unparsed()
             return self._asked_type.parse(upload.content)
 
-        def prepare(asked: Asked) -> tuple[Reply, bool]:
+        def prepare(asked: ApiRequest) -> tuple[Reply, bool]:
             self._client.check_queue(asked.priority)
             if (max_model_len := self._client.capacity.max_model_len) is None:
                 raise RequestError(NOT_READY, 503)
@@ -226,27 +226,29 @@ class Exchange:
         try:
             yield
         except (asyncio.CancelledError, ClientDisconnect):
-            self._client.tally.add("cancelled_requests")
+            self._client.counters.add("cancelled_requests")
             raise
 
     def _time(self, piece: Piece, last_s: float) -> float:
         """Tokens that are read together share the wait for them. Returns the time now."""
-        now_s, count, tally = time.monotonic(), len(piece.tokens), self._client.tally
+        now_s, count, counters = time.monotonic(), len(piece.tokens), self._client.counters
         if piece.is_first:
-            tally.observe("time_to_first_token", now_s - last_s)
+            counters.observe("time_to_first_token", now_s - last_s)
             count, last_s = count - 1, now_s
         if count:
-            tally.observe("inter_token", (now_s - last_s) / count, count)
+            counters.observe("inter_token", (now_s - last_s) / count, count)
         return now_s
 
     def _count_usage(self, reply: Reply) -> None:
         """From the reply's own usage, and ahead of its last bytes, so that a client can find it in /metrics."""
-        usage, tally = reply.usage(), self._client.tally
-        tally.add("requests")
-        tally.add("prompt_tokens", usage.prompt_tokens)
-        tally.add("cached_tokens", usage.cached_tokens)
-        tally.add("generation_tokens", usage.output_tokens)
+        usage, counters = reply.usage(), self._client.counters
+        counters.add("requests")
+        counters.add("prompt_tokens", usage.prompt_tokens)
+        counters.add("cached_tokens", usage.cached_tokens)
+        counters.add("generation_tokens", usage.output_tokens)
         self._client.report()
 
     def _count_refusal(self, error: Exception) -> None:
-        self._client.tally.add("refusals", label=error.cause if isinstance(error, RequestError) else "internal_error")
+        self._client.counters.add(
+            "refusals", label=error.cause if isinstance(error, RequestError) else "internal_error"
+        )

@@ -1,7 +1,7 @@
 """Keeps the pieces of a reply that is not streamed until its last has come, in little memory."""
 
 from glm_ray.api.generation import Piece, merged
-from glm_ray.api.limits import MOST_OUTPUT_LOGPROBS
+from glm_ray.api.limits import MAX_OUTPUT_LOGPROBS
 from glm_ray.errors import RequestError
 
 _PIECES_AT_ONCE = 256
@@ -32,8 +32,8 @@ class Gathering:
         self.num_tokens += len(piece.tokens)
         if self._keeps_tokens:
             self.num_entries += sum(1 + len(token.top_logprobs) for token in piece.tokens)
-        if self.num_entries > MOST_OUTPUT_LOGPROBS:
-            message = f"The reply has more than {MOST_OUTPUT_LOGPROBS} log-probabilities or token ids: stream it."
+        if self.num_entries > MAX_OUTPUT_LOGPROBS:
+            message = f"The reply has more than {MAX_OUTPUT_LOGPROBS} log-probabilities or token ids: stream it."
             raise RequestError(message, 413, "stream")
         (recent := self._recent[index]).append(piece)
         if len(recent) == _PIECES_AT_ONCE or piece.finish_reason:

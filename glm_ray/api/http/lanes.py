@@ -16,7 +16,7 @@ SHORT_BYTES = 8192  # such a text is tokenised sooner than a thread would hand i
 _FLAT_BYTES, _FLAT_PARTS = 32768, 64
 _HUGE_PARTS = 2**16
 _LOOP_TURN_S = 0.02
-_MOST_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
+_MAX_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
 
 Lane = Literal["quick", "slow", "trial", "huge"]
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ class Lanes:
             "trial": ThreadPoolExecutor(4, "trial"),  # each waits for a process that compiles a new grammar
             "huge": ThreadPoolExecutor(1, "huge"),  # its calls are long, and those of two would add up in a stream
         }
-        self._places = {lane: asyncio.Semaphore(_MOST_AHEAD) for lane in self._threads}
+        self._places = {lane: asyncio.Semaphore(_MAX_AHEAD) for lane in self._threads}
         self._spent_s = 0.0  # in this turn of the loop
 
     def suits_the_loop(self, body: bytes) -> bool:

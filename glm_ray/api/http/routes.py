@@ -31,7 +31,7 @@ from glm_ray.api.protocols.openai.responses import ResponsesRequest
 from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
-from glm_ray.ipc.counters import Tally
+from glm_ray.ipc.counters import Counters
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
@@ -65,7 +65,7 @@ async def error_response(request: Request, error: Exception) -> Response:
     return _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
 
 
-def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally, shares_cache: bool) -> ASGIApp:
+def _guarded(app: ASGIApp, keys: ApiKeys, counters: Counters, shares_cache: bool) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
         if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
@@ -73,7 +73,7 @@ def _guarded(app: ASGIApp, keys: ApiKeys, tally: Tally, shares_cache: bool) -> A
                 key_digest = keys.check((request := Request(scope)).headers)
                 scope[CACHE_OWNER] = b"" if shares_cache else key_digest
             except RequestError as error:
-                tally.add("refusals", label=error.cause)
+                counters.add("refusals", label=error.cause)
                 answer = await error_response(request, error)
         await answer(scope, receive, send)
 
@@ -89,17 +89,17 @@ def create_app(
 ) -> Starlette:
     created, bodies, lanes = int(time.time()), Bodies(), Lanes()
 
-    def card() -> Json:
+    def gpu() -> Json:
         openai = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
         anthropic = {"type": "model", "display_name": model.name, "created_at": datetime.fromtimestamp(created, UTC)}
         return openai | anthropic | {"max_model_len": client.capacity.max_model_len}
 
     async def models(_: Request) -> Response:
-        return _json({"object": "list", "data": [card()], "has_more": False})
+        return _json({"object": "list", "data": [gpu()], "has_more": False})
 
     async def one_model(request: Request) -> Response:
         model.check_name(request.path_params["name"])
-        return _json(card())
+        return _json(gpu())
 
     async def health(_: Request) -> Response:
         return _json({"status": "alive"})
@@ -133,7 +133,7 @@ def create_app(
                 with bodies.upload() as upload:
                     return await respond(request, upload)
             except RequestError as error:
-                client.tally.add("refusals", label=error.cause)
+                client.counters.add("refusals", label=error.cause)
                 raise
 
         return route
@@ -156,7 +156,9 @@ def create_app(
         Route("/status", status),
         Route("/metrics", metrics),
     ]
-    middleware = [Middleware(_guarded, keys, client.tally, share_cache_between_keys)] if keys and keys.are_set else []
+    middleware = (
+        [Middleware(_guarded, keys, client.counters, share_cache_between_keys)] if keys and keys.are_set else []
+    )
     return Starlette(
         routes=routes,
         middleware=middleware,

@@ -8,8 +8,8 @@ from glm_ray.api.grammars.schemas import ALL_TYPES, Document, Json, keywords_of,
 
 Earlier = dict[str, list[Any]]  # by key, each way to read its text
 
-_MOST_PARTS = 1024  # that are read for one argument, which happens between two tokens of every other stream
-_MOST_DEPTH = 64
+_MAX_PARTS = 1024  # that are read for one argument, which happens between two tokens of every other stream
+_MAX_DEPTH = 64
 
 
 class ValueKind(NamedTuple):
@@ -55,7 +55,7 @@ class _Reader:
         self.listed: list[list[Any]] = []
         self._document, self._key, self._earlier = document, key, earlier
         self._claims: dict[tuple[_Read, int], _Claim | None] = {}
-        self._parts_left = _MOST_PARTS
+        self._parts_left = _MAX_PARTS
 
     def of_key(self, schema: Json, depth: int) -> _Claim | None:
         """By an object's own keywords. A client's patterns are never run here, so any of them may apply."""
@@ -67,7 +67,7 @@ class _Reader:
     def composed(self, read: _Read, schema: Any, depth: int) -> _Claim | None:
         """`read` over a schema and all that applies to the same value."""
         self._parts_left -= 1
-        if not isinstance(schema, dict) or depth > _MOST_DEPTH or self._parts_left < 0:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._parts_left < 0:
             return None
         if (read, id(schema)) in self._claims:
             return self._claims[read, id(schema)]

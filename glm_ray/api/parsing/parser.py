@@ -32,7 +32,7 @@ _AFTER_VALUE = regex.compile(_GOING_ON)
 _AFTER_CALL = regex.compile(f"{END_VALUE}|{CALL}")
 _NEWLINES, _SPACES = regex.compile(r"\n*"), regex.compile(r"\s*")
 _SHORT = 256  # characters that are cheap to look at again and again
-_MOST_EARLIER = 8  # of a call's first arguments, which may say what types the later ones have
+_MAX_EARLIER = 8  # of a call's first arguments, which may say what types the later ones have
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -268,7 +268,7 @@ class OutputParser:
             if later and later[0] == END_VALUE:
                 return self._keep(after.end())
         self._emit("arguments", self._value.end())
-        if len(self._earlier) < _MOST_EARLIER:
+        if len(self._earlier) < _MAX_EARLIER:
             self._earlier[self._key] = self._value.readings()
         if not after.partial:
             return self._go_on(after)

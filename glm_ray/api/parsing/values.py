@@ -13,7 +13,7 @@ from glm_ray.api.grammars.schemas import type_name
 from glm_ray.api.parsing.argument_types import ValueKind
 
 _SHORT = 256  # characters that are cheap to look at again and again
-_MOST_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs
+_MAX_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs
 _SPARE_DEPTH = 73  # of what `from_json` reads, which leaves 128: a reply that holds a value is sent back in a body
 _LOOKS = {"null": "null", "boolean": "true|false", "array": r"\[.*", "object": r"\{.*"}
 _LOOKS |= dict.fromkeys(("integer", "number"), r"[-\d][-+.\deE]*")
@@ -39,7 +39,7 @@ class _WithJsonWords(ast.NodeTransformer):
 
 def _from_python(text: str) -> Any:
     """The JSON value that a Python literal spells. Raises ValueError. Nothing is run."""
-    if len(text) > _MOST_PYTHON_CHARACTERS or not _PYTHON_LOOKS.fullmatch(text):
+    if len(text) > _MAX_PYTHON_CHARACTERS or not _PYTHON_LOOKS.fullmatch(text):
         raise ValueError("not a Python literal")
     text = _QUOTED.sub(lambda string: _RAW_NEWLINE.sub(r"\\n", string[0]), text)
     try:

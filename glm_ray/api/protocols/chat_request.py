@@ -9,7 +9,7 @@ from glm_ray.api.chat.tools import Json
 from glm_ray.api.grammars.grammar import Shape
 from glm_ray.api.protocols.fields import Fields
 from glm_ray.api.protocols.formats import Format
-from glm_ray.api.protocols.request import Asked
+from glm_ray.api.protocols.request import ApiRequest
 
 _Budget = Annotated[int, Field(ge=0)]  # of tokens
 
@@ -38,7 +38,7 @@ class OutputConfig(Fields):
     format: Format | None = None
 
 
-class Conversing(Asked):
+class ChatLikeRequest(ApiRequest):
     """A request that goes through the chat template."""
 
     reasoning_effort: Effort | None = None

@@ -21,7 +21,7 @@ from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import TooManyTokensError
 from glm_ray.errors import PromptTooLongError, RequestError
-from glm_ray.ipc.requests import Request, Sampling, Steering, ThinkingBudget
+from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling, ThinkingBudget
 
 
 def _one_or_many(stop: Any) -> Any:
@@ -30,13 +30,13 @@ def _one_or_many(stop: Any) -> Any:
 
 
 def _not_too_many(bias: Any) -> Any:
-    if isinstance(bias, dict) and len(bias) > limits.MOST_BIASED_TOKENS:
-        raise ValueError(f"should have at most {limits.MOST_BIASED_TOKENS} tokens")
+    if isinstance(bias, dict) and len(bias) > limits.MAX_BIASED_TOKENS:
+        raise ValueError(f"should have at most {limits.MAX_BIASED_TOKENS} tokens")
     return bias
 
 
-_StopString = Annotated[str, Field(min_length=1, max_length=limits.MOST_STOP_CHARACTERS)]
-_Stops = Annotated[Many[_StopString], Field(max_length=limits.MOST_STOPS), BeforeValidator(_one_or_many)]
+_StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
+_Stops = Annotated[Many[_StopString], Field(max_length=limits.MAX_STOPS), BeforeValidator(_one_or_many)]
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
@@ -52,7 +52,7 @@ def salt_for(owner: bytes, cache_salt: str) -> bytes:
     return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
-class Asked(Body, Constraints):
+class ApiRequest(Body, Constraints):
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]
     unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # any other unknown field is ignored
@@ -70,7 +70,7 @@ class Asked(Body, Constraints):
     min_tokens: int = Field(0, ge=0)
     stop: _Stops = []
     stop_sequences: _Stops = []  # Anthropic's name
-    stop_token_ids: Many[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MOST_STOPS)
+    stop_token_ids: Many[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MAX_STOPS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -159,11 +159,11 @@ class Asked(Body, Constraints):
         budget: ThinkingBudget | None = None,
     ) -> Generation:
         n, (top_logprobs, prompt_logprobs) = self.choices_per_prompt(), self.alternatives()
-        if (prompt_tokens := n * sum(map(len, prompts))) > limits.MOST_PROMPT_TOKENS:
-            message = f"The prompts times n make {prompt_tokens} tokens, and the most is {limits.MOST_PROMPT_TOKENS}."
+        if (prompt_tokens := n * sum(map(len, prompts))) > limits.MAX_PROMPT_TOKENS:
+            message = f"The prompts times n make {prompt_tokens} tokens, and the most is {limits.MAX_PROMPT_TOKENS}."
             raise RequestError(message, param="n")
         if prompt_logprobs is not None:
-            count, most = prompt_tokens * (1 + prompt_logprobs), limits.MOST_PROMPT_LOGPROBS
+            count, most = prompt_tokens * (1 + prompt_logprobs), limits.MAX_PROMPT_LOGPROBS
             if count > most:
                 message = f"This asks for {count} prompt log-probabilities, and the most is {most}."
                 raise RequestError(message, param="prompt_logprobs")
@@ -172,8 +172,14 @@ class Asked(Body, Constraints):
         check_vocabulary(list(self.logit_bias), model, "logit_bias")
         bias = self.logit_bias | ({} if banned_id is None else {banned_id: -math.inf})
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
-        steering = Steering(*penalties, bias, self.min_tokens if stop_token_ids else 0, grammar, budget)
-        options = stop_token_ids, None if steering == Steering() else steering, prompt_logprobs
+        logits_processing = LogitsProcessing(
+            *penalties, bias, self.min_tokens if stop_token_ids else 0, grammar, budget
+        )
+        options = (
+            stop_token_ids,
+            None if logits_processing == LogitsProcessing() else logits_processing,
+            prompt_logprobs,
+        )
 
         reply_id, choices = self.id_prefix + secrets.token_hex(16), list[Request]()
         for prompt in prompts:

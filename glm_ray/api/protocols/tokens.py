@@ -4,7 +4,7 @@ from pydantic import Field, StrictInt
 
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.growth import check_spelling
-from glm_ray.api.limits import MOST_COUNTED_TOKENS
+from glm_ray.api.limits import MAX_COUNTED_TOKENS
 from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.fields import Body, Many
 from glm_ray.api.protocols.openai.chat import ChatRequest
@@ -22,14 +22,14 @@ class _Tokenize(Body):
 
 
 class _Detokenize(Body):
-    tokens: Many[StrictInt] = Field(max_length=MOST_COUNTED_TOKENS)
+    tokens: Many[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS)
 
 
 def _encode(text: str, add_special_tokens: bool, model: ServedModel, salt: bytes) -> list[int]:
     try:
-        return model.tokenizer.encode(text, add_special_tokens, MOST_COUNTED_TOKENS, salt)
+        return model.tokenizer.encode(text, add_special_tokens, MAX_COUNTED_TOKENS, salt)
     except TooManyTokensError:
-        message = f"The text has more than {MOST_COUNTED_TOKENS} tokens, the most that are counted."
+        message = f"The text has more than {MAX_COUNTED_TOKENS} tokens, the most that are counted."
         raise RequestError(message, 413) from None
 
 

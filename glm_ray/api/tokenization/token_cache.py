@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 
 Ids = tuple[int, ...]  # of int objects that all share, so each takes only its place in the tuple
-_MOST_BYTES = 128 * 2**20
+_MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 300  # the key's tuple, the table's slots when it is emptiest, and the links that order it
 
 
@@ -16,7 +16,7 @@ def _size_bytes(salt: bytes, piece: str, token_ids: Ids) -> int:
 class TokenCache:
     """Forgets the least recently used. Salts keep it apart, as a quick answer would tell what another has sent."""
 
-    def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
+    def __init__(self, most_bytes: int = _MAX_BYTES) -> None:
         self._most_bytes, self._held_bytes = most_bytes, 0
         self._entries: OrderedDict[tuple[bytes, str], Ids] = OrderedDict()
         self._lock = threading.Lock()

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from glm_ray.kernels.interface import Routing, Rows, Weight
-from glm_ray.models.interface import Batch, Cached, Parts
+from glm_ray.kernels.interface import Activations, Routing, Weight
+from glm_ray.models.interface import Batch, CacheSpec, Parts
 
 
 class RankSum:
@@ -16,8 +16,12 @@ class RankSum:
         self._ops, self._group = parts.ops, parts.group
 
     def __call__(self, part: Tensor) -> Tensor:
-        inboxes = self._group.inboxes_for(part)
-        return self._ops.sum_ranks(part, inboxes) if inboxes else self._group.all_reduce(part)
+        all_reduce_buffers = self._group.all_reduce_buffers_for(part)
+        return (
+            self._ops.one_shot_all_reduce(part, all_reduce_buffers)
+            if all_reduce_buffers
+            else self._group.all_reduce(part)
+        )
 
 
 class Norm:
@@ -25,10 +29,10 @@ class Norm:
         self._ops, self._ranks, self._eps = parts.ops, parts.group, parts.config.rms_norm_eps
         self._weight = parts.loader.vector(f"{name}.weight", parts.config.hidden_size)
 
-    def __call__(self, residual: Tensor, part: Tensor | None, group: int | None) -> tuple[Tensor, Rows]:
+    def __call__(self, residual: Tensor, part: Tensor | None, group: int | None) -> tuple[Tensor, Activations]:
         """Add all ranks' `part` to `residual` in place. Returns the norm, plain and quantised for the next product."""
-        if part is not None and (inboxes := self._ranks.inboxes_for(part)):
-            return self._ops.sum_add_rms_norm(residual, part, self._weight, self._eps, group, inboxes)
+        if part is not None and (all_reduce_buffers := self._ranks.all_reduce_buffers_for(part)):
+            return self._ops.all_reduce_add_rms_norm(residual, part, self._weight, self._eps, group, all_reduce_buffers)
         update = None if part is None else self._ranks.all_reduce(part)
         return self._ops.add_rms_norm(residual, update, self._weight, self._eps, group)
 
@@ -76,7 +80,7 @@ class DenseMlp:
         self._gate_up, self._down = weights
         self.input_group = self._gate_up.input_group
 
-    def __call__(self, plain: Tensor, x: Rows) -> Tensor:
+    def __call__(self, plain: Tensor, x: Activations) -> Tensor:
         hidden = self._ops.swiglu(x, self._gate_up, plain.dtype, self._limit)  # [rows, width / ranks]
         return self._ops.linear(self._ops.quantise(hidden, self._down.input_group), self._down, plain.dtype)
 
@@ -109,7 +113,7 @@ class MixtureOfExperts:
         )
         self.input_group = self._gate_up.input_group
 
-    def __call__(self, plain: Tensor, x: Rows) -> Tensor:
+    def __call__(self, plain: Tensor, x: Activations) -> Tensor:
         ops, shared = self._ops, None
         logits = ops.linear_float32(plain, self._router)  # [rows, experts]
         expert_ids, weights = ops.grouped_top_k(logits, self._bias, self._routing)  # [rows, routes]
@@ -127,12 +131,12 @@ def load_mlp(parts: Parts, prefix: str, layer: int) -> DenseMlp | MixtureOfExper
 
 class Attention(Protocol):
     @property
-    def cache(self) -> Sequence[Cached]: ...
+    def cache(self) -> Sequence[CacheSpec]: ...
 
     @property
     def input_group(self) -> int | None: ...
 
-    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, plain: Tensor, x: Activations, batch: Batch) -> Tensor:
         """From the normed input, plain and quantised by `input_group`, to this rank's part of the output."""
 
 

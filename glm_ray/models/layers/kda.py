@@ -9,14 +9,14 @@ from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.distributed.group import Share
-from glm_ray.kernels.interface import DeltaWeights, Rows
-from glm_ray.models.interface import Batch, Parts, SlotState
+from glm_ray.kernels.interface import Activations, KdaWeights
+from glm_ray.models.interface import Batch, Parts, RecurrentStateSpec
 from glm_ray.models.layers.recurrent import RunPlan
 
 _ROW_ALIGNMENT = 8  # cuBLAS is slow on rows that don't start at a multiple of 16 bytes
 
 
-class DeltaAttention:
+class KdaAttention:
     input_group = None
 
     def __init__(self, parts: Parts[HybridConfig], prefix: str, layer: int, runs: RunPlan) -> None:
@@ -38,23 +38,23 @@ class DeltaAttention:
         self._out = matrix("o", columns=channels)
         self._norm = loader.vector(f"{prefix}.o_norm.weight", width)
         filters = [loader.float32(f"{prefix}.{x}_conv1d.weight", (all_channels, 1, taps), channels) for x in "qkv"]
-        self._weights = DeltaWeights(
+        self._weights = KdaWeights(
             torch.cat(filters)[:, 0].T.contiguous(),
             loader.float32(f"{prefix}.dt_bias", (all_channels,), channels),
             loader.float32(f"{prefix}.A_log", (config.linear_num_heads,), heads).exp(),
             config.linear_lower_bound,
         )
         self.cache = [
-            SlotState(f"{prefix}.matrix", (heads.size, width, width), torch.float32),  # by value, then key
-            SlotState(f"{prefix}.convolution_window", (taps - 1, 3 * channels.size), loader.dtype),
+            RecurrentStateSpec(f"{prefix}.matrix", (heads.size, width, width), torch.float32),  # by value, then key
+            RecurrentStateSpec(f"{prefix}.convolution_window", (taps - 1, 3 * channels.size), loader.dtype),
         ]
 
-    def __call__(self, plain: Tensor, x: Rows, batch: Batch) -> Tensor:
+    def __call__(self, plain: Tensor, x: Activations, batch: Batch) -> Tensor:
         matrices, windows = (batch.caches[state.name] for state in self.cache)
         qkv = self._ops.linear_plain(plain, self._qkv)  # [rows, 3 * heads * width]
         forget, gate, rate, _ = self._ops.linear_plain(plain, self._narrow).split(self._narrow_widths, 1)
-        state = matrices, windows, batch.places.slots
-        recur = partial(self._try, batch, *state) if batch.is_trial else partial(self._recur, *state)
+        state = matrices, windows, batch.metadata.slots
+        recur = partial(self._try, batch, *state) if batch.is_verify_step else partial(self._recur, *state)
         out = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget.T), rate.sigmoid())
         gated = self._ops.gated_norm(out, torch.mm(gate, self._gate.T), self._norm, self._eps)
         return self._ops.linear_plain(gated, self._out)
@@ -63,7 +63,7 @@ class DeltaAttention:
         self, batch: Batch, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor
     ) -> Tensor:
         ops, out = self._ops, torch.empty_like(forget)
-        run = partial(ops.delta_trial, qkv, forget, beta, self._weights, matrices, windows, slots, batch.rows_each)
+        run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, batch.tokens_per_seq)
         run(out, None)
         batch.when_kept(partial(run, None))
         batch.when_kept(partial(ops.keep_windows, qkv, windows, slots))
@@ -74,8 +74,8 @@ class DeltaAttention:
     ) -> Tensor:
         runs, out = self._runs.current, torch.empty_like(forget)
         if runs.singles:
-            self._ops.delta_step(qkv, forget, beta, self._weights, matrices, windows, slots[: runs.singles], out)
+            self._ops.kda_decode(qkv, forget, beta, self._weights, matrices, windows, slots[: runs.singles], out)
         if len(runs.sequences):
-            self._ops.delta_chunks(qkv, forget, beta, self._weights, matrices, windows, runs, out)
+            self._ops.kda_chunks(qkv, forget, beta, self._weights, matrices, windows, runs, out)
         self._ops.slide_windows(qkv, windows, slots, runs)
         return out

@@ -7,17 +7,17 @@ then have a mean square of 1 and suit FP8 with no scale. The rope key beside it 
 import torch
 from torch import Tensor
 
-from glm_ray.config.model_config import SCALE_BLOCK, LatentConfig
+from glm_ray.config.model_config import SCALE_BLOCK, MlaConfig
 from glm_ray.distributed.group import Group, Share
-from glm_ray.kernels.interface import LatentCache, Places, Rows, Selection
-from glm_ray.models.interface import Batch, Cached, PagedRows, Parts
+from glm_ray.kernels.interface import Activations, AttentionMetadata, MlaCache, Selection
+from glm_ray.models.interface import Batch, CacheSpec, PagedCacheSpec, Parts
 from glm_ray.models.layers.rope import rope_frequencies
 
 
 class Rope:
     """Adjacent pairs turn. Each pass works out its own angles: a table would have a million rows."""
 
-    def __init__(self, parts: Parts[LatentConfig]) -> None:
+    def __init__(self, parts: Parts[MlaConfig]) -> None:
         config = parts.config
         self._frequencies = rope_frequencies(config, config.qk_rope_head_dim).to(parts.loader.device)
         self._amplitudes = torch.full_like(self._frequencies, config.rope_amplitude)
@@ -25,15 +25,15 @@ class Rope:
     def turns(self, batch: Batch) -> Tensor | None:
         """[rows, rope width] float32: each pair's cosine and sine. None if the model has no rope."""
         if len(self._frequencies) and "turns" not in batch.shared:
-            angles = batch.places.positions[:, None] * self._frequencies
+            angles = batch.metadata.positions[:, None] * self._frequencies
             batch.shared["turns"] = torch.view_as_real(torch.polar(self._amplitudes, angles)).flatten(1)
         return batch.shared.get("turns")
 
 
-class LatentAttention:
+class MlaAttention:
     """The projections on both sides. A subclass says what lies between them."""
 
-    def __init__(self, parts: Parts[LatentConfig], prefix: str, layer: int, rope: Rope) -> None:
+    def __init__(self, parts: Parts[MlaConfig], prefix: str, layer: int, rope: Rope) -> None:
         config, loader = parts.config, parts.loader
         shapes, heads = config.attention_matrices(layer), parts.group.share(config.num_attention_heads)
         self._ops, self._config, self._rope = parts.ops, config, rope
@@ -56,18 +56,18 @@ class LatentAttention:
         self.input_group = self._down.input_group
 
         self._names = f"{prefix}.latent", f"{prefix}.rope_key"
-        self.cache: list[Cached] = [PagedRows(self._names[0], (config.kv_lora_rank,), parts.kv_dtype, True)]
+        self.cache: list[CacheSpec] = [PagedCacheSpec(self._names[0], (config.kv_lora_rank,), parts.kv_dtype, True)]
         if config.qk_rope_head_dim:
-            self.cache.append(PagedRows(self._names[1], (config.qk_rope_head_dim,), loader.dtype, True))
+            self.cache.append(PagedCacheSpec(self._names[1], (config.qk_rope_head_dim,), loader.dtype, True))
 
-    def _queries(self, x: Rows, batch: Batch) -> tuple[Tensor, LatentCache, tuple[Tensor, Rows]]:
+    def _queries(self, x: Activations, batch: Batch) -> tuple[Tensor, MlaCache, tuple[Tensor, Activations]]:
         """Write to the cache. Returns queries [rows, heads, width], the cache, and their latent plain and quantised."""
         ops, dtype, turns = self._ops, self._expand.dtype, self._rope.turns(batch)
-        cache = LatentCache(batch.caches[self._names[0]], batch.caches.get(self._names[1]))
-        plain, latent = ops.store_latent(
+        cache = MlaCache(batch.caches[self._names[0]], batch.caches.get(self._names[1]))
+        plain, latent = ops.store_mla_cache(
             ops.linear(x, self._down, dtype),  # [rows, query rank + rank + rope width + padding]
             *(self._query_norm, self._config.rms_norm_eps, self._query.input_group),
-            *(turns, batch.places.cache_rows, cache),
+            *(turns, batch.metadata.slot_mapping, cache),
         )
         q = ops.linear(latent, self._query, dtype).unflatten(1, (-1, self._config.qk_head_dim))
         if turns is not None:
@@ -79,18 +79,18 @@ class LatentAttention:
             self._ops.quantise(attended.flatten(1), self._out.input_group), self._out, attended.dtype
         )
 
-    def _absorbed(self, q: Tensor, cache: LatentCache, places: Places, selection: Selection | None) -> Tensor:
+    def _absorbed(self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None) -> Tensor:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
         (rows, heads, width), ops = q.shape, self._ops
         absorbed = q.new_empty((heads, rows, self._to_keys.shape[2]))  # of rank + rope width
-        ops.multiply_by_head(q.transpose(0, 1), self._to_keys, absorbed)
-        mixed = ops.latent_attention(absorbed, cache, places, selection, self._config.softmax_gain * width**-0.5)
+        ops.batched_gemm(q.transpose(0, 1), self._to_keys, absorbed)
+        mixed = ops.mla_attention(absorbed, cache, metadata, selection, self._config.softmax_gain * width**-0.5)
         out = q.new_empty((rows, heads, self._config.v_head_dim))
-        ops.multiply_by_head(mixed, self._to_values, out.transpose(0, 1))
+        ops.batched_gemm(mixed, self._to_values, out.transpose(0, 1))
         return out
 
 
-def _load_expansion(parts: Parts[LatentConfig], prefix: str, shape: tuple[int, int], heads: Share) -> Tensor:
+def _load_expansion(parts: Parts[MlaConfig], prefix: str, shape: tuple[int, int], heads: Share) -> Tensor:
     """[heads * (key width + value width), rank + rope width]: from a cached row to all keys, and then all values."""
     config, loader = parts.config, parts.loader
     rank, nope, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim

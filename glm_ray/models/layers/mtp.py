@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import Places
-from glm_ray.models.interface import Batch, Parts, SlotState
+from glm_ray.kernels.interface import AttentionMetadata
+from glm_ray.models.interface import Batch, Parts, RecurrentStateSpec
 from glm_ray.models.layers.common import Layer, LoadAttention, Norm, Vocabulary
 
 
@@ -26,20 +26,20 @@ class DraftLayer:
         self._layer = Layer(parts, root, config.num_hidden_layers, attention)
         self._norm = Norm(parts, f"{prefix}.shared_head.norm")
         self.cache = self._layer.attention.cache
-        self.leads = [SlotState("hidden", (hidden,), parts.loader.dtype)]
+        self.draft_states = [RecurrentStateSpec("hidden", (hidden,), parts.loader.dtype)]
         if config.shared_draft_selection:
-            self.leads.append(SlotState("selected", (config.shared_draft_selection,), torch.int32))
+            self.draft_states.append(RecurrentStateSpec("selected", (config.shared_draft_selection,), torch.int32))
 
-    def follow(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
+    def forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
         inputs = zip(self._input_norms, (self._embed(batch.token_ids), hidden), strict=True)
         residual = torch.mm(torch.cat([norm(x, None, None)[0] for norm, x in inputs], 1), self._join.T)
         normed = self._norm(residual, self._layer(residual, None, batch), None)[0]
-        return [normed, *(batch.shared[lead.name] for lead in self.leads[1:])]
+        return [normed, *(batch.shared[lead.name] for lead in self.draft_states[1:])]
 
-    def extend(self, batch: Batch, leads: list[Tensor], first: Places) -> list[Tensor]:
-        if len(leads) > 1:
-            batch = replace(batch, shared={"selected": leads[1]}, selected_by=first)
-        return self.follow(batch, leads[0])
+    def extend(self, batch: Batch, draft_states: list[Tensor], first: AttentionMetadata) -> list[Tensor]:
+        if len(draft_states) > 1:
+            batch = replace(batch, shared={"selected": draft_states[1]}, selected_by=first)
+        return self.forward(batch, draft_states[0])
 
 
 def load_draft(parts: Parts, root: str, vocabulary: Vocabulary, attention: LoadAttention) -> DraftLayer | None:

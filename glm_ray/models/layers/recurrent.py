@@ -5,28 +5,32 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from glm_ray.kernels.interface import RUN_TILE_ROWS, Runs, Spans, upload
+from glm_ray.kernels.interface import KDA_TILE_TOKENS, HostAttentionMetadata, Runs, upload
 
 
-def lay_out(spans: Spans, device: torch.device) -> Runs:
+def lay_out(host_metadata: HostAttentionMetadata, device: torch.device) -> Runs:
     saves = defaultdict(list)
-    for slot, length, block in spans.saves:
+    for slot, length, block in host_metadata.saves:
         saves[slot].append((length, block))
-    is_single = (spans.row_counts == 1) & ~np.isin(spans.slots, list(saves))
+    is_single = (host_metadata.query_lens == 1) & ~np.isin(host_metadata.slots, list(saves))
     singles = int(np.logical_and.accumulate(is_single).sum())
 
     sequences: list[tuple[int, ...]] = []
     segments: list[tuple[int, ...]] = []
     tiles: list[tuple[int, ...]] = []
     first = singles
-    for slot, rows, length in np.stack([spans.slots, spans.row_counts, spans.lengths], 1)[singles:].tolist():
+    for slot, rows, length in np.stack([host_metadata.slots, host_metadata.query_lens, host_metadata.lengths], 1)[
+        singles:
+    ].tolist():
         ends = [*sorted(saves[slot]), (length, slot)]  # the last segment is empty if a checkpoint ends the chunk
         sequences.append((slot, len(segments), len(segments) + len(ends)))
         start = first
         for end_length, block in ends:
             stop = first + rows - (length - end_length)
             segments.append((start, stop, len(tiles), block))
-            tiles += [(row, min(row + RUN_TILE_ROWS, stop), first, slot) for row in range(start, stop, RUN_TILE_ROWS)]
+            tiles += [
+                (row, min(row + KDA_TILE_TOKENS, stop), first, slot) for row in range(start, stop, KDA_TILE_TOKENS)
+            ]
             start = stop
         first += rows
     tables = [np.array(table, np.int32) for table in (sequences, segments, tiles)]
@@ -41,5 +45,5 @@ class RunPlan:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def update(self, spans: Spans) -> None:
-        self.current = lay_out(spans, self._device)
+    def update(self, host_metadata: HostAttentionMetadata) -> None:
+        self.current = lay_out(host_metadata, self._device)

@@ -1,4 +1,4 @@
-"""A child process of `glm-ray doctor`: software cuda|cpu, kernels CARD, or all-reduce|transfer RANK RANKS FOLDER."""
+"""A child process of `glm-ray doctor`: software cuda|cpu, kernels GPU, or all-reduce|transfer RANK RANKS FOLDER."""
 
 import os
 import sys
@@ -7,11 +7,11 @@ match sys.argv[1:]:
     case ["software", device]:
         from glm_ray.tools.doctor.software import check_software
 
-        check_software(on_cards=device == "cuda")
-    case ["kernels", card]:
+        check_software(on_gpus=device == "cuda")
+    case ["kernels", gpu]:
         from glm_ray.tools.doctor.kernels import check_kernels
 
-        check_kernels(int(card))
+        check_kernels(int(gpu))
     case [link, rank, ranks, folder]:
         from glm_ray.tools.doctor.links import check_link
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import (
     FP8,
-    Connection,
-    DeltaWeights,
     Heads,
     IndexKeyWeights,
-    LatentCache,
+    KdaWeights,
+    MhcWeights,
+    MlaCache,
     Routing,
     SamplingTable,
     Selection,
@@ -37,15 +37,15 @@ Use = Callable[[Any], Results]
 class Case(NamedTuple):
     use: Use
     tolerance: float  # of a row, relative
-    needs_a_card: bool
+    needs_a_gpu: bool
 
 
 CASES: dict[str, Case] = {}
 
 
-def _case(tolerance: float, needs_a_card: bool = False, name: str | None = None) -> Callable[[Use], None]:
+def _case(tolerance: float, needs_a_gpu: bool = False, name: str | None = None) -> Callable[[Use], None]:
     def add(use: Use) -> None:
-        CASES[name or use.__name__.removeprefix("_")] = Case(use, tolerance, needs_a_card)
+        CASES[name or use.__name__.removeprefix("_")] = Case(use, tolerance, needs_a_gpu)
 
     return add
 
@@ -91,11 +91,11 @@ def _linear_plain(ops: Any) -> Results:
 
 @_case(8e-3)
 def _multiply_by_head(ops: Any) -> Results:
-    ops.multiply_by_head(normal(3, 5, 256), normal(3, 256, 128), out := normal(3, 5, 128))
+    ops.batched_gemm(normal(3, 5, 256), normal(3, 256, 128), out := normal(3, 5, 128))
     yield out.flatten(0, 1)
 
 
-@_case(1e-4, needs_a_card=True)
+@_case(1e-4, needs_a_gpu=True)
 def _linear_float32(ops: Any) -> Results:
     yield ops.linear_float32(normal(9, 5120), normal(160, 5120))
 
@@ -121,38 +121,38 @@ def _routed_experts(ops: Any) -> Results:
 def _rope_and_store(ops: Any) -> Results:
     step, heads, angles = Layout([(7, 30)]), Heads(24, 2, 128), normal(30, 32, dtype=F32)
     cache, table = normal(step.num_pages, 16, 2, 2, 128), torch.cat([angles.cos(), angles.sin()], 1)
-    places = step.places.positions, step.places.cache_rows
-    yield ops.rope_and_store(normal(7, 28 * 128), heads, normal(2, 128), 0.1, table, *places, cache)
+    metadata = step.metadata.positions, step.metadata.slot_mapping
+    yield ops.rope_and_store(normal(7, 28 * 128), heads, normal(2, 128), 0.1, table, *metadata, cache)
     yield _written(cache)
 
 
-@_case(1e-2, needs_a_card=True, name="PagedAttention")
+@_case(1e-2, needs_a_gpu=True, name="PagedAttention")
 def _paged_attention(ops: Any) -> Results:
     step, heads = Layout([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
     attention = ops.PagedAttention(heads, DTYPE, DTYPE, DEVICE)
-    attention.plan(step.spans)
-    yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.places)
+    attention.plan(step.host_metadata)
+    yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.metadata)
 
 
 @_case(1e-2)
-def _grouped_attention(ops: Any) -> Results:
-    for rows_each, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
-        step = Layout([(rows_each, 66), (rows_each, 200)], 64)
+def _gqa_decode(ops: Any) -> Results:
+    for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
+        step = Layout([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
         cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
-        yield ops.grouped_attention(normal(step.rows, 24, 128) * 2, cache, step.places, rows_each).flatten(0, 1)
+        yield ops.gqa_decode(normal(step.rows, 24, 128) * 2, cache, step.metadata, tokens_per_seq).flatten(0, 1)
 
 
-@_case(1e-2, needs_a_card=True)
+@_case(1e-2, needs_a_gpu=True)
 def _dense_attention(ops: Any) -> Results:
     yield from ops.dense_attention(normal(128, 20, 256) * 2, *normal(128, 2, 20, 256).unbind(1), True)
 
 
 @_case(8e-3)
-def _store_latent(ops: Any) -> Results:
+def _store_mla_cache(ops: Any) -> Results:
     step = Layout([(5, 25)])
     latents, rope_keys = step.paged(512), step.paged(64)
-    arguments = normal(5, 2688), normal(2048), 0.1, 128, step.turns(64), step.places.cache_rows
-    plain, quantised = ops.store_latent(*arguments, LatentCache(latents, rope_keys))
+    arguments = normal(5, 2688), normal(2048), 0.1, 128, step.turns(64), step.metadata.slot_mapping
+    plain, quantised = ops.store_mla_cache(*arguments, MlaCache(latents, rope_keys))
     yield from (plain, (dequantise(*quantised), 0.04), _written(latents), _written(rope_keys))
 
 
@@ -164,23 +164,23 @@ def _rotate_ends(ops: Any) -> Results:
 
 
 @_case(1e-2)
-def _latent_attention(ops: Any) -> Results:
+def _mla_attention(ops: Any) -> Results:
     few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few rows have their keys split
     kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
     for step, heads, rope, kv_dtype, pool in kinds + [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)] * ON_GPU:
-        cache, selection = LatentCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None), None
+        cache, selection = MlaCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None), None
         if pool:
             selection = Selection(torch.zeros(step.rows, 128 // pool, dtype=I32, device=DEVICE), pool)
-            reference.select_best(normal(step.rows, 300 // pool, dtype=F32), step.places, selection, 0, 64)
+            reference.select_best(normal(step.rows, 300 // pool, dtype=F32), step.metadata, selection, 0, 64)
         q = normal(heads, step.rows, 512 + rope)
-        yield ops.latent_attention(q, cache, step.places, selection, 2 * 512**-0.5).flatten(0, 1)
+        yield ops.mla_attention(q, cache, step.metadata, selection, 2 * 512**-0.5).flatten(0, 1)
 
 
 @_case(0.08)
 def _store_index_keys(ops: Any) -> Results:
     step = Layout([(1, 4), (3, 13), (9, 34)])
     keys, weights = step.paged(128, FP8, 4), IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
-    ops.store_index_keys(normal(step.rows, 288) + 1, weights, None, step.places, keys, step.blocks(3, 288))
+    ops.store_index_keys(normal(step.rows, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
     yield _written(keys)
 
 
@@ -196,7 +196,7 @@ def _index_scores(ops: Any) -> Results:
         selection = Selection(torch.zeros(step.rows, 16, dtype=I32, device=DEVICE), 1)
         q, weights = normal(step.rows, 32, 128).to(FP8), normal(step.rows, 32, dtype=F32)
         scores = torch.zeros(step.rows, 416, device=DEVICE)
-        ops.index_scores(q, weights, step.paged(128, FP8), step.places, selection, 0, scores, len(sequences) == 1)
+        ops.index_scores(q, weights, step.paged(128, FP8), step.metadata, selection, 0, scores, len(sequences) == 1)
         yield scores[:, :320]  # which every row sees
 
 
@@ -206,12 +206,12 @@ def _select_best(ops: Any) -> Results:
     selection = Selection(torch.zeros(step.rows, 2048, dtype=I32, device=DEVICE), 1)
     scores = normal(step.rows, 4112, dtype=F32)
     scores[0] = 1  # ties take a path of their own
-    ops.select_best(scores, step.places, selection, 0, step.page_size)
-    yield selection.cache_rows
+    ops.select_best(scores, step.metadata, selection, 0, step.page_size)
+    yield selection.slot_mapping
 
 
 def _delta(operation: Any, step: Layout, layout: Any) -> Results:
-    weights = DeltaWeights(
+    weights = KdaWeights(
         normal(4, 768, dtype=F32) / 2, 3 * normal(256, dtype=F32) - 4, normal(2, dtype=F32).mul(0.3).exp(), -5.0
     )
     inputs = normal(step.rows, 768), normal(step.rows, 256), normal(step.rows, 2).sigmoid()
@@ -221,32 +221,32 @@ def _delta(operation: Any, step: Layout, layout: Any) -> Results:
 
 
 @_case(4e-3)
-def _delta_step(ops: Any) -> Results:
+def _kda_decode(ops: Any) -> Results:
     step = Layout([(1, 5)] * 3)
-    return _delta(ops.delta_step, step, step.places.slots)
+    return _delta(ops.kda_decode, step, step.metadata.slots)
 
 
 @_case(3e-2)
 def _delta_chunks(ops: Any) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
-    return _delta(ops.delta_chunks, step, lay_out(step.spans, DEVICE))
+    return _delta(ops.kda_chunks, step, lay_out(step.host_metadata, DEVICE))
 
 
 @_case(4e-3)
-def _delta_trial(ops: Any) -> Results:
+def _kda_verify(ops: Any) -> Results:
     def try_and_keep(*operands: Any) -> None:
-        ops.delta_trial(*operands[:-1], 2, operands[-1], None)
-        ops.delta_trial(*operands[:-1], 2, None, _integers([1]))
+        ops.kda_verify(*operands[:-1], 2, operands[-1], None)
+        ops.kda_verify(*operands[:-1], 2, None, _integers([1]))
 
     step = Layout([(2, 5)])
-    return _delta(try_and_keep, step, step.places.slots)
+    return _delta(try_and_keep, step, step.metadata.slots)
 
 
 @_case(0)
 def _keep_windows(ops: Any) -> Results:
     step = Layout([(4, 9)] * 3)
     windows = step.blocks(3, 600)
-    ops.keep_windows(normal(step.rows, 600), windows, step.places.slots, _integers([1, 4, 2]))
+    ops.keep_windows(normal(step.rows, 600), windows, step.metadata.slots, _integers([1, 4, 2]))
     yield windows
 
 
@@ -254,7 +254,7 @@ def _keep_windows(ops: Any) -> Results:
 def _slide_windows(ops: Any) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
     windows = step.blocks(3, 600)
-    ops.slide_windows(normal(step.rows, 600), windows, step.places.slots, lay_out(step.spans, DEVICE))
+    ops.slide_windows(normal(step.rows, 600), windows, step.metadata.slots, lay_out(step.host_metadata, DEVICE))
     yield windows
 
 
@@ -266,16 +266,18 @@ def _gated_norm(ops: Any) -> Results:
 @_case(1e-2)
 def _mix_streams(ops: Any) -> Results:
     streams, update, gates = normal(3, 4, 4096), normal(3, 4096), normal(3, 20, dtype=F32)
-    connection = Connection(normal(24, 16384) / 64, normal(24, dtype=F32), normal(24, dtype=F32), 1e-3, 20)
-    plain, quantised, new_gates = ops.mix_streams(streams, update, gates, connection, normal(4096), 0.1, 128)
+    connection = MhcWeights(normal(24, 16384) / 64, normal(24, dtype=F32), normal(24, dtype=F32), 1e-3, 20)
+    plain, quantised, new_gates = ops.mhc_mix(streams, update, gates, connection, normal(4096), 0.1, 128)
     yield from (streams, plain, (dequantise(*quantised), 0.04), new_gates)
 
 
 @_case(0)
-def _steer(ops: Any) -> Results:
+def _process_logits(ops: Any) -> Results:
     sets = torch.randint(-(2**31), 2**31, (3, 282), dtype=I32, device=DEVICE)
     penalties = torch.tensor([1.3, 0.5], device=DEVICE)
-    yield ops.steer(normal(4, 9000, dtype=F32), _integers([(3, 0, 1), (0, -1, 2)]), penalties, sets).clamp(min=-99)
+    yield ops.process_logits(normal(4, 9000, dtype=F32), _integers([(3, 0, 1), (0, -1, 2)]), penalties, sets).clamp(
+        min=-99
+    )
 
 
 @_case(1e-4)

@@ -1,4 +1,4 @@
-"""Mends Triton's interpreter, in which the kernels run on a host with no card."""
+"""Mends Triton's interpreter, in which the kernels run on a host with no GPU."""
 
 from functools import cache
 from typing import Any

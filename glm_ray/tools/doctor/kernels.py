@@ -1,4 +1,4 @@
-"""Each kernel against its twin: on a card, or in Triton's interpreter."""
+"""Each kernel against its twin: on a GPU, or in Triton's interpreter."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -17,17 +17,17 @@ from glm_ray.tools.doctor.interpreter import mend_interpreter
 from glm_ray.tools.doctor.operands import DTYPE, ON_GPU, row_errors
 
 _ADVICE = (
-    "Do not serve on this card. Mend any fault above, and try again with TRITON_HOME and FLASHINFER_WORKSPACE_BASE set "
-    "to an empty folder. If it fails on every card, install another release of Triton or FlashInfer, and report this "
-    "output. If only on one, that card is at fault."
+    "Do not serve on this GPU. Mend any fault above, and try again with TRITON_HOME and FLASHINFER_WORKSPACE_BASE set "
+    "to an empty folder. If it fails on every GPU, install another release of Triton or FlashInfer, and report this "
+    "output. If only on one, that GPU is at fault."
 )
-_ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a card, install glm-ray and Triton again."
+_ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a GPU, install glm-ray and Triton again."
 
 
 def compare(case: Case, ops: Any) -> str:
     """Raises if they differ."""
-    if case.needs_a_card and not ON_GPU:
-        raise Skipped("needs a card")
+    if case.needs_a_gpu and not ON_GPU:
+        raise Skipped("needs a GPU")
     results = []
     for each in (ops, reference):
         torch.manual_seed(0)
@@ -55,18 +55,18 @@ def _ask_for_flashinfer() -> None:
     meta.dense_attention(keys, keys, keys, True)
 
 
-def check_kernels(card: int) -> None:
+def check_kernels(gpu: int) -> None:
     if ON_GPU:
-        torch.cuda.set_device(card)  # first, since importing FlashInfer already makes CUDA calls
+        torch.cuda.set_device(gpu)  # first, since importing FlashInfer already makes CUDA calls
     else:
         mend_interpreter()
     ops = import_module("glm_ray.kernels.triton.backend")
 
-    def check_all(needing_a_card: bool) -> None:
+    def check_all(needing_a_gpu: bool) -> None:
         for name, case in CASES.items():
-            if case.needs_a_card == needing_a_card:
+            if case.needs_a_gpu == needing_a_gpu:
                 run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))
 
-    with compiling_ahead(torch.device("cuda", card), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
-        check_all(needing_a_card=False)
-    check_all(needing_a_card=True)
+    with compiling_ahead(torch.device("cuda", gpu), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
+        check_all(needing_a_gpu=False)
+    check_all(needing_a_gpu=True)

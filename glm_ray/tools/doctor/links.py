@@ -1,4 +1,4 @@
-"""All-reduce and the KV transfer, through the server's own code: between all cards, or else between two processes."""
+"""All-reduce and the KV transfer, through the server's own code: between all GPUs, or else between two processes."""
 
 import time
 from collections.abc import Callable
@@ -12,8 +12,8 @@ import torch.distributed as dist
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.kv_transfer import PageSource, Pull
-from glm_ray.kv_cache.tensors import Cache
-from glm_ray.models.interface import PagedRows
+from glm_ray.kv_cache.tensors import KVCacheTensors
+from glm_ray.models.interface import PagedCacheSpec
 from glm_ray.tools.doctor.findings import Doubt, run_check
 from glm_ray.worker import gpu_device
 
@@ -62,7 +62,7 @@ def _leave_together(store: dist.Store, rank: int, ranks: int) -> None:
 
 def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
     if device.type == "cuda" and ranks > torch.cuda.device_count():
-        gpu_device.share_card_with_peers(rank)
+        gpu_device.share_gpu_between_ranks(rank)
     group = Group(rank, ranks)
     group.connect(f"{folder}/all-reduce", device, _TIMEOUT_S)
     group.join()
@@ -87,11 +87,11 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
     from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 
     pool_bytes = max(2 * size_bytes, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
-    rows = PagedRows("rows", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
-    cache = Cache([rows], Limits(_PAGE_TOKENS, pool_bytes // size_bytes * _PAGES, 1, 1, 1), device)
+    rows = PagedCacheSpec("rows", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
+    cache = KVCacheTensors([rows], Limits(_PAGE_TOKENS, pool_bytes // size_bytes * _PAGES, 1, 1, 1), device)
     numbers, peer = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None], (rank + 1) % ranks
     cache.pages.zero_()[:_PAGES] = numbers + rank
-    cache.pages[0].max().item()  # waits for the card
+    cache.pages[0].max().item()  # waits for the GPU
     server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
     store = _store(f"{folder}/transfer")
     store.set(f"source {rank}", msgspec.json.encode(server.source).decode())

@@ -1,4 +1,4 @@
-"""Random operands for comparing kernels with their twins: on the card if there is one, else for the interpreter."""
+"""Random operands for comparing kernels with their twins: on the GPU if there is one, else for the interpreter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import FP8, Places, Spans, Weight
+from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetadata, Weight
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -40,26 +40,26 @@ class Layout:
     def __init__(
         self, rows_and_lengths: Sequence[tuple[int, int]], page_size: int = 16, saves: Sequence[tuple[int, int]] = ()
     ) -> None:
-        row_counts, lengths = np.array(rows_and_lengths).T
+        query_lens, lengths = np.array(rows_and_lengths).T
         shuffled, count, width = np.random.default_rng(0).permutation, len(lengths), lengths.max() // page_size + 1
         page_counts, slots = lengths // page_size + 1, shuffled(count)
         self.page_size, self.num_pages, self.num_blocks = page_size, int(page_counts.sum()), count + len(saves)
         tables = np.zeros((count, width), np.int32)
         tables[np.arange(width) < page_counts[slots.argsort(), None]] = shuffled(self.num_pages)
         blocks = [(slots[index], length, count + block) for block, (index, length) in enumerate(saves)]
-        self.spans = Spans(row_counts, lengths, tables[slots], page_size, slots, blocks)
+        self.host_metadata = HostAttentionMetadata(query_lens, lengths, tables[slots], page_size, slots, blocks)
 
-        self.rows, row_slots = int(row_counts.sum()), np.repeat(slots, row_counts)
-        positions = np.arange(self.rows) + np.repeat(lengths - row_counts.cumsum(), row_counts)
-        cache_rows = tables[row_slots, positions // page_size] * page_size + positions % page_size
-        arrays = positions, row_slots, cache_rows, tables
-        self.places = Places(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
+        self.rows, row_slots = int(query_lens.sum()), np.repeat(slots, query_lens)
+        positions = np.arange(self.rows) + np.repeat(lengths - query_lens.cumsum(), query_lens)
+        slot_mapping = tables[row_slots, positions // page_size] * page_size + positions % page_size
+        arrays = positions, row_slots, slot_mapping, tables
+        self.metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
 
     def paged(self, width: int, dtype: torch.dtype = DTYPE, pool: int = 1, layers: int = 2) -> Tensor:
         """One layer's rows among others'. Those past each sequence's end hold NaNs."""
         memory = torch.empty(self.num_pages, layers, self.page_size // pool, width, dtype=dtype, device=DEVICE)
         values = normal(self.num_pages, self.page_size // pool, width)
-        for length, pages in zip(self.spans.lengths, self.spans.pages, strict=True):
+        for length, pages in zip(self.host_metadata.lengths, self.host_metadata.pages, strict=True):
             values[pages[length // self.page_size], length % self.page_size // pool :] = torch.nan
         return memory[:, -1].copy_(values)
 

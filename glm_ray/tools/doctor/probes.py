@@ -14,9 +14,9 @@ from glm_ray.tools.doctor.findings import MARK, Finding
 _LINE_BYTES = 2**24
 
 
-async def probe(arguments: list[str], on_cards: bool, timeout_s: float) -> list[Finding]:
+async def probe(arguments: list[str], on_gpus: bool, timeout_s: float) -> list[Finding]:
     """`arguments` are those of `python -m glm_ray.tools.doctor`."""
-    environment = {"TRITON_INTERPRET": "0"} if on_cards else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {"TRITON_INTERPRET": "0"} if on_gpus else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     process = await start_module(
         "glm_ray.tools.doctor",
         *arguments,
@@ -48,9 +48,9 @@ async def probe(arguments: list[str], on_cards: bool, timeout_s: float) -> list[
     return findings + ([Finding(running.check, "FAILED", failure, running.advice)] if failure else [])
 
 
-async def probe_together(all_arguments: list[list[str]], on_cards: bool, timeout_s: float) -> list[Finding]:
+async def probe_together(all_arguments: list[list[str]], on_gpus: bool, timeout_s: float) -> list[Finding]:
     """Ranks that wait for each other: the first failure ends all."""
-    probes = [asyncio.ensure_future(probe(arguments, on_cards, timeout_s)) for arguments in all_arguments]
+    probes = [asyncio.ensure_future(probe(arguments, on_gpus, timeout_s)) for arguments in all_arguments]
     try:
         for next_done in asyncio.as_completed(probes):
             findings = await next_done

@@ -15,7 +15,7 @@ from glm_ray.tools.doctor.findings import Doubt, Skipped, run_check
 
 _CAPABILITIES = (90, 100, 103, 120)
 _READING_TIMEOUT_S = 5.0
-_REINSTALL = "Install glm-ray again, with its `gpu` extra for a host with cards."
+_REINSTALL = "Install glm-ray again, with its `gpu` extra for a host with GPUs."
 
 
 def _library(module: str, distribution: str) -> str:
@@ -38,12 +38,12 @@ def _cuda() -> str:
     return f"{torch.version.cuda}, in torch"
 
 
-def _card(index: int) -> str:
+def _gpu(index: int) -> str:
     import torch
 
-    card, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
-    text = f"{card.name}, sm_{card.major}{card.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
-    if 10 * card.major + card.minor not in _CAPABILITIES:
+    gpu, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
+    text = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
+    if 10 * gpu.major + gpu.minor not in _CAPABILITIES:
         raise Doubt(text)
     return text
 
@@ -72,44 +72,44 @@ def _nvrtc() -> str:
     return "{1}.{2}".format(*nvrtc.nvrtcVersion())
 
 
-def _power(card_ids: list[str]) -> str:
-    if not card_ids:
-        raise Skipped("no card is in use")
-    if not (meter := open_meter(card_ids, None)):
-        raise RuntimeError("NVML can't read the cards' energy, temperature or power limit")
+def _power(gpu_ids: list[str]) -> str:
+    if not gpu_ids:
+        raise Skipped("no GPU is in use")
+    if not (meter := open_meter(gpu_ids, None)):
+        raise RuntimeError("NVML can't read the GPUs' energy, temperature or power limit")
     deadline_s = time.monotonic() + _READING_TIMEOUT_S
-    while not (cards := meter.read()):
+    while not (gpus := meter.read()):
         if time.monotonic() > deadline_s:
             raise RuntimeError("NVML's energy counter stands still")
         time.sleep(READ_PERIOD_S)
-    return "; ".join(f"{card.watts:.0f} of {card.limit_watts:.0f} W at {card.temperature_c:.0f} °C" for card in cards)
+    return "; ".join(f"{gpu.watts:.0f} of {gpu.limit_watts:.0f} W at {gpu.temperature_c:.0f} °C" for gpu in gpus)
 
 
-def check_power(card_ids: list[str]) -> None:
-    advice = "Power budgets would not hold. Give a container the `utility` driver capability, and use whole cards."
-    run_check("power telemetry", advice, partial(_power, card_ids))
+def check_power(gpu_ids: list[str]) -> None:
+    advice = "Power budgets would not hold. Give a container the `utility` driver capability, and use whole GPUs."
+    run_check("power telemetry", advice, partial(_power, gpu_ids))
 
 
-def _check_cards() -> list[str]:
+def _check_gpus() -> list[str]:
     """Returns their ids."""
     import torch
 
-    from glm_ray.worker.gpu_device import card_id
+    from glm_ray.worker.gpu_device import gpu_id
 
     run_check("driver", "Install NVIDIA's driver, or restart after updating it. Give a container --gpus.", _driver)
     run_check("CUDA", "Install a CUDA build of torch whose major version the driver supports.", _cuda)
     indexes = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     for index in indexes:
-        advice = f"The kernels are made for {', '.join(f'sm_{each}' for each in _CAPABILITIES)}. Use such a card."
-        run_check(f"card {index}", advice, partial(_card, index))
+        advice = f"The kernels are made for {', '.join(f'sm_{each}' for each in _CAPABILITIES)}. Use such a GPU."
+        run_check(f"GPU {index}", advice, partial(_gpu, index))
     run_check("NCCL", "Uninstall every nvidia-nccl package, and install only the one for torch's CUDA.", _nccl)
     run_check("FlashInfer", _REINSTALL, partial(_library, "flashinfer", "flashinfer-python"))
     run_check("nvcc", "Install the CUDA toolkit of torch's major version, and set CUDA_HOME.", _nvcc)
     run_check("NVRTC", "Install cuda-bindings and NVRTC of the CUDA release that torch was built for.", _nvrtc)
-    return [card_id(torch.device("cuda", index)) for index in indexes]
+    return [gpu_id(torch.device("cuda", index)) for index in indexes]
 
 
-def check_software(on_cards: bool) -> None:
+def check_software(on_gpus: bool) -> None:
     for name in ("torch", "Triton", "NIXL"):
         run_check(name, _REINSTALL, partial(_library, name.lower(), name.lower()))
-    check_power(_check_cards() if on_cards else [])
+    check_power(_check_gpus() if on_gpus else [])

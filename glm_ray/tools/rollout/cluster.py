@@ -24,7 +24,7 @@ from glm_ray.actors.exposure import http_host
 from glm_ray.config import hardware
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError, DeploymentError
-from glm_ray.power.telemetry import CardFacts, survey_cards
+from glm_ray.power.telemetry import GpuFacts, survey_gpus
 
 Config = dict[str, Any]  # of one application
 Changes = dict[str, Config | None]  # by name; None deletes
@@ -157,9 +157,9 @@ class Cluster:
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, DeploymentError) else error) from None
 
-    def cards(self, node_id: str, runtime_env: dict[str, Any]) -> list[CardFacts]:
+    def gpus(self, node_id: str, runtime_env: dict[str, Any]) -> list[GpuFacts]:
         """NVML is read on the node itself, by a task that takes no GPU."""
-        task: Any = ray.remote(survey_cards)
+        task: Any = ray.remote(survey_gpus)
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
         asked = task.options(num_cpus=0, scheduling_strategy=there, runtime_env=runtime_env).remote()
         return ray.get(asked, timeout=_TIMEOUT_S)

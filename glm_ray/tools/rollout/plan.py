@@ -63,14 +63,14 @@ def _has_power_budget(application: Application) -> bool:
     return AdmissionSettings.parse(user_config or {}).power_budget_watts is not None
 
 
-def _check_cards(cluster: Cluster, application: Application, settings: Settings, nodes: list[str]) -> Memory:
-    """Ray may choose any card of these nodes, so each must be under the ceiling, and the smallest counts."""
-    surveys = [cluster.cards(node, application.config.get("runtime_env", {})) for node in nodes]
+def _check_gpus(cluster: Cluster, application: Application, settings: Settings, nodes: list[str]) -> Memory:
+    """Ray may choose any GPU of these nodes, so each must be under the ceiling, and the smallest counts."""
+    surveys = [cluster.gpus(node, application.config.get("runtime_env", {})) for node in nodes]
     if not all(surveys):
-        raise DeploymentError("NVML shows no card on a node that has GPUs. `glm-ray doctor` there says what to do.")
-    cards = [card for survey in surveys for card in survey]
-    check_ceiling({card.id: card.limit_watts for card in cards}, settings.power_limit_ceiling_watts)
-    return Memory(min(card.memory_bytes for card in cards))
+        raise DeploymentError("NVML shows no GPU on a node that has GPUs. `glm-ray doctor` there says what to do.")
+    gpus = [gpu for survey in surveys for gpu in survey]
+    check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus}, settings.power_limit_ceiling_watts)
+    return Memory(min(gpu.memory_bytes for gpu in gpus))
 
 
 def _check_memory(settings: Settings, config: ModelConfig, memory: Memory) -> None:
@@ -111,7 +111,7 @@ def _check_fit(
     if shortage := hardware.gpu_shortage(settings, list(usable.values()), replicas):
         raise DeploymentError(f"{shortage} That leaves out the GPUs of its neighbours.")
     hosts = [node_id for node_id, node in usable.items() if not hardware.gpu_shortage(settings, [node], 1)]
-    _check_memory(settings, config, _check_cards(cluster, application, settings, hosts))
+    _check_memory(settings, config, _check_gpus(cluster, application, settings, hosts))
     return not hardware.gpu_shortage(settings, list(free_without(leaving).values()), replicas)
 
 

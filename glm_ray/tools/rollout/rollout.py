@@ -124,7 +124,7 @@ class _Rollout:
         record.previous = plan.pinned_previous and without_secrets(plan.pinned_previous)
         self._key = access.gate_key(self._cluster, plan.candidate)
         self._show_differences(plan)
-        self._say("The memory plan fits" + ", and the cards are under the power ceiling" * self._has_ceiling + ".")
+        self._say("The memory plan fits" + ", and the GPUs are under the power ceiling" * self._has_ceiling + ".")
         if (details := self._cluster.details()) and details.http_options:
             asked, running = self._config.get("http_options") or {}, details.http_options.model_dump()
             if keys := [key for key, value in asked.items() if str(running[key]) != str(value)]:

@@ -1,6 +1,6 @@
-"""Stands in for NVML: one card that idles at 100 W, and takes a joule for each byte of the file $TEST_FAULTS/card.
+"""Stands in for NVML: one GPU that idles at 100 W, and takes a joule for each byte of the file $TEST_FAULTS/gpu.
 
-It has no function that changes a card.
+It has no function that changes a GPU.
 """
 
 import os
@@ -26,7 +26,7 @@ def _handle(name):
 
 
 def _millijoules(handle):
-    return 1000 * (100 * time.monotonic() + _file("card").stat().st_size)
+    return 1000 * (100 * time.monotonic() + _file("gpu").stat().st_size)
 
 
 def _nothing():

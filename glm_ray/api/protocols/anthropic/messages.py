@@ -10,9 +10,9 @@ from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.toolbox import Toolbox
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
-from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
+from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.anthropic.messages_reply import MessagesReply
-from glm_ray.api.protocols.chat_request import Conversing, OutputConfig
+from glm_ray.api.protocols.chat_request import ChatLikeRequest, OutputConfig
 from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.parts import (
@@ -143,10 +143,10 @@ class _ContextManagement(Fields):
         return {"clear_thinking": keeps[-1] not in ("all", {"type": "all"})} if keeps else {}
 
 
-class MessagesRequest(Conversing):
+class MessagesRequest(ChatLikeRequest):
     id_prefix = "msg_"
     prompt_field = "messages"
-    unsupported = Conversing.unsupported | {
+    unsupported = ChatLikeRequest.unsupported | {
         "mcp_servers": Unsupported("offer their tools as tools, and call the servers yourself", []),
         "container": Unsupported("offer a tool that runs code, and run it yourself"),
         "compaction": Unsupported("ask for a summary in a message"),
@@ -154,10 +154,10 @@ class MessagesRequest(Conversing):
         "resumption": Unsupported(_STATELESS, {"type": "disabled"}, {"type": "enabled"}),
     }
 
-    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = ""
     max_tokens: int | None = Field(None, ge=0)
-    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
+    tools: Many[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     output_format: Format = Format(type="text")
     context_management: _ContextManagement = _ContextManagement()

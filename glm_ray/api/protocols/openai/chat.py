@@ -9,8 +9,8 @@ from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.toolbox import Toolbox
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
-from glm_ray.api.limits import MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.chat_request import Conversing
+from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
+from glm_ray.api.protocols.chat_request import ChatLikeRequest
 from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
 from glm_ray.api.protocols.openai.chat_reply import ChatReply
 from glm_ray.api.protocols.openai.choices import ChoicesRequest
@@ -18,7 +18,7 @@ from glm_ray.api.protocols.openai.custom_tools import custom_arguments, custom_t
 from glm_ray.api.protocols.parts import as_list, first_unreadable, string_at, system_text, text_of
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
-from glm_ray.ipc.requests import MOST_TOP_LOGPROBS
+from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 
 _REASONING_KEYS = (
     "reasoning_content",
@@ -157,7 +157,7 @@ class _Tool(_Named):
 
 class _Allowed(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[_Named] = Field(max_length=MOST_TOOLS)
+    tools: Many[_Named] = Field(max_length=MAX_TOOLS)
 
 
 class _ToolChoice(_Named):
@@ -171,7 +171,7 @@ class _ToolChoice(_Named):
         return [self.tool_name] if self.type in ("function", "custom") else None
 
 
-class ChatRequest(ChoicesRequest, Conversing):
+class ChatRequest(ChoicesRequest, ChatLikeRequest):
     id_prefix = "chatcmpl-"
     prompt_field = "messages"
     unsupported = ChoicesRequest.unsupported | {
@@ -183,11 +183,11 @@ class ChatRequest(ChoicesRequest, Conversing):
         "separate_reasoning": Unsupported("read reasoning_content, or use /v1/completions for the raw text", True),
     }
 
-    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
-    tools: Many[_Tool] = Field([], max_length=MOST_TOOLS)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: Many[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

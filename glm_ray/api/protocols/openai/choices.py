@@ -8,14 +8,14 @@ from pydantic import Field
 
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation, Piece
-from glm_ray.api.limits import MOST_N
+from glm_ray.api.limits import MAX_N
 from glm_ray.api.protocols.fields import Fields
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.reply import Reply, error_body, event
-from glm_ray.api.protocols.request import Asked
+from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
-from glm_ray.ipc.requests import MOST_TOP_LOGPROBS, Request
+from glm_ray.ipc.requests import MAX_TOP_LOGPROBS, Request
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _DONE = b"data: [DONE]\n\n"
@@ -37,10 +37,10 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class ChoicesRequest(Asked):
-    n: int = Field(1, ge=1, le=MOST_N)
+class ChoicesRequest(ApiRequest):
+    n: int = Field(1, ge=1, le=MAX_N)
     max_completion_tokens: int | None = Field(None, ge=1)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: Format = Format(type="text")
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

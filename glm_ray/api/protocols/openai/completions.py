@@ -9,12 +9,12 @@ from pydantic import Field, field_validator, model_validator
 from glm_ray.api.chat.tools import Json, ToolUse
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.grammars.grammar import constrain
-from glm_ray.api.limits import MOST_CHOICES, MOST_PROMPT_TOKENS
+from glm_ray.api.limits import MAX_CHOICES, MAX_PROMPT_TOKENS
 from glm_ray.api.protocols.openai.choices import ChoicesReply, ChoicesRequest, Scored, finite, packed
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import Detokenizer
-from glm_ray.ipc.requests import MOST_TOP_LOGPROBS
+from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 
 
 def _is_prompt(prompt: Any) -> bool:
@@ -27,7 +27,7 @@ class CompletionRequest(ChoicesRequest):
 
     prompt: Any  # a list of prompts, once it is validated
     max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -44,8 +44,8 @@ class CompletionRequest(ChoicesRequest):
     def _is_possible(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens can be 0 only with echo: true")
-        if len(self.prompt) * self.n > MOST_CHOICES:
-            raise ValueError(f"{len(self.prompt)} prompts times n is more than {MOST_CHOICES} choices")
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ValueError(f"{len(self.prompt)} prompts times n is more than {MAX_CHOICES} choices")
         return self
 
     @property
@@ -70,7 +70,7 @@ class CompletionRequest(ChoicesRequest):
         prompts: list[list[int]] = []
         for prompt in self.prompt:
             prompts.append(self.encode(prompt, model, max_model_len))
-            if self.n * sum(map(len, prompts)) > MOST_PROMPT_TOKENS:
+            if self.n * sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
                 break  # `generation` refuses these already
         shape = self.only_shape(self.response_format.shape("response_format"))
         grammar, _ = constrain(model, "continuing", ToolUse(), shape, self._salt)

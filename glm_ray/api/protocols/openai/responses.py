@@ -9,8 +9,8 @@ from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.toolbox import Toolbox
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
-from glm_ray.api.limits import MOST_ECHOED_BYTES, MOST_MESSAGES, MOST_TOOLS
-from glm_ray.api.protocols.chat_request import Conversing
+from glm_ray.api.limits import MAX_ECHOED_BYTES, MAX_MESSAGES, MAX_TOOLS
+from glm_ray.api.protocols.chat_request import ChatLikeRequest
 from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
 from glm_ray.api.protocols.formats import Format
 from glm_ray.api.protocols.openai.responses_input import InputReader
@@ -42,7 +42,7 @@ class _Named(Fields):
 class _ToolChoice(_Named):
     type: str
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[_Named] = Field(default=[], max_length=MOST_TOOLS)
+    tools: Many[_Named] = Field(default=[], max_length=MAX_TOOLS)
 
     @field_validator("type")
     @classmethod
@@ -66,10 +66,10 @@ class _TextOptions(Fields):
     format: Format = Format(type="text")
 
 
-class ResponsesRequest(Conversing):
+class ResponsesRequest(ChatLikeRequest):
     id_prefix = "resp_"
     prompt_field = "input"
-    unsupported = Conversing.unsupported | {
+    unsupported = ChatLikeRequest.unsupported | {
         **dict.fromkeys(("previous_response_id", "conversation"), Unsupported(_STATELESS)),
         **dict.fromkeys(
             ("max_tokens", "max_completion_tokens", "max_new_tokens"), Unsupported("use max_output_tokens")
@@ -82,10 +82,10 @@ class ResponsesRequest(Conversing):
         "response_format": Unsupported("use text.format", {"type": "text"}),
     }
 
-    input: Many[Json] = Field([], max_length=MOST_MESSAGES)
+    input: Many[Json] = Field([], max_length=MAX_MESSAGES)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Many[ToolEntry] = Field([], max_length=MOST_TOOLS)
+    tools: Many[ToolEntry] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
     text: _TextOptions = _TextOptions()
     include: Many[str] = []
@@ -144,9 +144,9 @@ class ResponsesRequest(Conversing):
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
         }
         encoded = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in echoed.items()}
-        if sum(map(len, encoded.values())) > MOST_ECHOED_BYTES:
+        if sum(map(len, encoded.values())) > MAX_ECHOED_BYTES:
             fields = "instructions, tools, text and metadata, which a stream repeats in several events,"
-            raise RequestError(f"The {fields} are larger than {MOST_ECHOED_BYTES // 2**20} MiB together.", 413)
+            raise RequestError(f"The {fields} are larger than {MAX_ECHOED_BYTES // 2**20} MiB together.", 413)
         return encoded
 
     def _toolbox(self, names: ToolNames) -> Toolbox:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from glm_ray.api.chat.tools import Json, Tool
-from glm_ray.api.limits import MOST_TOOLS
+from glm_ray.api.limits import MAX_TOOLS
 from glm_ray.api.protocols.fields import Fields, Many
 from glm_ray.api.protocols.openai.custom_tools import custom_tool
 
@@ -46,7 +46,7 @@ class _Member(Fields):
 
 
 class ToolEntry(_Member):
-    tools: Many[_Member] = Field(default_factory=list, max_length=MOST_TOOLS)  # of a namespace
+    tools: Many[_Member] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
 
     def members(self) -> Iterator[tuple[Callee, _Member]]:
         is_space = self.type == "namespace"

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from llguidance import LLTokenizer
 
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import EOS_IDS
 
 GRAMMAR = 'start: /[a-f]{12}/ "=" /[0-9]{12}/'
 
 
-def guides():
-    return Guides(301, LLTokenizer(byte_tokenizer().to_str(), 301, EOS_IDS))
+def processors():
+    return LogitsProcessors(301, LLTokenizer(byte_tokenizer().to_str(), 301, EOS_IDS))
 
 
 def follows_grammar(token_ids):
@@ -23,18 +23,18 @@ def follows_grammar(token_ids):
 
 
 @torch.no_grad()
-def greedy_choices(model, prompt, output, steering, stop_token_ids=()):
+def greedy_choices(model, prompt, output, logits_processing, stop_token_ids=()):
     """The token that each position of `output` should have, given those before it."""
     choices = []
     all_logits = model.oracle(torch.tensor([prompt + output[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
     for index, logits in enumerate(all_logits):
         for token_id in set(prompt + output[:index]):
-            logits[token_id] *= steering.repetition_penalty ** (-1 if logits[token_id] > 0 else 1)
+            logits[token_id] *= logits_processing.repetition_penalty ** (-1 if logits[token_id] > 0 else 1)
         for token_id, count in Counter(output[:index]).items():
-            logits[token_id] -= steering.presence_penalty + count * steering.frequency_penalty
-        for token_id, bias in steering.logit_bias.items():
+            logits[token_id] -= logits_processing.presence_penalty + count * logits_processing.frequency_penalty
+        for token_id, bias in logits_processing.logit_bias.items():
             logits[token_id] += bias
-        if index < steering.min_tokens:
+        if index < logits_processing.min_tokens:
             logits[list(stop_token_ids)] = -torch.inf
         choices.append(int(logits.argmax()))
     return choices

@@ -12,7 +12,7 @@
 
 #include "instructions.cuh"
 
-constexpr int MOST_N = 32, WIDTH = HEADS <= 16 ? 16 : MOST_N, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
+constexpr int MAX_N = 32, WIDTH = HEADS <= 16 ? 16 : MAX_N, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
 constexpr float HEADROOM = 8;
 
 struct Arguments {
@@ -25,8 +25,8 @@ struct Arguments {
 };
 
 struct Shared {
-    u8 keys[2][8 + ROPE_PIECES][64 * 128], queries[2][8 + ROPE_PIECES][MOST_N * 128], weights[2][MOST_N * 128];
-    float by_warp[4][MOST_N];
+    u8 keys[2][8 + ROPE_PIECES][64 * 128], queries[2][8 + ROPE_PIECES][MAX_N * 128], weights[2][MAX_N * 128];
+    float by_warp[4][MAX_N];
     Ring<2> halves[2];
 };
 
@@ -40,7 +40,7 @@ struct Item {
     INLINE Item(const Arguments &a, int index)
         : row(a.num_rows - 1 - index / a.num_splits), slot(a.slots[row]), split(index % a.num_splits) {
         int position = a.positions[row];
-        if (WIDTH < MOST_N && a.num_rows > gridDim.x && a.num_splits == 1 && (row | 1) < a.num_rows) {
+        if (WIDTH < MAX_N && a.num_rows > gridDim.x && a.num_splits == 1 && (row | 1) < a.num_rows) {
             int other = a.positions[row ^ 1], second = row % 2 ? position : other;
             is_pair = (slot == a.slots[row ^ 1]) & (position + other == 2 * second - 1) &
                       (!COUNT || (second + 1) / POOL <= COUNT);
@@ -133,7 +133,7 @@ template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], 
     UNROLL
     for (int h = 0; h < N / 4; h++) {
         const float *parts = &s.by_warp[0][column_of(h)];
-        values[h] = join(join(parts[0], parts[MOST_N]), join(parts[2 * MOST_N], parts[3 * MOST_N]));
+        values[h] = join(join(parts[0], parts[MAX_N]), join(parts[2 * MAX_N], parts[3 * MAX_N]));
     }
 }
 
@@ -158,7 +158,7 @@ template <int N> INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, 
         for (int p = 4 * half; p < (half ? 8 + ROPE_PIECES : 4); p++) {
             UNROLL
             for (int k = 0; k < 4; k++)
-                product_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * MOST_N * p + 2 * k, p || k);
+                product_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * MAX_N * p + 2 * k, p || k);
         }
         close_products();
     }
@@ -270,18 +270,18 @@ INLINE void attend(const Arguments &a, Shared &s) {
     for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_rows * a.num_splits; index += gridDim.x) {
         Item item(a, index);
         if (item.is_taken) continue;
-        if (item.is_pair) attend_to<MOST_N>(item, a, s, turn, items++);
+        if (item.is_pair) attend_to<MAX_N>(item, a, s, turn, items++);
         else if (item.first < item.stop) attend_to<WIDTH>(item, a, s, turn, items++);
         else if (threadIdx.x < HEADS)
             a.log_sums[(item.row * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
     }
 }
 
-extern "C" __global__ __launch_bounds__(256, 1) void latent_attention(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(256, 1) void mla_attention(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared>();
     if (threadIdx.x < 2) s.halves[threadIdx.x].start(128, 4);
     __syncthreads();
-    follow();
+    pdl_wait();
     if (warp_index() < 4) attend(a, s);
     else gather(a, s);
 }

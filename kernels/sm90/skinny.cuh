@@ -13,7 +13,7 @@ INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 // There is a block for each route, so nothing need sort them first. Of an expert's routes, every ROWS-th takes those
 // from its own on. Returns the expert and their number, which is 0 for the other blocks. Each warp calls it.
 INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROWS]) {
-    constexpr int LOADS = MOST_ROUTES / 32 + 1;
+    constexpr int LOADS = MAX_ROUTES / 32 + 1;
     int lane = threadIdx.x % 32, own = blockIdx.y, expert = __ldcg(expert_ids + own), before = 0, count = 0;
     bool is_alike[LOADS];
     UNROLL

@@ -1,4 +1,4 @@
-"""Times plain streams beside steered ones, on one GPU: python -m benchmarks.steering [MODEL]
+"""Times plain streams beside steered ones, on one GPU: python -m benchmarks.logits_processing [MODEL]
 
 Of 64 streams, some have a grammar or penalties. Random weights keep a JSON reply within its first string, where nearly
 all of the stand-in tokenizer's vocabulary is allowed.
@@ -18,18 +18,18 @@ from benchmarks import report
 from benchmarks.slices import SLICES, write_config
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
-from glm_ray.ipc.requests import Request, Steering
+from glm_ray.ipc.requests import LogitsProcessing, Request
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_engine
-from glm_ray.sampling.logits_processors import Guides
+from glm_ray.sampling.logits_processors import LogitsProcessors
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 64, 1024, 256
 _FIRST_TIMED, _LAST_TIMED = 32, 96
 
 
-def _json(**keywords: str) -> Steering:
+def _json(**keywords: str) -> LogitsProcessing:
     schema = {"type": "object", "properties": {"text": {"type": "string"} | keywords}, "required": ["text"]}
-    return Steering(grammar=f"start: %json {json.dumps(schema)}")
+    return LogitsProcessing(grammar=f"start: %json {json.dumps(schema)}")
 
 
 _CASES = {
@@ -37,14 +37,18 @@ _CASES = {
     "1 with a JSON schema": (1, _json()),
     "32 with a JSON schema": (32, _json()),
     "1 with a costly pattern": (1, _json(pattern="^([0-9 ]*7[0-9 ]{12})+$")),
-    "32 with all three penalties": (32, Steering(0.5, 0.5, 1.1)),
+    "32 with all three penalties": (32, LogitsProcessing(0.5, 0.5, 1.1)),
 }
 
 
-def _token_times_ms(engine: Engine, prompts: list[list[int]], count: int, steering: Steering | None) -> list[float]:
+def _token_times_ms(
+    engine: Engine, prompts: list[list[int]], count: int, logits_processing: LogitsProcessing | None
+) -> list[float]:
     """Of the last stream, which is plain, and of the first."""
     for index, prompt in enumerate(prompts):
-        engine.add(Request(str(index), prompt, _OUTPUT_TOKENS, steering=steering if index < count else None))
+        engine.add(
+            Request(str(index), prompt, _OUTPUT_TOKENS, logits_processing=logits_processing if index < count else None)
+        )
     times = defaultdict(list)
     while (tokens := engine.step()) is not None or engine.is_waiting:
         now_s = time.perf_counter()
@@ -61,7 +65,7 @@ def measure(folder: Path, repeats: int) -> None:
     settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
     model = ServedModel.read(settings, folder)
     model = replace(model, config=model.config.model_copy(update={"eos_token_ids": [0]}))  # a slice has none
-    engine = local_engine(settings, Guides(model.config.vocab_size, model.vocabulary))
+    engine = local_engine(settings, LogitsProcessors(model.config.vocab_size, model.vocabulary))
     prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=(_STREAMS, _PROMPT_TOKENS)).tolist()
     report.heading("time per output token, by steered streams", "ms")
     for name, case in _CASES.items():

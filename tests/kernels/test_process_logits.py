@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.triton.process_logits import steer
+from glm_ray.kernels.triton.process_logits import process_logits
 from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import real
 
@@ -17,10 +17,10 @@ def test_equals_the_twin(rows, vocabulary):
     sets = torch.randint(-(2**31), 2**31, (3, -(-vocabulary // 32)), dtype=torch.int32, device=DEVICE)
     choices = tensor([(rows - 1, 0, 1), (0, -1, 2), (2, 1, -1), (1, -1, -1)])
     arguments = logits, choices, tensor([1.3, 0.5, 2.0, 2.0], torch.float32), sets
-    assert torch.equal(steer(*arguments), reference.steer(*arguments))
+    assert torch.equal(process_logits(*arguments), reference.process_logits(*arguments))
 
 
-@pytest.mark.parametrize("operation", [steer, reference.steer])
+@pytest.mark.parametrize("operation", [process_logits, reference.process_logits])
 def test_a_penalty_lowers_logits_of_either_sign_and_the_sign_bit_is_a_token(operation):
     logits = tensor([[4.0, -4.0, 4.0, 1.0] + [7.0] * 28], torch.float32)
     changed = operation(logits, tensor([(0, 0, 1)]), tensor([2.0], torch.float32), tensor([[0b111 - 2**31], [0b1011]]))

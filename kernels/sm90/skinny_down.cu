@@ -1,9 +1,9 @@
-// The experts' second product for few rows, from thin_gemm.cu's output in bf16, and in route order too.
+// The experts' second product for few rows, from skinny_gemm.cu's output in bf16, and in route order too.
 //
 // A block quantises its rows itself, and keeps them through TILES tiles. With no kernel between the two products, it
 // fetches weights while the first still runs. Four warps multiply, and one drives the copy engine.
 
-#include "thin.cuh"
+#include "skinny.cuh"
 
 constexpr int ROUNDS = STEPS / STAGE_STEPS, FACTORS = FORMAT == BY_BLOCK ? STEPS : 64;
 
@@ -74,7 +74,7 @@ INLINE void multiply(const Arguments &a, Shared &s, int count) {
     }
 }
 
-extern "C" __global__ __launch_bounds__(160, 2) void thin_down(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, KIBIBYTES>();
     if (threadIdx.x == 0) s.ring.start(1, 4), publish_shared();
     __syncthreads();
@@ -91,7 +91,7 @@ extern "C" __global__ __launch_bounds__(160, 2) void thin_down(const __grid_cons
         int row = first_row + i / FACTORS * 64, factor = i % FACTORS;
         s.weight_scales[i / FACTORS][factor] = a.weight_scale[(FORMAT == BY_BLOCK ? row / 128 * STEPS : row) + factor];
     }
-    follow();
+    pdl_wait();
     fetch_rows(a, s, taken.y);
     meet();
     multiply(a, s, taken.y);

@@ -5,10 +5,10 @@ import torch
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import FP8, LatentCache, Places, Selection
+from glm_ray.kernels.interface import FP8, AttentionMetadata, MlaCache, Selection
 from glm_ray.kernels.reference.quantise import dequantise
-from glm_ray.kernels.triton.mla import latent_attention
-from glm_ray.kernels.triton.mla_store import rotate_ends, store_latent
+from glm_ray.kernels.triton.mla import mla_attention
+from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
@@ -24,10 +24,10 @@ STREAMS = [(1, 1 + 997 * index % 5000) for index in range(300)]
 def test_store_latent(rows, query_rank, rank, rope, group, kv_dtype):
     step = Layout([(rows, rows + 20)])
     projected = normal(rows, query_rank + rank + 128) * normal(rows, 1)
-    arguments = (projected, normal(query_rank), 0.1, group, step.turns(rope), step.places.cache_rows)
-    cache = LatentCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)
-    twin_cache = LatentCache(*map(copy, cache))
-    (plain, x), expected = store_latent(*arguments, cache), reference.store_latent(*arguments, twin_cache)[0]
+    arguments = (projected, normal(query_rank), 0.1, group, step.turns(rope), step.metadata.slot_mapping)
+    cache = MlaCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)
+    twin_cache = MlaCache(*map(copy, cache))
+    (plain, x), expected = store_mla_cache(*arguments, cache), reference.store_mla_cache(*arguments, twin_cache)[0]
     assert_near(plain, expected, 4e-3)
     assert_near(dequantise(*x), expected.float(), 0.04)
     for part, twin in zip(cache[: 1 + bool(rope)], twin_cache, strict=False):
@@ -65,15 +65,15 @@ def test_rotate_ends(rows, heads, width, rope):
 def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
     step = Layout(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)
-    cache = LatentCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
+    cache = MlaCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
     cache, selection = cache._replace(rope_keys=step.paged(rope) if rope else None), None
     if count:
         selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
-        scores = torch.rand(step.rows, max(step.spans.lengths) // pool, device=DEVICE)
-        reference.select_best(scores, step.places, selection, 0, step.page_size)
-        selection.cache_rows[(step.places.positions + 1) // pool <= count] = 2**30  # never to be read
-    arguments = (normal(heads, step.rows, rank + rope), cache, step.places, selection, 2 * rank**-0.5)
-    actual, expected = repeatable(latent_attention, *arguments), reference.latent_attention(*arguments)
+        scores = torch.rand(step.rows, max(step.host_metadata.lengths) // pool, device=DEVICE)
+        reference.select_best(scores, step.metadata, selection, 0, step.page_size)
+        selection.slot_mapping[(step.metadata.positions + 1) // pool <= count] = 2**30  # never to be read
+    arguments = (normal(heads, step.rows, rank + rope), cache, step.metadata, selection, 2 * rank**-0.5)
+    actual, expected = repeatable(mla_attention, *arguments), reference.mla_attention(*arguments)
     assert_near(actual.flatten(0, 1), expected.flatten(0, 1), 1e-2)
 
 
@@ -82,17 +82,17 @@ def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
 def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
     """Dropping the first row turns every pair into halves of two. Scores spread widely, so that peaks often move."""
     step = Layout([(400, 400), (301, 333)], 64)
-    cache = LatentCache(step.paged(512), step.paged(rope) if rope else None)
+    cache = MlaCache(step.paged(512), step.paged(rope) if rope else None)
     selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
-    reference.select_best(torch.rand(step.rows, 400 // pool, device=DEVICE), step.places, selection, 0, 64)
+    reference.select_best(torch.rand(step.rows, 400 // pool, device=DEVICE), step.metadata, selection, 0, 64)
     q = normal(heads, step.rows, 512 + rope)
-    whole = latent_attention(q, cache, step.places, selection, 0.5)
-    places = Places(*(each[1:].clone() for each in step.places[:3]), step.places.page_tables)
-    shifted = latent_attention(
-        q[:, 1:].contiguous(), cache, places, Selection(selection.cache_rows[1:].clone(), pool), 0.5
+    whole = mla_attention(q, cache, step.metadata, selection, 0.5)
+    metadata = AttentionMetadata(*(each[1:].clone() for each in step.metadata[:3]), step.metadata.page_tables)
+    shifted = mla_attention(
+        q[:, 1:].contiguous(), cache, metadata, Selection(selection.slot_mapping[1:].clone(), pool), 0.5
     )
     assert torch.equal(whole[:, 1:], shifted)
-    expected = reference.latent_attention(q, cache, step.places, selection, 0.5)
+    expected = reference.mla_attention(q, cache, step.metadata, selection, 0.5)
     assert_near(whole.flatten(0, 1), expected.flatten(0, 1), 1e-2)
 
 
@@ -100,12 +100,12 @@ def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, ro
 def test_the_rows_that_pad_a_graph_are_not_paired():
     """They share a slot and a position."""
     step, q = Layout([(1, 1)], 64), normal(16, 300, 512)
-    places = Places(*(each.repeat(300) for each in step.places[:3]), step.places.page_tables)
-    cache = LatentCache(step.paged(512), None)
-    assert torch.equal(latent_attention(q, cache, places, None, 0.1), cache.latents[0, 0].expand_as(q))
+    metadata = AttentionMetadata(*(each.repeat(300) for each in step.metadata[:3]), step.metadata.page_tables)
+    cache = MlaCache(step.paged(512), None)
+    assert torch.equal(mla_attention(q, cache, metadata, None, 0.1), cache.latents[0, 0].expand_as(q))
 
 
 def test_a_width_that_no_tile_holds_is_named():
     step = Layout([(1, 1)])
     with pytest.raises(DeploymentError, match="kv_lora_rank is 48"):
-        latent_attention(normal(1, 1, 48), LatentCache(step.paged(48), None), step.places, None, 1.0)
+        mla_attention(normal(1, 1, 48), MlaCache(step.paged(48), None), step.metadata, None, 1.0)

@@ -2,10 +2,10 @@
 //
 // A block takes one tile (when GATED, 32 rows of gate and 32 of up), and starts to fetch dense weights while the kernel
 // before it still runs. Four warps multiply, four gather the rows and their scales, and one drives the copy engine. So
-// that even a small matrix occupies the card, a cluster of SPLITS blocks divides k. Each block then finishes every
+// that even a small matrix occupies the GPU, a cluster of SPLITS blocks divides k. Each block then finishes every
 // SPLITS-th row, and adds the parts in the blocks' order.
 
-#include "thin.cuh"
+#include "skinny.cuh"
 
 constexpr int OWN_STEPS = STEPS / SPLITS, ROUNDS = OWN_STEPS / STAGE_STEPS;
 constexpr int COLUMNS = GATED ? 32 : 64, OWN_ROWS = (ROWS + SPLITS - 1) / SPLITS;
@@ -57,7 +57,7 @@ INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
     for (int i = 0; i < ROWS / 16; i++)
         rows[i] = a.x + (tile.x_row(s, 16 * i + thread / 8) * STEPS + first) * 128 + thread % 8 * 16;
     const float *x_scale = a.x_scale + tile.x_row(s, thread % ROWS) * STEPS + first + thread / ROWS;
-    follow();
+    pdl_wait();
     for (u32 turn = 0; turn < ROUNDS; turn++) {
         Barrier &filled = s.ring.wait_for_room(turn);
         int stage = turn % STAGES, step = STAGE_STEPS * turn;
@@ -91,7 +91,7 @@ INLINE void fetch_factors(const Arguments &a, Shared &s, Tile tile) {
 
 INLINE void multiply(const Arguments &a, Shared &s, Tile tile, float (&totals)[SUMS]) {
     fetch_factors(a, s, tile);
-    follow();
+    pdl_wait();
     float row_scale = FORMAT == BY_CHANNEL ? a.x_scale[tile.x_row(s, threadIdx.x)] : 1;
     _Pragma("unroll 1")
     for (u32 turn = 0; turn < ROUNDS; turn++) {
@@ -144,14 +144,14 @@ INLINE void finish(const Arguments &a, Shared &s, Tile tile) {
 #define CLUSTER
 #endif
 
-extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void thin_gemm(const __grid_constant__ Arguments a) {
+extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void skinny_gemm(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, KIBIBYTES>();
     if (threadIdx.x == 0) s.ring.start(128 + 1, 4), s.parts_in.start(1), publish_shared();
     __syncthreads();
     int column = blockIdx.x / SPLITS * COLUMNS, warp = warp_index();
     Tile tile = {min(ROWS, a.num_rows - int(ROWS * blockIdx.y)), column, column, int(blockIdx.x % SPLITS)};
     if (TOP_K) {
-        follow();
+        pdl_wait();
         int2 taken = take_routes(a.expert_ids, a.num_rows, s.routes);
         tile.first_weight_row += taken.x * a.n, tile.count = taken.y;
         if (!tile.count) return;

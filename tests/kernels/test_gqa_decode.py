@@ -2,44 +2,44 @@ import pytest
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, Heads
-from glm_ray.kernels.triton.gqa_decode import grouped_attention
+from glm_ray.kernels.triton.gqa_decode import gqa_decode
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, real, repeatable
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
 @pytest.mark.parametrize(
-    ("heads", "rows_each", "lengths"),
+    ("heads", "tokens_per_seq", "lengths"),
     [
         (Heads(6, 2, 32), 1, [1, 128, 129]),
         (Heads(2, 1, 16), 1, [4300]),  # more splits than are merged at once
         (Heads(6, 2, 32), 4, [4, 66, 130]),  # some rows see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
-        (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the card is full, and only the last is split
+        (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the GPU is full, and only the last is split
         (Heads(32, 32, 16), 1, [1, 70] * 17),  # so many programs that none is split
         real(Heads(24, 2, 128), 4, [60000]),
         real(Heads(24, 2, 128), 8, [9 + 37 * index for index in range(64)]),
         real(Heads(12, 1, 128), 1, [1 + 7 * index % 200 for index in range(1024)]),
     ],
 )
-def test_matches_planned_attention(heads, rows_each, lengths, kv_dtype):
-    step = Layout([(rows_each, length) for length in lengths])
+def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
+    step = Layout([(tokens_per_seq, length) for length in lengths])
     cache = step.paged(2 * heads.key_value * heads.width, kv_dtype).unflatten(2, (2, heads.key_value, heads.width))
     q, planned = (
         normal(step.rows, heads.query, heads.width) * 2,
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
-    planned.plan(step.spans)
-    for operation in (grouped_attention, reference.grouped_attention):
-        found = repeatable(operation, q, cache, step.places, rows_each)
-        assert_near(found.flatten(0, 1), planned(q, cache, step.places).flatten(0, 1), 1e-2)
+    planned.plan(step.host_metadata)
+    for operation in (gqa_decode, reference.gqa_decode):
+        found = repeatable(operation, q, cache, step.metadata, tokens_per_seq)
+        assert_near(found.flatten(0, 1), planned(q, cache, step.metadata).flatten(0, 1), 1e-2)
 
 
 def test_rows_that_a_sequence_does_not_need_change_nothing():
     step = Layout([(4, 70), (4, 9)])
-    arguments = normal(8, 6, 32), step.paged(128).unflatten(2, (2, 2, 32)), step.places, 4
-    whole = grouped_attention(*arguments)
-    step.places.positions[2:4], step.places.slots[2:4] = 0, 99
-    padded, live = grouped_attention(*arguments), [0, 1, 4, 5, 6, 7]
+    arguments = normal(8, 6, 32), step.paged(128).unflatten(2, (2, 2, 32)), step.metadata, 4
+    whole = gqa_decode(*arguments)
+    step.metadata.positions[2:4], step.metadata.slots[2:4] = 0, 99
+    padded, live = gqa_decode(*arguments), [0, 1, 4, 5, 6, 7]
     assert_near(padded[live], whole[live], 1e-3)
-    assert_near(padded, reference.grouped_attention(*arguments), 1e-2)
+    assert_near(padded, reference.gqa_decode(*arguments), 1e-2)

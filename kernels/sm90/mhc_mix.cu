@@ -175,7 +175,7 @@ INLINE void store_normed(Pieces &x, const Arguments &a, Shared &s, i64 row) {
 }
 
 extern "C" __global__ __cluster_dims__(BLOCKS, 1, 1)
-    __launch_bounds__(256, 1) void mix_streams(const __grid_constant__ Arguments a) {
+    __launch_bounds__(256, 1) void mhc_mix(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared>();
     int lane = threadIdx.x % 32, stride = gridDim.x / BLOCKS * 8;
     UNROLL
@@ -190,7 +190,7 @@ extern "C" __global__ __cluster_dims__(BLOCKS, 1, 1)
     finish_copies();
     __syncthreads();
     arrive_in_cluster(), wait_for_cluster();
-    follow();
+    pdl_wait();
 
     // Rows past the last repeat it, and are not stored. Neither exchange can overwrite what a block has yet to read,
     // since the other one lies between.
