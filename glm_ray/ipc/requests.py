@@ -1,6 +1,6 @@
 """Between an ingress and a replica's rank 0."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -18,12 +18,23 @@ class Sampling(Record):
     top_logprobs: int = 0
 
 
+class ThinkTags(NamedTuple):
+    opening: str
+    closing: str
+
+
+class CallTags(NamedTuple):
+    opening: str
+    argument: str  # opens an argument's name
+    closing: str
+
+
 class ThinkingBudget(Record):
     tokens: int  # of reasoning, without its tags
     closing_token_ids: list[int]
     has_begun: bool  # the prompt has opened the reasoning; if not, the output may
-    think_tags: tuple[str, str]  # opening and closing
-    call_tags: tuple[str, str, str]  # of its opening, of an argument's, and of its end
+    think_tags: tuple[str, str]
+    call_tags: tuple[str, str, str]
     may_call: bool
 
 

@@ -1,4 +1,6 @@
-"""From rank 0 to the other ranks."""
+"""What rank 0's scheduler tells every rank's model runner to do in one step."""
+
+from typing import NamedTuple
 
 import msgspec
 
@@ -6,26 +8,60 @@ from glm_ray.ipc.records import Tagged
 from glm_ray.ipc.requests import Sampling
 
 
-class SchedulerOutput(Tagged):
-    """What one forward pass computes. Sequences come in order of their row counts."""
+class SlotStart(NamedTuple):
+    """A slot has a new owner, which samples in this way."""
 
-    starts: list[tuple[int, Sampling]]  # slots that have a new owner
-    new_pages: list[tuple[int, int, list[int]]]  # slot, index in its page table, pages from there on
-    slots: list[int]
-    query_lens: list[int]
-    lengths: list[int]  # tokens in the cache after this step
-    num_fed_back: int  # the leading sequences whose token is their slot's last sample, still on the device
-    token_ids: list[int]  # of all other rows
-    top_logprobs: int  # the most that any sequence wants
-    # Only for a model with recurrent state:
-    restores: list[tuple[int, int | None]] = msgspec.field(default_factory=list)  # slot, checkpoint or None for zeros
-    saves: list[tuple[int, int, int]] = msgspec.field(default_factory=list)  # slot, its length by then, checkpoint
-    processes_logits: bool = False  # rank 0 draws some tokens again, from changed logits
-    scored_indices: list[int] = msgspec.field(default_factory=list)  # whose next prompt token gets a log-probability
+    slot: int
+    sampling: Sampling
+
+
+class NewPages(NamedTuple):
+    """Entries of a slot's page table, from `first_index` on."""
+
+    slot: int
+    first_index: int
+    pages: list[int]
+
+
+class StateRestore(NamedTuple):
+    """Before the step, a slot's recurrent state is set to a checkpoint, or to zeros if that is None."""
+
+    slot: int
+    checkpoint: int | None
+
+
+class StateSave(NamedTuple):
+    """During the step, a slot's recurrent state is copied to a checkpoint when it has been through `length` tokens."""
+
+    slot: int
+    length: int
+    checkpoint: int
+
+
+class SchedulerOutput(Tagged):
+    """One forward pass. Sequences that feed back come first, and then the chunks, shortest first.
+
+    A sequence "feeds back" if its input is the token that its slot sampled last, which is still on the device.
+    """
+
+    starts: list[tuple[int, Sampling]]
+    new_pages: list[tuple[int, int, list[int]]]
+    slots: list[int]  # this and the next two have one entry for each sequence
+    query_lens: list[int]  # tokens that the step computes
+    lengths: list[int]  # tokens in the cache after the step
+    num_fed_back: int
+    token_ids: list[int]  # of all the chunks, one after another
+    top_logprobs: int  # the largest number that any sequence wants
+    # These two are only for a model with recurrent state.
+    restores: list[tuple[int, int | None]] = msgspec.field(default_factory=list)
+    saves: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
+    processes_logits: bool = False  # rank 0 will sample some tokens again, from logits that it has changed
+    # For prompt log-probabilities: which of the step's tokens score the prompt token after them, and those tokens.
+    scored_indices: list[int] = msgspec.field(default_factory=list)
     scored_token_ids: list[int] = msgspec.field(default_factory=list)
-    # Only with a draft layer:
-    next_token_ids: list[int | None] = msgspec.field(default_factory=list)  # after each chunk; None: it is sampled
-    # Sequences have one row and then their drafts, in any order of counts. Of one that feeds back, the length is a
-    # bound: it counts the drafts of the step before as accepted.
+    # A draft layer needs the token after each chunk. None stands for one that this step samples.
+    next_token_ids: list[int | None] = msgspec.field(default_factory=list)
+    # In a verify step each sequence has one token and then its drafts, and they are not sorted by length. The length
+    # of one that feeds back is an upper bound, because it counts the drafts of the step before as accepted.
     is_speculative: bool = False
     scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else

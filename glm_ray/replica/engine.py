@@ -1,7 +1,8 @@
-"""The step loop of rank 0, without any network: plan a step while the one before it runs."""
+"""The step loop of rank 0, without any network. It plans a step while the one before it runs. No torch."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from glm_ray.ipc.admission import Refusal
 from glm_ray.ipc.requests import Request, Token
@@ -19,21 +20,33 @@ _NOT_FINITE = (
 
 
 class Launched(Protocol):
+    """A step that the model runner has started, and that may still be running on the device."""
+
     def drafts(self) -> list[list[int]]:
-        """Of each sequence of a steered, speculative step, padded to one length. It waits only for the drafting."""
+        """Each sequence's drafts, padded to one length, in a verify step that processes logits.
+
+        It waits only for the drafting, and not for the verification.
+        """
 
     def resample(self, adjustments: list[Adjustment]) -> None:
-        """Completes a steered step. Call it before `done` and `wait`, and before the next launch."""
+        """Finishes a step that processes logits. Call it before `done` and `wait`, and before the next launch."""
 
     def done(self) -> bool: ...
 
     def wait(self) -> ModelRunnerOutput: ...
 
 
-def _drafts(step: SchedulerOutput, launched: Launched) -> list[list[int]]:
-    if not step.is_speculative or max(step.query_lens) == 1:
-        return [[]] * len(step.slots)
-    return [own[: rows - 1] for own, rows in zip(launched.drafts(), step.query_lens, strict=True)]
+class _RunningStep(NamedTuple):
+    batch: ScheduledBatch
+    launched: Launched
+
+    def drafts(self) -> list[list[int]]:
+        """Each sequence's drafts, without padding."""
+        step = self.batch.step
+        if not step.is_speculative or max(step.query_lens) == 1:
+            return [[]] * len(step.slots)
+        padded = self.launched.drafts()
+        return [drafts[: query_len - 1] for drafts, query_len in zip(padded, step.query_lens, strict=True)]
 
 
 class Engine:
@@ -45,90 +58,120 @@ class Engine:
         processors: LogitsProcessors | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.refused: list[Refusal] = []  # of requests that it has ended, for the caller to take
+        self.refused: list[Refusal] = []  # requests that it had to end, for the caller to take
         self._launch, self._governor, self._processors = launch, governor, processors
-        self._in_flight: tuple[ScheduledBatch, Launched] | None = None
-        self._unsteered: tuple[ScheduledBatch, Launched] | None = None
+        self._in_flight: _RunningStep | None = None
+        self._awaiting_resample: _RunningStep | None = None
 
     @property
     def is_waiting(self) -> bool:
-        """Whether there will be work soon, even if no message comes."""
-        is_pacing = self._governor and self._governor.is_pacing and self.scheduler.live
-        return bool(is_pacing or (self._processors and self._processors.is_waiting))
+        """Whether there will be work soon, even if no request comes: it waits for watts, or for a grammar."""
+        if self._governor and self._governor.is_pacing and self.scheduler.live:
+            return True
+        return self._processors is not None and self._processors.is_waiting
 
-    def add(self, request: Request, *, sends_kv: bool = False, receiving: bool = False) -> Sequence:
-        """Raises ValueError for a request that would wait for ever, or run off its page table."""
-        sequence = Sequence(request, 1 if sends_kv else request.max_tokens, receiving)
-        length, most = len(request.prompt) + sequence.max_tokens, self.scheduler.limits.max_model_len
+    def check(self, request: Request, *, sends_kv: bool = False) -> None:
+        """Raises the ValueError that `add` would: for a request that would wait for ever, or outgrow its page table."""
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs at least one prompt token and one output token")
-        if length > most:
-            raise ValueError(f"the request has {length} tokens, and this replica's max_model_len is {most}")
+        length = len(request.prompt) + _tokens_to_sample(request, sends_kv)
+        max_model_len = self.scheduler.limits.max_model_len
+        if length > max_model_len:
+            raise ValueError(f"the request has {length} tokens, and this replica's max_model_len is {max_model_len}")
         if request.id in self.scheduler.live:
             raise ValueError(f"request id {request.id} is in use")
         if request.logits_processing:
             if self._processors is None:
-                raise ValueError("this engine has no guides, so it can't steer")
+                raise ValueError("the request needs logits processors, and this engine has none")
+            self._processors.check(request.logits_processing)
+
+    def add(self, request: Request, *, sends_kv: bool = False, receiving: bool = False) -> Sequence:
+        """With `sends_kv` it stops after the first token. With `receiving` the prompt's KV comes from elsewhere."""
+        self.check(request, sends_kv=sends_kv)
+        sequence = Sequence(request, _tokens_to_sample(request, sends_kv), receiving)
+        if self._processors and request.logits_processing:
             self._processors.add(sequence, request.logits_processing)
         self.scheduler.add(sequence)
         return sequence
 
+    def abort(self, request_id: str) -> None:
+        """Ends a request, unless it has ended already. No more of its tokens come.
+
+        Its memory and its id are free once the steps in flight are complete, which takes further calls of `step`.
+        """
+        if sequence := self.scheduler.live.get(request_id):
+            self.scheduler.end(sequence)
+
     def step(self) -> list[Token] | None:
-        """Launch a step if there is one, and return the tokens of those that completed. None: nothing to do now."""
-        if self._processors and (tokens := self._steer(self._processors)):
+        """Launches a step if it can, and returns the tokens of those that completed. None: nothing to do for now."""
+        if self._processors and (tokens := self._process_logits(self._processors)):
             return tokens
         token_budget = self._governor.permit(self.scheduler) if self._governor else no_token_budget
-        plan = self.scheduler.plan(token_budget) if token_budget else None
-        if plan is None:
+        batch = self.scheduler.plan(token_budget) if token_budget else None
+        if batch is None:
             return self._complete() if self._in_flight else None
         if self._governor:
-            self._governor.launched(plan)
-        launched = self._launch(plan.step)
+            self._governor.launched(batch)
+        running = _RunningStep(batch, self._launch(batch.step))
         tokens = self._complete()
-        if plan.step.processes_logits:  # on the next call, so that these tokens don't wait for it
-            self._unsteered = plan, launched
+        if batch.step.processes_logits:
+            # That is left to the next call, so that the tokens of the step before don't wait for it.
+            self._awaiting_resample = running
             return tokens
-        return tokens + self._let_run(plan, launched)
+        return tokens + self._leave_running(running)
 
     def generate(self, requests: Iterable[Request]) -> dict[str, list[Token]]:
-        """Run these requests to their end."""
+        """Runs these requests to their end. If one of them can't run, it raises ValueError and adds none."""
+        requests = list(requests)
+        for request_id, count in Counter(request.id for request in requests).items():
+            if count > 1:
+                raise ValueError(f"request id {request_id} is given {count} times")
+        for request in requests:
+            self.check(request)
         outputs: dict[str, list[Token]] = {self.add(request).request.id: [] for request in requests}
         while (tokens := self.step()) is not None or self.is_waiting:
             for token in tokens or ():
                 outputs[token.request_id].append(token)
         return outputs
 
-    def _steer(self, processors: LogitsProcessors) -> list[Token]:
+    def _process_logits(self, processors: LogitsProcessors) -> list[Token]:
+        """Finishes the step that waits for its adjustments, and gets the grammars ready for the next one."""
         tokens = []
-        if self._unsteered:
-            (plan, launched), self._unsteered = self._unsteered, None
-            launched.resample(processors.adjustments(plan.sequences, _drafts(plan.step, launched)))
-            self._refuse(processors)  # first: a token that was drawn under a failed grammar must not be kept
-            tokens = self._let_run(plan, launched)
+        if running := self._awaiting_resample:
+            self._awaiting_resample = None
+            running.launched.resample(processors.adjustments(running.batch.sequences, running.drafts()))
+            # This comes first, because a token that was sampled under a failed grammar must not be kept.
+            self._refuse_failed_grammars(processors)
+            tokens = self._leave_running(running)
         processors.refresh()
-        self._refuse(processors)
+        self._refuse_failed_grammars(processors)
         return tokens
 
-    def _refuse(self, processors: LogitsProcessors) -> None:
+    def _refuse_failed_grammars(self, processors: LogitsProcessors) -> None:
         while processors.failures:
             sequence, cause = processors.failures.pop()
-            self.refused.append(
-                Refusal(sequence.request.id, 400, f"The grammar for this request's schema failed: {cause}")
-            )
+            reason = f"The grammar for this request's schema failed: {cause}"
+            self.refused.append(Refusal(sequence.request.id, 400, reason))
             self.scheduler.end(sequence)
 
-    def _let_run(self, plan: ScheduledBatch, launched: Launched) -> list[Token]:
-        self._in_flight = plan, launched
-        return self._complete() if launched.done() else []
+    def _leave_running(self, running: _RunningStep) -> list[Token]:
+        """Returns the step's tokens only if it is done already, as on CPU. Otherwise the next step is planned first."""
+        self._in_flight = running
+        return self._complete() if running.launched.done() else []
 
     def _complete(self) -> list[Token]:
+        """Waits for the step in flight, if there is one."""
         if self._in_flight is None:
             return []
-        (plan, launched), self._in_flight = self._in_flight, None
-        tokens = self.scheduler.complete(plan, launched.wait())
+        running, self._in_flight = self._in_flight, None
+        tokens = self.scheduler.complete(running.batch, running.launched.wait())
         while self.scheduler.not_finite:
             sequence = self.scheduler.not_finite.pop()
             self.refused.append(Refusal(sequence.request.id, 500, _NOT_FINITE, "non_finite_logits"))
         if self._governor:
             self._governor.completed()
         return tokens
+
+
+def _tokens_to_sample(request: Request, sends_kv: bool) -> int:
+    return 1 if sends_kv else request.max_tokens

@@ -186,6 +186,10 @@ class LogitsProcessors:
         self._compilers, self._background = ThreadPoolExecutor(4, "grammars"), ThreadPoolExecutor(4, "masks")
         self._together = LLExecutor(min(8, len(os.sched_getaffinity(0))))
 
+    def check(self, logits_processing: LogitsProcessing) -> None:
+        if self._tokenizer is None and (logits_processing.grammar or logits_processing.thinking_budget):
+            raise ValueError("this replica has no tokenizer for grammars and thinking budgets")
+
     def add(self, sequence: Sequence, logits_processing: LogitsProcessing) -> None:
         grammar = thinking = None
         first_position = len(sequence.request.prompt) - sequence.request.replayed_tokens

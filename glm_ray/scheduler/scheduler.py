@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable
 
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.requests import Sampling, Token
-from glm_ray.ipc.scheduler_output import SchedulerOutput
+from glm_ray.ipc.requests import Token
+from glm_ray.ipc.scheduler_output import NewPages, SchedulerOutput, SlotStart, StateRestore, StateSave
 from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.pages import PagePool, page_key
 from glm_ray.scheduler.batch import ModelRunnerOutput, ScheduledBatch, keep_scores, non_finite_rows, plan_scores
@@ -42,9 +42,9 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._steps_in_flight = 0
-        self._starts: list[tuple[int, Sampling]] = []  # for the next step to tell the ranks
-        self._new_pages: list[tuple[int, int, list[int]]] = []
-        self._restores: dict[Sequence, tuple[int, int | None]] = {}
+        self._starts: list[SlotStart] = []  # for the next step to tell the ranks
+        self._new_pages: list[NewPages] = []
+        self._restores: dict[Sequence, StateRestore] = {}
 
     @property
     def state_blocks_in_use(self) -> int:
@@ -109,8 +109,8 @@ class Scheduler:
         for sequence in sequences + restored:
             sequence.holds += 1
         step = SchedulerOutput(
-            starts=self._starts,
-            new_pages=self._new_pages,
+            starts=list(self._starts),
+            new_pages=list(self._new_pages),
             slots=[sequence.slot for sequence in sequences if sequence.slot is not None],
             query_lens=fed_back_rows + [rows for _, rows in chunks],
             lengths=[sequence.scheduled for sequence in sequences],
@@ -118,7 +118,7 @@ class Scheduler:
             token_ids=token_ids,
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
             restores=list(self._restores.values()),
-            saves=self._saves([sequence for sequence, _ in chunks]),
+            saves=list(self._saves([sequence for sequence, _ in chunks])),
             processes_logits=any(sequence.processes_logits for sequence in sequences),
             next_token_ids=[None if each.feeds_back else each.tokens[each.scheduled] for each, _ in chunks],
             is_speculative=is_speculative,
@@ -240,13 +240,14 @@ class Scheduler:
             keyed_tokens = len(sequence.tokens) - self._lookahead
             sequence.unsaved_edges = self._checkpoints.edges(keyed_tokens, page_size, len(cached), len(known))
             key = sequence.keys[len(cached) - 1] if cached else None
-            self._restores[sequence] = sequence.slot, self._checkpoints.resume(key, bool(sequence.unsaved_edges))
-        self._starts.append((sequence.slot, sequence.request.sampling))
-        self._new_pages.append((sequence.slot, 0, list(pages)))
+            checkpoint = self._checkpoints.resume(key, bool(sequence.unsaved_edges))
+            self._restores[sequence] = StateRestore(sequence.slot, checkpoint)
+        self._starts.append(SlotStart(sequence.slot, sequence.request.sampling))
+        self._new_pages.append(NewPages(sequence.slot, 0, list(pages)))
         self._running.append(self._waiting.popleft())
         return sequence
 
-    def _saves(self, sequences: list[Sequence]) -> list[tuple[int, int, int]]:
+    def _saves(self, sequences: list[Sequence]) -> list[StateSave]:
         """The checkpoints that these sequences pass in this step. One that is claimed twice goes to the later."""
         saves, page_size = {}, self.limits.page_size
         for sequence in sequences:
@@ -255,7 +256,7 @@ class Scheduler:
                 edge = edges.pop(0)
                 checkpoint = self._checkpoints.claim(self._keys(sequence, edge)[-1], is_tip=not edges)
                 if checkpoint is not None:
-                    saves[checkpoint] = sequence.slot, edge * page_size, checkpoint
+                    saves[checkpoint] = StateSave(sequence.slot, edge * page_size, checkpoint)
         return list(saves.values())
 
     def _grow(self) -> bool:
@@ -275,7 +276,7 @@ class Scheduler:
     def _add_page(self, sequence: Sequence) -> bool:
         if sequence.slot is None or not (pages := self.pool.take([], 1)):
             return False
-        self._new_pages.append((sequence.slot, len(sequence.pages), pages))
+        self._new_pages.append(NewPages(sequence.slot, len(sequence.pages), pages))
         sequence.pages += pages
         return True
 

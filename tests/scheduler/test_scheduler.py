@@ -109,3 +109,22 @@ def test_with_a_draft_layer_no_key_lacks_the_token_after_its_page(monkeypatch, h
     engine.scheduler.end(sequence)  # with the step that fills a page still in flight
     engine.generate([])
     assert set(keyed) == {PAGE + 1}
+
+
+@pytest.mark.parametrize(("bad", "cause"), [(Request("b", [1] * 60, 5), "is 64"), (Request("a", [2], 5), "2 times")])
+def test_a_batch_with_a_bad_request_adds_none_and_the_next_batch_runs(bad, cause):
+    (engine, device), good = start(), Request("a", [1], 5)
+    with pytest.raises(ValueError, match=cause):
+        engine.generate([good, bad])
+    assert not engine.scheduler.live and not device.launched
+    assert [token.token_id for token in engine.generate([good])["a"]] == expected_output(good)
+
+
+def test_an_aborted_request_gives_no_more_tokens_and_frees_its_id():
+    engine, _ = start(max_num_seqs=1)
+    for name in ("running", "waiting"):
+        engine.add(Request(name, [1, 2], 9))
+    engine.step()
+    for name in ("running", "waiting", "running", "unknown"):
+        engine.abort(name)
+    assert engine.step() == [] and engine.step() is None and not engine.scheduler.live

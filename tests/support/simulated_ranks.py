@@ -193,3 +193,12 @@ class Reader:
 
 def always_drafting(drafts):
     return SimpleNamespace(choose=lambda _: drafts, learn=lambda _: None) if drafts else None
+
+
+def run_despite_refusals(engine, requests):
+    """As `Engine.generate`, but the others go on when one is refused, and its refusal stays in `engine.refused`."""
+    outputs = {engine.add(request).request.id: [] for request in requests}
+    while (tokens := engine.step()) is not None or engine.is_waiting:
+        for token in tokens or ():
+            outputs[token.request_id].append(token)
+    return outputs
