@@ -31,6 +31,9 @@ class DraftLayer:
             self.draft_states.append(RecurrentStateSpec("selected", (config.shared_draft_selection,), torch.int32))
 
     def forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
+        return self._forward(replace(batch, shared={}), hidden)
+
+    def _forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
         inputs = zip(self._input_norms, (self._embed(batch.token_ids), hidden), strict=True)
         residual = torch.mm(torch.cat([norm(x, None, None)[0] for norm, x in inputs], 1), self._join.T)
         normed = self._norm(residual, self._layer(residual, None, batch), None)[0]
@@ -39,7 +42,7 @@ class DraftLayer:
     def extend(self, batch: Batch, draft_states: list[Tensor], first: AttentionMetadata) -> list[Tensor]:
         if len(draft_states) > 1:
             batch = replace(batch, shared={"selected": draft_states[1]}, selected_by=first)
-        return self.forward(batch, draft_states[0])
+        return self._forward(batch, draft_states[0])
 
 
 def load_draft(parts: Parts, root: str, vocabulary: Vocabulary, attention: LoadAttention) -> DraftLayer | None:
