@@ -5,15 +5,15 @@ from typing import Any
 
 from ray import serve
 
-from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.replica.rank import Rank
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.scheduler.batch import ModelRunnerOutput
 
-_STEP_S, _ROW_S = 1.3e-3, 7e-6
+_STEP_S, _TOKEN_S = 1.3e-3, 7e-6
 
 
 class _Launched:
@@ -36,16 +36,16 @@ class _Launched:
         )
 
 
-class StandInShard(Shard):
+class StandInRank(Rank):
     def allocate(self, limits: Limits) -> RankContact:
         contact, self._free_at_s = super().allocate(limits), 0.0
         vars(self._worker.runner)["launch"] = self._launch
         return contact
 
     def _launch(self, step: SchedulerOutput) -> _Launched:
-        self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _ROW_S * sum(step.query_lens)
+        self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _TOKEN_S * sum(step.query_lens)
         return _Launched(step, self._free_at_s)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    return build_with(args, StandInShard)
+    return build_with(args, StandInRank)

@@ -13,14 +13,16 @@ from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.capacity import cluster_kind, live_nodes
 from glm_ray.actors.exposure import check_keys, http_host
 from glm_ray.actors.ingress import Ingress
-from glm_ray.actors.pool import DRAIN_TIMEOUT_S, PoolReplica, bundles
-from glm_ray.actors.shard import Shard
+from glm_ray.actors.pool import PoolReplica
+from glm_ray.actors.shard import bundles
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
 from glm_ray.config.settings import Settings, check_deployments, first_replicas, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader.locating import locate, pin_for_start
+from glm_ray.replica.rank import Rank
+from glm_ray.replica.replica import DRAIN_TIMEOUT_S
 
 __all__ = ["build", "follow_demand"]
 
@@ -37,10 +39,10 @@ _COMMON: dict[str, Any] = {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    return build_with(args, Shard)
+    return build_with(args, Rank)
 
 
-def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Application:
+def build_with(args: dict[str, Any], rank_class: type[Rank]) -> serve.Application:
     try:
         settings, deployments = _resolve(args)
     except DeploymentError as error:
@@ -57,7 +59,7 @@ def build_with(args: dict[str, Any], shard_class: type[Shard]) -> serve.Applicat
             placement_group_strategy="STRICT_PACK",
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
-        ).bind(settings, role, admission, shard_class, build_id)
+        ).bind(settings, role, admission, rank_class, build_id)
         for role in settings.roles
     ]
     ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=_LONGEST_STREAM_S, **_COMMON)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import ray
 
-from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
 from glm_ray.memory.sizing import Memory
+from glm_ray.replica.rank import Rank
 
 
 def _fault(name):
@@ -22,7 +22,7 @@ def _delay_s(name):
         return 0
 
 
-class FaultyShard(Shard):
+class FaultyRank(Rank):
     def open(self, config):
         if _fault("report-placement").exists():
             self._report_placement()
@@ -49,11 +49,9 @@ class FaultyShard(Shard):
         return super().load(folder)
 
     def _report_placement(self):
-        from glm_ray.worker.gpu_device import gpu_index
-
         mask = os.environ["CUDA_VISIBLE_DEVICES"]
         strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
-        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {gpu_index(self._gpu, mask)}")
+        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {self._gpu_index}")
         time.sleep(600)  # there is no such GPU to load onto
 
     def allocate(self, limits):
@@ -121,4 +119,4 @@ def _erase(cache, pull, declared):
 
 
 def build(args):
-    return build_with(args, FaultyShard)
+    return build_with(args, FaultyRank)

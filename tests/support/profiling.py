@@ -5,8 +5,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from glm_ray.actors.shard import Shard
 from glm_ray.app import build_with
+from glm_ray.replica.rank import Rank
 
 HOPPER_PREFILL_KERNELS = {"gemm", "pack", "chunk_attention"}
 HOPPER_DECODE_KERNELS = {"skinny_gemm", "skinny_down"}
@@ -23,7 +23,7 @@ def launch_counts(profiler):
     return Counter(event.name for event in profiler.events() if event.device_type.name == "CUDA")
 
 
-class ProfiledShard(Shard):
+class ProfiledShard(Rank):
     """Its first step without the file writes the counts beside it."""
 
     def allocate(self, limits):

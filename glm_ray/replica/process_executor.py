@@ -1,0 +1,125 @@
+"""Runs each rank of a replica in a child process of this host. This module is also the child's program.
+
+The children are started as plain programs. `multiprocessing` would import the user's script again in each of them.
+"""
+
+import asyncio
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+from glm_ray.config.settings import Role, Settings
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.child_process import child_environment, module_command
+from glm_ray.replica.executor import LOOPBACK, RankDiedError, RankError, local_gpu_index, one_line
+from glm_ray.replica.rank import Rank
+from glm_ray.replica.threads import in_daemon_thread
+
+# Defaults, which the user's own environment overrides.
+_ONE_HOST = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",  # only for NCCL's bootstrap: its data still goes over NVLink or PCIe
+    "OMP_WAIT_POLICY": "PASSIVE",  # on shared cores, a spinning thread holds up the rank that it waits for
+}
+
+
+class ProcessExecutor:
+    def __init__(self, settings: Settings, role: Role, secret: bytes, rank_class: type[Rank] = Rank) -> None:
+        self._children = [
+            _Child(rank, rank_class, (settings, role, rank, LOOPBACK, secret, local_gpu_index(settings, rank)))
+            for rank in range(settings.tensor_parallel_size)
+        ]
+
+    async def call(self, method: str, *arguments: Any) -> list[Any]:
+        return await asyncio.gather(*(asyncio.wrap_future(child.call(method, arguments)) for child in self._children))
+
+    def stop(self) -> None:
+        for child in self._children:
+            child.process.kill()
+        for child in self._children:
+            child.process.wait()
+
+
+class _Child:
+    """The parent's end of one rank."""
+
+    def __init__(self, rank: int, rank_class: type[Rank], arguments: tuple[Any, ...]) -> None:
+        self._rank = rank
+        self._connection, childs_end = Pipe()
+        with childs_end:
+            self.process = subprocess.Popen(
+                module_command(__name__, str(childs_end.fileno())),
+                env=_ONE_HOST | child_environment(),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[childs_end.fileno()],
+                start_new_session=True,  # Ctrl-C is for the parent, which may want to go on
+            )
+        self._connection.send((rank_class, arguments))
+        self._call_ids = itertools.count()
+        self._pending: dict[int, Future[Any]] = {}
+        self._lock = threading.Lock()  # so that no call slips in after the pending ones have been failed
+        self._death: RankDiedError | None = None
+        in_daemon_thread(self._receive_answers)
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
+        future, call_id = Future[Any](), next(self._call_ids)
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._death:
+                future.set_exception(self._death)
+                return future
+            self._pending[call_id] = future
+            with suppress(OSError):  # it has just died, and the receiving thread is about to say so
+                self._connection.send((call_id, method, arguments))
+        return future
+
+    def _receive_answers(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                call_id, result, error = self._connection.recv()
+                future = self._pending.pop(call_id)
+                if error:
+                    future.set_exception(error)
+                else:
+                    future.set_result(result)
+        status = self.process.wait()
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        with self._lock:
+            self._death = RankDiedError(f"The process of rank {self._rank} {ending}.")
+            self._connection.close()
+        for future in self._pending.values():
+            future.set_exception(self._death)
+
+
+def _serve_calls(connection: Connection) -> NoReturn:
+    """The child's program. Each call gets a thread, since `Rank.run` never returns."""
+    rank_class, arguments = connection.recv()
+    rank, sending = rank_class(*arguments), threading.Lock()
+
+    def answer(call_id: int, method: str, arguments: tuple[Any, ...]) -> None:
+        result = None
+        error: Exception | None = None
+        try:
+            result = getattr(rank, method)(*arguments)
+        except DeploymentError as refusal:
+            error = refusal
+        except Exception as failure:
+            error = RankError(one_line(failure), traceback.format_exc())
+        with sending:
+            connection.send((call_id, result, error))
+
+    with suppress(EOFError, OSError):
+        while True:
+            in_daemon_thread(answer, *connection.recv())
+    os._exit(0)  # the parent has gone, and the step thread may be waiting in a collective
+
+
+if __name__ == "__main__":
+    _serve_calls(Connection(int(sys.argv[1])))

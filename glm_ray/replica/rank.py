@@ -1,0 +1,220 @@
+"""One tensor-parallel rank, as its executor calls it: the phases of the start-up, and then the step loop."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from glm_ray.api.served_model import ServedModel
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import Role, Settings
+from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.messages import Message
+from glm_ray.ipc.power import GpuReading
+from glm_ray.ipc.transport import Endpoint
+from glm_ray.kv_transfer.connector import KVConnector
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.log import logger
+from glm_ray.memory.sizing import Footprint
+from glm_ray.power.energy import EnergyModel
+from glm_ray.power.governor import Governor
+from glm_ray.replica.leader import Leader, run_follower
+from glm_ray.sampling.logits_processors import LogitsProcessors
+
+Result = TypeVar("Result")
+
+
+class Opened(NamedTuple):
+    pid: int
+    gpu_id: str | None
+    footprint: Footprint | None  # rank 0 measures it for all
+
+
+class _StoppableEndpoint(Endpoint):
+    """Each of a rank's loops waits for messages, so this is where all of them can be ended."""
+
+    def __init__(self, host: str, secret: bytes, stopping: threading.Event) -> None:
+        super().__init__(host, secret)
+        self._stopping = stopping
+
+    def receive(self, *timeout_s: float) -> list[tuple[str, Message]]:  # type: ignore[override]
+        if self._stopping.is_set():
+            raise ConnectionAbortedError("the rank was stopped")
+        return super().receive(*timeout_s)
+
+
+class Rank:
+    """Its methods are called from several threads. All work with torch goes to one, which has selected the GPU.
+
+    torch is imported on that thread too: a replica's own process imports this class, and has no use for torch.
+    """
+
+    def __init__(
+        self, settings: Settings, role: Role, rank: int, host: str, secret: bytes, gpu_index: int | None
+    ) -> None:
+        self._settings, self._role, self._rank = settings, role, rank
+        self._host, self._secret, self._gpu_index = host, secret, gpu_index
+        self._step_thread = ThreadPoolExecutor(1, "step")
+        self._progress = "starting"
+        self._may_work = threading.Event()  # a power budget clears it to pause the start-up
+        self._may_work.set()
+        self._stopping = threading.Event()
+        self._failures: SimpleQueue[Exception] = SimpleQueue()
+
+    def progress(self) -> str:
+        return self._progress
+
+    def set_may_work(self, may_work: bool) -> None:
+        if may_work:
+            self._may_work.set()
+        else:
+            self._may_work.clear()
+
+    # The phases of the start-up, in their order.
+
+    def open(self, config: ModelConfig) -> Opened:
+        return self._on_step_thread(self._open, config)
+
+    def plan(self, footprint: Footprint) -> None:
+        self._on_step_thread(self._worker.plan, footprint)
+
+    def connect(self, rendezvous_path: str) -> None:
+        self._on_step_thread(self._worker.connect, rendezvous_path)
+
+    def load(self, folder: Path) -> None:
+        self._on_step_thread(self._worker.load, folder)
+        if self._rank == 0:
+            vocabulary = ServedModel.read(self._settings, folder).vocabulary
+            self._processors = LogitsProcessors(self._worker.config.vocab_size, vocabulary)
+        self._report("waiting for the other ranks")
+
+    def join(self, rendezvous_path: str) -> Limits:
+        return self._on_step_thread(self._worker.join, rendezvous_path)
+
+    def allocate(self, limits: Limits) -> RankContact:
+        return self._on_step_thread(self._allocate, limits)
+
+    def weights_id(self) -> str:
+        return self._on_step_thread(lambda: self._worker.weights_id)
+
+    def run(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> NoReturn:
+        """Never returns: the replica keeps this call pending, and learns from it how the rank ended."""
+        self._step_thread.submit(self._run_loop, self._endpoint, lambda: self._take_steps(ranks, owner, gpus))
+        started_s, timeout_s = time.monotonic(), self._settings.step_timeout_s
+        while time.monotonic() - max(started_s, self._endpoint.watched_at_s) < timeout_s:
+            with suppress(Empty):
+                raise self._failures.get(timeout=1)
+        raise TimeoutError(f"a step of rank {self._rank} has not ended in step_timeout_s ({timeout_s:g})")
+
+    def stop(self) -> None:
+        """Ends its loops, for an executor that can't end its process."""
+        self._stopping.set()
+        self._may_work.set()
+        self._step_thread.shutdown(wait=False, cancel_futures=True)
+
+    def _on_step_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self._step_thread.submit(function, *arguments).result()
+
+    def _report(self, progress: str) -> None:
+        self._progress = progress
+
+    def _new_endpoint(self) -> Endpoint:
+        return _StoppableEndpoint(self._host, self._secret, self._stopping)
+
+    def _run_loop(self, endpoint: Endpoint, loop: Callable[[], None]) -> None:
+        """A loop ends only by an error, which `run` then raises."""
+        try:
+            loop()
+        except Exception as error:
+            self._failures.put(error)
+        # Not before: peers that saw the link break would report that, in place of the error itself.
+        self._stopping.wait()
+        endpoint.close()
+
+    def _open(self, config: ModelConfig) -> Opened:
+        import torch
+
+        from glm_ray.worker.gpu_device import gpu_id
+        from glm_ray.worker.profile_run import measure
+        from glm_ray.worker.worker import Worker
+
+        if self._gpu_index is None:
+            device = torch.device("cpu")
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
+        else:
+            device = torch.device("cuda", self._gpu_index)
+        self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report, self._may_work.wait)
+        self._report("planning memory")
+        footprint = measure(self._settings, config) if self._rank == 0 else None
+        return Opened(os.getpid(), None if self._gpu_index is None else gpu_id(device), footprint)
+
+    def _allocate(self, limits: Limits) -> RankContact:
+        self._worker.allocate(limits)
+        self._endpoint = self._new_endpoint()
+        if self._settings.mode == "colocated":
+            return RankContact(self._endpoint.address, None, None)
+
+        from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
+
+        self._report("registering the KV pool with NIXL")
+        cache, layout = self._worker.runner.cache, self._worker.layout
+        source = None
+        # Decode ranks read from each other too, where all of them hold the same pages.
+        if self._role == "prefill" or cache.same_pages_on_all_ranks:
+            self._server = PageServer(cache, layout, self._host)
+            source = self._server.source
+        if self._role == "prefill":
+            return RankContact(self._endpoint.address, source, None)
+        self._reader = PageReader(cache, layout, self._host)
+        return RankContact(self._endpoint.address, source, self._start_connector())
+
+    def _start_connector(self) -> str:
+        """Returns its address."""
+        import torch
+
+        endpoint = self._new_endpoint()
+        connector = KVConnector(self._reader, endpoint, self._settings.step_timeout_s)
+
+        def loop() -> None:
+            if self._gpu_index is not None:
+                torch.cuda.set_device(self._gpu_index)
+            connector.run()
+
+        threading.Thread(target=self._run_loop, args=(endpoint, loop), name="KV connector", daemon=True).start()
+        return endpoint.address
+
+    def _take_steps(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> None:
+        from glm_ray.kernels.runtime.launch import on_compilation
+
+        runner, self._owner = self._worker.runner, owner
+        if self._gpu_index is not None:
+            on_compilation(self._compiles_late)
+        if self._rank > 0:
+            run_follower(self._endpoint, ranks[0].address, runner.launch)
+            return
+        kv_bytes_per_token = runner.cache.pages.shape[1] / runner.limits.page_size
+        energy = EnergyModel(self._worker.config, len(ranks), kv_bytes_per_token)
+        leader = Leader(
+            self._endpoint,
+            self._worker.new_scheduler(),
+            runner.launch,
+            ranks,
+            owner,
+            Governor(energy, gpus) if gpus else None,
+            processors=self._processors,
+            leases=self._server.leases if self._role == "prefill" else None,
+        )
+        leader.run()
+
+    def _compiles_late(self, kernel: str) -> None:
+        logger.warning("Rank %d compiles %s while serving: its start-up should have.", self._rank, kernel)
+        counters = Counters()
+        counters.add("late_compilations")
+        self._endpoint.send(self._owner, counters.take())
+        self._endpoint.flush()

@@ -1,0 +1,103 @@
+"""Takes all ranks of a replica through the phases of the start-up together, and watches that they make progress."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
+from glm_ray.errors import DeploymentError
+from glm_ray.ipc.admission import Limits
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.log import logger
+from glm_ray.memory.sizing import smallest
+from glm_ray.models.loader.locating import locate
+from glm_ray.replica.executor import Executor, RankError
+from glm_ray.replica.rank import Opened
+
+_POLL_PERIOD_S = 0.5
+_LOG_PERIOD_S = 5.0
+_STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
+_CONNECT_TIMEOUT_S = 120.0
+_NCCL_ADVICE = (
+    " On a PCIe host the usual cause is that ACS or the IOMMU blocks traffic between GPUs. NCCL_P2P_DISABLE=1 goes "
+    "around that, more slowly. To mend the host, turn ACS off and boot with iommu=pt. NCCL_DEBUG=INFO says more."
+)
+
+
+class Loaded(NamedTuple):
+    limits: Limits
+    ranks: list[RankContact]
+    weights_id: str
+
+
+class StartUp:
+    """Call `open`, `plan` and `load` in that order. Only the last makes the GPUs work."""
+
+    def __init__(self, replica_id: str, settings: Settings, executor: Executor, report: Callable[[str], None]) -> None:
+        """`report` is told what the ranks are doing, whenever that changes."""
+        self._id, self._settings, self._executor, self._report = replica_id, settings, executor, report
+        self._logged_at_s = time.monotonic()
+
+    async def open(self) -> list[Opened]:
+        logger.info("%s: starting %d shards", self._id, self._settings.tensor_parallel_size)
+        self._report("starting")
+        config = read_config(await asyncio.to_thread(locate, self._settings, weights=False))
+        return await self._run_phase("open", config)
+
+    async def plan(self, opened: list[Opened]) -> None:
+        await self._run_phase("plan", opened[0].footprint)
+
+    async def load(self, rendezvous_path: Path) -> Loaded:
+        settings = self._settings
+        await self._connect(str(rendezvous_path))
+        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
+        self._report("downloading")
+        folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
+        await self._run_phase("load", folder)
+        limits = smallest(await self._run_phase("join", str(rendezvous_path)))
+        ranks = await self._run_phase("allocate", limits)
+        return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0])
+
+    async def _connect(self, rendezvous_path: str) -> None:
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await self._run_phase("connect", rendezvous_path)
+        except (TimeoutError, RankError) as error:
+            cause = str(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
+            advice = _NCCL_ADVICE if self._settings.device == "cuda" else ""
+            raise DeploymentError(f"{self._id}: the ranks' first all-reduce failed. {cause}{advice}") from None
+
+    async def _run_phase(self, phase: str, *arguments: Any) -> list[Any]:
+        """A phase may take any time, as long as some rank makes progress."""
+        results = asyncio.ensure_future(self._executor.call(phase, *arguments))
+        progress: list[str] = []
+        changed_at_s = time.monotonic()
+        try:
+            while not (await asyncio.wait([results], timeout=_POLL_PERIOD_S))[0]:
+                latest = await self._ask_progress() or progress
+                if latest != progress:
+                    progress, changed_at_s = latest, time.monotonic()
+                    self._show(progress)
+                elif time.monotonic() - changed_at_s > _STALL_TIMEOUT_S:
+                    raise DeploymentError(f"{self._id} made no progress for {_STALL_TIMEOUT_S:.0f} s: {progress}")
+            return results.result()
+        finally:
+            results.cancel()
+
+    async def _ask_progress(self) -> list[str]:
+        """Empty if a rank doesn't answer. If it has died, the phase's own call says so."""
+        with suppress(TimeoutError, RankError):
+            async with asyncio.timeout(_LOG_PERIOD_S):
+                return await self._executor.call("progress")
+        return []
+
+    def _show(self, progress: list[str]) -> None:
+        summary = "; ".join(dict.fromkeys(progress))
+        self._report(summary)
+        if time.monotonic() - self._logged_at_s >= _LOG_PERIOD_S:
+            self._logged_at_s = time.monotonic()
+            logger.info("%s: %s", self._id, summary)
