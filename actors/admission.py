@@ -8,7 +8,7 @@ import ray
 from ray import serve
 
 from glm_ray.actors.runtime import in_background, link_secret, store, stored
-from glm_ray.admission.controller import Controller
+from glm_ray.admission.controller import Controller, StartUp
 from glm_ray.admission.metrics import Metrics
 from glm_ray.config.settings import AdmissionSettings, Role, Settings
 from glm_ray.errors import DeploymentError
@@ -48,6 +48,12 @@ class Admission:
 
     async def status(self) -> dict[str, Any]:
         return self._controller.status()
+
+    async def start_up(self) -> StartUp:
+        return self._controller.start_up()
+
+    async def drain(self) -> int | None:
+        return self._controller.drain()
 
     async def metrics(self) -> bytes:
         return Metrics(self._controller.counters.counts, self._controller.status(), self._started_at_s).text()

@@ -1,7 +1,7 @@
 """Admission's policy: reserve memory for a request on each pool that it needs, or queue it, or refuse it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,6 +19,7 @@ from glm_ray.ipc.admission import (
     Grant,
     LastWords,
     OpenRequests,
+    Progress,
     Refusal,
     ReplicaReport,
     Reserve,
@@ -35,6 +36,12 @@ from glm_ray.log import logger
 _TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
 
 
+class StartUp(NamedTuple):
+    is_ready: bool
+    num_ingresses: int  # that have connected
+    phases: dict[str, list[str]]  # by replica
+
+
 class Controller:
     def __init__(
         self, roles: tuple[Role, ...], send: Send, clock: Callable[[], float], expects_decode: bool = True
@@ -45,8 +52,9 @@ class Controller:
         self._roles, self._send, self._clock = roles, send, clock
         self._queue = Queue()
         self._ingresses: dict[str, str] = {}  # by request, queued or granted
-        self._subscribers: set[str] = set()
-        self._open_requests: dict[str, int] = {}  # by ingress
+        self._open_requests: dict[str, OpenRequests] = {}  # the last report of each connected ingress
+        self._progress: dict[str, Progress] = {}  # by the address of the replica's actor
+        self._is_draining = False
         self._expects_decode = expects_decode
         self._max_model_lens: dict[Role, int] = {}  # of each pool, when it last had a replica
         self._capacity = Capacity(None, expects_decode, lacks_a_pool=True)
@@ -73,7 +81,10 @@ class Controller:
                 self.ledger.clear(request_id)
             case Starting(role, power):
                 self._starting[sender] = Consumer(sender, role, power)
+            case Progress():
+                self._progress[sender] = message
             case ReplicaReport():
+                self._progress.pop(sender, None)
                 self._starting.pop(sender, None)
                 if self.ledger.update(sender, message):
                     if not message.draining:
@@ -82,13 +93,13 @@ class Controller:
                     self._publish_capacity()
             case Counts():
                 self.counters.merge(message)
-            case OpenRequests(count):
-                self._open_requests[sender] = count
+            case OpenRequests():
+                self._open_requests[sender] = message
             case LastWords(reason):
                 self._last_failure = reason
             case Hello():  # an ingress starts afresh, and will say again what it holds and wants
                 self._release_all_of(sender)
-                self._subscribers.add(sender)
+                self._open_requests[sender] = OpenRequests(0)
                 self._send(sender, self._capacity)
             case PeerLost():
                 self._lose(sender)
@@ -132,13 +143,34 @@ class Controller:
     def status(self) -> dict[str, Any]:
         accounts = sorted(self.ledger.accounts.values(), key=lambda account: self._roles.index(account.report.role))
         return {
-            "ready": not (self._capacity.lacks_a_pool or self._obstacle),
+            "ready": self._is_ready(),
             "queued": len(self._queue.arrivals) + len(self._queue.replays),
-            "in_progress": sum(self._open_requests.values()),
+            "in_progress": self._num_open_requests(),
             "replicas": list(map(_describe, accounts)),
             "last_failure": self._last_failure,
             "power": self._power().status(),
         }
+
+    def start_up(self) -> StartUp:
+        phases = {account.report.id: ["ready"] for account in self.ledger.accounts.values()}
+        phases |= {progress.replica_id: progress.phases for progress in self._progress.values()}
+        return StartUp(self._is_ready(), len(self._open_requests), phases)
+
+    def drain(self) -> int | None:
+        """Has every ingress refuse new requests, for good. Those that are open are still queued and replayed.
+
+        Returns how many are open, or None while some ingress has not confirmed that it refuses.
+        """
+        self._is_draining = True
+        self._publish_capacity()
+        is_confirmed = all(report.draining for report in self._open_requests.values())
+        return self._num_open_requests() if is_confirmed and self._open_requests else None
+
+    def _is_ready(self) -> bool:
+        return not (self._capacity.lacks_a_pool or self._obstacle or self._is_draining)
+
+    def _num_open_requests(self) -> int:
+        return sum(report.count for report in self._open_requests.values())
 
     def _power(self) -> PowerView:
         reports = (account.report for account in self.ledger.accounts.values())
@@ -243,7 +275,7 @@ class Controller:
             self._release(request_id)
 
     def _lose(self, peer: str) -> None:
-        self._subscribers.discard(peer)
+        self._progress.pop(peer, None)
         self._starting.pop(peer, None)
         self._open_requests.pop(peer, None)
         self._release_all_of(peer)
@@ -261,10 +293,12 @@ class Controller:
         lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
         queue_limits = self.settings.max_queued_requests, self.settings.max_queue_seconds
         full = None if (priority := self._priority_to_beat()) is None else FullQueue(self._why_full(), priority)
-        capacity = Capacity(max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits, full)
+        capacity = Capacity(
+            max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits, full, self._is_draining
+        )
         if capacity != self._capacity:
             self._capacity = capacity
-            for ingress in self._subscribers:
+            for ingress in self._open_requests:
                 self._send(ingress, capacity)
 
 

@@ -34,7 +34,8 @@ class EngineClient:
         self.admission: str | None = None
         self.capacity = Capacity(None)
         self.counters = Counters()
-        self.open_requests = self._reported_open = 0
+        self.open_requests = 0
+        self._reported_open = OpenRequests(0)
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
         self._resting: set[str] = set()  # replays that have not asked for room yet
@@ -43,7 +44,7 @@ class EngineClient:
     def connect(self, admission: str) -> None:
         """A new Admission is told what was granted before, and then what still waits."""
         self.admission, self._connections = admission, self._connections + 1
-        self._reported_open = 0
+        self._reported_open = OpenRequests(0)
         self._send(admission, Hello())
         for stream in self._streams.values():
             if stream.replicas:
@@ -52,10 +53,11 @@ class EngineClient:
             self._ask(request_id)
 
     def report(self) -> None:
-        """Passes the tally on, or keeps it for the next Admission. No request is counted before it shows as open."""
-        if self.admission and self.open_requests != self._reported_open:
-            self._reported_open = self.open_requests
-            self._send(self.admission, OpenRequests(self.open_requests))
+        """Sends the counters, or keeps them for the next Admission. No request is counted before it shows as open."""
+        open_requests = OpenRequests(self.open_requests, self.capacity.draining)
+        if self.admission and open_requests != self._reported_open:
+            self._reported_open = open_requests
+            self._send(self.admission, open_requests)
         if self.admission and self.counters:
             self._send(self.admission, self.counters.take())
 

@@ -41,6 +41,7 @@ class OpenRequests(Tagged):
     """How many an ingress has, from the first byte of a body to the last of its reply."""
 
     count: int
+    draining: bool = False  # it refuses new requests, so the count can only fall
 
 
 class LastWords(Tagged):
@@ -54,6 +55,13 @@ class Starting(Tagged):
 
     role: Role
     power: Power
+
+
+class Progress(Tagged):
+    """What a replica that is not ready yet is doing, for `glm-ray serve` to show."""
+
+    replica_id: str
+    phases: list[str]  # of each rank, or one for the whole replica
 
 
 class ReplicaReport(Tagged):
@@ -80,6 +88,7 @@ class Capacity(Tagged):
     max_queued_requests: int = 4096
     max_queue_seconds: float = 60.0
     full_queue: FullQueue | None = None  # so that an ingress can refuse a request before it works on it
+    draining: bool = False  # the deployment is shutting down: open requests finish, and new ones are refused
 
 
 class Reserve(Tagged):

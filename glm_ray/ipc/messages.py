@@ -9,6 +9,7 @@ from glm_ray.ipc.admission import (
     LastWords,
     Load,
     OpenRequests,
+    Progress,
     Refusal,
     ReplicaReport,
     Reserve,
@@ -42,6 +43,7 @@ Message = (
     | OpenRequests
     | LastWords
     | Starting
+    | Progress
     | ReplicaReport
     | Hello
     | Capacity

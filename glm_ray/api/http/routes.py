@@ -28,12 +28,14 @@ from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.openai.chat import ChatRequest
 from glm_ray.api.protocols.openai.completions import CompletionRequest
 from glm_ray.api.protocols.openai.responses import ResponsesRequest
+from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.ipc.counters import Counters
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
+_DRAINING = "The server is shutting down. It finishes the requests that it has, and takes no new ones."
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
 
 
@@ -80,6 +82,19 @@ def _guarded(app: ASGIApp, keys: ApiKeys, counters: Counters, shares_cache: bool
     return guard
 
 
+class _UnlessDraining:
+    """Guards a generating route. It is a class because Starlette takes a function for a handler, not for ASGI."""
+
+    def __init__(self, route: ASGIApp, client: EngineClient) -> None:
+        self._route, self._client = route, client
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._client.capacity.draining:
+            self._client.counters.add("refusals", label="not_ready")
+            raise RequestError(_DRAINING, 503)
+        await self._route(scope, receive, send)
+
+
 def create_app(
     model: ServedModel,
     client: EngineClient,
@@ -89,22 +104,24 @@ def create_app(
 ) -> Starlette:
     created, bodies, lanes = int(time.time()), Bodies(), Lanes()
 
-    def gpu() -> Json:
+    def description() -> Json:
         openai = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
         anthropic = {"type": "model", "display_name": model.name, "created_at": datetime.fromtimestamp(created, UTC)}
         return openai | anthropic | {"max_model_len": client.capacity.max_model_len}
 
     async def models(_: Request) -> Response:
-        return _json({"object": "list", "data": [gpu()], "has_more": False})
+        return _json({"object": "list", "data": [description()], "has_more": False})
 
     async def one_model(request: Request) -> Response:
         model.check_name(request.path_params["name"])
-        return _json(gpu())
+        return _json(description())
 
     async def health(_: Request) -> Response:
         return _json({"status": "alive"})
 
     async def ready(_: Request) -> Response:
+        if client.capacity.draining:
+            raise RequestError(_DRAINING, 503)
         if client.capacity.max_model_len is None or client.capacity.lacks_a_pool:
             raise RequestError(NOT_READY, 503)
         if client.capacity.obstacle:
@@ -138,11 +155,14 @@ def create_app(
 
         return route
 
+    def with_engine(request_type: type[ApiRequest]) -> ASGIApp:
+        return _UnlessDraining(Exchange(request_type, model, client, bodies, lanes), client)
+
     posts: dict[str, Any] = {
-        "/v1/completions": Exchange(CompletionRequest, model, client, bodies, lanes),
-        "/v1/chat/completions": Exchange(ChatRequest, model, client, bodies, lanes),
-        "/v1/responses": Exchange(ResponsesRequest, model, client, bodies, lanes),
-        "/v1/messages": Exchange(MessagesRequest, model, client, bodies, lanes),
+        "/v1/completions": with_engine(CompletionRequest),
+        "/v1/chat/completions": with_engine(ChatRequest),
+        "/v1/responses": with_engine(ResponsesRequest),
+        "/v1/messages": with_engine(MessagesRequest),
         "/v1/messages/count_tokens": without_engine(lambda body, owner: count_tokens(body, owner, model)),
         "/tokenize": without_engine(lambda body, owner: tokenize(body, owner, model, client.capacity.max_model_len)),
         "/detokenize": without_engine(lambda body, _: detokenize(body, model)),
