@@ -102,7 +102,7 @@ def test_a_body_must_keep_coming(agent, route, first_bytes, bytes_per_s, status,
         return await call.status(), loop.now_s
 
     agent.pace_s = 0
-    with asyncio.ModelRunner(loop_factory=SkippingLoop) as runner:
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
         assert runner.run(upload()) == (status, pytest.approx(seconds, abs=1.1))
     assert refusals(agent) == ({"body_timeout": 1} if status == 408 else {})
 

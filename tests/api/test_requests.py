@@ -109,7 +109,7 @@ def test_alive_is_not_ready(api):
     assert api.http.get("/health").status_code == 200
     assert_refused(api.http.get("/ready"), 503, "not ready")
     assert_refused(api.http.post("/v1/completions", json={"prompt": "a"}), 503, "not ready")
-    assert [gpu["id"] for gpu in api.http.get("/v1/models").json()["data"]] == ["tiny"]
+    assert [entry["id"] for entry in api.http.get("/v1/models").json()["data"]] == ["tiny"]
 
 
 @pytest.mark.parametrize("news", [Capacity(100, lacks_a_pool=True), Capacity(None, lacks_a_pool=True)], ids=repr)
