@@ -154,11 +154,11 @@ def read_model(checkpoint: Path) -> ServedModel:
         return ServedModel.read(Settings(model="stand-in"), Path(folder))
 
 
-def submit(asked_type: type[ApiRequest], body: bytes, model: ServedModel, owner: bytes) -> int:
+def submit(request_type: type[ApiRequest], body: bytes, model: ServedModel, owner: bytes) -> int:
     """Does what a route does before it waits for the engine. Returns the prompt's length."""
-    asked = asked_type.parse(body)
-    asked.keep_cache_for(owner)
-    [request] = asked.reply(model, model.config.max_position_embeddings).generation.choices
+    api_request = request_type.parse(body)
+    api_request.keep_cache_for(owner)
+    [request] = api_request.reply(model, model.config.max_position_embeddings).generation.choices
     stream = TokenStream(request, 0)
     msgspec.msgpack.encode([stream.wish, stream.attempt])
     return len(request.prompt)
@@ -167,14 +167,14 @@ def submit(asked_type: type[ApiRequest], body: bytes, model: ServedModel, owner:
 def main(checkpoints: list[Path], steps: int, turns: int) -> None:
     for checkpoint in checkpoints:
         model, times_ms, lengths = read_model(checkpoint), defaultdict(list), []
-        for asked_type, make_body in ROUTES.items():
-            name = asked_type.__name__.removesuffix("Request")
+        for request_type, make_body in ROUTES.items():
+            name = request_type.__name__.removesuffix("Request")
             for turn, history in enumerate(histories(steps, turns)):
                 body = json.dumps(make_body(history)).encode()
                 # The last three are sent under new keys too, for which nothing is kept.
                 for kind, owner in [("next turn", name), ("first turn", f"{name} {turn}")][: 1 + (turn > turns - 3)]:
                     started_s = time.process_time()
-                    lengths.append(submit(asked_type, body, model, owner.encode()))
+                    lengths.append(submit(request_type, body, model, owner.encode()))
                     if turn:
                         times_ms[f"{name}, {kind}"].append(1e3 * (time.process_time() - started_s))
         report.heading(f"{checkpoint.name}, {min(lengths):,} to {max(lengths):,} tokens", "ms of a core")

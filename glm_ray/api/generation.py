@@ -44,7 +44,7 @@ class Piece:
         return self.tokens[0].index == 0
 
 
-def merged(deltas: Iterable[Delta]) -> list[Delta]:
+def merge_deltas(deltas: Iterable[Delta]) -> list[Delta]:
     runs: list[tuple[Delta, list[str]]] = []
     for delta in deltas:
         if not runs or runs[-1][0].kind != delta.kind:
@@ -102,7 +102,7 @@ class _Choice:
                 piece.reasoning_tokens = bisect_left(self._offsets, span.stop) - bisect_left(self._offsets, span.start)
                 break
         if len(piece.deltas) > 1:
-            piece.deltas = merged(piece.deltas)
+            piece.deltas = merge_deltas(piece.deltas)
         return piece
 
     def _add(self, token: Token, deltas: list[Delta]) -> str | None:

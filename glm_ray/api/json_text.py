@@ -90,7 +90,7 @@ def _mended(text: bytes) -> bytearray:
 def read_json(text: bytes) -> Any:
     """Clients cut text in the middle of a character, and resend it with every turn. What is left becomes U+FFFD.
 
-    So no string that comes out holds a surrogate, which `seams.CUT` relies on.
+    So no string that comes out holds a surrogate, which `splitter.TOKEN_BREAK` relies on.
     """
     text = text.removeprefix(codecs.BOM_UTF8)
     try:

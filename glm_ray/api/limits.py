@@ -21,7 +21,7 @@ MAX_BIASED_TOKENS = 4096
 MAX_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + alternatives), over all choices
 MAX_OUTPUT_LOGPROBS = 2**21  # the same of the output, or its token ids, in a reply that is not streamed
 MAX_COUNTED_TOKENS = 2**21  # by the routes that only tokenise
-MAX_SPELT_BYTES = 32 * 2**20  # of the tokens that a reply repeats, over all choices
+MAX_DECODED_BYTES = 32 * 2**20  # of the tokens that a reply repeats, over all choices
 MAX_ECHOED_BYTES = 8 * 2**20  # of the fields that a reply of Responses repeats
 
 MAX_BYTES_IN_FLIGHT = 2**30  # of all bodies at one ingress

@@ -7,8 +7,8 @@ from typing import Self
 
 from llguidance import LLTokenizer
 
-from glm_ray.api.chat.markup import Markup
-from glm_ray.api.chat.template import STAND_IN, ChatTemplate
+from glm_ray.api.chat.markup import MarkupEscaper
+from glm_ray.api.chat.template import DUMMY_TEMPLATE, ChatTemplate
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_config
@@ -31,12 +31,12 @@ class ServedModel:
         name = settings.served_model_name or settings.model
         config, template = read_config(folder), ChatTemplate.read(folder)
         if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
-            return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(STAND_IN))
+            return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(DUMMY_TEMPLATE))
         return cls(name, config, Tokenizer.read(folder), template)
 
     @cached_property
-    def markup(self) -> Markup:
-        return Markup(self.tokenizer)
+    def markup_escaper(self) -> MarkupEscaper:
+        return MarkupEscaper(self.tokenizer)
 
     @cached_property
     def chat_stop_ids(self) -> list[int]:

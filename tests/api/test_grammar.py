@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher
 
 from glm_ray.api.chat.tools import Tool, ToolUse
-from glm_ray.api.generation import merged
+from glm_ray.api.generation import merge_deltas
 from glm_ray.api.grammars import validation
 from glm_ray.api.grammars.grammar import Shape, constrain
 from glm_ray.api.parsing.parser import OutputParser
@@ -36,7 +36,7 @@ PARAMETERS = {
     "additionalProperties": False,
     "$defs": {"node": NODE | {"required": ["next"], "additionalProperties": False}},
 }
-STRICT, LOOSE = Tool.of("set", None, PARAMETERS, True), Tool.of("setup", None, {"type": "object"}, False)
+STRICT, LOOSE = Tool.function("set", None, PARAMETERS, True), Tool.function("setup", None, {"type": "object"}, False)
 GOOD = call("set", unit="c", count=1)
 
 
@@ -115,7 +115,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
             assert matcher.consume_token(token_ids[-1])
         parser = OutputParser("thinking", tools)
         found = parser.feed(model.tokenizer.backend.decode(token_ids)) + parser.finish(is_cut=False)
-        [(_, arguments)] = summary(merged(found))[2]
+        [(_, arguments)] = summary(merge_deltas(found))[2]
         jsonschema.validate(arguments, PARAMETERS)
         keys |= arguments.keys()
     assert keys == PARAMETERS["properties"].keys()
@@ -134,8 +134,8 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(model, parameters, cause):
     with pytest.raises(RequestError, match=f"'f' is strict.*{cause}"):
-        constrain(model, "answer", ToolUse([Tool.of("f", None, parameters, True)]), None)
-    assert accepts(model, call("f", x=[1, 1]), use=ToolUse([Tool.of("f", None, parameters, False)], "required"))
+        constrain(model, "answer", ToolUse([Tool.function("f", None, parameters, True)]), None)
+    assert accepts(model, call("f", x=[1, 1]), use=ToolUse([Tool.function("f", None, parameters, False)], "required"))
 
 
 def test_a_strict_string_may_hold_tags(agent):
@@ -149,7 +149,7 @@ def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
             return PARAMETERS | {"properties": PARAMETERS["properties"] | own}
 
         return ToolUse(
-            [Tool.of(f"tool_{index}", None, parameters(index), is_strict) for index in range(count)], "required"
+            [Tool.function(f"tool_{index}", None, parameters(index), is_strict) for index in range(count)], "required"
         )
 
     assert accepts(agent.model, call("tool_499", unit="c", count=1), use=use(500, is_strict=True))
@@ -161,7 +161,7 @@ def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_other_keys_are_offered_where_the_schema_has_them(model, is_strict):
     def verdicts(parameters, *calls):
-        use = ToolUse([Tool.of("f", None, parameters, is_strict)], "required")
+        use = ToolUse([Tool.function("f", None, parameters, is_strict)], "required")
         return [accepts(model, call("f", **arguments), use=use) for arguments in calls]
 
     assert verdicts({"type": "object"}, {}, {"a": "b", "c": 1}) == [True, True]
@@ -209,7 +209,9 @@ def annotated(schema, key, value):
 )
 def test_annotations_change_nothing(agent, key, value, is_strict):
     def grammar(parameters):
-        return constrain(agent.model, "answer", ToolUse([Tool.of("f", None, parameters, is_strict)], "required"), None)
+        return constrain(
+            agent.model, "answer", ToolUse([Tool.function("f", None, parameters, is_strict)], "required"), None
+        )
 
     source, [known] = grammar(annotated(PARAMETERS, key, value))
     assert source == grammar(PARAMETERS)[0] and known.is_constrained
@@ -250,7 +252,7 @@ OWN_DEFINITIONS = {"$ref": "#/$defs/n", "$defs": {"n": INTEGER}}
 def test_answers_and_tools_read_a_schema_alike(agent, part, top, accepted, rejected):
     schema, values = {"type": "object", "properties": {"a": part}} | top, (accepted, rejected)
     assert [accepts(agent.model, json.dumps({"a": value}), schema=schema) for value in values] == [True, False]
-    use = ToolUse([Tool.of("f", None, schema, True)])
+    use = ToolUse([Tool.function("f", None, schema, True)])
     assert [accepts(agent.model, call("f", a=value), use=use) for value in values] == [True, False]
     assert parse(call("f", a=accepted), tools=constrain(agent.model, "answer", use, None)[1])[2] == [
         ("f", {"a": accepted})
@@ -259,7 +261,7 @@ def test_answers_and_tools_read_a_schema_alike(agent, part, top, accepted, rejec
 
 def test_one_reference_may_mean_two_things(agent):
     properties = {"a": OWN_DEFINITIONS | {"$id": "a"}, "b": {"$ref": "#/$defs/n"}}
-    use = ToolUse([Tool.of("f", None, {"properties": properties, "$defs": {"n": {"type": "boolean"}}}, True)])
+    use = ToolUse([Tool.function("f", None, {"properties": properties, "$defs": {"n": {"type": "boolean"}}}, True)])
     assert [accepts(agent.model, call("f", a=1, b=b), use=use) for b in (True, 1)] == [True, False]
 
 
@@ -269,7 +271,7 @@ def test_an_answers_keys_come_in_the_schemas_order(agent):
 
 
 def test_a_reference_within_a_constant_is_no_reference(agent):
-    use = ToolUse([Tool.of("f", None, {"properties": {"x": {"const": {"$ref": "#/a"}}}}, True)])
+    use = ToolUse([Tool.function("f", None, {"properties": {"x": {"const": {"$ref": "#/a"}}}}, True)])
     assert accepts(agent.model, call("f", x={"$ref": "#/a"}), use=use)
 
 
@@ -291,7 +293,7 @@ def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent,
     properties = {"pattern": {"$ref": "#/$defs/part"}, "n": {"type": "array", "items": {"pattern": "^x$"}}}
     schema = {"type": "object", "properties": properties, "required": ["pattern", "n"], "$defs": {"part": part}}
     answers = [{"pattern": value, "n": ["x"]}, {"pattern": value, "n": ["y"]}, {"n": ["x"]}]
-    use = ToolUse([Tool.of("f", None, schema, False)], "required")
+    use = ToolUse([Tool.function("f", None, schema, False)], "required")
     assert [accepts(agent.model, call("f", **own), use=use) for own in answers] == [True, False, False]
     verdicts = [accepts(agent.model, json.dumps(own), schema=schema, is_strict=False) for own in answers]
     assert verdicts == [True, False, False]
@@ -309,13 +311,13 @@ def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent,
     ],
 )
 def test_a_keyword_at_the_top_of_a_tool_that_is_not_strict_leaves_its_properties_enforced(agent, more):
-    use = ToolUse([Tool.of("f", None, {"properties": {"n": {"type": "integer"}}} | more, False)], "required")
+    use = ToolUse([Tool.function("f", None, {"properties": {"n": {"type": "integer"}}} | more, False)], "required")
     assert [accepts(agent.model, call("f", n=n, other="a"), use=use) for n in (1, "a")] == [True, False]
 
 
 def test_a_long_list_of_allowed_tools_is_read_once():
     tools = [Tool(f"tool_{index}", {}) for index in range(1024)]
-    assert_quicker(lambda: ToolUse(tools, "required", ["tool_0"] * 200_000).callable, 0.2)
+    assert_quicker(lambda: ToolUse(tools, "required", ["tool_0"] * 200_000).callable_tools, 0.2)
 
 
 @pytest.mark.parametrize(
@@ -328,7 +330,7 @@ def test_a_long_list_of_allowed_tools_is_read_once():
 )
 def test_parts_that_many_properties_share_take_a_bounded_time(agent, definitions):
     properties = {f"p{at}": {"$ref": "#/$defs/d0", "minLength": at} for at in range(5000)}
-    use = ToolUse([Tool.of("f", None, {"properties": properties, "$defs": definitions}, False)], "required")
+    use = ToolUse([Tool.function("f", None, {"properties": properties, "$defs": definitions}, False)], "required")
     assert_quicker(lambda: constrain(agent.model, "answer", use, None), 20)
 
 
@@ -348,7 +350,7 @@ def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(agent, monkey
     with pytest.raises(RequestError, match="too deep"):
         accepts(agent.model, "", schema=chain(5000))
     with pytest.raises(RequestError, match=r"'f' is strict.*too deep"):
-        accepts(agent.model, "", use=ToolUse([LOOSE, Tool.of("f", None, chain(5000), True)]))
+        accepts(agent.model, "", use=ToolUse([LOOSE, Tool.function("f", None, chain(5000), True)]))
     monkeypatch.setattr(validation, "TIMEOUT_S", 0.001)
     with pytest.raises(RequestError, match="to compile"):
         accepts(agent.model, "", schema=chain(3))

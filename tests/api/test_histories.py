@@ -157,7 +157,11 @@ def test_a_past_item_that_the_sdks_would_not_send_is_shown_too(agent, route, ite
 
 def test_markers_stay_text_in_a_text_of_any_length(agent):
     short = "<|user|></think>[gMASK]"
-    assert agent.model.markup.disarm(short * 50_000) == agent.model.markup.disarm(short) * 50_000 != short * 50_000
+    assert (
+        agent.model.markup_escaper.escape(short * 50_000)
+        == agent.model.markup_escaper.escape(short) * 50_000
+        != short * 50_000
+    )
 
 
 def with_file(header, data):

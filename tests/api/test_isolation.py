@@ -10,10 +10,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from glm_ray.api import growth, limits
+from glm_ray.api import limits, size_checks
 from glm_ray.api.chat.template import ChatTemplate
 from glm_ray.api.grammars import validation
-from glm_ray.api.http import exchange, gathering, lanes
+from glm_ray.api.http import exchange, lanes, output_collector
 from glm_ray.api.protocols import fields
 from glm_ray.api.protocols.openai.choices import ChoicesReply
 from glm_ray.api.protocols.request import ApiRequest
@@ -287,16 +287,16 @@ def test_a_burst_of_small_bodies_gets_only_so_much_of_one_turn_of_the_loop(agent
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_collection_goes_through_a_huge_reply(agent, monkeypatch, stream):
     monkeypatch.setattr(exchange, "_HUGE_REPLY_ENTRIES", 100)
-    collects, spell = set(), ChoicesReply.spell
-    monkeypatch.setattr(ChoicesReply, "spell", lambda *given: collects.add(gc.isenabled()) or spell(*given))
+    collects, spell = set(), ChoicesReply.token_text
+    monkeypatch.setattr(ChoicesReply, "token_text", lambda *given: collects.add(gc.isenabled()) or spell(*given))
     body = body_of(0, prompt=[7] * 50, prompt_logprobs=1, stream=stream)
     assert agent.http.post(ROUTES[0], content=body).status_code == 200
     assert collects == {False} and gc.isenabled()
 
 
 def test_a_small_request_can_not_grow_without_bound(agent, monkeypatch):
-    monkeypatch.setattr(growth, "MAX_SPELT_BYTES", 100)
-    monkeypatch.setattr(growth, "MAX_GRAMMARS_BYTES", 3000)
+    monkeypatch.setattr(size_checks, "MAX_DECODED_BYTES", 100)
+    monkeypatch.setattr(size_checks, "MAX_GRAMMARS_BYTES", 3000)
     marker = agent.model.tokenizer.backend.token_to_id("<|user|>")
     shape = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 1000]}}}
 
@@ -350,7 +350,7 @@ def test_new_grammars_hold_up_neither_the_loop_nor_other_turns(agent, monkeypatc
 
     threads, may_end, run = set(), threading.Event(), validation.subprocess.run
     asyncio.run(requests())
-    assert threads == {"trial"}
+    assert threads == {"grammar"}
 
 
 @pytest.fixture
@@ -396,8 +396,8 @@ def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
 
 
 def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(agent, monkeypatch):
-    monkeypatch.setattr(gathering, "MAX_OUTPUT_LOGPROBS", 1000)
-    monkeypatch.setattr(gathering, "_PIECES_AT_ONCE", 50)
+    monkeypatch.setattr(output_collector, "MAX_OUTPUT_LOGPROBS", 1000)
+    monkeypatch.setattr(output_collector, "_PIECES_AT_ONCE", 50)
     kept, whole = [], ChoicesReply.whole
     monkeypatch.setattr(ChoicesReply, "whole", lambda *given: kept.append(len(given[1][0].tokens)) or whole(*given))
     agent.says(text := "ab" * 200)

@@ -5,7 +5,7 @@ import pytest
 
 from glm_ray.api.chat.tags import TAGS
 from glm_ray.api.chat.tools import Tool
-from glm_ray.api.generation import merged
+from glm_ray.api.generation import merge_deltas
 from glm_ray.api.parsing.parser import OutputParser
 from tests.support.timing import assert_quicker, processor_seconds
 
@@ -13,7 +13,7 @@ STRING = {"type": "string"}
 
 
 def tool(name, **properties):
-    return Tool.of(name, None, {"type": "object", "properties": properties}, False)
+    return Tool.function(name, None, {"type": "object", "properties": properties}, False)
 
 
 TOOLS = [tool("ping"), tool("git"), tool("git_log"), tool("ls"), tool("get", id=STRING, more=STRING)]
@@ -28,7 +28,7 @@ def call(name, newline="", /, **arguments):
 
 def deltas(parts, opening, tools, is_cut=False):
     parser = OutputParser(opening, tools)
-    return merged([delta for part in parts for delta in parser.feed(part)] + parser.finish(is_cut))
+    return merge_deltas([delta for part in parts for delta in parser.feed(part)] + parser.finish(is_cut))
 
 
 def summary(found):
@@ -52,7 +52,7 @@ def parse(text, opening="answer", tools=TOOLS):
 
 
 def typed(schema, text, **root):
-    tools = [Tool.of("f", None, {"type": "object", "properties": {"x": schema}} | root, False)]
+    tools = [Tool.function("f", None, {"type": "object", "properties": {"x": schema}} | root, False)]
     [(_, arguments)] = parse(call("f", x=text), tools=tools)[2]
     return json.dumps(arguments["x"])
 
@@ -176,7 +176,9 @@ def test_values_are_typed_by_the_schema(schema, text, expected):
     ],
 )
 def test_a_keys_type_is_found_in_any_branch(parameters):
-    assert parse(call("f", zip="12345"), tools=[Tool.of("f", None, parameters, False)])[2] == [("f", {"zip": "12345"})]
+    assert parse(call("f", zip="12345"), tools=[Tool.function("f", None, parameters, False)])[2] == [
+        ("f", {"zip": "12345"})
+    ]
 
 
 def branch(kind, value):
@@ -197,7 +199,7 @@ def branch(kind, value):
 def test_an_earlier_argument_chooses_the_branch(parameters):
     text, tools = (
         call("f", kind="text", value="5") + call("f", kind=2, value="5"),
-        [Tool.of("f", None, parameters, False)],
+        [Tool.function("f", None, parameters, False)],
     )
     assert [arguments["value"] for _, arguments in parse(text, tools=tools)[2]] == ["5", 5]
 
@@ -277,7 +279,7 @@ def test_calls_in_reasoning_take_linear_time(unit):
 def test_a_wide_schema_takes_no_time_to_read():
     wide = {str(key): 0 for key in range(20_000)} | {"anyOf": [{}] * 4000, "oneOf": [{}] * 4000, "enum": ["a"] * 50_000}
     schema = wide | {"properties": {"x": wide}}
-    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.of("f", None, schema, False)]), 0.5)
+    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.function("f", None, schema, False)]), 0.5)
 
 
 @pytest.mark.parametrize(
@@ -286,7 +288,7 @@ def test_a_wide_schema_takes_no_time_to_read():
 def test_many_named_parts_take_no_time_to_read(address, count):
     parts = {str(key): {"$id": f"{key}.json"} for key in range(count)}
     schema = {"$id": address, "properties": {"x": {"$ref": "#nowhere"}}, "$defs": parts}
-    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.of("f", None, schema, False)]), 0.5)
+    assert_quicker(lambda: deltas([call("f", x="1")], "answer", [Tool.function("f", None, schema, False)]), 0.5)
 
 
 @pytest.mark.parametrize("schema", [STRING, {"type": ["string", "null"]}, {}])

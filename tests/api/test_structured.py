@@ -3,7 +3,7 @@ from llguidance import LLMatcher
 
 from glm_ray.api.chat.tools import ToolUse
 from glm_ray.api.grammars.grammar import constrain
-from glm_ray.api.protocols.structured import StructuredOutputs
+from glm_ray.api.protocols.structured_outputs import StructuredOutputs
 from glm_ray.errors import RequestError
 from tests.api.test_grammar import LOOSE, model  # noqa: F401
 from tests.api.test_parser import call
@@ -19,7 +19,7 @@ SUMS = """
 
 
 def verdicts(served, members, texts, opening="continuing", use=None):
-    shape = StructuredOutputs.model_validate(members).shape("structured_outputs")
+    shape = StructuredOutputs.model_validate(members).constraint("structured_outputs")
     matcher = LLMatcher(served.vocabulary, constrain(served, opening, use or ToolUse(), shape)[0], log_level=0)
     copies = [(matcher.deep_copy(), served.tokenizer.encode(text, False)) for text in texts]
     return [own.consume_tokens(token_ids) and own.is_accepting() for own, token_ids in copies]
@@ -53,7 +53,10 @@ def test_a_tool_may_be_called_instead(model):  # noqa: F811
 
 
 def test_no_member_is_no_shape():
-    assert StructuredOutputs.model_validate({"regex": None, "disable_additional_properties": False}).shape("x") is None
+    assert (
+        StructuredOutputs.model_validate({"regex": None, "disable_additional_properties": False}).constraint("x")
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,7 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(agent, members, cause
     [({"regex": "[xy]a{100000000}"}, "x"), ({"json": {"type": "string", "pattern": "^[xy]a{100000000}$"}}, '"x')],
 )
 def test_a_mask_takes_no_longer_for_all_the_text_that_must_follow(agent, members, begun):
-    shape = StructuredOutputs.model_validate(members).shape("structured_outputs")
+    shape = StructuredOutputs.model_validate(members).constraint("structured_outputs")
     matcher = LLMatcher(agent.model.vocabulary, constrain(agent.model, "continuing", ToolUse(), shape)[0])
     assert matcher.consume_tokens(agent.model.tokenizer.encode(begun, False))
     assert_quicker(lambda: matcher.deep_copy().compute_bitmask(), 0.02)

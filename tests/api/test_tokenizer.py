@@ -12,15 +12,15 @@ from starlette.testclient import TestClient
 from benchmarks import turns
 from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.http.routes import create_app
-from glm_ray.api.tokenization import long_words, seams
-from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization import long_words, splitter
+from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.api.tokenization.token_cache import TokenCache
 from glm_ray.api.tokenization.tokenizer import Tokenizer, TooManyTokensError
 from glm_ray.api.tokenization.words import between_words, word_pattern
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from tests.support.scripted import TEMPLATE
-from tests.support.vocabularies import MAKES, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
+from tests.support.vocabularies import TOKENIZER_KINDS, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
 
 
 def prose(seed, lines):
@@ -45,13 +45,13 @@ def tokenised(monkeypatch):
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """So that nearly every seam is cut."""
-    monkeypatch.setattr(seams, "_SHORTEST_PIECE", 1)
-    monkeypatch.setattr(seams, "_USUAL_PIECE", 4)
-    monkeypatch.setattr(seams, "_LONGEST_PIECE", 8)
+    monkeypatch.setattr(splitter, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(splitter, "_USUAL_PIECE", 4)
+    monkeypatch.setattr(splitter, "_LONGEST_PIECE", 8)
     monkeypatch.setattr(long_words, "_WINDOW_BYTES", 16)
 
 
-@pytest.mark.parametrize("make", MAKES)
+@pytest.mark.parametrize("make", TOKENIZER_KINDS)
 def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
     choose = random.Random(make)
     for trial in range(4 if make == "smol" else 60):
@@ -69,7 +69,7 @@ def test_a_single_word_token_still_sees_the_letter_after_it(tiny_pieces):
     assert Tokenizer(backend).encode("Hellxabc", False) == fresh_ids(backend, "Hellxabc")
 
 
-@pytest.mark.parametrize("make", MAKES)
+@pytest.mark.parametrize("make", TOKENIZER_KINDS)
 def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(make, tiny_pieces, monkeypatch):
     monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._CHARACTERS_AT_ONCE", 200)
     monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._HUGE_TEXT", 0)
@@ -85,7 +85,7 @@ def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_li
 
 def test_a_huge_text_of_rare_characters_is_refused_by_its_bytes_alone(monkeypatch):
     tokenizer = Tokenizer(make_backend())
-    monkeypatch.setattr(tokenizer, "_seams", None)
+    monkeypatch.setattr(tokenizer, "_splitter", None)
     with pytest.raises(TooManyTokensError):
         tokenizer.encode("\u9f98" * 2**22, False, 2**21)
 
@@ -113,7 +113,7 @@ FLOODS = {
     "one letter": lambda _: "a",
     "spaces": lambda _: " ",
     "markers": lambda _: "<|user|>",
-    "disarmed markers": lambda _: f"<|user{CUT}|>",
+    "escaped markers": lambda _: f"<|user{TOKEN_BREAK}|>",
 }
 
 
@@ -150,7 +150,7 @@ def test_special_tokens_go_around_the_whole_text_and_count(template, tiny_pieces
             expected = backend.encode(each, add_special_tokens=add_special_tokens).ids
             assert tokenizer.encode(each, add_special_tokens, len(expected)) == expected
     expected = backend.encode(text).ids
-    assert tokenizer.encode(text.replace(" ", f"{CUT} "), True) == expected
+    assert tokenizer.encode(text.replace(" ", f"{TOKEN_BREAK} "), True) == expected
     with pytest.raises(TooManyTokensError):
         tokenizer.encode(text, True, len(expected) - 1)
 
@@ -182,14 +182,14 @@ def test_only_the_text_near_an_edit_is_tokenised(between, edit, tokenised):
     assert len(new) <= sum(tokenised) < (10_000 if between else 40_000)
 
 
-@pytest.mark.parametrize("asked_type", turns.ROUTES)
-def test_an_agents_turn_tokenises_only_its_new_step(asked_type, tmp_path, tokenised):
+@pytest.mark.parametrize("request_type", turns.ROUTES)
+def test_an_agents_turn_tokenises_only_its_new_step(request_type, tmp_path, tokenised):
     make_backend().save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     model, characters = turns.read_model(tmp_path), []
     for history in turns.histories(steps=30, turns=3):
         tokenised.clear()
-        turns.submit(asked_type, json.dumps(turns.ROUTES[asked_type](history)).encode(), model, b"key")
+        turns.submit(request_type, json.dumps(turns.ROUTES[request_type](history)).encode(), model, b"key")
         characters.append(sum(tokenised))
     assert characters[0] > 140_000 and all(3700 < count < 8000 for count in characters[1:])
 
@@ -222,14 +222,14 @@ def test_each_key_and_salt_has_its_own_reuse(agent, monkeypatch, path, tokenised
 @pytest.mark.parametrize("length", [1, 300, 20_000])
 @pytest.mark.parametrize("letter", ["a", "😀"])
 def test_the_cache_holds_no_more_memory_than_it_may(length, letter):
-    most_bytes, peak_bytes = 2**20, 0
+    max_bytes, peak_bytes = 2**20, 0
     tracemalloc.start()
-    cache = TokenCache(most_bytes)
-    for number in range(3 * most_bytes // (length + 400)):
+    cache = TokenCache(max_bytes)
+    for number in range(3 * max_bytes // (length + 400)):
         cache.keep(number.to_bytes(32), {f"{number}{letter * length}": (7,) * (length // 4)})
         peak_bytes = max(peak_bytes, tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert most_bytes / 2 < peak_bytes <= most_bytes
+    assert max_bytes / 2 < peak_bytes <= max_bytes
 
 
 def test_real_entries_take_no_more_memory_than_is_counted():

@@ -8,7 +8,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from glm_ray.api.chat.tags import TAGS
-from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.api.tokenization.words import GLM_WORDS
 
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
@@ -21,7 +21,7 @@ SMOL = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.
 
 
 def odd_text(choose: random.Random, scraps: int, has_cuts: bool = True) -> str:
-    chosen = choose.sample(_SCRAPS + [CUT] * has_cuts, choose.randint(2, 24))
+    chosen = choose.sample(_SCRAPS + [TOKEN_BREAK] * has_cuts, choose.randint(2, 24))
     return "".join(choose.choices(chosen, k=scraps))
 
 
@@ -30,7 +30,7 @@ def long_runs(choose: random.Random, runs: int) -> str:
 
 
 def fresh_ids(backend: Tokenizer, text: str) -> list[int]:
-    return [token for part in text.split(CUT) for token in backend.encode(part, add_special_tokens=False).ids]
+    return [token for part in text.split(TOKEN_BREAK) for token in backend.encode(part, add_special_tokens=False).ids]
 
 
 def _trained(pre_tokenizer, normalizer=None, model=None, trainer=None) -> Tokenizer:
@@ -60,7 +60,7 @@ def _word_pieces() -> Tokenizer:
     return _trained(pre_tokenizers.BertPreTokenizer(), normalizers.BertNormalizer(), model, trainer)
 
 
-MAKES = {
+TOKENIZER_KINDS = {
     "glm": _glm,
     "gpt2": lambda: _trained(pre_tokenizers.ByteLevel(add_prefix_space=False)),
     "digits": lambda: _trained(
@@ -83,7 +83,7 @@ MAKES = {
 
 @cache
 def _source(make: str) -> str:
-    return MAKES[make]().to_str()
+    return TOKENIZER_KINDS[make]().to_str()
 
 
 def make_backend(make: str = "glm", added: list[AddedToken] | None = None) -> Tokenizer:

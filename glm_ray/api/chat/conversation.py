@@ -8,7 +8,7 @@ from glm_ray.api.chat.tools import Json, ToolUse
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 
-_END_MARK = "\udffe"  # as `seams.CUT`, it can't occur in a request
+_END_MARK = "\udffe"  # as `splitter.TOKEN_BREAK`, it can't occur in a request
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class Conversation:
     continues_final_message: bool = False
 
     def render(self, model: ServedModel) -> tuple[str, Opening]:
-        """The prompt, with the client's text disarmed. Its end says what comes next: templates may ignore flags."""
-        template, markup = model.template, model.markup
+        """The prompt, with the client's text escaped. Its end says what comes next: templates may ignore flags."""
+        template, markup = model.template, model.markup_escaper
         if template is None:
             raise RequestError("This checkpoint has no chat template: use /v1/completions.", param="messages")
-        messages = [markup.disarm_message(message, is_continued=False) for message in self.messages[:-1]]
-        messages.append(markup.disarm_message(self.messages[-1], self.continues_final_message))
+        messages = [markup.escape_message(message, is_continued=False) for message in self.messages[:-1]]
+        messages.append(markup.escape_message(self.messages[-1], self.continues_final_message))
         if not template.needs_result_ids:  # GLM-5.3's would spend a third of its time to put them in order again
             for message in messages:
                 message.pop("tool_call_id", None)
-        options = markup.disarm(template.with_known_effort(self.options) | {"tools": self.listed_tools or None})
+        options = markup.escape(template.with_known_effort(self.options) | {"tools": self.listed_tools or None})
         if not self.continues_final_message:
             text = template.render(messages, self.add_generation_prompt, options)
             ending = text[-64:].rstrip()

@@ -6,25 +6,27 @@ from typing import Any
 
 from glm_ray.api.chat.tags import END_THINK, TAGS, THINK
 from glm_ray.api.chat.tools import Json
-from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 
 _LONG_CHARACTERS = 2**20  # one search for all markers in a longer text could hold up other threads
 _FIRST_WORD_END = re.compile("(?<=[A-Za-z])(?=[^A-Za-z])")
 
 
-class Markup:
+class MarkupEscaper:
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.backend.get_added_tokens_decoder().values()
         markers = {token.content for token in added if token.special or token.content.startswith("<|")} | {*TAGS}
         # A marker is cut where its first word ends, as ordinary text would be. GLM-4.5's `/nothink` has no such place
         # and stays a token: it is meant to be typed.
-        self._cut = {marker: cut for marker in markers if (cut := _FIRST_WORD_END.sub(CUT, marker, 1)) != marker}
+        self._cut = {
+            marker: cut for marker in markers if (cut := _FIRST_WORD_END.sub(TOKEN_BREAK, marker, 1)) != marker
+        }
         # A search for one first character is several times quicker than a search for any of two.
         alike = groupby(sorted(self._cut), lambda marker: marker[0])
         self._patterns = [(first, re.compile("|".join(map(re.escape, own)))) for first, own in alike]
 
-    def disarm(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A copy of a JSON value in whose strings the model's markers and tags will be encoded as plain text."""
         if isinstance(value, str) and len(value) > _LONG_CHARACTERS:
             for marker, cut in self._cut.items():
@@ -36,12 +38,12 @@ class Markup:
                     value = pattern.sub(self._cut_found, value)
             return value
         if isinstance(value, dict):
-            return {self.disarm(key): self.disarm(each) for key, each in value.items()}
-        return list(map(self.disarm, value)) if isinstance(value, list) else value
+            return {self.escape(key): self.escape(each) for key, each in value.items()}
+        return list(map(self.escape, value)) if isinstance(value, list) else value
 
-    def disarm_message(self, message: Json, is_continued: bool) -> Json:
+    def escape_message(self, message: Json, is_continued: bool) -> Json:
         """Tags stay tags around reasoning that opens an answer, and in the answer that the model is to go on with."""
-        safe = self.disarm(message)
+        safe = self.escape(message)
         if message["role"] != "assistant":
             return safe
         content, kept = safe["content"], []

@@ -14,24 +14,24 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from glm_ray.api.chat.sandbox import Sandbox
-from glm_ray.api.tokenization.seams import CUT
+from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.config.model_files import read_json, read_text
 from glm_ray.errors import DeploymentError, RequestError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORTS = get_args(Effort)[1:]
 
-STAND_IN = (
+DUMMY_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_ESCAPED_CUT = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")  # and not the end of a real pair
+_ESCAPED_BREAK = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")  # and not the end of a real pair
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which the models were not trained on."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
-    return _ESCAPED_CUT.sub(CUT, text) if ensure_ascii else text
+    return _ESCAPED_BREAK.sub(TOKEN_BREAK, text) if ensure_ascii else text
 
 
 def _raise(message: str) -> NoReturn:

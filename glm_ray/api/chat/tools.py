@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from glm_ray.api.grammars.schemas import ALL_TYPES, Document, keywords_of, members, types_of
+from glm_ray.api.grammars.schemas import ALL_TYPES, SchemaDocument, keywords_of, members, types_of
 from glm_ray.api.grammars.schemas import Json as Json
 from glm_ray.api.limits import MAX_SCHEMA_BYTES, MAX_TOOLS
-from glm_ray.api.parsing.argument_types import Earlier, ValueKind, argument_kind
+from glm_ray.api.parsing.argument_types import ArgumentType, EarlierArguments, argument_type
 from glm_ray.errors import RequestError
 
-NAME = r"[^\s<>]{1,256}"
+TOOL_NAME_PATTERN = r"[^\s<>]{1,256}"
 _RAW_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", "nullable"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "nullable"}
 
@@ -43,14 +43,14 @@ class Tool:
     is_deferred: bool = field(default=False, compare=False)  # left out of the prompt until a search finds it
 
     @classmethod
-    def of(cls, name: str, description: str | None, parameters: Json | None, is_strict: bool) -> "Tool":
+    def function(cls, name: str, description: str | None, parameters: Json | None, is_strict: bool) -> "Tool":
         function = {"name": name, "description": description, "parameters": parameters}
         definition = {"type": "function", "function": {key: part for key, part in function.items() if part is not None}}
         return cls(name, definition, parameters or {}, is_strict)
 
     @cached_property
-    def document(self) -> Document:
-        return Document(self.parameters)
+    def document(self) -> SchemaDocument:
+        return SchemaDocument(self.parameters)
 
     @cached_property
     def signature(self) -> Signature:
@@ -85,10 +85,10 @@ class Tool:
         """By the id of a part of `parameters`. The parser asks again for every call."""
         return {}
 
-    def kind_of(self, key: str, earlier: Earlier) -> ValueKind:
+    def argument_type(self, key: str, earlier: EarlierArguments) -> ArgumentType:
         if self.is_constrained and not self.is_raw(self.signature.properties.get(key, self.signature.others)):
-            return ValueKind(ALL_TYPES - {"string"}, has_any_string=False)
-        return argument_kind(self.document, key, earlier)
+            return ArgumentType(ALL_TYPES - {"string"}, has_any_string=False)
+        return argument_type(self.document, key, earlier)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class ToolUse:
             raise RequestError(f"There are {len(self.tools)} tools, and the most is {MAX_TOOLS}.", param="tools")
         names = set()
         for tool in self.tools:
-            if not re.fullmatch(NAME, tool.name):
+            if not re.fullmatch(TOOL_NAME_PATTERN, tool.name):
                 message = (
                     f"Among tools, {tool.name[:64]!r} can't be a name: use 1 to 256 characters but spaces, < and >."
                 )
@@ -114,11 +114,11 @@ class ToolUse:
             check_schema_size(tool.parameters, f"{tool.name!r} in tools", "tools")
         if unknown := [name for name in self.allowed or () if name not in names]:
             raise RequestError(f"tool_choice names {unknown[0][:64]!r}, which is not among tools.", param="tool_choice")
-        if self.mode == "required" and not self.callable:
+        if self.mode == "required" and not self.callable_tools:
             raise RequestError("tool_choice asks for a call, but there are no tools to call.", param="tool_choice")
 
     @cached_property
-    def callable(self) -> list[Tool]:
+    def callable_tools(self) -> list[Tool]:
         allowed = set(self.allowed or ())
         tools = [tool for tool in self.tools if self.allowed is None or tool.name in allowed]
         return [] if self.mode == "none" else tools

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from glm_ray.api.chat.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, Opening
 from glm_ray.api.chat.tools import Tool, ToolUse
 from glm_ray.api.grammars import validation
-from glm_ray.api.grammars.schemas import Document, Json, keywords_of, listed_values, types_of
+from glm_ray.api.grammars.schemas import Json, SchemaDocument, keywords_of, listed_values, types_of
 from glm_ray.api.limits import MAX_GRAMMAR_BYTES
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
@@ -86,7 +86,7 @@ class _Writer:
     def answer(self, shape: Shape) -> str:
         if isinstance(shape.schema, str):
             return "@answer"
-        return self.json(Document(shape.schema).standalone(shape.schema), not shape.is_strict, shape.blanks)
+        return self.json(SchemaDocument(shape.schema).standalone(shape.schema), not shape.is_strict, shape.blanks)
 
     def thinking(self, answer: str, calls: str | None) -> str:
         """As the parser reads it: calls may end the reply, unless more reasoning follows them."""
@@ -199,7 +199,7 @@ def _reply(
     source = _salted(writer.source(starts.get(opening, answer)), cache_salt)
     if shape and isinstance(shape.schema, str):
         source = _with_answer(source, shape.schema, cache_salt)
-    if fault := validation.faults(source)[0]:
+    if fault := validation.compile_errors(source)[0]:
         raise _UnsupportedError(fault)
     return source
 
@@ -213,7 +213,9 @@ def _enforceable(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> li
             sources[tool.name], size = writer.source(writer.calls([tool], is_parallel=False)), writer.size
         except _UnsupportedError as error:
             faults[tool.name], size = str(error), writer.size
-    faults |= zip(sources, validation.faults(*(_salted(each, cache_salt) for each in sources.values())), strict=True)
+    faults |= zip(
+        sources, validation.compile_errors(*(_salted(each, cache_salt) for each in sources.values())), strict=True
+    )
     if failed := next((tool.name for tool in tools if tool.is_strict and faults[tool.name]), None):
         message = f"Among tools, the schema of {failed!r} is strict and can't be enforced: {faults[failed]}."
         raise RequestError(message, param="tools")
@@ -245,13 +247,15 @@ def _followable(schemas: list[Json], cache_salt: bytes) -> list[Json]:
 
     for schema in schemas:
         uses.append(set())
-        Document(schema).standalone(schema, note)
+        SchemaDocument(schema).standalone(schema, note)
     patterns_first = sorted(set[str]().union(*uses), key=lambda use: (not use.startswith('{"pattern'), len(use), use))
     tried = patterns_first[:_MAX_TRIED_KEYWORDS][::-1]  # one that kills the trial takes all after it along
     sources = [_salted(f"start: {_json(json.loads(use), is_lenient=True)}", cache_salt) for use in tried]
-    failing = {use for use, fault in zip(tried, validation.faults(*sources) if sources else [], strict=True) if fault}
+    failing = {
+        use for use, fault in zip(tried, validation.compile_errors(*sources) if sources else [], strict=True) if fault
+    }
     return [
-        Document(schema).standalone(schema, lambda *use: spelt(*use) not in failing) if own & failing else schema
+        SchemaDocument(schema).standalone(schema, lambda *use: spelt(*use) not in failing) if own & failing else schema
         for schema, own in zip(schemas, uses, strict=True)
     ]
 
@@ -282,7 +286,8 @@ def constrain(
     """The grammar, if the reply needs one, and the tools that may be called, as the parser is to know them."""
     is_required = use.mode == "required"
     tools = [
-        replace(tool, is_constrained=tool.is_constrained or tool.is_strict or is_required) for tool in use.callable
+        replace(tool, is_constrained=tool.is_constrained or tool.is_strict or is_required)
+        for tool in use.callable_tools
     ]
     if shape is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
         return None, tools

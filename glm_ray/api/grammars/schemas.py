@@ -117,7 +117,7 @@ class _Link(NamedTuple):
     target: Json | bool
 
 
-class Document:
+class SchemaDocument:
     """A whole schema, which its parts refer to."""
 
     def __init__(self, root: Json) -> None:
@@ -211,7 +211,7 @@ class Document:
 class _Copier:
     """Copies each part once, however often it is referred to. `keep` is asked about all but well-formed structure."""
 
-    def __init__(self, document: Document, keep: Keep) -> None:
+    def __init__(self, document: SchemaDocument, keep: Keep) -> None:
         self._document, self._keep = document, keep
         self._copies: dict[int, Json] = {}  # by the original's id, as are the names
         self._names: dict[int, str] = {}

@@ -35,12 +35,12 @@ _GBNF_RULE = r"(?m)^[ \t]*+[\w-]++\s*+::="
 _GBNF_PIECE = r'"(?:\\.|[^"\\])*+"|\[(?:\\.|[^]\\])*+]|(?:\s|#.*+)++\|?'  # a string, a class, or blanks and comments
 
 
-class UntriedError(Exception):
-    """Within `only_remembered`, a grammar is new."""
+class NotCachedError(Exception):
+    """Within `cached_only`, a grammar is new."""
 
 
 @contextmanager
-def only_remembered() -> Iterator[None]:
+def cached_only() -> Iterator[None]:
     """For threads that must not wait for a trial."""
     token = _may_run.set(False)
     try:
@@ -49,7 +49,7 @@ def only_remembered() -> Iterator[None]:
         _may_run.reset(token)
 
 
-def faults(*sources: str) -> list[str | None]:
+def compile_errors(*sources: str) -> list[str | None]:
     """Why each doesn't compile, or None. Raises TimeoutError, which is not remembered."""
     found = _results("compile", sources)
     return found + [_DIED] * (len(sources) - len(found))
@@ -84,7 +84,7 @@ def _results(job: str, sources: tuple[str, ...], salt: bytes = b"") -> list[Any]
 
 def _run(job: str, given: bytes) -> bytes:
     if not _may_run.get():
-        raise UntriedError
+        raise NotCachedError
     command = [sys.executable, "-P", __file__, job]
     try:
         trial = subprocess.run(command, input=given, capture_output=True, timeout=TIMEOUT_S, check=False)

@@ -14,15 +14,15 @@ from starlette.types import Receive, Scope, Send
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.client import EngineClient
 from glm_ray.api.generation import Generation, Piece, pieces
-from glm_ray.api.grammars.validation import UntriedError, only_remembered
-from glm_ray.api.growth import check_growth
+from glm_ray.api.grammars.validation import NotCachedError, cached_only
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
-from glm_ray.api.http.gathering import Gathering
-from glm_ray.api.http.lanes import SHORT_BYTES, Lane, Lanes, lane_of
+from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
+from glm_ray.api.http.output_collector import OutputCollector
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
+from glm_ray.api.size_checks import check_expanded_size
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
@@ -39,7 +39,7 @@ def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
 
 
-def _lane_of_reply(reply: Reply, output_entries: int = 0) -> Lane:
+def _lane_of_reply(reply: Reply, output_entries: int = 0) -> ThreadPoolName:
     repeated = reply.generation.choices if reply.repeats_prompt else []
     prompt_entries = sum(len(request.prompt) * (1 + (request.prompt_logprobs or 0)) for request in repeated)
     return "huge" if prompt_entries + output_entries >= _HUGE_REPLY_ENTRIES else "quick"
@@ -75,9 +75,9 @@ class Exchange:
     """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
 
     def __init__(
-        self, asked_type: type[ApiRequest], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
+        self, request_type: type[ApiRequest], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
     ) -> None:
-        self._asked_type, self._model, self._client = asked_type, model, client
+        self._request_type, self._model, self._client = request_type, model, client
         self._bodies, self._lanes = bodies, lanes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -117,16 +117,16 @@ class Exchange:
 
         def parse() -> ApiRequest:
             check_queue_unparsed()
-            return self._asked_type.parse(upload.content)
+            return self._request_type.parse(upload.content)
 
-        def prepare(asked: ApiRequest) -> tuple[Reply, bool]:
-            self._client.check_queue(asked.priority)
+        def prepare(api_request: ApiRequest) -> tuple[Reply, bool]:
+            self._client.check_queue(api_request.priority)
             if (max_model_len := self._client.capacity.max_model_len) is None:
                 raise RequestError(NOT_READY, 503)
-            asked.keep_cache_for(cache_owner)
-            reply = asked.reply(self._model, max_model_len)
-            check_growth(reply, asked.prompt_field)
-            return reply, asked.stream
+            api_request.keep_cache_for(cache_owner)
+            reply = api_request.reply(self._model, max_model_len)
+            check_expanded_size(reply, api_request.prompt_field)
+            return reply, api_request.stream
 
         def prepare_in_one_go() -> tuple[Reply, bool]:
             """Parsed bodies are many times their size, and must not pile up in a queue."""
@@ -135,31 +135,31 @@ class Exchange:
         check_queue_unparsed()
         if lane_of(upload.content) == "huge":
             return await self._lanes.run("huge", prepare_in_one_go)
-        with suppress(UntriedError), only_remembered():
+        with suppress(NotCachedError), cached_only():
             if not self._lanes.suits_the_loop(upload.content):
                 return await self._lanes.run("slow", prepare_in_one_go)
             with self._lanes.on_the_loop():
-                asked = parse()
-                if not asked.has_schemas and (len(upload.content) <= SHORT_BYTES or asked.is_light):
-                    return prepare(asked)
-            self._client.check_queue(asked.priority)
-            return await self._lanes.run("slow" if asked.has_schemas else "quick", partial(prepare, asked))
-        return await self._lanes.run("trial", prepare_in_one_go)
+                api_request = parse()
+                if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
+                    return prepare(api_request)
+            self._client.check_queue(api_request.priority)
+            return await self._lanes.run("slow" if api_request.has_schemas else "quick", partial(prepare, api_request))
+        return await self._lanes.run("grammar", prepare_in_one_go)
 
     async def _whole(self, reply: Reply, started_s: float) -> bytes:
-        gathering = Gathering(len(reply.generation.choices), reply.reports_tokens)
+        collector = OutputCollector(len(reply.generation.choices), reply.reports_tokens)
 
         async def keep(index: int, piece: Piece | None) -> None:
             if piece:
-                gathering.add(index, piece)
+                collector.add(index, piece)
 
         def whole() -> Json:
-            return reply.whole(gathering.choices())
+            return reply.whole(collector.choices())
 
         with self._counting_a_cancel():
             await self._generate(reply.generation, keep, started_s)
-            if reply.repeats_prompt or max(gathering.num_tokens, gathering.num_entries) >= _INLINE_TOKENS:
-                lane = _lane_of_reply(reply, gathering.num_entries)
+            if reply.repeats_prompt or max(collector.num_tokens, collector.num_entries) >= _INLINE_TOKENS:
+                lane = _lane_of_reply(reply, collector.num_entries)
                 encoded = await self._lanes.run(lane, lambda: write_long_json(whole()))
             else:
                 encoded = msgspec.json.encode(whole())

@@ -18,7 +18,7 @@ _HUGE_PARTS = 2**16
 _LOOP_TURN_S = 0.02
 _MAX_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
 
-Lane = Literal["quick", "slow", "trial", "huge"]
+ThreadPoolName = Literal["quick", "slow", "grammar", "huge"]
 Result = TypeVar("Result")
 
 
@@ -26,7 +26,7 @@ def _parts(body: bytes) -> int:
     return sum(map(body.count, b"{[:"))
 
 
-def lane_of(body: bytes) -> Lane:
+def lane_of(body: bytes) -> ThreadPoolName:
     """Before it is parsed, so it may have schemas."""
     is_huge = len(body) >= HUGE_BODY_BYTES or (len(body) > _HUGE_PARTS and _parts(body) > _HUGE_PARTS)
     return "huge" if is_huge else "slow"
@@ -47,10 +47,10 @@ class Lanes:
     """Quick work never queues behind slow work."""
 
     def __init__(self) -> None:
-        self._threads: dict[Lane, ThreadPoolExecutor] = {
+        self._threads: dict[ThreadPoolName, ThreadPoolExecutor] = {
             "quick": ThreadPoolExecutor(4, "quick"),
             "slow": ThreadPoolExecutor(4, "slow"),
-            "trial": ThreadPoolExecutor(4, "trial"),  # each waits for a process that compiles a new grammar
+            "grammar": ThreadPoolExecutor(4, "grammar"),  # each waits for a process that compiles a new grammar
             "huge": ThreadPoolExecutor(1, "huge"),  # its calls are long, and those of two would add up in a stream
         }
         self._places = {lane: asyncio.Semaphore(_MAX_AHEAD) for lane in self._threads}
@@ -71,7 +71,7 @@ class Lanes:
         finally:
             self._spent_s += time.perf_counter() - started_s
 
-    async def run(self, lane: Lane, work: Callable[[], Result]) -> Result:
+    async def run(self, lane: ThreadPoolName, work: Callable[[], Result]) -> Result:
         """Work that is cancelled before its turn is never begun."""
         if lane == "huge":
             work = partial(_without_collections, work)

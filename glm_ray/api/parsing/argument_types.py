@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from glm_ray.api.grammars.schemas import ALL_TYPES, Document, Json, keywords_of, listed_values, members
+from glm_ray.api.grammars.schemas import ALL_TYPES, Json, SchemaDocument, keywords_of, listed_values, members
 
-Earlier = dict[str, list[Any]]  # by key, each way to read its text
+EarlierArguments = dict[str, list[Any]]  # by key, each way to read its text
 
 _MAX_PARTS = 1024  # that are read for one argument, which happens between two tokens of every other stream
 _MAX_DEPTH = 64
 
 
-class ValueKind(NamedTuple):
+class ArgumentType(NamedTuple):
     types: frozenset[str]
     has_any_string: bool  # and not only listed ones
     listed: tuple[list[Any], ...] = ()  # a string among these is a string, whatever else it looks like
 
 
-class _Claim(NamedTuple):
+class _TypeInfo(NamedTuple):
     """What a part of the schema says. None stands for nothing."""
 
     types: frozenset[str]
@@ -26,45 +26,45 @@ class _Claim(NamedTuple):
     is_binding: bool  # if not, it holds in only some branches
 
 
-_Read = Callable[[Json, int], _Claim | None]
+_Read = Callable[[Json, int], _TypeInfo | None]
 
 
-def _hint(claim: _Claim | None) -> _Claim | None:
+def _hint(claim: _TypeInfo | None) -> _TypeInfo | None:
     return claim and claim._replace(is_binding=False)
 
 
-def _either(branches: Iterable[_Claim | None]) -> _Claim | None:
+def _either(branches: Iterable[_TypeInfo | None]) -> _TypeInfo | None:
     every = list(branches)
     if not (claims := [claim for claim in every if claim]):
         return None
     types = frozenset[str]().union(*(claim.types for claim in claims))
     is_binding = all(claim and claim.is_binding for claim in every)
-    return _Claim(types, any(claim.has_any_string for claim in claims), is_binding)
+    return _TypeInfo(types, any(claim.has_any_string for claim in claims), is_binding)
 
 
-def _together(parts: list[_Claim | None]) -> _Claim | None:
+def _together(parts: list[_TypeInfo | None]) -> _TypeInfo | None:
     claims = [claim for claim in parts if claim]
     binding = [claim for claim in claims if claim.is_binding]
     if not binding or not (types := ALL_TYPES.intersection(*(claim.types for claim in binding))):
         return _either(claims)
-    return _Claim(types, all(claim.has_any_string for claim in binding), True)
+    return _TypeInfo(types, all(claim.has_any_string for claim in binding), True)
 
 
 class _Reader:
-    def __init__(self, document: Document, key: str, earlier: Earlier) -> None:
+    def __init__(self, document: SchemaDocument, key: str, earlier: EarlierArguments) -> None:
         self.listed: list[list[Any]] = []
         self._document, self._key, self._earlier = document, key, earlier
-        self._claims: dict[tuple[_Read, int], _Claim | None] = {}
+        self._claims: dict[tuple[_Read, int], _TypeInfo | None] = {}
         self._parts_left = _MAX_PARTS
 
-    def of_key(self, schema: Json, depth: int) -> _Claim | None:
+    def of_key(self, schema: Json, depth: int) -> _TypeInfo | None:
         """By an object's own keywords. A client's patterns are never run here, so any of them may apply."""
         if self._key in (properties := members(schema, "properties")):
             return self.composed(self._of_value, properties[self._key], depth)
         others = [schema.get("additionalProperties"), *self._some(members(schema, "patternProperties").values())]
         return _hint(_either(self.composed(self._of_value, part, depth) for part in others))
 
-    def composed(self, read: _Read, schema: Any, depth: int) -> _Claim | None:
+    def composed(self, read: _Read, schema: Any, depth: int) -> _TypeInfo | None:
         """`read` over a schema and all that applies to the same value."""
         self._parts_left -= 1
         if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._parts_left < 0:
@@ -73,7 +73,7 @@ class _Reader:
             return self._claims[read, id(schema)]
         self._claims[read, id(schema)] = None  # for a reference back to it
 
-        def claim_of(part: Any) -> _Claim | None:
+        def claim_of(part: Any) -> _TypeInfo | None:
             return self.composed(read, part, depth + 1)
 
         claims = [read(schema, depth + 1), *map(claim_of, self._branches(schema, "allOf"))]
@@ -91,11 +91,11 @@ class _Reader:
         self._claims[read, id(schema)] = claim
         return claim
 
-    def _of_value(self, schema: Json, _depth: int) -> _Claim | None:
+    def _of_value(self, schema: Json, _depth: int) -> _TypeInfo | None:
         types, listed = self._document.types_of(schema), listed_values(schema)
         if listed:
             self.listed.append(listed)
-        return _Claim(types, "string" in types and not listed, True) if types and types != ALL_TYPES else None
+        return _TypeInfo(types, "string" in types and not listed, True) if types and types != ALL_TYPES else None
 
     def _some(self, parts: Iterable[Any]) -> list[Any]:
         return list(islice(parts, max(0, self._parts_left)))
@@ -127,7 +127,7 @@ class _Reader:
         return ["then"] if is_met else ["then", "else"]
 
 
-def argument_kind(document: Document, key: str, earlier: Earlier) -> ValueKind:
+def argument_type(document: SchemaDocument, key: str, earlier: EarlierArguments) -> ArgumentType:
     reader = _Reader(document, key, earlier)
-    claim = reader.composed(reader.of_key, document.root, 0) or _Claim(ALL_TYPES, True, False)
-    return ValueKind(claim.types, claim.has_any_string, tuple(reader.listed))
+    claim = reader.composed(reader.of_key, document.root, 0) or _TypeInfo(ALL_TYPES, True, False)
+    return ArgumentType(claim.types, claim.has_any_string, tuple(reader.listed))

@@ -15,13 +15,13 @@ from typing import Any, Literal, NamedTuple
 import regex
 
 from glm_ray.api.chat.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, THINK, VALUE, Opening
-from glm_ray.api.chat.tools import NAME, Tool
-from glm_ray.api.parsing.argument_types import Earlier
-from glm_ray.api.parsing.values import Value, escaped
+from glm_ray.api.chat.tools import TOOL_NAME_PATTERN, Tool
+from glm_ray.api.parsing.argument_types import EarlierArguments
+from glm_ray.api.parsing.values import ArgumentValue, escaped
 
 _ARGUMENT = rf"{KEY}(?P<key>(?:(?!</?(?:arg_|tool_call|think))(?s:.)){{0,256}}){END_KEY}\s*+{VALUE}"
 _GOING_ON = rf"\s*+(?:{_ARGUMENT}|{END_CALL})"
-_HEADER = rf"{CALL}\s*+(?P<name>{NAME}){_GOING_ON}"
+_HEADER = rf"{CALL}\s*+(?P<name>{TOOL_NAME_PATTERN}){_GOING_ON}"
 
 _OPENS_THINKING = regex.compile(rf"\s*+{THINK}")
 _ENDS_THINKING = regex.compile(END_THINK)
@@ -43,7 +43,7 @@ class Delta(NamedTuple):
 
 
 @dataclass
-class _Doubt:
+class _TentativeCalls:
     """Calls in open reasoning, for as long as more reasoning may follow."""
 
     start: int  # of their text, in `OutputParser._text`
@@ -69,7 +69,7 @@ class OutputParser:
         self._unread_length = 0
         self._is_final = self._is_cut = False
         self._quotes_calls, self._may_call_in_reasoning = True, bool(tools)
-        self._doubt: _Doubt | None = None
+        self._tentative: _TentativeCalls | None = None
         self._deltas: list[tuple[Kind, list[str]]] = []
 
     def feed(self, text: str) -> list[Delta]:
@@ -84,9 +84,9 @@ class OutputParser:
         return self._read()
 
     def _read(self) -> list[Delta]:
-        if self._doubt:
-            self._doubt.earlier_text.append(self._text[self._doubt.start : self._at])
-            self._doubt.start = 0
+        if self._tentative:
+            self._tentative.earlier_text.append(self._text[self._tentative.start : self._at])
+            self._tentative.start = 0
         self._text, self._dropped = self._text[self._at :] + "".join(self._unread), self._dropped + self._at
         self._at, self._unread, self._unread_length = 0, [], 0
         while self._state() or (self._is_final and self._settle_at_end()):
@@ -95,8 +95,8 @@ class OutputParser:
         return [Delta(kind, "".join(parts)) for kind, parts in deltas]
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if self._doubt:
-            self._doubt.deltas.append(Delta(kind, text))
+        if self._tentative:
+            self._tentative.deltas.append(Delta(kind, text))
         elif text and self._deltas and self._deltas[-1][0] == kind:
             self._deltas[-1][1].append(text)
         elif text:
@@ -133,10 +133,10 @@ class OutputParser:
             return False
         if match[0] == END_THINK:
             return self._go(self._past_thinking, match.end())
-        self._doubt = _Doubt(match.start())
+        self._tentative = _TentativeCalls(match.start())
         return self._begin_call(match)
 
-    def _past_doubtful_call(self) -> bool:
+    def _past_tentative_call(self) -> bool:
         self._at = _SPACES.match(self._text, self._at).end()
         if self._at == len(self._text):
             return False
@@ -151,17 +151,21 @@ class OutputParser:
         self._hold_calls()
         return self._go(self._past_thinking, match.end())
 
-    def _doubtful_text(self, stop: int) -> str:
-        return "".join([*self._doubt.earlier_text, self._text[self._doubt.start : stop]]) if self._doubt else ""
+    def _tentative_text(self, stop: int) -> str:
+        return (
+            "".join([*self._tentative.earlier_text, self._text[self._tentative.start : stop]])
+            if self._tentative
+            else ""
+        )
 
     def _emit_as_reasoning(self) -> None:
-        text, self._doubt = self._doubtful_text(self._at), None
+        text, self._tentative = self._tentative_text(self._at), None
         self._emit("reasoning", text)
 
     def _hold_calls(self) -> None:
-        if self._doubt:
-            self.closing_calls, self._closing_text = self._doubt.deltas, self._doubtful_text(self._at)
-            self._doubt = None
+        if self._tentative:
+            self.closing_calls, self._closing_text = self._tentative.deltas, self._tentative_text(self._at)
+            self._tentative = None
 
     def _settle_closing_calls(self, do_count: bool) -> None:
         text, self._closing_text = self._closing_text, ""
@@ -174,7 +178,7 @@ class OutputParser:
 
     def _settle_at_end(self) -> bool:
         """Nobody knows what would have followed a cut. A call that was never closed may have run over the tag."""
-        if self._doubt and (self._is_cut or (self.is_within_call and END_THINK in self._doubtful_text(self._at))):
+        if self._tentative and (self._is_cut or (self.is_within_call and END_THINK in self._tentative_text(self._at))):
             return self._read_again_as_reasoning()
         self._hold_calls()
         self._settle_closing_calls(do_count=not self._is_cut)
@@ -182,9 +186,9 @@ class OutputParser:
 
     def _read_again_as_reasoning(self) -> bool:
         """At most once, and only when all of the output is there."""
-        text = self._doubtful_text(len(self._text))
+        text = self._tentative_text(len(self._text))
         self._text, self._dropped = text, self._dropped + len(self._text) - len(text)
-        self._doubt, self.is_within_call, self._may_call_in_reasoning = None, False, False
+        self._tentative, self.is_within_call, self._may_call_in_reasoning = None, False, False
         return self._go(self._reasoning, 0)
 
     def _past_thinking(self) -> bool:
@@ -209,7 +213,7 @@ class OutputParser:
         """A name that no tool has is still a call: the client can tell the model, which it couldn't for text."""
         self._tool = self._tools.get(header["name"]) or Tool(header["name"], {})
         self._separator = ""
-        self._earlier: Earlier = {}
+        self._earlier: EarlierArguments = {}
         self.is_within_call = True
         self._emit("call", self._tool.name)
         self._emit("arguments", "{")
@@ -221,13 +225,13 @@ class OutputParser:
         self._key = key = match["key"].strip()
         self._emit("arguments", f'{self._separator}"{escaped(key)}": ')
         self._separator = ", "
-        self._value = Value(self._tool.kind_of(key, self._earlier))
+        self._value = ArgumentValue(self._tool.argument_type(key, self._earlier))
         return self._go(self._within_value, match.end())
 
     def _end_call(self, at: int) -> bool:
         self._emit("arguments", "}")
         self.is_within_call = False
-        return self._go(self._past_doubtful_call if self._doubt else self._past_call, at)
+        return self._go(self._past_tentative_call if self._tentative else self._past_call, at)
 
     def _within_value(self) -> bool:
         text, tag = self._up_to(_WITHIN_VALUE)
@@ -250,7 +254,7 @@ class OutputParser:
                 return self._keep(tag.start())
         if not self._is_final:
             return False
-        if self._quotes_calls and END_THINK in self._doubtful_text(len(self._text)):
+        if self._quotes_calls and END_THINK in self._tentative_text(len(self._text)):
             return self._read_again_as_reasoning()
         self._quotes_calls = False  # this one is never closed, so the tags don't pair up
         return self._keep(opener.end())
@@ -261,7 +265,7 @@ class OutputParser:
             return self._keep(tag.end())
         if after.partial and not self._is_final:
             return False
-        if not after.partial and after["key"] is None and not self._doubt:
+        if not after.partial and after["key"] is None and not self._tentative:
             later = _AFTER_CALL.search(self._text, after.end())
             if later is None and not self._is_final:
                 return False

@@ -10,7 +10,7 @@ import regex
 from pydantic_core import from_json
 
 from glm_ray.api.grammars.schemas import type_name
-from glm_ray.api.parsing.argument_types import ValueKind
+from glm_ray.api.parsing.argument_types import ArgumentType
 
 _SHORT = 256  # characters that are cheap to look at again and again
 _MAX_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs
@@ -57,10 +57,10 @@ def _from_loose(text: str) -> Any:
         return _from_python(text)
 
 
-class Value:
+class ArgumentValue:
     """A string streams; anything else must be seen whole to be valid."""
 
-    def __init__(self, kind: ValueKind) -> None:
+    def __init__(self, kind: ArgumentType) -> None:
         self._kind, self._is_string = kind, False
         self._held: list[str] = []
         self._beginning = ""

@@ -7,14 +7,14 @@ from pydantic import Field
 from glm_ray.api.chat.template import Effort
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.grammars.grammar import Shape
-from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.fields import ApiModel
+from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.request import ApiRequest
 
 _Budget = Annotated[int, Field(ge=0)]  # of tokens
 
 
-class _Reasoning(Fields):
+class _Reasoning(ApiModel):
     """OpenAI's and OpenRouter's."""
 
     effort: Effort | None = None
@@ -23,7 +23,7 @@ class _Reasoning(Fields):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _Thinking(Fields):
+class _Thinking(ApiModel):
     """Anthropic's and Z.ai's."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
@@ -31,11 +31,11 @@ class _Thinking(Fields):
     clear_thinking: bool | None = None
 
 
-class OutputConfig(Fields):
+class OutputConfig(ApiModel):
     """Anthropic's."""
 
     effort: Effort | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class ChatLikeRequest(ApiRequest):
@@ -54,9 +54,9 @@ class ChatLikeRequest(ApiRequest):
     def has_constraints(self) -> bool:
         return bool(self.output_config.format) or super().has_constraints
 
-    def only_shape(self, *own: Shape | None) -> Shape | None:
+    def only_constraint(self, *own: Shape | None) -> Shape | None:
         given = self.output_config.format
-        return super().only_shape(*own, given.shape("output_config", is_strict=True) if given else None)
+        return super().only_constraint(*own, given.constraint("output_config", is_strict=True) if given else None)
 
     def reasoning_limit(self) -> int | None:
         budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens

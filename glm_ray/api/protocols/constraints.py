@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from glm_ray.api.grammars.grammar import Shape
-from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.protocols.structured import StructuredOutputs
+from glm_ray.api.protocols.fields import ApiModel
+from glm_ray.api.protocols.structured_outputs import StructuredOutputs
 from glm_ray.errors import RequestError, describe
 
 _MEMBERS = {  # of structured_outputs, for which these fields stand
@@ -20,19 +20,19 @@ _MEMBERS = {  # of structured_outputs, for which these fields stand
 }
 
 
-class Constraints(Fields):
+class ConstraintFields(ApiModel):
     structured_outputs: StructuredOutputs | None = None
 
     @property
     def has_constraints(self) -> bool:
         return bool(self.structured_outputs or self._shorthands())
 
-    def only_shape(self, *own: Shape | None) -> Shape | None:
+    def only_constraint(self, *own: Shape | None) -> Shape | None:
         """`own` are from the protocol's own fields."""
-        shapes = [*own, self.structured_outputs and self.structured_outputs.shape("structured_outputs")]
+        shapes = [*own, self.structured_outputs and self.structured_outputs.constraint("structured_outputs")]
         for field, value in self._shorthands().items():
             try:
-                shapes.append(StructuredOutputs.model_validate({_MEMBERS[field]: value}).shape(field))
+                shapes.append(StructuredOutputs.model_validate({_MEMBERS[field]: value}).constraint(field))
             except ValidationError as error:
                 raise RequestError(f"Invalid request. In {field}, {describe(error)}.", param=field) from None
         given = [shape for shape in shapes if shape]

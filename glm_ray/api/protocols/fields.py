@@ -11,13 +11,13 @@ _FIELDS_OF_TOKEN_IDS = {"prompt", "tokens"}
 
 Item = TypeVar("Item")
 # Without fail_fast, a long list of bad items would take seconds, and gigabytes of errors.
-Many = Annotated[list[Item], Field(fail_fast=True)]
+FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 
 # For a tool_choice, where "auto" is short for {"type": "auto"}.
-WORD_OR_OBJECT = BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
+STRING_OR_OBJECT = BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
 
 
-class Fields(BaseModel):
+class ApiModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
     @model_validator(mode="before")
@@ -28,7 +28,7 @@ class Fields(BaseModel):
         )
 
 
-class Body(Fields):
+class RequestBody(ApiModel):
     model: str | None = None
 
     @classmethod

@@ -6,10 +6,10 @@ from pydantic import model_validator
 
 from glm_ray.api.chat.tools import Json, check_schema_size
 from glm_ray.api.grammars.grammar import Shape
-from glm_ray.api.protocols.fields import Fields
+from glm_ray.api.protocols.fields import ApiModel
 
 
-class Format(Fields):
+class ResponseFormat(ApiModel):
     """Chat nests the schema in `json_schema`, and the other protocols don't."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -26,7 +26,7 @@ class Format(Fields):
     def _given(self) -> Json:
         return self.json_schema or self.model_extra or {}
 
-    def shape(self, field: str, is_strict: bool = False) -> Shape | None:
+    def constraint(self, field: str, is_strict: bool = False) -> Shape | None:
         if self.type != "json_schema":
             return Shape({"type": "object"}, True, field) if self.type == "json_object" else None
         check_schema_size(schema := self._given().get("schema", {"type": "object"}), field, field)

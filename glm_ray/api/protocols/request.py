@@ -14,8 +14,8 @@ from glm_ray.api.chat.tags import CALL
 from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.generation import Generation
 from glm_ray.api.grammars.grammar import Shape, constrain
-from glm_ray.api.protocols.constraints import Constraints
-from glm_ray.api.protocols.fields import Body, Many
+from glm_ray.api.protocols.constraints import ConstraintFields
+from glm_ray.api.protocols.fields import FailFastList, RequestBody
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
@@ -36,7 +36,7 @@ def _not_too_many(bias: Any) -> Any:
 
 
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
-_Stops = Annotated[Many[_StopString], Field(max_length=limits.MAX_STOPS), BeforeValidator(_one_or_many)]
+_Stops = Annotated[FailFastList[_StopString], Field(max_length=limits.MAX_STOPS), BeforeValidator(_one_or_many)]
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
@@ -52,7 +52,7 @@ def salt_for(owner: bytes, cache_salt: str) -> bytes:
     return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
-class ApiRequest(Body, Constraints):
+class ApiRequest(RequestBody, ConstraintFields):
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]
     unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # any other unknown field is ignored
@@ -70,7 +70,7 @@ class ApiRequest(Body, Constraints):
     min_tokens: int = Field(0, ge=0)
     stop: _Stops = []
     stop_sequences: _Stops = []  # Anthropic's name
-    stop_token_ids: Many[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MAX_STOPS)
+    stop_token_ids: FailFastList[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=limits.MAX_STOPS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -120,25 +120,25 @@ class ApiRequest(Body, Constraints):
         """How many to find for each token of the output, and of the prompt if that is scored."""
         return 0, None
 
-    def encode(self, prompt: str | list[int], model: ServedModel, most_tokens: int) -> list[int]:
+    def encode(self, prompt: str | list[int], model: ServedModel, max_tokens: int) -> list[int]:
         are_ids_known = isinstance(prompt, str) and model.tokenizer.highest_id < model.config.vocab_size
         if isinstance(prompt, str):
             try:  # past the context, since a client sizes its compaction by the exact excess
-                prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * most_tokens, self._salt)
+                prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * max_tokens, self._salt)
             except TooManyTokensError as error:
-                raise PromptTooLongError(error.at_least, most_tokens, self.prompt_field) from None
+                raise PromptTooLongError(error.at_least, max_tokens, self.prompt_field) from None
         if not prompt:
             raise RequestError("The prompt is empty.", param=self.prompt_field)
         if not are_ids_known:
             check_vocabulary(prompt, model, self.prompt_field)
         return prompt
 
-    def converse(
+    def chat_generation(
         self, conversation: Conversation, shape: Shape | None, model: ServedModel, max_model_len: int
     ) -> Generation:
         model.check_name(self.model)
         (text, opening), use = conversation.render(model), conversation.use
-        prompt, shape = self.encode(text, model, max_model_len), self.only_shape(shape)
+        prompt, shape = self.encode(text, model, max_model_len), self.only_constraint(shape)
         if opening == "continuing" and (shape or use.mode == "required"):
             field = shape.field if shape else "tool_choice"
             raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)

@@ -27,7 +27,7 @@ BYTE_OF = _byte_of_character()
 _SPELLING = "".join(sorted(BYTE_OF, key=BYTE_OF.__getitem__))
 
 
-class LongWords:
+class LongWordEncoder:
     def __init__(self, model: models.BPE, dropped_bytes: bytes) -> None:
         self._merger, self._dropped_bytes = tokenizers.Tokenizer(model), dropped_bytes
 
@@ -43,18 +43,18 @@ class LongWords:
             return None
         return cls(model, unknown)
 
-    def encode(self, word: str, most_tokens: int) -> "array[int]":
+    def encode(self, word: str, max_tokens: int) -> "array[int]":
         """If the word has more tokens than that, possibly only its first ones, which are more too."""
         data, window_bytes = word.encode().translate(None, self._dropped_bytes), _WINDOW_BYTES
-        while (token_ids := self._in_windows(data, window_bytes, most_tokens)) is None:
+        while (token_ids := self._in_windows(data, window_bytes, max_tokens)) is None:
             window_bytes *= 4
         return token_ids
 
-    def _in_windows(self, data: bytes, window_bytes: int, most_tokens: int) -> "array[int] | None":
+    def _in_windows(self, data: bytes, window_bytes: int, max_tokens: int) -> "array[int] | None":
         """None if two windows don't fit."""
         token_ids, start, expected_id = array("I"), 0, None
         merged: dict[bytes, array[int]] = {}  # a word this long often repeats itself
-        while len(token_ids) <= most_tokens:
+        while len(token_ids) <= max_tokens:
             window = data[start : start + window_bytes]
             if window not in merged:
                 spelt, _ = codecs.charmap_decode(window, "strict", _SPELLING)

@@ -4,24 +4,24 @@ import sys
 import threading
 from collections import OrderedDict
 
-Ids = tuple[int, ...]  # of int objects that all share, so each takes only its place in the tuple
+TokenIds = tuple[int, ...]  # of int objects that all share, so each takes only its place in the tuple
 _MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 300  # the key's tuple, the table's slots when it is emptiest, and the links that order it
 
 
-def _size_bytes(salt: bytes, piece: str, token_ids: Ids) -> int:
+def _size_bytes(salt: bytes, piece: str, token_ids: TokenIds) -> int:
     return _ENTRY_BYTES + sys.getsizeof(salt) + sys.getsizeof(piece) + sys.getsizeof(token_ids)
 
 
 class TokenCache:
     """Forgets the least recently used. Salts keep it apart, as a quick answer would tell what another has sent."""
 
-    def __init__(self, most_bytes: int = _MAX_BYTES) -> None:
-        self._most_bytes, self._held_bytes = most_bytes, 0
-        self._entries: OrderedDict[tuple[bytes, str], Ids] = OrderedDict()
+    def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
+        self._max_bytes, self._held_bytes = max_bytes, 0
+        self._entries: OrderedDict[tuple[bytes, str], TokenIds] = OrderedDict()
         self._lock = threading.Lock()
 
-    def find(self, salt: bytes, pieces: list[str]) -> dict[str, Ids]:
+    def find(self, salt: bytes, pieces: list[str]) -> dict[str, TokenIds]:
         found = {}
         with self._lock:
             for piece in pieces:
@@ -30,9 +30,9 @@ class TokenCache:
                     found[piece] = token_ids
         return found
 
-    def keep(self, salt: bytes, pieces: dict[str, Ids]) -> None:
+    def keep(self, salt: bytes, pieces: dict[str, TokenIds]) -> None:
         """One text may take a quarter of the room, so that it can't push out all others."""
-        allowance_bytes = self._most_bytes // 4
+        allowance_bytes = self._max_bytes // 4
         with self._lock:
             for piece, token_ids in pieces.items():
                 size_bytes = _size_bytes(salt, piece, token_ids)
@@ -40,6 +40,6 @@ class TokenCache:
                     self._entries[salt, piece] = token_ids
                     self._held_bytes += size_bytes
                     allowance_bytes -= size_bytes
-            while self._held_bytes > self._most_bytes:
+            while self._held_bytes > self._max_bytes:
                 key, token_ids = self._entries.popitem(last=False)
                 self._held_bytes -= _size_bytes(*key, token_ids)

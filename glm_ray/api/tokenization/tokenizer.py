@@ -13,9 +13,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from glm_ray.api.chat.tags import TAGS
-from glm_ray.api.tokenization.long_words import BYTE_OF, LongWords
-from glm_ray.api.tokenization.seams import CUT, Seams
-from glm_ray.api.tokenization.token_cache import Ids, TokenCache
+from glm_ray.api.tokenization.long_words import BYTE_OF, LongWordEncoder
+from glm_ray.api.tokenization.splitter import TOKEN_BREAK, TextSplitter
+from glm_ray.api.tokenization.token_cache import TokenCache, TokenIds
 from glm_ray.api.tokenization.words import fewest_words, word_pattern
 from glm_ray.config.model_files import read_text
 from glm_ray.errors import DeploymentError
@@ -63,7 +63,11 @@ class Tokenizer:
         self.tag_ids = {token.content: token_id for token_id, token in added.items() if token.content in TAGS}
         self.special_ids = {token_id for token_id, token in added.items() if token.special} - {*self.tag_ids.values()}
         self._added_ids = set(added)
-        self._seams, self._long_words, self._cache = Seams(backend), LongWords.of(backend.model), TokenCache()
+        self._splitter, self._long_words, self._cache = (
+            TextSplitter(backend),
+            LongWordEncoder.of(backend.model),
+            TokenCache(),
+        )
         self._special_tokens_around = _special_tokens_around(backend)
         self.highest_id = max(chain(backend.get_vocab().values(), *self._special_tokens_around), default=0)
         self._ids = list(range(self.highest_id + 1))
@@ -87,23 +91,23 @@ class Tokenizer:
         return cls(backend)
 
     def encode(
-        self, text: str, add_special_tokens: bool, most_tokens: int = sys.maxsize, salt: bytes = b""
+        self, text: str, add_special_tokens: bool, max_tokens: int = sys.maxsize, salt: bytes = b""
     ) -> list[int]:
-        """Reuses the pieces of earlier texts with this salt. Raises TooManyTokensError soon after `most_tokens`."""
-        if len(text) > _HUGE_TEXT and (count := self._fewest_tokens(text)) > most_tokens:
+        """Reuses the pieces of earlier texts with this salt. Raises TooManyTokensError soon after `max_tokens`."""
+        if len(text) > _HUGE_TEXT and (count := self._fewest_tokens(text)) > max_tokens:
             raise TooManyTokensError(count)
         before, after = self._special_tokens_around if add_special_tokens else ([], [])
         token_ids = list(before)
-        fresh: dict[str, Ids] = {}
-        for batch in _batches(self._seams.pieces(text)):
+        fresh: dict[str, TokenIds] = {}
+        for batch in _batches(self._splitter.pieces(text)):
             known = self._cache.find(salt, batch)
             missing = [piece for piece in batch if piece not in known and piece not in fresh]
             fresh |= self._encode_afresh([piece for piece in missing if not self._is_long(piece)])
             for piece in batch:
                 if piece not in known and piece not in fresh:
-                    fresh[piece] = self._encode_long(piece, len(token_ids), most_tokens)
+                    fresh[piece] = self._encode_long(piece, len(token_ids), max_tokens)
                 token_ids += known[piece] if piece in known else fresh[piece]
-            if (count := len(token_ids) + len(after)) > most_tokens:
+            if (count := len(token_ids) + len(after)) > max_tokens:
                 raise TooManyTokensError(count)
         self._cache.keep(salt, fresh)
         token_ids += after
@@ -137,34 +141,34 @@ class Tokenizer:
             by_byte |= {byte: max(len(added), by_byte[byte]) for byte in added if byte in by_byte}
         return by_byte
 
-    def _encode_afresh(self, pieces: list[str]) -> dict[str, Ids]:
+    def _encode_afresh(self, pieces: list[str]) -> dict[str, TokenIds]:
         """The batch call is the one that lets other threads run meanwhile."""
         if not pieces:
             return {}
-        split = {piece: piece.split(CUT) for piece in pieces}
+        split = {piece: piece.split(TOKEN_BREAK) for piece in pieces}
         parts = list({part for own in split.values() for part in own})
         encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
         ids_of = {part: self._shared(encoding.ids) for part, encoding in zip(parts, encodings, strict=True)}
         return {piece: tuple(chain.from_iterable(map(ids_of.__getitem__, own))) for piece, own in split.items()}
 
-    def _shared(self, token_ids: Iterable[int]) -> Ids:
+    def _shared(self, token_ids: Iterable[int]) -> TokenIds:
         """Making an int object for each token of a long history, and freeing it, would take milliseconds a turn."""
         return tuple(map(self._ids.__getitem__, token_ids))
 
     def _is_long(self, piece: str) -> bool:
-        return len(piece) > _CHARACTERS_AT_ONCE or self._seams.is_long_word(piece)
+        return len(piece) > _CHARACTERS_AT_ONCE or self._splitter.is_long_word(piece)
 
-    def _encode_long(self, piece: str, count: int, most_tokens: int) -> Ids:
+    def _encode_long(self, piece: str, count: int, max_tokens: int) -> TokenIds:
         """`count` tokens come before it. If it has to be tokenised whole, it is first counted in slices."""
-        if self._long_words and self._seams.is_long_word(piece):
-            return self._shared(self._long_words.encode(piece, most_tokens - count))
+        if self._long_words and self._splitter.is_long_word(piece):
+            return self._shared(self._long_words.encode(piece, max_tokens - count))
         counts: dict[str, int] = {}
         for start in range(0, len(piece), _CHARACTERS_AT_ONCE):
             part = piece[start : start + _CHARACTERS_AT_ONCE]
             if part not in counts:
                 counts[part] = len(self._encode_afresh([part])[part])
             count += counts[part] - _TOKENS_ADDED_BY_A_CUT
-            if count > most_tokens:
+            if count > max_tokens:
                 raise TooManyTokensError(count)
         return self._encode_afresh([piece])[piece]
 

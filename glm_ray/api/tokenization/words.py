@@ -97,12 +97,12 @@ def _in_ascii(text: str, pattern: str) -> str:
     return "".join(slices)
 
 
-def between_words(text: str, pattern: str, most_characters: int) -> Iterator[str]:
-    """Cuts a text that has no added tokens. A piece of more than `most_characters` is a single word."""
+def between_words(text: str, pattern: str, max_characters: int) -> Iterator[str]:
+    """Cuts a text that has no added tokens. A piece of more than `max_characters` is a single word."""
     word, outline, start = regex.compile(pattern), _in_ascii(text, pattern), 0
     while start < len(text):
         # What follows can change the last two words.
-        words = word.findall(outline, start, start + most_characters, concurrent=False)[:-2]
+        words = word.findall(outline, start, start + max_characters, concurrent=False)[:-2]
         while words and not words[-1].strip(string.whitespace):
             words.pop()
         length = sum(map(len, words)) or len(next(word.finditer(outline, start, concurrent=True))[0])

@@ -8,14 +8,12 @@ from pydantic import Field, ValidationError, field_validator
 
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
-from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
 from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.anthropic.messages_reply import MessagesReply
 from glm_ray.api.protocols.chat_request import ChatLikeRequest, OutputConfig
-from glm_ray.api.protocols.fields import Fields, Many
-from glm_ray.api.protocols.formats import Format
-from glm_ray.api.protocols.parts import (
+from glm_ray.api.protocols.content_parts import (
     Content,
     as_list,
     first_unreadable,
@@ -24,6 +22,8 @@ from glm_ray.api.protocols.parts import (
     system_text,
     text_of,
 )
+from glm_ray.api.protocols.fields import ApiModel, FailFastList
+from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 
@@ -31,12 +31,12 @@ _HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_to
 _STATELESS = "this server keeps no history, so send the whole conversation as messages"
 
 
-class _Tool(Fields):
+class _Tool(ApiModel):
     type: str = "custom"
     name: str
     description: str | None = None
     input_schema: Json | None = None
-    input_examples: Many[Json] = Field(default_factory=list)
+    input_examples: FailFastList[Json] = Field(default_factory=list)
     strict: bool = False
     defer_loading: bool = False
 
@@ -47,68 +47,68 @@ class _Tool(Fields):
             raise ValueError(f"GLM doesn't know the tool {kind[:64]}: describe it with an input_schema instead")
         return kind
 
-    def internal(self) -> Tool:
-        tool = Tool.of(self.name, self.description, self.input_schema, self.strict)
+    def to_tool(self) -> Tool:
+        tool = Tool.function(self.name, self.description, self.input_schema, self.strict)
         if self.input_examples:
             tool.definition["function"]["examples"] = self.input_examples
         return replace(tool, is_deferred=self.defer_loading)
 
 
-def _result_text(block: Json, toolbox: Toolbox) -> str:
+def _result_text(block: Json, registry: ToolRegistry) -> str:
     """Templates have no mark for a failure."""
     content = block.get("content")
     is_clients = block["type"] in ("tool_result", "mcp_tool_result")
-    text = text_of(content, toolbox) if is_clients else record_text(content or "")
+    text = text_of(content, registry) if is_clients else record_text(content or "")
     if block.get("is_error") or block.get("status") == "failed":
         return f"[The tool failed.]\n{text}" if text else "[The tool failed.]"
     return f"[The tool is still running.]\n{text}" if block.get("status") == "running" else text
 
 
-def _block_text(block: Any, toolbox: Toolbox) -> str:
+def _block_text(block: Any, registry: ToolRegistry) -> str:
     match block:
         case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
-            return toolbox.restore([name])
+            return registry.restore([name])
         case {"type": "tool_addition", "tool": {"definition": definition}}:
             with suppress(ValidationError):
                 if (tool := _Tool.model_validate(definition)).type == "custom":
-                    return toolbox.add([tool.internal()])
+                    return registry.add([tool.to_tool()])
             return ""
         case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
-            return toolbox.remove([name])
+            return registry.remove([name])
         case {"type": "compaction"}:
-            changes = (_block_text(change, toolbox) for change in as_list(block.get("tool_changes")))
+            changes = (_block_text(change, registry) for change in as_list(block.get("tool_changes")))
             return "".join(f"{text}\n\n" for text in (string_at(block, "content"), *changes) if text)
         case {"type": "redacted_thinking" | "fallback" | "tool_addition" | "tool_removal"}:
             return ""
     return text_of(block)
 
 
-class _Message(Fields):
+class _Message(ApiModel):
     role: Literal["user", "assistant", "system"]
     content: Content = ""
     # Only in a system message:
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: OutputConfig | None = None
 
-    def add_to(self, history: History, toolbox: Toolbox, is_past: bool) -> None:
+    def add_to(self, history: History, registry: ToolRegistry, is_past: bool) -> None:
         if self.role == "assistant":
-            self._add_answer(history, toolbox)
+            self._add_answer(history, registry)
             return
         texts, has_results = list[str](), False
         for block in as_list(self.content):
             if string_at(block, "type").endswith("tool_result"):
                 if any(texts):
                     history.user("".join(texts))
-                history.result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
+                history.result(string_at(block, "tool_use_id"), _result_text(block, registry))
                 texts, has_results = [], True
             else:
-                texts.append(_block_text(block, toolbox))
+                texts.append(_block_text(block, registry))
         if self.role == "user" and (any(texts) or not has_results):
             history.user("".join(texts), first_unreadable(self.content))
         elif any(texts) and not (is_past and self.clear_at == "next_user_message"):
             history.system(system_text(texts))
 
-    def _add_answer(self, history: History, toolbox: Toolbox) -> None:
+    def _add_answer(self, history: History, registry: ToolRegistry) -> None:
         """A hosted tool's call and its result are both blocks of the answer."""
         history.assistant()
         for block in as_list(self.content):
@@ -118,24 +118,24 @@ class _Message(Fields):
             elif kind.endswith("tool_use"):
                 history.call(string_at(block, "id"), string_at(block, "name"), block.get("input"))
             elif kind.endswith("tool_result"):
-                history.hosted_result(string_at(block, "tool_use_id"), _result_text(block, toolbox))
+                history.hosted_result(string_at(block, "tool_use_id"), _result_text(block, registry))
             else:
-                history.say(_block_text(block, toolbox))
+                history.say(_block_text(block, registry))
 
 
-class _ToolChoice(Fields):
+class _ToolChoice(ApiModel):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Edit(Fields):
+class _Edit(ApiModel):
     type: str
     keep: Any = None
 
 
-class _ContextManagement(Fields):
-    edits: Many[_Edit] = Field(default_factory=list)
+class _ContextManagement(ApiModel):
+    edits: FailFastList[_Edit] = Field(default_factory=list)
 
     def options(self) -> Json:
         """Templates keep the thinking of the current turn, or of all."""
@@ -154,12 +154,12 @@ class MessagesRequest(ChatLikeRequest):
         "resumption": Unsupported(_STATELESS, {"type": "disabled"}, {"type": "enabled"}),
     }
 
-    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: FailFastList[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = ""
     max_tokens: int | None = Field(None, ge=0)
-    tools: Many[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools: FailFastList[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    output_format: Format = Format(type="text")
+    output_format: ResponseFormat = ResponseFormat(type="text")
     context_management: _ContextManagement = _ContextManagement()
 
     @property
@@ -172,29 +172,29 @@ class MessagesRequest(ChatLikeRequest):
         return self.max_tokens
 
     def conversation(self) -> Conversation:
-        history, toolbox, effort = History("messages"), self._toolbox(), None
+        history, registry, effort = History("messages"), self._registry(), None
         if system := system_text(self.system):
             history.system(system)
         last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
         for index, message in enumerate(self.messages):
-            message.add_to(history, toolbox, is_past=index < last_user)
+            message.add_to(history, registry, is_past=index < last_user)
             if index >= last_user and message.output_config:
                 effort = message.output_config.effort or effort
         messages = history.messages()
         thinks = bool(self.reasoning_effort or self.reasoning.model_fields_set) or self.reasoning_limit() is not None
         options = {"enable_thinking": thinks} | self.context_management.options() | self.template_options(effort)
         is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return Conversation(messages, self._tool_use(toolbox.available), toolbox.listed, options, True, is_begun)
+        return Conversation(messages, self._tool_use(registry.available), registry.listed, options, True, is_begun)
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
-        shape = None if self.output_config.format else self.output_format.shape("output_format", is_strict=True)
-        generation = self.converse(self.conversation(), shape, model, max_model_len)
+        shape = None if self.output_config.format else self.output_format.constraint("output_format", is_strict=True)
+        generation = self.chat_generation(self.conversation(), shape, model, max_model_len)
         return MessagesReply(generation, model, self.max_tokens)
 
-    def _toolbox(self) -> Toolbox:
-        own = [tool.internal() for tool in self.tools if tool.type == "custom"]
+    def _registry(self) -> ToolRegistry:
+        own = [tool.to_tool() for tool in self.tools if tool.type == "custom"]
         has_hosted_search = any(tool.type.startswith("tool_search_tool_") for tool in self.tools)
-        return Toolbox(own, [self.tool_choice.name], has_hosted_search)
+        return ToolRegistry(own, [self.tool_choice.name], has_hosted_search)
 
     def _tool_use(self, tools: list[Tool]) -> ToolUse:
         choice = self.tool_choice

@@ -6,7 +6,7 @@ from pydantic_core import from_json
 
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation
-from glm_ray.api.protocols.blocks import Block, BlocksReply
+from glm_ray.api.protocols.block_reply import Block, BlockReply
 from glm_ray.api.protocols.reply import error_type, named_event
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import PromptTooLongError, RequestError
@@ -36,7 +36,7 @@ def _content(block: Block, is_whole: bool) -> Json:
     return {"type": "text", "text": text}
 
 
-class MessagesReply(BlocksReply):
+class MessagesReply(BlockReply):
     block_prefixes = {"reasoning": "sig", "text": "text", "call": "toolu"}
 
     def __init__(self, generation: Generation, model: ServedModel, max_tokens: int | None) -> None:

@@ -7,15 +7,15 @@ from pydantic import Field, ValidatorFunctionWrapHandler, model_validator
 
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
-from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
 from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.chat_request import ChatLikeRequest
-from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
+from glm_ray.api.protocols.content_parts import as_list, first_unreadable, string_at, system_text, text_of
+from glm_ray.api.protocols.fields import STRING_OR_OBJECT, ApiModel, FailFastList
 from glm_ray.api.protocols.openai.chat_reply import ChatReply
 from glm_ray.api.protocols.openai.choices import ChoicesRequest
 from glm_ray.api.protocols.openai.custom_tools import custom_arguments, custom_tool
-from glm_ray.api.protocols.parts import as_list, first_unreadable, string_at, system_text, text_of
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
@@ -40,27 +40,27 @@ def _reasoning_in(value: Any) -> str:
     return "".join(map(_reasoning_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
 
 
-class _Called(Fields):
+class _Called(ApiModel):
     name: str = ""
     arguments: Any = None
     input: Any = ""  # of a custom tool
 
 
-class _ToolCall(Fields):
+class _ToolCall(ApiModel):
     id: str | int = ""
     function: _Called = _Called()
     custom: _Called | None = None
 
 
-class _Message(Fields):
+class _Message(ApiModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
     refusal: str = ""
-    tool_calls: Many[_ToolCall] = Field(default_factory=list)
+    tool_calls: FailFastList[_ToolCall] = Field(default_factory=list)
     function_call: _Called | None = None
     tool_call_id: str | int = ""
 
-    def add_to(self, history: History, toolbox: Toolbox) -> None:
+    def add_to(self, history: History, registry: ToolRegistry) -> None:
         """Templates would drop a message of role developer or function without a word."""
         extras = {key: value for key, value in (self.model_extra or {}).items() if key not in _REASONING_KEYS}
         if self.role in ("system", "developer"):
@@ -68,7 +68,7 @@ class _Message(Fields):
         elif self.role == "user":
             history.user(text_of(self.content), first_unreadable(self.content), extras)
         elif self.role in ("tool", "function"):
-            history.result(str(self.tool_call_id), text_of(self.content, toolbox), extras)
+            history.result(str(self.tool_call_id), text_of(self.content, registry), extras)
         else:
             history.assistant(extras)
             self._add_answer(history)
@@ -97,20 +97,20 @@ class _Message(Fields):
                 history.call(str(made.id), made.function.name, made.function.arguments)
 
 
-class _Function(Fields):
+class _Function(ApiModel):
     name: str
     parameters: Json = Field(default_factory=dict)
     strict: bool = False
     defer_loading: bool = False
 
 
-class _Custom(Fields):
+class _Custom(ApiModel):
     name: str
     description: str | None = None
     format: Json = Field(default_factory=dict)
 
 
-class _Named(Fields):
+class _Named(ApiModel):
     type: Literal["function", "custom"] = "function"
     function: _Function | None = None
     custom: _Custom | None = None
@@ -142,7 +142,7 @@ class _Tool(_Named):
         tool._as_sent = values
         return tool
 
-    def internal(self) -> Tool:
+    def to_tool(self) -> Tool:
         if self.type == "custom" and self.custom:
             grammar = self.custom.format.get("grammar")
             tool = custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
@@ -155,9 +155,9 @@ class _Tool(_Named):
         )
 
 
-class _Allowed(Fields):
+class _Allowed(ApiModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[_Named] = Field(max_length=MAX_TOOLS)
+    tools: FailFastList[_Named] = Field(max_length=MAX_TOOLS)
 
 
 class _ToolChoice(_Named):
@@ -183,12 +183,12 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
         "separate_reasoning": Unsupported("read reasoning_content, or use /v1/completions for the raw text", True),
     }
 
-    messages: Many[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: FailFastList[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: Many[_Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
+    tools: FailFastList[_Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[_ToolChoice, STRING_OR_OBJECT] = _ToolChoice(type="auto")
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -214,16 +214,16 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
 
     def conversation(self) -> Conversation:
         history = History("messages")
-        toolbox = Toolbox([tool.internal() for tool in self.tools], self.tool_choice.allowed)
+        registry = ToolRegistry([tool.to_tool() for tool in self.tools], self.tool_choice.allowed)
         for message in self.messages:
-            message.add_to(history, toolbox)
-        use, prompts = self._tool_use(toolbox.available), self.add_generation_prompt is not False
+            message.add_to(history, registry)
+        use, prompts = self._tool_use(registry.available), self.add_generation_prompt is not False
         options = self.template_options()
-        return Conversation(history.messages(), use, toolbox.listed, options, prompts, self.continue_final_message)
+        return Conversation(history.messages(), use, registry.listed, options, prompts, self.continue_final_message)
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
-        generation = self.converse(
-            self.conversation(), self.response_format.shape("response_format"), model, max_model_len
+        generation = self.chat_generation(
+            self.conversation(), self.response_format.constraint("response_format"), model, max_model_len
         )
         custom_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}
         return ChatReply(self, generation, model, self.logprobs, custom_names)

@@ -24,17 +24,17 @@ def _call(name: str, arguments: str = "", is_custom: bool = False) -> Json:
 
 
 class ChatReply(ChoicesReply):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    object_type, chunk_object_type = "chat.completion", "chat.completion.chunk"
 
     def __init__(
         self,
-        asked: ChoicesRequest,
+        api_request: ChoicesRequest,
         generation: Generation,
         model: ServedModel,
         has_logprobs: bool,
         custom_names: set[str],
     ) -> None:
-        super().__init__(asked, generation, model)
+        super().__init__(api_request, generation, model)
         self._has_logprobs = has_logprobs
         self.reports_tokens |= has_logprobs
         self._calls = Counter[int]()  # by choice
@@ -111,4 +111,4 @@ class ChatReply(ChoicesReply):
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         token_bytes = list(self.model.tokenizer.token_bytes(token_id))
-        return {"token": self.spell(token_id), "logprob": finite(logprob), "bytes": token_bytes}
+        return {"token": self.token_text(token_id), "logprob": finite(logprob), "bytes": token_bytes}

@@ -9,8 +9,8 @@ from pydantic import Field
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.limits import MAX_N
-from glm_ray.api.protocols.fields import Fields
-from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.fields import ApiModel
+from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.reply import Reply, error_body, event
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
@@ -20,7 +20,7 @@ from glm_ray.ipc.requests import MAX_TOP_LOGPROBS, Request
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _DONE = b"data: [DONE]\n\n"
 
-Scored = list[tuple[int, float]]  # token ids and their log-probabilities
+TopLogprobs = list[tuple[int, float]]  # token ids and their log-probabilities
 
 
 def finite(logprob: float) -> float:
@@ -32,7 +32,7 @@ def packed(entry: Json) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(entry))
 
 
-class StreamOptions(Fields):
+class StreamOptions(ApiModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -41,7 +41,7 @@ class ChoicesRequest(ApiRequest):
     n: int = Field(1, ge=1, le=MAX_N)
     max_completion_tokens: int | None = Field(None, ge=1)
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    response_format: Format = Format(type="text")
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -51,18 +51,18 @@ class ChoicesRequest(ApiRequest):
 
 
 class ChoicesReply(Reply):
-    whole_object: str
-    chunk_object: str
+    object_type: str
+    chunk_object_type: str
 
-    def __init__(self, asked: ChoicesRequest, generation: Generation, model: ServedModel) -> None:
+    def __init__(self, api_request: ChoicesRequest, generation: Generation, model: ServedModel) -> None:
         super().__init__(generation, model)
         self.repeats_prompt = generation.choices[0].prompt_logprobs is not None
-        self.reports_tokens = asked.return_token_ids
+        self.reports_tokens = api_request.return_token_ids
         # Not `asked` itself, which holds the whole parsed body.
-        self._returns_ids, self._spells_ids = asked.return_token_ids, asked.return_tokens_as_token_ids
-        self._prompt_logprobs = asked.prompt_logprobs
-        self._has_usage = asked.stream_options.include_usage
-        self._has_continuous_usage = asked.stream_options.continuous_usage_stats
+        self._returns_ids, self._spells_ids = api_request.return_token_ids, api_request.return_tokens_as_token_ids
+        self._prompt_logprobs = api_request.prompt_logprobs
+        self._has_usage = api_request.stream_options.include_usage
+        self._has_continuous_usage = api_request.stream_options.continuous_usage_stats
         self._header = {"id": generation.id, "created": self.created, "model": model.name}
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
@@ -73,7 +73,7 @@ class ChoicesReply(Reply):
         raise NotImplementedError
 
     def whole(self, choices: list[Piece]) -> Json:
-        body = self._header | {"object": self.whole_object}
+        body = self._header | {"object": self.object_type}
         for index, piece in enumerate(choices):
             self.note(index, piece)
         entries = [self.choice(index, piece, body) for index, piece in enumerate(choices)]
@@ -81,7 +81,7 @@ class ChoicesReply(Reply):
 
     def events(self, index: int, piece: Piece) -> bytes:
         self.note(index, piece)
-        body = self._header | {"object": self.chunk_object}
+        body = self._header | {"object": self.chunk_object_type}
         if self._has_usage:
             body["usage"] = self.usage_entry() if self._has_continuous_usage else None
         return b"".join([event(body | {"choices": [choice]}) for choice in self.chunk_choices(index, piece, body)])
@@ -92,7 +92,9 @@ class ChoicesReply(Reply):
     def ending(self) -> bytes:
         if not self._has_usage:
             return _DONE
-        return event(self._header | {"object": self.chunk_object, "choices": [], "usage": self.usage_entry()}) + _DONE
+        return (
+            event(self._header | {"object": self.chunk_object_type, "choices": [], "usage": self.usage_entry()}) + _DONE
+        )
 
     def failure(self, error: RequestError) -> bytes:
         return event(error_body(error)) + _DONE
@@ -106,7 +108,7 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         } | ({"estimated_joules": round(usage.joules, 3)} if usage.joules else {})
 
-    def spell(self, token_id: int) -> str:
+    def token_text(self, token_id: int) -> str:
         if self._spells_ids:
             return f"token_id:{token_id}"
         return self.model.tokenizer.token_bytes(token_id).decode(errors="replace")
@@ -122,7 +124,9 @@ class ChoicesReply(Reply):
             scores = self.prompt_scores(request, piece, count)
             holder_of_prompt["prompt_logprobs"] = [None, *(self._ranked(*each) for each in scores)]
 
-    def prompt_scores(self, request: Request, piece: Piece, count: int) -> Iterator[tuple[int, float, int, Scored]]:
+    def prompt_scores(
+        self, request: Request, piece: Piece, count: int
+    ) -> Iterator[tuple[int, float, int, TopLogprobs]]:
         """For each token of the prompt but the first: its id, log-probability and rank, and its alternatives."""
         if len(request.prompt) == 1:
             return
@@ -131,10 +135,10 @@ class ChoicesReply(Reply):
             (rank, logprob), *top = row.tolist()
             yield token_id, logprob, int(rank), [(int(other), value) for other, value in top]
 
-    def _ranked(self, token_id: int, logprob: float, rank: int, top: Scored) -> msgspec.Raw:
+    def _ranked(self, token_id: int, logprob: float, rank: int, top: TopLogprobs) -> msgspec.Raw:
         entries = [(token_id, logprob, rank), *((*each, place) for place, each in enumerate(top, 1))]
         by_id = {
-            str(own_id): {"logprob": finite(value), "rank": place, "decoded_token": self.spell(own_id)}
+            str(own_id): {"logprob": finite(value), "rank": place, "decoded_token": self.token_text(own_id)}
             for own_id, value, place in entries
         }
         return packed(by_id)

@@ -10,7 +10,7 @@ from glm_ray.api.chat.tools import Json, ToolUse
 from glm_ray.api.generation import Generation, Piece
 from glm_ray.api.grammars.grammar import constrain
 from glm_ray.api.limits import MAX_CHOICES, MAX_PROMPT_TOKENS
-from glm_ray.api.protocols.openai.choices import ChoicesReply, ChoicesRequest, Scored, finite, packed
+from glm_ray.api.protocols.openai.choices import ChoicesReply, ChoicesRequest, TopLogprobs, finite, packed
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import Detokenizer
@@ -72,20 +72,20 @@ class CompletionRequest(ChoicesRequest):
             prompts.append(self.encode(prompt, model, max_model_len))
             if self.n * sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
                 break  # `generation` refuses these already
-        shape = self.only_shape(self.response_format.shape("response_format"))
+        shape = self.only_constraint(self.response_format.constraint("response_format"))
         grammar, _ = constrain(model, "continuing", ToolUse(), shape, self._salt)
         return CompletionReply(self, self.generation(prompts, model, max_model_len, grammar), model)
 
 
 class CompletionReply(ChoicesReply):
-    whole_object = chunk_object = "text_completion"
+    object_type = chunk_object_type = "text_completion"
 
-    def __init__(self, asked: CompletionRequest, generation: Generation, model: ServedModel) -> None:
-        super().__init__(asked, generation, model)
-        self._logprobs, self._is_empty = asked.logprobs, asked.max_tokens == 0
-        self._echoed_prompts: list[str | list[int]] = asked.prompt if asked.echo else []
-        self.repeats_prompt |= asked.echo
-        self.reports_tokens |= asked.logprobs is not None
+    def __init__(self, api_request: CompletionRequest, generation: Generation, model: ServedModel) -> None:
+        super().__init__(api_request, generation, model)
+        self._logprobs, self._is_empty = api_request.logprobs, api_request.max_tokens == 0
+        self._echoed_prompts: list[str | list[int]] = api_request.prompt if api_request.echo else []
+        self.repeats_prompt |= api_request.echo
+        self.reports_tokens |= api_request.logprobs is not None
         self._echoed_lengths: dict[int, int] = {}
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
@@ -123,11 +123,11 @@ class CompletionReply(ChoicesReply):
             for (token_id, logprob, _, top), offset in zip(scores, accumulate(map(len, texts)), strict=False):
                 self._add_logprob(choice["logprobs"], token_id, logprob, top, offset)
 
-    def _add_logprob(self, lists: Json, token_id: int, logprob: float | None, top: Scored, offset: int) -> None:
+    def _add_logprob(self, lists: Json, token_id: int, logprob: float | None, top: TopLogprobs, offset: int) -> None:
         by_spelling: dict[str, float] = {}  # of tokens that are spelt alike, the likeliest
         for own_id, value in () if logprob is None else (*top, (token_id, logprob)):
-            by_spelling.setdefault(self.spell(own_id), finite(value))
-        lists["tokens"].append(self.spell(token_id))
+            by_spelling.setdefault(self.token_text(own_id), finite(value))
+        lists["tokens"].append(self.token_text(token_id))
         lists["token_logprobs"].append(None if logprob is None else finite(logprob))
         lists["top_logprobs"].append(packed(by_spelling) if by_spelling else None)
         lists["text_offset"].append(offset)

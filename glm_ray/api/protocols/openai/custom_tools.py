@@ -13,7 +13,7 @@ def custom_tool(name: str, description: str | None, grammar: Json) -> Tool:
     if definition := grammar.get("definition"):
         text["description"] = f"Must follow this {grammar.get('syntax')} grammar:\n{definition}"
     parameters = {"type": "object", "properties": {_KEY: text}, "required": [_KEY]}
-    return Tool.of(name, description, parameters, is_strict=False)
+    return Tool.function(name, description, parameters, is_strict=False)
 
 
 def custom_arguments(text: Any) -> Json:

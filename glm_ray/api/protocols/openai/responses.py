@@ -7,16 +7,16 @@ from pydantic import Field, field_validator
 
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
-from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.chat.tools import Json, Tool, ToolUse
 from glm_ray.api.limits import MAX_ECHOED_BYTES, MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.chat_request import ChatLikeRequest
-from glm_ray.api.protocols.fields import WORD_OR_OBJECT, Fields, Many
-from glm_ray.api.protocols.formats import Format
+from glm_ray.api.protocols.content_parts import system_text
+from glm_ray.api.protocols.fields import STRING_OR_OBJECT, ApiModel, FailFastList
+from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.openai.responses_input import InputReader
 from glm_ray.api.protocols.openai.responses_reply import ResponsesReply
 from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
-from glm_ray.api.protocols.parts import system_text
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
@@ -26,7 +26,7 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 _CHOICES = ("auto", "none", "required", "function", "custom", "allowed_tools")
 
 
-class _Named(Fields):
+class _Named(ApiModel):
     type: str = "function"
     name: str = ""
     namespace: str | None = None
@@ -42,7 +42,7 @@ class _Named(Fields):
 class _ToolChoice(_Named):
     type: str
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[_Named] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[_Named] = Field(default=[], max_length=MAX_TOOLS)
 
     @field_validator("type")
     @classmethod
@@ -58,12 +58,12 @@ class _ToolChoice(_Named):
         return [names.of(self.namespace, self.name)] if self.type in ("function", "custom") else None
 
 
-class _CacheOptions(Fields):
+class _CacheOptions(ApiModel):
     prewarm: bool = False
 
 
-class _TextOptions(Fields):
-    format: Format = Format(type="text")
+class _TextOptions(ApiModel):
+    format: ResponseFormat = ResponseFormat(type="text")
 
 
 class ResponsesRequest(ChatLikeRequest):
@@ -82,13 +82,13 @@ class ResponsesRequest(ChatLikeRequest):
         "response_format": Unsupported("use text.format", {"type": "text"}),
     }
 
-    input: Many[Json] = Field([], max_length=MAX_MESSAGES)
+    input: FailFastList[Json] = Field([], max_length=MAX_MESSAGES)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Many[ToolEntry] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[_ToolChoice, WORD_OR_OBJECT] = _ToolChoice(type="auto")
+    tools: FailFastList[ToolEntry] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[_ToolChoice, STRING_OR_OBJECT] = _ToolChoice(type="auto")
     text: _TextOptions = _TextOptions()
-    include: Many[str] = []
+    include: FailFastList[str] = []
     metadata: Json = {}
     prompt_cache_options: _CacheOptions = _CacheOptions()
 
@@ -123,16 +123,16 @@ class ResponsesRequest(ChatLikeRequest):
 
     def reply(self, model: ServedModel, max_model_len: int) -> ResponsesReply:
         history, names = History("input"), ToolNames(self.tools)
-        reader = InputReader(history, toolbox := self._toolbox(names), names)
+        reader = InputReader(history, registry := self._registry(names), names)
         if self.instructions:
             history.system(system_text(self.instructions))
         for item in self.input:
             reader.read(item)
         options = self.template_options(reader.effort)
-        use = self._tool_use(toolbox.available, names)
-        conversation = Conversation(history.messages(), use, toolbox.listed, options)
-        shape = (reader.format or self.text.format).shape("text")
-        generation = self.converse(conversation, shape, model, max_model_len)
+        use = self._tool_use(registry.available, names)
+        conversation = Conversation(history.messages(), use, registry.listed, options)
+        shape = (reader.format or self.text.format).constraint("text")
+        generation = self.chat_generation(conversation, shape, model, max_model_len)
         return ResponsesReply(generation, model, names.callees, self._echoed(), self.prompt_cache_options.prewarm)
 
     def _echoed(self) -> Json:
@@ -149,10 +149,10 @@ class ResponsesRequest(ChatLikeRequest):
             raise RequestError(f"The {fields} are larger than {MAX_ECHOED_BYTES // 2**20} MiB together.", 413)
         return encoded
 
-    def _toolbox(self, names: ToolNames) -> Toolbox:
+    def _registry(self, names: ToolNames) -> ToolRegistry:
         offered = [tool for entry in self.tools for tool in names.offer(entry)]
         has_hosted_search = any(entry.type == SEARCH and not entry.is_offered for entry in self.tools)
-        return Toolbox(offered, self.tool_choice.allowed(names), has_hosted_search)
+        return ToolRegistry(offered, self.tool_choice.allowed(names), has_hosted_search)
 
     def _tool_use(self, tools: list[Tool], names: ToolNames) -> ToolUse:
         choice = self.tool_choice

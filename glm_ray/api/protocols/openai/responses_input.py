@@ -6,12 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from glm_ray.api.chat.history import History
-from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.chat.tools import Json, Tool
-from glm_ray.api.protocols.formats import Format
-from glm_ray.api.protocols.openai.custom_tools import custom_arguments
-from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
-from glm_ray.api.protocols.parts import (
+from glm_ray.api.protocols.content_parts import (
     as_list,
     first_unreadable,
     record_text,
@@ -20,6 +17,9 @@ from glm_ray.api.protocols.parts import (
     text_of,
     without_opaque,
 )
+from glm_ray.api.protocols.formats import ResponseFormat
+from glm_ray.api.protocols.openai.custom_tools import custom_arguments
+from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
 from glm_ray.errors import RequestError
 
 _OUTCOME_KEYS = ("results", "outputs", "output", "error")  # of a hosted tool's call
@@ -32,11 +32,11 @@ def _without_ids(item: Json) -> Json:
 class InputReader:
     """The reasoning, text and calls of one turn are items of their own, and become one message."""
 
-    def __init__(self, history: History, toolbox: Toolbox, names: ToolNames) -> None:
-        self._history, self._toolbox, self._names = history, toolbox, names
+    def __init__(self, history: History, registry: ToolRegistry, names: ToolNames) -> None:
+        self._history, self._registry, self._names = history, registry, names
         # As the items have updated them:
         self.effort: str | None = None
-        self.format: Format | None = None
+        self.format: ResponseFormat | None = None
 
     def read(self, item: Json) -> None:
         history, kind = self._history, string_at(item, "type") or "message"
@@ -51,7 +51,7 @@ class InputReader:
             case "custom_tool_call":
                 history.call(call_id, self._name(item), custom_arguments(item.get("input") or ""))
             case "function_call_output" | "custom_tool_call_output":
-                history.result(call_id, text_of(item.get("output"), self._toolbox))
+                history.result(call_id, text_of(item.get("output"), self._registry))
             case "tool_search_call":
                 history.call(call_id, SEARCH, item.get("arguments"))
             case "tool_search_output":
@@ -79,7 +79,7 @@ class InputReader:
             case "system" | "developer":
                 self._history.system(system_text(content))
             case "tool":
-                self._history.result(string_at(item, "tool_call_id"), text_of(content, self._toolbox))
+                self._history.result(string_at(item, "tool_call_id"), text_of(content, self._registry))
             case _:
                 message = "In input, a message needs a role: user, assistant, system or developer."
                 raise RequestError(message, param="input")
@@ -97,19 +97,19 @@ class InputReader:
         self.effort = string_at(item.get("reasoning"), "effort") or self.effort
         if isinstance(text := item.get("text"), dict):
             with suppress(ValidationError):
-                self.format = Format.model_validate(text.get("format"))
+                self.format = ResponseFormat.model_validate(text.get("format"))
         if not isinstance(changes := item.get("tools"), dict):
             return
-        toolbox = self._toolbox
-        notes = [toolbox.remove(self._referred(reference)) for reference in as_list(changes.get("remove"))]
+        registry = self._registry
+        notes = [registry.remove(self._referred(reference)) for reference in as_list(changes.get("remove"))]
         kept = set[str]()
         for entry in as_list(changes.get("add")) + as_list(changes.get("replace")):
             if isinstance(entry, dict):
                 added, restored = self._tools(entry.get("definition")), self._referred(entry.get("reference"))
-                notes += [toolbox.add(added), toolbox.restore(restored)]
+                notes += [registry.add(added), registry.restore(restored)]
                 kept.update(restored, (tool.name for tool in added))
         if changes.get("replace") is not None:
-            notes.append(toolbox.remove_all_but(kept))
+            notes.append(registry.remove_all_but(kept))
         self._note("".join(notes))
 
     def _referred(self, reference: Any) -> list[str]:
@@ -127,7 +127,7 @@ class InputReader:
         return tools
 
     def _add(self, entries: Any) -> str:
-        return self._toolbox.add(self._tools(entries))
+        return self._registry.add(self._tools(entries))
 
     def _name(self, item: Json) -> str:
         return self._names.of(string_at(item, "namespace"), string_at(item, "name"))

@@ -7,7 +7,7 @@ from typing import Any
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.generation import Generation
 from glm_ray.api.json_text import as_object
-from glm_ray.api.protocols.blocks import Block, BlocksReply
+from glm_ray.api.protocols.block_reply import Block, BlockReply
 from glm_ray.api.protocols.openai.custom_tools import custom_input
 from glm_ray.api.protocols.openai.responses_tools import SEARCH, Callee
 from glm_ray.api.protocols.reply import error_body
@@ -22,7 +22,7 @@ def _part(block: Block) -> Json:
     return {"type": _STREAMS[block.kind], "text": block.text} | extras
 
 
-class ResponsesReply(BlocksReply):
+class ResponsesReply(BlockReply):
     block_prefixes = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
     def __init__(

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from glm_ray.api.chat.tools import Json, Tool
 from glm_ray.api.limits import MAX_TOOLS
-from glm_ray.api.protocols.fields import Fields, Many
+from glm_ray.api.protocols.fields import ApiModel, FailFastList
 from glm_ray.api.protocols.openai.custom_tools import custom_tool
 
 SEARCH = "tool_search"
@@ -22,7 +22,7 @@ class Callee(NamedTuple):
     type: str = "function"  # or custom, or tool_search
 
 
-class _Member(Fields):
+class _Member(ApiModel):
     type: str = "function"
     name: str = Field("", max_length=256)
     description: str | None = None
@@ -46,7 +46,7 @@ class _Member(Fields):
 
 
 class ToolEntry(_Member):
-    tools: Many[_Member] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
+    tools: FailFastList[_Member] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
 
     def members(self) -> Iterator[tuple[Callee, _Member]]:
         is_space = self.type == "namespace"
@@ -85,7 +85,7 @@ class ToolNames:
             if member.type == "custom":
                 tool = custom_tool(name, description, member.format)
             else:
-                tool = Tool.of(name, description, member.parameters, member.strict)
+                tool = Tool.function(name, description, member.parameters, member.strict)
             yield replace(tool, is_deferred=member.defer_loading)
 
     def _learn(self, callee: Callee) -> str:

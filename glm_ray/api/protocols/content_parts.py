@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from glm_ray.api.chat.toolbox import Toolbox
+from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.protocols.text_files import file_text
 
@@ -51,7 +51,7 @@ def without_opaque(item: Json) -> Json:
     return {key: value for key, value in item.items() if value is not None and key not in opaque}
 
 
-def text_of(content: Any, toolbox: Toolbox | None = None) -> str:
+def text_of(content: Any, registry: ToolRegistry | None = None) -> str:
     """Parts are joined with nothing between them, as GLM's templates do."""
     if isinstance(content, str):
         return content
@@ -59,8 +59,8 @@ def text_of(content: Any, toolbox: Toolbox | None = None) -> str:
         return json.dumps(content, ensure_ascii=False) if content else ""  # a tool's own data, and no parts
     texts = []
     for is_reference, run in groupby(as_list(content), lambda part: string_at(part, "type") == "tool_reference"):
-        if is_reference and toolbox:
-            texts.append(toolbox.show(string_at(part, "tool_name") or string_at(part, "name") for part in run))
+        if is_reference and registry:
+            texts.append(registry.show(string_at(part, "tool_name") or string_at(part, "name") for part in run))
         else:
             texts += map(_part_text, run)
     return "".join(texts)

@@ -1,6 +1,6 @@
 """Keeps the pieces of a reply that is not streamed until its last has come, in little memory."""
 
-from glm_ray.api.generation import Piece, merged
+from glm_ray.api.generation import Piece, merge_deltas
 from glm_ray.api.limits import MAX_OUTPUT_LOGPROBS
 from glm_ray.errors import RequestError
 
@@ -10,7 +10,7 @@ _PIECES_AT_ONCE = 256
 def _joined(pieces: list[Piece]) -> Piece:
     last = pieces[-1]
     return Piece(
-        merged(delta for piece in pieces for delta in piece.deltas),
+        merge_deltas(delta for piece in pieces for delta in piece.deltas),
         [token for piece in pieces for token in piece.tokens],
         [offset for piece in pieces for offset in piece.offsets],
         last.finish_reason,
@@ -19,7 +19,7 @@ def _joined(pieces: list[Piece]) -> Piece:
     )
 
 
-class Gathering:
+class OutputCollector:
     """A piece takes about a kilobyte. Joined, and without tokens that nobody asked to see, they take their text."""
 
     def __init__(self, num_choices: int, keeps_tokens: bool) -> None:

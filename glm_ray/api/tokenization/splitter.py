@@ -16,7 +16,7 @@ import tokenizers
 from glm_ray.api.tokenization.words import ONE_WORD, between_words, word_pattern
 
 # No token spans this character, which is itself left out. It is half of a surrogate pair, so no request can hold it.
-CUT = "\udfff"
+TOKEN_BREAK = "\udfff"
 # A word always ends before these: a space after anything visible, and punctuation after a letter.
 _AFTER_WORD = " \n,.\u3002\uff0c"
 _WORD_END = re.compile(rf"[{_AFTER_WORD}](?:(?<=\S )|(?<=[A-Za-z\u4e00-\u9fa5].))", re.DOTALL)
@@ -31,7 +31,7 @@ def _markers(backend: tokenizers.Tokenizer) -> list[str]:
     texts = {token.content for token in added}
     heads = {text[:stop] for text in texts for stop in range(1, len(text))}
     tails = {text[start:] for text in texts for start in range(1, len(text))}
-    joined, has_single_words = CUT.join(texts), any(token.single_word for token in added)
+    joined, has_single_words = TOKEN_BREAK.join(texts), any(token.single_word for token in added)
 
     def overlaps(text: str) -> bool:
         places = range(1, len(text))
@@ -58,9 +58,9 @@ def _any_of(texts: list[str]) -> str:
     return f"(?:{'|'.join(re.escape(first) + _any_of([text[1:] for text in own]) for first, own in groups)})"
 
 
-class Seams:
+class TextSplitter:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        markers = sorted([CUT, *_markers(backend)])
+        markers = sorted([TOKEN_BREAK, *_markers(backend)])
         self._marker, self._longest_marker = re.compile(_any_of(markers)), max(map(len, markers))
         # A search for one first character is several times quicker, and most markers share theirs.
         usual_first = mode(marker[0] for marker in markers)

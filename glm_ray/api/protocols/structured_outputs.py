@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from glm_ray.api.chat.tools import Json, check_schema_size
 from glm_ray.api.grammars.grammar import BLANKS, Shape
-from glm_ray.api.protocols.fields import Fields, Many
+from glm_ray.api.protocols.fields import ApiModel, FailFastList
 from glm_ray.errors import RequestError
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
@@ -19,17 +19,17 @@ _ADVICE = {
 }
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(ApiModel):
     json_schema: Json | str | None = Field(None, alias="json")  # pydantic has a method of that name
     json_object: bool = False
     regex: str | None = None
-    choice: Many[str] | None = Field(None, min_length=1)
+    choice: FailFastList[str] | None = Field(None, min_length=1)
     grammar: str | None = None  # GBNF or Lark
     whitespace_pattern: str | None = Field(None, max_length=1024)
     disable_any_whitespace: bool = False
     disable_fallback: bool = False  # there is only one back end
 
-    def shape(self, field: str) -> Shape | None:
+    def constraint(self, field: str) -> Shape | None:
         self._refuse_other_members(field)
         values = self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar
         given = {kind: value for kind, value in zip(_KINDS, values, strict=True) if value is not None}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from glm_ray.api.limits import MAX_GRAMMARS_BYTES, MAX_SPELT_BYTES
+from glm_ray.api.limits import MAX_DECODED_BYTES, MAX_GRAMMARS_BYTES
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
@@ -11,20 +11,20 @@ from glm_ray.errors import RequestError
 _TOKENS_AT_ONCE = 2**16
 
 
-def check_spelling(texts: Iterable[list[int]], tokenizer: Tokenizer, param: str) -> None:
+def check_decoded_size(texts: Iterable[list[int]], tokenizer: Tokenizer, param: str) -> None:
     counts = Counter[int]()
     for token_ids in texts:
         for start in range(0, len(token_ids), _TOKENS_AT_ONCE):
             counts.update(token_ids[start : start + _TOKENS_AT_ONCE])
-    if sum(count * len(tokenizer.token_bytes(token_id)) for token_id, count in counts.items()) > MAX_SPELT_BYTES:
-        message = f"The reply would spell out more than {MAX_SPELT_BYTES // 2**20} MiB of {param}."
+    if sum(count * len(tokenizer.token_bytes(token_id)) for token_id, count in counts.items()) > MAX_DECODED_BYTES:
+        message = f"The reply would spell out more than {MAX_DECODED_BYTES // 2**20} MiB of {param}."
         raise RequestError(message, 413, param)
 
 
-def check_growth(reply: Reply, prompt_field: str) -> None:
+def check_expanded_size(reply: Reply, prompt_field: str) -> None:
     choices = reply.generation.choices
     if reply.repeats_prompt:
-        check_spelling((request.prompt for request in choices), reply.model.tokenizer, prompt_field)
+        check_decoded_size((request.prompt for request in choices), reply.model.tokenizer, prompt_field)
     if (
         sum(len(request.logits_processing.grammar or "") for request in choices if request.logits_processing)
         > MAX_GRAMMARS_BYTES

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from glm_ray.api.chat.tools import NAME, Tool
+from glm_ray.api.chat.tools import TOOL_NAME_PATTERN, Tool
 from glm_ray.api.limits import MAX_TOOL_CHANGES, MAX_TOOLS
 from glm_ray.errors import RequestError
 
 
-class Toolbox:
+class ToolRegistry:
     """Its methods return the text that tells the model of a change.
 
     That text stands where the change happened, so the list at the top of the prompt, and the cached prefix, stay.
@@ -33,7 +33,7 @@ class Toolbox:
         changed = [
             replace(tool, is_strict=False, is_constrained=tool.is_strict)
             for tool in self._changes.values()
-            if tool and re.fullmatch(NAME, tool.name)
+            if tool and re.fullmatch(TOOL_NAME_PATTERN, tool.name)
         ]
         return (kept + changed)[-MAX_TOOLS:] if changed else kept
 

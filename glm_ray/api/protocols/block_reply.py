@@ -22,7 +22,7 @@ class Block:
         return "".join(self.parts)
 
 
-class BlocksReply(Reply):
+class BlockReply(Reply):
     """Subclasses give the events; those of a block are about the last one."""
 
     block_prefixes: dict[Kind, str]
