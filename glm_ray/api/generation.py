@@ -2,8 +2,11 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from glm_ray.api.chat.tags import Opening
 from glm_ray.api.chat.tools import Tool
@@ -82,7 +85,7 @@ class _StopStrings:
         return index < len(self._stops) and self._stops[index].startswith(text)
 
 
-class _Choice:
+class ChoiceDecoder:
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
         self._generation = generation
         self._detokenizer = Detokenizer(tokenizer, generation.skip_special_tokens)
@@ -146,9 +149,27 @@ class _Choice:
         return [delta for delta in kept if delta.text]
 
 
+class PromptScore(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
+    top_logprobs: list[tuple[int, float]]  # token ids and their log-probabilities, the likeliest first
+
+
+def prompt_scores(request: Request, first_token: Token, count: int) -> Iterator[PromptScore]:
+    """For each token of a scored prompt but the first, with `count` top log-probabilities."""
+    num_scored_tokens = len(request.prompt) - 1
+    if num_scored_tokens == 0:
+        return
+    table = np.frombuffer(first_token.prompt_scores, np.float32).reshape(num_scored_tokens, -1, 2)
+    for token_id, entries in zip(request.prompt[1:], table[:, : 1 + count], strict=True):
+        (rank, logprob), *top = entries.tolist()
+        yield PromptScore(token_id, logprob, int(rank), [(int(top_id), top_logprob) for top_id, top_logprob in top])
+
+
 async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:
     """One piece for each batch of a choice's tokens. The last has a finish reason."""
-    choice = _Choice(generation, tokenizer)
+    choice = ChoiceDecoder(generation, tokenizer)
     while True:
         piece = choice.piece(await stream.read())
         yield piece

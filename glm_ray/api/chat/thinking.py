@@ -3,7 +3,7 @@
 from glm_ray.api.chat.tags import CALL, END_CALL, END_THINK, KEY, THINK, Opening
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
-from glm_ray.ipc.requests import ThinkingBudget
+from glm_ray.ipc.requests import CallTags, ThinkingBudget, ThinkTags
 
 
 def thinking_budget(
@@ -18,5 +18,10 @@ def thinking_budget(
     closing_token_ids = model.tokenizer.encode(END_THINK, add_special_tokens=False)
     has_begun = opening == "thinking"
     return ThinkingBudget(
-        min(tokens, 2**31), closing_token_ids, has_begun, (THINK, END_THINK), (CALL, KEY, END_CALL), may_call
+        min(tokens, 2**31),
+        closing_token_ids,
+        has_begun,
+        ThinkTags(THINK, END_THINK),
+        CallTags(CALL, KEY, END_CALL),
+        may_call,
     )

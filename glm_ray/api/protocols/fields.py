@@ -42,6 +42,10 @@ class RequestBody(ApiModel):
             raise RequestError(f"Invalid request. Invalid JSON: {cause}.") from None
         if not isinstance(values, dict):
             raise RequestError("Invalid request. The body should be a JSON object.")
+        return cls.from_values(values)
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(values)
         except ValidationError as error:

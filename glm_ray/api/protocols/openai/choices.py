@@ -1,13 +1,10 @@
 """What OpenAI's completions and chat share: several choices, log-probabilities, and one stream of chunks."""
 
-from collections.abc import Iterator
-
 import msgspec
-import numpy as np
 from pydantic import Field
 
 from glm_ray.api.chat.tools import Json
-from glm_ray.api.generation import Generation, Piece
+from glm_ray.api.generation import Generation, Piece, prompt_scores
 from glm_ray.api.limits import MAX_N
 from glm_ray.api.protocols.fields import ApiModel
 from glm_ray.api.protocols.formats import ResponseFormat
@@ -15,7 +12,7 @@ from glm_ray.api.protocols.reply import Reply, error_body, event
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
-from glm_ray.ipc.requests import MAX_TOP_LOGPROBS, Request
+from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _DONE = b"data: [DONE]\n\n"
@@ -121,19 +118,8 @@ class ChoicesReply(Reply):
             if piece.is_first:
                 holder_of_prompt["prompt_token_ids"] = request.prompt
         if count is not None and piece.is_first and "prompt_logprobs" not in holder_of_prompt:
-            scores = self.prompt_scores(request, piece, count)
+            scores = prompt_scores(request, piece.tokens[0], count)
             holder_of_prompt["prompt_logprobs"] = [None, *(self._ranked(*each) for each in scores)]
-
-    def prompt_scores(
-        self, request: Request, piece: Piece, count: int
-    ) -> Iterator[tuple[int, float, int, TopLogprobs]]:
-        """For each token of the prompt but the first: its id, log-probability and rank, and its alternatives."""
-        if len(request.prompt) == 1:
-            return
-        rows = np.frombuffer(piece.tokens[0].prompt_scores, np.float32).reshape(len(request.prompt) - 1, -1, 2)
-        for token_id, row in zip(request.prompt[1:], rows[:, : 1 + count], strict=True):
-            (rank, logprob), *top = row.tolist()
-            yield token_id, logprob, int(rank), [(int(other), value) for other, value in top]
 
     def _ranked(self, token_id: int, logprob: float, rank: int, top: TopLogprobs) -> msgspec.Raw:
         entries = [(token_id, logprob, rank), *((*each, place) for place, each in enumerate(top, 1))]

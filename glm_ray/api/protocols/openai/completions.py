@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from glm_ray.api.chat.tools import Json, ToolUse
-from glm_ray.api.generation import Generation, Piece
+from glm_ray.api.generation import Generation, Piece, prompt_scores
 from glm_ray.api.grammars.grammar import constrain
 from glm_ray.api.limits import MAX_CHOICES, MAX_PROMPT_TOKENS
 from glm_ray.api.protocols.openai.choices import ChoicesReply, ChoicesRequest, TopLogprobs, finite, packed
@@ -119,7 +119,7 @@ class CompletionReply(ChoicesReply):
         self._echoed_lengths[index] = len(choice["text"])
         if self._logprobs is not None:
             self._add_logprob(choice["logprobs"], request.prompt[0], None, [], 0)
-            scores = self.prompt_scores(request, piece, self._logprobs)
+            scores = prompt_scores(request, piece.tokens[0], self._logprobs)
             for (token_id, logprob, _, top), offset in zip(scores, accumulate(map(len, texts)), strict=False):
                 self._add_logprob(choice["logprobs"], token_id, logprob, top, offset)
 
