@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -23,19 +24,40 @@ from glm_ray.replica.rank import Rank
 from glm_ray.replica.threads import in_daemon_thread
 
 # Defaults, which the user's own environment overrides.
-_ONE_HOST = {
+ONE_HOST = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",  # only for NCCL's bootstrap: its data still goes over NVLink or PCIe
     "OMP_WAIT_POLICY": "PASSIVE",  # on shared cores, a spinning thread holds up the rank that it waits for
 }
 
 
+StartProcess = Callable[[Connection], "subprocess.Popen[bytes]"]
+
+
+def start_python(connection: Connection) -> "subprocess.Popen[bytes]":
+    """Starts a process that runs `serve_calls` on this end of a pipe."""
+    return subprocess.Popen(
+        module_command(__name__, str(connection.fileno())),
+        env=ONE_HOST | child_environment(),
+        stdin=subprocess.DEVNULL,
+        pass_fds=[connection.fileno()],
+        start_new_session=True,  # Ctrl-C is for the parent, which may want to go on
+    )
+
+
 class ProcessExecutor:
-    def __init__(self, settings: Settings, role: Role, secret: bytes, rank_class: type[Rank] = Rank) -> None:
-        self._children = [
-            _Child(rank, rank_class, (settings, role, rank, LOOPBACK, secret, local_gpu_index(settings, rank)))
-            for rank in range(settings.tensor_parallel_size)
-        ]
+    def __init__(
+        self,
+        settings: Settings,
+        role: Role,
+        secret: bytes,
+        rank_class: type[Rank] = Rank,
+        start_process: StartProcess = start_python,
+    ) -> None:
+        self._children = []
+        for rank in range(settings.tensor_parallel_size):
+            arguments = settings, role, rank, LOOPBACK, secret, local_gpu_index(settings, rank)
+            self._children.append(_Child(rank, rank_class, arguments, start_process))
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:
         return await asyncio.gather(*(asyncio.wrap_future(child.call(method, arguments)) for child in self._children))
@@ -50,17 +72,11 @@ class ProcessExecutor:
 class _Child:
     """The parent's end of one rank."""
 
-    def __init__(self, rank: int, rank_class: type[Rank], arguments: tuple[Any, ...]) -> None:
+    def __init__(self, rank: int, rank_class: type[Rank], arguments: tuple[Any, ...], start: StartProcess) -> None:
         self._rank = rank
         self._connection, childs_end = Pipe()
         with childs_end:
-            self.process = subprocess.Popen(
-                module_command(__name__, str(childs_end.fileno())),
-                env=_ONE_HOST | child_environment(),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[childs_end.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, which may want to go on
-            )
+            self.process = start(childs_end)
         self._connection.send((rank_class, arguments))
         self._call_ids = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
@@ -98,7 +114,7 @@ class _Child:
             future.set_exception(self._death)
 
 
-def _serve_calls(connection: Connection) -> NoReturn:
+def serve_calls(connection: Connection) -> NoReturn:
     """The child's program. Each call gets a thread, since `Rank.run` never returns."""
     rank_class, arguments = connection.recv()
     rank, sending = rank_class(*arguments), threading.Lock()
@@ -122,4 +138,4 @@ def _serve_calls(connection: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _serve_calls(Connection(int(sys.argv[1])))
+    serve_calls(Connection(int(sys.argv[1])))

@@ -13,7 +13,7 @@ from typing import Any
 
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, ReplicaReport, Starting
+from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, Progress, ReplicaReport, Starting
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import Allowance, GpuReading, Power, Readings
@@ -61,12 +61,13 @@ class Replica:
         self._counters = Counters()
         self._start_governor: StartGovernor | None = None
         self._rank_addresses: list[str] = []
+        self._progress = "starting"
         self._is_drained = False
 
     async def start(
         self,
-        agree_on_weights: Callable[[str], str] = str,
-        report_progress: Callable[[str], None] = lambda progress: None,
+        agree_on_weights: Callable[[str], str] | None = None,
+        on_progress: Callable[[str], None] | None = None,
         controls_power: bool = True,
     ) -> None:
         """Raises DeploymentError or RankError, and has then stopped.
@@ -74,10 +75,16 @@ class Replica:
         `agree_on_weights` takes this replica's checksum, and returns that of the deployment's first replica. Without
         an Admission to allow it watts, turn `controls_power` off.
         """
+
+        def report_progress(progress: str) -> None:
+            self._progress = progress
+            self._send_report()
+            if on_progress:
+                on_progress(progress)
+
+        start_up = StartUp(self.id, self._settings, self._executor, report_progress)
         try:
-            await self._start(
-                StartUp(self.id, self._settings, self._executor, report_progress), agree_on_weights, controls_power
-            )
+            await self._start(start_up, agree_on_weights, controls_power)
         except RankDiedError as error:
             self.stop()
             raise DeploymentError(f"{self.id}: a shard died while it was starting. {error}") from None
@@ -112,7 +119,9 @@ class Replica:
         self._executor.stop()
         self._scratch.cleanup()
 
-    async def _start(self, start_up: StartUp, agree_on_weights: Callable[[str], str], controls_power: bool) -> None:
+    async def _start(
+        self, start_up: StartUp, agree_on_weights: Callable[[str], str] | None, controls_power: bool
+    ) -> None:
         started_s = time.monotonic()
         opened = await start_up.open()
         gpu_ids = [rank.gpu_id for rank in opened if rank.gpu_id]
@@ -122,7 +131,8 @@ class Replica:
         await start_up.plan(opened)
         async with self._within_the_power_budget(meter):
             loaded = await start_up.load(Path(self._scratch.name, "rendezvous"))
-        self._check_weights(loaded, agree_on_weights)  # last, so that weights that failed a start bind no other
+        if agree_on_weights:  # last, so that weights that failed a start bind no other replica
+            self._check_weights(loaded, agree_on_weights)
         limits = loaded.limits
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d tokens per chunk",
@@ -216,7 +226,9 @@ class Replica:
         self._endpoint.send(self.report.address, Readings(gpus))
 
     def _send_report(self) -> None:
-        if self.admission and self.status is ReplicaStatus.READY:
+        if self.admission and self.status is ReplicaStatus.STARTING:
+            self._endpoint.send(self.admission, Progress(self.id, [self._progress]))
+        elif self.admission and self.status is ReplicaStatus.READY:
             self._endpoint.send(self.admission, self.report)
             if self._counters:
                 self._endpoint.send(self.admission, self._counters.take())
