@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.client import EngineClient
-from glm_ray.api.generation import Generation, Piece, pieces
+from glm_ray.api.generation import SHARED_PROMPT_TOKENS, Generation, Piece, pieces
 from glm_ray.api.grammars.validation import NotCachedError, cached_only
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
@@ -32,7 +32,6 @@ NOT_READY = "The model is not ready: it is loading, or a replica is being replac
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
 _INLINE_TOKENS = 1024
 _HUGE_REPLY_ENTRIES = 2**17
-_SHARED_PROMPT_TOKENS = 256  # from here up, a prompt's other choices wait until they can find it cached
 
 
 def unexpected(error: Exception) -> RequestError:
@@ -200,7 +199,7 @@ class Exchange:
 
         async def choose(index: int) -> None:
             request, prompt_is_done = generation.choices[index], prefilled[index // generation.n]
-            if index % generation.n and len(request.prompt) >= _SHARED_PROMPT_TOKENS:
+            if index % generation.n and len(request.prompt) >= SHARED_PROMPT_TOKENS:
                 await prompt_is_done.wait()
             async with self._client.generate(request, generation.priority) as stream:
                 await take(index, None)
