@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scripts.local_ray import local_environment
+from glm_ray.cli.serve.private_ray import private_environment
 
 PORT = 8765
 
@@ -19,7 +19,7 @@ Deploy = Callable[[str, dict[str, Any], list[dict[str, Any]]], None]  # import_p
 def private_cluster() -> Iterator[Deploy]:
     """Deploying does what `serve run` of a new or changed file does. The first time, it waits until all runs."""
     with tempfile.TemporaryDirectory() as home:
-        os.environ.update(local_environment(Path(home)))
+        os.environ.update(private_environment(Path(home)))
         import ray  # only now, since it reads the environment on import
         from ray import serve
         from ray.serve.context import _get_global_client

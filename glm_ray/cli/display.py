@@ -8,9 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 
-def console() -> Console:
+def console(stderr: bool = False) -> Console:
     """Into a file or a pipe, tables are never squeezed."""
-    return Console(markup=False, highlight=False, emoji=False, width=None if Console().is_terminal else 200)
+    width = None if Console(stderr=stderr).is_terminal else 200
+    return Console(markup=False, highlight=False, emoji=False, width=width, stderr=stderr)
 
 
 def table(heading: str, columns: Iterable[str]) -> Table:

@@ -1,10 +1,13 @@
-"""How much memory a GPU has: by its name, as a size, or on this machine."""
+"""How much memory a GPU has: by its name, as a size, or on this host."""
+
+import os
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from glm_ray.cli.planning import Host
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.sizing import GIB, MIB
-from glm_ray.power.telemetry import survey_gpus
+from glm_ray.power.telemetry import GpuFacts, survey_gpus
 
 # What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
 GPU_MEMORY_MIB = {
@@ -19,7 +22,7 @@ GPU_MEMORY_MIB = {
 
 
 def memory_bytes(name: str | None, size: str | None) -> int | None:
-    """None: neither is given, and this machine has no GPU."""
+    """None: neither is given."""
     if name and size:
         raise DeploymentError("Give --gpu or --gpu-memory, not both.")
     if name is not None:
@@ -27,7 +30,7 @@ def memory_bytes(name: str | None, size: str | None) -> int | None:
         if key not in GPU_MEMORY_MIB:
             raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_MEMORY_MIB)}. Use --gpu-memory.")
         return GPU_MEMORY_MIB[key] * MIB
-    return _local_bytes() if size is None else _parse(size)
+    return None if size is None else _parse(size)
 
 
 def _parse(size: str) -> int:
@@ -40,5 +43,20 @@ def _parse(size: str) -> int:
     return int(count)
 
 
-def _local_bytes() -> int | None:
-    return min((gpu.memory_bytes for gpu in survey_gpus()), default=None)
+def visible() -> list[GpuFacts]:
+    """This host's GPUs that CUDA_VISIBLE_DEVICES leaves. Like CUDA, it stops at the first entry that names none."""
+    gpus = survey_gpus()
+    if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    found = []
+    for entry in map(str.strip, mask.split(",")):
+        named = [gpu for index, gpu in enumerate(gpus) if entry == str(index) or (entry and gpu.id.startswith(entry))]
+        if not named:
+            break
+        found.append(named[0])
+    return found
+
+
+def this_host() -> Host:
+    gpus = visible()
+    return Host(len(gpus), min((gpu.memory_bytes for gpu in gpus), default=None))

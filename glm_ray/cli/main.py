@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from glm_ray.cli.flags import CommandWithSettings, as_flags, given_values, with_setting_flags
 from glm_ray.cli.gpus import GPU_MEMORY_MIB
 from glm_ray.errors import CommandError, DeploymentError
 
@@ -25,6 +26,10 @@ def _path(text: str) -> Path:
 
 
 Config = Annotated[Path, typer.Argument(help="A Serve config, such as deploy.yaml.", metavar="CONFIG", parser=_path)]
+ModelOrFile = Annotated[
+    str | None,
+    typer.Argument(help="demo, a Hugging Face id, a folder, or a Serve config.", metavar="MODEL|FILE.yaml"),
+]
 Url = Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.", metavar="URL")]
 Concurrency = Annotated[str, typer.Option(help="The numbers of streams at once.")]
 PromptTokens = Annotated[int, typer.Option(min=1, help="The length of each prompt.")]
@@ -47,12 +52,16 @@ Output = Annotated[
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(advises_flags: bool = False) -> Iterator[None]:
     try:
         yield
     except (CommandError, DeploymentError) as error:
-        typer.echo(error, err=True)
+        typer.echo(as_flags(str(error)) if advises_flags else error, err=True)
         raise typer.Exit(1) from None
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _ask(question: str) -> bool:
@@ -71,25 +80,64 @@ def _counts(option: str, text: str) -> list[int]:
 
 @app.callback()
 def main() -> None:
-    """Tools for a glm-ray deployment. `serve run CONFIG` starts one."""
+    """An inference server for GLM models, and its tools. Try `glm-ray serve demo`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII locale must not end a command
 
 
-@app.command()
+@app.command(cls=CommandWithSettings)
+@with_setting_flags
+def serve(
+    source: ModelOrFile = None,
+    host: Annotated[
+        str | None, typer.Option(help="Where HTTP listens.", show_default="127.0.0.1, or 0.0.0.0 with an API key")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The HTTP port.", show_default="8000")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A running Ray cluster: HOST:PORT, or auto.", show_default="a private one")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The Serve application's name.", show_default="glm-ray")] = None,
+    route_prefix: Annotated[str | None, typer.Option(help="The application's route.", show_default="/")] = None,
+    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds for open requests after a signal.")] = 3600,
+    log_file: Annotated[
+        Path | None, typer.Option(help="The full log.", show_default="in ~/.local/state/glm-ray", parser=_path)
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the full log too.")] = False,
+    **flags: str | None,
+) -> None:
+    """Serve a model until Ctrl-C or SIGTERM, and then let the open requests finish. Flags override a file.
+
+    Given a model with neither --tensor-parallel-size nor --mode, it chooses both for this host.
+    """
+    from glm_ray.cli.serve import command
+    from glm_ray.cli.source import config_file, read
+
+    options = command.Options(_given(host=host, port=port), address, drain_timeout, log_file, verbose)
+    with _plain_errors(advises_flags=config_file(source) is None):
+        status = command.serve(read(source, given_values(flags), _given(name=name, route_prefix=route_prefix)), options)
+    raise typer.Exit(status)
+
+
+@app.command(cls=CommandWithSettings)
+@with_setting_flags
 def plan(
-    config: Config,
+    source: ModelOrFile = None,
     gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_MEMORY_MIB)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each application.")] = False,
+    host: Annotated[str | None, typer.Option(hidden=True)] = None,  # so that `plan` can stand in for `serve` in a line
+    port: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **flags: str | None,
 ) -> None:
     """Itemise each shard's memory, from the model's config.json alone. Exits with 1 if it doesn't fit.
 
-    With neither option it plans for this machine: its smallest GPU, or else its CPU.
+    With neither --gpu nor --gpu-memory it plans for this machine: its smallest GPU, or else its CPU.
     """
     from glm_ray.cli.plan import show_plans
+    from glm_ray.cli.source import config_file, read
 
-    with _plain_errors():
-        show_plans(config, gpu, gpu_memory)
+    with _plain_errors(advises_flags=config_file(source) is None):
+        show_plans(read(source, given_values(flags)), gpu, gpu_memory, as_json)
 
 
 @app.command()

@@ -1,57 +1,90 @@
 """`glm-ray plan`: prints the memory plan that the server would make."""
 
+import json
 from collections.abc import Iterable
-from functools import partial
-from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from glm_ray.cli import display, gpus
-from glm_ray.config import hardware, serve_config
+from glm_ray.cli.planning import ApplicationPlan, Host, choose_layout, plan_application
+from glm_ray.cli.source import Source
+from glm_ray.config import serve_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.memory.remedies import cramped, refusal, show_bytes
+from glm_ray.memory.remedies import show_bytes
 from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.models.loader.locating import fetch_config, pin
 
 
-def show_plans(path: Path, gpu: str | None, gpu_memory: str | None) -> None:
+def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json: bool) -> None:
     """Raises DeploymentError for the first application that doesn't fit, after showing why."""
+    if not source.applications:
+        raise serve_config.no_application_error(source.path)
     gpu_bytes = gpus.memory_bytes(gpu, gpu_memory)
-    for application in serve_config.applications(serve_config.load(path), path):
-        if application.settings.device == "cpu" and (gpu or gpu_memory):
-            raise DeploymentError(f"{path} has device: cpu, so it would use no GPU. Set device: auto to plan for one.")
-        _show_application(display.console(), application.name, application.settings, gpu_bytes)
+    console = display.console(stderr=as_json)
+    for application in source.applications:
+        plan = _plan(application.settings, gpu_bytes, source.leaves_layout_open, console)
+        if as_json:
+            print(json.dumps(_record(application.name, plan)))
+        else:
+            _show_tables(console, application.name, plan)
+        plan.check_fit()
+        if not as_json:
+            console.print(f"It fits, {plan.caveat}." if plan.caveat else "It fits.", soft_wrap=True)
 
 
-def _show_application(console: Console, name: str, settings: Settings, gpu_bytes: int | None) -> None:
+def _plan(settings: Settings, gpu_bytes: int | None, chooses_layout: bool, console: Console) -> ApplicationPlan:
+    """For GPUs of `gpu_bytes`, or else for this host's. Either way it assumes as many as the layout needs."""
+    if settings.device == "cpu" and gpu_bytes:
+        raise DeploymentError("With device: cpu it would use no GPU. To plan for one, use device: auto.")
+    host = gpus.this_host()
+    chooses_layout, gpu_bytes = chooses_layout and not gpu_bytes, gpu_bytes or host.gpu_bytes
     if settings.device == "cuda" and not gpu_bytes:
         raise DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
     if settings.device == "auto" and not gpu_bytes:
         console.print("This machine has no GPU, so this is for its CPU. For GPUs, add --gpu or --gpu-memory.")
     pinned = pin(settings)
     config = fetch_config(pinned)
-    on_gpu = bool(gpu_bytes) and settings.device != "cpu"
-    memory, replicas = Memory(gpu_bytes) if gpu_bytes and on_gpu else Memory.of_host(), len(settings.roles)
-    host = hardware.Node(replicas * settings.tensor_parallel_size * on_gpu, memory.total_bytes)
-    settings = hardware.resolve(settings, config, [host], replicas, console.print)
+    settings = settings.model_copy(update={"revision": pinned.revision})
+    if chooses_layout:
+        settings = settings.model_copy(update=choose_layout(settings, config, host))
+    replicas = len(settings.roles)
+    num_gpus = replicas * settings.tensor_parallel_size if gpu_bytes else 0
+    return plan_application(settings, config, Host(num_gpus, gpu_bytes), replicas, console.print)
 
-    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
 
-    footprint = measure(settings, config)
-    plans = make_plans(settings, footprint, memory)
-    where = f"{'gpus' if on_gpu else 'a CPU host'} of {show_bytes(memory.total_bytes)}"
-    ranks = settings.tensor_parallel_size
-    model = f"{settings.model} at {pinned.revision}" if pinned.revision else settings.model
-    console.print(f"{name}: {model}, {settings.mode}, TP{ranks}, {settings.dtype}, on {where}", soft_wrap=True)
-    console.print(_items(settings, plans, memory), _sizes(plans))
+def _record(name: str, plan: ApplicationPlan) -> dict[str, Any]:
+    """Bytes are those of one rank, and tokens those of one replica."""
+    pools = {
+        role: {
+            "kv_tokens": pool.limits.num_pages * pool.limits.page_size,
+            "weights_bytes": plan.footprint.weight_bytes,
+            "planned_bytes": pool.planned_bytes,
+            "budget_bytes": pool.budget_bytes,
+            "items_bytes": pool.items,
+            "max_model_len": pool.limits.max_model_len,
+            "max_prefill_tokens": pool.limits.max_prefill_tokens,
+            "max_num_seqs": pool.limits.max_num_seqs,
+            "max_state_checkpoints": pool.limits.num_checkpoints,
+            "page_size": pool.limits.page_size,
+        }
+        for role, pool in plan.pools.items()
+    }
+    shown = plan.settings.model_dump(include={"model", "revision", "mode", "tensor_parallel_size", "device", "dtype"})
+    return {"name": name, **shown, "memory_bytes": plan.memory.total_bytes, "fits": plan.fits, "pools": pools}
+
+
+def _show_tables(console: Console, name: str, plan: ApplicationPlan) -> None:
+    settings, on_gpu = plan.settings, plan.settings.device == "cuda"
+    where = f"{'GPUs' if on_gpu else 'a CPU host'} of {show_bytes(plan.memory.total_bytes)}"
+    model = f"{settings.model} at {settings.revision}" if settings.revision else settings.model
+    layout = f"{settings.mode}, TP{settings.tensor_parallel_size}"
+    console.print(f"{name}: {model}, {layout}, {settings.dtype}, on {where}", soft_wrap=True)
+    console.print(_items(settings, plan.pools, plan.memory), _sizes(plan.pools))
     if on_gpu:
-        console.print(_chunk_sizes(settings, footprint, memory))
-    if not all(plan.fits for plan in plans.values()):
-        raise refusal(settings, footprint, memory, partial(measure, config=config))
-    caveat = cramped(settings, footprint, plans)
-    console.print(f"It fits, {caveat}." if caveat else "It fits.", soft_wrap=True)
+        console.print(_chunk_sizes(settings, plan.footprint, plan.memory))
 
 
 def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:
@@ -65,19 +98,19 @@ def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) ->
         add(name, (plan.items[name] for plan in plans.values()))
     table.add_section()
     add("planned", (plan.planned_bytes for plan in plans.values()))
-    fraction = f" (gpu_memory_fraction: {settings.gpu_memory_fraction:g})" * (settings.device == "cuda")
+    fraction = f" (gpu_memory_fraction: {settings.gpu_memory_fraction:g})" if settings.device == "cuda" else ""
     add(f"budget{fraction}", (plan.budget_bytes for plan in plans.values()))
     add("headroom", (memory.share_bytes(settings) - plan.planned_bytes for plan in plans.values()))
     return table
 
 
 def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
-    table, limits = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
-    table.add_row("max_total_tokens", *(f"{each.num_pages * each.page_size:,}" for each in limits))
+    table, pools = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
+    table.add_row("max_total_tokens", *(f"{limits.num_pages * limits.page_size:,}" for limits in pools))
     for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
-        table.add_row(key, *(f"{getattr(each, key):,}" for each in limits))
-    if limits[0].has_state:
-        table.add_row("max_state_checkpoints", *(f"{each.num_checkpoints:,}" for each in limits))
+        table.add_row(key, *(f"{getattr(limits, key):,}" for limits in pools))
+    if pools[0].has_state:
+        table.add_row("max_state_checkpoints", *(f"{limits.num_checkpoints:,}" for limits in pools))
     return table
 
 
@@ -85,11 +118,11 @@ def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Ta
     """The pool that each chunk size would leave, were the pool on `auto`."""
     table = display.table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
     powers = {2**exponent for exponent in range(MIN_CHUNK_TOKENS.bit_length() - 1, MAX_CHUNK_TOKENS.bit_length())}
-    for rows in sorted(powers | {settings.max_prefill_tokens or MAX_CHUNK_TOKENS}):
+    for chunk_tokens in sorted(powers | {settings.max_prefill_tokens or MAX_CHUNK_TOKENS}):
         changed = settings.model_copy(
-            update={"max_prefill_tokens": rows, "max_total_tokens": None, "max_model_len": None}
+            update={"max_prefill_tokens": chunk_tokens, "max_total_tokens": None, "max_model_len": None}
         )
         plans = make_plans(changed, footprint, memory).values()
         tokens = [f"{plan.limits.num_pages * plan.limits.page_size:,}" if plan.fits else "none fit" for plan in plans]
-        table.add_row(f"{rows:,}", *tokens)
+        table.add_row(f"{chunk_tokens:,}", *tokens)
     return table

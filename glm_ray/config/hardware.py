@@ -7,6 +7,7 @@ from typing import Literal
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.integers import cdiv
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 _HOST_MEMORY_SHARE = 0.8  # the rest is for KV, the processes themselves and the system
@@ -20,6 +21,15 @@ _WAYS_TO_FIT = (
 ClusterKind = Literal["local", "manual", "managed"]
 
 
+class TooFewGpusError(DeploymentError):
+    def __init__(self, shortage: str) -> None:
+        super().__init__(shortage)
+        self.shortage = shortage
+
+    def __str__(self) -> str:
+        return f"{self.shortage} To fit, {_WAYS_TO_FIT}."
+
+
 @dataclass(frozen=True)
 class Node:
     gpus: int
@@ -27,7 +37,7 @@ class Node:
 
     @classmethod
     def of(cls, resources: dict[str, float]) -> "Node":
-        """From a Ray node's."""
+        """From the resources of a Ray node."""
         memory_bytes = resources.get("memory", 0) + resources.get("object_store_memory", 0)
         return cls(int(resources.get("GPU", 0)), int(memory_bytes))
 
@@ -56,7 +66,7 @@ def resolve(
         notify(f"{shortage} {'The demo' if settings.model == DEMO else 'It'} runs on the CPU instead.{advice}")
         return _on_cpu(settings, config, nodes, replicas)
     if shortage and cluster == "local":
-        raise DeploymentError(f"{shortage} To fit, {_WAYS_TO_FIT}.")
+        raise TooFewGpusError(shortage)
     if settings.dtype == "float32":
         raise DeploymentError("dtype: float32 is for exact comparisons on CPU. Set device: cpu, or dtype: auto.")
     if shortage:
@@ -87,11 +97,11 @@ def gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | 
     shards, per_gpu = settings.tensor_parallel_size, settings.shards_per_gpu
     if sum(node.gpus * per_gpu // shards for node in nodes) >= replicas:
         return None
-    needed, gpus = -(-replicas * shards // per_gpu), [node.gpus for node in nodes if node.gpus]
+    needed, gpus = cdiv(replicas * shards, per_gpu), [node.gpus for node in nodes if node.gpus]
     spread = f" ({' + '.join(map(str, gpus))} on different hosts)" if len(gpus) > 1 else ""
     return (
-        f"This deployment needs {needed} GPU{'s' * (needed > 1)} ({replicas} x {shards} shards, each replica on "
-        f"one host), and the cluster has {sum(gpus)}{spread}."
+        f"This deployment needs {needed} {'GPU' if needed == 1 else 'GPUs'} ({replicas} x {shards} shards, "
+        f"each replica on one host), and the cluster has {sum(gpus)}{spread}."
     )
 
 

@@ -28,9 +28,19 @@ class Application:
     def deployments(self) -> dict[str, dict[str, Any]]:
         return {deployment["name"]: deployment for deployment in self.config.get("deployments", [])}
 
+    @property
+    def ingress_variables(self) -> dict[str, str]:
+        """The `env_vars` that an ingress gets. Its own override the application's."""
+        ingress_options = self.deployments.get("Ingress", {}).get("ray_actor_options") or {}
+        return _variables_in(self.config) | _variables_in(ingress_options)
+
+
+def _variables_in(section: dict[str, Any]) -> dict[str, str]:
+    return (section.get("runtime_env") or {}).get("env_vars") or {}
+
 
 def _mappings(values: Any) -> list[dict[str, Any]]:
-    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
 def tidy(application: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +69,13 @@ def _add_proxy_health_checks(config: dict[str, Any]) -> None:
         section.setdefault(name, os.environ.get(name, default))
 
 
+def for_one_application() -> dict[str, Any]:
+    """The config of a glm-ray application that has no `args` yet."""
+    config = {"applications": [{"name": "glm-ray", "import_path": IMPORT_PATHS[0], "args": {}}]}
+    _add_proxy_health_checks(config)
+    return config
+
+
 def load(path: Path) -> dict[str, Any]:
     """It imports no Ray, which reads the environment on import."""
     try:
@@ -72,9 +89,9 @@ def load(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not _mappings(config.get("applications")):
         raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")
     _add_proxy_health_checks(config)
-    return config | {
-        "applications": [tidy(each) if isinstance(each, dict) else each for each in config["applications"]]
-    }
+    for application in _mappings(config["applications"]):
+        tidy(application)
+    return config
 
 
 def _models_in(annotation: Any) -> list[type[BaseModel]]:
@@ -111,7 +128,7 @@ def _check_runtime_env(environment: dict[str, Any]) -> None:
 
 
 def check(config: dict[str, Any]) -> None:
-    """Serve's own keys."""
+    """Checks Serve's own keys. `args` and `user_config` are left to `own_applications`."""
     from ray.serve.config import AutoscalingConfig
     from ray.serve.exceptions import RayServeException
     from ray.serve.schema import ServeDeploySchema
@@ -129,16 +146,28 @@ def check(config: dict[str, Any]) -> None:
         raise DeploymentError(f"Bad setting. Serve says: {error}") from None
 
 
-def applications(config: dict[str, Any], path: Path) -> list[Application]:
-    """glm-ray's, with their keys checked as the server checks them."""
-    check(config)
+def own_entries(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [entry for entry in config["applications"] if entry["import_path"] in IMPORT_PATHS]
+
+
+def own_applications(config: dict[str, Any]) -> list[Application]:
+    """glm-ray's applications in a config that has passed `check`, with their keys checked as the server does."""
     found = [
         Application(entry.get("name", "default"), Settings.parse(entry.get("args", {})), entry)
-        for entry in config["applications"]
-        if entry["import_path"] in IMPORT_PATHS
+        for entry in own_entries(config)
     ]
     for application in found:
         check_deployments(application.settings, application.deployments)
-    if not found:
-        raise DeploymentError(f"{path} has no application with import_path: glm_ray.app:build.")
+    return found
+
+
+def no_application_error(path: Path | None) -> DeploymentError:
+    return DeploymentError(f"{path} has no application with import_path: {IMPORT_PATHS[0]}.")
+
+
+def applications(config: dict[str, Any], path: Path) -> list[Application]:
+    """Checks the whole config, and returns glm-ray's applications, of which there must be one."""
+    check(config)
+    if not (found := own_applications(config)):
+        raise no_application_error(path)
     return found

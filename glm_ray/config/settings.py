@@ -16,6 +16,7 @@ from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
 DEMO = "demo"
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
 PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
 
@@ -31,13 +32,13 @@ def _size_or_auto(value: Any) -> int | None:
 Size = Annotated[int | None, BeforeValidator(_size_or_auto)]  # None stands for auto
 
 
-def _not_a_flag(value: Any) -> Any:
+def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number above zero, or null, not {str(value).lower()}")
     return value
 
 
-Bound = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_not_a_flag)]  # None stands for no bound
+Bound = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_not_a_boolean)]  # None stands for no bound
 
 
 class _Section(BaseModel):
@@ -52,32 +53,40 @@ class _Section(BaseModel):
 
 
 class Settings(_Section):
-    model: str = Field(min_length=1)
-    revision: str | None = Field(default=None, min_length=1)
-    served_model_name: str | None = None
-    tensor_parallel_size: int = 4
-    mode: Literal["disaggregated", "colocated"] = "disaggregated"
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    load_format: Literal["safetensors", "dummy"] = "safetensors"
-    max_model_len: Size = None
-    max_prefill_tokens: Size = None
-    max_total_tokens: Size = None
-    max_num_seqs: Size = None
-    max_state_checkpoints: Size = None
-    page_size: Size = None
-    prefix_cache: bool = True
-    gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1)
-    shards_per_gpu: int = Field(default=1, ge=1, le=64)
-    peer_all_reduce: bool = False
-    power_limit_ceiling_watts: Bound = None
-    step_timeout_s: float = Field(default=300, gt=0)
-    speculative_tokens: int = Field(default=0, ge=0, le=7)
-    adaptive_speculation: bool = True
-    api_key_file: str | None = Field(default=None, min_length=1)
-    require_api_key: bool | Literal["auto"] = "auto"
-    share_cache_between_keys: bool = False
+    """Each key is also a flag of `glm-ray serve` and `plan`, whose help is the key's description."""
+
+    model: str = Field(min_length=1, description="demo, a Hugging Face id, or a folder.")
+    revision: str | None = Field(default=None, min_length=1, description="A branch, tag or commit; main if unset.")
+    served_model_name: str | None = Field(default=None, description="The name that clients use; the model's if unset.")
+    tensor_parallel_size: int = Field(default=4, description="Shards per replica: 1, 2, 4 or 8.")
+    mode: Literal["disaggregated", "colocated"] = Field(
+        default="disaggregated", description="Prefill and decode in two pools, or in one."
+    )
+    device: Literal["auto", "cuda", "cpu"] = Field(default="auto", description="Where the shards run.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(default="auto", description="float32 is for the CPU only.")
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(default="auto", description="fp8 about halves the cache.")
+    load_format: Literal["safetensors", "dummy"] = Field(default="safetensors", description="dummy: random weights.")
+    max_model_len: Size = Field(default=None, description="The most tokens in a prompt and its output together.")
+    max_prefill_tokens: Size = Field(default=None, description="Prompt tokens per step.")
+    max_total_tokens: Size = Field(default=None, description="The KV pool of each replica.")
+    max_num_seqs: Size = Field(default=None, description="Requests in a replica at once.")
+    max_state_checkpoints: Size = Field(
+        default=None, description="Saved recurrent states of a replica that takes prompts."
+    )
+    page_size: Size = Field(default=None, description="Tokens per KV page: 8, 16, 32, 64 or 128.")
+    prefix_cache: bool = Field(default=True, description="Reuse the pages of earlier requests.")
+    gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1, description="The part of each GPU's memory to use.")
+    shards_per_gpu: int = Field(default=1, ge=1, le=64, description="How many shards may share a GPU.")
+    peer_all_reduce: bool = Field(default=False, description="Use the custom all-reduce for small decode steps.")
+    power_limit_ceiling_watts: Bound = Field(default=None, description="Refuse a GPU whose power limit is higher.")
+    step_timeout_s: float = Field(default=300, gt=0, description="How long a step or a KV transfer may take.")
+    speculative_tokens: int = Field(default=0, ge=0, le=7, description="The most tokens to draft in a step, up to 7.")
+    adaptive_speculation: bool = Field(default=True, description="Draft fewer when drafts would be a loss.")
+    api_key_file: str | None = Field(default=None, min_length=1, description="A file with an API key on each line.")
+    require_api_key: bool | Literal["auto"] = Field(
+        default="auto", description="Refuse to start with no key. auto: wherever HTTP listens beyond loopback."
+    )
+    share_cache_between_keys: bool = Field(default=False, description="Let API keys reuse each other's prefixes.")
 
     @field_validator("revision", mode="before")
     @classmethod
@@ -89,13 +98,13 @@ class Settings(_Section):
     @field_validator("tensor_parallel_size")
     @classmethod
     def _supported_size(cls, size: int) -> int:
-        if size not in (1, 2, 4, 8):
+        if size not in TENSOR_PARALLEL_SIZES:
             raise ValueError("should be 1, 2, 4 or 8")
         return size
 
     @field_validator("require_api_key", mode="wrap")
     @classmethod
-    def _flag_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _boolean_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         try:
             return validate(value)
         except ValidationError:
@@ -117,18 +126,20 @@ class Settings(_Section):
 
 
 class AdmissionSettings(_Section):
-    max_queued_requests: int = Field(default=4096, ge=0)
-    max_queue_seconds: float = Field(default=60, gt=0)
-    max_replay_wait_seconds: float = Field(default=1200, gt=0)
-    prompt_tokens_per_prefill_replica: int = Field(default=65536, ge=1)
-    streams_per_decode_replica: Size = None
-    power_budget_watts: Bound = None
-    gpu_power_budget_watts: Bound = None
-    max_gpu_temperature_c: Bound = None
+    max_queued_requests: int = Field(default=4096, ge=0, description="Requests that may wait; more get a 429.")
+    max_queue_seconds: float = Field(default=60, gt=0, description="How long one may wait before it gets a 503.")
+    max_replay_wait_seconds: float = Field(default=1200, gt=0, description="The same for one that lost its replica.")
+    prompt_tokens_per_prefill_replica: int = Field(
+        default=65536, ge=1, description="The backlog that autoscaling aims for."
+    )
+    streams_per_decode_replica: Size = Field(default=None, description="The same for Decode.")
+    power_budget_watts: Bound = Field(default=None, description="The most that all GPUs together draw.")
+    gpu_power_budget_watts: Bound = Field(default=None, description="The most that each GPU draws.")
+    max_gpu_temperature_c: Bound = Field(default=None, description="A replica with a hotter GPU takes no new requests.")
 
 
 def first_replicas(deployment: dict[str, Any]) -> int:
-    """How many an entry of a Serve config's `deployments` starts with."""
+    """How many replicas an entry of a Serve config's `deployments` starts with."""
     count, scaling = deployment.get("num_replicas"), deployment.get("autoscaling_config") or {}
     return count if isinstance(count, int) else int(scaling.get("initial_replicas") or scaling.get("min_replicas", 1))
 

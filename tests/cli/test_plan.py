@@ -17,7 +17,7 @@ from tests.support.server import ROOT, serve_config
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     """plan(model's config, *options, **args), in a folder that has only config.json."""
-    monkeypatch.setattr(gpus, "_local_bytes", lambda: None)
+    monkeypatch.setattr(gpus, "survey_gpus", lambda: [])
 
     def run(values, *options, deployments=(), **args):
         (tmp_path / "config.json").write_text(json.dumps(values))

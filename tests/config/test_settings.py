@@ -166,9 +166,11 @@ def test_loopback_settings_stay_out_of_real_deployments():
     texts = {path: path.read_text() for path in paths if path.suffix in (".py", ".yaml")}
     assert len(texts) > 40
     setting = r"(SOCKET_IFNAME|UCX_NET_DEVICES|WINDOWS_OR_OSX_CLUSTER)(?!,? o[rn] )"  # the doctor's advice names them
-    assert [path for path, text in texts.items() if re.search(setting, text)] == [
-        ROOT / "glm_ray/kv_transfer/nixl_transport.py"  # which gives UCX the node's own interface
-    ]
+    assert {str(path.relative_to(ROOT)) for path, text in texts.items() if re.search(setting, text)} == {
+        "glm_ray/kv_transfer/nixl_transport.py",  # which gives UCX the node's own interface
+        "glm_ray/cli/serve/private_ray.py",
+        "glm_ray/cli/serve/driver.py",  # which prints how to join the private cluster
+    }
 
 
 @pytest.fixture

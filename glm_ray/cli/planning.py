@@ -1,0 +1,82 @@
+"""The memory plan of an application before any cluster exists, and the layout that suits this host."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from glm_ray.config import hardware
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
+from glm_ray.errors import DeploymentError
+from glm_ray.memory.remedies import cramped, refusal
+from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
+
+
+@dataclass(frozen=True)
+class Host:
+    num_gpus: int
+    gpu_bytes: int | None  # of the smallest
+
+
+@dataclass(frozen=True)
+class ApplicationPlan:
+    settings: Settings  # with a real device and dtype
+    config: ModelConfig
+    memory: Memory
+    footprint: Footprint
+    pools: dict[Role, MemoryPlan]
+
+    @property
+    def fits(self) -> bool:
+        return all(plan.fits for plan in self.pools.values())
+
+    @property
+    def caveat(self) -> str | None:
+        return cramped(self.settings, self.footprint, self.pools)
+
+    def check_fit(self) -> None:
+        """The error names the settings that would fit."""
+        from glm_ray.worker.profile_run import measure
+
+        if not self.fits:
+            raise refusal(self.settings, self.footprint, self.memory, partial(measure, config=self.config))
+
+
+def plan_application(
+    settings: Settings, config: ModelConfig, host: Host, replicas: int, notify: Callable[[str], None]
+) -> ApplicationPlan:
+    """`replicas` counts both pools."""
+    node = hardware.Node(host.num_gpus, Memory.of_host().total_bytes)
+    settings = hardware.resolve(settings, config, [node], replicas, notify)
+
+    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
+
+    memory = Memory(host.gpu_bytes) if host.gpu_bytes and settings.device == "cuda" else Memory.of_host()
+    footprint = measure(settings, config)
+    return ApplicationPlan(settings, config, memory, footprint, make_plans(settings, footprint, memory))
+
+
+def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[str, Any]:
+    """The settings that make one deployment of all this host's GPUs, or of as many as the model divides among.
+
+    That is the defaults, where the host has their GPUs and they fit. If nothing fits, it is the largest layout.
+    """
+    one_process: dict[str, Any] = {"tensor_parallel_size": 1, "mode": "colocated"}
+    if settings.model == DEMO and settings.device == "auto":  # a laptop's GPU is seldom one that the kernels support
+        return one_process | {"device": "cpu"}
+    if settings.device == "cpu" or not host.num_gpus:
+        return one_process
+    layouts = [{"tensor_parallel_size": settings.tensor_parallel_size, "mode": settings.mode}]
+    layouts += [{"tensor_parallel_size": size, "mode": "colocated"} for size in reversed(TENSOR_PARALLEL_SIZES)]
+    largest = one_process
+    for layout in layouts:
+        candidate = settings.model_copy(update=layout)
+        with suppress(DeploymentError):  # there are too few GPUs, or the model can't be divided so
+            plan = plan_application(candidate, config, host, len(candidate.roles), lambda _: None)
+            if plan.settings.device == "cuda" and plan.fits and not plan.caveat:
+                return layout
+            if candidate.tensor_parallel_size > largest["tensor_parallel_size"]:
+                largest = layout
+    return largest

@@ -1,0 +1,53 @@
+"""The full log of a server, which the children write, and the lines of it that are worth showing."""
+
+import os
+import re
+from pathlib import Path
+
+from glm_ray.errors import CommandError
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# Serve's format, after the prefix that Ray gives another process's line: level, date, time, component, its id.
+_WARNING = re.compile(r"\b(?P<level>WARNING|ERROR|CRITICAL) \d{4}-\S+ \S+ (?P<component>\S+) .*?-- (?P<text>.*)")
+_TAIL_LINES = 20
+
+
+def default_path(application: str, port: int) -> Path:
+    """Each start overwrites the log of the last one on that port, so that logs don't pile up."""
+    state_home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(state_home, "glm-ray", f"{application.replace('/', '-')}-{port}.log")
+
+
+class LogFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self._unfinished_line = path, b""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
+            self.writer, self._reader = path.open("ab", buffering=0), path.open("rb", buffering=0)
+        except OSError as error:
+            raise CommandError(f"Can't write the log to {path}: {error.strerror}. Name another --log-file.") from None
+
+    def close(self) -> None:
+        self.writer.close()
+        self._reader.close()
+
+    def new_lines(self) -> list[str]:
+        *lines, self._unfinished_line = (self._unfinished_line + self._reader.read()).split(b"\n")
+        return [_COLOUR.sub("", line.decode(errors="replace")) for line in lines]
+
+    def tail(self) -> str:
+        return "\n".join(_COLOUR.sub("", self.path.read_text(errors="replace")).splitlines()[-_TAIL_LINES:])
+
+
+def warning_in(line: str, is_serving: bool) -> str | None:
+    """The text of a line that an operator should see.
+
+    Serve's controller warns of every replica that takes over 30 s to start, and wraps the cause of a failed start
+    in a traceback. So only its errors count, and only while the server runs.
+    """
+    if not (match := _WARNING.search(line)):
+        return None
+    if match["component"] == "controller" and (match["level"] == "WARNING" or not is_serving):
+        return None
+    return match["text"]

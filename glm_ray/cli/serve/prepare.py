@@ -1,0 +1,126 @@
+"""The child that checks an application against this host and downloads its model, before Ray starts.
+
+It is a process of its own so that it runs with the application's `env_vars`, and takes torch with it when it ends.
+"""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from glm_ray.api.http.keys import ApiKeys
+from glm_ray.api.served_model import ServedModel
+from glm_ray.cli import gpus
+from glm_ray.cli.flags import flag_of
+from glm_ray.cli.planning import ApplicationPlan, Host, choose_layout, plan_application
+from glm_ray.cli.serve.events import Activity, Emit, LayoutChosen, Notice, run_child
+from glm_ray.cli.serve.jobs import PrepareJob
+from glm_ray.config import hardware
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.settings import Settings, pool_replicas
+from glm_ray.errors import DeploymentError
+from glm_ray.log import logger
+from glm_ray.models.loader.locating import locate, pin_for_start
+from glm_ray.power.telemetry import check_ceiling
+
+_DOWNLOAD_REPORT_PERIOD_S = 0.5
+
+
+def prepare(job: PrepareJob, emit: Emit) -> None:
+    settings = Settings.parse(job.args)
+    ApiKeys(settings, job.http_host)
+    emit(Activity("Check", f"reading {settings.model}"))
+    pinned = pin_for_start(settings)
+    config = ServedModel.read(pinned, locate(pinned, weights=False)).config
+
+    emit(Activity("Check", "planning memory"))
+    host = gpus.this_host()
+    if job.chooses_layout:
+        layout = choose_layout(settings, config, host)
+        settings = settings.model_copy(update=layout)
+        emit(LayoutChosen(layout))
+    plan = _plan(settings, config, host, pool_replicas(settings, job.deployments), emit)
+    if plan.settings.device == "cuda":
+        check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus.visible()}, settings.power_limit_ceiling_watts)
+    if plan.caveat:
+        emit(Notice(f"It fits, {plan.caveat}."))
+    emit(Activity("Check", _summary(plan), is_done=True))
+
+    if pinned.revision and settings.load_format != "dummy":
+        _download(pinned, emit)
+
+
+def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: int, emit: Emit) -> ApplicationPlan:
+    """Raises unless it fits. With too few GPUs, the error names a layout that has been planned for them."""
+    try:
+        plan = plan_application(settings, config, host, replicas, lambda text: emit(Notice(text)))
+    except hardware.TooFewGpusError as error:
+        if not host.num_gpus:
+            raise DeploymentError("device: cuda needs a GPU, and this host shows none. Try `glm-ray doctor`.") from None
+        layout = choose_layout(settings.model_copy(update={"device": "cuda"}), config, host)
+        flags = " ".join(f"{flag_of(key)} {value}" for key, value in layout.items())
+        smaller = settings.model_copy(update=layout)
+        try:
+            plan_application(smaller, config, host, len(smaller.roles), lambda _: None).check_fit()
+        except DeploymentError as second_error:
+            raise DeploymentError(f"{error.shortage} With {flags}, it fails too. {second_error}") from None
+        replica_advice = ", and one replica of each pool" if replicas > len(settings.roles) else ""
+        raise DeploymentError(f"{error.shortage} It fits with {flags}{replica_advice}.") from None
+    try:
+        plan.check_fit()
+    except DeploymentError as error:
+        if plan.settings.device != "cuda":
+            raise
+        raise DeploymentError(f"{error} GPUs on this host: {host.num_gpus}.") from None
+    return plan
+
+
+def _summary(plan: ApplicationPlan) -> str:
+    settings, limits = plan.settings, plan.pools["decode"].limits
+    return (
+        f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, TP{settings.tensor_parallel_size}, "
+        f"KV for {limits.num_pages * limits.page_size:,} tokens"
+    )
+
+
+def _download(settings: Settings, emit: Emit) -> None:
+    """The hub's client reports no progress to its caller, so this watches its cache grow."""
+    bytes_before, shown_mb = _cached_bytes(), 0
+    with ThreadPoolExecutor(1) as thread:
+        downloading = thread.submit(locate, settings, weights=True)
+        while not wait([downloading], _DOWNLOAD_REPORT_PERIOD_S).done:
+            if (arrived_mb := (_cached_bytes() - bytes_before) // 10**6) > shown_mb:
+                shown_mb = arrived_mb
+                emit(Activity("Download", f"{arrived_mb:,} MB so far"))
+    emit(Activity("Download", f"the weights are in {downloading.result()}", is_done=True))
+
+
+def _cached_bytes() -> int:
+    total_bytes = 0
+    for path in Path(constants.HF_HUB_CACHE).glob("models--*/blobs/*"):
+        with suppress(OSError):  # a finished file has just been renamed
+            total_bytes += path.stat().st_blocks * 512  # its length may be set before its bytes arrive
+    return total_bytes
+
+
+class _ShowLog(logging.Handler):
+    """The few lines that come from here, such as a download's size, are all worth showing."""
+
+    def __init__(self, emit: Emit) -> None:
+        super().__init__()
+        self._emit_event = emit
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._emit_event(Notice(record.getMessage()))
+
+
+def _prepare_and_show_log(job: PrepareJob, emit: Emit) -> None:
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_ShowLog(emit))
+    prepare(job, emit)
+
+
+if __name__ == "__main__":
+    run_child(_prepare_and_show_log, PrepareJob)
