@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from glm_ray.actors.exposure import keep_grpc_port_local
 from glm_ray.actors.runtime import in_background, link_secret, store, stored
 from glm_ray.admission.controller import Controller, StartUp
 from glm_ray.admission.metrics import Metrics
@@ -20,6 +21,7 @@ class Admission:
     async def __init__(self, settings: Settings, expects_decode: bool) -> None:  # type: ignore[misc]
         if serve.get_replica_context().world_size > 1:
             raise DeploymentError("Admission keeps the one ledger of the deployment: set its num_replicas to 1.")
+        keep_grpc_port_local()
         self._endpoint = AsyncEndpoint(
             ray.util.get_node_ip_address(), link_secret(), lambda *sent: self._controller.handle(*sent)
         )

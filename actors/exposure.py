@@ -5,12 +5,15 @@ import socket
 from typing import Any
 
 import ray
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
 from ray.exceptions import RayTaskError
+from ray.serve._private import replica as serve_replica
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys, missing_key_error
+from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys, is_loopback, missing_key_error
 from glm_ray.config.settings import Settings
 
 _PLACEMENT_OPTIONS = ("resources", "label_selector", "accelerator_type")
@@ -27,6 +30,16 @@ def http_host() -> str | None:
     if ray.get(client._controller.get_proxy_location.remote()) == ProxyLocation.Disabled:
         return None
     return client.http_config.host
+
+
+def keep_grpc_port_local() -> None:
+    """On a cluster that lives on loopback, has this Serve replica's gRPC port listen there too.
+
+    Serve opens that port on all interfaces once the replica's constructor has returned, and has no option for it.
+    """
+    if is_loopback(host := ray.util.get_node_ip_address()):
+        address = build_address(host, 0)
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
 
 
 @ray.remote(num_cpus=0)

@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from glm_ray.actors.capacity import keep_reporting_gpu_shortage
-from glm_ray.actors.exposure import http_host
+from glm_ray.actors.exposure import http_host, keep_grpc_port_local
 from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
 from glm_ray.api.http.keys import ApiKeys
@@ -51,6 +51,7 @@ class Ingress:
         self, settings: Settings, admission: DeploymentHandle, *pools: DeploymentHandle
     ) -> None:
         """`pools` only puts those deployments into the application: Admission says which replica to use."""
+        keep_grpc_port_local()
         self._settings, self._admission = settings, admission
         self._keys = ApiKeys(settings, await asyncio.to_thread(http_host))
         self._model = ServedModel.read(settings, await asyncio.to_thread(locate, settings, weights=False))

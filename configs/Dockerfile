@@ -27,4 +27,5 @@ ENV HF_HOME=/cache/huggingface TRITON_HOME=/cache FLASHINFER_WORKSPACE_BASE=/cac
 ENV RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=1 RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S=16
 COPY configs /configs
 EXPOSE 8000
-CMD ["serve", "run", "/configs/glm-4.7-flash.yaml"]
+# `docker stop` lets the open requests finish. Give it time for them, as with `docker run --stop-timeout 600`.
+CMD ["glm-ray", "serve", "/configs/glm-4.7-flash.yaml"]

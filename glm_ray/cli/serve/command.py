@@ -16,7 +16,7 @@ import msgspec
 
 from glm_ray.api.http.keys import KEYS_VARIABLE, is_loopback
 from glm_ray.cli.serve import child, listening, log_file
-from glm_ray.cli.serve.events import Activity, Event, LayoutChosen, Notice, Ready
+from glm_ray.cli.serve.events import Activity, Event, LayoutChosen, Notice, Ready, TakingRequests
 from glm_ray.cli.serve.jobs import DriverJob, PrepareJob
 from glm_ray.cli.serve.private_ray import private_environment
 from glm_ray.cli.serve.progress import ProgressDisplay
@@ -155,9 +155,11 @@ class _Supervisor:
                     self._display.say(text)
             case LayoutChosen(args):
                 self._source.applications[0].config["args"].update(args)
+            case TakingRequests():
+                self._must_wind_down = True
             case Ready() if self._first_signal_s is None:
                 self._show_log()
-                self._must_wind_down = self._is_serving = True
+                self._is_serving = True
                 self._display.finish()
                 self._announce(event)
 

@@ -18,13 +18,13 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationDetails, ServeDeploySchema
 
-from glm_ray.cli.serve.events import Activity, Emit, Notice, Ready, run_child
+from glm_ray.cli.serve.events import Activity, Emit, Notice, Ready, TakingRequests, run_child
 from glm_ray.cli.serve.jobs import DriverJob
 from glm_ray.cli.serve.listening import local_url
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.tools.rollout.cluster import Cluster, connected, failure_of
 
-_POLL_PERIOD_S = 0.25
+_POLL_PERIOD_S = 0.5
 _WATCH_PERIOD_S = 2.0
 _ADMISSION_TIMEOUT_S = 5.0
 _OBJECT_STORE_BYTES = 2**28  # no tensor goes through it. Ray would take 30% of the host's memory
@@ -36,6 +36,7 @@ class Driver:
     def __init__(self, job: DriverJob, cluster: Cluster, emit: Emit, stop_requested: threading.Event) -> None:
         self._job, self._cluster, self._emit, self._stop_requested = job, cluster, emit, stop_requested
         self._configs = {config.get("name", "default"): config for config in job.config["applications"]}
+        self._takes_requests = False
 
     def run(self) -> None:
         self._deploy()
@@ -43,7 +44,8 @@ class Driver:
             if self._wait_until_ready():
                 self._emit(self._ready_event())
                 self._wait_for_stop()
-            self._drain()
+            if self._takes_requests:
+                self._drain()
         finally:
             if self._job.address:
                 self._remove_applications()
@@ -102,14 +104,18 @@ class Driver:
         if application.status == "DEPLOY_FAILED":
             raise DeploymentError(failure_of(application))
         if "Admission" not in application.deployments:  # it is still being built, or it serves no model
-            is_ready = application.status == "RUNNING"
+            is_ready = takes_requests = application.status == "RUNNING"
         elif start_up := ask_admission(application, "start_up"):
             for replica_id, phases in start_up.phases.items():
                 self._emit(Activity(replica_id, "; ".join(dict.fromkeys(phases)), is_done=phases == ["ready"]))
-            has_ingresses = start_up.num_ingresses >= _running_replicas(application, "Ingress")
-            is_ready = application.status == "RUNNING" and start_up.is_ready and has_ingresses
+            takes_requests = start_up.is_ready and start_up.num_ingresses > 0
+            has_all_ingresses = start_up.num_ingresses >= _running_replicas(application, "Ingress")
+            is_ready = application.status == "RUNNING" and takes_requests and has_all_ingresses
         else:
-            is_ready = False
+            is_ready = takes_requests = False
+        if takes_requests and not self._takes_requests:
+            self._takes_requests = True
+            self._emit(TakingRequests())
         self._emit(Activity(application.name, "running" if is_ready else "starting its processes", is_ready))
         return is_ready
 

@@ -33,6 +33,10 @@ class LayoutChosen(_Event):
     args: dict[str, Any]
 
 
+class TakingRequests(_Event):
+    """From now on a signal calls for a drain, though some replicas may still be loading."""
+
+
 class Ready(_Event):
     url: str  # of the application, without /v1
     model: str | None  # None if the config has no application that serves one
@@ -47,7 +51,7 @@ class Finished(_Event):
     """The child's work is done, and its processes may be killed."""
 
 
-Event = Activity | Notice | LayoutChosen | Ready | Failed | Finished
+Event = Activity | Notice | LayoutChosen | TakingRequests | Ready | Failed | Finished
 Emit = Callable[[Event], None]
 
 

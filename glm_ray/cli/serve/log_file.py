@@ -8,7 +8,10 @@ from glm_ray.errors import CommandError
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Serve's format, after the prefix that Ray gives another process's line: level, date, time, component, its id.
-_WARNING = re.compile(r"\b(?P<level>WARNING|ERROR|CRITICAL) \d{4}-\S+ \S+ (?P<component>\S+) .*?-- (?P<text>.*)")
+_WARNING = re.compile(
+    r"\b(?P<level>WARNING|ERROR|CRITICAL) \d{4}-\S+ \S+ (?P<component>\S+) (?P<id>\S+) .*?-- (?P<text>.*)"
+)
+_ROUTER_NOISE = "Failed to get queue length"  # Serve says this whenever a process is busy for a tenth of a second
 _TAIL_LINES = 20
 
 
@@ -46,8 +49,9 @@ def warning_in(line: str, is_serving: bool) -> str | None:
     Serve's controller warns of every replica that takes over 30 s to start, and wraps the cause of a failed start
     in a traceback. So only its errors count, and only while the server runs.
     """
-    if not (match := _WARNING.search(line)):
+    if not (match := _WARNING.search(line)) or match["text"].startswith(_ROUTER_NOISE):
         return None
-    if match["component"] == "controller" and (match["level"] == "WARNING" or not is_serving):
+    is_controller = match["component"] == "controller" and not match["id"].startswith("build_")  # not our builder
+    if is_controller and (match["level"] == "WARNING" or not is_serving):
         return None
     return match["text"]
