@@ -1,4 +1,9 @@
-"""Between prefill's rank 0 and decode's, and from there to the page movers."""
+"""Between prefill's rank 0 and decode's, and from there to the connectors.
+
+kv_transfer/protocol.py shows their order.
+"""
+
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,7 +20,7 @@ class PageSource(Record):
     base_address: int
     device_index: int
     state_address: int | None = None  # None: the model has no recurrent state
-    same_on_all_ranks: bool = False  # the pages, never the state
+    same_on_all_ranks: bool = False  # true of pages that hold only latents; never true of recurrent state
     host: str = ""
     ipc_handles: list[bytes] = msgspec.field(default_factory=list)  # of its pools on a GPU
     leases_address: int = 0  # in host memory: a 64-bit word for each slot
@@ -42,28 +47,43 @@ class Offer(Tagged):
 
 
 class PagesReady(Tagged):
+    """The first `num_pages` of the offered pages are computed on every rank."""
+
     request_id: str
     num_pages: int
     first_token: Token | None  # comes with the last pages
 
 
 class Release(Tagged):
+    """Decode reads no more of this request, so prefill may free it."""
+
     request_id: str
 
 
+class StateSlots(NamedTuple):
+    remote: int
+    local: int
+
+
 class Pull(Tagged):
+    """Tells a decode rank's connector to read these pages from `source`."""
+
     request_id: str
     source: PageSource
     remote_pages: list[int]
     local_pages: list[int]
-    slots: tuple[int, int] | None = None  # remote and local, to move the recurrent state too
+    slots: StateSlots | None = None  # to read the recurrent state too
     lease: Lease | None = None  # to check after the read; None: it reads from a rank of its own replica
 
 
 class Pulled(Tagged):
+    """The answer to one Pull. Nothing writes to its pages any more, even if it failed."""
+
     request_id: str
     error: str | None
 
 
 class Forget(Tagged):
+    """Tells a connector to drop its connection to a rank that was lost."""
+
     agent_name: str

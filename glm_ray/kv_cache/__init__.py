@@ -1,1 +1,1 @@
-"""The KV cache: its pages, its state checkpoints, and the tensors behind them."""
+"""The KV cache. `manager.py` decides what lies where, on rank 0, and `tensors.py` has each rank's memory."""

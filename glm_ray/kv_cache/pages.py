@@ -1,4 +1,4 @@
-"""Which pages are free, in use, or kept for their prefix. No torch."""
+"""Which pages are free, in use, or kept for their prefix. Only `KVCacheManager` changes that. No torch."""
 
 import hashlib
 from array import array
@@ -11,21 +11,28 @@ def page_key(previous_key: bytes, token_ids: list[int]) -> bytes:
 
 
 class PagePool:
+    """A page is free, in use by one or more sequences, idle (kept only by the prefix cache), or due to be scrubbed."""
+
     def __init__(self, num_pages: int) -> None:
-        self._free = list(reversed(range(num_pages)))  # a stack, so that neighbours leave together
-        self._idle: OrderedDict[int, None] = OrderedDict()  # held only by the prefix cache, oldest first
-        self._users: dict[int, int] = {}
+        self._free = list(reversed(range(num_pages)))  # a stack, so that neighbours are taken together
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used comes first
+        self._num_users: dict[int, int] = {}
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._tainted: set[int] = set()  # may hold a NaN
-        self._to_scrub: list[int] = []  # those of them that nothing uses any more
+        self._to_scrub: list[int] = []  # tainted pages that nothing uses any more
 
     @property
     def in_use(self) -> int:
-        return len(self._users)
+        return len(self._num_users)
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
 
     @property
     def available(self) -> int:
+        """Pages that are free, or could be evicted."""
         return len(self._free) + len(self._idle)
 
     def match(self, keys: list[bytes]) -> list[int]:
@@ -37,32 +44,45 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
-    def take(self, cached: list[int], num_new: int) -> list[int] | None:
-        """`cached` followed by `num_new` empty pages; or None, with nothing changed, if they don't fit."""
-        if num_new > self.available - sum(page in self._idle for page in cached):
-            return None
-        for page in cached:
-            self._idle.pop(page, None)
-        pages = cached + sorted(self._free.pop() if self._free else self._evict() for _ in range(num_new))
+    def has_room(self, cached: list[int], num_new: int) -> bool:
+        """Whether `num_new` pages are available without evicting any of `cached`."""
+        return num_new <= self.available - sum(page in self._idle for page in cached)
+
+    def use(self, pages: list[int]) -> None:
+        """Gives these pages one more user. A page in use is never evicted."""
         for page in pages:
-            self._users[page] = self._users.get(page, 0) + 1
+            self._idle.pop(page, None)
+            self._num_users[page] = self._num_users.get(page, 0) + 1
+
+    def take_free(self, count: int) -> list[int]:
+        """They come in ascending order, so that a KV transfer can merge neighbours into one read."""
+        pages = sorted(self._free.pop() for _ in range(count))
+        self.use(pages)
         return pages
 
+    def evict_oldest(self) -> None:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        self._free.append(page)
+
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a full, computed page to later requests. It replaces an idle equal, which would be evicted sooner."""
+        """Offers a full, computed page to later requests.
+
+        If an idle page has the same key, this one replaces it, because the idle one would be evicted sooner.
+        """
         if page in self._tainted:
             return
-        if key in self._page_of and (equal := self._page_of[key]) in self._idle:
-            del self._idle[equal], self._key_of[equal], self._page_of[key]
-            self._free.append(equal)
+        if key in self._page_of and (duplicate := self._page_of[key]) in self._idle:
+            del self._idle[duplicate], self._key_of[duplicate], self._page_of[key]
+            self._free.append(duplicate)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a tail is evicted before the prefix that it depends on
-            self._users[page] -= 1
-            if self._users[page] == 0:
-                del self._users[page]
+        for page in reversed(pages):  # so that a tail is evicted before the prefix that it depends on
+            self._num_users[page] -= 1
+            if self._num_users[page] == 0:
+                del self._num_users[page]
                 if page in self._key_of:
                     self._idle[page] = None
                 elif page in self._tainted:
@@ -84,8 +104,3 @@ class PagePool:
     def return_scrubbed(self, pages: list[int]) -> None:
         self._tainted.difference_update(pages)
         self._free += pages
-
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ _POLL_PERIOD_S = 0.0002
 class Reader(Protocol):
     """Reads another process's memory without that process's help. A read that fails raises."""
 
-    lease_cells: np.ndarray
+    lease_cells: np.ndarray  # local words, into which leases are read
 
     def start_read(self, pull: Pull) -> Any: ...
 
@@ -28,15 +29,22 @@ class Reader(Protocol):
     def forget(self, agent_name: str) -> None: ...
 
 
+class _Stage(Enum):
+    """A transfer first reads the pages, and then the lease that they were read under."""
+
+    NOT_STARTED = auto()
+    READING_PAGES = auto()
+    AWAITING_CELL = auto()
+    READING_LEASE = auto()
+
+
 @dataclass
 class _Transfer:
-    """First it reads the pages, and then the lease that they were read under."""
-
     pull: Pull
     leader: str
     deadline_s: float
+    stage: _Stage = _Stage.NOT_STARTED
     handle: Any = None  # of the read in flight
-    has_pages: bool = False
     cell: int | None = None  # where the lease's word lands
 
 
@@ -47,7 +55,7 @@ class KVConnector:
         self._reader, self._endpoint, self._timeout_s, self._clock = reader, endpoint, timeout_s, clock
         self._transfers: list[_Transfer] = []
         self._free_cells = list(range(len(reader.lease_cells)))
-        self._forgotten: set[str] = set()
+        self._forgotten: set[str] = set()  # agents to drop as soon as no transfer needs them
 
     def run(self) -> None:
         while True:
@@ -70,7 +78,7 @@ class KVConnector:
         self._endpoint.flush()
 
     def _settle(self, transfer: _Transfer) -> bool:
-        """True once it has been answered."""
+        """Takes the transfer as far as it can go. True once it has been answered."""
         pull = transfer.pull
         try:
             answer = self._advance(transfer)
@@ -79,7 +87,7 @@ class KVConnector:
             answer = Pulled(pull.request_id, str(error))
         if answer is None:
             if self._clock() > transfer.deadline_s:
-                # It might still write at any time, so its pages could never be used again.
+                # It might still write at any time, so its pages could never be used again. The replica must end.
                 raise TimeoutError(f"a KV transfer neither finished nor failed in {self._timeout_s:g} s")
             return False
         if transfer.cell is not None:
@@ -89,19 +97,19 @@ class KVConnector:
 
     def _advance(self, transfer: _Transfer) -> Pulled | None:
         pull, reader = transfer.pull, self._reader
-        if not transfer.has_pages:
-            if transfer.handle is None:
-                transfer.handle = reader.start_read(pull)
+        if transfer.stage is _Stage.NOT_STARTED:
+            transfer.stage, transfer.handle = _Stage.READING_PAGES, reader.start_read(pull)
+        if transfer.stage is _Stage.READING_PAGES:
             if not reader.is_done(transfer.handle):
                 return None
-            transfer.has_pages = True
+            transfer.stage = _Stage.AWAITING_CELL
         if pull.lease is None:
             return Pulled(pull.request_id, None)
-        if transfer.cell is None:
+        if transfer.stage is _Stage.AWAITING_CELL:
             if not self._free_cells:
                 return None
             transfer.cell = self._free_cells.pop()
-            transfer.handle = reader.start_lease_read(pull.lease, transfer.cell)
+            transfer.stage, transfer.handle = _Stage.READING_LEASE, reader.start_lease_read(pull.lease, transfer.cell)
         if not reader.is_done(transfer.handle):
             return None
         was_held = reader.lease_cells[transfer.cell] == pull.lease.number
@@ -109,4 +117,6 @@ class KVConnector:
 
 
 def _agent_names(pull: Pull) -> set[str]:
-    return {pull.source.agent_name, *([pull.lease.holder.agent_name] if pull.lease else [])}
+    if pull.lease:
+        return {pull.source.agent_name, pull.lease.holder.agent_name}
+    return {pull.source.agent_name}

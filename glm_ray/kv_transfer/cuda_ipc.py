@@ -2,7 +2,8 @@
 
 UCX reads from another process of its host through CUDA IPC. With its cache on it never unmaps, so a dead prefill
 rank's pool would stay allocated and leave no room for the replacement. With the cache off it maps the whole pool for
-every read. The driver counts a process's mappings of one allocation, so while we hold one, UCX's cost next to nothing.
+every read. The driver counts a process's mappings of one allocation, so while we hold one,
+UCX's own mappings cost next to nothing.
 """
 
 import ctypes

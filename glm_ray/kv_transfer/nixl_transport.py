@@ -8,7 +8,7 @@ import logging
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nixl
 import numpy as np
@@ -31,11 +31,25 @@ _CUDA_DEFAULTS = {
 }
 
 
-def merged_runs(remote_pages: list[int], local_pages: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """First remote page, first local page and length of each run that is consecutive on both sides."""
+class PageRuns(NamedTuple):
+    """Runs of pages that are consecutive on both sides, each of which takes only one descriptor."""
+
+    first_remote_pages: np.ndarray
+    first_local_pages: np.ndarray
+    lengths: np.ndarray
+
+
+class _CacheAddresses(NamedTuple):
+    pages: int
+    states: int
+    device_index: int
+
+
+def merged_runs(remote_pages: list[int], local_pages: list[int]) -> PageRuns:
     remote, local = np.array(remote_pages, np.int64), np.array(local_pages, np.int64)
-    firsts = np.flatnonzero((np.diff(remote, prepend=-2) != 1) | (np.diff(local, prepend=-2) != 1))
-    return remote[firsts], local[firsts], np.diff(firsts, append=len(remote))
+    # No page comes right after -2, so the first page always starts a run.
+    starts = np.flatnonzero((np.diff(remote, prepend=-2) != 1) | (np.diff(local, prepend=-2) != 1))
+    return PageRuns(remote[starts], local[starts], np.diff(starts, append=len(remote)))
 
 
 def network_devices(host: str) -> list[str]:
@@ -91,18 +105,18 @@ class PageServer:
         self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
         self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
         self.source = PageSource(
-            layout,
-            agent.name,
-            agent.get_agent_metadata(),
-            cache.pages.data_ptr(),
-            cache.pages.device.index or 0,
-            cache.states.data_ptr() if cache.states.numel() else None,
-            cache.same_pages_on_all_ranks,
-            host,
-            [cuda_ipc.export(pool) for pool in _pools(cache) if pool.is_cuda],
-            self.leases.ctypes.data,
-            # Apart from the pool's, which every reader of a lease would otherwise map.
-            agent.get_partial_agent_metadata(_register_words(agent, self.leases), inc_conn_info=True),
+            layout=layout,
+            agent_name=agent.name,
+            agent_metadata=agent.get_agent_metadata(),
+            base_address=cache.pages.data_ptr(),
+            device_index=cache.pages.device.index or 0,
+            state_address=cache.states.data_ptr() if cache.states.numel() else None,
+            same_on_all_ranks=cache.same_pages_on_all_ranks,
+            host=host,
+            ipc_handles=[cuda_ipc.export(pool) for pool in _pools(cache) if pool.is_cuda],
+            leases_address=self.leases.ctypes.data,
+            # The leases are described apart from the pools, which every reader of a lease would otherwise map.
+            leases_metadata=agent.get_partial_agent_metadata(_register_words(agent, self.leases), inc_conn_info=True),
         )
 
 
@@ -114,8 +128,8 @@ class PageReader:
         self._layout, self._host = layout, host
         self._agent = _new_agent(cache, host, has_progress_thread=False)
         _register_words(self._agent, self.lease_cells)
-        self._metadata: dict[str, set[bytes]] = {}  # that has been added, by agent
-        self._mappings: dict[str, list[Any]] = {}
+        self._metadata: dict[str, set[bytes]] = {}  # by agent: what NIXL has been given
+        self._mappings: dict[str, list[Any]] = {}  # by agent: see cuda_ipc.py
 
     def start_read(self, pull: Pull) -> Any:
         source, cache = pull.source, self.cache
@@ -126,13 +140,13 @@ class PageReader:
         if source.host == self._host and source.agent_name not in self._mappings:
             held = [cuda_ipc.hold(handle) for handle in source.ipc_handles if handle]
             self._mappings[source.agent_name] = [mapping for mapping in held if mapping is not None]
-        remote, local, lengths = merged_runs(pull.remote_pages, pull.local_pages)
+        runs = merged_runs(pull.remote_pages, pull.local_pages)
         remote_slot, local_slot = pull.slots or (None, None)
-        here = cache.pages.data_ptr(), cache.states.data_ptr(), cache.pages.device.index or 0
-        there = source.base_address, source.state_address or 0, source.device_index
+        local = _CacheAddresses(cache.pages.data_ptr(), cache.states.data_ptr(), cache.pages.device.index or 0)
+        remote = _CacheAddresses(source.base_address, source.state_address or 0, source.device_index)
         return self._read(
-            self._spans(*here, local, lengths, local_slot),
-            self._spans(*there, remote, lengths, remote_slot),
+            self._descriptors(local, runs.first_local_pages, runs.lengths, local_slot),
+            self._descriptors(remote, runs.first_remote_pages, runs.lengths, remote_slot),
             source.agent_name,
             source.agent_metadata,
         )
@@ -157,29 +171,24 @@ class PageReader:
         for mapping in self._mappings.pop(agent_name, []):
             cuda_ipc.release(mapping)
 
-    def _read(self, local_spans: Any, remote_spans: Any, agent_name: str, metadata: bytes) -> Any:
+    def _read(self, local_descriptors: Any, remote_descriptors: Any, agent_name: str, metadata: bytes) -> Any:
         if metadata not in self._metadata.get(agent_name, ()):
             self._agent.add_remote_agent(metadata)
             self._metadata.setdefault(agent_name, set()).add(metadata)
-        handle = self._agent.initialize_xfer("READ", local_spans, remote_spans, agent_name)
+        handle = self._agent.initialize_xfer("READ", local_descriptors, remote_descriptors, agent_name)
         self._agent.transfer(handle)
         return handle
 
     def _word(self, address: int, index: int) -> Any:
         return self._agent.get_xfer_descs([(address + index * _WORD_BYTES, _WORD_BYTES, 0)], "DRAM")
 
-    def _spans(
-        self,
-        pages_address: int,
-        states_address: int,
-        device_index: int,
-        first_pages: np.ndarray,
-        lengths: np.ndarray,
-        slot: int | None,
+    def _descriptors(
+        self, addresses: _CacheAddresses, first_pages: np.ndarray, lengths: np.ndarray, slot: int | None
     ) -> Any:
+        """One for each run of pages, and one for the slot's recurrent state."""
         page_bytes, state_bytes = self.cache.pages.shape[1], self.cache.states.shape[1]
-        starts, sizes = pages_address + first_pages * page_bytes, lengths * page_bytes
+        starts, sizes = addresses.pages + first_pages * page_bytes, lengths * page_bytes
         if slot is not None:
-            starts, sizes = np.append(starts, states_address + slot * state_bytes), np.append(sizes, state_bytes)
-        host_metadata = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
-        return self._agent.get_xfer_descs(host_metadata, "VRAM" if self.cache.pages.is_cuda else "DRAM")
+            starts, sizes = np.append(starts, addresses.states + slot * state_bytes), np.append(sizes, state_bytes)
+        table = np.stack([starts, sizes, np.full_like(sizes, addresses.device_index)], 1).astype(np.uint64)
+        return self._agent.get_xfer_descs(table, "VRAM" if self.cache.pages.is_cuda else "DRAM")

@@ -11,7 +11,7 @@ from glm_ray.power.governor import Governor
 from glm_ray.sampling.logits_processors import Adjustment, LogitsProcessors
 from glm_ray.scheduler.batch import ModelRunnerOutput, ScheduledBatch
 from glm_ray.scheduler.scheduler import Scheduler, no_token_budget
-from glm_ray.scheduler.sequence import Sequence
+from glm_ray.scheduler.sequence import Sequence, Status
 
 _NOT_FINITE = (
     "The model's logits for this request are not finite (NaN or infinite), so it has no next token. "
@@ -88,7 +88,8 @@ class Engine:
     def add(self, request: Request, *, sends_kv: bool = False, receiving: bool = False) -> Sequence:
         """With `sends_kv` it stops after the first token. With `receiving` the prompt's KV comes from elsewhere."""
         self.check(request, sends_kv=sends_kv)
-        sequence = Sequence(request, _tokens_to_sample(request, sends_kv), receiving)
+        status = Status.WAITING_TO_RECEIVE if receiving else Status.WAITING
+        sequence = Sequence(request, _tokens_to_sample(request, sends_kv), status)
         if self._processors and request.logits_processing:
             self._processors.add(sequence, request.logits_processing)
         self.scheduler.add(sequence)

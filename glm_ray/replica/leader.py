@@ -14,7 +14,9 @@ from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.ipc.transport import Endpoint
-from glm_ray.kv_transfer.protocol import RankContact, Receiver, Sender
+from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.kv_transfer.receiver import Receiver
+from glm_ray.kv_transfer.sender import Sender
 from glm_ray.power.governor import Governor
 from glm_ray.replica.engine import Engine, Launched
 from glm_ray.sampling.logits_processors import LogitsProcessors
@@ -22,10 +24,12 @@ from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence
 
 _REPORT_PERIOD_S = 0.1
-_PAUSE_S = 0.001
+_POLL_PERIOD_S = 0.001  # while the engine waits for watts or for a grammar
 
 
 class Leader:
+    """Joins the engine to the network: requests and KV transfers come in, and steps, tokens and reports go out."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -38,32 +42,38 @@ class Leader:
         processors: LogitsProcessors | None = None,
         leases: np.ndarray | None = None,
     ) -> None:
-        """`owner` is the address of the replica's Serve actor, which passes its load on to Admission."""
+        """`owner` is the address of the process that started the replica, which passes its load on to Admission.
+
+        `ranks` begins with this one. `leases` is the memory that decode replicas read, on a replica that offers pages.
+        """
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
         self._own_replica = {owner, *self._followers, *(rank.connector for rank in ranks)}
         self._governor, self._clock = governor, clock
         self._engine = Engine(scheduler, self._launch, governor, processors)
-        leases = np.zeros(0, np.int64) if leases is None else leases  # only a prefill replica offers pages
+        leases = np.zeros(0, np.int64) if leases is None else leases
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
         self._counters = Counters()
         self._receiver = Receiver(scheduler, ranks, endpoint.send, self._counters, clock)
-        self._clients: dict[str, str] = {}  # by request, until it finishes, is handed over or is ended
+        self._clients: dict[str, str] = {}  # each request's ingress, until the request finishes, moves on or is ended
         self._reported, self._reported_at_s = Load(), 0.0
 
     def run(self) -> None:
-        busy = False
+        is_busy = False
         while True:
-            if busy or self._engine.is_waiting:
-                busy = self.turn(self._endpoint.receive(0 if busy else _PAUSE_S))
+            if is_busy:
+                messages = self._endpoint.receive(timeout_s=0)
+            elif self._engine.is_waiting:
+                messages = self._endpoint.receive(_POLL_PERIOD_S)
             else:
-                busy = self.turn(self._endpoint.receive())
+                messages = self._endpoint.receive()
+            is_busy = self.turn(messages)
 
     def turn(self, messages: list[tuple[str, Message]]) -> bool:
-        """Take in messages, and make one step. False if there is nothing to do, or no watts to do it with."""
+        """Takes in messages, and makes one step. False if there is nothing to do, or no watts to do it with."""
         for sender, message in messages:
             self._handle(sender, message)
-        self._advance_handovers()
+        self._advance_transfers()
         tokens = self._engine.step()
         for token in tokens or ():
             self._sender.sampled(token)
@@ -71,27 +81,28 @@ class Leader:
         while self._engine.refused:
             refusal = self._engine.refused.pop()
             self._endpoint.send(self._clients.pop(refusal.request_id), refusal)
-        changed = self._advance_handovers()
+        has_changed = self._advance_transfers()
         self._report()
         self._endpoint.flush()
-        return tokens is not None or changed
+        return tokens is not None or has_changed
 
     def _launch(self, step: SchedulerOutput) -> Launched:
+        """On every rank."""
         for follower in self._followers:
             self._endpoint.send(follower, step)
         self._sender.advance()  # so that decode gets ready while the first chunk computes
         self._endpoint.flush()
         return self._launch_here(step)
 
-    def _advance_handovers(self) -> bool:
+    def _advance_transfers(self) -> bool:
         """True if a request was freed or can now run."""
-        live = len(self._scheduler.live)
+        num_live = len(self._scheduler.live)
         self._sender.advance()
-        # The client gets the first token from both replicas: this copy tells it that prefill is done with.
+        # The ingress gets the first token from both replicas. This copy tells it that it no longer depends on prefill.
         first_tokens = self._receiver.advance()
         for token in first_tokens:
             self._deliver(token)
-        return bool(first_tokens) or len(self._scheduler.live) != live
+        return bool(first_tokens) or len(self._scheduler.live) != num_live
 
     def _handle(self, sender: str, message: Message) -> None:
         match message:
@@ -104,7 +115,8 @@ class Leader:
                     self._receiver.add(sequence, sender, message)
                 else:
                     self._endpoint.send(sender, Release(request.id))
-            case Abort(request_id):  # prefill's counts only until the KV has come
+            case Abort(request_id):
+                # Prefill may abort a request too, but only until its KV has arrived.
                 if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
                     self._end(request_id)
             case PagesReady():
@@ -133,21 +145,22 @@ class Leader:
         return sequence
 
     def _deliver(self, token: Token) -> None:
-        client = self._clients.pop(token.request_id) if token.finish_reason else self._clients[token.request_id]
-        self._endpoint.send(client, token)
+        self._endpoint.send(self._clients[token.request_id], token)
+        if token.finish_reason:
+            del self._clients[token.request_id]
 
     def _end(self, request_id: str, failure: str | None = None, by_death: bool = False) -> None:
+        """With a `failure` the ingress is told, and replays the request."""
         client = self._clients.pop(request_id, None)
         if client and failure:
             self._endpoint.send(client, Failed(request_id, failure, by_death))
-        if sequence := self._scheduler.live.get(request_id):
-            self._scheduler.end(sequence)
+        self._engine.abort(request_id)
 
     def _lose(self, peer: str) -> None:
         if peer in self._own_replica:
             raise ConnectionError("rank 0 lost contact with the rest of its replica")
         for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
-            # If that ingress lives, it may have sent this one after it started afresh, and still be waiting.
+            # If that ingress is alive after all, it may have sent this request after it started afresh, and be waiting.
             self._end(request_id, "its replica lost contact with the ingress")
         for request_id in self._sender.lose(peer):
             self._end(request_id, "its decode replica died", by_death=True)
@@ -155,21 +168,26 @@ class Leader:
             self._end(request_id, "its prefill replica died", by_death=True)
 
     def _report(self) -> None:
-        scheduler = self._scheduler
-        if len(scheduler.live) == self._reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
+        """Tells the owner of the load: at once when the number of requests changes, and otherwise every so often."""
+        scheduler, reported = self._scheduler, self._reported
+        if len(scheduler.live) == reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
             return
-        in_use = scheduler.pool.in_use * scheduler.limits.page_size
-        power = self._governor.report(scheduler) if self._governor else None
-        received, preemptions = self._receiver.received_tokens, scheduler.preemptions
-        load = Load(len(scheduler.live), in_use, received, preemptions, power, scheduler.state_blocks_in_use)
-        self._counters.add("kv_transferred_tokens", received - self._reported.kv_tokens_received)
-        self._counters.add("preemptions", preemptions - self._reported.preemptions)
+        load = Load(
+            running=len(scheduler.live),
+            kv_tokens_in_use=scheduler.kv_cache.pool.in_use * scheduler.limits.page_size,
+            kv_tokens_received=self._receiver.received_tokens,
+            preemptions=scheduler.preemptions,
+            power=self._governor.report(scheduler) if self._governor else None,
+            state_blocks_in_use=scheduler.kv_cache.state_blocks_in_use,
+        )
+        self._counters.add("kv_transferred_tokens", load.kv_tokens_received - reported.kv_tokens_received)
+        self._counters.add("preemptions", load.preemptions - reported.preemptions)
         self._counters.add("draft_tokens", scheduler.drafted_tokens)
         self._counters.add("accepted_draft_tokens", scheduler.accepted_tokens)
         scheduler.drafted_tokens = scheduler.accepted_tokens = 0
         if self._counters:
             self._endpoint.send(self._owner, self._counters.take())
-        if load != self._reported:
+        if load != reported:
             self._endpoint.send(self._owner, load)
             self._reported, self._reported_at_s = load, self._clock()
 

@@ -10,56 +10,70 @@ from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.scheduler.sequence import Sequence
 
 
+class Chunk(NamedTuple):
+    """Consecutive known tokens of one sequence, in one step."""
+
+    sequence: Sequence
+    num_tokens: int
+
+
 class ScheduledBatch(NamedTuple):
     step: SchedulerOutput
-    sequences: list[Sequence]
-    scored: list[tuple[Sequence, int]]  # with its number of scored rows
-    restored: list[Sequence]  # the step writes their state, though they may have no rows in it
+    sequences: list[Sequence]  # in the step's order
+    scored: list[Chunk]  # the parts of its chunks that give prompt log-probabilities
+    restored: list[Sequence]  # the step writes their recurrent state, though it may compute none of their tokens
 
 
 class ModelRunnerOutput(NamedTuple):
-    """One entry per sequence of a step. In a speculative one, each has as many as the one with the most rows."""
+    """One sample for each sequence of a step. In a verify step, each has as many as the one with the most tokens."""
 
     token_ids: list[int]
     logprobs: list[float]
-    top_logprobs: list[list[tuple[int, float]]] | None
-    prompt_scores: np.ndarray | None = None  # one entry per scored row
-    accepted: list[int] | None = None  # drafts of each sequence, in a speculative step
+    top_logprobs: list[list[tuple[int, float]]] | None  # pairs of token id and log-probability
+    prompt_scores: np.ndarray | None = None  # one entry for each of the step's `scored_indices`
+    accepted: list[int] | None = None  # in a verify step, how many drafts each sequence keeps
 
 
-def plan_scores(step: SchedulerOutput, chunks: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
-    scored, end_row = [], step.num_fed_back
-    for sequence, rows in chunks:
-        end_row += rows
-        if positions := range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled)):
-            first_row = end_row - (sequence.scheduled - positions.start)
-            step.scored_indices += range(first_row, first_row + len(positions))
+class NonFiniteSample(NamedTuple):
+    sequence: Sequence
+    is_kept: bool  # False if it comes after a rejected draft
+
+
+def plan_scores(step: SchedulerOutput, chunks: list[Chunk]) -> list[Chunk]:
+    """Tells the step which of these scheduled chunks' tokens give prompt log-probabilities, and returns those."""
+    scored, chunk_stop = [], step.num_fed_back
+    for sequence, num_tokens in chunks:
+        chunk_stop += num_tokens
+        positions = range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled))
+        if positions:
+            first_index = chunk_stop - (sequence.scheduled - positions.start)
+            step.scored_indices += range(first_index, first_index + len(positions))
+            # The logits at a position score the token at the next.
             step.scored_token_ids += sequence.tokens[positions.start + 1 : positions.stop + 1]
             step.top_logprobs = max(step.top_logprobs, sequence.request.prompt_logprobs or 0)
             sequence.unscored = sequence.unscored[len(positions) :]
-            scored.append((sequence, len(positions)))
+            scored.append(Chunk(sequence, len(positions)))
     return scored
 
 
-def keep_scores(plan: ScheduledBatch, scores: np.ndarray) -> list[Sequence]:
-    """Returns the sequences whose scores are not all finite."""
-    not_finite = []
-    for sequence, rows in plan.scored:
-        own, scores = scores[:rows, : 1 + (sequence.request.prompt_logprobs or 0)], scores[rows:]
-        sequence.scores.append(own.tobytes())
-        if not np.isfinite(own).all():
+def keep_scores(batch: ScheduledBatch, scores: np.ndarray) -> list[Sequence]:
+    """Gives each sequence its prompt log-probabilities. Returns the sequences for which they are not all finite."""
+    not_finite, start = [], 0
+    for sequence, num_tokens in batch.scored:
+        num_alternatives = sequence.request.prompt_logprobs or 0
+        sequence_scores = scores[start : start + num_tokens, : 1 + num_alternatives]
+        sequence.scores.append(sequence_scores.tobytes())
+        if not np.isfinite(sequence_scores).all():
             not_finite.append(sequence)
+        start += num_tokens
     return not_finite
 
 
-def non_finite_rows(plan: ScheduledBatch, samples: ModelRunnerOutput) -> Iterator[tuple[Sequence, bool]]:
-    """The sequence of each such row, and whether the row is kept: a rejected draft's is not.
-
-    One logit that is NaN or +inf spoils the row's normaliser, so the sample's log-probability tells.
-    """
-    tokens_per_seq = len(samples.logprobs) // len(plan.sequences)
-    for index, sequence in enumerate(plan.sequences):
-        accepted = samples.accepted[index] if samples.accepted else 0
-        for row in range(min(tokens_per_seq, plan.step.query_lens[index])):
-            if not math.isfinite(samples.logprobs[index * tokens_per_seq + row]):
-                yield sequence, row <= accepted
+def non_finite_samples(batch: ScheduledBatch, output: ModelRunnerOutput) -> Iterator[NonFiniteSample]:
+    """One logit that is NaN or +inf spoils the softmax's denominator, so the sample's log-probability shows it."""
+    samples_per_seq = len(output.logprobs) // len(batch.sequences)
+    for index, sequence in enumerate(batch.sequences):
+        num_accepted = output.accepted[index] if output.accepted else 0
+        for depth in range(min(samples_per_seq, batch.step.query_lens[index])):
+            if not math.isfinite(output.logprobs[index * samples_per_seq + depth]):
+                yield NonFiniteSample(sequence, is_kept=depth <= num_accepted)

@@ -1,66 +1,106 @@
-"""One request's progress on one replica, as rank 0 sees it."""
+"""One request's progress on one replica, as rank 0 sees it.
+
+    WAITING ──────────────────────────▶ CATCHING_UP ──▶ DECODING
+    WAITING_TO_RECEIVE ──▶ RECEIVING ──────▲
+
+Preemption takes a sequence that is catching up or decoding back to WAITING. Any status can turn into ENDED.
+"""
 
 import sys
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from glm_ray.ipc.requests import Request, Token
+from glm_ray.kv_cache.manager import SequenceCache
 
 NEVER = sys.maxsize  # as a position
+
+
+class Status(Enum):
+    WAITING = auto()  # for a slot and pages
+    WAITING_TO_RECEIVE = auto()  # the same, and its prompt's KV will come from a prefill replica
+    RECEIVING = auto()  # a KV transfer is filling its pages
+    CATCHING_UP = auto()  # some of its known tokens are in no step yet: it is computed in chunks
+    DECODING = auto()  # its next input is the token that its slot sampled last, which is fed back on the device
+    ENDED = auto()  # it gets no more tokens. Its memory is freed when its last holder lets go
+
+
+class Holder(Enum):
+    """What may still read or write a sequence's pages or slot, and so keeps them from a new owner."""
+
+    STEP = auto()  # once for each step in flight
+    SENDER = auto()  # the lease under which a decode replica reads them
+    RECEIVER = auto()  # the reads that fill them from a prefill replica
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
-    max_tokens: int  # to sample on this replica: 1 if it then hands over
-    receiving: bool = False  # its prompt's KV comes from another replica, and has not all come yet
+    max_tokens: int  # to sample on this replica: 1 if it then sends its KV to another
+    status: Status = Status.WAITING
+    holders: list[Holder] = field(default_factory=list)
 
     tokens: list[int] = field(init=False)  # the prompt, then the output
-    most_rows: int = field(init=False)  # the last token that it samples is never fed back, and has none
-    slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they were needed
-    unsaved_edges: list[int] = field(default_factory=list)  # page counts after which to checkpoint its state
-    scheduled: int = 0  # tokens whose KV is there, or that a launched step computes
-    unsettled: int = 0  # the drafts among those, which may yet be rejected
-    computed: int = 0  # tokens whose KV is there on every rank
-    feeds_back: bool = False  # caught up: its next token is the one that its slot sampled last
-    paused: bool = False  # until its grammar's next mask is made
-    may_draft: bool = True  # not while its grammar's masks are slow
+    cache: SequenceCache = field(init=False)
+
+    # These four count tokens.
+    computed: int = 0  # whose KV is there on every rank
+    scheduled: int = 0  # whose KV is there, or is being computed by a step in flight
+    drafts_in_flight: int = 0  # among the scheduled; they may yet be rejected
+    max_scheduled: int = field(init=False)  # all but the last that it samples, which is never an input
+
+    # The logits processors set these three.
+    paused: bool = False  # until its grammar's next mask is made, in any status
+    may_draft: bool = True  # False while its grammar's masks are slow
     processed_from: int = field(init=False)  # the first position whose logits may have to be changed
-    unscored: range = field(init=False)  # prompt positions whose rows have yet to score the token after them
-    scores: list[bytes] = field(default_factory=list)
-    cached_tokens: int | None = None
-    joules: float = 0.0  # estimated, on this replica and the one that handed it over
-    holds: int = 0  # steps, transfers and leases that still need its pages or slot
-    ended: bool = False
+
+    unscored: range = field(init=False)  # prompt positions that have yet to give the next token's log-probability
+    scores: list[bytes] = field(default_factory=list)  # those that have, a chunk at a time
+    cached_tokens: int | None = None  # of the prompt, when it first started
+    joules: float = 0.0  # estimated, on this replica and the one that sent its KV
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
-        self.most_rows = len(self.tokens) + self.max_tokens - 1
-        self.processed_from = 0 if self.request.logits_processing else NEVER
-        scores_here = self.request.prompt_logprobs is not None and not self.receiving
-        self.unscored = range(len(self.tokens) - 1 if scores_here else 0)
+        request = self.request
+        self.tokens = list(request.prompt)
+        self.cache = SequenceCache(self.tokens, request.cache_salt)
+        self.max_scheduled = len(self.tokens) + self.max_tokens - 1
+        self.processed_from = 0 if request.logits_processing else NEVER
+        is_scored_here = request.prompt_logprobs is not None and self.status is not Status.WAITING_TO_RECEIVE
+        self.unscored = range(len(self.tokens) - 1 if is_scored_here else 0)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status is Status.ENDED
 
     @property
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def num_unscheduled(self) -> int:
+        """Known tokens that no step has been planned for. It means nothing once the sequence is decoding."""
+        return len(self.tokens) - self.scheduled
+
+    @property
     def wants_step(self) -> bool:
-        return self.scheduled < self.most_rows and not (self.receiving or self.paused)
+        return self.scheduled < self.max_scheduled and not self.paused
 
     @property
     def processes_logits(self) -> bool:
-        """In its latest planned step, whose last sample is for position `scheduled`."""
-        return self.scheduled >= self.processed_from and self.feeds_back
+        """Whether its latest planned step does. That step's last sample is for position `scheduled`."""
+        return self.scheduled >= self.processed_from and self.status is Status.DECODING
 
     def append(self, token_id: int, logprob: float, top_logprobs: list[tuple[int, float]] | None) -> Token:
+        """Keeps a sampled token, and returns it as the client gets it."""
         request = self.request
         index = len(self.tokens) - len(request.prompt)
         self.tokens.append(token_id)
-        reason: Literal["stop", "length"] | None
-        reason = "stop" if token_id in request.stop_token_ids else "length" if index + 1 == request.max_tokens else None
+        reason: Literal["stop", "length"] | None = None
+        if token_id in request.stop_token_ids:
+            reason = "stop"
+        elif index + 1 == request.max_tokens:
+            reason = "length"
         top = top_logprobs[: request.sampling.top_logprobs] if top_logprobs else []
         scores = b"" if index else b"".join(self.scores)
         return Token(request.id, index, token_id, logprob, top, reason, self.cached_tokens or 0, self.joules, scores)

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull
+from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, StateSlots
 from glm_ray.kv_cache.pages import PagePool
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc, nixl_transport
@@ -26,7 +26,7 @@ HOST = "127.0.0.1"
 
 def cache(num_pages, page_bytes, device="cpu"):
     declared = [
-        PagedCacheSpec("rows", (page_bytes // 16,), torch.uint8),
+        PagedCacheSpec("kv", (page_bytes // 16,), torch.uint8),
         RecurrentStateSpec("state", (256,), torch.uint8),
     ]
     made = KVCacheTensors(declared, Limits(16, num_pages - 1, 16, 16, 3), torch.device(device))
@@ -57,7 +57,7 @@ def test_scattered_pages_land_where_they_should_and_nowhere_else(ports):
 @pytest.mark.parametrize("pages", [[], [2]])
 def test_state_moves_from_slot_to_slot_with_pages_or_without(ports, pages):
     source, target = ports
-    handle = target.start_read(Pull("a", source.source, pages, pages, slots=(2, 1)))
+    handle = target.start_read(Pull("a", source.source, pages, pages, slots=StateSlots(2, 1)))
     wait_until(lambda: target.is_done(handle), "the read")
     assert torch.equal(target.cache.states[1], source.cache.states[2]) and not target.cache.states[[0, 2, 3]].any()
     assert target.cache.pages.any(1).nonzero().flatten().tolist() == pages
@@ -94,15 +94,15 @@ def test_a_peer_on_this_host_is_mapped_once_and_until_it_is_forgotten(ports, mon
 
 def test_a_handle_reaches_the_driver_as_it_left_it(monkeypatch):
     """With the bindings' real types, and stand-ins for the calls that need a GPU."""
-    given, content, opened = driver.CUipcMemHandle(), bytes([0, *range(193, 256)]), []
-    ctypes.memmove(given.getPtr(), content, len(content))
+    exported, content, opened = driver.CUipcMemHandle(), bytes([0, *range(193, 256)]), []
+    ctypes.memmove(exported.getPtr(), content, len(content))
 
     def open_handle(handle, flags):
         opened.append(ctypes.string_at(handle.getPtr(), len(content)))
         return driver.CUresult.CUDA_SUCCESS, "mapping"
 
     monkeypatch.setattr(driver, "cuMemGetAddressRange", lambda _: (driver.CUresult.CUDA_SUCCESS, 4096, 8))
-    monkeypatch.setattr(driver, "cuIpcGetMemHandle", {4096: (driver.CUresult.CUDA_SUCCESS, given)}.get)
+    monkeypatch.setattr(driver, "cuIpcGetMemHandle", {4096: (driver.CUresult.CUDA_SUCCESS, exported)}.get)
     monkeypatch.setattr(driver, "cuIpcOpenMemHandle", open_handle)
     assert cuda_ipc.hold(cuda_ipc.export(torch.ones(1))) == "mapping" and opened == [content]
 
@@ -165,10 +165,10 @@ def test_descriptors_at_78_layers_and_128k_tokens():
     assert memory.is_contiguous() and memory.shape[1] == 78 * 64 * 2 * 2 * 128 * 2
 
     pool = PagePool(4096)
-    pool.release(pool.take([], 3000))
-    pages = pool.take([], 128 * 1024 // 64)
-    assert merged_runs(pages, pages)[2].tolist() == [2048]
-    assert len(merged_runs(pages, list(range(0, 4096, 2)))[2]) == 2048  # at worst one a page, not one a layer
+    pool.release(pool.take_free(3000))
+    pages = pool.take_free(128 * 1024 // 64)
+    assert merged_runs(pages, pages).lengths.tolist() == [2048]
+    assert len(merged_runs(pages, list(range(0, 4096, 2))).lengths) == 2048  # at worst one a page, not one a layer
 
 
 LARGE_POOL = """
@@ -203,7 +203,7 @@ def test_on_a_gpu_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch
 
         def read_seconds(pages, peer=source):
             target.forget(peer.agent_name)  # UCX keeps its very first mapping, and no later one
-            return least_seconds(lambda: target.start_read(Pull("a", peer, pages, pages, slots=(0, 1))))
+            return least_seconds(lambda: target.start_read(Pull("a", peer, pages, pages, slots=StateSlots(0, 1))))
 
         whole_s = read_seconds(list(range(256)))  # a 16K prompt of GLM-4.6 at TP4
         unheld_s, held_s = read_seconds([0], msgspec.structs.replace(source, ipc_handles=[])), read_seconds([0])

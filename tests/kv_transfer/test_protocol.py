@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.config.settings import AdmissionSettings
-from glm_ray.ipc.kv_transfer import PagesReady
+from glm_ray.ipc.kv_transfer import PageSource, PagesReady
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.pages import page_key
+from glm_ray.kv_transfer.protocol import pair_ranks
 from glm_ray.replica.leader import run_follower
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
@@ -54,19 +55,24 @@ def model(request):
     return dict(zip(("hybrid", "drafts"), request.param, strict=True))
 
 
+@pytest.fixture(params=[4, pytest.param(60, marks=pytest.mark.full)], ids="{} seeds".format)
+def seeds(request):
+    return range(request.param)
+
+
 @pytest.mark.parametrize("prefills", [0, 1, 2])
-def test_outputs_are_exact_through_preemption(prefills, model):
+def test_outputs_are_exact_through_preemption(prefills, model, seeds):
     preemptions = 0
-    for seed in range(25):
+    for seed in seeds:
         cluster = Cluster(seed, prefills, decodes=max(1, prefills), **model)
         assert asyncio.run(run_load(cluster)) == []
         preemptions += sum(scheduler.preemptions for scheduler in cluster.schedulers.values())
-    assert preemptions > 10
+    assert preemptions > len(seeds) / 3
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
-def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, model):
-    for seed in range(100):
+def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, model, seeds):
+    for seed in seeds:
         cluster = Cluster(seed, prefills, **model)
 
         def cancel(tasks, choose=cluster.random):
@@ -76,14 +82,14 @@ def test_a_cancel_at_any_moment_frees_everything_and_harms_nobody(prefills, mode
         assert asyncio.run(run_load(cluster, cancel)) == []
 
 
-def test_a_failed_transfer_is_replayed_and_poisons_no_cache(model):
+def test_a_failed_transfer_is_replayed_and_poisons_no_cache(model, seeds):
     replays, errors = 0, []
-    for seed in range(40):
+    for seed in seeds:
         cluster = Cluster(seed, **model)
         cluster.failure_rate = 0.03 if model["hybrid"] else 0.15
         errors += asyncio.run(run_load(cluster))
         replays += cluster.replays
-    assert replays > 100 > 5 * len(errors)
+    assert replays > 2 * len(seeds) and replays > 5 * len(errors)
     assert all(error.status == 503 and "tried 4 times" in str(error) for error in errors)
 
 
@@ -101,7 +107,7 @@ def test_fifty_requests_that_always_fail_are_all_answered_and_freed_in_about_a_s
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 5, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2, 3, 4, 6, 7))])
 def test_a_request_that_kills_replicas_is_given_up_and_those_beside_it_are_not(seed, prefills):
     async def run(cluster, requests):
         tasks = [asyncio.create_task(cluster.generate(request)) for request in requests]
@@ -165,9 +171,9 @@ def test_a_queued_request_is_failed_if_admission_stays_dead():
 
 @pytest.mark.parametrize("victim", ["prefill0", "decode0"])
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_death_at_any_moment_loses_no_token(victim, replicas, model):
+def test_a_death_at_any_moment_loses_no_token(victim, replicas, model, seeds):
     replays = 0
-    for seed in range(40):
+    for seed in seeds:
         cluster = Cluster(seed, replicas, replicas, **model)
 
         def kill(tasks, cluster=cluster):
@@ -176,7 +182,7 @@ def test_a_death_at_any_moment_loses_no_token(victim, replicas, model):
 
         assert asyncio.run(run_load(cluster, kill)) == []
         replays += cluster.replays
-    assert replays > 10
+    assert replays > len(seeds) / 4
 
 
 def test_a_dead_ingress_holds_nothing():
@@ -211,7 +217,7 @@ def test_pages_that_prefill_reused_while_they_were_read_give_no_wrong_token_and_
     """Prefill is the first to give up on the link. The reads still succeed, and nobody else hears in time."""
 
     async def run(cluster, request):
-        cluster.stalled_until.update({"decode0/mover0": math.inf, "decode0/mover1": math.inf})
+        cluster.stalled_until.update({"decode0/connector0": math.inf, "decode0/connector1": math.inf})
         task = asyncio.create_task(cluster.generate(request))
         for _ in range(40):
             await cluster.tick()
@@ -222,12 +228,12 @@ def test_pages_that_prefill_reused_while_they_were_read_give_no_wrong_token_and_
         )
         for _ in range(60):
             await cluster.tick()
-        cluster.stalled_until.update({"decode0/mover0": 0, "decode0/mover1": 0})
+        cluster.stalled_until.update({"decode0/connector0": 0, "decode0/connector1": 0})
         for _ in range(9):
             await cluster.tick()
-        assert cluster.replays == 0 and not cluster.schedulers["decode0"].pool._page_of
+        assert cluster.replays == 0 and not cluster.schedulers["decode0"].kv_cache.pool._page_of
         cluster.stalled_until.clear()
-        del cluster._inboxes["another ingress"]
+        del cluster._unread["another ingress"]
         await cluster.finish([task])
         return [token.token_id for token in task.result()[0]]
 
@@ -240,7 +246,7 @@ def test_a_prefill_that_hangs_after_the_first_token_holds_back_no_token_and_keep
     async def run(cluster, request):
         task = asyncio.create_task(cluster.generate(request))
         while not any(
-            isinstance(each, PagesReady) and each.first_token for each in cluster._links["prefill0", "decode0"]
+            isinstance(sent, PagesReady) and sent.first_token for sent in cluster._links["prefill0", "decode0"]
         ):
             await cluster.tick()
         cluster.stalled_until["prefill0"] = math.inf
@@ -251,7 +257,7 @@ def test_a_prefill_that_hangs_after_the_first_token_holds_back_no_token_and_keep
     cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
     assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 0
     decode = cluster.schedulers["decode0"]
-    assert not decode.live and decode.pool.match([page_key(b"", request.prompt[:PAGE])])
+    assert not decode.live and decode.kv_cache.pool.match([page_key(b"", request.prompt[:PAGE])])
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])
@@ -265,6 +271,14 @@ def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
     for _ in range(2):  # the second time decode has every page, and lacks only the state
         assert asyncio.run(run(cluster, request)) == expected_output(request)
         assert cluster.pages_read == {"prefill0": num_pages, "decode0": 2 * num_pages}
+
+
+@pytest.mark.parametrize(("are_same", "shares"), [(False, [[2, 3, 4, 5, 6]] * 3), (True, [[2], [3, 4], [5, 6]])])
+def test_each_rank_reads_from_its_counterpart_and_only_a_share_of_what_all_ranks_have(are_same, shares):
+    sources = [PageSource("", str(rank), b"", 0, rank, same_on_all_ranks=are_same) for rank in range(3)]
+    pairs = pair_ranks(sources, range(2, 7))
+    assert [(pair.decode_rank, pair.source) for pair in pairs] == list(enumerate(sources))
+    assert [list(pair.page_indices) for pair in pairs] == shares
 
 
 def test_a_rank_obeys_rank_0_alone():

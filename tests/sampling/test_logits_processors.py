@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
-from glm_ray.sampling import logits_processors
+from glm_ray.sampling import structured_output
 from glm_ray.sampling.sampler import Pending
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
 from tests.support.families import EOS_IDS
 from tests.support.logits_processing import GRAMMAR, follows_grammar, greedy_choices, processors, scores_of
 
-STEERINGS = [
+PROCESSINGS = [
     LogitsProcessing(presence_penalty=2, logit_bias={5: 6.0, 6: 5.5}),
     LogitsProcessing(frequency_penalty=0.7, logit_bias={5: 8.0}),
     LogitsProcessing(presence_penalty=-1.5, frequency_penalty=-0.5),
@@ -54,7 +54,7 @@ def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, check
         Request(
             str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], logits_processing=logits_processing
         )
-        for index, logits_processing in enumerate([None, *STEERINGS])
+        for index, logits_processing in enumerate([None, *PROCESSINGS])
     ]
     outputs = running.generate(requests)
     assert bool(running.scheduler.preemptions) == (pool_tokens == 96)
@@ -65,14 +65,14 @@ def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, check
             model, request.prompt, output, request.logits_processing or LogitsProcessing(), EOS_IDS[1:2]
         )
         assert (output != plain) == bool(request.logits_processing)
-        own = model.logprobs(request.prompt, output)[range(len(output)), output]
-        assert [token.logprob for token in outputs[request.id]] == pytest.approx(own.tolist(), abs=1e-3)
+        chosen = model.logprobs(request.prompt, output)[range(len(output)), output]
+        assert [token.logprob for token in outputs[request.id]] == pytest.approx(chosen.tolist(), abs=1e-3)
     assert len(outputs["6"]) == 10
 
 
-def test_a_replay_is_steered_as_its_first_attempt_was(engine):
+def test_a_replay_has_its_logits_processed_as_its_first_attempt_had(engine):
     running = engine()
-    for logits_processing in [*STEERINGS, LogitsProcessing(grammar=GRAMMAR)]:
+    for logits_processing in [*PROCESSINGS, LogitsProcessing(grammar=GRAMMAR)]:
         prompt, sampling = random_prompt(20), Sampling(1.0, seed=3)
         whole = ids(running.generate([Request("a", prompt, 30, sampling, EOS_IDS, logits_processing)])["a"])
         replay = Request("b", prompt + whole[:6], 24, sampling, EOS_IDS, logits_processing, replayed_tokens=6)
@@ -81,7 +81,7 @@ def test_a_replay_is_steered_as_its_first_attempt_was(engine):
 
 @pytest.mark.parametrize("slow_s", [1.0, -1.0])
 def test_grammars_hold_and_leave_other_streams_as_they_were(engine, monkeypatch, slow_s):
-    monkeypatch.setattr(logits_processors, "_SLOW_S", slow_s)
+    monkeypatch.setattr(structured_output, "_SLOW_MASK_S", slow_s)
     running, plain = engine(max_total_tokens=96, page_size=8), Request("plain", [1, 2, 3], 60, Sampling(1.0, seed=1))
     alone = [ids(running.generate([request])[request.id]) for request in (plain, constrained("a"))]
     outputs = running.generate([plain, *map(constrained, "abc"), constrained("d", min_tokens=30)])
@@ -90,19 +90,19 @@ def test_grammars_hold_and_leave_other_streams_as_they_were(engine, monkeypatch,
 
 
 def test_a_quick_grammar_loses_no_step(engine, monkeypatch):
-    monkeypatch.setattr(logits_processors, "_SLOW_S", 1.0)
+    monkeypatch.setattr(structured_output, "_SLOW_MASK_S", 1.0)
     running = engine()
     running.add(Request("plain", [1], 500))
     sequence, made = running.add(constrained("a")), []
-    while not sequence.ended:
+    while not sequence.has_ended:
         made += [token.request_id for token in running.step() or ()]
     assert made[made.index("a") :].count("plain") <= made.count("a") == 26
 
 
 def test_other_streams_go_on_while_a_grammar_compiles(engine, monkeypatch):
-    compiled, matcher = threading.Event(), logits_processors.LLMatcher
+    compiled, matcher = threading.Event(), structured_output.LLMatcher
     monkeypatch.setattr(
-        logits_processors, "LLMatcher", lambda *given, **named: compiled.wait() and matcher(*given, **named)
+        structured_output, "LLMatcher", lambda *args, **kwargs: compiled.wait() and matcher(*args, **kwargs)
     )
     running = engine()
     waiting, plain = running.add(constrained("a")), running.add(Request("plain", [1], 20))
@@ -116,19 +116,19 @@ def test_other_streams_go_on_while_a_grammar_compiles(engine, monkeypatch):
 
 
 def test_a_grammar_compiles_once_and_not_at_all_for_requests_that_have_ended(engine, monkeypatch):
-    free, compile_, sources = threading.Event(), logits_processors._compile, []
+    free, compile_, sources = threading.Event(), structured_output._compile, []
 
     def slowly(tokenizer, source):
         sources.append(source)
         assert source == GRAMMAR or free.wait(60)
         return compile_(tokenizer, source)
 
-    monkeypatch.setattr(logits_processors, "_compile", slowly)
+    monkeypatch.setattr(structured_output, "_compile", slowly)
     running = engine()
     running.generate([constrained("first")])
     dropped = [running.add(constrained(str(index), f'start: "{index % 10}"')) for index in range(30)]
     known = running.add(constrained("known"))
-    while not known.ended:  # while every compiler is busy
+    while not known.has_ended:  # while every compiler is busy
         running.step()
     for sequence in dropped:
         running.scheduler.end(sequence)
@@ -145,25 +145,27 @@ def test_600_optional_properties_are_not_too_many(engine):
 
 
 def test_a_grammar_with_slow_masks_holds_up_the_step_only_once(engine, monkeypatch):
-    follow, inline = logits_processors._Grammar.follow, []
+    consume, inline = structured_output.Grammar.consume, []
 
     def slowly(grammar, tokens):
         inline.append(threading.current_thread() is threading.main_thread())
         until_s = time.thread_time() + 0.01
         while time.thread_time() < until_s:
             pass
-        follow(grammar, tokens)
+        consume(grammar, tokens)
 
-    monkeypatch.setattr(logits_processors._Grammar, "follow", slowly)
+    monkeypatch.setattr(structured_output.Grammar, "consume", slowly)
     assert follows_grammar(ids(engine().generate([constrained("a")])["a"]))
     assert (sum(inline), len(inline)) == (1, 26)
 
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch, is_late):
-    follow = logits_processors._Grammar.follow
+    consume = structured_output.Grammar.consume
     monkeypatch.setattr(
-        logits_processors._Grammar, "follow", lambda own, tokens: follow(own, [0] if own.position == 12 else tokens)
+        structured_output.Grammar,
+        "consume",
+        lambda grammar, tokens: consume(grammar, [0] if grammar.position == 12 else tokens),
     )
     running = engine()
     outputs = running.generate([constrained("a", GRAMMAR if is_late else "start: none"), Request("plain", [1], 9)])
@@ -183,11 +185,11 @@ def test_prompts_are_scored_in_chunks_and_whatever_is_cached(engine, checkpoint,
     assert outputs["one"][0].prompt_scores == outputs["beside"][0].prompt_scores == outputs["0"][1].prompt_scores == b""
     for request, prompt in zip(requests, prompts, strict=True):
         scores, expected = scores_of(outputs[request.id][0], prompt), model.logprobs(prompt[:1], prompt[1:])
-        own, top = expected[range(len(prompt) - 1), prompt[1:]][:, None], expected.topk(request.prompt_logprobs)
-        np.testing.assert_allclose(scores[:, :, 1], torch.cat([own, top.values], 1), atol=1e-3)
+        chosen, top = expected[range(len(prompt) - 1), prompt[1:]][:, None], expected.topk(request.prompt_logprobs)
+        np.testing.assert_allclose(scores[:, :, 1], torch.cat([chosen, top.values], 1), atol=1e-3)
         np.testing.assert_allclose(expected.gather(1, torch.tensor(scores[:, 1:, 0]).long()), top.values, atol=1e-3)
-        np.testing.assert_allclose(scores[:, 0, 0], (expected >= own).sum(1), atol=1)
-        assert (scores[:, 0, 0] == (expected >= own).sum(1).numpy()).mean() > 0.9
+        np.testing.assert_allclose(scores[:, 0, 0], (expected >= chosen).sum(1), atol=1)
+        assert (scores[:, 0, 0] == (expected >= chosen).sum(1).numpy()).mean() > 0.9
 
 
 def test_a_prompt_that_is_preempted_halfway_is_scored_once(engine):

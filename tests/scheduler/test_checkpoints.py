@@ -97,7 +97,7 @@ def test_pages_that_were_computed_again_are_as_recent_as_their_prompt():
 
 
 @pytest.mark.parametrize("other_streams", [0, 1])
-def test_the_restore_of_a_request_that_ended_before_its_first_row_spares_the_state_that_arrives_next(other_streams):
+def test_the_restore_of_a_request_that_ended_before_its_first_token_spares_the_state_that_arrives_next(other_streams):
     """Beside another stream that restore is in a launched step. Alone, it still waits for one."""
     engine, device = start()
     scheduler, request = engine.scheduler, Request("received", [2] * 3, 5)
@@ -110,8 +110,8 @@ def test_the_restore_of_a_request_that_ended_before_its_first_row_spares_the_sta
 
     received = engine.add(request, receiving=True)
     plans.append(scheduler.plan())
-    device.states[received.slot] = list(request.prompt)
-    device.memory[received.pages[0]][:3] = [(2, None)] * 3
+    device.states[received.cache.slot] = list(request.prompt)
+    device.memory[received.cache.pages[0]][:3] = [(2, None)] * 3
     scheduler.receive(received, expected_output(request)[0])
     for plan in filter(None, plans):
         scheduler.complete(plan, device.launch(plan.step).wait())

@@ -2,9 +2,9 @@ import pytest
 
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
+from glm_ray.kv_cache import manager
 from glm_ray.kv_cache.pages import page_key
 from glm_ray.replica.engine import Engine
-from glm_ray.scheduler import scheduler
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
 
@@ -36,7 +36,7 @@ def test_the_next_step_is_launched_before_this_one_is_read():
 def test_a_step_with_drafts_is_launched_before_the_last_ones_are_settled():
     engine, device = start(drafts=2)
     sequence = engine.add(Request("a", [1, 2], 30))
-    assert [len(engine.step()) for _ in range(2)] == [0, 1] and sequence.unsettled == 2
+    assert [len(engine.step()) for _ in range(2)] == [0, 1] and sequence.drafts_in_flight == 2
     engine.step()
     assert [(step.query_lens, step.lengths) for step in device.launched[1:]] == [([3], [5]), ([3], [8])]
 
@@ -46,9 +46,16 @@ def test_pages_stay_held_until_the_step_that_writes_them_is_over():
     sequence = engine.add(Request("a", [1] * 6, 5))
     engine.step()
     engine.scheduler.end(sequence)
-    assert engine.scheduler.pool.in_use == 2
+    assert engine.scheduler.kv_cache.pool.in_use == 2
     assert engine.step() == []
-    assert engine.scheduler.pool.in_use == 0
+    assert engine.scheduler.kv_cache.pool.in_use == 0
+
+
+def test_a_leaked_page_is_noticed_when_the_last_request_ends():
+    engine, _ = start()
+    engine.scheduler.kv_cache.pool.take_free(1)
+    with pytest.raises(RuntimeError, match="1 pages leaked"):
+        engine.generate([Request("a", [1] * 6, 5)])
 
 
 def test_a_hit_needs_the_whole_prefix_and_leaves_a_token_to_compute():
@@ -86,7 +93,7 @@ def test_a_request_may_fill_the_whole_pool():
     engine, _ = start(num_pages=4)
     requests = [Request(name, [index] * 3, 13) for index, name in enumerate("abc")]
     outputs = engine.generate(requests)
-    assert [[token.token_id for token in outputs[each.id]] for each in requests] == list(map(expected_output, requests))
+    assert [[token.token_id for token in tokens] for tokens in outputs.values()] == list(map(expected_output, requests))
     assert engine.scheduler.preemptions
 
 
@@ -100,7 +107,7 @@ def test_a_request_that_could_never_run_is_refused(request_, cause):
 @pytest.mark.parametrize("receiving", [False, True])
 def test_with_a_draft_layer_no_key_lacks_the_token_after_its_page(monkeypatch, has_state, receiving):
     keyed = []
-    monkeypatch.setattr(scheduler, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
+    monkeypatch.setattr(manager, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
     limits = Limits(PAGE, 16, 64, 10, 4, has_state, 4 * has_state, speculative_tokens=1)
     engine = Engine(Scheduler(limits), Device(limits).launch)
     sequence = engine.add(Request("a", [1] * (2 * PAGE - 1 + (receiving or has_state)), 9), receiving=receiving)

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.ipc.requests import Request
-from glm_ray.kv_transfer.protocol import Receiver
+from glm_ray.kv_cache.manager import KVCacheManager
+from glm_ray.kv_transfer.receiver import Receiver, _Stage
 from glm_ray.scheduler.scheduler import Scheduler
+from glm_ray.scheduler.sequence import Holder, Status
 from tests.support.simulated_ranks import NAN, PAGE, Rank, Reader, expected_output
 from tests.support.simulation import TICK_S, Cluster
 
-SEEDS = 10_000
+SEEDS, BATCH = 10_000, 125
 
 
 def random_requests(choose):
@@ -37,12 +39,12 @@ def disturb(cluster, tasks, rates):
         choose.choice(tasks[-6:]).cancel()
     for name in alive:
         for sequence in cluster.schedulers[name].live.values():
-            is_restarting = sequence.num_output > 1 and sequence.slot is not None and not sequence.feeds_back
+            is_restarting = sequence.num_output > 1 and sequence.status is Status.CATCHING_UP
             if is_restarting and sequence.paused and choose.random() < 50 * rates["cancel"]:
                 tasks[int(sequence.request.id.partition("/")[0])].cancel()
         for inbound in cluster.leaders[name]._receiver._inbound.values():
             is_heard = cluster.stalled_until[inbound.prefill, name] <= cluster.now_s() / TICK_S
-            if inbound.requested_all and is_heard and choose.random() < 8 * rates["silence"]:
+            if inbound.stage is _Stage.FINISHING and is_heard and choose.random() < 8 * rates["silence"]:
                 cluster.give_up(inbound.prefill, name)
     if choose.random() < rates["death"] and alive:
         cluster.replace(choose.choice(alive))
@@ -103,10 +105,10 @@ def run_seeds(seeds):
 
 
 @pytest.mark.parametrize(
-    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(500, SEEDS, 500))]
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(BATCH, SEEDS, BATCH))]
 )
 def test_no_token_is_wrong_and_nothing_leaks(first_seed):
-    assert run_seeds(range(first_seed, first_seed + 500)) > 10_000
+    assert run_seeds(range(first_seed, first_seed + BATCH)) > 20 * BATCH
 
 
 def state_moves_after_the_last_all_reduce(monkeypatch):
@@ -124,20 +126,20 @@ def state_moves_after_the_last_all_reduce(monkeypatch):
 
 
 def an_ended_request_keeps_its_restore(monkeypatch):
-    free, plan = Scheduler._free, Scheduler.plan
+    free, plan = KVCacheManager.free, Scheduler.plan
 
-    def careless_free(scheduler, sequence):
-        restores = dict(scheduler._restores)
-        free(scheduler, sequence)
-        scheduler._restores = restores
+    def careless_free(manager, cache):
+        restores = dict(manager._restores)
+        free(manager, cache)
+        manager._restores = restores
 
     def plan_without_holds(scheduler, *arguments):
         if planned := plan(scheduler, *arguments):
             while planned.restored:
-                planned.restored.pop().holds -= 1
+                planned.restored.pop().holders.remove(Holder.STEP)
         return planned
 
-    monkeypatch.setattr(Scheduler, "_free", careless_free)
+    monkeypatch.setattr(KVCacheManager, "free", careless_free)
     monkeypatch.setattr(Scheduler, "plan", plan_without_holds)
 
 
@@ -150,9 +152,9 @@ def unconfirmed_pages_are_cached(monkeypatch):
         if message.error and not is_unconfirmed:
             unreadable.append(inbound.sequence)
         pulled(receiver, replace(message, error=None) if is_unconfirmed else message)
-        is_read = not (inbound.awaited_answers or inbound.shares or inbound.sequence in unreadable)
+        is_read = not (inbound.pulls_in_flight or inbound.unshared_pages or inbound.sequence in unreadable)
         if is_unconfirmed and is_read:
-            receiver._scheduler._publish(inbound.sequence, 0, inbound.requested_pages * PAGE)
+            receiver._scheduler.kv_cache.publish(inbound.sequence.cache, 0, inbound.requested_pages * PAGE)
 
     monkeypatch.setattr(Receiver, "pulled", trusting)
 
@@ -174,7 +176,7 @@ def pages_with_a_nan_are_not_scrubbed(monkeypatch):
     [
         state_moves_after_the_last_all_reduce,
         an_ended_request_keeps_its_restore,
-        unconfirmed_pages_are_cached,
+        pytest.param(unconfirmed_pages_are_cached, marks=pytest.mark.full),  # it takes hundreds of seeds
         the_lease_is_not_checked,
         pages_with_a_nan_are_not_scrubbed,
     ],

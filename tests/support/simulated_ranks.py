@@ -15,7 +15,9 @@ from glm_ray.scheduler.batch import ModelRunnerOutput
 
 PAGE = 4
 POISON = 666  # a token that kills the replica that computes it
-NAN = 777  # a token that makes the logits NaN, and those of any sequence whose pages hold it, even in an unused row
+NAN = (
+    777  # a token that makes the logits NaN, and those of any sequence whose pages hold it, even in an unused position
+)
 
 
 class PoisonedError(Exception):
@@ -73,12 +75,12 @@ class Rank:
         inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
         known_next = [None] * step.num_fed_back + step.next_token_ids
         sampled, logprobs, accepted = [], [], []
-        for index, (slot, rows, length) in enumerate(zip(step.slots, step.query_lens, step.lengths, strict=True)):
-            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - rows
-            assert start <= length - rows
+        for index, (slot, query_len, length) in enumerate(zip(step.slots, step.query_lens, step.lengths, strict=True)):
+            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - query_len
+            assert start <= length - query_len
             context = self._read(slot, start, first := next(inputs))
             tokens = [*context, first]
-            for _ in range(rows - 1):
+            for _ in range(query_len - 1):
                 tokens.append(
                     next_token(tokens) + (hash((*tokens, 0)) % 4 == 0) if step.is_speculative else next(inputs)
                 )
@@ -90,7 +92,7 @@ class Rank:
                 cell = tokens[position], following[position] if self._has_draft_layer else None
                 self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
             self._last[slot], self._lengths[slot] = drawn[right], ends[right]
-            padding = [None] * (max(step.query_lens) - rows) * step.is_speculative
+            padding = [None] * (max(step.query_lens) - query_len) * step.is_speculative
             last_page = self.memory[self._tables[slot][(len(tokens) - 1) // PAGE]]
             is_nan = NAN in tokens or any(cell and cell[0] == NAN for cell in last_page)
             sampled += drawn + padding
@@ -108,7 +110,7 @@ class Rank:
 
     def _read(self, slot, length, next_token_id):
         cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]
-        assert None not in cells, "a sequence reads a row that was never written"
+        assert None not in cells, "a sequence reads a position that was never written"
         context = [token for token, _ in cells]
         assert not self._has_draft_layer or [token for _, token in cells] == [*context, next_token_id][1:]
         return context
@@ -192,7 +194,7 @@ class Reader:
 
 
 def always_drafting(drafts):
-    return SimpleNamespace(choose=lambda _: drafts, learn=lambda _: None) if drafts else None
+    return SimpleNamespace(choose=lambda _: drafts, learn=lambda *_: None) if drafts else None
 
 
 def run_despite_refusals(engine, requests):

@@ -1,4 +1,4 @@
-"""The real ingress client, admission, schedulers, hand-over and movers, joined by a network that a test controls."""
+"""The real ingress client, admission, schedulers and KV transfers, joined by a network that a test controls."""
 
 import asyncio
 import random
@@ -38,7 +38,7 @@ class Cluster:
         self.dead, self.stalled_until = set(), defaultdict(int)
         self.heard = defaultdict(list)  # the tokens of each request, a cancelled one's too
         self._links = defaultdict(deque)
-        self._inboxes = defaultdict(list)
+        self._unread = defaultdict(list)
         self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid, drafts)
         self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
@@ -79,7 +79,7 @@ class Cluster:
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         for index, rank in enumerate(device.ranks):
             source = PageSource("", name, b"", 0, index, 0 if hybrid else None, same_on_all_ranks=hybrid)
-            connector = f"{name}/mover{index}" if role == "decode" and "prefill" in self._roles else None
+            connector = f"{name}/connector{index}" if role == "decode" and "prefill" in self._roles else None
             contacts.append(RankContact(f"{name}/{index}", source, connector))
             if connector:
                 reader = Reader(rank, self)
@@ -162,15 +162,15 @@ class Cluster:
             if (rank.steps or rank.reached > rank.passed) and self._runs(rank) and choose.random() < 0.3:
                 rank.advance(ranks)
         for address, (reader, connector) in self._connectors[name].items():
-            if (self._inboxes[address] or connector._transfers) and self._runs(address):
+            if (self._unread[address] or connector._transfers) and self._runs(address):
                 reader.advance(choose.choice([1, 100, 100]))
-                connector.turn(self._inboxes.pop(address))
+                connector.turn(self._unread.pop(address))
         if self.pause_rate:  # as for a grammar's mask
             for sequence in self.schedulers[name].live.values():
                 sequence.paused ^= choose.random() < (0.1 if sequence.paused else self.pause_rate)
         if self._runs(name) and choose.random() < 0.6:
             try:
-                self.leaders[name].turn(self._inboxes.pop(name, []))
+                self.leaders[name].turn(self._unread.pop(name, []))
             except PoisonedError:
                 self.replace(name)
 
@@ -194,7 +194,7 @@ class Cluster:
             if peer not in self.dead:
                 self.client.handle(sender, message)
         else:
-            self._inboxes[peer].append((sender, message))
+            self._unread[peer].append((sender, message))
 
     async def generate(self, request):
         """The tokens that came, and the error that ended them, if any."""
@@ -221,11 +221,12 @@ class Cluster:
             any(self._links.values())
             or self.admission_name in self.dead
             or (self.admission._ingresses or self.admission.ledger._grants)
-            or any(inbox for name, inbox in self._inboxes.items() if name.split("/")[0] not in self.dead)
-            or any(scheduler.live or scheduler.pool.available < self.limits.num_pages for scheduler in alive)
+            or any(messages for name, messages in self._unread.items() if name.split("/")[0] not in self.dead)
+            or any(scheduler.live or scheduler.kv_cache.pool.available < self.limits.num_pages for scheduler in alive)
             or status["queued"]
             or any(
-                each["kv_tokens_reserved"] or each["kv_tokens_in_use"] or each["running"] for each in status["replicas"]
+                replica["kv_tokens_reserved"] or replica["kv_tokens_in_use"] or replica["running"]
+                for replica in status["replicas"]
             )
-            or any(len(scheduler._free_slots) != self.limits.max_num_seqs for scheduler in alive)
+            or any(scheduler.kv_cache.slots_in_use for scheduler in alive)
         )

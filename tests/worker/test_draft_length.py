@@ -24,7 +24,7 @@ def run(draft_length, streams, chances, steps=400):
     for _ in range(steps):
         choices.append(drafts := draft_length.choose(streams))
         accepted = [[*(draw() < chance for chance in chances[:drafts]), False].index(False) for _ in range(streams)]
-        draft_length.learn([(drafts, count) for count in accepted])
+        draft_length.learn([drafts] * streams, accepted)
     return choices
 
 
@@ -35,7 +35,7 @@ def run(draft_length, streams, chances, steps=400):
         (1, [0.9, 0.0, 0.0], 1),
         (1, [0.0, 0.0, 0.0], 0),
         (16, [0.9, 0.9, 0.9], 3),
-        (16, [0.2, 0.2, 0.2], 0),  # the drafts' rows would wake more experts than they are worth
+        (16, [0.2, 0.2, 0.2], 0),  # the drafts would wake more experts than they are worth
         (200, [0.9, 0.9, 0.9], 1),
         (300, [1.0, 1.0, 1.0], 0),
     ],
@@ -50,13 +50,7 @@ def test_it_notices_when_drafts_are_good_again(start):
     assert run(draft_length, 8, [0.95] * 3)[-100:] == [3] * 100
 
 
-def test_without_adapting_only_the_rows_of_a_step_limit_it(start):
+def test_without_adapting_only_the_tokens_of_a_step_limit_it(start):
     draft_length = start(adaptive_speculation=False)
-    assert [run(draft_length, streams, [0.0] * 3, 9)[-1] for streams in (1, 128, 129, 256, 257, 1024)] == [
-        3,
-        3,
-        2,
-        1,
-        0,
-        0,
-    ]
+    choices = [run(draft_length, streams, [0.0] * 3, 9)[-1] for streams in (1, 128, 129, 256, 257, 1024)]
+    assert choices == [3, 3, 2, 1, 0, 0]
