@@ -14,7 +14,7 @@ from glm_ray.config.model_config import MlaConfig
 from glm_ray.kernels.interface import Activations, AttentionMetadata, HostAttentionMetadata, MlaCache, upload
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Batch, Parts
-from glm_ray.models.layers.mla import MlaAttention, Rope
+from glm_ray.models.layers.attention.mla import MlaAttention, Rope
 
 MIN_EXPANDED_ROWS = 128
 STRETCH_TOKENS = 16384

@@ -13,10 +13,10 @@ from torch import Tensor
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.kernels.interface import Activations, HostAttentionMetadata, MhcWeights
 from glm_ray.models.interface import Batch, Parts
+from glm_ray.models.layers.attention.dsa import DsaAttention, Selector
+from glm_ray.models.layers.attention.kda import KdaAttention
+from glm_ray.models.layers.attention.mla import Rope
 from glm_ray.models.layers.common import Attention, LoadAttention, RankSum, Vocabulary, load_mlp
-from glm_ray.models.layers.dsa import DsaAttention, Selector
-from glm_ray.models.layers.kda import KdaAttention
-from glm_ray.models.layers.mla import Rope
 from glm_ray.models.layers.mtp import load_draft
 from glm_ray.models.layers.recurrent import RunPlan
 

@@ -4,8 +4,8 @@ from glm_ray.config.model_config import DsaConfig
 from glm_ray.kernels.interface import HostAttentionMetadata
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import Parts
-from glm_ray.models.layers.dsa import DsaAttention, Selector
-from glm_ray.models.layers.mla import Rope
+from glm_ray.models.layers.attention.dsa import DsaAttention, Selector
+from glm_ray.models.layers.attention.mla import Rope
 
 
 class GlmMoeDsa(Decoder):

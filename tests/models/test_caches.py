@@ -5,7 +5,7 @@ import pytest
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.models import glm4_moe_lite
-from glm_ray.models.layers import dsa
+from glm_ray.models.layers.attention import dsa
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start

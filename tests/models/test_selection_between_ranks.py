@@ -11,7 +11,7 @@ import torch
 from glm_ray.distributed.group import Group
 from glm_ray.kernels.interface import FP8
 from glm_ray.kernels.runtime.dispatch import backend_for
-from glm_ray.models.layers.dsa import Selector
+from glm_ray.models.layers.attention.dsa import Selector
 from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
 from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.server import ROOT

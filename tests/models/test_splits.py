@@ -12,7 +12,7 @@ from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
-from glm_ray.models.layers import dsa
+from glm_ray.models.layers.attention import dsa
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.families import MLA_FAMILIES, REAL_HEADS

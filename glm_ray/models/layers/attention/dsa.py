@@ -24,7 +24,7 @@ from glm_ray.kernels.interface import (
     Selection,
 )
 from glm_ray.models.interface import Batch, CacheSpec, PagedCacheSpec, Parts, RecurrentStateSpec
-from glm_ray.models.layers.mla import MlaAttention, Rope
+from glm_ray.models.layers.attention.mla import MlaAttention, Rope
 from glm_ray.models.layers.recurrent import RunPlan
 
 SCRATCH_SCORES = 2**26
