@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,14 +20,16 @@ from safetensors.torch import save_file
 
 from benchmarks import report
 from benchmarks.slices import SLICES
+from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.kernels import reference
 from glm_ray.models.families import build_model
-from glm_ray.models.loader.loader import Loader
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
+from glm_ray.models.loader.stored import Shape
 from glm_ray.worker.profile_run import META
 from glm_ray.worker.worker import Worker
 
@@ -35,34 +38,51 @@ _CONFIG |= {"num_hidden_layers": 6, "first_k_dense_replace": 0, "n_routed_expert
 _SETTINGS = Settings(model="loading", device="cpu", dtype="bfloat16")
 
 
+def weight_shapes(config: ModelConfig, settings: Settings) -> dict[str, Shape]:
+    """Every weight that the model loads, by name. Each layer's first routed expert stands for the others."""
+    source = Shapes(config)
+    with patch.object(source, "tensors_for", wraps=source.tensors_for) as tensors_for:
+        build_model(config, TensorReader(source, META, torch.bfloat16, lambda _: None), Group(), reference, settings)
+    shapes = {}
+    for call in tensors_for.call_args_list:
+        name, shape = call.args
+        for expert in range(config.n_routed_experts if ".experts.0." in name else 1):
+            shapes[name.replace(".experts.0.", f".experts.{expert}.")] = shape
+    return shapes
+
+
 def write(folder: Path) -> list[Path]:
+    """A file for each layer, and one for the rest."""
     (folder / "config.json").write_text(json.dumps(_CONFIG))
-    shapes = Shapes(config := read_config(folder))
-    with patch.object(shapes, "read", wraps=shapes.read) as read:
-        build_model(config, Loader(shapes, META, torch.bfloat16, lambda _: None), Group(), reference, _SETTINGS)
-    asked = [call.args for call in read.call_args_list]
-    for layer in {layer_of(name) for name, *_ in asked}:
-        tensors: dict[str, torch.Tensor] = {}
-        for name, *others in (each for each in asked if layer_of(each[0]) == layer):
-            for suffix, like in zip(("", "_scale_inv"), shapes.read(name, *others), strict=True):
-                tensors |= {} if like is None else {name + suffix: torch.ones(like.shape, dtype=like.dtype)}
-        save_file(tensors, folder / f"{layer}.safetensors")
+    config = read_config(folder)
+    tensors_by_layer: defaultdict[int | None, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, shape in weight_shapes(config, _SETTINGS).items():
+        tensors_by_layer[layer_of(name)] |= Shapes(config).empty(name, shape)
+    for layer, tensors in tensors_by_layer.items():
+        filled = {name: torch.ones_like(tensor, device="cpu") for name, tensor in tensors.items()}
+        save_file(filled, folder / f"{layer}.safetensors")
     os.sync()
     return list(folder.glob("*.safetensors"))
 
 
 def load(folder: Path) -> None:
-    def rank(index: int) -> None:
+    def load_rank(rank: int) -> None:
         torch.set_num_threads(1)
-        Worker(_SETTINGS, read_config(folder), "decode", index, torch.device("cpu"), lambda _: None).load(folder)
+        Worker(_SETTINGS, read_config(folder), "decode", rank, torch.device("cpu"), lambda _: None).load(folder)
 
-    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(index,)) for index in range(4)]
-    for each in ranks:
-        each.start()
-    for each in ranks:
-        each.join()
-    if any(each.exitcode for each in ranks):
+    processes = [multiprocessing.get_context("fork").Process(target=load_rank, args=(rank,)) for rank in range(4)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
         raise RuntimeError("a rank failed")
+
+
+def drop_from_page_cache(paths: list[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_through(path: Path) -> None:
@@ -76,9 +96,8 @@ def measure(folder: Path, repeats: int) -> None:
     paths = write(folder)
 
     def rate(run: Callable[[], object], is_cold: bool = True) -> float:
-        for path in paths * is_cold:
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if is_cold:
+            drop_from_page_cache(paths)
         started_s = time.perf_counter()
         run()
         return sum(path.stat().st_size for path in paths) / (time.perf_counter() - started_s) / 1e9

@@ -26,10 +26,11 @@ from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.runtime.dispatch import backend_for
-from glm_ray.models.interface import Parts
-from glm_ray.models.layers.common import MixtureOfExperts
+from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.moe import MixtureOfExperts
 from glm_ray.models.loader.read_ahead import layer_of
-from glm_ray.models.loader.sources import Dummy, Region, Shape
+from glm_ray.models.loader.sources import Dummy
+from glm_ray.models.loader.stored import Shape
 from glm_ray.replica.engine import Launched
 from glm_ray.replica.local import local_worker
 from glm_ray.scheduler.scheduler import Scheduler
@@ -44,21 +45,21 @@ _STABLE_GAINS = {"q_b_proj": 3, "o_proj": 1 / 8, "shared_experts.down_proj": 1 /
 
 
 class StableDummy(Dummy):
-    def read(self, name: str, shape: Shape, region: Region) -> tuple[Tensor, Tensor | None]:
-        values, scale = super().read(name, shape, region)
+    def draw(self, name: str, shape: Shape) -> Tensor:
         gain = next((gain for part, gain in _STABLE_GAINS.items() if part in name), 1)
-        return (values * gain, None) if scale is None else (values, scale * gain)
+        return super().draw(name, shape).mul_(gain)
 
 
 def _sharing_experts(sets: int) -> type[MixtureOfExperts]:
     """Layers take turns with so many sets of experts. Each keeps its own router."""
-    loaded: dict[tuple[int, int], tuple[Weight, Weight, Parts]] = {}  # holding `parts` keeps its id from being reused
+    # Holding the context keeps its id from being reused.
+    loaded: dict[tuple[int, int], tuple[Weight, Weight, BuildContext]] = {}
 
     class SharingExperts(MixtureOfExperts):
-        def __init__(self, parts: Parts, prefix: str) -> None:
-            super().__init__(parts, prefix)
-            key = id(parts), (layer_of(prefix) or 0) % sets
-            self._gate_up, self._down, _ = loaded.setdefault(key, (self._gate_up, self._down, parts))
+        def __init__(self, context: BuildContext, prefix: str) -> None:
+            super().__init__(context, prefix)
+            key = id(context), (layer_of(prefix) or 0) % sets
+            self._gate_up, self._down, _ = loaded.setdefault(key, (self._gate_up, self._down, context))
 
     return SharingExperts
 
@@ -173,7 +174,7 @@ def start(config: dict[str, Any], is_stable: bool, expert_sets: int, device: str
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("glm_ray.worker.worker.Dummy", StableDummy if is_stable else Dummy),
-        mock.patch("glm_ray.models.layers.common.MixtureOfExperts", _sharing_experts(expert_sets)),
+        mock.patch("glm_ray.models.layers.decoder_layer.MixtureOfExperts", _sharing_experts(expert_sets)),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
         return local_worker(Settings.parse({"model": folder} | settings | sizes))

@@ -1,7 +1,7 @@
 """The demo model, padded with zeros to shapes that the Hopper kernels take at TP1 and at TP4.
 
 It computes the same function. The hidden size grows from 576 to 640, so RMSNorm's weight and epsilon make up for the
-smaller mean square. Heads grow from 64 to 128, so the queries make up for the smaller softmax scale, and rope turns
+smaller mean square. Heads grow from 64 to 128, so the queries make up for the smaller softmax scale, and rope rotates
 only the first half, as in GLM. Each rank's quarter of an expert grows from 192 neurons to 256. The first three layers
 are dense again, also as in GLM. The rescaled tensors are stored in float32, and a bf16 engine rounds them.
 """
@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.slices import FP8_CONFIGS
-from glm_ray.config.model_config import SCALE_BLOCK, Quantisation
 from glm_ray.config.model_files import read_json
-from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK
+from glm_ray.config.model_quantization import Quantisation
+from glm_ray.integers import round_up
 from glm_ray.models.loader import demo, download
+from glm_ray.models.quantization.formats import FORMATS
 
 _TILE = 128
 _RANKS = 4
@@ -45,19 +45,20 @@ def recast(source: Path, target: Path, quantisation: Quantisation | None) -> Pat
         config, tensors = read_json(folder / "config.json"), load_file(folder / "model.safetensors")
         for layer in range(_DENSE_LAYERS):
             _make_dense(tensors, f"model.layers.{layer}.mlp")
-        stored = {}
+        stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
-            stored[name] = _padded(name, tensor, config)
+            padded = _padded(name, tensor, config)
             if quantisation and name.endswith("_proj.weight"):
-                scale_name = f"{name}_scale" if quantisation == "channel" else f"{name}_scale_inv"
-                stored[name], stored[scale_name] = _quantised(stored[name].float(), quantisation)
+                stored |= FORMATS[quantisation].quantise(name, padded.float())
+            else:
+                stored[name] = padded
         save_file(stored, target / "model.safetensors", metadata={"format": "pt"})
     (target / "config.json").write_text(json.dumps(_padded_config(config, quantisation), indent=2))
     return target
 
 
 def _whole_tiles(size: int) -> int:
-    return cdiv(size, _TILE) * _TILE
+    return round_up(size, _TILE)
 
 
 def _padded_config(config: dict[str, Any], quantisation: Quantisation | None) -> dict[str, Any]:
@@ -102,11 +103,3 @@ def _padded(name: str, tensor: Tensor, config: dict[str, Any]) -> Tensor:
     piece_size = head_dim if ".self_attn." in name else len(matrix) // _RANKS
     transposed = _pad_pieces(_pad_pieces(matrix, hidden_size).T, piece_size)
     return (transposed if writes_residual else transposed.T).contiguous()
-
-
-def _quantised(matrix: Tensor, quantisation: Quantisation) -> tuple[Tensor, Tensor]:
-    """Rounds to the nearest FP8 value, with each scale set by its largest weight and no calibration."""
-    block_rows, block_columns = (1, matrix.shape[1]) if quantisation == "channel" else (SCALE_BLOCK, SCALE_BLOCK)
-    blocks = matrix.unflatten(1, (-1, block_columns)).unflatten(0, (-1, block_rows))
-    scale = blocks.abs().amax((1, 3)).clamp(min=SMALLEST_PEAK) / FP8_MAX
-    return (blocks / scale[:, None, :, None]).reshape(matrix.shape).to(FP8), scale

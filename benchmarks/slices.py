@@ -19,8 +19,8 @@ _RANK = {
     "num_experts_per_tok": 8,
     "routed_scaling_factor": 2.5,
 }
-_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
-_SPARSE_RANK = (_RANK | _LATENT) | {
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+_DSA_RANK = (_RANK | _MLA) | {
     "vocab_size": 154880 // _RANKS,
     "num_attention_heads": 64 // _RANKS,
     "moe_intermediate_size": 2048 // _RANKS,
@@ -46,7 +46,7 @@ _GLM_46 = _RANK | {
     "n_routed_experts": 160,
     "quantization_config": FP8_CONFIGS["channel"],
 }
-_GLM_47_FLASH = _LATENT | {
+_GLM_47_FLASH = _MLA | {
     "model_type": "glm4_moe_lite",
     "num_hidden_layers": 47,
     "num_nextn_predict_layers": 1,
@@ -62,7 +62,7 @@ _GLM_47_FLASH = _LATENT | {
     "num_experts_per_tok": 4,
     "routed_scaling_factor": 1.8,
 }
-_GLM_52 = _SPARSE_RANK | {
+_GLM_52 = _DSA_RANK | {
     "model_type": "glm_moe_dsa",
     "num_hidden_layers": 11,
     "hidden_size": 6144,
@@ -72,7 +72,7 @@ _GLM_52 = _SPARSE_RANK | {
     "index_topk_freq": 4,
     "index_skip_topk_offset": 3,
 }
-_GLM_53_FLASH = _SPARSE_RANK | {
+_GLM_53_FLASH = _DSA_RANK | {
     "model_type": "glm5_next_text",
     "num_hidden_layers": 8,
     "hidden_size": 4096,

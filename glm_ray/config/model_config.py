@@ -1,80 +1,20 @@
 """What each family's config holds, and what follows from it. No torch."""
 
-import math
 import re
-from typing import Annotated, Literal, Self
+from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
+from glm_ray.config.model_quantization import BYTES_PER_WEIGHT, Quantisation
+from glm_ray.config.model_rope import RopeScaling
 from glm_ray.errors import DeploymentError
 
-Quantisation = Literal["channel", "block"]
-SCALE_BLOCK = 128
 
+class MatrixElements(NamedTuple):
+    """How many elements a model's matrices have, before any padding or replication."""
 
-class _Scaling(BaseModel, frozen=True, allow_inf_nan=False):
-    """Rope that is slowed by `factor`, for a longer context than the model was first trained on."""
-
-    factor: float = Field(ge=1, le=1024)
-    original_max_position_embeddings: PositiveInt
-    mscale_all_dim: float = Field(0, ge=0)
-
-    def _mscale(self, weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(self.factor)
-
-    @property
-    def positions(self) -> int:
-        return round(self.original_max_position_embeddings * self.factor)
-
-    @property
-    def amplitude(self) -> float:
-        """Of the cosines and sines."""
-        return 1.0
-
-    @property
-    def latent_softmax_gain(self) -> float:
-        return self._mscale(self.mscale_all_dim) ** 2
-
-
-class LinearScaling(_Scaling, frozen=True):
-    rope_type: Literal["linear"]
-
-
-class Llama3Scaling(_Scaling, frozen=True):
-    rope_type: Literal["llama3"]
-    low_freq_factor: PositiveFloat
-    high_freq_factor: PositiveFloat
-
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor should be more than low_freq_factor")
-        return self
-
-    @property
-    def positions(self) -> int:
-        """Its factor says nothing of the context."""
-        return self.original_max_position_embeddings
-
-
-class YarnScaling(_Scaling, frozen=True):
-    rope_type: Literal["yarn"]
-    attention_factor: PositiveFloat | None = None
-    mscale: float = Field(0, ge=0)
-    beta_fast: PositiveFloat = 32
-    beta_slow: PositiveFloat = 1
-    truncate: bool = True
-
-    @property
-    def amplitude(self) -> float:
-        if self.attention_factor:
-            return self.attention_factor
-        if self.mscale and self.mscale_all_dim:
-            return self._mscale(self.mscale) / self._mscale(self.mscale_all_dim)
-        return self._mscale(1)
-
-
-RopeScaling = Annotated[LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="rope_type")]
+    quantisable: int  # in the matrices that the family's official releases quantise
+    other: int
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -107,7 +47,7 @@ class ModelConfig(BaseModel, frozen=True):
     scoring_func: Literal["sigmoid", "softmax"] = "sigmoid"
     swiglu_limit: float | None = None
 
-    quantisation: Quantisation | None  # what the config says; the loader goes by each tensor
+    quantisation: Quantisation | None  # as config.json declares it; the loader checks each matrix against it
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
 
@@ -134,8 +74,8 @@ class ModelConfig(BaseModel, frozen=True):
         return self.rope_scaling.amplitude if self.rope_scaling else 1.0
 
     @property
-    def shared_draft_selection(self) -> int:
-        """How many choices of its indexer a step's first draft hands to the later ones."""
+    def draft_selection_size(self) -> int:
+        """How many selected pools a step's first draft hands to the later ones. 0 if each selects for itself."""
         return 0
 
     def is_draft(self, layer: int) -> bool:
@@ -146,7 +86,7 @@ class ModelConfig(BaseModel, frozen=True):
             return False
         return self.mlp_layer_types[layer] == "dense" if self.mlp_layer_types else layer < self.first_k_dense_replace
 
-    def quantises(self, name: str) -> bool:
+    def is_quantised_in_releases(self, name: str) -> bool:
         """Whether the family's official FP8 releases keep this tensor in FP8."""
         return name.endswith(("_proj.weight", "_with_mqa.weight")) and not re.search("indexer|eh_proj", name)
 
@@ -154,26 +94,31 @@ class ModelConfig(BaseModel, frozen=True):
         """The shapes of the weights under the layer's `self_attn`."""
         raise NotImplementedError
 
-    def weight_bytes(self, element_bytes: int) -> int:
-        """The size of all matrices together, before any padding or replication."""
-        narrow, wide = 0, 2 * self.vocab_size * self.hidden_size
+    def matrix_elements(self) -> MatrixElements:
+        quantisable, other = 0, 2 * self.vocab_size * self.hidden_size
         for layer in range(self.num_hidden_layers):
             if self.is_dense(layer):
-                narrow += 3 * self.intermediate_size * self.hidden_size
+                quantisable += 3 * self.intermediate_size * self.hidden_size
             else:
                 neurons = (self.n_routed_experts + self.n_shared_experts) * self.moe_intermediate_size
-                narrow += 3 * neurons * self.hidden_size
-                wide += self.n_routed_experts * self.hidden_size
+                quantisable += 3 * neurons * self.hidden_size
+                other += self.n_routed_experts * self.hidden_size  # the router
             for name, (rows, columns) in self.attention_matrices(layer).items():
-                if self.quantises(f"model.layers.{layer}.self_attn.{name}.weight"):
-                    narrow += rows * columns
+                if self.is_quantised_in_releases(f"model.layers.{layer}.self_attn.{name}.weight"):
+                    quantisable += rows * columns
                 else:
-                    wide += rows * columns
-        return narrow * (1 if self.quantisation else element_bytes) + wide * element_bytes
+                    other += rows * columns
+        return MatrixElements(quantisable, other)
+
+    def weight_bytes(self, element_bytes: int) -> int:
+        """The size of all matrices together, if an unquantised element takes `element_bytes`."""
+        elements = self.matrix_elements()
+        quantised_bytes = BYTES_PER_WEIGHT[self.quantisation] if self.quantisation else element_bytes
+        return elements.quantisable * quantised_bytes + elements.other * element_bytes
 
 
 class GqaConfig(ModelConfig, frozen=True):
-    """Grouped-query attention."""
+    """Grouped-query attention (GQA)."""
 
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
@@ -194,7 +139,7 @@ class GqaConfig(ModelConfig, frozen=True):
 
 
 class MlaConfig(ModelConfig, frozen=True):
-    """Latent attention. `head_dim` means something else in each of these configs, so it is not read."""
+    """Multi-head latent attention (MLA). `head_dim` means something else in each such config, so it is not read."""
 
     q_lora_rank: PositiveInt
     kv_lora_rank: PositiveInt
@@ -210,8 +155,8 @@ class MlaConfig(ModelConfig, frozen=True):
 
     @property
     def softmax_gain(self) -> float:
-        """On the scores, beside the usual 1 / sqrt(qk_head_dim)."""
-        return self.rope_scaling.latent_softmax_gain if self.rope_scaling else 1.0
+        """The factor on the attention scores, beside the usual 1 / sqrt(qk_head_dim)."""
+        return self.rope_scaling.mla_softmax_gain if self.rope_scaling else 1.0
 
     def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         heads = self.num_attention_heads
@@ -225,7 +170,7 @@ class MlaConfig(ModelConfig, frozen=True):
 
 
 class DsaConfig(MlaConfig, frozen=True):
-    """Latent attention over the positions that an indexer selects."""
+    """DeepSeek sparse attention (DSA): MLA over the positions that an indexer selects."""
 
     first_k_dense_replace: NonNegativeInt = 3
     index_topk: PositiveInt
@@ -242,22 +187,24 @@ class DsaConfig(MlaConfig, frozen=True):
     def _something_to_share(self) -> Self:
         if self.index_topk_pattern and len(self.index_topk_pattern) < self.num_hidden_layers:
             raise ValueError("index_topk_pattern is shorter than num_hidden_layers")
-        first = next((layer for layer in range(self.num_hidden_layers) if self.is_latent(layer)), None)
+        first = next((layer for layer in range(self.num_hidden_layers) if self.is_dsa(layer)), None)
         if first is None or not self.has_indexer(first):
-            raise ValueError("there should be a sparse attention layer, and the first needs an indexer of its own")
+            raise ValueError("there should be a DSA layer, and the first needs an indexer of its own")
         return self
 
     @property
-    def pool(self) -> int:
-        """Tokens that are scored and selected together."""
+    def pool_tokens(self) -> int:
+        """How many neighbouring tokens share an indexer's key, and are selected together."""
         return 1
 
     @property
-    def shared_draft_selection(self) -> int:
-        """With K-pool they always share: an indexer's pass would move the unfinished pool past a mere draft."""
-        return self.index_topk // self.pool * (self.index_share_for_mtp_iteration or self.pool > 1)
+    def draft_selection_size(self) -> int:
+        # With K-pool, drafts always share: running the indexer would put an unverified token into the unfinished pool.
+        if self.index_share_for_mtp_iteration or self.pool_tokens > 1:
+            return self.index_topk // self.pool_tokens
+        return 0
 
-    def is_latent(self, layer: int) -> bool:
+    def is_dsa(self, layer: int) -> bool:
         return True
 
     def has_indexer(self, layer: int) -> bool:
@@ -269,8 +216,8 @@ class DsaConfig(MlaConfig, frozen=True):
             return self.index_topk_pattern[layer] == "F"
         return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
 
-    def quantises(self, name: str) -> bool:
-        return super().quantises(name) or name.endswith(("wq_b.weight", "wk.weight"))
+    def is_quantised_in_releases(self, name: str) -> bool:
+        return super().is_quantised_in_releases(name) or name.endswith(("wq_b.weight", "wk.weight"))
 
     def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
         indexer = {
@@ -282,7 +229,7 @@ class DsaConfig(MlaConfig, frozen=True):
 
 
 class HybridConfig(DsaConfig, frozen=True):
-    """KDA in most layers, sparse latent attention with pooled keys in the rest, and several residual streams."""
+    """KDA in most layers, DSA with pooled keys (K-pool) in the rest, and mHC."""
 
     layer_types: list[Literal["linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention"]]
     swiglu_limit: float | None = 10.0
@@ -306,22 +253,23 @@ class HybridConfig(DsaConfig, frozen=True):
         return self
 
     @property
-    def pool(self) -> int:
+    def pool_tokens(self) -> int:
         return self.index_kpool
 
-    def is_latent(self, layer: int) -> bool:
+    def is_dsa(self, layer: int) -> bool:
         return self.is_draft(layer) or self.layer_types[layer] != "linear_attention"
 
-    def quantises(self, name: str) -> bool:
+    def is_quantised_in_releases(self, name: str) -> bool:
         if not (attention := re.search(r"layers\.(\d+)\.self_attn\.(\w+)", name)):
-            return super().quantises(name)
-        narrow = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
-        return self.is_latent(int(attention[1])) and attention[2] in narrow
+            return super().is_quantised_in_releases(name)
+        quantised = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
+        return self.is_dsa(int(attention[1])) and attention[2] in quantised
 
     def attention_matrices(self, layer: int) -> dict[str, tuple[int, int]]:
-        if self.is_latent(layer):
+        if self.is_dsa(layer):
             return super().attention_matrices(layer)
-        hidden, head, width = self.hidden_size, self.linear_head_dim, self.linear_num_heads * self.linear_head_dim
+        hidden, head = self.hidden_size, self.linear_head_dim
+        width = self.linear_num_heads * head
         return (
             {f"{name}_proj": (width, hidden) for name in "qkv"}
             | {f"{name}_a_proj": (head, hidden) for name in "fg"}

@@ -6,15 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from glm_ray.config.model_config import (
-    SCALE_BLOCK,
-    DsaConfig,
-    GqaConfig,
-    HybridConfig,
-    MlaConfig,
-    ModelConfig,
-    Quantisation,
-)
+from glm_ray.config.model_config import DsaConfig, GqaConfig, HybridConfig, MlaConfig, ModelConfig
+from glm_ray.config.model_quantization import declared_quantisation
 from glm_ray.errors import DeploymentError, describe
 
 _CLASSES: dict[str, type[ModelConfig]] = {
@@ -30,6 +23,7 @@ _LINEAR_ATTENTION_KEYS = {
     "short_conv_kernel_size": "linear_conv_kernel_dim",
     "gate_lower_bound": "linear_lower_bound",
 }
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p")
 _NULL_MATTERS = ("linear_lower_bound",)  # null asks for another formula, not for the default
 
 
@@ -57,40 +51,49 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    outer = read_json(path)
-    if not isinstance(model_type := outer.get("model_type"), str) or model_type not in _CLASSES:
+    return parse_config(read_json(path), read_json(folder / "generation_config.json", required=False), path)
+
+
+def parse_config(outer: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelConfig:
+    """From the contents of config.json and generation_config.json. Errors name `path`."""
+    model_type = outer.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _CLASSES:
         raise DeploymentError(
             f"{path} has model_type {model_type!r}. glm-ray serves glm4_moe (GLM-4.5 to 4.7), glm4_moe_lite "
             "(4.7-Flash), glm_moe_dsa (5 to 5.3) and glm5_next (5.3-Flash)."
         )
     raw = _section(outer, "text_config", path) | outer
-    generation = read_json(folder / "generation_config.json", required=False)
-    linear = _section(raw, "linear_attn_config", path)
-    derived = {
-        **_rope(raw, path),
-        **{name: linear[key] for key, name in _LINEAR_ATTENTION_KEYS.items() if key in linear},
-        "quantisation": _quantisation(_section(raw, "quantization_config", path), path),
-        "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
-        "sampling_defaults": {
-            key: generation[key]
-            for key in ("temperature", "top_p", "top_k", "min_p")
-            if generation.get(key) is not None
-        },
-    }
-    values = {key: value for key, value in (raw | derived).items() if value is not None or key in _NULL_MATTERS}
-    hidden, heads = raw.get("hidden_size"), raw.get("num_attention_heads")
-    if isinstance(hidden, int) and isinstance(heads, int) and heads:
-        values.setdefault("head_dim", hidden // heads)
     try:
-        config = _CLASSES[model_type].model_validate({"quantisation": None} | values)
+        config = _CLASSES[model_type].model_validate(_fields(raw, generation, path))
     except ValidationError as error:
-        findings = describe(error).replace("rope_scaling", _rope_key(raw))
-        for key, name in _LINEAR_ATTENTION_KEYS.items():
-            findings = findings.replace(name, f"linear_attn_config.{key}") if key in linear else findings
-        raise DeploymentError(f"{path} can't be served. {findings}.") from None
+        raise DeploymentError(f"{path} can't be served. {_with_stored_keys(describe(error), raw, path)}.") from None
     if config.rope_scaling and config.rope_scaling.positions > config.max_position_embeddings:
         return config.model_copy(update={"max_position_embeddings": config.rope_scaling.positions})
     return config
+
+
+def _fields(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The values of a `ModelConfig`, whose fields are flat. A key that is null counts as absent."""
+    linear = _section(raw, "linear_attn_config", path)
+    flat = raw | _rope(raw, path) | {name: linear[key] for key, name in _LINEAR_ATTENTION_KEYS.items() if key in linear}
+    fields = {key: value for key, value in flat.items() if value is not None or key in _NULL_MATTERS}
+    hidden_size, num_heads = raw.get("hidden_size"), raw.get("num_attention_heads")
+    if isinstance(hidden_size, int) and isinstance(num_heads, int) and num_heads:
+        fields.setdefault("head_dim", hidden_size // num_heads)
+    return fields | {
+        "quantisation": declared_quantisation(_section(raw, "quantization_config", path), path),
+        "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
+        "sampling_defaults": {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None},
+    }
+
+
+def _with_stored_keys(findings: str, raw: dict[str, Any], path: Path) -> str:
+    """An error should name a key as the file spells it, and not as our field does."""
+    findings = findings.replace("rope_scaling", _rope_key(raw))
+    for key, name in _LINEAR_ATTENTION_KEYS.items():
+        if key in _section(raw, "linear_attn_config", path):
+            findings = findings.replace(name, f"linear_attn_config.{key}")
+    return findings
 
 
 def _rope_key(raw: dict[str, Any]) -> str:
@@ -102,11 +105,11 @@ def _rope(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     if _CLASSES[raw["model_type"]] is HybridConfig:  # it has no rope
         return {"rope_scaling": None}
     rope = _section(raw, _rope_key(raw), path)
-    both = _section(raw, "rope_parameters", path) | rope
-    plain = {key: both[key] for key in ("rope_theta", "partial_rotary_factor") if both.get(key) is not None}
+    merged = _section(raw, "rope_parameters", path) | rope
+    unscaled = {key: merged[key] for key in ("rope_theta", "partial_rotary_factor") if merged.get(key) is not None}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type == "default":
-        return plain | {"rope_scaling": None}
+        return unscaled | {"rope_scaling": None}
     if rope_type not in ("yarn", "linear", "llama3"):
         raise DeploymentError(
             f"{path}: {_rope_key(raw)} has the type {rope_type!r}. glm-ray serves default, yarn, linear and llama3."
@@ -114,7 +117,7 @@ def _rope(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     key = "original_max_position_embeddings"
     original = raw.get(key) or rope.get(key) or raw.get("max_position_embeddings")
     scaling = rope | {"rope_type": rope_type, key: original}
-    return plain | {"rope_scaling": {name: value for name, value in scaling.items() if value is not None}}
+    return unscaled | {"rope_scaling": {name: value for name, value in scaling.items() if value is not None}}
 
 
 def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
@@ -125,23 +128,6 @@ def _section(values: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
 
 def _eos_ids(values: dict[str, Any]) -> list[int]:
     ids = values.get("eos_token_id")
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
-
-
-def _quantisation(section: dict[str, Any], path: Path) -> Quantisation | None:
-    if not section:
-        return None
-    method, block = section.get("quant_method"), [SCALE_BLOCK, SCALE_BLOCK]
-    if method == "fp8" and section.get("weight_block_size") == block and section.get("fmt", "e4m3") == "e4m3":
-        return "block"
-    if method == "compressed-tensors":
-        schemes = [group.get("weights") or {} for group in (section.get("config_groups") or {}).values()]
-        if schemes and all(scheme.get("type") == "float" and scheme.get("num_bits") == 8 for scheme in schemes):
-            if all(scheme.get("strategy") == "channel" for scheme in schemes):
-                return "channel"
-            if all(scheme.get("block_structure") == block for scheme in schemes):
-                return "block"
-    raise DeploymentError(
-        f"{path} asks for a {method!r} quantisation that glm-ray can't load. "
-        "Use a bf16, per-channel FP8 or 128x128-block FP8 (e4m3) checkpoint."
-    )
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]

@@ -1,1 +1,1 @@
-"""Checkpoints, their loading, and a file per model family."""
+"""The models. decoder.py is the stack that all families share, and each family's file says what goes into it."""

@@ -2,18 +2,24 @@
 
 from glm_ray.config.model_config import ModelConfig
 
+_BF16_BYTES = 2
+
 
 class ModelCost:
     def __init__(self, config: ModelConfig) -> None:
-        expert_layers = sum(not config.is_dense(layer) for layer in range(config.num_hidden_layers))
-        routed = expert_layers * config.n_routed_experts * 3 * config.moe_intermediate_size * config.hidden_size
-        head = config.vocab_size * config.hidden_size
-        dense = config.weight_bytes(1) - routed - 2 * head
-        self._chosen = config.num_experts_per_tok / config.n_routed_experts
-        self._routed_share = routed / (dense + head + routed)
-        self.weight_bytes, self.head_bytes = config.weight_bytes(2), 2 * head
-        self.flops_per_token = 2 * (dense + routed * self._chosen)
+        moe_layers = sum(not config.is_dense(layer) for layer in range(config.num_hidden_layers))
+        routed_elements = moe_layers * config.n_routed_experts * 3 * config.moe_intermediate_size * config.hidden_size
+        head_elements = config.vocab_size * config.hidden_size
+        embedding_elements = head_elements  # a step looks up a few of these, which costs next to nothing
+        dense_elements = sum(config.matrix_elements()) - routed_elements - head_elements - embedding_elements
 
-    def share_read(self, rows: int) -> float:
-        """Of the weights, if routing is uniform."""
-        return 1 - self._routed_share * (1 - self._chosen) ** rows
+        self._chosen_fraction = config.num_experts_per_tok / config.n_routed_experts
+        self._routed_fraction = routed_elements / (dense_elements + head_elements + routed_elements)
+        self.weight_bytes = config.weight_bytes(_BF16_BYTES)
+        self.head_bytes = _BF16_BYTES * head_elements
+        self.flops_per_token = 2 * (dense_elements + routed_elements * self._chosen_fraction)
+
+    def share_read(self, num_tokens: int) -> float:
+        """The fraction of the weights that a step reads, if routing is uniform."""
+        unchosen_fraction = (1 - self._chosen_fraction) ** num_tokens
+        return 1 - self._routed_fraction * unchosen_fraction

@@ -11,10 +11,12 @@ from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
 from glm_ray.models.glm5_next import Glm5Next
 from glm_ray.models.glm_moe_dsa import GlmMoeDsa
-from glm_ray.models.interface import Model, Parts
-from glm_ray.models.loader.loader import Loader
+from glm_ray.models.interface import BuildContext, Model
+from glm_ray.models.loader.reader import TensorReader
+from glm_ray.models.loader.weights import WeightLoader
+from glm_ray.models.quantization.formats import FORMATS
 
-FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
+FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
     "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
     "glm_moe_dsa": GlmMoeDsa,
@@ -23,7 +25,18 @@ FAMILIES: dict[str, Callable[[Parts[Any]], Model]] = {
 }
 
 
-def build_model(config: ModelConfig, loader: Loader, group: Group, ops: KernelBackend, settings: Settings) -> Model:
+def build_model(
+    config: ModelConfig, reader: TensorReader, group: Group, ops: KernelBackend, settings: Settings
+) -> Model:
     config.check_drafts(settings.speculative_tokens)
-    kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else loader.dtype
-    return FAMILIES[config.model_type](Parts(config, loader, group, ops, kv_dtype, settings.speculative_tokens > 0))
+    context = BuildContext(
+        config,
+        WeightLoader(reader, FORMATS[config.quantisation]),
+        group,
+        ops,
+        reader.device,
+        reader.dtype,
+        kv_dtype=FP8 if settings.kv_cache_dtype == "fp8" else reader.dtype,
+        loads_draft_layer=settings.speculative_tokens > 0,
+    )
+    return FAMILIES[config.model_type](context)

@@ -1,4 +1,4 @@
-"""What the runner needs from a model of any family, and what it gives in return."""
+"""What the model runner needs from a model of any family, and what it gives the model in return."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -11,21 +11,23 @@ from torch import Tensor
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.distributed.group import Group
 from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, KernelBackend
-from glm_ray.models.loader.loader import Loader
+from glm_ray.models.loader.weights import WeightLoader
 
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
 
 @dataclass(frozen=True)
-class Parts(Generic[Config]):
-    """What every layer is built from."""
+class BuildContext(Generic[Config]):
+    """What every layer of one rank is built from. No layer keeps it: the loader holds the checkpoint's files open."""
 
     config: Config
-    loader: Loader
-    group: Group
-    ops: KernelBackend  # the GPU kernels or their twins
+    loader: WeightLoader
+    group: Group  # the tensor-parallel ranks
+    ops: KernelBackend
+    device: torch.device
+    dtype: torch.dtype
     kv_dtype: torch.dtype
-    drafts: bool = False  # whether to load the draft layer
+    loads_draft_layer: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,49 +53,49 @@ class RecurrentStateSpec:
     dtype: torch.dtype
 
 
-# Allocation, sizing, prefix reuse and transfer all work from these, and know nothing else of a model.
+# Allocation, sizing, prefix reuse and KV transfer all work from these, and know nothing else of a model.
 CacheSpec = PagedCacheSpec | RecurrentStateSpec
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass."""
+    """The inputs of one forward pass."""
 
-    token_ids: Tensor  # [rows]
+    token_ids: Tensor  # [tokens]
     metadata: AttentionMetadata
-    caches: Mapping[str, Tensor]  # by declared name: [pages, rows per page, *shape] or [blocks, *shape]
-    # Calls a function of tensors that follows the step's plan, and so can't be part of a chunk's CUDA graph.
+    caches: Mapping[str, Tensor]  # by declared name: [pages, entries per page, *shape] or [blocks, *shape]
+    # A layer calls through this any function of tensors that depends on `Model.plan`. A chunk's CUDA graph can't hold
+    # such a function, and is cut around it.
     outside_graph: Callable[..., Tensor] = operator.call
-    shared: dict[str, Tensor] = field(default_factory=dict)  # what a layer works out for later ones too
-    # Of each sequence, in a speculative step, whose plan has only bounds. Rows that a sequence doesn't need come last,
-    # at position 0 of the spare slot.
+    # Set only in a speculative step, where the host knows no more than bounds of the lengths. A sequence with fewer
+    # tokens is padded at its end, with tokens at position 0 of the spare slot.
     tokens_per_seq: int | None = None
-    kept: Tensor | None = None  # how many of each sequence's rows count, if that is known already
-    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # to be called with that, once it is
-    selected_by: AttentionMetadata | None = None  # earlier rows whose selection, already in `shared`, these attend to
+    kept: Tensor | None = None  # [sequences] how many of a verify step's tokens were accepted, once that is known
+    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # the runner calls these when it knows
+    shared: object = None  # unused
 
     @property
     def is_verify_step(self) -> bool:
-        """Rows may be rejected, so a layer leaves its state alone, and gives what moves it to `when_kept`."""
+        """Tokens may be rejected, so a layer must leave its recurrent state alone, and update it in `when_kept`."""
         return (self.tokens_per_seq or 1) > 1
 
-    def when_kept(self, move_state: Callable[[Tensor], None]) -> None:
+    def when_kept(self, update_state: Callable[[Tensor], None]) -> None:
         if self.kept is None:
-            self.on_kept.append(move_state)
+            self.on_kept.append(update_state)
         else:
-            move_state(self.kept)
+            update_state(self.kept)
 
 
 class Draft(Protocol):
     @property
     def draft_states(self) -> Sequence[RecurrentStateSpec]:
-        """What a row hands to the next draft. `Model.project` makes logits of the first."""
+        """What each token hands on to the next draft. The first is the hidden state, which `Model.project` takes."""
 
     def forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
-        """Leads for the rows of a forward pass, from its result and the token that comes after each."""
+        """The draft states of a pass's tokens, from the model's `hidden`. `batch` has the token that follows each."""
 
     def extend(self, batch: Batch, draft_states: list[Tensor], first: AttentionMetadata) -> list[Tensor]:
-        """One row further for each sequence, with a drafted token. `first` is the last row that was followed."""
+        """Go one drafted token further in each sequence. `first` places the token that gave the step's first draft."""
 
 
 class Model(Protocol):
@@ -108,10 +110,10 @@ class Model(Protocol):
         """The vocabulary, padded so that the ranks divide it."""
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        """The host's work for the next forward pass, which a CUDA graph can't hold."""
+        """Do the host's work for the next forward pass, which a CUDA graph can't hold."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """Hidden states [rows, hidden], after the final norm."""
+        """Hidden states [tokens, hidden], after the final norm."""
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
-        """Fill `logits` [rows, logits_width], on every rank."""
+        """Fill `logits` [tokens, logits_width], on every rank."""

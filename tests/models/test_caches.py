@@ -4,8 +4,7 @@ import pytest
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
-from glm_ray.models import glm4_moe_lite
-from glm_ray.models.layers.attention import dsa
+from glm_ray.models.layers.attention import dense_mla, selector
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start
@@ -34,9 +33,9 @@ def test_a_branch_inherits_no_later_state_and_leaves_a_checkpoint_for_the_next(c
     assert [cached_and_exact(model, engine, [prompt]) for prompt in turns] == [[0], [0], [2 * PAGE]]
 
 
-def test_long_chunks_expand_their_context_stretch_by_stretch(checkpoint, monkeypatch):
-    monkeypatch.setattr(glm4_moe_lite, "MIN_EXPANDED_ROWS", 10)
-    monkeypatch.setattr(glm4_moe_lite, "STRETCH_TOKENS", 27)
+def test_long_chunks_expand_their_context_piece_by_piece(checkpoint, monkeypatch):
+    monkeypatch.setattr(dense_mla, "MIN_EXPANDED_QUERY_TOKENS", 10)
+    monkeypatch.setattr(dense_mla, "CONTEXT_PIECE_TOKENS", 27)
     model = checkpoint(None, "glm4_moe_lite")
     prompts = [random_prompt(length) for length in (1, 9, 12, 150)]
     assert cached_and_exact(model, start(model.folder, max_prefill_tokens=64), prompts) == [0] * 4
@@ -45,7 +44,7 @@ def test_long_chunks_expand_their_context_stretch_by_stretch(checkpoint, monkeyp
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
 def test_scores_never_outgrow_their_scratch(checkpoint, monkeypatch, family):
     """Eight prompts, each long and cached with a little that is new, need many times the scratch in one step."""
-    monkeypatch.setattr(dsa, "SCRATCH_SCORES", 600)
+    monkeypatch.setattr(selector, "SCRATCH_SCORES", 600)
     model, prompts = checkpoint(None, family), [random_prompt(300, seed) for seed in range(8)]
     engine = start(model.folder, max_prefill_tokens=512)
     generate(engine, prompts, 1)

@@ -3,18 +3,27 @@
 import json
 import re
 import shutil
+import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
+from glm_ray.distributed.group import Group, Share
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels import reference
+from glm_ray.models.families import build_model
+from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
+from glm_ray.models.loader.stored import StoredTensor
+from glm_ray.models.loader.weights import WeightLoader
+from glm_ray.models.quantization.formats import FORMATS
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint, random_prompt
-from tests.support.engines import generate, start
-from tests.support.families import CONFIGS, on_disk
+from tests.support.engines import assert_greedy, generate, start
+from tests.support.families import CONFIGS, FAMILIES, on_disk
 
 EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
 
@@ -39,7 +48,13 @@ def config_with(tmp_path, family="glm4_moe", **changes):
         (None, EXPERT, torch.zeros(240, 256), r"\[240, 256\].*\[256, 240\]"),
         (None, EXPERT, torch.zeros(256, 240, dtype=torch.int8), "I8"),
         ("channel", f"{EXPERT}_scale", None, "missing"),
-        ("block", f"{EXPERT}_scale_inv", torch.ones(4, 4), r"\[4, 4\].*\[2, 2\]"),
+        (
+            "block",
+            f"{EXPERT}_scale_inv",
+            torch.ones(4, 4),
+            r"\[4, 4\].*\[2, 2\].*are FP8 in 128x128 blocks",
+        ),
+        ("block", "model.norm.weight", torch.ones(256).to(torch.float8_e4m3fn), "F8_E4M3; it should be BF16"),
     ],
 )
 def test_a_bad_tensor_is_named(checkpoint, tmp_path, quantisation, name, tensor, cause):
@@ -66,23 +81,64 @@ def test_channel_scales_may_be_flat_and_the_index_absent(checkpoint, tmp_path):
     assert generate(start(folder), prompts, 3) == generate(start(model.folder), prompts, 3)
 
 
+@pytest.mark.parametrize(("stored", "declared"), [("block", None), ("block", "channel"), ("channel", "block")])
+def test_a_format_that_the_config_does_not_declare_loads_with_one_warning(
+    checkpoint, tmp_path, caplog, stored, declared
+):
+    model, prompts = checkpoint(stored), [random_prompt(9)]
+    generate(start(model.folder), prompts, 1)
+    assert not caplog.records
+    config = model.config | {"quantization_config": QUANTISATION_CONFIGS.get(declared)}
+    Checkpoint.write(tmp_path / "model", model.tensors, config)
+    assert_greedy(model, prompts, generate(start(tmp_path / "model"), prompts, 2))
+    [warning] = caplog.messages
+    assert f"is {FORMATS[stored].description}, though by config.json" in warning
+
+
+@pytest.mark.parametrize("quantisation", FORMATS)
+def test_a_format_stores_what_it_plans_and_loads_what_it_stores(tmp_path, quantisation):
+    weight_format, matrix = FORMATS[quantisation], torch.randn(200, 300)
+    stored, planned = weight_format.quantise("weight", matrix), weight_format.empty("weight", matrix.shape)
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in stored.items()} == {
+        name: (tensor.shape, tensor.dtype) for name, tensor in planned.items()
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    loader = WeightLoader(TensorReader(Safetensors(tmp_path), torch.device("cpu"), torch.float32, id), weight_format)
+    assert loader.matrix("weight", (200, 300)).format is weight_format
+    loaded = loader.dequantised("weight", (200, 300), rows=Share(96, 200, 128), columns=Share(64, 192, 128))
+    torch.testing.assert_close(loaded[:104], matrix[96:, 64:192], rtol=1 / 16, atol=1e-4)
+    assert not loaded[104:].any()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_loaded_model_does_not_keep_its_checkpoint_open(checkpoint, family):
+    folder = checkpoint(None, family).folder
+    reader = TensorReader(Safetensors(folder), torch.device("cpu"), torch.float32, id)
+    source = weakref.ref(reader.source)
+    model = build_model(read_config(folder), reader, Group(), reference, Settings(model="m"))
+    del reader
+    assert model.cache and source() is None
+
+
 @pytest.mark.parametrize("quantisation", ["channel", "block"])
 def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, quantisation):
     model = checkpoint(quantisation, num_key_value_heads=4, moe_intermediate_size=256, intermediate_size=512)
-    shares, read = {}, Safetensors.read
+    shares, read = {}, StoredTensor.read
 
-    def record(source, name, shape, region):
-        values, scale = read(source, name, shape, region)
-        shares[name] = values.numel() / model.tensors[name].numel()
-        return values, scale
+    def record(tensor, region=None):
+        values = read(tensor, region)
+        shares[tensor.name] = values.numel() / model.tensors[tensor.name].numel()
+        return values
 
-    monkeypatch.setattr(Safetensors, "read", record)
+    monkeypatch.setattr(StoredTensor, "read", record)
     settings = Settings(model="m", device="cpu", dtype="bfloat16")
     worker = Worker(settings, read_config(model.folder), "prefill", 2, torch.device("cpu"), id)
     worker.load(model.folder)
-    split = {share for name, share in shares.items() if re.search("_proj|embed|lm_head", name)}
+    split = {
+        share for name, share in shares.items() if re.search(r"(_proj|embed_tokens|lm_head)\.(weight|bias)$", name)
+    }
     assert split == {0.25, 80 / 301}
-    experts = worker._model._layers[1]._mlp
+    experts = worker._model._layers[1].mlp
     assert experts._gate_up.values.dtype == experts._down.values.dtype == torch.float8_e4m3fn
 
 

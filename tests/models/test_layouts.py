@@ -76,7 +76,7 @@ def test_fused_experts_are_the_same_weights_in_fp8_and_in_the_draft_layer(
         (None, "gate_up_proj", torch.zeros(11, 480, 256), r"gate_up_proj has shape \[11, .*fewer experts"),
         (None, "gate_up_proj", torch.zeros(480, 256), r"gate_up_proj has shape \[480, 256\]"),
         ("channel", "down_proj_scale", None, "down_proj_scale_inv are both missing"),
-        ("channel", "down_proj_scale", torch.ones(12), r"down_proj_scale has shape \[12\].*\[12, 256, 1\]"),
+        ("channel", "down_proj_scale", torch.ones(12), r"down_proj_scale has shape \[12\].*\[256, 1\] for each"),
         ("block", "gate_up_proj_scale_inv", torch.ones(12, 4, 2), "240 rows, which are not whole blocks"),
     ],
 )

@@ -6,19 +6,15 @@ layer's copies of the embedding and the head.
 
 import json
 import math
-from functools import cache
 
 import pytest
 import torch
 
+from benchmarks.loading import weight_shapes
 from benchmarks.slices import SLICES
 from glm_ray.config.model_files import read_config
-from glm_ray.distributed.group import Group
-from glm_ray.kernels import reference
-from glm_ray.kernels.interface import Weight
-from glm_ray.models.families import FAMILIES
-from glm_ray.models.interface import Parts
-from glm_ray.models.loader.loader import Loader
+from glm_ray.config.settings import Settings
+from glm_ray.worker.profile_run import Allocations
 
 WHOLE = {"intermediate_size": 12288, "vocab_size": 154880, "num_attention_heads": 64, "moe_intermediate_size": 2048}
 GLM_46 = SLICES["glm-4.6-rank"] | {"num_hidden_layers": 92, "vocab_size": 151552, "intermediate_size": 12288}
@@ -32,35 +28,15 @@ FLASH |= {"linear_attn_config": {"num_heads": 64}}
 FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 else "linear_attention" for i in range(45)]
 
 
-@cache
-def empty(*shape):
-    return torch.empty(shape, device="meta")
-
-
-class Recorder(Loader):
-    """Skips the work, which for 60,000 tensors takes a minute even without memory."""
-
-    def __init__(self):
-        super().__init__(None, torch.device("meta"), torch.float32, None)
-        self.shapes = {}
-
-    def _read(self, name, shape, shares):
-        assert name not in self.shapes
-        self.shapes[name] = shape
-        return empty(*(share.size for share in shares)), None
-
-    def _join(self, parts, join):
-        return Weight(empty(1, 1))
-
-
 def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
     (tmp_path / "config.json").write_text(json.dumps(values))
-    config, loader = read_config(tmp_path), Recorder()
-    config = config.model_copy(update={"max_position_embeddings": 1})
-    FAMILIES[config.model_type](Parts(config, loader, Group(), reference, torch.float32, drafts=True))
+    config = read_config(tmp_path)
+    unquantised = config.model_copy(update={"max_position_embeddings": 1, "quantisation": None})
+    with Allocations():  # which remembers the shapes of results, and so is faster
+        shapes = weight_shapes(unquantised, Settings(model="m", speculative_tokens=1))
     if draft_has_vocabulary:
-        loader.shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, config.hidden_size))
-    return config, loader.shapes
+        shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, config.hidden_size))
+    return config, shapes
 
 
 @pytest.mark.parametrize(
@@ -84,7 +60,7 @@ def test_elements(tmp_path, values, draft_has_vocabulary, elements, tensors):
 
 def test_elements_of_47_fp8_with_its_scales(tmp_path):
     config, shapes = expected_tensors(tmp_path, GLM_46, draft_has_vocabulary=True)
-    scales = sum(shape[0] for name, shape in shapes.items() if config.quantises(name))
+    scales = sum(shape[0] for name, shape in shapes.items() if config.is_quantised_in_releases(name))
     assert sum(map(math.prod, shapes.values())) + scales == 358_458_391_872
 
 
@@ -96,7 +72,7 @@ def test_bytes_and_tensors_of_53_flash(tmp_path):
     sizes = [2 * tensor.numel() for tensor in vision]
     config, shapes = expected_tensors(tmp_path, FLASH)
     for name, shape in shapes.items():
-        if config.quantises(name):
+        if config.is_quantised_in_releases(name):
             sizes += [math.prod(shape), 4 * math.prod(math.ceil(size / 128) for size in shape)]
         else:
             is_float32 = name.endswith(("correction_bias", "A_log", "dt_bias", "_base", "_scale"))

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8_MAX
 from glm_ray.kernels.triton import backend as gpu
-from glm_ray.models import glm4_moe_lite
+from glm_ray.models.layers.attention import dense_mla
 from glm_ray.models.layers.rope import rope_frequencies
 from tests.models.test_checkpoints import config_with
 from tests.models.test_splits import next_logprobs
@@ -58,8 +58,8 @@ def test_a_model_without_rope_has_none_to_scale(tmp_path):
 
 @pytest.mark.parametrize("family", ROTARY_FAMILIES)
 def test_yarn_equals_transformers_beyond_the_configs_positions(checkpoint, monkeypatch, family):
-    """In expanded chunks, absorbed ones and single rows, and then from the prefix cache."""
-    monkeypatch.setattr(glm4_moe_lite, "MIN_EXPANDED_ROWS", 32)
+    """In expanded chunks, absorbed ones and single tokens, and then from the prefix cache."""
+    monkeypatch.setattr(dense_mla, "MIN_EXPANDED_QUERY_TOKENS", 32)
     model, prompts = checkpoint(None, family, max_position_embeddings=64, rope_parameters=YARN), [random_prompt(90)]
     engine = start(model.folder)
     for _ in range(2):
@@ -68,7 +68,7 @@ def test_yarn_equals_transformers_beyond_the_configs_positions(checkpoint, monke
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs the kernels in Triton's interpreter")
 @pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa"])
-def test_the_kernels_that_turn_and_scale_follow_yarn(checkpoint, monkeypatch, family):
+def test_the_kernels_that_rotate_and_scale_apply_yarn(checkpoint, monkeypatch, family):
     model, prompt = checkpoint(None, family, max_position_embeddings=64, rope_parameters=YARN), random_prompt(20)
     for name in ("rope_and_store", "store_mla_cache", "rotate_ends", "store_index_keys", "mla_attention"):
         monkeypatch.setattr(reference, name, getattr(gpu, name))
@@ -86,8 +86,8 @@ def test_the_indexers_keys_leave_room_in_fp8_for_the_amplitude(checkpoint, tmp_p
     Checkpoint.write(tmp_path / "model", tensors, config)
     peaks, store = [], reference.store_index_keys
 
-    def record(projected, weights, turns, metadata, keys, windows):
-        store(projected, weights, turns, metadata, keys, windows)
+    def record(projected, weights, cos_sin, metadata, keys, windows):
+        store(projected, weights, cos_sin, metadata, keys, windows)
         peaks.append(keys[metadata.slot_mapping // keys.shape[1], metadata.slot_mapping % keys.shape[1]].abs().max())
 
     monkeypatch.setattr(reference, "store_index_keys", record)

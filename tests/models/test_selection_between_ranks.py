@@ -1,4 +1,4 @@
-"""Two processes, on one GPU if there is one, divide an indexer's rows. Run as a program, this is one of them."""
+"""Two processes, on one GPU if there is one, divide an indexer's tokens. Run as a program, this is one of them."""
 
 import os
 import subprocess
@@ -11,23 +11,23 @@ import torch
 from glm_ray.distributed.group import Group
 from glm_ray.kernels.interface import FP8
 from glm_ray.kernels.runtime.dispatch import backend_for
-from glm_ray.models.layers.attention.dsa import Selector
+from glm_ray.models.layers.attention.selector import Selector
 from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
 from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.server import ROOT
 
-pytestmark = [pytest.mark.gpu] * ON_GPU  # so that `-m gpu` has it too
+pytestmark = [pytest.mark.gpu] if ON_GPU else []  # so that `-m gpu` has it too
 
 
 def select(group):
     torch.manual_seed(0)
     count, step = (2048, Layout([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, Layout([(1, 30), (41, 90)]))
-    config = SimpleNamespace(pool=1, index_topk=count, max_position_embeddings=30000)
-    parts = SimpleNamespace(config=config, ops=backend_for(DEVICE), loader=SimpleNamespace(device=DEVICE), group=group)
-    selector, q = Selector(parts), normal(step.rows, 32, 128).to(FP8)
+    config = SimpleNamespace(pool_tokens=1, index_topk=count, max_position_embeddings=30000)
+    context = SimpleNamespace(config=config, ops=backend_for(DEVICE), device=DEVICE, group=group)
+    selector, q = Selector(context), normal(step.rows, 32, 128).to(FP8)
     selector.plan(step.host_metadata)
     selected = selector.select(step.paged(128, FP8), step.metadata, q, normal(step.rows, 32, dtype=torch.float32))
-    return selected, sum(len(each.scores) for each in selector._passes)
+    return selected, sum(len(scoring.scores) for scoring in selector._passes)
 
 
 def test_two_ranks_select_exactly_what_one_does(tmp_path):
@@ -35,20 +35,20 @@ def test_two_ranks_select_exactly_what_one_does(tmp_path):
     command = [sys.executable, "-m", "tests.models.test_selection_between_ranks", str(tmp_path)]
     ranks = [subprocess.Popen([*command, rank], **options) for rank in "01"]
     try:
-        expected, all_rows = select(Group())
+        expected, all_tokens = select(Group())
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
     for rank in "01":
-        selected, scored_indices = torch.load(tmp_path / rank)
-        assert torch.equal(selected, expected) and scored_indices == all_rows // 2 + 1
+        selected, scored_tokens = torch.load(tmp_path / rank)
+        assert torch.equal(selected, expected) and scored_tokens == all_tokens // 2 + 1
 
 
 if __name__ == "__main__":
-    folder, own = sys.argv[1], Group(int(sys.argv[2]), 2)
-    share_gpu_between_ranks(own.rank)
-    own.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
-    own.join()
-    torch.save(select(own), f"{folder}/{own.rank}")
+    folder, group = sys.argv[1], Group(int(sys.argv[2]), 2)
+    share_gpu_between_ranks(group.rank)
+    group.connect(f"{folder}/meeting", torch.empty(0, device=DEVICE).device, 120)
+    group.join()
+    torch.save(select(group), f"{folder}/{group.rank}")
     torch.distributed.destroy_process_group()

@@ -12,7 +12,7 @@ from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
-from glm_ray.models.layers.attention import dsa
+from glm_ray.models.layers.attention import selector
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.families import MLA_FAMILIES, REAL_HEADS
@@ -88,17 +88,17 @@ def test_every_split_equals_transformers(checkpoint, case, ranks):
 
 
 @pytest.mark.parametrize("scratch_scores", [2**26, 0])
-def test_ranks_divide_the_indexers_rows(checkpoint, monkeypatch, scratch_scores):
+def test_ranks_divide_the_indexers_tokens(checkpoint, monkeypatch, scratch_scores):
     model, prompt, scored = checkpoint(family="glm_moe_dsa", max_position_embeddings=80), random_prompt(47), []
     index_scores = reference.index_scores
-    monkeypatch.setattr(dsa, "SCRATCH_SCORES", scratch_scores)  # the least holds two rows
-    monkeypatch.setattr(reference, "index_scores", lambda *given: (scored.append(len(given[6])), index_scores(*given)))
+    monkeypatch.setattr(selector, "SCRATCH_SCORES", scratch_scores)  # the least holds two tokens
+    monkeypatch.setattr(reference, "index_scores", lambda *args: (scored.append(len(args[6])), index_scores(*args)))
     expected, totals = model.logprobs(prompt, [0])[0], []
     for ranks in (1, 4):
         scored.clear()
         torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
         totals.append(sum(scored))
-    assert totals[1] * 31 == totals[0] * (28 + 4 * 3) > 0  # of 31 rows that select, 3 are left over for every rank
+    assert totals[1] * 31 == totals[0] * (28 + 4 * 3) > 0  # of 31 tokens that select, 3 are left over for every rank
 
 
 @pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in MLA_FAMILIES)])

@@ -1,1 +1,1 @@
-"""The layers that the families are built from."""
+"""The layers that the families are built from. Start at decoder_layer.py."""

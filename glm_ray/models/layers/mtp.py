@@ -1,50 +1,63 @@
 """The checkpoint's multi-token prediction (MTP) layer, which guesses the token after next.
 
-Its row at a position takes the model's normed hidden state there and the token that follows, and has a cache of its
-own. A row leaves leads: first its normed output, which is the input of both the head and the next draft's row, and
-then the positions that it selected, in a model whose later drafts reuse them.
-"""
+At each position it takes the model's normed hidden state there and the token that follows. It has a cache of its own,
+and a plain residual connection in every family.
 
-from collections.abc import Callable
-from dataclasses import replace
+Its draft states are its normed output, which is the input of both the output head and the next draft, and, in a model
+whose later drafts reuse them, the positions that its indexer selected.
+"""
 
 import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import AttentionMetadata
-from glm_ray.models.interface import Batch, Parts, RecurrentStateSpec
-from glm_ray.models.layers.common import Layer, LoadAttention, Norm, Vocabulary
+from glm_ray.models.interface import Batch, BuildContext, RecurrentStateSpec
+from glm_ray.models.layers.attention.interface import CrossLayerState, LoadAttention
+from glm_ray.models.layers.decoder_layer import DecoderLayer
+from glm_ray.models.layers.residual import PlainResidual, RmsNorm
+from glm_ray.models.layers.vocabulary import Vocabulary
 
 
 class DraftLayer:
-    def __init__(self, parts: Parts, root: str, embed: Callable[[Tensor], Tensor], attention: LoadAttention) -> None:
-        config, hidden = parts.config, parts.config.hidden_size
-        prefix = f"{root}.layers.{config.num_hidden_layers}"
-        self._embed = embed
-        self._input_norms = Norm(parts, f"{prefix}.enorm"), Norm(parts, f"{prefix}.hnorm")
-        self._join = parts.loader.plain_matrix(f"{prefix}.eh_proj.weight", (hidden, 2 * hidden))
-        self._layer = Layer(parts, root, config.num_hidden_layers, attention)
-        self._norm = Norm(parts, f"{prefix}.shared_head.norm")
+    def __init__(self, context: BuildContext, root: str, vocabulary: Vocabulary, load_attention: LoadAttention) -> None:
+        config, hidden_size = context.config, context.config.hidden_size
+        layer = config.num_hidden_layers
+        prefix = f"{root}.layers.{layer}"
+        self._vocabulary = vocabulary
+        self._residual_kind = PlainResidual()
+        self._embedding_norm = RmsNorm(context, f"{prefix}.enorm")
+        self._hidden_norm = RmsNorm(context, f"{prefix}.hnorm")
+        self._eh_proj = context.loader.dequantised(f"{prefix}.eh_proj.weight", (hidden_size, 2 * hidden_size))
+        self._layer = DecoderLayer(context, root, layer, load_attention, self._residual_kind)
+        self._output = self._residual_kind.load_output_connection(
+            context, RmsNorm(context, f"{prefix}.shared_head.norm")
+        )
+
         self.cache = self._layer.attention.cache
-        self.draft_states = [RecurrentStateSpec("hidden", (hidden,), parts.loader.dtype)]
-        if config.shared_draft_selection:
-            self.draft_states.append(RecurrentStateSpec("selected", (config.shared_draft_selection,), torch.int32))
+        self.draft_states = [RecurrentStateSpec("hidden", (hidden_size,), context.dtype)]
+        self._reuses_selection = config.draft_selection_size > 0
+        if self._reuses_selection:
+            self.draft_states.append(RecurrentStateSpec("selected", (config.draft_selection_size,), torch.int32))
 
     def forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
-        return self._forward(replace(batch, shared={}), hidden)
-
-    def _forward(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
-        inputs = zip(self._input_norms, (self._embed(batch.token_ids), hidden), strict=True)
-        residual = torch.mm(torch.cat([norm(x, None, None)[0] for norm, x in inputs], 1), self._join.T)
-        normed = self._norm(residual, self._layer(residual, None, batch), None)[0]
-        return [normed, *(batch.shared[lead.name] for lead in self.draft_states[1:])]
+        return self._forward(batch, hidden, CrossLayerState())
 
     def extend(self, batch: Batch, draft_states: list[Tensor], first: AttentionMetadata) -> list[Tensor]:
-        if len(draft_states) > 1:
-            batch = replace(batch, shared={"selected": draft_states[1]}, selected_by=first)
-        return self._forward(batch, draft_states[0])
+        if not self._reuses_selection:
+            return self.forward(batch, draft_states[0])
+        hidden, selected = draft_states
+        return self._forward(batch, hidden, CrossLayerState(selected=selected, selected_for=first))
 
+    def _forward(self, batch: Batch, hidden: Tensor, cross_layer: CrossLayerState) -> list[Tensor]:
+        residual = self._residual_kind.start(self._combine_inputs(batch.token_ids, hidden))
+        self._layer(residual, batch, cross_layer)
+        output = self._output.all_reduce_add_norm(residual, input_group=None).plain  # [tokens, hidden]
+        if not self._reuses_selection:
+            return [output]
+        assert cross_layer.selected is not None
+        return [output, cross_layer.selected]
 
-def load_draft(parts: Parts, root: str, vocabulary: Vocabulary, attention: LoadAttention) -> DraftLayer | None:
-    """Call it before the other layers load, so that a checkpoint that lacks it is refused at once."""
-    return DraftLayer(parts, root, vocabulary.embed, attention) if parts.drafts else None
+    def _combine_inputs(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
+        embeddings = self._vocabulary.embed(token_ids)
+        both = torch.cat([self._embedding_norm(embeddings), self._hidden_norm(hidden)], 1)  # [tokens, 2 * hidden]
+        return torch.mm(both, self._eh_proj.T)

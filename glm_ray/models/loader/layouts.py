@@ -1,29 +1,34 @@
-"""Where transformers keeps a tensor of the official releases. No torch.
+"""The names of a checkpoint's files, and where transformers keeps a tensor of the official releases. No torch.
 
-In memory it stacks a layer's experts, joins some tensors and renames others. `save_pretrained` undoes that unless
-`save_original_format` is false, and trainers that write a state dict themselves don't.
+In memory transformers stacks a layer's experts, joins some tensors and renames others. `save_pretrained` undoes that
+unless `save_original_format` is false, and trainers that write a state dict themselves don't.
 """
 
 import re
 from typing import NamedTuple
 
+INDEX_FILE = "model.safetensors.index.json"
+UNSHARDED_FILE = "model.safetensors"
+DRAFT_FILE = "mtp.safetensors"  # some builds of GLM-4.7 leave it out of the index
+
 
 class Location(NamedTuple):
-    """The rows of the tensor `name`, or of one expert in it, are `parts` equal parts."""
+    """Where a tensor is stored, if need be inside a larger one."""
 
     name: str
-    expert: int | None = None
-    part: int = 0
+    expert: int | None = None  # its index on the first axis, where experts are stacked
+    part: int = 0  # which of `parts` tensors it is, where their rows are concatenated
     parts: int = 1
 
 
 def in_transformers(name: str) -> Location:
-    if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
-        prefix, expert, projection = found[1], int(found[2]), found[3]
+    """A suffix of a weight's name, such as `_scale`, stays at the end."""
+    if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight(\w*)", name):
+        prefix, expert, projection, suffix = found[1], int(found[2]), found[3], found[4]
         if projection == "down":
-            return Location(f"{prefix}.down_proj", expert)
-        return Location(f"{prefix}.gate_up_proj", expert, part=["gate", "up"].index(projection), parts=2)
+            return Location(f"{prefix}.down_proj{suffix}", expert)
+        return Location(f"{prefix}.gate_up_proj{suffix}", expert, part=["gate", "up"].index(projection), parts=2)
     if found := re.fullmatch(r"(.+)\.([qkv])_conv1d\.weight", name):
         return Location(f"{found[1]}.conv1d.weight", part="qkv".index(found[2]), parts=3)
-    name = re.sub(r"\.(f_[ab]_proj\.weight|dt_bias|A_log)$", r".forget_gate.\1", name)
+    name = re.sub(r"\.(f_[ab]_proj\.weight\w*|dt_bias|A_log)$", r".forget_gate.\1", name)
     return Location(re.sub(r"\.hc_(attn|ffn)_(\w+)$", r".\1_hc.\2", name))

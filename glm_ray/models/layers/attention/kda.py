@@ -1,81 +1,107 @@
-"""Kimi delta attention: each head keeps a matrix from keys to values, which decays by channel and is corrected by
-each token. Published checkpoints keep all of it in 16 bits.
+"""Kimi Delta Attention (KDA): each head's state is a matrix from keys to values.
+
+The matrix decays channel by channel, and each token corrects it by the delta rule. Short convolutions come before
+q, k and v, so their last inputs are state too. Published checkpoints keep all of KDA's weights in 16 bits.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.distributed.group import Share
-from glm_ray.kernels.interface import Activations, KdaWeights
-from glm_ray.models.interface import Batch, Parts, RecurrentStateSpec
-from glm_ray.models.layers.recurrent import RunPlan
+from glm_ray.integers import round_up
+from glm_ray.kernels.interface import KdaWeights
+from glm_ray.models.interface import Batch, BuildContext, RecurrentStateSpec
+from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.linear import Normed
+from glm_ray.models.layers.recurrent import RecurrentPlan
 
-_ROW_ALIGNMENT = 8  # cuBLAS is slow on rows that don't start at a multiple of 16 bytes
+_OUTPUT_ALIGNMENT = 8  # cuBLAS is slow if the output's rows don't start at multiples of 16 bytes
+
+
+class _State(NamedTuple):
+    matrices: Tensor  # [blocks, heads, value width, key width] float32
+    windows: Tensor  # [blocks, taps - 1, 3 * heads * head width]
+    slots: Tensor  # [tokens] the block of each token's sequence
 
 
 class KdaAttention:
     input_group = None
 
-    def __init__(self, parts: Parts[HybridConfig], prefix: str, layer: int, runs: RunPlan) -> None:
-        config, loader = parts.config, parts.loader
-        shapes, width, taps = config.attention_matrices(layer), config.linear_head_dim, config.linear_conv_kernel_dim
-        heads, all_channels = parts.group.share(config.linear_num_heads), config.linear_num_heads * width
-        channels = heads.times(width)
-        self._ops, self._runs, self._eps = parts.ops, runs, config.rms_norm_eps
+    def __init__(self, context: BuildContext[HybridConfig], prefix: str, layer: int, plan: RecurrentPlan) -> None:
+        config, loader = context.config, context.loader
+        shapes, head_width, taps = (
+            config.attention_matrices(layer),
+            config.linear_head_dim,
+            config.linear_conv_kernel_dim,
+        )
+        heads = context.group.share(config.linear_num_heads)
+        channels, all_channels = heads.times(head_width), config.linear_num_heads * head_width
+        self._ops = context.ops
+        self._plan = plan
+        self._eps = config.rms_norm_eps
 
-        def matrix(name: str, rows: Share | None = None, columns: Share | None = None) -> Tensor:
-            return loader.plain_matrix(f"{prefix}.{name}_proj.weight", shapes[f"{name}_proj"], rows, columns)
+        def load(name: str, rows: Share | None = None, columns: Share | None = None) -> Tensor:
+            return loader.dequantised(f"{prefix}.{name}.weight", shapes[name], rows, columns)
 
-        self._qkv = torch.cat([matrix(name, rows=channels) for name in "qkv"])
-        padding = -heads.size % _ROW_ALIGNMENT
-        rates = matrix("b", rows=heads._replace(size=heads.size + padding))
-        self._narrow = torch.cat([matrix("f_a"), matrix("g_a"), rates])
-        self._narrow_widths = [width, width, heads.size, padding]
-        self._forget, self._gate = matrix("f_b", rows=channels), matrix("g_b", rows=channels)
-        self._out = matrix("o", columns=channels)
-        self._norm = loader.vector(f"{prefix}.o_norm.weight", width)
-        filters = [loader.float32(f"{prefix}.{x}_conv1d.weight", (all_channels, 1, taps), channels) for x in "qkv"]
+        self._qkv_proj = torch.cat([load(f"{name}_proj", rows=channels) for name in "qkv"])
+        # The forget and output gates have a low rank. One GEMM does their first halves, and each head's beta.
+        padded_heads = heads._replace(size=round_up(heads.size, _OUTPUT_ALIGNMENT))
+        beta_proj = load("b_proj", rows=padded_heads)
+        self._gates_down_proj = torch.cat([load("f_a_proj"), load("g_a_proj"), beta_proj])
+        self._gates_down_widths = [head_width, head_width, heads.size, padded_heads.size - heads.size]
+        self._forget_up_proj = load("f_b_proj", rows=channels)
+        self._gate_up_proj = load("g_b_proj", rows=channels)
+        self._o_proj = load("o_proj", columns=channels)
+        self._o_norm = loader.vector(f"{prefix}.o_norm.weight", head_width)
+        filters = [
+            loader.float32(f"{prefix}.{name}_conv1d.weight", (all_channels, 1, taps), channels) for name in "qkv"
+        ]
         self._weights = KdaWeights(
             torch.cat(filters)[:, 0].T.contiguous(),
             loader.float32(f"{prefix}.dt_bias", (all_channels,), channels),
             loader.float32(f"{prefix}.A_log", (config.linear_num_heads,), heads).exp(),
             config.linear_lower_bound,
         )
+        self._matrices_name = f"{prefix}.matrix"
+        self._windows_name = f"{prefix}.convolution_window"
         self.cache = [
-            RecurrentStateSpec(f"{prefix}.matrix", (heads.size, width, width), torch.float32),  # by value, then key
-            RecurrentStateSpec(f"{prefix}.convolution_window", (taps - 1, 3 * channels.size), loader.dtype),
+            RecurrentStateSpec(self._matrices_name, (heads.size, head_width, head_width), torch.float32),
+            RecurrentStateSpec(self._windows_name, (taps - 1, 3 * channels.size), context.dtype),
         ]
 
-    def __call__(self, plain: Tensor, x: Activations, batch: Batch) -> Tensor:
-        matrices, windows = (batch.caches[state.name] for state in self.cache)
-        qkv = self._ops.linear_plain(plain, self._qkv)  # [rows, 3 * heads * width]
-        forget, gate, rate, _ = self._ops.linear_plain(plain, self._narrow).split(self._narrow_widths, 1)
-        state = matrices, windows, batch.metadata.slots
-        recur = partial(self._try, batch, *state) if batch.is_verify_step else partial(self._recur, *state)
-        out = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget.T), rate.sigmoid())
-        gated = self._ops.gated_norm(out, torch.mm(gate, self._gate.T), self._norm, self._eps)
-        return self._ops.linear_plain(gated, self._out)
+    def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
+        ops = self._ops
+        state = _State(batch.caches[self._matrices_name], batch.caches[self._windows_name], batch.metadata.slots)
+        qkv = ops.linear_plain(x.plain, self._qkv_proj)  # [tokens, 3 * heads * head width]
+        forget, gate, beta, _ = ops.linear_plain(x.plain, self._gates_down_proj).split(self._gates_down_widths, 1)
+        recur = partial(self._verify, batch, state) if batch.is_verify_step else partial(self._advance, state)
+        # Both the forget gate and the output are [tokens, heads * head width], and beta is [tokens, heads].
+        output = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget_up_proj.T), beta.sigmoid())
+        gated = ops.gated_norm(output, torch.mm(gate, self._gate_up_proj.T), self._o_norm, self._eps)
+        return ops.linear_plain(gated, self._o_proj)  # [tokens, hidden]
 
-    def _try(
-        self, batch: Batch, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor
-    ) -> Tensor:
-        ops, out = self._ops, torch.empty_like(forget)
-        run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, batch.tokens_per_seq)
-        run(out, None)
-        batch.when_kept(partial(run, None))
-        batch.when_kept(partial(ops.keep_windows, qkv, windows, slots))
-        return out
-
-    def _recur(
-        self, matrices: Tensor, windows: Tensor, slots: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor
-    ) -> Tensor:
-        runs, out = self._runs.current, torch.empty_like(forget)
+    def _advance(self, state: _State, qkv: Tensor, forget: Tensor, beta: Tensor) -> Tensor:
+        """Compute the outputs, and take the state past these tokens."""
+        ops, runs, output = self._ops, self._plan.runs, torch.empty_like(forget)
+        matrices, windows, slots = state
         if runs.singles:
-            self._ops.kda_decode(qkv, forget, beta, self._weights, matrices, windows, slots[: runs.singles], out)
+            ops.kda_decode(qkv, forget, beta, self._weights, matrices, windows, slots[: runs.singles], output)
         if len(runs.sequences):
-            self._ops.kda_chunks(qkv, forget, beta, self._weights, matrices, windows, runs, out)
-        self._ops.slide_windows(qkv, windows, slots, runs)
-        return out
+            ops.kda_chunks(qkv, forget, beta, self._weights, matrices, windows, runs, output)
+        ops.slide_windows(qkv, windows, slots, runs)
+        return output
+
+    def _verify(self, batch: Batch, state: _State, qkv: Tensor, forget: Tensor, beta: Tensor) -> Tensor:
+        """Compute the outputs and leave the state alone. Later, take it through the tokens that were accepted."""
+        ops, output = self._ops, torch.empty_like(forget)
+        matrices, windows, slots = state
+        assert batch.tokens_per_seq is not None
+        run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, batch.tokens_per_seq)
+        run(output, None)
+        batch.when_kept(lambda kept: run(None, kept))
+        batch.when_kept(partial(ops.keep_windows, qkv, windows, slots))
+        return output

@@ -1,102 +1,122 @@
-"""Latent attention (MLA): all heads' keys and values are linear in one small vector per token, which is all it caches.
+"""Multi-head latent attention (MLA): all heads' keys and values are linear in one small vector per token, the latent.
 
-The cache holds that latent normalised but without the norm's weight, which goes into the expanding matrix. Its values
-then have a mean square of 1 and suit FP8 with no scale. The rope key beside it is never quantised.
+The cache holds the latent normalised, but without the norm's weight, which is folded into the matrix that expands it.
+Its values then have a mean square of 1, and suit FP8 with no scale. The rope key beside it is never quantised.
+
+This file has what dense_mla.py and dsa.py share: the projections on both sides, and absorbed attention.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from glm_ray.config.model_config import SCALE_BLOCK, MlaConfig
-from glm_ray.distributed.group import Group, Share
-from glm_ray.kernels.interface import Activations, AttentionMetadata, MlaCache, Selection
-from glm_ray.models.interface import Batch, CacheSpec, PagedCacheSpec, Parts
-from glm_ray.models.layers.rope import rope_frequencies
+from glm_ray.config.model_config import MlaConfig
+from glm_ray.distributed.group import Share
+from glm_ray.integers import round_up
+from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
+from glm_ray.models.interface import Batch, BuildContext, CacheSpec, PagedCacheSpec
+from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.linear import Linear, Normed
+from glm_ray.models.layers.rope import MlaRope
+from glm_ray.models.loader.weights import whole
+from glm_ray.models.quantization.interface import Matrix
 
 
-class Rope:
-    """Adjacent pairs turn. Each pass works out its own angles: a table would have a million rows."""
-
-    def __init__(self, parts: Parts[MlaConfig]) -> None:
-        config = parts.config
-        self._frequencies = rope_frequencies(config, config.qk_rope_head_dim).to(parts.loader.device)
-        self._amplitudes = torch.full_like(self._frequencies, config.rope_amplitude)
-
-    def turns(self, batch: Batch) -> Tensor | None:
-        """[rows, rope width] float32: each pair's cosine and sine. None if the model has no rope."""
-        if len(self._frequencies) and "turns" not in batch.shared:
-            angles = batch.metadata.positions[:, None] * self._frequencies
-            batch.shared["turns"] = torch.view_as_real(torch.polar(self._amplitudes, angles)).flatten(1)
-        return batch.shared.get("turns")
+class Projected(NamedTuple):
+    q: Tensor  # [tokens, heads, nope width + rope width], rotated
+    query_latent: Normed  # [tokens, query rank]
+    cache: MlaCache  # which now has these tokens too
 
 
 class MlaAttention:
-    """The projections on both sides. A subclass says what lies between them."""
+    def __init__(self, context: BuildContext[MlaConfig], prefix: str, layer: int, rope: MlaRope) -> None:
+        config, loader = context.config, context.loader
+        shapes = config.attention_matrices(layer)
+        heads = context.group.share(config.num_attention_heads)
+        self._ops = context.ops
+        self._config = config
+        self._rope = rope
 
-    def __init__(self, parts: Parts[MlaConfig], prefix: str, layer: int, rope: Rope) -> None:
-        config, loader = parts.config, parts.loader
-        shapes, heads = config.attention_matrices(layer), parts.group.share(config.num_attention_heads)
-        self._ops, self._config, self._rope = parts.ops, config, rope
+        def load(name: str, rows: Share | None = None, columns: Share | None = None) -> Matrix:
+            return loader.matrix(f"{prefix}.{name}.weight", shapes[name], rows, columns)
 
-        latent_shape = shapes["kv_a_proj_with_mqa"]
-        whole_blocks = Group().share(latent_shape[0], SCALE_BLOCK)  # the rope key ends halfway through one
-        self._down = loader.concatenate(
-            [
-                loader.matrix(f"{prefix}.q_a_proj.weight", shapes["q_a_proj"]),
-                loader.matrix(f"{prefix}.kv_a_proj_with_mqa.weight", latent_shape, whole_blocks),
-            ]
-        )
+        # One GEMM makes both latents and the rope key, whose 64 rows end halfway through a tile.
+        kv_rows = config.kv_lora_rank + config.qk_rope_head_dim
+        padded_kv_rows = whole(kv_rows, round_up(kv_rows, loader.declared_format.fused_output_alignment))
+        down = loader.concatenate([load("q_a_proj"), load("kv_a_proj_with_mqa", padded_kv_rows)])
+        self._down_proj = Linear(context, down)
         self._query_norm = loader.vector(f"{prefix}.q_a_layernorm.weight", config.q_lora_rank)
-        self._query = loader.matrix(f"{prefix}.q_b_proj.weight", shapes["q_b_proj"], heads.times(config.qk_head_dim))
-        self._out = loader.matrix(f"{prefix}.o_proj.weight", shapes["o_proj"], columns=heads.times(config.v_head_dim))
-        self._expand = _load_expansion(parts, prefix, shapes["kv_b_proj"], heads)
+        self._q_proj = Linear(context, load("q_b_proj", rows=heads.times(config.qk_head_dim)))
+        self._o_proj = Linear(context, load("o_proj", columns=heads.times(config.v_head_dim)))
+        self.input_group = self._down_proj.input_group
+
+        self._expansion = _load_expansion(context, prefix, shapes["kv_b_proj"], heads)
         self._key_value_widths = [heads.size * config.qk_head_dim, heads.size * config.v_head_dim]
-        keys, values = (x.unflatten(0, (heads.size, -1)) for x in self._expand.split(self._key_value_widths))
-        self._to_keys, self._to_values = keys, values[..., : config.kv_lora_rank].mT
-        self.input_group = self._down.input_group
+        keys, values = (part.unflatten(0, (heads.size, -1)) for part in self._expansion.split(self._key_value_widths))
+        self._query_to_latent = keys  # [heads, key width, rank + rope width]
+        self._latent_to_value = values[..., : config.kv_lora_rank].mT  # [heads, rank, value width]
 
-        self._names = f"{prefix}.latent", f"{prefix}.rope_key"
-        self.cache: list[CacheSpec] = [PagedCacheSpec(self._names[0], (config.kv_lora_rank,), parts.kv_dtype, True)]
+        self._latent_name = f"{prefix}.latent"
+        self._rope_key_name = f"{prefix}.rope_key"
+        self.cache: list[CacheSpec] = [
+            PagedCacheSpec(self._latent_name, (config.kv_lora_rank,), context.kv_dtype, same_on_all_ranks=True)
+        ]
         if config.qk_rope_head_dim:
-            self.cache.append(PagedCacheSpec(self._names[1], (config.qk_rope_head_dim,), loader.dtype, True))
+            self.cache.append(
+                PagedCacheSpec(self._rope_key_name, (config.qk_rope_head_dim,), context.dtype, same_on_all_ranks=True)
+            )
 
-    def _queries(self, x: Activations, batch: Batch) -> tuple[Tensor, MlaCache, tuple[Tensor, Activations]]:
-        """Write to the cache. Returns queries [rows, heads, width], the cache, and their latent plain and quantised."""
-        ops, dtype, turns = self._ops, self._expand.dtype, self._rope.turns(batch)
-        cache = MlaCache(batch.caches[self._names[0]], batch.caches.get(self._names[1]))
-        plain, latent = ops.store_mla_cache(
-            ops.linear(x, self._down, dtype),  # [rows, query rank + rank + rope width + padding]
-            *(self._query_norm, self._config.rms_norm_eps, self._query.input_group),
-            *(turns, batch.metadata.slot_mapping, cache),
+    def _project_and_cache(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Projected:
+        if cross_layer.cos_sin is None:
+            cross_layer.cos_sin = self._rope.cos_sin(batch.metadata.positions)
+        cos_sin = cross_layer.cos_sin
+        cache = MlaCache(batch.caches[self._latent_name], batch.caches.get(self._rope_key_name))
+        plain, quantised = self._ops.store_mla_cache(
+            self._down_proj(x.quantised),  # [tokens, query rank + rank + rope width + padding]
+            self._query_norm,
+            self._config.rms_norm_eps,
+            self._q_proj.input_group,
+            cos_sin,
+            batch.metadata.slot_mapping,
+            cache,
         )
-        q = ops.linear(latent, self._query, dtype).unflatten(1, (-1, self._config.qk_head_dim))
-        if turns is not None:
-            ops.rotate_ends(q, turns)
-        return q, cache, (plain, latent)
+        q = self._q_proj(quantised).unflatten(1, (-1, self._config.qk_head_dim))
+        if cos_sin is not None:
+            self._ops.rotate_ends(q, cos_sin)
+        return Projected(q, Normed(plain, quantised), cache)
 
-    def _output(self, attended: Tensor) -> Tensor:
-        return self._ops.linear(
-            self._ops.quantise(attended.flatten(1), self._out.input_group), self._out, attended.dtype
-        )
-
-    def _absorbed(self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None) -> Tensor:
+    def _attend_absorbed(
+        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None
+    ) -> Tensor:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
-        (rows, heads, width), ops = q.shape, self._ops
-        absorbed = q.new_empty((heads, rows, self._to_keys.shape[2]))  # of rank + rope width
-        ops.batched_gemm(q.transpose(0, 1), self._to_keys, absorbed)
-        mixed = ops.mla_attention(absorbed, cache, metadata, selection, self._config.softmax_gain * width**-0.5)
-        out = q.new_empty((rows, heads, self._config.v_head_dim))
-        ops.batched_gemm(mixed, self._to_values, out.transpose(0, 1))
-        return out
+        ops = self._ops
+        num_tokens, num_heads, head_width = q.shape
+        latent_q = q.new_empty((num_heads, num_tokens, self._query_to_latent.shape[2]))  # of rank + rope width
+        ops.batched_gemm(q.transpose(0, 1), self._query_to_latent, latent_q)
+        softmax_scale = self._config.softmax_gain * head_width**-0.5
+        latent_output = ops.mla_attention(latent_q, cache, metadata, selection, softmax_scale)  # [heads, tokens, rank]
+        attended = q.new_empty((num_tokens, num_heads, self._config.v_head_dim))
+        ops.batched_gemm(latent_output, self._latent_to_value, attended.transpose(0, 1))
+        return attended
+
+    def _project_output(self, attended: Tensor) -> Tensor:
+        """From [tokens, heads, value width] to [tokens, hidden]."""
+        return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))
 
 
-def _load_expansion(parts: Parts[MlaConfig], prefix: str, shape: tuple[int, int], heads: Share) -> Tensor:
-    """[heads * (key width + value width), rank + rope width]: from a cached row to all keys, and then all values."""
-    config, loader = parts.config, parts.loader
-    rank, nope, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
-    stored = loader.plain_matrix(f"{prefix}.kv_b_proj.weight", shape, heads.times(nope + config.v_head_dim))
-    stored = (stored * loader.float32(f"{prefix}.kv_a_layernorm.weight", (rank,))).unflatten(0, (heads.size, -1))
-    keys = stored.new_zeros((heads.size, nope + rope, rank + rope))
-    keys[:, :nope, :rank], keys[:, nope:, rank:] = stored[:, :nope], torch.eye(rope, device=loader.device)
-    values = torch.nn.functional.pad(stored[:, nope:], (0, rope))
-    return torch.cat([keys.flatten(0, 1), values.flatten(0, 1)]).to(loader.dtype)
+def _load_expansion(context: BuildContext[MlaConfig], prefix: str, shape: tuple[int, int], heads: Share) -> Tensor:
+    """[heads * (key width + value width), rank + rope width]: from a cached token to all keys, and then all values.
+
+    Each head's key ends in the rope key, which an identity matrix copies.
+    """
+    config, loader = context.config, context.loader
+    rank, nope_width, rope_width = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+    stored = loader.dequantised(f"{prefix}.kv_b_proj.weight", shape, heads.times(nope_width + config.v_head_dim))
+    norm_weight = loader.float32(f"{prefix}.kv_a_layernorm.weight", (rank,))
+    by_head = (stored * norm_weight).unflatten(0, (heads.size, -1))  # [heads, nope width + value width, rank]
+    keys = by_head.new_zeros((heads.size, nope_width + rope_width, rank + rope_width))
+    keys[:, :nope_width, :rank] = by_head[:, :nope_width]
+    keys[:, nope_width:, rank:] = torch.eye(rope_width, device=context.device)
+    values = torch.nn.functional.pad(by_head[:, nope_width:], (0, rope_width))
+    return torch.cat([keys.flatten(0, 1), values.flatten(0, 1)]).to(context.dtype)

@@ -1,0 +1,68 @@
+"""Grouped-query attention (GQA): several query heads share each head of keys and values."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from glm_ray.config.model_config import GqaConfig
+from glm_ray.distributed.group import Share
+from glm_ray.kernels.interface import Heads
+from glm_ray.models.interface import Batch, BuildContext, PagedCacheSpec
+from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.linear import Linear, Normed
+
+
+class _Projection(NamedTuple):
+    name: str
+    width: int  # of all heads
+    share: Share
+
+
+class GqaAttention:
+    """`heads` are this rank's. All layers share `paged_attention`, which the model plans, and the table `cos_sin`."""
+
+    def __init__(
+        self, context: BuildContext[GqaConfig], prefix: str, heads: Heads, paged_attention: Any, cos_sin: Tensor
+    ) -> None:
+        config, loader = context.config, context.loader
+        self._ops = context.ops
+        self._eps = config.rms_norm_eps
+        self._heads = heads
+        self._paged_attention = paged_attention
+        self._cos_sin = cos_sin
+        self._cache_name = f"{prefix}.kv"
+        self.cache = [PagedCacheSpec(self._cache_name, (2, heads.key_value, heads.width), context.kv_dtype)]
+
+        query_heads, kv_heads = context.group.share_heads(config.num_attention_heads, config.num_key_value_heads)
+        query = _Projection(
+            f"{prefix}.q_proj", config.num_attention_heads * heads.width, query_heads.times(heads.width)
+        )
+        key = _Projection(f"{prefix}.k_proj", config.num_key_value_heads * heads.width, kv_heads.times(heads.width))
+        projections = [query, key, key._replace(name=f"{prefix}.v_proj")]
+        qkv = loader.concatenate(
+            [loader.matrix(f"{name}.weight", (width, config.hidden_size), share) for name, width, share in projections]
+        )
+        o_proj = loader.matrix(f"{prefix}.o_proj.weight", (config.hidden_size, query.width), columns=query.share)
+        bias = None
+        if config.attention_bias:
+            bias = torch.cat([loader.vector(f"{name}.bias", width, share) for name, width, share in projections])
+        self._qk_norms = None
+        if config.use_qk_norm:
+            self._qk_norms = torch.stack([loader.vector(f"{prefix}.{name}_norm.weight", heads.width) for name in "qk"])
+        self._qkv_proj = Linear(context, qkv, bias)
+        self._o_proj = Linear(context, o_proj)
+        self.input_group = self._qkv_proj.input_group
+
+    def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
+        ops, metadata, cache = self._ops, batch.metadata, batch.caches[self._cache_name]
+        qkv = self._qkv_proj(x.quantised)  # [tokens, (query heads + 2 * KV heads) * head width]
+        q = ops.rope_and_store(
+            qkv, self._heads, self._qk_norms, self._eps, self._cos_sin, metadata.positions, metadata.slot_mapping, cache
+        )  # [tokens, query heads, head width]; the keys and values are now in the cache
+        if batch.tokens_per_seq:
+            attended = ops.gqa_decode(q, cache, metadata, batch.tokens_per_seq)
+        else:
+            attended = batch.outside_graph(partial(self._paged_attention, cache=cache, metadata=metadata), q)
+        return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))  # [tokens, hidden]

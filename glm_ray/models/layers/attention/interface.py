@@ -1,0 +1,36 @@
+"""What a decoder layer needs from any kind of attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from glm_ray.kernels.interface import AttentionMetadata
+from glm_ray.models.interface import Batch, CacheSpec
+from glm_ray.models.layers.linear import Normed
+
+
+@dataclass
+class CrossLayerState:
+    """What one layer's attention computes for the later layers of the same forward pass."""
+
+    cos_sin: Tensor | None = None  # [tokens, rope width], from the first MLA layer
+    selected: Tensor | None = None  # [tokens, selected pools] cache slots, from the latest DSA layer with an indexer
+    # A draft may start with the selection of earlier tokens. This then places those tokens, and no indexer runs.
+    selected_for: AttentionMetadata | None = None
+
+
+class Attention(Protocol):
+    @property
+    def cache(self) -> Sequence[CacheSpec]: ...
+
+    @property
+    def input_group(self) -> int | None:
+        """How the norm before it must quantise its output."""
+
+    def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
+        """[tokens, hidden]. Ranks divide the heads, so it is a partial sum."""
+
+
+LoadAttention = Callable[[str, int], Attention]  # takes the prefix of its tensors' names, and the layer's index

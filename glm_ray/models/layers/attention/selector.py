@@ -1,0 +1,86 @@
+"""DSA's top-k: scores and selects for all of a model's indexers, as many tokens at a time as a fixed scratch holds.
+
+Every rank has the same keys and pages, so ranks can divide a chunk's tokens and gather what the others selected.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glm_ray.config.model_config import DsaConfig
+from glm_ray.integers import round_up
+from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, Selection
+from glm_ray.models.interface import BuildContext
+
+SCRATCH_SCORES = 2**26
+_MAX_PASS_TOKENS = 4096  # which bounds the selection kernel's own scratch
+_KEY_ALIGNMENT = 16
+
+
+class _Pass(NamedTuple):
+    first_token: int
+    scores: Tensor  # [tokens, at least the most keys that one of them sees], a view of the scratch
+    is_one_sequence: bool
+    gathered_tokens: slice | None = None  # if the ranks divide these tokens, and this pass is one rank's share
+
+
+class Selector:
+    def __init__(self, context: BuildContext[DsaConfig]) -> None:
+        config = context.config
+        self._ops = context.ops
+        self._group = context.group
+        self._pool_tokens = config.pool_tokens
+        self._num_selected = config.index_topk // config.pool_tokens  # pools
+        scratch_size = max(SCRATCH_SCORES, config.max_position_embeddings + _KEY_ALIGNMENT)  # at least one token's
+        self._scratch = torch.empty(scratch_size, dtype=torch.float32, device=context.device)
+        self._passes: list[_Pass] = []
+
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        self._passes = []
+        query_lens, lengths = host_metadata.query_lens, host_metadata.lengths
+        num_singles = int((query_lens == 1).sum())  # sequences with one token, which come first
+        if num_singles:
+            if host_metadata.graphed:  # a graph must do for any length that its page tables can hold
+                longest = host_metadata.pages.shape[1] * host_metadata.page_size
+            else:
+                longest = int(lengths[:num_singles].max())
+            self._add_passes(0, num_singles, longest, is_one_sequence=False)
+
+        # A token selects only if it sees more whole pools than are selected. Up to this length it attends to all.
+        longest_unselected = (self._num_selected + 1) * self._pool_tokens - 1
+        stop_tokens = query_lens.cumsum()
+        for sequence in num_singles + np.flatnonzero(lengths[num_singles:] > longest_unselected):
+            stop_token, length = int(stop_tokens[sequence]), int(lengths[sequence])
+            num_selecting = min(int(query_lens[sequence]), length - longest_unselected)
+            self._add_passes(stop_token - num_selecting, stop_token, length, is_one_sequence=True)
+
+    def _add_passes(self, first_token: int, stop_token: int, length: int, is_one_sequence: bool) -> None:
+        num_keys = length // self._pool_tokens
+        if num_keys <= self._num_selected:
+            return
+        width = round_up(num_keys, _KEY_ALIGNMENT)
+        pass_tokens = min(len(self._scratch) // width, _MAX_PASS_TOKENS)
+        scratch = self._scratch[: pass_tokens * width].view(-1, width)
+        group = self._group
+        if is_one_sequence and group.joined:
+            while rank_tokens := min(pass_tokens, (stop_token - first_token) // group.size):
+                gathered = slice(first_token, first_token + rank_tokens * group.size)
+                self._passes.append(
+                    _Pass(first_token + rank_tokens * group.rank, scratch[:rank_tokens], True, gathered)
+                )
+                first_token = gathered.stop
+        for start in range(first_token, stop_token, pass_tokens):  # every rank does what the ranks have not divided
+            self._passes.append(_Pass(start, scratch[: stop_token - start], is_one_sequence))
+
+    def select(self, keys: Tensor, metadata: AttentionMetadata, q: Tensor, head_weights: Tensor) -> Tensor:
+        """[tokens, selected pools]: the cache slot of each pool's first token."""
+        selection = Selection(q.new_empty((len(q), self._num_selected), dtype=torch.int32), self._pool_tokens)
+        page_size = keys.shape[1] * self._pool_tokens
+        for first_token, scores, is_one_sequence, gathered_tokens in self._passes:
+            self._ops.index_scores(q, head_weights, keys, metadata, selection, first_token, scores, is_one_sequence)
+            self._ops.select_best(scores, metadata, selection, first_token, page_size)
+            if gathered_tokens:
+                self._group.gather_rows(selection.slot_mapping[gathered_tokens])
+        return selection.slot_mapping

@@ -1,0 +1,86 @@
+"""The residual connection between sublayers: what any kind provides, and the plain kind. mhc.py has the other."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.linear import Normed
+
+Sublayer = Literal["attn", "ffn"]  # as mHC's tensors name them
+
+
+class RmsNorm:
+    """A connection takes the weight into a kernel of its own. Calling the norm applies it alone."""
+
+    def __init__(self, context: BuildContext, name: str) -> None:
+        self._ops = context.ops
+        self.weight = context.loader.vector(f"{name}.weight", context.config.hidden_size)
+        self.eps = context.config.rms_norm_eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed, _ = self._ops.add_rms_norm(x, None, self.weight, self.eps, None)
+        return normed
+
+
+@dataclass
+class Residual:
+    """What passes from each sublayer to the next."""
+
+    hidden: Tensor  # [tokens, hidden], or with mHC [tokens, streams, hidden]; updated in place
+    partial_output: Tensor | None = None  # [tokens, hidden]: this rank's part of the last sublayer's, not added yet
+    gates: Tensor | None = None  # [tokens, gates], only with mHC: how that output is to be added
+
+    def take_partial_output(self) -> Tensor | None:
+        """Taking it lets its memory go before the next sublayer runs."""
+        partial, self.partial_output = self.partial_output, None
+        return partial
+
+
+class Connection(Protocol):
+    def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
+        """Sum the last sublayer's output over the ranks, add it to the residual, and return the next one's input."""
+
+
+class ResidualKind(Protocol):
+    def start(self, embeddings: Tensor) -> Residual: ...
+
+    def load_connection(
+        self, context: BuildContext, layer_prefix: str, sublayer: Sublayer, norm: RmsNorm
+    ) -> Connection:
+        """The connection that leads into a sublayer."""
+
+    def load_output_connection(self, context: BuildContext, norm: RmsNorm) -> Connection:
+        """The connection from the last layer to the output head. Call it after the layers have loaded."""
+
+
+class PlainResidual:
+    """x + sublayer(norm(x))"""
+
+    def start(self, embeddings: Tensor) -> Residual:
+        return Residual(embeddings)
+
+    def load_connection(
+        self, context: BuildContext, layer_prefix: str, sublayer: Sublayer, norm: RmsNorm
+    ) -> Connection:
+        return _PlainConnection(context, norm)
+
+    def load_output_connection(self, context: BuildContext, norm: RmsNorm) -> Connection:
+        return _PlainConnection(context, norm)
+
+
+class _PlainConnection:
+    def __init__(self, context: BuildContext, norm: RmsNorm) -> None:
+        self._ops = context.ops
+        self._group = context.group
+        self._norm = norm
+
+    def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
+        ops, hidden, partial = self._ops, residual.hidden, residual.take_partial_output()
+        weight, eps = self._norm.weight, self._norm.eps
+        if partial is None:  # before the first sublayer
+            return Normed(*ops.add_rms_norm(hidden, None, weight, eps, input_group))
+        if buffers := self._group.all_reduce_buffers_for(partial):  # the custom all-reduce does all three in one kernel
+            return Normed(*ops.all_reduce_add_rms_norm(hidden, partial, weight, eps, input_group, buffers))
+        return Normed(*ops.add_rms_norm(hidden, self._group.all_reduce(partial), weight, eps, input_group))

@@ -1,0 +1,39 @@
+"""The embedding and the output head. Ranks divide the vocabulary."""
+
+from torch import Tensor
+
+from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.all_reduce import all_reduce
+
+
+class Vocabulary:
+    def __init__(self, context: BuildContext, embedding_name: str, head_name: str) -> None:
+        config, loader = context.config, context.loader
+        self._ops = context.ops
+        self._group = context.group
+        self._share = context.group.share(config.vocab_size, alignment=8)
+        self.padded_size = self._share.size * context.group.size
+
+        shape = (config.vocab_size, config.hidden_size)
+        self._embedding = loader.dequantised(embedding_name, shape, self._share)
+        if config.tie_word_embeddings:
+            self._head = self._embedding
+        else:
+            self._head = loader.dequantised(head_name, shape, self._share)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[tokens, hidden]. One rank has each token's embedding, and the others add zeros to it."""
+        if self._group.size == 1:
+            return self._embedding.index_select(0, token_ids)
+        offsets = token_ids - self._share.start
+        is_local = (offsets >= 0) & (token_ids < self._share.stop)
+        partial = self._embedding.index_select(0, offsets * is_local) * is_local[:, None]
+        return all_reduce(partial, self._group, self._ops)
+
+    def project(self, hidden: Tensor, logits: Tensor) -> None:
+        """Fill `logits` [tokens, padded size] on every rank."""
+        if self._group.size == 1:
+            self._ops.linear_float32(hidden, self._head, logits)
+        else:
+            local_logits = logits.new_empty((len(hidden), self._share.size))
+            self._group.gather_columns(self._ops.linear_float32(hidden, self._head, local_logits), logits)

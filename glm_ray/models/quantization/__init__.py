@@ -1,0 +1,17 @@
+"""Weight formats: how a matrix is stored, cut between ranks, and multiplied.
+
+    interface.py     `WeightFormat`, which is all that the loader and the layers know of a format
+    unquantised.py   bf16, fp16 or fp32
+    fp8.py           FP8 with a scale per output channel, or per 128x128 block
+    formats.py       the table of formats, and the check of each matrix against the declared one
+
+To add a format, such as a 4-bit one:
+
+1. Name it in `config/model_quantization.py`, and recognise its `quantization_config` there. That file needs no torch,
+   so that a checkpoint that can't be served is refused before its download.
+2. Subclass `WeightFormat` in a new file here, and list it in `formats.py`.
+3. If it needs kernels of its own, add them to `kernels/`, and call them from its `linear`, `swiglu` and
+   `routed_experts`.
+
+The layers stay as they are. Dummy weights and the memory plan come from the format's `quantise` and `empty`.
+"""

@@ -1,0 +1,96 @@
+"""What a weight format must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from glm_ray.distributed.group import Share
+from glm_ray.kernels.interface import Activations, KernelBackend, Weight
+from glm_ray.models.loader.reader import TensorReader
+from glm_ray.models.loader.stored import Shape, StoredTensors
+
+JoinTensors = Callable[[list[Tensor]], Tensor]  # such as torch.cat and torch.stack
+
+
+class StoredMatrix(NamedTuple):
+    """A matrix in a checkpoint. A format may keep it in several tensors, whose names it derives from `name`."""
+
+    name: str  # as in an unquantised checkpoint
+    shape: Shape  # [out, in], as config.json implies
+    tensors: StoredTensors
+
+
+class WeightFormat(ABC):
+    description: str  # for messages
+
+    # A rank's share of an MLP's neurons is padded with zeros to a multiple of this.
+    neuron_alignment = 32
+    # A matrix of an odd height is padded to a multiple of this before it joins others in one GEMM.
+    fused_output_alignment = 128
+
+    @abstractmethod
+    def mismatch(self, matrix: StoredMatrix) -> str | None:
+        """Why the matrix is not stored in this format, or None if it is. This reads only names, dtypes and shapes."""
+
+    @abstractmethod
+    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
+        """One rank's share of the matrix, padded with zeros, as the GEMM takes it. `mismatch` has found nothing."""
+
+    @abstractmethod
+    def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
+        """Make one operand of several with the same columns: concatenate their rows, or stack them as experts."""
+
+    @abstractmethod
+    def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        """The matrix [out, in] that the weight stands for."""
+
+    @abstractmethod
+    def quantise(self, name: str, matrix: Tensor) -> dict[str, Tensor]:
+        """The tensors, by name, in which a checkpoint would store this float32 matrix."""
+
+    @abstractmethod
+    def empty(self, name: str, shape: Shape) -> dict[str, Tensor]:
+        """The tensors that `quantise` would return, on the meta device."""
+
+    def quantise_input(self, ops: KernelBackend, x: Tensor, weight: Weight) -> Activations:
+        """Where a norm comes before the GEMM, its kernel does this instead, by `weight.input_group`."""
+        return ops.quantise(x, weight.input_group)
+
+    def linear(
+        self, ops: KernelBackend, x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None
+    ) -> Tensor:
+        """This GEMM and the next two take unquantised and FP8 weights. Other formats override all three."""
+        return ops.linear(x, weight, dtype, bias)
+
+    def swiglu(
+        self, ops: KernelBackend, x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None
+    ) -> Tensor:
+        return ops.swiglu(x, gate_up, dtype, limit)
+
+    def routed_experts(
+        self,
+        ops: KernelBackend,
+        x: Activations,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        dtype: torch.dtype,
+        shared_output: Tensor | None,
+        limit: float | None,
+    ) -> Tensor:
+        """In a partly quantised checkpoint, one of `gate_up` and `down` may be unquantised."""
+        return ops.routed_experts(x, expert_ids, expert_weights, gate_up, down, dtype, shared_output, limit)
+
+
+class Matrix(NamedTuple):
+    """A loaded weight, and the format that can multiply by it."""
+
+    format: WeightFormat
+    weight: Weight
+
+    def can_stack_with(self, other: "Matrix") -> bool:
+        return self.format is other.format and self.weight.is_like(other.weight)
