@@ -22,8 +22,9 @@ from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.models.loader import download
 from glm_ray.tools.bench.scrape import Scrape
-from glm_ray.tools.rollout import change, cluster, neighbours, plan, rollout
+from glm_ray.tools.rollout import change, cluster, neighbours, rollout
 from glm_ray.tools.rollout.cluster import Cluster
+from glm_ray.tools.rollout.planning import plan
 from tests.support.commands import invoke
 from tests.support.families import CONFIGS, on_disk
 

@@ -11,7 +11,7 @@ from glm_ray.tools.bench.server import Server
 from glm_ray.tools.rollout import gates
 from glm_ray.tools.rollout.cluster import Changes, Cluster, Config
 from glm_ray.tools.rollout.options import Options
-from glm_ray.tools.rollout.plan import Plan, name_of, route_of
+from glm_ray.tools.rollout.planning.plan import Plan, name_of, route_of
 from glm_ray.tools.rollout.record import Record
 from glm_ray.tools.rollout.watch import POLL_PERIOD_S, Watch
 

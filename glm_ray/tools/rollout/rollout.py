@@ -19,12 +19,13 @@ from glm_ray.config import serve_config
 from glm_ray.config.serve_config import Application
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.tools.bench.server import base_url
-from glm_ray.tools.rollout import access, configs, neighbours
+from glm_ray.tools.rollout import configs, neighbours
 from glm_ray.tools.rollout.change import Change
 from glm_ray.tools.rollout.cluster import Cluster, connected
 from glm_ray.tools.rollout.lock import locked
 from glm_ray.tools.rollout.options import Options
-from glm_ray.tools.rollout.plan import Plan, make_plan, own_names
+from glm_ray.tools.rollout.planning import access
+from glm_ray.tools.rollout.planning.plan import Plan, make_plan, own_names
 from glm_ray.tools.rollout.record import Identity, Method, Record, Step, without_secrets
 from glm_ray.tools.rollout.watch import POLL_PERIOD_S
 from glm_ray.tools.saving import check_writable, save_json

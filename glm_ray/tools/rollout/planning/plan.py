@@ -18,8 +18,8 @@ from glm_ray.models.loader.locating import locate, pin
 from glm_ray.power.telemetry import check_ceiling
 from glm_ray.tools.rollout.cluster import Cluster, Config
 from glm_ray.tools.rollout.configs import at_commit, differ_only_live, revision_of
-from glm_ray.tools.rollout.gap import closed_config
 from glm_ray.tools.rollout.options import Options
+from glm_ray.tools.rollout.planning.gap import closed_config
 from glm_ray.tools.rollout.record import Method
 
 _SECOND_NAME = "{}-rollout"  # Serve can't rename an application, so rollouts take turns between two names

@@ -5,8 +5,8 @@ from typing import Any
 from ray import serve
 
 from glm_ray.actors import closed
-from glm_ray.tools.rollout.access import variables_of
 from glm_ray.tools.rollout.cluster import Config
+from glm_ray.tools.rollout.planning.access import variables_of
 
 _ACCESS_ARGS = ("api_key_file", "require_api_key")
 

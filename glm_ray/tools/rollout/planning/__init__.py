@@ -1,0 +1,1 @@
+"""What a rollout decides and checks before it changes anything."""
