@@ -1,8 +1,8 @@
 """Times Admission's policy on one core, with no network: python -m benchmarks.admission
 
-Half of the replicas are prefill and half decode. The streams stay at the given number: each turn one ends and a new
-request arrives. A request costs Admission its three messages, and the two reports that each of its replicas sends.
-Apart from requests, every replica reports its four GPUs ten times a second, and the watts are divided as often.
+Half of the replicas are prefill and half decode. The streams stay at the given number: in each cycle one ends and
+a new request arrives. A request costs Admission its three messages, and the two reports that each of its replicas
+sends. Apart from requests, every replica reports its four GPUs ten times a second, and the watts are divided as often.
 """
 
 import random
@@ -20,10 +20,10 @@ from glm_ray.ipc.requests import Request
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _LIMITS = Limits(page_size=64, num_pages=65536, max_model_len=131072, max_prefill_tokens=16384, max_num_seqs=1024)
-_TURNS = 2000
+_CYCLES = 2000
 
 
-def _wishes(count: int) -> list[Reserve]:
+def _reservations(count: int) -> list[Reserve]:
     """Prompts of up to 8,000 tokens, which start with one of 50 system prompts."""
     choose = random.Random(0)
     prompts = ([choose.randrange(50)] * 1000 + [index] * choose.randrange(7000) for index in range(count))
@@ -38,14 +38,15 @@ def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> l
             raise RuntimeError(f"Admission answered {message}")
         running.append(message)
 
-    controller, reports = Controller(_ROLES, send, time.monotonic), {}
+    controller = Controller(_ROLES, send, time.monotonic)
+    reports = {}
     for index in range(replicas):
         reports[str(index)] = ReplicaReport(str(index), _ROLES[index % 2], str(index), [], _LIMITS, Load())
         controller.handle(str(index), reports[str(index)])
-    wishes = iter(_wishes(streams + repeats * _TURNS))
+    reservations = iter(_reservations(streams + repeats * _CYCLES))
 
-    def turn() -> None:
-        controller.handle("ingress", next(wishes))
+    def cycle() -> None:
+        controller.handle("ingress", next(reservations))
         for address in 2 * list(running[-1].addresses.values()):
             controller.handle(address, reports[address])
         controller.handle("ingress", Unreserve(running[-1].request_id, only_prefill=True))
@@ -53,19 +54,20 @@ def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> l
             controller.handle("ingress", Unreserve(running.popleft().request_id))
 
     times = []
-    for turns in [streams] + [_TURNS] * repeats:
+    for cycles in [streams] + [_CYCLES] * repeats:  # the first only starts the streams
         started = time.perf_counter()
-        for _ in range(turns):
-            turn()
-        times.append((time.perf_counter() - started) / turns * 1e6)
+        for _ in range(cycles):
+            cycle()
+        times.append((time.perf_counter() - started) / cycles * 1e6)
     if len(running) != streams:
         raise RuntimeError("requests were queued")
     return times[1:]
 
 
 def upkeep_percent(replicas: int, repeats: int = 5) -> list[float]:
-    """Of a core, under a power budget."""
-    controller, reports, shares = Controller(_ROLES, lambda *_: None, time.monotonic), [], []
+    """The percentage of a core that the replicas' reports and the division of watts take, under a power budget."""
+    controller = Controller(_ROLES, lambda *_: None, time.monotonic)
+    reports, shares = [], []
     controller.settings = AdmissionSettings(power_budget_watts=1600 * replicas, gpu_power_budget_watts=500)
     for index in range(replicas):
         power = Power([GpuReading(f"{index}/{rank}", 0, 0, 400, 120, 700, 60) for rank in range(4)], wanted_watts=index)
@@ -73,8 +75,8 @@ def upkeep_percent(replicas: int, repeats: int = 5) -> list[float]:
     for _ in range(1 + repeats):
         started = time.perf_counter()
         for _ in range(10):
-            for each in reports:
-                controller.handle(each.address, each)
+            for replica in reports:
+                controller.handle(replica.address, replica)
             controller.tick()
         shares.append(100 * (time.perf_counter() - started))
     return shares[1:]

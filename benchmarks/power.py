@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -28,19 +28,49 @@ from glm_ray.config.settings import POWER_WINDOW_S
 
 _BUDGETS_WATTS = (500, 400, 300)
 _UNBOUNDED_S, _STAGE_S = 6, 15
-_CLIENTS = ((48, 1024, 128), (8, 8192, 16))  # how many, tokens in, tokens out; each asks again when it has its answer
 
 SetBudget = Callable[[float | None], None]
 
 
+class Clients(NamedTuple):
+    """Each sends its next request as soon as it has its answer."""
+
+    number: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+_CLIENTS = (Clients(48, 1024, 128), Clients(8, 8192, 16))
+
+
+class EnergyReading(NamedTuple):
+    at_s: float
+    joules: float
+
+
+class BudgetChange(NamedTuple):
+    at_s: float
+    watts: float
+
+
+class Answer(NamedTuple):
+    at_s: float
+    prompt_tokens: int
+    output_tokens: int
+    estimated_joules: float
+
+
+class StageEnd(NamedTuple):
+    at_s: float
+    status: dict[str, Any]
+
+
 @dataclass
 class Run:
-    """Every entry starts with its time."""
-
-    counter: list[tuple[float, float]] = field(default_factory=list)  # joules, whenever they had moved
-    changes: list[tuple[float, float]] = field(default_factory=list)  # the new budget
-    answers: list[tuple[float, int, int, float]] = field(default_factory=list)  # tokens in and out, estimated joules
-    statuses: list[tuple[float, dict[str, Any]]] = field(default_factory=list)  # at the end of each stage
+    counter: list[EnergyReading] = field(default_factory=list)  # one for each time that NVML's counter had moved
+    changes: list[BudgetChange] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    statuses: list[StageEnd] = field(default_factory=list)
 
     def means(self, start_s: float, stop_s: float, window_s: float) -> tuple[np.ndarray, np.ndarray]:
         """When each window ends, and its watts."""
@@ -50,7 +80,8 @@ class Run:
     def rates(self, start_s: float, stop_s: float) -> np.ndarray:
         """Prompt tokens, output tokens and estimated joules a second, of the requests that ended in that time."""
         answers = np.array(self.answers)
-        return answers[(start_s <= answers[:, 0]) & (answers[:, 0] < stop_s), 1:].sum(0) / (stop_s - start_s)
+        times_s, amounts = answers[:, 0], answers[:, 1:]
+        return amounts[(start_s <= times_s) & (times_s < stop_s)].sum(0) / (stop_s - start_s)
 
 
 @contextmanager
@@ -75,19 +106,19 @@ async def _client(session: aiohttp.ClientSession, run: Run, prompt_tokens: int, 
             usage = (answer := await response.json()).get("usage", {})
         if usage.get("completion_tokens") != output_tokens:
             raise RuntimeError(f"a request failed: {answer}")
-        run.answers.append((time.monotonic(), prompt_tokens, output_tokens, usage.get("estimated_joules", 0)))
+        run.answers.append(Answer(time.monotonic(), prompt_tokens, output_tokens, usage.get("estimated_joules", 0)))
 
 
 async def watch_counter(run: Run) -> None:
     pynvml.nvmlInit()
     gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
 
-    def read() -> tuple[float, float]:
-        return time.monotonic(), pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000
+    def read() -> EnergyReading:
+        return EnergyReading(time.monotonic(), pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000)
 
     while True:
         reading = await asyncio.to_thread(read)
-        if not run.counter or reading[1] != run.counter[-1][1]:
+        if not run.counter or reading.joules != run.counter[-1].joules:
             run.counter.append(reading)
         await asyncio.sleep(0.01)
 
@@ -101,14 +132,15 @@ async def load(set_budget: SetBudget, run: Run) -> None:
         while not (await session.get("/ready")).ok:
             await asyncio.sleep(0.2)
         tasks = [group.create_task(watch_counter(run))]
-        for count, *sizes in _CLIENTS:
-            tasks += [group.create_task(_client(session, run, *sizes)) for _ in range(count)]
+        for clients in _CLIENTS:
+            for _ in range(clients.number):
+                tasks.append(group.create_task(_client(session, run, clients.prompt_tokens, clients.output_tokens)))
         for watts in (None, *_BUDGETS_WATTS):
             if watts:
-                run.changes.append((time.monotonic(), watts))
+                run.changes.append(BudgetChange(time.monotonic(), watts))
                 await asyncio.to_thread(set_budget, watts)
             await asyncio.sleep(_STAGE_S if watts else _UNBOUNDED_S)
-            run.statuses.append((time.monotonic(), await (await session.get("/status")).json()))
+            run.statuses.append(StageEnd(time.monotonic(), await (await session.get("/status")).json()))
         for task in tasks:
             task.cancel()
 
@@ -120,7 +152,7 @@ def report(run: Run) -> bool:
     print("|---" * 6 + "|")
     passed = True
     for (start_s, budget), (stop_s, _) in zip(run.changes, run.statuses[1:], strict=True):
-        _, watts = run.means(start_s, min(stop_s, run.counter[-1][0]), POWER_WINDOW_S)
+        _, watts = run.means(start_s, min(stop_s, run.counter[-1].at_s), POWER_WINDOW_S)
         low, high = watts.min(), watts.max()
         rates = " | ".join(f"{rate:,.0f}" for rate in run.rates(start_s + POWER_WINDOW_S, stop_s))
         print(f"| {budget} | {low:.0f} to {high:.0f} | {low / budget:.1%} to {high / budget:.1%} | {rates} |")
@@ -131,13 +163,13 @@ def report(run: Run) -> bool:
 def plot(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    (start_s, _), (stop_s, _) = run.counter[0], run.counter[-1]
+    start_s, stop_s = run.counter[0].at_s, run.counter[-1].at_s
     figure = Figure(figsize=(8, 5), layout="constrained")
     power, throughput = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     for window_s, colour in ((1.0, "lightsteelblue"), (POWER_WINDOW_S, "navy")):
         ends_s, watts = run.means(start_s, stop_s, window_s)
         power.plot(ends_s - start_s, watts, color=colour, label=f"mean of the last {window_s:g} s")
-    times_s, budgets = np.array([*run.changes, (stop_s, run.changes[-1][1])]).T
+    times_s, budgets = np.array([*run.changes, (stop_s, run.changes[-1].watts)]).T
     power.step(times_s - start_s, budgets, "r--", where="post", label="power_budget_watts")
     ends_s = np.arange(start_s + 3, stop_s, 0.5)
     rates = np.array([run.rates(end_s - 3, end_s) for end_s in ends_s])

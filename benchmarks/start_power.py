@@ -34,7 +34,8 @@ if __name__ == "__main__":
         args = {"model": folder, "load_format": "dummy", "tensor_parallel_size": 1, "mode": "colocated"}
         admission = {"name": "Admission", "user_config": {"power_budget_watts": arguments.watts}}
         run = asyncio.run(watched(lambda: deploy("glm_ray.app:build", args, [admission])))
-    (first_s, _), (last_s, _) = run.counter[0], run.counter[-1]
-    highest_watts = run.means(first_s, last_s, POWER_WINDOW_S)[1].max()
+    first_s, last_s = run.counter[0].at_s, run.counter[-1].at_s
+    _, mean_watts = run.means(first_s, last_s, POWER_WINDOW_S)
+    highest_watts = mean_watts.max()
     print(f"budget {arguments.watts}: ready after {last_s - first_s:.0f} s; highest 5 s mean {highest_watts:.0f} W")
     sys.exit(arguments.watts is not None and bool(highest_watts > arguments.watts))

@@ -35,15 +35,16 @@ async def run(
     path = path or Path(f"bench-{kind}-{now:%Y%m%d-%H%M%S}.json")
     check_writable(path)
     async with Server(url, key_from_environment(), timeout_s) as server:
-        if (await server.fetch("/ready"))[0] == 503:
+        if (await server.fetch("/ready")).status == 503:
             console.print(f"Waiting up to {timeout_s:g} s for {server.url} to be ready.")
         bench = await Bench.open(server, model, timeout_s)
-        most = bench.model.max_model_len
-        console.print(f"{bench.engine.name} at {server.url}: {bench.model.id}, max_model_len {most or 'not stated'}")
-        held = list(filter(bench.holds, workloads))
-        left_out = [workload.name for workload in workloads if workload not in held]
-        if not held:
-            raise CommandError(f"Prompt and output exceed max_model_len ({most}) in every cell. Ask for shorter ones.")
+        max_model_len = bench.model.max_model_len
+        limit = max_model_len or "not stated"
+        console.print(f"{bench.engine.name} at {server.url}: {bench.model.id}, max_model_len {limit}")
+        fitting = list(filter(bench.holds, workloads))
+        left_out = [workload.name for workload in workloads if workload not in fitting]
+        if not fitting:
+            raise CommandError(f"Prompt and output exceed max_model_len ({limit}) in every cell. Ask for shorter ones.")
         if left_out:
             console.print(f"Left out, as too long for the model: {'; '.join(left_out)}", soft_wrap=True)
         results = Results(
@@ -52,19 +53,21 @@ async def run(
             url=server.url,
             engine=bench.engine.name,
             model=bench.model.id,
-            max_model_len=most,
+            max_model_len=max_model_len,
             left_out=left_out,
         )
 
         def progress(stage: str) -> None:
             done = len(results.cells)
-            console.print(f"[{done + 1}/{len(held)}] {held[done].name}: {stage}", style="dim")
+            console.print(f"[{done + 1}/{len(fitting)}] {fitting[done].name}: {stage}", style="dim")
 
-        for workload in held:
+        for workload in fitting:
             results.cells.append(await bench.measure(workload, rounds, progress, processes))
-            results.is_complete = len(results.cells) == len(held)
+            results.is_complete = len(results.cells) == len(fitting)
             console.print(describe_cell(results.cells[-1]), soft_wrap=True)
             save_json(path, results)
     console.print(f"Saved as {path}", soft_wrap=True)
     if faults := [cell.status for cell in results.cells if cell.status != "reconciled"]:
-        raise CommandError(f"{len(faults)} of {len(held)} cells did not reconcile: {', '.join(dict.fromkeys(faults))}.")
+        raise CommandError(
+            f"{len(faults)} of {len(fitting)} cells did not reconcile: {', '.join(dict.fromkeys(faults))}."
+        )

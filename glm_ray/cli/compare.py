@@ -11,6 +11,12 @@ from glm_ray.tools.bench.results import Cell, read_results
 _COLOURS = {"better": "tab:green", "worse": "tab:red"}
 
 
+class Percents(NamedTuple):
+    of_medians: float
+    lowest: float  # between any round of one run and any round of the other
+    highest: float
+
+
 class Change(NamedTuple):
     cell: str
     figure: str
@@ -19,23 +25,26 @@ class Change(NamedTuple):
     doubt: str | None  # why it doesn't count
 
     @property
-    def percents(self) -> tuple[float, float, float]:
-        """Between the medians, and the least and the most between any two rounds."""
-        before, after = self.before, self.after
-        ratios = median(after) / median(before), min(after) / max(before), max(after) / min(before)
-        middle, least, most = (100 * (ratio - 1) for ratio in ratios)
-        return middle, least, most
+    def percents(self) -> Percents:
+        def percent(before: float, after: float) -> float:
+            return 100 * (after / before - 1)
+
+        return Percents(
+            of_medians=percent(median(self.before), median(self.after)),
+            lowest=percent(max(self.before), min(self.after)),
+            highest=percent(min(self.before), max(self.after)),
+        )
 
     @property
     def reading(self) -> str:
-        middle, least, most = self.percents
         if self.doubt:
             return self.doubt
         if min(len(self.before), len(self.after)) < 2:
             return "one round: no spread"
-        if least <= 0 <= most:
+        if self.percents.lowest <= 0 <= self.percents.highest:
             return "within the spread"
-        return "better" if (middle > 0) == self.figure.endswith("_per_s") else "worse"
+        has_risen, is_a_rate = self.percents.of_medians > 0, self.figure.endswith("_per_s")
+        return "better" if has_risen == is_a_rate else "worse"
 
 
 def _changes(before: Cell, after: Cell) -> list[Change]:
@@ -80,11 +89,13 @@ def _plot(changes: list[Change], title: str, path: Path) -> None:
         raise CommandError("--plot needs matplotlib: install glm-ray with its `plot` extra.") from None
     figure = Figure((9, 1.5 + 0.28 * len(changes)), layout="constrained")
     axes = figure.subplots()
+    labels = []
     for row, change in enumerate(changes):
-        middle, least, most = change.percents
+        label = f"{change.cell}: {change.figure}"
+        labels.append(f"{label} ({change.doubt})" if change.doubt else label)
+        middle, lowest, highest = change.percents
         colour = _COLOURS.get(change.reading, "tab:gray")
-        axes.barh(row, middle, xerr=[[middle - least], [most - middle]], color=colour, capsize=3)
-    labels = [f"{each.cell}: {each.figure}" + (f" ({each.doubt})" if each.doubt else "") for each in changes]
+        axes.barh(row, middle, xerr=[[middle - lowest], [highest - middle]], color=colour, capsize=3)
     axes.set_yticks(range(len(changes)), labels, fontsize=8)
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlabel="change, % (green: better, red: worse)", ylim=(len(changes) - 0.4, -0.6))

@@ -18,18 +18,18 @@ _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 
 
 def _has_gpus() -> bool:
-    """Also when the driver is broken: that must be a failure, and not a pass on the CPU."""
+    """True even if the driver is broken, since that must be reported as a failure and not as a pass on the CPU."""
     has_hardware = bool(survey_gpus()) or any(Path("/dev").glob("nvidia[0-9]*"))
     return has_hardware and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def _summary(findings: list[Finding], place: str) -> list[Finding]:
     """Each kernel that failed, and one line for the rest."""
-    passed = sum(each.status == "ok" for each in findings)
-    shown = [replace(each, text=f"{place}: {each.text}") for each in findings if each.status == "FAILED"]
+    passed = sum(finding.status == "ok" for finding in findings)
+    shown = [replace(finding, text=f"{place}: {finding.text}") for finding in findings if finding.status == "FAILED"]
     if passed:
-        shown.append(Finding("kernels", "ok", f"{passed} of {len(findings)} match their twins {place}"))
-    if skipped := [each.check for each in findings if each.status == "skipped"]:
+        shown.append(Finding("kernels", "ok", f"{passed} of {len(findings)} match their references {place}"))
+    if skipped := [finding.check for finding in findings if finding.status == "skipped"]:
         shown.append(Finding("kernels", "skipped", f"{', '.join(skipped)} need a GPU"))
     return shown
 
@@ -41,7 +41,7 @@ class _Doctor:
 
     async def examine(self) -> None:
         on_gpus, timeout_s = self._on_gpus, self._timeout_s
-        self._console.print(f"Checking this host's {'gpus' if on_gpus else 'CPU: no gpu is in use'}.")
+        self._console.print(f"Checking this host's {'GPUs' if on_gpus else 'CPU: no GPU is in use'}.")
         self._show(software := await probe(["software", "cuda" if on_gpus else "cpu"], on_gpus, timeout_s))
         gpus = sum(finding.check.startswith("GPU ") for finding in software)
         if "torch" in self.failures or (on_gpus and not gpus):
@@ -60,8 +60,10 @@ class _Doctor:
             with tempfile.TemporaryDirectory(prefix="glm-ray-doctor-") as folder:
                 arguments = [[link, str(rank), str(ranks), folder] for rank in range(ranks)]
                 findings = await probe_together(arguments, on_gpus, timeout_s)
-            faults = [finding for finding in findings if finding.status != "ok"]
-            self._show((faults or findings)[-1:] if link == "all-reduce" else findings)
+            if link == "all-reduce":  # every rank has timed the same operation, so one line says it all
+                faults = [finding for finding in findings if finding.status != "ok"]
+                findings = (faults or findings)[-1:]
+            self._show(findings)
 
     def _show(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -74,7 +76,9 @@ class _Doctor:
 
 
 def examine(device: str, timeout_s: float) -> None:
-    started_s, doctor = time.monotonic(), _Doctor(device == "cuda" or (device == "auto" and _has_gpus()), timeout_s)
+    started_s = time.monotonic()
+    on_gpus = device == "cuda" or (device == "auto" and _has_gpus())
+    doctor = _Doctor(on_gpus, timeout_s)
     asyncio.run(doctor.examine())
     if doctor.failures:
         raise CommandError(f"Failed: {', '.join(dict.fromkeys(doctor.failures))}.")

@@ -20,7 +20,7 @@ _HISTOGRAMS = ["time_to_first_token", "inter_token", "queue", "transfer"]
 
 
 def quantile(buckets: dict[str, float], share: float) -> float:
-    """Of cumulative buckets by their upper bounds, interpolated as Prometheus does."""
+    """`buckets` has cumulative counts by their upper bounds. It interpolates as Prometheus does."""
     rank, low, below = share * buckets["+Inf"], 0.0, 0.0
     for high, count in sorted((float(bound), count) for bound, count in buckets.items()):
         if count >= rank:
@@ -52,16 +52,16 @@ def _times(now: Scrape) -> RenderableType:
         buckets, total_s = now.by("le", f"glm_ray_{name}_seconds_bucket"), now.total(f"glm_ray_{name}_seconds_sum")
         count = buckets.get("+Inf", 0)
         seconds = [total_s / count, quantile(buckets, 0.5), quantile(buckets, 0.99)] if count else []
-        table.add_row(name, f"{count:,.0f}", *(display.number(1000 * each) for each in seconds))
+        table.add_row(name, f"{count:,.0f}", *(display.number(1000 * time_s) for time_s in seconds))
     return table
 
 
-def _by_label(now: Scrape, label: str, columns: dict[str, str]) -> RenderableType:
-    """The first metric has every row."""
-    table = display.table(label.capitalize(), columns)
+def _by_label(now: Scrape, title: str, label: str, columns: dict[str, str]) -> RenderableType:
+    """A line for each value that `label` has in the first column's metric. `columns` has metrics by their headings."""
+    table = display.table(title, columns)
     values = [now.by(label, f"glm_ray_{name}") for name in columns.values()]
-    for row in values[0]:
-        table.add_row(row, *(display.number(column.get(row)) for column in values))
+    for name in values[0]:
+        table.add_row(name, *(display.number(column.get(name)) for column in values))
     return table
 
 
@@ -76,15 +76,17 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
         replicas |= {"state in use": "state_blocks_in_use", "state blocks": "state_blocks_capacity"}
     gpus = {"limit, W": "gpu_power_limit_watts", "W": "gpu_power_watts", "°C": "gpu_temperature_celsius"}
     gpus["joules"] = "gpu_energy_joules_total"
-    budgets = gauge("power_budget_watts", "none", " W"), gauge("gpu_power_budget_watts", "none", " W")
-    return Group(
+    budget, gpu_budget = gauge("power_budget_watts", "none", " W"), gauge("gpu_power_budget_watts", "none", " W")
+    parts: list[RenderableType] = [
         f"{url}: {state}, {gauge('requests_in_progress')} in progress, {gauge('queued_requests')} queued",
-        f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budgets[0]}; for each GPU: {budgets[1]}",
+        f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budget}; for each GPU: {gpu_budget}",
         _counters(now, earlier if earlier and earlier.start_time() == now.start_time() else None),
         _times(now),
-        _by_label(now, "replica", replicas),
-        *([_by_label(now, "card", gpus)] if "glm_ray_gpu_power_limit_watts" in now else []),
-    )
+        _by_label(now, "Replica", "replica", replicas),
+    ]
+    if "glm_ray_gpu_power_limit_watts" in now:
+        parts.append(_by_label(now, "GPU", "card", gpus))
+    return Group(*parts)
 
 
 async def _read(server: Server) -> Scrape:

@@ -11,7 +11,7 @@ from glm_ray.errors import CommandError
 async def start_module(
     name: str, *arguments: str, variables: dict[str, str] | None = None, **options: Any
 ) -> asyncio.subprocess.Process:
-    """It imports from where this process does, and not from the current folder. Ctrl-C does not reach it."""
+    """The child imports from where this process does, not from the current folder. Ctrl-C does not reach it."""
     folders = [*filter(None, [os.environ.get("PYTHONPATH")]), *map(os.path.abspath, sys.path)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)} | (variables or {})
     try:

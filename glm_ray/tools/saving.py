@@ -10,7 +10,7 @@ from glm_ray.errors import CommandError
 
 
 def check_writable(path: Path) -> None:
-    """Before the work whose result it is to hold."""
+    """Call it before the work whose result the file is to hold, so that a bad path wastes none of it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -22,11 +22,11 @@ def check_writable(path: Path) -> None:
 
 
 def save_json(path: Path, content: Any) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    """Replaces the file atomically, so that a killed command leaves a whole one."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
-        draft.replace(path)
+        unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        unfinished.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         raise CommandError(f"Can't write {path}: {error.strerror}.") from None

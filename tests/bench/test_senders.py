@@ -40,7 +40,7 @@ def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypat
     vllm.before_reply = find_owner
     monkeypatch.setenv("GLM_RAY_API_KEY", "secret")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
-    monkeypatch.setattr("glm_ray.tools.bench.senders._STREAMS_EACH", 3)
+    monkeypatch.setattr("glm_ray.tools.bench.senders._STREAMS_PER_PROCESS", 3)
     started_s, cell = time.perf_counter(), burst(9)
     assert (cell["status"], cell["notes"], cell["parameters"]["processes"]) == ("reconciled", [], 3)
     assert 45 / (time.perf_counter() - started_s) < cell["figures"]["total_tokens_per_s"][0] < 45 / 0.5

@@ -1,7 +1,6 @@
 """Watches a server's counters while a cell runs, and says whether they agree with what the client saw."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
@@ -22,8 +21,12 @@ _ENERGY = "glm_ray_gpu_energy_joules_total"
 def usage_of(replies: list[Streamed]) -> Totals:
     usages = [reply.usage for reply in replies if not reply.error]
     cached = [usage.cached_tokens for usage in usages if usage.cached_tokens is not None]
-    prompt, generated = sum(usage.prompt_tokens for usage in usages), sum(usage.completion_tokens for usage in usages)
-    return Totals(len(usages), prompt, sum(cached) if cached else None, generated)
+    return Totals(
+        requests=len(usages),
+        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+        cached_tokens=sum(cached) if cached else None,
+        generated_tokens=sum(usage.completion_tokens for usage in usages),
+    )
 
 
 def _show(totals: Totals) -> str:
@@ -42,7 +45,7 @@ class Audit:
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        first = await self._server.scrape() or await self._server.scrape()
+        first = await self._server.scrape() or await self._server.scrape()  # a busy server gets a second chance
         self._first = self._latest = first or Scrape()
         self._has_baseline = first is not None
         watcher = asyncio.ensure_future(self._watch())
@@ -50,10 +53,11 @@ class Audit:
             yield
         finally:
             watcher.cancel()
-        deadline_s = time.monotonic() + SETTLING_S
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + SETTLING_S
         await self._look()
         self._at_end = self._latest
-        while (self._is_behind() or self._is_busy(self._latest)) and time.monotonic() < deadline_s:
+        while (self._is_behind() or self._is_busy(self._latest)) and loop.time() < deadline_s:
             await asyncio.sleep(_POLL_PERIOD_S)
             await self._look()
 
@@ -70,7 +74,7 @@ class Audit:
         return (sum(after.values()) - sum(before.values())) / elapsed_s
 
     def verdict(self) -> tuple[Verdict, list[str]]:
-        """The first thing that is wrong names it, and the notes have them all."""
+        """The verdict is the first thing that is wrong. The notes have the evidence for everything that is."""
         faults = list(self._faults())
         notes = [note for _, note in faults]
         if usage_of(self.replies).cached_tokens is None and (cached := self.counters().cached_tokens):
@@ -78,7 +82,10 @@ class Audit:
             notes.append(f"{cached} cached tokens could not be checked, since usage leaves them out.{advice}")
         if (replays := self._moved("glm_ray_replays_total")) > 0:
             notes.append(f"The times include {replays} replays after a failure in the server.")
-        return faults[0][0] if faults else "reconciled", notes
+        if not faults:
+            return "reconciled", notes
+        first_verdict, _ = faults[0]
+        return first_verdict, notes
 
     def _faults(self) -> Iterator[tuple[Verdict, str]]:
         engine, usage = self._engine, usage_of(self.replies)
@@ -106,11 +113,13 @@ class Audit:
             yield "late compilation", f"{count} kernels were compiled meanwhile; the server's log names them."
 
     def _absent(self) -> list[str]:
+        """The counters that the server should show by now, and doesn't."""
         usage, engine = asdict(usage_of(self.replies)), self._engine
         due = (name for field, name in engine.counters.items() if usage[field] or field not in engine.lazy_counters)
         return [name for name in due if name not in self._latest]
 
     def _excesses(self) -> list[int]:
+        """By how much each counter has moved further than the client's usage. Negative if it is behind."""
         usage, counters = asdict(usage_of(self.replies)), asdict(self.counters())
         return [(counters[field] or 0) - usage[field] for field in self._engine.counters if usage[field] is not None]
 

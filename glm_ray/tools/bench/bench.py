@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from itertools import cycle
 from typing import NamedTuple, Self
@@ -19,7 +19,7 @@ from glm_ray.tools.bench.scrape import Scrape
 from glm_ray.tools.bench.senders import Sender, open_senders, processes_for
 from glm_ray.tools.bench.server import Server, Streamed
 
-_SATURATED = 0.9
+_SATURATED = 0.9  # a client process that is busy for a larger share of a round may be what limits it
 
 
 class Model(msgspec.Struct):
@@ -34,7 +34,7 @@ class Models(msgspec.Struct):
 
 class _Round(NamedTuple):
     replies: list[Streamed]
-    client_load: float  # of its busiest process
+    client_load: float  # the share of the round for which the busiest client process was running
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,22 @@ class Bench:
         return cls(server, engine, model, await Prompts.ask(server, model.id), ready_timeout_s)
 
     def holds(self, workload: Workload) -> bool:
-        most = self.model.max_model_len
-        return most is None or workload.prompt_tokens + workload.output_tokens <= most
+        max_model_len = self.model.max_model_len
+        return max_model_len is None or workload.prompt_tokens + workload.output_tokens <= max_model_len
 
     async def measure(
         self, workload: Workload, rounds: int, progress: Callable[[str], None], processes: int | None = None
     ) -> Cell:
         """The warm-up has an audit of its own, which waits until the server has counted it."""
         progress("warming up")
-        audit, figures, load = Audit(self.server, self.engine), defaultdict[str, list[float]](list), 0.0
+        audit = Audit(self.server, self.engine)
+        figures = defaultdict[str, list[float]](list)
+        load = 0.0
         processes = min(processes or processes_for(workload.concurrency), workload.concurrency)
         async with open_senders(self.server, processes) as senders:
             async with audit.watching():
-                is_sound = await self._round(workload, audit, senders) is not None
-            if is_sound:
+                is_warm = await self._round(workload, audit, senders) is not None
+            if is_warm:
                 audit = Audit(self.server, self.engine)
                 async with audit.watching():
                     for number in range(1, rounds + 1):
@@ -83,16 +85,28 @@ class Bench:
         if load > _SATURATED:
             notes.append(f"The client may be the limit: a process, of {processes}, was {min(load, 1):.0%} busy.")
         return Cell(
-            *(workload.name, asdict(workload) | {"processes": processes}, status, notes, dict(figures)),
-            *(usage_of(audit.replies), audit.counters(), audit.mean_watts(), audit.peak_temperature_c),
+            name=workload.name,
+            parameters=asdict(workload) | {"processes": processes},
+            status=status,
+            notes=notes,
+            figures=dict(figures),
+            usage=usage_of(audit.replies),
+            counters=audit.counters(),
+            mean_watts=audit.mean_watts(),
+            peak_temperature_c=audit.peak_temperature_c,
         )
 
     async def _round(self, workload: Workload, audit: Audit, senders: list[Sender]) -> _Round | None:
         """None if a request failed."""
         await self.server.wait_until_ready(self.ready_timeout_s)
-        turns, before_s, started_s = cycle(senders), [each.busy_s for each in senders], time.perf_counter()
-        replies = await workload.round(lambda *request: next(turns).stream(self.model.id, *request), self.prompts)
-        busy_s = max(each.busy_s - earlier_s for each, earlier_s in zip(senders, before_s, strict=True))
+        round_robin = cycle(senders)
+
+        def send(prompt: list[int], output_tokens: int) -> Awaitable[Streamed]:
+            return next(round_robin).stream(self.model.id, prompt, output_tokens)
+
+        busy_before_s, started_s = [sender.busy_s for sender in senders], time.perf_counter()
+        replies = await workload.round(send, self.prompts)
+        busy_s = max(sender.busy_s - before_s for sender, before_s in zip(senders, busy_before_s, strict=True))
         audit.replies += replies
         if any(reply.error for reply in replies):
             return None

@@ -15,8 +15,8 @@ class Engine:
     prefix: str
     counters: dict[str, str]  # by the field of Totals that each must equal
     in_progress: tuple[str, ...] = ()  # gauges that are zero when it is idle
-    unanswered: tuple[str, ...] = ()  # counters of requests that are in none of the above
-    lazy_counters: frozenset[str] = frozenset()  # that may be absent although requests have ended
+    unanswered: tuple[str, ...] = ()  # counters of requests that ended without being counted in `counters`
+    lazy_counters: frozenset[str] = frozenset()  # fields whose series is absent until it has counted something
     advice: dict[str, str] = field(default_factory=dict)
 
 

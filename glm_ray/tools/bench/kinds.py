@@ -57,7 +57,7 @@ class Workload:
         return await asyncio.gather(*(send(prompt, self.output_tokens) for prompt in batch))
 
     def figures(self, replies: list[Streamed]) -> Figures:
-        """Of a round in which nothing failed."""
+        """The figures of a round in which no request failed."""
         raise NotImplementedError
 
 
@@ -98,23 +98,26 @@ class Burst(Workload):
 
 
 class Mixed(Workload):
-    """Streams with short prompts. For as long as they last, long prompts follow each other, each for one token."""
+    """Streams with short prompts. For as long as they last, long prompts come one by one, each for one token."""
 
     kind = "mixed"
 
     async def round(self, send: Send, prompts: Prompts) -> list[Streamed]:
         batch = [prompts.cold(min(_STREAM_PROMPT_TOKENS, self.prompt_tokens)) for _ in range(self.concurrency)]
-        streams, long = asyncio.gather(*(send(prompt, self.output_tokens) for prompt in batch)), list[Streamed]()
+        streams = asyncio.gather(*(send(prompt, self.output_tokens) for prompt in batch))
+        long_replies: list[Streamed] = []
         try:
-            while not streams.done() and not (long and long[-1].error):
-                long.append(await send(prompts.cold(self.prompt_tokens), 1))
-            return await streams + long
+            while not streams.done():
+                long_replies.append(await send(prompts.cold(self.prompt_tokens), 1))
+                if long_replies[-1].error:
+                    break
+            return await streams + long_replies
         finally:
             streams.cancel()
             await asyncio.gather(streams, return_exceptions=True)
 
     def figures(self, replies: list[Streamed]) -> Figures:
-        streams, long = replies[: self.concurrency], replies[self.concurrency :]
-        ttft_ms = 1000 * float(np.median([reply.ttft_s for reply in long]))
+        streams, long_replies = replies[: self.concurrency], replies[self.concurrency :]
+        ttft_ms = 1000 * float(np.median([reply.ttft_s for reply in long_replies]))
         rate = _stream_rate("stream_tokens_per_s", streams)
         return _distribution("inter_token", _gaps_s(streams)) | rate | {"cold_ttft_ms": ttft_ms}

@@ -42,5 +42,5 @@ class Prompts:
         return cls(token_ids)
 
     def cold(self, length: int) -> list[int]:
-        """It differs from the others at its first token, until every token has had that place."""
+        """A prompt with a new first token, so that no prefix of it is cached, until every token has been first."""
         return [next(self._first_ids), *random.choices(self._token_ids, k=length - 1)]

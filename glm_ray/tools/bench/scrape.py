@@ -34,6 +34,6 @@ class Scrape:
         return {sample.labels.get(label, ""): sample.value for sample in self._samples.get(name, [])}
 
     def start_time(self) -> float | None:
-        """Of the process that keeps the counters, by whichever name it has."""
+        """When the process that keeps the counters started. Engines have different names for that."""
         names = ("glm_ray_start_time_seconds", "process_start_time_seconds", "vllm:prompt_tokens_created")
         return next((min(self.values(name)) for name in names if name in self), None)

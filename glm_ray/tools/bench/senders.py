@@ -1,7 +1,7 @@
 """Divides a cell's requests between processes, since one can't read as many events as a fast server sends.
 
-Each is this module, with a line of JSON for each request on its input and for each reply on its output. They all
-time by the host's one monotonic clock.
+Each child runs this module, with a line of JSON for each request on its input and for each reply on its output. They
+all time by the host's one monotonic clock.
 """
 
 import asyncio
@@ -17,10 +17,11 @@ from typing import Any, Protocol
 import msgspec
 
 from glm_ray.errors import CommandError
+from glm_ray.integers import cdiv
 from glm_ray.tools.bench.server import Server, Streamed
 from glm_ray.tools.children import start_module
 
-_STREAMS_EACH = 256
+_STREAMS_PER_PROCESS = 256
 _MARK = b"reply: "
 _LONGEST_LINE_BYTES = 2**30
 
@@ -33,7 +34,20 @@ class Sender(Protocol):
     async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed: ...
 
 
-class _Here:
+class _Job(msgspec.Struct):
+    number: int
+    model: str
+    prompt: list[int]
+    output_tokens: int
+
+
+class _Reply(msgspec.Struct):
+    number: int  # of its job
+    busy_s: float
+    streamed: Streamed
+
+
+class _InProcess:
     def __init__(self, server: Server) -> None:
         self.stream = server.stream
 
@@ -45,15 +59,18 @@ class _Here:
 class _Child:
     def __init__(self, server: Server, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout
-        self.busy_s, self._process, self._input, self._numbers = 0.0, process, process.stdin, count()
+        self.busy_s = 0.0
+        self._process, self._input = process, process.stdin
+        self._numbers = count()
         self._waiting: dict[int, asyncio.Future[Streamed]] = {}
         self._reading = asyncio.ensure_future(self._read(process.stdout))
         self._input.write(_line(server.arguments))
 
     async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed:
-        reply = self._waiting[number := next(self._numbers)] = asyncio.Future[Streamed]()
+        job = _Job(next(self._numbers), model, prompt, output_tokens)
+        reply = self._waiting[job.number] = asyncio.Future[Streamed]()
         if not self._input.is_closing():
-            self._input.write(_line((number, model, prompt, output_tokens)))
+            self._input.write(_line(job))
         either: list[asyncio.Future[Any]] = [reply, self._reading]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
@@ -67,10 +84,11 @@ class _Child:
 
     async def _read(self, output: asyncio.StreamReader) -> None:
         while (line := await output.readline()).endswith(b"\n"):
-            if not line.startswith(_MARK):  # something that it imported has printed
+            if not line.startswith(_MARK):  # printed by a library that the child has imported
                 continue
-            number, self.busy_s, streamed = msgspec.json.decode(line[len(_MARK) :], type=tuple[int, float, Streamed])
-            self._waiting.pop(number).set_result(streamed)
+            reply = msgspec.json.decode(line.removeprefix(_MARK), type=_Reply)
+            self.busy_s = reply.busy_s
+            self._waiting.pop(reply.number).set_result(reply.streamed)
 
 
 def _line(message: object) -> bytes:
@@ -80,13 +98,13 @@ def _line(message: object) -> bytes:
 def processes_for(streams: int) -> int:
     """Half of the cores are left to the server, which may be on this host."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(-(-streams // _STREAMS_EACH), cores // 2))
+    return max(1, min(cdiv(streams, _STREAMS_PER_PROCESS), cores // 2))
 
 
 @asynccontextmanager
 async def open_senders(server: Server, processes: int) -> AsyncIterator[list[Sender]]:
     if processes == 1:
-        yield [_Here(server)]
+        yield [_InProcess(server)]
         return
     async with AsyncExitStack() as stack:
         children: list[Sender] = []
@@ -98,21 +116,21 @@ async def open_senders(server: Server, processes: int) -> AsyncIterator[list[Sen
 
 
 async def _serve_parent() -> None:
-    """Until its input ends, as it does if the parent is killed."""
+    """Runs jobs until its input ends, which it also does if the parent is killed."""
     lines, tasks = asyncio.StreamReader(_LONGEST_LINE_BYTES), set[asyncio.Task[None]]()
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     async with Server(*msgspec.json.decode(await lines.readline())) as server, asyncio.TaskGroup() as group:
 
-        async def send(number: int, model: str, prompt: list[int], output_tokens: int) -> None:
-            streamed = await server.stream(model, prompt, output_tokens)
+        async def send(job: _Job) -> None:
+            streamed = await server.stream(job.model, job.prompt, job.output_tokens)
             try:
-                sys.stdout.buffer.write(b"\n" + _MARK + _line((number, time.thread_time(), streamed)))
+                sys.stdout.buffer.write(b"\n" + _MARK + _line(_Reply(job.number, time.thread_time(), streamed)))
                 sys.stdout.buffer.flush()
             except BrokenPipeError:
                 os._exit(1)  # the parent is gone, and an orderly exit would flush again
 
         async for line in lines:
-            tasks.add(task := group.create_task(send(*msgspec.json.decode(line))))
+            tasks.add(task := group.create_task(send(msgspec.json.decode(line, type=_Job))))
             task.add_done_callback(tasks.discard)
         for task in tasks:
             task.cancel()

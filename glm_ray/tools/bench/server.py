@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import msgspec
@@ -42,13 +42,18 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+
 @dataclass
 class Streamed:
     """One request, by the client's clock."""
 
     sent_at_s: float
     arrivals_s: list[float] = field(default_factory=list)  # of each event with output
-    first_tokens: int = 1  # in the first of them
+    first_tokens: int = 1  # how many tokens the first of those events held
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
 
@@ -59,10 +64,8 @@ class Streamed:
     @property
     def tpot_s(self) -> float | None:
         """None if all its output came at once."""
-        later_tokens, elapsed_s = (
-            self.usage.completion_tokens - self.first_tokens,
-            self.arrivals_s[-1] - self.arrivals_s[0],
-        )
+        later_tokens = self.usage.completion_tokens - self.first_tokens
+        elapsed_s = self.arrivals_s[-1] - self.arrivals_s[0]
         return elapsed_s / later_tokens if later_tokens > 0 and elapsed_s else None
 
 
@@ -98,14 +101,14 @@ def _message(status: int, body: bytes) -> str:
 class Server:
     def __init__(self, url: str, api_key: str | None = None, silence_timeout_s: float = 600.0, route: str = "") -> None:
         self.url = str(base_url(url)).rstrip("/") + route.rstrip("/")
-        self.arguments = url, api_key, silence_timeout_s, route  # for another process to make its like
+        self.arguments = url, api_key, silence_timeout_s, route  # with which a child process makes the same Server
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = aiohttp.ClientTimeout(sock_connect=silence_timeout_s, sock_read=silence_timeout_s)
         self._decoder = msgspec.json.Decoder(_Chunk)
 
     async def __aenter__(self) -> Self:
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a burst has a socket for each request
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a burst has a socket for each request
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
         self._session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=self._timeout)
         return self
@@ -113,45 +116,51 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def fetch(self, path: str, body: Any = None, timeout_s: float | None = _PROBE_TIMEOUT_S) -> tuple[int, bytes]:
+    async def fetch(self, path: str, body: Any = None, timeout_s: float | None = _PROBE_TIMEOUT_S) -> Response:
         """A POST if there is a body. Raises CommandError if no answer comes."""
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout_s)
         try:
             async with self._session.request(method, self.url + path, json=body, timeout=timeout) as response:
-                return response.status, await response.read()
+                return Response(response.status, await response.read())
         except _NETWORK_ERRORS as error:
             raise CommandError(f"Can't reach {self.url}{path}: {_cause(error)}") from None
 
     async def json(
         self, path: str, body: Any = None, kind: Any = Any, timeout_s: float | None = _PROBE_TIMEOUT_S
     ) -> Any:
-        status, answer = await self.fetch(path, body, timeout_s)
-        if status != 200:
-            raise CommandError(f"{self.url}{path} answered with {_message(status, answer)}")
+        response = await self.fetch(path, body, timeout_s)
+        if response.status != 200:
+            raise self.error_from(path, response)
         try:
-            return msgspec.json.decode(answer, type=kind)
+            return msgspec.json.decode(response.body, type=kind)
         except msgspec.DecodeError as error:
             raise CommandError(f"{self.url}{path} did not answer as an inference server does: {error}") from None
+
+    def error_from(self, path: str, response: Response) -> CommandError:
+        return CommandError(f"{self.url}{path} answered with {_message(response.status, response.body)}")
 
     async def scrape(self) -> Scrape | None:
         """Empty if it has no metrics, and None if it can't say just now."""
         try:
             status, text = await self.fetch("/metrics")
-            return Scrape(text.decode() if status == 200 else "") if status < 500 else None
+            if status >= 500:
+                return None
+            return Scrape(text.decode()) if status == 200 else Scrape()
         except CommandError:
             return None
         except ValueError:
             return Scrape()
 
     async def wait_until_ready(self, timeout_s: float) -> None:
-        """Only glm-ray says when it is not, as while it replaces a replica."""
-        deadline_s = time.monotonic() + timeout_s
+        """Only glm-ray has /ready, which answers 503 while it starts or replaces a replica. Others count as ready."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + timeout_s
         with suppress(CommandError):
-            while (await self.fetch("/ready"))[0] == 503 and time.monotonic() < deadline_s:
+            while (await self.fetch("/ready")).status == 503 and loop.time() < deadline_s:
                 await asyncio.sleep(0.5)
 
     async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed:
-        """Greedy, and of forced length. A failure is in the result."""
+        """Streams a greedy completion of exactly `output_tokens`. A failure is reported in the result, not raised."""
         body = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
         data, headers = msgspec.json.encode(body), {"Content-Type": "application/json"}

@@ -1,4 +1,7 @@
-"""A child process of `glm-ray doctor`: software cuda|cpu, kernels GPU, or all-reduce|transfer RANK RANKS FOLDER."""
+"""A child process of `glm-ray doctor`.
+
+Its arguments are `software cuda|cpu`, `kernels GPU`, or `LINK RANK RANKS FOLDER` with a link that links.py names.
+"""
 
 import os
 import sys

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-MARK = "glm-ray-finding "  # libraries print to the same output
+MARK = "glm-ray-finding "  # starts each line with a finding, since libraries print to the same output
 
 Status = Literal["running", "ok", "skipped", "warning", "FAILED"]
 
@@ -18,11 +18,11 @@ class Finding(msgspec.Struct):
 
 
 class Doubt(Exception):
-    """It works, but not as it should."""
+    """What was checked works, but not as it should. The finding is a warning."""
 
 
 class Skipped(Exception):
-    pass
+    """The check does not apply to this host."""
 
 
 def _tell(finding: Finding) -> None:
@@ -30,7 +30,7 @@ def _tell(finding: Finding) -> None:
 
 
 def run_check(name: str, advice: str, check: Callable[[], str]) -> None:
-    """It is announced first, so that a crash or a hang has a name and advice too."""
+    """The check is announced before it runs, so that the parent can name it and give its advice if it crashes."""
     _tell(Finding(name, "running", advice=advice))
     try:
         _tell(Finding(name, "ok", check()))

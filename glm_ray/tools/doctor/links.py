@@ -18,7 +18,7 @@ from glm_ray.tools.doctor.findings import Doubt, run_check
 from glm_ray.worker import gpu_device
 
 _TIMEOUT_S = 120.0
-_HOST = "127.0.0.1"  # all of the doctor's ranks are on one
+_HOST = "127.0.0.1"  # all of the doctor's ranks are on one host
 _PAGES, _PAGE_TOKENS = 64, 16
 _DIRECT_BYTES_PER_S = 3e9  # PCIe gives several times this, and TCP far less
 _ADVICE = {
@@ -30,7 +30,7 @@ _ADVICE = {
 }
 
 
-def _least_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     times_s = []
     for _ in range(4):
         started_s = time.perf_counter()
@@ -42,7 +42,7 @@ def _least_seconds(work: Callable[[], object], device: torch.device, repeats: in
     return min(times_s)
 
 
-def _judged(text: str, bytes_per_s: float, device: torch.device) -> str:
+def _warn_if_slow(text: str, bytes_per_s: float, device: torch.device) -> str:
     if device.type == "cuda" and torch.cuda.device_count() > 1 and bytes_per_s < _DIRECT_BYTES_PER_S:
         raise Doubt(f"{text}, which is too slow for a direct link")
     return text
@@ -55,7 +55,7 @@ def _store(path: str) -> dist.Store:
 
 
 def _leave_together(store: dist.Store, rank: int, ranks: int) -> None:
-    """Another rank may still be reading this one's memory."""
+    """Waits for all ranks, since another may still be reading this one's memory."""
     store.set(f"done {rank}", "")
     store.wait([f"done {other}" for other in range(ranks)])
 
@@ -70,26 +70,29 @@ def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_b
     if not torch.equal(group.all_reduce(pattern * (rank + 1)), pattern * (ranks * (ranks + 1) // 2)):
         raise RuntimeError(f"rank {rank} got a wrong sum")
     large, small = torch.zeros_like(pattern), torch.zeros(4096, device=device)
-    bytes_per_s = size_bytes / _least_seconds(partial(group.all_reduce, large), device)
-    small_s = _least_seconds(partial(group.all_reduce, small), device, repeats=20)
+    bytes_per_s = size_bytes / _best_seconds(partial(group.all_reduce, large), device)
+    small_s = _best_seconds(partial(group.all_reduce, small), device, repeats=20)
     _leave_together(_store(f"{folder}/reduced"), rank, ranks)
     text = (
         f"{ranks} ranks: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s, and 16 KiB in {small_s * 1e6:,.0f} µs"
     )
-    return _judged(text, bytes_per_s, device)
+    return _warn_if_slow(text, bytes_per_s, device)
 
 
 def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
-    """Each rank reads the next one's first pages into the pages after its own first.
+    """Each rank fills its first `_PAGES` pages with numbers, and reads the next rank's into the pages after them.
 
     On a GPU the pool is as large as a server's, since a read that maps it anew takes longer the larger it is.
     """
     from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 
     pool_bytes = max(2 * size_bytes, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
-    rows = PagedCacheSpec("rows", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
-    cache = KVCacheTensors([rows], Limits(_PAGE_TOKENS, pool_bytes // size_bytes * _PAGES, 1, 1, 1), device)
-    numbers, peer = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None], (rank + 1) % ranks
+    spec = PagedCacheSpec("bytes", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
+    num_pages = pool_bytes // size_bytes * _PAGES
+    limits = Limits(_PAGE_TOKENS, num_pages, max_model_len=1, max_prefill_tokens=1, max_num_seqs=1)
+    cache = KVCacheTensors([spec], limits, device)
+    peer = (rank + 1) % ranks
+    numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
     cache.pages.zero_()[:_PAGES] = numbers + rank
     cache.pages[0].max().item()  # waits for the GPU
     server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
@@ -104,11 +107,11 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
 
     read()
     reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide the cost of later ones
-    bytes_per_s = size_bytes / _least_seconds(read, device)
+    bytes_per_s = size_bytes / _best_seconds(read, device)
     if not (cache.pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
         raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")
     _leave_together(store, rank, ranks)
-    return _judged(
+    return _warn_if_slow(
         f"rank {peer} to {rank}: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s", bytes_per_s, device
     )
 
@@ -119,6 +122,7 @@ def check_link(name: str, rank: int, ranks: int, folder: str) -> None:
         if torch.cuda.is_available():
             device, size_bytes = torch.device("cuda", rank % torch.cuda.device_count()), 128 << 20
             torch.cuda.set_device(device)
-        return (_all_reduce if name == "all-reduce" else _transfer)(rank, ranks, folder, device, size_bytes)
+        run = _all_reduce if name == "all-reduce" else _transfer
+        return run(rank, ranks, folder, device, size_bytes)
 
     run_check(name, _ADVICE[name], check)

@@ -27,7 +27,9 @@ async def probe(arguments: list[str], on_gpus: bool, timeout_s: float) -> list[F
     )
     assert process.stdout
     between_checks = Finding(arguments[0], "running", advice="Install glm-ray again, in a new environment.")
-    findings, running, last_lines = list[Finding](), between_checks, deque[str](maxlen=3)
+    running = between_checks  # what is blamed if the process crashes or hangs now
+    findings: list[Finding] = []
+    last_lines = deque[str](maxlen=3)
     try:
         while line := (await asyncio.wait_for(process.stdout.readline(), timeout_s)).decode(errors="replace"):
             if not line.startswith(MARK):
@@ -45,19 +47,21 @@ async def probe(arguments: list[str], on_gpus: bool, timeout_s: float) -> list[F
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with its compilers
         await process.wait()
-    return findings + ([Finding(running.check, "FAILED", failure, running.advice)] if failure else [])
+    if failure:
+        findings.append(Finding(running.check, "FAILED", failure, running.advice))
+    return findings
 
 
 async def probe_together(all_arguments: list[list[str]], on_gpus: bool, timeout_s: float) -> list[Finding]:
-    """Ranks that wait for each other: the first failure ends all."""
+    """Runs ranks that wait for each other, so the first failure ends them all."""
     probes = [asyncio.ensure_future(probe(arguments, on_gpus, timeout_s)) for arguments in all_arguments]
     try:
         for next_done in asyncio.as_completed(probes):
             findings = await next_done
             if any(finding.status == "FAILED" for finding in findings):
                 return findings
-        return [finding for each in probes for finding in each.result()]
+        return [finding for task in probes for finding in task.result()]
     finally:
-        for each in probes:
-            each.cancel()
+        for task in probes:
+            task.cancel()
         await asyncio.gather(*probes, return_exceptions=True)

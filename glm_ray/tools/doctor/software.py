@@ -41,7 +41,8 @@ def _cuda() -> str:
 def _gpu(index: int) -> str:
     import torch
 
-    gpu, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
+    gpu = torch.cuda.get_device_properties(index)
+    free, total = torch.cuda.mem_get_info(index)
     text = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
     if 10 * gpu.major + gpu.minor not in _CAPABILITIES:
         raise Doubt(text)
@@ -51,7 +52,8 @@ def _gpu(index: int) -> str:
 def _nccl() -> str:
     import torch
 
-    builds = sorted({each.name for each in metadata.distributions() if re.fullmatch(r"nvidia.nccl.cu\d+", each.name)})
+    installed = {distribution.name for distribution in metadata.distributions()}
+    builds = sorted(name for name in installed if re.fullmatch(r"nvidia.nccl.cu\d+", name))
     if len(builds) > 1:
         raise RuntimeError(f"{' and '.join(builds)} are both installed, and overwrite each other")
     return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[attr-defined]
@@ -69,7 +71,8 @@ def _nvcc() -> str:
 def _nvrtc() -> str:
     from cuda.bindings import nvrtc
 
-    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
 
 
 def _power(gpu_ids: list[str]) -> str:
@@ -91,7 +94,7 @@ def check_power(gpu_ids: list[str]) -> None:
 
 
 def _check_gpus() -> list[str]:
-    """Returns their ids."""
+    """Checks the driver, each GPU and the libraries that use them. Returns the GPUs' ids."""
     import torch
 
     from glm_ray.worker.gpu_device import gpu_id
@@ -99,8 +102,9 @@ def _check_gpus() -> list[str]:
     run_check("driver", "Install NVIDIA's driver, or restart after updating it. Give a container --gpus.", _driver)
     run_check("CUDA", "Install a CUDA build of torch whose major version the driver supports.", _cuda)
     indexes = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    architectures = ", ".join(f"sm_{capability}" for capability in _CAPABILITIES)
     for index in indexes:
-        advice = f"The kernels are made for {', '.join(f'sm_{each}' for each in _CAPABILITIES)}. Use such a GPU."
+        advice = f"The kernels are made for {architectures}. Use such a GPU."
         run_check(f"GPU {index}", advice, partial(_gpu, index))
     run_check("NCCL", "Uninstall every nvidia-nccl package, and install only the one for torch's CUDA.", _nccl)
     run_check("FlashInfer", _REINSTALL, partial(_library, "flashinfer", "flashinfer-python"))

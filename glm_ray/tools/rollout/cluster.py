@@ -1,4 +1,7 @@
-"""What a rollout reads from Ray and Serve, and its one way of writing to them."""
+"""What a rollout reads from Ray and Serve, and its one way of writing to them.
+
+tests/support/fake_cluster.py overrides each method that calls Ray, so a new one needs its counterpart there.
+"""
 
 import logging
 import os
@@ -25,17 +28,18 @@ from glm_ray.config import hardware
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.power.telemetry import GpuFacts, survey_gpus
+from glm_ray.tools.rollout.lock import locked
 
 Config = dict[str, Any]  # of one application
 Changes = dict[str, Config | None]  # by name; None deletes
-_TIMEOUT_S = 120.0
+_SURVEY_TIMEOUT_S = 120.0
 _READING_TIMEOUT_S = 600.0
 _Result = TypeVar("_Result")
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """To a cluster that is running: it never starts one."""
+    """Joins a cluster that is running. It never starts one."""
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
     try:
         if address != "auto":  # Ray would go on trying for minutes
@@ -56,13 +60,21 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def failure_of(application: ApplicationDetails) -> str:
-    """Its own error, without the traceback that Serve puts around it."""
-    failed = [each for each in application.deployments.values() if each.status in ("DEPLOY_FAILED", "UNHEALTHY")]
+    """The application's own error, without the colours and the traceback that Serve puts around it."""
+    deployments = application.deployments.values()
+    failed = [deployment for deployment in deployments if deployment.status in ("DEPLOY_FAILED", "UNHEALTHY")]
     message = re.sub(r"\x1b\[\d+m", "", failed[0].message if failed else application.message)
-    return (re.findall(r"DeploymentError: (.*)", message) or [message.strip()])[-1]
+    causes = re.findall(r"DeploymentError: (.*)", message)
+    return causes[-1] if causes else message.strip()
 
 
 class Cluster:
+    @contextmanager
+    def exclusive_session(self, address: str | None, lock_holder: str) -> Iterator[None]:
+        """Joins the cluster and holds its rollout lock."""
+        with connected(address), locked(lock_holder):
+            yield
+
     def details(self) -> ServeInstanceDetails | None:
         """None if Serve is not running."""
         client = _get_global_client(raise_if_no_controller_running=False)
@@ -72,7 +84,7 @@ class Cluster:
         return details.applications if (details := self.details()) else {}
 
     def configs(self) -> dict[str, Config]:
-        """Of the applications that a config file made. Serve still lists those of deleted ones."""
+        """The configs of the applications that a config file made, but for those that are being deleted."""
         return {
             name: application.deployed_app_config.model_dump(exclude_unset=True)
             for name, application in self.applications().items()
@@ -81,23 +93,31 @@ class Cluster:
         }
 
     def commit_of(self, application: str) -> str | None:
-        """The one that its builder pinned. Serve's controller knows it even while the application is down."""
+        """The commit that its builder pinned. Serve's controller knows it even while the application is down."""
         details, client = self.applications().get(application), _get_global_client()
         if not (client and details and "Admission" in details.deployments):
             return None
-        arguments = client.get_deployment_info("Admission", application)[0].replica_config.init_args or ()
-        return next((vars(each).get("revision") for each in arguments if isinstance(each, Settings)), None)
+        admission, _ = client.get_deployment_info("Admission", application)
+        for argument in admission.replica_config.init_args or ():
+            if isinstance(argument, Settings):
+                return vars(argument).get("revision")  # settings that an older release has pickled lack the field
+        return None
 
     def apply(self, changes: Changes) -> None:
         """Serve deletes whatever a config leaves out, so all else is read afresh and sent back."""
-        details, client = self.details(), _get_global_client()
-        assert details and client
+        details = self.details()
+        assert details
         applications = [config for config in (self.configs() | changes).values() if config]
         config = {"applications": applications, "target_capacity": details.target_capacity}
-        client.deploy_apps(ServeDeploySchema.model_validate(config))
+        self._deploy(ServeDeploySchema.model_validate(config))
+
+    def _deploy(self, config: ServeDeploySchema) -> None:
+        client = _get_global_client()
+        assert client
+        client.deploy_apps(config)
 
     def start_serve(self, config: dict[str, Any]) -> None:
-        """As `serve run` of this file would."""
+        """Starts Serve with the cluster-wide options of this config file, as `serve run` would."""
         schema = ServeDeploySchema.model_validate(config)
         serve_start(
             http_options=schema.http_options.model_dump(),
@@ -124,7 +144,7 @@ class Cluster:
         return str(URL.build(scheme=scheme, host=str(host), port=options.port))
 
     def uses_haproxy(self) -> bool:
-        return any("HAProxy" in each["ActorClassName"] for each in actors(actor_state_name="ALIVE").values())
+        return any("HAProxy" in actor["ActorClassName"] for actor in actors(actor_state_name="ALIVE").values())
 
     def nodes(self) -> dict[str, hardware.Node]:
         return {node["NodeID"]: hardware.Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]}
@@ -136,7 +156,7 @@ class Cluster:
         return {node: resources.get("GPU", 0) for node, resources in available_resources_per_node().items()}
 
     def held_gpus(self, application: str) -> dict[str, float]:
-        """By node. A node on which it has shards on the CPU is there with 0."""
+        """How many GPUs its replicas hold on each node. A node where its shards run on the CPU is listed with 0."""
         held: defaultdict[str, float] = defaultdict(float)
         for group in ray.util.placement_group_table().values():
             if group["state"] == "CREATED" and group["name"].startswith(f"SERVE_REPLICA::{application}#"):
@@ -145,15 +165,15 @@ class Cluster:
         return dict(held)
 
     def run_as_builder(self, work: Callable[[], _Result], config: Config) -> _Result:
-        """On this node, in the environment that a builder has: Ray's, with the config's variables, such as HF_TOKEN."""
+        """Runs `work` on this node, in a builder's environment: Ray's, plus the config's variables such as HF_TOKEN."""
         task: Any = ray.remote(lambda: work())
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         environment = {"env_vars": config.get("runtime_env", {}).get("env_vars", {})}
-        asked = task.options(num_cpus=0, scheduling_strategy=here, runtime_env=environment).remote()
-        if not ray.wait([asked], timeout=_READING_TIMEOUT_S)[0]:
+        result = task.options(num_cpus=0, scheduling_strategy=here, runtime_env=environment).remote()
+        if not ray.wait([result], timeout=_READING_TIMEOUT_S)[0]:
             raise CommandError(f"The model's config and tokenizer did not arrive in {_READING_TIMEOUT_S:g} s.")
         try:
-            return ray.get(asked)
+            return ray.get(result)
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, DeploymentError) else error) from None
 
@@ -161,5 +181,5 @@ class Cluster:
         """NVML is read on the node itself, by a task that takes no GPU."""
         task: Any = ray.remote(survey_gpus)
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        asked = task.options(num_cpus=0, scheduling_strategy=there, runtime_env=runtime_env).remote()
-        return ray.get(asked, timeout=_TIMEOUT_S)
+        result = task.options(num_cpus=0, scheduling_strategy=there, runtime_env=runtime_env).remote()
+        return ray.get(result, timeout=_SURVEY_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Compares two configs of an application by what they mean, however they were written or Serve has stored them."""
+"""Reads an application's config, and compares two by what they mean, however they were written or stored."""
 
 import copy
 import json
@@ -21,6 +21,14 @@ _REVISION = ("args", "revision")
 Values = dict[tuple[str, ...], Any]  # by the path of keys that leads to each
 
 
+def name_of(config: Config) -> str:
+    return config.get("name", "default")
+
+
+def route_of(config: Config) -> str:
+    return config.get("route_prefix", "/")
+
+
 def as_serve_stores(application: Config, file: dict[str, Any]) -> Config:
     """Serve copies a file's top-level `logging_config` into each application that has none."""
     if application.get("logging_config") is None and file.get("logging_config") is not None:
@@ -29,15 +37,16 @@ def as_serve_stores(application: Config, file: dict[str, Any]) -> Config:
 
 
 def revision_of(config: Config) -> tuple[str, str | None]:
+    """The branch, tag or commit that the config names, and the commit if that is settled."""
     revision = config.get("args", {}).get("revision")
     return split_revision(None if revision is None else str(revision))
 
 
 def at_commit(config: Config, commit: str | None) -> Config:
-    """Whenever Serve builds the result, it gets that commit. The name stays, to tell an unchanged file from an edit."""
+    """Pins the config to a commit. The branch's name stays in it, to tell an unchanged file from an edit later."""
     if commit is None:
         return config
-    name = revision_of(config)[0]
+    name, _ = revision_of(config)
     return config | {"args": config["args"] | {"revision": commit if name == commit else f"{name}@{commit}"}}
 
 
@@ -51,7 +60,7 @@ def flatten(section: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tup
 
 
 def _overrides(deployment: DeploymentSchema) -> dict[str, Any]:
-    """Even an empty one replaces what the builder sets, so it must survive `flatten`."""
+    """Even an empty option replaces what the builder sets, so it gets a value that `flatten` won't drop."""
     values = deployment.model_dump(exclude_unset=True, exclude={"name"})
     return {key: "empty" if value in ({}, None) and key not in _LIVE_KEYS else value for key, value in values.items()}
 
@@ -60,7 +69,7 @@ def _meaning(config: Config) -> Values:
     schema = ServeApplicationSchema.model_validate(tidy(copy.deepcopy(config)))
     values = schema.model_dump(exclude={"name", "deployments"})
     values["import_path"] = schema.import_path.replace(":", ".")
-    values["deployments"] = {each.name: _overrides(each) for each in schema.deployments}
+    values["deployments"] = {deployment.name: _overrides(deployment) for deployment in schema.deployments}
     with suppress(DeploymentError):  # what runs may be another program, or another version of this one
         values["args"] = Settings.parse(schema.args).model_dump()
     return dict(flatten(values))
@@ -82,11 +91,16 @@ def _shown(value: Any) -> str:
 
 def differences(previous: Config, candidate: Config) -> list[str]:
     """A line for each key. Any value in a `runtime_env` may be a secret, so none is shown."""
-    old, new, lines = _meaning(previous), _meaning(candidate), []
+    old, new = _meaning(previous), _meaning(candidate)
+    lines = []
     for path in _changed(old, new):
-        if "runtime_env" in path:
-            change = "added" if path not in old else "removed" if path not in new else "changed"
-        else:
+        if "runtime_env" not in path:
             change = f"{_shown(old.get(path))} -> {_shown(new.get(path))}"
+        elif path not in old:
+            change = "added"
+        elif path not in new:
+            change = "removed"
+        else:
+            change = "changed"
         lines.append(f"{'.'.join(path)}: {change}")
     return lines

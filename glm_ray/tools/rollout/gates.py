@@ -11,13 +11,13 @@ from glm_ray.tools.rollout.options import Options
 from glm_ray.tools.rollout.record import Record
 
 _SMOKE_TOKENS = 16
-_BENCH_TOKENS = 64  # in, and out
+_BENCH_TOKENS = 64  # of each prompt, and of each reply
 _BENCH_ROUNDS = 2
 
 
-async def smoke(server: Server, decodes: bool, options: Options, record: Record) -> None:
-    """Through both pools, unless the deployment is meant to have no Decode replica."""
-    count = _SMOKE_TOKENS if decodes else 1
+async def smoke(server: Server, has_decode: bool, options: Options, record: Record) -> None:
+    """A request through both pools. A deployment that is meant to have no Decode replica is asked for one token."""
+    count = _SMOKE_TOKENS if has_decode else 1
     body = {"prompt": options.smoke_prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 0}
     try:
         [choice] = (await server.json("/v1/completions", body, timeout_s=None))["choices"]
@@ -36,8 +36,8 @@ async def bench(server: Server, options: Options, record: Record, say: Callable[
     record.bench = cell = await opened.measure(workload, _BENCH_ROUNDS, lambda stage: say(f"{workload.name}: {stage}"))
     if cell.status != "reconciled":
         raise CommandError(f"The bench cell did not reconcile: {cell.status}. {' '.join(cell.notes)}")
-    rate, least = median(cell.figures["total_tokens_per_s"]), options.bench_min_tokens_per_s or 0
-    if rate < least:
-        cause = f"The bench cell made {rate:,.1f} tokens/s, under --bench-min-rate ({least:g})."
+    rate, min_rate = median(cell.figures["total_tokens_per_s"]), options.bench_min_tokens_per_s or 0
+    if rate < min_rate:
+        cause = f"The bench cell made {rate:,.1f} tokens/s, under --bench-min-rate ({min_rate:g})."
         raise CommandError(" ".join([cause, *cell.notes]))
     say(f"The bench cell reconciled, at {rate:,.1f} tokens/s.")

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from glm_ray.errors import CommandError
 
-_NAME: Any = {"name": "rollout-lock", "namespace": "glm-ray"}
+_ACTOR_NAME: Any = {"name": "rollout-lock", "namespace": "glm-ray"}
 _TIMEOUT_S = 30.0
 
 
@@ -28,7 +28,7 @@ class RolloutLock:
 def _acquire(holder: str) -> Any:
     actor_class: Any = ray.remote(RolloutLock)
     beside_this_process = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    options = _NAME | {"num_cpus": 0, "get_if_exists": True, "scheduling_strategy": beside_this_process}
+    options = _ACTOR_NAME | {"num_cpus": 0, "get_if_exists": True, "scheduling_strategy": beside_this_process}
     lock = actor_class.options(**options).remote(holder)
     if (owner := ray.get(lock.holder.remote(), timeout=_TIMEOUT_S)) != holder:
         raise CommandError(f"Another rollout holds the lock: {owner}. It is freed when that process ends.")
@@ -37,7 +37,7 @@ def _acquire(holder: str) -> Any:
 
 @contextmanager
 def locked(holder: str) -> Iterator[None]:
-    """`holder` describes this process, and no other."""
+    """`holder` must describe this process and no other, since that is how it recognises a lock that it has made."""
     try:
         try:
             lock = _acquire(holder)

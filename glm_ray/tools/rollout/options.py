@@ -1,4 +1,4 @@
-"""What a rollout is asked to do. `glm-ray rollout --help` explains each."""
+"""The options of a rollout. `glm-ray rollout --help` explains each."""
 
 from dataclasses import dataclass
 from pathlib import Path

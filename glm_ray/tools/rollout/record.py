@@ -38,7 +38,7 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 def without_secrets(config: Any) -> Any:
-    """Keys and tokens travel in a `runtime_env`, so only the names of its variables are kept."""
+    """Keys and tokens travel in a `runtime_env`, so of that only the names of its variables are kept."""
 
     def hide(value: Any, key: str = "") -> Any:
         if key == "runtime_env" and isinstance(value, dict):

@@ -13,8 +13,8 @@ from glm_ray.tools.rollout.cluster import Cluster, failure_of
 POLL_PERIOD_S = 0.3
 
 
-def _up(deployment: DeploymentDetails) -> dict[str, ReplicaDetails]:
-    return {each.replica_id: each for each in deployment.replicas if each.state in ("RUNNING", "UPDATING")}
+def _replicas_up(deployment: DeploymentDetails) -> dict[str, ReplicaDetails]:
+    return {replica.replica_id: replica for replica in deployment.replicas if replica.state in ("RUNNING", "UPDATING")}
 
 
 class Watch:
@@ -27,19 +27,22 @@ class Watch:
         """Ends `work` with a CommandError if the application fails. `server` is where it can be asked why."""
         working = asyncio.ensure_future(work)
         try:
-            while not (await asyncio.wait([working], timeout=POLL_PERIOD_S))[0]:
-                await self._check(server)
-            await self._check(server)  # also first: a death explains a failed request better than its own error
+            while True:
+                finished, _ = await asyncio.wait([working], timeout=POLL_PERIOD_S)
+                await self._check(server)  # even once it has finished: a death explains a failed request best
+                if finished:
+                    break
             working.result()
         finally:
             working.cancel()
             await asyncio.gather(working, return_exceptions=True)
 
     async def until_running(self) -> None:
-        """That is, until every replica has loaded. /ready needs only one of each pool."""
+        """Waits until every replica has loaded. /ready would say yes as soon as each pool has one."""
         while (application := await self._application()).status != "RUNNING":
             progress = ", ".join(
-                f"{name} {len(_up(each))}/{each.target_num_replicas}" for name, each in application.deployments.items()
+                f"{name} {len(_replicas_up(deployment))}/{deployment.target_num_replicas}"
+                for name, deployment in application.deployments.items()
             )
             if progress and progress != self._progress:
                 self._progress = progress
@@ -65,9 +68,9 @@ class Watch:
             raise CommandError(f"{self._name} is unhealthy: {failure_of(application)}")
 
     def _loss(self, name: str, now: DeploymentDetails) -> str | None:
-        """A replica that was up and no longer is, although no fewer are wanted."""
+        """Names a replica that was up at the last look and no longer is, unless the deployment is scaling down."""
         earlier, self._seen[name] = self._seen.get(name), now
-        if earlier is None or len(up := _up(now)) >= now.target_num_replicas:
+        if earlier is None or len(up := _replicas_up(now)) >= now.target_num_replicas:
             return None
-        lost = next((replica for replica_id, replica in _up(earlier).items() if replica_id not in up), None)
+        lost = next((replica for replica_id, replica in _replicas_up(earlier).items() if replica_id not in up), None)
         return f"a replica of {name} (pid {lost.pid} on {lost.node_ip}) has died." if lost else None

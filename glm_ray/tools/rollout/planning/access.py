@@ -1,8 +1,7 @@
-"""The API keys and other secrets of a config: which a change takes away, and how they stay out of what is shown."""
+"""The API keys of a config: which one the gates can use, and which ones a change takes away."""
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,22 +12,19 @@ from glm_ray.actors.exposure import is_placed
 from glm_ray.api.http.keys import KEYS_VARIABLE, read_keys
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.tools.rollout.cluster import Cluster, Config
-from glm_ray.tools.rollout.configs import flatten
-
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
-_SHORTEST_SECRET = 6  # a shorter value is a flag or a count, and hiding it would garble other text
 
 
 def _ingress_options(config: Config) -> Config:
-    ingress: Config = next((each for each in config.get("deployments", []) if each["name"] == "Ingress"), {})
-    return ingress.get("ray_actor_options") or {}
+    for deployment in config.get("deployments", []):
+        if deployment["name"] == "Ingress":
+            return deployment.get("ray_actor_options") or {}
+    return {}
 
 
 def variables_of(config: Config) -> dict[str, str]:
-    """Those that it gives an ingress, whose own override the application's."""
-    own = _ingress_options(config).get("runtime_env") or {}
-    return config.get("runtime_env", {}).get("env_vars", {}) | own.get("env_vars", {})
+    """The environment variables that the config gives an ingress. The Ingress's override the application's."""
+    ingress_environment = _ingress_options(config).get("runtime_env") or {}
+    return config.get("runtime_env", {}).get("env_vars", {}) | ingress_environment.get("env_vars", {})
 
 
 def _listed_keys(variables: Mapping[str, str]) -> list[bytes]:
@@ -44,7 +40,7 @@ def _digests_in_environment() -> set[bytes]:
 
 
 def _digests_in_variable(cluster: Cluster, config: Config) -> set[bytes]:
-    """As an ingress on this node would find it: the config's value, or else that of `ray start`."""
+    """Of the keys that an ingress on this node would find: the config's, or else those that `ray start` had."""
     return cluster.run_as_builder(_digests_in_environment, {"runtime_env": {"env_vars": variables_of(config)}})
 
 
@@ -66,13 +62,11 @@ def _waives_keys(config: Config) -> bool:
 
 
 def gate_key(cluster: Cluster, config: Config) -> str | None:
-    """One that the application will accept. Raises if it will want one that this command lacks."""
+    """A key that the application will accept from the gates. Raises if it will want one that this command lacks."""
     if path := _keys_file(config):
         return os.fsdecode(read_keys(path)[0])
-    keys, accepted = (
-        _listed_keys(variables_of(config)) + _listed_keys(os.environ),
-        _digests_in_variable(cluster, config),
-    )
+    keys = _listed_keys(variables_of(config)) + _listed_keys(os.environ)
+    accepted = _digests_in_variable(cluster, config)
     usable = [key for key in keys if _digests([key]) <= accepted]
     if not accepted or is_placed(_ingress_options(config)):  # the ingress's node may have other keys than this one
         usable += keys
@@ -86,35 +80,22 @@ def gate_key(cluster: Cluster, config: Config) -> str | None:
 
 
 def lost_protections(cluster: Cluster, previous: Config, candidate: Config) -> list[str]:
-    """A sentence for each. A key that only moves, as from the environment into a file, is not lost."""
-    old_file, new_file, found = _keys_file(previous), _keys_file(candidate), []
+    """A sentence for each protection that the candidate drops. A key that only moves, as into a file, is not lost."""
+    old_file, new_file = _keys_file(previous), _keys_file(candidate)
+    losses = []
     kept = _digests_in_variable(cluster, candidate) | _digests_in_file(new_file)
     if lost := _digests_in_variable(cluster, previous) - kept:
-        found.append(f"It removes {len(lost)} of the API keys in {KEYS_VARIABLE}.")
+        losses.append(f"It removes {len(lost)} of the API keys in {KEYS_VARIABLE}.")
         if KEYS_VARIABLE not in variables_of(previous):
-            found.append("They are in the environment of `ray start`, which the config's value overrides.")
+            losses.append("They are in the environment of `ray start`, which the config's value overrides.")
     if old_file and old_file != new_file:
         keys = _digests_in_file(old_file)
         if not keys:  # this host can't read it, or it is empty and so keeps everyone out
-            found.append(f"It removes api_key_file: {old_file}.")
+            losses.append(f"It removes api_key_file: {old_file}.")
         elif lost := keys - kept:
-            found.append(f"It removes {len(lost)} of the API keys in {old_file}.")
+            losses.append(f"It removes {len(lost)} of the API keys in {old_file}.")
     if _waives_keys(candidate) and not _waives_keys(previous):
-        found.append("It sets require_api_key: false.")
-    if found and not (kept or new_file):
-        found.append("No key is left: ANYONE WHO CAN REACH THE SERVER CAN USE IT.")
-    return found
-
-
-def secrets_of(config: Config) -> set[str]:
-    values = (str(value) for path, value in flatten(config) if "env_vars" in path and _SECRET_NAME.search(path[-1]))
-    found = {part.strip() for value in values for part in value.split(",")}
-    found = found.union(*map(secrets_of, config.get("deployments", [])))
-    return {secret for secret in found if len(secret) >= _SHORTEST_SECRET}
-
-
-def masked(text: str, secrets: set[str]) -> str:
-    """For text that comes from Ray, whose errors may quote a `runtime_env`."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return _URL_LOGIN.sub("***@", text)
+        losses.append("It sets require_api_key: false.")
+    if losses and not (kept or new_file):
+        losses.append("No key is left: ANYONE WHO CAN REACH THE SERVER CAN USE IT.")
+    return losses

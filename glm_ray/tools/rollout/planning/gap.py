@@ -21,5 +21,5 @@ def closed_config(name: str, previous: Config) -> Config:
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """Serve takes `args` only for a function."""
+    """Serve lets a config have `args` only if its import path names a function."""
     return closed.application
