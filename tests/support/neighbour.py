@@ -6,6 +6,7 @@ import os
 from ray import serve
 
 NEIGHBOUR = {"name": "neighbour", "route_prefix": "/neighbour", "import_path": f"{__name__}:application"}
+NEIGHBOUR_WITH_TWO_GPUS = NEIGHBOUR | {"deployments": [{"name": "Neighbour", "placement_group_bundles": [{"GPU": 2}]}]}
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, logging_config={"enable_access_log": False})

@@ -31,8 +31,9 @@ async def settled_applications(cluster: Cluster, excluded: Collection[str]) -> d
 
 
 def _digest(config: ServeApplicationSchema) -> str:
-    deployments = {deployment.name: deployment.model_dump() for deployment in config.deployments}
-    values = config.model_dump() | {"deployments": deployments}
+    # Serve marks an unset option with a value of another type than the option's, of which pydantic would warn.
+    deployments = {deployment.name: deployment.model_dump(warnings=False) for deployment in config.deployments}
+    values = config.model_dump(warnings=False) | {"deployments": deployments}
     return hashlib.sha256(json.dumps(sorted(flatten(values)), default=repr).encode()).hexdigest()[:16]
 
 
