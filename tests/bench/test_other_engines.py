@@ -39,10 +39,10 @@ def test_decode_forces_the_length_and_gives_both_rates(engine, bench):
     assert all(cell["figures"].keys() == {"stream_tokens_per_s", "total_tokens_per_s"} for cell in cells)
 
 
-def test_a_burst_is_1024_requests_at_once(engine, bench):
-    [cell] = bench("burst", engine, "--output-tokens", 3, "--rounds", 1)["cells"]
+def test_a_burst_is_1024_requests_at_once(vllm, bench):
+    [cell] = bench("burst", vllm, "--output-tokens", 3, "--rounds", 1)["cells"]
     assert cell["status"] == "reconciled" and cell["counters"]["requests"] == 1024
-    assert cell["counters"]["prompt_tokens"] == 2048 and len(engine.bodies) == 2048
+    assert cell["counters"]["prompt_tokens"] == 2048 and len(vllm.bodies) == 2048
     names = {f"{time}_{each}_ms" for time in ("ttft", "tpot", "inter_token") for each in ("mean", "median", "p99")}
     assert cell["figures"].keys() == names | {"total_tokens_per_s"}
 
@@ -70,6 +70,8 @@ def stray(engine):
     ],
 )
 def test_what_happens_during_a_cell_is_named(engine, bench, event, status, note):
+    for _ in range(5):  # earlier traffic, so that counters that start again can't catch up within the cell
+        stray(engine)
     engine.before_reply = lambda number: event(engine) if number == 5 else None
     [cell] = bench("decode", engine, *ONE_CELL, status=1)["cells"]
     assert cell["status"] == status and note in cell["notes"][0]

@@ -73,7 +73,7 @@ def test_one_that_cannot_start_gets_one_line(vllm, tmp_path, monkeypatch):
     assert result.exit_code == 1 and "Too many open files" in result.stderr and result.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("kind", ["decode", "mixed"])
+@pytest.mark.parametrize("kind", [pytest.param("decode", marks=pytest.mark.full), "mixed"])
 @pytest.mark.parametrize(
     ("target", "sent", "status"),
     [("sender", signal.SIGKILL, 1), ("command", signal.SIGINT, 130), ("command", signal.SIGKILL, -9)],
@@ -100,6 +100,6 @@ def test_their_processor_time_decides_the_note(vllm, burst, monkeypatch, process
 
 
 @pytest.mark.parametrize(("streams", "cores", "processes"), [(256, 16, 1), (257, 16, 2), (4096, 16, 8), (1024, 1, 1)])
-def test_they_follow_the_streams_and_leave_cores_for_the_server(monkeypatch, streams, cores, processes):
+def test_they_grow_with_the_streams_and_leave_cores_for_the_server(monkeypatch, streams, cores, processes):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
     assert processes_for(streams) == processes

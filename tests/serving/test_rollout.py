@@ -1,4 +1,7 @@
-"""`glm-ray rollout` on a real cluster, beside a neighbour under load. Each test starts from what the last one left."""
+"""`glm-ray rollout` on a real cluster, beside a neighbour. Each test starts from what the last one left.
+
+tests/rollout checks the behaviour, on a fake cluster. The first test here checks that the fake is true to Ray.
+"""
 
 import json
 import os
@@ -7,6 +10,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +20,20 @@ import psutil
 import pytest
 import yaml
 
+from glm_ray.config.hardware import Node
+from glm_ray.tools.rollout.configs import as_serve_stores
 from scripts.local_ray import local_environment
 from tests.support.checkpoints import random_prompt
+from tests.support.cluster_readings import readings
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
+from tests.support.fake_cluster import FakeCluster
 from tests.support.hub import REPOSITORY, Hub
-from tests.support.neighbour import NEIGHBOUR
-from tests.support.server import Server, events, repeating, serve_config, wait_until
-from tests.support.stand_ins import Vllm
+from tests.support.neighbour import NEIGHBOUR_WITH_TWO_GPUS
+from tests.support.rollouts import roll_out
+from tests.support.server import ROOT, Server, events, repeating, serve_config, wait_until, with_a_gpu
+
+FIRST_CHANGES = {"max_num_seqs": 7, "require_api_key": False}
 
 
 def config(deployments=(), **args):
@@ -39,11 +49,19 @@ def hub(checkpoint):
         yield hub
 
 
+def first_config():
+    both = config()
+    both["applications"].append(NEIGHBOUR_WITH_TWO_GPUS)
+    return both
+
+
 @pytest.fixture(scope="module")
 def server(hub, tmp_path_factory):
-    both, scratch = config(), tmp_path_factory.mktemp("server")
-    both["applications"].append(NEIGHBOUR)
-    with Server(scratch, both, hub.environment(scratch / "huggingface")) as server:
+    """Its cluster claims to have eight GPUs, which only the neighbour asks for."""
+    scratch = tmp_path_factory.mktemp("server")
+    gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    environment = hub.environment(scratch / "huggingface") | with_a_gpu(scratch) | gpus
+    with Server(scratch, first_config(), environment) as server:
         wait_until(lambda: server.http.get("/neighbour").status_code == 200, "the neighbour")
         yield server
 
@@ -57,16 +75,22 @@ def the_neighbour_loses_no_request_and_keeps_its_process(server):
 
 
 @pytest.fixture
-def rollout(server, hub, tmp_path):
+def environment(server, hub, tmp_path):
+    """With the variables that the server's log gives for a rollout."""
+    [advised] = re.findall(r"^  env (.*) \S+ rollout CONFIG$", server.log, re.MULTILINE)
+    variables = dict(assignment.split("=") for assignment in shlex.split(advised))
+    return os.environ | local_environment(tmp_path) | variables | hub.environment(tmp_path / "huggingface")
+
+
+@pytest.fixture
+def rollout(environment, tmp_path):
     """rollout(*options, deployments, **args) starts one, whose config leaves the neighbour out."""
-    processes, [advised] = [], re.findall(r"^  env (.*) \S+ rollout CONFIG$", server.log, re.MULTILINE)
-    environment = os.environ | local_environment(tmp_path) | dict(each.split("=") for each in shlex.split(advised))
-    environment |= hub.environment(tmp_path / "huggingface")
+    processes = []
 
     def begin(*options, deployments=(), stdin=subprocess.DEVNULL, **args):
         path = tmp_path / f"config-{len(processes)}.yaml"
         path.write_text(yaml.safe_dump(config(deployments, **args)))
-        options = (*options, "--neighbour", f"{server.url}/neighbour", "-o", path.with_suffix(".json"))
+        options = (*options, "-o", path.with_suffix(".json"))
         processes.append(process := start("rollout", path, *options, env=environment, cwd=tmp_path, stdin=stdin))
         process.record = lambda: json.loads(path.with_suffix(".json").read_text())
         return process
@@ -103,30 +127,47 @@ def undisturbed(server):
     wait_until(lambda: shards(server) == before[2], "the candidate's shards to end")
 
 
-def test_a_dry_run_and_a_refused_plan_change_nothing(server, rollout):
-    with undisturbed(server):
-        dry = rollout("--dry-run", max_num_seqs=7)
-        assert "no request is dropped" in finish(dry, 0) and dry.record()["outcome"] == "dry run"
-        refused = rollout(max_total_tokens=2**34)
-        assert "The memory plan is" in finish(refused, 1) and refused.record()["outcome"] == "refused"
-        assert "there is no API key" in finish(rollout("--stop-first", require_api_key=True), 1)
-        keyboard, terminal = pty.openpty()
-        os.write(keyboard, b"n\n")
-        assert "Go ahead? [y/N]" in finish(declined := rollout(stdin=terminal, require_api_key=False), 1)
-        assert "was not confirmed" in declined.record()["error"]
-        os.close(keyboard), os.close(terminal)
+def comparable(record):
+    """Without what depends on timing, on process ids, or on the model's weights."""
+    steps = [step["text"] for step in record["steps"] if not step["text"].startswith("Replicas that are up")]
+    return {key: record[key] for key in ("outcome", "error", "is_restored", "method", "previous", "candidate")} | {
+        "steps": [step.replace(repr(record["smoke_text"]), "TEXT") for step in steps],
+        "neighbour": record["neighbours_after"]["neighbour"] | {"processes": None},
+    }
 
 
-def test_an_unchanged_file_reloads_nothing(server, rollout):
-    with undisturbed(server):
-        process = rollout()
-        assert "The config is unchanged" in finish(process, 0) and process.record()["method"] == "live"
+def test_a_rollout_goes_as_it_does_on_the_fake_cluster(
+    server, rollout, environment, hub, checkpoint, tmp_path, monkeypatch
+):
+    """It stops at its prompt, where it holds the lock, because `require_api_key: false` must be confirmed."""
+    keyboard, terminal = pty.openpty()
+    with repeating(lambda: (time.sleep(0.5), server.complete([1, 2, 3], 2)), 1) as replies:
+        real = rollout(stdin=terminal, **FIRST_CHANGES)
+        read_until(real, "THIS CHANGES WHO HAS ACCESS")
+        assert f"pid {real.pid}" in finish(rollout(), 1)
+        os.write(keyboard, b"y\n")
+        assert "Go ahead? [y/N]" in finish(real, 0)
+    os.close(keyboard), os.close(terminal)
+    assert replies and [replica["max_num_seqs"] for replica in server.replicas()] == [7]
+    wait_until(lambda: shards(server) == set(*pids(server)), "the old shards to end")
+    command = [sys.executable, "-m", "tests.support.cluster_readings"]
+    real_readings = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()[-1])
+
+    fake = FakeCluster()
+    fake.install(monkeypatch, checkpoint().folder)
+    fake.node, fake.refs = Node(gpus=8, memory_bytes=2**36), hub.refs
+    fake.serve_run(*(as_serve_stores(entry, first_config()) for entry in first_config()["applications"]))
+    result = roll_out(fake, config(**FIRST_CHANGES), answer=True, folder=tmp_path)
+    assert comparable(real.record()) == comparable(result.record)
+    assert routes(server) == fake.routes() == {"/": "glm-ray-rollout", "/neighbour": "neighbour"}
+    assert real_readings == readings(fake)
 
 
+@pytest.mark.full
 def test_a_gap_is_announced_waits_for_what_was_accepted_and_answers_503_until_the_old_commit_is_back(
     server, rollout, hub, checkpoint
 ):
-    """`serve run` started this version from a branch, which has moved since."""
+    """The branch that this version was started from has moved since."""
     old_commit, old_reply = hub.refs["main"], server.complete([1, 2, 3], 8)["choices"]
     new_commit = hub.push(checkpoint("channel").folder)
     before, old, count = routes(server), shards(server), 3 * server.replicas()[0]["max_num_seqs"]
@@ -158,11 +199,12 @@ def test_a_gap_is_announced_waits_for_what_was_accepted_and_answers_503_until_th
     assert "being replaced" in seen[0].text and {reply.status_code for reply in seen} <= {200, 503}
     assert routes(server) == before and 3 * server.replicas()[0]["max_num_seqs"] == count and server.complete([1])
     assert server.complete([1, 2, 3], 8)["choices"] == old_reply
-    assert f"It keeps commit {old_commit}" in finish(rollout("--dry-run"), 0)
+    assert f"It keeps commit {old_commit}" in finish(rollout("--dry-run", **FIRST_CHANGES), 0)
     hub.push(checkpoint().folder)
 
 
-def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_lock(server, rollout, checkpoint):
+@pytest.mark.full
+def test_a_rollout_under_load_drops_no_request(server, rollout):
     def stream():
         prompt = random_prompt(20, str(time.monotonic()))
         with server.stream(prompt, 30) as response:
@@ -186,16 +228,13 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
     has_moved = threading.Event()
     with repeating(stream, 2) as lengths, repeating(quick, 2) as statuses, ThreadPoolExecutor() as pool:
         upload = pool.submit(server.http.post, "/v1/completions", content=slow_body())
-        first = rollout("--bench-concurrency", 2, max_num_seqs=7)
-        read_until(first, "Neighbours: neighbour, http")
-        assert f"pid {first.pid}" in finish(rollout(max_num_seqs=9), 1) and first.poll() is None
+        first = rollout("--bench-concurrency", 2, "--neighbour", f"{server.url}/neighbour", max_num_seqs=9)
         read_until(first, "has the route /")
         has_moved.set()
         finish(first, 0)
     assert upload.result().status_code == 200
     assert (set(lengths), set(statuses)) == ({30}, {200})
-    assert [replica["max_num_seqs"] for replica in server.replicas()] == [7]
-    assert routes(server) == {"/": "glm-ray-rollout", "/neighbour": "neighbour"}
+    assert [replica["max_num_seqs"] for replica in server.replicas()] == [9]
     record = first.record()
     assert (record["version"], record["outcome"], record["method"]) == (1, "succeeded", "side by side")
     assert record["bench"]["status"] == "reconciled"
@@ -203,6 +242,7 @@ def test_a_good_rollout_drops_no_request_and_a_second_one_is_told_who_holds_the_
     wait_until(lambda: shards(server) == set(*pids(server)), "the old shards to end")
 
 
+@pytest.mark.full
 def test_a_candidate_that_is_killed_while_loading_fails_within_seconds(server, rollout):
     with undisturbed(server):
         old, process = shards(server), rollout(max_num_seqs=5)
@@ -216,13 +256,7 @@ def test_a_candidate_that_is_killed_while_loading_fails_within_seconds(server, r
     assert (process.record()["outcome"], process.record()["is_restored"]) == ("failed", True)
 
 
-def test_a_failed_smoke_stops_only_the_candidate(server, rollout):
-    with undisturbed(server):
-        process = rollout("--smoke-expect", "what no random model says", max_num_seqs=5)
-        assert "without 'what no random model says'" in finish(process, 1)
-    assert (process.record()["outcome"], process.record()["is_restored"]) == ("failed", True)
-
-
+@pytest.mark.full
 def test_a_killed_rollout_frees_the_lock_and_ctrl_c_restores(server, rollout):
     with undisturbed(server):
         killed = rollout(max_num_seqs=5)
@@ -236,25 +270,18 @@ def test_a_killed_rollout_frees_the_lock_and_ctrl_c_restores(server, rollout):
     assert interrupted.record()["outcome"] == "interrupted"
 
 
+@pytest.mark.full
 def test_a_change_of_user_config_restarts_nothing(server, rollout):
-    size = server.replicas()[0]["max_num_seqs"]
+    """The rollout under load has left max_num_seqs at 9."""
     admission = {"name": "Admission", "user_config": {"power_budget_watts": 900}}
     with undisturbed(server):
-        process = rollout(deployments=[admission], **({"max_num_seqs": 7} if size == 7 else {}))
+        process = rollout(deployments=[admission], max_num_seqs=9)
         finish(process, 0)
     assert process.record()["method"] == "live"
     assert server.http.get("/status").json()["power"]["budget_watts"] == 900
 
 
-def test_a_neighbour_that_restarts_fails_the_rollout_and_one_that_is_down_stops_it_beforehand(server, rollout):
-    with undisturbed(server), Vllm().serving() as other:
-        process = rollout("--neighbour", other.url, max_num_seqs=5)
-        read_until(process, "Deploying")
-        other.restart()
-        assert f"{other.url} has changed its start_time" in finish(process, 1)
-    assert "It must be healthy before a rollout" in finish(rollout("--neighbour", other.url), 1)
-
-
+@pytest.mark.full
 def test_after_a_rollout_is_killed_in_its_gap_the_next_one_says_so_and_opens_the_route(server, rollout):
     killed = rollout("--stop-first")
     read_until(killed, "Deploying")
@@ -265,12 +292,3 @@ def test_after_a_rollout_is_killed_in_its_gap_the_next_one_says_so_and_opens_the
     assert "no model serves its route" in finish(interrupted, 1) and server.http.get("/ready").status_code == 503
     finish(rollout(max_num_seqs=3), 0)
     assert routes(server) == {"/": "glm-ray", "/neighbour": "neighbour"} and server.replicas()[0]["max_num_seqs"] == 3
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("option", "method"), [("--stop-first", "stop first"), ("--restart", "side by side")])
-def test_an_unchanged_config_can_be_loaded_anew(server, rollout, option, method):
-    old, process = pids(server), rollout(option, max_num_seqs=3)
-    finish(process, 0)
-    assert process.record()["method"] == method and pids(server) != old
-    assert server.complete([1]) and len(routes(server)) == 2
