@@ -1,15 +1,12 @@
-"""What the kernels and their twins take and return."""
+"""The interface of the kernels: the records that they take and return, and then `KernelBackend`, the operations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-
-KernelBackend = ModuleType
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -199,3 +196,267 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued on it."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class PlannedAttention(Protocol):
+    """Causal GQA over the paged cache, for steps whose lengths the host knows."""
+
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        """Called once in each step, for all layers."""
+
+    def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]."""
+
+
+class KernelBackend(Protocol):
+    """Every operation that a model runs on its device. A backend is a module with these functions.
+
+    `reference` is plain PyTorch, defines the results, and serves on the CPU. `triton.backend` serves on GPUs, and runs
+    on meta tensors for the memory plan. `runtime.dispatch` chooses one, and there mypy checks both against this class.
+
+    A `group` is the number of neighbouring columns that share an FP8 scale; None leaves activations unquantised.
+    A `cos_sin` of MLA or the indexer is [tokens, rope width]: the cosine and the sine of each pair of columns.
+    """
+
+    # Norms and quantisation
+
+    def quantise(self, x: Tensor, group: int | None) -> Activations:
+        """x [tokens, width] in FP8, with the scales that take each group's largest magnitude to FP8's largest."""
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
+    ) -> tuple[Tensor, Activations]:
+        """Adds `update` to residual [tokens, hidden] in place, and returns its norm, plain and quantised."""
+
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of each head of x [tokens, heads * width], times the sigmoid of `gate`."""
+
+    def mhc_mix(
+        self,
+        streams: Tensor,
+        update: Tensor | None,
+        gates: Tensor | None,
+        connection: MhcWeights,
+        weight: Tensor,
+        eps: float,
+        group: int | None,
+    ) -> tuple[Tensor, Activations, Tensor]:
+        """Adds the last sublayer's `update` to mHC's residual streams [tokens, n, hidden] in place, by its `gates`.
+
+        Returns the next sublayer's normed input, plain and quantised, and that sublayer's float32 gates
+        [tokens, n + n * n]: what each stream gets of the output, then [from, to] what the streams get of each other.
+        """
+
+    # The custom all-reduce
+
+    def one_shot_all_reduce(self, part: Tensor, buffers: AllReduceBuffers) -> Tensor:
+        """Replaces part [tokens, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
+
+    def all_reduce_add_rms_norm(
+        self, residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, buffers: AllReduceBuffers
+    ) -> tuple[Tensor, Activations]:
+        """`add_rms_norm`, whose update is the sum of every rank's `part`."""
+
+    # GEMMs
+
+    def linear(self, x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        """x [tokens, in] and weight [out, in] to [tokens, out]."""
+
+    def swiglu(self, x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
+        """silu(gate x) * (up x), with both clamped by `limit`. gate_up [2 * width, in] has the gate's rows first."""
+
+    def linear_plain(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`linear` for a weight that is never quantised."""
+
+    def linear_float32(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        """`linear_plain`, never rounded below float32: for the router's logits and the model's."""
+
+    def batched_gemm(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        """x [heads, tokens, k] times weights [heads, k, n], into out [heads, tokens, n]."""
+
+    # Mixture of experts
+
+    def grouped_top_k(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Logits [tokens, experts] to int32 expert ids and float32 weights: the best first, then any shared expert.
+
+        The bias changes only which experts are chosen. Ties go to the lower id, so that all ranks agree.
+        """
+
+    def routed_experts(
+        self,
+        x: Activations,
+        expert_ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        dtype: torch.dtype,
+        shared: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
+        """The weighted outputs of each token's experts, plus `shared`: x [tokens, hidden] to [tokens, hidden]."""
+
+    # GQA
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        norms: Tensor | None,
+        eps: float,
+        cos_sin: Tensor,
+        positions: Tensor,
+        slot_mapping: Tensor,
+        cache: Tensor,
+    ) -> Tensor:
+        """Returns the rotated queries [tokens, heads, width], and writes the rotated keys and the values to the cache.
+
+        qkv [tokens, (query + 2 key_value) * width]; norms [2, width], for queries and keys; cos_sin [positions,
+        rope width], cosines first; cache [pages, page size, 2, key_value, width]. Column i is rotated with column
+        i + rope width / 2, and the columns after the rope width are left alone.
+        """
+
+    def PagedAttention(
+        self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+    ) -> PlannedAttention:
+        """A class in each backend. All layers of a model share one instance."""
+
+    def gqa_decode(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int) -> Tensor:
+        """`PagedAttention` with no plan, for sequences of `tokens_per_seq` tokens whose first names the slot."""
+
+    # MLA
+
+    def store_mla_cache(
+        self,
+        projected: Tensor,
+        query_norm: Tensor,
+        eps: float,
+        group: int | None,
+        cos_sin: Tensor | None,
+        slot_mapping: Tensor,
+        cache: MlaCache,
+    ) -> tuple[Tensor, Activations]:
+        """`projected` has for each token the queries' latent, the KV latent, the rope key, and padding.
+
+        Writes the second and third to the cache, and returns the first's norm, plain and quantised.
+        """
+
+    def rotate_ends(self, q: Tensor, cos_sin: Tensor) -> None:
+        """Applies rope to the last columns of each head of q [tokens, heads, width], in place."""
+
+    def mla_attention(
+        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
+    ) -> Tensor:
+        """Absorbed MLA for the step's first tokens, over all earlier positions or over DSA's `selection`.
+
+        q [heads, tokens, rank + rope width] to weighted sums of latents [heads, tokens, rank].
+        """
+
+    def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+        """Attention over one sequence's k and v [keys, heads, width]. Causal queries are its last tokens.
+
+        Returns the output [tokens, heads, width], and the log-sum-exp [tokens, heads] by which parts are merged.
+        """
+
+    # DSA's indexer. `projected` has for each token its key, with K-pool its gate, and its heads' weights.
+
+    def store_index_keys(
+        self,
+        projected: Tensor,
+        weights: IndexKeyWeights,
+        cos_sin: Tensor | None,
+        metadata: AttentionMetadata,
+        keys: Tensor,
+        windows: Tensor | None,
+    ) -> None:
+        """Writes to keys [pages, pools per page, width] for each token that ends a pool."""
+
+    def index_queries(
+        self, q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """q [tokens, heads, width] rotated, in `dtype`, and float32 weights [tokens, heads] with any FP8 scales."""
+
+    def index_scores(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        keys: Tensor,
+        metadata: AttentionMetadata,
+        selection: Selection,
+        first_token: int,
+        scores: Tensor,
+        one_sequence: bool,
+    ) -> None:
+        """Fills scores [tokens, pools] for the step's tokens from `first_token` on. Its width is a multiple of 16.
+
+        Scores are undefined past the complete pools that a token sees, and for a token that needs no selection.
+        """
+
+    def select_best(
+        self, scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
+    ) -> None:
+        """Fills `selection` from `first_token` on with the best pools, by position. Ties go to the earlier one."""
+
+    # KDA. qkv is [tokens, 3 * heads * width], forget and out are [tokens, heads * width], and beta is [tokens, heads].
+    # The state is matrices [blocks, heads, value, key], and windows of qkv, which only the last two operations change.
+
+    def kda_decode(
+        self,
+        qkv: Tensor,
+        forget: Tensor,
+        beta: Tensor,
+        weights: KdaWeights,
+        matrices: Tensor,
+        windows: Tensor,
+        slots: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Advances each of `slots` by one token. Those are the step's first tokens."""
+
+    def kda_chunks(
+        self,
+        qkv: Tensor,
+        forget: Tensor,
+        beta: Tensor,
+        weights: KdaWeights,
+        matrices: Tensor,
+        windows: Tensor,
+        runs: Runs,
+        out: Tensor,
+    ) -> None:
+        """Advances the sequences of `runs` through their chunks, and writes their checkpoints on the way."""
+
+    def kda_verify(
+        self,
+        qkv: Tensor,
+        forget: Tensor,
+        beta: Tensor,
+        weights: KdaWeights,
+        matrices: Tensor,
+        windows: Tensor,
+        slots: Tensor,
+        tokens_per_seq: int,
+        out: Tensor | None,
+        counts: Tensor | None,
+    ) -> None:
+        """For a verify step: sequences of `tokens_per_seq` tokens, of which the first names the slot.
+
+        Without `counts`, it fills `out` and leaves the matrices alone. With it, they advance by so many tokens each.
+        """
+
+    def slide_windows(self, x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:
+        """Moves windows [blocks, size, width] past x [tokens, width], and writes them to the checkpoints on the way."""
+
+    def keep_windows(self, x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
+        """After a verify step, moves each sequence's window past the first `counts` of its tokens in x."""
+
+    # Sampling
+
+    def process_logits(self, logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
+        """Copies some rows of logits, with a repetition penalty and a mask of allowed tokens.
+
+        `sets` is int32, with a bit for each token id. Each row of choices [outputs, 3] names a row of `logits`, and
+        the rows of `sets` with its allowed and its repeated tokens. A negative one means all allowed, or none repeated.
+        """
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Sampled:
+        """One token for each row of float32 logits. The noise depends only on the slot's seed and the position."""

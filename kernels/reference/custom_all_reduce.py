@@ -9,24 +9,24 @@ from glm_ray.kernels.interface import Activations, AllReduceBuffers
 from glm_ray.kernels.reference.norm import add_rms_norm
 
 
-def one_shot_all_reduce(part: Tensor, all_reduce_buffers: AllReduceBuffers) -> Tensor:
+def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
     """Replace `part` [rows, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
-    rank, rows, patience = all_reduce_buffers.rank, len(part), all_reduce_buffers.patience
-    own_counts = all_reduce_buffers.counts[rank][:rows]
+    rank, rows, patience = buffers.rank, len(part), buffers.patience
+    own_counts = buffers.counts[rank][:rows]
     count = own_counts[:, rank] + 1
     metadata = torch.arange(rows, device=part.device), count & 1
-    for parts in all_reduce_buffers.parts:
+    for parts in buffers.parts:
         parts[:, :, rank][metadata] = part
-    for counts in all_reduce_buffers.counts:
+    for counts in buffers.counts:
         counts[:rows, rank] = count
     while patience and (own_counts - count[:, None]).min() < 0:
         patience -= patience > 0
         time.sleep(0)
-    first, *others = all_reduce_buffers.parts[rank][metadata].float().unbind(1)
+    first, *others = buffers.parts[rank][metadata].float().unbind(1)
     return part.copy_(sum(others, first))
 
 
 def all_reduce_add_rms_norm(
-    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, all_reduce_buffers: AllReduceBuffers
+    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, buffers: AllReduceBuffers
 ) -> tuple[Tensor, Activations]:
-    return add_rms_norm(residual, one_shot_all_reduce(part, all_reduce_buffers), weight, eps, group)
+    return add_rms_norm(residual, one_shot_all_reduce(part, buffers), weight, eps, group)

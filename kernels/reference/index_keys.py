@@ -10,10 +10,10 @@ from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import store_rows
 
 
-def _turn_starts(x: Tensor, turns: Tensor | None) -> Tensor:
-    if turns is None:
+def _turn_starts(x: Tensor, cos_sin: Tensor | None) -> Tensor:
+    if cos_sin is None:
         return x.float()
-    return torch.cat([turn_pairs(x[..., : turns.shape[1]], turns[:, None]), x[..., turns.shape[1] :]], -1)
+    return torch.cat([turn_pairs(x[..., : cos_sin.shape[1]], cos_sin[:, None]), x[..., cos_sin.shape[1] :]], -1)
 
 
 def _with_earlier_rows(x: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _with_earlier_rows(x: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
 def store_index_keys(
     projected: Tensor,
     weights: IndexKeyWeights,
-    turns: Tensor | None,
+    cos_sin: Tensor | None,
     metadata: AttentionMetadata,
     keys: Tensor,
     windows: Tensor | None,
@@ -36,7 +36,7 @@ def store_index_keys(
     pools = projected[:, None] if windows is None else _with_earlier_rows(projected, windows, metadata.slots)
     pool, pools = pools.shape[1], pools.float()
     normed = _turn_starts(
-        functional.layer_norm(pools[..., :width], (width,), weights.norm[0], weights.norm[1], weights.eps), turns
+        functional.layer_norm(pools[..., :width], (width,), weights.norm[0], weights.norm[1], weights.eps), cos_sin
     )
     if weights.pool_bias is not None:
         normed = normed * (pools[..., width : 2 * width] + weights.pool_bias).softmax(1)
@@ -44,9 +44,9 @@ def store_index_keys(
     store_rows(keys, metadata.slot_mapping[ends] // pool, normed.sum(1)[ends])
 
 
-def index_queries(q: Tensor, projected: Tensor, turns: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def index_queries(q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """q [rows, heads, width] turned, in `dtype`, and float32 weights [rows, heads] that take in any FP8 scales."""
-    turned, weights = _turn_starts(q, turns), projected[:, -q.shape[1] :].float()
+    turned, weights = _turn_starts(q, cos_sin), projected[:, -q.shape[1] :].float()
     if dtype != FP8:
         return turned.to(dtype), weights
     values, scale = quantise(turned, q.shape[2])

@@ -12,17 +12,17 @@ def index_scores(
     keys: Tensor,
     metadata: AttentionMetadata,
     selection: Selection,
-    first_row: int,
+    first_token: int,
     scores: Tensor,
     one_sequence: bool,
 ) -> None:
-    """Fill scores [rows, keys] for the step's rows from `first_row` on.
+    """Fill scores [rows, keys] for the step's rows from `first_token` on.
 
     Scores are undefined past the complete pools that a row sees, and in a row that needs no selection.
     """
     step = len(scores) if one_sequence else 1
     for start in range(0, len(scores), step):
-        rows = slice(first_row + start, first_row + start + step)
+        rows = slice(first_token + start, first_token + start + step)
         seen = (int(metadata.positions[rows.stop - 1]) + 1) // selection.pool
         pages = metadata.page_tables[metadata.slots[rows.start], : seen // keys.shape[1] + 1]
         own = keys[pages].flatten(0, 1)[:seen].float()

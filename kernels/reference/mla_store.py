@@ -8,10 +8,10 @@ from glm_ray.kernels.reference.norm import add_rms_norm, rms_norm
 from glm_ray.kernels.reference.rope import store_rows
 
 
-def turn_pairs(x: Tensor, turns: Tensor) -> Tensor:
-    """x [..., width] in float32, by turns [..., width] that hold each pair's cosine and sine."""
-    pairs, turns = (torch.view_as_complex(each.float().unflatten(-1, (-1, 2)).contiguous()) for each in (x, turns))
-    return torch.view_as_real(pairs * turns).flatten(-2)
+def turn_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """x [..., width] in float32, by cos_sin [..., width] that hold each pair's cosine and sine."""
+    pairs, cos_sin = (torch.view_as_complex(each.float().unflatten(-1, (-1, 2)).contiguous()) for each in (x, cos_sin))
+    return torch.view_as_real(pairs * cos_sin).flatten(-2)
 
 
 def store_mla_cache(
@@ -19,7 +19,7 @@ def store_mla_cache(
     query_norm: Tensor,
     eps: float,
     group: int | None,
-    turns: Tensor | None,
+    cos_sin: Tensor | None,
     slot_mapping: Tensor,
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
@@ -30,12 +30,12 @@ def store_mla_cache(
     query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
     rank = cache.latents.shape[2]
     store_rows(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
-    if turns is not None and cache.rope_keys is not None:
-        store_rows(cache.rope_keys, slot_mapping, turn_pairs(rest[:, rank : rank + turns.shape[1]], turns))
+    if cos_sin is not None and cache.rope_keys is not None:
+        store_rows(cache.rope_keys, slot_mapping, turn_pairs(rest[:, rank : rank + cos_sin.shape[1]], cos_sin))
     return add_rms_norm(query, None, query_norm, eps, group)
 
 
-def rotate_ends(q: Tensor, turns: Tensor) -> None:
+def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
     """Turn the last columns of each head of q [rows, heads, width], in place."""
-    ends = q[..., -turns.shape[1] :]
-    ends.copy_(turn_pairs(ends, turns[:, None]))
+    ends = q[..., -cos_sin.shape[1] :]
+    ends.copy_(turn_pairs(ends, cos_sin[:, None]))

@@ -8,10 +8,10 @@ from glm_ray.kernels.reference.mla import cache_rows_of
 
 
 def select_best(
-    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int
+    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
-    """Fill the selection's rows from `first_row` on, in order of position. Ties go to the earlier one."""
-    rows, count = slice(first_row, first_row + len(scores)), selection.slot_mapping.shape[1]
+    """Fill the selection's rows from `first_token` on, in order of position. Ties go to the earlier one."""
+    rows, count = slice(first_token, first_token + len(scores)), selection.slot_mapping.shape[1]
     seen = (metadata.positions[rows, None] + 1) // selection.pool
     visible = scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= seen, -torch.inf)
     best = visible.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values

@@ -11,20 +11,14 @@ from torch import Tensor
 from triton.language import target_info
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.runtime import ahead
+from glm_ray.kernels.runtime import ahead, devices
 
-HOPPER = (9, 0)
 _listeners: list[Callable[[str], None]] = []
-_kernels: list[Any] = []
-
-
-@ahead.per_gpu
-def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+LAUNCHERS: list["Launcher"] = []  # one for each Triton kernel that has been imported
 
 
 def is_hopper(device: torch.device) -> bool:
-    return _capability(device) == HOPPER
+    return devices.architecture(device).nvrtc_target == "sm_90a"
 
 
 @triton.jit
@@ -73,8 +67,8 @@ def compile_options(warps: int, stages: int) -> dict[str, Any]:
 @cache
 def _settle_cache_keys() -> None:
     """Triton's key for a kernel depends on which others it has hashed before, and threads would take any order."""
-    for kernel in sorted(_kernels, key=lambda each: each.fn.__name__):
-        getattr(kernel, "cache_key", None)  # the interpreter has none
+    for launcher in sorted(LAUNCHERS, key=lambda launcher: launcher.kernel.fn.__name__):
+        getattr(launcher.kernel, "cache_key", None)  # the interpreter has none
 
 
 def _cache_launcher(variant: Any) -> None:
@@ -95,7 +89,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        _kernels.append(kernel)
+        LAUNCHERS.append(self)
         self.variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
@@ -116,7 +110,7 @@ class Launcher:
                 compiled[*grid, 1](*tensors, *integers, *constants)
             return
         _settle_cache_keys()
-        options = compile_options(warps, stages) | {"launch_pdl": is_hopper(first.device)}
+        options = compile_options(warps, stages) | {"launch_pdl": devices.architecture(first.device).uses_pdl}
         if first.is_meta:
             compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
             ahead.ask((self, key), lambda _: _cache_launcher(compile_only()))

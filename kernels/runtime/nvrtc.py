@@ -9,23 +9,24 @@ import hashlib
 import struct
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.runtime import ahead, launch
+from glm_ray.kernels.runtime import ahead, devices, launch
+from glm_ray.kernels.runtime.architectures import Architecture
 
-ALL_SHARED_BYTES = 227 * 1024
 _FOLDER = Path(__file__).parents[1] / "sm90"
 _MAX_ARGUMENT_BYTES = 512
+_CHECKSUM_BYTES = 32
 
 
-@ahead.per_gpu
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+class CompiledKernel(NamedTuple):
+    machine_code: bytes
+    report: str  # the compiler's warnings, and the registers and stack that the kernel uses
 
 
 def _checked(results: tuple[Any, ...]) -> Any:
@@ -34,25 +35,29 @@ def _checked(results: tuple[Any, ...]) -> Any:
     return results[-1]
 
 
-def machine_code(name: str, constants: dict[str, int]) -> bytes:
-    """Kept in Triton's cache, under all that it is made from. This file has the compiler's options."""
+def cached_kernel(name: str, constants: dict[str, int], target: str) -> CompiledKernel:
+    """Compiles the kernel unless Triton's cache has it. The key includes this file, for the compiler's options."""
     from cuda.bindings import nvrtc
 
     sources = [path.read_text() for path in (_FOLDER / f"{name}.cu", *sorted(_FOLDER.glob("*.cuh")), Path(__file__))]
-    kept = get_cache_manager(hashlib.sha256(repr((sources, constants, nvrtc.nvrtcVersion())).encode()).hexdigest())
-    entry = Path(path).read_bytes() if (path := kept.get_file(name)) else b""
-    if entry[:32] != hashlib.sha256(code := entry[32:]).digest():  # missing, or cut short by a crash
-        code = compile_kernel(name, constants)[0]
-        kept.put(hashlib.sha256(code).digest() + code, name)
-    return code
+    key = repr((sources, constants, target, nvrtc.nvrtcVersion()))
+    cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    entry = Path(path).read_bytes() if (path := cache.get_file(name)) else b""
+    checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if checksum == hashlib.sha256(content).digest():  # an entry may be missing, or cut short by a crash
+        report, machine_code = content.split(b"\0", 1)
+        return CompiledKernel(machine_code, report.decode())
+    compiled = compile_kernel(name, constants, target)
+    content = compiled.report.encode() + b"\0" + compiled.machine_code
+    cache.put(hashlib.sha256(content).digest() + content, name)
+    return compiled
 
 
-def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:
-    """The machine code, and the compiler's report."""
+def compile_kernel(name: str, constants: dict[str, int], target: str) -> CompiledKernel:
     from cuda.bindings import nvrtc
 
     program = _checked(nvrtc.nvrtcCreateProgram((_FOLDER / f"{name}.cu").read_bytes(), name.encode(), 0, [], []))
-    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v", f"--include-path={_FOLDER}"]
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v", f"--include-path={_FOLDER}"]
     options += [f"-D{key}={value:d}" for key, value in constants.items()]
     (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -62,7 +67,7 @@ def compile_kernel(name: str, constants: dict[str, int]) -> tuple[bytes, str]:
     code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
     _checked(nvrtc.nvrtcGetCUBIN(program, code))
     _checked(nvrtc.nvrtcDestroyProgram(program))
-    return code, report[:-1].decode()
+    return CompiledKernel(code, report[:-1].decode())
 
 
 def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
@@ -106,22 +111,25 @@ def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], coun
 
 
 class _Variant:
-    def __init__(self, name: str, constants: dict[str, int], layout: str, early: bool, stays: bool) -> None:
+    def __init__(
+        self, name: str, constants: dict[str, int], architecture: Architecture, layout: str, early: bool, stays: bool
+    ) -> None:
         from cuda.bindings import driver
 
         launch.report_compilation(name)
-        module = _checked(driver.cuModuleLoadData(machine_code(name, constants)))
+        machine_code = cached_kernel(name, constants, architecture.nvrtc_target).machine_code
+        module = _checked(driver.cuModuleLoadData(machine_code))
         self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         names = driver.CUfunction_attribute
         threads, static_bytes = (
             _checked(driver.cuFuncGetAttribute(each, function))
             for each in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
         )
-        room = ALL_SHARED_BYTES - static_bytes
+        room = architecture.shared_memory_bytes - static_bytes
         _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
         timing = driver.CUlaunchAttribute()
         timing.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        timing.value.programmaticStreamSerializationAllowed = int(early)
+        timing.value.programmaticStreamSerializationAllowed = int(early and architecture.uses_pdl)
         self._config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
         self._most_blocks = 2**31
@@ -151,6 +159,9 @@ class Kernel:
         self.name, self._options = name, (early, stays)
         self._variants: dict[tuple[int, ...], _Variant] = {}
 
+    def runs_on(self, device: torch.device) -> bool:
+        return self.name in devices.architecture(device).tuned_kernels
+
     def __call__(
         self,
         grid: tuple[int, int],
@@ -160,12 +171,15 @@ class Kernel:
         maps: bytes = b"",
         **constants: int,
     ) -> None:
-        key = tuple(constants.values())
-        if tensors[0] is not None and tensors[0].is_meta:
-            ahead.ask((self, key), lambda _: machine_code(self.name, constants))
+        key, first = tuple(constants.values()), tensors[0]
+        assert first is not None
+        if first.is_meta:
+            target = devices.architecture(first.device).nvrtc_target
+            ahead.ask((self, key), lambda _: cached_kernel(self.name, constants, target))
             return
         if key not in self._variants:
             layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(each) is float else "i" for each in numbers)
-            self._variants[key] = _Variant(self.name, constants, layout, *self._options)
+            architecture = devices.architecture(first.device)
+            self._variants[key] = _Variant(self.name, constants, architecture, layout, *self._options)
         pointers = [0 if each is None else each.data_ptr() for each in tensors]
         self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata, upload
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, page_map
+from glm_ray.kernels.runtime.nvrtc import Kernel, page_map
+from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 _TILE = 128  # of rows, of keys, and a head's width
 _kernel = Kernel("chunk_attention", early=True)
 
 
 def suits(heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> bool:
-    return is_hopper(device) and dtype == kv_dtype == torch.bfloat16 and heads.width == _TILE
+    return _kernel.runs_on(device) and dtype == kv_dtype == torch.bfloat16 and heads.width == _TILE
 
 
 class Chunks:

@@ -7,18 +7,24 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import FP8, Activations, Packing, Weight
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors, tensor_map
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.nvrtc import Kernel, tensor_map
+from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 TILE_ROWS = 128
 _kernel = Kernel("gemm")
 
 
 def suits(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
+    return _kernel.runs_on(weight.values.device) and takes_weight(weight, dtype, gated)
+
+
+def takes_weight(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
+    """Whether the shape and format are ones that the CUDA GEMMs, large and skinny, are written for."""
     n, k = weight.values.shape[-2:]
     is_whole = n % (256 if gated else 128) == 0 and k * weight.values.itemsize % 128 == 0
     has_format = weight.scale is None or weight.block in ((1, k), (128, 128))
-    return is_hopper(weight.values.device) and dtype == torch.bfloat16 and is_whole and has_format
+    return dtype == torch.bfloat16 and is_whole and has_format
 
 
 def weight_format(weight: Weight) -> int:
@@ -44,7 +50,7 @@ def multiply(
     out = values.new_empty((num_rows, n // 2 if gated else n), dtype=FP8 if quantises else torch.bfloat16)
     out_scale = values.new_empty((num_rows, n // 256), dtype=torch.float32) if quantises else None
     _kernel(
-        (min(multiprocessors(values.device), row_tiles * cdiv(n, 256)), 1),
+        (min(devices.multiprocessors(values.device), row_tiles * cdiv(n, 256)), 1),
         ALL_SHARED_BYTES,
         (x.values, x.scale, weight.scale, bias, out, out_scale, routes, tiles),
         (

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import FP8, AttentionMetadata, Selection
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel
+from glm_ray.kernels.runtime.nvrtc import Kernel
+from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 _SPAN_KEYS = 4096
 _SCORING_BYTES = 96 * 1024
@@ -14,7 +14,7 @@ _scores, _selection = Kernel("index_scores"), Kernel("select_best")
 
 
 def suits_scoring(q: Tensor, keys: Tensor) -> bool:
-    return is_hopper(q.device) and (q.dtype, *q.shape[1:]) == (FP8, 32, 128) and keys.shape[1] % 4 == 0
+    return _scores.runs_on(q.device) and (q.dtype, *q.shape[1:]) == (FP8, 32, 128) and keys.shape[1] % 4 == 0
 
 
 def score(
@@ -42,7 +42,7 @@ def suits_selecting(scores: Tensor, metadata: AttentionMetadata, selection: Sele
     """By the longest possible row, so that the choice is the same in every step."""
     most_keys = metadata.page_tables.shape[1] * page_size // selection.pool
     fits = _SELECTING_BYTES + most_keys // 8 <= ALL_SHARED_BYTES
-    return is_hopper(scores.device) and selection.slot_mapping.shape[1] <= 2048 and fits
+    return _selection.runs_on(scores.device) and selection.slot_mapping.shape[1] <= 2048 and fits
 
 
 def select(scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int) -> None:

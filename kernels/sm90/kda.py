@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import KDA_TILE_TOKENS, L2_EPS
-from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import Kernel
 
 _SHARED_BYTES = 75 * 1024
@@ -12,7 +11,7 @@ _kernel = Kernel("solve_tiles")
 
 
 def suits(qkv: Tensor, taps: int, width: int) -> bool:
-    return is_hopper(qkv.device) and (qkv.dtype, taps, width, KDA_TILE_TOKENS) == (torch.bfloat16, 4, 128, 32)
+    return _kernel.runs_on(qkv.device) and (qkv.dtype, taps, width, KDA_TILE_TOKENS) == (torch.bfloat16, 4, 128, 32)
 
 
 def solve_tiles(blocks: int, tensors: tuple[Tensor, ...], lowest: float, heads: int, window_stride: int) -> None:

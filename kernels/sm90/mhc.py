@@ -5,8 +5,8 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import MhcWeights
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel
+from glm_ray.kernels.runtime.nvrtc import Kernel
+from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 _MIN_ROWS = 1024  # every cluster first fetches the whole projection
 _BLOCK_COLUMNS, _MAX_BLOCKS = 1024, 8
@@ -16,7 +16,7 @@ _kernel = Kernel("mhc_mix", early=True, stays=True)
 def suits(streams: Tensor, group: int | None) -> bool:
     rows, _, hidden = streams.shape
     is_whole = hidden % _BLOCK_COLUMNS == 0 and hidden // _BLOCK_COLUMNS <= _MAX_BLOCKS and group in (None, 128)
-    return is_hopper(streams.device) and streams.dtype == torch.bfloat16 and is_whole and rows >= _MIN_ROWS
+    return _kernel.runs_on(streams.device) and streams.dtype == torch.bfloat16 and is_whole and rows >= _MIN_ROWS
 
 
 def mix(

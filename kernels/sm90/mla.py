@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import MlaCache
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import ALL_SHARED_BYTES, Kernel, multiprocessors
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.nvrtc import Kernel
+from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 from glm_ray.kernels.triton.mla_store import cache_layout
 
 _kernel = Kernel("mla_attention", early=True)
@@ -15,12 +16,12 @@ _kernel = Kernel("mla_attention", early=True)
 
 def suits(q: Tensor, cache: MlaCache) -> bool:
     is_bf16 = q.dtype == cache.latents.dtype == torch.bfloat16
-    return is_hopper(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
+    return _kernel.runs_on(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
 
 
 def room(device: torch.device) -> int:
     """The blocks that the GPU holds at once."""
-    return multiprocessors(device)
+    return devices.multiprocessors(device)
 
 
 def attend(

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from glm_ray.integers import cdiv
-from glm_ray.kernels.runtime.launch import is_hopper
 from glm_ray.kernels.runtime.nvrtc import Kernel
 
 _MAX_THREADS = 1024
@@ -12,7 +11,7 @@ _kernel = Kernel("pack", early=True)
 
 
 def suits(expert_ids: Tensor, num_experts: int) -> bool:
-    return is_hopper(expert_ids.device) and num_experts <= _MAX_THREADS
+    return _kernel.runs_on(expert_ids.device) and num_experts <= _MAX_THREADS
 
 
 def pack(expert_ids: Tensor, routes: Tensor, tiles: Tensor, tile_rows: int, num_experts: int) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Weight
-from glm_ray.kernels.runtime.launch import is_hopper
-from glm_ray.kernels.runtime.nvrtc import Kernel, multiprocessors, tensor_map
-from glm_ray.kernels.sm90.gemm import weight_format
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.nvrtc import Kernel, tensor_map
+from glm_ray.kernels.sm90.gemm import takes_weight, weight_format
 
 MAX_DENSE_ROWS, MAX_EXPERT_ROWS = 64, 16
 _MAX_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
@@ -45,12 +45,22 @@ def _down_shape(rows: int) -> tuple[int, int]:
 
 def suits_plain(x: Tensor, weight: Tensor) -> bool:
     (rows, k), n = x.shape, len(weight)
-    return is_hopper(x.device) and x.dtype == torch.bfloat16 and rows <= MAX_DENSE_ROWS and n % 16 == k % 64 == 0
+    return _kernel.runs_on(x.device) and x.dtype == torch.bfloat16 and rows <= MAX_DENSE_ROWS and n % 16 == k % 64 == 0
 
 
-def suits_experts(expert_ids: Tensor, down: Weight) -> bool:
-    """Beside `gemm.suits` for both products."""
-    return len(expert_ids) <= MAX_EXPERT_ROWS and down.values.shape[2] <= _MAX_DOWN_DEPTH
+def suits_dense(rows: int, weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
+    return rows <= MAX_DENSE_ROWS and _kernel.runs_on(weight.values.device) and takes_weight(weight, dtype, gated)
+
+
+def suits_experts(rows: int, gate_up: Weight, down: Weight, dtype: torch.dtype) -> bool:
+    """skinny_down.cu reads the output of skinny_gemm.cu, so an architecture that has the one has the other."""
+    return (
+        rows <= MAX_EXPERT_ROWS
+        and down.values.shape[2] <= _MAX_DOWN_DEPTH
+        and _down_kernel.runs_on(down.values.device)
+        and takes_weight(gate_up, dtype, gated=True)
+        and takes_weight(down, dtype, gated=False)
+    )
 
 
 def _steps(weight: Weight) -> int:
@@ -74,7 +84,7 @@ def multiply(
 ) -> Tensor:
     n, steps, rows = weight.values.shape[-2], _steps(weight), len(x.values)
     top_k = 0 if expert_ids is None else expert_ids.shape[1]
-    tiles, room = cdiv(n, 64), multiprocessors(x.values.device)
+    tiles, room = cdiv(n, 64), devices.multiprocessors(x.values.device)
     shape = _first_shape(tiles * rows * top_k, room) if top_k else _dense_shape(rows, tiles, steps, room)
     out = x.values.new_empty((rows * max(1, top_k), n // 2 if gated else n), dtype=dtype)
     own_steps = steps // shape.splits

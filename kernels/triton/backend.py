@@ -1,9 +1,10 @@
-"""The GPU operations, under the same names as their twins in `reference`."""
+"""The `KernelBackend` of every GPU. Each launcher takes a CUDA kernel from sm90/ where one suits, else Triton's."""
 
-from glm_ray.kernels.triton.attention import PagedAttention, dense_attention
+from glm_ray.kernels.triton.attention import PagedAttention
 from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce
 from glm_ray.kernels.triton.experts import routed_experts
+from glm_ray.kernels.triton.flashinfer_attention import dense_attention
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.triton.gqa_decode import gqa_decode
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys

@@ -100,20 +100,18 @@ def _sum_add_rms_norm(
     store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
-def one_shot_all_reduce(part: Tensor, all_reduce_buffers: AllReduceBuffers) -> Tensor:
+def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
     rows, hidden = part.shape
-    constants = (all_reduce_buffers.rank, len(all_reduce_buffers.parts), hidden, next_power_of_2(hidden))
-    _one_shot_all_reduce(
-        (rows, 1), (part, all_reduce_buffers.addresses), constants, (all_reduce_buffers.patience,), warps=8
-    )
+    constants = (buffers.rank, len(buffers.parts), hidden, next_power_of_2(hidden))
+    _one_shot_all_reduce((rows, 1), (part, buffers.addresses), constants, (buffers.patience,), warps=8)
     return part
 
 
 def all_reduce_add_rms_norm(
-    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, all_reduce_buffers: AllReduceBuffers
+    residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, buffers: AllReduceBuffers
 ) -> tuple[Tensor, Activations]:
     out = Normed(len(residual), weight, eps, group)
-    tensors = (residual, part, all_reduce_buffers.addresses, *out.tensors)
-    constants = (all_reduce_buffers.rank, len(all_reduce_buffers.parts), *out.constants)
-    _sum_add_rms_norm((len(residual), 1), tensors, constants, (all_reduce_buffers.patience,), out.warps)
+    tensors = (residual, part, buffers.addresses, *out.tensors)
+    constants = (buffers.rank, len(buffers.parts), *out.constants)
+    _sum_add_rms_norm((len(residual), 1), tensors, constants, (buffers.patience,), out.warps)
     return out.result

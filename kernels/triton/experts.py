@@ -103,18 +103,21 @@ def _outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
     """[rows * top_k, hidden]"""
-    num_experts = gate_up.values.shape[0]
+    rows, num_experts = len(expert_ids), gate_up.values.shape[0]
+    if skinny.suits_experts(rows, gate_up, down, dtype):
+        hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
+        return skinny.multiply_down(hidden, down, expert_ids)
+
     rows_per_expert = expert_ids.numel() / num_experts
-    if sm90.suits(gate_up, dtype, gated=True) and sm90.suits(down, dtype, gated=False):
-        if skinny.suits_experts(expert_ids, down):
-            hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
-            return skinny.multiply_down(hidden, down, expert_ids)
-        # Triton gets only a range with a power of two in it, which the warm-up meets.
-        if rows_per_expert * max(1, 2 * skinny.MAX_EXPERT_ROWS / len(expert_ids)) > _MAX_TRITON_ROWS:
-            packing, quantises = pack(expert_ids, num_experts, sm90.TILE_ROWS), down.input_group == 128
-            x = sm90.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
-            x = x if quantises else quantise(x.values, down.input_group)
-            return sm90.multiply(x, down, gated=False, packing=packing).values
+    # Between the skinny GEMMs and the large one, Triton's is the fastest. The warm-up runs only powers of two, so
+    # Triton gets that range only if it reaches the first power of two above the skinny GEMMs' limit.
+    is_large = rows_per_expert * max(1, 2 * skinny.MAX_EXPERT_ROWS / rows) > _MAX_TRITON_ROWS
+    if is_large and sm90.suits(gate_up, dtype, gated=True) and sm90.suits(down, dtype, gated=False):
+        packing, quantises = pack(expert_ids, num_experts, sm90.TILE_ROWS), down.input_group == 128
+        x = sm90.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
+        if not quantises:
+            x = quantise(x.values, down.input_group)
+        return sm90.multiply(x, down, gated=False, packing=packing).values
 
     block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
     gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)

@@ -151,7 +151,7 @@ def multiply(
 
 def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
     rows = x.values.shape[0]
-    if rows <= skinny.MAX_DENSE_ROWS and sm90.suits(weight, dtype, gated):
+    if skinny.suits_dense(rows, weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
     if rows > _MAX_TRITON_ROWS and sm90.suits(weight, dtype, gated):
         return sm90.multiply(x, weight, gated=gated, **options).values

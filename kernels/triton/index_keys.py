@@ -21,7 +21,7 @@ def _store_index_keys(
     projected: tl.tensor,
     norm: tl.tensor,
     pool_bias: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     slot_mapping: tl.tensor,
@@ -53,8 +53,8 @@ def _store_index_keys(
     x -= tl.sum(x, 1, keep_dims=True) / WIDTH
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
     x = x * tl.load(norm + columns) + tl.load(norm + WIDTH + columns)
-    if turns is not None:
-        x = turn_pairs(x, turns + row * ROPE, ROPE)
+    if cos_sin is not None:
+        x = turn_pairs(x, cos_sin + row * ROPE, ROPE)
     if pool_bias is not None:
         gates = tl.load(source + WIDTH + columns).to(tl.float32) + tl.load(pool_bias + members * WIDTH + columns)
         shares = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
@@ -68,7 +68,7 @@ def _store_index_keys(
 def _index_queries(
     q: tl.tensor,
     projected: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     values: tl.tensor,
     weights: tl.tensor,
     STRIDE: tl.constexpr,
@@ -81,8 +81,8 @@ def _index_queries(
     heads = tl.arange(0, HEADS)
     offsets = (row * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
     x = tl.load(q + offsets).to(tl.float32)
-    if turns is not None:
-        x = turn_pairs(x, turns + row * ROPE, ROPE)
+    if cos_sin is not None:
+        x = turn_pairs(x, cos_sin + row * ROPE, ROPE)
     quantised, scale = to_fp8(x)
     tl.store(values + offsets, quantised)
     tl.store(weights + row * HEADS + heads, scale * tl.load(projected + (row + 1) * STRIDE - HEADS + heads))
@@ -91,18 +91,18 @@ def _index_queries(
 def store_index_keys(
     projected: Tensor,
     weights: IndexKeyWeights,
-    turns: Tensor | None,
+    cos_sin: Tensor | None,
     metadata: AttentionMetadata,
     keys: Tensor,
     windows: Tensor | None,
 ) -> None:
     rows, stride = projected.shape
     _, page_keys, width = keys.shape
-    rope = 0 if turns is None else turns.shape[1]
+    rope = 0 if cos_sin is None else cos_sin.shape[1]
     pool, block_stride = (1, 0) if windows is None else (windows.shape[1] + 1, windows.stride(0))
     _store_index_keys(
         (rows, 1),
-        (projected, weights.norm, weights.pool_bias, turns, *metadata[:3], keys, windows),
+        (projected, weights.norm, weights.pool_bias, cos_sin, *metadata[:3], keys, windows),
         (
             weights.eps,
             stride,
@@ -117,10 +117,15 @@ def store_index_keys(
     )
 
 
-def index_queries(q: Tensor, projected: Tensor, turns: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def index_queries(q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """On a GPU `dtype` is always FP8."""
     rows, heads, width = q.shape
     values, weights = torch.empty_like(q, dtype=dtype), q.new_empty((rows, heads), dtype=torch.float32)
-    constants = (projected.shape[1], whole_tile(heads, "index_n_heads"), width, 0 if turns is None else turns.shape[1])
-    _index_queries((rows, 1), (q, projected, turns, values, weights), constants)
+    constants = (
+        projected.shape[1],
+        whole_tile(heads, "index_n_heads"),
+        width,
+        0 if cos_sin is None else cos_sin.shape[1],
+    )
+    _index_queries((rows, 1), (q, projected, cos_sin, values, weights), constants)
     return values, weights

@@ -19,7 +19,7 @@ _SINGLE_TILE = (1, 128, 4, 5)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["first_row", "num_rows", "table_width"])
+@triton.jit(do_not_specialize=["first_token", "num_rows", "table_width"])
 def _index_scores(
     q: tl.tensor,
     weights: tl.tensor,
@@ -28,7 +28,7 @@ def _index_scores(
     slots: tl.tensor,
     page_tables: tl.tensor,
     scores: tl.tensor,
-    first_row: tl.tensor,
+    first_token: tl.tensor,
     num_rows: tl.tensor,
     table_width: tl.tensor,
     scores_width: tl.tensor,
@@ -43,7 +43,7 @@ def _index_scores(
 ) -> None:
     pdl_wait()
     tile_first = tl.program_id(0) * TILE_ROWS
-    last_row = first_row + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
+    last_row = first_token + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
     seen = (tl.load(positions + last_row) + 1) // POOL
     share = tl.cdiv(seen, tl.num_programs(1) * TILE_KEYS) * TILE_KEYS
     first, stop = tl.program_id(1) * share, tl.minimum(tl.program_id(1) * share + share, seen)
@@ -52,7 +52,7 @@ def _index_scores(
 
     table = page_tables + tl.load(slots + last_row) * table_width
     columns, rows = tl.arange(0, WIDTH), tile_first + tl.arange(0, TILE_ROWS)
-    heads = tl.minimum((first_row + tile_first) * HEADS + tl.arange(0, TILE_ROWS * HEADS), (last_row + 1) * HEADS - 1)
+    heads = tl.minimum((first_token + tile_first) * HEADS + tl.arange(0, TILE_ROWS * HEADS), (last_row + 1) * HEADS - 1)
     queries = tl.load(q + heads.to(tl.int64)[None, :] * WIDTH + columns[:, None])
     weight = tl.load(weights + heads)[None, :]
     for start in range(first, stop, TILE_KEYS):
@@ -72,13 +72,13 @@ def index_scores(
     keys: Tensor,
     metadata: AttentionMetadata,
     selection: Selection,
-    first_row: int,
+    first_token: int,
     scores: Tensor,
     one_sequence: bool,
 ) -> None:
     """The width of `scores` is a multiple of 16."""
     if one_sequence and sm90.suits_scoring(q, keys):
-        sm90.score(q, weights, keys, metadata, selection, first_row, scores)
+        sm90.score(q, weights, keys, metadata, selection, first_token, scores)
         return
     rows, scores_width = scores.shape
     tile_rows, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
@@ -87,7 +87,7 @@ def index_scores(
         (tiles, min(cdiv(_WANTED_PROGRAMS, tiles), cdiv(scores_width, 2 * tile_keys))),
         (q, weights, keys, metadata.positions, metadata.slots, metadata.page_tables, scores),
         (*q.shape[1:], keys.shape[1], keys.stride(0), count, selection.pool, tile_rows, tile_keys),
-        (first_row, rows, metadata.page_tables.shape[1], scores_width),
+        (first_token, rows, metadata.page_tables.shape[1], scores_width),
         warps,
         stages,
     )

@@ -13,10 +13,10 @@ from glm_ray.kernels.triton.norm import Normed, store_normed
 
 
 @triton.jit
-def turn_pairs(x: tl.tensor, turns: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
-    """The first ROPE columns of float32 x [any, width], by the cosines and sines at `turns`."""
+def turn_pairs(x: tl.tensor, cos_sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    """The first ROPE columns of float32 x [any, width], by the cosines and sines at `cos_sin`."""
     pairs = 2 * tl.arange(0, x.shape[1] // 2)[None, :]
-    cos, sin = tl.load(turns + pairs, pairs < ROPE, 1.0), tl.load(turns + pairs + 1, pairs < ROPE, 0.0)
+    cos, sin = tl.load(cos_sin + pairs, pairs < ROPE, 1.0), tl.load(cos_sin + pairs + 1, pairs < ROPE, 0.0)
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (x.shape[0], x.shape[1]))
 
@@ -25,7 +25,7 @@ def turn_pairs(x: tl.tensor, turns: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _store_mla_cache(
     projected: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     slot_mapping: tl.tensor,
     latents: tl.tensor,
     rope_keys: tl.tensor,
@@ -52,9 +52,9 @@ def _store_mla_cache(
     latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
     cache_row = tl.load(slot_mapping + row).to(tl.int64)
     page, offset = cache_row // PAGE_SIZE, cache_row % PAGE_SIZE
-    if turns is not None:
+    if cos_sin is not None:
         columns = tl.arange(0, ROPE)[None, :]
-        key = turn_pairs(tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), turns + row * ROPE, ROPE)
+        key = turn_pairs(tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + row * ROPE, ROPE)
         tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
     tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
@@ -65,7 +65,7 @@ def _store_mla_cache(
 @triton.jit
 def _rotate_ends(
     q: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROPE: tl.constexpr,
@@ -75,7 +75,7 @@ def _rotate_ends(
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, TILE_HEADS)[:, None]
     ends = q + (row * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
-    turned = turn_pairs(tl.load(ends, heads < HEADS).to(tl.float32), turns + row * ROPE, ROPE)
+    turned = turn_pairs(tl.load(ends, heads < HEADS).to(tl.float32), cos_sin + row * ROPE, ROPE)
     tl.debug_barrier()  # a small tile is read by several warps, and written by one
     tl.store(ends, turned, heads < HEADS)
 
@@ -94,17 +94,17 @@ def store_mla_cache(
     query_norm: Tensor,
     eps: float,
     group: int | None,
-    turns: Tensor | None,
+    cos_sin: Tensor | None,
     slot_mapping: Tensor,
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
     rows, stride = projected.shape
     out = Normed(rows, query_norm, eps, group)
-    tensors = (projected, turns, slot_mapping, *cache, *out.tensors)
+    tensors = (projected, cos_sin, slot_mapping, *cache, *out.tensors)
     _store_mla_cache((rows, 1), tensors, (stride, *cache_layout(cache), *out.constants))
     return out.result
 
 
-def rotate_ends(q: Tensor, turns: Tensor) -> None:
+def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
     rows, heads, width = q.shape
-    _rotate_ends((rows, 1), (q, turns), (heads, width, turns.shape[1], next_power_of_2(heads)))
+    _rotate_ends((rows, 1), (q, cos_sin), (heads, width, cos_sin.shape[1], next_power_of_2(heads)))

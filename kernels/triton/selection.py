@@ -133,7 +133,7 @@ def _write_best(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["first_row", "table_width"])
+@triton.jit(do_not_specialize=["first_token", "table_width"])
 def _select_best(
     scores: tl.tensor,
     positions: tl.tensor,
@@ -141,7 +141,7 @@ def _select_best(
     page_tables: tl.tensor,
     candidates: tl.tensor,
     selected: tl.tensor,
-    first_row: tl.tensor,
+    first_token: tl.tensor,
     table_width: tl.tensor,
     width: tl.tensor,
     COUNT: tl.constexpr,
@@ -150,7 +150,7 @@ def _select_best(
     TILE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = first_row + tl.program_id(0)
+    row = first_token + tl.program_id(0)
     seen = (tl.load(positions + row) + 1) // POOL
     if seen <= COUNT:
         return
@@ -175,11 +175,11 @@ def _select_best(
 
 
 def select_best(
-    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int
+    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
     """The width of `scores` is a multiple of 16."""
     if sm90.suits_selecting(scores, metadata, selection, page_size):
-        sm90.select(scores, metadata, selection, first_row, page_size)
+        sm90.select(scores, metadata, selection, first_token, page_size)
         return
     (rows, width), count = scores.shape, selection.slot_mapping.shape[1]
     tile = max(32, 2 * next_power_of_2(count))
@@ -188,6 +188,6 @@ def select_best(
         (rows, 1),
         (scores, metadata.positions, metadata.slots, metadata.page_tables, candidates, selection.slot_mapping),
         (count, selection.pool, page_size, tile),
-        (first_row, metadata.page_tables.shape[1], width),
+        (first_token, metadata.page_tables.shape[1], width),
         warps=min(16, max(1, tile // _WARP_KEYS)),
     )

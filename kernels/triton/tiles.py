@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from glm_ray.kernels.interface import Weight
-from glm_ray.kernels.runtime.ahead import per_gpu
+from glm_ray.kernels.runtime import devices
 
 Product = Literal["dense", "expert_gate_up", "expert_down"]
 
@@ -49,13 +49,6 @@ _TABLES: dict[Product, list[tuple[float, Tile, Tile]]] = {
 _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages: barriers and scales
 
 
-@per_gpu
-def shared_memory_bytes(device: torch.device) -> float:
-    if device.type != "cuda":  # the interpreter
-        return inf
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
-
-
 def is_block_scaled(weight: Weight) -> bool:
     return weight.scale is not None and weight.scale.shape[-1] > 1
 
@@ -65,10 +58,10 @@ def choose_tile(product: Product, rows_per_matrix: float, weight: Weight, block_
     tile = entry[2] if block_scaled else entry[1]
     if is_block_scaled(weight):  # a step along the depth must stay under one scale
         tile = tile._replace(depth_bytes=min(tile.depth_bytes, weight.block[1]))
-    room_bytes = shared_memory_bytes(weight.values.device) - _BARRIER_BYTES
+    room_bytes = devices.architecture(weight.values.device).shared_memory_bytes - _BARRIER_BYTES
     stage_bytes = (tile.rows + tile.columns) * tile.depth_bytes
     if tile.stages * stage_bytes > room_bytes:
-        tile = tile._replace(stages=int(room_bytes // stage_bytes))
+        tile = tile._replace(stages=room_bytes // stage_bytes)
     return tile
 
 
@@ -82,6 +75,6 @@ class LatentTile(NamedTuple):
 
 def choose_latent_tile(heads: int, device: torch.device) -> LatentTile:
     """Never one stage: ptxas 12.8 miscompiles that loop (tests/support/descriptors.py)."""
-    if shared_memory_bytes(device) < 200 * 1024:
+    if devices.architecture(device).shared_memory_bytes < 200 * 1024:
         return LatentTile(16, 32, 128, 4, 2)
     return LatentTile(16, 32, 128, 4, 3) if heads <= 16 else LatentTile(32, 64, 128, 4, 2)

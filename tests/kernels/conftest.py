@@ -1,11 +1,10 @@
-import sys
-
 import pytest
 import torch
 
-from glm_ray.kernels.runtime import launch
+from glm_ray.kernels.runtime import devices, launch
 from glm_ray.tools.doctor.interpreter import mend_interpreter
 from glm_ray.tools.doctor.operands import DEVICE
+from tests.support.hopper import pretend_architecture
 
 
 @pytest.fixture(autouse=True)
@@ -14,12 +13,11 @@ def seeded_and_mended():
     mend_interpreter()
 
 
-@pytest.fixture(params=["portable", "hopper"][: 1 + launch.is_hopper(DEVICE)])
+@pytest.fixture(params=["portable", "tuned"] if devices.architecture(DEVICE).tuned_kernels else ["portable"])
 def both_paths(request, monkeypatch):
-    """On Hopper, a test also runs as it would on other GPUs."""
+    """On a GPU that has tuned kernels, a test also runs as it would on one that has none."""
     if request.param == "portable":
-        monkeypatch.setattr(launch, "HOPPER", None)
-        for name, module in list(sys.modules.items()):
-            for each in vars(module).values() if name.startswith("glm_ray.kernels.") else ():
-                if isinstance(each, launch.Launcher):  # a variant remembers whether it is launched early
-                    monkeypatch.setattr(each, "variants", {})
+        portable = devices.architecture(DEVICE)._replace(uses_pdl=False, tuned_kernels=frozenset())
+        pretend_architecture(monkeypatch, portable)
+        for launcher in launch.LAUNCHERS:  # a variant remembers whether it is launched with PDL
+            monkeypatch.setattr(launcher, "variants", {})

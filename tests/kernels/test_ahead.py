@@ -1,12 +1,13 @@
 import threading
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 import triton
 
-from glm_ray.kernels.runtime import ahead, nvrtc
-from glm_ray.kernels.runtime.launch import Launcher, is_hopper
+from glm_ray.kernels.runtime import ahead, devices, nvrtc
+from glm_ray.kernels.runtime.launch import Launcher
 
 GPU, META = torch.device("cuda", 77), torch.device("meta")
 
@@ -14,7 +15,7 @@ GPU, META = torch.device("cuda", 77), torch.device("meta")
 @pytest.fixture(autouse=True)
 def a_hopper_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9, minor=0))
     monkeypatch.setattr(triton.runtime.driver, "_active", MagicMock())
 
 
@@ -32,7 +33,7 @@ def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
 
 def test_only_a_rehearsal_takes_tensors_without_memory_for_the_gpu(monkeypatch):
     triton_kernel, compiled = MagicMock(fn=print), []
-    monkeypatch.setattr(nvrtc, "machine_code", lambda *variant: compiled.append(variant))
+    monkeypatch.setattr(nvrtc, "cached_kernel", lambda *variant: compiled.append(variant))
 
     def launch_both():
         tensors = (torch.empty(16, device=META),)
@@ -41,10 +42,10 @@ def test_only_a_rehearsal_takes_tensors_without_memory_for_the_gpu(monkeypatch):
 
     with ahead.compiling_ahead(GPU, 1, launch_both):
         launch_both()
-        assert not is_hopper(META)
+        assert not devices.architecture(META).uses_pdl
     [call] = triton_kernel.run.call_args_list
     assert call.args[1:] == (7,) and call.kwargs["warmup"] and call.kwargs["launch_pdl"]
-    assert compiled == [("pack", {"THREADS": 64})] and not triton_kernel.__getitem__.called
+    assert compiled == [("pack", {"THREADS": 64}, "sm_90a")] and not triton_kernel.__getitem__.called
 
 
 def test_a_variant_keeps_no_launcher_from_a_thread_that_compiles():

@@ -9,6 +9,7 @@ import pytest
 
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import nvrtc
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel, compile_kernel
 from tests.support.compile_kernels import launch_all, launch_products
@@ -16,14 +17,12 @@ from tests.support.descriptors import undefined_descriptor_words
 from tests.support.hopper import pretend_hopper
 from tests.support.server import ROOT
 
-SHARED_MEMORY_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
-
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.full) for each in (100, 103)), 120])
 def test_every_kernel_compiles_within_shared_memory(capability):
-    limit = SHARED_MEMORY_BYTES[capability]
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), str(limit)]
+    limit = ARCHITECTURES[capability].shared_memory_bytes
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -42,7 +41,7 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
 
 def test_every_triton_kernel_first_waits_for_the_one_before_it():
     source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
-    openings = re.findall(r"@Launcher\n.*?\) -> None:\n(.*?)\bfollow(?:_holding)?\(", source, re.DOTALL)
+    openings = re.findall(r"@Launcher\n.*?\) -> None:\n(.*?)\b(?:prefetch_and_)?pdl_wait\(", source, re.DOTALL)
     assert len(openings) == source.count("@Launcher")
     assert set(re.findall(r"(\w+)\(", "".join(openings))) <= {"program_id", "arange", "to"}
 
@@ -69,13 +68,13 @@ def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeyp
     cuda = [variant for variant in variants if isinstance(variant[0], str)]
     assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "sm90").glob("*.cu")}
     for name, constants in cuda:
-        report = compile_kernel(name, dict(constants))[1]
+        report = nvrtc.cached_kernel(name, dict(constants), "sm_90a").report
         assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
 
 
 def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
     with pytest.raises(DeploymentError, match=r'(?s)kernel pack: .*"THREADS" is undefined'):
-        compile_kernel("pack", {})
+        compile_kernel("pack", {}, "sm_90a")
 
 
 def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged(tmp_path, monkeypatch):
@@ -83,15 +82,19 @@ def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "_FOLDER", folder)
     monkeypatch.setattr(nvrtc, "compile_kernel", lambda *given: compiled.append(given) or compile_kernel(*given))
-    first, other, again = (nvrtc.machine_code("pack", {"THREADS": threads}) for threads in (64, 128, 64))
-    assert first == again == compile_kernel("pack", {"THREADS": 64})[0] != other and len(compiled) == 2
+    first, other, again = (nvrtc.cached_kernel("pack", {"THREADS": threads}, "sm_90a") for threads in (64, 128, 64))
+    assert first == again == compile_kernel("pack", {"THREADS": 64}, "sm_90a") != other and len(compiled) == 2
     for name in ("pack.cu", "instructions.cuh"):
         (folder / name).write_text((folder / name).read_text() + "\n")
-        nvrtc.machine_code("pack", {"THREADS": 64})
+        nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
     assert len(compiled) == 4
     for entry in (tmp_path / "cache").glob("*/pack"):
         entry.write_bytes(entry.read_bytes()[:100])
-    assert nvrtc.machine_code("pack", {"THREADS": 64}) == nvrtc.machine_code("pack", {"THREADS": 64}) == first
+    assert (
+        nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
+        == nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
+        == first
+    )
     assert len(compiled) == 5
 
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.timing import microseconds
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, IndexKeyWeights, Selection
-from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.triton.index_scores import index_scores
 from glm_ray.kernels.triton.selection import select_best
@@ -120,7 +120,9 @@ def test_select_best_is_exact(sequences, count, pool, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["all_equal", "one_page", "outlier"])
-@pytest.mark.skipif(not is_hopper(DEVICE), reason="only the Hopper kernel has this bound")
+@pytest.mark.skipif(
+    "select_best" not in devices.architecture(DEVICE).tuned_kernels, reason="only the CUDA kernel has this bound"
+)
 def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
     """Eight at most, against two. The preflight's scores all tie, for 16,384 rows of the longest context."""
     step = Layout([(64, 2**20)])

@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for one GPU, at real models' shapes, without a GPU.
 
-    python -m tests.support.compile_kernels CAPABILITY SHARED_MEMORY_BYTES
+    python -m tests.support.compile_kernels CAPABILITY
 
 The real launchers run, on tensors without memory, so what is compiled is what would be launched.
 Prints each kernel's name, shared memory and miscompiled descriptors as JSON.
@@ -33,9 +33,11 @@ from glm_ray.kernels.interface import (
     Selection,
     Weight,
 )
-from glm_ray.kernels.runtime import meta
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher, compile_options
 from glm_ray.kernels.triton import (
+    attention,
     batched_gemm,
     custom_all_reduce,
     experts,
@@ -54,7 +56,6 @@ from glm_ray.kernels.triton import (
     rope,
     sample,
     selection,
-    tiles,
     top_k,
     windows,
 )
@@ -153,7 +154,7 @@ def launch_all():
     for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
         metadata = AttentionMetadata(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
         gqa_decode.gqa_decode(empty(rows, 24, 128), cache.to(kv_dtype), metadata, rows)
-    counts, paged = np.array([1, 3]), meta.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
+    counts, paged = np.array([1, 3]), attention.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, metadata)
     for ranks, group in ((2, None), (4, 128), (8, 6144)):
@@ -167,14 +168,14 @@ def launch_all():
     sample.sample(empty(4, 151552, dtype=F32), ids, ids, SamplingTable(empty(4, 3, dtype=F32), empty(4, 3, dtype=I32)))
 
 
-def main(capability, shared_memory_bytes):
+def main(capability):
     gpu = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(gpu)
-    tiles.shared_memory_bytes = lambda _: shared_memory_bytes
+    devices.architecture = lambda _: ARCHITECTURES[capability]._replace(tuned_kernels=frozenset())
     compiled = {}
 
     def compile_only(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):

@@ -1,13 +1,14 @@
-"""Takes the launchers' Hopper branches without a GPU."""
+"""Makes the launchers take another architecture's branches."""
 
-import sys
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 
-import glm_ray.kernels.triton  # noqa: F401  (imports every launcher)
+
+def pretend_architecture(monkeypatch, architecture):
+    monkeypatch.setattr(devices, "architecture", lambda _: architecture)
 
 
 def pretend_hopper(monkeypatch):
-    """The caller replaces `Kernel.__call__`."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("glm_ray.kernels.sm90."):
-            for function, result in (("is_hopper", True), ("multiprocessors", 132)):
-                monkeypatch.setattr(module, function, lambda *_, result=result: result, raising=False)
+    """An H200, for tensors without memory."""
+    pretend_architecture(monkeypatch, ARCHITECTURES[90])
+    monkeypatch.setattr(devices, "multiprocessors", lambda _: 132)

@@ -15,6 +15,7 @@ from glm_ray.kernels.interface import (
     Heads,
     IndexKeyWeights,
     KdaWeights,
+    KernelBackend,
     MhcWeights,
     MlaCache,
     Routing,
@@ -31,7 +32,7 @@ _ROWS = (3, 40, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
 Results = Iterator[Tensor | tuple[Tensor, float]]  # one that was rounded to FP8 brings its own tolerance
-Use = Callable[[Any], Results]
+Use = Callable[[KernelBackend], Results]
 
 
 class Case(NamedTuple):
@@ -59,55 +60,55 @@ def _integers(values: list[Any]) -> Tensor:
 
 
 @_case(0.03)
-def _quantise(ops: Any) -> Results:
+def _quantise(ops: KernelBackend) -> Results:
     yield dequantise(*ops.quantise(normal(5, 384), 128))
 
 
 @_case(4e-3)
-def _add_rms_norm(ops: Any) -> Results:
+def _add_rms_norm(ops: KernelBackend) -> Results:
     residual = normal(5, 4096)
     plain, quantised = ops.add_rms_norm(residual, normal(5, 4096), normal(4096), 0.1, 128)
     yield from (residual, plain, (dequantise(*quantised), 0.03))
 
 
 @_case(8e-3)
-def _linear(ops: Any) -> Results:
+def _linear(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 256, 384) for form in _FORMS):
         for rows in _ROWS:
             yield ops.linear(reference.quantise(normal(rows, 384), weight.input_group), weight, DTYPE, normal(256))
 
 
 @_case(1.6e-2)
-def _swiglu(ops: Any) -> Results:
+def _swiglu(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 512, 256) for form in _FORMS):
         for rows in _ROWS:
             yield ops.swiglu(reference.quantise(normal(rows, 256), weight.input_group), weight, DTYPE)
 
 
 @_case(8e-3)
-def _linear_plain(ops: Any) -> Results:
+def _linear_plain(ops: KernelBackend) -> Results:
     yield ops.linear_plain(normal(9, 1024), normal(160, 1024))
 
 
 @_case(8e-3)
-def _multiply_by_head(ops: Any) -> Results:
+def _batched_gemm(ops: KernelBackend) -> Results:
     ops.batched_gemm(normal(3, 5, 256), normal(3, 256, 128), out := normal(3, 5, 128))
     yield out.flatten(0, 1)
 
 
 @_case(1e-4, needs_a_gpu=True)
-def _linear_float32(ops: Any) -> Results:
+def _linear_float32(ops: KernelBackend) -> Results:
     yield ops.linear_float32(normal(9, 5120), normal(160, 5120))
 
 
 @_case(1e-4)
-def _grouped_top_k(ops: Any) -> Results:
+def _grouped_top_k(ops: KernelBackend) -> Results:
     routing = Routing(8, factor=2.5, adds_shared=True)
     yield from ops.grouped_top_k(normal(9, 160, dtype=F32), normal(160, dtype=F32) / 10, routing)
 
 
 @_case(1e-2)
-def _routed_experts(ops: Any) -> Results:
+def _routed_experts(ops: KernelBackend) -> Results:
     for form in _FORMS:
         gate_up, down = random_weight(form, 24, 256, 256), random_weight(form, 24, 256, 128)
         for rows in (1, 20, 300) if ON_GPU else (20,):
@@ -118,7 +119,7 @@ def _routed_experts(ops: Any) -> Results:
 
 
 @_case(4e-3)
-def _rope_and_store(ops: Any) -> Results:
+def _rope_and_store(ops: KernelBackend) -> Results:
     step, heads, angles = Layout([(7, 30)]), Heads(24, 2, 128), normal(30, 32, dtype=F32)
     cache, table = normal(step.num_pages, 16, 2, 2, 128), torch.cat([angles.cos(), angles.sin()], 1)
     metadata = step.metadata.positions, step.metadata.slot_mapping
@@ -127,7 +128,7 @@ def _rope_and_store(ops: Any) -> Results:
 
 
 @_case(1e-2, needs_a_gpu=True, name="PagedAttention")
-def _paged_attention(ops: Any) -> Results:
+def _paged_attention(ops: KernelBackend) -> Results:
     step, heads = Layout([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
     attention = ops.PagedAttention(heads, DTYPE, DTYPE, DEVICE)
     attention.plan(step.host_metadata)
@@ -135,7 +136,7 @@ def _paged_attention(ops: Any) -> Results:
 
 
 @_case(1e-2)
-def _gqa_decode(ops: Any) -> Results:
+def _gqa_decode(ops: KernelBackend) -> Results:
     for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
         step = Layout([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
         cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
@@ -143,12 +144,13 @@ def _gqa_decode(ops: Any) -> Results:
 
 
 @_case(1e-2, needs_a_gpu=True)
-def _dense_attention(ops: Any) -> Results:
-    yield from ops.dense_attention(normal(128, 20, 256) * 2, *normal(128, 2, 20, 256).unbind(1), True)
+def _dense_attention(ops: KernelBackend) -> Results:
+    q, (k, v) = normal(128, 20, 256) * 2, normal(128, 2, 20, 256).unbind(1)
+    yield from ops.dense_attention(q, k, v, True)
 
 
 @_case(8e-3)
-def _store_mla_cache(ops: Any) -> Results:
+def _store_mla_cache(ops: KernelBackend) -> Results:
     step = Layout([(5, 25)])
     latents, rope_keys = step.paged(512), step.paged(64)
     arguments = normal(5, 2688), normal(2048), 0.1, 128, step.turns(64), step.metadata.slot_mapping
@@ -157,14 +159,14 @@ def _store_mla_cache(ops: Any) -> Results:
 
 
 @_case(2e-3)
-def _rotate_ends(ops: Any) -> Results:
+def _rotate_ends(ops: KernelBackend) -> Results:
     q = normal(3, 20, 256)
     ops.rotate_ends(q, Layout([(3, 3)]).turns(64))
     yield q
 
 
 @_case(1e-2)
-def _mla_attention(ops: Any) -> Results:
+def _mla_attention(ops: KernelBackend) -> Results:
     few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few rows have their keys split
     kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
     for step, heads, rope, kv_dtype, pool in kinds + [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)] * ON_GPU:
@@ -177,7 +179,7 @@ def _mla_attention(ops: Any) -> Results:
 
 
 @_case(0.08)
-def _store_index_keys(ops: Any) -> Results:
+def _store_index_keys(ops: KernelBackend) -> Results:
     step = Layout([(1, 4), (3, 13), (9, 34)])
     keys, weights = step.paged(128, FP8, 4), IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
     ops.store_index_keys(normal(step.rows, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
@@ -185,12 +187,12 @@ def _store_index_keys(ops: Any) -> Results:
 
 
 @_case(0.01)
-def _index_queries(ops: Any) -> Results:
+def _index_queries(ops: KernelBackend) -> Results:
     yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), Layout([(3, 3)]).turns(64), FP8)
 
 
 @_case(2e-3)
-def _index_scores(ops: Any) -> Results:
+def _index_scores(ops: KernelBackend) -> Results:
     for sequences in ([(1, 320), (1, 400)], [(11, 331)]):
         step = Layout(sequences, 64)
         selection = Selection(torch.zeros(step.rows, 16, dtype=I32, device=DEVICE), 1)
@@ -201,7 +203,7 @@ def _index_scores(ops: Any) -> Results:
 
 
 @_case(0)
-def _select_best(ops: Any) -> Results:
+def _select_best(ops: KernelBackend) -> Results:
     step = Layout([(2, 4100), (2, 2500)])
     selection = Selection(torch.zeros(step.rows, 2048, dtype=I32, device=DEVICE), 1)
     scores = normal(step.rows, 4112, dtype=F32)
@@ -210,7 +212,7 @@ def _select_best(ops: Any) -> Results:
     yield selection.slot_mapping
 
 
-def _delta(operation: Any, step: Layout, layout: Any) -> Results:
+def _kda(operation: Any, step: Layout, layout: Any) -> Results:
     weights = KdaWeights(
         normal(4, 768, dtype=F32) / 2, 3 * normal(256, dtype=F32) - 4, normal(2, dtype=F32).mul(0.3).exp(), -5.0
     )
@@ -221,29 +223,31 @@ def _delta(operation: Any, step: Layout, layout: Any) -> Results:
 
 
 @_case(4e-3)
-def _kda_decode(ops: Any) -> Results:
+def _kda_decode(ops: KernelBackend) -> Results:
     step = Layout([(1, 5)] * 3)
-    return _delta(ops.kda_decode, step, step.metadata.slots)
+    return _kda(ops.kda_decode, step, step.metadata.slots)
 
 
 @_case(3e-2)
-def _delta_chunks(ops: Any) -> Results:
+def _kda_chunks(ops: KernelBackend) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
-    return _delta(ops.kda_chunks, step, lay_out(step.host_metadata, DEVICE))
+    return _kda(ops.kda_chunks, step, lay_out(step.host_metadata, DEVICE))
 
 
 @_case(4e-3)
-def _kda_verify(ops: Any) -> Results:
-    def try_and_keep(*operands: Any) -> None:
-        ops.kda_verify(*operands[:-1], 2, operands[-1], None)
-        ops.kda_verify(*operands[:-1], 2, None, _integers([1]))
+def _kda_verify(ops: KernelBackend) -> Results:
+    def verify_and_keep_one(*operands: Any) -> None:
+        *inputs, out = operands
+        verify: Callable[..., None] = ops.kda_verify
+        verify(*inputs, 2, out, None)
+        verify(*inputs, 2, None, _integers([1]))
 
     step = Layout([(2, 5)])
-    return _delta(try_and_keep, step, step.metadata.slots)
+    return _kda(verify_and_keep_one, step, step.metadata.slots)
 
 
 @_case(0)
-def _keep_windows(ops: Any) -> Results:
+def _keep_windows(ops: KernelBackend) -> Results:
     step = Layout([(4, 9)] * 3)
     windows = step.blocks(3, 600)
     ops.keep_windows(normal(step.rows, 600), windows, step.metadata.slots, _integers([1, 4, 2]))
@@ -251,7 +255,7 @@ def _keep_windows(ops: Any) -> Results:
 
 
 @_case(0)
-def _slide_windows(ops: Any) -> Results:
+def _slide_windows(ops: KernelBackend) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
     windows = step.blocks(3, 600)
     ops.slide_windows(normal(step.rows, 600), windows, step.metadata.slots, lay_out(step.host_metadata, DEVICE))
@@ -259,12 +263,12 @@ def _slide_windows(ops: Any) -> Results:
 
 
 @_case(4e-3)
-def _gated_norm(ops: Any) -> Results:
+def _gated_norm(ops: KernelBackend) -> Results:
     yield ops.gated_norm(normal(7, 2048), normal(7, 2048), normal(128), 0.1)
 
 
 @_case(1e-2)
-def _mix_streams(ops: Any) -> Results:
+def _mhc_mix(ops: KernelBackend) -> Results:
     streams, update, gates = normal(3, 4, 4096), normal(3, 4096), normal(3, 20, dtype=F32)
     connection = MhcWeights(normal(24, 16384) / 64, normal(24, dtype=F32), normal(24, dtype=F32), 1e-3, 20)
     plain, quantised, new_gates = ops.mhc_mix(streams, update, gates, connection, normal(4096), 0.1, 128)
@@ -272,7 +276,7 @@ def _mix_streams(ops: Any) -> Results:
 
 
 @_case(0)
-def _process_logits(ops: Any) -> Results:
+def _process_logits(ops: KernelBackend) -> Results:
     sets = torch.randint(-(2**31), 2**31, (3, 282), dtype=I32, device=DEVICE)
     penalties = torch.tensor([1.3, 0.5], device=DEVICE)
     yield ops.process_logits(normal(4, 9000, dtype=F32), _integers([(3, 0, 1), (0, -1, 2)]), penalties, sets).clamp(
@@ -281,7 +285,7 @@ def _process_logits(ops: Any) -> Results:
 
 
 @_case(1e-4)
-def _sample(ops: Any) -> Results:
+def _sample(ops: KernelBackend) -> Results:
     floats = torch.tensor([(0, 1, 0), (1, 1, 0), (0.7, 0.5, 0), (3, 0.6, 0.01)], device=DEVICE)
     table, rows = SamplingTable(floats, _integers([(0, 1, 2)] * 3 + [(40, 3, 4)])), _integers([0, 1, 2, 3])
     yield from (each[:, None] for each in ops.sample(normal(4, 9000, dtype=F32) * 2, rows, rows, table))

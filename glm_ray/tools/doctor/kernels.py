@@ -2,15 +2,13 @@
 
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
-from typing import Any
 
 import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import Heads
-from glm_ray.kernels.runtime import meta
+from glm_ray.kernels.interface import Heads, KernelBackend
 from glm_ray.kernels.runtime.ahead import compiling_ahead
+from glm_ray.kernels.triton import backend
 from glm_ray.tools.doctor.cases import CASES, Case
 from glm_ray.tools.doctor.findings import Skipped, run_check
 from glm_ray.tools.doctor.interpreter import mend_interpreter
@@ -24,7 +22,7 @@ _ADVICE = (
 _ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a GPU, install glm-ray and Triton again."
 
 
-def compare(case: Case, ops: Any) -> str:
+def compare(case: Case, ops: KernelBackend) -> str:
     """Raises if they differ."""
     if case.needs_a_gpu and not ON_GPU:
         raise Skipped("needs a GPU")
@@ -51,8 +49,8 @@ def compare(case: Case, ops: Any) -> str:
 def _ask_for_flashinfer() -> None:
     """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
     keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
-    meta.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
-    meta.dense_attention(keys, keys, keys, True)
+    backend.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
+    backend.dense_attention(keys, keys, keys, True)
 
 
 def check_kernels(gpu: int) -> None:
@@ -60,12 +58,11 @@ def check_kernels(gpu: int) -> None:
         torch.cuda.set_device(gpu)  # first, since importing FlashInfer already makes CUDA calls
     else:
         mend_interpreter()
-    ops = import_module("glm_ray.kernels.triton.backend")
 
     def check_all(needing_a_gpu: bool) -> None:
         for name, case in CASES.items():
             if case.needs_a_gpu == needing_a_gpu:
-                run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, ops))
+                run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, backend))
 
     with compiling_ahead(torch.device("cuda", gpu), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
         check_all(needing_a_gpu=False)

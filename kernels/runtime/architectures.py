@@ -1,0 +1,42 @@
+"""The GPU architectures that the kernels are made for. To add one, add a line to `ARCHITECTURES`.
+
+This module imports neither torch nor Triton, so that any command can read the table.
+"""
+
+from typing import NamedTuple
+
+_KIB = 1024
+
+
+class Architecture(NamedTuple):
+    nvrtc_target: str
+    shared_memory_bytes: int  # the most that one block may have
+    # Programmatic dependent launch: a kernel starts while the one before it runs. It is on only where it has been run.
+    uses_pdl: bool = False
+    # The CUDA kernels that replace Triton ones, by the names of their files in sm90/.
+    tuned_kernels: frozenset[str] = frozenset()
+    flashinfer_backend: str = "fa2"  # for attention over keys that are not paged
+
+
+_SM90_KERNELS = frozenset(
+    {
+        "chunk_attention",
+        "gemm",
+        "index_scores",
+        "mhc_mix",
+        "mla_attention",
+        "pack",
+        "select_best",
+        "skinny_down",
+        "skinny_gemm",
+        "solve_tiles",
+    }
+)
+
+# By compute capability, as 10 * major + minor.
+ARCHITECTURES = {
+    90: Architecture("sm_90a", 227 * _KIB, uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"),
+    100: Architecture("sm_100a", 227 * _KIB),
+    103: Architecture("sm_103a", 227 * _KIB),
+    120: Architecture("sm_120a", 99 * _KIB),
+}
