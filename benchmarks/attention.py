@@ -35,11 +35,11 @@ def _normal(*shape: int, dtype: torch.dtype = _BF16) -> Tensor:
     return torch.randn(shape, dtype=_BF16).to(dtype)
 
 
-def _metadata(sequences: int, rows: int, length: int) -> AttentionMetadata:
-    """The last `rows` of each of several sequences of one length."""
+def _metadata(sequences: int, tokens: int, length: int) -> AttentionMetadata:
+    """The last `tokens` of each of several sequences of one length."""
     tables = torch.arange(sequences * length // _PAGE, dtype=torch.int32).view(sequences, -1)
-    positions = torch.arange(length - rows, length, dtype=torch.int32).repeat(sequences)
-    slots = torch.arange(sequences, dtype=torch.int32).repeat_interleave(rows)
+    positions = torch.arange(length - tokens, length, dtype=torch.int32).repeat(sequences)
+    slots = torch.arange(sequences, dtype=torch.int32).repeat_interleave(tokens)
     return AttentionMetadata(positions, slots, slots * length + positions, tables)
 
 
@@ -52,77 +52,77 @@ def _selection(metadata: AttentionMetadata) -> Selection:
     return Selection(torch.empty(len(metadata.positions), _COUNT, dtype=torch.int32), 1)
 
 
-def latent(sequences: int, rows: int, length: int, heads: int = _HEADS, kv_dtype: torch.dtype = _BF16) -> Call:
+def mla(sequences: int, tokens: int, length: int, heads: int = _HEADS, kv_dtype: torch.dtype = _BF16) -> Call:
     """Over random positions with 16 heads, and over all with any other number."""
-    metadata, selection = _metadata(sequences, rows, length), None
+    metadata, selection = _metadata(sequences, tokens, length), None
     if heads == _HEADS:
         selection = _selection(metadata)
-        gpu.select_best(torch.rand(sequences * rows, length), metadata, selection, 0, _PAGE)
+        gpu.select_best(torch.rand(sequences * tokens, length), metadata, selection, 0, _PAGE)
     cache = MlaCache(_paged(metadata, 512, kv_dtype), _paged(metadata, 64, _BF16))
-    return partial(gpu.mla_attention, _normal(heads, sequences * rows, 576), cache, metadata, selection, 1 / 16)
+    return partial(gpu.mla_attention, _normal(heads, sequences * tokens, 576), cache, metadata, selection, 1 / 16)
 
 
-def grouped(sequences: int, length: int) -> Call:
-    """GLM-4.6's single rows. Each call has its own layer, so that L2 doesn't serve the cache."""
+def gqa(sequences: int, length: int) -> Call:
+    """GLM-4.6's single tokens. Each call has its own layer, so that L2 doesn't serve the cache."""
     metadata, q = _metadata(sequences, 1, length), _normal(sequences, 24, 128)
     layers = cycle(_normal(metadata.page_tables.numel(), 3, _PAGE, 2, 2, 128).unbind(1))
     return lambda: gpu.gqa_decode(q, next(layers), metadata, 1)
 
 
-def indexer(sequences: int, rows: int, length: int, selects: bool = True) -> Call:
-    metadata, all_rows = _metadata(sequences, rows, length), sequences * rows
-    selection, keys, scores = _selection(metadata), _paged(metadata, 128, FP8), torch.empty(all_rows, length)
-    q, weights = _normal(all_rows, 32, 128, dtype=FP8), torch.randn(all_rows, 32)
+def indexer(sequences: int, tokens: int, length: int, selects: bool = True) -> Call:
+    metadata, all_tokens = _metadata(sequences, tokens, length), sequences * tokens
+    selection, keys, scores = _selection(metadata), _paged(metadata, 128, FP8), torch.empty(all_tokens, length)
+    q, weights = _normal(all_tokens, 32, 128, dtype=FP8), torch.randn(all_tokens, 32)
 
     def run() -> None:
-        gpu.index_scores(q, weights, keys, metadata, selection, 0, scores, sequences == 1 < rows)
+        gpu.index_scores(q, weights, keys, metadata, selection, 0, scores, sequences == 1 < tokens)
         if selects:
             gpu.select_best(scores, metadata, selection, 0, _PAGE)
 
     return run
 
 
-def delta(sequences: int, rows: int) -> Call:
+def kda(sequences: int, tokens: int) -> Call:
     """With the convolutions and gates."""
-    counts, slots, all_rows = np.full(sequences, rows), np.arange(sequences), sequences * rows
+    counts, slots, all_tokens = np.full(sequences, tokens), np.arange(sequences), sequences * tokens
     runs = lay_out(
         HostAttentionMetadata(counts, counts, np.zeros((sequences, 0)), _PAGE, slots), torch.get_default_device()
     )
     weights = KdaWeights(torch.randn(4, 6144), torch.randn(2048), torch.ones(_HEADS), -5.0)
-    inputs = _normal(all_rows, 6144), _normal(all_rows, 2048), _normal(all_rows, _HEADS).sigmoid()
-    state, out = (torch.zeros(sequences, _HEADS, 128, 128), _normal(sequences, 3, 6144)), _normal(all_rows, 2048)
-    if rows == 1:
+    inputs = _normal(all_tokens, 6144), _normal(all_tokens, 2048), _normal(all_tokens, _HEADS).sigmoid()
+    state, out = (torch.zeros(sequences, _HEADS, 128, 128), _normal(sequences, 3, 6144)), _normal(all_tokens, 2048)
+    if tokens == 1:
         return partial(gpu.kda_decode, *inputs, weights, *state, torch.arange(sequences, dtype=torch.int32), out)
     return partial(gpu.kda_chunks, *inputs, weights, *state, runs, out)
 
 
-def streams(rows: int) -> Call:
+def mhc(tokens: int) -> Call:
     """With the norm and the quantisation."""
     connection = MhcWeights(_normal(24, 16384) / 128, torch.ones(24), torch.zeros(24), 1e-6, 20)
-    inputs = _normal(rows, 4, 4096), _normal(rows, 4096), torch.rand(rows, 20) / 4
+    inputs = _normal(tokens, 4, 4096), _normal(tokens, 4096), torch.rand(tokens, 20) / 4
     return partial(gpu.mhc_mix, *inputs, connection, _normal(4096), 1e-5, 128)
 
 
 CASES: dict[str, Callable[[], Call]] = {
-    "sparse attention, 16,384 rows from position 0": partial(latent, 1, 16384, 16384),
-    "sparse attention, last 4,096 rows of 65,536": partial(latent, 1, 4096, 65536),
-    "sparse attention, the same with an FP8 cache": partial(latent, 1, 4096, 65536, kv_dtype=FP8),
-    "sparse attention, 1 stream at 65,536": partial(latent, 1, 1, 65536),
-    "sparse attention, 64 streams at 4,096": partial(latent, 64, 1, 4096),
-    "dense absorbed attention, 20 heads, 64 streams at 4,096": partial(latent, 64, 1, 4096, heads=20),
-    "grouped attention, 1 stream at 65,536": partial(grouped, 1, 65536),
-    "grouped attention, 64 streams at 4,096": partial(grouped, 64, 4096),
-    "indexer scores, 16,384 rows": partial(indexer, 1, 16384, 16384, selects=False),
-    "indexer scores and selection, 16,384 rows": partial(indexer, 1, 16384, 16384),
-    "indexer scores, last 4,096 rows of 65,536": partial(indexer, 1, 4096, 65536, selects=False),
-    "indexer scores and selection, last 4,096 rows of 65,536": partial(indexer, 1, 4096, 65536),
+    "DSA, 16,384 tokens from position 0": partial(mla, 1, 16384, 16384),
+    "DSA, last 4,096 tokens of 65,536": partial(mla, 1, 4096, 65536),
+    "DSA, the same with an FP8 cache": partial(mla, 1, 4096, 65536, kv_dtype=FP8),
+    "DSA, 1 stream at 65,536": partial(mla, 1, 1, 65536),
+    "DSA, 64 streams at 4,096": partial(mla, 64, 1, 4096),
+    "absorbed MLA, 20 heads, 64 streams at 4,096": partial(mla, 64, 1, 4096, heads=20),
+    "GQA, 1 stream at 65,536": partial(gqa, 1, 65536),
+    "GQA, 64 streams at 4,096": partial(gqa, 64, 4096),
+    "indexer scores, 16,384 tokens": partial(indexer, 1, 16384, 16384, selects=False),
+    "indexer scores and selection, 16,384 tokens": partial(indexer, 1, 16384, 16384),
+    "indexer scores, last 4,096 tokens of 65,536": partial(indexer, 1, 4096, 65536, selects=False),
+    "indexer scores and selection, last 4,096 tokens of 65,536": partial(indexer, 1, 4096, 65536),
     "indexer scores and selection, 1 stream at 65,536": partial(indexer, 1, 1, 65536),
-    "KDA, 1 x 16,384": partial(delta, 1, 16384),
-    "KDA, 8 x 2,048": partial(delta, 8, 2048),
-    "KDA, 1 stream": partial(delta, 1, 1),
-    "KDA, 256 streams": partial(delta, 256, 1),
-    "mHC, 1 row": partial(streams, 1),
-    "mHC, 16,384 rows": partial(streams, 16384),
+    "KDA, 1 x 16,384": partial(kda, 1, 16384),
+    "KDA, 8 x 2,048": partial(kda, 8, 2048),
+    "KDA, 1 stream": partial(kda, 1, 1),
+    "KDA, 256 streams": partial(kda, 256, 1),
+    "mHC, 1 token": partial(mhc, 1),
+    "mHC, 16,384 tokens": partial(mhc, 16384),
 }
 
 if __name__ == "__main__":

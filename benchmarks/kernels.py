@@ -23,40 +23,40 @@ def random_weight(block: tuple[int, int], *shape: int) -> Weight:
 
 
 def _experts(title: str, experts: int, hidden: int, width: int, block_scaled: bool) -> None:
-    """From bf16 rows and chosen routes to summed bf16 output."""
-    report.heading(f"routed experts, {title}, rows", "µs")
+    """From bf16 tokens and chosen routes to summed bf16 output."""
+    report.heading(f"routed experts, {title}, tokens", "µs")
     gate_up = random_weight((128, 128) if block_scaled else (1, hidden), experts, 2 * width, hidden)
     down = random_weight((128, 128) if block_scaled else (1, width), experts, hidden, width)
 
     def run(x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
         gpu.routed_experts(gpu.quantise(x, gate_up.input_group), expert_ids, weights, gate_up, down, x.dtype)
 
-    def measure(name: str, rows: int, popularity: torch.Tensor) -> None:
-        x, chances = torch.randn(rows, hidden, dtype=torch.bfloat16), popularity.expand(rows, -1)
-        routes = [chances.multinomial(_TOP_K).int() for _ in range(16 if rows <= 64 else 3)]
-        report.row(name, microseconds([partial(run, x, each, torch.rand(rows, _TOP_K)) for each in routes]))
+    def measure(name: str, tokens: int, popularity: torch.Tensor) -> None:
+        x, chances = torch.randn(tokens, hidden, dtype=torch.bfloat16), popularity.expand(tokens, -1)
+        routes = [chances.multinomial(_TOP_K).int() for _ in range(16 if tokens <= 64 else 3)]
+        report.row(name, microseconds([partial(run, x, each, torch.rand(tokens, _TOP_K)) for each in routes]))
 
-    for rows in (1, 4, 16, 64, 256, 1024, 4096, 16384):
-        measure(f"{rows:,}", rows, torch.ones(experts))
-    for rows in (1024, 4096, 16384):
-        measure(f"{rows:,}, skewed", rows, 1 / (1 + torch.randperm(experts)))  # Zipf's law
+    for tokens in (1, 4, 16, 64, 256, 1024, 4096, 16384):
+        measure(f"{tokens:,}", tokens, torch.ones(experts))
+    for tokens in (1024, 4096, 16384):
+        measure(f"{tokens:,}, skewed", tokens, 1 / (1 + torch.randperm(experts)))  # Zipf's law
 
 
 def _top_k() -> None:
     report.heading("grouped top-k", "µs")
     for experts, groups, kept in ((160, 1, 1), (256, 1, 1), (288, 1, 1), (256, 8, 4)):
         routing, bias = Routing(_TOP_K, num_groups=groups, kept_groups=kept), torch.randn(experts) * 0.1
-        for rows in (1, 64, 1024, 16384):
-            calls = [partial(gpu.grouped_top_k, torch.randn(rows, experts), bias, routing) for _ in range(16)]
-            report.row(f"{experts} experts in {groups} groups, {rows:,} rows", microseconds(calls))
+        for tokens in (1, 64, 1024, 16384):
+            calls = [partial(gpu.grouped_top_k, torch.randn(tokens, experts), bias, routing) for _ in range(16)]
+            report.row(f"{experts} experts in {groups} groups, {tokens:,} tokens", microseconds(calls))
 
 
 def _dense() -> None:
-    report.heading("block FP8 GEMM, k 4096, n 6144, rows", "µs")
+    report.heading("block FP8 GEMM, k 4096, n 6144, tokens", "µs")
     weights = [random_weight((128, 128), 6144, 4096) for _ in range(8)]
-    for rows in (1, 64, 16384):
-        x = gpu.quantise(torch.randn(rows, 4096, dtype=torch.bfloat16), 128)
-        report.row(f"{rows:,}", microseconds([partial(gpu.linear, x, each, torch.bfloat16) for each in weights]))
+    for tokens in (1, 64, 16384):
+        x = gpu.quantise(torch.randn(tokens, 4096, dtype=torch.bfloat16), 128)
+        report.row(f"{tokens:,}", microseconds([partial(gpu.linear, x, each, torch.bfloat16) for each in weights]))
 
 
 if __name__ == "__main__":

@@ -23,23 +23,23 @@ class PagedAttention:
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
         """Once per step, for all layers."""
         self._sequences = []
-        for rows, length, pages in zip(
+        for tokens, length, pages in zip(
             host_metadata.query_lens, host_metadata.lengths, host_metadata.pages, strict=True
         ):
             positions = torch.arange(length, device=self._device)
-            visible = positions[None, :] <= positions[-rows:, None]
-            own_pages = torch.from_numpy(pages[: -(-length // host_metadata.page_size)]).to(self._device)
-            self._sequences.append((own_pages, visible))
+            visible = positions[None, :] <= positions[-tokens:, None]
+            used_pages = torch.from_numpy(pages[: -(-length // host_metadata.page_size)]).to(self._device)
+            self._sequences.append((used_pages, visible))
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]."""
+        """q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]."""
         queries = q.split([len(visible) for _, visible in self._sequences])
-        outputs = [_attend(query, cache, *own) for query, own in zip(queries, self._sequences, strict=True)]
+        outputs = [_attend(query, cache, *sequence) for query, sequence in zip(queries, self._sequences, strict=True)]
         return torch.cat(outputs).to(q.dtype)
 
 
 def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int) -> Tensor:
-    """As PagedAttention, with no plan: sequences have `tokens_per_seq` rows, of which the first names the slot."""
+    """As PagedAttention, with no plan: sequences have `tokens_per_seq` tokens, of which the first names the slot."""
     outputs, sequences = [], (x.split(tokens_per_seq) for x in (q, metadata.positions, metadata.slots))
     for query, positions, slots in zip(*sequences, strict=True):
         seen = torch.arange(int(positions.max()) + 1, device=q.device)
@@ -49,14 +49,14 @@ def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Over k and v [tokens, heads, width], of which causal queries are the last rows.
+    """Over k and v [tokens, heads, width], of which causal queries are the last tokens.
 
-    Returns [rows, heads, width], and the logarithms [rows, heads] of the softmax's sums, by which parts are merged.
+    Returns [tokens, heads, width], and the logarithms [tokens, heads] of the softmax's sums, by which parts are merged.
     """
-    hidden = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1) & causal
+    is_masked = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1) & causal
     outputs, log_sums = [], []
     for query, keys, values in zip(*(x.float().unbind(1) for x in (q, k, v)), strict=True):
-        scores = (query @ keys.T * q.shape[2] ** -0.5).masked_fill(hidden, -torch.inf)
+        scores = (query @ keys.T * q.shape[2] ** -0.5).masked_fill(is_masked, -torch.inf)
         outputs.append(scores.softmax(1) @ values)
         log_sums.append(scores.logsumexp(1))
     return torch.stack(outputs, 1).to(q.dtype), torch.stack(log_sums, 1)

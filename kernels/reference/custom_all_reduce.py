@@ -10,19 +10,19 @@ from glm_ray.kernels.reference.norm import add_rms_norm
 
 
 def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
-    """Replace `part` [rows, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
-    rank, rows, patience = buffers.rank, len(part), buffers.patience
-    own_counts = buffers.counts[rank][:rows]
-    count = own_counts[:, rank] + 1
-    metadata = torch.arange(rows, device=part.device), count & 1
+    """Replace `part` [tokens, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
+    rank, tokens, patience = buffers.rank, len(part), buffers.patience
+    local_counts = buffers.counts[rank][:tokens]
+    count = local_counts[:, rank] + 1
+    current_half = torch.arange(tokens, device=part.device), count & 1
     for parts in buffers.parts:
-        parts[:, :, rank][metadata] = part
+        parts[:, :, rank][current_half] = part
     for counts in buffers.counts:
-        counts[:rows, rank] = count
-    while patience and (own_counts - count[:, None]).min() < 0:
+        counts[:tokens, rank] = count
+    while patience and (local_counts - count[:, None]).min() < 0:
         patience -= patience > 0
         time.sleep(0)
-    first, *others = buffers.parts[rank][metadata].float().unbind(1)
+    first, *others = buffers.parts[rank][current_half].float().unbind(1)
     return part.copy_(sum(others, first))
 
 

@@ -22,12 +22,12 @@ def routed_experts(
     shared: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
-    """The weighted outputs of each row's experts, plus `shared` [rows, hidden]."""
+    """The weighted outputs of each token's experts, plus `shared` [tokens, hidden]."""
     outputs = weights.new_empty((*expert_ids.shape, x.values.shape[1]), dtype=dtype)
     for expert in expert_ids.unique().tolist():
-        rows, choices = torch.where(expert_ids == expert)
-        chosen = Activations(x.values[rows], None if x.scale is None else x.scale[rows])
+        tokens, choices = torch.where(expert_ids == expert)
+        chosen = Activations(x.values[tokens], None if x.scale is None else x.scale[tokens])
         hidden = quantise(swiglu(chosen, _of_expert(gate_up, expert), dtype, limit), down.input_group)
-        outputs[rows, choices] = linear(hidden, _of_expert(down, expert), dtype)
+        outputs[tokens, choices] = linear(hidden, _of_expert(down, expert), dtype)
     total = (outputs * weights[..., None]).sum(1)
     return (total if shared is None else shared + total).to(dtype)

@@ -8,18 +8,18 @@ from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.reference.quantise import dequantise
 
 
-def _product(x: Activations, weight: Weight) -> Tensor:
+def _gemm(x: Activations, weight: Weight) -> Tensor:
     return functional.linear(dequantise(*x), dequantise(weight.values, weight.scale))
 
 
 def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    product = _product(x, weight)
-    return (product if bias is None else product + bias).to(dtype)
+    result = _gemm(x, weight)
+    return (result if bias is None else result + bias).to(dtype)
 
 
 def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
     """silu(gate x) * (up x), where `gate_up` holds the gate's rows and then the up projection's."""
-    gate, up = _product(x, gate_up).chunk(2, dim=-1)
+    gate, up = _gemm(x, gate_up).chunk(2, dim=-1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (functional.silu(gate) * up).to(dtype)

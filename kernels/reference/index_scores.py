@@ -16,16 +16,16 @@ def index_scores(
     scores: Tensor,
     one_sequence: bool,
 ) -> None:
-    """Fill scores [rows, keys] for the step's rows from `first_token` on.
+    """Fill scores [tokens, keys] for the batch_tokens's tokens from `first_token` on.
 
-    Scores are undefined past the complete pools that a row sees, and in a row that needs no selection.
+    Scores are undefined past the complete pools that a token sees, and in a token that needs no selection.
     """
-    step = len(scores) if one_sequence else 1
-    for start in range(0, len(scores), step):
-        rows = slice(first_token + start, first_token + start + step)
-        seen = (int(metadata.positions[rows.stop - 1]) + 1) // selection.pool
-        pages = metadata.page_tables[metadata.slots[rows.start], : seen // keys.shape[1] + 1]
-        own = keys[pages].flatten(0, 1)[:seen].float()
-        total = scores[start : start + step, :seen].zero_()
+    batch_tokens = len(scores) if one_sequence else 1
+    for start in range(0, len(scores), batch_tokens):
+        tokens = slice(first_token + start, first_token + start + batch_tokens)
+        seen = (int(metadata.positions[tokens.stop - 1]) + 1) // selection.pool
+        pages = metadata.page_tables[metadata.slots[tokens.start], : seen // keys.shape[1] + 1]
+        sequence_keys = keys[pages].flatten(0, 1)[:seen].float()
+        total = scores[start : start + batch_tokens, :seen].zero_()
         for head in range(q.shape[1]):
-            total.addcmul_(torch.relu(q[rows, head].float() @ own.T), weights[rows, head, None])
+            total.addcmul_(torch.relu(q[tokens, head].float() @ sequence_keys.T), weights[tokens, head, None])

@@ -1,7 +1,7 @@
-"""Kimi delta attention, one token at a time.
+"""Kimi delta attention, one operand at a time.
 
-qkv [rows, 3 * heads * width], forget and out [rows, heads * width], beta [rows, heads]. Each block has matrices
-[heads, value, key] and a window of the rows of qkv before this step, which is left as it is.
+qkv [tokens, 3 * heads * width], forget and out [tokens, heads * width], beta [tokens, heads]. Each block has matrices
+[heads, value, key] and a window of the tokens of qkv before this step, which is left as it is.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from glm_ray.kernels.reference.norm import rms_norm
 
 
 def _prepare(history: Tensor, forget: Tensor, weights: KdaWeights) -> tuple[Tensor, ...]:
-    """q, k, v and the decay, each [rows, heads, width], from each row's history [rows, channels, taps]."""
+    """q, k, v and the decay, each [tokens, heads, width], from each token's history [tokens, channels, taps]."""
     heads = len(weights.forget_rate)
     q, k, v = functional.silu((history * weights.taps.T).sum(2)).unflatten(1, (3, heads, -1)).unbind(1)
     q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + L2_EPS) for x in (q, k))
@@ -23,10 +23,10 @@ def _prepare(history: Tensor, forget: Tensor, weights: KdaWeights) -> tuple[Tens
     return q * q.shape[2] ** -0.5, k, v, torch.exp(weights.lowest_log_decay * logits.sigmoid())
 
 
-def _tokens(
+def _operands_by_token(
     window: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor, weights: KdaWeights
 ) -> Iterator[tuple[Tensor, ...]]:
-    """The operands of `_advance` for each of one sequence's rows."""
+    """The operands of `_advance` for each of one sequence's tokens."""
     history = torch.cat([window, qkv]).unfold(0, len(weights.taps), 1)
     return zip(*_prepare(history, forget, weights), beta, strict=True)
 
@@ -48,12 +48,12 @@ def kda_decode(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    """The step's first rows, one for each of `slots`."""
-    rows, own = slice(len(slots)), matrices[slots]
-    history = torch.cat([windows[slots], qkv[rows, None]], 1).mT
-    q, k, v, decay = _prepare(history, forget[rows], weights)
-    out[rows] = _advance(own, q, k, v, decay, beta[rows])
-    matrices[slots] = own
+    """The step's first tokens, one for each of `slots`."""
+    tokens, states = slice(len(slots)), matrices[slots]
+    history = torch.cat([windows[slots], qkv[tokens, None]], 1).mT
+    q, k, v, decay = _prepare(history, forget[tokens], weights)
+    out[tokens] = _advance(states, q, k, v, decay, beta[tokens])
+    matrices[slots] = states
 
 
 def kda_chunks(
@@ -68,11 +68,11 @@ def kda_chunks(
 ) -> None:
     for slot, first_segment, stop_segment in runs.sequences.tolist():
         segments, matrix = runs.segments[first_segment:stop_segment].tolist(), matrices[slot].clone()
-        rows = slice(segments[0][0], segments[-1][1])
-        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
+        tokens = slice(segments[0][0], segments[-1][1])
+        operands = _operands_by_token(windows[slot], qkv[tokens], forget[tokens], beta[tokens], weights)
         for first, stop, _, block in segments:
-            for row in range(first, stop):
-                out[row] = _advance(matrix, *next(tokens))
+            for token in range(first, stop):
+                out[token] = _advance(matrix, *next(operands))
             matrices[block] = matrix
 
 
@@ -88,20 +88,20 @@ def kda_verify(
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
-    """For sequences of `tokens_per_seq` rows, of which the first names the slot.
+    """For sequences of `tokens_per_seq` tokens, of which the first names the slot.
 
-    With `counts`, the matrices move past so many rows of each sequence. Without, they stay, and `out` gets all rows.
+    With `counts`, the matrices move past so many tokens of each sequence. Without, they stay, and `out` gets all tokens.
     """
     for sequence, slot in enumerate(slots[::tokens_per_seq].tolist()):
         first, matrix = sequence * tokens_per_seq, matrices[slot].clone() if counts is None else matrices[slot]
-        rows = slice(first, first + (tokens_per_seq if counts is None else int(counts[sequence])))
-        tokens = _tokens(windows[slot], qkv[rows], forget[rows], beta[rows], weights)
-        results = torch.stack([_advance(matrix, *token) for token in tokens])
+        tokens = slice(first, first + (tokens_per_seq if counts is None else int(counts[sequence])))
+        operands = _operands_by_token(windows[slot], qkv[tokens], forget[tokens], beta[tokens], weights)
+        results = torch.stack([_advance(matrix, *operand) for operand in operands])
         if out is not None:
-            out[rows] = results
+            out[tokens] = results
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMS norm of each head of x [rows, heads * width], times the sigmoid of `gate`."""
+    """The RMS norm of each head of x [tokens, heads * width], times the sigmoid of `gate`."""
     normed = rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
     return (normed * gate.float().sigmoid()).to(x.dtype)

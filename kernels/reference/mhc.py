@@ -16,9 +16,9 @@ def mhc_mix(
     eps: float,
     group: int | None,
 ) -> tuple[Tensor, Activations, Tensor]:
-    """Add the last sublayer's `update` to streams [rows, n, hidden] in place, by its `gates`.
+    """Add the last sublayer's `update` to streams [tokens, n, hidden] in place, by its `gates`.
 
-    Returns the next sublayer's normed input, plain and quantised by `group`, and its own float32 gates [rows, n + n *
+    Returns the next sublayer's normed input, plain and quantised by `group`, and its own float32 gates [tokens, n + n *
     n]: what each stream gets of the output, then [from, to] what the streams get of each other.
     """
     n = streams.shape[1]

@@ -1,16 +1,18 @@
-"""What latent attention does to a row between its projections: norms, turns of adjacent pairs, and the cache write."""
+"""What latent attention does to a token between its projections: norms, turns of adjacent pairs, and the cache write."""
 
 import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import Activations, MlaCache
 from glm_ray.kernels.reference.norm import add_rms_norm, rms_norm
-from glm_ray.kernels.reference.rope import store_rows
+from glm_ray.kernels.reference.rope import write_to_cache
 
 
-def turn_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """x [..., width] in float32, by cos_sin [..., width] that hold each pair's cosine and sine."""
-    pairs, cos_sin = (torch.view_as_complex(each.float().unflatten(-1, (-1, 2)).contiguous()) for each in (x, cos_sin))
+def rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """x [..., width] in float32, by cos_sin [..., width] that hold tensor pair's cosine and sine."""
+    pairs, cos_sin = (
+        torch.view_as_complex(tensor.float().unflatten(-1, (-1, 2)).contiguous()) for tensor in (x, cos_sin)
+    )
     return torch.view_as_real(pairs * cos_sin).flatten(-2)
 
 
@@ -23,19 +25,19 @@ def store_mla_cache(
     slot_mapping: Tensor,
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
-    """A row of `projected` is the queries' latent, the keys' and values' latent, the rope key, and padding.
+    """A token of `projected` is the queries' latent, the keys' and values' latent, the rope key, and padding.
 
     Stores the second and third, and returns the first's norm, plain and quantised by `group`.
     """
     query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
     rank = cache.latents.shape[2]
-    store_rows(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
+    write_to_cache(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
     if cos_sin is not None and cache.rope_keys is not None:
-        store_rows(cache.rope_keys, slot_mapping, turn_pairs(rest[:, rank : rank + cos_sin.shape[1]], cos_sin))
+        write_to_cache(cache.rope_keys, slot_mapping, rotate_pairs(rest[:, rank : rank + cos_sin.shape[1]], cos_sin))
     return add_rms_norm(query, None, query_norm, eps, group)
 
 
 def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
-    """Turn the last columns of each head of q [rows, heads, width], in place."""
+    """Turn the last columns of tensor head of q [tokens, heads, width], in place."""
     ends = q[..., -cos_sin.shape[1] :]
-    ends.copy_(turn_pairs(ends, cos_sin[:, None]))
+    ends.copy_(rotate_pairs(ends, cos_sin[:, None]))

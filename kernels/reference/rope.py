@@ -7,7 +7,7 @@ from glm_ray.kernels.interface import FP8, FP8_MAX, Heads
 from glm_ray.kernels.reference.norm import rms_norm
 
 
-def store_rows(cache: Tensor, slot_mapping: Tensor, x: Tensor) -> None:
+def write_to_cache(cache: Tensor, slot_mapping: Tensor, x: Tensor) -> None:
     """An FP8 cache has no scales, so what lies beyond its range saturates."""
     x = x.float().clamp(-FP8_MAX, FP8_MAX) if cache.dtype == FP8 else x
     cache[slot_mapping // cache.shape[1], slot_mapping % cache.shape[1]] = x.to(cache.dtype)
@@ -23,9 +23,9 @@ def rope_and_store(
     slot_mapping: Tensor,
     cache: Tensor,
 ) -> Tensor:
-    """Return the rotated queries [rows, heads, width]; store the rotated keys and the values.
+    """Return the rotated queries [tokens, heads, width]; store the rotated keys and the values.
 
-    qkv [rows, (query + 2 key_value) * width]; norms [2, width], for queries and keys; cos_sin
+    qkv [tokens, (query + 2 key_value) * width]; norms [2, width], for queries and keys; cos_sin
     [positions, rotated width], cosines first; cache [pages, page size, 2, key_value, width].
     Rotation pairs dimension i with i + rotated width / 2, and leaves the dimensions after those alone.
     """
@@ -37,5 +37,5 @@ def rope_and_store(
     first, second, rest = torch.cat([q, k], 1).float().split([half, half, heads.width - 2 * half], -1)
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(qkv.dtype)
     q, k = rotated.split([heads.query, heads.key_value], 1)
-    store_rows(cache, slot_mapping, torch.stack([k, v], 1))
+    write_to_cache(cache, slot_mapping, torch.stack([k, v], 1))
     return q

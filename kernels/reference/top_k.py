@@ -13,7 +13,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Expert ids (int32, best first) and weights (float32), both [rows, top_k], and then any shared expert's.
+    """Expert ids (int32, best first) and weights (float32), both [tokens, top_k], and then any shared expert's.
 
     The bias steers the choice only. With groups, each scores the sum of its two best experts.
     """

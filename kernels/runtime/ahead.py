@@ -21,10 +21,10 @@ Fact = TypeVar("Fact")
 class _Ahead(NamedTuple):
     gpu: torch.device
     threads: ThreadPoolExecutor
-    asked: set[Hashable]
+    requested: set[Hashable]
 
 
-_rehearsing = ContextVar[_Ahead | None]("rehearsing", default=None)
+_current = ContextVar[_Ahead | None]("rehearsing", default=None)
 
 
 def per_gpu(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device], Fact]:
@@ -33,15 +33,15 @@ def per_gpu(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device],
 
     @wraps(look_up)
     def fact_of(device: torch.device) -> Fact:
-        return remembered(ahead.gpu if (ahead := _rehearsing.get()) else device)
+        return remembered(ahead.gpu if (ahead := _current.get()) else device)
 
     return fact_of
 
 
-def ask(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
+def request(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
     """In a rehearsal, has another thread call `prepare` with the GPU, once for each variant."""
-    if (ahead := _rehearsing.get()) and variant not in ahead.asked:
-        ahead.asked.add(variant)
+    if (ahead := _current.get()) and variant not in ahead.requested:
+        ahead.requested.add(variant)
         with suppress(RuntimeError):  # the block has failed, and nothing more is wanted
             ahead.threads.submit(_attempt, prepare, ahead.gpu)
 
@@ -56,19 +56,19 @@ def _attempt(prepare: Callable[[torch.device], object], gpu: torch.device) -> No
 
 
 @contextmanager
-def compiling_ahead(gpu: torch.device, threads: int, rehearse: Callable[[], object]) -> Iterator[None]:
-    """`rehearse` runs beside the block, whose end waits for all that it has asked for.
+def compiling_ahead(gpu: torch.device, threads: int, profile_run: Callable[[], object]) -> Iterator[None]:
+    """`profile_run` runs beside the block, whose end waits for all that it has requested for.
 
     If it asks for Triton kernels, the block must launch none: see `launch._cache_launcher`.
     """
     pool = ThreadPoolExecutor(1 + threads, "compile")
 
     def run(_: torch.device) -> None:
-        token = _rehearsing.set(_Ahead(gpu, pool, set()))
+        token = _current.set(_Ahead(gpu, pool, set()))
         try:
-            rehearse()
+            profile_run()
         finally:
-            _rehearsing.reset(token)
+            _current.reset(token)
 
     profile = pool.submit(_attempt, run, gpu)
     try:

@@ -14,7 +14,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import ahead, devices
 
 _listeners: list[Callable[[str], None]] = []
-LAUNCHERS: list["Launcher"] = []  # one for each Triton kernel that has been imported
+LAUNCHERS: list["Launcher"] = []  # one for tensor Triton kernel that has been imported
 
 
 def is_hopper(device: torch.device) -> bool:
@@ -32,19 +32,19 @@ def pdl_wait() -> None:
 @triton.jit
 def prefetch_and_pdl_wait(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """As `pdl_wait`, but first loads weights, which no kernel changes."""
-    held = tl.load(weights, inside, 0.0)
+    loaded = tl.load(weights, inside, 0.0)
     pdl_wait()
-    return held
+    return loaded
 
 
 def next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def whole_tile(size: int, key: str, least: int = 16) -> int:
+def whole_tile(size: int, key: str, minimum: int = 16) -> int:
     """A dimension that a kernel takes in one piece. `key` is its name in config.json."""
-    if size < least or size & (size - 1):
-        raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {least} up: set device: cpu.")
+    if size < minimum or size & (size - 1):
+        raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {minimum} up: set device: cpu.")
     return size
 
 
@@ -74,7 +74,7 @@ def _settle_cache_keys() -> None:
 def _cache_launcher(variant: Any) -> None:
     """Builds it for Triton's cache alone, from which the first launch loads it.
 
-    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get each other's.
+    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get tensor other's.
     """
     triton.runtime.driver.active.launcher_cls(variant.src, variant.metadata)
 
@@ -83,7 +83,7 @@ class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
-    cheaper key. A process uses one GPU, so the key doesn't name it. Nor does it name the integers, so each must be
+    cheaper key. A process uses one GPU, so the key doesn't name it. Nor does it name the integers, so tensor must be
     unspecialised, or always a multiple of 16. On tensors without memory it launches nothing: see `ahead`.
     """
 
@@ -103,7 +103,7 @@ class Launcher:
     ) -> None:
         first = tensors[0]
         assert first is not None
-        kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
+        kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors]
         key = (constants, warps, stages, *kinds)
         if compiled := self.variants.get(key):
             if not first.is_meta:
@@ -113,6 +113,6 @@ class Launcher:
         options = compile_options(warps, stages) | {"launch_pdl": devices.architecture(first.device).uses_pdl}
         if first.is_meta:
             compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
-            ahead.ask((self, key), lambda _: _cache_launcher(compile_only()))
+            ahead.request((self, key), lambda _: _cache_launcher(compile_only()))
         else:  # always, in the interpreter
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

@@ -100,8 +100,8 @@ def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], coun
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),
         address,
-        *([driver.cuuint64_t(each) for each in values] for values in (sizes, strides)),
-        *([driver.cuuint32_t(each) for each in values] for values in ((128, *counts), [1] * len(sizes))),
+        *([driver.cuuint64_t(value) for value in values] for values in (sizes, strides)),
+        *([driver.cuuint32_t(value) for value in values] for values in ((128, *counts), [1] * len(sizes))),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -112,7 +112,13 @@ def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], coun
 
 class _Variant:
     def __init__(
-        self, name: str, constants: dict[str, int], architecture: Architecture, layout: str, early: bool, stays: bool
+        self,
+        name: str,
+        constants: dict[str, int],
+        architecture: Architecture,
+        layout: str,
+        uses_pdl: bool,
+        is_persistent: bool,
     ) -> None:
         from cuda.bindings import driver
 
@@ -122,28 +128,30 @@ class _Variant:
         self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         names = driver.CUfunction_attribute
         threads, static_bytes = (
-            _checked(driver.cuFuncGetAttribute(each, function))
-            for each in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            _checked(driver.cuFuncGetAttribute(value, function))
+            for value in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
         )
-        room = architecture.shared_memory_bytes - static_bytes
-        _checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
-        timing = driver.CUlaunchAttribute()
-        timing.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        timing.value.programmaticStreamSerializationAllowed = int(early and architecture.uses_pdl)
+        dynamic_bytes = architecture.shared_memory_bytes - static_bytes
+        _checked(
+            driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes)
+        )
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = int(uses_pdl and architecture.uses_pdl)
         self._config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
-        self._most_blocks = 2**31
-        if stays:
+        self._max_blocks = 2**31
+        if is_persistent:
             width = _checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, function))
-            config.gridDimX, config.gridDimY, config.sharedMemBytes = width, 1, room
-            self._most_blocks = width * _checked(driver.cuOccupancyMaxActiveClusters(function, config))
-        config.attrs, config.numAttrs = [timing], 1
+            config.gridDimX, config.gridDimY, config.sharedMemBytes = width, 1, dynamic_bytes
+            self._max_blocks = width * _checked(driver.cuOccupancyMaxActiveClusters(function, config))
+        config.attrs, config.numAttrs = [pdl], 1
         self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
 
     def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
         packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MAX_ARGUMENT_BYTES), self._config
         pointer = ctypes.c_void_p(ctypes.addressof(packed))
-        config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._most_blocks), grid[1], shared_bytes
+        config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._max_blocks), grid[1], shared_bytes
         config.hStream = torch.cuda.current_stream().cuda_stream
         _checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
 
@@ -151,12 +159,12 @@ class _Variant:
 class Kernel:
     """The function `name` in the file of that name. Each set of constants is loaded once in a process.
 
-    One that is `early` may start before the kernel ahead of it has ended, and calls `pdl_wait` before it uses that.
-    One that `stays` has clusters that loop over the work, and gets no more of them than the GPU holds at once.
+    One that is `uses_pdl` may start before the kernel ahead of it has ended, and calls `pdl_wait` before it uses that.
+    One that `is_persistent` has clusters that loop over the work, and gets no more of them than the GPU holds at once.
     """
 
-    def __init__(self, name: str, early: bool = False, stays: bool = False) -> None:
-        self.name, self._options = name, (early, stays)
+    def __init__(self, name: str, uses_pdl: bool = False, is_persistent: bool = False) -> None:
+        self.name, self._options = name, (uses_pdl, is_persistent)
         self._variants: dict[tuple[int, ...], _Variant] = {}
 
     def runs_on(self, device: torch.device) -> bool:
@@ -175,11 +183,11 @@ class Kernel:
         assert first is not None
         if first.is_meta:
             target = devices.architecture(first.device).nvrtc_target
-            ahead.ask((self, key), lambda _: cached_kernel(self.name, constants, target))
+            ahead.request((self, key), lambda _: cached_kernel(self.name, constants, target))
             return
         if key not in self._variants:
-            layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(each) is float else "i" for each in numbers)
+            layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(value) is float else "i" for value in numbers)
             architecture = devices.architecture(first.device)
             self._variants[key] = _Variant(self.name, constants, architecture, layout, *self._options)
-        pointers = [0 if each is None else each.data_ptr() for each in tensors]
+        pointers = [0 if value is None else value.data_ptr() for value in tensors]
         self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))

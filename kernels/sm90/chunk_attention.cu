@@ -1,8 +1,9 @@
-// Causal grouped attention for chunks, over the paged cache: q [rows, HEADS, 128] to out of the same shape.
+// Causal grouped attention for chunks, over the paged cache: q [tokens, HEADS, 128] to out of the same shape.
 //
-// A block takes one head of up to 128 rows of one sequence, through 128 keys at a time, from the last to the first. One
-// warp drives the copy engine. Two groups of four warps have 64 rows each, and take turns with the tensor cores. In its
-// turn a group starts the next keys' scores and the last keys' weighted values, and it then works on the softmax.
+// A block takes one head of up to 128 tokens of one sequence, through 128 keys at a time, from the last to the first.
+// One warp drives the copy engine. Two groups of four warps have 64 tokens each, and take turns with the tensor cores.
+// In its turn a group starts the next keys' scores and the last keys' weighted values, and it then works on the
+// softmax.
 
 #include "instructions.cuh"
 
@@ -12,7 +13,7 @@ struct Arguments {
     TensorMap cache;
     const uint4 *q;
     uint4 *out;
-    const int2 *tiles; // first row, and number of rows
+    const int2 *tiles; // first token, and number of tokens
     const int *positions, *slots, *page_tables;
     int table_width;
     float log2_scale;
@@ -26,16 +27,16 @@ struct Shared {
 };
 
 struct Job {
-    int first_row, count, last_position, turns;
+    int first_token, count, last_position, key_tiles;
 };
 
 // Boxes past the last position repeat its own.
 INLINE void fetch(const Arguments &a, Shared &s, Job job) {
     int lane = threadIdx.x % 32, box = lane / 2 % BOXES, half = lane % 2;
     int column = 256 * (blockIdx.x / (HEADS / KEY_HEADS)) + 128 * half;
-    const int *table = a.page_tables + i64(a.slots[job.first_row]) * a.table_width;
-    for (int turn = 0; turn < job.turns; turn++) {
-        int position = min((job.turns - 1 - turn) * BOXES + box, job.last_position / BOX_KEYS) * BOX_KEYS;
+    const int *table = a.page_tables + i64(a.slots[job.first_token]) * a.table_width;
+    for (int turn = 0; turn < job.key_tiles; turn++) {
+        int position = min((job.key_tiles - 1 - turn) * BOXES + box, job.last_position / BOX_KEYS) * BOX_KEYS;
         int page = table[position / PAGE_SIZE];
         auto fill = [&](Tile &tile, Barrier &filled, int first) {
             if (lane == 0) filled.arrive_expecting(sizeof(Tile));
@@ -49,40 +50,40 @@ INLINE void fetch(const Arguments &a, Shared &s, Job job) {
     }
 }
 
-// A warp moves its own 16 rows, in pieces of 16 bytes. `move` gets a row, and the piece's place here and in memory.
+// A warp moves its own 16 tokens, in pieces of 16 bytes. `move` gets a token, and the piece's place here and in memory.
 template <class Move> INLINE void for_pieces(Shared &s, Job job, int warp, Move move) {
     UNROLL
     for (int i = 0; i < 8; i++) {
-        int row = 16 * warp + 2 * i + threadIdx.x % 32 / 16, piece = threadIdx.x % 16;
-        i64 place = (i64(job.first_row + min(row, job.count - 1)) * HEADS + blockIdx.x) * 16 + piece;
-        move(row, s.q[piece / 8] + swizzled(row, piece % 8), place);
+        int token = 16 * warp + 2 * i + threadIdx.x % 32 / 16, piece = threadIdx.x % 16;
+        i64 place = (i64(job.first_token + min(token, job.count - 1)) * HEADS + blockIdx.x) * 16 + piece;
+        move(token, s.q[piece / 8] + swizzled(token, piece % 8), place);
     }
 }
 
 INLINE void start_scores(float (&scores)[64], Shared &s, int turn, int group) {
     u32 q = operand(s.q) + 512 * group, keys = operand(s.keys) + turn % STAGES * (sizeof(Tile) / 16);
-    open_products();
+    wgmma_fence();
     UNROLL
     for (int k = 0; k < 8; k++) {
         int offset = k / 4 * (HALF_BYTES / 16) + k % 4 * 2;
-        product_bf16<false>(scores, q + offset, keys + offset, k);
+        wgmma_bf16<false>(scores, q + offset, keys + offset, k);
     }
-    close_products();
+    wgmma_commit();
 }
 
 INLINE void start_values(float (&totals)[64], u32 (&weights)[32], Shared &s, int turn) {
     u32 values = operand(s.values) + turn % STAGES * (sizeof(Tile) / 16);
-    open_products();
+    wgmma_fence();
     UNROLL
-    for (int k = 0; k < 8; k++) product_from_registers(totals, weights + 4 * k, values + 128 * k, HALF_BYTES);
-    close_products();
+    for (int k = 0; k < 8; k++) wgmma_from_registers(totals, weights + 4 * k, values + 128 * k, HALF_BYTES);
+    wgmma_commit();
 }
 
-// Of a thread's two rows.
+// Of a thread's two tokens.
 struct Softmax {
     int positions[2];
-    float peaks[2] = {-1e30f, -1e30f}; // finite, since a row may see none of the last keys
-    float sums[2] = {}, fadings[2];
+    float peaks[2] = {-1e30f, -1e30f}; // finite, since a token may see none of the last keys
+    float sums[2] = {}, rescales[2];
 
     INLINE void hide_later(float (&scores)[64], int first_key) {
         int seen[2] = {positions[0] - first_key - int(threadIdx.x % 4 * 2),
@@ -92,16 +93,16 @@ struct Softmax {
     }
 
     INLINE void weigh(float (&scores)[64], float scale) {
-        float news[2] = {peaks[0], peaks[1]}, offsets[2];
+        float new_peaks[2] = {peaks[0], peaks[1]}, offsets[2];
         UNROLL
-        for (int i = 0; i < 64; i++) news[i / 2 % 2] = fmaxf(news[i / 2 % 2], scores[i]);
+        for (int i = 0; i < 64; i++) new_peaks[i / 2 % 2] = fmaxf(new_peaks[i / 2 % 2], scores[i]);
         UNROLL
         for (int h = 0; h < 2; h++) {
             UNROLL
             for (int lanes = 1; lanes < 4; lanes *= 2)
-                news[h] = fmaxf(news[h], __shfl_xor_sync(ALL_LANES, news[h], lanes));
-            sums[h] *= fadings[h] = power_of_2((peaks[h] - news[h]) * scale);
-            peaks[h] = news[h], offsets[h] = -news[h] * scale;
+                new_peaks[h] = fmaxf(new_peaks[h], __shfl_xor_sync(ALL_LANES, new_peaks[h], lanes));
+            sums[h] *= rescales[h] = power_of_2((peaks[h] - new_peaks[h]) * scale);
+            peaks[h] = new_peaks[h], offsets[h] = -new_peaks[h] * scale;
         }
         UNROLL
         for (int i = 0; i < 64; i++) sums[i / 2 % 2] += scores[i] = power_of_2(scores[i] * scale + offsets[i / 2 % 2]);
@@ -113,13 +114,13 @@ INLINE void narrow(u32 (&weights)[32], const float (&scores)[64]) {
     for (int i = 0; i < 32; i++) weights[i] = to_bf16(scores[2 * i], scores[2 * i + 1]);
 }
 
-// Rows of the cache past the last position may hold NaNs, which a weight of 0 would not hide. Both groups do this.
+// Tokens of the cache past the last position may hold NaNs, which a weight of 0 would not hide. Both groups do this.
 INLINE void clear_later_values(Shared &s, Job job, int group) {
     s.value_ring.wait_until_filled(0);
     for (int piece = 16 * (job.last_position % 128 + 1) + threadIdx.x % 128; piece < 16 * 128; piece += 128)
         reinterpret_cast<uint4 *>(s.values[0][piece % 2])[piece / 2] = {};
     publish_shared();
-    meet(1 + group);
+    sync_warpgroup(1 + group);
 }
 
 INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
@@ -129,46 +130,46 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
     u32 weights[32];
     for_pieces(s, job, warp, [&](int, u8 *here, i64 place) { copy_16(address(here), a.q + place); });
     finish_copies(), publish_shared();
-    meet(1 + group);
+    sync_warpgroup(1 + group);
 
     s.key_ring.wait_until_filled(0);
     start_scores(scores, s, 0, group);
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(scores);
     s.key_ring.release(0);
-    softmax.hide_later(scores, 128 * (job.turns - 1));
+    softmax.hide_later(scores, 128 * (job.key_tiles - 1));
     softmax.weigh(scores, a.log2_scale);
     narrow(weights, scores);
     clear_later_values(s, job, group);
     if (group == 1) pass_turn(0);
     _Pragma("unroll 1")
-    for (int turn = 1; turn < job.turns; turn++) {
+    for (int turn = 1; turn < job.key_tiles; turn++) {
         s.key_ring.wait_until_filled(turn);
         wait_for_turn(group);
         pin(totals), pin(weights);
         start_scores(scores, s, turn, group);
         start_values(totals, weights, s, turn - 1);
         pass_turn(1 - group);
-        wait_for_products<1>();
+        wgmma_wait<1>();
         pin(scores);
         s.key_ring.release(turn);
-        if (turn == 1) softmax.hide_later(scores, 128 * (job.turns - 2));
+        if (turn == 1) softmax.hide_later(scores, 128 * (job.key_tiles - 2));
         softmax.weigh(scores, a.log2_scale);
         pin(scores);
         s.value_ring.wait_until_filled(turn); // here, it also keeps the compiler from moving the next wait up
-        wait_for_products<0>();
+        wgmma_wait<0>();
         pin(totals), pin(weights);
         s.value_ring.release(turn - 1);
-        if (__any_sync(ALL_LANES, softmax.fadings[0] != 1 || softmax.fadings[1] != 1)) {
+        if (__any_sync(ALL_LANES, softmax.rescales[0] != 1 || softmax.rescales[1] != 1)) {
             UNROLL
-            for (int i = 0; i < 64; i++) totals[i] *= softmax.fadings[i / 2 % 2];
+            for (int i = 0; i < 64; i++) totals[i] *= softmax.rescales[i / 2 % 2];
         }
         narrow(weights, scores);
     }
     if (group == 0) wait_for_turn(0); // so that no barrier is left half-way
     pin(totals), pin(weights);
-    start_values(totals, weights, s, job.turns - 1);
-    wait_for_products<0>();
+    start_values(totals, weights, s, job.key_tiles - 1);
+    wgmma_wait<0>();
     pin(totals);
 
     UNROLL
@@ -180,8 +181,8 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
                 to_bf16(totals[4 * piece + 2 * h] * factor, totals[4 * piece + 2 * h + 1] * factor);
     }
     __syncwarp();
-    for_pieces(s, job, warp, [&](int row, u8 *here, i64 place) {
-        if (row < job.count) a.out[place] = *reinterpret_cast<uint4 *>(here);
+    for_pieces(s, job, warp, [&](int token, u8 *here, i64 place) {
+        if (token < job.count) a.out[place] = *reinterpret_cast<uint4 *>(here);
     });
 }
 

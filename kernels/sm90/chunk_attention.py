@@ -10,8 +10,8 @@ from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMet
 from glm_ray.kernels.runtime.nvrtc import Kernel, page_map
 from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
-_TILE = 128  # of rows, of keys, and a head's width
-_kernel = Kernel("chunk_attention", early=True)
+_TILE = 128  # of tokens, of keys, and a head's width
+_kernel = Kernel("chunk_attention", uses_pdl=True)
 
 
 def suits(heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> bool:
@@ -22,14 +22,14 @@ class Chunks:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def plan(self, host_metadata: HostAttentionMetadata, singles: int) -> None:
+    def plan(self, host_metadata: HostAttentionMetadata, num_decodes: int) -> None:
         """The tiles with the most keys come first, so that the GPU ends on short ones."""
-        stops, counts = host_metadata.query_lens.cumsum()[singles:], host_metadata.query_lens[singles:]
+        stops, counts = host_metadata.query_lens.cumsum()[num_decodes:], host_metadata.query_lens[num_decodes:]
         tile_counts = -(-counts // _TILE)
         owners = np.repeat(np.arange(len(counts)), tile_counts)
-        rows_left = counts[owners] - _TILE * (np.arange(len(owners)) - (tile_counts.cumsum() - tile_counts)[owners])
-        tiles = np.stack([stops[owners] - rows_left, np.minimum(rows_left, _TILE)], 1, dtype=np.int32)
-        self._tiles = upload(tiles[np.argsort(rows_left - host_metadata.lengths[singles:][owners])], self._device)
+        tokens_left = counts[owners] - _TILE * (np.arange(len(owners)) - (tile_counts.cumsum() - tile_counts)[owners])
+        tiles = np.stack([stops[owners] - tokens_left, np.minimum(tokens_left, _TILE)], 1, dtype=np.int32)
+        self._tiles = upload(tiles[np.argsort(tokens_left - host_metadata.lengths[num_decodes:][owners])], self._device)
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         page_size, box_keys = cache.shape[1], math.gcd(cache.shape[1], _TILE)

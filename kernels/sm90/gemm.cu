@@ -89,13 +89,13 @@ template <class Start> INLINE void fill_stages(const Arguments &a, Shared &s, St
 // Rows past a tile's last repeat it, or keep whatever the stage held. They reach only outputs that are not stored.
 INLINE void fetch_rows(const Arguments &a, Shared &s) {
     int thread = threadIdx.x % 64;
-    const u8 *x = kept(a.x + thread % 8 * 16);
+    const u8 *x = in_registers(a.x + thread % 8 * 16);
     fill_stages(a, s, [&](const Job &job, int count) {
         u32 firsts[16];
         UNROLL
         for (int i = 0; i < 16; i++) firsts[i] = job.x_rows[8 * i + thread / 8] * a.steps;
         return [=, &s](int step, int stage, Barrier &filled) {
-            const u8 *from = kept(x + 128 * step);
+            const u8 *from = in_registers(x + 128 * step);
             u32 to = address(s.x[stage]) + swizzled(thread / 8, thread % 8);
             UNROLL
             for (int i = 0; i < 16; i++) {
@@ -110,9 +110,10 @@ INLINE void fetch_rows(const Arguments &a, Shared &s) {
 INLINE void fetch_weights_and_scales(const Arguments &a, Shared &s) {
     int lane = threadIdx.x % 32;
     fill_stages(a, s, [&](const Job &job, int) {
-        const float *x_scales[4], *weight_scales = kept(a.weight_scale + job.weight_rows[lane % 2] / 128 * a.steps);
+        const float *x_scales[4],
+            *weight_scales = in_registers(a.weight_scale + job.weight_rows[lane % 2] / 128 * a.steps);
         UNROLL
-        for (int i = 0; i < 4; i++) x_scales[i] = kept(a.x_scale + job.x_rows[32 * i + lane] * a.steps);
+        for (int i = 0; i < 4; i++) x_scales[i] = in_registers(a.x_scale + job.x_rows[32 * i + lane] * a.steps);
         int boxes[3] = {job.weight_rows[0] / 32, job.weight_rows[1] / 32, job.x_rows[0]};
         UNROLL
         for (int i = 0; i < 3; i++) boxes[i] = __shfl_sync(ALL_LANES, boxes[i], 0);
@@ -146,18 +147,18 @@ INLINE void add_scaled_steps(float (&totals)[2][64], Shared &s, u32 turn, u32 st
         UNROLL
         for (int half = 0; half < 2; half++) {
             float part[64];
-            open_products();
+            wgmma_fence();
             UNROLL
             for (int k = 0; k < 4; k++)
-                product_fp8(part, x_of(s, turn, warp) + 2 * k, weights_of(s, turn, half) + 2 * k, k);
-            close_products();
+                wgmma_fp8(part, x_of(s, turn, warp) + 2 * k, weights_of(s, turn, half) + 2 * k, k);
+            wgmma_commit();
             if (!half) { // all four now, or the compiler would wait for them amid the second half's products
                 UNROLL
                 for (int i = 0; i < 4; i++)
                     scales[i] = s.weight_scales[stage][i / 2] * s.x_scales[stage][line + i % 2 * 8];
                 pin(scales);
             }
-            wait_for_products<0>();
+            wgmma_wait<0>();
             pin(part);
             if (half) s.stage_ring.release(turn);
             UNROLL
@@ -172,21 +173,21 @@ INLINE void add_steps(float (&totals)[2][64], Shared &s, u32 first, u32 stop, in
     for (u32 turn = first; turn != stop; turn++) {
         s.stage_ring.wait_until_filled(turn);
         u32 x = x_of(s, turn, warp);
-        open_products();
+        wgmma_fence();
         UNROLL
         for (int k = 0; k < 4; k++) {
             UNROLL
             for (int half = 0; half < 2; half++) {
                 u32 weights = weights_of(s, turn, half);
-                if (FORMAT == PLAIN) product_bf16<false>(totals[half], x + 2 * k, weights + 2 * k, true);
-                else product_fp8(totals[half], x + 2 * k, weights + 2 * k, true);
+                if (FORMAT == PLAIN) wgmma_bf16<false>(totals[half], x + 2 * k, weights + 2 * k, true);
+                else wgmma_fp8(totals[half], x + 2 * k, weights + 2 * k, true);
             }
         }
-        close_products();
-        wait_for_products<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         if (turn != first) s.stage_ring.release(turn - 1);
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(totals[0]), pin(totals[1]);
     s.stage_ring.release(stop - 1);
 }
@@ -210,7 +211,7 @@ INLINE void store_row_quantised(const float (&sums)[64], int h, bool is_live, u8
     float2 pairs[16];
     float peak = 0;
     UNROLL
-    for (int pair = 0; pair < 16; pair++) peak = larger_size(peak, pairs[pair] = from_bf16(bf16_pair(sums, h, pair)));
+    for (int pair = 0; pair < 16; pair++) peak = max_magnitude(peak, pairs[pair] = from_bf16(bf16_pair(sums, h, pair)));
     float scale = fp8_scale<4>(peak);
     if (!is_live) return;
     float factor = reciprocal(*scale_to = scale);

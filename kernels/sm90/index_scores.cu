@@ -1,7 +1,8 @@
-// The indexer's scores for rows of one sequence: FP8 q [rows, 32, 128] against paged FP8 keys, to float32 [rows, keys].
+// The indexer's scores for tokens of one sequence: FP8 q [tokens, 32, 128] against paged FP8 keys, to float32 [tokens,
+// keys].
 //
-// A block keeps the queries of 8 rows, and streams `span` keys past them. Keys lie on the wide side of the product.
-// Queries are shuffled so that a thread has all 32 heads of one row, and keys so that it has two neighbours: the sum
+// A block keeps the queries of 8 tokens, and streams `span` keys past them. Keys lie on the wide side of the product.
+// Queries are shuffled so that a thread has all 32 heads of one token, and keys so that it has two neighbours: the sum
 // over heads needs no other thread. Two blocks share a multiprocessor, and some of their warps sum while others
 // multiply.
 
@@ -15,7 +16,7 @@ struct Arguments {
     const u8 *keys;
     const int *positions, *slots, *page_tables;
     float *scores;
-    int first_row, num_rows, table_width, scores_width, page_stride, span;
+    int first_token, num_tokens, table_width, scores_width, page_stride, span;
 };
 
 struct Shared {
@@ -24,16 +25,16 @@ struct Shared {
 
 extern "C" __global__ __launch_bounds__(256, 2) void index_scores(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, 96>();
-    int tile_row = 8 * blockIdx.x, last_row = a.first_row + min(tile_row + 8, a.num_rows) - 1;
-    int seen = (a.positions[last_row] + 1) / POOL, first = blockIdx.y * a.span, stop = min(first + a.span, seen);
+    int tile_token = 8 * blockIdx.x, last_token = a.first_token + min(tile_token + 8, a.num_tokens) - 1;
+    int seen = (a.positions[last_token] + 1) / POOL, first = blockIdx.y * a.span, stop = min(first + a.span, seen);
     if (seen <= COUNT || first >= stop) return;
-    const int *table = a.page_tables + i64(a.slots[last_row]) * a.table_width;
+    const int *table = a.page_tables + i64(a.slots[last_token]) * a.table_width;
     int group = warp_index() / 4, line = threadIdx.x / 8, piece = threadIdx.x % 8;
 
     UNROLL
-    for (int row = 0; row < 8; row++)
-        copy_16(address(s.queries[row / 4]) + swizzled(line / 2 * 8 + row % 4 * 2 + line % 2, piece),
-                a.q + i64(min(a.first_row + tile_row + row, last_row)) * 4096 + 16 * threadIdx.x);
+    for (int token = 0; token < 8; token++)
+        copy_16(address(s.queries[token / 4]) + swizzled(line / 2 * 8 + token % 4 * 2 + line % 2, piece),
+                a.q + i64(min(a.first_token + tile_token + token, last_token)) * 4096 + 16 * threadIdx.x);
     // A thread copies its piece of four keys, which share a page. Keys past `stop` give scores that are not read.
     auto page_at = [&](int start) { return __ldg(table + u32(min(start + 4 * line, stop - 1)) / PAGE_KEYS); };
     auto fetch = [&](int start, int page) {
@@ -51,14 +52,15 @@ extern "C" __global__ __launch_bounds__(256, 2) void index_scores(const __grid_c
     for (int i = 0; i < STAGES; i++) pages[i] = page_at(first + 128 * i);
     UNROLL
     for (int i = 0; i < STAGES - 1; i++) fetch(first + 128 * i, pages[i]);
-    int page = pages[STAGES - 1], row = tile_row + 4 * group + threadIdx.x % 4, own_key = threadIdx.x % 128 / 4 * 2;
+    int page = pages[STAGES - 1], token = tile_token + 4 * group + threadIdx.x % 4,
+        thread_key = threadIdx.x % 128 / 4 * 2;
 
     float weights[32]; // halved, since x + |x| is twice relu(x), at twice the rate of a maximum
     UNROLL
     for (int head = 0; head < 32; head++)
-        weights[head] = __ldg(a.weights + min(a.first_row + row, last_row) * 32 + head) / 2;
-    float *out = a.scores + i64(row) * a.scores_width + own_key;
-    int own_stop = row < a.num_rows ? a.scores_width - own_key : 0;
+        weights[head] = __ldg(a.weights + min(a.first_token + token, last_token) * 32 + head) / 2;
+    float *out = a.scores + i64(token) * a.scores_width + thread_key;
+    int thread_stop = token < a.num_tokens ? a.scores_width - thread_key : 0;
     for (int start = first; start < stop; start += 128) {
         wait_for_copies<STAGES - 2>();
         publish_shared();
@@ -66,18 +68,18 @@ extern "C" __global__ __launch_bounds__(256, 2) void index_scores(const __grid_c
         UNROLL
         for (int half = 0; half < 2; half++) {
             float dots[64], sums[4] = {};
-            open_products();
+            wgmma_fence();
             UNROLL
             for (int k = 0; k < 4; k++)
-                product_fp8(dots, operand(s.keys) + u32(start) / 128 % STAGES * 1024 + 512 * half + 2 * k,
-                            operand(s.queries[group]) + 2 * k, k);
-            close_products();
+                wgmma_fp8(dots, operand(s.keys) + u32(start) / 128 % STAGES * 1024 + 512 * half + 2 * k,
+                          operand(s.queries[group]) + 2 * k, k);
+            wgmma_commit();
             if (!half) fetch(start + 128 * (STAGES - 1), page), page = page_at(start + 128 * STAGES);
-            wait_for_products<0>();
+            wgmma_wait<0>();
             pin(dots);
             UNROLL
             for (int i = 0; i < 64; i++) sums[i % 4] += (dots[i] + fabsf(dots[i])) * weights[i / 4 * 2 + i % 2];
-            if (start + 64 * half < own_stop)
+            if (start + 64 * half < thread_stop)
                 *reinterpret_cast<float2 *>(out + start + 64 * half) = {sums[0] + sums[1], sums[2] + sums[3]};
         }
     }

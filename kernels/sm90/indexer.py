@@ -23,15 +23,15 @@ def score(
     keys: Tensor,
     metadata: AttentionMetadata,
     selection: Selection,
-    first_row: int,
+    first_token: int,
     scores: Tensor,
 ) -> None:
-    rows, width = scores.shape
+    tokens, width = scores.shape
     _scores(
-        (cdiv(rows, 8), cdiv(width, _SPAN_KEYS)),
+        (cdiv(tokens, 8), cdiv(width, _SPAN_KEYS)),
         _SCORING_BYTES,
         (q, weights, keys, metadata.positions, metadata.slots, metadata.page_tables, scores),
-        (first_row, rows, metadata.page_tables.shape[1], width, keys.stride(0), _SPAN_KEYS),
+        (first_token, tokens, metadata.page_tables.shape[1], width, keys.stride(0), _SPAN_KEYS),
         PAGE_KEYS=keys.shape[1],
         COUNT=selection.slot_mapping.shape[1],
         POOL=selection.pool,
@@ -39,19 +39,19 @@ def score(
 
 
 def suits_selecting(scores: Tensor, metadata: AttentionMetadata, selection: Selection, page_size: int) -> bool:
-    """By the longest possible row, so that the choice is the same in every step."""
-    most_keys = metadata.page_tables.shape[1] * page_size // selection.pool
-    fits = _SELECTING_BYTES + most_keys // 8 <= ALL_SHARED_BYTES
+    """By the longest possible token, so that the choice is the same in every step."""
+    max_keys = metadata.page_tables.shape[1] * page_size // selection.pool
+    fits = _SELECTING_BYTES + max_keys // 8 <= ALL_SHARED_BYTES
     return _selection.runs_on(scores.device) and selection.slot_mapping.shape[1] <= 2048 and fits
 
 
-def select(scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_row: int, page_size: int) -> None:
-    rows, width = scores.shape
+def select(scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int) -> None:
+    tokens, width = scores.shape
     _selection(
-        (rows, 1),
+        (tokens, 1),
         _SELECTING_BYTES + width // 8,
         (scores, metadata.positions, metadata.slots, metadata.page_tables, selection.slot_mapping),
-        (first_row, metadata.page_tables.shape[1], width),
+        (first_token, metadata.page_tables.shape[1], width),
         COUNT=selection.slot_mapping.shape[1],
         POOL=selection.pool,
         PAGE_SIZE=page_size,

@@ -65,18 +65,17 @@ template <class Four> INLINE auto &word(Four &four, int i) {
     return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w;
 }
 
-INLINE float sum_of_four_lanes(float own) {
-    return own += __shfl_xor_sync(ALL_LANES, own, 1), own + __shfl_xor_sync(ALL_LANES, own, 2);
+INLINE float sum_of_four_lanes(float value) {
+    return value += __shfl_xor_sync(ALL_LANES, value, 1), value + __shfl_xor_sync(ALL_LANES, value, 2);
 }
 
-INLINE float larger_size(float peak, float2 pair) { return fmaxf(peak, fmaxf(fabsf(pair.x), fabsf(pair.y))); }
+INLINE float max_magnitude(float peak, float2 pair) { return fmaxf(peak, fmaxf(fabsf(pair.x), fabsf(pair.y))); }
 
 // As `quantise` has it, for a group that so many neighbouring lanes hold.
-template <int LANES> INLINE float fp8_scale(float own_peak) {
+template <int LANES> INLINE float fp8_scale(float peak) {
     UNROLL
-    for (int lanes = 1; lanes < LANES; lanes *= 2)
-        own_peak = fmaxf(own_peak, __shfl_xor_sync(ALL_LANES, own_peak, lanes));
-    return fmaxf(own_peak, 1e-10f) * (1.f / 448);
+    for (int lanes = 1; lanes < LANES; lanes *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, lanes));
+    return fmaxf(peak, 1e-10f) * (1.f / 448);
 }
 
 INLINE u32 to_fp8(float2 low, float2 high, float factor) {
@@ -89,9 +88,9 @@ INLINE float swiglu(float gate, float up, float limit) {
     return gate = fminf(gate, limit), gate * sigmoid(gate) * fmaxf(fminf(up, limit), -limit);
 }
 
-// The sums of `own` over the block's threads before this one, and over all.
-template <int SIZE> INLINE int2 running_sum(int own, int (&by_warp)[SIZE]) {
-    int lane = threadIdx.x % 32, sum = own;
+// The sums of `value` over the block's threads before this one, and over all.
+template <int SIZE> INLINE int2 running_sum(int value, int (&by_warp)[SIZE]) {
+    int lane = threadIdx.x % 32, sum = value;
     UNROLL
     for (int lanes = 1; lanes < 32; lanes *= 2) {
         int earlier = __shfl_up_sync(ALL_LANES, sum, lanes);
@@ -101,7 +100,7 @@ template <int SIZE> INLINE int2 running_sum(int own, int (&by_warp)[SIZE]) {
     if (lane == 31) by_warp[threadIdx.x / 32] = sum;
     __syncthreads();
     int part = lane < SIZE ? by_warp[lane] : 0;
-    return {sum - own + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? part : 0),
+    return {sum - value + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? part : 0),
             __reduce_add_sync(ALL_LANES, part)};
 }
 
@@ -109,7 +108,7 @@ template <int SIZE> INLINE int2 running_sum(int own, int (&by_warp)[SIZE]) {
 INLINE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Makes the compiler keep a pointer in registers, and not work it out again at each use.
-template <class Value> INLINE const Value *kept(const Value *pointer) {
+template <class Value> INLINE const Value *in_registers(const Value *pointer) {
     asm volatile("" : "+l"(pointer));
     return pointer;
 }
@@ -173,17 +172,17 @@ INLINE void send(int block, float &place, float value, Barrier &barrier) {
 }
 
 // Between four warps, at barrier 1 or 2.
-INLINE void meet(int barrier = 1) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+INLINE void sync_warpgroup(int barrier = 1) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 
 // Between two groups of four warps.
 INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory"); }
 INLINE void pass_turn(int to) { asm volatile("bar.arrive %0, 256;" ::"r"(3 + to) : "memory"); }
 
-INLINE bool meet_and_ask_any(bool own) {
+INLINE bool sync_warpgroup_any(bool value) {
     u32 any;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, 128, p; selp.u32 %0, 1, 0, p; }"
                  : "=r"(any)
-                 : "r"(u32(own))
+                 : "r"(u32(value))
                  : "memory");
     return any;
 }
@@ -273,9 +272,9 @@ template <int SIZE> INLINE void pin(u32 (&pairs)[SIZE]) {
     UNROLL
     for (int i = 0; i < SIZE; i++) asm volatile("" : "+r"(pairs[i])::"memory");
 }
-INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int LEFT> INLINE void wait_for_products() {
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int LEFT> INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
 }
 
@@ -292,40 +291,40 @@ template <int LEFT> INLINE void wait_for_products() {
 #define FIRST_64                                                                                                       \
     FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"                        \
              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PRODUCT(size, kind, tiles, adds_at, options)                                                                   \
+#define WGMMA(size, kind, tiles, adds_at, options)                                                                   \
     asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds_at ", 0; wgmma.mma_async.sync.aligned." kind             \
                  " {" FIRST_##size "}, " tiles ", adds, 1, 1" options "; }"                                            \
                  : SUMS_##size(0) : "l"(described(left)), "l"(described(right)), "r"(u32(adds)))
 
 // sums = left right^T over 32 bytes of each row, plus what they held if `adds`.
 // If TRANSPOSED, `left` is 16 whole rows of a tile, and they are the depth.
-#define PRODUCTS(size, shape, tiles, adds_at)                                                                          \
-    INLINE void product_fp8(float (&sums)[size], u32 left, u32 right, bool adds) {                                     \
-        PRODUCT(size, shape "k32.f32.e4m3.e4m3", tiles, adds_at, "");                                                  \
+#define DEFINE_WGMMA(size, shape, tiles, adds_at)                                                                          \
+    INLINE void wgmma_fp8(float (&sums)[size], u32 left, u32 right, bool adds) {                                     \
+        WGMMA(size, shape "k32.f32.e4m3.e4m3", tiles, adds_at, "");                                                  \
     }                                                                                                                  \
-    template <bool TRANSPOSED> INLINE void product_bf16(float (&sums)[size], u32 left, u32 right, bool adds) {         \
-        if (TRANSPOSED) PRODUCT(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 1, 0");                            \
-        else PRODUCT(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 0, 0");                                       \
+    template <bool TRANSPOSED> INLINE void wgmma_bf16(float (&sums)[size], u32 left, u32 right, bool adds) {         \
+        if (TRANSPOSED) WGMMA(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 1, 0");                            \
+        else WGMMA(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 0, 0");                                       \
     }
-PRODUCTS(8, "m64n16", "%8, %9", "%10")
-PRODUCTS(16, "m64n32", "%16, %17", "%18")
-PRODUCTS(32, "m64n64", "%32, %33", "%34")
-PRODUCTS(64, "m64n128", "%64, %65", "%66")
+DEFINE_WGMMA(8, "m64n16", "%8, %9", "%10")
+DEFINE_WGMMA(16, "m64n32", "%16, %17", "%18")
+DEFINE_WGMMA(32, "m64n64", "%32, %33", "%34")
+DEFINE_WGMMA(64, "m64n128", "%64, %65", "%66")
 
 // sums += left right in bf16, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of
 // one tile for the first 64 columns, and of another for the rest.
-INLINE void product_from_registers(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {
+INLINE void wgmma_from_registers(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                  : SUMS_64(0)
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right + (bytes_apart / 16 << 16))));
 }
 
 // A product for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
-#define WARP_PRODUCT(name, kind)                                                                                      \
+#define DEFINE_MMA(name, kind)                                                                                      \
     INLINE void name(float (&sums)[4], const u32 (&left)[4], u32 right_0, u32 right_1) {                              \
         asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
             : SUMS_4(0) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_0), "r"(right_1));        \
     }
-WARP_PRODUCT(warp_product_bf16, "m16n8k16.row.col.f32.bf16.bf16")
-WARP_PRODUCT(warp_product_tf32, "m16n8k8.row.col.f32.tf32.tf32")
+DEFINE_MMA(mma_bf16, "m16n8k16.row.col.f32.bf16.bf16")
+DEFINE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32")
 // clang-format on

@@ -1,9 +1,9 @@
-// The work of streams.py for many rows, with one read of the streams. It leaves the gates' logits to be balanced.
+// The work of streams.py for many tokens, with one read of the streams. It leaves the gates' logits to be balanced.
 //
-// A cluster of BLOCKS blocks stays on its multiprocessors, and takes eight rows at a time. A block has 1,024 columns of
-// each stream, whose part of the projection stays in shared memory. A warp has 128 of those columns, and four lanes
-// share a row, which is how a product wants its right side. The rows wait in registers while the blocks exchange their
-// parts, first of the logits and then of the norm, and the next rows are already on their way.
+// A cluster of BLOCKS blocks stays on its multiprocessors, and takes eight tokens at a time. A block has 1,024 columns
+// of from_warp stream, whose part of the projection stays in shared memory. A warp has 128 of those columns, and four
+// lanes share a token, which is how a product wants its right side. The tokens wait in registers while the blocks
+// exchange their parts, first of the logits and then of the norm, and the next tokens are already on their way.
 
 #include "instructions.cuh"
 
@@ -15,19 +15,19 @@ struct Arguments {
     const float4 *gates;
     const uint4 *projection;
     const float *scale, *base;
-    float *logits; // [rows, 32], as `parts` of one span
+    float *logits; // [tokens, 32], as `parts` of one span
     const uint4 *weight;
     uint4 *normed;
     uint2 *values;
     float *value_scales;
-    int num_rows;
+    int num_tokens;
     float gate_eps, eps;
 };
 
 struct Shared {
     uint4 projection[8][4][4][3][32]; // by warp, stream, piece, eight logits, lane
     uint4 weight[128];
-    float by_warp[8][SUMS][8], by_block[BLOCKS][SUMS][8], norm_parts[8 * BLOCKS][8]; // the last index is the row
+    float by_warp[8][SUMS][8], by_block[BLOCKS][SUMS][8], norm_parts[8 * BLOCKS][8]; // the last index is the token
     Barrier logits_in, norm_in;
 };
 
@@ -36,27 +36,27 @@ using Pieces = uint4[4];
 
 struct Inputs {
     Pieces streams[4], update;
-    float4 gates[5]; // what each stream gets of the update, and then of each stream
+    float4 gates[5]; // what from_warp stream gets of the update, and then of from_warp stream
 };
 
 INLINE int first_piece() { return blockIdx.x % BLOCKS * 128 + threadIdx.x / 32 * 16 + threadIdx.x % 4; }
 
-// With so much shared memory, L1 has room for few loads in flight. So they must find their rows in L2.
-INLINE void prefetch_rows(const Arguments &a, int first) {
-    i64 row = first + threadIdx.x / 32;
+// With so much shared memory, L1 has room for few loads in flight. So they must find their tokens in L2.
+INLINE void prefetch_tokens(const Arguments &a, int first) {
+    i64 token = first + threadIdx.x / 32;
     int lane = threadIdx.x % 32;
-    const uint4 *from = lane < 4 ? a.streams + (4 * row + lane) * (HIDDEN / 8) : a.update + row * (HIDDEN / 8);
-    if (row < a.num_rows && lane < 4 + UPDATES) prefetch(from + blockIdx.x % BLOCKS * 128, 2048);
+    const uint4 *from = lane < 4 ? a.streams + (4 * token + lane) * (HIDDEN / 8) : a.update + token * (HIDDEN / 8);
+    if (token < a.num_tokens && lane < 4 + UPDATES) prefetch(from + blockIdx.x % BLOCKS * 128, 2048);
 }
 
-INLINE void load_piece(Inputs &to, const Arguments &a, i64 row, int piece) {
+INLINE void load_piece(Inputs &to, const Arguments &a, i64 token, int piece) {
     UNROLL
     for (int stream = 0; stream < 4; stream++)
         to.streams[stream][piece] =
-            load_once(a.streams + (4 * row + stream) * (HIDDEN / 8) + first_piece() + 4 * piece);
-    if (UPDATES) to.update[piece] = load_once(a.update + row * (HIDDEN / 8) + first_piece() + 4 * piece);
+            load_once(a.streams + (4 * token + stream) * (HIDDEN / 8) + first_piece() + 4 * piece);
+    if (UPDATES) to.update[piece] = load_once(a.update + token * (HIDDEN / 8) + first_piece() + 4 * piece);
     UNROLL
-    for (int i = 0; i < 5 * (UPDATES && piece == 3); i++) to.gates[i] = a.gates[5 * row + i];
+    for (int i = 0; i < 5 * (UPDATES && piece == 3); i++) to.gates[i] = a.gates[5 * token + i];
 }
 
 INLINE float2 weighted(float2 total, float weight, u32 pair) {
@@ -91,15 +91,15 @@ INLINE float sum_of_squares(Pieces &pieces) {
     return total.x + total.y;
 }
 
-// On a product's left, the rows themselves follow the projection's 24, so the squares are the diagonal of its last
+// On a product's left, the tokens themselves follow the projection's 24, so the squares are the diagonal of its last
 // eight sums.
 INLINE void add_logits(float (&sums)[2][4], const uint4 (&weights)[3][32], uint4 x) {
     int lane = threadIdx.x % 32;
     uint4 low = weights[0][lane], middle = weights[1][lane], high = weights[2][lane];
-    warp_product_bf16(sums[0], {low.x, middle.x, low.y, middle.y}, x.x, x.y);
-    warp_product_bf16(sums[1], {high.x, x.x, high.y, x.y}, x.x, x.y);
-    warp_product_bf16(sums[0], {low.z, middle.z, low.w, middle.w}, x.z, x.w);
-    warp_product_bf16(sums[1], {high.z, x.z, high.w, x.w}, x.z, x.w);
+    mma_bf16(sums[0], {low.x, middle.x, low.y, middle.y}, x.x, x.y);
+    mma_bf16(sums[1], {high.x, x.x, high.y, x.y}, x.x, x.y);
+    mma_bf16(sums[0], {low.z, middle.z, low.w, middle.w}, x.z, x.w);
+    mma_bf16(sums[1], {high.z, x.z, high.w, x.w}, x.z, x.w);
 }
 
 // Leaves this block's part of the logits, and of the squares, in every block.
@@ -112,26 +112,26 @@ INLINE void share_logits(Shared &s, const float (&sums)[2][4]) {
     if (threadIdx.x >= 8 * SUMS) return;
     float total = 0;
     UNROLL
-    for (int each = 0; each < 8; each++) total += s.by_warp[each][threadIdx.x / 8][threadIdx.x % 8];
+    for (int from_warp = 0; from_warp < 8; from_warp++) total += s.by_warp[from_warp][threadIdx.x / 8][threadIdx.x % 8];
     UNROLL
     for (int block = 0; block < BLOCKS; block++)
         send(block, s.by_block[blockIdx.x % BLOCKS][threadIdx.x / 8][threadIdx.x % 8], total, s.logits_in);
 }
 
-INLINE float whole_sum(const Shared &s, int which, int row) {
+INLINE float whole_sum(const Shared &s, int which, int token) {
     float total = 0;
     UNROLL
-    for (int block = 0; block < BLOCKS; block++) total += s.by_block[block][which][row];
+    for (int block = 0; block < BLOCKS; block++) total += s.by_block[block][which][token];
     return total;
 }
 
-// Each of a row's four lanes works out one gate.
+// Each of a token's four lanes works out one gate.
 INLINE void read_streams(Pieces &x, const Arguments &a, Shared &s, Pieces (&streams)[4], float scale, float base) {
     int lane = threadIdx.x % 32;
     float inverse = rsqrtf(whole_sum(s, SQUARES, lane / 4) / (4 * HIDDEN) + a.eps), gates[4];
-    float own = sigmoid(whole_sum(s, lane % 4, lane / 4) * inverse * scale + base) + a.gate_eps;
+    float lane_gate = sigmoid(whole_sum(s, lane % 4, lane / 4) * inverse * scale + base) + a.gate_eps;
     UNROLL
-    for (int stream = 0; stream < 4; stream++) gates[stream] = __shfl_sync(ALL_LANES, own, stream, 4);
+    for (int stream = 0; stream < 4; stream++) gates[stream] = __shfl_sync(ALL_LANES, lane_gate, stream, 4);
     UNROLL
     for (int i = 0; i < 16; i++) {
         float2 total = {};
@@ -145,7 +145,7 @@ INLINE void read_streams(Pieces &x, const Arguments &a, Shared &s, Pieces (&stre
         send(block, s.norm_parts[blockIdx.x % BLOCKS * 8 + threadIdx.x / 32][lane / 4], squares, s.norm_in);
 }
 
-INLINE void store_normed(Pieces &x, const Arguments &a, Shared &s, i64 row) {
+INLINE void store_normed(Pieces &x, const Arguments &a, Shared &s, i64 token) {
     float squares = 0, peak = 0;
     UNROLL
     for (int part = 0; part < 8 * BLOCKS; part += 4)
@@ -158,12 +158,12 @@ INLINE void store_normed(Pieces &x, const Arguments &a, Shared &s, i64 row) {
         for (int i = 0; i < 4; i++) {
             float2 pair = from_bf16(word(x[piece], i)), weight = from_bf16(word(weights, i));
             word(x[piece], i) = to_bf16(pair.x * inverse * weight.x, pair.y * inverse * weight.y);
-            peak = larger_size(peak, from_bf16(word(x[piece], i)));
+            peak = max_magnitude(peak, from_bf16(word(x[piece], i)));
         }
     }
     float scale = fp8_scale<4>(peak), factor = reciprocal(scale);
-    if (row >= a.num_rows) return;
-    i64 first = row * (HIDDEN / 8) + first_piece();
+    if (token >= a.num_tokens) return;
+    i64 first = token * (HIDDEN / 8) + first_piece();
     UNROLL
     for (int piece = 0; piece < 4; piece++) {
         uint4 y = a.normed[first + 4 * piece] = x[piece];
@@ -192,38 +192,38 @@ extern "C" __global__ __cluster_dims__(BLOCKS, 1, 1)
     arrive_in_cluster(), wait_for_cluster();
     pdl_wait();
 
-    // Rows past the last repeat it, and are not stored. Neither exchange can overwrite what a block has yet to read,
+    // Tokens past the last repeat it, and are not stored. Neither exchange can overwrite what a block has yet to read,
     // since the other one lies between.
     Inputs inputs;
     UNROLL
     for (int piece = 0; piece < 4; piece++)
-        load_piece(inputs, a, min(int(blockIdx.x / BLOCKS * 8) + lane / 4, a.num_rows - 1), piece);
-    for (int first = blockIdx.x / BLOCKS * 8, turn = 0; first < a.num_rows; first += stride, turn++) {
+        load_piece(inputs, a, min(int(blockIdx.x / BLOCKS * 8) + lane / 4, a.num_tokens - 1), piece);
+    for (int first = blockIdx.x / BLOCKS * 8, turn = 0; first < a.num_tokens; first += stride, turn++) {
         if (threadIdx.x == 0)
             s.logits_in.arrive_expecting(sizeof(s.by_block)), s.norm_in.arrive_expecting(sizeof(s.norm_parts));
-        i64 row = first + lane / 4;
+        i64 token = first + lane / 4;
         Pieces streams[4], x;
         float sums[2][4] = {};
-        prefetch_rows(a, first + stride);
+        prefetch_tokens(a, first + stride);
         UNROLL
         for (int piece = 0; piece < 4; piece++) { // in turns, so that arithmetic goes on while memory is waited for
             update(streams, inputs, piece);
-            if (first + stride < a.num_rows)
-                load_piece(inputs, a, min(first + stride + lane / 4, a.num_rows - 1), piece);
+            if (first + stride < a.num_tokens)
+                load_piece(inputs, a, min(first + stride + lane / 4, a.num_tokens - 1), piece);
             UNROLL
             for (int stream = 0; stream < 4; stream++) {
-                uint4 *to = a.streams + (4 * row + stream) * (HIDDEN / 8) + first_piece() + 4 * piece;
-                if (UPDATES && row < a.num_rows && piece % 2) // whole lines of the cache at once
+                uint4 *to = a.streams + (4 * token + stream) * (HIDDEN / 8) + first_piece() + 4 * piece;
+                if (UPDATES && token < a.num_tokens && piece % 2) // whole lines of the cache at once
                     to[-4] = streams[stream][piece - 1], to[0] = streams[stream][piece];
                 add_logits(sums, s.projection[threadIdx.x / 32][stream][piece], streams[stream][piece]);
             }
         }
         share_logits(s, sums);
         s.logits_in.wait(turn);
-        if (blockIdx.x % BLOCKS == 0 && first + threadIdx.x / 32 < a.num_rows)
+        if (blockIdx.x % BLOCKS == 0 && first + threadIdx.x / 32 < a.num_tokens)
             a.logits[32 * first + threadIdx.x] = whole_sum(s, min(lane, SQUARES), threadIdx.x / 32);
         read_streams(x, a, s, streams, scale, base);
         s.norm_in.wait(turn);
-        store_normed(x, a, s, row);
+        store_normed(x, a, s, token);
     }
 }

@@ -11,7 +11,7 @@ from glm_ray.kernels.runtime.nvrtc import Kernel
 from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 from glm_ray.kernels.triton.mla_store import cache_layout
 
-_kernel = Kernel("mla_attention", early=True)
+_kernel = Kernel("mla_attention", uses_pdl=True)
 
 
 def suits(q: Tensor, cache: MlaCache) -> bool:
@@ -19,7 +19,7 @@ def suits(q: Tensor, cache: MlaCache) -> bool:
     return _kernel.runs_on(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
 
 
-def room(device: torch.device) -> int:
+def resident_blocks(device: torch.device) -> int:
     """The blocks that the GPU holds at once."""
     return devices.multiprocessors(device)
 
@@ -34,8 +34,8 @@ def attend(
     pool: int,
 ) -> None:
     """The arguments are the Triton kernel's."""
-    (rows, splits, _), (_, rope, page_size, *strides) = integers, layout
-    grid, numbers = (min(room(tensors[0].device), rows * splits), 1), (*integers, *strides, log2_scale)
+    (tokens, splits, _), (_, rope, page_size, *strides) = integers, layout
+    grid, numbers = (min(resident_blocks(tensors[0].device), tokens * splits), 1), (*integers, *strides, log2_scale)
     _kernel(
         grid, ALL_SHARED_BYTES, tensors, numbers, HEADS=heads, ROPE=rope, PAGE_SIZE=page_size, COUNT=count, POOL=pool
     )

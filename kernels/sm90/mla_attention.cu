@@ -1,14 +1,15 @@
-// Absorbed latent attention in bf16, with a rank of 512: q [HEADS, rows, 512 + ROPE] to [HEADS, rows, 512].
+// Absorbed latent attention in bf16, with a rank of 512: q [HEADS, tokens, 512 + ROPE] to [HEADS, tokens, 512].
 //
-// Every row gathers its own keys from L2, and that is the limit. So a block stays on its multiprocessor, and four of
-// its warps do nothing but gather, across the ends of rows. The other four multiply, with 64 keys on the wide side of
-// both products. A tile of keys comes and goes in two halves of the rank, so that the gathering seldom waits for room.
+// Every token gathers its column_index keys from L2, and that is the limit. So a block stays on its multiprocessor, and
+// four of its warps do nothing but gather, across the ends of tokens. The other four multiply, with 64 keys on the wide
+// side of both products. A tile of keys comes and goes in two halves of the rank, so that the gathering seldom waits
+// for room.
 //
 // Weights are measured against a peak that moves only when a score passes it by HEADROOM. Most tiles then need no
 // maximum across warps, and no rescaling.
 //
-// The narrow side of a product has N columns: WIDTH for the heads of each row. Two rows of a sequence that attend to
-// all before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
+// The narrow side of a product has N columns: WIDTH for the heads of each token. Two tokens of a sequence that attend
+// to all before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
 
 #include "instructions.cuh"
 
@@ -20,7 +21,7 @@ struct Arguments {
     const int *positions, *slots, *page_tables, *selected;
     bf16 *out;
     float *parts, *log_sums;
-    int num_rows, num_splits, table_width, latent_stride, rope_stride;
+    int num_tokens, num_splits, table_width, latent_stride, rope_stride;
     float scale;
 };
 
@@ -30,22 +31,23 @@ struct Shared {
     Ring<2> halves[2];
 };
 
-// One split of a row's keys. Those are its selected pools, if any, and then the positions just before its own.
-// A pair has the keys of its second row, and is the item of one of the two: by turns, so that all blocks get as many.
+// One split of a token's keys. Those are its selected pools, if any, and then the positions just before its
+// column_index. A pair has the keys of its second token, and is the item of one of the two: by turns, so that all
+// blocks get as many.
 struct Item {
-    int row, slot, split, first, stop, num_selected, skipped;
-    bool is_pair = false, is_taken = false;
+    int token, slot, split, first, stop, num_selected, skipped;
+    bool is_pair = false, is_left_to_partner = false;
 
-    // A prompt's first rows are the shortest, and come last so that the blocks end together.
+    // A prompt's first tokens are the shortest, and come last so that the blocks end together.
     INLINE Item(const Arguments &a, int index)
-        : row(a.num_rows - 1 - index / a.num_splits), slot(a.slots[row]), split(index % a.num_splits) {
-        int position = a.positions[row];
-        if (WIDTH < MAX_N && a.num_rows > gridDim.x && a.num_splits == 1 && (row | 1) < a.num_rows) {
-            int other = a.positions[row ^ 1], second = row % 2 ? position : other;
-            is_pair = (slot == a.slots[row ^ 1]) & (position + other == 2 * second - 1) &
+        : token(a.num_tokens - 1 - index / a.num_splits), slot(a.slots[token]), split(index % a.num_splits) {
+        int position = a.positions[token];
+        if (WIDTH < MAX_N && a.num_tokens > gridDim.x && a.num_splits == 1 && (token | 1) < a.num_tokens) {
+            int other = a.positions[token ^ 1], second = token % 2 ? position : other;
+            is_pair = (slot == a.slots[token ^ 1]) & (position + other == 2 * second - 1) &
                       (!COUNT || (second + 1) / POOL <= COUNT);
             if ((is_pair = __shfl_sync(ALL_LANES, is_pair, 0)))
-                is_taken = (row + row / 2 * 2 / gridDim.x) % 2, row &= ~1, position = second;
+                is_left_to_partner = (token + token / 2 * 2 / gridDim.x) % 2, token &= ~1, position = second;
         }
         int seen = __shfl_sync(ALL_LANES, position, 0) + 1;
         num_selected = seen / POOL > COUNT ? COUNT * POOL : 0;
@@ -54,26 +56,26 @@ struct Item {
         first = split * share, stop = min(first + share, num_keys), skipped = seen - num_keys;
     }
 
-    // Where a column lies in `q` and in `out`, in rows of theirs.
+    // Where a column lies in `q` and in `out`, in tokens of theirs.
     INLINE i64 place(const Arguments &a, int column) const {
-        return i64(min(column % WIDTH, HEADS - 1)) * a.num_rows + row + column / WIDTH;
+        return i64(min(column % WIDTH, HEADS - 1)) * a.num_tokens + token + column / WIDTH;
     }
 };
 
 INLINE void gather(const Arguments &a, Shared &s) {
     int line = threadIdx.x % 128 / 8, piece = threadIdx.x % 8;
-    for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_rows * a.num_splits; index += gridDim.x) {
+    for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_tokens * a.num_splits; index += gridDim.x) {
         Item item(a, index);
         const int *table = a.page_tables + i64(item.slot) * a.table_width;
-        if (item.is_taken || item.first >= item.stop) continue;
-        // Past `stop` the last key is repeated, since other rows may hold NaNs.
+        if (item.is_left_to_partner || item.first >= item.stop) continue;
+        // Past `stop` the last key is repeated, since other tokens may hold NaNs.
         auto key_at = [&](int start, int i) -> u32 { return min(start + 16 * i + line, item.stop - 1); };
         u32 entries[4];
         auto look_up = [&](int start) {
             UNROLL
             for (int i = 0; i < 4; i++) {
                 u32 key = key_at(start, i);
-                entries[i] = __ldg(key < item.num_selected ? a.selected + i64(item.row) * COUNT + key / POOL
+                entries[i] = __ldg(key < item.num_selected ? a.selected + i64(item.token) * COUNT + key / POOL
                                                            : table + (key + item.skipped) / PAGE_SIZE);
             }
         };
@@ -83,10 +85,12 @@ INLINE void gather(const Arguments &a, Shared &s) {
             UNROLL
             for (int i = 0; i < 4; i++) {
                 u32 key = key_at(start, i);
-                u32 row = key < item.num_selected ? entries[i] + key % POOL
-                                                  : entries[i] * PAGE_SIZE + (key + item.skipped) % PAGE_SIZE;
-                latents[i] = a.latents + i64(row / PAGE_SIZE) * a.latent_stride + row % PAGE_SIZE * 512 + 8 * piece;
-                rope_keys[i] = a.rope_keys + i64(row / PAGE_SIZE) * a.rope_stride + row % PAGE_SIZE * 64 + 8 * piece;
+                u32 cache_index = key < item.num_selected ? entries[i] + key % POOL
+                                                          : entries[i] * PAGE_SIZE + (key + item.skipped) % PAGE_SIZE;
+                latents[i] = a.latents + i64(cache_index / PAGE_SIZE) * a.latent_stride +
+                             cache_index % PAGE_SIZE * 512 + 8 * piece;
+                rope_keys[i] = a.rope_keys + i64(cache_index / PAGE_SIZE) * a.rope_stride +
+                               cache_index % PAGE_SIZE * 64 + 8 * piece;
             }
             look_up(start + 64);
             u32 to = address(s.keys[turn % 2]) + swizzled(line, piece);
@@ -116,8 +120,8 @@ INLINE void gather(const Arguments &a, Shared &s) {
     finish_copies();
 }
 
-// A thread has N / 4 columns. Sum i of a product belongs to its column `own(i)`.
-INLINE int own(int i) { return i / 4 * 2 + i % 2; }
+// A thread has N / 4 columns. Sum i of a product belongs to its column `column_index(i)`.
+INLINE int column_index(int i) { return i / 4 * 2 + i % 2; }
 INLINE int column_of(int h) { return h / 2 * 8 + threadIdx.x % 4 * 2 + h % 2; }
 
 // Over all four warps. They must meet once more before the next call.
@@ -129,7 +133,7 @@ template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], 
             values[h] = join(values[h], __shfl_xor_sync(ALL_LANES, values[h], lanes));
         if (threadIdx.x % 32 < 4) s.by_warp[threadIdx.x / 32][column_of(h)] = values[h];
     }
-    meet();
+    sync_warpgroup();
     UNROLL
     for (int h = 0; h < N / 4; h++) {
         const float *parts = &s.by_warp[0][column_of(h)];
@@ -153,16 +157,16 @@ template <int N> INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, 
     UNROLL
     for (int half = 0; half < 2; half++) {
         s.halves[half].wait_until_filled(turn);
-        open_products();
+        wgmma_fence();
         UNROLL
         for (int p = 4 * half; p < (half ? 8 + ROPE_PIECES : 4); p++) {
             UNROLL
             for (int k = 0; k < 4; k++)
-                product_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * MAX_N * p + 2 * k, p || k);
+                wgmma_bf16<false>(scores, keys + 512 * p + 2 * k, queries + 8 * MAX_N * p + 2 * k, p || k);
         }
-        close_products();
+        wgmma_commit();
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     pin(scores);
 }
 
@@ -174,15 +178,15 @@ INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sum
     UNROLL
     for (int p = 0; p < 8; p++) {
         UNROLL
-        for (int i = 0; i < N / 2; i++) totals[p][i] *= reciprocal(sums[own(i)]);
+        for (int i = 0; i < N / 2; i++) totals[p][i] *= reciprocal(sums[column_index(i)]);
     }
     if (N == WIDTH && a.num_splits > 1) {
         int line = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
         UNROLL
         for (int i = 0; i < N / 2; i++) {
-            if (column_of(own(i)) >= HEADS) continue;
-            int part = (item.row * HEADS + column_of(own(i))) * a.num_splits + item.split;
-            if (line == 0) a.log_sums[part] = peaks[own(i)] + __log2f(sums[own(i)]);
+            if (column_of(column_index(i)) >= HEADS) continue;
+            int part = (item.token * HEADS + column_of(column_index(i))) * a.num_splits + item.split;
+            if (line == 0) a.log_sums[part] = peaks[column_index(i)] + __log2f(sums[column_index(i)]);
             UNROLL
             for (int p = 0; p < 8; p++) a.parts[part * 512 + 64 * p + line + i / 2 % 2 * 8] = totals[p][i];
         }
@@ -191,7 +195,7 @@ INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sum
     const u8 *staged = s.keys[turn % 2][4];
     UNROLL
     for (int p = 0; p < 8; p++) store_by_column<N>(staged + N * 128 * p, totals[p]);
-    meet();
+    sync_warpgroup();
     int piece = threadIdx.x % 64;
     for (int column = threadIdx.x / 64; column < N; column += 2)
         if (column % WIDTH < HEADS)
@@ -210,18 +214,18 @@ template <int N> INLINE void attend_to(const Item &item, const Arguments &a, Sha
         bool passes = false;
         UNROLL
         for (int i = 0; i < N / 2; i++) {
-            int stop = item.stop - (2 * i < N - WIDTH); // a pair's first row has one key less
+            int stop = item.stop - (2 * i < N - WIDTH); // a pair's first token has one key less
             scores[i] = start + line + i / 2 % 2 * 8 < stop ? scores[i] * a.scale : -INFINITE;
-            passes |= scores[i] > peaks[own(i)] + HEADROOM;
+            passes |= scores[i] > peaks[column_index(i)] + HEADROOM;
         }
         auto weigh = [&] {
             UNROLL
-            for (int i = 0; i < N / 2; i++) weights[i] = power_of_2(scores[i] - peaks[own(i)]);
+            for (int i = 0; i < N / 2; i++) weights[i] = power_of_2(scores[i] - peaks[column_index(i)]);
             store_by_column<N>(s.weights[turn % 2], weights);
             publish_shared();
         };
         weigh();
-        if (meet_and_ask_any(passes)) {
+        if (sync_warpgroup_any(passes)) {
             float higher[N / 4];
             UNROLL
             for (int h = 0; h < N / 4; h++)
@@ -230,34 +234,34 @@ template <int N> INLINE void attend_to(const Item &item, const Arguments &a, Sha
             UNROLL
             for (int h = 0; h < N / 4; h++) {
                 if (higher[h] <= peaks[h] + HEADROOM) higher[h] = peaks[h]; // whatever the other columns do
-                float fading = power_of_2(peaks[h] - higher[h]);
-                peaks[h] = higher[h], sums[h] *= fading;
+                float rescale = power_of_2(peaks[h] - higher[h]);
+                peaks[h] = higher[h], sums[h] *= rescale;
                 UNROLL
                 for (int p = 0; p < 8; p++)
-                    totals[p][h / 2 * 4 + h % 2] *= fading, totals[p][h / 2 * 4 + h % 2 + 2] *= fading;
+                    totals[p][h / 2 * 4 + h % 2] *= rescale, totals[p][h / 2 * 4 + h % 2 + 2] *= rescale;
             }
             weigh();
-            meet();
+            sync_warpgroup();
         }
         UNROLL
         for (int p = 0; p < 8; p++) pin(totals[p]);
-        open_products();
+        wgmma_fence();
         UNROLL
         for (int half = 0; half < 2; half++) {
             UNROLL
             for (int k = 0; k < 4; k++) {
                 UNROLL
                 for (int p = 4 * half; p < 4 * half + 4; p++)
-                    product_bf16<true>(totals[p], operand(s.keys[turn % 2]) + 512 * p + 128 * k,
-                                       operand(s.weights[turn % 2]) + 2 * k, true);
+                    wgmma_bf16<true>(totals[p], operand(s.keys[turn % 2]) + 512 * p + 128 * k,
+                                     operand(s.weights[turn % 2]) + 2 * k, true);
             }
-            close_products();
+            wgmma_commit();
         }
         UNROLL
-        for (int i = 0; i < N / 2; i++) sums[own(i)] += weights[i];
-        wait_for_products<1>();
+        for (int i = 0; i < N / 2; i++) sums[column_index(i)] += weights[i];
+        wgmma_wait<1>();
         s.halves[0].release(turn);
-        wait_for_products<0>();
+        wgmma_wait<0>();
         UNROLL
         for (int p = 0; p < 8; p++) pin(totals[p]);
         if (start + 64 < item.stop) s.halves[1].release(turn);
@@ -267,13 +271,13 @@ template <int N> INLINE void attend_to(const Item &item, const Arguments &a, Sha
 }
 
 INLINE void attend(const Arguments &a, Shared &s) {
-    for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_rows * a.num_splits; index += gridDim.x) {
+    for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_tokens * a.num_splits; index += gridDim.x) {
         Item item(a, index);
-        if (item.is_taken) continue;
+        if (item.is_left_to_partner) continue;
         if (item.is_pair) attend_to<MAX_N>(item, a, s, turn, items++);
         else if (item.first < item.stop) attend_to<WIDTH>(item, a, s, turn, items++);
         else if (threadIdx.x < HEADS)
-            a.log_sums[(item.row * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
+            a.log_sums[(item.token * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
     }
 }
 

@@ -7,7 +7,7 @@ from glm_ray.kernels.runtime.nvrtc import Kernel
 
 _MAX_THREADS = 1024
 _BLOCK_ROUTES = 2048
-_kernel = Kernel("pack", early=True)
+_kernel = Kernel("pack", uses_pdl=True)
 
 
 def suits(expert_ids: Tensor, num_experts: int) -> bool:

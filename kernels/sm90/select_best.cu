@@ -7,13 +7,13 @@
 
 #include "instructions.cuh"
 
-constexpr int THREADS = 512, WARPS = THREADS / 32, BIN_BITS = 11, BINS = 1 << BIN_BITS, OWN_BINS = BINS / THREADS;
+constexpr int THREADS = 512, WARPS = THREADS / 32, BIN_BITS = 11, BINS = 1 << BIN_BITS, THREAD_BINS = BINS / THREADS;
 
 struct Arguments {
     const float *scores;
     const int *positions, *slots, *page_tables;
     int *selected;
-    int first_row, table_width, width;
+    int first_token, table_width, width;
 };
 
 // The bin that has the last winner.
@@ -67,11 +67,11 @@ template <class Bin> INLINE Border find_border(Shared &s, const float *scores, i
                 if (auto bin = bin_of(x[i], start + i); bin < BINS) atomicAdd(&s.counts[bin], 1);
     });
     __syncthreads();
-    int own = 0, top_bin = BINS - 1 - OWN_BINS * threadIdx.x;
+    int thread_count = 0, top_bin = BINS - 1 - THREAD_BINS * threadIdx.x;
     UNROLL
-    for (int i = 0; i < OWN_BINS; i++) own += s.counts[top_bin - i];
-    for (int above = running_sum(own, s.by_warp).x, bin = top_bin; above < winners && bin > top_bin - OWN_BINS;
-         above += s.counts[bin--])
+    for (int i = 0; i < THREAD_BINS; i++) thread_count += s.counts[top_bin - i];
+    for (int above = running_sum(thread_count, s.by_warp).x, bin = top_bin;
+         above < winners && bin > top_bin - THREAD_BINS; above += s.counts[bin--])
         if (above + s.counts[bin] >= winners) s.border = {bin, winners - above, s.counts[bin]};
     __syncthreads();
     return s.border;
@@ -98,10 +98,10 @@ INLINE void mark_by_digits(Shared &s, const float *scores, int seen) {
 
 extern "C" __global__ __launch_bounds__(THREADS, 4) void select_best(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, 13>();
-    int row = a.first_row + blockIdx.x, seen = (a.positions[row] + 1) / POOL, thread = threadIdx.x;
+    int token = a.first_token + blockIdx.x, seen = (a.positions[token] + 1) / POOL, thread = threadIdx.x;
     if (seen <= COUNT) return;
     const float *scores = a.scores + i64(blockIdx.x) * a.width;
-    const int *table = a.page_tables + i64(a.slots[row]) * a.table_width;
+    const int *table = a.page_tables + i64(a.slots[token]) * a.table_width;
     int words = (seen + 31) / 32;
 
     float low = scores[u64(thread) * seen / THREADS], high = low;
@@ -151,6 +151,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void select_best(const __gri
     UNROLL
     for (int place = thread; place < COUNT; place += THREADS) {
         u32 position = s.counts[place];
-        a.selected[i64(row) * COUNT + place] = __ldg(table + position / PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE;
+        a.selected[i64(token) * COUNT + place] = __ldg(table + position / PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE;
     }
 }

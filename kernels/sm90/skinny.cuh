@@ -11,10 +11,11 @@ constexpr int SUMS = ROWS / 2;
 INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 // There is a block for each route, so nothing need sort them first. Of an expert's routes, every ROWS-th takes those
-// from its own on. Returns the expert and their number, which is 0 for the other blocks. Each warp calls it.
+// from its block_route on. Returns the expert and their number, which is 0 for the other blocks. Each warp calls it.
 INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROWS]) {
     constexpr int LOADS = MAX_ROUTES / 32 + 1;
-    int lane = threadIdx.x % 32, own = blockIdx.y, expert = __ldcg(expert_ids + own), before = 0, count = 0;
+    int lane = threadIdx.x % 32, block_route = blockIdx.y, expert = __ldcg(expert_ids + block_route), before = 0,
+        count = 0;
     bool is_alike[LOADS];
     UNROLL
     for (int i = 0; i < LOADS; i++)
@@ -23,10 +24,10 @@ INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROW
     UNROLL
     for (int i = 0; i < LOADS; i++) {
         int route = 32 * i + lane;
-        u32 later = __ballot_sync(ALL_LANES, is_alike[i] && route >= own);
+        u32 later = __ballot_sync(ALL_LANES, is_alike[i] && route >= block_route);
         int place = count + __popc(later & (1u << lane) - 1);
         if (later >> lane & 1 && place < ROWS) routes[place] = route;
-        before += __popc(__ballot_sync(ALL_LANES, is_alike[i] && route < own)), count += __popc(later);
+        before += __popc(__ballot_sync(ALL_LANES, is_alike[i] && route < block_route)), count += __popc(later);
     }
     __syncwarp();
     return {expert, before % ROWS ? 0 : min(count, ROWS)};
@@ -46,14 +47,14 @@ template <class Scale> INLINE void add_stage(float (&totals)[SUMS], u32 weights,
     float parts[STAGE_STEPS][SUMS];
     UNROLL
     for (int first = 0; first < STAGE_STEPS; first += TOGETHER) {
-        open_products();
+        wgmma_fence();
         UNROLL
         for (int i = 0; i < 4 * TOGETHER; i++) {
             int j = first + i % TOGETHER, k = i / TOGETHER;
-            if (FORMAT == PLAIN) product_bf16<false>(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
-            else product_fp8(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
+            if (FORMAT == PLAIN) wgmma_bf16<false>(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
+            else wgmma_fp8(parts[j], weights + 512 * j + 2 * k, x + 8 * ROWS * j + 2 * k, k);
         }
-        close_products();
+        wgmma_commit();
     }
     UNROLL
     for (int j = 0; j < STAGE_STEPS; j++) {
@@ -61,8 +62,8 @@ template <class Scale> INLINE void add_stage(float (&totals)[SUMS], u32 weights,
         UNROLL
         for (int i = 0; i < SUMS; i++) factors[i] = FORMAT == BY_BLOCK ? block_scale(j, i) : 1;
         if (FORMAT == BY_BLOCK && ROWS > 16) pin(factors);
-        if (j + TOGETHER < STAGE_STEPS) wait_for_products<1>();
-        else if (j % TOGETHER == 0) wait_for_products<0>();
+        if (j + TOGETHER < STAGE_STEPS) wgmma_wait<1>();
+        else if (j % TOGETHER == 0) wgmma_wait<0>();
         pin(parts[j]);
         UNROLL
         for (int i = 0; i < SUMS; i++) totals[i] += parts[j][i] * factors[i];

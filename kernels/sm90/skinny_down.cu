@@ -37,7 +37,7 @@ INLINE void fetch_rows(const Arguments &a, Shared &s, int count) {
     auto scale_of = [&](int first, int stop) {
         float peak = 0;
         UNROLL
-        for (int i = 8 * first; i < 8 * stop; i++) peak = larger_size(peak, pair(i / 8, i % 8));
+        for (int i = 8 * first; i < 8 * stop; i++) peak = max_magnitude(peak, pair(i / 8, i % 8));
         return fp8_scale<8>(peak);
     };
     float scale = FORMAT == BY_CHANNEL ? scale_of(0, STEPS) : 1;
@@ -78,9 +78,9 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
     Shared &s = shared_memory<Shared, KIBIBYTES>();
     if (threadIdx.x == 0) s.ring.start(1, 4), publish_shared();
     __syncthreads();
-    int2 taken = take_routes(a.expert_ids, a.num_routes, s.routes); // the first product has waited for them
-    int first_row = taken.x * a.n + 64 * TILES * blockIdx.x;
-    if (!taken.y) return;
+    int2 work = take_routes(a.expert_ids, a.num_routes, s.routes); // the first product has waited for them
+    int first_row = work.x * a.n + 64 * TILES * blockIdx.x;
+    if (!work.y) return;
     if (threadIdx.x == 128) {
         for (u32 turn = 0; turn < TILES * ROUNDS; turn++)
             fetch_stage(s.weights[turn % STAGES], a.weight, turn % ROUNDS * STAGE_STEPS,
@@ -92,7 +92,7 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
         s.weight_scales[i / FACTORS][factor] = a.weight_scale[(FORMAT == BY_BLOCK ? row / 128 * STEPS : row) + factor];
     }
     pdl_wait();
-    fetch_rows(a, s, taken.y);
-    meet();
-    multiply(a, s, taken.y);
+    fetch_rows(a, s, work.y);
+    sync_warpgroup();
+    multiply(a, s, work.y);
 }

@@ -7,8 +7,8 @@
 
 #include "skinny.cuh"
 
-constexpr int OWN_STEPS = STEPS / SPLITS, ROUNDS = OWN_STEPS / STAGE_STEPS;
-constexpr int COLUMNS = GATED ? 32 : 64, OWN_ROWS = (ROWS + SPLITS - 1) / SPLITS;
+constexpr int SPLIT_STEPS = STEPS / SPLITS, ROUNDS = SPLIT_STEPS / STAGE_STEPS;
+constexpr int COLUMNS = GATED ? 32 : 64, BLOCK_ROWS = (ROWS + SPLITS - 1) / SPLITS;
 
 struct Arguments {
     TensorMap weight;
@@ -23,8 +23,8 @@ struct Arguments {
 
 struct Shared {
     u8 weights[STAGES][STAGE_STEPS][64 * 128], x[STAGES][STAGE_STEPS][ROWS * 128];
-    float parts[SPLITS][OWN_ROWS][64 + 4];                                 // by weight row, padded for the banks
-    float x_scales[STAGES][STAGE_STEPS][ROWS], block_scales[OWN_STEPS][2]; // BY_BLOCK
+    float parts[SPLITS][BLOCK_ROWS][64 + 4];                                 // by weight row, padded for the banks
+    float x_scales[STAGES][STAGE_STEPS][ROWS], block_scales[SPLIT_STEPS][2]; // BY_BLOCK
     float row_scales[ROWS], channel_scales[64], biases[64];
     int routes[ROWS];
     Ring<STAGES> ring;
@@ -45,13 +45,13 @@ struct Tile {
 
 INLINE void fetch_weights(const Arguments &a, Shared &s, Tile tile) {
     for (u32 turn = 0; turn < ROUNDS; turn++)
-        fetch_stage(s.weights[turn % STAGES], a.weight, OWN_STEPS * tile.split + STAGE_STEPS * turn,
+        fetch_stage(s.weights[turn % STAGES], a.weight, SPLIT_STEPS * tile.split + STAGE_STEPS * turn,
                     tile.first_weight_row / (GATED ? 8 : 16), s.ring.wait_for_room(turn));
 }
 
 // Rows past the tile's last keep whatever the stage held. They reach only outputs that are not stored.
 INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
-    int thread = threadIdx.x % 128, first = OWN_STEPS * tile.split;
+    int thread = threadIdx.x % 128, first = SPLIT_STEPS * tile.split;
     const u8 *rows[ROWS / 16];
     UNROLL
     for (int i = 0; i < ROWS / 16; i++)
@@ -83,10 +83,10 @@ INLINE void fetch_factors(const Arguments &a, Shared &s, Tile tile) {
         s.channel_scales[threadIdx.x] = FORMAT == BY_CHANNEL ? a.weight_scale[row] : 1;
         s.biases[threadIdx.x] = a.bias ? from_bf16(a.bias[row]).x : 0;
     }
-    for (int i = threadIdx.x; FORMAT == BY_BLOCK && i < 2 * OWN_STEPS; i += 128)
+    for (int i = threadIdx.x; FORMAT == BY_BLOCK && i < 2 * SPLIT_STEPS; i += 128)
         s.block_scales[i / 2][i % 2] =
-            a.weight_scale[tile.weight_row(a, i % 2 * 32) / 128 * STEPS + OWN_STEPS * tile.split + i / 2];
-    meet();
+            a.weight_scale[tile.weight_row(a, i % 2 * 32) / 128 * STEPS + SPLIT_STEPS * tile.split + i / 2];
+    sync_warpgroup();
 }
 
 INLINE void multiply(const Arguments &a, Shared &s, Tile tile, float (&totals)[SUMS]) {
@@ -105,7 +105,7 @@ INLINE void multiply(const Arguments &a, Shared &s, Tile tile, float (&totals)[S
     if (threadIdx.x < ROWS) s.row_scales[threadIdx.x] = row_scale;
 }
 
-INLINE void hand_over(const float (&totals)[SUMS], Shared &s, Tile tile) {
+INLINE void send_parts(const float (&totals)[SUMS], Shared &s, Tile tile) {
     int first = threadIdx.x / 32 * (GATED ? 8 : 16) + threadIdx.x % 32 / 4;
     UNROLL
     for (int i = 0; i < SUMS; i++) {
@@ -119,13 +119,13 @@ INLINE void hand_over(const float (&totals)[SUMS], Shared &s, Tile tile) {
 INLINE void finish(const Arguments &a, Shared &s, Tile tile) {
     int first = threadIdx.x % (COLUMNS / 4) * 4;
     UNROLL
-    for (int start = 0; start < OWN_ROWS; start += 1024 / COLUMNS) {
-        int own = start + threadIdx.x / (COLUMNS / 4), row = SPLITS * own + tile.split;
+    for (int start = 0; start < BLOCK_ROWS; start += 1024 / COLUMNS) {
+        int block_row = start + threadIdx.x / (COLUMNS / 4), row = SPLITS * block_row + tile.split;
         if (row >= tile.count || tile.column + first >= a.n) return;
         auto result = [&](int column) {
-            float total = s.parts[0][own][column];
+            float total = s.parts[0][block_row][column];
             UNROLL
-            for (int split = 1; split < SPLITS; split++) total += s.parts[split][own][column];
+            for (int split = 1; split < SPLITS; split++) total += s.parts[split][block_row][column];
             return total * (s.row_scales[row] * s.channel_scales[column]) + s.biases[column];
         };
         float y[4];
@@ -152,8 +152,8 @@ extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void skinny_gemm(
     Tile tile = {min(ROWS, a.num_rows - int(ROWS * blockIdx.y)), column, column, int(blockIdx.x % SPLITS)};
     if (TOP_K) {
         pdl_wait();
-        int2 taken = take_routes(a.expert_ids, a.num_rows, s.routes);
-        tile.first_weight_row += taken.x * a.n, tile.count = taken.y;
+        int2 work = take_routes(a.expert_ids, a.num_rows, s.routes);
+        tile.first_weight_row += work.x * a.n, tile.count = work.y;
         if (!tile.count) return;
     }
     if (SPLITS > 1) arrive_in_cluster();
@@ -163,7 +163,7 @@ extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void skinny_gemm(
     else if (threadIdx.x == 256) fetch_weights(a, s, tile);
     __syncwarp();
     if (SPLITS > 1) wait_for_cluster();
-    if (warp < 4) hand_over(totals, s, tile);
+    if (warp < 4) send_parts(totals, s, tile);
     if (SPLITS > 1 && threadIdx.x == 256)
         s.parts_in.arrive_expecting((tile.count + SPLITS - 1 - tile.split) / SPLITS * SPLITS * 64 * 4);
     __syncthreads();

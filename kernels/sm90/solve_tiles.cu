@@ -7,7 +7,7 @@
 #include "instructions.cuh"
 
 constexpr int ALL = 128 * HEADS, SOLVED = 4 * 128 + 32; // W, U, Q, K and P of one row and head
-constexpr int WARPS = 4, OWN = 8;                       // rows of each warp
+constexpr int WARPS = 4, WARP_TOKENS = 8;               // rows of each warp
 constexpr float LOG2_E = 1.44269504f, QUERY_SCALE = 0.0883883476f;
 
 struct Arguments {
@@ -63,16 +63,16 @@ struct Four {
     }
 };
 
-INLINE void convolve(Four (&out)[OWN], const uint2 (&inputs)[OWN + 3], const float *taps) {
+INLINE void convolve(Four (&out)[WARP_TOKENS], const uint2 (&inputs)[WARP_TOKENS + 3], const float *taps) {
     Four weights[4];
     UNROLL
     for (int tap = 0; tap < 4; tap++) weights[tap] = Four::read(taps + tap * 3 * ALL) * 0.5f;
     UNROLL
-    for (int row = 0; row < OWN; row++) {
-        Four half = Four::widen(inputs[row]) * weights[0];
+    for (int token = 0; token < WARP_TOKENS; token++) {
+        Four half = Four::widen(inputs[token]) * weights[0];
         UNROLL
-        for (int tap = 1; tap < 4; tap++) half = half + Four::widen(inputs[row + tap]) * weights[tap];
-        out[row] = Four::of([&](int i) { // SiLU
+        for (int tap = 1; tap < 4; tap++) half = half + Four::widen(inputs[token + tap]) * weights[tap];
+        out[token] = Four::of([&](int i) { // SiLU
             float tanh;
             asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half.x[i]));
             return half.x[i] * tanh + half.x[i];
@@ -80,15 +80,15 @@ INLINE void convolve(Four (&out)[OWN], const uint2 (&inputs)[OWN + 3], const flo
     }
 }
 
-// Each exchange between lanes halves the rows that a lane still sums.
-INLINE void to_unit_length(Four (&rows)[OWN], float eps) {
-    float squares[OWN];
+// Each exchange between lanes halves the tokens that a lane still sums.
+INLINE void to_unit_length(Four (&tokens)[WARP_TOKENS], float eps) {
+    float squares[WARP_TOKENS];
     UNROLL
-    for (int i = 0; i < OWN; i++)
-        squares[i] = rows[i].x[0] * rows[i].x[0] + rows[i].x[1] * rows[i].x[1] + rows[i].x[2] * rows[i].x[2] +
-                     rows[i].x[3] * rows[i].x[3];
+    for (int i = 0; i < WARP_TOKENS; i++)
+        squares[i] = tokens[i].x[0] * tokens[i].x[0] + tokens[i].x[1] * tokens[i].x[1] +
+                     tokens[i].x[2] * tokens[i].x[2] + tokens[i].x[3] * tokens[i].x[3];
     UNROLL
-    for (int lanes = OWN / 2; lanes; lanes /= 2) {
+    for (int lanes = WARP_TOKENS / 2; lanes; lanes /= 2) {
         UNROLL
         for (int i = 0; i < lanes; i++) {
             bool is_upper = threadIdx.x & lanes;
@@ -97,51 +97,51 @@ INLINE void to_unit_length(Four (&rows)[OWN], float eps) {
         }
     }
     UNROLL
-    for (int lanes = OWN; lanes < 32; lanes *= 2) squares[0] += __shfl_xor_sync(ALL_LANES, squares[0], lanes);
+    for (int lanes = WARP_TOKENS; lanes < 32; lanes *= 2) squares[0] += __shfl_xor_sync(ALL_LANES, squares[0], lanes);
     float factor = rsqrtf(squares[0] + eps);
     UNROLL
-    for (int i = 0; i < OWN; i++) rows[i] = rows[i] * __shfl_sync(ALL_LANES, factor, i);
+    for (int i = 0; i < WARP_TOKENS; i++) tokens[i] = tokens[i] * __shfl_sync(ALL_LANES, factor, i);
 }
 
-// Rows past the tile's last repeat it. Nothing above the diagonal lets them into the others.
+// Tokens past the tile's last repeat it. Nothing above the diagonal lets them into the others.
 INLINE void prepare(const Arguments &a, Shared &s, const int *tile, int head, bf16 *solved) {
     int warp = warp_index(), lane = threadIdx.x % 32, channel = 128 * head + 4 * lane;
-    int first = tile[0] + OWN * warp, stop = tile[1], first_row = tile[2];
-    const bf16 *qkv = kept(a.qkv + channel),
-               *window = kept(a.windows + i64(tile[3]) * a.window_stride + i64(3 - first_row) * 3 * ALL + channel);
-    uint2 forget[OWN], inputs[3][OWN + 3];
+    int first = tile[0] + WARP_TOKENS * warp, stop = tile[1], first_token = tile[2];
+    const bf16 *qkv = in_registers(a.qkv + channel), *window = in_registers(a.windows + i64(tile[3]) * a.window_stride +
+                                                                            i64(3 - first_token) * 3 * ALL + channel);
+    uint2 forget[WARP_TOKENS], inputs[3][WARP_TOKENS + 3];
     UNROLL
-    for (int i = 0; i < OWN; i++)
+    for (int i = 0; i < WARP_TOKENS; i++)
         forget[i] = __ldg(reinterpret_cast<const uint2 *>(a.forget + i64(min(first + i, stop - 1)) * ALL + channel));
     UNROLL
-    for (int i = 0; i < OWN + 3; i++) {
-        int row = min(first + i - 3, stop - 1);
-        const bf16 *from = (i >= 3 || row >= first_row ? qkv : window) + i64(row) * (3 * ALL);
+    for (int i = 0; i < WARP_TOKENS + 3; i++) {
+        int token = min(first + i - 3, stop - 1);
+        const bf16 *from = (i >= 3 || token >= first_token ? qkv : window) + i64(token) * (3 * ALL);
         UNROLL
         for (int part = 0; part < 3; part++)
             inputs[part][i] = __ldg(reinterpret_cast<const uint2 *>(from + part * ALL));
     }
-    float beta = from_bf16(a.beta[min(first + lane % OWN, stop - 1) * HEADS + head]).x,
+    float beta = from_bf16(a.beta[min(first + lane % WARP_TOKENS, stop - 1) * HEADS + head]).x,
           rate = a.forget_rate[head] * -LOG2_E;
 
-    Four logs[OWN], sum = {}, bias = Four::read(a.forget_bias + channel) * rate; // to base 2
+    Four logs[WARP_TOKENS], sum = {}, bias = Four::read(a.forget_bias + channel) * rate; // to base 2
     UNROLL
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < WARP_TOKENS; i++) {
         Four odds = (Four::widen(forget[i]) * rate + bias).exp2();
         logs[i] = sum = sum + Four::of([&](int c) { return reciprocal(1 + odds.x[c]); }) *
                                   (first + i < stop ? a.lowest * LOG2_E : 0);
     }
     sum.write(&s.logs[warp][4 * lane]);
 
-    Four x[OWN], fading[OWN];
+    Four x[WARP_TOKENS], fading[WARP_TOKENS];
     auto to_solve = [&](int i, int part, Four values) {
         u32 *to = reinterpret_cast<u32 *>(
-            &s.to_solve[OWN * warp + i][128 * part + lane / 8 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2]);
+            &s.to_solve[WARP_TOKENS * warp + i][128 * part + lane / 8 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2]);
         to[0] = values.narrow().x, to[4] = values.narrow().y;
     };
     convolve(x, inputs[2], a.taps + 2 * ALL + channel);
     UNROLL
-    for (int i = 0; i < OWN; i++) to_solve(i, 1, x[i] * __shfl_sync(ALL_LANES, beta, i));
+    for (int i = 0; i < WARP_TOKENS; i++) to_solve(i, 1, x[i] * __shfl_sync(ALL_LANES, beta, i));
     __syncthreads();
 
     Four upper = {}, lower = {}, from_middle = {};
@@ -154,22 +154,23 @@ INLINE void prepare(const Arguments &a, Shared &s, const int *tile, int head, bf
     if (warp == 0) (upper + lower).exp2().write(a.decays + i64(blockIdx.x) * 128 + 4 * lane);
     Four to_middle = upper.exp2(), to_last = lower.exp2();
 
-    solved += OWN * warp * HEADS * SOLVED + 4 * lane;
+    solved += WARP_TOKENS * warp * HEADS * SOLVED + 4 * lane;
     convolve(x, inputs[1], a.taps + ALL + channel), to_unit_length(x, a.eps);
     UNROLL
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < WARP_TOKENS; i++) {
         Four log = logs[i] + from_middle, restored = x[i] * (log * -1).exp2();
         fading[i] = log.exp2();
         Four faded = x[i] * fading[i] * __shfl_sync(ALL_LANES, beta, i);
-        faded.write(&s.faded[0][OWN * warp + i][4 * lane]), restored.write(&s.restored[OWN * warp + i][4 * lane]);
+        faded.write(&s.faded[0][WARP_TOKENS * warp + i][4 * lane]),
+            restored.write(&s.restored[WARP_TOKENS * warp + i][4 * lane]);
         to_solve(i, 0, faded * (to_middle * -1));
         (restored * to_last).write_if(first + i < stop, solved + i * HEADS * SOLVED + 3 * 128);
     }
     convolve(x, inputs[0], a.taps + channel), to_unit_length(x, a.eps);
     UNROLL
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < WARP_TOKENS; i++) {
         Four faded = x[i] * fading[i];
-        faded.write(&s.faded[1][OWN * warp + i][4 * lane]);
+        faded.write(&s.faded[1][WARP_TOKENS * warp + i][4 * lane]);
         (faded * (to_middle * QUERY_SCALE)).write_if(first + i < stop, solved + i * HEADS * SOLVED + 2 * 128);
     }
 }
@@ -186,8 +187,7 @@ INLINE void relate(Shared &s, bf16 *solved, int count) {
         for (int j = 0; j < 4; j += 2) {
             if (j && warp % 2 == 0) break;
             load_blocks(right, address(&s.restored[8 * j + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 4]));
-            warp_product_tf32(sums[j], left, right[0], right[1]),
-                warp_product_tf32(sums[j + 1], left, right[2], right[3]);
+            mma_tf32(sums[j], left, right[0], right[1]), mma_tf32(sums[j + 1], left, right[2], right[3]);
         }
     }
     UNROLL
@@ -232,8 +232,7 @@ INLINE void solve(Shared &s, bf16 *solved, int count) {
                     u32 left[4], right[4];
                     load_blocks(left, address(&s.inverse[top + lane % 16][k + lane / 16 * 8]));
                     load_blocks_transposed(right, address(&s.to_solve[k + lane % 16][column + 8 * j + lane / 16 * 8]));
-                    warp_product_bf16(sums[j], left, right[0], right[1]),
-                        warp_product_bf16(sums[j + 1], left, right[2], right[3]);
+                    mma_bf16(sums[j], left, right[0], right[1]), mma_bf16(sums[j + 1], left, right[2], right[3]);
                 }
             }
             UNROLL

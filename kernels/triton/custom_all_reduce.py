@@ -1,8 +1,8 @@
-"""A one-shot all-reduce of a few rows: each rank writes its part into every other's inbox, and adds up its own.
+"""A one-shot all-reduce of a few tokens: addend rank writes its part into every other's received, and adds up its local.
 
-A program has one row, and waits only for that row of the other ranks. Calls take turns with two halves of an inbox.
+A program has one token, and waits only for that token of the other ranks. Calls take turns with two halves of an received.
 No rank can be two calls ahead of another, since it needs that one's part to end a call, so nothing is overwritten
-unread and nothing is reset. The turn is read from the inbox, so a graph can replay it. All ranks add in the same order.
+unread and nothing is reset. The turn is read from the received, so a graph can replay it. All ranks add in the same order.
 """
 
 from torch import Tensor
@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import Activations, AllReduceBuffers
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait
-from glm_ray.kernels.triton.norm import Normed, store_normed
+from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
 
 @triton.jit
-def _inbox(addresses: tl.tensor, owner: tl.constexpr, like: tl.tensor) -> tl.tensor:
+def _buffer_of(addresses: tl.tensor, owner: tl.constexpr, like: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(addresses + owner).to(like.dtype), 16)
 
 
 @triton.jit
-def _summed_row(
+def _sum_over_ranks(
     part: tl.tensor,
     addresses: tl.tensor,
     patience: tl.tensor,
@@ -29,29 +29,29 @@ def _summed_row(
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    row, columns = tl.program_id(0), tl.arange(0, TILE)
+    token, columns = tl.program_id(0), tl.arange(0, TILE)
     inside = columns < HIDDEN
-    own_counts = tl.load(addresses + RANKS + RANK).to(tl.pointer_type(tl.int32)) + row * RANKS
-    all_counts = tl.load(addresses + RANKS + tl.arange(0, RANKS)).to(tl.pointer_type(tl.int32)) + row * RANKS
-    count = tl.load(own_counts + RANK) + 1
-    offsets = (2 * row + (count & 1)) * (RANKS * HIDDEN) + columns
-    own = tl.load(part + row * HIDDEN + columns, inside, 0.0)
+    local_counts = tl.load(addresses + RANKS + RANK).to(tl.pointer_type(tl.int32)) + token * RANKS
+    all_counts = tl.load(addresses + RANKS + tl.arange(0, RANKS)).to(tl.pointer_type(tl.int32)) + token * RANKS
+    count = tl.load(local_counts + RANK) + 1
+    offsets = (2 * token + (count & 1)) * (RANKS * HIDDEN) + columns
+    local = tl.load(part + token * HIDDEN + columns, inside, 0.0)
     for owner in tl.static_range(RANKS):
         if owner != RANK:
-            tl.store(_inbox(addresses, owner, part) + RANK * HIDDEN + offsets, own, inside)
+            tl.store(_buffer_of(addresses, owner, part) + RANK * HIDDEN + offsets, local, inside)
     tl.debug_barrier()  # so that a release by a few threads covers the stores of all
     tl.atomic_xchg(all_counts + RANK, count, sem="release", scope="sys")
 
     for sender in tl.static_range(RANKS):
         if sender != RANK:
-            while (tl.atomic_add(own_counts + sender, 0, sem="acquire", scope="sys") - count < 0) & (patience != 0):
+            while (tl.atomic_add(local_counts + sender, 0, sem="acquire", scope="sys") - count < 0) & (patience != 0):
                 patience -= (patience > 0).to(tl.int32)
     tl.debug_barrier()
-    inbox, total = _inbox(addresses, RANK, part), tl.zeros((TILE,), tl.float32)
+    received, total = _buffer_of(addresses, RANK, part), tl.zeros((TILE,), tl.float32)
     for sender in tl.static_range(RANKS):
-        each = own if sender == RANK else tl.load(inbox + sender * HIDDEN + offsets, inside, 0.0, volatile=True)
-        total += each.to(tl.float32)
-    return total.to(own.dtype)
+        addend = local if sender == RANK else tl.load(received + sender * HIDDEN + offsets, inside, 0.0, volatile=True)
+        total += addend.to(tl.float32)
+    return total.to(local.dtype)
 
 
 @Launcher
@@ -67,13 +67,13 @@ def _one_shot_all_reduce(
 ) -> None:
     pdl_wait()
     columns = tl.arange(0, TILE)
-    total = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
+    total = _sum_over_ranks(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
     tl.store(part + tl.program_id(0) * HIDDEN + columns, total, columns < HIDDEN)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["patience"])
-def _sum_add_rms_norm(
+def _all_reduce_add_rms_norm(
     residual: tl.tensor,
     part: tl.tensor,
     addresses: tl.tensor,
@@ -90,28 +90,28 @@ def _sum_add_rms_norm(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.arange(0, TILE)
+    token, columns = tl.program_id(0), tl.arange(0, TILE)
     weights = prefetch_and_pdl_wait(weight + columns, columns < HIDDEN)
-    residual += row * HIDDEN + columns
+    residual += token * HIDDEN + columns
     x = tl.load(residual, columns < HIDDEN, 0.0)
-    update = _summed_row(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
+    update = _sum_over_ranks(part, addresses, patience, RANK, RANKS, HIDDEN, TILE)
     x = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
     tl.store(residual, x, columns < HIDDEN)
-    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+    store_normed(x, token, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
 def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
-    rows, hidden = part.shape
+    tokens, hidden = part.shape
     constants = (buffers.rank, len(buffers.parts), hidden, next_power_of_2(hidden))
-    _one_shot_all_reduce((rows, 1), (part, buffers.addresses), constants, (buffers.patience,), warps=8)
+    _one_shot_all_reduce((tokens, 1), (part, buffers.addresses), constants, (buffers.patience,), warps=8)
     return part
 
 
 def all_reduce_add_rms_norm(
     residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, buffers: AllReduceBuffers
 ) -> tuple[Tensor, Activations]:
-    out = Normed(len(residual), weight, eps, group)
+    out = NormOutputs(len(residual), weight, eps, group)
     tensors = (residual, part, buffers.addresses, *out.tensors)
     constants = (buffers.rank, len(buffers.parts), *out.constants)
-    _sum_add_rms_norm((len(residual), 1), tensors, constants, (buffers.patience,), out.warps)
+    _all_reduce_add_rms_norm((len(residual), 1), tensors, constants, (buffers.patience,), out.warps)
     return out.result

@@ -1,6 +1,6 @@
 """Routed experts over a whole chunk: pack, two grouped products, one weighted reduction.
 
-x [rows, hidden] and routes [rows, top_k] to [rows, hidden]. The host never learns how many rows an expert
+x [tokens, hidden] and routes [tokens, top_k] to [tokens, hidden]. The host never learns how many tokens an expert
 got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. No sum is
 atomic, and the reduction adds in the router's order, so results repeat bit for bit.
 """
@@ -20,7 +20,7 @@ from glm_ray.kernels.triton.gemm import multiply
 from glm_ray.kernels.triton.quantise import quantise
 from glm_ray.kernels.triton.tiles import choose_tile, is_block_scaled
 
-_MAX_TRITON_ROWS = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_TOKENS_PER_EXPERT = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -58,9 +58,9 @@ def _pack(
 
     for start in range(0, tl.where(first < stop, num_routes, 0), SCAN):
         ids = tl.load(expert_ids + start + lanes, start + lanes < num_routes, expert + 1)
-        own = (ids == expert).to(tl.int32)
-        tl.store(routes + first + tl.cumsum(own) - 1, start + lanes, ids == expert)
-        first += tl.sum(own)
+        is_routed_here = (ids == expert).to(tl.int32)
+        tl.store(routes + first + tl.cumsum(is_routed_here) - 1, start + lanes, ids == expert)
+        first += tl.sum(is_routed_here)
 
 
 @Launcher
@@ -75,16 +75,16 @@ def _combine(
     TILE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < HIDDEN
     total = tl.zeros((TILE,), tl.float32)
     if shared is not None:
-        total += tl.load(shared + row * HIDDEN + columns, inside).to(tl.float32)
+        total += tl.load(shared + token * HIDDEN + columns, inside).to(tl.float32)
     for choice in tl.static_range(TOP_K):
-        route = row * TOP_K + choice
+        route = token * TOP_K + choice
         total += tl.load(outputs + route * HIDDEN + columns, inside).to(tl.float32) * tl.load(weights + route)
-    tl.store(out + row * HIDDEN + columns, total.to(out.dtype.element_ty), inside)
+    tl.store(out + token * HIDDEN + columns, total.to(out.dtype.element_ty), inside)
 
 
 def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
@@ -102,16 +102,16 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
 def _outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
-    """[rows * top_k, hidden]"""
-    rows, num_experts = len(expert_ids), gate_up.values.shape[0]
-    if skinny.suits_experts(rows, gate_up, down, dtype):
+    """[tokens * top_k, hidden]"""
+    tokens, num_experts = len(expert_ids), gate_up.values.shape[0]
+    if skinny.suits_experts(tokens, gate_up, down, dtype):
         hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
         return skinny.multiply_down(hidden, down, expert_ids)
 
-    rows_per_expert = expert_ids.numel() / num_experts
+    tokens_per_expert = expert_ids.numel() / num_experts
     # Between the skinny GEMMs and the large one, Triton's is the fastest. The warm-up runs only powers of two, so
     # Triton gets that range only if it reaches the first power of two above the skinny GEMMs' limit.
-    is_large = rows_per_expert * max(1, 2 * skinny.MAX_EXPERT_ROWS / rows) > _MAX_TRITON_ROWS
+    is_large = tokens_per_expert * max(1, 2 * skinny.MAX_EXPERT_TOKENS / tokens) > _MAX_TRITON_TOKENS_PER_EXPERT
     if is_large and sm90.suits(gate_up, dtype, gated=True) and sm90.suits(down, dtype, gated=False):
         packing, quantises = pack(expert_ids, num_experts, sm90.TILE_ROWS), down.input_group == 128
         x = sm90.multiply(x, gate_up, gated=True, limit=limit, packing=packing, quantises=quantises)
@@ -120,8 +120,8 @@ def _outputs(
         return sm90.multiply(x, down, gated=False, packing=packing).values
 
     block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
-    gate_up_tile = choose_tile("expert_gate_up", rows_per_expert, gate_up, block_scaled)
-    down_tile = choose_tile("expert_down", rows_per_expert, down, block_scaled)
+    gate_up_tile = choose_tile("expert_gate_up", tokens_per_expert, gate_up, block_scaled)
+    down_tile = choose_tile("expert_down", tokens_per_expert, down, block_scaled)
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
     hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
     return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
@@ -138,7 +138,7 @@ def routed_experts(
     limit: float | None = None,
 ) -> Tensor:
     outputs = _outputs(x, expert_ids, gate_up, down, dtype, limit)
-    (rows, top_k), width = expert_ids.shape, outputs.shape[1]
-    out = outputs.new_empty((rows, width))
-    _combine((rows, cdiv(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
+    (tokens, top_k), width = expert_ids.shape, outputs.shape[1]
+    out = outputs.new_empty((tokens, width))
+    _combine((tokens, cdiv(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))
     return out

@@ -51,7 +51,7 @@ def _dense_attention_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> t
         query, keys, values = (torch.zeros((1, *x.shape[1:]), dtype=x.dtype, device=gpu) for x in (q, k, v))
         dense_attention(query, keys, values, causal)
 
-    ahead.ask(dense_attention, use_once)
+    ahead.request(dense_attention, use_once)
     workspace = q.new_empty(_DENSE_WORKSPACE_BYTES, dtype=torch.uint8)
     return q.new_empty((*q.shape[:2], v.shape[2])), workspace.new_empty(q.shape[:2], dtype=torch.float32)
 
@@ -122,7 +122,7 @@ class FlashInferChunksOnMeta:
         self._workspace = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         two = np.array([2])
         chunk = HostAttentionMetadata(two, two, np.zeros((1, 1), np.int32), 16, two)
-        ahead.ask(FlashInferChunks, lambda gpu: FlashInferChunks(heads, dtype, kv_dtype, gpu).plan(chunk, 0))
+        ahead.request(FlashInferChunks, lambda gpu: FlashInferChunks(heads, dtype, kv_dtype, gpu).plan(chunk, 0))
 
     def plan(self, host_metadata: HostAttentionMetadata, num_decodes: int) -> None:
         pass

@@ -23,7 +23,7 @@ from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import skinny
 from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
 
-_MAX_TRITON_ROWS = 512  # on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_TOKENS = 512  # on Hopper: from the thin products up to here, Triton is faster
 
 
 @Launcher
@@ -150,12 +150,12 @@ def multiply(
 
 
 def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
-    rows = x.values.shape[0]
-    if skinny.suits_dense(rows, weight, dtype, gated):
+    tokens = x.values.shape[0]
+    if skinny.suits_dense(tokens, weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
-    if rows > _MAX_TRITON_ROWS and sm90.suits(weight, dtype, gated):
+    if tokens > _MAX_TRITON_TOKENS and sm90.suits(weight, dtype, gated):
         return sm90.multiply(x, weight, gated=gated, **options).values
-    tile = choose_tile("dense", rows, weight, is_block_scaled(weight))
+    tile = choose_tile("dense", tokens, weight, is_block_scaled(weight))
     return multiply(x, weight, dtype, tile, gated=gated, **options)
 
 
@@ -168,14 +168,14 @@ def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | N
 
 
 def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
-    """By a weight that is never FP8. cuBLAS does all but few rows."""
+    """By a weight that is never FP8. cuBLAS does all but few tokens."""
     if skinny.suits_plain(x, weight):
         return skinny.multiply(Activations(x), Weight(weight), x.dtype, gated=False)
     return torch.mm(x, weight.T)
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """16-bit products are exact in float32, and are summed there. cuBLAS does all but few rows with no `out`."""
+    """16-bit products are exact in float32, and are summed there. cuBLAS does all but few tokens with no `out`."""
     if out is None and skinny.suits_plain(x, weight):
         return skinny.multiply(Activations(x), Weight(weight), torch.float32, gated=False)
     return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

@@ -1,8 +1,8 @@
-"""Causal grouped attention for a few rows of each sequence, whose positions only the device knows.
+"""Causal grouped attention for a few tokens of each sequence, whose positions only the device knows.
 
-q [rows, heads, width] and cache [pages, page size, 2, key_value, width] to [rows, heads, width]. FlashInfer plans from
+q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]. FlashInfer plans from
 lengths on the host, which takes time, and doesn't know how many drafts the step before kept. A program takes one
-key-value head of one sequence, with the queries of all its rows, so drafts read no more of the cache than a single row
+key-value head of one sequence, with the queries of all its tokens, so drafts read no more of the cache than a single token
 does. Keys are split to fill the GPU. Unless there are hundreds of sequences, a long context is split in any case, or
 the step would wait for its few programs.
 """
@@ -20,7 +20,7 @@ from glm_ray.kernels.triton.splits import count_splits, merge_splits
 
 _STAGES = 2
 _LONG_SPLITS, _MAX_PROGRAMS = 8, 2048
-_LONG_KEYS = 1024  # on a full GPU, no share is cut shorter than this
+_LONG_KEYS = 1024  # on a full GPU, no split_keys is cut shorter than this
 
 
 @Launcher
@@ -49,52 +49,55 @@ def _gqa_decode(
     LONG_KEYS: tl.constexpr,
 ) -> None:
     pdl_wait()
-    first_row, head, split = tl.program_id(0) // HEADS * TOKENS_PER_SEQ, tl.program_id(0) % HEADS, tl.program_id(1)
+    first_token, head, split = tl.program_id(0) // HEADS * TOKENS_PER_SEQ, tl.program_id(0) % HEADS, tl.program_id(1)
     live, columns = tl.arange(0, TILE_QUERIES) < TOKENS_PER_SEQ * GROUP, tl.arange(0, WIDTH)[None, :]
     index = tl.minimum(tl.arange(0, TILE_QUERIES), TOKENS_PER_SEQ * GROUP - 1)
-    rows = first_row + index // GROUP
-    own, seen = (rows * HEADS + head) * GROUP + index % GROUP, tl.load(positions + rows) + 1
-    part, longest = own * num_splits + split, tl.max(seen)
-    share = tl.maximum(tl.cdiv(longest, num_splits), tl.minimum(tl.cdiv(longest, filling_splits), LONG_KEYS))
-    share = tl.cdiv(share, TILE_KEYS) * TILE_KEYS
-    first, stop = split * share, tl.minimum(split * share + share, longest)
+    tokens = first_token + index // GROUP
+    query_heads, seen = (tokens * HEADS + head) * GROUP + index % GROUP, tl.load(positions + tokens) + 1
+    part, longest = query_heads * num_splits + split, tl.max(seen)
+    split_keys = tl.maximum(tl.cdiv(longest, num_splits), tl.minimum(tl.cdiv(longest, filling_splits), LONG_KEYS))
+    split_keys = tl.cdiv(split_keys, TILE_KEYS) * TILE_KEYS
+    first, stop = split * split_keys, tl.minimum(split * split_keys + split_keys, longest)
     if first >= stop:
         tl.store(log_sums + part, float("-inf"), live)
         return
 
-    table, queries = page_tables + tl.load(slots + first_row) * table_width, tl.load(q + own[:, None] * WIDTH + columns)
-    peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, since a row may see none of this split's keys
+    table, queries = (
+        page_tables + tl.load(slots + first_token) * table_width,
+        tl.load(q + query_heads[:, None] * WIDTH + columns),
+    )
+    peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, since a token may see none of this split's keys
     sums, total = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, WIDTH), tl.float32)
     for start in range(first, stop, TILE_KEYS):
         order = start + tl.arange(0, TILE_KEYS)
-        position = tl.minimum(order, stop - 1)  # later rows of the cache may hold NaNs
+        position = tl.minimum(order, stop - 1)  # later tokens of the cache may hold NaNs
         page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
         source = cache + (page * PAGE_STRIDE + (position % PAGE_SIZE * 2 * HEADS + head) * WIDTH)[:, None] + columns
         scores = tl.dot(queries, tl.trans(tl.load(source).to(queries.dtype)))
         scores = tl.where(order[None, :] < seen[:, None], scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights, rescale = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(source + HEADS * WIDTH).to(queries.dtype)
-        total = tl.dot(weights.to(queries.dtype), values, total * fading[:, None])
-        peak, sums = new_peak, sums * fading + tl.sum(weights, 1)
+        total = tl.dot(weights.to(queries.dtype), values, total * rescale[:, None])
+        peak, sums = new_peak, sums * rescale + tl.sum(weights, 1)
     has_keys = sums > 0
     sums = tl.where(has_keys, sums, 1.0)
     if num_splits > 1:
         tl.store(log_sums + part, tl.where(has_keys, peak + tl.log2(sums), float("-inf")), live)
         tl.store(parts + part[:, None] * WIDTH + columns, total / sums[:, None], (live & has_keys)[:, None])
     else:
-        tl.store(out + own[:, None] * WIDTH + columns, total / sums[:, None], live[:, None])
+        tl.store(out + query_heads[:, None] * WIDTH + columns, total / sums[:, None], live[:, None])
 
 
 def gqa_decode(
     q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int, out: Tensor | None = None
 ) -> Tensor:
-    (rows, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
-    group, programs = query_heads // heads, rows // tokens_per_seq * heads
+    (tokens, query_heads, width), (_, page_size, _, heads, _) = q.shape, cache.shape
+    group, programs = query_heads // heads, tokens // tokens_per_seq * heads
     splits = max(count_splits(programs), min(_LONG_SPLITS, _MAX_PROGRAMS // programs))
     tile = max(16, next_power_of_2(tokens_per_seq * group))
     tile_keys = 128 if tile <= 32 and width <= 128 else 64  # which fits the smallest shared memory
-    log_sums = q.new_empty(rows * query_heads * splits * (splits > 1), dtype=torch.float32)
+    log_sums = q.new_empty(tokens * query_heads * splits * (splits > 1), dtype=torch.float32)
     parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
     _gqa_decode(

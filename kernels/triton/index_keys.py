@@ -1,6 +1,6 @@
 """The indexer's keys and queries: layer norm, rope, K-pool and FP8, straight from their projections.
 
-A program takes one row: all of its queries, or the key of the pool that it ends. That pool's earlier rows lie in this
+A program takes one token: all of its queries, or the key of the pool that it ends. That pool's earlier tokens lie in this
 step, or in the window that the sequence kept from the last.
 """
 
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import AttentionMetadata, IndexKeyWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
-from glm_ray.kernels.triton.mla_store import turn_pairs
+from glm_ray.kernels.triton.mla_store import rotate_pairs
 from glm_ray.kernels.triton.quantise import to_fp8
 
 
@@ -37,15 +37,15 @@ def _store_index_keys(
     BLOCK_STRIDE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    if tl.load(positions + row) % POOL != POOL - 1:
+    token = tl.program_id(0).to(tl.int64)
+    if tl.load(positions + token) % POOL != POOL - 1:
         return
     members, columns = tl.arange(0, POOL)[:, None], tl.arange(0, WIDTH)[None, :]
-    rows = row - (POOL - 1) + members
-    source = projected + rows * STRIDE
+    tokens = token - (POOL - 1) + members
+    source = projected + tokens * STRIDE
     if windows is not None:
-        slot = tl.load(slots + row).to(tl.int64)
-        in_step = tl.load(slots + rows, rows >= 0, -1) == slot
+        slot = tl.load(slots + token).to(tl.int64)
+        in_step = tl.load(slots + tokens, tokens >= 0, -1) == slot
         in_window = members + tl.sum(in_step.to(tl.int32)) - 1
         source = tl.where(in_step, source, windows + slot * BLOCK_STRIDE + in_window * STRIDE)
 
@@ -54,12 +54,12 @@ def _store_index_keys(
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
     x = x * tl.load(norm + columns) + tl.load(norm + WIDTH + columns)
     if cos_sin is not None:
-        x = turn_pairs(x, cos_sin + row * ROPE, ROPE)
+        x = rotate_pairs(x, cos_sin + token * ROPE, ROPE)
     if pool_bias is not None:
         gates = tl.load(source + WIDTH + columns).to(tl.float32) + tl.load(pool_bias + members * WIDTH + columns)
         shares = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
         x = tl.sum(x * shares, 0, keep_dims=True) / tl.sum(shares, 0, keep_dims=True)
-    pool = tl.load(slot_mapping + row).to(tl.int64) // POOL
+    pool = tl.load(slot_mapping + token).to(tl.int64) // POOL
     tl.store(keys + pool // PAGE_KEYS * PAGE_STRIDE + pool % PAGE_KEYS * WIDTH + columns, x)
 
 
@@ -77,15 +77,15 @@ def _index_queries(
     ROPE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, HEADS)
-    offsets = (row * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    offsets = (token * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)[None, :]
     x = tl.load(q + offsets).to(tl.float32)
     if cos_sin is not None:
-        x = turn_pairs(x, cos_sin + row * ROPE, ROPE)
+        x = rotate_pairs(x, cos_sin + token * ROPE, ROPE)
     quantised, scale = to_fp8(x)
     tl.store(values + offsets, quantised)
-    tl.store(weights + row * HEADS + heads, scale * tl.load(projected + (row + 1) * STRIDE - HEADS + heads))
+    tl.store(weights + token * HEADS + heads, scale * tl.load(projected + (token + 1) * STRIDE - HEADS + heads))
 
 
 def store_index_keys(
@@ -96,12 +96,12 @@ def store_index_keys(
     keys: Tensor,
     windows: Tensor | None,
 ) -> None:
-    rows, stride = projected.shape
+    tokens, stride = projected.shape
     _, page_keys, width = keys.shape
     rope = 0 if cos_sin is None else cos_sin.shape[1]
     pool, block_stride = (1, 0) if windows is None else (windows.shape[1] + 1, windows.stride(0))
     _store_index_keys(
-        (rows, 1),
+        (tokens, 1),
         (projected, weights.norm, weights.pool_bias, cos_sin, *metadata[:3], keys, windows),
         (
             weights.eps,
@@ -119,13 +119,13 @@ def store_index_keys(
 
 def index_queries(q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """On a GPU `dtype` is always FP8."""
-    rows, heads, width = q.shape
-    values, weights = torch.empty_like(q, dtype=dtype), q.new_empty((rows, heads), dtype=torch.float32)
+    tokens, heads, width = q.shape
+    values, weights = torch.empty_like(q, dtype=dtype), q.new_empty((tokens, heads), dtype=torch.float32)
     constants = (
         projected.shape[1],
         whole_tile(heads, "index_n_heads"),
         width,
         0 if cos_sin is None else cos_sin.shape[1],
     )
-    _index_queries((rows, 1), (q, projected, cos_sin, values, weights), constants)
+    _index_queries((tokens, 1), (q, projected, cos_sin, values, weights), constants)
     return values, weights

@@ -1,6 +1,6 @@
-"""The indexer's scores: FP8 q [rows, heads, width] against paged FP8 keys, to float32 [rows, keys].
+"""The indexer's scores: FP8 q [tokens, heads, width] against paged FP8 keys, to float32 [tokens, keys].
 
-A program keeps the queries of a few rows of one sequence, and streams a share of their keys past them. Keys lie on the
+A program keeps the queries of a few tokens of one sequence, and streams a share of their keys past them. Keys lie on the
 wide side of the product, so the sum over heads stays almost wholly within a thread.
 """
 
@@ -14,12 +14,12 @@ from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import indexer as sm90
 
 _WANTED_PROGRAMS = 1024
-_CHUNK_TILE = (8, 64, 4, 5)  # rows, keys, warps, stages
+_CHUNK_TILE = (8, 64, 4, 5)  # tokens, keys, warps, stages
 _SINGLE_TILE = (1, 128, 4, 5)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["first_token", "num_rows", "table_width"])
+@triton.jit(do_not_specialize=["first_token", "num_tokens", "table_width"])
 def _index_scores(
     q: tl.tensor,
     weights: tl.tensor,
@@ -29,7 +29,7 @@ def _index_scores(
     page_tables: tl.tensor,
     scores: tl.tensor,
     first_token: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     table_width: tl.tensor,
     scores_width: tl.tensor,
     HEADS: tl.constexpr,
@@ -38,21 +38,23 @@ def _index_scores(
     PAGE_STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
     POOL: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
     pdl_wait()
-    tile_first = tl.program_id(0) * TILE_ROWS
-    last_row = first_token + tl.minimum(tile_first + TILE_ROWS, num_rows) - 1
-    seen = (tl.load(positions + last_row) + 1) // POOL
+    tile_first = tl.program_id(0) * TILE_TOKENS
+    last_token = first_token + tl.minimum(tile_first + TILE_TOKENS, num_tokens) - 1
+    seen = (tl.load(positions + last_token) + 1) // POOL
     share = tl.cdiv(seen, tl.num_programs(1) * TILE_KEYS) * TILE_KEYS
     first, stop = tl.program_id(1) * share, tl.minimum(tl.program_id(1) * share + share, seen)
     if (seen <= COUNT) | (first >= stop):
         return
 
-    table = page_tables + tl.load(slots + last_row) * table_width
-    columns, rows = tl.arange(0, WIDTH), tile_first + tl.arange(0, TILE_ROWS)
-    heads = tl.minimum((first_token + tile_first) * HEADS + tl.arange(0, TILE_ROWS * HEADS), (last_row + 1) * HEADS - 1)
+    table = page_tables + tl.load(slots + last_token) * table_width
+    columns, tokens = tl.arange(0, WIDTH), tile_first + tl.arange(0, TILE_TOKENS)
+    heads = tl.minimum(
+        (first_token + tile_first) * HEADS + tl.arange(0, TILE_TOKENS * HEADS), (last_token + 1) * HEADS - 1
+    )
     queries = tl.load(q + heads.to(tl.int64)[None, :] * WIDTH + columns[:, None])
     weight = tl.load(weights + heads)[None, :]
     for start in range(first, stop, TILE_KEYS):
@@ -61,9 +63,9 @@ def _index_scores(
         page = tl.load(table + index // PAGE_KEYS).to(tl.int64)
         tile = tl.load(keys + (page * PAGE_STRIDE + index % PAGE_KEYS * WIDTH)[:, None] + columns[None, :])
         by_head = tl.maximum(tl.dot(tile, queries), 0.0) * weight
-        total = tl.sum(tl.reshape(by_head, (TILE_KEYS, TILE_ROWS, HEADS)), 2)
-        inside = (order < scores_width)[:, None] & (rows < num_rows)[None, :]
-        tl.store(scores + rows[None, :] * scores_width + order[:, None], total, inside)
+        total = tl.sum(tl.reshape(by_head, (TILE_KEYS, TILE_TOKENS, HEADS)), 2)
+        inside = (order < scores_width)[:, None] & (tokens < num_tokens)[None, :]
+        tl.store(scores + tokens[None, :] * scores_width + order[:, None], total, inside)
 
 
 def index_scores(
@@ -80,14 +82,14 @@ def index_scores(
     if one_sequence and sm90.suits_scoring(q, keys):
         sm90.score(q, weights, keys, metadata, selection, first_token, scores)
         return
-    rows, scores_width = scores.shape
-    tile_rows, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
-    tiles, count = cdiv(rows, tile_rows), selection.slot_mapping.shape[1]
+    tokens, scores_width = scores.shape
+    tile_tokens, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
+    tiles, count = cdiv(tokens, tile_tokens), selection.slot_mapping.shape[1]
     _index_scores(
         (tiles, min(cdiv(_WANTED_PROGRAMS, tiles), cdiv(scores_width, 2 * tile_keys))),
         (q, weights, keys, metadata.positions, metadata.slots, metadata.page_tables, scores),
-        (*q.shape[1:], keys.shape[1], keys.stride(0), count, selection.pool, tile_rows, tile_keys),
-        (first_token, rows, metadata.page_tables.shape[1], scores_width),
+        (*q.shape[1:], keys.shape[1], keys.stride(0), count, selection.pool, tile_tokens, tile_keys),
+        (first_token, tokens, metadata.page_tables.shape[1], scores_width),
         warps,
         stages,
     )

@@ -1,7 +1,7 @@
-"""Kimi delta attention for single rows, its inputs' convolutions and gates, and the norm of its output.
+"""Kimi delta attention for single tokens, its inputs' convolutions and gates, and the norm of its output.
 
-A step is bound by reading and writing the float32 matrices [heads, value, key]. A program takes some value rows of
-one head, so both sums run along a row, and works out that head's q, k and decay for itself.
+A step is bound by reading and writing the float32 matrices [heads, value, key]. A program takes some value tokens of
+one head, so both sums run along a token, and works out that head's q, k and decay for itself.
 """
 
 import torch
@@ -15,8 +15,8 @@ from glm_ray.kernels.interface import KdaWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
 
 _L2_EPS = tl.constexpr(interface.L2_EPS)
-# Values, warps. Given more warps, the compiler divides a row between them, and every sum needs a barrier.
-STEP_TILE = (8, 1)
+# Values, warps. Given more warps, the compiler divides a token between them, and every sum needs a barrier.
+DECODE_TILE = (8, 1)
 
 
 @triton.jit
@@ -24,18 +24,18 @@ def convolve(
     qkv: tl.tensor,
     window: tl.tensor,
     taps: tl.tensor,
-    rows: tl.tensor,
-    first_row: tl.tensor,
+    tokens: tl.tensor,
+    first_token: tl.tensor,
     channels: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """With SiLU, in float32. Rows before the sequence's first in this step are in its window."""
-    total = tl.zeros((rows + channels).shape, tl.float32)
+    """With SiLU, in float32. Tokens before the sequence's first in this step are in its window."""
+    total = tl.zeros((tokens + channels).shape, tl.float32)
     for tap in tl.static_range(TAPS):
-        source = rows - (TAPS - 1) + tap
-        in_window = window + (rows - first_row + tap) * CHANNELS
-        x = tl.load(tl.where(source >= first_row, qkv + source.to(tl.int64) * CHANNELS, in_window) + channels)
+        source = tokens - (TAPS - 1) + tap
+        in_window = window + (tokens - first_token + tap) * CHANNELS
+        x = tl.load(tl.where(source >= first_token, qkv + source.to(tl.int64) * CHANNELS, in_window) + channels)
         total += x.to(tl.float32) * tl.load(taps + tap * CHANNELS + channels)
     return total * tl.sigmoid(total)
 
@@ -73,22 +73,22 @@ def _kda_decode(
 ) -> None:
     pdl_wait()
     ALL: tl.constexpr = HEADS * WIDTH
-    row, head = tl.program_id(0), tl.program_id(1) * TILE_VALUES // WIDTH
+    token, head = tl.program_id(0), tl.program_id(1) * TILE_VALUES // WIDTH
     values = (tl.program_id(1) * TILE_VALUES + tl.arange(0, TILE_VALUES))[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     channels = head * WIDTH + columns
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
     matrices += slot * MATRIX_STRIDE + values * WIDTH + columns
     matrix = tl.load(matrices)
 
     window = windows + slot * WINDOW_STRIDE
-    q = unit_length(convolve(qkv, window, taps, row, row, channels, 3 * ALL, TAPS))
-    k = unit_length(convolve(qkv, window, taps, row, row, ALL + channels, 3 * ALL, TAPS))
-    v = convolve(qkv, window, taps, row, row, 2 * ALL + values, 3 * ALL, TAPS)
-    matrix *= tl.exp(log_decay(forget + row * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
-    matrix += tl.load(beta + row * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
+    q = unit_length(convolve(qkv, window, taps, token, token, channels, 3 * ALL, TAPS))
+    k = unit_length(convolve(qkv, window, taps, token, token, ALL + channels, 3 * ALL, TAPS))
+    v = convolve(qkv, window, taps, token, token, 2 * ALL + values, 3 * ALL, TAPS)
+    matrix *= tl.exp(log_decay(forget + token * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
+    matrix += tl.load(beta + token * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
     tl.store(matrices, matrix)
-    tl.store(out + row * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
+    tl.store(out + token * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
 
 
 @Launcher
@@ -129,12 +129,12 @@ def kda_decode(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    tile = min(STEP_TILE[0], matrices.shape[2])
+    tile = min(DECODE_TILE[0], matrices.shape[2])
     _kda_decode(
         (slots.shape[0], out.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
         (*kda_layout(weights, matrices, windows), matrices.stride(0), tile),
-        warps=STEP_TILE[1],
+        warps=DECODE_TILE[1],
     )
 
 

@@ -64,34 +64,34 @@ def _solve_tiles(
     pdl_wait()
     ALL: tl.constexpr = HEADS * WIDTH
     tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    first, stop, first_row = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
+    first, stop, first_token = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
     window = windows + tl.load(tiles + 4 * tile + 3).to(tl.int64) * WINDOW_STRIDE
     order, earlier, columns = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :], tl.arange(0, WIDTH)[None, :]
-    live, rows, channels = first + order < stop, tl.minimum(first + order, stop - 1), head * WIDTH + columns
-    solved += (rows.to(tl.int64) * HEADS + head) * (4 * WIDTH + TILE)  # W, U, Q, K, P
+    live, tokens, channels = first + order < stop, tl.minimum(first + order, stop - 1), head * WIDTH + columns
+    solved += (tokens.to(tl.int64) * HEADS + head) * (4 * WIDTH + TILE)  # W, U, Q, K, P
     dtype = solved.dtype.element_ty
 
-    logs = log_decay(forget + rows.to(tl.int64) * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST)
+    logs = log_decay(forget + tokens.to(tl.int64) * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST)
     logs = tl.where(live, logs, 0.0)
     middle = tl.sum(tl.where(order < TILE // 2, logs, 0.0), 0, keep_dims=True)
     last, logs = tl.sum(logs, 0, keep_dims=True), tl.cumsum(logs, 0)
     tl.store(decays + tl.program_id(0) * WIDTH + columns, tl.exp(last))
-    k = unit_length(convolve(qkv, window, taps, rows, first_row, ALL + channels, 3 * ALL, TAPS))
+    k = unit_length(convolve(qkv, window, taps, tokens, first_token, ALL + channels, 3 * ALL, TAPS))
     tl.store(solved + 3 * WIDTH + columns, k * tl.exp(last - logs), live)
     faded, from_start = tl.exp(logs - middle), tl.exp(logs)
     restored = tl.trans(k * tl.exp(middle - logs))
 
-    q = unit_length(convolve(qkv, window, taps, rows, first_row, channels, 3 * ALL, TAPS))
+    q = unit_length(convolve(qkv, window, taps, tokens, first_token, channels, 3 * ALL, TAPS))
     tl.store(solved + 2 * WIDTH + columns, q * from_start * WIDTH**-0.5, live)
     # Above the diagonal these products may overflow.
     tl.store(
         solved + 4 * WIDTH + earlier, tl.where(earlier <= order, tl.dot(q * faded, restored), 0.0) * WIDTH**-0.5, live
     )
 
-    rate = tl.load(beta + rows * HEADS + head).to(tl.float32)
+    rate = tl.load(beta + tokens * HEADS + head).to(tl.float32)
     inverse = _inverse(tl.where(earlier < order, tl.dot(k * faded, restored), 0.0) * rate).to(dtype)
     tl.store(solved + columns, tl.dot(inverse, (k * from_start * -rate).to(dtype)), live)
-    v = convolve(qkv, window, taps, rows, first_row, 2 * ALL + channels, 3 * ALL, TAPS)
+    v = convolve(qkv, window, taps, tokens, first_token, 2 * ALL + channels, 3 * ALL, TAPS)
     tl.store(solved + WIDTH + columns, tl.dot(inverse, (v * rate).to(dtype)), live)
 
 
@@ -123,9 +123,9 @@ def _carry_state(
         first, stop = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
         first_tile = tl.load(segments + 4 * segment + 2)
         for tile in tl.range(tl.cdiv(stop - first, TILE), num_stages=STAGES):
-            rows = (first + tile * TILE + order)[:, None]
-            live, metadata = rows < stop, rows.to(tl.int64) * HEADS + head
-            source = solved + metadata * (4 * WIDTH + TILE)
+            tokens = (first + tile * TILE + order)[:, None]
+            live, token_heads = tokens < stop, tokens.to(tl.int64) * HEADS + head
+            source = solved + token_heads * (4 * WIDTH + TILE)
             w = tl.load(source + columns, live, 0.0)
             u = tl.load(source + WIDTH + values[None, :], live, 0.0)
             q = tl.load(source + 2 * WIDTH + columns, live, 0.0)
@@ -133,10 +133,10 @@ def _carry_state(
             p = tl.load(source + 4 * WIDTH + order[None, :], live, 0.0)
             decay = tl.load(decays + ((first_tile + tile) * HEADS + head) * WIDTH + columns)
             narrow = state.to(w.dtype)
-            new = tl.dot(narrow, tl.trans(w), tl.dot(identity, tl.trans(u))).to(w.dtype)  # [values, rows]
+            new = tl.dot(narrow, tl.trans(w), tl.dot(identity, tl.trans(u))).to(w.dtype)  # [values, tokens]
             result = tl.dot(new, tl.trans(p), tl.dot(narrow, tl.trans(q)))
             state = tl.dot(new, k, state * decay)
-            tl.store(out + metadata * WIDTH + values[None, :], tl.trans(result), live)
+            tl.store(out + token_heads * WIDTH + values[None, :], tl.trans(result), live)
         tl.store(matrices + tl.load(segments + 4 * segment + 3).to(tl.int64) * MATRIX_STRIDE, state)
 
 

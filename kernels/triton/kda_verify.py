@@ -1,8 +1,8 @@
-"""Kimi delta attention for the few rows of each sequence that verify its drafts.
+"""Kimi delta attention for the few tokens of each sequence that verify its drafts.
 
-It runs twice: first for the outputs, which leaves the state alone, and then to move the state past the rows that were
-kept. A copy of the state for each row would cost more memory, and more traffic. Programs are those of a single step,
-and keep their part of the matrix in registers from row to row.
+It runs twice: first for the outputs, which leaves the state alone, and then to move the state past the tokens that were
+kept. A copy of the state for each token would cost more memory, and more traffic. Programs are those of a single step,
+and keep their part of the matrix in registers from token to token.
 """
 
 from torch import Tensor
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
-from glm_ray.kernels.triton.kda import STEP_TILE, convolve, kda_layout, log_decay, unit_length
+from glm_ray.kernels.triton.kda import DECODE_TILE, convolve, kda_layout, log_decay, unit_length
 
 
 @Launcher
@@ -46,14 +46,14 @@ def _kda_verify(
     matrices += slot * MATRIX_STRIDE + values * WIDTH + columns
     matrix, window = tl.load(matrices), windows + slot * WINDOW_STRIDE
     for offset in range(TOKENS_PER_SEQ if counts is None else tl.load(counts + tl.program_id(0))):
-        row = first + offset
-        k = unit_length(convolve(qkv, window, taps, row, first, ALL + channels, 3 * ALL, TAPS))
-        v = convolve(qkv, window, taps, row, first, 2 * ALL + values, 3 * ALL, TAPS)
-        matrix *= tl.exp(log_decay(forget + row * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
-        matrix += tl.load(beta + row * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
+        token = first + offset
+        k = unit_length(convolve(qkv, window, taps, token, first, ALL + channels, 3 * ALL, TAPS))
+        v = convolve(qkv, window, taps, token, first, 2 * ALL + values, 3 * ALL, TAPS)
+        matrix *= tl.exp(log_decay(forget + token * ALL + channels, forget_bias + channels, forget_rate + head, LOWEST))
+        matrix += tl.load(beta + token * HEADS + head).to(tl.float32) * (v - tl.sum(matrix * k, 1, keep_dims=True)) * k
         if out is not None:
-            q = unit_length(convolve(qkv, window, taps, row, first, channels, 3 * ALL, TAPS))
-            tl.store(out + row * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
+            q = unit_length(convolve(qkv, window, taps, token, first, channels, 3 * ALL, TAPS))
+            tl.store(out + token * ALL + values, tl.sum(matrix * q, 1, keep_dims=True) * WIDTH**-0.5)
     if counts is not None:
         tl.store(matrices, matrix)
 
@@ -70,10 +70,10 @@ def kda_verify(
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
-    tile = min(STEP_TILE[0], matrices.shape[2])
+    tile = min(DECODE_TILE[0], matrices.shape[2])
     _kda_verify(
         (slots.shape[0] // tokens_per_seq, forget.shape[1] // tile),
         (qkv, forget, beta, *weights[:3], matrices, windows, slots, out, counts),
         (*kda_layout(weights, matrices, windows), matrices.stride(0), tokens_per_seq, tile),
-        warps=STEP_TILE[1],
+        warps=DECODE_TILE[1],
     )

@@ -1,9 +1,9 @@
-"""Four residual streams [rows, 4, hidden] (mHC), from one sublayer's output to the next one's normed input.
+"""Four residual streams [tokens, 4, hidden] (mHC), from one sublayer's output to the next one's normed input.
 
-The gates depend on the whole updated row, so the streams are read twice. The first kernel updates a tile of them, and
-while it is in cache works out its part of the gates' logits and of the row's squares. The second takes one row per
+The gates depend on the whole updated token, so the streams are read twice. The first kernel updates a tile of them, and
+while it is in cache works out its part of the gates' logits and of the token's squares. The second takes one token per
 program, to weigh the streams, normalise and quantise. Its last programs instead balance the mixing matrices of 16
-rows each: only the next call needs those, and the rounds are a long chain that would hold up every row. Without
+tokens each: only the next call needs those, and the rounds are a long chain that would hold up every token. Without
 `streams` it has only those programs.
 """
 
@@ -16,42 +16,42 @@ from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, MhcWeights
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import mhc as sm90
-from glm_ray.kernels.triton.norm import Normed, store_normed
+from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
-# A row of `parts` has the logits for reading (4), writing (4) and mixing (16), and then the sum of squares.
+# A token of `parts` has the logits for reading (4), writing (4) and mixing (16), and then the sum of squares.
 _WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
 _GATES = tl.constexpr(20)
-_UPDATE_TILE = (16, 128, 4)  # rows, columns, warps
+_UPDATE_TILE = (16, 128, 4)  # tokens, columns, warps
 _MAX_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
-_BALANCED_ROWS = 16
+_BALANCED_TOKENS = 16
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_rows"])
-def _update_streams(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _mhc_update(
     streams: tl.tensor,
     update: tl.tensor,
     gates: tl.tensor,
     projection: tl.tensor,
     parts: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     HIDDEN: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     pdl_wait()
     SPANS: tl.constexpr = (HIDDEN + SPAN - 1) // SPAN
     span = tl.program_id(0) % SPANS
-    rows = (tl.program_id(0).to(tl.int64) // SPANS * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    tokens = (tl.program_id(0).to(tl.int64) // SPANS * TILE_TOKENS + tl.arange(0, TILE_TOKENS))[:, None]
     columns, logits = span * SPAN + tl.arange(0, SPAN), tl.arange(0, _PART)[None, :]
-    inside = (rows < num_rows) & (columns < HIDDEN)[None, :]
-    streams += rows * (4 * HIDDEN) + columns[None, :]
+    inside = (tokens < num_tokens) & (columns < HIDDEN)[None, :]
+    streams += tokens * (4 * HIDDEN) + columns[None, :]
     if update is not None:
-        output, old = tl.load(update + rows * HIDDEN + columns[None, :], inside), ()
+        output, old = tl.load(update + tokens * HIDDEN + columns[None, :], inside), ()
         for source in tl.static_range(4):
             old += (tl.load(streams + source * HIDDEN, inside),)
         for target in tl.static_range(4):
-            gate = gates + tl.minimum(rows, num_rows - 1) * _GATES + target
+            gate = gates + tl.minimum(tokens, num_tokens - 1) * _GATES + target
             new = tl.load(gate) * output
             for source in tl.static_range(4):
                 new += tl.load(gate + 4 + 4 * source) * old[source]
@@ -59,14 +59,14 @@ def _update_streams(
         # Were the products fed directly, the compiler would repeat all the above in every warp's operand layout.
         tl.debug_barrier()
 
-    total, squares = tl.zeros((TILE_ROWS, _PART), tl.float32), tl.zeros((TILE_ROWS, 1), tl.float32)
+    total, squares = tl.zeros((TILE_TOKENS, _PART), tl.float32), tl.zeros((TILE_TOKENS, 1), tl.float32)
     for stream in tl.static_range(4):
         x = tl.load(streams + stream * HIDDEN, inside, 0.0)
         squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True)
         weights = projection + (logits * 4 + stream) * HIDDEN + columns[:, None]
         total = tl.dot(x, tl.load(weights, (logits < _SQUARES) & (columns < HIDDEN)[:, None], 0.0), total)
     total = tl.where(logits == _SQUARES, squares, total)
-    tl.store(parts + (rows * SPANS + span) * _PART + logits, total, rows < num_rows)
+    tl.store(parts + (tokens * SPANS + span) * _PART + logits, total, tokens < num_tokens)
 
 
 @triton.jit
@@ -74,18 +74,18 @@ def _logits(
     parts: tl.tensor,
     scale: tl.tensor,
     base: tl.tensor,
-    rows: tl.tensor,
+    tokens: tl.tensor,
     which: tl.tensor,
     EPS: tl.constexpr,
     HIDDEN: tl.constexpr,
     SPANS: tl.constexpr,
     TILE_SPANS: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, which]"""
-    host_metadata = tl.arange(0, TILE_SPANS)[None, :, None]
-    parts += (rows[:, None, None] * SPANS + host_metadata) * _PART
-    squares = tl.sum(tl.load(parts + _SQUARES, host_metadata < SPANS, 0.0), 1)
-    total = tl.sum(tl.load(parts + which[None, None, :], host_metadata < SPANS, 0.0), 1)
+    """[tokens, which]"""
+    spans = tl.arange(0, TILE_SPANS)[None, :, None]
+    parts += (tokens[:, None, None] * SPANS + spans) * _PART
+    squares = tl.sum(tl.load(parts + _SQUARES, spans < SPANS, 0.0), 1)
+    total = tl.sum(tl.load(parts + which[None, None, :], spans < SPANS, 0.0), 1)
     return (
         total * tl.rsqrt(squares / (4 * HIDDEN) + EPS) * tl.load(scale + which)[None, :]
         + tl.load(base + which)[None, :]
@@ -93,8 +93,8 @@ def _logits(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_rows"])
-def _read_streams(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _mhc_read(
     parts: tl.tensor,
     streams: tl.tensor,
     scale: tl.tensor,
@@ -104,12 +104,12 @@ def _read_streams(
     normed: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     GATE_EPS: tl.constexpr,
     ROUNDS: tl.constexpr,
     SPANS: tl.constexpr,
     TILE_SPANS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     EPS: tl.constexpr,
     HIDDEN: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
@@ -117,29 +117,29 @@ def _read_streams(
     TILE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
+    token, four, sixteen = tl.program_id(0).to(tl.int64), tl.arange(0, 4), tl.arange(0, 16)
     if streams is not None:
-        if row < num_rows:
+        if token < num_tokens:
             weights = tl.load(weight + tl.arange(0, TILE), tl.arange(0, TILE) < HIDDEN, 0.0)
             columns = tl.arange(0, TILE)[None, :]
-            own = tl.load(streams + (row * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
-            read = _logits(parts, scale, base, row + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
-            x = tl.sum(own.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(own.dtype)
-            store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+            residual = tl.load(streams + (token * 4 + four[:, None]) * HIDDEN + columns, columns < HIDDEN, 0.0)
+            read = _logits(parts, scale, base, token + tl.arange(0, 1), four, EPS, HIDDEN, SPANS, TILE_SPANS)
+            x = tl.sum(residual.to(tl.float32) * tl.reshape(tl.sigmoid(read) + GATE_EPS, (4, 1)), 0).to(residual.dtype)
+            store_normed(x, token, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
             return
-        row -= num_rows
-    rows = tl.minimum(row * TILE_ROWS + tl.arange(0, TILE_ROWS), num_rows - 1)
-    write = _logits(parts, scale, base, rows, four + _WRITE, EPS, HIDDEN, SPANS, TILE_SPANS)
-    tl.store(gates + rows[:, None] * _GATES + four[None, :], 2 * tl.sigmoid(write))
-    mix = _logits(parts, scale, base, rows, sixteen + _MIX, EPS, HIDDEN, SPANS, TILE_SPANS)
-    mix = tl.reshape(mix, (TILE_ROWS, 4, 4))
+        token -= num_tokens
+    tokens = tl.minimum(token * TILE_TOKENS + tl.arange(0, TILE_TOKENS), num_tokens - 1)
+    write = _logits(parts, scale, base, tokens, four + _WRITE, EPS, HIDDEN, SPANS, TILE_SPANS)
+    tl.store(gates + tokens[:, None] * _GATES + four[None, :], 2 * tl.sigmoid(write))
+    mix = _logits(parts, scale, base, tokens, sixteen + _MIX, EPS, HIDDEN, SPANS, TILE_SPANS)
+    mix = tl.reshape(mix, (TILE_TOKENS, 4, 4))
     mix = tl.exp(mix - tl.max(mix, 2, keep_dims=True))
     mix = mix / tl.sum(mix, 2, keep_dims=True) + GATE_EPS
     mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
     for _ in range(ROUNDS - 1):
         mix /= tl.sum(mix, 2, keep_dims=True) + GATE_EPS
         mix /= tl.sum(mix, 1, keep_dims=True) + GATE_EPS
-    tl.store(gates + rows[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_ROWS, 16)))
+    tl.store(gates + tokens[:, None] * _GATES + 4 + sixteen[None, :], tl.reshape(mix, (TILE_TOKENS, 16)))
 
 
 def mhc_mix(
@@ -151,31 +151,29 @@ def mhc_mix(
     eps: float,
     group: int | None,
 ) -> tuple[Tensor, Activations, Tensor]:
-    rows, _, hidden = streams.shape
-    (tile_rows, span, warps), is_one_pass = _UPDATE_TILE, sm90.suits(streams, group)
+    tokens, _, hidden = streams.shape
+    (tile_tokens, span, warps), is_one_pass = _UPDATE_TILE, sm90.suits(streams, group)
     span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MAX_SPANS)
-    host_metadata, out = cdiv(hidden, span), Normed(rows, weight, eps, group)
-    parts = streams.new_empty((rows, host_metadata, _PART.value), dtype=torch.float32)
-    new_gates = parts.new_empty((rows, _GATES.value))
+    spans, out = cdiv(hidden, span), NormOutputs(tokens, weight, eps, group)
+    parts = streams.new_empty((tokens, spans, _PART.value), dtype=torch.float32)
+    new_gates = parts.new_empty((tokens, _GATES.value))
     if is_one_pass:
         sm90.mix(streams, update, gates, connection, parts, out.tensors, eps)
     else:
         tensors = (streams, update, gates, connection.projection, parts)
-        _update_streams(
-            (cdiv(rows, tile_rows) * host_metadata, 1), tensors, (hidden, tile_rows, span), (rows,), warps, 1
-        )
-    _read_streams(
-        (rows * (not is_one_pass) + cdiv(rows, _BALANCED_ROWS), 1),
+        _mhc_update((cdiv(tokens, tile_tokens) * spans, 1), tensors, (hidden, tile_tokens, span), (tokens,), warps, 1)
+    _mhc_read(
+        (tokens * (not is_one_pass) + cdiv(tokens, _BALANCED_TOKENS), 1),
         (parts, None if is_one_pass else streams, connection.scale, connection.base, new_gates, *out.tensors),
         (
             connection.eps,
             connection.rounds,
-            host_metadata,
-            next_power_of_2(host_metadata),
-            _BALANCED_ROWS,
+            spans,
+            next_power_of_2(spans),
+            _BALANCED_TOKENS,
             *out.constants,
         ),
-        (rows,),
+        (tokens,),
         out.warps,
     )
     return *out.result, new_gates

@@ -1,7 +1,7 @@
-"""Absorbed latent attention, dense or sparse: q [heads, rows, rank + rope width] to [heads, rows, rank].
+"""Absorbed latent attention, dense or sparse: q [heads, tokens, rank + rope width] to [heads, tokens, rank].
 
-Each row has its own keys, so a program takes one row, and all its heads share each tile of keys that it gathers. A
-rank has too few heads to fill a tensor-core tile, so the keys lie on the wide side of both products. When rows are
+Each token has its own keys, so a program takes one token, and all its heads split_keys each tile of keys that it gathers. A
+rank has too few heads to fill a tensor-core tile, so the keys lie on the wide side of both products. When tokens are
 few, each one's keys are split between programs, and a second kernel merges the parts in a fixed order.
 """
 
@@ -18,7 +18,7 @@ from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import mla as sm90
 from glm_ray.kernels.triton.mla_store import cache_layout
 from glm_ray.kernels.triton.splits import count_splits, merge_splits
-from glm_ray.kernels.triton.tiles import choose_latent_tile
+from glm_ray.kernels.triton.tiles import choose_mla_tile
 
 _MIN_SPLIT_KEYS = 64
 
@@ -34,7 +34,7 @@ def _locate(
     POOL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The cache rows of a row's keys. Past `stop` the last is repeated, since other rows may hold NaNs."""
+    """The cache tokens of a token's keys. Past `stop` the last is repeated, since other tokens may hold NaNs."""
     index = tl.minimum(order, stop - 1).to(tl.uint32)
     position = index + skipped
     if selected is None:
@@ -47,7 +47,7 @@ def _locate(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_rows", "num_splits", "table_width"])
+@triton.jit(do_not_specialize=["num_tokens", "num_splits", "table_width"])
 def _mla_attention(
     q: tl.tensor,
     latents: tl.tensor,
@@ -59,7 +59,7 @@ def _mla_attention(
     out: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     num_splits: tl.tensor,
     table_width: tl.tensor,
     RANK: tl.constexpr,
@@ -77,30 +77,30 @@ def _mla_attention(
 ) -> None:
     pdl_wait()
     HEAD_TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
-    row, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
+    token, split = tl.program_id(0) // HEAD_TILES, tl.program_id(1)
     heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
-    part = (row * HEADS + heads) * num_splits + split
+    part = (token * HEADS + heads) * num_splits + split
 
-    # A row's keys are its selected pools, if any, and then the positions just before its own.
-    seen = tl.load(positions + row) + 1
+    # A token's keys are its selected pools, if any, and then the positions just before its own.
+    seen = tl.load(positions + token) + 1
     num_keys, num_selected = seen, 0
     if selected is not None:
         num_selected = tl.where(seen // POOL > COUNT, COUNT * POOL, 0)
         num_keys = tl.where(seen // POOL > COUNT, num_selected + seen % POOL, seen)
-    share = tl.cdiv(num_keys, num_splits * TILE_KEYS) * TILE_KEYS
-    first, stop = split * share, tl.minimum(split * share + share, num_keys)
+    split_keys = tl.cdiv(num_keys, num_splits * TILE_KEYS) * TILE_KEYS
+    first, stop = split * split_keys, tl.minimum(split * split_keys + split_keys, num_keys)
     if first >= stop:
         tl.store(log_sums + part, float("-inf"), heads < HEADS)
         return
 
-    table = page_tables + tl.load(slots + row) * table_width
+    table = page_tables + tl.load(slots + token) * table_width
     if selected is not None:
-        selected += row.to(tl.int64) * COUNT
+        selected += token.to(tl.int64) * COUNT
     PIECES: tl.constexpr = RANK // TILE_RANK
     # FP8 widens to fp16 in one instruction, and to bf16 in several.
     dtype: tl.constexpr = tl.float16 if latents.dtype.element_ty.is_fp8() else q.dtype.element_ty
     columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
-    q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_rows + row)[None, :] * (RANK + ROPE)
+    q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_tokens + token)[None, :] * (RANK + ROPE)
     queries, totals = (), ()
     for piece in tl.static_range(PIECES):
         queries += (tl.load(q + piece * TILE_RANK + columns[:, None]).to(dtype),)
@@ -126,41 +126,43 @@ def _mla_attention(
             scores = tl.dot(keys[piece], queries[piece], scores)
         scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights, fading = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        peak, sums, narrow, updated = new_peak, sums * fading + weights, weights.to(dtype), ()
+        weights, rescale = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        peak, sums, narrow, updated = new_peak, sums * rescale + weights, weights.to(dtype), ()
         for piece in tl.static_range(PIECES):
-            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * fading),)
+            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * rescale),)
         totals = updated
 
     weight_sum = tl.sum(sums, 0)
     if num_splits > 1:
         tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
     for piece in tl.static_range(PIECES):
-        total, metadata = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
+        total, out_columns = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
         if num_splits > 1:
-            tl.store(parts + part[None, :] * RANK + metadata, total, (heads < HEADS)[None, :])
+            tl.store(parts + part[None, :] * RANK + out_columns, total, (heads < HEADS)[None, :])
         else:
             tl.store(
-                out + (heads.to(tl.int64) * num_rows + row)[None, :] * RANK + metadata, total, (heads < HEADS)[None, :]
+                out + (heads.to(tl.int64) * num_tokens + token)[None, :] * RANK + out_columns,
+                total,
+                (heads < HEADS)[None, :],
             )
 
 
 def mla_attention(
     q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
 ) -> Tensor:
-    heads, rows, _ = q.shape
+    heads, tokens, _ = q.shape
     rank = cache.latents.shape[2]
-    tile = choose_latent_tile(heads, q.device)
-    programs = rows * cdiv(heads, tile.heads)
+    tile = choose_mla_tile(heads, q.device)
+    programs = tokens * cdiv(heads, tile.heads)
     selected, pool = selection or (None, 1)
     count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
-    splits = count_splits(rows, sm90.room(q.device)) if sm90.suits(q, cache) else count_splits(programs)
+    splits = count_splits(tokens, sm90.resident_blocks(q.device)) if sm90.suits(q, cache) else count_splits(programs)
     splits = min(splits, cdiv(count * pool, _MIN_SPLIT_KEYS) or splits)
-    num_parts = rows * heads * splits if splits > 1 else 0
-    out = q.new_empty((heads, rows, rank))
+    num_parts = tokens * heads * splits if splits > 1 else 0
+    out = q.new_empty((heads, tokens, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
     tensors = (q, *cache, metadata.positions, metadata.slots, metadata.page_tables, selected, out, parts, log_sums)
-    integers = (rows, splits, metadata.page_tables.shape[1])
+    integers = (tokens, splits, metadata.page_tables.shape[1])
     if sm90.suits(q, cache):
         sm90.attend(tensors, integers, cache_layout(cache), log2_scale, heads, count, pool)
     else:

@@ -1,6 +1,6 @@
-"""What latent attention does to a row between its projections: norms, turns of adjacent pairs, and the cache write.
+"""What latent attention does to a token between its projections: norms, turns of adjacent pairs, and the cache write.
 
-One program takes one row of the fused down-projection, or all heads' rope parts of one row of queries.
+One program takes one token of the fused down-projection, or all heads' rope parts of one token of queries.
 """
 
 from torch import Tensor
@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import Activations, MlaCache
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait, whole_tile
-from glm_ray.kernels.triton.norm import Normed, store_normed
+from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
 
 @triton.jit
-def turn_pairs(x: tl.tensor, cos_sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+def rotate_pairs(x: tl.tensor, cos_sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
     """The first ROPE columns of float32 x [any, width], by the cosines and sines at `cos_sin`."""
     pairs = 2 * tl.arange(0, x.shape[1] // 2)[None, :]
     cos, sin = tl.load(cos_sin + pairs, pairs < ROPE, 1.0), tl.load(cos_sin + pairs + 1, pairs < ROPE, 0.0)
@@ -46,19 +46,21 @@ def _store_mla_cache(
     TILE: tl.constexpr,
 ) -> None:
     weights = prefetch_and_pdl_wait(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
-    row = tl.program_id(0).to(tl.int64)
-    projected += row * STRIDE
+    token = tl.program_id(0).to(tl.int64)
+    projected += token * STRIDE
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
     latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
-    cache_row = tl.load(slot_mapping + row).to(tl.int64)
-    page, offset = cache_row // PAGE_SIZE, cache_row % PAGE_SIZE
+    cache_index = tl.load(slot_mapping + token).to(tl.int64)
+    page, offset = cache_index // PAGE_SIZE, cache_index % PAGE_SIZE
     if cos_sin is not None:
         columns = tl.arange(0, ROPE)[None, :]
-        key = turn_pairs(tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + row * ROPE, ROPE)
+        key = rotate_pairs(
+            tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + token * ROPE, ROPE
+        )
         tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
     tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
-    store_normed(query, row, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
+    store_normed(query, token, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
 
 
 @Launcher
@@ -72,12 +74,12 @@ def _rotate_ends(
     TILE_HEADS: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, TILE_HEADS)[:, None]
-    ends = q + (row * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
-    turned = turn_pairs(tl.load(ends, heads < HEADS).to(tl.float32), cos_sin + row * ROPE, ROPE)
+    ends = q + (token * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
+    rotated = rotate_pairs(tl.load(ends, heads < HEADS).to(tl.float32), cos_sin + token * ROPE, ROPE)
     tl.debug_barrier()  # a small tile is read by several warps, and written by one
-    tl.store(ends, turned, heads < HEADS)
+    tl.store(ends, rotated, heads < HEADS)
 
 
 def cache_layout(cache: MlaCache) -> tuple[int, int, int, int, int]:
@@ -98,13 +100,13 @@ def store_mla_cache(
     slot_mapping: Tensor,
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
-    rows, stride = projected.shape
-    out = Normed(rows, query_norm, eps, group)
+    tokens, stride = projected.shape
+    out = NormOutputs(tokens, query_norm, eps, group)
     tensors = (projected, cos_sin, slot_mapping, *cache, *out.tensors)
-    _store_mla_cache((rows, 1), tensors, (stride, *cache_layout(cache), *out.constants))
+    _store_mla_cache((tokens, 1), tensors, (stride, *cache_layout(cache), *out.constants))
     return out.result
 
 
 def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
-    rows, heads, width = q.shape
-    _rotate_ends((rows, 1), (q, cos_sin), (heads, width, cos_sin.shape[1], next_power_of_2(heads)))
+    tokens, heads, width = q.shape
+    _rotate_ends((tokens, 1), (q, cos_sin), (heads, width, cos_sin.shape[1], next_power_of_2(heads)))

@@ -1,6 +1,6 @@
-"""Residual addition, RMS norm and FP8 quantisation in one pass over [rows, hidden].
+"""Residual addition, RMS norm and FP8 quantisation in one pass over [tokens, hidden].
 
-A program holds a whole row in registers, so the row is read once for the sum, the norm and the peaks.
+A program holds a whole token in registers, so the token is read once for the sum, the norm and the peaks.
 """
 
 from torch import Tensor
@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import Activations
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, prefetch_and_pdl_wait
-from glm_ray.kernels.triton.quantise import empty_rows, to_fp8
+from glm_ray.kernels.triton.quantise import empty_fp8, to_fp8
 
 
 @triton.jit
 def store_normed(
     x: tl.tensor,
-    row: tl.tensor,
+    token: tl.tensor,
     weights: tl.tensor,
     normed: tl.tensor,
     values: tl.tensor,
@@ -25,30 +25,30 @@ def store_normed(
     NUM_GROUPS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ) -> None:
-    """The norm of one row: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
+    """The norm of one token: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
     TILE: tl.constexpr = x.shape[0]
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS)
     y = (wide * weights.to(tl.float32)).to(x.dtype)
-    tl.store(normed + row * WIDTH + columns, y, inside)
+    tl.store(normed + token * WIDTH + columns, y, inside)
     if values is not None:
         quantised, scale = to_fp8(tl.reshape(y.to(tl.float32), (TILE_GROUPS, TILE // TILE_GROUPS)))
-        tl.store(values + row * WIDTH + columns, tl.reshape(quantised, (TILE,)), inside)
+        tl.store(values + token * WIDTH + columns, tl.reshape(quantised, (TILE,)), inside)
         groups = tl.arange(0, TILE_GROUPS)
-        tl.store(scales + row * NUM_GROUPS + groups, scale, groups < NUM_GROUPS)
+        tl.store(scales + token * NUM_GROUPS + groups, scale, groups < NUM_GROUPS)
 
 
-class Normed:
+class NormOutputs:
     """The outputs and the arguments of a kernel that ends in `store_normed`."""
 
-    def __init__(self, rows: int, weight: Tensor, eps: float, group: int | None) -> None:
+    def __init__(self, tokens: int, weight: Tensor, eps: float, group: int | None) -> None:
         width = weight.shape[0]
-        plain = weight.new_empty((rows, width))
-        values, scales = (None, None) if group is None else empty_rows(plain, group)
+        plain = weight.new_empty((tokens, width))
+        values, scales = (None, None) if group is None else empty_fp8(plain, group)
         tile = next_power_of_2(width)
-        group = group or width  # the whole row, or else a power of two
+        group = group or width  # the whole token, or else a power of two
         self.tensors = weight, plain, values, scales
         self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
         self.warps = 8 if tile > 2048 else 4
@@ -70,20 +70,20 @@ def _add_rms_norm(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    offsets, inside = row * HIDDEN + columns, columns < HIDDEN
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    offsets, inside = token * HIDDEN + columns, columns < HIDDEN
     weights = prefetch_and_pdl_wait(weight + columns, inside)
     x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + offsets, x, inside)
-    store_normed(x, row, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
+    store_normed(x, token, weights, normed, values, scales, EPS, HIDDEN, NUM_GROUPS, TILE_GROUPS)
 
 
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
 ) -> tuple[Tensor, Activations]:
-    rows = residual.shape[0]
-    out = Normed(rows, weight, eps, group)
-    _add_rms_norm((rows, 1), (residual, update, *out.tensors), out.constants, warps=out.warps)
+    tokens = residual.shape[0]
+    out = NormOutputs(tokens, weight, eps, group)
+    _add_rms_norm((tokens, 1), (residual, update, *out.tensors), out.constants, warps=out.warps)
     return out.result

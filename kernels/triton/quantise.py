@@ -1,6 +1,6 @@
-"""Dynamic FP8 quantisation: x [rows, width] to FP8 values and scales [rows, width / group].
+"""Dynamic FP8 quantisation: x [tokens, width] to FP8 values and scales [tokens, width / group].
 
-Per-token and per-128 scales are the same job once x is seen as [rows * width / group, group], so a
+Per-token and per-128 scales are the same job once x is seen as [tokens * width / group, group], so a
 program takes as many whole groups as make about 2,048 elements.
 """
 
@@ -46,15 +46,15 @@ def _quantise(
     tl.store(scales + groups, scale, groups < num_groups)
 
 
-def empty_rows(like: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    rows, width = like.shape
-    return torch.empty_like(like, dtype=FP8), like.new_empty((rows, width // group), dtype=torch.float32)
+def empty_fp8(like: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    tokens, width = like.shape
+    return torch.empty_like(like, dtype=FP8), like.new_empty((tokens, width // group), dtype=torch.float32)
 
 
 def quantise(x: Tensor, group: int | None) -> Activations:
     if group is None:
         return Activations(x)
-    values, scales = empty_rows(x, group)
+    values, scales = empty_fp8(x, group)
     tile_width = next_power_of_2(group)
     tile_groups = max(1, 2048 // tile_width)
     num_groups = scales.numel()

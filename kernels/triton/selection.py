@@ -1,7 +1,7 @@
 """The exact best `count` of each row of scores [rows, keys], as cache rows in order of position.
 
 A program takes one row, and reads it twice. The first reading folds it into 2 * count running maxima. The count-th
-best of those is a score that at least `count` keys reach, and as a rule fewer than twice as many. The second lists
+best of those is a score that at threshold `count` keys reach, and as a rule fewer than twice as many. The second lists
 these candidates. They fit in registers, where bisection finds the exact threshold. If they don't, as when many scores
 tie, the bisection reads the whole row in each round instead. Nothing is atomic, and ties go to the earlier position.
 """
@@ -34,39 +34,42 @@ def _read(scores: tl.tensor, order: tl.tensor, seen: tl.tensor, width: tl.tensor
 
 
 @triton.jit
-def _count_reaching(least: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    return tl.sum((keys >= least).to(tl.int32))
+def _count_reaching(threshold: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return tl.sum((keys >= threshold).to(tl.int32))
 
 
 @triton.jit
-def _bisect(keys: tl.tensor, FEWEST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
-    """A key that from FEWEST to MOST reach, or failing that the highest that FEWEST reach."""
-    threshold, reaching, bit = tl.full((), LOWEST_KEY, tl.int32), tl.full((), MOST + 1, tl.int32), 31
-    while (bit >= 0) & (reaching > MOST):
-        trial = threshold ^ (tl.full((), 1, tl.int32) << bit)
-        found = _count_reaching(trial, keys)
-        threshold, reaching = tl.where(found >= FEWEST, trial, threshold), tl.where(found >= FEWEST, found, reaching)
+def _bisect(keys: tl.tensor, MIN_COUNT: tl.constexpr, MAX_COUNT: tl.constexpr) -> tl.tensor:
+    """A key that from MIN_COUNT to MAX_COUNT reach, or failing that the highest that MIN_COUNT reach."""
+    threshold, reaching, bit = tl.full((), LOWEST_KEY, tl.int32), tl.full((), MAX_COUNT + 1, tl.int32), 31
+    while (bit >= 0) & (reaching > MAX_COUNT):
+        candidate = threshold ^ (tl.full((), 1, tl.int32) << bit)
+        found = _count_reaching(candidate, keys)
+        threshold, reaching = (
+            tl.where(found >= MIN_COUNT, candidate, threshold),
+            tl.where(found >= MIN_COUNT, found, reaching),
+        )
         bit -= 1
     return threshold
 
 
 @triton.jit
 def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """A key that at least COUNT reach and at most COUNT exceed, and how many exceed it.
+    """A key that at threshold COUNT reach and at most COUNT exceed, and how many exceed it.
 
     The bounds move to keys that the row has, so that a row of few values is read few times.
     """
     low, high, above = tl.full((), LOWEST_KEY, tl.int32), tl.full((), _HIGHEST_KEY, tl.int32), 0
     while (low < high) & (above < COUNT):
-        trial = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, without overflow
+        candidate = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, without overflow
         reaching = tl.zeros((TILE,), tl.int32)
         next_up, next_down = reaching + _HIGHEST_KEY, reaching + LOWEST_KEY
         for start in range(0, seen, TILE):
             pools = start + tl.arange(0, TILE)
             keys = _keys_at(scores, pools, pools < seen)
-            reaching += (keys >= trial).to(tl.int32)
-            next_up = tl.where(keys >= trial, tl.minimum(next_up, keys), next_up)
-            next_down = tl.where(keys < trial, tl.maximum(next_down, keys), next_down)
+            reaching += (keys >= candidate).to(tl.int32)
+            next_up = tl.where(keys >= candidate, tl.minimum(next_up, keys), next_up)
+            next_down = tl.where(keys < candidate, tl.maximum(next_down, keys), next_down)
         found = tl.sum(reaching)
         if found > COUNT:
             low = tl.min(next_up)
@@ -77,19 +80,19 @@ def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: t
 
 @triton.jit
 def _list_reaching(
-    least: tl.tensor, scores: tl.tensor, seen: tl.tensor, width: tl.tensor, out: tl.tensor, TILE: tl.constexpr
+    threshold: tl.tensor, scores: tl.tensor, seen: tl.tensor, width: tl.tensor, out: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Write the positions of the first TILE scores that reach `least`, and count them all. Few do, so go by words."""
+    """Write the positions of the first TILE scores that reach `threshold`, and count them all. Few do, so go by words."""
     words, bits, listed = tl.arange(0, TILE // _WORD) * _WORD, tl.arange(0, _WORD)[None, :], 0
     for start in range(0, seen, TILE):
         order = start + words[:, None] + bits
-        reaches = (tl.load(scores + order, order < width) >= least) & (order < seen)
+        reaches = (tl.load(scores + order, order < width) >= threshold) & (order < seen)
         flags = tl.sum(tl.where(reaches, (1 << bits) + (1 << 16), 0), 1)
         counts, flags = flags >> 16, flags & 0xFFFF
-        metadata = listed + tl.cumsum(counts) - counts
+        first_outputs = listed + tl.cumsum(counts) - counts
         for found in range(tl.max(counts)):
             lowest = ((flags & -flags).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-            tl.store(out + metadata + found, start + words + lowest, (flags != 0) & (metadata + found < TILE))
+            tl.store(out + first_outputs + found, start + words + lowest, (flags != 0) & (first_outputs + found < TILE))
             flags &= flags - 1
         listed += tl.sum(counts)
     return listed
@@ -123,10 +126,10 @@ def _write_best(
         ties = (keys == threshold) & (start + lanes < count)
         marks = tl.where(keys > threshold, 1 << 16, ties.to(tl.int32))  # two counts in one sum
         so_far, in_all = tl.cumsum(marks), tl.sum(marks)
-        taken = (keys > threshold) | (ties & (so_far & 0xFFFF <= ties_left))
+        is_chosen = (keys > threshold) | (ties & (so_far & 0xFFFF <= ties_left))
         position = (pools * POOL).to(tl.uint32)
-        slot_mapping = tl.load(table + position // PAGE_SIZE, taken, 0) * PAGE_SIZE + position % PAGE_SIZE
-        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), slot_mapping, taken)
+        slot_mapping = tl.load(table + position // PAGE_SIZE, is_chosen, 0) * PAGE_SIZE + position % PAGE_SIZE
+        tl.store(out + ((so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties_left) - 1), slot_mapping, is_chosen)
         ties_taken = tl.minimum(in_all & 0xFFFF, ties_left)
         out += (in_all >> 16) + ties_taken
         ties_left -= ties_taken
@@ -150,22 +153,22 @@ def _select_best(
     TILE: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = first_token + tl.program_id(0)
-    seen = (tl.load(positions + row) + 1) // POOL
+    token = first_token + tl.program_id(0)
+    seen = (tl.load(positions + token) + 1) // POOL
     if seen <= COUNT:
         return
     scores += tl.program_id(0) * width
     candidates += tl.program_id(0) * TILE
-    selected += row.to(tl.int64) * COUNT
-    table, lanes = page_tables + tl.load(slots + row) * table_width, tl.arange(0, TILE)
+    selected += token.to(tl.int64) * COUNT
+    table, lanes = page_tables + tl.load(slots + token) * table_width, tl.arange(0, TILE)
 
     count = seen
     if seen > TILE:
         peaks = tl.full((TILE,), float("-inf"), tl.float32)
         for start in range(0, seen, TILE):
             peaks = tl.maximum(peaks, _read(scores, start + lanes, seen, width))
-        least = from_key(_bisect(to_key(peaks), COUNT, COUNT + COUNT // 8))
-        count = _list_reaching(least, scores, seen, width, candidates, TILE)
+        threshold = from_key(_bisect(to_key(peaks), COUNT, COUNT + COUNT // 8))
+        count = _list_reaching(threshold, scores, seen, width, candidates, TILE)
         tl.debug_barrier()
     if (count >= COUNT) & (count <= TILE):  # only NaNs leave too few
         pools = tl.where(seen > TILE, tl.load(candidates + lanes), lanes)
@@ -175,19 +178,26 @@ def _select_best(
 
 
 def select_best(
-    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
+    scores: Tensor, first_outputs: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
     """The width of `scores` is a multiple of 16."""
-    if sm90.suits_selecting(scores, metadata, selection, page_size):
-        sm90.select(scores, metadata, selection, first_token, page_size)
+    if sm90.suits_selecting(scores, first_outputs, selection, page_size):
+        sm90.select(scores, first_outputs, selection, first_token, page_size)
         return
-    (rows, width), count = scores.shape, selection.slot_mapping.shape[1]
+    (tokens, width), count = scores.shape, selection.slot_mapping.shape[1]
     tile = max(32, 2 * next_power_of_2(count))
-    candidates = scores.new_empty((rows, tile), dtype=torch.int32)
+    candidates = scores.new_empty((tokens, tile), dtype=torch.int32)
     _select_best(
-        (rows, 1),
-        (scores, metadata.positions, metadata.slots, metadata.page_tables, candidates, selection.slot_mapping),
+        (tokens, 1),
+        (
+            scores,
+            first_outputs.positions,
+            first_outputs.slots,
+            first_outputs.page_tables,
+            candidates,
+            selection.slot_mapping,
+        ),
         (count, selection.pool, page_size, tile),
-        (first_token, metadata.page_tables.shape[1], width),
+        (first_token, first_outputs.page_tables.shape[1], width),
         warps=min(16, max(1, tile // _WARP_KEYS)),
     )

@@ -1,8 +1,8 @@
 """Merges the parts of an attention whose keys were split between programs, in a fixed order.
 
-parts [rows, heads, splits, width] are each normalised, and log_sums [rows, heads, splits] are the base-2 logarithms of
-their softmax's sums: minus infinity for a part that had no key, which is then not read. Many rows have few splits, and
-a program then takes several heads. Both ways are one variant, so that no number of rows can need another.
+parts [tokens, heads, splits, width] are each normalised, and log_sums [tokens, heads, splits] are the base-2 logarithms of
+their softmax's sums: minus infinity for a part that had no key, which is then not read. Many tokens have few splits, and
+a program then takes several heads. Both ways are one variant, so that no number of tokens can need another.
 """
 
 from torch import Tensor
@@ -21,7 +21,7 @@ def _merge(
     parts: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     num_splits: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -29,9 +29,9 @@ def _merge(
     MAX_SPLITS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """An item is one head of one row."""
+    """An item is one head of one token."""
     ITEMS: tl.constexpr = _TILE_PARTS // AT_ONCE
-    items = tl.minimum(tl.program_id(0) * ITEMS + tl.arange(0, ITEMS), num_rows * HEADS - 1)[:, None]
+    items = tl.minimum(tl.program_id(0) * ITEMS + tl.arange(0, ITEMS), num_tokens * HEADS - 1)[:, None]
     columns, every = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, MAX_SPLITS)[None, :]
     all_logs = tl.load(log_sums + items * num_splits + every, every < num_splits, float("-inf"))
     peak = tl.max(all_logs, 1, keep_dims=True)
@@ -44,16 +44,16 @@ def _merge(
         values = tl.load(parts + part[:, :, None] * RANK + columns, (logs > float("-inf"))[:, :, None], 0.0)
         total += tl.sum(values * tl.exp2(logs - peak)[:, :, None], 1)
     total /= tl.sum(tl.exp2(all_logs - peak), 1, keep_dims=True)
-    tl.store(out + (items % HEADS * num_rows + items // HEADS) * RANK + columns, total)
+    tl.store(out + (items % HEADS * num_tokens + items // HEADS) * RANK + columns, total)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+@triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _merge_splits(
     parts: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
-    num_rows: tl.tensor,
+    num_tokens: tl.tensor,
     num_splits: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -61,9 +61,9 @@ def _merge_splits(
 ) -> None:
     pdl_wait()
     if num_splits <= _FEW_SPLITS:
-        _merge(parts, log_sums, out, num_rows, num_splits, HEADS, RANK, TILE, _FEW_SPLITS, _FEW_SPLITS)
+        _merge(parts, log_sums, out, num_tokens, num_splits, HEADS, RANK, TILE, _FEW_SPLITS, _FEW_SPLITS)
     else:
-        _merge(parts, log_sums, out, num_rows, num_splits, HEADS, RANK, TILE, _MAX_SPLITS, _TILE_PARTS)
+        _merge(parts, log_sums, out, num_tokens, num_splits, HEADS, RANK, TILE, _MAX_SPLITS, _TILE_PARTS)
 
 
 def count_splits(programs: int, wanted: int = _WANTED_PROGRAMS) -> int:
@@ -72,8 +72,8 @@ def count_splits(programs: int, wanted: int = _WANTED_PROGRAMS) -> int:
 
 
 def merge_splits(parts: Tensor, log_sums: Tensor, out: Tensor, splits: int) -> None:
-    """Into out [heads, rows, width]."""
-    heads, rows, width = out.shape
+    """Into out [heads, tokens, width]."""
+    heads, tokens, width = out.shape
     tile, items = min(width, 256), _TILE_PARTS.value // _FEW_SPLITS.value if splits <= _FEW_SPLITS.value else 1
-    grid = (cdiv(rows * heads, items), width // tile)
-    _merge_splits(grid, (parts, log_sums, out), (heads, width, tile), (rows, splits), stages=1)
+    grid = (cdiv(tokens * heads, items), width // tile)
+    _merge_splits(grid, (parts, log_sums, out), (heads, width, tile), (tokens, splits), stages=1)

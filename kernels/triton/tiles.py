@@ -12,7 +12,7 @@ import torch
 from glm_ray.kernels.interface import Weight
 from glm_ray.kernels.runtime import devices
 
-Product = Literal["dense", "expert_gate_up", "expert_down"]
+GemmKind = Literal["dense", "expert_gate_up", "expert_down"]
 
 
 class Tile(NamedTuple):
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
 # (most rows per matrix, tile for plain or per-channel weights, tile for block-scaled weights).
 # The two expert products share one packing, so their entries have the same limits and tile rows.
-_TABLES: dict[Product, list[tuple[float, Tile, Tile]]] = {
+_TABLES: dict[GemmKind, list[tuple[float, Tile, Tile]]] = {
     "dense": [
         (16, Tile(16, 64, 256, 4, 6), Tile(16, 64, 128, 4, 8)),
         (128, Tile(64, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)),
@@ -53,8 +53,8 @@ def is_block_scaled(weight: Weight) -> bool:
     return weight.scale is not None and weight.scale.shape[-1] > 1
 
 
-def choose_tile(product: Product, rows_per_matrix: float, weight: Weight, block_scaled: bool) -> Tile:
-    entry = next(entry for entry in _TABLES[product] if rows_per_matrix <= entry[0])
+def choose_tile(kind: GemmKind, rows_per_matrix: float, weight: Weight, block_scaled: bool) -> Tile:
+    entry = next(entry for entry in _TABLES[kind] if rows_per_matrix <= entry[0])
     tile = entry[2] if block_scaled else entry[1]
     if is_block_scaled(weight):  # a step along the depth must stay under one scale
         tile = tile._replace(depth_bytes=min(tile.depth_bytes, weight.block[1]))
@@ -65,7 +65,7 @@ def choose_tile(product: Product, rows_per_matrix: float, weight: Weight, block_
     return tile
 
 
-class LatentTile(NamedTuple):
+class MlaTile(NamedTuple):
     heads: int
     keys: int
     rank: int  # pieces of a key are fetched apart, so that a thread has few addresses to work out
@@ -73,8 +73,8 @@ class LatentTile(NamedTuple):
     stages: int
 
 
-def choose_latent_tile(heads: int, device: torch.device) -> LatentTile:
+def choose_mla_tile(heads: int, device: torch.device) -> MlaTile:
     """Never one stage: ptxas 12.8 miscompiles that loop (tests/support/descriptors.py)."""
     if devices.architecture(device).shared_memory_bytes < 200 * 1024:
-        return LatentTile(16, 32, 128, 4, 2)
-    return LatentTile(16, 32, 128, 4, 3) if heads <= 16 else LatentTile(32, 64, 128, 4, 2)
+        return MlaTile(16, 32, 128, 4, 2)
+    return MlaTile(16, 32, 128, 4, 3) if heads <= 16 else MlaTile(32, 64, 128, 4, 2)

@@ -1,7 +1,7 @@
-"""Grouped top-k: router logits [rows, experts] to expert ids and weights [rows, top_k], in one kernel.
+"""Grouped top-k: router logits [tokens, experts] to expert ids and weights [tokens, top_k], in one kernel.
 
 It is compiled per scoring function, renormalisation and group count, so unused steps cost nothing.
-One warp takes one row: each round's maximum and its lowest index are then single warp reductions,
+One warp takes one token: each round's maximum and its lowest index are then single warp reductions,
 with no shared memory and no barrier.
 """
 
@@ -28,9 +28,9 @@ def _drop_groups(
     group_of = experts // GROUP_SIZE
     group_keys = tl.full(keys.shape, LOWEST_KEY, tl.int32)  # each expert holds its group's key
     for group in tl.static_range(GROUPS):
-        own = tl.where(group_of == group, keys, LOWEST_KEY)
-        best = tl.max(own)
-        second = tl.max(tl.where(experts == _first_best(own, experts), LOWEST_KEY, own))
+        members = tl.where(group_of == group, keys, LOWEST_KEY)
+        best = tl.max(members)
+        second = tl.max(tl.where(experts == _first_best(members, experts), LOWEST_KEY, members))
         group_keys = tl.where(group_of == group, to_key(from_key(best) + from_key(second)), group_keys)
     kept = tl.full(keys.shape, LOWEST_KEY, tl.int32)
     for _ in tl.static_range(KEPT):
@@ -59,10 +59,10 @@ def _grouped_top_k(
     TILE_CHOICES: tl.constexpr,
 ) -> None:
     pdl_wait()
-    row = tl.program_id(0)
+    token = tl.program_id(0)
     experts = tl.arange(0, TILE_EXPERTS)
     inside = experts < EXPERTS
-    x = tl.load(logits + row * EXPERTS + experts, inside, float("-inf"))
+    x = tl.load(logits + token * EXPERTS + experts, inside, float("-inf"))
     if SIGMOID:
         scores = tl.sigmoid(x)
     else:
@@ -81,20 +81,20 @@ def _grouped_top_k(
         keys = tl.where(experts == expert, LOWEST_KEY, keys)
 
     # Scoring the few winners again is cheaper than one more reduction per round.
-    x = tl.load(logits + row * EXPERTS + chosen, choices < TOP_K, float("-inf"))
+    x = tl.load(logits + token * EXPERTS + chosen, choices < TOP_K, float("-inf"))
     weight = tl.sigmoid(x) if SIGMOID else tl.exp(x - peak) / total
     if RENORMALISE:
         weight /= tl.sum(weight) + 1e-20
-    tl.store(expert_ids + row * ROUTES + choices, chosen, choices < ROUTES)
-    tl.store(weights + row * ROUTES + choices, tl.where(choices < TOP_K, weight * FACTOR, 1.0), choices < ROUTES)
+    tl.store(expert_ids + token * ROUTES + choices, chosen, choices < ROUTES)
+    tl.store(weights + token * ROUTES + choices, tl.where(choices < TOP_K, weight * FACTOR, 1.0), choices < ROUTES)
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    (rows, experts), routes = logits.shape, routing.top_k + routing.adds_shared
-    expert_ids = logits.new_empty((rows, routes), dtype=torch.int32)
-    weights = logits.new_empty((rows, routes))
+    (tokens, experts), routes = logits.shape, routing.top_k + routing.adds_shared
+    expert_ids = logits.new_empty((tokens, routes), dtype=torch.int32)
+    weights = logits.new_empty((tokens, routes))
     scoring = (routing.scoring == "sigmoid", routing.renormalise, routing.num_groups, routing.kept_groups)
     tile = (next_power_of_2(experts), next_power_of_2(routes))
     constants = (experts, routing.top_k, *scoring, routing.factor, routes, *tile)
-    _grouped_top_k((rows, 1), (logits, bias, expert_ids, weights), constants, warps=1)
+    _grouped_top_k((tokens, 1), (logits, bias, expert_ids, weights), constants, warps=1)
     return expert_ids, weights

@@ -1,6 +1,6 @@
-"""Keeps the last few rows of x [rows, width] of each sequence, in windows [blocks, size, width].
+"""Keeps the last few tokens of x [tokens, width] of each sequence, in windows [blocks, size, width].
 
-A program takes some columns of one sequence, and goes through its checkpoints in order. The sequence's own window
+A program takes some columns of one sequence, and goes through its checkpoints in order. The sequence's window window
 is the last that it writes, so every checkpoint still finds the old one.
 """
 
@@ -27,12 +27,12 @@ def _keep(
     TILE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    metadata, columns = tl.arange(0, TILE_SIZE)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    rows, inside = stop - SIZE + metadata, (metadata < SIZE) & (columns < WIDTH)
-    source = tl.where(rows >= first, x + rows.to(tl.int64) * WIDTH, old + (metadata + stop - first) * WIDTH)
+    entries, columns = tl.arange(0, TILE_SIZE)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    tokens, inside = stop - SIZE + entries, (entries < SIZE) & (columns < WIDTH)
+    source = tl.where(tokens >= first, x + tokens.to(tl.int64) * WIDTH, old + (entries + stop - first) * WIDTH)
     kept = tl.load(source + columns, inside)
     tl.debug_barrier()
-    tl.store(new + metadata * WIDTH + columns, kept, inside)
+    tl.store(new + entries * WIDTH + columns, kept, inside)
 
 
 @Launcher
@@ -53,15 +53,15 @@ def _slide_windows(
     pdl_wait()
     index = tl.program_id(0)
     if index < singles:
-        own = windows + tl.load(slots + index).to(tl.int64) * BLOCK_STRIDE
-        _keep(x, own, own, index, index + 1, SIZE, WIDTH, TILE_SIZE, TILE)
+        window = windows + tl.load(slots + index).to(tl.int64) * BLOCK_STRIDE
+        _keep(x, window, window, index, index + 1, SIZE, WIDTH, TILE_SIZE, TILE)
     else:
         sequence = sequences + 3 * (index - singles)
-        own = windows + tl.load(sequence).to(tl.int64) * BLOCK_STRIDE
+        window = windows + tl.load(sequence).to(tl.int64) * BLOCK_STRIDE
         first = tl.load(segments + 4 * tl.load(sequence + 1))
         for segment in range(tl.load(sequence + 1), tl.load(sequence + 2)):
             new = windows + tl.load(segments + 4 * segment + 3).to(tl.int64) * BLOCK_STRIDE
-            _keep(x, own, new, first, tl.load(segments + 4 * segment + 1), SIZE, WIDTH, TILE_SIZE, TILE)
+            _keep(x, window, new, first, tl.load(segments + 4 * segment + 1), SIZE, WIDTH, TILE_SIZE, TILE)
 
 
 @Launcher
@@ -80,8 +80,8 @@ def _keep_windows(
 ) -> None:
     pdl_wait()
     first = tl.program_id(0) * TOKENS_PER_SEQ
-    own = windows + tl.load(slots + first).to(tl.int64) * BLOCK_STRIDE
-    _keep(x, own, own, first, first + tl.load(counts + tl.program_id(0)), SIZE, WIDTH, TILE_SIZE, TILE)
+    window = windows + tl.load(slots + first).to(tl.int64) * BLOCK_STRIDE
+    _keep(x, window, window, first, first + tl.load(counts + tl.program_id(0)), SIZE, WIDTH, TILE_SIZE, TILE)
 
 
 def keep_windows(x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:

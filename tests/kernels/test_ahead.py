@@ -22,16 +22,16 @@ def a_hopper_gpu(monkeypatch):
 def test_variants_compile_once_each_beside_each_other_and_beside_the_block():
     all_under_way, done = threading.Barrier(3, timeout=30), []
 
-    def rehearse():
+    def profile_run():
         for name in "abab":
-            ahead.ask(name, lambda gpu, name=name: done.append((all_under_way.wait() >= 0, name, gpu)))
+            ahead.request(name, lambda gpu, name=name: done.append((all_under_way.wait() >= 0, name, gpu)))
 
-    with ahead.compiling_ahead(GPU, 2, rehearse):
+    with ahead.compiling_ahead(GPU, 2, profile_run):
         all_under_way.wait()
     assert sorted(done) == [(True, "a", GPU), (True, "b", GPU)]
 
 
-def test_only_a_rehearsal_takes_tensors_without_memory_for_the_gpu(monkeypatch):
+def test_only_the_profile_run_takes_meta_tensors_for_the_gpu(monkeypatch):
     triton_kernel, compiled = MagicMock(fn=print), []
     monkeypatch.setattr(nvrtc, "cached_kernel", lambda *variant: compiled.append(variant))
 
@@ -61,7 +61,7 @@ def test_a_variant_keeps_no_launcher_from_a_thread_that_compiles():
 def test_a_failure_is_logged_and_stops_nothing_else(caplog, monkeypatch):
     done = []
     monkeypatch.setattr(ahead.logger, "propagate", True)
-    with ahead.compiling_ahead(GPU, 1, lambda: (ahead.ask(0, lambda _: 1 / 0), ahead.ask(1, done.append))):
+    with ahead.compiling_ahead(GPU, 1, lambda: (ahead.request(0, lambda _: 1 / 0), ahead.request(1, done.append))):
         pass
     assert done == [GPU] and "ZeroDivisionError" in caplog.text
 
@@ -74,7 +74,7 @@ def test_a_failed_load_does_not_wait_for_the_compiler():
         released.wait(30)
         ended.set()
 
-    with pytest.raises(KeyError), ahead.compiling_ahead(GPU, 1, lambda: ahead.ask(0, slow)):
+    with pytest.raises(KeyError), ahead.compiling_ahead(GPU, 1, lambda: ahead.request(0, slow)):
         raise KeyError(started.wait(30))
     assert started.is_set() and not ended.is_set()
     released.set()

@@ -14,7 +14,7 @@ PAGE_SIZE = 64
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
 @pytest.mark.parametrize("heads", [Heads(24, 2, 128), Heads(12, 1, 128)])
 @pytest.mark.parametrize(
-    "rows_and_lengths",
+    "tokens_and_lengths",
     [
         [(1, 1)],
         [(1, 60000)],
@@ -26,19 +26,19 @@ PAGE_SIZE = 64
     ids=["first", "long", "many", "pair", "chunk", "mixed"],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_matches_twin(heads, rows_and_lengths, kv_dtype):
+def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
     from glm_ray.kernels.triton.attention import PagedAttention
 
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
     memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
     cache = memory[:, 91].copy_(normal(*memory[:, 91].shape))
-    query_lens, lengths = np.array(rows_and_lengths).T
+    query_lens, lengths = np.array(tokens_and_lengths).T
     pages = np.random.default_rng(0).permutation(3000).astype(np.int32)
     host_metadata = HostAttentionMetadata(
         query_lens, lengths, pages.reshape(len(lengths), -1), PAGE_SIZE, np.arange(len(lengths))
     )
     q = normal(query_lens.sum(), heads.query, heads.width) * 2
-    attention, twin = (
+    attention, expected = (
         PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
@@ -46,8 +46,8 @@ def test_matches_twin(heads, rows_and_lengths, kv_dtype):
     arrays = positions, np.repeat(host_metadata.slots, query_lens), positions, host_metadata.pages
     metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
     attention.plan(host_metadata)
-    twin.plan(host_metadata)
-    assert_near(repeatable(attention, q, cache, metadata), twin(q, cache, metadata), 1e-2)
+    expected.plan(host_metadata)
+    assert_near(repeatable(attention, q, cache, metadata), expected(q, cache, metadata), 1e-2)
 
 
 @pytest.mark.parametrize("page_size", [8, 64, 128])
@@ -55,18 +55,18 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
     from glm_ray.kernels.triton.attention import PagedAttention
 
     step, heads = Layout([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size), Heads(6, 2, 128)
-    arguments = normal(step.rows, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
-    attention, twin = (each(heads, DTYPE, DTYPE, DEVICE) for each in (PagedAttention, reference.PagedAttention))
+    arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
+    attention, expected = (each(heads, DTYPE, DTYPE, DEVICE) for each in (PagedAttention, reference.PagedAttention))
     attention.plan(step.host_metadata)
-    twin.plan(step.host_metadata)
-    assert_near(repeatable(attention, *arguments).flatten(0, 1), twin(*arguments).flatten(0, 1), 1e-2)
+    expected.plan(step.host_metadata)
+    assert_near(repeatable(attention, *arguments).flatten(0, 1), expected(*arguments).flatten(0, 1), 1e-2)
 
 
-@pytest.mark.parametrize(("rows", "tokens", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
-def test_dense_attention_over_expanded_keys(rows, tokens, causal):
+@pytest.mark.parametrize(("tokens", "keys", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
+def test_dense_attention_over_expanded_keys(tokens, keys, causal):
     from glm_ray.kernels.triton.attention import dense_attention
 
-    q, (k, v) = normal(rows, 20, 256) * 2, normal(tokens, 2, 20, 256).unbind(1)
+    q, (k, v) = normal(tokens, 20, 256) * 2, normal(keys, 2, 20, 256).unbind(1)
     (out, log_sums), expected = repeatable(dense_attention, q, k, v, causal), reference.dense_attention(q, k, v, causal)
     assert_near(out, expected[0], 1e-2)
     torch.testing.assert_close(log_sums, expected[1], atol=1e-2, rtol=0)

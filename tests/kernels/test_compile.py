@@ -12,7 +12,7 @@ from glm_ray.kernels.runtime import nvrtc
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel, compile_kernel
-from tests.support.compile_kernels import launch_all, launch_products
+from tests.support.compile_kernels import launch_all, launch_gemms
 from tests.support.descriptors import undefined_descriptor_words
 from tests.support.hopper import pretend_hopper
 from tests.support.server import ROOT
@@ -81,7 +81,9 @@ def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged
     compiled, folder = [], shutil.copytree(ROOT / "kernels" / "sm90", tmp_path / "hopper")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "_FOLDER", folder)
-    monkeypatch.setattr(nvrtc, "compile_kernel", lambda *given: compiled.append(given) or compile_kernel(*given))
+    monkeypatch.setattr(
+        nvrtc, "compile_kernel", lambda *arguments: compiled.append(arguments) or compile_kernel(*arguments)
+    )
     first, other, again = (nvrtc.cached_kernel("pack", {"THREADS": threads}, "sm_90a") for threads in (64, 128, 64))
     assert first == again == compile_kernel("pack", {"THREADS": 64}, "sm_90a") != other and len(compiled) == 2
     for name in ("pack.cu", "instructions.cuh"):
@@ -102,14 +104,14 @@ def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged
 @pytest.mark.parametrize("form", ["plain", "channel", "block"])
 @pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (161, 9), (289, 9)])
 def test_powers_of_two_meet_every_variant(monkeypatch, variants, num_experts, top_k, form, on_hopper):
-    """Start-up runs only those row counts, and any other variant would compile while serving."""
+    """Start-up runs only those token counts, and any other variant would compile while serving."""
     if on_hopper:
         pretend_hopper(monkeypatch)
 
-    def variants_of(query_lens):
+    def variants_of(token_counts):
         variants.clear()
-        for rows in query_lens:
-            launch_products(form, rows, num_experts, top_k)
+        for tokens in token_counts:
+            launch_gemms(form, tokens, num_experts, top_k)
         return set(variants)
 
     warmed = variants_of(2**exponent for exponent in range(15))

@@ -9,18 +9,19 @@ from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, normal
 
 
-@pytest.mark.parametrize("ops", [gpu, reference], ids=["kernel", "twin"])
+@pytest.mark.parametrize("ops", [gpu, reference], ids=["kernel", "reference"])
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_ranks_that_are_a_call_ahead_overwrite_nothing(ops, ranks):
-    row = normal(320)
+    token = normal(320)
     blocks = [
-        torch.zeros(AllReduceBuffers.size_bytes(4, ranks, row), dtype=torch.uint8, device=DEVICE) for _ in range(ranks)
+        torch.zeros(AllReduceBuffers.size_bytes(4, ranks, token), dtype=torch.uint8, device=DEVICE)
+        for _ in range(ranks)
     ]
-    last, *others = (AllReduceBuffers.within(blocks, rank, 4, row)._replace(patience=0) for rank in range(ranks))
-    for query_lens in ([1, 4], [3, 3], [4, 2]):
-        calls = [normal(ranks, rows, 320) for rows in query_lens]
-        for all_reduce_buffers in others:
+    last, *others = (AllReduceBuffers.within(blocks, rank, 4, token)._replace(patience=0) for rank in range(ranks))
+    for token_counts in ([1, 4], [3, 3], [4, 2]):
+        calls = [normal(ranks, tokens, 320) for tokens in token_counts]
+        for buffers in others:
             for parts in calls:
-                ops.one_shot_all_reduce(parts[all_reduce_buffers.rank].clone(), all_reduce_buffers)
+                ops.one_shot_all_reduce(parts[buffers.rank].clone(), buffers)
         for parts in calls:
             assert torch.equal(ops.one_shot_all_reduce(parts[0].clone(), last), sum(parts.float().unbind()).to(DTYPE))

@@ -10,11 +10,11 @@ SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width
 GLM_46_TP4 = (160, 8, 5120, 384)
 
 
-def choose(spread, rows, experts, top_k):
-    """`overfull`: every row takes the same experts, and all others are empty. `repeated`: one expert, many times."""
+def choose(spread, tokens, experts, top_k):
+    """`overfull`: every token takes the same experts, and all others are empty. `repeated`: one expert, many times."""
     if spread == "repeated":
-        return torch.ones(rows, top_k, dtype=torch.int32, device=DEVICE)
-    scores = torch.rand(rows, experts, device=DEVICE)
+        return torch.ones(tokens, top_k, dtype=torch.int32, device=DEVICE)
+    scores = torch.rand(tokens, experts, device=DEVICE)
     if spread == "overfull":
         scores[:, 1 : top_k + 1] += 1
     elif spread == "skewed":
@@ -24,32 +24,32 @@ def choose(spread, rows, experts, top_k):
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "spread", "shape"),
+    ("tokens", "spread", "shape"),
     [
         *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
-        *(real(rows, "uniform", GLM_46_TP4) for rows in (1, 7, 64, 300, 1024)),
+        *(real(tokens, "uniform", GLM_46_TP4) for tokens in (1, 7, 64, 300, 1024)),
         *(real(16, spread, (64, 4, 2048, 1536)) for spread in ("skewed", "overfull")),
         real(5, "repeated", (9, 8, 1024, 2048)),
         real(3, "overfull", (288, 8, 4096, 512)),
-        *(real(rows, "overfull", GLM_46_TP4) for rows in (100, 16384)),
+        *(real(tokens, "overfull", GLM_46_TP4) for tokens in (100, 16384)),
         real(16384, "skewed", GLM_46_TP4),
     ],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_matches_twin(rows, spread, shape, form):
+def test_matches_the_reference(tokens, spread, shape, form):
     experts, top_k, hidden, width = shape
     gate_up, down = random_weight(form, experts, 2 * width, hidden), random_weight(form, experts, hidden, width)
-    x = reference.quantise(normal(rows, hidden), gate_up.input_group)
-    weights = torch.rand(rows, top_k, device=DEVICE)
+    x = reference.quantise(normal(tokens, hidden), gate_up.input_group)
+    weights = torch.rand(tokens, top_k, device=DEVICE)
     limit = 1.5 if spread == "overfull" else None
     arguments = (
         x,
-        choose(spread, rows, experts, top_k),
+        choose(spread, tokens, experts, top_k),
         weights,
         gate_up,
         down,
         DTYPE,
-        normal(rows, hidden) * 0.3,
+        normal(tokens, hidden) * 0.3,
         limit,
     )
     # In FP8, a last-bit difference after the first product can move a value to the next of its 8 steps per octave.
@@ -58,15 +58,15 @@ def test_matches_twin(rows, spread, shape, form):
 
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])
-@pytest.mark.parametrize(("rows", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16), (2500, 128)])
+@pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16), (2500, 128)])
 @pytest.mark.usefixtures("both_paths")
-def test_tiles_cover_each_route_once(rows, tile_rows, spread):
-    expert_ids = choose(spread, rows, 10, 3)
+def test_tiles_cover_each_route_once(tokens, tile_rows, spread):
+    expert_ids = choose(spread, tokens, 10, 3)
     routes, tiles, _ = pack(expert_ids, 10, tile_rows)
-    assert sorted(routes.tolist()) == list(range(3 * rows))
+    assert sorted(routes.tolist()) == list(range(3 * tokens))
     covered = []
     for expert, first, stop in tiles.tolist():
         assert 0 <= stop - first <= tile_rows
         assert (expert_ids.flatten()[routes[first:stop]] == expert).all()
         covered += range(first, stop)
-    assert covered == list(range(3 * rows))
+    assert covered == list(range(3 * tokens))

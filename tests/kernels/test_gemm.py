@@ -7,73 +7,80 @@ from glm_ray.tools.doctor.operands import DTYPE, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
-GPU_ROWS = (1, 16, 45, 100, 500, 2000, 16384)  # every size of tile
+GPU_TOKENS = (1, 16, 45, 100, 500, 2000, 16384)  # every size of tile
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "n", "k"),
-    [(1, 128, 384), (33, 384, 128), (130, 128, 256), (515, 384, 128), *(real(rows, 3584, 5120) for rows in GPU_ROWS)],
+    ("tokens", "n", "k"),
+    [
+        (1, 128, 384),
+        (33, 384, 128),
+        (130, 128, 256),
+        (515, 384, 128),
+        *(real(tokens, 3584, 5120) for tokens in GPU_TOKENS),
+    ],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_linear(rows, n, k, form):
+def test_linear(tokens, n, k, form):
     weight, bias = random_weight(form, n, k), normal(n)
-    x = reference.quantise(normal(rows, k) * normal(rows, 1), weight.input_group)
+    x = reference.quantise(normal(tokens, k) * normal(tokens, 1), weight.input_group)
     assert_near(repeatable(linear, x, weight, DTYPE, bias), reference.linear(x, weight, DTYPE, bias), TOLERANCE)
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "n", "k"), [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(33, 768, 384), real(4099, 6144, 5120)]
+    ("tokens", "n", "k"),
+    [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(33, 768, 384), real(4099, 6144, 5120)],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_swiglu(rows, n, k, form):
+def test_swiglu(tokens, n, k, form):
     weight = random_weight(form, n, k)
-    x = reference.quantise(normal(rows, k), weight.input_group)
+    x = reference.quantise(normal(tokens, k), weight.input_group)
     assert_near(repeatable(swiglu, x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
 
 
 @pytest.mark.parametrize("form", ["plain", "channel"])
-@pytest.mark.parametrize(("rows", "n", "k"), [(5, 200, 352), (140, 72, 96), real(2000, 4096, 2752)])
-def test_widths_that_fill_no_tile(rows, n, k, form):
+@pytest.mark.parametrize(("tokens", "n", "k"), [(5, 200, 352), (140, 72, 96), real(2000, 4096, 2752)])
+def test_widths_that_fill_no_tile(tokens, n, k, form):
     weight = random_weight(form, n, k)
-    x = reference.quantise(normal(rows, k), weight.input_group)
+    x = reference.quantise(normal(tokens, k), weight.input_group)
     assert_near(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE), TOLERANCE)
     assert_near(swiglu(x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 45, 16384])
-def test_logits_are_not_rounded_to_16_bits(rows):
-    x, weight = normal(rows, 5120), normal(160, 5120)
+@pytest.mark.parametrize("tokens", [1, 16, 45, 16384])
+def test_logits_are_not_rounded_to_16_bits(tokens):
+    x, weight = normal(tokens, 5120), normal(160, 5120)
     assert_near(repeatable(linear_float32, x, weight), reference.linear_float32(x, weight), 1e-4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 17, 64, 65])
+@pytest.mark.parametrize("tokens", [1, 17, 64, 65])
 @pytest.mark.parametrize(("n", "k"), [(160, 6144), (272, 4096), (264, 4096), (4096, 2048), (18432, 192)])
-def test_weights_that_are_never_fp8(rows, n, k):
-    x, weight = normal(rows, k), normal(n, k)
+def test_weights_that_are_never_fp8(tokens, n, k):
+    x, weight = normal(tokens, k), normal(n, k)
     assert_near(repeatable(linear_plain, x, weight), reference.linear_plain(x, weight), TOLERANCE)
 
 
-@pytest.mark.parametrize("rows", [1, 33, 65])
+@pytest.mark.parametrize("tokens", [1, 33, 65])
 @pytest.mark.parametrize(("heads", "k", "n"), [(3, 64, 128), (2, 48, 64), real(16, 256, 576), real(20, 512, 256)])
 @pytest.mark.parametrize("into_latent", [False, True])
-def test_products_by_head_in_both_layouts(rows, heads, k, n, into_latent):
-    x = normal(rows, heads, k).transpose(0, 1) if into_latent else normal(heads, rows, k)
+def test_batched_gemm_in_both_layouts(tokens, heads, k, n, into_latent):
+    x = normal(tokens, heads, k).transpose(0, 1) if into_latent else normal(heads, tokens, k)
     weights = normal(heads, k, n) if into_latent else normal(heads, n, k + 64)[..., :k].mT
-    out = normal(heads, rows + 1, n) if into_latent else normal(rows + 1, heads, n).transpose(0, 1)
+    out = normal(heads, tokens + 1, n) if into_latent else normal(tokens + 1, heads, n).transpose(0, 1)
     expected = out.clone()
-    batched_gemm(x, weights, out[:, :rows])
-    expected[:, :rows] = x.float() @ weights.float()
+    batched_gemm(x, weights, out[:, :tokens])
+    expected[:, :tokens] = x.float() @ weights.float()
     assert_near(out.flatten(0, 1), expected.flatten(0, 1), TOLERANCE)
 
 
-@pytest.mark.parametrize("rows", [3, 130, real(600)])
+@pytest.mark.parametrize("tokens", [3, 130, real(600)])
 @pytest.mark.usefixtures("both_paths")
-def test_the_swiglu_limit(rows):
-    x, weight = reference.quantise(normal(rows, 128), None), random_weight("plain", 256, 128)
+def test_the_swiglu_limit(tokens):
+    x, weight = reference.quantise(normal(tokens, 128), None), random_weight("plain", 256, 128)
     limited = swiglu(x, weight, DTYPE, 0.5)
     assert_near(limited, reference.swiglu(x, weight, DTYPE, 0.5), TOLERANCE)
     assert limited.abs().max() < 0.25 < swiglu(x, weight, DTYPE).abs().max()

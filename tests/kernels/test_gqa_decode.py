@@ -13,7 +13,7 @@ from tests.support.kernels import assert_near, real, repeatable
     [
         (Heads(6, 2, 32), 1, [1, 128, 129]),
         (Heads(2, 1, 16), 1, [4300]),  # more splits than are merged at once
-        (Heads(6, 2, 32), 4, [4, 66, 130]),  # some rows see nothing of the last split
+        (Heads(6, 2, 32), 4, [4, 66, 130]),  # some tokens see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
         (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the GPU is full, and only the last is split
         (Heads(32, 32, 16), 1, [1, 70] * 17),  # so many programs that none is split
@@ -26,7 +26,7 @@ def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
     step = Layout([(tokens_per_seq, length) for length in lengths])
     cache = step.paged(2 * heads.key_value * heads.width, kv_dtype).unflatten(2, (2, heads.key_value, heads.width))
     q, planned = (
-        normal(step.rows, heads.query, heads.width) * 2,
+        normal(step.num_tokens, heads.query, heads.width) * 2,
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
     planned.plan(step.host_metadata)
@@ -35,7 +35,7 @@ def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
         assert_near(found.flatten(0, 1), planned(q, cache, step.metadata).flatten(0, 1), 1e-2)
 
 
-def test_rows_that_a_sequence_does_not_need_change_nothing():
+def test_tokens_that_a_sequence_does_not_need_change_nothing():
     step = Layout([(4, 70), (4, 9)])
     arguments = normal(8, 6, 32), step.paged(128).unflatten(2, (2, 2, 32)), step.metadata, 4
     whole = gqa_decode(*arguments)

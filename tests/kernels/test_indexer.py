@@ -16,11 +16,11 @@ from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32
-RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 rows before the step
+RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 tokens before the step
 
 
 def empty_selection(step, count, pool):
-    return Selection(torch.zeros(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
+    return Selection(torch.zeros(step.num_tokens, count, dtype=torch.int32, device=DEVICE), pool)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def empty_selection(step, count, pool):
 def test_store_index_keys(sequences, width, rope, pool):
     step, stride = Layout(sequences), width * (1 + (pool > 1)) + 32
     weights = IndexKeyWeights(normal(2, width, dtype=F32), 0.1, normal(pool, width, dtype=F32) if pool > 1 else None)
-    arguments = (normal(step.rows, stride) + 1, weights, step.turns(rope), step.metadata)
+    arguments = (normal(step.num_tokens, stride) + 1, weights, step.cos_sin(rope), step.metadata)
     keys, windows = step.paged(width, FP8, pool), step.blocks(pool - 1, stride) if pool > 1 else None
     expected = copy(keys)
     store_index_keys(*arguments, keys, windows)
@@ -44,16 +44,16 @@ def test_store_index_keys(sequences, width, rope, pool):
     assert (keys.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.005
 
 
-@pytest.mark.parametrize(("rows", "width", "rope"), [(3, 32, 16), (2, 32, 0), real(16384, 128, 64), real(7, 128, 0)])
-def test_index_queries(rows, width, rope):
-    arguments = (normal(rows, 32, width), normal(rows, width + 32), Layout([(rows, rows)]).turns(rope), FP8)
+@pytest.mark.parametrize(("tokens", "width", "rope"), [(3, 32, 16), (2, 32, 0), real(16384, 128, 64), real(7, 128, 0)])
+def test_index_queries(tokens, width, rope):
+    arguments = (normal(tokens, 32, width), normal(tokens, width + 32), Layout([(tokens, tokens)]).cos_sin(rope), FP8)
     (values, weights), expected = repeatable(index_queries, *arguments), reference.index_queries(*arguments)
     assert_near(values, expected[0], 0.01)
     assert_near(weights, expected[1], 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("sequences", "first_row", "width", "count", "pool"),
+    ("sequences", "first_token", "width", "count", "pool"),
     [
         ([(1, 5), (1, 700), (1, 17), (1, 16)], 0, 32, 16, 1),
         ([(1, 5), (11, 1203)], 2, 32, 4, 4),
@@ -64,19 +64,26 @@ def test_index_queries(rows, width, rope):
     ],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_index_scores(sequences, first_row, width, count, pool):
+def test_index_scores(sequences, first_token, width, count, pool):
     step = Layout(sequences, 16 if sequences[0][0] > 1 else 64)
-    rows, most = step.rows - first_row, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16
-    q, weights = normal(step.rows, 32, width).to(FP8), normal(step.rows, 32, dtype=F32)
-    arguments = (q, weights, step.paged(width, FP8, pool), step.metadata, empty_selection(step, count, pool), first_row)
-    seen = (step.metadata.positions[first_row:, None] + 1) // pool
-    defined = (torch.arange(most, device=DEVICE) < seen) & (seen > count)
+    tokens, scores_width = step.num_tokens - first_token, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16
+    q, weights = normal(step.num_tokens, 32, width).to(FP8), normal(step.num_tokens, 32, dtype=F32)
+    arguments = (
+        q,
+        weights,
+        step.paged(width, FP8, pool),
+        step.metadata,
+        empty_selection(step, count, pool),
+        first_token,
+    )
+    seen = (step.metadata.positions[first_token:, None] + 1) // pool
+    defined = (torch.arange(scores_width, device=DEVICE) < seen) & (seen > count)
 
     def run(operation):
-        scores = torch.full((rows + 1, most), torch.nan, device=DEVICE)
-        operation(*arguments, scores[:rows], sequences[-1][0] > 1)
-        assert scores[rows].isnan().all()
-        return torch.where(defined, scores[:rows], 0)
+        scores = torch.full((tokens + 1, scores_width), torch.nan, device=DEVICE)
+        operation(*arguments, scores[:tokens], sequences[-1][0] > 1)
+        assert scores[tokens].isnan().all()
+        return torch.where(defined, scores[:tokens], 0)
 
     assert_near(repeatable(run, index_scores), run(reference.index_scores), 2e-3)
 
@@ -107,7 +114,9 @@ SCORES = {
 @pytest.mark.usefixtures("both_paths")
 def test_select_best_is_exact(sequences, count, pool, kind):
     step = Layout(sequences)
-    scores = SCORES[kind](normal(step.rows - 1, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16, dtype=F32))
+    scores = SCORES[kind](
+        normal(step.num_tokens - 1, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16, dtype=F32)
+    )
     selects = (step.metadata.positions + 1) // pool > count
 
     def run(operation):
@@ -124,7 +133,7 @@ def test_select_best_is_exact(sequences, count, pool, kind):
     "select_best" not in devices.architecture(DEVICE).tuned_kernels, reason="only the CUDA kernel has this bound"
 )
 def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
-    """Eight at most, against two. The preflight's scores all tie, for 16,384 rows of the longest context."""
+    """Eight at scores_width, against two. The preflight's scores all tie, for 16,384 tokens of the longest context."""
     step = Layout([(64, 2**20)])
     scores, selection = normal(64, 2**20, dtype=F32), empty_selection(step, 2048, 1)
     spread_us, crowded_us = (
@@ -136,8 +145,8 @@ def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
 @pytest.mark.usefixtures("both_paths")
-def test_scores_of_nan_still_select_rows_of_the_own_sequence(bits):
-    """Attention reads whatever was selected, so a wrong row would be another request's."""
+def test_scores_of_nan_still_select_tokens_of_the_own_sequence(bits):
+    """Attention reads whatever was selected, so a wrong token would be another request's."""
     step = Layout([(1, 30), (1, 600)])
     selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)
     select_best(torch.full((2, 608), bits, dtype=torch.int32, device=DEVICE).view(F32), step.metadata, selection, 0, 16)

@@ -13,33 +13,33 @@ from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]
-STREAMS = [(1, 1 + 997 * index % 5000) for index in range(300)]
+DECODES = [(1, 1 + 997 * index % 5000) for index in range(300)]
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
 @pytest.mark.parametrize(
-    ("rows", "query_rank", "rank", "rope", "group"),
+    ("tokens", "query_rank", "rank", "rope", "group"),
     [(5, 384, 64, 16, 128), (3, 96, 32, 0, None), real(16384, 2048, 512, 64, 128), real(99, 1536, 512, 0, 128)],
 )
-def test_store_latent(rows, query_rank, rank, rope, group, kv_dtype):
-    step = Layout([(rows, rows + 20)])
-    projected = normal(rows, query_rank + rank + 128) * normal(rows, 1)
-    arguments = (projected, normal(query_rank), 0.1, group, step.turns(rope), step.metadata.slot_mapping)
+def test_store_mla_cache(tokens, query_rank, rank, rope, group, kv_dtype):
+    step = Layout([(tokens, tokens + 20)])
+    projected = normal(tokens, query_rank + rank + 128) * normal(tokens, 1)
+    arguments = (projected, normal(query_rank), 0.1, group, step.cos_sin(rope), step.metadata.slot_mapping)
     cache = MlaCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)
-    twin_cache = MlaCache(*map(copy, cache))
-    (plain, x), expected = store_mla_cache(*arguments, cache), reference.store_mla_cache(*arguments, twin_cache)[0]
+    expected_cache = MlaCache(*map(copy, cache))
+    (plain, x), expected = store_mla_cache(*arguments, cache), reference.store_mla_cache(*arguments, expected_cache)[0]
     assert_near(plain, expected, 4e-3)
     assert_near(dequantise(*x), expected.float(), 0.04)
-    for part, twin in zip(cache[: 1 + bool(rope)], twin_cache, strict=False):
-        assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, twin)), 0.03)
+    for part, expected_part in zip(cache[: 1 + bool(rope)], expected_cache, strict=False):
+        assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, expected_part)), 0.03)
 
 
-@pytest.mark.parametrize(("rows", "heads", "width", "rope"), [(3, 5, 40, 16), real(16384, 20, 256, 64)])
-def test_rotate_ends(rows, heads, width, rope):
-    q, turns = normal(rows, heads, width), Layout([(rows, rows)]).turns(rope)
+@pytest.mark.parametrize(("tokens", "heads", "width", "rope"), [(3, 5, 40, 16), real(16384, 20, 256, 64)])
+def test_rotate_ends(tokens, heads, width, rope):
+    q, cos_sin = normal(tokens, heads, width), Layout([(tokens, tokens)]).cos_sin(rope)
     expected = q.clone()
-    rotate_ends(q, turns)
-    reference.rotate_ends(expected, turns)
+    rotate_ends(q, cos_sin)
+    reference.rotate_ends(expected, cos_sin)
     assert_near(q, expected, 2e-3)
 
 
@@ -52,40 +52,40 @@ def test_rotate_ends(rows, heads, width, rope):
         (SMALL, 36, 32, 0, 8, 4),
         ([(140, 150)], 3, 16, 0, 20, 4),
         real([(1, 65536), (1, 3), (100, 9000)], 20, 512, 64, None, 1),
-        real(STREAMS, 5, 512, 64, None, 1),
+        real(DECODES, 5, 512, 64, None, 1),
         real([(1, 1), (1, 64), (1, 65), (300, 300)], 32, 512, 64, 128, 1),
         real([(1, 7), (201, 201), (3, 9), (1, 10), (130, 4000)], 5, 512, 64, None, 1),
         real([(1, 65536)], 16, 512, 64, 2048, 1),
         real([(4096, 4096), (4096, 65536)], 16, 512, 64, 2048, 1),
-        real([*STREAMS[:60], (1, 65535)], 16, 512, 0, 512, 4),
+        real([*DECODES[:60], (1, 65535)], 16, 512, 0, 512, 4),
         real([(4096, 4096), (4096, 65536)], 8, 512, 0, 512, 4),
     ],
 )
 @pytest.mark.usefixtures("both_paths")
-def test_latent_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
+def test_mla_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
     step = Layout(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)
     cache = MlaCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
     cache, selection = cache._replace(rope_keys=step.paged(rope) if rope else None), None
     if count:
-        selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
-        scores = torch.rand(step.rows, max(step.host_metadata.lengths) // pool, device=DEVICE)
+        selection = Selection(torch.empty(step.num_tokens, count, dtype=torch.int32, device=DEVICE), pool)
+        scores = torch.rand(step.num_tokens, max(step.host_metadata.lengths) // pool, device=DEVICE)
         reference.select_best(scores, step.metadata, selection, 0, step.page_size)
         selection.slot_mapping[(step.metadata.positions + 1) // pool <= count] = 2**30  # never to be read
-    arguments = (normal(heads, step.rows, rank + rope), cache, step.metadata, selection, 2 * rank**-0.5)
+    arguments = (normal(heads, step.num_tokens, rank + rope), cache, step.metadata, selection, 2 * rank**-0.5)
     actual, expected = repeatable(mla_attention, *arguments), reference.mla_attention(*arguments)
     assert_near(actual.flatten(0, 1), expected.flatten(0, 1), 1e-2)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "rope", "count", "pool"), [(16, 64, 256, 1), (8, 0, 64, 4)])
-def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
-    """Dropping the first row turns every pair into halves of two. Scores spread widely, so that peaks often move."""
+def test_a_token_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
+    """Dropping the first token cos_sin every pair into halves of two. Scores spread widely, so that peaks often move."""
     step = Layout([(400, 400), (301, 333)], 64)
     cache = MlaCache(step.paged(512), step.paged(rope) if rope else None)
-    selection = Selection(torch.empty(step.rows, count, dtype=torch.int32, device=DEVICE), pool)
-    reference.select_best(torch.rand(step.rows, 400 // pool, device=DEVICE), step.metadata, selection, 0, 64)
-    q = normal(heads, step.rows, 512 + rope)
+    selection = Selection(torch.empty(step.num_tokens, count, dtype=torch.int32, device=DEVICE), pool)
+    reference.select_best(torch.rand(step.num_tokens, 400 // pool, device=DEVICE), step.metadata, selection, 0, 64)
+    q = normal(heads, step.num_tokens, 512 + rope)
     whole = mla_attention(q, cache, step.metadata, selection, 0.5)
     metadata = AttentionMetadata(*(each[1:].clone() for each in step.metadata[:3]), step.metadata.page_tables)
     shifted = mla_attention(
@@ -97,7 +97,7 @@ def test_a_row_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, ro
 
 
 @pytest.mark.gpu
-def test_the_rows_that_pad_a_graph_are_not_paired():
+def test_the_tokens_that_pad_a_graph_are_not_paired():
     """They share a slot and a position."""
     step, q = Layout([(1, 1)], 64), normal(16, 300, 512)
     metadata = AttentionMetadata(*(each.repeat(300) for each in step.metadata[:3]), step.metadata.page_tables)

@@ -12,7 +12,7 @@ def tensor(values, dtype=torch.int32):
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(5, 301), (4, 9000), real(64, 151552)])
-def test_equals_the_twin(rows, vocabulary):
+def test_equals_the_reference(rows, vocabulary):
     logits = normal(rows, vocabulary + 3, dtype=torch.float32)[:, :vocabulary]
     sets = torch.randint(-(2**31), 2**31, (3, -(-vocabulary // 32)), dtype=torch.int32, device=DEVICE)
     choices = tensor([(rows - 1, 0, 1), (0, -1, 2), (2, 1, -1), (1, -1, -1)])

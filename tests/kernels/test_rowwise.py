@@ -20,27 +20,27 @@ def assert_same_quantisation(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "group"),
+    ("tokens", "width", "group"),
     [(1, 96, 96), (37, 384, 384), (5, 384, 128), (9, 192, 64), real(131072, 384, 384), real(16384, 3072, 128)],
 )
-def test_quantise(rows, width, group):
-    x = normal(rows, width) * normal(rows, 1)
-    x[rows // 2, :group] = 0
+def test_quantise(tokens, width, group):
+    x = normal(tokens, width) * normal(tokens, 1)
+    x[tokens // 2, :group] = 0
     assert_same_quantisation(repeatable(quantise, x, group), reference.quantise(x, group))
 
 
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "hidden", "group"),
+    ("tokens", "hidden", "group"),
     [(3, 576, None), (3, 576, 576), (5, 384, 128), real(16384, 5120, 5120), real(1, 5120, None), real(999, 4096, 128)],
 )
-def test_add_rms_norm(rows, hidden, group, adds):
-    residual, update, weight = normal(rows, hidden), normal(rows, hidden) if adds else None, normal(hidden)
+def test_add_rms_norm(tokens, hidden, group, adds):
+    residual, update, weight = normal(tokens, hidden), normal(tokens, hidden) if adds else None, normal(hidden)
     repeatable(lambda: add_rms_norm(residual.clone(), update, weight, 0.1, group)[1])
-    twin_residual = residual.clone()
+    expected_residual = residual.clone()
     plain, quantised = add_rms_norm(residual, update, weight, 0.1, group)
-    assert_near(plain, reference.add_rms_norm(twin_residual, update, weight, 0.1, group)[0], 2e-3)
-    assert torch.equal(residual, twin_residual)
+    assert_near(plain, reference.add_rms_norm(expected_residual, update, weight, 0.1, group)[0], 2e-3)
+    assert torch.equal(residual, expected_residual)
     if group:
         assert_same_quantisation(quantised, reference.quantise(plain, group))
     else:
@@ -49,29 +49,29 @@ def test_add_rms_norm(rows, hidden, group, adds):
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "heads", "rotated"),
+    ("tokens", "heads", "rotated"),
     [(7, Heads(3, 1, 64), 64), (5, Heads(36, 3, 32), 16), real(16384, Heads(24, 2, 128), 64)],
 )
-def test_rope_and_store(rows, heads, rotated, normed):
-    page_size, pages = 16, rows // 16 + 3
-    qkv = normal(rows, (heads.query + 2 * heads.key_value) * heads.width)
+def test_rope_and_store(tokens, heads, rotated, normed):
+    page_size, pages = 16, tokens // 16 + 3
+    qkv = normal(tokens, (heads.query + 2 * heads.key_value) * heads.width)
     angles = normal(1000, rotated // 2, dtype=torch.float32)
-    positions = torch.randint(1000, (rows,), device=DEVICE, dtype=torch.int32)
-    slot_mapping = torch.randperm(pages * page_size, device=DEVICE, dtype=torch.int32)[:rows]
+    positions = torch.randint(1000, (tokens,), device=DEVICE, dtype=torch.int32)
+    slot_mapping = torch.randperm(pages * page_size, device=DEVICE, dtype=torch.int32)[:tokens]
     norms = normal(2, heads.width) if normed else None
     arguments = (qkv, heads, norms, 0.1, torch.cat([angles.cos(), angles.sin()], 1), positions, slot_mapping)
     memory = normal(pages, 3, page_size, 2, heads.key_value, heads.width)  # three layers share each page
-    twin_memory = memory.clone()
+    expected_memory = memory.clone()
 
     queries = repeatable(rope_and_store, *arguments, memory[:, 1])
-    assert_near(queries, reference.rope_and_store(*arguments, twin_memory[:, 1]), 2e-3)
-    assert_near(memory.flatten(0, 2), twin_memory.flatten(0, 2), 4e-3)
+    assert_near(queries, reference.rope_and_store(*arguments, expected_memory[:, 1]), 2e-3)
+    assert_near(memory.flatten(0, 2), expected_memory.flatten(0, 2), 4e-3)
 
 
 def test_an_fp8_cache_saturates():
     heads, ids = Heads(1, 1, 32), torch.zeros(1, dtype=torch.int32, device=DEVICE)
     arguments = (normal(1, 96) * 500, heads, None, 0.1, torch.ones(1, 16, device=DEVICE), ids, ids)
-    cache, twin_cache = torch.zeros(2, 1, 16, 2, 1, 32, device=DEVICE).to(FP8)
+    cache, expected_cache = torch.zeros(2, 1, 16, 2, 1, 32, device=DEVICE).to(FP8)
     rope_and_store(*arguments, cache)
-    reference.rope_and_store(*arguments, twin_cache)
-    assert torch.equal(cache.float(), twin_cache.float()) and cache.float().max() == 448
+    reference.rope_and_store(*arguments, expected_cache)
+    assert torch.equal(cache.float(), expected_cache.float()) and cache.float().max() == 448

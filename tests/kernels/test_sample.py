@@ -31,7 +31,7 @@ def arguments(logits, settings, positions=None):
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(36, 301), (9, 9000), real(270, 151552)])
-def test_draws_the_twins_tokens(rows, vocabulary):
+def test_draws_the_same_tokens_as_the_reference(rows, vocabulary):
     logits = (normal(rows, vocabulary + 3, dtype=torch.float32) * 2 - 9)[:, :vocabulary]
     actual = repeatable(sample, *arguments(logits, SETTINGS))
     expected = reference.sample(*arguments(logits, SETTINGS))
@@ -62,7 +62,7 @@ def test_a_row_of_nans_ends_with_a_real_token():
         ((1.0, 0.8, 0.0, 3), [0, 0.4, 0, 0.3, 0]),  # top_p counts within the top 3: 0.7 / 0.85 is enough
     ],
 )
-def test_twin_draws_from_the_right_distribution(settings, weights):
+def test_the_reference_draws_from_the_right_distribution(settings, weights):
     draws, logits = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
     counts = reference.sample(*arguments(logits.expand(draws, 5), [settings])).token_ids.bincount(minlength=5)
     expected = torch.tensor(weights) / sum(weights) * draws

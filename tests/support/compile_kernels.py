@@ -76,65 +76,67 @@ def weight(form, *shape):
     return Weight(empty(*shape, dtype=FP8), empty(*count, rows // block[0], columns // block[1], dtype=F32), block[1])
 
 
-def launch_products(form, rows, num_experts=160, top_k=8):
-    """The kernels that choose a variant by the number of rows, and the norm that feeds them."""
+def launch_gemms(form, tokens, num_experts=160, top_k=8):
+    """The kernels that choose a variant by the number of tokens, and the norm that feeds them."""
     dense = weight(form, 6144, 5120)
     gate_up, down = weight(form, num_experts, 768, 5120), weight(form, num_experts, 5120, 384)
-    plain, x = norm.add_rms_norm(empty(rows, 5120), empty(rows, 5120), empty(5120), 1e-5, dense.input_group)
+    plain, x = norm.add_rms_norm(empty(tokens, 5120), empty(tokens, 5120), empty(5120), 1e-5, dense.input_group)
     gemm.linear(x, dense, BF16, empty(6144))
     gemm.swiglu(x, dense, BF16)
-    experts.routed_experts(x, empty(rows, top_k, dtype=I32), empty(rows, top_k, dtype=F32), gate_up, down, BF16, plain)
+    experts.routed_experts(
+        x, empty(tokens, top_k, dtype=I32), empty(tokens, top_k, dtype=F32), gate_up, down, BF16, plain
+    )
 
 
-def launch_latent(rows, heads, rope, kv_dtype, pool):
+def launch_mla(tokens, heads, rope, kv_dtype, pool):
     """With no `pool` attention is dense."""
-    metadata = AttentionMetadata(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+    metadata = AttentionMetadata(*[empty(tokens, dtype=I32)] * 3, empty(9, 99, dtype=I32))
     cache = MlaCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
-    turns, chosen = empty(rows, rope, dtype=F32) if rope else None, None
-    mla_store.store_mla_cache(empty(rows, 2688), empty(2048), 1e-5, 128, turns, metadata.slot_mapping, cache)
+    cos_sin, chosen = empty(tokens, rope, dtype=F32) if rope else None, None
+    mla_store.store_mla_cache(empty(tokens, 2688), empty(2048), 1e-5, 128, cos_sin, metadata.slot_mapping, cache)
     if rope:
-        mla_store.rotate_ends(empty(rows, heads, 256), turns)
+        mla_store.rotate_ends(empty(tokens, heads, 256), cos_sin)
     if pool:
-        chosen, keys = Selection(empty(rows, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
+        chosen, keys = Selection(empty(tokens, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
         pool_bias, window = (empty(pool, 128, dtype=F32), empty(9, pool - 1, 288)) if pool > 1 else (None, None)
-        weights, scores = IndexKeyWeights(empty(2, 128, dtype=F32), 1e-6, pool_bias), empty(rows, 4096, dtype=F32)
-        index_keys.store_index_keys(empty(rows, 288), weights, turns, metadata, keys, window)
-        queries = index_keys.index_queries(empty(rows, 32, 128), empty(rows, 288), turns, FP8)
+        weights, scores = IndexKeyWeights(empty(2, 128, dtype=F32), 1e-6, pool_bias), empty(tokens, 4096, dtype=F32)
+        index_keys.store_index_keys(empty(tokens, 288), weights, cos_sin, metadata, keys, window)
+        queries = index_keys.index_queries(empty(tokens, 32, 128), empty(tokens, 288), cos_sin, FP8)
         for one_sequence in (False, True):
             index_scores.index_scores(*queries, keys, metadata, chosen, 0, scores, one_sequence)
         selection.select_best(scores, metadata, chosen, 0, 64)
-    mla.mla_attention(empty(heads, rows, 512 + rope), cache, metadata, chosen, 1 / 16)
+    mla.mla_attention(empty(heads, tokens, 512 + rope), cache, metadata, chosen, 1 / 16)
 
 
-def launch_recurrent(rows):
+def launch_kda(tokens):
     weights = KdaWeights(empty(4, 6144, dtype=F32), empty(2048, dtype=F32), empty(16, dtype=F32), -5.0)
-    qkv, out, window, slots = empty(rows, 6144), empty(rows, 2048), empty(9, 3, 6144), empty(rows, dtype=I32)
-    operands = (qkv, out, empty(rows, 16), weights, empty(9, 16, 128, 128, dtype=F32), window)
-    runs = Runs(0, *[empty(rows, 4, dtype=I32)] * 3)
+    qkv, out, window, slots = empty(tokens, 6144), empty(tokens, 2048), empty(9, 3, 6144), empty(tokens, dtype=I32)
+    operands = (qkv, out, empty(tokens, 16), weights, empty(9, 16, 128, 128, dtype=F32), window)
+    runs = Runs(0, *[empty(tokens, 4, dtype=I32)] * 3)
     kda.kda_decode(*operands, slots, out)
     kda_chunks.kda_chunks(*operands, runs, out)
     windows.slide_windows(qkv, window, slots, runs)
-    kda_verify.kda_verify(*operands, slots, rows, out, None)
-    kda_verify.kda_verify(*operands, slots, rows, None, slots[:1])
+    kda_verify.kda_verify(*operands, slots, tokens, out, None)
+    kda_verify.kda_verify(*operands, slots, tokens, None, slots[:1])
     windows.keep_windows(qkv, window, slots, slots[:1])
     kda.gated_norm(out, out, empty(128), 1e-5)
 
 
-def launch_streams(rows):
+def launch_mhc(tokens):
     connection = MhcWeights(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
-    update, gates = empty(rows, 4096), empty(rows, 20, dtype=F32)
-    mhc.mhc_mix(empty(rows, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
+    update, gates = empty(tokens, 4096), empty(tokens, 20, dtype=F32)
+    mhc.mhc_mix(empty(tokens, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
 
 
 def launch_all():
-    launch_latent(4, 20, 64, BF16, pool=None)
-    launch_latent(4, 20, 64, FP8, pool=None)
-    launch_latent(4, 16, 64, BF16, pool=1)
-    launch_latent(4, 16, 0, FP8, pool=4)
-    launch_latent(4, 16, 0, BF16, pool=4)
-    launch_recurrent(4)
-    launch_streams(4)
-    launch_streams(1024)
+    launch_mla(4, 20, 64, BF16, pool=None)
+    launch_mla(4, 20, 64, FP8, pool=None)
+    launch_mla(4, 16, 64, BF16, pool=1)
+    launch_mla(4, 16, 0, FP8, pool=4)
+    launch_mla(4, 16, 0, BF16, pool=4)
+    launch_kda(4)
+    launch_mhc(4)
+    launch_mhc(1024)
     gemm.linear_plain(empty(64, 6144), empty(160, 6144))
     batched_gemm.batched_gemm(empty(16, 4, 256), empty(16, 256, 576), empty(16, 4, 576))
     batched_gemm.batched_gemm(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
@@ -142,7 +144,7 @@ def launch_all():
     gemm.swiglu(Activations(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
     for form in ("plain", "channel", "block"):
         for exponent in range(15):
-            launch_products(form, 2**exponent)
+            launch_gemms(form, 2**exponent)
     widest = weight("plain", 9, 4096, 4096), weight("plain", 9, 4096, 2048)
     experts.routed_experts(Activations(empty(1, 4096)), empty(1, 9, dtype=I32), empty(1, 9, dtype=F32), *widest, BF16)
     for routing in (Routing(8), Routing(8, "softmax", renormalise=False, num_groups=8, kept_groups=4)):
@@ -151,17 +153,17 @@ def launch_all():
     rope.rope_and_store(
         empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
     )
-    for rows, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
-        metadata = AttentionMetadata(*[empty(rows, dtype=I32)] * 3, empty(9, 99, dtype=I32))
-        gqa_decode.gqa_decode(empty(rows, 24, 128), cache.to(kv_dtype), metadata, rows)
+    for tokens, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
+        metadata = AttentionMetadata(*[empty(tokens, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+        gqa_decode.gqa_decode(empty(tokens, 24, 128), cache.to(kv_dtype), metadata, tokens)
     counts, paged = np.array([1, 3]), attention.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, metadata)
     for ranks, group in ((2, None), (4, 128), (8, 6144)):
         blocks = [empty(AllReduceBuffers.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
-        peers = AllReduceBuffers.within(blocks, 1, 4, empty(6144))
-        custom_all_reduce.all_reduce_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, peers)
-    custom_all_reduce.one_shot_all_reduce(empty(4, 6144), peers)
+        buffers = AllReduceBuffers.within(blocks, 1, 4, empty(6144))
+        custom_all_reduce.all_reduce_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, buffers)
+    custom_all_reduce.one_shot_all_reduce(empty(4, 6144), buffers)
     process_logits.process_logits(
         empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
     )

@@ -28,7 +28,7 @@ from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, Layout, normal,
 
 F32, I32 = torch.float32, torch.int32
 _FORMS = ("plain", "channel", "block")
-_ROWS = (3, 40, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
+_TOKENS = (3, 40, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
 Results = Iterator[Tensor | tuple[Tensor, float]]  # one that was rounded to FP8 brings its own tolerance
@@ -74,15 +74,15 @@ def _add_rms_norm(ops: KernelBackend) -> Results:
 @_case(8e-3)
 def _linear(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 256, 384) for form in _FORMS):
-        for rows in _ROWS:
-            yield ops.linear(reference.quantise(normal(rows, 384), weight.input_group), weight, DTYPE, normal(256))
+        for tokens in _TOKENS:
+            yield ops.linear(reference.quantise(normal(tokens, 384), weight.input_group), weight, DTYPE, normal(256))
 
 
 @_case(1.6e-2)
 def _swiglu(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 512, 256) for form in _FORMS):
-        for rows in _ROWS:
-            yield ops.swiglu(reference.quantise(normal(rows, 256), weight.input_group), weight, DTYPE)
+        for tokens in _TOKENS:
+            yield ops.swiglu(reference.quantise(normal(tokens, 256), weight.input_group), weight, DTYPE)
 
 
 @_case(8e-3)
@@ -111,9 +111,12 @@ def _grouped_top_k(ops: KernelBackend) -> Results:
 def _routed_experts(ops: KernelBackend) -> Results:
     for form in _FORMS:
         gate_up, down = random_weight(form, 24, 256, 256), random_weight(form, 24, 256, 128)
-        for rows in (1, 20, 300) if ON_GPU else (20,):
-            x, chosen = reference.quantise(normal(rows, 256), gate_up.input_group), normal(rows, 24, dtype=F32).topk(2)
-            shared = normal(rows, 256) * 0.3
+        for tokens in (1, 20, 300) if ON_GPU else (20,):
+            x, chosen = (
+                reference.quantise(normal(tokens, 256), gate_up.input_group),
+                normal(tokens, 24, dtype=F32).topk(2),
+            )
+            shared = normal(tokens, 256) * 0.3
             output = ops.routed_experts(x, chosen.indices.int(), chosen.values.sigmoid(), gate_up, down, DTYPE, shared)
             yield output if form == "plain" else (output, 0.04)
 
@@ -132,7 +135,7 @@ def _paged_attention(ops: KernelBackend) -> Results:
     step, heads = Layout([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
     attention = ops.PagedAttention(heads, DTYPE, DTYPE, DEVICE)
     attention.plan(step.host_metadata)
-    yield attention(normal(step.rows, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.metadata)
+    yield attention(normal(step.num_tokens, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.metadata)
 
 
 @_case(1e-2)
@@ -140,7 +143,7 @@ def _gqa_decode(ops: KernelBackend) -> Results:
     for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
         step = Layout([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
         cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
-        yield ops.gqa_decode(normal(step.rows, 24, 128) * 2, cache, step.metadata, tokens_per_seq).flatten(0, 1)
+        yield ops.gqa_decode(normal(step.num_tokens, 24, 128) * 2, cache, step.metadata, tokens_per_seq).flatten(0, 1)
 
 
 @_case(1e-2, needs_a_gpu=True)
@@ -153,7 +156,7 @@ def _dense_attention(ops: KernelBackend) -> Results:
 def _store_mla_cache(ops: KernelBackend) -> Results:
     step = Layout([(5, 25)])
     latents, rope_keys = step.paged(512), step.paged(64)
-    arguments = normal(5, 2688), normal(2048), 0.1, 128, step.turns(64), step.metadata.slot_mapping
+    arguments = normal(5, 2688), normal(2048), 0.1, 128, step.cos_sin(64), step.metadata.slot_mapping
     plain, quantised = ops.store_mla_cache(*arguments, MlaCache(latents, rope_keys))
     yield from (plain, (dequantise(*quantised), 0.04), _written(latents), _written(rope_keys))
 
@@ -161,20 +164,20 @@ def _store_mla_cache(ops: KernelBackend) -> Results:
 @_case(2e-3)
 def _rotate_ends(ops: KernelBackend) -> Results:
     q = normal(3, 20, 256)
-    ops.rotate_ends(q, Layout([(3, 3)]).turns(64))
+    ops.rotate_ends(q, Layout([(3, 3)]).cos_sin(64))
     yield q
 
 
 @_case(1e-2)
 def _mla_attention(ops: KernelBackend) -> Results:
-    few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few rows have their keys split
+    few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few tokens have their keys split
     kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
     for step, heads, rope, kv_dtype, pool in kinds + [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)] * ON_GPU:
         cache, selection = MlaCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None), None
         if pool:
-            selection = Selection(torch.zeros(step.rows, 128 // pool, dtype=I32, device=DEVICE), pool)
-            reference.select_best(normal(step.rows, 300 // pool, dtype=F32), step.metadata, selection, 0, 64)
-        q = normal(heads, step.rows, 512 + rope)
+            selection = Selection(torch.zeros(step.num_tokens, 128 // pool, dtype=I32, device=DEVICE), pool)
+            reference.select_best(normal(step.num_tokens, 300 // pool, dtype=F32), step.metadata, selection, 0, 64)
+        q = normal(heads, step.num_tokens, 512 + rope)
         yield ops.mla_attention(q, cache, step.metadata, selection, 2 * 512**-0.5).flatten(0, 1)
 
 
@@ -182,31 +185,31 @@ def _mla_attention(ops: KernelBackend) -> Results:
 def _store_index_keys(ops: KernelBackend) -> Results:
     step = Layout([(1, 4), (3, 13), (9, 34)])
     keys, weights = step.paged(128, FP8, 4), IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
-    ops.store_index_keys(normal(step.rows, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
+    ops.store_index_keys(normal(step.num_tokens, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
     yield _written(keys)
 
 
 @_case(0.01)
 def _index_queries(ops: KernelBackend) -> Results:
-    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), Layout([(3, 3)]).turns(64), FP8)
+    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), Layout([(3, 3)]).cos_sin(64), FP8)
 
 
 @_case(2e-3)
 def _index_scores(ops: KernelBackend) -> Results:
     for sequences in ([(1, 320), (1, 400)], [(11, 331)]):
         step = Layout(sequences, 64)
-        selection = Selection(torch.zeros(step.rows, 16, dtype=I32, device=DEVICE), 1)
-        q, weights = normal(step.rows, 32, 128).to(FP8), normal(step.rows, 32, dtype=F32)
-        scores = torch.zeros(step.rows, 416, device=DEVICE)
+        selection = Selection(torch.zeros(step.num_tokens, 16, dtype=I32, device=DEVICE), 1)
+        q, weights = normal(step.num_tokens, 32, 128).to(FP8), normal(step.num_tokens, 32, dtype=F32)
+        scores = torch.zeros(step.num_tokens, 416, device=DEVICE)
         ops.index_scores(q, weights, step.paged(128, FP8), step.metadata, selection, 0, scores, len(sequences) == 1)
-        yield scores[:, :320]  # which every row sees
+        yield scores[:, :320]  # which every token sees
 
 
 @_case(0)
 def _select_best(ops: KernelBackend) -> Results:
     step = Layout([(2, 4100), (2, 2500)])
-    selection = Selection(torch.zeros(step.rows, 2048, dtype=I32, device=DEVICE), 1)
-    scores = normal(step.rows, 4112, dtype=F32)
+    selection = Selection(torch.zeros(step.num_tokens, 2048, dtype=I32, device=DEVICE), 1)
+    scores = normal(step.num_tokens, 4112, dtype=F32)
     scores[0] = 1  # ties take a path of their own
     ops.select_best(scores, step.metadata, selection, 0, step.page_size)
     yield selection.slot_mapping
@@ -216,7 +219,7 @@ def _kda(operation: Any, step: Layout, layout: Any) -> Results:
     weights = KdaWeights(
         normal(4, 768, dtype=F32) / 2, 3 * normal(256, dtype=F32) - 4, normal(2, dtype=F32).mul(0.3).exp(), -5.0
     )
-    inputs = normal(step.rows, 768), normal(step.rows, 256), normal(step.rows, 2).sigmoid()
+    inputs = normal(step.num_tokens, 768), normal(step.num_tokens, 256), normal(step.num_tokens, 2).sigmoid()
     matrices, out = step.blocks(2, 128, 128, dtype=F32) / 8, torch.ones_like(inputs[1])
     operation(*inputs, weights, matrices, step.blocks(3, 768), layout, out)
     yield from (out, matrices.flatten(0, 1))
@@ -250,7 +253,7 @@ def _kda_verify(ops: KernelBackend) -> Results:
 def _keep_windows(ops: KernelBackend) -> Results:
     step = Layout([(4, 9)] * 3)
     windows = step.blocks(3, 600)
-    ops.keep_windows(normal(step.rows, 600), windows, step.metadata.slots, _integers([1, 4, 2]))
+    ops.keep_windows(normal(step.num_tokens, 600), windows, step.metadata.slots, _integers([1, 4, 2]))
     yield windows
 
 
@@ -258,7 +261,7 @@ def _keep_windows(ops: KernelBackend) -> Results:
 def _slide_windows(ops: KernelBackend) -> Results:
     step = Layout(_MIXED, saves=[(3, 80)])
     windows = step.blocks(3, 600)
-    ops.slide_windows(normal(step.rows, 600), windows, step.metadata.slots, lay_out(step.host_metadata, DEVICE))
+    ops.slide_windows(normal(step.num_tokens, 600), windows, step.metadata.slots, lay_out(step.host_metadata, DEVICE))
     yield windows
 
 
@@ -287,5 +290,5 @@ def _process_logits(ops: KernelBackend) -> Results:
 @_case(1e-4)
 def _sample(ops: KernelBackend) -> Results:
     floats = torch.tensor([(0, 1, 0), (1, 1, 0), (0.7, 0.5, 0), (3, 0.6, 0.01)], device=DEVICE)
-    table, rows = SamplingTable(floats, _integers([(0, 1, 2)] * 3 + [(40, 3, 4)])), _integers([0, 1, 2, 3])
-    yield from (each[:, None] for each in ops.sample(normal(4, 9000, dtype=F32) * 2, rows, rows, table))
+    table, tokens = SamplingTable(floats, _integers([(0, 1, 2)] * 3 + [(40, 3, 4)])), _integers([0, 1, 2, 3])
+    yield from (each[:, None] for each in ops.sample(normal(4, 9000, dtype=F32) * 2, tokens, tokens, table))

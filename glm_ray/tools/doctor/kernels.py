@@ -46,7 +46,7 @@ def compare(case: Case, ops: KernelBackend) -> str:
     return f"within {worst:.1e}"
 
 
-def _ask_for_flashinfer() -> None:
+def _request_flashinfer_modules() -> None:
     """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
     keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
     backend.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
@@ -64,6 +64,6 @@ def check_kernels(gpu: int) -> None:
             if case.needs_a_gpu == needing_a_gpu:
                 run_check(name, _ADVICE if ON_GPU else _ADVICE_ON_CPU, partial(compare, case, backend))
 
-    with compiling_ahead(torch.device("cuda", gpu), 2, _ask_for_flashinfer) if ON_GPU else nullcontext():
+    with compiling_ahead(torch.device("cuda", gpu), 2, _request_flashinfer_modules) if ON_GPU else nullcontext():
         check_all(needing_a_gpu=False)
     check_all(needing_a_gpu=True)

@@ -38,9 +38,9 @@ class Layout:
     """A step as the runner would lay it out, in shuffled slots and pages. `saves` holds (sequence, length)."""
 
     def __init__(
-        self, rows_and_lengths: Sequence[tuple[int, int]], page_size: int = 16, saves: Sequence[tuple[int, int]] = ()
+        self, tokens_and_lengths: Sequence[tuple[int, int]], page_size: int = 16, saves: Sequence[tuple[int, int]] = ()
     ) -> None:
-        query_lens, lengths = np.array(rows_and_lengths).T
+        query_lens, lengths = np.array(tokens_and_lengths).T
         shuffled, count, width = np.random.default_rng(0).permutation, len(lengths), lengths.max() // page_size + 1
         page_counts, slots = lengths // page_size + 1, shuffled(count)
         self.page_size, self.num_pages, self.num_blocks = page_size, int(page_counts.sum()), count + len(saves)
@@ -49,14 +49,14 @@ class Layout:
         blocks = [(slots[index], length, count + block) for block, (index, length) in enumerate(saves)]
         self.host_metadata = HostAttentionMetadata(query_lens, lengths, tables[slots], page_size, slots, blocks)
 
-        self.rows, row_slots = int(query_lens.sum()), np.repeat(slots, query_lens)
-        positions = np.arange(self.rows) + np.repeat(lengths - query_lens.cumsum(), query_lens)
-        slot_mapping = tables[row_slots, positions // page_size] * page_size + positions % page_size
-        arrays = positions, row_slots, slot_mapping, tables
+        self.num_tokens, token_slots = int(query_lens.sum()), np.repeat(slots, query_lens)
+        positions = np.arange(self.num_tokens) + np.repeat(lengths - query_lens.cumsum(), query_lens)
+        slot_mapping = tables[token_slots, positions // page_size] * page_size + positions % page_size
+        arrays = positions, token_slots, slot_mapping, tables
         self.metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
 
     def paged(self, width: int, dtype: torch.dtype = DTYPE, pool: int = 1, layers: int = 2) -> Tensor:
-        """One layer's rows among others'. Those past each sequence's end hold NaNs."""
+        """One layer's num_tokens among others'. Those past each sequence's end hold NaNs."""
         memory = torch.empty(self.num_pages, layers, self.page_size // pool, width, dtype=dtype, device=DEVICE)
         values = normal(self.num_pages, self.page_size // pool, width)
         for length, pages in zip(self.host_metadata.lengths, self.host_metadata.pages, strict=True):
@@ -66,7 +66,7 @@ class Layout:
     def blocks(self, *shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
         return normal(self.num_blocks, 2, *shape, dtype=dtype)[:, 1]
 
-    def turns(self, width: int) -> Any:
+    def cos_sin(self, width: int) -> Any:
         """None for no width."""
-        angles = 10 * normal(self.rows, width // 2, dtype=torch.float32)
+        angles = 10 * normal(self.num_tokens, width // 2, dtype=torch.float32)
         return torch.stack([angles.cos(), angles.sin()], 2).flatten(1) if width else None
