@@ -63,7 +63,7 @@ def mla(sequences: int, tokens: int, length: int, heads: int = _HEADS, kv_dtype:
 
 
 def gqa(sequences: int, length: int) -> Call:
-    """GLM-4.6's single tokens. Each call has its own layer, so that L2 doesn't serve the cache."""
+    """GLM-4.6's decodes. Each call has its own layer, so that L2 doesn't serve the cache."""
     metadata, q = _metadata(sequences, 1, length), _normal(sequences, 24, 128)
     layers = cycle(_normal(metadata.page_tables.numel(), 3, _PAGE, 2, 2, 128).unbind(1))
     return lambda: gpu.gqa_decode(q, next(layers), metadata, 1)
@@ -104,11 +104,11 @@ def mhc(tokens: int) -> Call:
 
 
 CASES: dict[str, Callable[[], Call]] = {
-    "DSA, 16,384 tokens from position 0": partial(mla, 1, 16384, 16384),
-    "DSA, last 4,096 tokens of 65,536": partial(mla, 1, 4096, 65536),
-    "DSA, the same with an FP8 cache": partial(mla, 1, 4096, 65536, kv_dtype=FP8),
-    "DSA, 1 stream at 65,536": partial(mla, 1, 1, 65536),
-    "DSA, 64 streams at 4,096": partial(mla, 64, 1, 4096),
+    "DSA attention, 16,384 tokens from position 0": partial(mla, 1, 16384, 16384),
+    "DSA attention, last 4,096 tokens of 65,536": partial(mla, 1, 4096, 65536),
+    "DSA attention, the same with an FP8 cache": partial(mla, 1, 4096, 65536, kv_dtype=FP8),
+    "DSA attention, 1 stream at 65,536": partial(mla, 1, 1, 65536),
+    "DSA attention, 64 streams at 4,096": partial(mla, 64, 1, 4096),
     "absorbed MLA, 20 heads, 64 streams at 4,096": partial(mla, 64, 1, 4096, heads=20),
     "GQA, 1 stream at 65,536": partial(gqa, 1, 65536),
     "GQA, 64 streams at 4,096": partial(gqa, 64, 4096),

@@ -1,4 +1,4 @@
-"""Times the experts, the router and the dense product at one TP4 rank's shapes: python -m benchmarks.kernels
+"""Times the experts, the router and the dense GEMM at one TP4 rank's shapes: python -m benchmarks.kernels
 
 A figure is the median of 20 CUDA-graph replays. A graph holds several calls, between which routes and weights
 rotate, so that L2 doesn't serve the weights.
@@ -34,7 +34,7 @@ def _experts(title: str, experts: int, hidden: int, width: int, block_scaled: bo
     def measure(name: str, tokens: int, popularity: torch.Tensor) -> None:
         x, chances = torch.randn(tokens, hidden, dtype=torch.bfloat16), popularity.expand(tokens, -1)
         routes = [chances.multinomial(_TOP_K).int() for _ in range(16 if tokens <= 64 else 3)]
-        report.row(name, microseconds([partial(run, x, each, torch.rand(tokens, _TOP_K)) for each in routes]))
+        report.row(name, microseconds([partial(run, x, ids, torch.rand(tokens, _TOP_K)) for ids in routes]))
 
     for tokens in (1, 4, 16, 64, 256, 1024, 4096, 16384):
         measure(f"{tokens:,}", tokens, torch.ones(experts))
@@ -56,7 +56,7 @@ def _dense() -> None:
     weights = [random_weight((128, 128), 6144, 4096) for _ in range(8)]
     for tokens in (1, 64, 16384):
         x = gpu.quantise(torch.randn(tokens, 4096, dtype=torch.bfloat16), 128)
-        report.row(f"{tokens:,}", microseconds([partial(gpu.linear, x, each, torch.bfloat16) for each in weights]))
+        report.row(f"{tokens:,}", microseconds([partial(gpu.linear, x, weight, torch.bfloat16) for weight in weights]))
 
 
 if __name__ == "__main__":

@@ -34,8 +34,10 @@ class Weight:
         return self.values.shape[-2] // self.scale.shape[-2], self.values.shape[-1] // self.scale.shape[-1]
 
     def is_like(self, other: "Weight") -> bool:
-        block, other_block = (item.scale is not None and item.block for item in (self, other))
-        return self.values.shape == other.values.shape and block == other_block
+        """Whether the two have one shape and one format, so that they can be stacked as experts."""
+        if self.values.shape != other.values.shape or (self.scale is None) != (other.scale is None):
+            return False
+        return self.scale is None or self.block == other.block
 
 
 class Activations(NamedTuple):
@@ -62,7 +64,7 @@ class Packing(NamedTuple):
     """Routes (token * top_k + choice) sorted by expert, and cut into tiles."""
 
     routes: Tensor  # [tokens * top_k]
-    tiles: Tensor  # [most tiles, 3]: expert, and the tile's first and stop in `routes`; equal when unused
+    tiles: Tensor  # [max tiles, 3]: expert, and the tile's first and stop in `routes`; equal when unused
     top_k: int
 
 
@@ -80,17 +82,17 @@ class HostAttentionMetadata:
     """Where the sequences of a step lie, on the host. They come in order of their token counts."""
 
     query_lens: np.ndarray  # [sequences] tokens in this step
-    lengths: np.ndarray  # [sequences] tokens in the cache once this step has written its block
-    pages: np.ndarray  # [sequences, most pages]; entries past a sequence's length mean nothing
+    lengths: np.ndarray  # [sequences] tokens in the cache once this step has written its own
+    pages: np.ndarray  # [sequences, max pages]; entries past a sequence's length mean nothing
     page_size: int
     slots: np.ndarray  # [sequences]
     saves: Sequence[tuple[int, int, int]] = ()  # slot, its length by then, and the block that gets its state
-    graphed: bool = False  # attention is part of a CUDA graph of this many single tokens
-    is_exact: bool = True
+    graphed: bool = False  # attention is part of a CUDA graph of this many decodes
+    is_exact: bool = True  # False when only the device knows the lengths, and `lengths` are upper bounds
 
     @classmethod
     def unplaced(cls, tokens: int, longest: int) -> "HostAttentionMetadata":
-        """Tokens that only the device can place, item taken for a sequence that is no longer than `longest`."""
+        """For tokens whose positions only the device knows. Each counts as a sequence of up to `longest` tokens."""
         ones = np.ones(tokens, np.int32)
         return cls(ones, ones * longest, np.empty((tokens, 0), np.int32), 0, ones, is_exact=False)
 
@@ -101,23 +103,36 @@ class AttentionMetadata(NamedTuple):
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]
     slot_mapping: Tensor  # [tokens] page * page size + offset
-    page_tables: Tensor  # [slots, most pages]; entries past a sequence's length mean nothing
+    page_tables: Tensor  # [slots, max pages]; entries past a sequence's length mean nothing
 
 
 class MlaCache(NamedTuple):
-    """What all heads share of a token."""
+    """One layer's MLA cache, which all heads share."""
 
     latents: Tensor  # [pages, page size, rank], RMS-normalised with no weight
     rope_keys: Tensor | None  # [pages, page size, rope width]
 
 
-class Selection(NamedTuple):
-    """The pools of neighbouring tokens that item token attends to. Without K-pool a pool is one token."""
+class MlaLayout(NamedTuple):
+    """The sizes of an `MlaCache`, in the order of the kernels' constants. Strides are from one page to the next."""
 
-    slot_mapping: (
-        Tensor  # [tokens, count] of item pool's first token; undefined for a token that sees `count` pools or fewer
-    )
-    pool: int
+    rank: int
+    rope_width: int
+    page_size: int
+    latent_stride: int
+    rope_stride: int
+
+
+class Selection(NamedTuple):
+    """DSA's choice: the pools of neighbouring tokens that each token attends to.
+
+    Without K-pool, a pool is one token.
+    """
+
+    # [tokens, count]: where each selected pool's first token lies in the cache. It is undefined for a token that sees
+    # `count` pools or fewer, since that token attends to all of them.
+    slot_mapping: Tensor
+    pool: int  # tokens in a pool
 
 
 class IndexKeyWeights(NamedTuple):
@@ -129,7 +144,7 @@ class IndexKeyWeights(NamedTuple):
 class Runs(NamedTuple):
     """How recurrent layers go through a step, on the device, all int32.
 
-    A sequence's tokens are cut into segments at its checkpoints, and item segment into tiles.
+    A sequence's tokens are cut into segments at its checkpoints, and each segment into tiles.
     """
 
     singles: int  # leading sequences that have one token and no checkpoint; the tables leave them out
@@ -148,21 +163,21 @@ class KdaWeights(NamedTuple):
 
 
 class MhcWeights(NamedTuple):
-    """How a sublayer reads the residual streams and writes to them. With n streams there are n + n + n * n gates."""
+    """How a sublayer reads mHC's residual streams and writes to them. For n streams there are n + n + n * n gates."""
 
     projection: Tensor  # [gates, n * hidden]
     scale: Tensor  # [gates] float32
     base: Tensor  # [gates] float32
     eps: float
-    rounds: int
+    rounds: int  # of Sinkhorn's iteration, which balances the mixing matrix
 
 
 class AllReduceBuffers(NamedTuple):
-    """Memory of item rank that all ranks write to, as this one has it mapped. It starts as zeros."""
+    """Each rank's buffer, which all ranks write to, as this rank has them mapped. They start as zeros."""
 
     rank: int
     parts: list[Tensor]  # by owner: [tokens, 2, senders, hidden]
-    counts: list[Tensor]  # by owner: [tokens, senders] int32, how many times item token has been sent. They wrap around
+    counts: list[Tensor]  # by owner: [tokens, senders] int32, how many calls have used the entry. They wrap around
     addresses: Tensor  # [2, owners] int64, of both
     patience: int = -1  # how often to look for a part before adding whatever is there; -1 is without end
 
@@ -172,11 +187,11 @@ class AllReduceBuffers(NamedTuple):
 
     @classmethod
     def within(cls, blocks: list[Tensor], rank: int, tokens: int, like: Tensor) -> "AllReduceBuffers":
-        """`blocks` has item rank's bytes, and `like` is one token."""
-        cut = tokens * len(blocks) * 2 * like.nbytes
-        parts = [block[:cut].view(like.dtype).view(tokens, 2, len(blocks), -1) for block in blocks]
-        counts = [block[cut:].view(torch.int32).view(tokens, -1) for block in blocks]
-        addresses = [[item.data_ptr() for item in kind] for kind in (parts, counts)]
+        """`blocks` has each rank's bytes, and `like` is one token's hidden state."""
+        parts_bytes = tokens * len(blocks) * 2 * like.nbytes
+        parts = [block[:parts_bytes].view(like.dtype).view(tokens, 2, len(blocks), -1) for block in blocks]
+        counts = [block[parts_bytes:].view(torch.int32).view(tokens, -1) for block in blocks]
+        addresses = [[tensor.data_ptr() for tensor in kind] for kind in (parts, counts)]
         return cls(rank, parts, counts, torch.tensor(addresses, device=like.device))
 
 
@@ -202,7 +217,7 @@ class PlannedAttention(Protocol):
     """Causal GQA over the paged cache, for steps whose lengths the host knows."""
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        """Called once in item step, for all layers."""
+        """Called once in each step, for all layers."""
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         """q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]."""
@@ -215,13 +230,13 @@ class KernelBackend(Protocol):
     on meta tensors for the memory plan. `runtime.dispatch` chooses one, and there mypy checks both against this class.
 
     A `group` is the number of neighbouring columns that share an FP8 scale; None leaves activations unquantised.
-    A `cos_sin` of MLA or the indexer is [tokens, rope width]: the cosine and the sine of item pair of columns.
+    A `cos_sin` of MLA or the indexer is [tokens, rope width]: the cosine and the sine of each pair of columns.
     """
 
     # Norms and quantisation
 
     def quantise(self, x: Tensor, group: int | None) -> Activations:
-        """x [tokens, width] in FP8, with the scales that take item group's largest magnitude to FP8's largest."""
+        """x [tokens, width] in FP8, with the scales that take each group's largest magnitude to FP8's largest."""
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
@@ -229,7 +244,7 @@ class KernelBackend(Protocol):
         """Adds `update` to residual [tokens, hidden] in place, and returns its norm, plain and quantised."""
 
     def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """The RMS norm of item head of x [tokens, heads * width], times the sigmoid of `gate`."""
+        """The RMS norm of each head of x [tokens, heads * width], times the sigmoid of `gate`."""
 
     def mhc_mix(
         self,
@@ -244,7 +259,7 @@ class KernelBackend(Protocol):
         """Adds the last sublayer's `update` to mHC's residual streams [tokens, n, hidden] in place, by its `gates`.
 
         Returns the next sublayer's normed input, plain and quantised, and that sublayer's float32 gates
-        [tokens, n + n * n]: what item stream gets of the output, then [from, to] what the streams get of item other.
+        [tokens, n + n * n]: what each stream gets of the output, then [from, to] what the streams get of each other.
         """
 
     # The custom all-reduce
@@ -293,7 +308,7 @@ class KernelBackend(Protocol):
         shared: Tensor | None = None,
         limit: float | None = None,
     ) -> Tensor:
-        """The weighted outputs of item token's experts, plus `shared`: x [tokens, hidden] to [tokens, hidden]."""
+        """The weighted outputs of each token's experts, plus `shared`: x [tokens, hidden] to [tokens, hidden]."""
 
     # GQA
 
@@ -318,7 +333,7 @@ class KernelBackend(Protocol):
     def PagedAttention(
         self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
     ) -> PlannedAttention:
-        """A class in item backend. All layers of a model share one instance."""
+        """A class in each backend. All layers of a model share one instance."""
 
     def gqa_decode(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int) -> Tensor:
         """`PagedAttention` with no plan, for sequences of `tokens_per_seq` tokens whose first names the slot."""
@@ -335,13 +350,13 @@ class KernelBackend(Protocol):
         slot_mapping: Tensor,
         cache: MlaCache,
     ) -> tuple[Tensor, Activations]:
-        """`projected` has for item token the queries' latent, the KV latent, the rope key, and padding.
+        """`projected` has for each token the queries' latent, the KV latent, the rope key, and padding.
 
         Writes the second and third to the cache, and returns the first's norm, plain and quantised.
         """
 
     def rotate_ends(self, q: Tensor, cos_sin: Tensor) -> None:
-        """Applies rope to the last columns of item head of q [tokens, heads, width], in place."""
+        """Applies rope to the last columns of each head of q [tokens, heads, width], in place."""
 
     def mla_attention(
         self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
@@ -357,7 +372,7 @@ class KernelBackend(Protocol):
         Returns the output [tokens, heads, width], and the log-sum-exp [tokens, heads] by which parts are merged.
         """
 
-    # DSA's indexer. `projected` has for item token its key, with K-pool its gate, and its heads' weights.
+    # DSA's indexer. `projected` has for each token its key, with K-pool its gate, and its heads' weights.
 
     def store_index_keys(
         self,
@@ -368,7 +383,7 @@ class KernelBackend(Protocol):
         keys: Tensor,
         windows: Tensor | None,
     ) -> None:
-        """Writes to keys [pages, pools per page, width] for item token that ends a pool."""
+        """Writes to keys [pages, pools per page, width] for each token that ends a pool."""
 
     def index_queries(
         self, q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype
@@ -410,7 +425,7 @@ class KernelBackend(Protocol):
         slots: Tensor,
         out: Tensor,
     ) -> None:
-        """Advances item of `slots` by one token. Those are the step's first tokens."""
+        """Advances each of `slots` by one token. Those are the step's first tokens."""
 
     def kda_chunks(
         self,
@@ -440,23 +455,23 @@ class KernelBackend(Protocol):
     ) -> None:
         """For a verify step: sequences of `tokens_per_seq` tokens, of which the first names the slot.
 
-        Without `counts`, it fills `out` and leaves the matrices alone. With it, they advance by so many tokens item.
+        Without `counts`, it fills `out` and leaves the matrices alone. With it, they advance by so many tokens each.
         """
 
     def slide_windows(self, x: Tensor, windows: Tensor, slots: Tensor, runs: Runs) -> None:
         """Moves windows [blocks, size, width] past x [tokens, width], and writes them to the checkpoints on the way."""
 
     def keep_windows(self, x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
-        """After a verify step, moves item sequence's window past the first `counts` of its tokens in x."""
+        """After a verify step, moves each sequence's window past the first `counts` of its tokens in x."""
 
     # Sampling
 
     def process_logits(self, logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
         """Copies some rows of logits, with a repetition penalty and a mask of allowed tokens.
 
-        `sets` is int32, with a bit for item token id. Each row of choices [outputs, 3] names a row of `logits`, and
+        `sets` is int32, with a bit for each token id. Each row of choices [outputs, 3] names a row of `logits`, and
         the rows of `sets` with its allowed and its repeated tokens. A negative one means all allowed, or none repeated.
         """
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Sampled:
-        """One token for item row of float32 logits. The noise depends only on the slot's seed and the position."""
+        """One token for each row of float32 logits. The noise depends only on the slot's seed and the position."""

@@ -1,4 +1,7 @@
-"""Plain PyTorch twins of the GPU operations: their definition, and the CPU path."""
+"""The `KernelBackend` in plain PyTorch. It defines what each GPU kernel must compute, and serves on the CPU.
+
+`interface.KernelBackend` describes the operations and their shapes.
+"""
 
 from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, gqa_decode
 from glm_ray.kernels.reference.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce

@@ -1,9 +1,10 @@
-"""Dense attention, one sequence at a time: causal and grouped over the paged cache, or over plain keys."""
+"""Attention, one sequence at a time: causal GQA over the paged cache, or over keys that are not paged."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata
 
 
@@ -21,38 +22,31 @@ class PagedAttention:
         self._sequences: list[tuple[Tensor, Tensor]] = []
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        """Once per step, for all layers."""
         self._sequences = []
         for tokens, length, pages in zip(
             host_metadata.query_lens, host_metadata.lengths, host_metadata.pages, strict=True
         ):
             positions = torch.arange(length, device=self._device)
             visible = positions[None, :] <= positions[-tokens:, None]
-            used_pages = torch.from_numpy(pages[: -(-length // host_metadata.page_size)]).to(self._device)
+            used_pages = torch.from_numpy(pages[: cdiv(length, host_metadata.page_size)]).to(self._device)
             self._sequences.append((used_pages, visible))
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]."""
         queries = q.split([len(visible) for _, visible in self._sequences])
         outputs = [_attend(query, cache, *sequence) for query, sequence in zip(queries, self._sequences, strict=True)]
         return torch.cat(outputs).to(q.dtype)
 
 
 def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per_seq: int) -> Tensor:
-    """As PagedAttention, with no plan: sequences have `tokens_per_seq` tokens, of which the first names the slot."""
     outputs, sequences = [], (x.split(tokens_per_seq) for x in (q, metadata.positions, metadata.slots))
     for query, positions, slots in zip(*sequences, strict=True):
         seen = torch.arange(int(positions.max()) + 1, device=q.device)
-        pages = metadata.page_tables[slots[0], : -(-len(seen) // cache.shape[1])]
+        pages = metadata.page_tables[slots[0], : cdiv(len(seen), cache.shape[1])]
         outputs.append(_attend(query, cache, pages, seen <= positions[:, None]))
     return torch.cat(outputs).to(q.dtype)
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Over k and v [tokens, heads, width], of which causal queries are the last tokens.
-
-    Returns [tokens, heads, width], and the logarithms [tokens, heads] of the softmax's sums, by which parts are merged.
-    """
     is_masked = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1) & causal
     outputs, log_sums = [], []
     for query, keys, values in zip(*(x.float().unbind(1) for x in (q, k, v)), strict=True):

@@ -10,7 +10,6 @@ from glm_ray.kernels.reference.norm import add_rms_norm
 
 
 def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
-    """Replace `part` [tokens, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
     rank, tokens, patience = buffers.rank, len(part), buffers.patience
     local_counts = buffers.counts[rank][:tokens]
     count = local_counts[:, rank] + 1
@@ -20,7 +19,8 @@ def one_shot_all_reduce(part: Tensor, buffers: AllReduceBuffers) -> Tensor:
     for counts in buffers.counts:
         counts[:tokens, rank] = count
     while patience and (local_counts - count[:, None]).min() < 0:
-        patience -= patience > 0
+        if patience > 0:
+            patience -= 1
         time.sleep(0)
     first, *others = buffers.parts[rank][current_half].float().unbind(1)
     return part.copy_(sum(others, first))

@@ -22,7 +22,6 @@ def routed_experts(
     shared: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
-    """The weighted outputs of each token's experts, plus `shared` [tokens, hidden]."""
     outputs = weights.new_empty((*expert_ids.shape, x.values.shape[1]), dtype=dtype)
     for expert in expert_ids.unique().tolist():
         tokens, choices = torch.where(expert_ids == expert)

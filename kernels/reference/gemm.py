@@ -1,4 +1,4 @@
-"""Dense matrix products."""
+"""Dense GEMMs, in float32 on dequantised operands."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | No
 
 
 def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None = None) -> Tensor:
-    """silu(gate x) * (up x), where `gate_up` holds the gate's rows and then the up projection's."""
     gate, up = _gemm(x, gate_up).chunk(2, dim=-1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -34,5 +33,4 @@ def batched_gemm(x: Tensor, weights: Tensor, out: Tensor) -> None:
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """x times an unquantised weight, never rounded below float32: for router and output logits."""
     return torch.mm(x.float(), weight.float().T, out=out)

@@ -1,4 +1,4 @@
-"""The indexer's keys and queries. A token of `projected` is its key, with K-pool its gate, and its heads' weights."""
+"""The keys and queries of DSA's indexer."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def _rotate_starts(x: Tensor, cos_sin: Tensor | None) -> Tensor:
 
 
 def _with_earlier_tokens(x: Tensor, windows: Tensor, slots: Tensor) -> Tensor:
-    """[tokens, window + 1, width]: each token after those before it, which may lie in its slot's window."""
+    """[tokens, window + 1, width]: each token with the ones before it, which may lie in its slot's window."""
     owners, counts = slots.unique_consecutive(return_counts=True)
     runs = [torch.cat([windows[slot], tokens]) for slot, tokens in zip(owners, x.split(counts.tolist()), strict=True)]
     return torch.cat([run.unfold(0, windows.shape[1] + 1, 1).mT for run in runs])
@@ -31,7 +31,6 @@ def store_index_keys(
     keys: Tensor,
     windows: Tensor | None,
 ) -> None:
-    """Write to keys [pages, pools per page, width] for each token that ends a pool."""
     width = keys.shape[2]
     pools = projected[:, None] if windows is None else _with_earlier_tokens(projected, windows, metadata.slots)
     pool, pools = pools.shape[1], pools.float()
@@ -45,7 +44,6 @@ def store_index_keys(
 
 
 def index_queries(q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """q [tokens, heads, width] rotated, in `dtype`, and float32 weights [tokens, heads] that take in any FP8 scales."""
     rotated, weights = _rotate_starts(q, cos_sin), projected[:, -q.shape[1] :].float()
     if dtype != FP8:
         return rotated.to(dtype), weights

@@ -1,4 +1,4 @@
-"""The indexer's scores."""
+"""The scores of DSA's indexer: a weighted sum over heads of relu(query . key)."""
 
 import torch
 from torch import Tensor
@@ -16,10 +16,6 @@ def index_scores(
     scores: Tensor,
     one_sequence: bool,
 ) -> None:
-    """Fill scores [tokens, keys] for the batch_tokens's tokens from `first_token` on.
-
-    Scores are undefined past the complete pools that a token sees, and in a token that needs no selection.
-    """
     batch_tokens = len(scores) if one_sequence else 1
     for start in range(0, len(scores), batch_tokens):
         tokens = slice(first_token + start, first_token + start + batch_tokens)

@@ -1,8 +1,4 @@
-"""Kimi delta attention, one operand at a time.
-
-qkv [tokens, 3 * heads * width], forget and out [tokens, heads * width], beta [tokens, heads]. Each block has matrices
-[heads, value, key] and a window of the tokens of qkv before this step, which is left as it is.
-"""
+"""KDA (Kimi delta attention) as its recurrence, one token at a time."""
 
 from collections.abc import Iterator
 
@@ -48,7 +44,6 @@ def kda_decode(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    """The step's first tokens, one for each of `slots`."""
     tokens, states = slice(len(slots)), matrices[slots]
     history = torch.cat([windows[slots], qkv[tokens, None]], 1).mT
     q, k, v, decay = _prepare(history, forget[tokens], weights)
@@ -88,10 +83,6 @@ def kda_verify(
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
-    """For sequences of `tokens_per_seq` tokens, of which the first names the slot.
-
-    With `counts`, the matrices move past so many tokens of each sequence. Without, they stay, and `out` gets all tokens.
-    """
     for sequence, slot in enumerate(slots[::tokens_per_seq].tolist()):
         first, matrix = sequence * tokens_per_seq, matrices[slot].clone() if counts is None else matrices[slot]
         tokens = slice(first, first + (tokens_per_seq if counts is None else int(counts[sequence])))
@@ -102,6 +93,5 @@ def kda_verify(
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMS norm of each head of x [tokens, heads * width], times the sigmoid of `gate`."""
     normed = rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
     return (normed * gate.float().sigmoid()).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Absorbed latent attention, over all earlier positions or a selection of them."""
+"""Absorbed MLA, over all earlier positions or over DSA's selection of them."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _KEYS_AT_ONCE = 2**16
 
 
 def slot_mapping_of(metadata: AttentionMetadata, tokens: slice, positions: Tensor, page_size: int) -> Tensor:
-    """Where positions [tokens, any] of each token's own sequence lie."""
+    """Where in the cache positions [tokens, any] lie, each in the sequence of its token."""
     return (
         metadata.page_tables[metadata.slots[tokens, None], positions // page_size] * page_size + positions % page_size
     )
@@ -18,25 +18,24 @@ def slot_mapping_of(metadata: AttentionMetadata, tokens: slice, positions: Tenso
 def _attended(
     metadata: AttentionMetadata, selection: Selection | None, tokens: slice, page_size: int
 ) -> tuple[Tensor, Tensor]:
-    """Cache tokens [tokens, most], and which of them count; the others repeat one that does."""
+    """The slot mapping [tokens, keys] of each token's keys, and a mask that leaves out the padding."""
     seen = counts = metadata.positions[tokens, None] + 1
     if selection:
         pool, chosen = selection.pool, selection.slot_mapping[tokens]
         selects = seen // pool > chosen.shape[1]
-        counts = torch.slot_mapping(selects, chosen.shape[1] * pool + seen % pool, seen)
+        counts = torch.where(selects, chosen.shape[1] * pool + seen % pool, seen)
     order = torch.arange(int(counts.max()), device=seen.device)
     index = torch.minimum(order, counts - 1)
     slot_mapping = slot_mapping_of(metadata, tokens, seen - counts + index, page_size)  # the last `counts` positions
     if selection:
         members = chosen.gather(1, (index // pool).clamp(max=chosen.shape[1] - 1)) + index % pool
-        slot_mapping = torch.slot_mapping(selects & (index < chosen.shape[1] * pool), members, slot_mapping)
+        slot_mapping = torch.where(selects & (index < chosen.shape[1] * pool), members, slot_mapping)
     return slot_mapping, order < counts
 
 
 def mla_attention(
     q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
 ) -> Tensor:
-    """q [heads, tokens, rank + rope width], of the batch_tokens's first tokens, to mixtures of latents [heads, tokens, rank]."""
     _, page_size, rank = cache.latents.shape
     num_tokens, outputs = q.shape[1], []
     max_keys = int(metadata.positions[:num_tokens].max()) + 1

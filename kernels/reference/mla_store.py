@@ -1,4 +1,4 @@
-"""What latent attention does to a token between its projections: norms, turns of adjacent pairs, and the cache write."""
+"""MLA's work between its projections: norms, rope on adjacent pairs of columns, and the cache write."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from glm_ray.kernels.reference.rope import write_to_cache
 
 
 def rotate_pairs(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """x [..., width] in float32, by cos_sin [..., width] that hold tensor pair's cosine and sine."""
+    """Rotates x [..., width] in float32. cos_sin [..., width] has each pair's cosine and sine."""
     pairs, cos_sin = (
         torch.view_as_complex(tensor.float().unflatten(-1, (-1, 2)).contiguous()) for tensor in (x, cos_sin)
     )
@@ -25,10 +25,6 @@ def store_mla_cache(
     slot_mapping: Tensor,
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
-    """A token of `projected` is the queries' latent, the keys' and values' latent, the rope key, and padding.
-
-    Stores the second and third, and returns the first's norm, plain and quantised by `group`.
-    """
     query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
     rank = cache.latents.shape[2]
     write_to_cache(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
@@ -38,6 +34,5 @@ def store_mla_cache(
 
 
 def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
-    """Turn the last columns of tensor head of q [tokens, heads, width], in place."""
     ends = q[..., -cos_sin.shape[1] :]
     ends.copy_(rotate_pairs(ends, cos_sin[:, None]))

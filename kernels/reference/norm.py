@@ -15,7 +15,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, group: int | None
 ) -> tuple[Tensor, Activations]:
-    """Add `update` to `residual` in place; return its norm, plain and quantised by `group`."""
     if update is not None:
         residual += update
     normed = rms_norm(residual, weight, eps).to(residual.dtype)

@@ -5,10 +5,6 @@ from torch import Tensor
 
 
 def process_logits(logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:
-    """`choices` [rows, 3] names a row of `logits`, and the rows of `sets` with its allowed and its repeated tokens.
-
-    A negative one stands for all tokens allowed, or none repeated. `sets` is int32, with a bit for each token.
-    """
     ids = torch.arange(logits.shape[1], device=logits.device)
     flags = (sets[:, ids // 32] >> (ids % 32)) & 1 != 0
     (rows, allowed, repeated), penalties = choices.T, penalties[:, None]

@@ -6,7 +6,6 @@ from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Activations
 
 
 def quantise(x: Tensor, group: int | None) -> Activations:
-    """Give each `group` columns of a token the scale that takes their peak to FP8's largest value."""
     if group is None:
         return Activations(x)
     groups = x.float().unflatten(-1, (-1, group))

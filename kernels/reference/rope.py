@@ -23,12 +23,6 @@ def rope_and_store(
     slot_mapping: Tensor,
     cache: Tensor,
 ) -> Tensor:
-    """Return the rotated queries [tokens, heads, width]; store the rotated keys and the values.
-
-    qkv [tokens, (query + 2 key_value) * width]; norms [2, width], for queries and keys; cos_sin
-    [positions, rotated width], cosines first; cache [pages, page size, 2, key_value, width].
-    Rotation pairs dimension i with i + rotated width / 2, and leaves the dimensions after those alone.
-    """
     q, k, v = qkv.unflatten(1, (-1, heads.width)).split([heads.query, heads.key_value, heads.key_value], 1)
     if norms is not None:
         q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)

@@ -36,7 +36,6 @@ def _filter(scaled: Tensor, top_p: float, min_p: float, top_k: int) -> Tensor:
 
 
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Sampled:
-    """One token for each row of float32 logits, under the settings of that row's slot."""
     token_ids = logits.argmax(-1).int()
     settings = zip(table.floats[slots].tolist(), table.integers[slots].tolist(), strict=True)
     for row, ((temperature, top_p, min_p), (top_k, seed_low, seed_high)) in enumerate(settings):

@@ -1,4 +1,4 @@
-"""The exact choice of each token's best pools."""
+"""DSA's exact choice of each token's best pools."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from glm_ray.kernels.reference.mla import slot_mapping_of
 def select_best(
     scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
-    """Fill the selection's tokens from `first_token` on, in order of position. Ties go to the earlier one."""
     tokens, count = slice(first_token, first_token + len(scores)), selection.slot_mapping.shape[1]
     seen = (metadata.positions[tokens, None] + 1) // selection.pool
     visible = scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) >= seen, -torch.inf)

@@ -1,4 +1,4 @@
-"""The router's choice of experts."""
+"""The router's choice of experts. With groups, a group's score is the sum of its two best experts'."""
 
 import torch
 from torch import Tensor
@@ -13,10 +13,6 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Expert ids (int32, best first) and weights (float32), both [tokens, top_k], and then any shared expert's.
-
-    The bias steers the choice only. With groups, each scores the sum of its two best experts.
-    """
     scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
     choice = scores + bias
     if routing.num_groups > 1:
@@ -28,5 +24,7 @@ def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
     weights = scores.gather(1, expert_ids)
     if routing.renormalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    shared = (0, int(routing.adds_shared))
-    return pad(expert_ids.int(), shared, value=logits.shape[1]), pad(weights * routing.factor, shared, value=1)
+    expert_ids, weights = expert_ids.int(), weights * routing.factor
+    if routing.adds_shared:
+        return pad(expert_ids, (0, 1), value=logits.shape[1]), pad(weights, (0, 1), value=1)
+    return expert_ids, weights

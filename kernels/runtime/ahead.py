@@ -1,7 +1,8 @@
-"""Compiles kernels before their first launch: side by side, and while the weights load.
+"""Compiles kernels before their first launch: in parallel, and while the weights load.
 
-A rehearsal runs the real launchers on tensors without memory. They take these for tensors on the GPU, and ask for the
-variants that they would have launched. A variant that is missed, or that fails, is left for the real launch to meet.
+A profile run calls the real launchers on meta tensors. Within `compiling_ahead`, the launchers treat those as tensors
+on the GPU, and request the variants that they would have launched. A variant that is missed, or that fails to compile,
+is compiled at its first real launch.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -24,11 +25,11 @@ class _Ahead(NamedTuple):
     requested: set[Hashable]
 
 
-_current = ContextVar[_Ahead | None]("rehearsing", default=None)
+_current = ContextVar[_Ahead | None]("compiling_ahead", default=None)
 
 
 def per_gpu(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device], Fact]:
-    """Remembers a fact of a device. A rehearsal gets that of its GPU."""
+    """Caches a fact about a device. While compiling ahead, the meta device has the facts of the real GPU."""
     remembered = cache(look_up)
 
     @wraps(look_up)
@@ -39,10 +40,10 @@ def per_gpu(look_up: Callable[[torch.device], Fact]) -> Callable[[torch.device],
 
 
 def request(variant: Hashable, prepare: Callable[[torch.device], object]) -> None:
-    """In a rehearsal, has another thread call `prepare` with the GPU, once for each variant."""
+    """While compiling ahead, has another thread call `prepare` with the GPU, once for each variant."""
     if (ahead := _current.get()) and variant not in ahead.requested:
         ahead.requested.add(variant)
-        with suppress(RuntimeError):  # the block has failed, and nothing more is wanted
+        with suppress(RuntimeError):  # the pool has been shut down, because the `with` block failed
             ahead.threads.submit(_attempt, prepare, ahead.gpu)
 
 
@@ -57,9 +58,9 @@ def _attempt(prepare: Callable[[torch.device], object], gpu: torch.device) -> No
 
 @contextmanager
 def compiling_ahead(gpu: torch.device, threads: int, profile_run: Callable[[], object]) -> Iterator[None]:
-    """`profile_run` runs beside the block, whose end waits for all that it has requested for.
+    """Runs `profile_run` on another thread. The `with` block's end waits for every variant that it has requested.
 
-    If it asks for Triton kernels, the block must launch none: see `launch._cache_launcher`.
+    If it requests Triton kernels, the block must launch none: see `launch._cache_launcher`.
     """
     pool = ThreadPoolExecutor(1 + threads, "compile")
 

@@ -23,7 +23,11 @@ def is_hopper(device: torch.device) -> bool:
 
 @triton.jit
 def pdl_wait() -> None:
-    """Every kernel begins with this. On Hopper it is launched while the one before it runs, and here waits for that."""
+    """Every kernel must call this before it touches memory.
+
+    With programmatic dependent launch (PDL), a kernel starts while the one before it still runs. This waits for that
+    one to end, and lets the next one start.
+    """
     if target_info.cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -42,7 +46,7 @@ def next_power_of_2(count: int) -> int:
 
 
 def whole_tile(size: int, key: str, minimum: int = 16) -> int:
-    """A dimension that a kernel takes in one piece. `key` is its name in config.json."""
+    """Checks a dimension that a kernel takes as one tile. `key` is its name in config.json."""
     if size < minimum or size & (size - 1):
         raise DeploymentError(f"{key} is {size}, but a GPU needs a power of two from {minimum} up: set device: cpu.")
     return size
@@ -60,7 +64,7 @@ def report_compilation(name: str) -> None:
 
 
 def compile_options(warps: int, stages: int) -> dict[str, Any]:
-    """Triton's default for fusing products with sums depends on its release, and speed and rounding would follow it."""
+    """Triton's default for fusing multiplies with adds depends on its release, and so would speed and rounding."""
     return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
@@ -72,7 +76,7 @@ def _settle_cache_keys() -> None:
 
 
 def _cache_launcher(variant: Any) -> None:
-    """Builds it for Triton's cache alone, from which the first launch loads it.
+    """Builds a variant's C launcher only to put it in Triton's cache, from which the first launch loads it.
 
     Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get tensor other's.
     """
@@ -83,8 +87,8 @@ class Launcher:
     """Decorates a kernel whose parameters are tensors, then integers, then constants.
 
     Triton inspects every argument of every call to find the compiled variant. This remembers it under a
-    cheaper key. A process uses one GPU, so the key doesn't name it. Nor does it name the integers, so tensor must be
-    unspecialised, or always a multiple of 16. On tensors without memory it launches nothing: see `ahead`.
+    cheaper key. A process uses one GPU, so the key doesn't name it. Nor does it name the integers, so each must be
+    unspecialised, or always a multiple of 16. On meta tensors it launches nothing: see `ahead`.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -114,5 +118,5 @@ class Launcher:
         if first.is_meta:
             compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
             ahead.request((self, key), lambda _: _cache_launcher(compile_only()))
-        else:  # always, in the interpreter
+        else:  # the interpreter returns no variant, so it comes here at every launch
             self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)

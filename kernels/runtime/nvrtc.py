@@ -71,7 +71,7 @@ def compile_kernel(name: str, constants: dict[str, int], target: str) -> Compile
 
 
 def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
-    """Tells the copy engine how to fetch 128 bytes of many rows as a tile.
+    """A TMA descriptor, for copying a box of 128 bytes from each of many rows into shared memory.
 
     The rows are those of four nested loops, the innermost first: `counts` of them, `steps` rows apart. A box starts at
     any multiple of the last step.
@@ -84,7 +84,7 @@ def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) 
 
 
 def page_map(cache: Tensor, tokens: int) -> bytes:
-    """The same for some tokens of a page of cache [pages, page size, ...]. A box is placed by byte, token and page."""
+    """A TMA descriptor for `tokens` of one page of cache [pages, page size, ...], placed by byte, token and page."""
     if cache.is_meta:
         return b""
     page_bytes, token_bytes = (cache.stride(axis) * cache.itemsize for axis in (0, 1))
@@ -159,8 +159,8 @@ class _Variant:
 class Kernel:
     """The function `name` in the file of that name. Each set of constants is loaded once in a process.
 
-    One that is `uses_pdl` may start before the kernel ahead of it has ended, and calls `pdl_wait` before it uses that.
-    One that `is_persistent` has clusters that loop over the work, and gets no more of them than the GPU holds at once.
+    A kernel that `uses_pdl` may start before the previous one has ended, and calls `pdl_wait` before it reads that
+    one's results. A persistent kernel has clusters that loop over the work, and gets only as many as the GPU holds.
     """
 
     def __init__(self, name: str, uses_pdl: bool = False, is_persistent: bool = False) -> None:

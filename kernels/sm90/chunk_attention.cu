@@ -1,9 +1,9 @@
-// Causal grouped attention for chunks, over the paged cache: q [tokens, HEADS, 128] to out of the same shape.
+// Causal GQA for chunks, over the paged cache: q [tokens, HEADS, 128] to out of the same shape.
 //
-// A block takes one head of up to 128 tokens of one sequence, through 128 keys at a time, from the last to the first.
-// One warp drives the copy engine. Two groups of four warps have 64 tokens each, and take turns with the tensor cores.
-// In its turn a group starts the next keys' scores and the last keys' weighted values, and it then works on the
-// softmax.
+// A block takes one head of up to 128 tokens of one sequence, and goes through 128 keys at a time, from the last to the
+// first. One warp issues the TMA copies. Two warpgroups have 64 tokens each, and alternate on the tensor cores. In its
+// turn, a warpgroup starts the next keys' scores and the previous keys' weighted values. It then works on the softmax
+// while the other has the tensor cores.
 
 #include "instructions.cuh"
 
@@ -30,7 +30,7 @@ struct Job {
     int first_token, count, last_position, key_tiles;
 };
 
-// Boxes past the last position repeat its own.
+// Boxes past the last position repeat the box that holds it.
 INLINE void fetch(const Arguments &a, Shared &s, Job job) {
     int lane = threadIdx.x % 32, box = lane / 2 % BOXES, half = lane % 2;
     int column = 256 * (blockIdx.x / (HEADS / KEY_HEADS)) + 128 * half;
@@ -79,7 +79,7 @@ INLINE void start_values(float (&totals)[64], u32 (&weights)[32], Shared &s, int
     wgmma_commit();
 }
 
-// Of a thread's two tokens.
+// The running softmax of a thread's two tokens.
 struct Softmax {
     int positions[2];
     float peaks[2] = {-1e30f, -1e30f}; // finite, since a token may see none of the last keys
@@ -114,7 +114,7 @@ INLINE void narrow(u32 (&weights)[32], const float (&scores)[64]) {
     for (int i = 0; i < 32; i++) weights[i] = to_bf16(scores[2 * i], scores[2 * i + 1]);
 }
 
-// Tokens of the cache past the last position may hold NaNs, which a weight of 0 would not hide. Both groups do this.
+// Entries of the cache past the last position may hold NaNs, which a weight of 0 would not hide. Both groups do this.
 INLINE void clear_later_values(Shared &s, Job job, int group) {
     s.value_ring.wait_until_filled(0);
     for (int piece = 16 * (job.last_position % 128 + 1) + threadIdx.x % 128; piece < 16 * 128; piece += 128)

@@ -24,12 +24,15 @@ class Chunks:
 
     def plan(self, host_metadata: HostAttentionMetadata, num_decodes: int) -> None:
         """The tiles with the most keys come first, so that the GPU ends on short ones."""
-        stops, counts = host_metadata.query_lens.cumsum()[num_decodes:], host_metadata.query_lens[num_decodes:]
-        tile_counts = -(-counts // _TILE)
-        owners = np.repeat(np.arange(len(counts)), tile_counts)
-        tokens_left = counts[owners] - _TILE * (np.arange(len(owners)) - (tile_counts.cumsum() - tile_counts)[owners])
-        tiles = np.stack([stops[owners] - tokens_left, np.minimum(tokens_left, _TILE)], 1, dtype=np.int32)
-        self._tiles = upload(tiles[np.argsort(tokens_left - host_metadata.lengths[num_decodes:][owners])], self._device)
+        counts, lengths = host_metadata.query_lens[num_decodes:], host_metadata.lengths[num_decodes:]
+        stops = host_metadata.query_lens.cumsum()[num_decodes:]
+        tile_counts = (counts + _TILE - 1) // _TILE
+        first_tiles = tile_counts.cumsum() - tile_counts
+        # The arrays from here on have an entry for each tile.
+        sequences = np.repeat(np.arange(len(counts)), tile_counts)
+        tokens_left = counts[sequences] - _TILE * (np.arange(len(sequences)) - first_tiles[sequences])
+        tiles = np.stack([stops[sequences] - tokens_left, np.minimum(tokens_left, _TILE)], 1, dtype=np.int32)
+        self._tiles = upload(tiles[np.argsort(tokens_left - lengths[sequences])], self._device)
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         page_size, box_keys = cache.shape[1], math.gcd(cache.shape[1], _TILE)

@@ -1,19 +1,20 @@
-// out [rows, n] = x [rows, k] times weight [n, k] transposed: dense, or with TOP_K > 0 grouped by expert.
+// out [rows, n] = x [rows, k] times weight [n, k] transposed: dense, or with TOP_K > 0 grouped by expert. A row is a
+// token, or for experts a route.
 //
-// A block stays on its multiprocessor, and works through tiles of 128 rows by two halves of 128 weight rows. When GATED
-// the halves are gate and up. One warp finds the next tile's rows, one drives the copy engine, and two gather rows that
-// are scattered. Two groups of four warps multiply 64 rows each: one applies block scales while the other has the
-// tensor cores. Experts' tiles differ in cost, so blocks draw them from a counter, which changes no result.
+// Blocks are persistent, and work through tiles of 128 rows by two halves of 128 weight rows. When GATED, the halves
+// are gate and up. One warp finds the next tile's rows, one issues the TMA copies, and two gather rows that are
+// scattered. Two warpgroups multiply 64 rows each: one applies block scales while the other has the tensor cores.
+// Experts' tiles differ in cost, so blocks draw them from a counter, which changes no result.
 //
-// The copy engine shuffles each 32 weight rows, so that a thread ends up with 8 neighbouring columns to store at once.
+// TMA shuffles each 32 weight rows, so that a thread ends up with 8 neighbouring columns to store at once.
 
 #include "instructions.cuh"
 
 constexpr int STAGES = 4, JOBS = GATED ? 2 : 4;
-constexpr bool GATHERS = TOP_K && GATED; // all other products have their rows in order
+constexpr bool GATHERS = TOP_K && GATED; // all other GEMMs have their rows in order
 
 struct Arguments {
-    TensorMap weight, x_boxes; // the second is not used if the product GATHERS
+    TensorMap weight, x_boxes; // the second is not used if the GEMM GATHERS
     const u8 *x;
     const float *x_scale, *weight_scale;
     const bf16 *bias;
@@ -152,7 +153,7 @@ INLINE void add_scaled_steps(float (&totals)[2][64], Shared &s, u32 turn, u32 st
             for (int k = 0; k < 4; k++)
                 wgmma_fp8(part, x_of(s, turn, warp) + 2 * k, weights_of(s, turn, half) + 2 * k, k);
             wgmma_commit();
-            if (!half) { // all four now, or the compiler would wait for them amid the second half's products
+            if (!half) { // all four now, or the compiler would wait for them amid the second half's MMAs
                 UNROLL
                 for (int i = 0; i < 4; i++)
                     scales[i] = s.weight_scales[stage][i / 2] * s.x_scales[stage][line + i % 2 * 8];

@@ -12,6 +12,7 @@ from glm_ray.kernels.runtime.nvrtc import Kernel, tensor_map
 from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 TILE_ROWS = 128
+_PLAIN, _BY_CHANNEL, _BY_BLOCK = range(3)  # `Format` in instructions.cuh
 _kernel = Kernel("gemm")
 
 
@@ -28,8 +29,9 @@ def takes_weight(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
 
 
 def weight_format(weight: Weight) -> int:
-    """As `Format` in instructions.cuh."""
-    return 0 if weight.scale is None else 1 if weight.block[0] == 1 else 2
+    if weight.scale is None:
+        return _PLAIN
+    return _BY_CHANNEL if weight.block[0] == 1 else _BY_BLOCK
 
 
 def multiply(

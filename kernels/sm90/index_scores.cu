@@ -1,10 +1,8 @@
-// The indexer's scores for tokens of one sequence: FP8 q [tokens, 32, 128] against paged FP8 keys, to float32 [tokens,
-// keys].
+// DSA's scores for one sequence: FP8 q [tokens, 32, 128] against paged FP8 keys, to float32 [tokens, keys].
 //
-// A block keeps the queries of 8 tokens, and streams `span` keys past them. Keys lie on the wide side of the product.
-// Queries are shuffled so that a thread has all 32 heads of one token, and keys so that it has two neighbours: the sum
-// over heads needs no other thread. Two blocks share a multiprocessor, and some of their warps sum while others
-// multiply.
+// A block keeps the queries of 8 tokens, and goes through `span` keys, which lie on the MMA's 64-wide side. Queries are
+// shuffled so that a thread has all 32 heads of one token, and keys so that it has two neighbours. The sum over heads
+// then needs no other thread. Two blocks share a multiprocessor, so some of their warps sum while others multiply.
 
 #include "instructions.cuh"
 

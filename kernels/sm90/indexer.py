@@ -39,7 +39,7 @@ def score(
 
 
 def suits_selecting(scores: Tensor, metadata: AttentionMetadata, selection: Selection, page_size: int) -> bool:
-    """By the longest possible token, so that the choice is the same in every step."""
+    """Decided by the longest possible context, so that the choice is the same in every step."""
     max_keys = metadata.page_tables.shape[1] * page_size // selection.pool
     fits = _SELECTING_BYTES + max_keys // 8 <= ALL_SHARED_BYTES
     return _selection.runs_on(scores.device) and selection.slot_mapping.shape[1] <= 2048 and fits

@@ -1,8 +1,8 @@
-// Hopper's instructions, under plain names. It includes nothing, so NVRTC needs no CUDA toolkit.
+// Hopper's instructions, as functions. This file includes nothing, so NVRTC needs no CUDA toolkit.
 //
-// A tile in shared memory has rows of 128 bytes, and starts at a multiple of 1,024. See `swizzled`.
-// A product is 64 x n, by a group of four warps. With `line` = 16 * warp + lane / 4, a thread's sum[4 * j + 2 * h + e]
-// is row line + 8 * h, column 8 * j + 2 * (lane % 4) + e.
+// A tile in shared memory has rows of 128 bytes, and starts at a multiple of 1,024. See `swizzled`. A wgmma makes 64 x
+// n sums, with a warpgroup of four warps. With `line` = 16 * warp + lane / 4, a thread's sum[4 * j + 2 * h + e] is row
+// line + 8 * h, column 8 * j + 2 * (lane % 4) + e.
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -104,7 +104,7 @@ template <int SIZE> INLINE int2 running_sum(int value, int (&by_warp)[SIZE]) {
             __reduce_add_sync(ALL_LANES, part)};
 }
 
-// For a kernel that is launched early: waits for the end of the one before it, and lets the next be launched.
+// For a kernel that is launched with PDL: waits for the end of the one before it, and lets the next be launched.
 INLINE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Makes the compiler keep a pointer in registers, and not work it out again at each use.
@@ -113,7 +113,7 @@ template <class Value> INLINE const Value *in_registers(const Value *pointer) {
     return pointer;
 }
 
-// Counts arrivals and bytes. When all are in, its phase ends and the next begins.
+// An mbarrier, which counts arrivals and bytes. When all are in, its phase ends and the next begins.
 struct Barrier {
     u64 state;
 
@@ -125,7 +125,7 @@ struct Barrier {
         __syncwarp();
         if (threadIdx.x % 32 == 0) arrive();
     }
-    // Once they are in, a product may read them with no `publish_shared`.
+    // Once they are in, a wgmma may read them with no `publish_shared`.
     INLINE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address(this)) : "memory");
     }
@@ -142,7 +142,7 @@ struct Barrier {
     }
 };
 
-// Slots that one side fills and the other empties, in turn. Each side counts its turns for itself.
+// A pipeline: slots that one side fills and the other empties. `turn` counts the slots that a side has gone through.
 template <int SLOTS> struct Ring {
     Barrier filled[SLOTS], emptied[SLOTS];
 
@@ -171,10 +171,10 @@ INLINE void send(int block, float &place, float value, Barrier &barrier) {
                  : "memory");
 }
 
-// Between four warps, at barrier 1 or 2.
+// Synchronises four warps, at barrier 1 or 2.
 INLINE void sync_warpgroup(int barrier = 1) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 
-// Between two groups of four warps.
+// These make two warpgroups alternate.
 INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory"); }
 INLINE void pass_turn(int to) { asm volatile("bar.arrive %0, 256;" ::"r"(3 + to) : "memory"); }
 
@@ -190,7 +190,7 @@ INLINE bool sync_warpgroup_any(bool value) {
 template <int SIZE> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(SIZE)); }
 template <int SIZE> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(SIZE)); }
 
-// Past L1, and exactly here.
+// A load that bypasses L1, and that the compiler may not move.
 INLINE uint4 load_once(const uint4 *from) {
     uint4 piece;
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -200,7 +200,7 @@ INLINE uint4 load_once(const uint4 *from) {
     return piece;
 }
 
-// Into L2.
+// Prefetches into L2.
 INLINE void prefetch(const void *from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -216,7 +216,7 @@ INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory")
 template <int LEFT> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A box of a map with five dimensions, placed by the first, the last and the second.
+// A TMA copy of a box of a map with five dimensions, placed by the first, the last and the second.
 INLINE void copy_box(u32 to, const TensorMap &map, int first, int last, Barrier &barrier, int second = 0) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %5, 0, 0, %3}], [%4];" ::"r"(to),
@@ -233,10 +233,10 @@ INLINE void copy_box_once(u32 to, const TensorMap &map, int first, int last, Bar
                  : "memory");
 }
 
-// After ordinary writes to shared memory, and before the barrier that lets a product or the copy engine at it.
+// After ordinary writes to shared memory, and before the barrier that lets a wgmma or TMA at it.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Blocks of 8 x 16 bytes between shared memory and a product's layout. Lane 8 * i + r names row r of block i.
+// Blocks of 8 x 16 bytes between shared memory and an MMA's layout. Lane 8 * i + r names row r of block i.
 INLINE void load_blocks(u32 (&to)[4], u32 from) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -255,7 +255,7 @@ INLINE void store_blocks_transposed(u32 to, u32 a, u32 b, u32 c, u32 d) {
                  : "memory");
 }
 
-// Names a tile to a product. Adding n moves its start by 16 * n bytes.
+// A tile's address as a wgmma takes it. Adding n moves its start by 16 * n bytes.
 INLINE u32 operand(const void *tile) { return address(tile) / 16 % 16384; }
 INLINE u64 described(u32 operand) {
     u64 descriptor; // swizzled, with 1,024 bytes from each 8 rows to the next
@@ -263,7 +263,7 @@ INLINE u64 described(u32 operand) {
     return descriptor;
 }
 
-// Keeps the compiler from moving a use of `sums` across this point, since products write them in the background.
+// Keeps the compiler from moving a use of `sums` across this point, since wgmmas write them in the background.
 template <int SIZE> INLINE void pin(float (&sums)[SIZE]) {
     UNROLL
     for (int i = 0; i < SIZE; i++) asm volatile("" : "+f"(sums[i])::"memory");
@@ -319,7 +319,7 @@ INLINE void wgmma_from_registers(float (&sums)[64], const u32 *left, u32 right, 
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right + (bytes_apart / 16 << 16))));
 }
 
-// A product for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
+// An MMA for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
 #define DEFINE_MMA(name, kind)                                                                                      \
     INLINE void name(float (&sums)[4], const u32 (&left)[4], u32 right_0, u32 right_1) {                              \
         asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \

@@ -1,9 +1,11 @@
-// The work of streams.py for many tokens, with one read of the streams. It leaves the gates' logits to be balanced.
+// mHC for many tokens: updates the residual streams [tokens, 4, HIDDEN], and makes the next sublayer's normed input
+// [tokens, HIDDEN]. It reads the streams once, where triton/mhc.py reads them twice, and leaves the mixing matrices for
+// that file to balance.
 //
-// A cluster of BLOCKS blocks stays on its multiprocessors, and takes eight tokens at a time. A block has 1,024 columns
-// of from_warp stream, whose part of the projection stays in shared memory. A warp has 128 of those columns, and four
-// lanes share a token, which is how a product wants its right side. The tokens wait in registers while the blocks
-// exchange their parts, first of the logits and then of the norm, and the next tokens are already on their way.
+// A persistent cluster of BLOCKS blocks takes eight tokens at a time. A block has 1,024 columns of each stream, and
+// keeps their part of the projection in shared memory. A warp has 128 of those columns, and four lanes share a token,
+// which is the layout of an MMA's right operand. The tokens wait in registers while the blocks exchange their parts,
+// first of the logits and then of the norm. Meanwhile the next tokens are being loaded.
 
 #include "instructions.cuh"
 
@@ -36,7 +38,7 @@ using Pieces = uint4[4];
 
 struct Inputs {
     Pieces streams[4], update;
-    float4 gates[5]; // what from_warp stream gets of the update, and then of from_warp stream
+    float4 gates[5]; // what each stream gets of the update, and then of each stream
 };
 
 INLINE int first_piece() { return blockIdx.x % BLOCKS * 128 + threadIdx.x / 32 * 16 + threadIdx.x % 4; }
@@ -91,8 +93,8 @@ INLINE float sum_of_squares(Pieces &pieces) {
     return total.x + total.y;
 }
 
-// On a product's left, the tokens themselves follow the projection's 24, so the squares are the diagonal of its last
-// eight sums.
+// In the MMA's left operand, the tokens themselves come after the projection's 24 rows. So the sums of squares are the
+// diagonal of its last eight rows of results.
 INLINE void add_logits(float (&sums)[2][4], const uint4 (&weights)[3][32], uint4 x) {
     int lane = threadIdx.x % 32;
     uint4 low = weights[0][lane], middle = weights[1][lane], high = weights[2][lane];
@@ -206,7 +208,7 @@ extern "C" __global__ __cluster_dims__(BLOCKS, 1, 1)
         float sums[2][4] = {};
         prefetch_tokens(a, first + stride);
         UNROLL
-        for (int piece = 0; piece < 4; piece++) { // in turns, so that arithmetic goes on while memory is waited for
+        for (int piece = 0; piece < 4; piece++) { // interleaved, so that arithmetic goes on while memory is waited for
             update(streams, inputs, piece);
             if (first + stride < a.num_tokens)
                 load_piece(inputs, a, min(first + stride + lane / 4, a.num_tokens - 1), piece);

@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_ray.kernels.interface import MlaCache
+from glm_ray.kernels.interface import MlaCache, MlaLayout
 from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.nvrtc import Kernel
 from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
-from glm_ray.kernels.triton.mla_store import cache_layout
 
+_MAX_HEADS = 32
 _kernel = Kernel("mla_attention", uses_pdl=True)
 
 
-def suits(q: Tensor, cache: MlaCache) -> bool:
+def suits(q: Tensor, cache: MlaCache, layout: MlaLayout) -> bool:
     is_bf16 = q.dtype == cache.latents.dtype == torch.bfloat16
-    return _kernel.runs_on(q.device) and is_bf16 and len(q) <= 32 and cache_layout(cache)[:2] in ((512, 0), (512, 64))
+    has_shape = len(q) <= _MAX_HEADS and layout.rank == 512 and layout.rope_width in (0, 64)
+    return _kernel.runs_on(q.device) and is_bf16 and has_shape
 
 
 def resident_blocks(device: torch.device) -> int:
@@ -27,15 +28,22 @@ def resident_blocks(device: torch.device) -> int:
 def attend(
     tensors: tuple[Any, ...],
     integers: tuple[int, int, int],
-    layout: tuple[int, int, int, int, int],
+    layout: MlaLayout,
     log2_scale: float,
     heads: int,
     count: int,
     pool: int,
 ) -> None:
     """The arguments are the Triton kernel's."""
-    (tokens, splits, _), (_, rope, page_size, *strides) = integers, layout
-    grid, numbers = (min(resident_blocks(tensors[0].device), tokens * splits), 1), (*integers, *strides, log2_scale)
+    tokens, splits, _ = integers
     _kernel(
-        grid, ALL_SHARED_BYTES, tensors, numbers, HEADS=heads, ROPE=rope, PAGE_SIZE=page_size, COUNT=count, POOL=pool
+        (min(resident_blocks(tensors[0].device), tokens * splits), 1),
+        ALL_SHARED_BYTES,
+        tensors,
+        (*integers, layout.latent_stride, layout.rope_stride, log2_scale),
+        HEADS=heads,
+        ROPE=layout.rope_width,
+        PAGE_SIZE=layout.page_size,
+        COUNT=count,
+        POOL=pool,
     )

@@ -1,15 +1,15 @@
-// Absorbed latent attention in bf16, with a rank of 512: q [HEADS, tokens, 512 + ROPE] to [HEADS, tokens, 512].
+// Absorbed MLA in bf16, with a rank of 512: q [HEADS, tokens, 512 + ROPE] to [HEADS, tokens, 512].
 //
-// Every token gathers its column_index keys from L2, and that is the limit. So a block stays on its multiprocessor, and
-// four of its warps do nothing but gather, across the ends of tokens. The other four multiply, with 64 keys on the wide
-// side of both products. A tile of keys comes and goes in two halves of the rank, so that the gathering seldom waits
+// Every token gathers its own keys from L2, and that limits the speed. So blocks are persistent, and four warps of each
+// do nothing but gather, without a pause between tokens. The other four multiply, with 64 keys on the MMA's 64-wide
+// side in both GEMMs. A tile of keys is filled and freed in two halves of the rank, so that the gathering seldom waits
 // for room.
 //
-// Weights are measured against a peak that moves only when a score passes it by HEADROOM. Most tiles then need no
-// maximum across warps, and no rescaling.
+// Softmax weights are measured against a running maximum that moves only when a score passes it by HEADROOM. Most tiles
+// then need no maximum across warps, and no rescaling.
 //
-// The narrow side of a product has N columns: WIDTH for the heads of each token. Two tokens of a sequence that attend
-// to all before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
+// The MMA's narrow side has N columns: WIDTH for the heads of each token. Two neighbouring tokens that attend to all
+// before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
 
 #include "instructions.cuh"
 
@@ -31,9 +31,9 @@ struct Shared {
     Ring<2> halves[2];
 };
 
-// One split of a token's keys. Those are its selected pools, if any, and then the positions just before its
-// column_index. A pair has the keys of its second token, and is the item of one of the two: by turns, so that all
-// blocks get as many.
+// One split of a token's keys. Those are its selected pools, if any, and then the positions just before its own.
+// A pair has the keys of its second token. It is the item of one of the two, alternately, so that all blocks get as
+// many.
 struct Item {
     int token, slot, split, first, stop, num_selected, skipped;
     bool is_pair = false, is_left_to_partner = false;
@@ -56,7 +56,7 @@ struct Item {
         first = split * share, stop = min(first + share, num_keys), skipped = seen - num_keys;
     }
 
-    // Where a column lies in `q` and in `out`, in tokens of theirs.
+    // Where a column lies in `q` and in `out`, counted in heads.
     INLINE i64 place(const Arguments &a, int column) const {
         return i64(min(column % WIDTH, HEADS - 1)) * a.num_tokens + token + column / WIDTH;
     }
@@ -68,7 +68,7 @@ INLINE void gather(const Arguments &a, Shared &s) {
         Item item(a, index);
         const int *table = a.page_tables + i64(item.slot) * a.table_width;
         if (item.is_left_to_partner || item.first >= item.stop) continue;
-        // Past `stop` the last key is repeated, since other tokens may hold NaNs.
+        // Past `stop` the last key is repeated, since other entries may hold NaNs.
         auto key_at = [&](int start, int i) -> u32 { return min(start + 16 * i + line, item.stop - 1); };
         u32 entries[4];
         auto look_up = [&](int start) {
@@ -120,11 +120,11 @@ INLINE void gather(const Arguments &a, Shared &s) {
     finish_copies();
 }
 
-// A thread has N / 4 columns. Sum i of a product belongs to its column `column_index(i)`.
+// A thread has N / 4 columns. Sum i of an MMA belongs to its column `column_index(i)`.
 INLINE int column_index(int i) { return i / 4 * 2 + i % 2; }
 INLINE int column_of(int h) { return h / 2 * 8 + threadIdx.x % 4 * 2 + h % 2; }
 
-// Over all four warps. They must meet once more before the next call.
+// Reduces over all four warps. They must synchronise once more before the next call.
 template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], Shared &s, Join join) {
     UNROLL
     for (int h = 0; h < N / 4; h++) {
@@ -141,7 +141,7 @@ template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], 
     }
 }
 
-// A product's sums [64, N] as a tile [N, 64] in bf16.
+// Stores an MMA's sums [64, N] as a tile [N, 64] in bf16.
 template <int N> INLINE void store_by_column(const u8 *tile, const float (&x)[N / 2]) {
     int lane = threadIdx.x % 32;
     UNROLL
@@ -170,7 +170,7 @@ template <int N> INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, 
     pin(scores);
 }
 
-// It borrows the second half of the last tile.
+// The output is staged in the second half of the last tile of keys.
 template <int N>
 INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sums)[N / 4], const Arguments &a,
                    Shared &s, const Item &item, u32 turn) {

@@ -1,8 +1,7 @@
-// Routes sorted by expert, and cut into tiles: the counting sort of experts.py.
+// Sorts the routes [tokens * top_k] by expert, and cuts them into tiles: the counting sort of triton/experts.py.
 //
-// Each block counts all routes, and so needs no other block to place its first_route share. Atomics decide the order
-// within an expert, which changes no result, since no row of a product depends on its neighbours. Unused tiles come
-// last.
+// Each block counts all routes, and so needs no other block to place its own share. Atomics decide the order within an
+// expert, which changes no result, since no row of a GEMM depends on its neighbours. Unused tiles come last.
 
 #include "instructions.cuh"
 

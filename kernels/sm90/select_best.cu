@@ -1,9 +1,9 @@
-// The exact best COUNT of each row of scores [rows, keys], as cache rows in order of position.
+// DSA's selection: the exact best COUNT of each row of scores [tokens, keys], as a slot mapping in position order.
 //
-// A block takes one row, and reads it twice. The first reading counts its scores into even bins over the range of a
-// sample. A higher score never has a lower bin, so only one bin holds both winners and losers. The second reading marks
+// A block takes one token's row, and reads it twice. The first pass counts its scores into even bins over the range of
+// a sample. A higher score never has a lower bin, so only one bin holds both winners and losers. The second pass marks
 // all above that bin, and lists those within it, which are then ranked. If they are too many, as when scores tie, up to
-// six more readings each find 11 bits of the threshold instead. Atomics only count and mark, so results repeat.
+// six more passes each find 11 bits of the threshold instead. Atomics only count and mark, so results repeat.
 
 #include "instructions.cuh"
 

@@ -1,17 +1,18 @@
-// What the products of few rows share. All that counts in them is to read the weights fast.
+// What the skinny GEMMs share. With few rows, all that counts is to read the weights fast.
 //
-// A tile has 64 weight rows as the wide side of the product, and ROWS rows as the narrow one. A step is 128 bytes of
-// k, and a stage of the ring holds STAGE_STEPS of them.
+// A tile has 64 weight rows on the MMA's 64-wide side, and ROWS rows of x on its narrow side. A step is 128 bytes of k,
+// and a stage of the ring holds STAGE_STEPS of them.
 
 #include "instructions.cuh"
 
 constexpr int SUMS = ROWS / 2;
 
-// A thread has two weight rows. Its sum i is of number i / 2 % 2 of them, and of this row.
+// A thread has two weight rows. Its sum i belongs to number i / 2 % 2 of them, and to this row of x.
 INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-// There is a block for each route, so nothing need sort them first. Of an expert's routes, every ROWS-th takes those
-// from its block_route on. Returns the expert and their number, which is 0 for the other blocks. Each warp calls it.
+// There is a block for each route, so nothing need sort them first. Of one expert's routes, the block of every ROWS-th
+// takes its own and the next ROWS - 1. Returns the expert and the number of routes, which is 0 for the other blocks.
+// Each warp calls it.
 INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROWS]) {
     constexpr int LOADS = MAX_ROUTES / 32 + 1;
     int lane = threadIdx.x % 32, block_route = blockIdx.y, expert = __ldcg(expert_ids + block_route), before = 0,
@@ -40,7 +41,7 @@ INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight
 }
 
 // `block_scale(j, i)` is that of sum i in the stage's step j. Wide steps are closed one by one, so that the first is
-// scaled while the second is multiplied. Narrow ones take turns, which hides their latency.
+// scaled while the second is multiplied. Narrow ones are interleaved, which hides their latency.
 template <class Scale> INLINE void add_stage(float (&totals)[SUMS], u32 weights, u32 x, Scale block_scale) {
     constexpr int TOGETHER = ROWS > 16 ? 1 : STAGE_STEPS;
     static_assert(STAGE_STEPS <= 2 * TOGETHER);

@@ -1,4 +1,4 @@
-"""Launches skinny_gemm.cu and skinny_down.cu."""
+"""Launches skinny_gemm.cu and skinny_down.cu, the GEMMs for few tokens. A step is 128 bytes of k."""
 
 import math
 from typing import NamedTuple
@@ -15,41 +15,53 @@ from glm_ray.kernels.sm90.gemm import takes_weight, weight_format
 MAX_DENSE_TOKENS, MAX_EXPERT_TOKENS = 64, 16
 _MAX_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
 _EXPERT_TILE_ROWS = 16
-_KIBIBYTES = {1: 225, 2: 112, 3: 74}  # by the blocks on a multiprocessor
+_KIBIBYTES = {1: 225, 2: 112, 3: 74}  # of shared memory for a block, by the blocks on a multiprocessor
 _kernel, _down_kernel = Kernel("skinny_gemm", uses_pdl=True), Kernel("skinny_down", uses_pdl=True)
 
 
 class _Shape(NamedTuple):
-    rows: int
-    splits: int
+    rows: int  # of a tile
+    splits: int  # blocks that divide k
     stage_steps: int
+    resident: int  # blocks on a multiprocessor
+
+
+class _DownShape(NamedTuple):
+    max_tiles: int  # of a block
     resident: int
 
 
 def _dense_shape(tokens: int, tiles: int, steps: int, multiprocessors: int) -> _Shape:
     """k is split for as long as all blocks fit the GPU at once. More tokens need a whole multiprocessor's stages."""
-    tile_rows = 16 if tokens <= 16 else 32 if tokens <= 32 or 16 * tiles <= multiprocessors else 64
-    resident = 2 if tokens <= 16 else 1
-    splits = max(
-        (count for count in (2, 4, 8) if steps % count == 0 and count * tiles <= resident * multiprocessors), default=1
-    )
+    if tokens <= 16:
+        tile_rows, resident = 16, 2
+    elif tokens <= 32 or 16 * tiles <= multiprocessors:
+        tile_rows, resident = 32, 1
+    else:
+        tile_rows, resident = 64, 1
+    max_blocks = resident * multiprocessors
+    splits = max((count for count in (2, 4, 8) if steps % count == 0 and count * tiles <= max_blocks), default=1)
     return _Shape(tile_rows, splits, 2, resident)
 
 
 def _gate_up_shape(blocks: int, multiprocessors: int) -> _Shape:
-    return _Shape(_EXPERT_TILE_ROWS, 1, 4, 2) if blocks <= 2 * multiprocessors else _Shape(_EXPERT_TILE_ROWS, 1, 2, 1)
+    if blocks <= 2 * multiprocessors:
+        return _Shape(_EXPERT_TILE_ROWS, splits=1, stage_steps=4, resident=2)
+    return _Shape(_EXPERT_TILE_ROWS, splits=1, stage_steps=2, resident=1)
 
 
-def _down_shape(tokens: int) -> tuple[int, int]:
-    """A block's most tiles, and the blocks on a multiprocessor."""
-    return (4, 3) if tokens <= 2 else (12, 2) if tokens <= 8 else (6, 3)
+def _down_shape(tokens: int) -> _DownShape:
+    if tokens <= 2:
+        return _DownShape(max_tiles=4, resident=3)
+    if tokens <= 8:
+        return _DownShape(max_tiles=12, resident=2)
+    return _DownShape(max_tiles=6, resident=3)
 
 
 def suits_plain(x: Tensor, weight: Tensor) -> bool:
     (tokens, k), n = x.shape, len(weight)
-    return (
-        _kernel.runs_on(x.device) and x.dtype == torch.bfloat16 and tokens <= MAX_DENSE_TOKENS and n % 16 == k % 64 == 0
-    )
+    has_shape = tokens <= MAX_DENSE_TOKENS and n % 16 == 0 and k % 64 == 0
+    return has_shape and x.dtype == torch.bfloat16 and _kernel.runs_on(x.device)
 
 
 def suits_dense(tokens: int, weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
@@ -89,14 +101,14 @@ def multiply(
     n, steps, tokens = weight.values.shape[-2], _steps(weight), len(x.values)
     top_k = 0 if expert_ids is None else expert_ids.shape[1]
     tiles, multiprocessors = cdiv(n, 64), devices.multiprocessors(x.values.device)
-    shape = (
-        _gate_up_shape(tiles * tokens * top_k, multiprocessors)
-        if top_k
-        else _dense_shape(tokens, tiles, steps, multiprocessors)
-    )
+    if top_k:
+        shape = _gate_up_shape(tiles * tokens * top_k, multiprocessors)
+    else:
+        shape = _dense_shape(tokens, tiles, steps, multiprocessors)
     out = x.values.new_empty((tokens * max(1, top_k), n // 2 if gated else n), dtype=dtype)
     steps_per_split = steps // shape.splits
     stage_steps = math.gcd(steps_per_split, shape.stage_steps)
+    # These sizes are those of `Shared` in the kernel, where a static_assert checks that it fits.
     stage_bytes = stage_steps * (64 * 128 + shape.rows * 132) + 16
     other_bytes = shape.splits * cdiv(shape.rows, shape.splits) * 272 + 8 * steps_per_split + 8 * shape.rows + 528
     stages = min(steps_per_split // stage_steps, (_KIBIBYTES[shape.resident] * 1024 - other_bytes) // stage_bytes)
@@ -129,9 +141,8 @@ def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
     tiles = max(count for count in range(1, 1 + max_tiles) if n // 64 % count == 0)
     stage_steps = math.gcd(steps, 2)
     stage_bytes, other_bytes = stage_steps * 64 * 128 + 16, (steps * 132 + 4) * _EXPERT_TILE_ROWS + 256 * tiles
-    while (
-        resident > 1 and _KIBIBYTES[resident] * 1024 < other_bytes + 3 * stage_bytes
-    ):  # wide rows leave little multiprocessors
+    # Wide inputs leave little room for the stages, so fewer blocks then share a multiprocessor.
+    while resident > 1 and _KIBIBYTES[resident] * 1024 < other_bytes + 3 * stage_bytes:
         resident -= 1
     stages = min(tiles * steps // stage_steps, (_KIBIBYTES[resident] * 1024 - other_bytes) // stage_bytes)
     kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)

@@ -1,7 +1,7 @@
-// The experts' second product for few rows, from skinny_gemm.cu's output in bf16, and in route order too.
+// The experts' down GEMM for few tokens: skinny_gemm.cu's bf16 output [routes, k] to [routes, n], in route order.
 //
-// A block quantises its rows itself, and keeps them through TILES tiles. With no kernel between the two products, it
-// fetches weights while the first still runs. Four warps multiply, and one drives the copy engine.
+// A block quantises its rows itself, and keeps them through TILES tiles. So no kernel lies between the two GEMMs, and
+// this one fetches weights while the first still runs. Four warps multiply, and one issues the TMA copies.
 
 #include "skinny.cuh"
 
@@ -78,7 +78,7 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
     Shared &s = shared_memory<Shared, KIBIBYTES>();
     if (threadIdx.x == 0) s.ring.start(1, 4), publish_shared();
     __syncthreads();
-    int2 work = take_routes(a.expert_ids, a.num_routes, s.routes); // the first product has waited for them
+    int2 work = take_routes(a.expert_ids, a.num_routes, s.routes); // the first GEMM has waited for them
     int first_row = work.x * a.n + 64 * TILES * blockIdx.x;
     if (!work.y) return;
     if (threadIdx.x == 128) {

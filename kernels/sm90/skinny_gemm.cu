@@ -1,9 +1,10 @@
-// The product of gemm.cu for few rows: dense, or with TOP_K > 0 the experts' first, whose output is in route order.
+// out [rows, n] = x [rows, k] times weight [n, k] transposed, for few rows: dense, or with TOP_K > 0 the experts' gate
+// and up GEMM, whose output is in route order.
 //
-// A block takes one tile (when GATED, 32 rows of gate and 32 of up), and starts to fetch dense weights while the kernel
-// before it still runs. Four warps multiply, four gather the rows and their scales, and one drives the copy engine. So
-// that even a small matrix occupies the GPU, a cluster of SPLITS blocks divides k. Each block then finishes every
-// SPLITS-th row, and adds the parts in the blocks' order.
+// A block takes one tile (when GATED, 32 rows of gate and 32 of up), and starts to fetch dense weights while the
+// previous kernel still runs. Four warps multiply, four gather the rows and their scales, and one issues the TMA
+// copies. So that even a small matrix occupies the GPU, a cluster of SPLITS blocks divides k. Each block then finishes
+// every SPLITS-th row, and adds the parts in the blocks' order.
 
 #include "skinny.cuh"
 

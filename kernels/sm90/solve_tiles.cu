@@ -1,13 +1,14 @@
-// The first kernel of kda_chunks.py, which has the algebra, for heads of 128 channels in bf16 and four taps.
+// The first kernel of KDA's chunks, for heads of 128 channels in bf16 and four taps: qkv [tokens, 3 * HEADS * 128] to
+// W, U, Q, K and P [tokens, HEADS, 4 * 128 + 32]. triton/kda_chunks.py has the algebra.
 //
-// A block takes one head of one tile. A warp convolves 8 of its rows with 4 channels in each lane, so every input is
-// read about once. A and P are products in TF32. One warp inverts by substitution, in float32, with a column in each
-// lane.
+// A block takes one head of one tile of 32 tokens. A warp convolves 8 of them with 4 channels in each lane, so every
+// input is read about once. A and P are MMAs in TF32. One warp inverts by substitution, in float32, with a column in
+// each lane.
 
 #include "instructions.cuh"
 
-constexpr int ALL = 128 * HEADS, SOLVED = 4 * 128 + 32; // W, U, Q, K and P of one row and head
-constexpr int WARPS = 4, WARP_TOKENS = 8;               // rows of each warp
+constexpr int ALL = 128 * HEADS, SOLVED = 4 * 128 + 32; // W, U, Q, K and P of one token and head
+constexpr int WARPS = 4, WARP_TOKENS = 8;
 constexpr float LOG2_E = 1.44269504f, QUERY_SCALE = 0.0883883476f;
 
 struct Arguments {
@@ -175,7 +176,7 @@ INLINE void prepare(const Arguments &a, Shared &s, const int *tile, int head, bf
     }
 }
 
-// Two warps take 16 rows of A each, and two of P. Above the diagonal the products may overflow.
+// Two warps take 16 rows of A each, and two of P. Above the diagonal the sums may overflow.
 INLINE void relate(Shared &s, bf16 *solved, int count) {
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     float sums[4][4] = {};

@@ -1,6 +1,7 @@
-"""A result for each head: x [heads, tokens, k] times weights [heads, k, n], in any layout of the outer dimensions.
+"""A GEMM for each head: x [heads, tokens, k] times weights [heads, k, n], in any layout of the outer dimensions.
 
-With few tokens it is all latency, so a program fetches its weights while the kernel before it runs. cuBLAS does the rest.
+With few tokens the time is all latency. So a program takes one head's weights for a few columns, over the whole of k,
+and loads them while the previous kernel still runs. Larger batches go to cuBLAS.
 """
 
 import torch

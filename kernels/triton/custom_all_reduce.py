@@ -1,8 +1,11 @@
-"""A one-shot all-reduce of a few tokens: addend rank writes its part into every other's received, and adds up its local.
+"""A one-shot all-reduce of part [tokens, hidden] for few tokens, alone or fused with add_rms_norm.
 
-A program has one token, and waits only for that token of the other ranks. Calls take turns with two halves of an received.
-No rank can be two calls ahead of another, since it needs that one's part to end a call, so nothing is overwritten
-unread and nothing is reset. The turn is read from the received, so a graph can replay it. All ranks add in the same order.
+Each rank writes its part into every other rank's buffer, and then adds up what it has received. All ranks add in the
+same order. A program takes one token, so it waits only for that token from the other ranks.
+
+Calls alternate between the two halves of a buffer. No rank can be two calls ahead of another, since it needs that
+rank's part to end a call. So nothing is overwritten before it is read, and nothing needs a reset. The count of calls is
+read from the buffer, so a CUDA graph can replay the kernel.
 """
 
 from torch import Tensor

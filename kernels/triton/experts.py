@@ -1,8 +1,8 @@
-"""Routed experts over a whole chunk: pack, two grouped products, one weighted reduction.
+"""Routed experts: sort the routes by expert, run two grouped GEMMs, and take each token's weighted sum.
 
-x [tokens, hidden] and routes [tokens, top_k] to [tokens, hidden]. The host never learns how many tokens an expert
-got: the grid covers the most tiles that any routing could need, and unused tiles exit at once. No sum is
-atomic, and the reduction adds in the router's order, so results repeat bit for bit.
+x [tokens, hidden] and expert ids [tokens, top_k] to [tokens, hidden]. A route is one token's use of one expert. The
+host never learns how many tokens an expert got: the grid covers the most tiles that any routing could need, and unused
+tiles exit at once. No sum is atomic, and the weighted sum adds in the router's order, so results repeat bit for bit.
 """
 
 import torch
@@ -20,7 +20,7 @@ from glm_ray.kernels.triton.gemm import multiply
 from glm_ray.kernels.triton.quantise import quantise
 from glm_ray.kernels.triton.tiles import choose_tile, is_block_scaled
 
-_MAX_TRITON_TOKENS_PER_EXPERT = 13  # for each expert, on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_TOKENS_PER_EXPERT = 13  # above this, sm90/gemm.cu is faster
 
 
 @Launcher
@@ -94,7 +94,8 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
     if sm90_pack.suits(expert_ids, num_experts):
         sm90_pack.pack(expert_ids, routes, tiles, tile_rows, num_experts)
     else:
-        scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)  # by tile, so that the table names every variant
+        # These depend on the tile and not on the routes, so a warm-up that meets every tile meets every variant.
+        scan, warps = (512, 4) if tile_rows <= 16 else (4096, 8)
         _pack((num_experts, 1), (expert_ids, routes, tiles), (tile_rows, scan), (num_routes,), warps)
     return Packing(routes, tiles, expert_ids.shape[1])
 
@@ -102,7 +103,7 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
 def _outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
-    """[tokens * top_k, hidden]"""
+    """Each route's output, before it is weighted: [tokens * top_k, hidden]."""
     tokens, num_experts = len(expert_ids), gate_up.values.shape[0]
     if skinny.suits_experts(tokens, gate_up, down, dtype):
         hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)

@@ -1,12 +1,12 @@
-"""out [rows, N] = x [rows, K] times weight [N, K] transposed: dense, or grouped by expert.
+"""out [rows, N] = x [rows, K] times weight [N, K] transposed. A row is a token, or for experts a route.
 
-One kernel serves 16-bit, per-channel FP8 and block FP8 weights. Per-channel scales wait for the epilogue;
-block scales apply at each step along K. With SWIGLU a tile's columns alternate between gate and up rows,
-so each pair meets in one thread and the product never reaches memory.
+One kernel serves 16-bit, per-channel FP8 and block FP8 weights, dense or grouped by expert. Per-channel scales are
+applied in the epilogue, and block scales at each step along K. With SWIGLU, a tile's columns alternate between gate and
+up, so that each pair meets in one thread and only the activation reaches memory.
 
-Tiles of fewer than 64 rows put the weight on the wide side of the tensor-core instruction. Rows past the
-end repeat the last one, which spares the main loop its masks. Programs that follow each other share their
-rows and then their weights, so both come from L2.
+Tiles of fewer than 64 rows swap the operands, to put the weight on the MMA's 64-wide side. Rows past the end repeat the
+last one, which spares the main loop its masks. Consecutive programs share their rows and then their weights, so both
+come from L2. tiles.py has the tile sizes.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import skinny
 from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
 
-_MAX_TRITON_TOKENS = 512  # on Hopper: from the thin products up to here, Triton is faster
+_MAX_TRITON_TOKENS = 512  # above this, sm90/gemm.cu is faster
 
 
 @Launcher
@@ -72,7 +72,7 @@ def _gemm(
     live = out_rows < stop
     x_rows = tl.minimum(out_rows, stop - 1)
     if tiles is not None:
-        if SWIGLU:  # the first product gathers from token order, and the second scatters back to it
+        if SWIGLU:  # the gate and up GEMM gathers from token order, and the down GEMM scatters back to it
             x_rows = tl.load(routes + x_rows) // TOP_K
         else:
             out_rows = tl.load(routes + x_rows)
@@ -168,14 +168,13 @@ def swiglu(x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | N
 
 
 def linear_plain(x: Tensor, weight: Tensor) -> Tensor:
-    """By a weight that is never FP8. cuBLAS does all but few tokens."""
     if skinny.suits_plain(x, weight):
         return skinny.multiply(Activations(x), Weight(weight), x.dtype, gated=False)
     return torch.mm(x, weight.T)
 
 
 def linear_float32(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """16-bit products are exact in float32, and are summed there. cuBLAS does all but few tokens with no `out`."""
+    """Multiplying two 16-bit values is exact in float32, so the operands need not be widened first."""
     if out is None and skinny.suits_plain(x, weight):
         return skinny.multiply(Activations(x), Weight(weight), torch.float32, gated=False)
     return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)

@@ -1,10 +1,12 @@
-"""Causal grouped attention for a few tokens of each sequence, whose positions only the device knows.
+"""Causal GQA for decode and verify steps, in which only the device knows the positions.
 
-q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]. FlashInfer plans from
-lengths on the host, which takes time, and doesn't know how many drafts the step before kept. A program takes one
-key-value head of one sequence, with the queries of all its tokens, so drafts read no more of the cache than a single token
-does. Keys are split to fill the GPU. Unless there are hundreds of sequences, a long context is split in any case, or
-the step would wait for its few programs.
+q [tokens, heads, width] and cache [pages, page size, 2, key_value, width] to [tokens, heads, width]. FlashInfer is not
+used because it plans from lengths on the host, which takes time, and the host doesn't yet know how many drafts the
+previous step accepted.
+
+A program takes one KV head of one sequence, with the queries of all its tokens, so drafts read no more of the cache
+than one token does. Keys are split between programs to fill the GPU. Unless there are hundreds of sequences, a long
+context is split even on a full GPU, or the step would wait for its few programs.
 """
 
 import math
@@ -20,7 +22,7 @@ from glm_ray.kernels.triton.splits import count_splits, merge_splits
 
 _STAGES = 2
 _LONG_SPLITS, _MAX_PROGRAMS = 8, 2048
-_LONG_KEYS = 1024  # on a full GPU, no split_keys is cut shorter than this
+_LONG_KEYS = 1024  # on a full GPU, no split is made shorter than this
 
 
 @Launcher
@@ -70,7 +72,7 @@ def _gqa_decode(
     sums, total = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, WIDTH), tl.float32)
     for start in range(first, stop, TILE_KEYS):
         order = start + tl.arange(0, TILE_KEYS)
-        position = tl.minimum(order, stop - 1)  # later tokens of the cache may hold NaNs
+        position = tl.minimum(order, stop - 1)  # later entries of the cache may hold NaNs
         page = tl.load(table + position // PAGE_SIZE).to(tl.int64)
         source = cache + (page * PAGE_STRIDE + (position % PAGE_SIZE * 2 * HEADS + head) * WIDTH)[:, None] + columns
         scores = tl.dot(queries, tl.trans(tl.load(source).to(queries.dtype)))
@@ -96,9 +98,12 @@ def gqa_decode(
     group, programs = query_heads // heads, tokens // tokens_per_seq * heads
     splits = max(count_splits(programs), min(_LONG_SPLITS, _MAX_PROGRAMS // programs))
     tile = max(16, next_power_of_2(tokens_per_seq * group))
-    tile_keys = 128 if tile <= 32 and width <= 128 else 64  # which fits the smallest shared memory
-    log_sums = q.new_empty(tokens * query_heads * splits * (splits > 1), dtype=torch.float32)
-    parts, out = log_sums.new_empty((len(log_sums), width)), torch.empty_like(q) if out is None else out
+    tile_keys = 128 if tile <= 32 and width <= 128 else 64  # so that it fits every GPU's shared memory
+    num_parts = tokens * query_heads * splits if splits > 1 else 0
+    log_sums = q.new_empty(num_parts, dtype=torch.float32)
+    parts = log_sums.new_empty((num_parts, width))
+    if out is None:
+        out = torch.empty_like(q)
     layout = (whole_tile(width, "head_dim"), page_size, cache.stride(0))
     _gqa_decode(
         (programs, splits),

@@ -1,7 +1,8 @@
-"""The indexer's keys and queries: layer norm, rope, K-pool and FP8, straight from their projections.
+"""The keys and queries of DSA's indexer: layer norm, rope, K-pool and FP8, straight from their projections.
 
-A program takes one token: all of its queries, or the key of the pool that it ends. That pool's earlier tokens lie in this
-step, or in the window that the sequence kept from the last.
+projected [tokens, stride] goes to keys [pages, pools per page, width], and q [tokens, heads, width] to FP8. A program
+takes one token, since the norm and the scales need whole heads: all of its queries, or the key of the pool that it
+ends. That pool's earlier tokens lie in this step, or in the window that the sequence kept from the previous one.
 """
 
 import torch

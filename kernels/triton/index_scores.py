@@ -1,8 +1,10 @@
-"""The indexer's scores: FP8 q [tokens, heads, width] against paged FP8 keys, to float32 [tokens, keys].
+"""The scores of DSA's indexer: FP8 q [tokens, heads, width] against paged FP8 keys, to float32 [tokens, keys].
 
-A program keeps the queries of a few tokens of one sequence, and streams a share of their keys past them. Keys lie on the
-wide side of the product, so the sum over heads stays almost wholly within a thread.
+A program keeps the queries of a few tokens of one sequence, and goes through a share of their keys. The keys are the
+MMA's left operand, so the sum over heads stays almost wholly within a thread.
 """
+
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,9 +15,17 @@ from glm_ray.kernels.interface import AttentionMetadata, Selection
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import indexer as sm90
 
+
+class _Tile(NamedTuple):
+    tokens: int
+    keys: int
+    warps: int
+    stages: int
+
+
+_CHUNK_TILE = _Tile(tokens=8, keys=64, warps=4, stages=5)
+_DECODE_TILE = _Tile(tokens=1, keys=128, warps=4, stages=5)
 _WANTED_PROGRAMS = 1024
-_CHUNK_TILE = (8, 64, 4, 5)  # tokens, keys, warps, stages
-_SINGLE_TILE = (1, 128, 4, 5)
 
 
 @Launcher
@@ -78,12 +88,11 @@ def index_scores(
     scores: Tensor,
     one_sequence: bool,
 ) -> None:
-    """The width of `scores` is a multiple of 16."""
     if one_sequence and sm90.suits_scoring(q, keys):
         sm90.score(q, weights, keys, metadata, selection, first_token, scores)
         return
     tokens, scores_width = scores.shape
-    tile_tokens, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _SINGLE_TILE
+    tile_tokens, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _DECODE_TILE
     tiles, count = cdiv(tokens, tile_tokens), selection.slot_mapping.shape[1]
     _index_scores(
         (tiles, min(cdiv(_WANTED_PROGRAMS, tiles), cdiv(scores_width, 2 * tile_keys))),

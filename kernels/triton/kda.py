@@ -1,8 +1,11 @@
-"""Kimi delta attention for single tokens, its inputs' convolutions and gates, and the norm of its output.
+"""KDA for decodes, the convolutions and gates that all its kernels share, and the norm of its output.
 
-A step is bound by reading and writing the float32 matrices [heads, value, key]. A program takes some value tokens of
-one head, so both sums run along a token, and works out that head's q, k and decay for itself.
+qkv [tokens, 3 * heads * width] to out [tokens, heads * width]. A decode is bound by reading and writing the float32
+state matrices [heads, value, key]. A program takes a few rows of one head's matrix, so that both sums run along a row,
+and works out that head's q, k and decay for itself.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +18,8 @@ from glm_ray.kernels.interface import KdaWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
 
 _L2_EPS = tl.constexpr(interface.L2_EPS)
-# Values, warps. Given more warps, the compiler divides a token between them, and every sum needs a barrier.
-DECODE_TILE = (8, 1)
+DECODE_TILE_VALUES = 8
+DECODE_WARPS = 1  # with more, the compiler divides a matrix's row between them, and every sum needs a barrier
 
 
 @triton.jit
@@ -30,7 +33,7 @@ def convolve(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """With SiLU, in float32. Tokens before the sequence's first in this step are in its window."""
+    """The short convolution and SiLU, in float32. The tokens of earlier steps are in the sequence's window."""
     total = tl.zeros((tokens + channels).shape, tl.float32)
     for tap in tl.static_range(TAPS):
         source = tokens - (TAPS - 1) + tap
@@ -112,11 +115,20 @@ def _gated_norm(
     tl.store(out + offsets, y * tl.sigmoid(tl.load(gate + offsets, inside, 0.0).to(tl.float32)), inside)
 
 
-def kda_layout(weights: KdaWeights, matrices: Tensor, windows: Tensor) -> tuple[float, int, int, int, int]:
-    """The lowest log decay, taps, heads, their width, and the windows' stride from block to block."""
+class KdaLayout(NamedTuple):
+    """The first constants of the KDA kernels, in their order."""
+
+    lowest_log_decay: float
+    taps: int
+    heads: int
+    width: int
+    window_stride: int  # from one block of state to the next
+
+
+def kda_layout(weights: KdaWeights, matrices: Tensor, windows: Tensor) -> KdaLayout:
     _, heads, width, _ = matrices.shape
     width = whole_tile(width, "linear_attn_config.head_dim")
-    return weights.lowest_log_decay, weights.taps.shape[0], heads, width, windows.stride(0)
+    return KdaLayout(weights.lowest_log_decay, weights.taps.shape[0], heads, width, windows.stride(0))
 
 
 def kda_decode(
@@ -129,12 +141,12 @@ def kda_decode(
     slots: Tensor,
     out: Tensor,
 ) -> None:
-    tile = min(DECODE_TILE[0], matrices.shape[2])
+    tile = min(DECODE_TILE_VALUES, matrices.shape[2])
     _kda_decode(
         (slots.shape[0], out.shape[1] // tile),
-        (qkv, forget, beta, *weights[:3], matrices, windows, slots, out),
+        (qkv, forget, beta, weights.taps, weights.forget_bias, weights.forget_rate, matrices, windows, slots, out),
         (*kda_layout(weights, matrices, windows), matrices.stride(0), tile),
-        warps=DECODE_TILE[1],
+        warps=DECODE_WARPS,
     )
 
 

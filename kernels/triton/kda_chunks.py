@@ -1,4 +1,4 @@
-"""Kimi delta attention for whole chunks, in tiles of 32 rows.
+"""KDA for whole chunks, in tiles of 32 tokens. The shapes are those of kda.py.
 
 Within a tile the recurrence is a triangular system that doesn't involve the state, so the first kernel solves all
 tiles at once, convolutions and gates included. With G the running sum of log decays in the tile, it leaves
@@ -6,12 +6,12 @@ tiles at once, convolutions and gates included. With G the running sum of log de
     A = beta * (k e^G)(k e^-G)^T below the diagonal      T = (I + A)^-1      P = (q e^G)(k e^-G)^T on and below it
     W = -T (beta k e^G)      U = T (beta v)      Q = q e^G      K = k e^(G_last - G)
 
-The second carries the state S [value, key] through a sequence's tiles, in registers, with four products each:
+The second carries the state S [value, key] through a sequence's tiles, in registers, with four GEMMs each:
 
     N = U + W S^T      out = Q S^T + P N      S = S e^G_last + N^T K
 
 A log decay is above -5, so G, measured from the tile's middle, stays within 80, and its exponentials within float32.
-That is what limits a tile's rows.
+That is what limits a tile's tokens.
 """
 
 import torch
@@ -25,12 +25,14 @@ from glm_ray.kernels.sm90 import kda as sm90
 from glm_ray.kernels.triton.kda import convolve, kda_layout, log_decay, unit_length
 
 _SOLVE_WARPS = 4
-_CARRY_TILE = (64, 4, 3)  # values, warps, stages
+_CARRY_TILE_VALUES = 64
+_CARRY_WARPS = 4
+_CARRY_STAGES = 3
 
 
 @triton.jit
 def _inverse(lower: tl.tensor) -> tl.tensor:
-    """Of I + `lower`, by joining diagonal blocks in pairs. A power series would cancel badly when keys repeat."""
+    """Inverts I + `lower` by joining diagonal blocks in pairs. A power series would cancel badly when keys repeat."""
     SIZE: tl.constexpr = lower.shape[0]
     rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ columns == 1, -lower, 0.0))
@@ -83,7 +85,7 @@ def _solve_tiles(
 
     q = unit_length(convolve(qkv, window, taps, tokens, first_token, channels, 3 * ALL, TAPS))
     tl.store(solved + 2 * WIDTH + columns, q * from_start * WIDTH**-0.5, live)
-    # Above the diagonal these products may overflow.
+    # Above the diagonal these values may overflow.
     tl.store(
         solved + 4 * WIDTH + earlier, tl.where(earlier <= order, tl.dot(q * faded, restored), 0.0) * WIDTH**-0.5, live
     )
@@ -117,7 +119,7 @@ def _carry_state(
     order, columns = tl.arange(0, TILE), tl.arange(0, WIDTH)[None, :]
     matrices += (head * WIDTH + values[:, None]) * WIDTH + columns
     state = tl.load(matrices + tl.load(sequence).to(tl.int64) * MATRIX_STRIDE)
-    # Only a product's operands are fetched ahead of the loop, so U is made one.
+    # Triton pipelines only the loads that feed a dot, so U is multiplied by the identity.
     identity = tl.where(values[:, None] == values[None, :], 1.0, 0.0).to(solved.dtype.element_ty)
     for segment in range(tl.load(sequence + 1), tl.load(sequence + 2)):
         first, stop = tl.load(segments + 4 * segment), tl.load(segments + 4 * segment + 1)
@@ -153,17 +155,27 @@ def kda_chunks(
     (_, heads, width, _), num_tiles = matrices.shape, runs.tiles.shape[0]
     solved = qkv.new_empty((qkv.shape[0], heads, 4 * width + KDA_TILE_TOKENS))
     decays = qkv.new_empty((num_tiles, heads, width), dtype=torch.float32)
-    tensors = (qkv, forget, beta, *weights[:3], windows, runs.tiles, solved, decays)
-    lowest, taps, *_, window_stride = layout = kda_layout(weights, matrices, windows)
-    if sm90.suits(qkv, taps, width):
-        sm90.solve_tiles(num_tiles * heads, tensors, lowest, heads, window_stride)
+    tensors = (
+        qkv,
+        forget,
+        beta,
+        weights.taps,
+        weights.forget_bias,
+        weights.forget_rate,
+        windows,
+        runs.tiles,
+        solved,
+        decays,
+    )
+    layout = kda_layout(weights, matrices, windows)
+    if sm90.suits(qkv, layout.taps, width):
+        sm90.solve_tiles(num_tiles * heads, tensors, layout.lowest_log_decay, heads, layout.window_stride)
     else:
         _solve_tiles((num_tiles * heads, 1), tensors, (*layout, KDA_TILE_TOKENS), warps=_SOLVE_WARPS)
-    tile_values, warps, stages = _CARRY_TILE
-    tile_values = min(tile_values, width)
+    tile_values = min(_CARRY_TILE_VALUES, width)
     _carry_state(
         (heads * width // tile_values, runs.sequences.shape[0]),
         (solved, decays, runs.sequences, runs.segments, matrices, out),
-        (heads, width, matrices.stride(0), KDA_TILE_TOKENS, tile_values, stages),
-        warps=warps,
+        (heads, width, matrices.stride(0), KDA_TILE_TOKENS, tile_values, _CARRY_STAGES),
+        warps=_CARRY_WARPS,
     )

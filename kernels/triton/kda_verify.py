@@ -1,8 +1,8 @@
-"""Kimi delta attention for the few tokens of each sequence that verify its drafts.
+"""KDA for a verify step, in which each sequence has a few tokens. The shapes are those of kda.py.
 
-It runs twice: first for the outputs, which leaves the state alone, and then to move the state past the tokens that were
-kept. A copy of the state for each token would cost more memory, and more traffic. Programs are those of a single step,
-and keep their part of the matrix in registers from token to token.
+It runs twice: first for the outputs, which leaves the state alone, and then to advance the state past the tokens that
+were accepted. A copy of the state for each token would cost more memory, and more traffic. Programs are tiled as for a
+decode, and keep their part of the matrix in registers from token to token.
 """
 
 from torch import Tensor
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
-from glm_ray.kernels.triton.kda import DECODE_TILE, convolve, kda_layout, log_decay, unit_length
+from glm_ray.kernels.triton.kda import DECODE_TILE_VALUES, DECODE_WARPS, convolve, kda_layout, log_decay, unit_length
 
 
 @Launcher
@@ -70,10 +70,22 @@ def kda_verify(
     out: Tensor | None,
     counts: Tensor | None,
 ) -> None:
-    tile = min(DECODE_TILE[0], matrices.shape[2])
+    tile = min(DECODE_TILE_VALUES, matrices.shape[2])
     _kda_verify(
         (slots.shape[0] // tokens_per_seq, forget.shape[1] // tile),
-        (qkv, forget, beta, *weights[:3], matrices, windows, slots, out, counts),
+        (
+            qkv,
+            forget,
+            beta,
+            weights.taps,
+            weights.forget_bias,
+            weights.forget_rate,
+            matrices,
+            windows,
+            slots,
+            out,
+            counts,
+        ),
         (*kda_layout(weights, matrices, windows), matrices.stride(0), tokens_per_seq, tile),
-        warps=DECODE_TILE[1],
+        warps=DECODE_WARPS,
     )

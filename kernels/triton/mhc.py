@@ -1,10 +1,12 @@
-"""Four residual streams [tokens, 4, hidden] (mHC), from one sublayer's output to the next one's normed input.
+"""mHC's four residual streams [tokens, 4, hidden], from one sublayer's output to the next one's normed input.
 
-The gates depend on the whole updated token, so the streams are read twice. The first kernel updates a tile of them, and
-while it is in cache works out its part of the gates' logits and of the token's squares. The second takes one token per
-program, to weigh the streams, normalise and quantise. Its last programs instead balance the mixing matrices of 16
-tokens each: only the next call needs those, and the rounds are a long chain that would hold up every token. Without
-`streams` it has only those programs.
+The gates depend on all of a token's updated streams, so those are read twice. The first kernel updates a tile of some
+tokens by a span of columns. While the tile is in cache, it works out that span's part of the gates' logits and of the
+sum of squares.
+
+The second kernel takes one token per program, to weigh the streams, normalise and quantise. Its last programs instead
+balance the mixing matrices of 16 tokens each: only the next call needs those, and Sinkhorn's rounds are a long chain
+that would hold up every token. Without `streams` it has only those programs, and sm90/mhc_mix.cu has done the rest.
 """
 
 import torch
@@ -18,10 +20,11 @@ from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import mhc as sm90
 from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
-# A token of `parts` has the logits for reading (4), writing (4) and mixing (16), and then the sum of squares.
+# For each token and span, `parts` has the logits for reading (4), writing (4) and mixing (16), and the sum of squares.
 _WRITE, _MIX, _SQUARES, _PART = (tl.constexpr(column) for column in (4, 8, 24, 32))
 _GATES = tl.constexpr(20)
-_UPDATE_TILE = (16, 128, 4)  # tokens, columns, warps
+_UPDATE_TILE_TOKENS = 16
+_MIN_SPAN_COLUMNS = 128
 _MAX_SPANS = 32  # with more, Triton 3.6 never finishes compiling their sum
 _BALANCED_TOKENS = 16
 
@@ -56,7 +59,7 @@ def _mhc_update(
             for source in tl.static_range(4):
                 new += tl.load(gate + 4 + 4 * source) * old[source]
             tl.store(streams + target * HIDDEN, new, inside)
-        # Were the products fed directly, the compiler would repeat all the above in every warp's operand layout.
+        # If the dots took these values directly, the compiler would repeat the work above in each warp's layout.
         tl.debug_barrier()
 
     total, squares = tl.zeros((TILE_TOKENS, _PART), tl.float32), tl.zeros((TILE_TOKENS, 1), tl.float32)
@@ -81,7 +84,7 @@ def _logits(
     SPANS: tl.constexpr,
     TILE_SPANS: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, which]"""
+    """Adds up the spans' parts of the logits `which`, to [tokens, which]."""
     spans = tl.arange(0, TILE_SPANS)[None, :, None]
     parts += (tokens[:, None, None] * SPANS + spans) * _PART
     squares = tl.sum(tl.load(parts + _SQUARES, spans < SPANS, 0.0), 1)
@@ -152,27 +155,27 @@ def mhc_mix(
     group: int | None,
 ) -> tuple[Tensor, Activations, Tensor]:
     tokens, _, hidden = streams.shape
-    (tile_tokens, span, warps), is_one_pass = _UPDATE_TILE, sm90.suits(streams, group)
-    span = hidden if is_one_pass else max(span, next_power_of_2(hidden) // _MAX_SPANS)
+    is_one_pass = sm90.suits(streams, group)
+    span = hidden if is_one_pass else max(_MIN_SPAN_COLUMNS, next_power_of_2(hidden) // _MAX_SPANS)
     spans, out = cdiv(hidden, span), NormOutputs(tokens, weight, eps, group)
     parts = streams.new_empty((tokens, spans, _PART.value), dtype=torch.float32)
     new_gates = parts.new_empty((tokens, _GATES.value))
+    read_programs = cdiv(tokens, _BALANCED_TOKENS)
     if is_one_pass:
         sm90.mix(streams, update, gates, connection, parts, out.tensors, eps)
     else:
-        tensors = (streams, update, gates, connection.projection, parts)
-        _mhc_update((cdiv(tokens, tile_tokens) * spans, 1), tensors, (hidden, tile_tokens, span), (tokens,), warps, 1)
+        _mhc_update(
+            (cdiv(tokens, _UPDATE_TILE_TOKENS) * spans, 1),
+            (streams, update, gates, connection.projection, parts),
+            (hidden, _UPDATE_TILE_TOKENS, span),
+            (tokens,),
+            stages=1,
+        )
+        read_programs += tokens
     _mhc_read(
-        (tokens * (not is_one_pass) + cdiv(tokens, _BALANCED_TOKENS), 1),
+        (read_programs, 1),
         (parts, None if is_one_pass else streams, connection.scale, connection.base, new_gates, *out.tensors),
-        (
-            connection.eps,
-            connection.rounds,
-            spans,
-            next_power_of_2(spans),
-            _BALANCED_TOKENS,
-            *out.constants,
-        ),
+        (connection.eps, connection.rounds, spans, next_power_of_2(spans), _BALANCED_TOKENS, *out.constants),
         (tokens,),
         out.warps,
     )

@@ -1,8 +1,8 @@
-"""Absorbed latent attention, dense or sparse: q [heads, tokens, rank + rope width] to [heads, tokens, rank].
+"""Absorbed MLA, over all keys or DSA's selection: q [heads, tokens, rank + rope width] to [heads, tokens, rank].
 
-Each token has its own keys, so a program takes one token, and all its heads split_keys each tile of keys that it gathers. A
-rank has too few heads to fill a tensor-core tile, so the keys lie on the wide side of both products. When tokens are
-few, each one's keys are split between programs, and a second kernel merges the parts in a fixed order.
+Each token has its own keys, so a program takes one token, and all its heads share each tile of keys that it gathers.
+One GPU has too few heads to fill the MMA's 64-wide side, so the keys lie on that side in both GEMMs. When tokens are
+few, each one's keys are split between programs, and splits.py merges the parts in a fixed order.
 """
 
 import math
@@ -34,7 +34,7 @@ def _locate(
     POOL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The cache tokens of a token's keys. Past `stop` the last is repeated, since other tokens may hold NaNs."""
+    """Where a token's keys lie in the cache. Past `stop` the last is repeated, since other entries may hold NaNs."""
     index = tl.minimum(order, stop - 1).to(tl.uint32)
     position = index + skipped
     if selected is None:
@@ -151,22 +151,25 @@ def mla_attention(
     q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
 ) -> Tensor:
     heads, tokens, _ = q.shape
-    rank = cache.latents.shape[2]
+    layout = cache_layout(cache)
+    rank, is_tuned = layout.rank, sm90.suits(q, cache, layout)
     tile = choose_mla_tile(heads, q.device)
     programs = tokens * cdiv(heads, tile.heads)
+    splits = count_splits(tokens, sm90.resident_blocks(q.device)) if is_tuned else count_splits(programs)
     selected, pool = selection or (None, 1)
-    count, log2_scale = 0 if selected is None else selected.shape[1], scale * math.log2(math.e)
-    splits = count_splits(tokens, sm90.resident_blocks(q.device)) if sm90.suits(q, cache) else count_splits(programs)
-    splits = min(splits, cdiv(count * pool, _MIN_SPLIT_KEYS) or splits)
+    count = 0 if selected is None else selected.shape[1]
+    if count:
+        splits = min(splits, cdiv(count * pool, _MIN_SPLIT_KEYS))
+    log2_scale = scale * math.log2(math.e)
     num_parts = tokens * heads * splits if splits > 1 else 0
     out = q.new_empty((heads, tokens, rank))
     parts, log_sums = q.new_empty((num_parts, rank), dtype=torch.float32), q.new_empty(num_parts, dtype=torch.float32)
     tensors = (q, *cache, metadata.positions, metadata.slots, metadata.page_tables, selected, out, parts, log_sums)
     integers = (tokens, splits, metadata.page_tables.shape[1])
-    if sm90.suits(q, cache):
-        sm90.attend(tensors, integers, cache_layout(cache), log2_scale, heads, count, pool)
+    if is_tuned:
+        sm90.attend(tensors, integers, layout, log2_scale, heads, count, pool)
     else:
-        constants = (*cache_layout(cache), log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
+        constants = (*layout, log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
         _mla_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
     if splits > 1:
         merge_splits(parts, log_sums, out, splits)

@@ -1,20 +1,21 @@
-"""What latent attention does to a token between its projections: norms, turns of adjacent pairs, and the cache write.
+"""MLA's work between its projections: norms, rope on adjacent pairs of columns, and the cache write.
 
-One program takes one token of the fused down-projection, or all heads' rope parts of one token of queries.
+A norm needs a whole token, so one program takes one token of the fused down projection [tokens, query rank + rank +
+rope width + padding], or the rope parts of all heads of one token of q [tokens, heads, width].
 """
 
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from glm_ray.kernels.interface import Activations, MlaCache
+from glm_ray.kernels.interface import Activations, MlaCache, MlaLayout
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait, whole_tile
 from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
 
 @triton.jit
 def rotate_pairs(x: tl.tensor, cos_sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
-    """The first ROPE columns of float32 x [any, width], by the cosines and sines at `cos_sin`."""
+    """Rotates the first ROPE columns of float32 x [any, width], by the cosines and sines at `cos_sin`."""
     pairs = 2 * tl.arange(0, x.shape[1] // 2)[None, :]
     cos, sin = tl.load(cos_sin + pairs, pairs < ROPE, 1.0), tl.load(cos_sin + pairs + 1, pairs < ROPE, 0.0)
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
@@ -82,13 +83,13 @@ def _rotate_ends(
     tl.store(ends, rotated, heads < HEADS)
 
 
-def cache_layout(cache: MlaCache) -> tuple[int, int, int, int, int]:
-    """Rank, rope width, page size, and the two parts' strides from page to page."""
+def cache_layout(cache: MlaCache) -> MlaLayout:
     latents, rope_keys = cache
     _, page_size, rank = latents.shape
-    rope = 0 if rope_keys is None else whole_tile(rope_keys.shape[2], "qk_rope_head_dim")
-    rope_stride = 0 if rope_keys is None else rope_keys.stride(0)
-    return whole_tile(rank, "kv_lora_rank"), rope, page_size, latents.stride(0), rope_stride
+    rope_width = rope_stride = 0
+    if rope_keys is not None:
+        rope_width, rope_stride = whole_tile(rope_keys.shape[2], "qk_rope_head_dim"), rope_keys.stride(0)
+    return MlaLayout(whole_tile(rank, "kv_lora_rank"), rope_width, page_size, latents.stride(0), rope_stride)
 
 
 def store_mla_cache(

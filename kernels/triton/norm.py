@@ -1,6 +1,6 @@
 """Residual addition, RMS norm and FP8 quantisation in one pass over [tokens, hidden].
 
-A program holds a whole token in registers, so the token is read once for the sum, the norm and the peaks.
+A program holds a whole token in registers, so it is read once for the sum, the norm and the FP8 scales.
 """
 
 from torch import Tensor
@@ -25,7 +25,7 @@ def store_normed(
     NUM_GROUPS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ) -> None:
-    """The norm of one token: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
+    """Stores the norm of one token: plain, and quantised if `values` is given. `x` and `weights` end in zeros."""
     TILE: tl.constexpr = x.shape[0]
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
@@ -48,7 +48,7 @@ class NormOutputs:
         plain = weight.new_empty((tokens, width))
         values, scales = (None, None) if group is None else empty_fp8(plain, group)
         tile = next_power_of_2(width)
-        group = group or width  # the whole token, or else a power of two
+        group = group or width  # a group is the whole width, or else a power of two
         self.tensors = weight, plain, values, scales
         self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
         self.warps = 8 if tile > 2048 else 4

@@ -1,5 +1,6 @@
-"""Head norms, rotary positions and the write into the paged cache, straight from the fused qkv product.
+"""Head norms, rotary positions and the write into the paged cache, straight from the fused qkv GEMM.
 
+qkv [tokens, all heads * width] goes to q [tokens, heads, width] and cache [pages, page size, 2, key_value, width].
 A program takes up to 32 heads of one token, whether query, key or value heads, and masks tell them apart.
 Each element loads its rotation partner again (from L1) instead of shuffling it between lanes.
 """

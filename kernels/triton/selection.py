@@ -1,9 +1,10 @@
-"""The exact best `count` of each row of scores [rows, keys], as cache rows in order of position.
+"""DSA's selection: the exact best `count` of each row of scores [tokens, keys], as a slot mapping in position order.
 
-A program takes one row, and reads it twice. The first reading folds it into 2 * count running maxima. The count-th
-best of those is a score that at threshold `count` keys reach, and as a rule fewer than twice as many. The second lists
-these candidates. They fit in registers, where bisection finds the exact threshold. If they don't, as when many scores
-tie, the bisection reads the whole row in each round instead. Nothing is atomic, and ties go to the earlier position.
+A program takes one token's row, and reads it twice. The first pass folds it into 2 * count running maxima. The count-th
+best of those is a score that at least `count` keys reach, and as a rule fewer than twice as many. The second pass lists
+these candidates. They fit in registers, where bisection finds the exact threshold. If they don't fit, as when many
+scores tie, the bisection reads the whole row in each round instead. Nothing is atomic, and ties go to the earlier
+position.
 """
 
 import torch
@@ -55,7 +56,7 @@ def _bisect(keys: tl.tensor, MIN_COUNT: tl.constexpr, MAX_COUNT: tl.constexpr) -
 
 @triton.jit
 def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """A key that at threshold COUNT reach and at most COUNT exceed, and how many exceed it.
+    """A key that at least COUNT reach and at most COUNT exceed, and how many exceed it.
 
     The bounds move to keys that the row has, so that a row of few values is read few times.
     """
@@ -82,7 +83,10 @@ def _bisect_row(scores: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, TILE: t
 def _list_reaching(
     threshold: tl.tensor, scores: tl.tensor, seen: tl.tensor, width: tl.tensor, out: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Write the positions of the first TILE scores that reach `threshold`, and count them all. Few do, so go by words."""
+    """Writes the positions of the first TILE scores that reach `threshold`, and returns how many reach it in all.
+
+    Few scores do, so each 16 become a word of flags, and the loop runs over the flags that are set.
+    """
     words, bits, listed = tl.arange(0, TILE // _WORD) * _WORD, tl.arange(0, _WORD)[None, :], 0
     for start in range(0, seen, TILE):
         order = start + words[:, None] + bits
@@ -180,7 +184,6 @@ def _select_best(
 def select_best(
     scores: Tensor, first_outputs: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
-    """The width of `scores` is a multiple of 16."""
     if sm90.suits_selecting(scores, first_outputs, selection, page_size):
         sm90.select(scores, first_outputs, selection, first_token, page_size)
         return

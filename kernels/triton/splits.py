@@ -1,8 +1,9 @@
 """Merges the parts of an attention whose keys were split between programs, in a fixed order.
 
-parts [tokens, heads, splits, width] are each normalised, and log_sums [tokens, heads, splits] are the base-2 logarithms of
-their softmax's sums: minus infinity for a part that had no key, which is then not read. Many tokens have few splits, and
-a program then takes several heads. Both ways are one variant, so that no number of tokens can need another.
+parts [tokens, heads, splits, width] are each normalised. log_sums [tokens, heads, splits] are their log-sum-exps, to
+base 2. That is minus infinity for a part that had no key, which is then not read. A program takes one head of one
+token, or several heads when there are few splits. One variant has both ways, so that no number of tokens can need
+another.
 """
 
 from torch import Tensor
@@ -67,13 +68,14 @@ def _merge_splits(
 
 
 def count_splits(programs: int, wanted: int = _WANTED_PROGRAMS) -> int:
-    """As many as fill the GPU."""
+    """As many splits as fill the GPU."""
     return max(1, min(_MAX_SPLITS.value, wanted // programs))
 
 
 def merge_splits(parts: Tensor, log_sums: Tensor, out: Tensor, splits: int) -> None:
-    """Into out [heads, tokens, width]."""
+    """Merges into out [heads, tokens, width]."""
     heads, tokens, width = out.shape
-    tile, items = min(width, 256), _TILE_PARTS.value // _FEW_SPLITS.value if splits <= _FEW_SPLITS.value else 1
+    tile = min(width, 256)
+    items = _TILE_PARTS.value // _FEW_SPLITS.value if splits <= _FEW_SPLITS.value else 1
     grid = (cdiv(tokens * heads, items), width // tile)
     _merge_splits(grid, (parts, log_sums, out), (heads, width, tile), (tokens, splits), stages=1)

@@ -1,7 +1,7 @@
-"""Tile sizes of the matrix products and of latent attention, fixed so that nothing is tuned or compiled while serving.
+"""Tile sizes of the GEMMs and of MLA. They are fixed, so that nothing is tuned or compiled while serving.
 
-Each step of a table spans at least a factor of two in rows, so a warm-up over the powers of two meets
-every entry. The entries come from a sweep on an H200; other GPUs get as many stages as fit.
+Each entry of a table spans at least a factor of two in rows, so a warm-up over the powers of two meets them all. The
+entries come from a sweep on an H200. Other GPUs get as many stages as fit their shared memory.
 """
 
 from math import inf
@@ -23,27 +23,32 @@ class Tile(NamedTuple):
     stages: int
 
 
-# (most rows per matrix, tile for plain or per-channel weights, tile for block-scaled weights).
-# The two expert products share one packing, so their entries have the same limits and tile rows.
-_TABLES: dict[GemmKind, list[tuple[float, Tile, Tile]]] = {
+class _Entry(NamedTuple):
+    max_rows: float  # for each matrix: all the tokens, or an expert's on average
+    plain: Tile  # also for per-channel scales
+    block_scaled: Tile
+
+
+# The experts' two GEMMs share one packing, so their entries have the same limits and the same rows in a tile.
+_TABLES: dict[GemmKind, list[_Entry]] = {
     "dense": [
-        (16, Tile(16, 64, 256, 4, 6), Tile(16, 64, 128, 4, 8)),
-        (128, Tile(64, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)),
-        (512, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 3)),
-        (2048, Tile(128, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
-        (inf, Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
+        _Entry(16, Tile(16, 64, 256, 4, 6), Tile(16, 64, 128, 4, 8)),
+        _Entry(128, Tile(64, 64, 128, 4, 6), Tile(64, 64, 128, 4, 6)),
+        _Entry(512, Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 3)),
+        _Entry(2048, Tile(128, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
+        _Entry(inf, Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
     ],
     "expert_gate_up": [
-        (13, Tile(16, 128, 128, 4, 5), Tile(16, 128, 128, 4, 5)),
-        (28, Tile(32, 128, 128, 4, 5), Tile(32, 128, 128, 4, 5)),
-        (96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
-        (inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
+        _Entry(13, Tile(16, 128, 128, 4, 5), Tile(16, 128, 128, 4, 5)),
+        _Entry(28, Tile(32, 128, 128, 4, 5), Tile(32, 128, 128, 4, 5)),
+        _Entry(96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
+        _Entry(inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     ],
     "expert_down": [
-        (13, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
-        (28, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
-        (96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
-        (inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
+        _Entry(13, Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
+        _Entry(28, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
+        _Entry(96, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 4)),
+        _Entry(inf, Tile(128, 256, 128, 8, 4), Tile(64, 128, 128, 4, 4)),
     ],
 }
 _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages: barriers and scales
@@ -54,8 +59,8 @@ def is_block_scaled(weight: Weight) -> bool:
 
 
 def choose_tile(kind: GemmKind, rows_per_matrix: float, weight: Weight, block_scaled: bool) -> Tile:
-    entry = next(entry for entry in _TABLES[kind] if rows_per_matrix <= entry[0])
-    tile = entry[2] if block_scaled else entry[1]
+    entry = next(entry for entry in _TABLES[kind] if rows_per_matrix <= entry.max_rows)
+    tile = entry.block_scaled if block_scaled else entry.plain
     if is_block_scaled(weight):  # a step along the depth must stay under one scale
         tile = tile._replace(depth_bytes=min(tile.depth_bytes, weight.block[1]))
     room_bytes = devices.architecture(weight.values.device).shared_memory_bytes - _BARRIER_BYTES

@@ -90,7 +90,8 @@ def _grouped_top_k(
 
 
 def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    (tokens, experts), routes = logits.shape, routing.top_k + routing.adds_shared
+    tokens, experts = logits.shape
+    routes = routing.top_k + 1 if routing.adds_shared else routing.top_k
     expert_ids = logits.new_empty((tokens, routes), dtype=torch.int32)
     weights = logits.new_empty((tokens, routes))
     scoring = (routing.scoring == "sigmoid", routing.renormalise, routing.num_groups, routing.kept_groups)

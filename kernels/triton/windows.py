@@ -1,7 +1,7 @@
-"""Keeps the last few tokens of x [tokens, width] of each sequence, in windows [blocks, size, width].
+"""Keeps each sequence's last few tokens of x [tokens, width], in windows [blocks, size, width].
 
-A program takes some columns of one sequence, and goes through its checkpoints in order. The sequence's window window
-is the last that it writes, so every checkpoint still finds the old one.
+A program takes some columns of one sequence, and goes through its checkpoints in order. The sequence's own window is
+the last that it writes, so every checkpoint still finds the old one.
 """
 
 from torch import Tensor

@@ -52,7 +52,7 @@ def test_matches_the_reference(tokens, spread, shape, form):
         normal(tokens, hidden) * 0.3,
         limit,
     )
-    # In FP8, a last-bit difference after the first product can move a value to the next of its 8 steps per octave.
+    # In FP8, a last-bit difference after the first GEMM can move a value to the next of its 8 steps per octave.
     tolerance = 8e-3 if form == "plain" else 4e-2
     assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
 

@@ -1,4 +1,4 @@
-"""The indexer's kernels against their twins."""
+"""The kernels of DSA's indexer against the reference."""
 
 from functools import partial
 
@@ -132,7 +132,7 @@ def test_select_best_is_exact(sequences, count, pool, kind):
 @pytest.mark.skipif(
     "select_best" not in devices.architecture(DEVICE).tuned_kernels, reason="only the CUDA kernel has this bound"
 )
-def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
+def test_scores_that_crowd_together_are_selected_in_a_few_passes(kind):
     """Eight at scores_width, against two. The preflight's scores all tie, for 16,384 tokens of the longest context."""
     step = Layout([(64, 2**20)])
     scores, selection = normal(64, 2**20, dtype=F32), empty_selection(step, 2048, 1)
@@ -145,7 +145,7 @@ def test_scores_that_crowd_together_are_selected_in_a_few_readings(kind):
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
 @pytest.mark.usefixtures("both_paths")
-def test_scores_of_nan_still_select_tokens_of_the_own_sequence(bits):
+def test_scores_of_nan_still_select_tokens_of_the_same_sequence(bits):
     """Attention reads whatever was selected, so a wrong token would be another request's."""
     step = Layout([(1, 30), (1, 600)])
     selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)

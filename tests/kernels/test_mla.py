@@ -1,4 +1,4 @@
-"""Latent attention's kernels against their twins."""
+"""MLA's kernels against the reference."""
 
 import pytest
 import torch
@@ -30,8 +30,9 @@ def test_store_mla_cache(tokens, query_rank, rank, rope, group, kv_dtype):
     (plain, x), expected = store_mla_cache(*arguments, cache), reference.store_mla_cache(*arguments, expected_cache)[0]
     assert_near(plain, expected, 4e-3)
     assert_near(dequantise(*x), expected.float(), 0.04)
-    for part, expected_part in zip(cache[: 1 + bool(rope)], expected_cache, strict=False):
-        assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, expected_part)), 0.03)
+    for part, expected_part in zip(cache, expected_cache, strict=True):
+        if part is not None:
+            assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, expected_part)), 0.03)
 
 
 @pytest.mark.parametrize(("tokens", "heads", "width", "rope"), [(3, 5, 40, 16), real(16384, 20, 256, 64)])

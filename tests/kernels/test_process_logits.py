@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from glm_ray.integers import cdiv
 from glm_ray.kernels import reference
 from glm_ray.kernels.triton.process_logits import process_logits
 from glm_ray.tools.doctor.operands import DEVICE, normal
@@ -14,7 +15,7 @@ def tensor(values, dtype=torch.int32):
 @pytest.mark.parametrize(("rows", "vocabulary"), [(5, 301), (4, 9000), real(64, 151552)])
 def test_equals_the_reference(rows, vocabulary):
     logits = normal(rows, vocabulary + 3, dtype=torch.float32)[:, :vocabulary]
-    sets = torch.randint(-(2**31), 2**31, (3, -(-vocabulary // 32)), dtype=torch.int32, device=DEVICE)
+    sets = torch.randint(-(2**31), 2**31, (3, cdiv(vocabulary, 32)), dtype=torch.int32, device=DEVICE)
     choices = tensor([(rows - 1, 0, 1), (0, -1, 2), (2, 1, -1), (1, -1, -1)])
     arguments = logits, choices, tensor([1.3, 0.5, 2.0, 2.0], torch.float32), sets
     assert torch.equal(process_logits(*arguments), reference.process_logits(*arguments))

@@ -1,4 +1,4 @@
-"""KDA, the sliding windows and the residual streams against their twins."""
+"""KDA, the sliding windows and mHC against the reference."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32
-# Checkpoints after a single token, at a chunk's first token and at its last, and two in one chunk.
+# Checkpoints after a decode, at a chunk's first token and at its last, and two in one chunk.
 MIXED = [(1, 9), (1, 16), (2, 33), (32, 48), (71, 85)], [(1, 16), (2, 32), (3, 48), (4, 16), (4, 80)]
 
 

@@ -1,4 +1,4 @@
-"""A use of every GPU operation. Each case takes the kernels or their twins, and yields what they made or changed.
+"""A use of every GPU operation. Each case takes a backend, and yields what the operation made or changed.
 
 Widths are those of real models where a kernel is compiled for them.
 """
@@ -28,7 +28,7 @@ from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, Layout, normal,
 
 F32, I32 = torch.float32, torch.int32
 _FORMS = ("plain", "channel", "block")
-_TOKENS = (3, 40, 130, 2100) if ON_GPU else (3,)  # several sizes of tile
+_TOKEN_COUNTS = (3, 40, 130, 2100) if ON_GPU else (3,)  # for several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
 Results = Iterator[Tensor | tuple[Tensor, float]]  # one that was rounded to FP8 brings its own tolerance
@@ -37,7 +37,7 @@ Use = Callable[[KernelBackend], Results]
 
 class Case(NamedTuple):
     use: Use
-    tolerance: float  # of a row, relative
+    tolerance: float  # of the relative error of each row of a result
     needs_a_gpu: bool
 
 
@@ -74,14 +74,14 @@ def _add_rms_norm(ops: KernelBackend) -> Results:
 @_case(8e-3)
 def _linear(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 256, 384) for form in _FORMS):
-        for tokens in _TOKENS:
+        for tokens in _TOKEN_COUNTS:
             yield ops.linear(reference.quantise(normal(tokens, 384), weight.input_group), weight, DTYPE, normal(256))
 
 
 @_case(1.6e-2)
 def _swiglu(ops: KernelBackend) -> Results:
     for weight in (random_weight(form, 512, 256) for form in _FORMS):
-        for tokens in _TOKENS:
+        for tokens in _TOKEN_COUNTS:
             yield ops.swiglu(reference.quantise(normal(tokens, 256), weight.input_group), weight, DTYPE)
 
 
@@ -125,8 +125,8 @@ def _routed_experts(ops: KernelBackend) -> Results:
 def _rope_and_store(ops: KernelBackend) -> Results:
     step, heads, angles = Layout([(7, 30)]), Heads(24, 2, 128), normal(30, 32, dtype=F32)
     cache, table = normal(step.num_pages, 16, 2, 2, 128), torch.cat([angles.cos(), angles.sin()], 1)
-    metadata = step.metadata.positions, step.metadata.slot_mapping
-    yield ops.rope_and_store(normal(7, 28 * 128), heads, normal(2, 128), 0.1, table, *metadata, cache)
+    positions, slot_mapping = step.metadata.positions, step.metadata.slot_mapping
+    yield ops.rope_and_store(normal(7, 28 * 128), heads, normal(2, 128), 0.1, table, positions, slot_mapping, cache)
     yield _written(cache)
 
 
@@ -172,7 +172,9 @@ def _rotate_ends(ops: KernelBackend) -> Results:
 def _mla_attention(ops: KernelBackend) -> Results:
     few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few tokens have their keys split
     kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
-    for step, heads, rope, kv_dtype, pool in kinds + [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)] * ON_GPU:
+    if ON_GPU:
+        kinds += [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)]
+    for step, heads, rope, kv_dtype, pool in kinds:
         cache, selection = MlaCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None), None
         if pool:
             selection = Selection(torch.zeros(step.num_tokens, 128 // pool, dtype=I32, device=DEVICE), pool)
@@ -282,13 +284,12 @@ def _mhc_mix(ops: KernelBackend) -> Results:
 def _process_logits(ops: KernelBackend) -> Results:
     sets = torch.randint(-(2**31), 2**31, (3, 282), dtype=I32, device=DEVICE)
     penalties = torch.tensor([1.3, 0.5], device=DEVICE)
-    yield ops.process_logits(normal(4, 9000, dtype=F32), _integers([(3, 0, 1), (0, -1, 2)]), penalties, sets).clamp(
-        min=-99
-    )
+    choices = _integers([(3, 0, 1), (0, -1, 2)])
+    yield ops.process_logits(normal(4, 9000, dtype=F32), choices, penalties, sets).clamp(min=-99)
 
 
 @_case(1e-4)
 def _sample(ops: KernelBackend) -> Results:
     floats = torch.tensor([(0, 1, 0), (1, 1, 0), (0.7, 0.5, 0), (3, 0.6, 0.01)], device=DEVICE)
     table, tokens = SamplingTable(floats, _integers([(0, 1, 2)] * 3 + [(40, 3, 4)])), _integers([0, 1, 2, 3])
-    yield from (each[:, None] for each in ops.sample(normal(4, 9000, dtype=F32) * 2, tokens, tokens, table))
+    yield from (result[:, None] for result in ops.sample(normal(4, 9000, dtype=F32) * 2, tokens, tokens, table))

@@ -1,9 +1,10 @@
-"""Each kernel against its twin: on a GPU, or in Triton's interpreter."""
+"""Compares each kernel with the reference: on a GPU, or in Triton's interpreter."""
 
 from contextlib import nullcontext
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import Heads, KernelBackend
@@ -22,32 +23,33 @@ _ADVICE = (
 _ADVICE_ON_CPU = "Serving on the CPU does not use it. Before serving on a GPU, install glm-ray and Triton again."
 
 
+def _results(case: Case, ops: KernelBackend) -> list[tuple[Tensor, float]]:
+    """Each with its tolerance. The seed gives every backend the same operands."""
+    torch.manual_seed(0)
+    return [result if isinstance(result, tuple) else (result, case.tolerance) for result in case.use(ops)]
+
+
 def compare(case: Case, ops: KernelBackend) -> str:
-    """Raises if they differ."""
+    """Says how near the backend's results are to the reference's, and raises if they are not near enough."""
     if case.needs_a_gpu and not ON_GPU:
         raise Skipped("needs a GPU")
-    results = []
-    for each in (ops, reference):
-        torch.manual_seed(0)
-        results.append(list(case.use(each)))
     worst = 0.0
-    for made, twin in zip(*results, strict=True):
-        (actual, allowed), (expected, _) = (
-            each if isinstance(each, tuple) else (each, case.tolerance) for each in (made, twin)
-        )
+    for (actual, tolerance), (expected, _) in zip(_results(case, ops), _results(case, reference), strict=True):
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise ValueError(
                 f"it makes {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
             )
+        if not expected.is_floating_point():
+            tolerance = 0
         error = float(row_errors(actual, expected).max())
-        if not error <= (tolerance := allowed if expected.is_floating_point() else 0):  # also for NaN
-            raise ValueError(f"a row is off by {error:.1e} of its twin's, and {tolerance:g} is allowed")
+        if not error <= tolerance:  # also for NaN
+            raise ValueError(f"a row is off by {error:.1e} of the reference's, and {tolerance:g} is allowed")
         worst = max(worst, error)
     return f"within {worst:.1e}"
 
 
 def _request_flashinfer_modules() -> None:
-    """The modules of its two cases, with no random numbers: other cases are drawing theirs meanwhile."""
+    """For FlashInfer's two cases. It draws no random numbers, because other cases are drawing theirs meanwhile."""
     keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
     backend.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
     backend.dense_attention(keys, keys, keys, True)

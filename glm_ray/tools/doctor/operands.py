@@ -1,4 +1,4 @@
-"""Random operands for comparing kernels with their twins: on the GPU if there is one, else for the interpreter."""
+"""Random operands for comparing kernels with the reference: on the GPU if there is one, else for the interpreter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def normal(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
 
 
 def random_weight(form: str, *shape: int) -> Weight:
-    """Scaled so that a product with unit normal rows is about unit normal."""
+    """Scaled so that a GEMM with unit normal inputs is about unit normal."""
     *experts, rows, columns = shape
     if form == "plain":
         return Weight(normal(*shape).mul_(columns**-0.5))
@@ -35,7 +35,11 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 class Layout:
-    """A step as the runner would lay it out, in shuffled slots and pages. `saves` holds (sequence, length)."""
+    """A step as the runner would lay it out, in shuffled slots and pages.
+
+    Each sequence is its number of tokens in the step, and its length after it. `saves` has (sequence, length) for each
+    checkpoint of recurrent state.
+    """
 
     def __init__(
         self, tokens_and_lengths: Sequence[tuple[int, int]], page_size: int = 16, saves: Sequence[tuple[int, int]] = ()
@@ -67,6 +71,6 @@ class Layout:
         return normal(self.num_blocks, 2, *shape, dtype=dtype)[:, 1]
 
     def cos_sin(self, width: int) -> Any:
-        """None for no width."""
+        """For rope at random angles, or None if the width is 0."""
         angles = 10 * normal(self.num_tokens, width // 2, dtype=torch.float32)
         return torch.stack([angles.cos(), angles.sin()], 2).flatten(1) if width else None

@@ -1,4 +1,4 @@
-"""Quantisation, the norm and rope against their twins."""
+"""Quantisation, the norm and rope against the reference."""
 
 import pytest
 import torch
