@@ -81,7 +81,7 @@ def test_mla_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "rope", "count", "pool"), [(16, 64, 256, 1), (8, 0, 64, 4)])
 def test_a_token_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
-    """Dropping the first token cos_sin every pair into halves of two. Scores spread widely, so that peaks often move."""
+    """Dropping the first token gives every other a new partner. Scores spread widely, so that maxima often move."""
     step = Layout([(400, 400), (301, 333)], 64)
     cache = MlaCache(step.paged(512), step.paged(rope) if rope else None)
     selection = Selection(torch.empty(step.num_tokens, count, dtype=torch.int32, device=DEVICE), pool)

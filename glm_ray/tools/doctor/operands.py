@@ -59,8 +59,12 @@ class Layout:
         arrays = positions, token_slots, slot_mapping, tables
         self.metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
 
+    @property
+    def rows(self) -> int:
+        return self.num_tokens
+
     def paged(self, width: int, dtype: torch.dtype = DTYPE, pool: int = 1, layers: int = 2) -> Tensor:
-        """One layer's num_tokens among others'. Those past each sequence's end hold NaNs."""
+        """One layer's cache, strided as in a pool of several. Entries past each sequence's end hold NaNs."""
         memory = torch.empty(self.num_pages, layers, self.page_size // pool, width, dtype=dtype, device=DEVICE)
         values = normal(self.num_pages, self.page_size // pool, width)
         for length, pages in zip(self.host_metadata.lengths, self.host_metadata.pages, strict=True):
