@@ -10,10 +10,10 @@ from importlib import import_module, metadata
 
 import pynvml
 
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.power.telemetry import READ_PERIOD_S, open_meter
 from glm_ray.tools.doctor.findings import Doubt, Skipped, run_check
 
-_CAPABILITIES = (90, 100, 103, 120)
 _READING_TIMEOUT_S = 5.0
 _REINSTALL = "Install glm-ray again, with its `gpu` extra for a host with GPUs."
 
@@ -44,7 +44,7 @@ def _gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
     free, total = torch.cuda.mem_get_info(index)
     text = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
-    if 10 * gpu.major + gpu.minor not in _CAPABILITIES:
+    if 10 * gpu.major + gpu.minor not in ARCHITECTURES:
         raise Doubt(text)
     return text
 
@@ -102,7 +102,7 @@ def _check_gpus() -> list[str]:
     run_check("driver", "Install NVIDIA's driver, or restart after updating it. Give a container --gpus.", _driver)
     run_check("CUDA", "Install a CUDA build of torch whose major version the driver supports.", _cuda)
     indexes = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    architectures = ", ".join(f"sm_{capability}" for capability in _CAPABILITIES)
+    architectures = ", ".join(f"sm_{capability}" for capability in ARCHITECTURES)
     for index in indexes:
         advice = f"The kernels are made for {architectures}. Use such a GPU."
         run_check(f"GPU {index}", advice, partial(_gpu, index))
