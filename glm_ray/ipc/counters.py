@@ -21,6 +21,7 @@ Counter = Literal[
 ]
 Histogram = Literal["time_to_first_token", "inter_token", "queue", "transfer"]
 
+# Upper bounds, from 0.3 ms to 700 s.
 BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7)][3:]
 
 
@@ -44,7 +45,7 @@ class Counters:
         for key, amount in counts.totals.items():
             self.counts.totals[key] = self.counts.totals.get(key, 0) + amount
         for name, buckets in counts.buckets.items():
-            self.counts.buckets[name] = [own + new for own, new in zip(self._buckets(name), buckets, strict=True)]
+            self.counts.buckets[name] = [old + new for old, new in zip(self._buckets(name), buckets, strict=True)]
 
     def take(self) -> Counts:
         counts, self.counts = self.counts, Counts()
@@ -52,5 +53,6 @@ class Counters:
 
     def _buckets(self, name: str) -> list[float]:
         if name not in self.counts.buckets:
+            # After the bounded buckets come one for all that is larger, and the sum.
             self.counts.buckets[name] = [0.0] * (len(BUCKETS_S) + 2)
         return self.counts.buckets[name]

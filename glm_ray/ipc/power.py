@@ -1,4 +1,4 @@
-"""Power: from a replica's actor to its rank 0, from there to Admission, and back."""
+"""Power: from the process that started a replica to its rank 0, from there to Admission, and back."""
 
 from glm_ray.ipc.records import Record, Tagged
 
@@ -12,18 +12,24 @@ class GpuReading(Record):
     limit_watts: float
     temperature_c: float
 
+    @property
+    def max_watts_above_idle(self) -> float:
+        return self.limit_watts - self.idle_watts
+
 
 class Readings(Tagged):
     gpus: list[GpuReading]  # empty while telemetry is lost
 
 
 class Power(Record):
+    """What a replica draws, and what it would like to."""
+
     gpus: list[GpuReading]
     is_metered: bool = True  # False: `gpus` is the last that was read
     predicted_watts: float = 0.0  # above idle, of the latest steps
     wanted_watts: float = 0.0  # above idle
-    tokens_per_s: float = 0.0  # rows computed, over a budget's window
-    prompt_room_tokens: int | None = None  # how many more it can soon compute; None: power doesn't limit it
+    tokens_per_s: float = 0.0  # computed, prompts included, over a budget's window
+    prompt_room_tokens: int | None = None  # more that it could soon compute; None: power doesn't limit it
 
 
 class GpuAllowance(Record):
@@ -34,5 +40,7 @@ class GpuAllowance(Record):
 
 
 class Allowance(Tagged):
+    """What Admission lets a replica draw."""
+
     watts: float  # above idle, on all its GPUs together
     gpus: dict[str, GpuAllowance]

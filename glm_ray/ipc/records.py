@@ -4,11 +4,11 @@ import msgspec
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
-    pass
+    """Travels as an array of its fields. The garbage collector skips it, so it must be in no cycle."""
 
 
 class Tagged(Record, tag=True):
-    pass
+    """A record that is a whole message, and so carries the name of its class."""
 
 
 class PeerLost(Tagged):

@@ -35,15 +35,15 @@ class ThinkingBudget(Record):
     has_begun: bool  # the prompt has opened the reasoning; if not, the output may
     think_tags: tuple[str, str]
     call_tags: tuple[str, str, str]
-    may_call: bool
+    may_call: bool  # whether the output may hold tool calls
 
 
 class LogitsProcessing(Record):
     """Changes to the logits, before temperature and filters."""
 
-    presence_penalty: float = 0.0  # these two count the output
+    presence_penalty: float = 0.0  # this and the next count only the output
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # this one the prompt too
+    repetition_penalty: float = 1.0  # this counts the prompt too
     logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
     min_tokens: int = 0
     grammar: str | None = None  # llguidance's, for the whole output
@@ -64,7 +64,7 @@ class Request(Record):
 
 class Submit(Tagged):
     request: Request
-    decode_address: str | None = None  # hand over to this replica after the first token
+    decode_address: str | None = None  # the replica that gets its KV, and goes on after the first token
 
 
 class Abort(Tagged):
@@ -76,7 +76,7 @@ class Token(Tagged):
     index: int  # in the output
     token_id: int
     logprob: float
-    top_logprobs: list[tuple[int, float]]
+    top_logprobs: list[tuple[int, float]]  # pairs of token id and log-probability
     finish_reason: Literal["stop", "length"] | None
     cached_tokens: int
     joules: float = 0.0  # estimated, for the request so far; 0 without telemetry
@@ -86,6 +86,8 @@ class Token(Tagged):
 
 
 class Failed(Tagged):
+    """This attempt has ended early, and a replay may succeed."""
+
     request_id: str
     reason: str
-    by_death: bool = False  # of its other replica
+    by_death: bool = False  # its other replica, prefill or decode, has died

@@ -17,6 +17,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 import zmq
@@ -29,12 +30,18 @@ logger = logging.getLogger(__name__)
 Send = Callable[[str, Message], None]
 
 SILENCE_TIMEOUT_S = 10.0  # ZeroMQ's own thread answers heartbeats, however long a step takes
+_HEARTBEATS_PER_TIMEOUT = 10
 MAX_FRAME_BYTES = 64 * 2**20  # about twice the largest message that api/limits.py lets a request cause
 _CURVE_OVERHEAD_BYTES = 33
 _ADDRESS = re.compile(r"tcp://([\d.]+|\[[\da-f:.]+\]):\d+")
 _WATCH_PERIOD_S = 0.05
 _GREETING_PERIOD_S = 2.0
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+
+
+class _Link(NamedTuple):
+    socket: zmq.Socket  # sends to one peer
+    monitor: zmq.Socket  # has input once that connection has ended
 
 
 def new_secret() -> bytes:
@@ -57,38 +64,39 @@ class Endpoint:
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
         self._context.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES + _CURVE_OVERHEAD_BYTES)
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.curve_server, self._inbox.curve_secretkey = True, secret
-        self._inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
-        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._links: dict[str, tuple[zmq.Socket, zmq.Socket]] = {}  # the socket to a peer, and its monitor
-        self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        self._listener = self._context.socket(zmq.PULL)
+        self._listener.curve_server, self._listener.curve_secretkey = True, secret
+        self._listener.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        self.address = self._listener.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._links: dict[str, _Link] = {}
+        self._unsent: defaultdict[str, list[Message]] = defaultdict(list)
         self._decoder = msgspec.msgpack.Decoder(tuple[str, list[Message]])
         self._given_up: set[str] = set()  # lost peers, who don't know it yet
-        self.watched_at_s = self._greeted_at_s = time.monotonic()  # the first shows that its thread still runs
+        self.watched_at_s = time.monotonic()  # other threads read it, to see that this endpoint's thread still runs
+        self._greeted_at_s = self.watched_at_s
 
     def send(self, peer: str, message: Message) -> None:
-        """Queue a message for the next flush."""
-        self._outbox[peer].append(message)
+        """Queues a message for the next flush."""
+        self._unsent[peer].append(message)
 
     def flush(self) -> None:
-        for peer, messages in self._outbox.items():
+        for peer, messages in self._unsent.items():
             self._put(self._link(peer), messages)
-        self._outbox.clear()
+        self._unsent.clear()
 
     def receive(self, timeout_s: float = _WATCH_PERIOD_S) -> list[tuple[str, Message]]:
         """All that has arrived, with each sender's address. Waits up to `timeout_s` if nothing has."""
         if timeout_s:
-            self._inbox.poll(max(1, round(timeout_s * 1000)))
+            self._listener.poll(max(1, round(timeout_s * 1000)))
         self._greet()
         lost = self._lost_peers()  # looked up first and reported last, after the peer's last words
         received: list[tuple[str, Message]] = []
-        while _has_input(self._inbox):
+        while _has_input(self._listener):
             try:
-                sender, messages = self._decoder.decode(self._inbox.recv())
+                sender, messages = self._decoder.decode(self._listener.recv())
                 if not _ADDRESS.fullmatch(sender):
                     raise ValueError("its sender has no TCP address")
-                self._link(sender)
+                self._link(sender)  # so that its death is noticed
             except (msgspec.DecodeError, ValueError, zmq.ZMQError) as error:
                 logger.warning("Ignored an unreadable frame at %s: %s", self.address, error)
                 continue
@@ -106,20 +114,21 @@ class Endpoint:
         self._context.destroy()
 
     def _link(self, peer: str) -> zmq.Socket:
+        """The socket to this peer, which it opens if there is none."""
         if peer not in self._links:
             link = self._context.socket(zmq.PUSH)
             link.curve_secretkey = self._secret
             link.curve_publickey = link.curve_serverkey = self._public_key
-            link.setsockopt(zmq.RECONNECT_IVL, -1)
-            link.setsockopt(zmq.HEARTBEAT_IVL, int(SILENCE_TIMEOUT_S * 100))
+            link.setsockopt(zmq.RECONNECT_IVL, -1)  # never: a link that has ended is reported instead
+            link.setsockopt(zmq.HEARTBEAT_IVL, int(SILENCE_TIMEOUT_S * 1000 / _HEARTBEATS_PER_TIMEOUT))
             for timeout in (zmq.HEARTBEAT_TIMEOUT, zmq.CONNECT_TIMEOUT, zmq.HANDSHAKE_IVL):
                 link.setsockopt(timeout, int(SILENCE_TIMEOUT_S * 1000))
-            self._links[peer] = link, link.get_monitor_socket(_ENDINGS, f"inproc://{time.monotonic_ns()}")
+            self._links[peer] = _Link(link, link.get_monitor_socket(_ENDINGS, f"inproc://{time.monotonic_ns()}"))
             link.connect(peer)
             if peer in self._given_up:
                 self._given_up.remove(peer)
                 self._put(link, [PeerLost()])
-        return self._links[peer][0]
+        return self._links[peer].socket
 
     def _put(self, link: zmq.Socket, messages: list[Message]) -> None:
         frame = msgspec.msgpack.encode((self.address, messages))
@@ -135,14 +144,14 @@ class Endpoint:
         """An empty frame now and then, which a peer that has given up on this process answers by saying so."""
         if time.monotonic() - self._greeted_at_s > _GREETING_PERIOD_S:
             self._greeted_at_s = time.monotonic()
-            for link, _ in self._links.values():
-                self._put(link, [])
+            for link in self._links.values():
+                self._put(link.socket, [])
 
     def _lost_peers(self) -> list[str]:
         if time.monotonic() - self.watched_at_s < _WATCH_PERIOD_S:
             return []
         self.watched_at_s = time.monotonic()
-        return [peer for peer, (_, monitor) in self._links.items() if _has_input(monitor)]
+        return [peer for peer, link in self._links.items() if _has_input(link.monitor)]
 
 
 class AsyncEndpoint(Endpoint):
@@ -152,18 +161,18 @@ class AsyncEndpoint(Endpoint):
         super().__init__(host, secret)
         self._handle = handle
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._inbox.FD, self._deliver)
+        self._loop.add_reader(self._listener.FD, self._deliver)
         self._watcher = self._loop.create_task(self._watch(), context=contextvars.Context())
 
     def send(self, peer: str, message: Message) -> None:
-        if not self._outbox:
+        if not self._unsent:
             self._loop.call_soon(self.flush)
         super().send(peer, message)
 
     def close(self) -> None:
         self._watcher.cancel()
-        self._loop.remove_reader(self._inbox.FD)
-        self._outbox.clear()
+        self._loop.remove_reader(self._listener.FD)
+        self._unsent.clear()
         super().close()
 
     def _deliver(self) -> None:

@@ -11,65 +11,74 @@ from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.models.cost import ModelCost
 
 _JOULES_PER_BYTE = 100e-12
-_JOULES_PER_OPERATION = 1.2e-12
+_JOULES_PER_FLOP = 1.2e-12
 _JOULES_PER_LAYER = 0.015  # on each rank, of kernels too small to fill the GPU
-_OPERATIONS_PER_PAIR = 384  # of a query and a key, in one head
+_FLOPS_PER_PAIR = 384  # of a query and a key, in one head
 _LEARNING_RATE = 0.7
-_LARGEST_CORRECTION = 3.0
-_LARGEST_SCALE = 50.0
+_MAX_CORRECTION = 3.0  # the factor by which one measurement counts as off, at most
+_MAX_DRIFT = 50.0  # the factor by which a rate may come to differ from its first estimate
 
 
 class Terms(NamedTuple):
-    layers: float = 0.0
-    weights: float = 0.0
-    rows: float = 0.0
-    pairs: float = 0.0
-    cache: float = 0.0
+    """Joules by their cause, either of a step or for one unit of each cause."""
+
+    layers: float = 0.0  # passing through them at all
+    weights: float = 0.0  # reading all of them
+    tokens: float = 0.0  # the GEMMs of a token
+    pairs: float = 0.0  # attention between a query and a key
+    cache: float = 0.0  # reading a token of context
 
     def plus(self, other: "Terms") -> "Terms":
-        return Terms(*(own + others for own, others in zip(self, other, strict=True)))
+        return Terms(*(left + right for left, right in zip(self, other, strict=True)))
+
+
+class Prediction(NamedTuple):
+    """The same total, divided in two ways."""
+
+    terms: Terms
+    joules_by_sequence: list[float]
 
 
 class EnergyModel:
     def __init__(self, config: ModelConfig, ranks: int, cache_bytes_per_token: float) -> None:
         """`cache_bytes_per_token` is one rank's."""
-        layers, self._work = config.num_hidden_layers, ModelCost(config)
-        self._first = self._rates = Terms(
-            layers * ranks * _JOULES_PER_LAYER,
-            self._work.weight_bytes * _JOULES_PER_BYTE,
-            self._work.flops_per_token * _JOULES_PER_OPERATION,
-            layers * config.num_attention_heads * _OPERATIONS_PER_PAIR * _JOULES_PER_OPERATION,
-            ranks * cache_bytes_per_token * _JOULES_PER_BYTE,
+        num_layers, self._cost = config.num_hidden_layers, ModelCost(config)
+        self._first_rates = self._rates = Terms(
+            layers=num_layers * ranks * _JOULES_PER_LAYER,
+            weights=self._cost.weight_bytes * _JOULES_PER_BYTE,
+            tokens=self._cost.flops_per_token * _JOULES_PER_FLOP,
+            pairs=num_layers * config.num_attention_heads * _FLOPS_PER_PAIR * _JOULES_PER_FLOP,
+            cache=ranks * cache_bytes_per_token * _JOULES_PER_BYTE,
         )
 
-    def predict(self, step: SchedulerOutput) -> tuple[Terms, list[float]]:
-        """Joules by term, and the same total by sequence."""
-        rates, rows = self._rates, sum(step.query_lens)
-        weights = rates.weights * self._work.share_read(rows)
-        per_row, per_pair, per_token = rates.rows + (rates.layers + weights) / rows, rates.pairs, rates.cache
+    def predict(self, step: SchedulerOutput) -> Prediction:
+        rates, num_tokens = self._rates, sum(step.query_lens)
+        weights_joules = rates.weights * self._cost.share_read(num_tokens)
+        # The step's tokens share its fixed costs equally.
+        per_token = rates.tokens + (rates.layers + weights_joules) / num_tokens
+        per_pair, per_context_token = rates.pairs, rates.cache
+        # On average a chunk's token attends to the context and to half of the chunk.
         by_sequence = [
-            count * (per_row + per_pair * (length - count / 2)) + per_token * length
-            for count, length in zip(step.query_lens, step.lengths, strict=True)
+            query_len * (per_token + per_pair * (length - query_len / 2)) + per_context_token * length
+            for query_len, length in zip(step.query_lens, step.lengths, strict=True)
         ]
-        cache = per_token * sum(step.lengths)
-        pairs = max(0.0, sum(by_sequence) - rows * per_row - cache)
-        return Terms(rates.layers, weights, rates.rows * rows, pairs, cache), by_sequence
+        cache_joules = per_context_token * sum(step.lengths)
+        pairs_joules = max(0.0, sum(by_sequence) - num_tokens * per_token - cache_joules)
+        terms = Terms(rates.layers, weights_joules, rates.tokens * num_tokens, pairs_joules, cache_joules)
+        return Prediction(terms, by_sequence)
 
     def token_joules(self, context_tokens: int) -> float:
-        """Of one more row in a long chunk."""
-        return self._rates.rows + self._rates.pairs * context_tokens
+        """Of one more token in a long chunk."""
+        return self._rates.tokens + self._rates.pairs * context_tokens
 
     def learn(self, predicted: Terms, measured_joules: float) -> None:
-        total = sum(predicted)
-        ratio = _within(measured_joules / total, 1, _LARGEST_CORRECTION)
-        largest = max(predicted)
-        self._rates = Terms(
-            *(
-                _within(rate * ratio ** (_LEARNING_RATE * joules / largest), first, _LARGEST_SCALE)
-                for rate, first, joules in zip(self._rates, self._first, predicted, strict=True)
-            )
-        )
+        ratio = _within_factor(measured_joules / sum(predicted), 1, _MAX_CORRECTION)
+        largest_term, rates = max(predicted), []
+        for rate, first_rate, term in zip(self._rates, self._first_rates, predicted, strict=True):
+            corrected = rate * ratio ** (_LEARNING_RATE * term / largest_term)
+            rates.append(_within_factor(corrected, first_rate, _MAX_DRIFT))
+        self._rates = Terms(*rates)
 
 
-def _within(value: float, middle: float, factor: float) -> float:
+def _within_factor(value: float, middle: float, factor: float) -> float:
     return min(max(value, middle / factor), middle * factor)

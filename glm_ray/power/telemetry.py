@@ -14,7 +14,8 @@ from glm_ray.ipc.power import GpuReading
 from glm_ray.log import logger
 
 READ_PERIOD_S = 0.05  # the counter moves about ten times a second, and one read takes 5 ms
-_IDLE_WINDOW_S = 1.0
+_FIRST_IDLE_WINDOW_S = 1.0  # short, because a starting replica waits for it
+_IDLE_WINDOW_S = 2.0
 _STALE_S = 2.0
 
 
@@ -41,34 +42,46 @@ def sample_nvml(gpu_id: str) -> Sample:
     )
 
 
+class _Point(NamedTuple):
+    at_s: float
+    joules: float
+
+    def watts_since(self, earlier: "_Point") -> float:
+        return (self.joules - earlier.joules) / (self.at_s - earlier.at_s)
+
+
 class _History:
-    """One GPU's counter, at the moments when it was seen to have moved."""
+    """One GPU's energy counter, at the moments when it was seen to have moved, for a budget's window."""
 
     def __init__(self) -> None:
-        self.points: deque[tuple[float, float]] = deque()  # seconds and joules
+        self.points: deque[_Point] = deque()
         self.idle_watts: float | None = None
 
     def add(self, now_s: float, joules: float) -> None:
-        if self.points and joules == self.points[-1][1]:
-            return
-        if self.points and (joules < self.points[-1][1] or now_s - self.points[-1][0] > _STALE_S):
-            self.points.clear()
-        self.points.append((now_s, joules))
-        while len(self.points) > 2 and now_s - self.points[1][0] >= POWER_WINDOW_S:
+        if self.points:
+            latest = self.points[-1]
+            if joules == latest.joules:
+                return
+            if joules < latest.joules or now_s - latest.at_s > _STALE_S:  # it was reset, or stood still
+                self.points.clear()
+        self.points.append(_Point(now_s, joules))
+        while len(self.points) > 2 and now_s - self.points[1].at_s >= POWER_WINDOW_S:
             self.points.popleft()
-        if watts := self.mean_watts(_IDLE_WINDOW_S * (1 if self.idle_watts is None else 2)):
+        window_s = _FIRST_IDLE_WINDOW_S if self.idle_watts is None else _IDLE_WINDOW_S
+        if watts := self._mean_watts(window_s):
             self.idle_watts = min(watts, self.idle_watts or watts)
 
-    def mean_watts(self, window_s: float) -> float | None:
-        """The oldest point is left out: the counter had its value for some time before it was first read."""
-        now_s, joules = self.points[-1]
-        earlier = (point for point in reversed(list(self.points)[1:]) if now_s - point[0] >= window_s)
-        start = next(earlier, None)
-        return start and (joules - start[1]) / (now_s - start[0])
+    def _mean_watts(self, window_s: float) -> float | None:
+        """The oldest point is left out, because the counter had that value for some time before it was first read."""
+        latest = self.points[-1]
+        for point in reversed(list(self.points)[1:]):
+            if latest.at_s - point.at_s >= window_s:
+                return latest.watts_since(point)
+        return None
 
 
 class Meter:
-    """Idle draw is the lowest that it has seen, so the first second should have no work in it."""
+    """It takes the lowest draw that it has seen for the idle draw, so its first second should have no work in it."""
 
     def __init__(
         self,
@@ -80,7 +93,7 @@ class Meter:
         self._sample, self._clock = sample, clock
 
     def read(self) -> list[GpuReading]:
-        """Every GPU, or none: in the first second, and while any can't be read or its counter stands still."""
+        """A reading of every GPU. There is none in the first second, nor while any counter fails or stands still."""
         try:
             gpus = [self._read(gpu_id, history) for gpu_id, history in self._histories.items()]
         except pynvml.NVMLError:
@@ -90,13 +103,17 @@ class Meter:
     def _read(self, gpu_id: str, history: _History) -> GpuReading | None:
         sample = self._sample(gpu_id)
         history.add(self._clock(), sample.joules)
-        at_s = history.points[-1][0]
-        if history.idle_watts is None or len(history.points) < 2 or self._clock() - at_s > _STALE_S:
+        latest = history.points[-1]
+        if history.idle_watts is None or len(history.points) < 2 or self._clock() - latest.at_s > _STALE_S:
             return None
-        first_s, first_joules = history.points[0]
-        watts = (sample.joules - first_joules) / (at_s - first_s)
         return GpuReading(
-            gpu_id, sample.joules, at_s, watts, history.idle_watts, sample.limit_watts, sample.temperature_c
+            id=gpu_id,
+            joules=sample.joules,
+            at_s=latest.at_s,
+            watts=latest.watts_since(history.points[0]),
+            idle_watts=history.idle_watts,
+            limit_watts=sample.limit_watts,
+            temperature_c=sample.temperature_c,
         )
 
 
@@ -136,7 +153,7 @@ class GpuFacts(NamedTuple):
 
 
 def survey_gpus() -> list[GpuFacts]:
-    """This host's, with no CUDA call. None at all if NVML doesn't work."""
+    """This host's GPUs, found with no CUDA call. The list is empty if NVML doesn't work."""
 
     def facts(handle: object) -> GpuFacts:
         memory, limit_watts = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None

@@ -142,7 +142,8 @@ def test_the_largest_request_fits_into_a_frame():
     assert len(frame("", offer)) < transport.MAX_FRAME_BYTES
 
 
-def test_a_live_peer_that_was_given_up_is_told_first_and_then_heard_again(pair):
+def test_a_live_peer_that_was_given_up_is_told_first_and_then_heard_again(pair, monkeypatch):
+    monkeypatch.setattr(transport, "_GREETING_PERIOD_S", 0.1)
     a, b = pair
     tell(a, b.address, Abort("1"))
     wait_until(b.receive, "the frame")

@@ -32,7 +32,9 @@ def joules_above_idle(plant, seconds):
     return watts.sum() / TICKS_PER_S
 
 
-@pytest.mark.parametrize(("slowness", "sampled"), [(1, False), (8, False), (3, True)])
+@pytest.mark.parametrize(
+    ("slowness", "sampled"), [pytest.param(1, False, marks=pytest.mark.full), (8, False), (3, True)]
+)
 def test_every_mean_after_a_live_change_is_within_the_budget(slowness, sampled):
     plant = saturated(COLOCATED, slowness, sampled=sampled)
     plant.run(3)
@@ -115,7 +117,7 @@ def test_chunks_shorten_with_the_budget_and_with_their_context():
         plant.set(power_budget_watts=watts)
         plant.add_clients(1, 100_000, 1, pause_s=0.1)
         plant.run(2)
-        return [rows for _, rows in plant.replicas["decode0"].steps]
+        return [tokens for _, tokens in plant.replicas["decode0"].steps]
 
     unbounded, high, low = map(chunks, (700, 600, 300))
     assert unbounded[0] == high[0] == 16384 > 1.5 * low[0] > 4 * low[-2]
@@ -194,7 +196,7 @@ def test_the_requests_joules_add_up_to_what_the_gpus_drew(replicas):
     finished = recent(plant, plant.finished, 15)
     assert sum(token.joules for *_, token in finished) == pytest.approx(joules_above_idle(plant, 15), rel=0.1)
     long, short = (
-        np.mean([token.joules for _, each, token in finished if len(each.prompt) == n]) for n in (8192, 1024)
+        np.mean([token.joules for _, request, token in finished if len(request.prompt) == n]) for n in (8192, 1024)
     )
     assert long > 2 * short
 
@@ -203,8 +205,8 @@ def test_each_pool_reports_its_joules_per_token():
     plant = saturated(APART)
     plant.run(8)
     per_token = plant.admission.status()["power"]["joules_per_token"]
-    prompt_rows = sum(rows for _, rows in recent(plant, plant.replicas["prefill0"].steps, 5))
-    assert per_token["prefill"] == pytest.approx(5 * plant.means(6, "ab")[-1] / prompt_rows, rel=0.1)
+    prompt_tokens = sum(tokens for _, tokens in recent(plant, plant.replicas["prefill0"].steps, 5))
+    assert per_token["prefill"] == pytest.approx(5 * plant.means(6, "ab")[-1] / prompt_tokens, rel=0.1)
     assert per_token["decode"] == pytest.approx(
         5 * plant.means(6, "cd")[-1] / len(recent(plant, plant.tokens, 5)), rel=0.1
     )

@@ -6,7 +6,7 @@ from glm_ray.power import telemetry
 from glm_ray.power.telemetry import Meter, Sample, open_meter
 
 
-class Bench:
+class MeteredGpu:
     """One GPU whose counter moves every 0.1 s, read every 0.05 s."""
 
     def __init__(self):
@@ -21,22 +21,22 @@ class Bench:
 
 
 def test_watts_are_a_five_second_mean_and_idle_the_lowest_seen():
-    bench = Bench()
-    assert bench.draw(120, 0.9) == []
-    [gpu] = bench.draw(120, 0.5)
+    metered = MeteredGpu()
+    assert metered.draw(120, 0.9) == []
+    [gpu] = metered.draw(120, 0.5)
     assert gpu.idle_watts == pytest.approx(120)
-    bench.draw(600, 6)
-    [gpu] = bench.draw(100, 2.5)
+    metered.draw(600, 6)
+    [gpu] = metered.draw(100, 2.5)
     assert (gpu.watts, gpu.idle_watts) == pytest.approx((350, 100), rel=0.02)
 
 
 def test_a_counter_that_stands_still_or_starts_again_gives_no_false_reading():
-    bench = Bench()
-    bench.draw(120, 2)
-    assert bench.draw(0, 2.5) == []
-    assert bench.draw(300, 3)[0].watts == pytest.approx(300)
-    bench.joules = 0
-    [gpu] = bench.draw(300, 3)
+    metered = MeteredGpu()
+    metered.draw(120, 2)
+    assert metered.draw(0, 2.5) == []
+    assert metered.draw(300, 3)[0].watts == pytest.approx(300)
+    metered.joules = 0
+    [gpu] = metered.draw(300, 3)
     assert (gpu.watts, gpu.idle_watts) == pytest.approx((300, 120), rel=0.02)
 
 

@@ -13,6 +13,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
 from tests.support.families import EOS_IDS
 from tests.support.logits_processing import GRAMMAR, follows_grammar, greedy_choices, processors, scores_of
+from tests.support.simulated_ranks import run_despite_refusals
 
 PROCESSINGS = [
     LogitsProcessing(presence_penalty=2, logit_bias={5: 6.0, 6: 5.5}),
@@ -24,9 +25,9 @@ PROCESSINGS = [
 ]
 
 
-@pytest.fixture(params=["in step", "a step ahead"])
+@pytest.fixture(params=["a step ahead", pytest.param("in step", marks=pytest.mark.full)])
 def engine(request, checkpoint, monkeypatch):
-    """A GPU is still busy with one step when the next is planned."""
+    """A GPU is still busy with one step when the next is planned. On CPU a step is done at once."""
     if request.param == "a step ahead":
         monkeypatch.setattr(Pending, "done", lambda _: False)
     return lambda family="glm4_moe", **settings: start(checkpoint(family=family).folder, processors(), **settings)
@@ -37,24 +38,16 @@ def ids(tokens):
 
 
 def constrained(name, grammar=GRAMMAR, **logits_processing):
-    return Request(
-        name,
-        random_prompt(9, name),
-        40,
-        Sampling(1.0, seed=7),
-        EOS_IDS,
-        LogitsProcessing(grammar=grammar, **logits_processing),
-    )
+    processing = LogitsProcessing(grammar=grammar, **logits_processing)
+    return Request(name, random_prompt(9, name), 40, Sampling(1.0, seed=7), EOS_IDS, processing)
 
 
-@pytest.mark.parametrize("pool_tokens", [1024, 96])
+@pytest.mark.parametrize(("engine", "pool_tokens"), [("in step", 1024), ("a step ahead", 96)], indirect=["engine"])
 def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, checkpoint, pool_tokens):
     model, running = checkpoint(), engine(max_total_tokens=pool_tokens, page_size=8)
     requests = [
-        Request(
-            str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], logits_processing=logits_processing
-        )
-        for index, logits_processing in enumerate([None, *PROCESSINGS])
+        Request(str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], logits_processing=processing)
+        for index, processing in enumerate([None, *PROCESSINGS])
     ]
     outputs = running.generate(requests)
     assert bool(running.scheduler.preemptions) == (pool_tokens == 96)
@@ -72,10 +65,10 @@ def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, check
 
 def test_a_replay_has_its_logits_processed_as_its_first_attempt_had(engine):
     running = engine()
-    for logits_processing in [*PROCESSINGS, LogitsProcessing(grammar=GRAMMAR)]:
+    for processing in [*PROCESSINGS, LogitsProcessing(grammar=GRAMMAR)]:
         prompt, sampling = random_prompt(20), Sampling(1.0, seed=3)
-        whole = ids(running.generate([Request("a", prompt, 30, sampling, EOS_IDS, logits_processing)])["a"])
-        replay = Request("b", prompt + whole[:6], 24, sampling, EOS_IDS, logits_processing, replayed_tokens=6)
+        whole = ids(running.generate([Request("a", prompt, 30, sampling, EOS_IDS, processing)])["a"])
+        replay = Request("b", prompt + whole[:6], 24, sampling, EOS_IDS, processing, replayed_tokens=6)
         assert ids(running.generate([replay])["b"]) == whole[6:]
 
 
@@ -168,7 +161,8 @@ def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch, is_
         lambda grammar, tokens: consume(grammar, [0] if grammar.position == 12 else tokens),
     )
     running = engine()
-    outputs = running.generate([constrained("a", GRAMMAR if is_late else "start: none"), Request("plain", [1], 9)])
+    requests = [constrained("a", GRAMMAR if is_late else "start: none"), Request("plain", [1], 9)]
+    outputs = run_despite_refusals(running, requests)
     assert [len(tokens) for tokens in outputs.values()] == [4 * is_late, 9] and not running.scheduler.live
     [refusal] = running.refused
     assert refusal.request_id == "a" and ("doesn't satisfy" if is_late else "none") in refusal.reason

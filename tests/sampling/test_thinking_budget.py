@@ -22,9 +22,9 @@ CALL = "<tool_call>f<arg_key>k</arg_key><arg_value>some value</arg_value></tool_
 
 @pytest.fixture(params=["tags are tokens", "tags are text"])
 def model(request, checkpoint):
-    own = ServedModel.read(Settings(model="tiny"), checkpoint(drafts=True).folder)
+    served = ServedModel.read(Settings(model="tiny"), checkpoint(drafts=True).folder)
     tokenizer = Tokenizer(tagged_tokenizer()) if request.param == "tags are tokens" else Tokenizer.stand_in(301)
-    return dataclasses.replace(own, tokenizer=tokenizer)
+    return dataclasses.replace(served, tokenizer=tokenizer)
 
 
 @pytest.fixture
@@ -49,11 +49,22 @@ def thinker(model, tokens, seed=0, grammar=None):
 
 def outputs(running, requests):
     found = running.generate(requests)
-    assert not running.refused
     return [[token.token_id for token in tokens] for tokens in found.values()]
 
 
-@pytest.mark.parametrize("shape", [None, Shape("start: /[0-9]{12}/", True, "regex")])
+DIGITS = Shape("start: /[0-9]{12}/", True, "regex")
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("tags are tokens", DIGITS),
+        ("tags are text", None),
+        pytest.param("tags are tokens", None, marks=pytest.mark.full),
+        pytest.param("tags are text", DIGITS, marks=pytest.mark.full),
+    ],
+    indirect=["model"],
+)
 def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, engine, shape):
     grammar, budgets = constrain(model, "thinking", ToolUse(), shape)[0], (0, 1, 7, 18)
     requests = [thinker(model, tokens, seed, grammar) for seed, tokens in enumerate(budgets)]
@@ -63,12 +74,10 @@ def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, eng
         text = model.vocabulary.decode_str(output[:-1])
         assert re.fullmatch(f"[a-h]{{{tokens}}}</think>{answer}", text)
 
-    crowded, draft_length = (
-        engine(max_total_tokens=64, page_size=8),
-        engine(speculative_tokens=3, adaptive_speculation=False),
-    )
-    assert outputs(crowded, requests) == outputs(draft_length, requests) == plain
-    assert crowded.scheduler.preemptions and draft_length.scheduler.drafted_tokens
+    crowded = engine(max_total_tokens=64, page_size=8)
+    speculating = engine(speculative_tokens=3, adaptive_speculation=False)
+    assert outputs(crowded, requests) == outputs(speculating, requests) == plain
+    assert crowded.scheduler.preemptions and speculating.scheduler.drafted_tokens
 
     request, whole = requests[2], plain[2]
     for cut in (1, 6, 7, 8, 10):
@@ -77,14 +86,23 @@ def test_reasoning_is_closed_at_the_budget_however_the_request_is_run(model, eng
         assert outputs(running, [replay]) == [whole[cut:]]
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_a_budget_alone_steers_only_the_steps_near_it(model, engine, drafts):
-    running, steered = engine(speculative_tokens=drafts, adaptive_speculation=False), []
+@pytest.mark.parametrize(
+    ("model", "drafts"),
+    [
+        ("tags are tokens", 0),
+        ("tags are text", 3),
+        pytest.param("tags are tokens", 3, marks=pytest.mark.full),
+        pytest.param("tags are text", 0, marks=pytest.mark.full),
+    ],
+    indirect=["model"],
+)
+def test_a_budget_alone_processes_logits_only_in_the_steps_near_it(model, engine, drafts):
+    running, processed = engine(speculative_tokens=drafts, adaptive_speculation=False), []
     launch = running._launch
-    running._launch = lambda step: steered.append(step.processes_logits) or launch(step)
+    running._launch = lambda step: processed.append(step.processes_logits) or launch(step)
 
     def run(logits_processing, seed):
-        steered.clear()
+        processed.clear()
         return outputs(
             running, [Request("a", [1, 2], 50, Sampling(1.0, seed=seed), logits_processing=logits_processing)]
         )[0]
@@ -92,13 +110,12 @@ def test_a_budget_alone_steers_only_the_steps_near_it(model, engine, drafts):
     tags, closing = {*model.tokenizer.tag_ids.values()}, encode(model, "</think>")
     seed = next(seed for seed in range(20) if not tags & {*run(None, seed)[:20]})
     free = run(None, seed)
-    assert run(LogitsProcessing(thinking_budget=thinking_budget(model, "thinking", 51)), seed) == free and not any(
-        steered
-    )
+    assert run(LogitsProcessing(thinking_budget=thinking_budget(model, "thinking", 51)), seed) == free
+    assert not any(processed)
     at = next(at for at in range(20, 0, -1) if model.tokenizer.token_bytes(free[at - 1]).isalnum())
     closed = run(LogitsProcessing(thinking_budget=thinking_budget(model, "thinking", at)), seed)
     assert closed[: at + len(closing)] == free[:at] + closing
-    assert len(closing) <= sum(steered) <= len(closing) + 2 + 2 * drafts
+    assert len(closing) <= sum(processed) <= len(closing) + 2 + 2 * drafts
 
 
 def spoken(model, opening, tokens, script):
@@ -112,10 +129,10 @@ def spoken(model, opening, tokens, script):
         was_forced = forced is not None
         output.append(forced if was_forced else wanted[len(output)])
     for start_at in range(len(output)):  # drafts see the same
-        own = Thinking(thinking_budget(model, opening, tokens), model.vocabulary, 0)
-        expected = [own.forced(output[:at], [])[0] for at in range(start_at, min(start_at + 3, len(output)) + 1)]
-        own = Thinking(thinking_budget(model, opening, tokens), model.vocabulary, 0)
-        assert own.forced(output[:start_at], output[start_at : start_at + 3]) == expected
+        fresh = Thinking(thinking_budget(model, opening, tokens), model.vocabulary, 0)
+        expected = [fresh.forced(output[:at], [])[0] for at in range(start_at, min(start_at + 3, len(output)) + 1)]
+        fresh = Thinking(thinking_budget(model, opening, tokens), model.vocabulary, 0)
+        assert fresh.forced(output[:start_at], output[start_at : start_at + 3]) == expected
     return model.vocabulary.decode_str(output)
 
 

@@ -1,4 +1,4 @@
-"""What steering should give, worked out plainly from the oracle's logits."""
+"""What logits processors should give, worked out plainly from the oracle's logits."""
 
 import re
 from collections import Counter

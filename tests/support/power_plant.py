@@ -40,14 +40,14 @@ with tempfile.TemporaryDirectory() as folder:
 
 def true_cost(step, slowness):
     """Seconds, and watts above idle."""
-    rows = sum(step.query_lens)
+    tokens = sum(step.query_lens)
     pairs = sum(count * (length - count / 2) for count, length in zip(step.query_lens, step.lengths, strict=True))
-    streaming_s, computing_s = 0.0012 + 0.002 * min(1, rows / 64), rows * 3.3e-6 + pairs * 2.2e-10
+    streaming_s, computing_s = 0.0012 + 0.002 * min(1, tokens / 64), tokens * 3.3e-6 + pairs * 2.2e-10
     seconds = streaming_s + computing_s
-    return seconds * slowness, (streaming_s * (150 + 280 * min(1, rows / 64)) + computing_s * 560) / seconds
+    return seconds * slowness, (streaming_s * (150 + 280 * min(1, tokens / 64)) + computing_s * 560) / seconds
 
 
-class GpuReading:
+class Gpu:
     def __init__(self, plant, hunger, sampled):
         self.watts = np.full(200 * TICKS_PER_S, IDLE_WATTS)  # by tick
         self.free_at_s, self.temperature_c, self.is_broken = 0.0, 50, False
@@ -78,7 +78,7 @@ class Replica:
     """While it waits for a step, its own clock runs ahead of the plant's."""
 
     def __init__(self, plant, name, role, gpu_ids):
-        self._plant, self.name, self.role, self.now_s, self.inbox = plant, name, role, 0.0, []
+        self._plant, self.name, self.role, self.now_s, self.unread = plant, name, role, 0.0, []
         self._gpus = [plant.gpus[gpu_id] for gpu_id in gpu_ids]
         self.meter = Meter(gpu_ids, lambda gpu_id: plant.gpus[gpu_id].sample(), lambda: plant.now_s)
         self.steps = []
@@ -87,7 +87,7 @@ class Replica:
         gpus, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
         self.scheduler = Scheduler(LIMITS, prefix_cache=False)
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
-        ranks = [RankContact(self.name, PageSource("", self.name, b"", 0, 0), "mover")]
+        ranks = [RankContact(self.name, PageSource("", self.name, b"", 0, 0), "connector")]
         governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), gpus, clock)
         self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock, leases=[0] * 256)
         self.report(Load(power=Power(gpus)))
@@ -97,8 +97,8 @@ class Replica:
 
     def turn(self):
         self.now_s = max(self.now_s, self._plant.now_s)
-        inbox, self.inbox = self.inbox, []
-        is_busy = self.leader.turn(inbox)
+        unread, self.unread = self.unread, []
+        is_busy = self.leader.turn(unread)
         self.now_s += 0.0003 if is_busy else 0.001
         self._plant.at(self.now_s, self.turn)
 
@@ -120,20 +120,20 @@ class StartingReplica:
     """It has `work` to do: for each piece, seconds and watts above idle. It can pause only between pieces."""
 
     def __init__(self, plant, role, gpu_ids, work):
-        self._plant, self._role, self._gpu_ids, self.work, self.inbox = plant, role, gpu_ids, list(work), []
+        self._plant, self._role, self._gpu_ids, self.work, self.unread = plant, role, gpu_ids, list(work), []
         self.meter = Meter(gpu_ids, lambda gpu_id: plant.gpus[gpu_id].sample(), lambda: plant.now_s)
         self.finished_at_s = self._governor = None
 
     def turn(self):
         plant, wait_s = self._plant, 0.005
-        for _, message in self.inbox:
+        for _, message in self.unread:
             if not isinstance(message, Readings):
                 self._governor.allow(message)
             elif self._governor or message.gpus:
                 self._governor = self._governor or StartGovernor(message.gpus, lambda: plant.now_s)
                 self._governor.read(message.gpus)
                 plant.admission.handle("starting", Starting(self._role, self._governor.report()))
-        self.inbox = []
+        self.unread = []
         if self._governor and self._governor.may_work and self.work:
             wait_s, watts = self.work.pop(0)
             for gpu_id in self._gpu_ids:
@@ -149,7 +149,7 @@ class Plant:
         self.random, self.slowness, self.now_s = random.Random(seed), slowness, 0.0
         self._events, self._numbers = [], itertools.count()
         gpu_ids = dict.fromkeys(gpu_id for _, gpu_ids in replicas for gpu_id in gpu_ids)
-        self.gpus = {gpu_id: GpuReading(self, 1 - 0.06 * (index % 2), sampled) for index, gpu_id in enumerate(gpu_ids)}
+        self.gpus = {gpu_id: Gpu(self, 1 - 0.06 * (index % 2), sampled) for index, gpu_id in enumerate(gpu_ids)}
         roles = tuple(dict.fromkeys(role for role, _ in replicas))
         self.admission = Controller(roles, lambda *sent: self.send("admission", *sent, self.now_s), lambda: self.now_s)
         self.replicas = {f"{role}{n}": Replica(self, f"{role}{n}", role, ids) for n, (role, ids) in enumerate(replicas)}
@@ -167,7 +167,7 @@ class Plant:
 
     def start_replica(self, role, gpu_ids, work):
         for gpu_id in gpu_ids:
-            self.gpus.setdefault(gpu_id, GpuReading(self, 1, sampled=False))
+            self.gpus.setdefault(gpu_id, Gpu(self, 1, sampled=False))
         replica = self.replicas["starting"] = StartingReplica(self, role, gpu_ids, work)
         replica.turn()
         return replica
@@ -214,11 +214,11 @@ class Plant:
 
     def _read_meters(self):
         for replica in self.replicas.values():
-            replica.inbox.append(("owner", Readings(replica.meter.read())))
+            replica.unread.append(("owner", Readings(replica.meter.read())))
 
     def _deliver(self, sender, peer, message):
         if peer in self.replicas:
-            self.replicas[peer].inbox.append((sender, message))
+            self.replicas[peer].unread.append((sender, message))
         elif isinstance(message, Load):
             self.replicas[sender].report(message)
         elif isinstance(message, Pull):
