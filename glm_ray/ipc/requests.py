@@ -33,8 +33,8 @@ class ThinkingBudget(Record):
     tokens: int  # of reasoning, without its tags
     closing_token_ids: list[int]
     has_begun: bool  # the prompt has opened the reasoning; if not, the output may
-    think_tags: tuple[str, str]
-    call_tags: tuple[str, str, str]
+    think_tags: ThinkTags
+    call_tags: CallTags
     may_call: bool  # whether the output may hold tool calls
 
 
