@@ -53,7 +53,9 @@ class Bystander:
             async with self._http.post("/v1/completions", json=body | {"priority": -1}) as response:
                 last_s = time.monotonic()
                 async for _ in response.content.iter_any():
-                    self.worst.gap_s = max(self.worst.gap_s, -last_s + (last_s := time.monotonic()))
+                    now_s = time.monotonic()
+                    self.worst.gap_s = max(self.worst.gap_s, now_s - last_s)
+                    last_s = now_s
 
     async def keep_probing(self) -> None:
         while True:
@@ -62,7 +64,7 @@ class Bystander:
                 self.worst.health_s = max(self.worst.health_s, time.monotonic() - started_s)
             await asyncio.sleep(0.1)
 
-    async def keep_weighing(self) -> None:
+    async def keep_measuring_memory(self) -> None:
         ingress, proxy = _process(lambda title: title.endswith(":Ingress")), _process(lambda title: "Proxy" in title)
         while max(self.worst.ingress_bytes, self.worst.proxy_bytes) < _MAX_BYTES:
             self.worst.ingress_bytes = max(self.worst.ingress_bytes, ingress.memory_info().rss)
@@ -72,8 +74,9 @@ class Bystander:
 
 
 def _process(is_title: Callable[[str], bool]) -> psutil.Process:
-    children = (each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE)
-    return next(each for each in children if is_title("".join(each.cmdline()[:1]).partition(".")[0].strip()))
+    """Ray titles an actor's process with its class, and while a method runs, with a dot and that method's name."""
+    children = (child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE)
+    return next(child for child in children if is_title("".join(child.cmdline()[:1]).partition(".")[0].strip()))
 
 
 async def measure(names: list[str], sender: ProcessPoolExecutor) -> None:
@@ -82,7 +85,7 @@ async def measure(names: list[str], sender: ProcessPoolExecutor) -> None:
     http = aiohttp.ClientSession(f"http://127.0.0.1:{PORT}", raise_for_status=True)
     async with http, asyncio.TaskGroup() as group:
         bystander = Bystander(http)
-        watches = (bystander.keep_streaming(), bystander.keep_probing(), bystander.keep_weighing())
+        watches = (bystander.keep_streaming(), bystander.keep_probing(), bystander.keep_measuring_memory())
         tasks = list(map(group.create_task, watches))
         await asyncio.sleep(2)
         print("| Load | Answers, and the slowest | Longest gap | Slowest `/health` | Ingress | Proxy |")
@@ -98,7 +101,8 @@ async def measure(names: list[str], sender: ProcessPoolExecutor) -> None:
 
 
 def main(folders: list[Path], only: str) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
     with (
         tempfile.TemporaryDirectory() as model,
         ProcessPoolExecutor(1, get_context("spawn")) as sender,

@@ -36,6 +36,13 @@ def _calls(count: int, arguments: Any) -> dict[str, Any]:
     return _chat(messages=[*_chat()["messages"], {"role": "assistant", "tool_calls": calls}, *results])
 
 
+def _anthropic_calls(count: int) -> dict[str, Any]:
+    uses = [{"type": "tool_use", "id": f"c{at}", "name": "f", "input": {}} for at in range(count)]
+    results = [{"type": "tool_result", "tool_use_id": f"c{at}", "content": "ok"} for at in reversed(range(count))]
+    turns = [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]
+    return {"messages": _chat()["messages"] + turns}
+
+
 def _keys(count: int) -> dict[str, int]:
     return {f"{at:x}": 0 for at in range(count)}
 
@@ -65,20 +72,13 @@ LOADS = {
     ),
     "2M tokens to `/detokenize`": Load("/detokenize", lambda: {"tokens": [1000] * limits.MAX_COUNTED_TOKENS}),
     "20,000 parallel tool results": Load(_CHAT, lambda: _calls(20_000, "{}")),
-    "4,096 parallel tool results": Load(_COUNT, lambda: _uses(limits.MAX_PARALLEL_CALLS)),
+    "4,096 parallel tool results": Load(_COUNT, lambda: _anthropic_calls(limits.MAX_PARALLEL_CALLS)),
     "2,000 requests of 16 KiB at once, on a queue of 200": Load(
         _CHAT, lambda: _chat(_words(2**14), max_tokens=2**16, ignore_eos=True), 2000, unanswered=QUEUE + SLOTS
     ),
     "2,000 of the same to a route that doesn't exist": Load("/none", lambda: _chat(_words(2**14)), 2000),
     "twenty bodies that stop 1 MiB short of 32": Load(_CHAT, lambda: _chat("a" * (31 * 2**20 - 100)), 20, 2**20),
 }
-
-
-def _uses(count: int) -> dict[str, Any]:
-    uses = [{"type": "tool_use", "id": f"c{at}", "name": "f", "input": {}} for at in range(count)]
-    results = [{"type": "tool_result", "tool_use_id": f"c{at}", "content": "ok"} for at in reversed(range(count))]
-    turns = [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]
-    return {"messages": _chat()["messages"] + turns}
 
 
 async def _post(load: Load, body: bytes) -> tuple[int, float]:
@@ -102,16 +102,18 @@ async def _post(load: Load, body: bytes) -> tuple[int, float]:
 
 
 async def _post_all(load: Load, body: bytes) -> str:
-    seconds = defaultdict(list)
+    durations_s_by_status = defaultdict(list)
     posts = asyncio.as_completed([_post(load, body) for _ in range(load.copies)])
     for _ in range(load.copies - load.unanswered):
-        status, taken_s = await next(posts)
-        seconds[status].append(taken_s)
-    await asyncio.sleep(0 if load.copies else 3)
-    return "; ".join(
-        f"{f'{len(each):,} of ' if load.copies > 1 else ''}{status} in {max(each):.1f} s"
-        for status, each in seconds.items()
-    )
+        status, duration_s = await next(posts)
+        durations_s_by_status[status].append(duration_s)
+    if load.copies == 0:
+        await asyncio.sleep(3)  # The bystander is measured alone for this long.
+    answers = []
+    for status, durations_s in durations_s_by_status.items():
+        count = f"{len(durations_s):,} of " if load.copies > 1 else ""
+        answers.append(f"{count}{status} in {max(durations_s):.1f} s")
+    return "; ".join(answers)
 
 
 def send(name: str) -> str:

@@ -171,11 +171,13 @@ def main(checkpoints: list[Path], steps: int, turns: int) -> None:
             name = request_type.__name__.removesuffix("Request")
             for turn, history in enumerate(histories(steps, turns)):
                 body = json.dumps(make_body(history)).encode()
-                # The last three are sent under new keys too, for which nothing is kept.
-                for kind, owner in [("next turn", name), ("first turn", f"{name} {turn}")][: 1 + (turn > turns - 3)]:
+                owners = {"next turn": name}
+                if turn > turns - 3:  # The last three are also sent under a new key, for which nothing is cached.
+                    owners["first turn"] = f"{name} {turn}"
+                for kind, owner in owners.items():
                     started_s = time.process_time()
                     lengths.append(submit(request_type, body, model, owner.encode()))
-                    if turn:
+                    if turn > 0:  # Turn 0 only fills the cache.
                         times_ms[f"{name}, {kind}"].append(1e3 * (time.process_time() - started_s))
         report.heading(f"{checkpoint.name}, {min(lengths):,} to {max(lengths):,} tokens", "ms of a core")
         for name, samples in times_ms.items():

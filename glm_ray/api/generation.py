@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from glm_ray.api.chat.tags import Opening
 from glm_ray.api.chat.tools import Tool
-from glm_ray.api.parsing.parser import Delta, OutputParser
+from glm_ray.api.parsing.parser import Delta, OutputParser, merge_deltas
+from glm_ray.api.parsing.stop_strings import StopStrings
 from glm_ray.api.stream import TokenStream
 from glm_ray.api.tokenization.tokenizer import Detokenizer, Tokenizer
 from glm_ray.ipc.requests import Request, Token
@@ -20,8 +21,10 @@ SHARED_PROMPT_TOKENS = 256  # From here up, a prompt's other choices wait until 
 
 @dataclass(frozen=True)
 class Generation:
+    """One API request: what the engine is to run for each choice, and how the output is to be read."""
+
     id: str
-    choices: list[Request]  # `n` in a row for each prompt
+    choices: list[Request]  # the `n` choices of the first prompt, then those of the second, and so on
     n: int
     stop: list[str]
     min_tokens: int
@@ -30,16 +33,18 @@ class Generation:
     priority: int
     opening: Opening = "continuing"
     tools: list[Tool] = field(default_factory=list)  # that the output may call
-    is_parallel: bool = True
-    is_verbatim: bool = False  # the answer must match the client's regex, choice or grammar, blanks and all
+    parallel_tool_calls: bool = True
+    is_verbatim: bool = False  # the answer must match the client's regex, choice or grammar, whitespace included
 
 
 @dataclass
 class Piece:
+    """Consecutive tokens of one choice, and the reasoning, text and tool calls that they add to it."""
+
     deltas: list[Delta] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token begins in the output's text
-    # Only in a choice's last:
+    # These three are set only in a choice's last piece.
     finish_reason: str | None = None  # stop, length or tool_calls
     stop_string: str | None = None
     reasoning_tokens: int = 0
@@ -49,105 +54,85 @@ class Piece:
         return self.tokens[0].index == 0
 
 
-def merge_deltas(deltas: Iterable[Delta]) -> list[Delta]:
-    runs: list[tuple[Delta, list[str]]] = []
-    for delta in deltas:
-        if not runs or runs[-1][0].kind != delta.kind:
-            runs.append((delta, []))
-        runs[-1][1].append(delta.text)
-    return [Delta(first.kind, "".join(texts)) for first, texts in runs]
-
-
-class _StopStrings:
-    """Holds back the end of the text for as long as it could be the beginning of a stop string."""
-
-    def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self.found: str | None = None
-        self._held = ""
-        self._stops, self._include_stop = sorted(stops), include_stop
-        self._longest = max(map(len, stops), default=0)
-
-    def push(self, text: str) -> str:
-        text = self.release() + text
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, start = min(matches)  # the first to be complete, however the text was cut into tokens
-            self.found = text[start:end]
-            return text[: end if self._include_stop else start]
-        starts = range(max(0, len(text) - self._longest + 1), len(text))
-        cut = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
-        self._held = text[cut:]
-        return text[:cut]
-
-    def release(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _begins_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)
-
-
 class ChoiceDecoder:
+    """Detokenises one choice, splits it into reasoning, text and tool calls, and ends it at a stop string."""
+
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
         self._generation = generation
         self._detokenizer = Detokenizer(tokenizer, generation.skip_special_tokens)
-        self._stops = _StopStrings(generation.stop, generation.include_stop_in_text)
+        self._stop_strings = StopStrings(generation.stop, generation.include_stop_in_text)
         self._parser = OutputParser(generation.opening, generation.tools, generation.is_verbatim)
-        self._offsets, self._length, self._calls = array("q"), 0, 0
+        self._token_offsets = array("q")
+        self._num_characters = 0
+        self._num_calls = 0
 
     def piece(self, tokens: list[Token]) -> Piece:
+        """Takes the choice's next tokens. If one of them ends the choice, those after it are dropped."""
         piece = Piece()
         for token in tokens:
             piece.tokens.append(token)
-            piece.offsets.append(self._length)
-            self._offsets.append(self._length)
-            piece.finish_reason = self._add(token, piece.deltas)
+            piece.offsets.append(self._num_characters)
+            self._token_offsets.append(self._num_characters)
+            piece.finish_reason = self._add_token(token, piece.deltas)
             if piece.finish_reason:
-                span, piece.stop_string = self._parser.reasoning_span, self._stops.found
-                piece.reasoning_tokens = bisect_left(self._offsets, span.stop) - bisect_left(self._offsets, span.start)
+                piece.stop_string = self._stop_strings.found
+                piece.reasoning_tokens = self._count_tokens_in(self._parser.reasoning_span)
                 break
         if len(piece.deltas) > 1:
             piece.deltas = merge_deltas(piece.deltas)
         return piece
 
-    def _add(self, token: Token, deltas: list[Delta]) -> str | None:
-        """Returns the finish reason."""
-        generation, stops, parser = self._generation, self._stops, self._parser
-        is_silent = token.finish_reason == "stop" and not generation.include_stop_in_text
-        text = "" if is_silent else self._detokenizer.push(token.token_id)
+    def _count_tokens_in(self, characters: range) -> int:
+        return bisect_left(self._token_offsets, characters.stop) - bisect_left(self._token_offsets, characters.start)
+
+    def _add_token(self, token: Token, deltas: list[Delta]) -> str | None:
+        """Appends the token's deltas to `deltas`. Returns the finish reason, if the choice ends here."""
+        generation = self._generation
+        new_deltas = self._parser.feed(self._detokenize(token))
+        if token.finish_reason:
+            new_deltas += self._parser.finish(is_cut=token.finish_reason == "length")
+        if generation.stop and token.index >= generation.min_tokens:
+            new_deltas = self._cut_at_stop_string(new_deltas, is_last=token.finish_reason is not None)
+
+        for delta in new_deltas:
+            if delta.kind == "call":
+                if self._num_calls and not generation.parallel_tool_calls:
+                    return "tool_calls"
+                self._num_calls += 1
+            deltas.append(delta)
+
+        if self._stop_strings.found:
+            return "tool_calls" if self._num_calls else "stop"
+        if token.finish_reason and self._parser.is_within_call:
+            return "length"  # Whatever cut the call off, this is the one reason for which clients don't run it.
+        if token.finish_reason == "stop" and self._num_calls:
+            return "tool_calls"
+        return token.finish_reason
+
+    def _detokenize(self, token: Token) -> str:
+        is_hidden_stop_token = token.finish_reason == "stop" and not self._generation.include_stop_in_text
+        text = "" if is_hidden_stop_token else self._detokenizer.push(token.token_id)
         if token.finish_reason:
             text += self._detokenizer.flush()
-        self._length += len(text)
-        new, reason = parser.feed(text), token.finish_reason
-        if reason:
-            new += parser.finish(is_cut=reason == "length")
-        if generation.stop and token.index >= generation.min_tokens:
-            new = self._up_to_stop(new, is_last=reason is not None)
-        for delta in new:
-            self._calls += delta.kind == "call"
-            if self._calls > 1 and not generation.is_parallel:
-                return "tool_calls"
-            deltas.append(delta)
-        if stops.found:
-            reason = "stop"
-        elif reason and parser.is_within_call:
-            return "length"  # whatever cut it off: this is the one reason on which clients don't run a call
-        return "tool_calls" if reason == "stop" and self._calls else reason
+        self._num_characters += len(text)
+        return text
 
-    def _up_to_stop(self, deltas: list[Delta], is_last: bool) -> list[Delta]:
+    def _cut_at_stop_string(self, deltas: list[Delta], is_last: bool) -> list[Delta]:
         """Stop strings apply to the answer's text: not to reasoning, and not within calls, which they would spoil."""
-        stops, kept = self._stops, []
+        stop_strings = self._stop_strings
+        kept = []
         for delta in deltas:
             if delta.kind == "text":
-                kept.append(Delta("text", stops.push(delta.text)))
+                kept.append(Delta("text", stop_strings.push(delta.text)))
             else:
-                kept += [Delta("text", stops.release()), delta]
-            if stops.found:
+                kept += [Delta("text", stop_strings.release()), delta]
+            if stop_strings.found:
                 break
-        if stops.found and not self._calls and all(delta.kind != "call" for delta in kept):
-            kept += self._parser.closing_calls  # the answer has ended without a call of its own
+        if stop_strings.found and not self._num_calls and all(delta.kind != "call" for delta in kept):
+            # The answer has ended without a call of its own, so those that ended the reasoning count.
+            kept += self._parser.calls_ending_reasoning
         if is_last:
-            kept.append(Delta("text", stops.release()))
+            kept.append(Delta("text", stop_strings.release()))
         return [delta for delta in kept if delta.text]
 
 
@@ -171,9 +156,9 @@ def prompt_scores(request: Request, first_token: Token, count: int) -> Iterator[
 
 async def pieces(generation: Generation, stream: TokenStream, tokenizer: Tokenizer) -> AsyncIterator[Piece]:
     """One piece for each batch of a choice's tokens. The last has a finish reason."""
-    choice = ChoiceDecoder(generation, tokenizer)
+    decoder = ChoiceDecoder(generation, tokenizer)
     while True:
-        piece = choice.piece(await stream.read())
+        piece = decoder.piece(await stream.read())
         yield piece
         if piece.finish_reason:
             return

@@ -1,10 +1,12 @@
 """What one request, and one ingress, may hold. docs/limits.md states these; each is well above what agents send."""
 
 MAX_BODY_BYTES = 32 * 2**20
-# Parsing, validating or printing JSON is one call, during which no stream moves. These keep each such call short.
+
+# Parsing, validating or printing JSON is one call, during which no stream moves. These three keep each such call short.
 MAX_VALUES = 2**18  # apart from token ids
 MAX_BRACKETS = 2**20  # opening ones, in strings too: those may hold a call's arguments
 MAX_DIGITS = 400  # in a row; the largest float has 309
+
 MAX_MESSAGES = 50_000
 MAX_PARALLEL_CALLS = 4096  # and results in a row; GLM-5.3's template takes quadratic time to pair them
 MAX_TOOLS = 1024
@@ -18,14 +20,16 @@ MAX_PROMPT_TOKENS = 2**22  # over all choices
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BIASED_TOKENS = 4096
-MAX_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + alternatives), over all choices
+MAX_PROMPT_LOGPROBS = 2**21  # prompt tokens times (1 + top log-probabilities), over all choices
 MAX_OUTPUT_LOGPROBS = 2**21  # the same of the output, or its token ids, in a reply that is not streamed
 MAX_COUNTED_TOKENS = 2**21  # by the routes that only tokenise
-MAX_DECODED_BYTES = 32 * 2**20  # of the tokens that a reply repeats, over all choices
+MAX_DECODED_BYTES = 32 * 2**20  # of the text of the tokens that a reply repeats, over all choices
 MAX_ECHOED_BYTES = 8 * 2**20  # of the fields that a reply of Responses repeats
 
 MAX_BYTES_IN_FLIGHT = 2**30  # of all bodies at one ingress
-ROOM_PER_BODY_BYTE = 24  # a body is taken only while so many times its size is free, so large ones leave room for small
-HUGE_BODY_BYTES = 2 * 2**20  # from here up, bodies are worked on one at a time, and stay in flight until the reply ends
+# A body is accepted only while so many times its size is free, so that large bodies always leave room for small ones.
+ROOM_PER_BODY_BYTE = 24
+# From here up, bodies are worked on one at a time, and count as in flight until their reply ends.
+HUGE_BODY_BYTES = 2 * 2**20
 SLOWEST_BODY_BYTES_PER_S = 16 * 2**10
 MAX_BODY_LAG_S = 30.0  # behind that pace

@@ -16,7 +16,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
-_TURN_ENDS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>")
+_ROLE_MARKERS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class ServedModel:
     @cached_property
     def chat_stop_ids(self) -> list[int]:
         """GLM ends its turn by starting the next one, and trainers often save only one of those ids as EOS."""
-        markers = map(self.tokenizer.backend.token_to_id, _TURN_ENDS)
-        known = [token_id for token_id in markers if token_id is not None and token_id < self.config.vocab_size]
-        return list(dict.fromkeys(self.config.eos_token_ids + known))
+        marker_ids = map(self.tokenizer.backend.token_to_id, _ROLE_MARKERS)
+        known_ids = [token_id for token_id in marker_ids if token_id is not None and token_id < self.config.vocab_size]
+        return list(dict.fromkeys(self.config.eos_token_ids + known_ids))
 
     @cached_property
     def vocabulary(self) -> LLTokenizer | None:
@@ -58,6 +58,6 @@ class ServedModel:
             return None
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"The model {(name or '')[:256]!r} does not exist. This server has {self.name!r}."
+        if name is not None and name != self.name:
+            message = f"The model {name[:256]!r} does not exist. This server has {self.name!r}."
             raise RequestError(message, 404, "model", "model_not_found")

@@ -12,69 +12,96 @@ from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Reserve
 from glm_ray.ipc.requests import Request, Token
 
-_FORGIVING_TOKENS = 32  # an attempt that made so many was not what killed the replicas before it
-# Requests that died together are split up, by their failures in a row, so that only a killer uses up its tries.
-_MAX_SUSPECTS = {2: 16, 3: 1}
+# A request whose replicas keep dying is a suspect: it may be what kills them. The more failures in a row it has, the
+# fewer suspects may share its replica, so that only the one at fault uses up its attempts.
+_MAX_SUSPECTS_BY_FAILURES = {2: 16, 3: 1}
+_TOKENS_THAT_CLEAR_A_SUSPECT = 32  # An attempt that made so many was not what killed the replicas before it.
+_MIN_PREFIX_STEP_TOKENS = 16
 
 
-def _fingerprints(request: Request) -> Iterator[tuple[int, int]]:
-    """Of its first 16, 32, 48, 64, 96, 128, ... tokens, for Admission to route by."""
-    data, start, checksum = memoryview(array("I", request.prompt)), 0, zlib.crc32(request.cache_salt)
-    while (stop := start + max(16, 1 << start.bit_length() >> 2)) <= len(data):
-        start, checksum = stop, zlib.crc32(data[start:stop], checksum)
-        yield stop, checksum
+def _prefix_fingerprints(request: Request) -> Iterator[tuple[int, int]]:
+    """The length and checksum of the prompt's first 16, 32, 48, 64, 96, 128, ... tokens, for Admission to route by."""
+    prompt = memoryview(array("I", request.prompt))
+    length, checksum = 0, zlib.crc32(request.cache_salt)
+    while True:
+        next_power_of_two = 2 ** length.bit_length()
+        step = max(_MIN_PREFIX_STEP_TOKENS, next_power_of_two // 4)
+        if length + step > len(prompt):
+            return
+        checksum = zlib.crc32(prompt[length : length + step], checksum)
+        length += step
+        yield length, checksum
 
 
 class TokenStream:
-    """A replay's prompt ends with the output so far. Sampling noise depends on the position, so it goes on the same."""
+    """When an attempt fails, the next one replays the request: its prompt ends with the output so far.
+
+    Sampling noise depends only on the seed and the position, so a replay goes on as the first attempt would have.
+    """
 
     def __init__(self, request: Request, priority: int) -> None:
         self.admitted = False  # at least once
         self.replicas: dict[Role, str] | None = None  # that hold something for this attempt; None until it is granted
         self.failures = 0  # in a row
         self.error: RequestError | None = None
-        self._request, self._priority = request, priority
-        self._output: list[int] = []
-        self._cached_tokens = self._attempts = 0
-        self._joules = self._earlier_joules = 0.0
-        self._saw_death = False  # among its failures in a row
+        self._request = request
+        self._priority = priority
+        self._output_ids: list[int] = []
+        self._num_replays = 0
+        self._num_replayed_tokens = 0  # of the output, which earlier attempts made
+        self._cached_tokens = 0  # as the first token reported them: a replay also finds its own output cached
+        self._joules = 0.0
+        self._joules_before_attempt = 0.0
+        self._has_seen_a_death = False  # among its failures in a row
         self._unread: list[Token] = []
         self._changed = asyncio.Event()
-        self.begin_attempt()
+        self.attempt = request
+        self.wish = self._reservation_for_attempt()
 
     @property
-    def _num_in_attempt(self) -> int:
-        return len(self._output) - (self._request.max_tokens - self.attempt.max_tokens)
+    def _num_tokens_in_attempt(self) -> int:
+        return len(self._output_ids) - self._num_replayed_tokens
 
     def begin_attempt(self, after_death: bool = False) -> None:
-        """Each has its own id, so that nothing late from the one before is taken for its own."""
-        request, output = self._request, self._output
-        if self._attempts:
-            self.failures = 1 if self._num_in_attempt >= _FORGIVING_TOKENS else self.failures + 1
-            rest = request.max_tokens - len(output)
-            request = replace(
-                request,
-                id=f"{request.id}/{self._attempts}",
-                prompt=request.prompt + output,
-                max_tokens=rest,
-                prompt_logprobs=None if output else request.prompt_logprobs,
-                replayed_tokens=len(output),
-            )
-        self.attempt: Request = request
-        self._earlier_joules = self._joules
-        self.replicas, self._attempts = None, self._attempts + 1
-        prefixes = list(_fingerprints(request))
-        self._saw_death = after_death or (self._saw_death and self.failures > 1)
-        most_suspects = _MAX_SUSPECTS.get(self.failures) if self._saw_death else None
-        self.wish = Reserve(
-            request.id, len(request.prompt), request.max_tokens, self._priority, self.admitted, prefixes, most_suspects
+        """Begins a replay. It has its own id, so that nothing late from the attempt before is mistaken for its own."""
+        if self._num_tokens_in_attempt >= _TOKENS_THAT_CLEAR_A_SUSPECT:
+            self.failures, self._has_seen_a_death = 0, False
+        self.failures += 1
+        if after_death:
+            self._has_seen_a_death = True
+
+        request, output_ids = self._request, self._output_ids
+        self._num_replays += 1
+        self._num_replayed_tokens = len(output_ids)
+        self._joules_before_attempt = self._joules
+        self.replicas = None
+        self.attempt = replace(
+            request,
+            id=f"{request.id}/{self._num_replays}",
+            prompt=request.prompt + output_ids,
+            max_tokens=request.max_tokens - len(output_ids),
+            prompt_logprobs=None if output_ids else request.prompt_logprobs,  # The first token has brought them.
+            replayed_tokens=len(output_ids),
+        )
+        self.wish = self._reservation_for_attempt()
+
+    def _reservation_for_attempt(self) -> Reserve:
+        return Reserve(
+            request_id=self.attempt.id,
+            prompt_tokens=len(self.attempt.prompt),
+            max_tokens=self.attempt.max_tokens,
+            priority=self._priority,
+            is_replay=self.admitted,
+            prefixes=list(_prefix_fingerprints(self.attempt)),
+            most_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
         )
 
     def clear_of_suspicion(self) -> bool:
         """True once, when a suspect has made enough tokens."""
-        if is_cleared := bool(self.wish.most_suspects) and self._num_in_attempt >= _FORGIVING_TOKENS:
-            self.wish = replace(self.wish, most_suspects=None)
-        return is_cleared
+        if not self.wish.most_suspects or self._num_tokens_in_attempt < _TOKENS_THAT_CLEAR_A_SUSPECT:
+            return False
+        self.wish = replace(self.wish, most_suspects=None)
+        return True
 
     async def read(self) -> list[Token]:
         """All tokens since the last read, at least one. A slow reader gets fewer and larger batches."""
@@ -84,24 +111,27 @@ class TokenStream:
         return tokens
 
     async def wait(self) -> None:
+        """Returns after the next grant, token or failure. Raises the stream's error if it already has one."""
         if self.error:
             raise self.error
         self._changed.clear()
         await self._changed.wait()
 
     def grant(self, replicas: dict[Role, str]) -> None:
-        self.admitted, self.replicas = True, replicas
+        self.admitted = True
+        self.replicas = replicas
         self._changed.set()
 
     def put(self, token: Token) -> None:
-        if token.index != self._num_in_attempt or self.error:  # both replicas send an attempt's first token
+        # Prefill and decode both send an attempt's first token, so it may come twice.
+        if token.index != self._num_tokens_in_attempt or self.error:
             return
-        if not self._output:
+        if not self._output_ids:
             self._cached_tokens = token.cached_tokens
-        self._joules = self._earlier_joules + token.joules
-        if self._attempts > 1:
-            token = replace(token, index=len(self._output), cached_tokens=self._cached_tokens, joules=self._joules)
-        self._output.append(token.token_id)
+        self._joules = self._joules_before_attempt + token.joules
+        if self._num_replays:
+            token = replace(token, index=len(self._output_ids), cached_tokens=self._cached_tokens, joules=self._joules)
+        self._output_ids.append(token.token_id)
         self._unread.append(token)
         self._changed.set()
 

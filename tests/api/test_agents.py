@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import math
 
 import pytest
@@ -11,62 +10,18 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from glm_ray.api.chat.template import ChatTemplate
-from glm_ray.api.http import exchange
+from glm_ray.api.http import event_stream
 from glm_ray.ipc.admission import Refusal, Reserve, Unreserve
 from glm_ray.ipc.requests import Abort, Token
-from tests.api.test_parser import call
+from tests.api.helpers import BODIES, CHAT, HELLO, MESSAGES, RESPONSES, SCHEMA, call, chat, events, post
 
-HELLO = [{"role": "user", "content": "hi"}]
-SCHEMA = {"type": "object", "properties": {"id": {"type": "string"}}}
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
-BODIES = {
-    CHAT: {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "get", "parameters": SCHEMA}}]},
-    MESSAGES: {"messages": HELLO, "tools": [{"name": "get", "input_schema": SCHEMA}], "thinking": {"type": "adaptive"}},
-    RESPONSES: {"input": "hi", "tools": [{"type": "function", "name": "get", "parameters": SCHEMA}]},
-}
 TWO_CALLS = f"hm</think>So{call('get', id='007')}{call('get')}<|observation|>"
-
-
-def post(api, route, **fields):
-    response = api.http.post(route, json=BODIES[route] | fields)
-    assert response.status_code == 200, response.text
-    return response
-
-
-def events(api, route, **fields):
-    found = []
-    for block in post(api, route, stream=True, **fields).text.removesuffix("\n\n").split("\n\n"):
-        *name, data = block.split("\n")
-        if data.startswith("data: {"):
-            found.append(json.loads(data.removeprefix("data: ")))
-            assert name == ([] if route == CHAT else [f"event: {found[-1]['type']}"])
-    return found
 
 
 def kinds(found):
     """Without repeats."""
     names = [event["type"].removeprefix("response.") for event in found]
     return [name for before, name in zip([None, *names], names, strict=False) if name != before]
-
-
-def chat(api, **fields):
-    """Reasoning, content, calls and the finish reason, once the streamed reply has been seen to agree."""
-    [choice] = post(api, CHAT, **fields).json()["choices"]
-    message, chunks = choice["message"], [event["choices"][0] for event in events(api, CHAT, **fields)]
-    texts = [message.get(key) or "" for key in ("reasoning_content", "content")]
-    assert [
-        "".join(chunk["delta"].get(key, "") for chunk in chunks) for key in ("reasoning_content", "content")
-    ] == texts
-    streamed = []
-    for part in (part for chunk in chunks for part in chunk["delta"].get("tool_calls", [])):
-        if "id" in part:
-            streamed.append([part["function"]["name"], ""])
-        assert part["index"] == len(streamed) - 1
-        streamed[-1][1] += part["function"]["arguments"]
-    calls = [list(made["function"].values()) for made in message.get("tool_calls", [])]
-    reasons = [chunk["finish_reason"] for chunk in chunks]
-    assert streamed == calls and reasons == [None] * (len(chunks) - 1) + [choice["finish_reason"]]
-    return *texts, calls, choice["finish_reason"]
 
 
 @pytest.mark.parametrize("pace_s", [0.001, 0])
@@ -119,9 +74,12 @@ def test_reasoning_tokens_are_counted_without_their_tags(agent, script, count):
         (RESPONSES, "none", "required", {"type": "function", "name": "get"}),
     ],
 )
-def test_tool_choice_changes_the_steering_and_not_the_prompt(agent, route, none, required, named):
+def test_tool_choice_changes_the_logits_processing_and_not_the_prompt(agent, route, none, required, named):
     agent.says(TWO_CALLS)
-    requests = [post(agent, route, tool_choice=own) and agent.last_request for own in (None, none, required, named)]
+    requests = []
+    for tool_choice in (None, none, required, named):
+        post(agent, route, tool_choice=tool_choice)
+        requests.append(agent.last_request)
     auto, none, required, named = (request.logits_processing for request in requests)
     assert all(request.prompt == requests[0].prompt for request in requests) and auto is None
     assert none.logit_bias == {agent.model.tokenizer.tag_ids["<tool_call>"]: -math.inf} and none.grammar is None
@@ -222,7 +180,7 @@ def test_nested_and_custom_tools_are_callable_and_hosted_ones_skipped(agent):
         "custom_tool_call_input.delta",
         "custom_tool_call_input.done",
     ]
-    post(agent, RESPONSES, tools=tools, input=HELLO + output)
+    post(agent, RESPONSES, tools=tools, input=[HELLO, *output])
     assert agent.last_request.prompt[:-2] == before + agent.script[:-1]
 
 
@@ -267,22 +225,22 @@ def test_an_image_from_a_tool_is_named_to_the_model(agent):
 def test_a_call_that_was_cut_off_can_be_sent_back(agent):
     agent.says(TWO_CALLS)
     cut = post(agent, CHAT, max_tokens=16).json()["choices"][0]["message"]
-    post(agent, CHAT, messages=[*HELLO, cut])
+    post(agent, CHAT, messages=[HELLO, cut])
     assert "<arg_value>00</arg_value>" in agent.decode(agent.last_request.prompt)
 
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_waiting_stream_is_kept_alive_and_then_refused_by_an_event(agent, monkeypatch, route):
     def refuse_after(delay_s):
-        def admit(wish):
-            refusal = Refusal(wish.request_id, 503, "It waited too long.")
+        def admit(reservation):
+            refusal = Refusal(reservation.request_id, 503, "It waited too long.")
             asyncio.get_running_loop().call_later(delay_s, agent.client.handle, "admission", refusal)
 
         agent.admit = admit
 
     refuse_after(0)
     assert agent.http.post(route, json=BODIES[route] | {"stream": True}).status_code == 503
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.02)
     refuse_after(0.3)
     found = events(agent, route)
     expected = {MESSAGES: ["message_start", "ping", "error"], RESPONSES: ["created", "in_progress", "error", "failed"]}
@@ -295,7 +253,7 @@ def test_a_waiting_stream_is_kept_alive_and_then_refused_by_an_event(agent, monk
 
 @pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
 def test_keep_alives_in_a_long_prefill_leave_one_valid_reply(agent, monkeypatch, route):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.02)
     agent.says("</think>a<|user|>")
     agent.pace_s = 0.15
     names = kinds(events(agent, route))
@@ -307,13 +265,15 @@ def test_keep_alives_in_a_long_prefill_leave_one_valid_reply(agent, monkeypatch,
 
 def test_one_choices_failure_frees_the_others(agent):
     admit = agent.admit
-    agent.admit = lambda wish: (
-        asyncio.get_running_loop().call_later(
-            0.02, agent.client.handle, "admission", Refusal(wish.request_id, 429, "Full.")
-        )
-        if wish.request_id.endswith("-2")
-        else admit(wish)
-    )
+
+    def refuse_the_third(reservation):
+        if reservation.request_id.endswith("-2"):
+            refusal = Refusal(reservation.request_id, 429, "Full.")
+            asyncio.get_running_loop().call_later(0.02, agent.client.handle, "admission", refusal)
+        else:
+            admit(reservation)
+
+    agent.admit = refuse_the_third
     agent.says("a" * 5000)
     assert agent.http.post(CHAT, json=BODIES[CHAT] | {"n": 3}).status_code == 429
     reserved, freed, aborted = (
@@ -325,7 +285,7 @@ def test_one_choices_failure_frees_the_others(agent):
 @pytest.mark.parametrize(("length", "at_once"), [(10, 3), (300, 1)])
 def test_a_long_prompts_other_choices_wait_to_find_it_cached(agent, length, at_once):
     agent.pace_s, admit, handle, events = 0.2, agent.admit, agent.client.handle, []
-    agent.admit = lambda wish: events.append(type(wish)) or admit(wish)
+    agent.admit = lambda reservation: events.append(type(reservation)) or admit(reservation)
     agent.client.handle = lambda sender, message: events.append(type(message)) or handle(sender, message)
     agent.http.post("/v1/completions", json={"prompt": [1] * length, "n": 3, "max_tokens": 1})
     assert (events[: events.index(Token)].count(Reserve), events.count(Reserve)) == (at_once, 3)

@@ -18,8 +18,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from glm_ray.api.chat.tags import TAGS
 from glm_ray.api.chat.template import ChatTemplate
-from tests.api.conftest import ScriptedApi
-from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
+from tests.api.helpers import CHAT, HELLO, MESSAGES, RESPONSES, ScriptedApi, history, shown
 from tests.support.checkpoints import SPECIAL
 from tests.support.scripted import TEMPLATES
 
@@ -111,13 +110,14 @@ def places(prompt, text):
     return [prompt.index(form) for form in forms for _ in range(prompt.count(form))]
 
 
+@pytest.mark.parametrize("num_seeds", [30, pytest.param(200, marks=pytest.mark.full)])
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("route", REQUESTS)
-def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, route, template):
+def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, route, template, num_seeds):
     agent, kinds, count = ScriptedApi(scripted_folder, 10**6), Counter(), 0
     agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
     agent.pace_s, markup_ids = 0, {*agent.model.tokenizer.special_ids, *agent.model.tokenizer.tag_ids.values()}
-    for seed in range(200):
+    for seed in range(num_seeds):
         markups = []
         for odd in (False, True):
             body, maker = conversation(route, seed, odd)
@@ -133,7 +133,7 @@ def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, 
             order = [at for speaker, _, at in found if speaker not in passing]
             assert order == sorted(order), seed
         kinds, count = kinds + maker.kinds, count + len(found)
-    assert count > 400 and len(kinds) > {CHAT: 7, MESSAGES: 40, RESPONSES: 60}[route]
+    assert count > 2 * num_seeds and len(kinds) > {CHAT: 7, MESSAGES: 40, RESPONSES: 60}[route]
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -175,12 +175,14 @@ def damaged(value, chance):
 
 
 @pytest.mark.parametrize("route", REQUESTS)
-def test_no_request_gets_a_500(scripted_folder, route):
+@pytest.mark.usefixtures("compiler_in_process")
+@pytest.mark.parametrize("num_seeds", [80, pytest.param(400, marks=pytest.mark.full)])
+def test_no_request_gets_a_500(scripted_folder, route, num_seeds):
     agent, statuses = ScriptedApi(scripted_folder, 10**6), Counter()
     agent.script, agent.pace_s = agent.model.config.eos_token_ids[:1], 0
     fields = {key: hint for key, hint in hints(REQUESTS[route]).items() if key not in ("messages", "input")}
-    for seed in range(400):
+    for seed in range(num_seeds):
         body, maker = conversation(route, seed, odd=True)
         body |= {key: maker.make(fields[key]) for key in maker.random.sample(sorted(fields), 2)}
         statuses[agent.http.post(route, content=json.dumps(damaged(body, maker.random))).status_code] += 1
-    assert statuses.keys() <= {200, 400, 404} and min(statuses[200], statuses[400]) > 20
+    assert statuses.keys() <= {200, 400, 404} and min(statuses[200], statuses[400]) > num_seeds / 20

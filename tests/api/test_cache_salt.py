@@ -23,40 +23,40 @@ BODIES = {
 }
 
 
-def asker(api, path="/v1/completions", has_state=False, **options):
-    """ask(key, **fields) -> whether that request found its prompt cached."""
+def cache_probe(api, path="/v1/completions", has_state=False, **options):
+    """is_cached(key, **fields) -> whether that request found its prompt cached."""
     http = TestClient(create_app(api.model, api.client, None, ApiKeys(Settings(model="m")), **options))
-    limits = Limits(PAGE, 200, 100, 50, 4, has_state, 40 * has_state)
+    limits = Limits(PAGE, 200, 100, 50, 4, has_state, 40 if has_state else 0)
     engine = Engine(Scheduler(limits), Device(limits).launch)
 
-    def ask(key="", **fields):
+    def is_cached(key="", **fields):
         assert http.post(path, json=BODIES[path] | fields, headers={"x-api-key": key}).status_code == 200
         [[token]] = engine.generate([api.last_request]).values()
         return token.cached_tokens > 0
 
-    return ask
+    return is_cached
 
 
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("path", BODIES)
 def test_only_requests_with_the_same_salt_share(api, path, has_state):
-    ask = asker(api, path, has_state)
+    is_cached = cache_probe(api, path, has_state)
     salts = [None, "one", "two"]
-    assert [ask(cache_salt=salt) for salt in salts * 2] == [False] * 3 + [True] * 3
+    assert [is_cached(cache_salt=salt) for salt in salts * 2] == [False] * 3 + [True] * 3
 
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_keys_share_only_if_the_deployment_says_so(api, monkeypatch, shares):
     monkeypatch.setenv(KEYS_VARIABLE, "alice,bob")
-    ask = asker(api, **({"share_cache_between_keys": True} if shares else {}))
-    assert [ask("alice"), ask("alice"), ask("bob"), ask("bob")] == [False, True, shares, True]
-    assert [ask("alice", cache_salt="team"), ask("bob", cache_salt="team")] == [False, shares]
+    is_cached = cache_probe(api, **({"share_cache_between_keys": True} if shares else {}))
+    assert [is_cached("alice"), is_cached("alice"), is_cached("bob"), is_cached("bob")] == [False, True, shares, True]
+    assert [is_cached("alice", cache_salt="team"), is_cached("bob", cache_salt="team")] == [False, shares]
 
 
 def test_admission_routes_by_the_salt_too(api):
-    ask = asker(api)
+    is_cached = cache_probe(api)
     for salt in ("one", "two", "one"):
-        ask(cache_salt=salt)
+        is_cached(cache_salt=salt)
     one, two, again = (message.prefixes for message in api.sent if isinstance(message, Reserve))
     assert one == again != two
 

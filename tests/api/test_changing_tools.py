@@ -7,9 +7,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from glm_ray.api.chat.template import ChatTemplate
-from tests.api.test_agents import events
-from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
-from tests.api.test_parser import call
+from tests.api.helpers import CHAT, HELLO, MESSAGES, RESPONSES, call, events, history, shown
 from tests.support.scripted import TEMPLATES
 
 SCHEMA = {"type": "object", "properties": {"zip_code": {"type": "string"}}}

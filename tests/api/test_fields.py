@@ -14,8 +14,7 @@ from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.openai.chat import ChatRequest
 from glm_ray.api.protocols.openai.completions import CompletionRequest
 from glm_ray.api.protocols.openai.responses import ResponsesRequest
-from tests.api.test_agents import events
-from tests.api.test_histories import CHAT, HELLO, MESSAGES, RESPONSES, shown
+from tests.api.helpers import CHAT, HELLO, MESSAGES, RESPONSES, events, shown
 from tests.support.scripted import TEMPLATES
 
 COMPLETIONS = "/v1/completions"
@@ -147,14 +146,15 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_look_for
         ("json", '{"type": "integer"}', ["json_schema", "guided_json"]),
     ],
 )
-def test_every_way_to_shape_an_answer_gives_the_same_grammar(agent, route, member, value, shorthands):
+@pytest.mark.usefixtures("compiler_in_process")
+def test_every_way_to_constrain_an_answer_gives_the_same_grammar(agent, route, member, value, shorthands):
     grammar = submitted(agent, route, structured_outputs={member: value}).logits_processing.grammar
     assert grammar and all(
         submitted(agent, route, **{each: value}).logits_processing.grammar == grammar for each in shorthands
     )
 
 
-def test_two_shapes_or_a_bad_one_are_refused_by_name(agent):
+def test_two_constraints_or_a_bad_one_are_refused_by_name(agent):
     assert "response_format and regex both" in refusal(agent, CHAT, regex="a", response_format={"type": "json_object"})
     assert "guided_choice" in refusal(agent, CHAT, guided_choice=7)
 

@@ -8,13 +8,13 @@ import pytest
 from llguidance import LLMatcher
 
 from glm_ray.api.chat.tools import Tool, ToolUse
-from glm_ray.api.generation import merge_deltas
 from glm_ray.api.grammars import validation
 from glm_ray.api.grammars.grammar import Shape, constrain
-from glm_ray.api.parsing.parser import OutputParser
+from glm_ray.api.parsing.parser import OutputParser, merge_deltas
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import RequestError
-from tests.api.test_parser import call, parse, summary
+from tests.api.helpers import call
+from tests.api.test_parser import parse, summary
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import EOS_IDS
 from tests.support.timing import assert_quicker
@@ -62,6 +62,7 @@ def accepts(model, text, opening="answer", use=None, schema=None, is_strict=True
         ("fresh", ['"x"', '\n<think>a</think>\n"x"'], ["a", '\n"x"', "<think>a"]),
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_the_grammar_starts_where_thinking_ends(model, opening, accepted, rejected):
     verdicts = [accepts(model, text, opening, schema={"enum": ["x"]}) for text in accepted + rejected]
     assert verdicts == [True] * len(accepted) + [False] * len(rejected)
@@ -87,6 +88,7 @@ def test_the_grammar_starts_where_thinking_ends(model, opening, accepted, reject
 @pytest.mark.parametrize(
     ("opening", "before"), [("answer", ""), ("thinking", "a</think>"), ("fresh", "\n<think></think>")]
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_which_calls_are_allowed(model, use, accepted, rejected, opening, before):
     verdicts = [accepts(model, before + text, opening, use) for text in accepted + rejected]
     assert verdicts == [True] * len(accepted) + [False] * len(rejected)
@@ -132,6 +134,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
         ({"required": ["x"]}, "required"),
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(model, parameters, cause):
     with pytest.raises(RequestError, match=f"'f' is strict.*{cause}"):
         constrain(model, "answer", ToolUse([Tool.function("f", None, parameters, True)]), None)
@@ -142,23 +145,39 @@ def test_a_strict_string_may_hold_tags(agent):
     assert accepts(agent.model, call("set", text="<think><tool_call>", unit="c", count=1), use=ToolUse([STRICT]))
 
 
-def test_500_tools_make_one_grammar_and_far_larger_ones_give_way(agent):
-    def use(count, is_strict):
-        def parameters(index):
-            own = {f"key_{index}_{each}": {"type": "integer", "maximum": index + each} for each in range(7)}
-            return PARAMETERS | {"properties": PARAMETERS["properties"] | own}
+def many_tools(count, is_strict):
+    def parameters(index):
+        unique = {f"key_{index}_{number}": {"type": "integer", "maximum": index + number} for number in range(7)}
+        return PARAMETERS | {"properties": PARAMETERS["properties"] | unique}
 
-        return ToolUse(
-            [Tool.function(f"tool_{index}", None, parameters(index), is_strict) for index in range(count)], "required"
-        )
+    tools = [Tool.function(f"tool_{index}", None, parameters(index), is_strict) for index in range(count)]
+    return ToolUse(tools, "required")
 
-    assert accepts(agent.model, call("tool_499", unit="c", count=1), use=use(500, is_strict=True))
-    assert accepts(agent.model, call("tool_1023", any="thing"), use=use(1024, is_strict=False))
+
+def test_500_strict_tools_make_one_grammar(agent):
+    assert accepts(agent.model, call("tool_499", unit="c", count=1), use=many_tools(500, is_strict=True))
+
+
+def test_tools_that_are_too_large_only_together_are_left_free_or_if_strict_refused(agent, monkeypatch):
+    def compile_errors(*sources):
+        return ["it has too many parts" if source.count("key_") > 7 else None for source in sources]
+
+    monkeypatch.setattr(validation, "compile_errors", compile_errors)
+    assert not accepts(agent.model, call("tool_0", any="thing"), use=many_tools(1, is_strict=False))
+    assert accepts(agent.model, call("tool_1", any="thing"), use=many_tools(2, is_strict=False))
     with pytest.raises(RequestError, match="too many parts"):
-        accepts(agent.model, "", use=use(1024, is_strict=True))
+        accepts(agent.model, "", use=many_tools(2, is_strict=True))
+
+
+@pytest.mark.full
+def test_1024_large_tools_are_too_many_for_llguidance(agent):
+    assert accepts(agent.model, call("tool_1023", any="thing"), use=many_tools(1024, is_strict=False))
+    with pytest.raises(RequestError, match="too many parts"):
+        accepts(agent.model, "", use=many_tools(1024, is_strict=True))
 
 
 @pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.usefixtures("compiler_in_process")
 def test_other_keys_are_offered_where_the_schema_has_them(model, is_strict):
     def verdicts(parameters, *calls):
         use = ToolUse([Tool.function("f", None, parameters, is_strict)], "required")
@@ -170,12 +189,14 @@ def test_other_keys_are_offered_where_the_schema_has_them(model, is_strict):
     assert verdicts(counts, {"a": "x", "ab": 1}, {"b": "x"}, {"a": 1}) == [True, False, False]
 
 
+@pytest.mark.usefixtures("compiler_in_process")
 def test_a_call_may_end_the_thinking(model):
     verdicts = [accepts(model, f"look{text}", "thinking", ToolUse([STRICT])) for text in (GOOD, call("set"))]
     assert verdicts == [True, False]
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])
+@pytest.mark.usefixtures("compiler_in_process")
 def test_reasoning_may_go_on_after_a_call_which_then_does_not_count(model, is_parallel):
     accepted = [f"{GOOD} or{GOOD}", f"{GOOD}\nno</think>{GOOD}", f"{GOOD}\n</think>", f"{GOOD}</think>{GOOD}"]
     rejected = [f"{GOOD} no", f"{GOOD} no</think>", f"{GOOD}</think>{call('set')}"]
@@ -207,6 +228,7 @@ def annotated(schema, key, value):
         ("contentMediaType", "text/plain"),
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_annotations_change_nothing(agent, key, value, is_strict):
     def grammar(parameters):
         return constrain(
@@ -249,6 +271,7 @@ OWN_DEFINITIONS = {"$ref": "#/$defs/n", "$defs": {"n": INTEGER}}
         ({"type": "ARRAY", "items": {"type": ["INTEGER", "NULL"]}}, {"type": "OBJECT"}, [1, None], [0.5]),
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_answers_and_tools_read_a_schema_alike(agent, part, top, accepted, rejected):
     schema, values = {"type": "object", "properties": {"a": part}} | top, (accepted, rejected)
     assert [accepts(agent.model, json.dumps({"a": value}), schema=schema) for value in values] == [True, False]
@@ -289,6 +312,7 @@ def test_a_reference_within_a_constant_is_no_reference(agent):
         ({"type": "any"}, 1),
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent, part, value):
     properties = {"pattern": {"$ref": "#/$defs/part"}, "n": {"type": "array", "items": {"pattern": "^x$"}}}
     schema = {"type": "object", "properties": properties, "required": ["pattern", "n"], "$defs": {"part": part}}
@@ -310,6 +334,7 @@ def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent,
         {"patternProperties": {"^o": {}}, "additionalProperties": False},
     ],
 )
+@pytest.mark.usefixtures("compiler_in_process")
 def test_a_keyword_at_the_top_of_a_tool_that_is_not_strict_leaves_its_properties_enforced(agent, more):
     use = ToolUse([Tool.function("f", None, {"properties": {"n": {"type": "integer"}}} | more, False)], "required")
     assert [accepts(agent.model, call("f", n=n, other="a"), use=use) for n in (1, "a")] == [True, False]
@@ -324,8 +349,8 @@ def test_a_long_list_of_allowed_tools_is_read_once():
     "definitions",
     [
         {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(4000)} | {"d4000": {"type": "string"}},
-        {"d0": {"const": "a" * 100_000, "anyOf": [{}] * 4000}},
-        {"d0": {"type": ["null"] * 50_000, "anyOf": [{}] * 4000}},
+        pytest.param({"d0": {"const": "a" * 100_000, "anyOf": [{}] * 4000}}, marks=pytest.mark.full),
+        pytest.param({"d0": {"type": ["null"] * 50_000, "anyOf": [{}] * 4000}}, marks=pytest.mark.full),
     ],
 )
 def test_parts_that_many_properties_share_take_a_bounded_time(agent, definitions):
@@ -357,7 +382,9 @@ def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(agent, monkey
 
 
 def test_a_tool_that_comes_constrained_is_enforced_and_never_refused(agent):
-    wish = dataclasses.replace(STRICT, is_strict=False, is_constrained=True)
+    best_effort = dataclasses.replace(STRICT, is_strict=False, is_constrained=True)
     broken = Tool("f", {}, {"properties": {"x": {"$ref": "#/nowhere"}}}, is_constrained=True)
-    verdicts = [accepts(agent.model, text, use=ToolUse([wish, broken])) for text in (GOOD, call("f", x=1), call("set"))]
+    verdicts = [
+        accepts(agent.model, text, use=ToolUse([best_effort, broken])) for text in (GOOD, call("f", x=1), call("set"))
+    ]
     assert verdicts == [True, True, False]

@@ -17,9 +17,8 @@ from glm_ray.api.http.routes import create_app
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.ipc.admission import Reserve
+from tests.api.helpers import HELLO
 from tests.support.timing import assert_quicker, without_collections
-
-HELLO = [{"role": "user", "content": "hi"}]
 
 
 def guarded(api, root_path="", **settings):
@@ -158,16 +157,16 @@ def nested(depth):
         ({"tools": tools(1025)}, "1024"),
         ({"tools": tools(1, description="x" * 2**20)}, "1 MiB"),
         ({"tools": tools(1, **nested(200))}, "nesting deeper than 200"),
-        ({"messages": HELLO * 50_001}, "50000"),
+        ({"messages": [HELLO] * 50_001}, "50000"),
         ({"logit_bias": dict.fromkeys(range(4097), 1)}, "4096"),
-        ({"messages": HELLO * 2000, "prompt_logprobs": 20, "n": 100}, "2097152"),
+        ({"messages": [HELLO] * 2000, "prompt_logprobs": 20, "n": 100}, "2097152"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": ["x" * 2**20]}}}}, "1 MiB"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(190)}}}, "can't be enforced"),
     ],
 )
 def test_past_a_limit_is_a_quick_400(agent, fields, cause):
     def ask():
-        response = agent.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+        response = agent.http.post("/v1/chat/completions", json={"messages": [HELLO]} | fields)
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
     assert_quicker(ask, 3)
@@ -178,11 +177,11 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
     ("route", "body", "status"),
     [
         ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [0] * 10**5}]}, 400),
-        ("/v1/chat/completions", {"messages": HELLO, "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
+        ("/v1/chat/completions", {"messages": [HELLO], "logit_bias": {f"x{at}": 1 for at in range(10**5)}}, 400),
         ("/v1/messages", {"messages": [0] * 10**5, "tools": [0] * 10**5}, 400),
         ("/v1/responses", {"input": [{"type": "reasoning", "summary": [0] * 10**5}], "include": [0] * 10**5}, 400),
         ("/detokenize", {"tokens": ["a"] * 10**5}, 400),
-        ("/v1/chat/completions", {"messages": HELLO, "other": [0] * 10**6}, 413),
+        ("/v1/chat/completions", {"messages": [HELLO], "other": [0] * 10**6}, 413),
         ("/v1/completions", {"prompt": [1] * 40_000, "n": 128}, 400),
         ("/v1/completions", {"prompt": "a", "other": [[]] * 2**20}, 413),
     ],

@@ -8,37 +8,12 @@ import shutil
 
 import pytest
 
-from glm_ray.api.chat import history as histories
 from glm_ray.api.chat.template import ChatTemplate
 from glm_ray.api.limits import MAX_PARALLEL_CALLS
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
+from tests.api.helpers import CHAT, HELLO, MESSAGES, RESPONSES, history, shown
 from tests.support.scripted import TEMPLATE, TEMPLATES
-
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
-HELLO = {"role": "user", "content": "hi"}
-
-
-def history(route, calls, results):
-    """`calls` has each one's id and arguments, and `results` each one's id and content."""
-    if route == CHAT:
-        made = [{"id": key, "function": {"name": "f", "arguments": given}} for key, given in calls]
-        answers = [{"role": "tool", "tool_call_id": key, "content": text} for key, text in results]
-        return {"messages": [HELLO, {"role": "assistant", "tool_calls": made}, *answers]}
-    if route == MESSAGES:
-        made = [{"type": "tool_use", "id": key, "name": "f", "input": given} for key, given in calls]
-        answers = [{"type": "tool_result", "tool_use_id": key, "content": text} for key, text in results]
-        return {"messages": [HELLO, {"role": "assistant", "content": made}, {"role": "user", "content": answers}]}
-    made = [{"type": "function_call", "call_id": key, "name": "f", "arguments": given} for key, given in calls]
-    answers = [{"type": "function_call_output", "call_id": key, "output": text} for key, text in results]
-    return {"input": [HELLO, *made, *answers]}
-
-
-def shown(agent, route, body):
-    agent.script = agent.model.config.eos_token_ids[:1]
-    response = agent.http.post(route, content=json.dumps(body))
-    assert response.status_code == 200, response.text
-    return agent.decode(agent.last_request.prompt)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -87,8 +62,8 @@ def test_the_model_sees_that_a_tool_failed(agent, content, expected):
     ],
 )
 def test_the_text_of_a_document_reaches_the_model_from_a_user_and_from_a_tool(agent, block, expected):
-    asked = {"messages": [{"role": "user", "content": [block, {"type": "text", "text": "Why?"}]}]}
-    assert f"<|user|>{expected}Why?" in shown(agent, MESSAGES, asked)
+    body = {"messages": [{"role": "user", "content": [block, {"type": "text", "text": "Why?"}]}]}
+    assert f"<|user|>{expected}Why?" in shown(agent, MESSAGES, body)
     assert f"<tool_response>{expected}<" in shown(agent, MESSAGES, history(MESSAGES, [("a", {})], [("a", [block])]))
 
 
@@ -123,7 +98,7 @@ def test_parallel_calls_and_results_have_a_limit(agent, calls, results):
         (RESPONSES, {"type": "input_file", "file_data": "data:application/pdf;base64,AAAA"}),
     ],
 )
-def test_media_is_refused_only_in_the_turn_that_is_asked_about(agent, route, part):
+def test_media_is_refused_only_in_the_turn_that_is_to_be_answered(agent, route, part):
     key, turn = "input" if route == RESPONSES else "messages", {"role": "user", "content": [part]}
     refused = agent.http.post(route, json={key: [turn]})
     assert refused.status_code == 400 and f"holds '{part['type']}', but this server takes text only" in refused.text
@@ -204,7 +179,7 @@ def test_a_hosted_call_among_the_clients_own_parts_no_results_from_their_calls(a
 
 
 def test_arguments_past_the_limit_on_values_stay_text(agent, monkeypatch):
-    monkeypatch.setattr(histories, "MAX_VALUES", 5)
+    monkeypatch.setattr("glm_ray.api.chat.arguments.MAX_VALUES", 5)
     prompt = shown(agent, CHAT, history(CHAT, [(key, '{"k": [1]}') for key in "abc"], [("a", "done")]))
     assert re.findall("<arg_value>(.*?)</", prompt) == ["[1]", "[1]", '{"k": [1]}']
 

@@ -224,7 +224,7 @@ def test_the_count_of_values_leaves_the_other_limits_whole(agent, ignored):
 
 @pytest.mark.parametrize("size_bytes", [0, 16 * KIB, 64 * KIB])
 @pytest.mark.parametrize(
-    ("first_priority", "own", "status", "is_parsed"),
+    ("first_priority", "extra_fields", "status", "is_parsed"),
     [
         (0, {}, 429, False),
         (0, {"priority": 0}, 429, True),
@@ -234,12 +234,12 @@ def test_the_count_of_values_leaves_the_other_limits_whole(agent, ignored):
     ],
 )
 def test_a_full_queue_refuses_before_the_work(
-    agent, monkeypatch, parses, size_bytes, first_priority, own, status, is_parsed
+    agent, monkeypatch, parses, size_bytes, first_priority, extra_fields, status, is_parsed
 ):
-    encoded, encode = [], ApiRequest.encode
-    monkeypatch.setattr(ApiRequest, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode = [], ApiRequest.prompt_token_ids
+    monkeypatch.setattr(ApiRequest, "prompt_token_ids", lambda *arguments: encoded.append(1) or encode(*arguments))
     agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", first_priority)))
-    response = agent.http.post(ROUTES[0], content=body_of(size_bytes, **own))
+    response = agent.http.post(ROUTES[0], content=body_of(size_bytes, **extra_fields))
     assert (response.status_code, parses.called, bool(encoded)) == (status, is_parsed, status == 200)
     if status == 429:
         assert response.headers["retry-after"] and response.json()["error"]["message"] == "It is full."
@@ -270,8 +270,8 @@ def test_a_lost_admission_takes_its_full_queue_along(agent):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_burst_of_small_bodies_gets_only_so_much_of_one_turn_of_the_loop(agent, monkeypatch, parses, route):
-    monkeypatch.setattr(lanes, "_LOOP_TURN_S", 1e-9)
+def test_a_burst_of_small_bodies_gets_only_so_much_of_one_iteration_of_the_loop(agent, monkeypatch, parses, route):
+    monkeypatch.setattr(lanes, "_BUDGET_PER_ITERATION_S", 1e-9)
     on_the_loop = []
 
     async def bursts():
@@ -287,8 +287,10 @@ def test_a_burst_of_small_bodies_gets_only_so_much_of_one_turn_of_the_loop(agent
 @pytest.mark.parametrize("stream", [False, True])
 def test_no_collection_goes_through_a_huge_reply(agent, monkeypatch, stream):
     monkeypatch.setattr(exchange, "_HUGE_REPLY_ENTRIES", 100)
-    collects, spell = set(), ChoicesReply.token_text
-    monkeypatch.setattr(ChoicesReply, "token_text", lambda *given: collects.add(gc.isenabled()) or spell(*given))
+    collects, token_text = set(), ChoicesReply.token_text
+    monkeypatch.setattr(
+        ChoicesReply, "token_text", lambda *arguments: collects.add(gc.isenabled()) or token_text(*arguments)
+    )
     body = body_of(0, prompt=[7] * 50, prompt_logprobs=1, stream=stream)
     assert agent.http.post(ROUTES[0], content=body).status_code == 200
     assert collects == {False} and gc.isenabled()
@@ -311,10 +313,10 @@ def test_a_small_request_can_not_grow_without_bound(agent, monkeypatch):
 
 
 def test_threads_do_not_run_far_ahead_of_a_busy_loop():
-    done, own = [], lanes.Lanes()
+    done, pools = [], lanes.Lanes()
 
     async def burst():
-        jobs = asyncio.gather(*(own.run("slow", lambda: done.append(1)) for _ in range(200)))
+        jobs = asyncio.gather(*(pools.run("slow", lambda: done.append(1)) for _ in range(200)))
         await asyncio.sleep(0)
         threading.Event().wait(0.2)
         assert len(done) <= 32
@@ -333,10 +335,10 @@ def test_new_grammars_hold_up_neither_the_loop_nor_other_turns(agent, monkeypatc
         turn = {"role": role, "content": [{"type": "tool_addition", "tool": {"definition": tool}}]}
         return json.dumps({"messages": [turn, {"role": "user", "content": "hi"}], "max_tokens": 1}).encode()
 
-    def compile_slowly(*given, **options):
+    def compile_slowly(*arguments, **options):
         threads.add(threading.current_thread().name.partition("_")[0])
         may_end.wait(20)
-        return run(*given, **options)
+        return run(*arguments, **options)
 
     async def requests():
         assert await Call(agent, ROUTES[0], shaped("known")).status() == 200
@@ -388,8 +390,8 @@ def test_a_request_that_waits_or_was_refused_keeps_nothing_of_its_body(agent, he
     asyncio.run(requests())
 
 
-def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
-    monkeypatch.setattr(validation, "_MAX_REMEMBERED_BYTES", MIB)
+def test_the_cache_of_grammars_is_bounded(monkeypatch, held_bytes):
+    monkeypatch.setattr(validation._outputs, "max_bytes", MIB)
     for letter in "abc":
         validation.as_lark(f'start: "{letter}"\n// {letter * 600 * KIB}', b"")
     assert held_bytes() < MIB
@@ -397,10 +399,13 @@ def test_what_is_remembered_of_grammars_is_bounded(monkeypatch, held_bytes):
 
 def test_a_whole_reply_keeps_only_the_tokens_that_it_reports_and_only_so_many(agent, monkeypatch):
     monkeypatch.setattr(output_collector, "MAX_OUTPUT_LOGPROBS", 1000)
-    monkeypatch.setattr(output_collector, "_PIECES_AT_ONCE", 50)
+    monkeypatch.setattr(output_collector, "_PIECES_PER_JOIN", 50)
     kept, whole = [], ChoicesReply.whole
-    monkeypatch.setattr(ChoicesReply, "whole", lambda *given: kept.append(len(given[1][0].tokens)) or whole(*given))
+    monkeypatch.setattr(
+        ChoicesReply, "whole", lambda *arguments: kept.append(len(arguments[1][0].tokens)) or whole(*arguments)
+    )
     agent.says(text := "ab" * 200)
+    agent.pace_s = 1e-6  # Each token is still a piece of its extra_fields.
 
     def reply(**options):
         return agent.http.post(ROUTES[0], content=body_of(0, max_tokens=400, **options))

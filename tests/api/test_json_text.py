@@ -4,8 +4,9 @@ import random
 import msgspec
 import pytest
 
-from glm_ray.api import json_text
-from glm_ray.api.json_text import excess, read_json, write_long_json
+from glm_ray.api import json_limits
+from glm_ray.api.json_limits import exceeded_limit
+from glm_ray.api.json_text import read_json, write_long_json
 
 
 @pytest.mark.parametrize(
@@ -44,12 +45,12 @@ def test_a_body_with_a_mark_a_cut_emoji_and_an_ignored_nan_is_served(agent, rout
 @pytest.mark.parametrize("slice_bytes", [1, 2, 3, 7, 1000])
 def test_values_are_counted_alike_wherever_a_slice_ends(monkeypatch, slice_bytes):
     text = json.dumps({"a\\": ['\\",[', 1e-9, 1.5, 22, 333, True], '"': {"b": 10**399}}).encode()
-    monkeypatch.setattr(json_text, "_SLICE_BYTES", slice_bytes)
-    monkeypatch.setattr(json_text, "MAX_VALUES", 11)
-    assert excess(text) is None
-    assert "400 digits" in excess(text.replace(b"100", b"1000"))
-    monkeypatch.setattr(json_text, "MAX_VALUES", 10)
-    assert "10 JSON values" in excess(text) and excess(text, has_token_ids=True) is None
+    monkeypatch.setattr(json_limits, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(json_limits, "MAX_VALUES", 11)
+    assert exceeded_limit(text) is None
+    assert "400 digits" in exceeded_limit(text.replace(b"100", b"1000"))
+    monkeypatch.setattr(json_limits, "MAX_VALUES", 10)
+    assert "10 JSON values" in exceeded_limit(text) and exceeded_limit(text, has_token_ids=True) is None
 
 
 def test_a_long_reply_is_written_in_short_calls(monkeypatch):

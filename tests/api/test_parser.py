@@ -5,8 +5,8 @@ import pytest
 
 from glm_ray.api.chat.tags import TAGS
 from glm_ray.api.chat.tools import Tool
-from glm_ray.api.generation import merge_deltas
-from glm_ray.api.parsing.parser import OutputParser
+from glm_ray.api.parsing.parser import OutputParser, merge_deltas
+from tests.api.helpers import call
 from tests.support.timing import assert_quicker, processor_seconds
 
 STRING = {"type": "string"}
@@ -17,13 +17,6 @@ def tool(name, **properties):
 
 
 TOOLS = [tool("ping"), tool("git"), tool("git_log"), tool("ls"), tool("get", id=STRING, more=STRING)]
-
-
-def call(name, newline="", /, **arguments):
-    """As GLM's templates write one; 4.5's has newlines."""
-    spelt = {key: each if isinstance(each, str) else json.dumps(each) for key, each in arguments.items()}
-    pairs = (f"<arg_key>{key}</arg_key>{newline}<arg_value>{each}</arg_value>{newline}" for key, each in spelt.items())
-    return f"{newline}<tool_call>{name}{newline}{''.join(pairs)}</tool_call>"
 
 
 def deltas(parts, opening, tools, is_cut=False):
@@ -37,9 +30,9 @@ def summary(found):
     return reasoning, content, list(zip(names, map(json.loads, arguments), strict=True))
 
 
-def agreed(text, opening="answer", tools=TOOLS, is_cut=False):
+def agreed(text, opening="answer", tools=TOOLS, is_cut=False, cuts_in_two=True):
     """Whole, cut in two at every character, and one, three and seven characters at a time."""
-    cuts = [[text[:at], text[at:]] for at in range(len(text))]
+    cuts = [[text[:at], text[at:]] for at in range(len(text))] if cuts_in_two else []
     cuts += [[text[at : at + size] for at in range(0, len(text), size)] for size in (1, 3, 7)]
     whole = deltas([text], opening, tools, is_cut)
     for parts in cuts:
@@ -77,6 +70,7 @@ def test_one_piece_ends_a_value_and_holds_a_whole_second_call():
     assert summary(deltas([text[:at], text[at:]], "answer", TOOLS)) == parse(text) == expected
 
 
+@pytest.mark.parametrize("is_exhaustive", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("newline", ["", "\n"])
 @pytest.mark.parametrize(
     "value",
@@ -90,11 +84,14 @@ def test_one_piece_ends_a_value_and_holds_a_whole_second_call():
         call("f", "\n", a=call("g", b="deep")),
     ],
 )
-def test_strings_come_back_byte_for_byte(value, newline):
+def test_strings_come_back_byte_for_byte(value, newline, is_exhaustive):
+    def read(text):
+        return summary(agreed(text, cuts_in_two=is_exhaustive))
+
     for arguments in ({"id": value}, {"id": value, "more": "x"}, {"more": "x", "id": value}):
         text = call("get", newline, **arguments)
-        assert parse(text + call("ping", newline)) == ("", "", [("get", arguments), ("ping", {})])
-        assert parse(text) == ("", "", [("get", arguments)])
+        assert read(text + call("ping", newline)) == ("", "", [("get", arguments), ("ping", {})])
+        assert read(text) == ("", "", [("get", arguments)])
 
 
 @pytest.mark.parametrize(
@@ -368,7 +365,7 @@ def random_value(choose, kind):
     return makers[kind]()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(5, 20))])
 def test_random_calls_cut_anywhere_come_back(seed):
     choose = random.Random(seed)
     kinds = ["string"] * 4 + ["integer", "number", "boolean", "null", "array", "object"]

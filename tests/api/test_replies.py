@@ -8,17 +8,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from glm_ray.api.generation import _StopStrings
+from glm_ray.api.parsing.stop_strings import StopStrings
 from glm_ray.ipc.admission import Unreserve
 from glm_ray.ipc.requests import Abort, Submit
-from tests.api.test_agents import MESSAGES, RESPONSES, chat, post
-from tests.api.test_agents import events as events_of
-from tests.api.test_parser import call
+from tests.api.helpers import HELLO, MESSAGES, RESPONSES, call, chat, post
+from tests.api.helpers import events as events_of
 from tests.support.families import EOS_IDS
 from tests.support.server import events
 from tests.support.timing import assert_quicker
-
-HELLO = [{"role": "user", "content": "hi"}]
 
 
 def stream(api, route, **body):
@@ -111,13 +108,14 @@ def test_a_deep_argument_can_be_returned_and_sent_back(agent, depth, is_text):
     post(
         agent,
         MESSAGES,
-        messages=[*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}],
+        messages=[HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}],
     )
 
 
 @pytest.mark.parametrize("shape", [{"regex": r"\n\nA"}, {"choice": ["\n\nA"]}, {"grammar": r'root ::= "\n\nA"'}])
 @pytest.mark.parametrize(("before", "fields"), [("a</think>", {}), ("", {"reasoning_effort": "none"})])
-def test_a_shaped_answer_keeps_its_newlines_and_gains_none(agent, shape, before, fields):
+@pytest.mark.usefixtures("compiler_in_process")
+def test_a_constrained_answer_keeps_its_newlines_and_gains_none(agent, shape, before, fields):
     agent.says(f"{before}\n\nA<|user|>")
     assert chat(agent, structured_outputs=shape, **fields)[1] == "\n\nA"
     matcher = LLMatcher(agent.model.vocabulary, agent.last_request.logits_processing.grammar, log_level=0)
@@ -137,7 +135,7 @@ def test_stop_strings_apply_to_all_of_a_completion(api):
 
 def test_stop_strings_take_linear_time():
     stops = [f"{'a' * 1000}{index}" for index in range(64)]
-    assert_quicker(lambda: _StopStrings(stops, False).push("b" * 100_000), 0.1)
+    assert_quicker(lambda: StopStrings(stops, False).push("b" * 100_000), 0.1)
 
 
 def test_a_stop_string_frees_the_engine(api):
@@ -200,7 +198,7 @@ def test_completion_logprobs_and_token_ids(api):
 
 def test_chat_whole_and_streamed(api):
     api.says("é!<|user|>")
-    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 1, "return_token_ids": True}
+    body = {"messages": [HELLO], "logprobs": True, "top_logprobs": 1, "return_token_ids": True}
     whole = ChatCompletion.model_validate(api.http.post("/v1/chat/completions", json=body).json())
     [choice] = whole.choices
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "é!", "stop")
@@ -258,8 +256,8 @@ def test_tokenize_and_detokenize(api):
     counted = api.http.post("/tokenize", json={"prompt": "é<|user|>", "return_token_strs": True}).json()
     assert (counted["count"], counted["max_model_len"], counted["token_strs"][-1]) == (3, 100, "<|user|>")
     assert api.http.post("/detokenize", json={"tokens": counted["tokens"]}).json() == {"prompt": "é<|user|>"}
-    api.http.post("/v1/chat/completions", json={"messages": HELLO})
-    assert api.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"] == api.last_request.prompt
+    api.http.post("/v1/chat/completions", json={"messages": [HELLO]})
+    assert api.http.post("/tokenize", json={"messages": [HELLO]}).json()["tokens"] == api.last_request.prompt
     assert api.http.post("/tokenize", json={"prompt": "a" * 1000}).json()["count"] == 1000
     for route, body in (("/tokenize", {}), ("/detokenize", {"tokens": [-1]}), ("/detokenize", {"tokens": "a"})):
         assert api.http.post(route, json=body).status_code == 400

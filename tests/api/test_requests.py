@@ -11,10 +11,9 @@ from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.ipc.admission import Capacity, Reserve
 from glm_ray.ipc.requests import Sampling
+from tests.api.helpers import HELLO
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.families import CONFIGS
-
-HELLO = [{"role": "user", "content": "hi"}]
 
 
 def assert_refused(response, status, *causes):
@@ -72,7 +71,7 @@ def test_a_bad_completion_field_is_named(api, field, value):
     ],
 )
 def test_a_bad_chat_field_is_named(api, fields, cause):
-    assert_refused(api.http.post("/v1/chat/completions", json={"messages": HELLO} | fields), 400, cause)
+    assert_refused(api.http.post("/v1/chat/completions", json={"messages": [HELLO]} | fields), 400, cause)
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff", b'{"prompt": "\\ud80"}', b"[" * 100_000])
@@ -138,7 +137,7 @@ def test_the_checkpoints_sampling_defaults_fill_what_the_request_leaves_out(api)
 def test_chat_goes_through_the_template_and_may_fill_the_context(api):
     api.says("<|user|>")
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}, *HELLO]
+    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}, HELLO]
     api.http.post(
         "/v1/chat/completions", json={"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
     )
@@ -167,7 +166,7 @@ def test_templates_render_as_in_transformers(tmp_path):
 @pytest.mark.parametrize("source", ["{{ raise_exception('no') }}", "{{ messages.__class__.__mro__ }}"])
 def test_a_template_can_refuse_and_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="template rejected"):
-        ChatTemplate(source).render(HELLO, True, {})
+        ChatTemplate(source).render([HELLO], True, {})
 
 
 def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):

@@ -1,4 +1,4 @@
-"""The short ways give what Jinja's own sandbox does, refusals included."""
+"""The fast paths give what Jinja's own sandbox does, refusals included."""
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment

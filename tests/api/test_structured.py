@@ -5,8 +5,8 @@ from glm_ray.api.chat.tools import ToolUse
 from glm_ray.api.grammars.grammar import constrain
 from glm_ray.api.protocols.structured_outputs import StructuredOutputs
 from glm_ray.errors import RequestError
+from tests.api.helpers import call
 from tests.api.test_grammar import LOOSE, model  # noqa: F401
-from tests.api.test_parser import call
 from tests.support.timing import assert_quicker
 
 LIST = {"type": "array", "items": {"type": "integer"}}
@@ -19,10 +19,10 @@ SUMS = """
 
 
 def verdicts(served, members, texts, opening="continuing", use=None):
-    shape = StructuredOutputs.model_validate(members).constraint("structured_outputs")
-    matcher = LLMatcher(served.vocabulary, constrain(served, opening, use or ToolUse(), shape)[0], log_level=0)
+    constraint = StructuredOutputs.model_validate(members).constraint("structured_outputs")
+    matcher = LLMatcher(served.vocabulary, constrain(served, opening, use or ToolUse(), constraint)[0], log_level=0)
     copies = [(matcher.deep_copy(), served.tokenizer.encode(text, False)) for text in texts]
-    return [own.consume_tokens(token_ids) and own.is_accepting() for own, token_ids in copies]
+    return [copy.consume_tokens(token_ids) and copy.is_accepting() for copy, token_ids in copies]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,8 @@ def verdicts(served, members, texts, opening="continuing", use=None):
         ({"grammar": '?start: r0 "!"\nr0: NUMBER\n%import common.NUMBER\n%ignore " "'}, ["1.5 !"], ["!"]),
     ],
 )
-def test_the_answer_is_shaped_after_free_thinking(model, members, accepted, rejected):  # noqa: F811
+@pytest.mark.usefixtures("compiler_in_process")
+def test_the_answer_is_constrained_after_free_thinking(model, members, accepted, rejected):  # noqa: F811
     expected = [True] * len(accepted) + [False] * len(rejected)
     for opening, before in [("continuing", ""), ("thinking", "any {text</think>"), ("fresh", "<think>a</think>")]:
         assert verdicts(model, members, [before + text for text in accepted + rejected], opening) == expected
@@ -52,7 +53,7 @@ def test_a_tool_may_be_called_instead(model):  # noqa: F811
     assert verdicts(model, {"choice": ["a"]}, texts, "answer", ToolUse([LOOSE])) == [True, True, False]
 
 
-def test_no_member_is_no_shape():
+def test_no_member_is_no_constraint():
     assert (
         StructuredOutputs.model_validate({"regex": None, "disable_additional_properties": False}).constraint("x")
         is None
@@ -93,7 +94,7 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(agent, members, cause
     [({"regex": "[xy]a{100000000}"}, "x"), ({"json": {"type": "string", "pattern": "^[xy]a{100000000}$"}}, '"x')],
 )
 def test_a_mask_takes_no_longer_for_all_the_text_that_must_follow(agent, members, begun):
-    shape = StructuredOutputs.model_validate(members).constraint("structured_outputs")
-    matcher = LLMatcher(agent.model.vocabulary, constrain(agent.model, "continuing", ToolUse(), shape)[0])
+    constraint = StructuredOutputs.model_validate(members).constraint("structured_outputs")
+    matcher = LLMatcher(agent.model.vocabulary, constrain(agent.model, "continuing", ToolUse(), constraint)[0])
     assert matcher.consume_tokens(agent.model.tokenizer.encode(begun, False))
     assert_quicker(lambda: matcher.deep_copy().compute_bitmask(), 0.02)

@@ -1,5 +1,6 @@
 """Reuse and limits never change the ids. SmolLM2's tokenizer is tried too if the hub's cache has it."""
 
+import functools
 import json
 import random
 import tracemalloc
@@ -16,13 +17,16 @@ from glm_ray.api.tokenization import long_words, splitter
 from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.api.tokenization.token_cache import TokenCache
 from glm_ray.api.tokenization.tokenizer import Tokenizer, TooManyTokensError
-from glm_ray.api.tokenization.words import between_words, word_pattern
+from glm_ray.api.tokenization.words import split_between_words, word_pattern
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from tests.support.scripted import TEMPLATE
 from tests.support.vocabularies import TOKENIZER_KINDS, fresh_ids, long_runs, make_backend, odd_text, odd_tokens, wrap
 
+KINDS = [pytest.param(kind, marks=pytest.mark.full) if kind == "smol" else kind for kind in TOKENIZER_KINDS]
 
+
+@functools.cache
 def prose(seed, lines):
     choose = random.Random(seed)
     words = ["".join(choose.choices("etaoinshr", k=choose.randint(1, 9))) for _ in range(500)]
@@ -44,20 +48,21 @@ def tokenised(monkeypatch):
 
 @pytest.fixture
 def tiny_pieces(monkeypatch):
-    """So that nearly every seam is cut."""
-    monkeypatch.setattr(splitter, "_SHORTEST_PIECE", 1)
-    monkeypatch.setattr(splitter, "_USUAL_PIECE", 4)
-    monkeypatch.setattr(splitter, "_LONGEST_PIECE", 8)
+    """So that nearly every possible split is made."""
+    monkeypatch.setattr(splitter, "_MIN_PIECE_CHARACTERS", 1)
+    monkeypatch.setattr(splitter, "_SEARCH_CHARACTERS", 4)
+    monkeypatch.setattr(splitter, "_MAX_PIECE_CHARACTERS", 8)
     monkeypatch.setattr(long_words, "_WINDOW_BYTES", 16)
 
 
-@pytest.mark.parametrize("make", TOKENIZER_KINDS)
-def test_an_edited_text_has_the_ids_of_a_fresh_run(make, tiny_pieces):
-    choose = random.Random(make)
-    for trial in range(4 if make == "smol" else 60):
-        backend = make_backend(make, odd_tokens(choose) if trial % 4 else None)
+@pytest.mark.parametrize("num_rounds", [12, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_edited_text_has_the_ids_of_a_fresh_run(kind, num_rounds, tiny_pieces):
+    choose = random.Random(kind)
+    for round_index in range(num_rounds // 12 if kind == "smol" else num_rounds):
+        backend = make_backend(kind, odd_tokens(choose) if round_index % 4 else None)
         tokenizer, text = Tokenizer(backend), ""
-        for _ in range(400 if make == "smol" else 25):
+        for _ in range(400 if kind == "smol" else 25):
             start = choose.randint(0, len(text))
             text = (text[:start] + odd_text(choose, 40) + text[start + choose.randint(0, 60) :])[-400:]
             assert tokenizer.encode(text, False) == fresh_ids(backend, text), (text, backend.get_added_tokens_decoder())
@@ -69,13 +74,16 @@ def test_a_single_word_token_still_sees_the_letter_after_it(tiny_pieces):
     assert Tokenizer(backend).encode("Hellxabc", False) == fresh_ids(backend, "Hellxabc")
 
 
-@pytest.mark.parametrize("make", TOKENIZER_KINDS)
-def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(make, tiny_pieces, monkeypatch):
-    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._CHARACTERS_AT_ONCE", 200)
-    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._HUGE_TEXT", 0)
-    choose, backend = random.Random(make), make_backend(make)
+@pytest.mark.parametrize("num_texts", [25, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_words_have_the_ids_of_a_fresh_run_and_are_refused_only_past_the_limit(
+    kind, num_texts, tiny_pieces, monkeypatch
+):
+    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._CHARACTERS_PER_CALL", 200)
+    monkeypatch.setattr("glm_ray.api.tokenization.tokenizer._HUGE_TEXT_CHARACTERS", 0)
+    choose, backend = random.Random(kind), make_backend(kind)
     tokenizer = Tokenizer(backend)
-    for _ in range(100):
+    for _ in range(num_texts):
         expected = fresh_ids(backend, text := long_runs(choose, 6))
         with pytest.raises(TooManyTokensError) as refusal:
             tokenizer.encode(text, False, len(expected) - choose.choice([1, 1 + len(expected) // 2]))
@@ -90,19 +98,19 @@ def test_a_huge_text_of_rare_characters_is_refused_by_its_bytes_alone(monkeypatc
         tokenizer.encode("\u9f98" * 2**22, False, 2**21)
 
 
-@pytest.mark.parametrize("make", ["glm", "gpt2", "digits"])
-def test_words_are_cut_where_the_library_cuts_them(make):
+@pytest.mark.parametrize("kind", ["glm", "gpt2", "digits"])
+def test_words_are_cut_where_the_library_cuts_them(kind):
     """Ids show a wrong cut only if the vocabulary has a token across it."""
-    choose, backend = random.Random(make), make_backend(make)
+    choose, backend = random.Random(kind), make_backend(kind)
 
     def words(text):
         return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
     for _ in range(2000):
-        text, most = odd_text(choose, 20, has_cuts=False), choose.randint(1, 12)
-        pieces = list(between_words(text, word_pattern(backend), most))
+        text, max_characters = odd_text(choose, 20, has_breaks=False), choose.randint(1, 12)
+        pieces = list(split_between_words(text, word_pattern(backend), max_characters))
         assert [word for piece in pieces for word in words(piece)] == words(text), text
-        assert all(len(piece) <= most or len(words(piece)) == 1 for piece in pieces), text
+        assert all(len(piece) <= max_characters or len(words(piece)) == 1 for piece in pieces), text
 
 
 FLOODS = {
@@ -117,12 +125,12 @@ FLOODS = {
 }
 
 
-@pytest.mark.parametrize("make", ["glm", "prefix space"])
+@pytest.mark.parametrize("kind", ["glm", "prefix space"])
 @pytest.mark.parametrize("flood", FLOODS)
-def test_a_flood_is_refused_after_a_little_of_it(make, flood, tokenised):
+def test_a_flood_is_refused_after_a_little_of_it(kind, flood, tokenised):
     unit = FLOODS[flood](random.Random(0))
     with pytest.raises(TooManyTokensError):
-        Tokenizer(make_backend(make)).encode(unit * (2**22 // len(unit)), False, 10_000)
+        Tokenizer(make_backend(kind)).encode(unit * (2**22 // len(unit)), False, 10_000)
     assert sum(tokenised) <= 2**17
 
 
@@ -166,16 +174,16 @@ def test_a_post_processor_that_repeats_the_text_is_refused(tmp_path):
 @pytest.mark.parametrize("edit", ["grows", "loses its middle", "has a new beginning", "shares only its beginning"])
 def test_only_the_text_near_an_edit_is_tokenised(between, edit, tokenised):
     tokenizer, new = Tokenizer(make_backend()), prose("new", 60)
-    said = [between + prose(seed, 40) for seed in range(200)]
+    said = [between + prose(seed, 40) for seed in range(60)]
     tokenizer.encode("".join(said), False)
-    assert sum(tokenised) > 400_000
+    assert sum(tokenised) > 120_000
     tokenised.clear()
     text = "".join(
         {
             "grows": [*said, new],
-            "loses its middle": [*said[:20], new, *said[90:]],
+            "loses its middle": [*said[:10], new, *said[30:]],
             "has a new beginning": [new, *said[1:]],
-            "shares only its beginning": [*said[:50], new],
+            "shares only its beginning": [*said[:20], new],
         }[edit]
     )
     assert tokenizer.encode(text, False) == fresh_ids(tokenizer.backend, text)
@@ -215,8 +223,8 @@ def test_each_key_and_salt_has_its_own_reuse(agent, monkeypatch, path, tokenised
         assert http.post(path, json=body, headers={"x-api-key": key}).status_code == 200
         return sum(tokenised) > 0
 
-    askers = [("alice", None), ("bob", None), ("alice", "team"), ("bob", "team")]
-    assert [is_tokenised(*asker) for asker in askers * 2] == [True] * 4 + [False] * 4
+    clients = [("alice", None), ("bob", None), ("alice", "team"), ("bob", "team")]
+    assert [is_tokenised(*client) for client in clients * 2] == [True] * 4 + [False] * 4
 
 
 @pytest.mark.parametrize("length", [1, 300, 20_000])

@@ -3,7 +3,7 @@
 import pytest
 
 from glm_ray.sampling.logits_processors import LogitsProcessors
-from tests.api.conftest import ScriptedApi
+from tests.api.helpers import ScriptedApi
 from tests.support.engines import start
 from tests.support.scripted import CALLING, tagged_tokenizer, write_scripted
 

@@ -59,7 +59,7 @@ def write_scripted(folder, **overrides):
     eos = [tokenizer.token_to_id(token) for token in ("<|endoftext|>", "<|user|>", "<|observation|>")]
     config = CONFIGS["glm4_moe"] | {"num_hidden_layers": 1, "use_qk_norm": False, "eos_token_id": eos}
     config |= {"max_position_embeddings": 16384} | overrides
-    tensors = {name: torch.full_like(x, "norm" in name) for name, x in RandomTensors(config).items()}
+    tensors = {name: torch.full_like(x, 1 if "norm" in name else 0) for name, x in RandomTensors(config).items()}
     calling, answering = (tokenizer.encode(script).ids for script in (CALLING, ANSWERING))
     result = tokenizer.token_to_id(RESULT)
     # Axis 0 stands for any other token, and axis 1 for having seen the result. A lone 1 is 16 after a norm.
@@ -68,9 +68,9 @@ def write_scripted(folder, **overrides):
         tensors["model.embed_tokens.weight"][token_id, axes.get(token_id, 0)] = 1
     head, attention, width = tensors["lm_head.weight"], "model.layers.0.self_attn", config["head_dim"]
     for script, weight in ((calling, 10), (answering, 8)):
-        for token_id, following in pairwise(script):
-            head[following, axes[token_id]] = weight
-    head[[each for each in answering if each not in calling], 1] = 4
+        for token_id, next_id in pairwise(script):
+            head[next_id, axes[token_id]] = weight
+    head[[token_id for token_id in answering if token_id not in calling], 1] = 4
     tensors[f"{attention}.q_proj.bias"][width - 1] = 32  # an axis that the rotary embedding leaves alone
     tensors[f"{attention}.k_proj.weight"][width - 1, axes[result]] = 1
     tensors[f"{attention}.v_proj.weight"][0, axes[result]] = 1

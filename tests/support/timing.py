@@ -14,12 +14,14 @@ def without_collections():
         gc.enable()
 
 
-def assert_quicker(work, most_s):
+def assert_quicker(work, max_s):
     """In processor time. A busy host only adds to it, so one run of three within the bound is enough."""
     times = []
-    while len(times) < 3 and min(times, default=most_s) >= most_s:
+    for _ in range(3):
         times.append(processor_seconds(work))
-    assert min(times) < most_s
+        if times[-1] < max_s:
+            break
+    assert min(times) < max_s
 
 
 @without_collections()

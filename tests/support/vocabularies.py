@@ -1,4 +1,4 @@
-"""Tokenizers of many makes, trained on the spot, and texts that try to trip them up."""
+"""Tokenizers of many kinds, trained on the spot, and texts that try to trip them up."""
 
 import random
 from functools import cache
@@ -20,8 +20,8 @@ _SCRAPS += ["\U00011de0", "\U000323b0", "\U0001e5f1", "\u1c89"]  # digits and le
 SMOL = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
 
 
-def odd_text(choose: random.Random, scraps: int, has_cuts: bool = True) -> str:
-    chosen = choose.sample(_SCRAPS + [TOKEN_BREAK] * has_cuts, choose.randint(2, 24))
+def odd_text(choose: random.Random, scraps: int, has_breaks: bool = True) -> str:
+    chosen = choose.sample([*_SCRAPS, TOKEN_BREAK] if has_breaks else _SCRAPS, choose.randint(2, 24))
     return "".join(choose.choices(chosen, k=scraps))
 
 
@@ -35,7 +35,9 @@ def fresh_ids(backend: Tokenizer, text: str) -> list[int]:
 
 def _trained(pre_tokenizer, normalizer=None, model=None, trainer=None) -> Tokenizer:
     choose = random.Random(0)
-    texts = [odd_text(choose, 100, has_cuts=False) for _ in range(300)] + [each * 64 for each in "a =\n你"] * 50
+    texts = [odd_text(choose, 100, has_breaks=False) for _ in range(300)] + [
+        character * 64 for character in "a =\n你"
+    ] * 50
     texts += Path(__file__).read_text().splitlines()
     tokenizer = Tokenizer(model or models.BPE())
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
@@ -82,13 +84,13 @@ TOKENIZER_KINDS = {
 
 
 @cache
-def _source(make: str) -> str:
-    return TOKENIZER_KINDS[make]().to_str()
+def _source(kind: str) -> str:
+    return TOKENIZER_KINDS[kind]().to_str()
 
 
-def make_backend(make: str = "glm", added: list[AddedToken] | None = None) -> Tokenizer:
+def make_backend(kind: str = "glm", added: list[AddedToken] | None = None) -> Tokenizer:
     """By default with GLM's added tokens."""
-    backend = Tokenizer.from_str(_source(make))
+    backend = Tokenizer.from_str(_source(kind))
     usual = [AddedToken(text, special=text in ROLES, normalized=False) for text in [*ROLES, *TAGS]]
     backend.add_tokens(usual if added is None else added)
     return backend

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from glm_ray.api.chat.tools import Json
-from glm_ray.api.json_text import as_object, count_values
-from glm_ray.api.limits import MAX_MESSAGES, MAX_PARALLEL_CALLS, MAX_VALUES
+from glm_ray.api.chat.arguments import ArgumentsReader
+from glm_ray.api.json_text import Json
+from glm_ray.api.limits import MAX_MESSAGES, MAX_PARALLEL_CALLS
 from glm_ray.errors import RequestError
 
 _NO_RESULT = "[This call has no result.]"
@@ -21,159 +21,171 @@ _NO_RESULT = "[This call has no result.]"
 class _Turn:
     role: str
     texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    call_id: str = ""  # that a result answers
-    extras: Json = field(default_factory=dict)  # for the template
+    call_id: str = ""  # of the call that a tool's result answers
+    extras: Json = field(default_factory=dict)  # the message's other fields, which the template may use
     num_hosted_results: int = 0  # that answer its calls
 
     def message(self) -> Json:
         message = self.extras | {"role": self.role, "content": "".join(self.texts)}
         if self.role == "tool":
             message["tool_call_id"] = self.call_id
-        if self.thoughts:
-            message["reasoning_content"] = "".join(self.thoughts)
-        return message | ({"tool_calls": self.calls} if self.calls else {})
+        if self.reasoning:
+            message["reasoning_content"] = "".join(self.reasoning)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
 
 
 class History:
     def __init__(self, request_field: str) -> None:
-        self._field, self._turns = request_field, list[_Turn]()
-        self._unreadable: str | None = None  # the type of a part that the model would need now
-        self._follows_results = False
-        self._num_values = 0  # in calls' arguments
-        self._answer: _Turn | None = None  # the last, while nothing but hosted tools' results has followed it
+        self._request_field = request_field
+        self._turns: list[_Turn] = []
+        self._arguments_reader = ArgumentsReader()
+        self._unreadable_type: str | None = None  # of a part, such as an image, in the turn that is to be answered
+        self._is_after_results = False
+        self._open_answer: _Turn | None = None  # the last, while nothing but hosted tools' results has come after it
 
-    def system(self, text: str, extras: Json | None = None) -> None:
+    def add_system(self, text: str, extras: Json | None = None) -> None:
         """It stays where it is: moving it to the front would change the cached prefix."""
-        self._add(_Turn("system", [text], extras=extras or {}))
+        self._append(_Turn("system", [text], extras=extras or {}))
 
-    def user(self, text: str, unreadable: str | None = None, extras: Json | None = None) -> None:
-        """Agents pass on a tool's images in user messages just after the results."""
-        self._unreadable = None if self._follows_results else unreadable
-        self._follows_results &= unreadable is not None
-        self._add(_Turn("user", [text], extras=extras or {}))
+    def add_user(self, text: str, unreadable_type: str | None = None, extras: Json | None = None) -> None:
+        """Agents pass on a tool's images in user messages just after its result. Those are no reason to refuse."""
+        self._unreadable_type = None if self._is_after_results else unreadable_type
+        if unreadable_type is None:
+            self._is_after_results = False
+        self._append(_Turn("user", [text], extras=extras or {}))
 
-    def result(self, call_id: str, text: str, extras: Json | None = None) -> None:
-        self._unreadable, self._follows_results = None, True
-        self._add(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
+    def add_result(self, call_id: str, text: str, extras: Json | None = None) -> None:
+        self._unreadable_type = None
+        self._is_after_results = True
+        self._append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
 
-    def hosted_result(self, call_id: str, text: str) -> None:
-        """Another server ran this tool in the middle of an answer."""
-        answer = self._answer
-        self.result(call_id, text)
+    def add_hosted_result(self, call_id: str, text: str) -> None:
+        """Another server ran this tool in the middle of an answer, so that answer stays open."""
+        answer = self._open_answer
+        self.add_result(call_id, text)
         if answer:
             answer.num_hosted_results += 1
-            self._answer = answer
+            self._open_answer = answer
 
-    def assistant(self, extras: Json | None = None) -> None:
-        self._unreadable, self._follows_results = None, False
-        self._add(_Turn("assistant", extras=extras or {}))
+    def begin_assistant(self, extras: Json | None = None) -> None:
+        """A template prints reasoning, then text, then calls. Whatever comes in another order begins a new message."""
+        self._unreadable_type = None
+        self._is_after_results = False
+        self._append(_Turn("assistant", extras=extras or {}))
 
-    def think(self, text: str) -> None:
-        """A template prints thoughts, then text, then calls. Whatever comes in another order begins a new message."""
-        turn = self._assistants_turn()
+    def add_reasoning(self, text: str) -> None:
+        turn = self._assistant_turn()
         if text.strip() and (turn.texts or turn.calls):
-            self.assistant()
-        self._turns[-1].thoughts.append(text)
+            self.begin_assistant()
+        self._turns[-1].reasoning.append(text)
 
-    def say(self, text: str, is_new_message: bool = False) -> None:
-        turn = self._assistants_turn()
+    def add_assistant_text(self, text: str, is_new_message: bool = False) -> None:
+        turn = self._assistant_turn()
         if text.strip() and (turn.calls or (is_new_message and turn.texts)):
-            self.assistant()
-        self._turns[-1].texts += [text] if text else []
+            self.begin_assistant()
+        if text:
+            self._turns[-1].texts.append(text)
 
-    def call(self, call_id: str, name: str, arguments: Any) -> None:
-        """It joins any calls that still wait for the client, whose results will come together."""
-        answer, function = self._answer, {"name": name, "arguments": self._parsed(arguments)}
-        turn = answer if answer and len(answer.calls) > answer.num_hosted_results else self._assistants_turn()
+    def add_call(self, call_id: str, name: str, arguments: Any) -> None:
+        """It joins any calls that still wait for the client, since their results will come together."""
+        turn = self._open_answer
+        if turn is None or len(turn.calls) <= turn.num_hosted_results:
+            turn = self._assistant_turn()
+        function = {"name": name, "arguments": self._arguments_reader.read(arguments)}
         turn.calls.append({"id": call_id, "type": "function", "function": function})
 
     def messages(self) -> list[Json]:
-        if self._unreadable:
+        if self._unreadable_type:
             raise self._refusal(
-                f"the last user turn holds {self._unreadable[:64]!r}, but this server takes text only: send its text, "
-                "a file in UTF-8, or a description"
+                f"the last user turn holds {self._unreadable_type[:64]!r}, but this server takes text only: send its "
+                "text, a file in UTF-8, or a description"
             )
-        turns = _paired(self._turns)
+        turns = _with_results_in_call_order(self._turns)
         if not turns:
             raise self._refusal("there is nothing to answer")
-        in_a_row = (len(list(run)) for role, run in groupby(turn.role for turn in turns) if role == "tool")
-        calls = [len(turn.calls) for turn in turns]
-        if (most := max(max(calls), max(in_a_row, default=0))) > MAX_PARALLEL_CALLS:
-            raise self._refusal(f"one turn has {most} calls or results, and the most is {MAX_PARALLEL_CALLS}")
-        if (most := max(sum(calls), len(turns))) > MAX_MESSAGES:
-            raise self._refusal(f"there are {most} calls, or messages and results, and the most is {MAX_MESSAGES}")
+        self._check_limits(turns)
         return [turn.message() for turn in turns]
 
-    def _parsed(self, arguments: Any) -> Json:
-        """The body's limit on values didn't count those within strings. Past as many again, they stay text."""
-        if isinstance(arguments, str):
-            self._num_values += count_values(arguments.encode())
-            if self._num_values > MAX_VALUES:
-                return {"arguments": arguments}
-        return as_object(arguments)
+    def _check_limits(self, turns: list[_Turn]) -> None:
+        calls_per_turn = [len(turn.calls) for turn in turns]
+        results_in_a_row = [len(list(run)) for role, run in groupby(turn.role for turn in turns) if role == "tool"]
+        count = max(calls_per_turn + results_in_a_row)
+        if count > MAX_PARALLEL_CALLS:
+            raise self._refusal(f"one turn has {count} calls or results, and the most is {MAX_PARALLEL_CALLS}")
+        count = max(sum(calls_per_turn), len(turns))
+        if count > MAX_MESSAGES:
+            raise self._refusal(f"there are {count} calls, or messages and results, and the most is {MAX_MESSAGES}")
 
-    def _add(self, turn: _Turn) -> None:
+    def _append(self, turn: _Turn) -> None:
         self._turns.append(turn)
-        self._answer = turn if turn.role == "assistant" else None
+        self._open_answer = turn if turn.role == "assistant" else None
 
-    def _assistants_turn(self) -> _Turn:
+    def _assistant_turn(self) -> _Turn:
         if not self._turns or self._turns[-1].role != "assistant":
-            self.assistant()
+            self.begin_assistant()
         return self._turns[-1]
 
     def _refusal(self, cause: str) -> RequestError:
-        return RequestError(f"In {self._field}, {cause}.", param=self._field)
+        return RequestError(f"In {self._request_field}, {cause}.", param=self._request_field)
 
 
-def _paired(turns: list[_Turn]) -> list[_Turn]:
+def _with_results_in_call_order(turns: list[_Turn]) -> list[_Turn]:
     """Templates print no ids, so the model pairs results with calls by position. Clients send them as they finish."""
-    paired: list[_Turn] = []
-    calls: list[Json] = []
-    earlier_names: dict[str, str] = {}  # by id
-    for is_assistant, run in groupby(turns, lambda turn: turn.role == "assistant"):
-        own = list(run)
+    ordered: list[_Turn] = []
+    latest_calls: list[Json] = []
+    earlier_tool_names: dict[str, str] = {}  # by the id of a call from before the latest
+    for is_assistant, group in groupby(turns, lambda turn: turn.role == "assistant"):
+        run = list(group)
         if is_assistant:
-            earlier_names |= {made["id"]: made["function"]["name"] for made in calls if made["id"]}
-            calls = [made for turn in own for made in turn.calls]
-        elif results := [turn for turn in own if turn.role == "tool"]:
-            first = next(index for index, turn in enumerate(own) if turn.role == "tool")
-            results = _in_order(results, [made["id"] for made in calls], earlier_names)
-            own[first:] = results + [turn for turn in own[first:] if turn.role != "tool"]
-        paired += own
-    return paired
+            earlier_tool_names |= {call["id"]: call["function"]["name"] for call in latest_calls if call["id"]}
+            latest_calls = [call for turn in run for call in turn.calls]
+        elif results := [turn for turn in run if turn.role == "tool"]:
+            # All results move up to where the first one is.
+            first_result = next(index for index, turn in enumerate(run) if turn.role == "tool")
+            results = _order_results(results, [call["id"] for call in latest_calls], earlier_tool_names)
+            run[first_result:] = results + [turn for turn in run[first_result:] if turn.role != "tool"]
+        ordered += run
+    return ordered
 
 
-def _in_order(results: list[_Turn], call_ids: list[str], earlier_names: dict[str, str]) -> list[_Turn]:
-    """A result for each call, up to the last that has one, and then those that answer none of these calls.
+def _order_results(results: list[_Turn], call_ids: list[str], earlier_tool_names: dict[str, str]) -> list[_Turn]:
+    """A result for each call, up to the last call that has one, and then those that answer none of these calls.
 
     Where an id is repeated, missing or unknown, the order in which the results came decides.
     """
-    waiting = defaultdict[str, deque[int]](deque)  # the places of the calls with each id
-    for place, call_id in enumerate(call_ids):
-        waiting[call_id].append(place)
-    by_place: dict[int, _Turn] = {}
-    by_id: dict[str, _Turn] = {}
-    strays, late = deque[_Turn](), []
+    unanswered_positions = defaultdict[str, deque[int]](deque)  # of the calls with each id
+    for position, call_id in enumerate(call_ids):
+        unanswered_positions[call_id].append(position)
+
+    by_position: dict[int, _Turn] = {}
+    by_call_id: dict[str, _Turn] = {}
+    unmatched: deque[_Turn] = deque()
+    late: list[_Turn] = []
     for result in results:
-        if result.call_id and (places := waiting.get(result.call_id)):
-            by_place[places.popleft()] = by_id[result.call_id] = result
-        elif result.call_id in by_id:
-            by_id[result.call_id].texts += ["\n", *result.texts]
-        elif name := earlier_names.get(result.call_id):
+        if result.call_id and (positions := unanswered_positions.get(result.call_id)):
+            by_position[positions.popleft()] = by_call_id[result.call_id] = result
+        elif result.call_id in by_call_id:  # a second result for one call
+            by_call_id[result.call_id].texts += ["\n", *result.texts]
+        elif name := earlier_tool_names.get(result.call_id):
             result.texts.insert(0, f"[From an earlier call of {name[:256]}.]\n")
             late.append(result)
         else:
-            strays.append(result)
+            unmatched.append(result)
+
     ordered = []
-    for place, call_id in enumerate(call_ids):
-        if not (by_place or strays):
-            break
-        if place in by_place:
-            result = by_place.pop(place)
+    for position, call_id in enumerate(call_ids):
+        if position in by_position:
+            result = by_position.pop(position)
+        elif unmatched:
+            result = unmatched.popleft()
+        elif by_position:  # A later call has a result, which would otherwise be read as this one's.
+            result = _Turn("tool", [_NO_RESULT])
         else:
-            result = strays.popleft() if strays else _Turn("tool", [_NO_RESULT])
+            break
         result.call_id = call_id
         ordered.append(result)
-    return [*ordered, *strays, *late]
+    return [*ordered, *unmatched, *late]

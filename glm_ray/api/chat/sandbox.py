@@ -1,6 +1,6 @@
-"""Jinja's sandbox, with short ways for what a chat template does thousands of times in one prompt.
+"""Jinja's sandbox, with fast paths for what a chat template does thousands of times in one prompt.
 
-Each gives what the sandbox would. Its own checks take most of the time that GLM's templates need for a long history.
+Each gives what the sandbox would. The sandbox's checks are most of what GLM's templates cost on a long history.
 """
 
 from types import BuiltinMethodType
@@ -13,6 +13,7 @@ from jinja2.utils import Namespace
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _DATA_TYPES = frozenset({str, int, bool, list, dict, type(None)})  # unlike a method, these need no wrapping
 _HARMLESS_METHODS = frozenset({(dict, "items"), (dict, "get"), (str, "strip"), (str, "split"), (str, "endswith")})
+_MISSING = object()
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -23,16 +24,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if (kind, attribute) in _HARMLESS_METHODS:
             return getattr(obj, attribute)
         if (kind is Namespace or kind is LoopContext) and not attribute.startswith("_"):
-            value = getattr(obj, attribute, self)
+            value = getattr(obj, attribute, _MISSING)
             if type(value) in _DATA_TYPES:
                 return value
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_method = type(obj) is BuiltinMethodType and (type(obj.__self__), obj.__name__) in _HARMLESS_METHODS
-        if not (is_method or type(obj) is Macro or obj is Namespace or obj is safe_range):
+        is_harmless = type(obj) is BuiltinMethodType and (type(obj.__self__), obj.__name__) in _HARMLESS_METHODS
+        if not (is_harmless or type(obj) is Macro or obj is Namespace or obj is safe_range):
             return super().call(context, obj, *args, **kwargs)
         # Jinja passes these for functions that ask for the template's variables.
         kwargs.pop("_loop_vars", None)
         kwargs.pop("_block_vars", None)
-        return obj(context.eval_ctx, *args, **kwargs) if type(obj) is Macro else obj(*args, **kwargs)
+        if type(obj) is Macro:
+            return obj(context.eval_ctx, *args, **kwargs)
+        return obj(*args, **kwargs)

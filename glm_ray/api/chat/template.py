@@ -19,13 +19,15 @@ from glm_ray.config.model_files import read_json, read_text
 from glm_ray.errors import DeploymentError, RequestError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_EFFORTS = get_args(Effort)[1:]
+_EFFORTS = [effort for effort in get_args(Effort) if effort != "none"]  # the lowest first
 
+# For random weights that come without a tokenizer or a template.
 DUMMY_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_ESCAPED_BREAK = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")  # and not the end of a real pair
+# TOKEN_BREAK as `ensure_ascii` writes it, unless that is the second half of a real surrogate pair.
+_ESCAPED_BREAK = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -41,7 +43,7 @@ def _raise(message: str) -> NoReturn:
 class _GenerationMarks(Extension):
     """`{% generation %}` tells a trainer which tokens are the model's own, and changes no text."""
 
-    tags = {"generation"}  # noqa: RUF012  # Jinja declares it
+    tags = {"generation"}  # noqa: RUF012  # Jinja declares this attribute.
 
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
@@ -66,7 +68,7 @@ class ChatTemplate:
         config = read_json(folder / "tokenizer_config.json", required=False)
         path = folder / "chat_template.jinja"
         source = read_text(path) if path.exists() else config.get("chat_template")
-        if isinstance(source, list):
+        if isinstance(source, list):  # of named templates
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         special_tokens = {
             key: value["content"] if isinstance(value, dict) else value
@@ -83,19 +85,22 @@ class ChatTemplate:
         effort = options.get("reasoning_effort")
         if effort == "none":
             options = {key: value for key, value in options.items() if key != "reasoning_effort"}
-            options, effort = options | {"enable_thinking": False}, None
+            options["enable_thinking"] = False
+            effort = None
         if effort is None and options.get("enable_thinking") is False and self._always_thinks:
             effort = _EFFORTS[0]
         if effort not in _EFFORTS or not self._known_efforts:
             return options
-        wanted = _EFFORTS.index(effort)
-        nearest = min(reversed(self._known_efforts), key=lambda known: abs(_EFFORTS.index(known) - wanted))
+        wanted_level = _EFFORTS.index(effort)
+        highest_first = reversed(self._known_efforts)  # Of two that are equally near, the higher wins.
+        nearest = min(highest_first, key=lambda known: abs(_EFFORTS.index(known) - wanted_level))
         return options | {"reasoning_effort": nearest}
 
     @cached_property
     def _known_efforts(self) -> list[str]:
-        """Those that it names to the model."""
-        return [each for each in _EFFORTS if each in re.findall(r"\w+", self._probe(reasoning_effort=each).lower())]
+        """The efforts that the template writes into the prompt when it is given them."""
+        prompts = {effort: self._probe(reasoning_effort=effort).lower() for effort in _EFFORTS}
+        return [effort for effort, prompt in prompts.items() if effort in re.findall(r"\w+", prompt)]
 
     @cached_property
     def _always_thinks(self) -> bool:
@@ -103,7 +108,7 @@ class ChatTemplate:
 
     @cached_property
     def needs_result_ids(self) -> bool:
-        """Not if results that are in their calls' order read the same without."""
+        """False if results that are in their calls' order give the same prompt without their `tool_call_id`."""
         calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in "ab"]
         turns: list[dict[str, Any]] = [{"role": "user", "content": "."}]
         turns += [{"role": "assistant", "content": "", "tool_calls": calls}]
@@ -114,6 +119,7 @@ class ChatTemplate:
         return True
 
     def _probe(self, **options: Any) -> str:
+        """The prompt for a short conversation, or "" if the template rejects these options."""
         with suppress(RequestError):
             return self.render([{"role": "user", "content": "."}], True, options)
         return ""
@@ -124,7 +130,7 @@ class ChatTemplate:
         )
         try:
             return "".join(self._template.root_render_func(context))
-        except Exception as error:  # a template is a program, and the request is its input
+        except Exception as error:  # A template is a program, and the request is its input.
             raise RequestError(f"The chat template rejected the request: {error}", param="messages") from None
         finally:
-            context.vars.clear()  # its macros refer back to it, and the cycle would keep the messages
+            context.vars.clear()  # Its macros refer back to it, and that cycle would keep the messages.

@@ -5,6 +5,8 @@ from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.ipc.requests import CallTags, ThinkingBudget, ThinkTags
 
+_MAX_BUDGET_TOKENS = 2**31  # JSON has integers of any size, and the messages to a replica don't.
+
 
 def thinking_budget(
     model: ServedModel, opening: Opening, tokens: int | None, may_call: bool = True
@@ -15,13 +17,11 @@ def thinking_budget(
     if model.vocabulary is None:
         cause = "this checkpoint has no end token, or no byte-level tokenizer"
         raise RequestError(f"A thinking budget can't be enforced: {cause}. Leave it out.")
-    closing_token_ids = model.tokenizer.encode(END_THINK, add_special_tokens=False)
-    has_begun = opening == "thinking"
     return ThinkingBudget(
-        min(tokens, 2**31),
-        closing_token_ids,
-        has_begun,
-        ThinkTags(THINK, END_THINK),
-        CallTags(CALL, KEY, END_CALL),
-        may_call,
+        tokens=min(tokens, _MAX_BUDGET_TOKENS),
+        closing_token_ids=model.tokenizer.encode(END_THINK, add_special_tokens=False),
+        has_begun=opening == "thinking",
+        think_tags=ThinkTags(THINK, END_THINK),
+        call_tags=CallTags(CALL, KEY, END_CALL),
+        may_call=may_call,
     )

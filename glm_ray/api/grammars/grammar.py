@@ -1,166 +1,132 @@
-"""Writes the llguidance grammar of a whole reply: free thinking, then a shaped answer or calls in GLM's own form."""
+"""The grammar of a whole reply: free reasoning, and then a constrained answer or tool calls.
+
+A strict schema is enforced in full or refused. Of any other, as much is enforced as llguidance can compile.
+"""
 
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from glm_ray.api.chat.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, Opening
+from glm_ray.api.chat.tags import CALL, THINK, Opening
 from glm_ray.api.chat.tools import Tool, ToolUse
 from glm_ray.api.grammars import validation
-from glm_ray.api.grammars.schemas import Json, SchemaDocument, keywords_of, listed_values, types_of
-from glm_ray.api.limits import MAX_GRAMMAR_BYTES
+from glm_ray.api.grammars.schemas import SchemaDocument
+from glm_ray.api.grammars.writer import (
+    ANY_TEXT,
+    JSON_WHITESPACE,
+    OPTIONAL_NEWLINE,
+    GrammarWriter,
+    UnenforceableError,
+    check_size,
+    json_expression,
+)
+from glm_ray.api.json_text import Json
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 
-_TEXT = "/(?s:.*)/"
-_MORE_TEXT = "/\\s*[^\\s<](?s:.*)/"  # which shows that the reasoning goes on after a call
-_ANY_KEY = "/[^<\\s]([^<]{0,254}[^<\\s])?/"
-_TOO_LARGE = f"the grammar is larger than {MAX_GRAMMAR_BYTES // 2**20} MiB"
-# Or a mask would first write out all the text that must follow, which for /a{100000000}/ holds up a step for seconds.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
-_NEWLINE = '"\\n"?'  # GLM-4.5 writes one between tags, and later models none
-BLANKS = r"[ \t\n]{1,64}"  # bounded, or a model could write blanks to the end
-_PART_BYTES = 32  # what reading one part of a schema counts as, against the limit on size
-_MAX_TRIED_KEYWORDS = 1024  # each takes about a millisecond
+_MAX_PROBED_KEYWORDS = 1024  # Each takes about a millisecond to compile.
+_CLIENT_GRAMMAR_NAME = "answer"
 
 
 class Shape(NamedTuple):
-    """Of an answer."""
+    """The constraint that a request's structured output puts on the answer."""
 
     schema: Json | str  # a JSON schema, or a grammar in GBNF or Lark
-    is_strict: bool  # if not, keywords that no grammar can follow are passed over
-    field: str  # of the request
-    blanks: str = BLANKS  # the regex of what may stand between JSON's tokens
+    is_strict: bool  # If not, keywords that no grammar can enforce are passed over.
+    field: str  # of the request, for error messages
+    whitespace_pattern: str = JSON_WHITESPACE  # what may stand between JSON's tokens
 
     @property
     def is_verbatim(self) -> bool:
+        """A client's own grammar decides every character of the answer, even newlines at its start."""
         return isinstance(self.schema, str)
 
 
-class _UnsupportedError(Exception):
-    pass
+class ReplyGrammar(NamedTuple):
+    source: str | None  # None if the reply is free
+    tools: list[Tool]  # that may be called. `is_constrained` tells the parser which ones the grammar enforces
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def constrain(
+    model: ServedModel, opening: Opening, tool_use: ToolUse, constraint: Shape | None, cache_salt: bytes = b""
+) -> ReplyGrammar:
+    """Raises RequestError if what is strict can't be enforced."""
+    is_call_required = tool_use.mode == "required"
+    tools = [
+        replace(tool, is_constrained=tool.is_constrained or tool.is_strict or is_call_required)
+        for tool in tool_use.callable_tools
+    ]
+    restricts_names = bool(tools) and tool_use.allowed_names is not None
+    if constraint is None and not restricts_names and not any(tool.is_constrained for tool in tools):
+        return ReplyGrammar(None, tools)
+    if model.vocabulary is None:
+        raise _refusal(constraint, "this checkpoint has no end token, or no byte-level tokenizer")
+
+    try:
+        for relaxed_tools, relaxed_constraint in _relaxations(model, tools, constraint, cache_salt):
+            try:
+                source = _compiled_source(model, opening, tool_use, relaxed_tools, relaxed_constraint, cache_salt)
+            except UnenforceableError as error:
+                cause = str(error)
+            else:
+                return ReplyGrammar(source, relaxed_tools)
+    except TimeoutError:
+        cause = f"it took more than {validation.TIMEOUT_S} s to compile"
+    raise _refusal(constraint, cause)
 
 
-def _json(schema: Json, is_lenient: bool, blanks: str = BLANKS) -> str:
-    spacing = {"whitespace_pattern": blanks} if blanks else {"whitespace_flexible": False}
-    options = {"x-guidance": spacing | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
-    return f"%json {json.dumps(schema | options, ensure_ascii=False)}"
+def _refusal(constraint: Shape | None, cause: str) -> RequestError:
+    field = constraint.field if constraint else "tools"
+    subject = "constraint" if constraint and constraint.is_verbatim else "schema"
+    return RequestError(f"The {subject} in {field} can't be enforced: {cause}.", param=field)
 
 
-class _Writer:
-    def __init__(self, model: ServedModel, size: int = 0) -> None:
-        self._tag_ids = model.tokenizer.tag_ids
-        self._names: dict[tuple[str, str], str] = {}
-        self._values: dict[tuple[str, str, str], str] = {}  # by tool, base and schema
-        self.size = size  # of all that was written, repeats too: the limit then bounds the work
+def _compiled_source(
+    model: ServedModel,
+    opening: Opening,
+    tool_use: ToolUse,
+    tools: list[Tool],
+    constraint: Shape | None,
+    cache_salt: bytes,
+) -> str:
+    """A grammar that is known to compile. Raises UnenforceableError."""
+    writer = GrammarWriter(model.tokenizer.tag_ids)
+    calls = writer.calls(tools, tool_use.is_parallel) if tools else None
+    only_calls = [f"{OPTIONAL_NEWLINE} {writer.tag(CALL)} {calls}"] if calls else []
+    if tool_use.mode == "required":
+        answers = only_calls
+    elif constraint:
+        answers = [*only_calls, _constrained_answer(writer, constraint)]
+    else:
+        answers = [ANY_TEXT, f"{writer.until(CALL)} {calls}"]
+    answer = writer.rule(" | ".join(answers))
 
-    def source(self, start: str) -> str:
-        rules = (f"{name}{options}: {body}" for (options, body), name in self._names.items())
-        return "\n".join([_NO_FORCING, f"start: {start}", *rules])
+    # A newline before the client's own grammar could not be told from one that belongs to the answer.
+    after_thinking = answer if constraint and constraint.is_verbatim else f"{OPTIONAL_NEWLINE} {answer}"
+    if opening == "thinking":
+        start = writer.thinking(after_thinking, calls)
+    elif opening == "answer":
+        start = after_thinking
+    elif opening == "fresh" and THINK in model.tokenizer.tag_ids:
+        start = f"{answer} | {OPTIONAL_NEWLINE} {writer.tag(THINK)} ({writer.thinking(after_thinking, calls)})"
+    else:
+        start = answer
 
-    def rule(self, body: str, options: str = "", letter: str = "r") -> str:
-        """With a capital `letter`, a terminal."""
-        self._count(len(body.encode()))
-        return self._names.setdefault((options, body), f"{letter}{len(self._names)}")
+    source = _salted(writer.source(start), cache_salt)
+    if constraint and isinstance(constraint.schema, str):
+        source = _with_client_grammar(source, constraint.schema, cache_salt)
+    [error] = validation.compile_errors(source)
+    if error:
+        raise UnenforceableError(error)
+    return source
 
-    def _count(self, size: int) -> None:
-        self.size += size
-        if self.size > MAX_GRAMMAR_BYTES:
-            raise _UnsupportedError(_TOO_LARGE)
 
-    def tag(self, tag: str) -> str:
-        return f"<[{self._tag_ids[tag]}]>" if tag in self._tag_ids else _literal(tag)
-
-    def until(self, tag: str, text: str = _TEXT) -> str:
-        """Text and then the tag. One that is no token of its own has to be looked for in the text."""
-        return f"{text} {self.tag(tag)}" if tag in self._tag_ids else self.rule(text, f"[suffix={_literal(tag)}]")
-
-    def json(self, schema: Json, is_lenient: bool, blanks: str = BLANKS) -> str:
-        return self.rule(_json(schema, is_lenient, blanks))
-
-    def answer(self, shape: Shape) -> str:
-        if isinstance(shape.schema, str):
-            return "@answer"
-        return self.json(SchemaDocument(shape.schema).standalone(shape.schema), not shape.is_strict, shape.blanks)
-
-    def thinking(self, answer: str, calls: str | None) -> str:
-        """As the parser reads it: calls may end the reply, unless more reasoning follows them."""
-        closed = f"{self.until(END_THINK)} {answer}"
-        if calls is None:
-            return closed
-        called = f"{self.until(CALL)} {calls} ({self.until(CALL, _MORE_TEXT)} {calls})*"
-        closed_at_once = f"{_NEWLINE} {self.tag(END_THINK)} ({answer})?"
-        closed_later = f"{self.until(END_THINK, _MORE_TEXT)} {answer}"
-        return f"{closed} | {called} ({closed_at_once} | {closed_later})?"
-
-    def calls(self, tools: list[Tool], is_parallel: bool) -> str:
-        """From just after the first opening tag."""
-        bodies = (f"{_literal(tool.name)} {_NEWLINE} {self.arguments(tool)}" for tool in tools)
-        call = self.rule(f"({' | '.join(map(self.rule, bodies))}) {self.tag(END_CALL)}")
-        return f"{call} ({_NEWLINE} {self.tag(CALL)} {call})*" if is_parallel else call
-
-    def arguments(self, tool: Tool) -> str:
-        if not tool.is_constrained:
-            return self._argument(_ANY_KEY, self._any_string()) + "*"
-        properties, required, others, shortfall = tool.signature
-        if shortfall and tool.is_strict:
-            raise _UnsupportedError(shortfall)
-        arguments = [
-            self._argument(_literal(key), self._value(tool, schema)) + "?" * (key not in required)
-            for key, schema in properties.items()
-            if schema is not False
-        ]
-        if others is not False:
-            named = " | ".join(map(_literal, properties))
-            key = self.rule(f"{_ANY_KEY} & ~({named})", letter="K") if named else _ANY_KEY
-            arguments.append(self._argument(key, self._value(tool, others)) + "*")
-        return " ".join(arguments)
-
-    def _argument(self, key: str, value: str) -> str:
-        return self.rule(f"{self.tag(KEY)} {key} {self.tag(END_KEY)} {_NEWLINE} {self.tag(VALUE)} {value} {_NEWLINE}")
-
-    def _any_string(self) -> str:
-        quotable = [str(self._tag_ids[tag]) for tag in TAGS if tag in self._tag_ids and tag not in (VALUE, END_VALUE)]
-        before = f"({_TEXT} <[{','.join(quotable)}]>)* " if quotable and END_VALUE in self._tag_ids else ""
-        return self.rule(before + self.until(END_VALUE))
-
-    def _value(self, tool: Tool, schema: Any) -> str:
-        """With its closing tag."""
-        key = tool.name, tool.document.base_of(schema), json.dumps(keywords_of(schema) or schema)
-        if key not in self._values:
-            self._values[key] = self._new_value(tool, schema)
-        return self._values[key]
-
-    def _new_value(self, tool: Tool, schema: Any) -> str:
-        parts_before = tool.document.parts_read
-        alternatives = list(tool.document.alternatives(schema))
-        self._count(_PART_BYTES * (tool.document.parts_read - parts_before))
-        if not tool.is_raw(schema):
-            return f"{self.json(tool.document.standalone(schema), not tool.is_strict)} {self.tag(END_VALUE)}"
-        if forms := [form for own in alternatives for form in self._raw_forms(own)]:
-            return self.rule(" | ".join(forms))
-        raise _UnsupportedError("one of its properties can have no value")
-
-    def _raw_forms(self, schema: Json) -> list[str]:
-        types, listed, forms = types_of(schema), listed_values(schema), []
-        if listed is None:
-            listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
-            fewest, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            if "string" in types and (fewest, most) == (0, ""):
-                return [self._any_string()]
-            if "string" in types:
-                if type(fewest) is not int or (most != "" and type(most) is not int):
-                    raise _UnsupportedError("minLength and maxLength must be whole numbers")
-                forms.append(self.until(END_VALUE, f"/(?s:.{{{fewest},{most}}})/"))
-        elif schema.get("nullable"):
-            listed = [*listed, None]
-        spelt = (value if isinstance(value, str) else json.dumps(value) for value in listed)
-        return forms + [f"{_literal(text)} {self.tag(END_VALUE)}" for text in spelt]
+def _constrained_answer(writer: GrammarWriter, constraint: Shape) -> str:
+    if isinstance(constraint.schema, str):
+        return f"@{_CLIENT_GRAMMAR_NAME}"
+    schema = SchemaDocument(constraint.schema).standalone(constraint.schema)
+    return writer.rule(json_expression(schema, not constraint.is_strict, constraint.whitespace_pattern))
 
 
 def _salted(source: str, cache_salt: bytes) -> str:
@@ -168,137 +134,120 @@ def _salted(source: str, cache_salt: bytes) -> str:
     return f"{source}\n// {cache_salt.hex()}\n"
 
 
-def _with_answer(source: str, grammar: str, cache_salt: bytes) -> str:
-    """The client's grammar is parsed apart from ours, which has no name: it can't reach or redefine our rules."""
+def _with_client_grammar(source: str, client_grammar: str, cache_salt: bytes) -> str:
+    """The client's grammar is parsed apart from ours, which has no name, so it can't reach or redefine our rules."""
     try:
-        answer = {"name": "answer", "lark_grammar": validation.as_lark(grammar, cache_salt)}
+        lark = validation.as_lark(client_grammar, cache_salt)
     except ValueError as error:
-        raise _UnsupportedError(str(error)) from None
-    both = json.dumps({"grammars": [{"lark_grammar": source}, answer]}, ensure_ascii=False)
-    if len(both) > MAX_GRAMMAR_BYTES:
-        raise _UnsupportedError(_TOO_LARGE)
-    return both
+        raise UnenforceableError(str(error)) from None
+    grammars = [{"lark_grammar": source}, {"name": _CLIENT_GRAMMAR_NAME, "lark_grammar": lark}]
+    combined = json.dumps({"grammars": grammars}, ensure_ascii=False)
+    check_size(len(combined))
+    return combined
 
 
-def _reply(
-    model: ServedModel, opening: Opening, use: ToolUse, tools: list[Tool], shape: Shape | None, cache_salt: bytes
-) -> str:
-    writer = _Writer(model)
-    calls = writer.calls(tools, use.is_parallel) if tools else None
-    answers = [f"{_NEWLINE} {writer.tag(CALL)} {calls}"] if calls else []
-    if use.mode != "required":
-        free = [_TEXT, f"{writer.until(CALL)} {calls}"]
-        answers = [*answers, writer.answer(shape)] if shape else free
-    answer = writer.rule(" | ".join(answers))
-    # A newline before the client's own grammar could not be told from one of the answer's.
-    past_thinking = answer if shape and shape.is_verbatim else f"{_NEWLINE} {answer}"
-    thinking = writer.thinking(past_thinking, calls)
-    starts = {"thinking": thinking, "answer": past_thinking}
-    if THINK in model.tokenizer.tag_ids:
-        starts["fresh"] = f"{answer} | {_NEWLINE} {writer.tag(THINK)} ({thinking})"
-    source = _salted(writer.source(starts.get(opening, answer)), cache_salt)
-    if shape and isinstance(shape.schema, str):
-        source = _with_answer(source, shape.schema, cache_salt)
-    if fault := validation.compile_errors(source)[0]:
-        raise _UnsupportedError(fault)
-    return source
+def _relaxations(
+    model: ServedModel, tools: list[Tool], constraint: Shape | None, cache_salt: bytes
+) -> Iterator[tuple[list[Tool], Shape | None]]:
+    """The tools and the constraint as they were sent, and then versions that enforce ever less of what isn't strict."""
+    yield tools, constraint
+
+    # The answer's schema loses the keywords that fail. If nothing of it is left, the client had better be told.
+    if constraint and isinstance(constraint.schema, dict) and not constraint.is_strict:
+        [schema] = _without_failing_keywords([constraint.schema], cache_salt)
+        if schema and schema is not constraint.schema:
+            constraint = constraint._replace(schema=schema)
+            yield tools, constraint
+
+    # So do the tools' schemas.
+    schemas = {tool.name: tool.parameters for tool in tools if tool.is_constrained and not tool.is_strict}
+    relaxed_schemas = dict(zip(schemas, _without_failing_keywords(list(schemas.values()), cache_salt), strict=True))
+    if relaxed_schemas != schemas:
+        tools = [replace(tool, parameters=relaxed_schemas.get(tool.name, tool.parameters)) for tool in tools]
+        yield tools, constraint
+
+    # A tool whose schema still fails may have any arguments.
+    if any(tool.is_constrained for tool in tools):
+        relaxed_tools = _with_failing_tools_unconstrained(model, tools, cache_salt)
+        if relaxed_tools != tools:
+            tools = relaxed_tools
+            yield tools, constraint
+
+    # Each tool compiles alone, but together they are too large.
+    only_strict = [replace(tool, is_constrained=tool.is_strict) for tool in tools]
+    if only_strict != tools:
+        yield only_strict, constraint
 
 
-def _enforceable(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> list[Tool]:
-    """A schema that isn't strict is only a wish, so one that no grammar can follow leaves its arguments free."""
-    sources, faults, size = {}, dict[str, str | None](), 0
-    for tool in (tool for tool in tools if tool.is_constrained):
-        try:
-            writer = _Writer(model, size)
-            sources[tool.name], size = writer.source(writer.calls([tool], is_parallel=False)), writer.size
-        except _UnsupportedError as error:
-            faults[tool.name], size = str(error), writer.size
-    faults |= zip(
-        sources, validation.compile_errors(*(_salted(each, cache_salt) for each in sources.values())), strict=True
-    )
-    if failed := next((tool.name for tool in tools if tool.is_strict and faults[tool.name]), None):
-        message = f"Among tools, the schema of {failed!r} is strict and can't be enforced: {faults[failed]}."
-        raise RequestError(message, param="tools")
-    return [replace(tool, is_constrained=False) if faults.get(tool.name) else tool for tool in tools]
+def _with_failing_tools_unconstrained(model: ServedModel, tools: list[Tool], cache_salt: bytes) -> list[Tool]:
+    """Compiles each tool's grammar alone. Raises RequestError if one that fails is strict."""
+    sources: dict[str, str] = {}
+    errors: dict[str, str | None] = {}
+    total_bytes = 0  # The tools share one limit, which bounds the work on all of them.
+    for tool in tools:
+        if tool.is_constrained:
+            writer = GrammarWriter(model.tokenizer.tag_ids, total_bytes)
+            try:
+                sources[tool.name] = _salted(writer.source(writer.calls([tool], is_parallel=False)), cache_salt)
+            except UnenforceableError as error:
+                errors[tool.name] = str(error)
+            total_bytes = writer.size_bytes
+    errors |= zip(sources, validation.compile_errors(*sources.values()), strict=True)
+    for tool in tools:
+        if tool.is_strict and errors[tool.name]:
+            message = f"Among tools, the schema of {tool.name!r} is strict and can't be enforced: {errors[tool.name]}."
+            raise RequestError(message, param="tools")
+    return [replace(tool, is_constrained=False) if errors.get(tool.name) else tool for tool in tools]
 
 
-def _is_ordinary(keyword: str, value: Any) -> bool:
-    """Most of a schema is, and needs no trial."""
+def _without_failing_keywords(schemas: list[Json], cache_salt: bytes) -> list[Json]:
+    """Each without the keywords that llguidance fails on even when it is lenient, such as a pattern with a lookahead.
+
+    Only llguidance knows which those are, so each distinct keyword and value is compiled alone, as a probe. A schema
+    that has none of them is returned as the same object.
+    """
+    probes_by_schema = [_probes_for(schema) for schema in schemas]
+    failing = _failing_probes(set[str]().union(*probes_by_schema), cache_salt)
+
+    def compiles(keyword: str, value: Any) -> bool:
+        return _probe(keyword, value) not in failing
+
+    return [
+        SchemaDocument(schema).standalone(schema, keep=compiles) if probes & failing else schema
+        for schema, probes in zip(schemas, probes_by_schema, strict=True)
+    ]
+
+
+def _probe(keyword: str, value: Any) -> str:
+    """A schema of this one keyword, as JSON."""
+    return json.dumps({keyword: value})
+
+
+def _probes_for(schema: Json) -> set[str]:
+    probes = set()
+
+    def record(keyword: str, value: Any) -> bool:
+        if not _is_sure_to_compile(keyword, value):
+            probes.add(_probe(keyword, value))
+        return True
+
+    SchemaDocument(schema).standalone(schema, keep=record)
+    return probes
+
+
+def _is_sure_to_compile(keyword: str, value: Any) -> bool:
+    """True for most of a usual schema."""
     if keyword in ("required", "enum"):
         return isinstance(value, list) and set(map(type, value)) == {str}
     return keyword.startswith(("min", "max")) and type(value) is int and 0 <= value < 2**16
 
 
-def _followable(schemas: list[Json], cache_salt: bytes) -> list[Json]:
-    """Each without the keywords that llguidance fails on, even when it is lenient: a lookahead, a broken reference.
-
-    Only llguidance knows which those are, so every distinct one is tried alone. A schema that has none stays as it is.
-    """
-
-    def spelt(keyword: str, value: Any) -> str:
-        return json.dumps({keyword: value})
-
-    uses: list[set[str]] = []
-
-    def note(keyword: str, value: Any) -> bool:
-        if not _is_ordinary(keyword, value):
-            uses[-1].add(spelt(keyword, value))
-        return True
-
-    for schema in schemas:
-        uses.append(set())
-        SchemaDocument(schema).standalone(schema, note)
-    patterns_first = sorted(set[str]().union(*uses), key=lambda use: (not use.startswith('{"pattern'), len(use), use))
-    tried = patterns_first[:_MAX_TRIED_KEYWORDS][::-1]  # one that kills the trial takes all after it along
-    sources = [_salted(f"start: {_json(json.loads(use), is_lenient=True)}", cache_salt) for use in tried]
-    failing = {
-        use for use, fault in zip(tried, validation.compile_errors(*sources) if sources else [], strict=True) if fault
-    }
-    return [
-        SchemaDocument(schema).standalone(schema, lambda *use: spelt(*use) not in failing) if own & failing else schema
-        for schema, own in zip(schemas, uses, strict=True)
-    ]
-
-
-def _attempts(
-    model: ServedModel, tools: list[Tool], shape: Shape | None, cache_salt: bytes
-) -> Iterator[tuple[list[Tool], Shape | None]]:
-    """Each enforces less of what is not strict than the one before."""
-    yield tools, shape
-    if shape and isinstance(shape.schema, dict) and not shape.is_strict:
-        [schema] = _followable([shape.schema], cache_salt)
-        if schema and schema is not shape.schema:  # if nothing of it is left, the client had better know
-            yield tools, (shape := shape._replace(schema=schema))
-    wishes = {tool.name: tool.parameters for tool in tools if tool.is_constrained and not tool.is_strict}
-    followable = dict(zip(wishes, _followable(list(wishes.values()), cache_salt), strict=True))
-    if followable != wishes:
-        tools = [replace(tool, parameters=followable.get(tool.name, tool.parameters)) for tool in tools]
-        yield tools, shape
-    if any(tool.is_constrained for tool in tools) and (fewer := _enforceable(model, tools, cache_salt)) != tools:
-        yield (tools := fewer), shape
-    if (only_strict := [replace(tool, is_constrained=tool.is_strict) for tool in tools]) != tools:
-        yield only_strict, shape  # each compiles, but together they are too large
-
-
-def constrain(
-    model: ServedModel, opening: Opening, use: ToolUse, shape: Shape | None, cache_salt: bytes = b""
-) -> tuple[str | None, list[Tool]]:
-    """The grammar, if the reply needs one, and the tools that may be called, as the parser is to know them."""
-    is_required = use.mode == "required"
-    tools = [
-        replace(tool, is_constrained=tool.is_constrained or tool.is_strict or is_required)
-        for tool in use.callable_tools
-    ]
-    if shape is None and not any(tool.is_constrained or use.allowed is not None for tool in tools):
-        return None, tools
-    field, cause = shape.field if shape else "tools", "this checkpoint has no end token, or no byte-level tokenizer"
-    try:
-        for own_tools, own_shape in _attempts(model, tools, shape, cache_salt) if model.vocabulary else ():
-            try:
-                return _reply(model, opening, use, own_tools, own_shape, cache_salt), own_tools
-            except _UnsupportedError as error:
-                cause = str(error)
-    except TimeoutError:
-        cause = f"it took more than {validation.TIMEOUT_S} s to compile"
-    subject = "constraint" if shape and shape.is_verbatim else "schema"
-    raise RequestError(f"The {subject} in {field} can't be enforced: {cause}.", param=field)
+def _failing_probes(probes: set[str], cache_salt: bytes) -> set[str]:
+    if not probes:
+        return set()
+    # Patterns fail most often, so they are the last to be left out if there are too many probes.
+    patterns_first = sorted(probes, key=lambda probe: (not probe.startswith('{"pattern'), len(probe), probe))
+    # They are also compiled last, since a probe that kills the compiler makes all after it fail.
+    chosen = list(reversed(patterns_first[:_MAX_PROBED_KEYWORDS]))
+    sources = [_salted(f"start: {json_expression(json.loads(probe), is_lenient=True)}", cache_salt) for probe in chosen]
+    return {probe for probe, error in zip(chosen, validation.compile_errors(*sources), strict=True) if error}

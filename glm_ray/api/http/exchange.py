@@ -5,20 +5,21 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from glm_ray.api.chat.tools import Json
 from glm_ray.api.client import EngineClient
 from glm_ray.api.generation import SHARED_PROMPT_TOKENS, Generation, Piece, pieces
 from glm_ray.api.grammars.validation import NotCachedError, cached_only
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
+from glm_ray.api.http.event_stream import EventStream
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
 from glm_ray.api.http.output_collector import OutputCollector
-from glm_ray.api.json_text import write_long_json
+from glm_ray.api.json_text import Json, write_long_json
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.served_model import ServedModel
@@ -26,64 +27,50 @@ from glm_ray.api.size_checks import check_expanded_size
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
-KEEP_ALIVE_S = 5.0
 CACHE_OWNER = "glm_ray.cache_owner"  # in a request's ASGI scope: the digest of its API key, if keys are kept apart
 NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
-_INLINE_TOKENS = 1024
+# An entry of a reply is a token or one of its top log-probabilities.
+_LONG_REPLY_ENTRIES = 1024  # From here up, a reply is written on a thread.
 _HUGE_REPLY_ENTRIES = 2**17
+
+
+class _Prepared(NamedTuple):
+    """All that is kept of a request once its prompts are tokenised."""
+
+    reply: Reply
+    is_streamed: bool
 
 
 def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}; its log has the details.", 500)
 
 
-def _lane_of_reply(reply: Reply, output_entries: int = 0) -> ThreadPoolName:
-    repeated = reply.generation.choices if reply.repeats_prompt else []
-    prompt_entries = sum(len(request.prompt) * (1 + (request.prompt_logprobs or 0)) for request in repeated)
-    return "huge" if prompt_entries + output_entries >= _HUGE_REPLY_ENTRIES else "quick"
-
-
-class _EventStream:
-    """Its headers wait for admission, so that a prompt refusal has its status, but no longer than a keep-alive."""
-
-    def __init__(self, send: Send) -> None:
-        self.has_begun = False
-        self._send, self._turn, self._is_quiet = send, asyncio.Lock(), True
-
-    async def write(self, events: bytes, more: bool = True) -> None:
-        self._is_quiet = self._is_quiet and not events
-        async with self._turn:
-            if not self.has_begun:
-                self.has_begun = True
-                headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-                headers.append((b"x-accel-buffering", b"no"))
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            if events or not more:
-                await self._send({"type": "http.response.body", "body": events, "more_body": more})
-
-    async def keep_alive(self, reply: Reply) -> None:
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_S)
-            if self._is_quiet:
-                await self.write(reply.waiting())
-            self._is_quiet = True
+def _thread_pool_for_reply(reply: Reply, num_output_entries: int = 0) -> ThreadPoolName:
+    num_entries = num_output_entries
+    if reply.repeats_prompt:
+        for request in reply.generation.choices:
+            num_entries += len(request.prompt) * (1 + (request.prompt_logprobs or 0))
+    return "huge" if num_entries >= _HUGE_REPLY_ENTRIES else "quick"
 
 
 class Exchange:
-    """A generating route. It is plain ASGI so that one scope spans the request, from queue to last byte."""
+    """The handler of a generating route. It is plain ASGI so that one call spans a request, to its last byte."""
 
     def __init__(
         self, request_type: type[ApiRequest], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
     ) -> None:
-        self._request_type, self._model, self._client = request_type, model, client
-        self._bodies, self._lanes = bodies, lanes
+        self._request_type = request_type
+        self._model = model
+        self._client = client
+        self._bodies = bodies
+        self._thread_pools = lanes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._client.open_requests += 1
         try:
             with self._bodies.upload() as upload:
-                with self._counting_a_cancel():
+                with self._counting_cancellation():
                     await self._bodies.read(Request(scope, receive), upload)
                 with suppress(ClientDisconnect):
                     await while_connected(receive, self._answer(upload, scope, receive, send))
@@ -97,88 +84,96 @@ class Exchange:
 
     async def _answer(self, upload: Upload, scope: Scope, receive: Receive, send: Send) -> None:
         started_s = time.monotonic()
-        with self._counting_a_cancel():
+        with self._counting_cancellation():
             reply, is_streamed = await self._prepare(upload, scope.get(CACHE_OWNER, b""))
-        self._bodies.finish_with(upload)
+        self._bodies.drop_content(upload)
         if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(_NO_DECODE, 503)
         if is_streamed:
-            await self._stream(reply, _EventStream(send), started_s)
+            await self._stream_reply(reply, EventStream(send), started_s)
         else:
-            await Response(await self._whole(reply, started_s), media_type="application/json")(scope, receive, send)
+            body = await self._whole_reply(reply, started_s)
+            await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _prepare(self, upload: Upload, cache_owner: bytes) -> tuple[Reply, bool]:
-        """The queue may fill while this waits for a thread, so each step looks at it first."""
+    async def _prepare(self, upload: Upload, cache_owner: bytes) -> _Prepared:
+        """Parses, renders and tokenises a request, wherever that holds up other requests least.
 
-        def check_queue_unparsed() -> None:
-            if self._client.capacity.full_queue and b'"priority"' not in upload.content:
-                self._client.check_queue(priority=0)
-
-        def parse() -> ApiRequest:
-            check_queue_unparsed()
-            return self._request_type.parse(upload.content)
-
-        def prepare(api_request: ApiRequest) -> tuple[Reply, bool]:
-            self._client.check_queue(api_request.priority)
-            if (max_model_len := self._client.capacity.max_model_len) is None:
-                raise RequestError(NOT_READY, 503)
-            api_request.keep_cache_for(cache_owner)
-            reply = api_request.reply(self._model, max_model_len)
-            check_expanded_size(reply, api_request.prompt_field)
-            return reply, api_request.stream
-
-        def prepare_in_one_go() -> tuple[Reply, bool]:
-            """Parsed bodies are many times their size, and must not pile up in a queue."""
-            return prepare(parse())
-
-        check_queue_unparsed()
+        The queue may fill while this waits for a thread, so each step first looks at the queue.
+        """
+        self._check_queue_before_parsing(upload)
         if lane_of(upload.content) == "huge":
-            return await self._lanes.run("huge", prepare_in_one_go)
+            return await self._prepare_on_thread("huge", upload, cache_owner)
         with suppress(NotCachedError), cached_only():
-            if not self._lanes.suits_the_loop(upload.content):
-                return await self._lanes.run("slow", prepare_in_one_go)
-            with self._lanes.on_the_loop():
-                api_request = parse()
-                if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
-                    return prepare(api_request)
-            self._client.check_queue(api_request.priority)
-            return await self._lanes.run("slow" if api_request.has_schemas else "quick", partial(prepare, api_request))
-        return await self._lanes.run("grammar", prepare_in_one_go)
+            return await self._prepare_with_cached_grammars(upload, cache_owner)
+        # It has a new grammar, so it starts again on the threads that may wait for the compiler.
+        return await self._prepare_on_thread("grammar", upload, cache_owner)
 
-    async def _whole(self, reply: Reply, started_s: float) -> bytes:
+    async def _prepare_with_cached_grammars(self, upload: Upload, cache_owner: bytes) -> _Prepared:
+        if not self._thread_pools.suits_the_loop(upload.content):
+            return await self._prepare_on_thread("slow", upload, cache_owner)
+        with self._thread_pools.on_the_loop():
+            api_request = self._parse(upload)
+            if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
+                return self._build_reply(api_request, cache_owner)
+        self._client.check_queue(api_request.priority)
+        pool_name: ThreadPoolName = "slow" if api_request.has_schemas else "quick"
+        return await self._thread_pools.run(pool_name, partial(self._build_reply, api_request, cache_owner))
+
+    async def _prepare_on_thread(self, pool_name: ThreadPoolName, upload: Upload, cache_owner: bytes) -> _Prepared:
+        """One job does it all: a parsed body is many times its size, so those must not pile up between two jobs."""
+        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload), cache_owner))
+
+    def _check_queue_before_parsing(self, upload: Upload) -> None:
+        """A body that never mentions a priority has the default one."""
+        if self._client.capacity.full_queue and b'"priority"' not in upload.content:
+            self._client.check_queue(priority=0)
+
+    def _parse(self, upload: Upload) -> ApiRequest:
+        self._check_queue_before_parsing(upload)
+        return self._request_type.parse(upload.content)
+
+    def _build_reply(self, api_request: ApiRequest, cache_owner: bytes) -> _Prepared:
+        self._client.check_queue(api_request.priority)
+        max_model_len = self._client.capacity.max_model_len
+        if max_model_len is None:
+            raise RequestError(NOT_READY, 503)
+        api_request.keep_cache_for(cache_owner)
+        reply = api_request.reply(self._model, max_model_len)
+        check_expanded_size(reply, api_request.prompt_field)
+        return _Prepared(reply, api_request.stream)
+
+    async def _whole_reply(self, reply: Reply, started_s: float) -> bytes:
         collector = OutputCollector(len(reply.generation.choices), reply.reports_tokens)
 
-        async def keep(index: int, piece: Piece | None) -> None:
-            if piece:
-                collector.add(index, piece)
+        async def collect(index: int, piece: Piece) -> None:
+            collector.add(index, piece)
 
-        def whole() -> Json:
+        def build_body() -> Json:
             return reply.whole(collector.choices())
 
-        with self._counting_a_cancel():
-            await self._generate(reply.generation, keep, started_s)
-            if reply.repeats_prompt or max(collector.num_tokens, collector.num_entries) >= _INLINE_TOKENS:
-                lane = _lane_of_reply(reply, collector.num_entries)
-                encoded = await self._lanes.run(lane, lambda: write_long_json(whole()))
+        with self._counting_cancellation():
+            await self._generate(reply.generation, started_s, collect)
+            if reply.repeats_prompt or max(collector.num_tokens, collector.num_entries) >= _LONG_REPLY_ENTRIES:
+                pool_name = _thread_pool_for_reply(reply, collector.num_entries)
+                encoded = await self._thread_pools.run(pool_name, lambda: write_long_json(build_body()))
             else:
-                encoded = msgspec.json.encode(whole())
+                encoded = msgspec.json.encode(build_body())
         self._count_usage(reply)
         return encoded
 
-    async def _stream(self, reply: Reply, stream: _EventStream, started_s: float) -> None:
-        async def write(index: int, piece: Piece | None) -> None:
-            if piece is None:
-                await stream.write(b"")
-            elif reply.repeats_prompt and piece.is_first:
-                await stream.write(await self._lanes.run(_lane_of_reply(reply), partial(reply.events, index, piece)))
+    async def _stream_reply(self, reply: Reply, stream: EventStream, started_s: float) -> None:
+        async def write(index: int, piece: Piece) -> None:
+            if reply.repeats_prompt and piece.is_first:
+                pool_name = _thread_pool_for_reply(reply)
+                await stream.write(await self._thread_pools.run(pool_name, partial(reply.events, index, piece)))
             elif events := reply.events(index, piece):
                 await stream.write(events)
 
         keeping_alive = asyncio.ensure_future(stream.keep_alive(reply))
         try:
-            with self._counting_a_cancel():
-                await self._generate(reply.generation, write, started_s)
-            ending = reply.ending()
+            with self._counting_cancellation():
+                await self._generate(reply.generation, started_s, write, on_admission=stream.begin)
+            last_events = reply.final_events()
             self._count_usage(reply)
         except Exception as error:
             if not stream.has_begun:
@@ -186,60 +181,68 @@ class Exchange:
             if not isinstance(error, RequestError):
                 logger.exception("Failed to stream %s", reply.generation.id)
             self._count_refusal(error)
-            ending = reply.failure(error if isinstance(error, RequestError) else unexpected(error))
+            last_events = reply.error_events(error if isinstance(error, RequestError) else unexpected(error))
         finally:
             keeping_alive.cancel()
-        await stream.write(ending, more=False)
+        await stream.write(last_events, is_last=True)
 
     async def _generate(
-        self, generation: Generation, take: Callable[[int, Piece | None], Awaitable[None]], started_s: float
+        self,
+        generation: Generation,
+        started_s: float,
+        on_piece: Callable[[int, Piece], Awaitable[None]],
+        on_admission: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Calls `take` with None when a choice is admitted, and then with its pieces. One failure ends all."""
-        prefilled = [asyncio.Event() for _ in generation.choices[:: generation.n]]
+        """Runs all choices, and calls `on_piece` with a choice's index and each of its pieces. One failure ends all."""
+        prefilled = [asyncio.Event() for _ in range(len(generation.choices) // generation.n)]  # for each prompt
 
-        async def choose(index: int) -> None:
-            request, prompt_is_done = generation.choices[index], prefilled[index // generation.n]
-            if index % generation.n and len(request.prompt) >= SHARED_PROMPT_TOKENS:
-                await prompt_is_done.wait()
+        async def run_choice(index: int) -> None:
+            request = generation.choices[index]
+            prompt_index, index_in_prompt = divmod(index, generation.n)
+            if index_in_prompt > 0 and len(request.prompt) >= SHARED_PROMPT_TOKENS:
+                await prefilled[prompt_index].wait()
             async with self._client.generate(request, generation.priority) as stream:
-                await take(index, None)
-                last_s = started_s
+                if on_admission:
+                    await on_admission()
+                last_piece_s = started_s
                 async for piece in pieces(generation, stream, self._model.tokenizer):
-                    last_s = self._time(piece, last_s)
-                    prompt_is_done.set()
-                    await take(index, piece)
+                    now_s = time.monotonic()
+                    self._observe_latency(piece, now_s - last_piece_s)
+                    last_piece_s = now_s
+                    prefilled[prompt_index].set()
+                    await on_piece(index, piece)
 
         if len(generation.choices) == 1:
-            await choose(0)
+            await run_choice(0)
             return
         try:
             async with asyncio.TaskGroup() as group:
                 for index in range(len(generation.choices)):
-                    group.create_task(choose(index))
+                    group.create_task(run_choice(index))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     @contextmanager
-    def _counting_a_cancel(self) -> Iterator[None]:
-        """Around every wait before the usage is counted, and none after."""
+    def _counting_cancellation(self) -> Iterator[None]:
+        """Goes around every wait before the usage is counted, and none after, so that a request counts only once."""
         try:
             yield
         except (asyncio.CancelledError, ClientDisconnect):
             self._client.counters.add("cancelled_requests")
             raise
 
-    def _time(self, piece: Piece, last_s: float) -> float:
-        """Tokens that are read together share the wait for them. Returns the time now."""
-        now_s, count, counters = time.monotonic(), len(piece.tokens), self._client.counters
-        if piece.is_first:
-            counters.observe("time_to_first_token", now_s - last_s)
-            count, last_s = count - 1, now_s
-        if count:
-            counters.observe("inter_token", (now_s - last_s) / count, count)
-        return now_s
+    def _observe_latency(self, piece: Piece, waited_s: float) -> None:
+        """Tokens that are read together share the wait for them. Those that come with the first took no time."""
+        counters, num_tokens = self._client.counters, len(piece.tokens)
+        if not piece.is_first:
+            counters.observe("inter_token", waited_s / num_tokens, num_tokens)
+            return
+        counters.observe("time_to_first_token", waited_s)
+        if num_tokens > 1:
+            counters.observe("inter_token", 0.0, num_tokens - 1)
 
     def _count_usage(self, reply: Reply) -> None:
-        """From the reply's own usage, and ahead of its last bytes, so that a client can find it in /metrics."""
+        """Reports it ahead of the reply's last bytes, so that a client that has its reply finds it in /metrics."""
         usage, counters = reply.usage(), self._client.counters
         counters.add("requests")
         counters.add("prompt_tokens", usage.prompt_tokens)
@@ -248,6 +251,5 @@ class Exchange:
         self._client.report()
 
     def _count_refusal(self, error: Exception) -> None:
-        self._client.counters.add(
-            "refusals", label=error.cause if isinstance(error, RequestError) else "internal_error"
-        )
+        cause = error.cause if isinstance(error, RequestError) else "internal_error"
+        self._client.counters.add("refusals", label=cause)

@@ -21,7 +21,7 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def _digest(key: bytes) -> bytes:
-    """Of one length, so that the time of a comparison doesn't even tell a key's."""
+    """Digests all have one length, so the time that a comparison takes doesn't even tell how long a key is."""
     return hashlib.sha256(key).digest()
 
 
@@ -43,20 +43,32 @@ def read_keys(path: Path) -> list[bytes]:
         ) from None
     if "\0" in text:
         raise DeploymentError(f"api_key_file: {path} is not UTF-8 text. Save it as UTF-8.")
-    if keys := [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]:
-        return [key.encode(errors="surrogateescape") for key in keys]
-    raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
+    lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
+    keys = [line.encode(errors="surrogateescape") for line in lines if line]
+    if not keys:
+        raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
+    return keys
+
+
+def _keys_in_environment() -> list[bytes]:
+    variable = os.environb.get(KEYS_VARIABLE.encode())
+    if variable is None:
+        return []
+    keys = [key.strip() for key in variable.split(b",") if key.strip()]
+    if not keys:
+        raise DeploymentError(f"{KEYS_VARIABLE} is set, and holds no key. Put in one, or unset it.")
+    return keys
 
 
 class ApiKeys:
-    """A source that is named and empty stops the start: a secret that failed to arrive must not open the server."""
+    """The keys from the environment and from api_key_file.
+
+    A source that is named and empty stops the start: a secret that failed to arrive must not open the server.
+    """
 
     def __init__(self, settings: Settings, http_host: str | None = None) -> None:
         """`http_host` is where Serve listens for HTTP, or None if it doesn't."""
-        listed = os.environb.get(KEYS_VARIABLE.encode())
-        self._fixed = [_digest(key) for part in (listed or b"").split(b",") if (key := part.strip())]
-        if listed is not None and not self._fixed:
-            raise DeploymentError(f"{KEYS_VARIABLE} is set, and holds no key. Put in one, or unset it.")
+        self._from_environment = list(map(_digest, _keys_in_environment()))
         self._path = Path(settings.api_key_file) if settings.api_key_file else None
         self._from_file = list(map(_digest, read_keys(self._path))) if self._path else []
         self._read_at_s = time.monotonic()
@@ -69,7 +81,7 @@ class ApiKeys:
 
     @property
     def are_set(self) -> bool:
-        return bool(self._fixed or self._path)
+        return bool(self._from_environment or self._path)
 
     def check(self, headers: Headers) -> bytes:
         """The SHA-256 of the accepted key (of two valid ones, `Authorization`'s), or b"" if no keys are set."""
@@ -77,15 +89,18 @@ class ApiKeys:
             return b""
         self._reread()
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        bearer_key = token if scheme.lower() == "bearer" else ""
+        for key in (bearer_key, headers.get("x-api-key", "")):
             digest = _digest(key.encode("latin-1").strip())
-            if sum(hmac.compare_digest(digest, known) for known in self._fixed + self._from_file):
+            # Every known key is compared, so that the time doesn't tell which one matched.
+            matches = [hmac.compare_digest(digest, known) for known in self._from_environment + self._from_file]
+            if any(matches):
                 return digest
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise RequestError(message, 401, code="invalid_api_key")
 
     def _reread(self) -> None:
-        """So that keys can change without a restart, which would load the model again.
+        """Lets keys change without a restart, which would load the model again.
 
         A file with no keys is read again for each request: it may have been caught in the middle of being saved.
         """

@@ -12,27 +12,40 @@ from typing import Literal, TypeVar
 
 from glm_ray.api.limits import HUGE_BODY_BYTES
 
-SHORT_BYTES = 8192  # such a text is tokenised sooner than a thread would hand it back
-_FLAT_BYTES, _FLAT_PARTS = 32768, 64
-_HUGE_PARTS = 2**16
-_LOOP_TURN_S = 0.02
-_MAX_AHEAD = 32  # jobs of a lane; a busy loop has yet to hear that their requests have filled the queue
+SHORT_BYTES = 8192  # So short a text is tokenised sooner than a thread would hand it back.
+# A part of a body is an object, a list or a key. A body of a few long strings or lists is flat, and quick to parse.
+_MAX_FLAT_BYTES = 32768
+_MAX_FLAT_PARTS = 64
+_HUGE_BODY_PARTS = 2**16
+_BUDGET_PER_ITERATION_S = 0.02  # of the event loop
+# For each pool. If threads ran far ahead of a busy loop, they would prepare requests that it must then refuse, because
+# the earlier ones have filled the queue.
+_MAX_SUBMITTED_JOBS = 32
 
 ThreadPoolName = Literal["quick", "slow", "grammar", "huge"]
+_NUM_THREADS: dict[ThreadPoolName, int] = {
+    "quick": 4,  # for flat bodies without schemas, and for long replies
+    "slow": 4,  # for all other bodies
+    "grammar": 4,  # Each waits for a process that compiles a new grammar.
+    "huge": 1,  # Its calls hold the GIL for long, and the pauses from two such threads would add up.
+}
+
 Result = TypeVar("Result")
 
 
-def _parts(body: bytes) -> int:
-    return sum(map(body.count, b"{[:"))
+def _count_parts(body: bytes) -> int:
+    return body.count(b"{") + body.count(b"[") + body.count(b":")
 
 
 def lane_of(body: bytes) -> ThreadPoolName:
-    """Before it is parsed, so it may have schemas."""
-    is_huge = len(body) >= HUGE_BODY_BYTES or (len(body) > _HUGE_PARTS and _parts(body) > _HUGE_PARTS)
-    return "huge" if is_huge else "slow"
+    """For a body that is not parsed yet. It may have schemas, so it is never quick."""
+    if len(body) >= HUGE_BODY_BYTES:
+        return "huge"
+    has_many_parts = len(body) > _HUGE_BODY_PARTS and _count_parts(body) > _HUGE_BODY_PARTS
+    return "huge" if has_many_parts else "slow"
 
 
-def _without_collections(work: Callable[[], Result]) -> Result:
+def _run_without_gc(work: Callable[[], Result]) -> Result:
     """A collection stops every thread while it goes through all objects, and huge work has millions until it ends."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -44,39 +57,37 @@ def _without_collections(work: Callable[[], Result]) -> Result:
 
 
 class Lanes:
-    """Quick work never queues behind slow work."""
+    """A thread pool for each kind of work, so that quick work never queues behind slow work."""
 
     def __init__(self) -> None:
-        self._threads: dict[ThreadPoolName, ThreadPoolExecutor] = {
-            "quick": ThreadPoolExecutor(4, "quick"),
-            "slow": ThreadPoolExecutor(4, "slow"),
-            "grammar": ThreadPoolExecutor(4, "grammar"),  # each waits for a process that compiles a new grammar
-            "huge": ThreadPoolExecutor(1, "huge"),  # its calls are long, and those of two would add up in a stream
-        }
-        self._places = {lane: asyncio.Semaphore(_MAX_AHEAD) for lane in self._threads}
-        self._spent_s = 0.0  # in this turn of the loop
+        self._executors = {name: ThreadPoolExecutor(count, name) for name, count in _NUM_THREADS.items()}
+        self._job_slots = {name: asyncio.Semaphore(_MAX_SUBMITTED_JOBS) for name in _NUM_THREADS}
+        self._spent_in_iteration_s = 0.0
 
     def suits_the_loop(self, body: bytes) -> bool:
-        """A few long strings or lists are parsed at once. A burst would add up, so each turn takes only some."""
-        is_flat = len(body) <= SHORT_BYTES or (len(body) <= _FLAT_BYTES and _parts(body) <= _FLAT_PARTS)
-        return is_flat and self._spent_s < _LOOP_TURN_S
+        """Whether to parse it on the event loop. A burst would add up, so each iteration takes only some bodies."""
+        if self._spent_in_iteration_s >= _BUDGET_PER_ITERATION_S:
+            return False
+        return len(body) <= SHORT_BYTES or (len(body) <= _MAX_FLAT_BYTES and _count_parts(body) <= _MAX_FLAT_PARTS)
 
     @contextmanager
     def on_the_loop(self) -> Iterator[None]:
-        if not self._spent_s:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
+        """Counts the time within it against this iteration's budget."""
+        if not self._spent_in_iteration_s:
+            asyncio.get_running_loop().call_soon(self._reset_budget)
         started_s = time.perf_counter()
         try:
             yield
         finally:
-            self._spent_s += time.perf_counter() - started_s
+            self._spent_in_iteration_s += time.perf_counter() - started_s
 
-    async def run(self, lane: ThreadPoolName, work: Callable[[], Result]) -> Result:
-        """Work that is cancelled before its turn is never begun."""
-        if lane == "huge":
-            work = partial(_without_collections, work)
-        async with self._places[lane]:
-            return await asyncio.get_running_loop().run_in_executor(self._threads[lane], copy_context().run, work)
+    async def run(self, pool_name: ThreadPoolName, work: Callable[[], Result]) -> Result:
+        """Work that is cancelled while it waits for a thread is never begun."""
+        if pool_name == "huge":
+            work = partial(_run_without_gc, work)
+        async with self._job_slots[pool_name]:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._executors[pool_name], copy_context().run, work)
 
-    def _begin_turn(self) -> None:
-        self._spent_s = 0.0
+    def _reset_budget(self) -> None:
+        self._spent_in_iteration_s = 0.0

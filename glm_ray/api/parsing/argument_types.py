@@ -1,133 +1,167 @@
-"""Which types an argument may have, by all that its tool's schema says, and by the arguments before it."""
+"""Which types an argument may have, by all that its tool's schema says, and by the arguments before it.
+
+GLM writes strings without quotes, so only the schema can tell whether `123` is a number or a string.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from glm_ray.api.grammars.schemas import ALL_TYPES, Json, SchemaDocument, keywords_of, listed_values, members
+from glm_ray.api.grammars.schemas import ALL_TYPES, SchemaDocument, keywords_of, listed_values, members
+from glm_ray.api.json_text import Json
 
-EarlierArguments = dict[str, list[Any]]  # by key, each way to read its text
+EarlierArguments = dict[str, list[Any]]  # by key, each value that its text may stand for
 
-_MAX_PARTS = 1024  # that are read for one argument, which happens between two tokens of every other stream
+# The schema is read for one argument between two tokens of every other stream, so the work is bounded.
+_MAX_PARTS = 1024
+_LISTED_VALUES_PER_PART = 256  # Searching so many values of an `enum` counts as reading one part.
 _MAX_DEPTH = 64
 
 
 class ArgumentType(NamedTuple):
     types: frozenset[str]
-    has_any_string: bool  # and not only listed ones
-    listed: tuple[list[Any], ...] = ()  # a string among these is a string, whatever else it looks like
+    allows_any_string: bool  # and not only those that an `enum` or a `const` lists
+    enums: tuple[list[Any], ...] = ()  # A text that is among these is a string, whatever else it looks like.
 
 
 class _TypeInfo(NamedTuple):
-    """What a part of the schema says. None stands for nothing."""
+    """What one part of the schema says of the argument. A part that says nothing has None instead."""
 
     types: frozenset[str]
-    has_any_string: bool
-    is_binding: bool  # if not, it holds in only some branches
+    allows_any_string: bool
+    is_certain: bool  # If not, it holds only in some branches of the schema.
 
 
-_Read = Callable[[Json, int], _TypeInfo | None]
+_ReadKeywords = Callable[[Json, int], _TypeInfo | None]  # from a part's own keywords, given its depth
 
 
-def _hint(claim: _TypeInfo | None) -> _TypeInfo | None:
-    return claim and claim._replace(is_binding=False)
+def _uncertain(info: _TypeInfo | None) -> _TypeInfo | None:
+    return info._replace(is_certain=False) if info else None
 
 
-def _either(branches: Iterable[_TypeInfo | None]) -> _TypeInfo | None:
-    every = list(branches)
-    if not (claims := [claim for claim in every if claim]):
+def _union(branches: Iterable[_TypeInfo | None]) -> _TypeInfo | None:
+    """For branches of which any may hold."""
+    all_branches = list(branches)
+    infos = [info for info in all_branches if info]
+    if not infos:
         return None
-    types = frozenset[str]().union(*(claim.types for claim in claims))
-    is_binding = all(claim and claim.is_binding for claim in every)
-    return _TypeInfo(types, any(claim.has_any_string for claim in claims), is_binding)
+    return _TypeInfo(
+        types=frozenset[str]().union(*(info.types for info in infos)),
+        allows_any_string=any(info.allows_any_string for info in infos),
+        is_certain=all(info and info.is_certain for info in all_branches),
+    )
 
 
-def _together(parts: list[_TypeInfo | None]) -> _TypeInfo | None:
-    claims = [claim for claim in parts if claim]
-    binding = [claim for claim in claims if claim.is_binding]
-    if not binding or not (types := ALL_TYPES.intersection(*(claim.types for claim in binding))):
-        return _either(claims)
-    return _TypeInfo(types, all(claim.has_any_string for claim in binding), True)
+def _intersection(parts: list[_TypeInfo | None]) -> _TypeInfo | None:
+    """For parts that all hold. If none is certain, or they contradict each other, any of their types will do."""
+    infos = [info for info in parts if info]
+    certain = [info for info in infos if info.is_certain]
+    types = ALL_TYPES.intersection(*(info.types for info in certain))
+    if not certain or not types:
+        return _union(infos)
+    return _TypeInfo(types, all(info.allows_any_string for info in certain), is_certain=True)
 
 
-class _Reader:
+class _TypeFinder:
+    """Walks the schema on two levels in the same way: the object that holds the key, and then the key's value."""
+
     def __init__(self, document: SchemaDocument, key: str, earlier: EarlierArguments) -> None:
-        self.listed: list[list[Any]] = []
-        self._document, self._key, self._earlier = document, key, earlier
-        self._claims: dict[tuple[_Read, int], _TypeInfo | None] = {}
-        self._parts_left = _MAX_PARTS
+        self._document = document
+        self._key = key
+        self._earlier = earlier
+        self._enums: list[list[Any]] = []
+        self._results: dict[tuple[_ReadKeywords, int], _TypeInfo | None] = {}  # by level, and by a part's id
+        self._num_parts_left = _MAX_PARTS
 
-    def of_key(self, schema: Json, depth: int) -> _TypeInfo | None:
-        """By an object's own keywords. A client's patterns are never run here, so any of them may apply."""
-        if self._key in (properties := members(schema, "properties")):
-            return self.composed(self._of_value, properties[self._key], depth)
-        others = [schema.get("additionalProperties"), *self._some(members(schema, "patternProperties").values())]
-        return _hint(_either(self.composed(self._of_value, part, depth) for part in others))
+    def find(self) -> ArgumentType:
+        info = self._walk(self._read_object, self._document.root, depth=0)
+        if info is None:
+            return ArgumentType(ALL_TYPES, True, tuple(self._enums))
+        return ArgumentType(info.types, info.allows_any_string, tuple(self._enums))
 
-    def composed(self, read: _Read, schema: Any, depth: int) -> _TypeInfo | None:
-        """`read` over a schema and all that applies to the same value."""
-        self._parts_left -= 1
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._parts_left < 0:
-            return None
-        if (read, id(schema)) in self._claims:
-            return self._claims[read, id(schema)]
-        self._claims[read, id(schema)] = None  # for a reference back to it
+    def _read_object(self, schema: Json, depth: int) -> _TypeInfo | None:
+        """A client's patterns are never run here, so for a key that isn't named, any of them may apply."""
+        properties = members(schema, "properties")
+        if self._key in properties:
+            return self._walk(self._read_value, properties[self._key], depth)
+        by_pattern = self._within_budget(members(schema, "patternProperties").values())
+        candidates = [schema.get("additionalProperties"), *by_pattern]
+        return _uncertain(_union(self._walk(self._read_value, part, depth) for part in candidates))
 
-        def claim_of(part: Any) -> _TypeInfo | None:
-            return self.composed(read, part, depth + 1)
-
-        claims = [read(schema, depth + 1), *map(claim_of, self._branches(schema, "allOf"))]
-        if "$ref" in schema:
-            claims.append(claim_of(self._document.referred(schema)))
-        for union in ("anyOf", "oneOf"):
-            branches = self._branches(schema, union)
-            claims.append(_either(map(claim_of, [part for part in branches if self._may_hold(part)] or branches)))
-        if "if" in schema:
-            claims.append(_either(claim_of(schema.get(outcome)) for outcome in self._outcomes(schema["if"])))
-        for keyword in ("dependentSchemas", "dependencies"):
-            claims += [_hint(claim_of(part)) for part in self._some(members(schema, keyword).values())]
-        if (claim := _together(claims)) and schema.get("nullable") and read == self._of_value:
-            claim = claim._replace(types=claim.types | {"null"})
-        self._claims[read, id(schema)] = claim
-        return claim
-
-    def _of_value(self, schema: Json, _depth: int) -> _TypeInfo | None:
+    def _read_value(self, schema: Json, _depth: int) -> _TypeInfo | None:
         types, listed = self._document.types_of(schema), listed_values(schema)
         if listed:
-            self.listed.append(listed)
-        return _TypeInfo(types, "string" in types and not listed, True) if types and types != ALL_TYPES else None
+            self._enums.append(listed)
+        if not types or types == ALL_TYPES:
+            return None
+        return _TypeInfo(types, allows_any_string="string" in types and not listed, is_certain=True)
 
-    def _some(self, parts: Iterable[Any]) -> list[Any]:
-        return list(islice(parts, max(0, self._parts_left)))
+    def _walk(self, read: _ReadKeywords, schema: Any, depth: int) -> _TypeInfo | None:
+        """Combines what `read` finds in a schema, and in all the parts that apply to the same value."""
+        self._num_parts_left -= 1
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._num_parts_left < 0:
+            return None
+        if (read, id(schema)) in self._results:
+            return self._results[read, id(schema)]
+        self._results[read, id(schema)] = None  # A reference back to this part adds nothing.
 
-    def _branches(self, schema: Json, union: str) -> list[Any]:
-        return self._some(schema[union]) if isinstance(schema.get(union), list) else []
+        def info_of(part: Any) -> _TypeInfo | None:
+            return self._walk(read, part, depth + 1)
 
-    def _resolved(self, schema: Any) -> Json:
-        return next((own for own in (self._document.referred(schema), schema) if isinstance(own, dict)), {})
+        infos = [read(schema, depth + 1), *map(info_of, self._branches(schema, "allOf"))]
+        if "$ref" in schema:
+            infos.append(info_of(self._document.resolve(schema)))
+        for combinator in ("anyOf", "oneOf"):
+            branches = self._branches(schema, combinator)
+            possible = [branch for branch in branches if all(self._match_earlier_arguments(branch))]
+            infos.append(_union(map(info_of, possible or branches)))
+        if "if" in schema:
+            infos.append(_union(info_of(schema.get(outcome)) for outcome in self._possible_outcomes(schema["if"])))
+        for keyword in ("dependentSchemas", "dependencies"):
+            infos += [_uncertain(info_of(part)) for part in self._within_budget(members(schema, keyword).values())]
 
-    def _agreements(self, schema: Any) -> list[bool]:
+        info = _intersection(infos)
+        if info and schema.get("nullable") and read == self._read_value:
+            info = info._replace(types=info.types | {"null"})
+        self._results[read, id(schema)] = info
+        return info
+
+    def _within_budget(self, parts: Iterable[Any]) -> list[Any]:
+        return list(islice(parts, max(0, self._num_parts_left)))
+
+    def _branches(self, schema: Json, combinator: str) -> list[Any]:
+        branches = schema.get(combinator)
+        return self._within_budget(branches) if isinstance(branches, list) else []
+
+    def _dereferenced(self, schema: Any) -> Json:
+        target = self._document.resolve(schema)
+        if isinstance(target, dict):
+            return target
+        return schema if isinstance(schema, dict) else {}
+
+    def _match_earlier_arguments(self, schema: Any) -> list[bool]:
         """For each earlier argument whose values this object's schema lists, whether it is among them."""
-        properties = members(self._resolved(schema), "properties")
-        lists = {key: listed_values(self._resolved(properties[key])) for key in self._earlier if key in properties}
-        self._parts_left -= sum(len(listed) // 256 for listed in lists.values() if listed)
-        if self._parts_left < 0:
+        properties = members(self._dereferenced(schema), "properties")
+        enums = {}
+        for key in self._earlier:
+            if key in properties and (listed := listed_values(self._dereferenced(properties[key]))):
+                enums[key] = listed
+                self._num_parts_left -= len(listed) // _LISTED_VALUES_PER_PART
+        if self._num_parts_left < 0:
             return []
-        return [any(value in listed for value in self._earlier[key]) for key, listed in lists.items() if listed]
+        return [any(value in listed for value in self._earlier[key]) for key, listed in enums.items()]
 
-    def _may_hold(self, branch: Any) -> bool:
-        return all(self._agreements(branch))
-
-    def _outcomes(self, condition: Any) -> list[str]:
-        agreements, own = self._agreements(condition), keywords_of(self._resolved(condition))
-        if not all(agreements):
+    def _possible_outcomes(self, condition: Any) -> list[str]:
+        matches = self._match_earlier_arguments(condition)
+        if not all(matches):
             return ["else"]
-        asks_no_more = own.keys() <= {"type", "properties", "required"}
-        is_met = agreements and asks_no_more and len(agreements) == len(members(own, "properties"))
-        return ["then"] if is_met else ["then", "else"]
+        # The condition is sure to hold only if those matches are all that it demands.
+        keywords = keywords_of(self._dereferenced(condition))
+        has_only_properties = keywords.keys() <= {"type", "properties", "required"}
+        if matches and has_only_properties and len(matches) == len(members(keywords, "properties")):
+            return ["then"]
+        return ["then", "else"]
 
 
 def argument_type(document: SchemaDocument, key: str, earlier: EarlierArguments) -> ArgumentType:
-    reader = _Reader(document, key, earlier)
-    claim = reader.composed(reader.of_key, document.root, 0) or _TypeInfo(ALL_TYPES, True, False)
-    return ArgumentType(claim.types, claim.has_any_string, tuple(reader.listed))
+    return _TypeFinder(document, key, earlier).find()

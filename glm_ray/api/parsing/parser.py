@@ -1,14 +1,17 @@
 """Splits a model's output into reasoning, text and tool calls as it comes. How it is cut never changes the result.
 
-GLM doesn't escape string arguments, so a closing tag ends a value only if what follows goes on with the call, and if
-it doesn't close a call that the value quotes. Text that can't be told yet is held. Held text is looked at again only
-once it has doubled, which keeps the time linear.
+GLM writes a call as `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>...</tool_call>`.
 
-A call in open reasoning counts only if the reasoning ends with it (with more calls, the closing tag or the model's own
-stop) and the answer makes no call of its own. Otherwise the model only thought about it, and it is reasoning.
+It doesn't escape string values, so a closing tag ends a value only if what comes next goes on with the call, and if it
+doesn't close a call that the value quotes. Text whose meaning isn't known yet is held. A long held text is scanned
+again only once it has doubled, which keeps the time linear.
+
+A call in open reasoning is tentative. It counts only if the reasoning ends with it (with more calls, the closing tag or
+the model's own stop) and the answer makes no call of its own. Otherwise the model only thought about it, and it is
+reasoning.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -17,263 +20,336 @@ import regex
 from glm_ray.api.chat.tags import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, THINK, VALUE, Opening
 from glm_ray.api.chat.tools import TOOL_NAME_PATTERN, Tool
 from glm_ray.api.parsing.argument_types import EarlierArguments
-from glm_ray.api.parsing.values import ArgumentValue, escaped
+from glm_ray.api.parsing.values import SHORT_CHARACTERS, ArgumentValue, json_escaped
 
-_ARGUMENT = rf"{KEY}(?P<key>(?:(?!</?(?:arg_|tool_call|think))(?s:.)){{0,256}}){END_KEY}\s*+{VALUE}"
-_GOING_ON = rf"\s*+(?:{_ARGUMENT}|{END_CALL})"
-_HEADER = rf"{CALL}\s*+(?P<name>{TOOL_NAME_PATTERN}){_GOING_ON}"
+# In a match of any pattern below, the group `key` is set if it ends with the opening of an argument.
+_ARGUMENT_OPENING = rf"{KEY}(?P<key>(?:(?!</?(?:arg_|tool_call|think))(?s:.)){{0,256}}){END_KEY}\s*+{VALUE}"
+_NEXT_ARGUMENT_OR_END = rf"\s*+(?:{_ARGUMENT_OPENING}|{END_CALL})"
+_CALL_OPENING = rf"\n{{0,2}}{CALL}\s*+(?P<name>{TOOL_NAME_PATTERN}){_NEXT_ARGUMENT_OR_END}"
 
-_OPENS_THINKING = regex.compile(rf"\s*+{THINK}")
-_ENDS_THINKING = regex.compile(END_THINK)
-_ENDS_THINKING_OR_CALLS = regex.compile(rf"{END_THINK}|\n{{0,2}}{_HEADER}")
-_CALLS = regex.compile(rf"\n{{0,2}}{_HEADER}")
-_WITHIN_VALUE = regex.compile(f"{END_VALUE}|{_ARGUMENT}")
-_AFTER_VALUE = regex.compile(_GOING_ON)
-_AFTER_CALL = regex.compile(f"{END_VALUE}|{CALL}")
-_NEWLINES, _SPACES = regex.compile(r"\n*"), regex.compile(r"\s*")
-_SHORT = 256  # characters that are cheap to look at again and again
-_MAX_EARLIER = 8  # of a call's first arguments, which may say what types the later ones have
+_THINKING_START = regex.compile(rf"\s*+{THINK}")
+_THINKING_END = regex.compile(END_THINK)
+_THINKING_END_OR_CALL = regex.compile(f"{END_THINK}|{_CALL_OPENING}")
+_CALL = regex.compile(_CALL_OPENING)
+_VALUE_END_OR_ARGUMENT = regex.compile(f"{END_VALUE}|{_ARGUMENT_OPENING}")
+_AFTER_VALUE = regex.compile(_NEXT_ARGUMENT_OR_END)
+_VALUE_END_OR_CALL_TAG = regex.compile(f"{END_VALUE}|{CALL}")
+_NEWLINES = regex.compile(r"\n*")
+_WHITESPACE = regex.compile(r"\s*")
+_MAX_EARLIER_ARGUMENTS = 8  # A call's first arguments may choose the branch of its schema that types the later ones.
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
+DeltaKind = Literal["reasoning", "text", "call", "arguments"]
+_State = Callable[[], bool]
 
 
 class Delta(NamedTuple):
-    kind: Kind
-    text: str  # for a call, its tool's name. The arguments after it add up to a JSON object
+    kind: DeltaKind
+    text: str  # For a call it is the tool's name. The deltas of arguments after it add up to a JSON object.
+
+
+def merge_deltas(deltas: Iterable[Delta]) -> list[Delta]:
+    """Joins neighbours of the same kind."""
+    runs: list[tuple[DeltaKind, list[str]]] = []
+    for kind, text in deltas:
+        if runs and runs[-1][0] == kind:
+            runs[-1][1].append(text)
+        else:
+            runs.append((kind, [text]))
+    return [Delta(kind, "".join(texts)) for kind, texts in runs]
 
 
 @dataclass
 class _TentativeCalls:
-    """Calls in open reasoning, for as long as more reasoning may follow."""
+    """Calls in open reasoning, kept both as text and as deltas for as long as more reasoning may come."""
 
-    start: int  # of their text, in `OutputParser._text`
-    earlier_text: list[str] = field(default_factory=list)  # that is no longer there
+    start: int  # of their text, in the parser's buffer
+    dropped_text: list[str] = field(default_factory=list)  # that the buffer no longer has
     deltas: list[Delta] = field(default_factory=list)
 
 
 class OutputParser:
-    """Each state reads on from `_at`, and returns False when it needs more text. Without tools, calls are text."""
+    """A state machine over a buffer of text.
+
+    Each state is a method that reads on from `_position`. It returns True to have the current state run next, and
+    False when it needs more text. Without tools, a call is text like any other.
+    """
 
     def __init__(self, opening: Opening, tools: list[Tool], is_verbatim: bool = False) -> None:
-        """`is_verbatim`: newlines that open the answer are part of it."""
-        self._is_verbatim = is_verbatim
+        """If the answer `is_verbatim`, newlines at its start are part of it."""
         self.reasoning_span = range(0)  # in characters of the output
         self.is_within_call = False
-        self.closing_calls: list[Delta] = []  # that the reasoning ended with, whether or not they count
-        self._closing_text = ""  # theirs, until that is known
+        self.calls_ending_reasoning: list[Delta] = []  # whether or not they will count
+        self._text_ending_reasoning = ""  # of those calls, until it is known whether they count
         self._tools = {tool.name: tool for tool in tools}
-        states = {"fresh": self._fresh, "thinking": self._reasoning, "answer": self._past_thinking}
-        self._state: Callable[[], bool] = states.get(opening, self._content)
-        self._text, self._at, self._dropped = "", 0, 0
-        self._unread: list[str] = []
+        self._is_verbatim = is_verbatim
+        first_states: dict[Opening, _State] = {
+            "fresh": self._before_thinking,
+            "thinking": self._in_reasoning,
+            "answer": self._after_thinking,
+            "continuing": self._in_answer,
+        }
+        self._state = first_states[opening]
+
+        self._buffer = ""
+        self._position = 0
+        self._buffer_offset = 0  # in the output
+        self._unread: list[str] = []  # text that is not in the buffer yet
         self._unread_length = 0
-        self._is_final = self._is_cut = False
-        self._quotes_calls, self._may_call_in_reasoning = True, bool(tools)
+        self._is_final = False
+        self._is_cut = False
+
+        self._may_call_in_reasoning = bool(tools)
+        self._quoted_tags_pair_up = True
         self._tentative: _TentativeCalls | None = None
-        self._deltas: list[tuple[Kind, list[str]]] = []
+        self._deltas: list[Delta] = []
 
     def feed(self, text: str) -> list[Delta]:
         self._unread.append(text)
         self._unread_length += len(text)
-        held = len(self._text) - self._at
-        return self._read() if held <= max(_SHORT, self._unread_length) else []
+        held_length = len(self._buffer) - self._position
+        if held_length > max(SHORT_CHARACTERS, self._unread_length):
+            return []
+        return self._run()
 
     def finish(self, is_cut: bool) -> list[Delta]:
-        """`is_cut`: a limit ended the output, and not the model."""
-        self._is_final, self._is_cut = True, is_cut
-        return self._read()
+        """The output `is_cut` if a limit ended it, and not the model."""
+        self._is_final = True
+        self._is_cut = is_cut
+        return self._run()
 
-    def _read(self) -> list[Delta]:
-        if self._tentative:
-            self._tentative.earlier_text.append(self._text[self._tentative.start : self._at])
-            self._tentative.start = 0
-        self._text, self._dropped = self._text[self._at :] + "".join(self._unread), self._dropped + self._at
-        self._at, self._unread, self._unread_length = 0, [], 0
+    def _run(self) -> list[Delta]:
+        self._refill_buffer()
         while self._state() or (self._is_final and self._settle_at_end()):
             pass
         deltas, self._deltas = self._deltas, []
-        return [Delta(kind, "".join(parts)) for kind, parts in deltas]
+        return merge_deltas(deltas) if len(deltas) > 1 else deltas
 
-    def _emit(self, kind: Kind, text: str) -> None:
+    def _refill_buffer(self) -> None:
+        """Drops what has been read, and appends what is new."""
+        if self._tentative:
+            self._tentative.dropped_text.append(self._buffer[self._tentative.start : self._position])
+            self._tentative.start = 0
+        self._buffer = self._buffer[self._position :] + "".join(self._unread)
+        self._buffer_offset += self._position
+        self._position = 0
+        self._unread, self._unread_length = [], 0
+
+    def _emit(self, kind: DeltaKind, text: str) -> None:
         if self._tentative:
             self._tentative.deltas.append(Delta(kind, text))
-        elif text and self._deltas and self._deltas[-1][0] == kind:
-            self._deltas[-1][1].append(text)
         elif text:
-            self._deltas.append((kind, [text]))
+            self._deltas.append(Delta(kind, text))
 
-    def _take(self, stop: int) -> str:
-        text, self._at = self._text[self._at : stop], stop
+    def _consume(self, stop: int) -> str:
+        text = self._buffer[self._position : stop]
+        self._position = stop
         return text
 
-    def _up_to(self, pattern: Any) -> tuple[str, Any]:
-        """Takes the text that lies before any match. The match is None unless it is complete."""
-        match = pattern.search(self._text, self._at, partial=not self._is_final)
-        text = self._take(match.start() if match else len(self._text))
-        return text, None if match is None or match.partial else match
+    def _consume_until(self, pattern: Any) -> tuple[str, Any]:
+        """The text before any match, even a partial one at the buffer's end, and the match if it is complete."""
+        match = pattern.search(self._buffer, self._position, partial=not self._is_final)
+        if match is None:
+            return self._consume(len(self._buffer)), None
+        return self._consume(match.start()), None if match.partial else match
 
-    def _go(self, state: Callable[[], bool], at: int) -> bool:
-        self._state, self._at = state, at
+    def _skip(self, pattern: Any) -> bool:
+        """Returns False if the match reaches the buffer's end, and so may go on."""
+        self._position = pattern.match(self._buffer, self._position).end()
+        return self._position < len(self._buffer)
+
+    def _enter(self, state: _State, position: int) -> bool:
+        self._state = state
+        self._position = position
         return True
 
-    def _fresh(self) -> bool:
-        match = _OPENS_THINKING.match(self._text, self._at, partial=not self._is_final)
+    # Reasoning
+
+    def _before_thinking(self) -> bool:
+        match = _THINKING_START.match(self._buffer, self._position, partial=not self._is_final)
         if match is None:
-            return self._go(self._content, self._at)
+            return self._enter(self._in_answer, self._position)
         if match.partial:
             return False
-        self.reasoning_span = range(self._dropped + match.end(), self._dropped + match.end())
-        return self._go(self._reasoning, match.end())
+        start = self._buffer_offset + match.end()
+        self.reasoning_span = range(start, start)
+        return self._enter(self._in_reasoning, match.end())
 
-    def _reasoning(self) -> bool:
-        text, match = self._up_to(_ENDS_THINKING_OR_CALLS if self._may_call_in_reasoning else _ENDS_THINKING)
+    def _in_reasoning(self) -> bool:
+        text, match = self._consume_until(_THINKING_END_OR_CALL if self._may_call_in_reasoning else _THINKING_END)
         self._emit("reasoning", text)
-        self.reasoning_span = range(self.reasoning_span.start, self._dropped + self._at)
+        self.reasoning_span = range(self.reasoning_span.start, self._buffer_offset + self._position)
         if match is None:
             return False
         if match[0] == END_THINK:
-            return self._go(self._past_thinking, match.end())
+            return self._enter(self._after_thinking, match.end())
         self._tentative = _TentativeCalls(match.start())
         return self._begin_call(match)
 
-    def _past_tentative_call(self) -> bool:
-        self._at = _SPACES.match(self._text, self._at).end()
-        if self._at == len(self._text):
+    def _after_tentative_call(self) -> bool:
+        if not self._skip(_WHITESPACE):
             return False
-        match = _ENDS_THINKING_OR_CALLS.match(self._text, self._at, partial=not self._is_final)
-        if match is None:
-            self._emit_as_reasoning()
-            return self._go(self._reasoning, self._at)
+        match = _THINKING_END_OR_CALL.match(self._buffer, self._position, partial=not self._is_final)
+        if match is None:  # The reasoning goes on, so the calls were a part of it.
+            text = self._tentative_text(self._position)
+            self._tentative = None
+            self._emit("reasoning", text)
+            return self._enter(self._in_reasoning, self._position)
         if match.partial:
             return False
         if match[0] != END_THINK:
             return self._begin_call(match)
-        self._hold_calls()
-        return self._go(self._past_thinking, match.end())
+        self._end_reasoning_with_calls()
+        return self._enter(self._after_thinking, match.end())
 
     def _tentative_text(self, stop: int) -> str:
-        return (
-            "".join([*self._tentative.earlier_text, self._text[self._tentative.start : stop]])
-            if self._tentative
-            else ""
-        )
+        """From the first tentative call up to this position in the buffer."""
+        if self._tentative is None:
+            return ""
+        return "".join([*self._tentative.dropped_text, self._buffer[self._tentative.start : stop]])
 
-    def _emit_as_reasoning(self) -> None:
-        text, self._tentative = self._tentative_text(self._at), None
-        self._emit("reasoning", text)
-
-    def _hold_calls(self) -> None:
+    def _end_reasoning_with_calls(self) -> None:
+        """The tentative calls now wait for the answer, which may still make its own."""
         if self._tentative:
-            self.closing_calls, self._closing_text = self._tentative.deltas, self._tentative_text(self._at)
+            self.calls_ending_reasoning = self._tentative.deltas
+            self._text_ending_reasoning = self._tentative_text(self._position)
             self._tentative = None
 
-    def _settle_closing_calls(self, do_count: bool) -> None:
-        text, self._closing_text = self._closing_text, ""
-        if text and do_count:
-            for delta in self.closing_calls:
+    def _settle_calls_ending_reasoning(self, do_count: bool) -> None:
+        text, self._text_ending_reasoning = self._text_ending_reasoning, ""
+        if not text:
+            return
+        if do_count:
+            for delta in self.calls_ending_reasoning:
                 self._emit(*delta)
-        elif text:
+        else:
             self._emit("reasoning", text)
             self.reasoning_span = range(self.reasoning_span.start, self.reasoning_span.stop + len(text))
 
     def _settle_at_end(self) -> bool:
-        """Nobody knows what would have followed a cut. A call that was never closed may have run over the tag."""
-        if self._tentative and (self._is_cut or (self.is_within_call and END_THINK in self._tentative_text(self._at))):
-            return self._read_again_as_reasoning()
-        self._hold_calls()
-        self._settle_closing_calls(do_count=not self._is_cut)
+        """Decides on the calls in reasoning. Returns True if there is text to read again."""
+        if self._tentative:
+            # Nobody knows what would have come after a cut. And a call that was never closed may have swallowed the
+            # end of the reasoning.
+            has_swallowed_end = self.is_within_call and END_THINK in self._tentative_text(self._position)
+            if self._is_cut or has_swallowed_end:
+                return self._read_again_as_reasoning()
+        self._end_reasoning_with_calls()
+        self._settle_calls_ending_reasoning(do_count=not self._is_cut)
         return False
 
     def _read_again_as_reasoning(self) -> bool:
-        """At most once, and only when all of the output is there."""
-        text = self._tentative_text(len(self._text))
-        self._text, self._dropped = text, self._dropped + len(self._text) - len(text)
-        self._tentative, self.is_within_call, self._may_call_in_reasoning = None, False, False
-        return self._go(self._reasoning, 0)
+        """Goes back to the first tentative call. This happens at most once, when all of the output is there."""
+        output_length = self._buffer_offset + len(self._buffer)
+        self._buffer = self._tentative_text(len(self._buffer))
+        self._buffer_offset = output_length - len(self._buffer)
+        self._tentative = None
+        self.is_within_call = False
+        self._may_call_in_reasoning = False
+        return self._enter(self._in_reasoning, 0)
 
-    def _past_thinking(self) -> bool:
-        return self._go(self._content, self._at) if self._is_verbatim else self._skip(_NEWLINES)
+    # The answer
 
-    def _past_call(self) -> bool:
-        return self._skip(_SPACES)
+    def _after_thinking(self) -> bool:
+        if not self._is_verbatim and not self._skip(_NEWLINES):
+            return False
+        return self._enter(self._in_answer, self._position)
 
-    def _skip(self, pattern: Any) -> bool:
-        self._at = pattern.match(self._text, self._at).end()
-        return self._at < len(self._text) and self._go(self._content, self._at)
+    def _after_call(self) -> bool:
+        if not self._skip(_WHITESPACE):
+            return False
+        return self._enter(self._in_answer, self._position)
 
-    def _content(self) -> bool:
-        text, match = self._up_to(_CALLS) if self._tools else (self._take(len(self._text)), None)
+    def _in_answer(self) -> bool:
+        if not self._tools:
+            self._emit("text", self._consume(len(self._buffer)))
+            return False
+        text, match = self._consume_until(_CALL)
         self._emit("text", text)
         if match is None:
             return False
-        self._settle_closing_calls(do_count=False)
+        self._settle_calls_ending_reasoning(do_count=False)
         return self._begin_call(match)
 
-    def _begin_call(self, header: Any) -> bool:
-        """A name that no tool has is still a call: the client can tell the model, which it couldn't for text."""
-        self._tool = self._tools.get(header["name"]) or Tool(header["name"], {})
+    # A call
+
+    def _begin_call(self, opening: Any) -> bool:
+        """A name that no tool has is still a call: the client can then tell the model, which it couldn't for text."""
+        self._tool = self._tools.get(opening["name"]) or Tool(opening["name"], {})
         self._separator = ""
-        self._earlier: EarlierArguments = {}
+        self._earlier_arguments: EarlierArguments = {}
         self.is_within_call = True
         self._emit("call", self._tool.name)
         self._emit("arguments", "{")
-        return self._go_on(header)
+        return self._begin_argument_or_end_call(opening)
 
-    def _go_on(self, match: Any) -> bool:
+    def _begin_argument_or_end_call(self, match: Any) -> bool:
         if match["key"] is None:
             return self._end_call(match.end())
-        self._key = key = match["key"].strip()
-        self._emit("arguments", f'{self._separator}"{escaped(key)}": ')
+        self._key = match["key"].strip()
+        self._emit("arguments", f'{self._separator}"{json_escaped(self._key)}": ')
         self._separator = ", "
-        self._value = ArgumentValue(self._tool.argument_type(key, self._earlier))
-        return self._go(self._within_value, match.end())
+        self._value = ArgumentValue(self._tool.argument_type(self._key, self._earlier_arguments))
+        return self._enter(self._in_value, match.end())
 
-    def _end_call(self, at: int) -> bool:
+    def _end_call(self, position: int) -> bool:
         self._emit("arguments", "}")
         self.is_within_call = False
-        return self._go(self._past_tentative_call if self._tentative else self._past_call, at)
+        return self._enter(self._after_tentative_call if self._tentative else self._after_call, position)
 
-    def _within_value(self) -> bool:
-        text, tag = self._up_to(_WITHIN_VALUE)
+    def _in_value(self) -> bool:
+        text, match = self._consume_until(_VALUE_END_OR_ARGUMENT)
         self._emit("arguments", self._value.add(text))
-        if tag is None:
+        if match is None:
             if self._is_final:
-                self._emit("arguments", self._value.cut_short())
+                self._emit("arguments", self._value.flush_as_string())
             return False
-        return self._at_closing_tag(tag) if tag["key"] is None else self._at_quoted_argument(tag)
+        if match["key"] is None:
+            return self._at_closing_tag(match)
+        return self._at_quoted_argument(match)
 
-    def _keep(self, stop: int) -> bool:
-        self._emit("arguments", self._value.add(self._take(stop)))
+    def _extend_value(self, stop: int) -> bool:
+        """Takes the text up to there as a part of the value, tags and all."""
+        self._emit("arguments", self._value.add(self._consume(stop)))
         return True
 
-    def _at_quoted_argument(self, opener: Any) -> bool:
-        depth = 0
-        for tag in _WITHIN_VALUE.finditer(self._text, self._at) if self._quotes_calls else ():
-            depth += -1 if tag["key"] is None else 1
-            if depth < 0:
-                return self._keep(tag.start())
+    def _at_quoted_argument(self, opening: Any) -> bool:
+        """An argument opens within the value, so the value goes on to the first closing tag that has no partner."""
+        if self._quoted_tags_pair_up:
+            depth = 0
+            for tag in _VALUE_END_OR_ARGUMENT.finditer(self._buffer, self._position):
+                depth += -1 if tag["key"] is None else 1
+                if depth < 0:
+                    return self._extend_value(tag.start())
         if not self._is_final:
             return False
-        if self._quotes_calls and END_THINK in self._tentative_text(len(self._text)):
+        if self._quoted_tags_pair_up and END_THINK in self._tentative_text(len(self._buffer)):
             return self._read_again_as_reasoning()
-        self._quotes_calls = False  # this one is never closed, so the tags don't pair up
-        return self._keep(opener.end())
+        self._quoted_tags_pair_up = False  # This one is never closed, so it is only text.
+        return self._extend_value(opening.end())
 
     def _at_closing_tag(self, tag: Any) -> bool:
-        after = _AFTER_VALUE.match(self._text, tag.end(), partial=True)
-        if after is None:
-            return self._keep(tag.end())
-        if after.partial and not self._is_final:
-            return False
-        if not after.partial and after["key"] is None and not self._tentative:
-            later = _AFTER_CALL.search(self._text, after.end())
-            if later is None and not self._is_final:
+        after = _AFTER_VALUE.match(self._buffer, tag.end(), partial=True)
+        if after is None:  # The call doesn't go on here, so the tag is a part of the value.
+            return self._extend_value(tag.end())
+        if after.partial:
+            if not self._is_final:
                 return False
-            if later and later[0] == END_VALUE:
-                return self._keep(after.end())
+            self._end_value()
+            # If the model itself stopped right after the value, it has only left out the call's closing tag.
+            if self._is_cut or after[0].strip():
+                return False
+            return self._end_call(after.end())
+        if after["key"] is None and not self._tentative:
+            # The call seems to end. But if a value is closed again before the next call, these tags were quoted.
+            next_tag = _VALUE_END_OR_CALL_TAG.search(self._buffer, after.end())
+            if next_tag is None and not self._is_final:
+                return False
+            if next_tag and next_tag[0] == END_VALUE:
+                return self._extend_value(after.end())
+        self._end_value()
+        return self._begin_argument_or_end_call(after)
+
+    def _end_value(self) -> None:
         self._emit("arguments", self._value.end())
-        if len(self._earlier) < _MAX_EARLIER:
-            self._earlier[self._key] = self._value.readings()
-        if not after.partial:
-            return self._go_on(after)
-        return not (self._is_cut or after[0].strip()) and self._end_call(after.end())
+        if len(self._earlier_arguments) < _MAX_EARLIER_ARGUMENTS:
+            self._earlier_arguments[self._key] = self._value.possible_values()

@@ -12,102 +12,129 @@ from pydantic_core import from_json
 from glm_ray.api.grammars.schemas import type_name
 from glm_ray.api.parsing.argument_types import ArgumentType
 
-_SHORT = 256  # characters that are cheap to look at again and again
-_MAX_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs
-_SPARE_DEPTH = 73  # of what `from_json` reads, which leaves 128: a reply that holds a value is sent back in a body
-_LOOKS = {"null": "null", "boolean": "true|false", "array": r"\[.*", "object": r"\{.*"}
-_LOOKS |= dict.fromkeys(("integer", "number"), r"[-\d][-+.\deE]*")
-_PYTHON_LOOKS = regex.compile(r"True|False|None|[\[({].*", regex.DOTALL)
+SHORT_CHARACTERS = 256  # So short a text is cheap to scan again with every token.
+_MAX_PYTHON_CHARACTERS = 2**15  # Python's parser holds up every other stream while it runs.
+# `from_json` reads 201 levels, and a value may use 128. The rest is for the body in which a client sends it back.
+_SPARE_DEPTH = 73
+
+_NUMBER_PATTERN = r"[-\d][-+.\deE]*"
+_PATTERNS_BY_TYPE = {  # Text that doesn't match is sure to be no JSON of that type.
+    "null": "null",
+    "boolean": "true|false",
+    "integer": _NUMBER_PATTERN,
+    "number": _NUMBER_PATTERN,
+    "array": r"\[.*",
+    "object": r"\{.*",
+}
+_MAYBE_PYTHON = regex.compile(r"True|False|None|[\[({].*", regex.DOTALL)
 _QUOTED = regex.compile(r""" "(?:\\.|[^"\\])*+"? | '(?:\\.|[^'\\])*+'? """, regex.DOTALL | regex.VERBOSE)
 _RAW_NEWLINE = regex.compile(r"(?<!\\)\n")
-_JSON_WORDS = {"true": True, "false": False, "null": None}
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def escaped(text: str) -> str:
+def json_escaped(text: str) -> str:
+    """As within a JSON string, without the quotes."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 @cache
-def _other_looks(types: frozenset[str]) -> Any:
-    return regex.compile("|".join(_LOOKS[name] for name in types - {"string"}), regex.DOTALL)
+def _non_string_pattern(types: frozenset[str]) -> Any:
+    return regex.compile("|".join(_PATTERNS_BY_TYPE[name] for name in types - {"string"}), regex.DOTALL)
 
 
-class _WithJsonWords(ast.NodeTransformer):
+class _WithJsonConstants(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _from_python(text: str) -> Any:
-    """The JSON value that a Python literal spells. Raises ValueError. Nothing is run."""
-    if len(text) > _MAX_PYTHON_CHARACTERS or not _PYTHON_LOOKS.fullmatch(text):
+def _as_strict_json(value: Any) -> Any:
+    """Tuples become lists. Raises ValueError for what JSON can't hold, such as NaN or half of a surrogate pair."""
+    return from_json(json.dumps(value), allow_inf_nan=False)
+
+
+def _parse_python(text: str) -> Any:
+    """The JSON value of a Python literal. Raises ValueError. Nothing is run."""
+    if len(text) > _MAX_PYTHON_CHARACTERS or not _MAYBE_PYTHON.fullmatch(text):
         raise ValueError("not a Python literal")
     text = _QUOTED.sub(lambda string: _RAW_NEWLINE.sub(r"\\n", string[0]), text)
     try:
-        value = ast.literal_eval(_WithJsonWords().visit(ast.parse(text, mode="eval")))
-        return from_json(json.dumps(value), allow_inf_nan=False)
+        return _as_strict_json(ast.literal_eval(_WithJsonConstants().visit(ast.parse(text, mode="eval"))))
     except (SyntaxError, TypeError, OverflowError, RecursionError, MemoryError) as error:
         raise ValueError("not a Python literal") from error
 
 
-def _from_loose(text: str) -> Any:
+def _parse_leniently(text: str) -> Any:
     """JSON or a Python literal, whose strings may hold raw newlines. Raises ValueError."""
     try:
-        return from_json(json.dumps(json.loads(text, strict=False)), allow_inf_nan=False)
+        return _as_strict_json(json.loads(text, strict=False))
     except (ValueError, RecursionError):
-        return _from_python(text)
+        return _parse_python(text)
 
 
 class ArgumentValue:
-    """A string streams; anything else must be seen whole to be valid."""
+    """One value as it comes. Its methods return the JSON that can be sent so far.
 
-    def __init__(self, kind: ArgumentType) -> None:
-        self._kind, self._is_string = kind, False
+    A string streams from the moment that it is known to be one. Anything else must be seen whole to be valid.
+    """
+
+    def __init__(self, argument_type: ArgumentType) -> None:
+        self._type = argument_type
+        self._is_streaming = False
+        self._may_begin_streaming = argument_type.allows_any_string or argument_type.types == {"string"}
         self._held: list[str] = []
         self._beginning = ""
-        self._is_undecided = kind.has_any_string or kind.types == {"string"}
 
     def add(self, text: str) -> str:
-        self._beginning = (self._beginning + text)[:_SHORT]
-        if self._is_string:
-            return escaped(text)
+        self._beginning = (self._beginning + text)[:SHORT_CHARACTERS]
+        if self._is_streaming:
+            return json_escaped(text)
         self._held.append(text)
-        if self._is_undecided and text:
+        if self._may_begin_streaming and text:
             held = "".join(self._held)
-            if not _other_looks(self._kind.types).fullmatch(held, partial=True):
-                return self.cut_short()
-            self._is_undecided = len(held) < _SHORT
+            if not _non_string_pattern(self._type.types).fullmatch(held, partial=True):
+                return self.flush_as_string()
+            # If a long text still looks like another type, it is held to its end, which keeps the time linear.
+            self._may_begin_streaming = len(held) < SHORT_CHARACTERS
         return ""
 
-    def cut_short(self) -> str:
+    def flush_as_string(self) -> str:
         """What is held, as the beginning of a string."""
-        was_string, self._is_string = self._is_string, True
-        return "" if was_string else '"' + escaped("".join(self._held))
+        if self._is_streaming:
+            return ""
+        self._is_streaming = True
+        return '"' + json_escaped("".join(self._held))
 
     def end(self) -> str:
         text = "".join(self._held)
-        if not self._is_string and not any(text in listed for listed in self._kind.listed):
+        if not self._is_streaming and not any(text in enum for enum in self._type.enums):
             with suppress(ValueError):
                 return self._as_json(text)
-        return self.cut_short() + '"'
+        return self.flush_as_string() + '"'
 
-    def readings(self) -> list[Any]:
+    def possible_values(self) -> list[Any]:
         """What a short one may stand for in a schema's `enum` or `const`."""
-        for read in (from_json, _from_python):
+        for parse in (from_json, _parse_python):
             with suppress(ValueError):
-                return [self._beginning, read(self._beginning)]
+                return [self._beginning, parse(self._beginning)]
         return [self._beginning]
 
     def _as_json(self, text: str) -> str:
-        """Raises ValueError for a string. Where any string is valid, only GLM's own spelling makes another type."""
-        types, others = self._kind.types, self._kind.types - {"string"}
+        """Raises ValueError if the text is to be taken as a string."""
+        types = self._type.types
+        non_string_types = types - {"string"}
         try:
-            value, spelt = from_json(text, allow_inf_nan=False), text.strip()
+            value = from_json(text, allow_inf_nan=False)
         except ValueError:
-            if self._kind.has_any_string or type_name(value := _from_loose(text.strip())) not in others:
+            if self._type.allows_any_string:  # Then only exact JSON makes another type, and `True` stays a string.
                 raise
-            spelt = json.dumps(value, ensure_ascii=False)
+            value = _parse_leniently(text.strip())
+            if type_name(value) not in non_string_types:
+                raise
+            encoded = json.dumps(value, ensure_ascii=False)
         else:
-            if "string" in types and not (type_name(value) in others and _other_looks(types).fullmatch(text)):
+            has_allowed_type = type_name(value) in non_string_types
+            if "string" in types and not (has_allowed_type and _non_string_pattern(types).fullmatch(text)):
                 raise ValueError("a string")
-        from_json("[" * _SPARE_DEPTH + spelt + "]" * _SPARE_DEPTH)  # raises if it is too deep
-        return spelt
+            encoded = text.strip()
+        from_json("[" * _SPARE_DEPTH + encoded + "]" * _SPARE_DEPTH)  # This raises if the value is too deep.
+        return encoded

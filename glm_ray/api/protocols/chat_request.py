@@ -1,17 +1,24 @@
 """What the three chat protocols share. Gateways pass one's fields on to another, so each takes all of these."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from glm_ray.api.chat.conversation import Conversation
+from glm_ray.api.chat.tags import CALL
 from glm_ray.api.chat.template import Effort
-from glm_ray.api.chat.tools import Json
-from glm_ray.api.grammars.grammar import Shape
+from glm_ray.api.chat.thinking import thinking_budget
+from glm_ray.api.generation import Generation
+from glm_ray.api.grammars.grammar import Shape, constrain
+from glm_ray.api.json_text import Json
 from glm_ray.api.protocols.fields import ApiModel
-from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.request import ApiRequest
+from glm_ray.api.protocols.structured_outputs import ResponseFormat
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
 
-_Budget = Annotated[int, Field(ge=0)]  # of tokens
+_TokenBudget = Annotated[int, Field(ge=0)]
 
 
 class _Reasoning(ApiModel):
@@ -19,7 +26,7 @@ class _Reasoning(ApiModel):
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: _Budget | None = None
+    max_tokens: _TokenBudget | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
@@ -27,7 +34,7 @@ class _Thinking(ApiModel):
     """Anthropic's and Z.ai's."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
-    budget_tokens: _Budget | None = None
+    budget_tokens: _TokenBudget | None = None
     clear_thinking: bool | None = None
 
 
@@ -45,7 +52,7 @@ class ChatLikeRequest(ApiRequest):
     reasoning: _Reasoning = _Reasoning()
     thinking: _Thinking = _Thinking()
     enable_thinking: bool | None = None
-    thinking_token_budget: _Budget | None = None
+    thinking_token_budget: _TokenBudget | None = None
     output_config: OutputConfig = OutputConfig()
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
@@ -54,21 +61,51 @@ class ChatLikeRequest(ApiRequest):
     def has_constraints(self) -> bool:
         return bool(self.output_config.format) or super().has_constraints
 
-    def only_constraint(self, *own: Shape | None) -> Shape | None:
-        given = self.output_config.format
-        return super().only_constraint(*own, given.constraint("output_config", is_strict=True) if given else None)
+    def only_constraint(self, *from_protocol: Shape | None) -> Shape | None:
+        output_format = self.output_config.format
+        from_output_config = output_format.constraint("output_config", is_strict=True) if output_format else None
+        return super().only_constraint(*from_protocol, from_output_config)
 
     def reasoning_limit(self) -> int | None:
         budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
         return next((budget for budget in budgets if budget is not None), None)
 
-    def template_options(self, effort: str | None = None) -> Json:
-        """`effort` is from the history, and wins over the fields. Turning thinking off wins over any effort."""
-        reasoning, thinking = self.reasoning, self.thinking
-        is_enabled = self.enable_thinking if thinking.type is None else thinking.type != "disabled"
-        clears = {"auto": thinking.clear_thinking, "current_turn": True, "all_turns": False}[reasoning.context]
-        effort = effort or self.output_config.effort or self.reasoning_effort or reasoning.effort
-        if self.chat_template_kwargs.get("enable_thinking", is_enabled) is False or reasoning.enabled is False:
+    def template_options(self, effort_from_history: str | None = None) -> Json:
+        """An effort that the history sets wins over the fields. Turning thinking off wins over any effort."""
+        enable_thinking = self.enable_thinking
+        if self.thinking.type is not None:
+            enable_thinking = self.thinking.type != "disabled"
+        clear_thinking = self.thinking.clear_thinking
+        if self.reasoning.context != "auto":
+            clear_thinking = self.reasoning.context == "current_turn"
+        effort = effort_from_history or self.output_config.effort or self.reasoning_effort or self.reasoning.effort
+        is_turned_off = self.chat_template_kwargs.get("enable_thinking", enable_thinking) is False
+        if is_turned_off or self.reasoning.enabled is False:
             effort = "none"
-        options = {"enable_thinking": is_enabled, "clear_thinking": clears, "reasoning_effort": effort}
+        options = {"enable_thinking": enable_thinking, "clear_thinking": clear_thinking, "reasoning_effort": effort}
         return {key: value for key, value in options.items() if value is not None} | self.chat_template_kwargs
+
+    def chat_generation(
+        self, conversation: Conversation, protocol_constraint: Shape | None, model: ServedModel, max_model_len: int
+    ) -> Generation:
+        model.check_name(self.model)
+        text, opening = conversation.render(model)
+        prompt = self.prompt_token_ids(text, model, max_model_len)
+
+        tool_use = conversation.tool_use
+        constraint = self.only_constraint(protocol_constraint)
+        if opening == "continuing" and (constraint or tool_use.mode == "required"):
+            field = constraint.field if constraint else "tool_choice"
+            raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
+        grammar, callable_tools = constrain(model, opening, tool_use, constraint, self._salt)
+        # Tools that may not be called still stand in the prompt, so that the cached prefix stays.
+        banned_token_id = model.tokenizer.tag_ids.get(CALL) if tool_use.tools and not callable_tools else None
+        budget = thinking_budget(model, opening, self.reasoning_limit(), may_call=bool(callable_tools))
+
+        return replace(
+            self.generation([prompt], model, max_model_len, grammar, banned_token_id, budget),
+            opening=opening,
+            tools=callable_tools,
+            parallel_tool_calls=tool_use.is_parallel,
+            is_verbatim=constraint is not None and constraint.is_verbatim,
+        )

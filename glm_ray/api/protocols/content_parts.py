@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from glm_ray.api.chat.tool_registry import ToolRegistry
-from glm_ray.api.chat.tools import Json
+from glm_ray.api.json_text import Json
 from glm_ray.api.protocols.text_files import file_text
 
 
@@ -21,14 +21,21 @@ def _string_or_parts(content: Any) -> Any:
 
 Content = Annotated[Any, AfterValidator(_string_or_parts)]
 
-_TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text")
-_TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking"}
-_MEDIA = {
+# By a part's type, the key that holds its text.
+_TEXT_KEYS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+_FILE_TYPES = ("document", "file", "input_file", "container_upload")
+# By a part's type, what the model is told was there.
+_MEDIA_NAMES = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "An image"),
-    **dict.fromkeys(("document", "file", "input_file", "container_upload"), "A file"),
+    **dict.fromkeys(_FILE_TYPES, "A file"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "A recording"),
     **dict.fromkeys(("video", "video_url", "input_video_reference"), "A video"),
 }
+_HEADING_KEYS = ("title", "filename", "path", "source", "context")
 _OPAQUE_KEYS = {"type", "execution", "caller", "cache_control", "prompt_cache_breakpoint", "signature", "fingerprint"}
 _OPAQUE_KEYS |= {"encrypted_content", "encrypted_stdout", "encrypted_index", "image_url", "thumbnail_url"}
 # Claude Code puts this line first, with a value that differs between requests and would defeat the prefix cache.
@@ -36,19 +43,22 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | 
 
 
 def string_at(part: Any, key: str) -> str:
+    """The string under this key, or "". A past item is never refused, so a part may be anything."""
     value = part.get(key) if isinstance(part, dict) else None
     return value if isinstance(value, str) else ""
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def without_opaque(item: Json) -> Json:
     """Without signatures, encoded data and the like, which say nothing to a model."""
     is_encoded = "media_type" in item or "mimeType" in item or item.get("type") == "redacted_thinking"
-    opaque = _OPAQUE_KEYS | {"data"} if is_encoded else _OPAQUE_KEYS
-    return {key: value for key, value in item.items() if value is not None and key not in opaque}
+    opaque_keys = _OPAQUE_KEYS | {"data"} if is_encoded else _OPAQUE_KEYS
+    return {key: value for key, value in item.items() if value is not None and key not in opaque_keys}
 
 
 def text_of(content: Any, registry: ToolRegistry | None = None) -> str:
@@ -56,7 +66,7 @@ def text_of(content: Any, registry: ToolRegistry | None = None) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list) and not any(isinstance(part, str) or string_at(part, "type") for part in content):
-        return json.dumps(content, ensure_ascii=False) if content else ""  # a tool's own data, and no parts
+        return json.dumps(content, ensure_ascii=False) if content else ""  # It is a tool's own data, and no parts.
     texts = []
     for is_reference, run in groupby(as_list(content), lambda part: string_at(part, "type") == "tool_reference"):
         if is_reference and registry:
@@ -70,11 +80,11 @@ def system_text(content: Any) -> str:
     return "".join(_BILLING_LINE.sub("", _part_text(part)) for part in as_list(content))
 
 
-def first_unreadable(content: Any) -> str | None:
+def first_unreadable_type(content: Any) -> str | None:
     """The type of the first part of which the model would see nothing."""
     for part in as_list(content):
         kind = string_at(part, "type")
-        if kind in _MEDIA and _document_body(part) is None:
+        if kind in _MEDIA_NAMES and _document_body(part) is None:
             return kind
     return None
 
@@ -87,11 +97,11 @@ def _part_text(part: Any) -> str:
         return json.dumps(part, ensure_ascii=False)
     if isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
         return text
-    if kind not in _MEDIA and kind != "search_result":
-        return "".join([f"[{kind}]\n", *_lines(without_opaque(part))])
+    if kind not in _MEDIA_NAMES and kind != "search_result":
+        return "".join([f"[{kind}]\n", *_record_lines(without_opaque(part))])
     if (body := _document_body(part)) is None:
-        body = f"[{_MEDIA[kind]} was here, which you can't perceive.]"
-    headings = (string_at(part.get("file", part), key) for key in ("title", "filename", "path", "source", "context"))
+        body = f"[{_MEDIA_NAMES[kind]} was here, which you can't perceive.]"
+    headings = (string_at(part.get("file", part), key) for key in _HEADING_KEYS)
     return "".join(f"{line}\n" for line in (*filter(None, headings), body))
 
 
@@ -104,23 +114,25 @@ def _document_body(part: Json) -> str | None:
         return string_at(source, "data") or text_of(source.get("content"))
     if data := string_at(part.get("file", part), "file_data"):
         return file_text(data)
-    return (string_at(part, "content") or string_at(part, "text") or None) if _MEDIA[part["type"]] == "A file" else None
+    if part["type"] in _FILE_TYPES:
+        return string_at(part, "content") or string_at(part, "text") or None
+    return None
 
 
-def _lines(value: Any, key: str = "") -> Iterator[str]:
+def _record_lines(value: Any, key: str = "") -> Iterator[str]:
     """What can be read of a record that GLM has no form for, with its strings as they are."""
     kind = string_at(value, "type")
-    if kind in _MEDIA or kind in _TEXT_KEYS:
+    if kind in _MEDIA_NAMES or kind in _TEXT_KEYS:
         yield _part_text(value).removesuffix("\n") + "\n"
     elif isinstance(value, dict):
-        for own_key, each in without_opaque(value).items():
-            yield from _lines(each, own_key[:64])
+        for inner_key, item in without_opaque(value).items():
+            yield from _record_lines(item, inner_key[:64])
     elif isinstance(value, list):
-        for each in value:
-            yield from _lines(each, key)
+        for item in value:
+            yield from _record_lines(item, key)
     else:
         yield f"{key}: {value if isinstance(value, str) else json.dumps(value)}\n"
 
 
 def record_text(record: Any) -> str:
-    return record if isinstance(record, str) else "".join(_lines(record, "content"))
+    return record if isinstance(record, str) else "".join(_record_lines(record, "content"))

@@ -1,10 +1,11 @@
-"""What the bodies of all protocols are read with."""
+"""The pydantic base classes and types with which the bodies of all protocols are read."""
 
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from glm_ray.api.json_text import excess, read_json
+from glm_ray.api.json_limits import exceeded_limit
+from glm_ray.api.json_text import read_json
 from glm_ray.errors import RequestError, describe
 
 _FIELDS_OF_TOKEN_IDS = {"prompt", "tokens"}
@@ -14,18 +15,20 @@ Item = TypeVar("Item")
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 
 # For a tool_choice, where "auto" is short for {"type": "auto"}.
-STRING_OR_OBJECT = BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
+STRING_OR_OBJECT = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
 
 class ApiModel(BaseModel):
+    """Any object in a body. Unknown fields are kept, in `model_extra`."""
+
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, values: Any) -> Any:
-        return (
-            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
-        )
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
 
 
 class RequestBody(ApiModel):
@@ -33,7 +36,9 @@ class RequestBody(ApiModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        if too_many := excess(body, has_token_ids=not _FIELDS_OF_TOKEN_IDS.isdisjoint(cls.model_fields)):
+        """Raises RequestError, whatever is wrong with the body."""
+        has_token_ids = not _FIELDS_OF_TOKEN_IDS.isdisjoint(cls.model_fields)
+        if too_many := exceeded_limit(body, has_token_ids):
             raise RequestError(f"The request's body has {too_many}.", 413)
         try:
             values = read_json(body)
@@ -49,5 +54,6 @@ class RequestBody(ApiModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            place = error.errors()[0]["loc"]
-            raise RequestError(f"Invalid request. {describe(error)}.", param=str(place[0]) if place else None) from None
+            location = error.errors()[0]["loc"]
+            param = str(location[0]) if location else None
+            raise RequestError(f"Invalid request. {describe(error)}.", param=param) from None

@@ -3,40 +3,49 @@
 import hashlib
 import math
 import secrets
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from glm_ray.api import limits
-from glm_ray.api.chat.conversation import Conversation
-from glm_ray.api.chat.tags import CALL
-from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.generation import Generation
-from glm_ray.api.grammars.grammar import Shape, constrain
-from glm_ray.api.protocols.constraints import ConstraintFields
 from glm_ray.api.protocols.fields import FailFastList, RequestBody
 from glm_ray.api.protocols.reply import Reply
+from glm_ray.api.protocols.structured_outputs import ConstraintFields
 from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import TooManyTokensError
 from glm_ray.errors import PromptTooLongError, RequestError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling, ThinkingBudget
 
-
-def _one_or_many(stop: Any) -> Any:
-    stops = [stop] if isinstance(stop, str) else stop
-    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+_NO_LOGITS_PROCESSING = LogitsProcessing()
 
 
-def _not_too_many(bias: Any) -> Any:
+def _as_list_without_empty(value: Any) -> Any:
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+def _check_bias_length(bias: Any) -> Any:
+    """It runs before the entries are validated, which would take long for a million bad ones."""
     if isinstance(bias, dict) and len(bias) > limits.MAX_BIASED_TOKENS:
         raise ValueError(f"should have at most {limits.MAX_BIASED_TOKENS} tokens")
     return bias
 
 
 _StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
-_Stops = Annotated[FailFastList[_StopString], Field(max_length=limits.MAX_STOPS), BeforeValidator(_one_or_many)]
+_Stops = Annotated[
+    FailFastList[_StopString], Field(max_length=limits.MAX_STOPS), BeforeValidator(_as_list_without_empty)
+]
+_LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_check_bias_length)]
+
+
+class LogprobCounts(NamedTuple):
+    """How many top log-probabilities to find for each token."""
+
+    output: int = 0
+    prompt: int | None = None  # None if the prompt is not scored
 
 
 def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> None:
@@ -48,14 +57,19 @@ def check_vocabulary(token_ids: list[int], model: ServedModel, param: str) -> No
 
 
 def salt_for(owner: bytes, cache_salt: str) -> bytes:
-    """Not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another's page."""
+    """Combines the digest of an API key with a request's `cache_salt`.
+
+    It is not SHA-256, which makes the pages' keys: a chosen salt could then pass for the key of another's page.
+    """
     return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
 class ApiRequest(RequestBody, ConstraintFields):
+    """The base of the four generating routes' requests."""
+
     id_prefix: ClassVar[str]
-    prompt_field: ClassVar[str]
-    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # any other unknown field is ignored
+    prompt_field: ClassVar[str]  # the name that errors about the prompt give it
+    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # Any other unknown field is ignored.
 
     temperature: float | None = Field(None, ge=0, le=100)
     do_sample: bool = True  # Z.ai's
@@ -66,7 +80,7 @@ class ApiRequest(RequestBody, ConstraintFields):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_not_too_many)] = {}
+    logit_bias: _LogitBias = {}
     min_tokens: int = Field(0, ge=0)
     stop: _Stops = []
     stop_sequences: _Stops = []  # Anthropic's name
@@ -74,7 +88,7 @@ class ApiRequest(RequestBody, ConstraintFields):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    add_special_tokens: bool = False  # a chat template writes its own
+    add_special_tokens: bool = False  # A chat template writes its own.
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", min_length=1)
     stream: bool = False
@@ -90,6 +104,7 @@ class ApiRequest(RequestBody, ConstraintFields):
         return values
 
     def keep_cache_for(self, owner: bytes) -> None:
+        """It will share caches only with requests of the same `owner` and `cache_salt`. Call it before `reply`."""
         self._salt = salt_for(owner, self.cache_salt)
 
     @property
@@ -103,51 +118,37 @@ class ApiRequest(RequestBody, ConstraintFields):
         return False
 
     def reply(self, model: ServedModel, max_model_len: int) -> Reply:
-        """Checks all that depends on the model. The reply holds the Generation that it is waiting for."""
+        """Tokenises, and checks all that depends on the model. The reply holds the Generation that it waits for."""
         raise NotImplementedError
 
     def output_limit(self) -> int | None:
-        """A cap, which the end of the context may come before."""
+        """The protocol's `max_tokens`. It is only a cap: the context may end sooner."""
         raise NotImplementedError
 
-    def reasoning_limit(self) -> int | None:
-        return None
+    def end_token_ids(self, model: ServedModel, has_grammar: bool) -> list[int]:
+        """The tokens that end the output unless `ignore_eos` is set."""
+        return model.chat_stop_ids
 
     def choices_per_prompt(self) -> int:
         return 1
 
-    def alternatives(self) -> tuple[int, int | None]:
-        """How many to find for each token of the output, and of the prompt if that is scored."""
-        return 0, None
+    def logprob_counts(self) -> LogprobCounts:
+        return LogprobCounts()
 
-    def encode(self, prompt: str | list[int], model: ServedModel, max_tokens: int) -> list[int]:
-        are_ids_known = isinstance(prompt, str) and model.tokenizer.highest_id < model.config.vocab_size
+    def prompt_token_ids(self, prompt: str | list[int], model: ServedModel, max_model_len: int) -> list[int]:
         if isinstance(prompt, str):
-            try:  # past the context, since a client sizes its compaction by the exact excess
-                prompt = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * max_tokens, self._salt)
+            # It is tokenised well past the context, since a client sizes its compaction by the exact excess.
+            try:
+                token_ids = model.tokenizer.encode(prompt, self.add_special_tokens, 2 * max_model_len, self._salt)
             except TooManyTokensError as error:
-                raise PromptTooLongError(error.at_least, max_tokens, self.prompt_field) from None
-        if not prompt:
+                raise PromptTooLongError(error.at_least, max_model_len, self.prompt_field) from None
+        else:
+            token_ids = prompt
+        if not token_ids:
             raise RequestError("The prompt is empty.", param=self.prompt_field)
-        if not are_ids_known:
-            check_vocabulary(prompt, model, self.prompt_field)
-        return prompt
-
-    def chat_generation(
-        self, conversation: Conversation, shape: Shape | None, model: ServedModel, max_model_len: int
-    ) -> Generation:
-        model.check_name(self.model)
-        (text, opening), use = conversation.render(model), conversation.use
-        prompt, shape = self.encode(text, model, max_model_len), self.only_constraint(shape)
-        if opening == "continuing" and (shape or use.mode == "required"):
-            field = shape.field if shape else "tool_choice"
-            raise RequestError(f"{field} can't hold for an answer that has begun: leave out one of them.", param=field)
-        grammar, tools = constrain(model, opening, use, shape, self._salt)
-        call_id = model.tokenizer.tag_ids.get(CALL) if use.tools and not tools else None
-        budget = thinking_budget(model, opening, self.reasoning_limit(), may_call=bool(tools))
-        generation = self.generation([prompt], model, max_model_len, grammar, call_id, budget)
-        is_verbatim = bool(shape and shape.is_verbatim)
-        return replace(generation, opening=opening, tools=tools, is_parallel=use.is_parallel, is_verbatim=is_verbatim)
+        if not isinstance(prompt, str) or model.tokenizer.highest_id >= model.config.vocab_size:
+            check_vocabulary(token_ids, model, self.prompt_field)
+        return token_ids
 
     def generation(
         self,
@@ -155,57 +156,89 @@ class ApiRequest(RequestBody, ConstraintFields):
         model: ServedModel,
         max_model_len: int,
         grammar: str | None,
-        banned_id: int | None = None,
-        budget: ThinkingBudget | None = None,
+        banned_token_id: int | None = None,
+        thinking_budget: ThinkingBudget | None = None,
     ) -> Generation:
-        n, (top_logprobs, prompt_logprobs) = self.choices_per_prompt(), self.alternatives()
-        if (prompt_tokens := n * sum(map(len, prompts))) > limits.MAX_PROMPT_TOKENS:
-            message = f"The prompts times n make {prompt_tokens} tokens, and the most is {limits.MAX_PROMPT_TOKENS}."
-            raise RequestError(message, param="n")
-        if prompt_logprobs is not None:
-            count, most = prompt_tokens * (1 + prompt_logprobs), limits.MAX_PROMPT_LOGPROBS
-            if count > most:
-                message = f"This asks for {count} prompt log-probabilities, and the most is {most}."
-                raise RequestError(message, param="prompt_logprobs")
-        end_ids = model.config.eos_token_ids if self.prompt_field == "prompt" and not grammar else model.chat_stop_ids
-        stop_token_ids = self.stop_token_ids + ([] if self.ignore_eos else end_ids)
-        check_vocabulary(list(self.logit_bias), model, "logit_bias")
-        bias = self.logit_bias | ({} if banned_id is None else {banned_id: -math.inf})
-        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
+        n, logprob_counts = self.choices_per_prompt(), self.logprob_counts()
+        _check_prompt_totals(n * sum(map(len, prompts)), logprob_counts)
+        stop_token_ids = list(self.stop_token_ids)
+        if not self.ignore_eos:
+            stop_token_ids += self.end_token_ids(model, has_grammar=bool(grammar))
         logits_processing = LogitsProcessing(
-            *penalties, bias, self.min_tokens if stop_token_ids else 0, grammar, budget
-        )
-        options = (
-            stop_token_ids,
-            None if logits_processing == LogitsProcessing() else logits_processing,
-            prompt_logprobs,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self._logit_bias(model, banned_token_id),
+            min_tokens=self.min_tokens if stop_token_ids else 0,  # All that the engine does for it is to ban those.
+            grammar=grammar,
+            thinking_budget=thinking_budget,
         )
 
-        reply_id, choices = self.id_prefix + secrets.token_hex(16), list[Request]()
+        reply_id = self.id_prefix + secrets.token_hex(16)
+        choices: list[Request] = []
         for prompt in prompts:
             max_tokens = self._max_tokens(len(prompt), max_model_len)
-            for index in range(n):
-                request_id = f"{reply_id}-{len(choices)}" if choices else reply_id
-                sampling = self._sampling(model, index, top_logprobs)
-                choices.append(Request(request_id, prompt, max_tokens, sampling, *options, cache_salt=self._salt))
-        stop = self.stop_sequences or self.stop
-        text_options = self.include_stop_str_in_output, self.skip_special_tokens
-        return Generation(reply_id, choices, n, stop, self.min_tokens, *text_options, self.priority)
+            for index_in_prompt in range(n):
+                request = Request(
+                    id=f"{reply_id}-{len(choices)}" if choices else reply_id,
+                    prompt=prompt,
+                    max_tokens=max_tokens,
+                    sampling=self._sampling(model, index_in_prompt, logprob_counts.output),
+                    stop_token_ids=stop_token_ids,
+                    logits_processing=None if logits_processing == _NO_LOGITS_PROCESSING else logits_processing,
+                    prompt_logprobs=logprob_counts.prompt,
+                    cache_salt=self._salt,
+                )
+                choices.append(request)
+        return Generation(
+            id=reply_id,
+            choices=choices,
+            n=n,
+            stop=self.stop_sequences or self.stop,
+            min_tokens=self.min_tokens,
+            include_stop_in_text=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            priority=self.priority,
+        )
+
+    def _logit_bias(self, model: ServedModel, banned_token_id: int | None) -> dict[int, float]:
+        check_vocabulary(list(self.logit_bias), model, "logit_bias")
+        if banned_token_id is None:
+            return self.logit_bias
+        return self.logit_bias | {banned_token_id: -math.inf}
 
     def _max_tokens(self, prompt_tokens: int, max_model_len: int) -> int:
-        if (room := max_model_len - prompt_tokens) < 1:
+        max_tokens = max_model_len - prompt_tokens
+        if max_tokens < 1:
             raise PromptTooLongError(prompt_tokens, max_model_len, self.prompt_field)
-        limit = self.output_limit()
-        max_tokens = room if limit is None else max(1, min(limit, room))  # the engine always samples
+        if (limit := self.output_limit()) is not None:
+            max_tokens = min(max_tokens, max(1, limit))  # The engine always samples a token.
         if self.min_tokens > max_tokens:
             message = f"min_tokens is {self.min_tokens}, but max_tokens and the context allow {max_tokens}."
             raise RequestError(message, param="min_tokens")
         return max_tokens
 
-    def _sampling(self, model: ServedModel, choice: int, top_logprobs: int) -> Sampling:
-        given = self.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
-        values = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0} | model.config.sampling_defaults | given
-        seed = secrets.randbits(64) if self.seed is None else (self.seed + choice) % 2**64
-        top_k = max(0, min(int(values["top_k"]), model.config.vocab_size))
-        temperature = values["temperature"] if values["top_p"] and self.do_sample else 0.0
-        return Sampling(temperature, values["top_p"], top_k, values["min_p"], seed, top_logprobs)
+    def _sampling(self, model: ServedModel, index_in_prompt: int, top_logprobs: int) -> Sampling:
+        requested = self.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
+        values = _SAMPLING_DEFAULTS | model.config.sampling_defaults | requested
+        is_greedy = values["top_p"] == 0 or not self.do_sample
+        return Sampling(
+            temperature=0.0 if is_greedy else values["temperature"],
+            top_p=values["top_p"],
+            top_k=max(0, min(int(values["top_k"]), model.config.vocab_size)),
+            min_p=values["min_p"],
+            seed=secrets.randbits(64) if self.seed is None else (self.seed + index_in_prompt) % 2**64,
+            top_logprobs=top_logprobs,
+        )
+
+
+def _check_prompt_totals(num_tokens: int, logprob_counts: LogprobCounts) -> None:
+    """`num_tokens` is over all choices."""
+    if num_tokens > limits.MAX_PROMPT_TOKENS:
+        message = f"The prompts times n make {num_tokens} tokens, and the most is {limits.MAX_PROMPT_TOKENS}."
+        raise RequestError(message, param="n")
+    if logprob_counts.prompt is not None:
+        count = num_tokens * (1 + logprob_counts.prompt)
+        if count > limits.MAX_PROMPT_LOGPROBS:
+            message = f"This asks for {count} prompt log-probabilities, and the most is {limits.MAX_PROMPT_LOGPROBS}."
+            raise RequestError(message, param="prompt_logprobs")

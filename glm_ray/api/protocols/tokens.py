@@ -2,7 +2,7 @@
 
 from pydantic import Field, StrictInt
 
-from glm_ray.api.chat.tools import Json
+from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_COUNTED_TOKENS
 from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.fields import FailFastList, RequestBody
@@ -14,14 +14,14 @@ from glm_ray.api.tokenization.tokenizer import TooManyTokensError
 from glm_ray.errors import RequestError
 
 
-class _Tokenize(RequestBody):
+class _TokenizeRequest(RequestBody):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
     cache_salt: str = Field("", min_length=1)
 
 
-class _Detokenize(RequestBody):
+class _DetokenizeRequest(RequestBody):
     tokens: FailFastList[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS)
 
 
@@ -34,23 +34,27 @@ def _encode(text: str, add_special_tokens: bool, model: ServedModel, salt: bytes
 
 
 def tokenize(body: bytes, owner: bytes, model: ServedModel, max_model_len: int | None) -> Json:
-    api_request = _Tokenize.parse(body)
+    api_request = _TokenizeRequest.parse(body)
     model.check_name(api_request.model)
-    if (api_request.prompt is None) != ("messages" in (api_request.model_extra or {})):
+    has_prompt, has_messages = api_request.prompt is not None, "messages" in (api_request.model_extra or {})
+    if has_prompt == has_messages:
         raise RequestError("Give either prompt or messages.", param="prompt")
-    salt = salt_for(owner, api_request.cache_salt)
-    if api_request.prompt is None:
-        text, _ = ChatRequest.parse(body).conversation().render(model)
-        tokens = _encode(text, bool(api_request.add_special_tokens), model, salt)
-    else:
-        tokens = _encode(api_request.prompt, api_request.add_special_tokens is not False, model, salt)
-    spell = model.tokenizer.backend.id_to_token  # not through `map`, which would let no other thread run
-    spelt = [spell(token) for token in tokens] if api_request.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": spelt}
+    text = api_request.prompt
+    if text is None:
+        text = ChatRequest.parse(body).conversation().render(model).text
+    add_special_tokens = api_request.add_special_tokens
+    if add_special_tokens is None:
+        add_special_tokens = has_prompt  # A chat template writes its own.
+    token_ids = _encode(text, add_special_tokens, model, salt_for(owner, api_request.cache_salt))
+    token_strs = None
+    if api_request.return_token_strs:
+        id_to_token = model.tokenizer.backend.id_to_token
+        token_strs = [id_to_token(token_id) for token_id in token_ids]  # `map` would let no other thread run.
+    return {"count": len(token_ids), "max_model_len": max_model_len, "tokens": token_ids, "token_strs": token_strs}
 
 
 def detokenize(body: bytes, model: ServedModel) -> Json:
-    api_request = _Detokenize.parse(body)
+    api_request = _DetokenizeRequest.parse(body)
     model.check_name(api_request.model)
     check_vocabulary(api_request.tokens, model, "tokens")
     check_decoded_size([api_request.tokens], model.tokenizer, "tokens")
@@ -60,9 +64,6 @@ def detokenize(body: bytes, model: ServedModel) -> Json:
 def count_tokens(body: bytes, owner: bytes, model: ServedModel) -> Json:
     api_request = MessagesRequest.parse(body)
     model.check_name(api_request.model)
-    text, _ = api_request.conversation().render(model)
-    return {
-        "input_tokens": len(
-            _encode(text, api_request.add_special_tokens, model, salt_for(owner, api_request.cache_salt))
-        )
-    }
+    text = api_request.conversation().render(model).text
+    token_ids = _encode(text, api_request.add_special_tokens, model, salt_for(owner, api_request.cache_salt))
+    return {"input_tokens": len(token_ids)}

@@ -4,19 +4,22 @@ from typing import Any
 
 
 class Unsupported:
+    """What to do instead, and the values that change nothing, which pass."""
+
     def __init__(self, advice: str, *neutral_values: Any) -> None:
-        self.advice, self.neutral_values = advice, (None, *neutral_values)
+        self.advice = advice
+        self.neutral_values = (None, *neutral_values)
 
 
-_OPENAI = "use /v1/chat/completions or /v1/completions"
-_OWN_TEMPLATE = "render the prompt yourself, and use /v1/completions"
-_NO_HOOKS = "use logit_bias, the penalties or structured_outputs"
+_USE_OPENAI_ROUTES = "use /v1/chat/completions or /v1/completions"
+_USE_BUILT_IN_PROCESSORS = "use logit_bias, the penalties or structured_outputs"
 
+# An entry holds only for the routes whose requests have no field of that name.
 UNSUPPORTED = {
-    "n": Unsupported(_OPENAI, 1),
-    "logprobs": Unsupported(_OPENAI, False),
+    "n": Unsupported(_USE_OPENAI_ROUTES, 1),
+    "logprobs": Unsupported(_USE_OPENAI_ROUTES, False),
     "top_logprobs": Unsupported("use /v1/chat/completions, or logprobs in /v1/completions", 0),
-    "prompt_logprobs": Unsupported(_OPENAI),
+    "prompt_logprobs": Unsupported(_USE_OPENAI_ROUTES),
     "logprob_token_ids": Unsupported("use top_logprobs", []),
     "echo": Unsupported("use /v1/completions", False),
     "tools": Unsupported("use /v1/chat/completions", []),
@@ -31,7 +34,7 @@ UNSUPPORTED = {
     "suffix": Unsupported("GLM can't fill in a middle, so put both sides in a chat message", ""),
     "moderation": Unsupported("this server moderates nothing, so call a moderation service yourself"),
     "documents": Unsupported("put their text in a message", []),
-    "chat_template": Unsupported(_OWN_TEMPLATE),
+    "chat_template": Unsupported("render the prompt yourself, and use /v1/completions"),
     "prompt_embeds": Unsupported("send text or token ids"),
     "truncate_prompt_tokens": Unsupported("cut the prompt yourself, with /tokenize"),
     "bad_words": Unsupported("use logit_bias", []),
@@ -51,7 +54,7 @@ UNSUPPORTED = {
     "repetition_detection": Unsupported("use the penalties"),
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), Unsupported("use max_tokens")),
     **dict.fromkeys(("max_output_tokens", "max_new_tokens"), Unsupported("use max_tokens")),
-    **dict.fromkeys(("logits_processors", "custom_logit_processor"), Unsupported(_NO_HOOKS, [])),
-    **dict.fromkeys(("custom_params", "vllm_xargs"), Unsupported(_NO_HOOKS, {})),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor"), Unsupported(_USE_BUILT_IN_PROCESSORS, [])),
+    **dict.fromkeys(("custom_params", "vllm_xargs"), Unsupported(_USE_BUILT_IN_PROCESSORS, {})),
     **dict.fromkeys(("return_hidden_states", "return_routed_experts"), Unsupported("use logprobs", False)),
 }

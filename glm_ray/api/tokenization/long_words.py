@@ -12,65 +12,71 @@ import tokenizers
 from tokenizers import models, pre_tokenizers
 
 _WINDOW_BYTES = 2**14
-_OVERLAP = 16  # one part in so many is merged again with the next window
+_OVERLAP_DIVISOR = 16  # The last sixteenth of a window is merged again with the next one.
 
 
-def _byte_of_character() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on."""
+def _byte_by_character() -> dict[str, int]:
+    """A byte-level vocabulary writes printable bytes as themselves, and the others, in order, from U+0100 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     printable = {character: ord(character) for character in alphabet if ord(character) < 256}
     others = [byte for byte in range(256) if chr(byte) not in printable]
     return printable | dict(zip(alphabet[len(printable) :], others, strict=True))
 
 
-BYTE_OF = _byte_of_character()
-_SPELLING = "".join(sorted(BYTE_OF, key=BYTE_OF.__getitem__))
+BYTE_BY_CHARACTER = _byte_by_character()
+CHARACTERS_BY_BYTE = "".join(sorted(BYTE_BY_CHARACTER, key=BYTE_BY_CHARACTER.__getitem__))
 
 
 class LongWordEncoder:
     def __init__(self, model: models.BPE, dropped_bytes: bytes) -> None:
-        self._merger, self._dropped_bytes = tokenizers.Tokenizer(model), dropped_bytes
+        self._bpe = tokenizers.Tokenizer(model)
+        self._dropped_bytes = dropped_bytes  # that the vocabulary lacks
 
     @classmethod
-    def of(cls, model: models.Model) -> Self | None:
+    def for_model(cls, model: models.Model) -> Self | None:
         """None for a model that does more than merge bytes."""
         if not isinstance(model, models.BPE):
             return None
         if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
             return None
-        unknown = bytes(byte for character, byte in BYTE_OF.items() if model.token_to_id(character) is None)
-        if unknown and (model.unk_token or model.byte_fallback or model.ignore_merges):
+        unknown_bytes = bytes(
+            byte for character, byte in BYTE_BY_CHARACTER.items() if model.token_to_id(character) is None
+        )
+        if unknown_bytes and (model.unk_token or model.byte_fallback or model.ignore_merges):
             return None
-        return cls(model, unknown)
+        return cls(model, unknown_bytes)
 
     def encode(self, word: str, max_tokens: int) -> "array[int]":
-        """If the word has more tokens than that, possibly only its first ones, which are more too."""
-        data, window_bytes = word.encode().translate(None, self._dropped_bytes), _WINDOW_BYTES
-        while (token_ids := self._in_windows(data, window_bytes, max_tokens)) is None:
+        """May stop early, once it has more than `max_tokens`."""
+        word_bytes = word.encode().translate(None, self._dropped_bytes)
+        window_bytes = _WINDOW_BYTES
+        while (token_ids := self._encode_in_windows(word_bytes, window_bytes, max_tokens)) is None:
             window_bytes *= 4
         return token_ids
 
-    def _in_windows(self, data: bytes, window_bytes: int, max_tokens: int) -> "array[int] | None":
-        """None if two windows don't fit."""
-        token_ids, start, expected_id = array("I"), 0, None
-        merged: dict[bytes, array[int]] = {}  # a word this long often repeats itself
+    def _encode_in_windows(self, word: bytes, window_bytes: int, max_tokens: int) -> "array[int] | None":
+        """None if two windows don't fit together."""
+        token_ids = array("I")
+        ids_by_window: dict[bytes, array[int]] = {}  # A word this long often repeats itself.
+        start = 0
+        expected_first_id = None
         while len(token_ids) <= max_tokens:
-            window = data[start : start + window_bytes]
-            if window not in merged:
-                spelt, _ = codecs.charmap_decode(window, "strict", _SPELLING)
-                merged[window] = array("I", self._merger.encode_batch_fast([spelt])[0].ids)
-            own = merged[window][:]
-            # A lone token may have been looked up, not merged.
-            if expected_id is not None and (own[0] != expected_id or len(own) == 1):
+            window = word[start : start + window_bytes]
+            if window not in ids_by_window:
+                characters, _ = codecs.charmap_decode(window, "strict", CHARACTERS_BY_BYTE)
+                ids_by_window[window] = array("I", self._bpe.encode_batch_fast([characters])[0].ids)
+            window_ids = ids_by_window[window][:]
+            # A lone token proves nothing: it may have been looked up in the vocabulary, and not merged.
+            if expected_first_id is not None and (window_ids[0] != expected_first_id or len(window_ids) == 1):
                 return None
-            if start + window_bytes >= len(data):
-                return token_ids + own
-            kept_bytes = window_bytes
-            while window_bytes - kept_bytes < window_bytes // _OVERLAP:
-                expected_id = own.pop()
-                kept_bytes -= len(self._merger.id_to_token(expected_id) or "")
-            if not own:
+            if start + window_bytes >= len(word):
+                return token_ids + window_ids
+            overlap_bytes = 0
+            while overlap_bytes < window_bytes // _OVERLAP_DIVISOR:
+                expected_first_id = window_ids.pop()
+                overlap_bytes += len(self._bpe.id_to_token(expected_first_id) or "")
+            if not window_ids:
                 return None
-            token_ids += own
-            start += kept_bytes
+            token_ids += window_ids
+            start += window_bytes - overlap_bytes
         return token_ids

@@ -9,25 +9,26 @@ from pydantic import Field, ValidationError, field_validator
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.tool_registry import ToolRegistry
-from glm_ray.api.chat.tools import Json, Tool, ToolUse
+from glm_ray.api.chat.tools import Tool, ToolMode, ToolUse
+from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.anthropic.messages_reply import MessagesReply
 from glm_ray.api.protocols.chat_request import ChatLikeRequest, OutputConfig
 from glm_ray.api.protocols.content_parts import (
     Content,
     as_list,
-    first_unreadable,
+    first_unreadable_type,
     record_text,
     string_at,
     system_text,
     text_of,
 )
 from glm_ray.api.protocols.fields import ApiModel, FailFastList
-from glm_ray.api.protocols.formats import ResponseFormat
+from glm_ray.api.protocols.structured_outputs import ResponseFormat
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 
-_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "wait_")
+_HOSTED_TOOL_PREFIXES = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "wait_")
 _STATELESS = "this server keeps no history, so send the whole conversation as messages"
 
 
@@ -43,7 +44,7 @@ class _Tool(ApiModel):
     @field_validator("type")
     @classmethod
     def _has_a_schema_or_is_hosted(cls, kind: str) -> str:
-        if kind != "custom" and not kind.startswith(_HOSTED_TOOLS):
+        if kind != "custom" and not kind.startswith(_HOSTED_TOOL_PREFIXES):
             raise ValueError(f"GLM doesn't know the tool {kind[:64]}: describe it with an input_schema instead")
         return kind
 
@@ -55,16 +56,19 @@ class _Tool(ApiModel):
 
 
 def _result_text(block: Json, registry: ToolRegistry) -> str:
-    """Templates have no mark for a failure."""
+    """Templates have no mark for a tool that failed, so the text says it."""
     content = block.get("content")
-    is_clients = block["type"] in ("tool_result", "mcp_tool_result")
-    text = text_of(content, registry) if is_clients else record_text(content or "")
+    is_from_client = block["type"] in ("tool_result", "mcp_tool_result")
+    text = text_of(content, registry) if is_from_client else record_text(content or "")
     if block.get("is_error") or block.get("status") == "failed":
         return f"[The tool failed.]\n{text}" if text else "[The tool failed.]"
-    return f"[The tool is still running.]\n{text}" if block.get("status") == "running" else text
+    if block.get("status") == "running":
+        return f"[The tool is still running.]\n{text}"
+    return text
 
 
 def _block_text(block: Any, registry: ToolRegistry) -> str:
+    """A block that changes the tools is applied to the registry."""
     match block:
         case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
             return registry.restore([name])
@@ -86,41 +90,44 @@ def _block_text(block: Any, registry: ToolRegistry) -> str:
 class _Message(ApiModel):
     role: Literal["user", "assistant", "system"]
     content: Content = ""
-    # Only in a system message:
+    # These two are only for a system message.
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: OutputConfig | None = None
 
     def add_to(self, history: History, registry: ToolRegistry, is_past: bool) -> None:
+        """The message `is_past` if a user message comes after it."""
         if self.role == "assistant":
             self._add_answer(history, registry)
             return
-        texts, has_results = list[str](), False
+        texts: list[str] = []  # since the last result
+        has_results = False
         for block in as_list(self.content):
             if string_at(block, "type").endswith("tool_result"):
                 if any(texts):
-                    history.user("".join(texts))
-                history.result(string_at(block, "tool_use_id"), _result_text(block, registry))
+                    history.add_user("".join(texts))
+                history.add_result(string_at(block, "tool_use_id"), _result_text(block, registry))
                 texts, has_results = [], True
             else:
                 texts.append(_block_text(block, registry))
+        is_cleared = is_past and self.clear_at == "next_user_message"
         if self.role == "user" and (any(texts) or not has_results):
-            history.user("".join(texts), first_unreadable(self.content))
-        elif any(texts) and not (is_past and self.clear_at == "next_user_message"):
-            history.system(system_text(texts))
+            history.add_user("".join(texts), first_unreadable_type(self.content))
+        elif any(texts) and not is_cleared:
+            history.add_system(system_text(texts))
 
     def _add_answer(self, history: History, registry: ToolRegistry) -> None:
         """A hosted tool's call and its result are both blocks of the answer."""
-        history.assistant()
+        history.begin_assistant()
         for block in as_list(self.content):
             kind = string_at(block, "type")
             if kind in ("thinking", "redacted_thinking"):
-                history.think(string_at(block, "thinking"))
+                history.add_reasoning(string_at(block, "thinking"))
             elif kind.endswith("tool_use"):
-                history.call(string_at(block, "id"), string_at(block, "name"), block.get("input"))
+                history.add_call(string_at(block, "id"), string_at(block, "name"), block.get("input"))
             elif kind.endswith("tool_result"):
-                history.hosted_result(string_at(block, "tool_use_id"), _result_text(block, registry))
+                history.add_hosted_result(string_at(block, "tool_use_id"), _result_text(block, registry))
             else:
-                history.say(_block_text(block, registry))
+                history.add_assistant_text(_block_text(block, registry))
 
 
 class _ToolChoice(ApiModel):
@@ -129,16 +136,16 @@ class _ToolChoice(ApiModel):
     disable_parallel_tool_use: bool = False
 
 
-class _Edit(ApiModel):
+class _ContextEdit(ApiModel):
     type: str
     keep: Any = None
 
 
 class _ContextManagement(ApiModel):
-    edits: FailFastList[_Edit] = Field(default_factory=list)
+    edits: FailFastList[_ContextEdit] = Field(default_factory=list)
 
-    def options(self) -> Json:
-        """Templates keep the thinking of the current turn, or of all."""
+    def template_options(self) -> Json:
+        """Templates can keep the thinking of the current turn or of all turns, so any number of turns means one."""
         keeps = [edit.keep for edit in self.edits if edit.type.startswith("clear_thinking_")]
         return {"clear_thinking": keeps[-1] not in ("all", {"type": "all"})} if keeps else {}
 
@@ -172,33 +179,47 @@ class MessagesRequest(ChatLikeRequest):
         return self.max_tokens
 
     def conversation(self) -> Conversation:
-        history, registry, effort = History("messages"), self._registry(), None
+        history, registry = History("messages"), self._registry()
         if system := system_text(self.system):
-            history.system(system)
-        last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+            history.add_system(system)
+        user_indices = [index for index, message in enumerate(self.messages) if message.role == "user"]
+        last_user_index = max(user_indices, default=0)
+        effort = None
         for index, message in enumerate(self.messages):
-            message.add_to(history, registry, is_past=index < last_user)
-            if index >= last_user and message.output_config:
+            is_past = index < last_user_index
+            message.add_to(history, registry, is_past)
+            if not is_past and message.output_config:
                 effort = message.output_config.effort or effort
         messages = history.messages()
-        thinks = bool(self.reasoning_effort or self.reasoning.model_fields_set) or self.reasoning_limit() is not None
-        options = {"enable_thinking": thinks} | self.context_management.options() | self.template_options(effort)
-        is_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return Conversation(messages, self._tool_use(registry.available), registry.listed, options, True, is_begun)
+        return Conversation(
+            messages=messages,
+            tool_use=self._tool_use(registry.available),
+            listed_tools=registry.listed,
+            template_options=self._default_template_options() | self.template_options(effort),
+            continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+        )
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
-        shape = None if self.output_config.format else self.output_format.constraint("output_format", is_strict=True)
-        generation = self.chat_generation(self.conversation(), shape, model, max_model_len)
+        constraint = None
+        if not self.output_config.format:  # That is the newer name of `output_format`, and wins.
+            constraint = self.output_format.constraint("output_format", is_strict=True)
+        generation = self.chat_generation(self.conversation(), constraint, model, max_model_len)
         return MessagesReply(generation, model, self.max_tokens)
 
+    def _default_template_options(self) -> Json:
+        """In this protocol thinking is off, unless a field of any protocol speaks of it."""
+        has_effort_or_reasoning = bool(self.reasoning_effort or self.reasoning.model_fields_set)
+        enable_thinking = has_effort_or_reasoning or self.reasoning_limit() is not None
+        return {"enable_thinking": enable_thinking} | self.context_management.template_options()
+
     def _registry(self) -> ToolRegistry:
-        own = [tool.to_tool() for tool in self.tools if tool.type == "custom"]
+        custom_tools = [tool.to_tool() for tool in self.tools if tool.type == "custom"]
         has_hosted_search = any(tool.type.startswith("tool_search_tool_") for tool in self.tools)
-        return ToolRegistry(own, [self.tool_choice.name], has_hosted_search)
+        return ToolRegistry(custom_tools, [self.tool_choice.name], has_hosted_search)
 
     def _tool_use(self, tools: list[Tool]) -> ToolUse:
         choice = self.tool_choice
         if choice.type == "tool":
             return ToolUse(tools, "required", [choice.name], is_parallel=False)
-        mode: Literal["auto", "none", "required"] = "required" if choice.type == "any" else choice.type
-        return ToolUse(tools, mode, None, self.parallel_tool_calls and not choice.disable_parallel_tool_use)
+        mode: ToolMode = "required" if choice.type == "any" else choice.type
+        return ToolUse(tools, mode, is_parallel=self.parallel_tool_calls and not choice.disable_parallel_tool_use)

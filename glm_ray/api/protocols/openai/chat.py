@@ -8,14 +8,16 @@ from pydantic import Field, ValidatorFunctionWrapHandler, model_validator
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.tool_registry import ToolRegistry
-from glm_ray.api.chat.tools import Json, Tool, ToolUse
+from glm_ray.api.chat.tools import Tool, ToolUse
+from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.chat_request import ChatLikeRequest
-from glm_ray.api.protocols.content_parts import as_list, first_unreadable, string_at, system_text, text_of
+from glm_ray.api.protocols.content_parts import as_list, first_unreadable_type, string_at, system_text, text_of
 from glm_ray.api.protocols.fields import STRING_OR_OBJECT, ApiModel, FailFastList
 from glm_ray.api.protocols.openai.chat_reply import ChatReply
 from glm_ray.api.protocols.openai.choices import ChoicesRequest
 from glm_ray.api.protocols.openai.custom_tools import custom_arguments, custom_tool
+from glm_ray.api.protocols.request import LogprobCounts
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
@@ -28,19 +30,28 @@ _REASONING_KEYS = (
     "thinking_blocks",
     "reasoning_details",
 )
-_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_REASONING_PART_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 def _reasoning_in(value: Any) -> str:
     """A string, or blocks that hold one, as Anthropic, OpenRouter, LiteLLM and others shape them."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "".join(map(_reasoning_in, value))
     if isinstance(value, dict):
-        return next(
-            filter(None, (_reasoning_in(value.get(key)) for key in ("thinking", "text", "content", "summary"))), ""
-        )
-    return "".join(map(_reasoning_in, value)) if isinstance(value, list) else value if isinstance(value, str) else ""
+        return _first_reasoning(value, ("thinking", "text", "content", "summary"))
+    return ""
 
 
-class _Called(ApiModel):
+def _first_reasoning(fields: Json, keys: tuple[str, ...]) -> str:
+    for key in keys:
+        if key in fields and (reasoning := _reasoning_in(fields[key])):
+            return reasoning
+    return ""
+
+
+class _CalledTool(ApiModel):
     name: str = ""
     arguments: Any = None
     input: Any = ""  # of a custom tool
@@ -48,8 +59,8 @@ class _Called(ApiModel):
 
 class _ToolCall(ApiModel):
     id: str | int = ""
-    function: _Called = _Called()
-    custom: _Called | None = None
+    function: _CalledTool = _CalledTool()
+    custom: _CalledTool | None = None
 
 
 class _Message(ApiModel):
@@ -57,67 +68,67 @@ class _Message(ApiModel):
     content: Any = None
     refusal: str = ""
     tool_calls: FailFastList[_ToolCall] = Field(default_factory=list)
-    function_call: _Called | None = None
+    function_call: _CalledTool | None = None
     tool_call_id: str | int = ""
 
     def add_to(self, history: History, registry: ToolRegistry) -> None:
-        """Templates would drop a message of role developer or function without a word."""
+        """The roles developer and function become system and tool, since templates would silently drop them."""
         extras = {key: value for key, value in (self.model_extra or {}).items() if key not in _REASONING_KEYS}
         if self.role in ("system", "developer"):
-            history.system(system_text(self.content), extras)
+            history.add_system(system_text(self.content), extras)
         elif self.role == "user":
-            history.user(text_of(self.content), first_unreadable(self.content), extras)
+            history.add_user(text_of(self.content), first_unreadable_type(self.content), extras)
         elif self.role in ("tool", "function"):
-            history.result(str(self.tool_call_id), text_of(self.content, registry), extras)
+            history.add_result(str(self.tool_call_id), text_of(self.content, registry), extras)
         else:
-            history.assistant(extras)
+            history.begin_assistant(extras)
             self._add_answer(history)
 
     def _add_answer(self, history: History) -> None:
         """Gateways give the same reasoning under several keys, so only the first counts."""
-        given = self.model_extra or {}
-        reasoning = next(filter(None, (_reasoning_in(given[key]) for key in _REASONING_KEYS if key in given)), "")
-        if reasoning or "reasoning_content" in given:
-            history.think(reasoning)
+        extra = self.model_extra or {}
+        reasoning = _first_reasoning(extra, _REASONING_KEYS)
+        if reasoning or "reasoning_content" in extra:
+            history.add_reasoning(reasoning)
         parts = as_list(self.content)
-        thoughts = [_reasoning_in(part) for part in parts if string_at(part, "type") in _REASONING_PARTS]
-        are_repeated = "".join(thoughts) == reasoning
+        reasoning_in_parts = [_reasoning_in(part) for part in parts if string_at(part, "type") in _REASONING_PART_TYPES]
+        are_repeated = "".join(reasoning_in_parts) == reasoning
         for part in parts:
-            if string_at(part, "type") not in _REASONING_PARTS:
-                history.say(text_of(part))
+            if string_at(part, "type") not in _REASONING_PART_TYPES:
+                history.add_assistant_text(text_of(part))
             elif not are_repeated:
-                history.think(_reasoning_in(part))
-        history.say(self.refusal)
+                history.add_reasoning(_reasoning_in(part))
+        history.add_assistant_text(self.refusal)
         if self.function_call and self.function_call.name and not self.tool_calls:
-            history.call("", self.function_call.name, self.function_call.arguments)
-        for made in self.tool_calls:
-            if made.custom:
-                history.call(str(made.id), made.custom.name, custom_arguments(made.custom.input))
+            history.add_call("", self.function_call.name, self.function_call.arguments)
+        for call in self.tool_calls:
+            if call.custom:
+                history.add_call(str(call.id), call.custom.name, custom_arguments(call.custom.input))
             else:
-                history.call(str(made.id), made.function.name, made.function.arguments)
+                history.add_call(str(call.id), call.function.name, call.function.arguments)
 
 
-class _Function(ApiModel):
+class _FunctionDefinition(ApiModel):
     name: str
     parameters: Json = Field(default_factory=dict)
     strict: bool = False
     defer_loading: bool = False
 
 
-class _Custom(ApiModel):
+class _CustomDefinition(ApiModel):
     name: str
     description: str | None = None
     format: Json = Field(default_factory=dict)
 
 
-class _Named(ApiModel):
+class _NamedTool(ApiModel):
     type: Literal["function", "custom"] = "function"
-    function: _Function | None = None
-    custom: _Custom | None = None
+    function: _FunctionDefinition | None = None
+    custom: _CustomDefinition | None = None
 
     @model_validator(mode="after")
-    def _says_which(self) -> Self:
-        if not getattr(self, self.type, True):
+    def _has_field_for_its_type(self) -> Self:
+        if hasattr(self, self.type) and not getattr(self, self.type):  # A tool_choice of "auto" needs no field.
             raise ValueError(f"one of type {self.type} needs {self.type}")
         return self
 
@@ -126,11 +137,11 @@ class _Named(ApiModel):
         return getattr(self, self.type).name
 
 
-def _undeferred(definition: Json) -> Json:
+def _without_defer_loading(definition: Json) -> Json:
     return {key: value for key, value in definition.items() if key != "defer_loading"}
 
 
-class _Tool(_Named):
+class _Tool(_NamedTool):
     defer_loading: bool = False
     _as_sent: Json
 
@@ -148,24 +159,26 @@ class _Tool(_Named):
             tool = custom_tool(self.custom.name, self.custom.description, grammar if isinstance(grammar, dict) else {})
             return replace(tool, is_deferred=self.defer_loading)
         assert self.function
-        definition = _undeferred(self._as_sent) | {"function": _undeferred(self._as_sent["function"])}
+        definition = _without_defer_loading(self._as_sent) | {
+            "function": _without_defer_loading(self._as_sent["function"])
+        }
         is_deferred = self.defer_loading or self.function.defer_loading
         return Tool(
             self.function.name, definition, self.function.parameters, self.function.strict, is_deferred=is_deferred
         )
 
 
-class _Allowed(ApiModel):
+class _AllowedTools(ApiModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: FailFastList[_Named] = Field(max_length=MAX_TOOLS)
+    tools: FailFastList[_NamedTool] = Field(max_length=MAX_TOOLS)
 
 
-class _ToolChoice(_Named):
+class _ToolChoice(_NamedTool):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "function"  # type: ignore[assignment]
-    allowed_tools: _Allowed | None = None
+    allowed_tools: _AllowedTools | None = None
 
     @property
-    def allowed(self) -> list[str] | None:
+    def allowed_names(self) -> list[str] | None:
         if self.type == "allowed_tools" and self.allowed_tools:
             return [tool.tool_name for tool in self.allowed_tools.tools]
         return [self.tool_name] if self.type in ("function", "custom") else None
@@ -194,7 +207,8 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (last := self.messages[-1]).role == "user" and not isinstance(last.content, str | list):
+        last_message = self.messages[-1]
+        if last_message.role == "user" and not isinstance(last_message.content, str | list):
             raise ValueError("the last of messages needs content, as a string or a list of parts")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
@@ -206,33 +220,39 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
     def has_schemas(self) -> bool:
         return bool(self.tools) or self.response_format.type != "text" or self.has_constraints
 
-    def alternatives(self) -> tuple[int, int | None]:
-        return self.top_logprobs, self.prompt_logprobs
+    def logprob_counts(self) -> LogprobCounts:
+        return LogprobCounts(output=self.top_logprobs, prompt=self.prompt_logprobs)
 
     def output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
     def conversation(self) -> Conversation:
         history = History("messages")
-        registry = ToolRegistry([tool.to_tool() for tool in self.tools], self.tool_choice.allowed)
+        registry = ToolRegistry([tool.to_tool() for tool in self.tools], self.tool_choice.allowed_names)
         for message in self.messages:
             message.add_to(history, registry)
-        use, prompts = self._tool_use(registry.available), self.add_generation_prompt is not False
-        options = self.template_options()
-        return Conversation(history.messages(), use, registry.listed, options, prompts, self.continue_final_message)
+        tool_use = self._tool_use(registry.available)
+        return Conversation(
+            messages=history.messages(),
+            tool_use=tool_use,
+            listed_tools=registry.listed,
+            template_options=self.template_options(),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+        )
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
-        generation = self.chat_generation(
-            self.conversation(), self.response_format.constraint("response_format"), model, max_model_len
-        )
-        custom_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}
-        return ChatReply(self, generation, model, self.logprobs, custom_names)
+        conversation = self.conversation()
+        constraint = self.response_format.constraint("response_format")
+        generation = self.chat_generation(conversation, constraint, model, max_model_len)
+        custom_tool_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}
+        return ChatReply(self, generation, model, self.logprobs, custom_tool_names)
 
     def _tool_use(self, tools: list[Tool]) -> ToolUse:
         choice, is_parallel = self.tool_choice, self.parallel_tool_calls
         if choice.type == "function" or choice.type == "custom":
-            return ToolUse(tools, "required", choice.allowed, is_parallel=False)
+            return ToolUse(tools, "required", choice.allowed_names, is_parallel=False)
         if choice.type == "allowed_tools":
             assert choice.allowed_tools
-            return ToolUse(tools, choice.allowed_tools.mode, choice.allowed, is_parallel)
-        return ToolUse(tools, choice.type, None, is_parallel)
+            return ToolUse(tools, choice.allowed_tools.mode, choice.allowed_names, is_parallel)
+        return ToolUse(tools, choice.type, is_parallel=is_parallel)

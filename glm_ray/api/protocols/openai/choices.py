@@ -3,18 +3,18 @@
 import msgspec
 from pydantic import Field
 
-from glm_ray.api.chat.tools import Json
-from glm_ray.api.generation import Generation, Piece, prompt_scores
+from glm_ray.api.generation import Generation, Piece, PromptScore, prompt_scores
+from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_N
 from glm_ray.api.protocols.fields import ApiModel
-from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.reply import Reply, error_body, event
 from glm_ray.api.protocols.request import ApiRequest
+from glm_ray.api.protocols.structured_outputs import ResponseFormat
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _DONE = b"data: [DONE]\n\n"
 
 TopLogprobs = list[tuple[int, float]]  # token ids and their log-probabilities
@@ -24,7 +24,7 @@ def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-def packed(entry: Json) -> msgspec.Raw:
+def pre_encoded(entry: Json) -> msgspec.Raw:
     """One object for each token: writing or freeing millions of small ones in one call would hold up all streams."""
     return msgspec.Raw(msgspec.json.encode(entry))
 
@@ -55,76 +55,83 @@ class ChoicesReply(Reply):
         super().__init__(generation, model)
         self.repeats_prompt = generation.choices[0].prompt_logprobs is not None
         self.reports_tokens = api_request.return_token_ids
-        # Not `asked` itself, which holds the whole parsed body.
-        self._returns_ids, self._spells_ids = api_request.return_token_ids, api_request.return_tokens_as_token_ids
+        # The request itself is not kept, since it holds the whole parsed body.
+        self._returns_token_ids = api_request.return_token_ids
+        self._returns_tokens_as_ids = api_request.return_tokens_as_token_ids
         self._prompt_logprobs = api_request.prompt_logprobs
-        self._has_usage = api_request.stream_options.include_usage
-        self._has_continuous_usage = api_request.stream_options.continuous_usage_stats
+        self._includes_usage = api_request.stream_options.include_usage
+        self._includes_continuous_usage = api_request.stream_options.continuous_usage_stats
         self._header = {"id": generation.id, "created": self.created, "model": model.name}
 
     def choice(self, index: int, piece: Piece, body: Json) -> Json:
-        """Of a whole reply. What chat says of the prompt goes into `body`."""
+        """An entry of a whole reply's `choices`. Chat puts its fields about the prompt into `body`."""
         raise NotImplementedError
 
     def chunk_choices(self, index: int, piece: Piece, body: Json) -> list[Json]:
+        """The choice of each chunk that the piece is sent in."""
         raise NotImplementedError
 
     def whole(self, choices: list[Piece]) -> Json:
         body = self._header | {"object": self.object_type}
         for index, piece in enumerate(choices):
-            self.note(index, piece)
+            self.record_usage(index, piece)
         entries = [self.choice(index, piece, body) for index, piece in enumerate(choices)]
-        return body | {"choices": entries, "usage": self.usage_entry()}
+        return body | {"choices": entries, "usage": self.usage_fields()}
 
     def events(self, index: int, piece: Piece) -> bytes:
-        self.note(index, piece)
+        self.record_usage(index, piece)
         body = self._header | {"object": self.chunk_object_type}
-        if self._has_usage:
-            body["usage"] = self.usage_entry() if self._has_continuous_usage else None
+        if self._includes_usage:
+            body["usage"] = self.usage_fields() if self._includes_continuous_usage else None
         return b"".join([event(body | {"choices": [choice]}) for choice in self.chunk_choices(index, piece, body)])
 
-    def waiting(self) -> bytes:
+    def keep_alive_event(self) -> bytes:
         return b": keep-alive\n\n"
 
-    def ending(self) -> bytes:
-        if not self._has_usage:
+    def final_events(self) -> bytes:
+        if not self._includes_usage:
             return _DONE
         return (
-            event(self._header | {"object": self.chunk_object_type, "choices": [], "usage": self.usage_entry()}) + _DONE
+            event(self._header | {"object": self.chunk_object_type, "choices": [], "usage": self.usage_fields()})
+            + _DONE
         )
 
-    def failure(self, error: RequestError) -> bytes:
+    def error_events(self, error: RequestError) -> bytes:
         return event(error_body(error)) + _DONE
 
-    def usage_entry(self) -> Json:
+    def usage_fields(self) -> Json:
         usage = self.usage()
-        return {
+        fields: Json = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.output_tokens,
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        } | ({"estimated_joules": round(usage.joules, 3)} if usage.joules else {})
+        }
+        if usage.joules:
+            fields["estimated_joules"] = round(usage.joules, 3)
+        return fields
 
     def token_text(self, token_id: int) -> str:
-        if self._spells_ids:
+        if self._returns_tokens_as_ids:
             return f"token_id:{token_id}"
         return self.model.tokenizer.token_bytes(token_id).decode(errors="replace")
 
-    def add_extras(self, index: int, piece: Piece, choice: Json, holder_of_prompt: Json) -> None:
-        """vLLM's fields."""
-        request, count = self.generation.choices[index], self._prompt_logprobs
-        if self._returns_ids:
+    def add_vllm_fields(self, index: int, piece: Piece, choice: Json, holder_of_prompt: Json) -> None:
+        """Token ids and the prompt's log-probabilities. What is about the prompt goes into `holder_of_prompt`."""
+        request = self.generation.choices[index]
+        if self._returns_token_ids:
             choice["token_ids"] = [token.token_id for token in piece.tokens]
             if piece.is_first:
                 holder_of_prompt["prompt_token_ids"] = request.prompt
-        if count is not None and piece.is_first and "prompt_logprobs" not in holder_of_prompt:
-            scores = prompt_scores(request, piece.tokens[0], count)
-            holder_of_prompt["prompt_logprobs"] = [None, *(self._ranked(*each) for each in scores)]
+        if self._prompt_logprobs is not None and piece.is_first and "prompt_logprobs" not in holder_of_prompt:
+            scores = prompt_scores(request, piece.tokens[0], self._prompt_logprobs)
+            holder_of_prompt["prompt_logprobs"] = [None, *map(self._prompt_logprobs_entry, scores)]
 
-    def _ranked(self, token_id: int, logprob: float, rank: int, top: TopLogprobs) -> msgspec.Raw:
-        entries = [(token_id, logprob, rank), *((*each, place) for place, each in enumerate(top, 1))]
-        by_id = {
-            str(own_id): {"logprob": finite(value), "rank": place, "decoded_token": self.token_text(own_id)}
-            for own_id, value, place in entries
-        }
-        return packed(by_id)
+    def _prompt_logprobs_entry(self, score: PromptScore) -> msgspec.Raw:
+        by_token_id = {str(score.token_id): self._ranked_logprob(score.token_id, score.logprob, score.rank)}
+        for rank, (token_id, logprob) in enumerate(score.top_logprobs, 1):
+            by_token_id[str(token_id)] = self._ranked_logprob(token_id, logprob, rank)
+        return pre_encoded(by_token_id)
+
+    def _ranked_logprob(self, token_id: int, logprob: float, rank: int) -> Json:
+        return {"logprob": finite(logprob), "rank": rank, "decoded_token": self.token_text(token_id)}

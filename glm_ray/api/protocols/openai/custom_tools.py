@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from glm_ray.api.chat.tools import Json, Tool
-from glm_ray.api.json_text import as_object
+from glm_ray.api.chat.arguments import ArgumentsReader
+from glm_ray.api.chat.tools import Tool
+from glm_ray.api.json_text import Json
 
 _KEY = "input"
 
@@ -21,6 +22,6 @@ def custom_arguments(text: Any) -> Json:
 
 
 def custom_input(arguments: str) -> str:
-    """What the model wrote under another key is still not lost."""
-    text = as_object(arguments).get(_KEY)
+    """If the model wrote it under another key, the client gets all of the arguments, so that nothing is lost."""
+    text = ArgumentsReader().read(arguments).get(_KEY)
     return text if isinstance(text, str) else arguments

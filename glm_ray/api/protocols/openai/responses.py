@@ -8,54 +8,56 @@ from pydantic import Field, field_validator
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.history import History
 from glm_ray.api.chat.tool_registry import ToolRegistry
-from glm_ray.api.chat.tools import Json, Tool, ToolUse
+from glm_ray.api.chat.tools import Tool, ToolUse
+from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_ECHOED_BYTES, MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.chat_request import ChatLikeRequest
 from glm_ray.api.protocols.content_parts import system_text
 from glm_ray.api.protocols.fields import STRING_OR_OBJECT, ApiModel, FailFastList
-from glm_ray.api.protocols.formats import ResponseFormat
 from glm_ray.api.protocols.openai.responses_input import InputReader
 from glm_ray.api.protocols.openai.responses_reply import ResponsesReply
-from glm_ray.api.protocols.openai.responses_tools import SEARCH, ToolEntry, ToolNames
+from glm_ray.api.protocols.openai.responses_tools import TOOL_SEARCH, ToolEntry, ToolNames
+from glm_ray.api.protocols.structured_outputs import ResponseFormat
 from glm_ray.api.protocols.unsupported import Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 
 _STATELESS = "this server keeps no responses, so send the whole conversation as input"
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-_CHOICES = ("auto", "none", "required", "function", "custom", "allowed_tools")
+_ECHOED_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+_TOOL_CHOICE_TYPES = ("auto", "none", "required", "function", "custom", "allowed_tools")
 
 
-class _Named(ApiModel):
+class _NamedTool(ApiModel):
     type: str = "function"
     name: str = ""
     namespace: str | None = None
 
-    def named(self, names: ToolNames) -> list[str]:
+    def tool_names(self, names: ToolNames) -> list[str]:
         if self.type == "namespace":
-            return names.within(self.name)
-        if self.type == SEARCH:
-            return [SEARCH] if SEARCH in names.callees else []
-        return [names.of(self.namespace, self.name)] if self.name else []
+            return names.in_namespace(self.name)
+        if self.type == TOOL_SEARCH:
+            return [TOOL_SEARCH] if TOOL_SEARCH in names.client_tools else []
+        return [names.name_in_prompt(self.namespace, self.name)] if self.name else []
 
 
-class _ToolChoice(_Named):
+class _ToolChoice(_NamedTool):
     type: str
     mode: Literal["auto", "required"] = "auto"
-    tools: FailFastList[_Named] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[_NamedTool] = Field(default=[], max_length=MAX_TOOLS)
 
     @field_validator("type")
     @classmethod
     def _is_no_hosted_tool(cls, kind: str) -> str:
-        if kind not in _CHOICES:
-            raise ValueError(f"{kind[:64]} can't be chosen here: use one of {', '.join(_CHOICES)}")
+        if kind not in _TOOL_CHOICE_TYPES:
+            raise ValueError(f"{kind[:64]} can't be chosen here: use one of {', '.join(_TOOL_CHOICE_TYPES)}")
         return kind
 
-    def allowed(self, names: ToolNames) -> list[str] | None:
+    def allowed_names(self, names: ToolNames) -> list[str] | None:
         if self.type == "allowed_tools":
-            distinct = {(each.type, each.namespace, each.name): each for each in self.tools}
-            return [name for each in distinct.values() for name in each.named(names)]
-        return [names.of(self.namespace, self.name)] if self.type in ("function", "custom") else None
+            # Each counts once, since a namespace may stand for a thousand names.
+            distinct = {(tool.type, tool.namespace, tool.name): tool for tool in self.tools}
+            return [name for tool in distinct.values() for name in tool.tool_names(names)]
+        return [names.name_in_prompt(self.namespace, self.name)] if self.type in ("function", "custom") else None
 
 
 class _CacheOptions(ApiModel):
@@ -123,21 +125,24 @@ class ResponsesRequest(ChatLikeRequest):
 
     def reply(self, model: ServedModel, max_model_len: int) -> ResponsesReply:
         history, names = History("input"), ToolNames(self.tools)
-        reader = InputReader(history, registry := self._registry(names), names)
+        registry = self._registry(names)
+        reader = InputReader(history, registry, names)
         if self.instructions:
-            history.system(system_text(self.instructions))
+            history.add_system(system_text(self.instructions))
         for item in self.input:
             reader.read(item)
-        options = self.template_options(reader.effort)
-        use = self._tool_use(registry.available, names)
-        conversation = Conversation(history.messages(), use, registry.listed, options)
-        shape = (reader.format or self.text.format).constraint("text")
-        generation = self.chat_generation(conversation, shape, model, max_model_len)
-        return ResponsesReply(generation, model, names.callees, self._echoed(), self.prompt_cache_options.prewarm)
+        tool_use = self._tool_use(registry.available, names)
+        conversation = Conversation(history.messages(), tool_use, registry.listed, self.template_options(reader.effort))
+        constraint = (reader.format or self.text.format).constraint("text")
+        generation = self.chat_generation(conversation, constraint, model, max_model_len)
+        return ResponsesReply(
+            generation, model, names.client_tools, self._echoed_fields(), self.prompt_cache_options.prewarm
+        )
 
-    def _echoed(self) -> Json:
+    def _echoed_fields(self) -> Json:
+        """Those that the reply repeats. They are encoded once, since a stream has them in several events."""
         choice = self.tool_choice.model_dump(exclude_unset=True)
-        echoed = self.model_dump(include=_ECHOED) | {
+        echoed = self.model_dump(include=_ECHOED_FIELDS) | {
             "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
             "tool_choice": choice if len(choice) > 1 else self.tool_choice.type,
             "text": {"format": self.text.format.model_dump(exclude_unset=True)},
@@ -150,19 +155,15 @@ class ResponsesRequest(ChatLikeRequest):
         return encoded
 
     def _registry(self, names: ToolNames) -> ToolRegistry:
-        offered = [tool for entry in self.tools for tool in names.offer(entry)]
-        has_hosted_search = any(entry.type == SEARCH and not entry.is_offered for entry in self.tools)
-        return ToolRegistry(offered, self.tool_choice.allowed(names), has_hosted_search)
+        offered = [tool for entry in self.tools for tool in names.register(entry)]
+        has_hosted_search = any(entry.type == TOOL_SEARCH and not entry.is_offered for entry in self.tools)
+        return ToolRegistry(offered, self.tool_choice.allowed_names(names), has_hosted_search)
 
     def _tool_use(self, tools: list[Tool], names: ToolNames) -> ToolUse:
         choice = self.tool_choice
         if choice.type in ("function", "custom"):
-            return ToolUse(tools, "required", choice.allowed(names), is_parallel=False)
+            return ToolUse(tools, "required", choice.allowed_names(names), is_parallel=False)
         if choice.type == "none":
             return ToolUse(tools, "none")
-        return ToolUse(
-            tools,
-            "required" if choice.type == "required" else choice.mode,
-            choice.allowed(names),
-            self.parallel_tool_calls,
-        )
+        mode = "required" if choice.type == "required" else choice.mode
+        return ToolUse(tools, mode, choice.allowed_names(names), self.parallel_tool_calls)
