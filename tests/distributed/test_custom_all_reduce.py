@@ -113,7 +113,7 @@ def faulty(group, folder):
 def ranks(request, tmp_path_factory):
     folder, size = tmp_path_factory.mktemp("peers"), request.param
     options = {"cwd": ROOT, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}}
-    command = [sys.executable, "-m", "tests.models.test_custom_all_reduce", str(folder), str(size)]
+    command = [sys.executable, "-m", "tests.distributed.test_custom_all_reduce", str(folder), str(size)]
     processes = [subprocess.Popen([*command, str(rank)], **options) for rank in range(size)]
     try:
         assert [process.wait(400) for process in processes] == [0] * size
