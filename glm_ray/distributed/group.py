@@ -1,34 +1,20 @@
-"""Tensor parallelism: each rank's share of a dimension, and the collectives that join the results."""
+"""A process group: one rank's place in it, and the collectives between its members."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from glm_ray.config.parallel import GroupName, ParallelLayout
+from glm_ray.distributed.sharding import HeadShares, Share, split, split_heads
 from glm_ray.kernels.interface import AllReduceBuffers
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
-_TRIAL_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
-
-
-class Share(NamedTuple):
-    """Indexes [start, stop) of a dimension, followed by zeros up to `size`. Zero padding is exact."""
-
-    start: int
-    stop: int
-    size: int
-
-    def times(self, width: int) -> "Share":
-        return Share(self.start * width, self.stop * width, self.size * width)
-
-
-def _share(index: int, parts: int, total: int, alignment: int = 1) -> Share:
-    size = -(-total // (parts * alignment)) * alignment
-    return Share(min(index * size, total), min((index + 1) * size, total), size)
+_LINK_CHECK_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
 
 
 def _wait(requests: list[Any]) -> None:
@@ -40,28 +26,29 @@ def _wait(requests: list[Any]) -> None:
 class Group:
     """Until `join`, collectives do nothing, so that a rank can load and compile at its own pace."""
 
-    rank: int = 0
+    rank: int = 0  # within the group
     size: int = 1
     joined: bool = False
-    all_reduce_buffers: AllReduceBuffers | None = None
-    pace: Callable[[], None] | None = None  # during start-up, so that a power budget can pause a step between layers
+    all_reduce_buffers: AllReduceBuffers | None = None  # of the custom all-reduce, if it is in use
+    # Called before each all-reduce during start-up, so that a power budget can pause a step between layers.
+    pace: Callable[[], None] | None = None
+
+    @classmethod
+    def from_layout(cls, layout: ParallelLayout, name: GroupName, world_rank: int) -> Self:
+        members = layout.groups_of(world_rank)[name]
+        return cls(members.index(world_rank), len(members))
 
     def share(self, total: int, alignment: int = 1) -> Share:
-        return _share(self.rank, self.size, total, alignment)
+        return split(self.rank, self.size, total, alignment)
 
-    def share_heads(self, query: int, key_value: int) -> tuple[Share, Share]:
-        """With fewer key-value heads than ranks, ranks repeat a head and divide its queries."""
-        repeats = max(1, self.size // key_value)
-        per_key_value = query // key_value
-        own = _share(self.rank // repeats, self.size // repeats, key_value)
-        if repeats == 1 or own.start == own.stop:
-            return own.times(-(-per_key_value // repeats)), own
-        within = _share(self.rank % repeats, repeats, per_key_value)
-        first = own.start * per_key_value
-        return Share(first + within.start, first + within.stop, within.size), own
+    def share_heads(self, query_heads: int, kv_heads: int) -> HeadShares:
+        return split_heads(self.rank, self.size, query_heads, kv_heads)
 
     def connect(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
-        """All ranks are on one host, so they meet through a file and open no rendezvous port."""
+        """Start torch's default process group, which the collectives use, and check it with one all-reduce.
+
+        All ranks are on one host, so they meet through a file and open no rendezvous port.
+        """
         if self.size == 1:
             return
         dist.init_process_group(
@@ -72,23 +59,21 @@ class Group:
             timeout=timedelta(seconds=timeout_s),
             device_id=device if device.type == "cuda" else None,
         )
-        ones = torch.ones(_TRIAL_ELEMENTS, device=device)
+        ones = torch.ones(_LINK_CHECK_ELEMENTS, device=device)
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
             raise ConnectionError("an all-reduce gave a wrong sum")
 
     def join(self) -> None:
-        """After `connect`."""
+        """From now on the collectives are real. Call it after `connect`."""
         self.joined = self.size > 1
 
     def all_reduce_buffers_for(self, x: Tensor) -> AllReduceBuffers | None:
-        """None if `x` is for `all_reduce`."""
-        return (
-            self.all_reduce_buffers
-            if self.all_reduce_buffers and len(x) <= len(self.all_reduce_buffers.parts[0])
-            else None
-        )
+        """The buffers of the custom all-reduce. None if it is off or `x` has too many tokens: use `all_reduce`."""
+        buffers = self.all_reduce_buffers
+        return buffers if buffers and len(x) <= len(buffers.parts[0]) else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over all ranks. `x` may be overwritten."""
         if self.pace:
             self.pace()
         if not self.joined:
@@ -96,7 +81,10 @@ class Group:
         if x.is_cuda:
             dist.all_reduce(x)
             return x
-        # gloo's own ring wakes each process again and again: with four ranks on two cores it took 5.5 ms, this 0.7.
+        return self._all_reduce_through_rank_0(x)
+
+    def _all_reduce_through_rank_0(self, x: Tensor) -> Tensor:
+        """gloo's ring wakes each process many times. With four ranks on two cores it takes 5.5 ms, and this 0.7."""
         if self.rank > 0:
             dist.send(x, 0)
             dist.recv(x, 0)
@@ -120,7 +108,7 @@ class Group:
             _all_gather(x, x.chunk(self.size)[self.rank].clone())
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's value."""
+        """Overwrite `x` with rank 0's."""
         if self.joined:
             dist.broadcast(x, src=0)
         return x
