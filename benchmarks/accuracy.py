@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.forcing import generate_forced
 from benchmarks.recast import demo_source, recast
-from glm_ray.config.model_config import Quantisation
+from glm_ray.config.model_quantization import Quantisation
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
@@ -109,9 +109,8 @@ def start(folder: Path, kv_cache_dtype: str) -> Worker:
     """A chunk is a window and a half, so that some windows go on from cached keys."""
     settings = {"model": str(folder), "device": "cuda", "dtype": "bfloat16", "kv_cache_dtype": kv_cache_dtype}
     sizes = {"max_prefill_tokens": WINDOW_TOKENS * 3 // 2, "max_num_seqs": 16, "max_total_tokens": 24576}
-    return local_worker(
-        Settings.parse(settings | sizes | {"mode": "colocated", "prefix_cache": False, "shards_per_gpu": 8})
-    )
+    replica = {"mode": "colocated", "tensor_parallel_size": 1, "prefix_cache": False, "shards_per_gpu": 8}
+    return local_worker(Settings.parse(settings | sizes | replica))
 
 
 def main() -> None:

@@ -32,8 +32,8 @@ def generate_forced(
         launched = launch(msgspec.structs.replace(step, processes_logits=True))
         launched.resample(
             [
-                Adjustment(row, None, None, 1.0, np.array([token_id], np.int32), _OVERWHELMING_BIAS)
-                for row, token_id in enumerate(next_ids)
+                Adjustment(index, None, None, 1.0, np.array([token_id], np.int32), _OVERWHELMING_BIAS)
+                for index, token_id in enumerate(next_ids)
             ]
         )
         return launched
@@ -44,5 +44,5 @@ def generate_forced(
     ]
     generated = list(Engine(scheduler, forcing_launch).generate(requests).values())
     if [[token.token_id for token in tokens] for tokens in generated] != list(outputs):
-        raise RuntimeError("the engine did not follow the forced tokens")
+        raise RuntimeError("the engine did not produce the forced tokens")
     return generated

@@ -37,11 +37,11 @@ _TOLERANCE = 0.03
 
 class Flood(NamedTuple):
     items: dict[str, int]
-    torch_bytes: int
-    returned_bytes: int
+    torch_bytes: int  # that torch holds at the end
+    returned_bytes: int  # that torch held at its peak, and has given back
     grown_bytes: int  # that torch took from the GPU after the preflight
     leaked_bytes: int
-    fullest: float
+    fullest: float  # the largest share of the pool that was in use
     preemptions: int
     compilations: int
 
@@ -57,9 +57,13 @@ def worst_requests(limits: Limits, vocab_size: int) -> list[Request]:
     for _ in range(limits.max_num_seqs + 8):
         prompts.append((choose.choices(range(vocab_size), k=choose.randint(1 + mean // 2, mean * 3 // 2)), output))
     return [
-        Request(str(index), prompt, max_tokens, Sampling(index % 2, 0.9, index % 3 * 7, 0, index, MAX_TOP_LOGPROBS))
+        Request(str(index), prompt, max_tokens, _varied_sampling(index))
         for index, (prompt, max_tokens) in enumerate(prompts)
     ]
+
+
+def _varied_sampling(index: int) -> Sampling:
+    return Sampling(temperature=index % 2, top_p=0.9, top_k=index % 3 * 7, seed=index, top_logprobs=MAX_TOP_LOGPROBS)
 
 
 def flood(worker: "Worker") -> Flood:
@@ -77,14 +81,21 @@ def flood(worker: "Worker") -> Flood:
         engine.add(request)
     fullest, owed_tokens = 0, sum(request.max_tokens for request in requests[1:])
     while (tokens := engine.step()) is not None:
-        fullest, owed_tokens = max(fullest, scheduler.pool.in_use), owed_tokens - len(tokens)
-    if owed_tokens or scheduler.live or scheduler.pool.in_use:
-        raise RuntimeError(f"{owed_tokens} tokens never came, and {scheduler.pool.in_use} pages are still in use")
-    now = torch.cuda.memory_reserved()
+        fullest, owed_tokens = max(fullest, scheduler.kv_cache.pool.in_use), owed_tokens - len(tokens)
+    if owed_tokens or scheduler.live or scheduler.kv_cache.pool.in_use:
+        raise RuntimeError(
+            f"{owed_tokens} tokens never came, and {scheduler.kv_cache.pool.in_use} pages are still in use"
+        )
+    reserved_after = torch.cuda.memory_reserved()
     return Flood(
-        *(worker.memory_plan.items, now, torch.cuda.max_memory_reserved() - now, now - reserved),
-        *(torch.cuda.memory_allocated() - allocated, fullest / limits.num_pages),
-        *(scheduler.preemptions, len(compilations)),
+        items=worker.memory_plan.items,
+        torch_bytes=reserved_after,
+        returned_bytes=torch.cuda.max_memory_reserved() - reserved_after,
+        grown_bytes=reserved_after - reserved,
+        leaked_bytes=torch.cuda.memory_allocated() - allocated,
+        fullest=fullest / limits.num_pages,
+        preemptions=scheduler.preemptions,
+        compilations=len(compilations),
     )
 
 
@@ -95,7 +106,7 @@ def _run(model: str, budget_gib: float | None, parent: Connection) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"model": str(write_config(model, Path(scratch))), "mode": "colocated", "load_format": "dummy"}
-        sizes: dict[str, float] = {"max_model_len": _MAX_MODEL_LEN}
+        sizes: dict[str, float] = {"max_model_len": _MAX_MODEL_LEN, "tensor_parallel_size": 1}
         if budget_gib:
             sizes |= {"shards_per_gpu": 2, "gpu_memory_fraction": 2 * budget_gib * GIB / torch.cuda.mem_get_info()[1]}
         worker = local_worker(Settings.parse(settings | sizes | {"device": "cuda", "dtype": "bfloat16"}))
@@ -106,10 +117,10 @@ def _run(model: str, budget_gib: float | None, parent: Connection) -> None:
     parent.recv()
 
 
-def _steady_used_bytes(most_bytes: float = math.inf) -> int:
+def _steady_used_bytes(expected_bytes: float = math.inf) -> int:
     """A dead process's memory comes back some time after it has ended."""
     gpu, readings = pynvml.nvmlDeviceGetHandleByIndex(0), list[int]()
-    while len(readings) < 5 or len(set(readings[-5:])) > 1 or (readings[-1] > most_bytes and len(readings) < 100):
+    while len(readings) < 5 or len(set(readings[-5:])) > 1 or (readings[-1] > expected_bytes and len(readings) < 100):
         readings.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
         time.sleep(0.1)
     return readings[-1]
@@ -141,11 +152,13 @@ def measure(budgets: dict[str, float | None]) -> bool:
     for model, result in floods.items():
         children[model][0].kill()
         children[model][0].join()
-        held_bytes = used_bytes - (used_bytes := _steady_used_bytes(used_bytes - result.torch_bytes))
+        before_bytes, used_bytes = used_bytes, _steady_used_bytes(used_bytes - result.torch_bytes)
+        held_bytes = before_bytes - used_bytes
         planned_bytes, peak_bytes = sum(result.items.values()), held_bytes + result.returned_bytes
         error = planned_bytes / peak_bytes - 1
         cells = [model, f"{planned_bytes / GIB:.2f}", f"{peak_bytes / GIB:.2f}", f"{error:+.1%}"]
-        cells += [f"{size / MIB:.0f}" for size in (held_bytes - result.torch_bytes, *result[3:5])]
+        sizes_bytes = held_bytes - result.torch_bytes, result.grown_bytes, result.leaked_bytes
+        cells += [f"{size_bytes / MIB:.0f}" for size_bytes in sizes_bytes]
         cells += [f"{result.fullest:.1%}", str(result.preemptions), str(result.compilations)]
         print(f"| {' | '.join(cells)} |", flush=True)
         passed &= abs(error) <= _TOLERANCE and result.leaked_bytes < MIB and not result.compilations
@@ -156,5 +169,5 @@ def measure(budgets: dict[str, float | None]) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL[:GIB]", help=", ".join(SLICES))
-    asked = [each.partition(":") for each in parser.parse_args().models]
-    sys.exit(not measure({model: float(gib) if gib else None for model, _, gib in asked}))
+    models = [argument.partition(":") for argument in parser.parse_args().models]
+    sys.exit(not measure({model: float(gib) if gib else None for model, _, gib in models}))

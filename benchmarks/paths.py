@@ -51,7 +51,7 @@ class StableDummy(Dummy):
 
 
 def _sharing_experts(sets: int) -> type[MixtureOfExperts]:
-    """Layers take turns with so many sets of experts. Each keeps its own router."""
+    """Layers share so many sets of experts, in rotation. Each keeps its own router."""
     # Holding the context keeps its id from being reused.
     loaded: dict[tuple[int, int], tuple[Weight, Weight, BuildContext]] = {}
 
@@ -156,20 +156,21 @@ def print_comparison(worker: Worker, plants_faults: bool) -> None:
             results["reference"]["cold, with last bits flipped"] = paths.cold()
 
     expected = results["reference"]["cold"]
-    runner_up, best = np.sort(expected[0])[-2:]
+    second, best = np.sort(expected[0])[-2:]
     print(f"Log-probabilities have a standard deviation of {expected.std():.2f}.")
-    print(f"The reference's first token leads by {best - runner_up:.3f}. Errors are means over the vocabulary.\n")
+    print(f"The reference's first token is ahead by {best - second:.3f}. Errors are means over the vocabulary.\n")
     print("| Kernels | Path | First token | Error from the reference, cold | Over the next tokens | From own cold |")
     print("|---|---|---|---|---|---|")
     for kernels, by_path in results.items():
         for path, logprobs in by_path.items():
-            errors, own_error = abs(logprobs - expected).mean(1), abs(logprobs - by_path["cold"])[0].mean()
-            figures = f"{errors[0]:.3f} | {errors[1:].mean():.3f} | {own_error:.3f}"
+            errors, cold_error = abs(logprobs - expected).mean(1), abs(logprobs - by_path["cold"])[0].mean()
+            figures = f"{errors[0]:.3f} | {errors[1:].mean():.3f} | {cold_error:.3f}"
             print(f"| {kernels} | {path} | {logprobs[0].argmax()} | {figures} |")
 
 
 def start(config: dict[str, Any], is_stable: bool, expert_sets: int, device: str) -> Worker:
-    settings = {"device": device, "dtype": "bfloat16", "load_format": "dummy", "mode": "colocated"}
+    settings: dict[str, Any] = {"device": device, "dtype": "bfloat16", "load_format": "dummy", "mode": "colocated"}
+    settings |= {"tensor_parallel_size": 1}
     sizes = {"max_prefill_tokens": _CHUNK_TOKENS, "max_num_seqs": 4, "max_total_tokens": 8192, "page_size": 64}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -44,8 +44,8 @@ class SchedulerOutput(Tagged):
     A sequence "feeds back" if its input is the token that its slot sampled last, which is still on the device.
     """
 
-    starts: list[tuple[int, Sampling]]
-    new_pages: list[tuple[int, int, list[int]]]
+    starts: list[SlotStart]
+    new_pages: list[NewPages]
     slots: list[int]  # this and the next two have one entry for each sequence
     query_lens: list[int]  # tokens that the step computes
     lengths: list[int]  # tokens in the cache after the step
@@ -53,8 +53,8 @@ class SchedulerOutput(Tagged):
     token_ids: list[int]  # of all the chunks, one after another
     top_logprobs: int  # the largest number that any sequence wants
     # These two are only for a model with recurrent state.
-    restores: list[tuple[int, int | None]] = msgspec.field(default_factory=list)
-    saves: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
+    restores: list[StateRestore] = msgspec.field(default_factory=list)
+    saves: list[StateSave] = msgspec.field(default_factory=list)
     processes_logits: bool = False  # rank 0 will sample some tokens again, from logits that it has changed
     # For prompt log-probabilities: which of the step's tokens score the prompt token after them, and those tokens.
     scored_indices: list[int] = msgspec.field(default_factory=list)

@@ -2,19 +2,27 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Role, Settings
+from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 
 MIB, GIB = 2**20, 2**30
 MIN_CHUNK_TOKENS, MAX_CHUNK_TOKENS = 256, 16384  # of a chunk on a GPU, on `auto`
 MAX_GRAPHED_CHUNK_TOKENS = 2048  # longer chunks keep the GPU busy while their kernels are launched
 MAX_VERIFIED_TOKENS = 512  # of a step with drafts
-_REPLAY_ROWS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
-_MIN_BLOCKS = 16
-_MIN_TOKENS = 1024
+_REPLAY_CHUNK_TOKENS = 2048  # a decode replica that gets its prompts from prefill computes chunks only to replay
+
+# Bounds of `auto`.
+_MIN_SLOTS, _MAX_SLOTS = 16, 1024
+_MIN_POOL_TOKENS = 1024
+# On CPU it is small, so that two cores stay responsive.
+_CPU_CHUNK_TOKENS, _CPU_SLOTS, _CPU_POOL_TOKENS = 512, 32, 16384
+_CPU_CACHE_BYTES = 4 * GIB  # of all ranks together
 
 # Allowances for what lies outside torch's tensors.
 RUNTIME_BYTES = GIB  # CUDA's context and code, cuBLAS's workspaces, and gaps between the weights
@@ -30,10 +38,10 @@ class Scratch:
     token_bytes: int = 0
     sequence_bytes: int = 0
     logits_bytes: int = 0  # the part of `sequence_bytes` that outlasts the step
-    extras_bytes: int = 0  # for prompt log-probabilities and steering, which no graph holds
+    extras_bytes: int = 0  # for prompt log-probabilities and logits processors, which no graph holds
 
-    def peak_bytes(self, rows: int, sequences: int) -> int:
-        return self.fixed_bytes + rows * self.token_bytes + sequences * self.sequence_bytes
+    def peak_bytes(self, num_tokens: int, num_seqs: int) -> int:
+        return self.fixed_bytes + num_tokens * self.token_bytes + num_seqs * self.sequence_bytes
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Memory:
-    """A whole GPU's, or on CPU a host's."""
+    """The memory of a whole GPU, or on CPU of the host."""
 
     total_bytes: int
     unplanned_bytes: int = 0  # found in use: by other processes, or because an allowance was too small
@@ -62,11 +70,13 @@ class Memory:
         return cls(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
     def share_bytes(self, settings: Settings) -> int:
-        on_gpu = settings.device == "cuda"
-        return self.total_bytes // (settings.shards_per_gpu if on_gpu else settings.tensor_parallel_size)
+        """One shard's part of it. On CPU, the ranks of a replica divide the host."""
+        num_shards = settings.shards_per_gpu if settings.device == "cuda" else _world_size(settings)
+        return self.total_bytes // num_shards
 
     def budget_bytes(self, settings: Settings) -> int:
-        return int(self.share_bytes(settings) * (settings.gpu_memory_fraction if settings.device == "cuda" else 1))
+        fraction = settings.gpu_memory_fraction if settings.device == "cuda" else 1
+        return int(self.share_bytes(settings) * fraction)
 
 
 @dataclass(frozen=True)
@@ -88,20 +98,20 @@ def page_size(settings: Settings) -> int:
     return settings.page_size or (64 if settings.device == "cuda" else 16)
 
 
-def max_speculating_seqs(slots: int, drafts: int) -> int:
-    """In a step with so many drafts."""
-    return min(slots, MAX_VERIFIED_TOKENS // (1 + drafts)) if drafts else slots
+def max_speculating_seqs(num_slots: int, num_drafts: int) -> int:
+    """The most sequences in a speculative step that has so many drafts for each."""
+    return min(num_slots, MAX_VERIFIED_TOKENS // (1 + num_drafts)) if num_drafts else num_slots
 
 
-def most_samples(settings: Settings, role: Role, slots: int) -> int:
-    """Rows of one step that get logits. For scratch, each counts as a sequence."""
-    drafts = settings.speculative_tokens * (role == "decode")
-    return max(slots, min(MAX_VERIFIED_TOKENS, slots * (1 + drafts)))
+def max_samples(settings: Settings, role: Role, num_slots: int) -> int:
+    """The most tokens of one step that get logits. For scratch, each counts as a sequence."""
+    num_drafts = settings.speculative_tokens if role == "decode" else 0
+    return max(num_slots, min(MAX_VERIFIED_TOKENS, num_slots * (1 + num_drafts)))
 
 
-def arena_bytes(scratch: Scratch, rows: int, sequences: int) -> int:
+def arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
     """The one block that all of a step's tensors are cut from. A quarter is added for the gaps between them."""
-    return scratch.peak_bytes(rows + sequences, sequences) * 5 // 4 + scratch.extras_bytes
+    return scratch.peak_bytes(chunk_tokens + num_samples, num_samples) * 5 // 4 + scratch.extras_bytes
 
 
 def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
@@ -110,117 +120,162 @@ def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
 
 
 def smallest(limits: list[Limits]) -> Limits:
-    """What every rank can hold."""
-    return Limits(*map(min, zip(*map(msgspec.structs.astuple, limits), strict=True)))
+    """What every rank can hold: the minimum of each size."""
+    by_rank = [msgspec.structs.astuple(rank_limits) for rank_limits in limits]
+    return Limits(*(min(sizes) for sizes in zip(*by_rank, strict=True)))
 
 
 def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memory) -> MemoryPlan:
-    """On `auto`, rows and slots are halved, the dearer first, until each takes at most a quarter and all fits.
+    """If nothing fits, this is the smallest plan that the settings allow.
 
-    If nothing fits, this is the smallest plan that the settings allow.
+    On `auto` the chunk and the slots start at their largest. Whichever needs more scratch is halved, until the plan
+    fits and neither takes more than a quarter of what the weights leave.
     """
     planner = _Planner(settings, role, footprint, memory)
-    if settings.device != "cuda":  # small, so that two cores stay responsive
-        return planner.plan(settings.max_prefill_tokens or 512, settings.max_num_seqs or 32)
-    rows, slots = settings.max_prefill_tokens or MAX_CHUNK_TOKENS, settings.max_num_seqs or 1024
+    if settings.device != "cuda":
+        return planner.plan(settings.max_prefill_tokens or _CPU_CHUNK_TOKENS, settings.max_num_seqs or _CPU_SLOTS)
+    chunk_tokens = settings.max_prefill_tokens or MAX_CHUNK_TOKENS
+    num_slots = settings.max_num_seqs or _MAX_SLOTS
     quarter_bytes = (planner.budget_bytes - memory.unplanned_bytes - loaded_bytes(settings, footprint)) // 4
     while True:
-        plan, scratch = planner.plan(rows, slots), footprint.scratch
-        token_bytes = rows * scratch.token_bytes * (not settings.max_prefill_tokens and rows > MIN_CHUNK_TOKENS)
-        samples = most_samples(settings, role, slots)
-        slot_bytes = 2 * samples * scratch.sequence_bytes * (not settings.max_num_seqs and slots > _MIN_BLOCKS)
-        if not (dearest_bytes := max(token_bytes, slot_bytes)) or (plan.fits and dearest_bytes <= quarter_bytes):
+        plan = planner.plan(chunk_tokens, num_slots)
+        chunk_bytes = slots_bytes = 0  # each stays 0 if that size can't be halved
+        if not settings.max_prefill_tokens and chunk_tokens > MIN_CHUNK_TOKENS:
+            chunk_bytes = chunk_tokens * footprint.scratch.token_bytes
+        if not settings.max_num_seqs and num_slots > _MIN_SLOTS:
+            # Twice, since the graphs keep a copy of their own.
+            slots_bytes = 2 * max_samples(settings, role, num_slots) * footprint.scratch.sequence_bytes
+        larger_bytes = max(chunk_bytes, slots_bytes)
+        if larger_bytes == 0 or (plan.fits and larger_bytes <= quarter_bytes):
             return plan
-        rows, slots = (rows // 2, slots) if token_bytes == dearest_bytes else (rows, slots // 2)
+        if chunk_bytes >= slots_bytes:
+            chunk_tokens //= 2
+        else:
+            num_slots //= 2
 
 
 def make_plans(settings: Settings, footprint: Footprint, memory: Memory) -> dict[Role, MemoryPlan]:
     return {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
 
 
+def _world_size(settings: Settings) -> int:
+    return ParallelLayout.from_settings(settings).world_size
+
+
 def _communication_bytes(settings: Settings) -> int:
-    return _COMMUNICATION_BYTES * (settings.device == "cuda" and settings.tensor_parallel_size > 1)
+    return _COMMUNICATION_BYTES if settings.device == "cuda" and _world_size(settings) > 1 else 0
+
+
+class _Sizes(NamedTuple):
+    chunk_tokens: int
+    num_slots: int = 0
+    num_checkpoints: int = 0
+    num_pages: int = 0
 
 
 class _Planner:
     def __init__(self, settings: Settings, role: Role, footprint: Footprint, memory: Memory) -> None:
         self._settings, self._role, self._footprint, self._memory = settings, role, footprint, memory
         self._on_gpu, self._page_size = settings.device == "cuda", page_size(settings)
+        self._cpu_cache_bytes = _CPU_CACHE_BYTES // _world_size(settings)
         self.budget_bytes = memory.budget_bytes(settings)
 
-    def plan(self, rows: int, slots: int) -> MemoryPlan:
-        """State and the KV pool get what the rest leaves."""
-        settings, footprint, tokens_per_page = self._settings, self._footprint, self._page_size
-        rows = rows if settings.takes_prompts(self._role) else min(rows, _REPLAY_ROWS)
-        cpu_bytes = 4 * GIB // settings.tensor_parallel_size
-        # A pool that was asked for is never exceeded, unless by the rest of the longest request's last page.
-        pages = max(1, (settings.max_total_tokens or 0) // tokens_per_page, self._pages(settings.max_model_len or 0))
-        if not settings.max_total_tokens:
-            pages = max(pages, self._pages(min(_MIN_TOKENS, footprint.max_positions)))
-
-        checkpoints = 0
-        if footprint.state_bytes:
-            bare_bytes = self._total_bytes(rows, 0, 0, 0)
-            free_bytes = self.budget_bytes - bare_bytes if self._on_gpu else cpu_bytes
-            block_bytes = self._total_bytes(rows, 1, 0, 0) - bare_bytes
-            slots, checkpoints = self._blocks(slots, free_bytes, pages * footprint.page_bytes, block_bytes)
-        if not settings.max_total_tokens:
-            left_bytes = self.budget_bytes - self._total_bytes(rows, slots, checkpoints, 0)
-            useful_tokens = slots * footprint.max_positions if self._on_gpu else 16384
-            left_bytes = left_bytes if self._on_gpu else min(left_bytes, cpu_bytes)
-            pages = max(pages, min(left_bytes // footprint.page_bytes, self._pages(useful_tokens)))
-
-        max_model_len = settings.max_model_len or min(footprint.max_positions, pages * tokens_per_page)
-        state = footprint.state_bytes > 0, checkpoints
-        limits = Limits(tokens_per_page, pages, max_model_len, rows, slots, *state, settings.speculative_tokens)
-        return MemoryPlan(limits, self._items(rows, slots, checkpoints, pages), self.budget_bytes)
-
-    def _pages(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
-
-    def _total_bytes(self, rows: int, slots: int, checkpoints: int, pages: int) -> int:
-        return sum(self._items(rows, slots, checkpoints, pages).values())
-
-    def _items(self, rows: int, slots: int, checkpoints: int, pages: int) -> dict[str, int]:
-        """The pool and the state each have a spare. A page table may be on the GPU twice."""
+    def plan(self, chunk_tokens: int, max_slots: int) -> MemoryPlan:
+        """Recurrent state and the KV pool get what the rest leaves. State may have room for fewer than `max_slots`."""
         settings, footprint = self._settings, self._footprint
-        table_bytes = 8 * self._pages(settings.max_model_len or footprint.max_positions)
-        samples = most_samples(settings, self._role, slots)
-        return {
-            "weights": footprint.weight_bytes,
-            "KV pool": (pages + 1) * footprint.page_bytes + (slots + 1) * (table_bytes + footprint.draft_state_bytes),
-            "recurrent state": (slots + 1 + checkpoints) * footprint.state_bytes,
-            "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, rows, samples),
-            "graphs": self._graph_bytes(rows, samples) * self._on_gpu,
-            "communication buffers": _communication_bytes(settings),
-            "CUDA runtime": RUNTIME_BYTES * self._on_gpu,
-        } | ({"found in use": self._memory.unplanned_bytes} if self._memory.unplanned_bytes else {})
+        if not settings.takes_prompts(self._role):
+            chunk_tokens = min(chunk_tokens, _REPLAY_CHUNK_TOKENS)
+        sizes = _Sizes(chunk_tokens, max_slots, num_checkpoints=0, num_pages=self._min_pages())
+        if footprint.state_bytes:
+            sizes = self._with_state_blocks(sizes)
+        if not settings.max_total_tokens:
+            sizes = self._with_largest_pool(sizes)
+        limits = Limits(
+            page_size=self._page_size,
+            num_pages=sizes.num_pages,
+            max_model_len=settings.max_model_len or min(footprint.max_positions, sizes.num_pages * self._page_size),
+            max_prefill_tokens=sizes.chunk_tokens,
+            max_num_seqs=sizes.num_slots,
+            has_state=footprint.state_bytes > 0,
+            num_checkpoints=sizes.num_checkpoints,
+            speculative_tokens=settings.speculative_tokens,
+        )
+        return MemoryPlan(limits, self._items(sizes), self.budget_bytes)
 
-    def _graph_bytes(self, rows: int, samples: int) -> int:
-        """Each kind keeps its own copy of its largest step's scratch, with wider gaps, and its results."""
-        scratch, total = self._footprint.scratch, 0
-        record_bytes = self._footprint.layers * _GRAPH_BYTES_PER_LAYER
-        if self._role == "decode":
-            logits_bytes = samples * scratch.logits_bytes
-            total += record_bytes * (1 + self._settings.speculative_tokens)
-            total += logits_bytes + (scratch.peak_bytes(samples, samples) - logits_bytes) * 3 // 2
-        if self._settings.takes_prompts(self._role):
-            total += record_bytes + 2 * min(rows, MAX_GRAPHED_CHUNK_TOKENS) * scratch.token_bytes
-        return total
+    def _min_pages(self) -> int:
+        """`max_total_tokens` is rounded down to whole pages, but the pool always holds the longest request."""
+        settings = self._settings
+        if settings.max_total_tokens:
+            pool_pages = settings.max_total_tokens // self._page_size
+        else:
+            pool_pages = cdiv(min(_MIN_POOL_TOKENS, self._footprint.max_positions), self._page_size)
+        return max(1, pool_pages, cdiv(settings.max_model_len or 0, self._page_size))
 
-    def _blocks(self, most: int, free_bytes: int, pool_bytes: int, block_bytes: int) -> tuple[int, int]:
-        """Slots and checkpoints. On `auto` each has a floor, and they share two fifths of what that and the pool leave.
+    def _with_state_blocks(self, sizes: _Sizes) -> _Sizes:
+        """On `auto`, slots and checkpoints each get a floor, and share two fifths of what that and the pool leave.
 
         The floor doesn't depend on the pool, so that a smaller pool never fits worse.
         """
-        settings = self._settings
-        floor = max(1, min(_MIN_BLOCKS, most, free_bytes // block_bytes // 6))
-        saves = settings.prefix_cache and settings.takes_prompts(self._role)
-        slots, checkpoints = settings.max_num_seqs or floor, (settings.max_state_checkpoints or floor) * saves
-        extra = max(0, (free_bytes - pool_bytes) // block_bytes - slots - checkpoints) * 2 // 5
-        more_checkpoints = saves and not settings.max_state_checkpoints
-        # A prefill replica's slots are soon free again, so there checkpoints are worth more.
-        more_slots = min(most - slots, extra // (1 if not more_checkpoints else 4 if self._role == "prefill" else 2))
-        if more_checkpoints:
-            checkpoints = min(2 * most, checkpoints + extra - more_slots)
-        return slots + more_slots, checkpoints
+        settings, max_slots = self._settings, sizes.num_slots
+        bare_bytes = self._total_bytes(_Sizes(sizes.chunk_tokens))
+        block_bytes = self._total_bytes(_Sizes(sizes.chunk_tokens, num_slots=1)) - bare_bytes
+        free_bytes = self.budget_bytes - bare_bytes if self._on_gpu else self._cpu_cache_bytes
+        floor = max(1, min(_MIN_SLOTS, max_slots, free_bytes // block_bytes // 6))
+
+        saves_checkpoints = settings.prefix_cache and settings.takes_prompts(self._role)
+        num_slots = settings.max_num_seqs or floor
+        num_checkpoints = (settings.max_state_checkpoints or floor) if saves_checkpoints else 0
+        blocks_beside_pool = (free_bytes - sizes.num_pages * self._footprint.page_bytes) // block_bytes
+        extra_blocks = max(0, blocks_beside_pool - num_slots - num_checkpoints) * 2 // 5
+
+        if saves_checkpoints and not settings.max_state_checkpoints:
+            # A prefill replica's slots are soon free again, so there checkpoints are worth more.
+            extra_slots = min(max_slots - num_slots, extra_blocks // (4 if self._role == "prefill" else 2))
+            num_checkpoints = min(2 * max_slots, num_checkpoints + extra_blocks - extra_slots)
+        else:
+            extra_slots = min(max_slots - num_slots, extra_blocks)
+        return sizes._replace(num_slots=num_slots + extra_slots, num_checkpoints=num_checkpoints)
+
+    def _with_largest_pool(self, sizes: _Sizes) -> _Sizes:
+        free_bytes = self.budget_bytes - self._total_bytes(sizes._replace(num_pages=0))
+        if self._on_gpu:
+            useful_tokens = sizes.num_slots * self._footprint.max_positions
+        else:
+            useful_tokens, free_bytes = _CPU_POOL_TOKENS, min(free_bytes, self._cpu_cache_bytes)
+        num_pages = min(free_bytes // self._footprint.page_bytes, cdiv(useful_tokens, self._page_size))
+        return sizes._replace(num_pages=max(sizes.num_pages, num_pages))
+
+    def _total_bytes(self, sizes: _Sizes) -> int:
+        return sum(self._items(sizes).values())
+
+    def _items(self, sizes: _Sizes) -> dict[str, int]:
+        settings, footprint = self._settings, self._footprint
+        # There is a spare page and a spare slot, for the padding of graphs.
+        num_pages, num_slots = sizes.num_pages + 1, sizes.num_slots + 1
+        # An entry is an int32, and a page table may be on the GPU twice.
+        page_table_bytes = 2 * 4 * cdiv(settings.max_model_len or footprint.max_positions, self._page_size)
+        num_samples = max_samples(settings, self._role, sizes.num_slots)
+        items = {
+            "weights": footprint.weight_bytes,
+            "KV pool": num_pages * footprint.page_bytes + num_slots * (page_table_bytes + footprint.draft_state_bytes),
+            "recurrent state": (num_slots + sizes.num_checkpoints) * footprint.state_bytes,
+            "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, sizes.chunk_tokens, num_samples),
+            "graphs": self._graph_bytes(sizes.chunk_tokens, num_samples) if self._on_gpu else 0,
+            "communication buffers": _communication_bytes(settings),
+            "CUDA runtime": RUNTIME_BYTES if self._on_gpu else 0,
+        }
+        if self._memory.unplanned_bytes:
+            items["found in use"] = self._memory.unplanned_bytes
+        return items
+
+    def _graph_bytes(self, chunk_tokens: int, num_samples: int) -> int:
+        """Each kind of graph keeps its own copy of its largest step's scratch, with wider gaps, and its results."""
+        scratch, total_bytes = self._footprint.scratch, 0
+        record_bytes = self._footprint.layers * _GRAPH_BYTES_PER_LAYER
+        if self._role == "decode":
+            logits_bytes = num_samples * scratch.logits_bytes
+            total_bytes += record_bytes * (1 + self._settings.speculative_tokens)
+            total_bytes += logits_bytes + (scratch.peak_bytes(num_samples, num_samples) - logits_bytes) * 3 // 2
+        if self._settings.takes_prompts(self._role):
+            total_bytes += record_bytes + 2 * min(chunk_tokens, MAX_GRAPHED_CHUNK_TOKENS) * scratch.token_bytes
+        return total_bytes

@@ -72,7 +72,6 @@ class Batch:
     tokens_per_seq: int | None = None
     kept: Tensor | None = None  # [sequences] how many of a verify step's tokens were accepted, once that is known
     on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # the runner calls these when it knows
-    shared: object = None  # unused
 
     @property
     def is_verify_step(self) -> bool:

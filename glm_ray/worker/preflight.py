@@ -2,79 +2,104 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from glm_ray.config.settings import Role
 from glm_ray.errors import DeploymentError
+from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
-from glm_ray.ipc.scheduler_output import SchedulerOutput
+from glm_ray.ipc.scheduler_output import SchedulerOutput, StateRestore
 from glm_ray.memory.sizing import max_speculating_seqs
-from glm_ray.sampling import prompt_logprobs
 from glm_ray.sampling.logits_processors import Adjustment
+from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE
 from glm_ray.sampling.sampler import RESAMPLED_TOKENS_AT_ONCE
-from glm_ray.worker.model_runner import ModelRunner, dummy_step, dummy_verify_step
+from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
+from glm_ray.worker.model_runner import ModelRunner
 
-_LONG_CONTEXT_ROWS = 512
-
-
-def powers_of_two(most: int) -> list[int]:
-    return [2**exponent for exponent in range((most - 1).bit_length())] + [most]
+_LONG_CONTEXT_CHUNK_TOKENS = 512
 
 
-def warm_up_steps(limits: Limits) -> Iterator[tuple[str, SchedulerOutput]]:
-    """Every variant of every kernel: tiles go by the number of rows, and selection starts only in a long context."""
-    for rows in powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs):
-        yield f"warming up with {rows} rows", dummy_step(_chunks(rows, limits))
-    for rows in (1, 2, _LONG_CONTEXT_ROWS):
-        query_lens = [min(rows, limits.max_prefill_tokens, limits.max_model_len)]
-        yield "warming up with the longest context", dummy_step(query_lens, [limits.max_model_len])
+class PreflightStep(NamedTuple):
+    progress: str  # what is reported while it runs
+    step: SchedulerOutput
 
 
-def worst_steps(limits: Limits) -> Iterator[tuple[str, SchedulerOutput]]:
-    """Both have the most rows, sequences and log-probabilities. All their tokens are equal, and so choose alike."""
-    slots, chunks = limits.max_num_seqs, _chunks(limits.max_prefill_tokens, limits)
-    step = dummy_step([1] * (slots - len(chunks)) + chunks, [limits.max_model_len] * slots, MAX_TOP_LOGPROBS)
-    yield "preflight with the longest chunk and every stream at the longest context", step
-    rows, longer = divmod(min(limits.max_prefill_tokens + slots, slots * limits.max_model_len), slots)
-    step = dummy_step([rows] * (slots - longer) + [rows + 1] * longer, top_logprobs=MAX_TOP_LOGPROBS)
-    yield "preflight with a short chunk in every slot", step
+def powers_of_two(limit: int) -> list[int]:
+    """Those below `limit`, and then `limit` itself."""
+    return [2**exponent for exponent in range((limit - 1).bit_length())] + [limit]
 
 
-def worst_verify_steps(limits: Limits) -> Iterator[tuple[str, SchedulerOutput]]:
+def warm_up_steps(limits: Limits) -> Iterator[PreflightStep]:
+    """Every variant of every kernel: tiles go by the number of tokens, and DSA selects only in a long context."""
+    for num_tokens in powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs):
+        yield PreflightStep(f"warming up with {num_tokens} tokens", dummy_step(_split_into_chunks(num_tokens, limits)))
+    for num_tokens in (1, 2, _LONG_CONTEXT_CHUNK_TOKENS):
+        query_lens = [min(num_tokens, limits.max_prefill_tokens, limits.max_model_len)]
+        yield PreflightStep("warming up with the longest context", dummy_step(query_lens, [limits.max_model_len]))
+
+
+def worst_steps(limits: Limits) -> Iterator[PreflightStep]:
+    """Both have the most tokens, sequences and log-probabilities. Their tokens are equal, so they are routed alike."""
+    num_seqs = limits.max_num_seqs
+    chunks = _split_into_chunks(limits.max_prefill_tokens, limits)
+    step = dummy_step([1] * (num_seqs - len(chunks)) + chunks, [limits.max_model_len] * num_seqs, MAX_TOP_LOGPROBS)
+    yield PreflightStep("preflight with the longest chunk and every stream at the longest context", step)
+
+    num_tokens = min(limits.max_prefill_tokens + num_seqs, num_seqs * limits.max_model_len)
+    query_len, num_longer = divmod(num_tokens, num_seqs)
+    query_lens = [query_len] * (num_seqs - num_longer) + [query_len + 1] * num_longer
+    step = dummy_step(query_lens, top_logprobs=MAX_TOP_LOGPROBS)
+    yield PreflightStep("preflight with a short chunk in every slot", step)
+
+
+def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
     """For each number of drafts: one stream at the longest context, and the most streams with a full pool.
 
     These replay graphs, which can't be paused for a power budget, so none is longer than a real step could be.
     """
-    for drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
-        most = max_speculating_seqs(limits.max_num_seqs, drafts)
-        share = max(1 + drafts, min(limits.max_model_len, limits.num_pages * limits.page_size // most))
-        for sequences, length in ((1, limits.max_model_len), (most, share)):
-            yield f"preflight with {drafts} drafts", dummy_verify_step(sequences, drafts, length, MAX_TOP_LOGPROBS)
+    pool_tokens = limits.num_pages * limits.page_size
+    for num_drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
+        max_seqs = max_speculating_seqs(limits.max_num_seqs, num_drafts)
+        length_in_full_pool = max(1 + num_drafts, min(limits.max_model_len, pool_tokens // max_seqs))
+        for num_seqs, length in ((1, limits.max_model_len), (max_seqs, length_in_full_pool)):
+            step = dummy_verify_step(num_seqs, num_drafts, length, MAX_TOP_LOGPROBS)
+            yield PreflightStep(f"preflight with {num_drafts} drafts", step)
 
 
-def varied_steps(limits: Limits, decodes: bool) -> list[SchedulerOutput]:
-    """Few steps that between them launch nearly every variant. Those that need the most come first."""
-    trials = worst_verify_steps(limits) if decodes else ()
-    return [step for _, step in reversed([*trials, *warm_up_steps(limits)])]
+def all_steps(limits: Limits, role: Role) -> Iterator[PreflightStep]:
+    yield from warm_up_steps(limits)
+    yield from worst_steps(limits)
+    if role == "decode":
+        yield from worst_verify_steps(limits)
+
+
+def steps_to_compile(limits: Limits, role: Role) -> list[SchedulerOutput]:
+    """A few steps that between them launch nearly every variant. Those that launch the most come first."""
+    verify_steps = worst_verify_steps(limits) if role == "decode" else ()
+    return [step for _, step in reversed([*verify_steps, *warm_up_steps(limits)])]
 
 
 def score_and_resample(runner: ModelRunner, vocab_size: int) -> None:
-    """Launches a step with as many rows as scoring and steering each take at once, and every token changed."""
+    """Launches the largest pieces of prompt scoring and of logits processing, with every token's logit changed."""
     limits = runner.limits
-    count = min(max(prompt_logprobs.ROWS_AT_ONCE, RESAMPLED_TOKENS_AT_ONCE), limits.max_num_seqs)
-    step = dummy_step([1] * count, top_logprobs=MAX_TOP_LOGPROBS)
+    num_seqs = min(max(SCORED_TOKENS_AT_ONCE, RESAMPLED_TOKENS_AT_ONCE), limits.max_num_seqs)
+    step = dummy_step([1] * num_seqs, top_logprobs=MAX_TOP_LOGPROBS)
     step.processes_logits = True
-    step.scored_indices = step.scored_token_ids = [0] * min(2 * prompt_logprobs.ROWS_AT_ONCE, limits.max_prefill_tokens)
-    everything = np.full(-(-vocab_size // 32), -1, np.int32)
-    sparse = np.arange(vocab_size, dtype=np.int32), np.zeros(vocab_size, np.float32)
-    runner.launch(step).resample([Adjustment(row, everything, everything, 2.0, *sparse) for row in range(count)])
+    # Two pieces, because the second is scored while the first one's temporaries are still alive.
+    step.scored_indices = step.scored_token_ids = [0] * min(2 * SCORED_TOKENS_AT_ONCE, limits.max_prefill_tokens)
+    full_bitmask = np.full(cdiv(vocab_size, 32), -1, np.int32)
+    token_ids, biases = np.arange(vocab_size, dtype=np.int32), np.zeros(vocab_size, np.float32)
+    adjustments = [Adjustment(index, full_bitmask, full_bitmask, 2.0, token_ids, biases) for index in range(num_seqs)]
+    runner.launch(step).resample(adjustments)
 
 
 def check_logits(runner: ModelRunner, model: str) -> None:
     """One token, with no past. It passes every layer, though not every expert."""
     step = dummy_step([1])
-    step.restores = [(0, None)]
+    step.restores = [StateRestore(slot=0, checkpoint=None)]
     if not math.isfinite(runner.launch(step).wait().logprobs[0]):
         raise DeploymentError(
             f"The logits of {model} are not finite (NaN or infinite) at its first token. Its weights are probably "
@@ -82,6 +107,10 @@ def check_logits(runner: ModelRunner, model: str) -> None:
         )
 
 
-def _chunks(rows: int, limits: Limits) -> list[int]:
-    whole, rest = divmod(rows, limits.max_model_len)
-    return ([rest] * (rest > 0) + [limits.max_model_len] * whole)[-limits.max_num_seqs :]
+def _split_into_chunks(num_tokens: int, limits: Limits) -> list[int]:
+    """Query lengths in ascending order, as few as `max_model_len` allows. Any beyond `max_num_seqs` are left out."""
+    num_whole, remainder = divmod(num_tokens, limits.max_model_len)
+    chunks = [limits.max_model_len] * num_whole
+    if remainder:
+        chunks.insert(0, remainder)
+    return chunks[-limits.max_num_seqs :]

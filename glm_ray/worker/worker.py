@@ -9,13 +9,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import msgspec
 import torch
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Role, Settings
 from glm_ray.distributed.custom_all_reduce import open_custom_all_reduce
 from glm_ray.distributed.group import Group
@@ -26,20 +26,29 @@ from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.memory import sizing
 from glm_ray.memory.remedies import refusal
 from glm_ray.models.families import build_model
-from glm_ray.models.loader.loader import Checksum, Loader
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.reader import Checksum, TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
-from glm_ray.worker.model_runner import ModelRunner, dummy_step
+from glm_ray.worker.dummy_steps import dummy_step
+from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.profile_run import ProfileRun, measure
 
-_PROBE_ROWS = 1024
+_PROBE_TOKENS = 1024
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
 
 class Worker:
-    """`settings` has a real device and dtype, not `auto`. Call everything from one thread, and in this order."""
+    """Call `plan`, `connect`, `load`, `join` and `allocate` in that order, and everything from one thread.
+
+    `settings` has a real device and dtype, not `auto`. `report` is told of each piece of progress, and
+    `wait_for_power` blocks while the power budget has no room for more work.
+    """
 
     def __init__(
         self,
@@ -52,15 +61,20 @@ class Worker:
         wait_for_power: Callable[[], object] | None = None,
     ) -> None:
         self.settings, self.config, self.role, self.device = settings, config, role, device
-        self.group = Group(rank, settings.tensor_parallel_size, pace=self._pace)
-        self._report, self._wait_for_power, self._on_gpu = report, wait_for_power, device.type == "cuda"
+        self.parallel_layout = ParallelLayout.from_settings(settings)
+        self.group = Group.from_layout(self.parallel_layout, "tensor", rank)
+        self.group.pace = self._pace
+        self._report, self._wait_for_power = report, wait_for_power
+        self._dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._on_gpu = device.type == "cuda"
         if self._on_gpu:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
         self._ops = backend_for(device)
 
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
-        self._footprint, memory = footprint, self._memory_before_loading()
+        self._footprint = footprint
+        memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
         if not self.memory_plan.fits:
             raise refusal(self.settings, footprint, memory, partial(measure, config=self.config))
@@ -77,24 +91,24 @@ class Worker:
         is_dummy = settings.load_format == "dummy"
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         paths = source.paths if isinstance(source, Safetensors) else []
-        ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
-        checksum, dtype = Checksum(self.device), getattr(torch, settings.dtype)
-        self._checksum = checksum.value  # which loading adds to
-        loader = Loader(source, self.device, dtype, partial(self._reach_tensor, ahead), checksum)
-        with self._explaining("loading"), closing(ahead):
-            with self._compiling() if self._on_gpu else nullcontext():
-                self._model = build_model(self.config, loader, self.group, self._ops, settings)
+        read_ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
+        checksum = Checksum(self.device)
+        self._checksum = checksum.value  # the reader adds each tensor to it, in place
+        reader = TensorReader(source, self.device, self._dtype, partial(self._before_tensor, read_ahead), checksum)
+        with self._explaining_out_of_memory("loading"), closing(read_ahead):
+            with self._compiling_meanwhile() if self._on_gpu else nullcontext():
+                self._model = build_model(self.config, reader, self.group, self._ops, settings)
             if self._on_gpu:
-                probe = self._probe()
-                for rows in preflight.powers_of_two(probe.limits.max_model_len):
-                    self._report(f"trying the kernels with {rows} rows")
-                    probe.launch(dummy_step([rows])).wait()
+                probe = self._new_probe()
+                for num_tokens in preflight.powers_of_two(probe.limits.max_model_len):
+                    self._report(f"trying the kernels with {num_tokens} tokens")
+                    probe.launch(dummy_step([num_tokens])).wait()
 
     def join(self, rendezvous_path: str) -> Limits:
         """Meet the other ranks, and return the sizes that this one can hold.
 
-        If more is in use by now than was planned, `auto` sizes give way. Others are left to the headroom: a load is
-        not thrown away for a few MiB.
+        If more memory is in use by now than was planned, `auto` sizes shrink. Sizes that the operator has set stay,
+        and the excess comes out of the headroom, so that a long load is not thrown away for a few MiB.
         """
         self._report("meeting the other ranks")
         self.group.join()
@@ -102,13 +116,13 @@ class Worker:
         self.group.gather_rows(self._checksums)
         if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
             self._report("checking the one-shot all-reduce")
-            row = torch.empty(self.config.hidden_size, dtype=getattr(torch, self.settings.dtype), device=self.device)
-            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self._ops, row, rendezvous_path)
+            like = torch.empty(self.config.hidden_size, dtype=self._dtype, device=self.device)
+            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self._ops, like, rendezvous_path)
         if self._on_gpu:
-            probe = self._probe()
+            probe = self._new_probe()
             probe.launch(dummy_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
             del probe
-            memory = gpu_device.memory(self.settings, sizing.loaded_bytes(self.settings, self._footprint))
+            memory = gpu_device.read_memory(self.settings, sizing.loaded_bytes(self.settings, self._footprint))
             if (plan := sizing.make_plan(self.settings, self.role, self._footprint, memory)).fits:
                 self.memory_plan = plan
         return self.memory_plan.limits
@@ -116,30 +130,28 @@ class Worker:
     def allocate(self, limits: Limits) -> None:
         """Make the KV pool, the graphs and the scratch, and run the preflight in them."""
         self._report("allocating the KV pool")
-        with self._explaining("the preflight"):
-            self.runner = self._runner(limits)
+        with self._explaining_out_of_memory("the preflight"):
+            self.runner = self._new_runner(limits)
             if self._on_gpu:
                 self._warm_up(self.runner)
             preflight.check_logits(self.runner, self.settings.model)
         self.group.pace = None
 
     def new_scheduler(self) -> Scheduler:
-        drafts = self.settings.speculative_tokens and self.role == "decode"
-        draft_length = DraftLength(self.settings, self.config) if drafts else None
+        speculates = self.settings.speculative_tokens > 0 and self.role == "decode"
+        draft_length = DraftLength(self.settings, self.config) if speculates else None
         return Scheduler(self.runner.limits, self.settings.prefix_cache, draft_length)
 
     @property
     def weights_id(self) -> str:
-        """Of config.json and of the tensors that all ranks have loaded, wherever those came from."""
-        facts = self.config.model_dump_json(), self._checksums.tolist()
-        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+        """A hash of config.json and of the tensors that all ranks have loaded, wherever those came from."""
+        return _digest(self.config.model_dump_json(), self._checksums.tolist())
 
     @property
     def layout(self) -> str:
-        """Equal on two replicas exactly when one can use the other's pages."""
-        settings = self.settings
-        facts = self.weights_id, settings.device, settings.dtype, self.runner.limits.page_size, repr(self._model.cache)
-        return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+        """A hash that is equal on two replicas exactly when one can use the other's pages."""
+        settings, page_size = self.settings, self.runner.limits.page_size
+        return _digest(self.weights_id, settings.device, settings.dtype, page_size, repr(self._model.cache))
 
     def _warm_up(self, runner: ModelRunner) -> None:
         limits = runner.limits
@@ -149,15 +161,14 @@ class Worker:
         if self.settings.takes_prompts(self.role):
             runner.capture_chunk_graphs()
         torch.cuda.empty_cache()  # what the captures' own stream cached is of no use to any step
-        # torch keeps this block and cuts each step's tensors from it. Between steps it is whole again, so no
-        # order of requests can fragment it.
-        samples = sizing.most_samples(self.settings, self.role, limits.max_num_seqs)
-        size = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, samples)
-        torch.empty(size, dtype=torch.uint8, device=self.device)
-        self._report("preflight with prompt log-probabilities and steering")
+        # This block is freed at once, but torch caches it and cuts each step's tensors from it. Between steps it is
+        # whole again, so no order of requests can fragment it.
+        num_samples = sizing.max_samples(self.settings, self.role, limits.max_num_seqs)
+        arena_bytes = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, num_samples)
+        torch.empty(arena_bytes, dtype=torch.uint8, device=self.device)
+        self._report("preflight with prompt log-probabilities and logits processors")
         preflight.score_and_resample(runner, self.config.vocab_size)
-        trials = preflight.worst_verify_steps(limits) if self.role == "decode" else ()
-        for progress, step in chain(preflight.warm_up_steps(limits), preflight.worst_steps(limits), trials):
+        for progress, step in preflight.all_steps(limits, self.role):
             self._report(progress)
             self._pace()
             runner.launch(step).wait()
@@ -166,20 +177,23 @@ class Worker:
         if not self._on_gpu:
             return sizing.Memory.of_host()
         gpu_device.wait_for_budget(self.settings)
-        return gpu_device.memory(self.settings, sizing.RUNTIME_BYTES)
+        return gpu_device.read_memory(self.settings, sizing.RUNTIME_BYTES)
 
     @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        """A replica's ranks share their host's cores and its cache of kernels, so each rehearses some of the steps."""
+    def _compiling_meanwhile(self) -> Iterator[None]:
+        """While the body runs, a profile run finds the kernels that steps will launch, and threads compile them.
+
+        A replica's ranks share their host's cores and its cache of kernels, so each takes only some of the steps.
+        """
         limits, group = self.memory_plan.limits, self.group
-        steps = preflight.varied_steps(limits, self.role == "decode")[group.rank :: group.size]
+        steps = preflight.steps_to_compile(limits, self.role)[group.rank :: group.size]
         threads = max(2, len(os.sched_getaffinity(0)) // group.size)
         with compiling_ahead(self.device, threads, lambda: ProfileRun(self.settings, self.config).run(limits, steps)):
             yield
             self._report("compiling kernels")
 
     @contextmanager
-    def _explaining(self, phase: str) -> Iterator[None]:
+    def _explaining_out_of_memory(self, phase: str) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
@@ -190,7 +204,11 @@ class Worker:
             ) from None
 
     def _pace(self) -> None:
-        """Launches would otherwise run far ahead of the GPU, and of any pause. A capture runs nothing."""
+        """Wait until the power budget allows more work.
+
+        It first waits for the GPU, or launches would run far ahead of it and a pause would come too late. During a
+        capture nothing runs, and no wait is allowed.
+        """
         if not self._wait_for_power:
             return
         if self.device.type == "cuda":
@@ -199,21 +217,27 @@ class Worker:
             torch.cuda.current_stream().synchronize()
         self._wait_for_power()
 
-    def _reach_tensor(self, ahead: ReadAhead, name: str) -> None:
+    def _before_tensor(self, read_ahead: ReadAhead, name: str) -> None:
         self._pace()
         if (layer := layer_of(name)) is None:
             self._report("loading")
             return
-        ahead.reach(layer)
+        read_ahead.reach(layer)
         if self.config.is_draft(layer):
             self._report("loading the draft layer")
         else:
             self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
 
-    def _runner(self, limits: Limits) -> ModelRunner:
-        return ModelRunner(self._model, self._ops, self.group, self.config.vocab_size, limits, self.device)
+    def _new_runner(self, limits: Limits) -> ModelRunner:
+        vocab_size = self.config.vocab_size
+        return ModelRunner(self._model, self._ops, self.parallel_layout, self.group, vocab_size, limits, self.device)
 
-    def _probe(self) -> ModelRunner:
+    def _new_probe(self) -> ModelRunner:
+        """A runner for one short sequence and with no KV pool, to run the model before the sizes are agreed."""
         limits = self.memory_plan.limits
-        rows = min(_PROBE_ROWS, limits.max_prefill_tokens, limits.max_model_len)
-        return self._runner(Limits(limits.page_size, 0, rows, rows, 1))
+        num_tokens = min(_PROBE_TOKENS, limits.max_prefill_tokens, limits.max_model_len)
+        return self._new_runner(
+            Limits(
+                limits.page_size, num_pages=0, max_model_len=num_tokens, max_prefill_tokens=num_tokens, max_num_seqs=1
+            )
+        )

@@ -1,3 +1,5 @@
+"""The memory plan's arithmetic, and the remedies that a refusal names."""
+
 import re
 
 import pytest
@@ -6,7 +8,6 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.memory.remedies import refusal
 from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, Scratch, loaded_bytes, make_plan, smallest
-from glm_ray.worker.gpu_device import gpu_index
 
 PAGE_BYTES = 92 * 64 * 1024  # GLM-4.6 at TP4
 STATE_BYTES = 34 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)  # GLM-5.3-Flash at TP4
@@ -20,7 +21,7 @@ def on_gpu(**values):
 
 
 def gpu(room_gib):
-    """With so much beside what a loaded rank has."""
+    """A GPU that has so much room left once a rank has loaded."""
     return Memory(loaded_bytes(on_gpu(), PLAIN) + int(room_gib * GIB))
 
 
@@ -45,7 +46,7 @@ def remedies(memory, footprint=PLAIN, **values):
     assert not fits(settings)
     message = str(refusal(settings, measure(settings), memory, measure))
     named = message.partition("It fits with ")[2].removesuffix(".").split("; or with ")
-    changes = [dict(re.findall(r"(\w+): ([\w.]+)", each)) for each in named if each]
+    changes = [dict(re.findall(r"(\w+): ([\w.]+)", remedy)) for remedy in named if remedy]
     assert all(fits(Settings.parse(settings.model_dump() | change)) for change in changes)
     return message, changes
 
@@ -61,13 +62,24 @@ def test_auto_takes_the_largest_chunk_and_gives_the_rest_to_the_pool():
     assert 33 * GIB < plan.limits.num_pages * PAGE_BYTES < 40 * GIB - 16384 * 150_000
 
 
+@pytest.mark.parametrize("footprint", [PLAIN, HYBRID], ids=["plain", "hybrid"])
+@pytest.mark.parametrize(
+    ("values", "budget_gib"),
+    [({"gpu_memory_fraction": 0.5}, 100), ({"shards_per_gpu": 2, "gpu_memory_fraction": 0.9}, 90)],
+)
+def test_auto_fills_the_shards_budget_and_no_more_of_the_gpu(footprint, values, budget_gib):
+    plan = make_plan(on_gpu(**values), "prefill", footprint, Memory(200 * GIB))
+    assert 0 <= budget_gib * GIB - plan.planned_bytes < footprint.page_bytes
+    assert plan.items["KV pool"] > plan.limits.num_pages * footprint.page_bytes > GIB
+
+
 def test_with_little_room_the_chunk_the_slots_and_the_context_shrink():
     limits = sizes(4)
     assert (limits.max_prefill_tokens, limits.max_num_seqs) == (4096, 256)
     assert limits.max_model_len == limits.num_pages * 64 < 202752
 
 
-def test_auto_sizes_give_way_to_a_pool_that_was_asked_for():
+def test_auto_sizes_give_way_to_a_pool_that_is_set():
     limits = sizes(40, max_total_tokens=sizes(40).num_pages * 64 + 20_000)
     assert limits.max_prefill_tokens < 16384
 
@@ -115,7 +127,7 @@ def test_when_no_single_change_will_do_sizes_go_back_to_auto():
     assert "No setting makes it fit" in remedies(gpu(-50), **values)[0]
 
 
-def test_on_cpu_auto_is_small_but_follows_what_is_set():
+def test_on_cpu_auto_is_small_but_keeps_to_what_is_set():
     def on_cpu(**values):
         footprint = Footprint(30, 131072, GIB, 0, 16 * 15360, 0, Scratch())
         return make_plan(Settings(model="m", device="cpu", **values), "prefill", footprint, Memory(16 * GIB))
@@ -131,14 +143,6 @@ def test_a_replica_holds_what_its_smallest_rank_holds():
 
 
 @pytest.mark.parametrize(
-    ("assigned", "mask", "indexes"),
-    [([4, 5, 6, 7], None, [4, 5, 6, 7]), ("4567", "4,5,6,7", [0, 1, 2, 3]), (["GPU-b", 2], "2,GPU-a,GPU-b", [2, 0])],
-)
-def test_a_shard_finds_its_gpu(assigned, mask, indexes):
-    assert [gpu_index(gpu, mask) for gpu in assigned] == indexes
-
-
-@pytest.mark.parametrize(
     ("role", "mode"), [("prefill", "disaggregated"), ("decode", "disaggregated"), ("decode", "colocated")]
 )
 @pytest.mark.parametrize("room_gib", [3, 12, 50])
@@ -150,7 +154,7 @@ def test_recurrent_state_and_the_pool_share_the_room(room_gib, role, mode):
     assert limits.has_state and bool(limits.num_checkpoints) == (role == "prefill" or mode == "colocated")
 
 
-def test_state_gives_way_to_a_pool_that_was_asked_for():
+def test_state_gives_way_to_a_pool_that_is_set():
     limits = sizes(12, "decode", HYBRID, mode="colocated", max_prefill_tokens=6144, max_total_tokens=500_000)
     assert limits.num_pages == 500_000 // 64 and limits.max_num_seqs >= 16 <= limits.num_checkpoints
 

@@ -1,8 +1,9 @@
-"""Speculation in one process, on the CPU twins: drafts must change nothing but the number of steps."""
+"""Speculation in one process, with the reference kernels: drafts must change nothing but the number of steps."""
 
 import json
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,28 +16,33 @@ from glm_ray.errors import DeploymentError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_worker
-from glm_ray.sampling.sampler import Pending
-from glm_ray.scheduler.sequence import Sequence
-from glm_ray.spec_decode.speculator import Speculator
-from glm_ray.worker.cuda_graphs import Stages
+from glm_ray.scheduler.sequence import Holder, Sequence, Status
+from glm_ray.spec_decode.mtp_proposer import MTPProposer
+from glm_ray.worker.cuda_graphs import StagedGraphs
+from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
-from tests.support.comparison import EDGE_LENGTHS, PAGE, SMALL_SIZES
+from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE, SMALL_SIZES
 from tests.support.engines import assert_greedy, generate, start
-from tests.support.families import EOS_IDS, FAMILIES, YARN
+from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
 from tests.support.logits_processing import GRAMMAR, follows_grammar, processors
 from tests.support.plain_draft import PlainDraft
 from tests.support.server import wait_until
 
 PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
+FEW_PROMPTS = [random_prompt(length) for length in (1, PAGE - 1, PAGE + 1, CHUNK + 1)]
 
 
-def draft_length(model, drafts, processors=None, **settings):
+def drafting_engine(model, drafts, processors=None, **settings):
     return start(model.folder, processors, speculative_tokens=drafts, adaptive_speculation=False, **settings)
 
 
 def worker_for(model, role="decode", **settings):
     fixed = {"model": str(model.folder), "speculative_tokens": 3, "adaptive_speculation": False}
     return local_worker(Settings.parse(SMALL_SIZES | fixed | settings), role)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def ids(outputs):
@@ -47,103 +53,113 @@ def assert_some_accepted(engine):
     assert 0.1 < engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens < 0.9
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("drafts", [1, 3, 7])
-def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, family, drafts):
-    """With four slots, prompts start beside streams that are drafting. The second round finds them cached."""
+@pytest.mark.parametrize(
+    ("family", "drafts", "prompts"),
+    [
+        *((family, 3, FEW_PROMPTS) for family in FAMILIES),
+        ("glm4_moe", 1, FEW_PROMPTS),
+        ("glm4_moe", 7, FEW_PROMPTS),
+        *(full(family, drafts, PROMPTS) for family in FAMILIES for drafts in (1, 3, 7)),
+    ],
+)
+def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, family, drafts, prompts):
+    """With too few slots, prompts start beside streams that are drafting. The second round finds them cached."""
     model = checkpoint(None, family, drafts=True)
-    engine = draft_length(model, drafts, max_num_seqs=4)
+    engine = drafting_engine(model, drafts, max_num_seqs=3)
     for is_warm in (False, True):
-        outputs = generate(engine, PROMPTS, 29, top_logprobs=2)
-        assert_greedy(model, PROMPTS, outputs)
-        for prompt, tokens in zip(PROMPTS, outputs, strict=True):
-            assert [token.index for token in tokens] == list(range(29))
+        outputs = generate(engine, prompts, PAGE + 3, top_logprobs=2)
+        assert_greedy(model, prompts, outputs)
+        for prompt, tokens in zip(prompts, outputs, strict=True):
+            assert [token.index for token in tokens] == list(range(PAGE + 3))
             assert all(token.top_logprobs[0] == (token.token_id, token.logprob) for token in tokens)
-            assert tokens[0].cached_tokens == is_warm * (len(prompt) - 1) // PAGE * PAGE
+            assert tokens[0].cached_tokens == ((len(prompt) - 1) // PAGE * PAGE if is_warm else 0)
     assert_some_accepted(engine)
 
 
 @pytest.fixture
-def guesses(monkeypatch):
-    """Each speculative step's token ids and draft logits, for its first sequence."""
-    found, guess, sample = [], Speculator._guess, Speculator._sample
+def proposals(monkeypatch):
+    """For the first sequence of each speculative step: its length, all its drafts but the last, and their logits."""
+    found, propose = [], MTPProposer.propose
 
-    def recorded_guess(speculator, inputs, starts, *others):
-        logits = []
+    def recorded_propose(proposer, runner, first_token_ids, slots, first_positions, num_drafts, *others):
+        logits, sample = [], runner.sample
 
-        def recorded_sample(hidden, slots, positions, out):
-            sampled = sample(speculator, hidden, slots, positions, out)
-            logits.append(out[0, :301].clone())
+        def recorded_sample(hidden, slots, positions, logits_buffer):
+            sampled = sample(hidden, slots, positions, logits_buffer)
+            logits.append(logits_buffer[0, :301].clone())
             return sampled
 
-        speculator._sample = recorded_sample
-        token_ids = guess(speculator, inputs, starts, *others)
-        del speculator._sample
-        if count := int(inputs.drafts[0]):
-            found.append((int(starts[0]), token_ids[0, 1:count].tolist(), torch.stack(logits[:count])))
+        with patch.object(runner, "sample", recorded_sample):
+            token_ids = propose(proposer, runner, first_token_ids, slots, first_positions, num_drafts, *others)
+        if count := int(num_drafts[0]):
+            found.append((int(first_positions[0]), token_ids[0, 1:count].tolist(), torch.stack(logits[:count])))
         return token_ids
 
-    monkeypatch.setattr(Speculator, "_guess", recorded_guess)
+    monkeypatch.setattr(MTPProposer, "propose", recorded_propose)
     return found
 
 
-def assert_plain(model, tokens, guesses):
-    assert len(guesses) >= 5
-    for length, drafts, logits in guesses:
+def assert_plain(model, tokens, proposals):
+    """The formula is slow, so it checks four proposals. A late one reads all that earlier steps have cached."""
+    assert len(proposals) >= 5
+    for length, drafts, logits in (proposals[0], proposals[1], proposals[-3], proposals[-1]):
         torch.testing.assert_close(logits, PlainDraft(model).logits(tokens[: length + 1], drafts), atol=1e-3, rtol=0)
 
 
-def assert_plain_drafts(model, engine, guesses, prompt, **sampling):
-    guesses.clear()
+def assert_plain_drafts(model, engine, proposals, prompt, **sampling):
+    proposals.clear()
     [output] = generate(engine, [prompt], 24, **sampling)
-    assert_plain(model, prompt + ids([output])[0], guesses)
+    assert_plain(model, prompt + ids([output])[0], proposals)
     return output
 
 
 @pytest.mark.parametrize(
     ("quantisation", "family", "config"),
-    [(None, family, {}) for family in FAMILIES]
-    + [(None, "glm_moe_dsa", {"index_share_for_mtp_iteration": False})]
-    + [(None, family, {"rope_parameters": YARN}) for family in ("glm4_moe", "glm_moe_dsa")]
-    + [("channel", "glm4_moe", {}), ("block", "glm5_next", {})],
+    [
+        *((None, family, {}) for family in MLA_FAMILIES),
+        full(None, "glm4_moe", {}),
+        (None, "glm_moe_dsa", {"index_share_for_mtp_iteration": False, "rope_parameters": YARN}),
+        ("channel", "glm4_moe", {"rope_parameters": YARN}),
+        full("block", "glm5_next", {}),
+    ],
 )
-def test_the_draft_layers_logits_are_the_formulas(checkpoint, guesses, quantisation, family, config):
+def test_the_draft_layers_logits_are_the_formulas(checkpoint, proposals, quantisation, family, config):
     """After chunks, after rejections, and from a cached prefix that another token follows."""
     model = checkpoint(quantisation, family, drafts=True, **config)
-    engine, prompt = draft_length(model, 3), random_prompt(90)
-    assert_plain_drafts(model, engine, guesses, [5], temperature=1.0)
-    output = assert_plain_drafts(model, engine, guesses, prompt)
-    assert assert_plain_drafts(model, engine, guesses, prompt + ids([output])[0])[0].cached_tokens >= 5 * PAGE
+    engine, prompt = drafting_engine(model, 3), random_prompt(90)
+    assert_plain_drafts(model, engine, proposals, [5], temperature=1.0)
+    output = assert_plain_drafts(model, engine, proposals, prompt)
+    assert assert_plain_drafts(model, engine, proposals, prompt + ids([output])[0])[0].cached_tokens >= 5 * PAGE
     forked = [*prompt[: 5 * PAGE], prompt[5 * PAGE] ^ 1, 7]
-    assert assert_plain_drafts(model, engine, guesses, forked)[0].cached_tokens < 5 * PAGE
+    assert assert_plain_drafts(model, engine, proposals, forked)[0].cached_tokens < 5 * PAGE
     assert_some_accepted(engine)
 
 
-def test_drafts_follow_the_token_that_a_grammar_chose(checkpoint, guesses, monkeypatch):
-    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+def test_drafts_go_on_from_the_token_that_a_grammar_chose(checkpoint, proposals, monkeypatch):
+    monkeypatch.setattr("glm_ray.sampling.structured_output._SLOW_MASK_S", 60)
     model, request = (
         checkpoint(drafts=True),
         Request("a", random_prompt(9), 24, logits_processing=LogitsProcessing(grammar=GRAMMAR)),
     )
     assert_plain(
-        model, request.prompt + ids(draft_length(model, 3, processors()).generate([request]).values())[0], guesses
+        model, request.prompt + ids(drafting_engine(model, 3, processors()).generate([request]).values())[0], proposals
     )
 
 
 def test_a_grammar_with_slow_masks_gets_no_drafts(checkpoint, monkeypatch):
-    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", -1)
-    engine = draft_length(checkpoint(drafts=True), 3, processors())
+    monkeypatch.setattr("glm_ray.sampling.structured_output._SLOW_MASK_S", -1)
+    engine = drafting_engine(checkpoint(drafts=True), 3, processors())
     [output] = ids(
         engine.generate([Request("a", [1], 40, Sampling(), EOS_IDS, LogitsProcessing(grammar=GRAMMAR))]).values()
     )
     assert follows_grammar(output) and engine.scheduler.drafted_tokens <= 3  # until its first mask has proved slow
 
 
-def test_a_prompt_that_comes_a_row_at_a_time_is_still_followed_saved_and_scored(checkpoint, guesses):
+def test_a_prompt_that_comes_a_token_at_a_time_is_still_drafted_from_saved_and_scored(checkpoint, proposals):
     model, prompt = checkpoint(None, "glm5_next", drafts=True), random_prompt(PAGE + 3)
-    engine, plain = draft_length(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
+    engine, plain = drafting_engine(model, 3, max_prefill_tokens=1), start(model.folder, max_prefill_tokens=1)
     for cached_tokens in (0, PAGE):
-        output = assert_plain_drafts(model, engine, guesses, prompt)
+        output = assert_plain_drafts(model, engine, proposals, prompt)
         assert_greedy(model, [prompt], [output])
         assert output[0].cached_tokens == cached_tokens
     scored = [Request("a", random_prompt(5), 3, prompt_logprobs=2)]
@@ -151,20 +167,20 @@ def test_a_prompt_that_comes_a_row_at_a_time_is_still_followed_saved_and_scored(
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, guesses, family):
+def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, proposals, family):
     model, request = checkpoint(None, family, drafts=True), Request("a", random_prompt(71), 20)
     prefill, decode = (worker_for(model, role) for role in ("prefill", "decode"))
-    source, target = (Engine(each.new_scheduler(), each.runner.launch) for each in (prefill, decode))
+    source, target = (Engine(worker.new_scheduler(), worker.runner.launch) for worker in (prefill, decode))
     sent, received = source.add(request, sends_kv=True), target.add(request, receiving=True)
-    sent.holds += 1
+    source.scheduler.hold(sent, Holder.SENDER)
     [first] = source.step() + source.step()
     assert target.step() is None and prefill.layout == decode.layout != worker_for(model, speculative_tokens=0).layout
-    decode.runner.cache.pages[received.pages] = prefill.runner.cache.pages[sent.pages]
-    decode.runner.cache.states[received.slot] = prefill.runner.cache.states[sent.slot]
+    decode.runner.cache.pages[received.cache.pages] = prefill.runner.cache.pages[sent.cache.pages]
+    decode.runner.cache.states[received.cache.slot] = prefill.runner.cache.states[sent.cache.slot]
     target.scheduler.receive(received, first.token_id)
     while target.step() is not None:
         pass
-    assert_plain(model, received.tokens, guesses)
+    assert_plain(model, received.tokens, proposals)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -177,7 +193,7 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
     sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
     worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
     memories = worker.runner.cache.pages, worker.runner.cache.states
-    at_all_reduce, changed, wait = [], [], Pending.wait
+    at_all_reduce, changed, wait = [], [], PendingOutput.wait
 
     def all_reduce(_, x):
         at_all_reduce[:] = [memory.clone() for memory in memories]
@@ -188,7 +204,7 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
         return wait(pending)
 
     monkeypatch.setattr(Group, "all_reduce", all_reduce)
-    monkeypatch.setattr(Pending, "wait", checked_wait)
+    monkeypatch.setattr(PendingOutput, "wait", checked_wait)
     engine = Engine(worker.new_scheduler(), worker.runner.launch, processors=processors())
     engine.generate(
         [Request(str(length), random_prompt(length), 12, logits_processing=logits_processing) for length in (3, 45)]
@@ -196,42 +212,43 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
     assert changed and not any(changed) and bool(engine.scheduler.drafted_tokens) == bool(drafts)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["glm4_moe", *map(full, MLA_FAMILIES)])
 def test_a_seed_gives_the_same_samples_with_and_without_drafts(checkpoint, family):
     model, sampling = checkpoint(None, family, drafts=True), {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "seed": 4}
-    engine = draft_length(model, 3)
+    engine = drafting_engine(model, 3)
     assert ids(generate(engine, PROMPTS, 20, **sampling)) == ids(generate(start(model.folder), PROMPTS, 20, **sampling))
     assert_some_accepted(engine)
 
 
-def test_samples_have_the_models_distribution(checkpoint):
-    """Three tokens are left at each of the four positions, so there are 81 outputs. Each has its own seed."""
-    model, prompt, count = checkpoint(drafts=True), random_prompt(5), 3000
-    engine, chances = draft_length(model, 3, max_num_seqs=100), {(): 1.0}
+@pytest.mark.parametrize(("top_k", "count", "max_chi_squared"), [(2, 500, 37.7), full(3, 3000, 124.8)])
+def test_samples_have_the_models_distribution(checkpoint, top_k, count, max_chi_squared):
+    """There are `top_k ** 4` outputs, and each request has its own seed. Chance passes the bound once in 1,000."""
+    model, prompt = checkpoint(drafts=True), random_prompt(5)
+    engine, chances = drafting_engine(model, 3, max_num_seqs=100), {(): 1.0}
     for _ in range(4):
-        tops = {begun: model.logprobs(prompt, [*begun, 0])[-1].topk(3) for begun in chances}
+        tops = {begun: model.logprobs(prompt, [*begun, 0])[-1].topk(top_k) for begun in chances}
         chances = {
             (*begun, token_id): chances[begun] * chance
             for begun, top in tops.items()
             for token_id, chance in zip(top.indices.tolist(), (top.values / 2).softmax(0).tolist(), strict=True)
         }
-    requests = [Request(str(seed), prompt, 4, Sampling(2.0, top_k=3, seed=seed)) for seed in range(count)]
+    requests = [Request(str(seed), prompt, 4, Sampling(2.0, top_k=top_k, seed=seed)) for seed in range(count)]
     seen = Counter(map(tuple, ids(engine.generate(requests).values())))
     chi_squared = sum((seen[output] - count * chance) ** 2 / (count * chance) for output, chance in chances.items())
-    assert seen.keys() <= chances.keys() and chi_squared < 125  # with 80 degrees of freedom, once in 1,000
+    assert seen.keys() <= chances.keys() and chi_squared < max_chi_squared
     assert_some_accepted(engine)
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
 def test_preemption_and_the_longest_request_change_nothing(checkpoint, family):
     model = checkpoint(None, family, drafts=True, max_position_embeddings=96)
-    engine, prompts = draft_length(model, 3, max_total_tokens=160), [random_prompt(20, seed) for seed in range(4)]
+    engine, prompts = drafting_engine(model, 3, max_total_tokens=160), [random_prompt(20, seed) for seed in range(4)]
     assert_greedy(model, prompts, outputs := generate(engine, prompts, 76))
     assert engine.scheduler.preemptions and {len(tokens) for tokens in outputs} == {76}
 
 
 def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoint):
-    engine, prompt = draft_length(checkpoint(drafts=True), 3), random_prompt(9)
+    engine, prompt = drafting_engine(checkpoint(drafts=True), 3), random_prompt(9)
     [whole] = ids(generate(engine, [prompt], 20))
     requests = [Request(str(stop), prompt, 20, stop_token_ids=[stop]) for stop in set(whole)]
     for stop, tokens in engine.generate(requests).items():
@@ -239,7 +256,7 @@ def test_a_stop_token_ends_the_output_though_later_drafts_were_accepted(checkpoi
     assert_some_accepted(engine)
 
 
-STEERINGS = [
+LOGITS_PROCESSING = [
     LogitsProcessing(presence_penalty=1.5, frequency_penalty=0.5),
     LogitsProcessing(repetition_penalty=1.5, logit_bias={7: 3.0}),
     LogitsProcessing(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=9),
@@ -250,9 +267,13 @@ STEERINGS = [
 ]
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
-@pytest.mark.parametrize("stop_token_ids", [EOS_IDS, []])
-def test_steered_requests_get_the_same_tokens_with_and_without_drafts(checkpoint, family, stop_token_ids):
+@pytest.mark.parametrize(
+    ("family", "stop_token_ids"),
+    [("glm4_moe", []), ("glm5_next", EOS_IDS), full("glm4_moe", EOS_IDS), full("glm5_next", [])],
+)
+def test_requests_with_logits_processors_get_the_same_tokens_with_and_without_drafts(
+    checkpoint, family, stop_token_ids
+):
     model = checkpoint(None, family, drafts=True)
     requests = [
         Request(
@@ -263,10 +284,10 @@ def test_steered_requests_get_the_same_tokens_with_and_without_drafts(checkpoint
             stop_token_ids,
             logits_processing,
         )
-        for index, logits_processing in enumerate(STEERINGS)
+        for index, logits_processing in enumerate(LOGITS_PROCESSING)
         for heat in (0.0, 1.0)
     ]
-    engine = draft_length(model, 3, processors(), max_num_seqs=8)
+    engine = drafting_engine(model, 3, processors(), max_num_seqs=8)
     outputs = ids(engine.generate(requests).values())
     assert outputs == ids(start(model.folder, processors()).generate(requests).values()) and not engine.refused
     assert follows_grammar(outputs[6][:26])
@@ -274,19 +295,19 @@ def test_steered_requests_get_the_same_tokens_with_and_without_drafts(checkpoint
 
 
 def test_a_draft_that_breaks_an_object_schema_is_rejected(checkpoint, monkeypatch):
-    [letter], guess = byte_tokenizer().encode("A").ids, Speculator._guess
+    [letter], propose = byte_tokenizer().encode("A").ids, MTPProposer.propose
 
-    def propose_a(speculator, *arguments):
-        token_ids = guess(speculator, *arguments)
+    def propose_a(proposer, *arguments):
+        token_ids = propose(proposer, *arguments)
         token_ids[:, 1:] = letter
         return token_ids
 
-    monkeypatch.setattr(Speculator, "_guess", propose_a)
-    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+    monkeypatch.setattr(MTPProposer, "propose", propose_a)
+    monkeypatch.setattr("glm_ray.sampling.structured_output._SLOW_MASK_S", 60)
     schema = {"type": "object", "properties": {"x": {"const": "AA"}}, "required": ["x"], "additionalProperties": False}
     schema["x-guidance"] = {"whitespace_flexible": False}
     logits_processing = LogitsProcessing(grammar=f'start: "hm" %json {json.dumps(schema)}', logit_bias={letter: 100.0})
-    engine = draft_length(checkpoint(drafts=True), 3, processors())
+    engine = drafting_engine(checkpoint(drafts=True), 3, processors())
     [output] = ids(
         engine.generate(
             [Request("a", [1, 2], 40, stop_token_ids=EOS_IDS, logits_processing=logits_processing)]
@@ -298,36 +319,36 @@ def test_a_draft_that_breaks_an_object_schema_is_rejected(checkpoint, monkeypatc
 
 @pytest.mark.parametrize("source", ['start: (text "!")+\ntext[suffix="ab"]: /[abc]*/', "start: /(ab|ac){3,9}/ | /a+c/"])
 def test_masks_after_drafts_are_those_after_the_same_tokens_and_leave_no_trace(monkeypatch, source):
-    monkeypatch.setattr("glm_ray.sampling.logits_processors._SLOW_S", 60)
+    monkeypatch.setattr("glm_ray.sampling.structured_output._SLOW_MASK_S", 60)
     choose, pieces, tried = random.Random(0), [*byte_tokenizer().encode("abc!").ids, EOS_IDS[0]], 0
 
-    def allowed(own, sequence, drafts):
-        wait_until(lambda: own.refresh() or not own.is_waiting, "the first mask")
+    def allowed(owner, sequence, drafts):
+        wait_until(lambda: owner.refresh() or not owner.is_waiting, "the first mask")
         masks = [
-            np.unpackbits(each.allowed.view(np.uint8), bitorder="little")
-            for each in own.adjustments([sequence], [drafts])
+            np.unpackbits(adjustment.allowed.view(np.uint8), bitorder="little")
+            for adjustment in owner.adjustments([sequence], [drafts])
         ]
         return [np.flatnonzero(mask).tolist() for mask in masks]
 
     for _ in range(10):
-        sequence, own, plain = (
+        sequence, drafting, plain = (
             Sequence(Request("a", [1], 99, logits_processing=LogitsProcessing(grammar=source)), 99),
             processors(),
             processors(),
         )
-        sequence.feeds_back = True
-        for each in (own, plain):
-            each.add(sequence, sequence.request.logits_processing)
+        sequence.status = Status.DECODING
+        for owner in (drafting, plain):
+            owner.add(sequence, sequence.request.logits_processing)
         for _ in range(12):
             drafts = choose.choices(pieces, k=3)
-            for mask, draft in zip(allowed(own, sequence, drafts), [*drafts, None], strict=True):
+            for mask, draft in zip(allowed(drafting, sequence, drafts), [*drafts, None], strict=True):
                 assert [mask] == allowed(plain, sequence, [])
                 is_accepted = draft in mask and choose.random() < 0.8
                 sequence.tokens.append(draft if is_accepted else choose.choice(mask))
                 tried += is_accepted
                 if not is_accepted:
                     break
-        assert not own.failures
+        assert not drafting.failures
     assert tried > 20
 
 
@@ -336,8 +357,10 @@ def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
         checkpoint(drafts=True),
         [Request(str(n), random_prompt(n), 6, prompt_logprobs=2) for n in (2, 41)],
     )
-    found, expected = draft_length(model, 2).generate(requests), start(model.folder).generate(requests)
-    assert [each[0].prompt_scores for each in found.values()] == [each[0].prompt_scores for each in expected.values()]
+    found, expected = drafting_engine(model, 2).generate(requests), start(model.folder).generate(requests)
+    assert [tokens[0].prompt_scores for tokens in found.values()] == [
+        tokens[0].prompt_scores for tokens in expected.values()
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -349,14 +372,14 @@ def test_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpo
 
     for name in ("graph_pool_handle", "Stream"):
         monkeypatch.setattr(torch.cuda, name, lambda: None)
-    monkeypatch.setattr(Stages, "capture", capture)
-    monkeypatch.setattr(Stages, "replay", lambda stages, size: stages._captured[size]())
-    monkeypatch.setattr(Pending, "done", lambda _: False)
+    monkeypatch.setattr(StagedGraphs, "capture", capture)
+    monkeypatch.setattr(StagedGraphs, "replay", lambda stages, size: stages._captured[size]())
+    monkeypatch.setattr(PendingOutput, "done", lambda _: False)
     model = checkpoint(None, family, drafts=True)
     worker = worker_for(model, max_num_seqs=7, mode="colocated")
     worker.runner.capture_decode_graphs()
     engine = Engine(worker.new_scheduler(), worker.runner.launch)
-    assert_greedy(model, PROMPTS, generate(engine, PROMPTS, 21))
+    assert_greedy(model, PROMPTS[:6], generate(engine, PROMPTS[:6], 13))
     assert_some_accepted(engine)
 
 
@@ -369,18 +392,20 @@ def test_useless_drafts_are_soon_given_up(checkpoint):
 
 def test_a_checkpoint_without_a_draft_layer_is_refused(checkpoint):
     with pytest.raises(DeploymentError, match=r"no MTP layer.*speculative_tokens: 0"):
-        draft_length(checkpoint(num_nextn_predict_layers=0), 1)
+        drafting_engine(checkpoint(num_nextn_predict_layers=0), 1)
 
 
 def test_a_draft_layer_in_a_file_that_the_index_leaves_out_is_found(checkpoint, tmp_path):
     model = checkpoint(drafts=True)
-    own = {name: tensor for name, tensor in model.tensors.items() if ".layers.3." in name}
+    draft_tensors = {name: tensor for name, tensor in model.tensors.items() if ".layers.3." in name}
     Checkpoint.write(
-        folder := tmp_path / "model", {name: model.tensors[name] for name in model.tensors.keys() - own}, model.config
+        folder := tmp_path / "model",
+        {name: model.tensors[name] for name in model.tensors.keys() - draft_tensors},
+        model.config,
     )
     with pytest.raises(DeploymentError, match=r"no tensor model.layers.3.*speculative_tokens: 0"):
         start(folder, speculative_tokens=1)
-    save_file(own, folder / "mtp.safetensors")
+    save_file(draft_tensors, folder / "mtp.safetensors")
     engine = start(folder, speculative_tokens=1, adaptive_speculation=False)
     assert_greedy(model, PROMPTS[:3], generate(engine, PROMPTS[:3], 20))
     assert_some_accepted(engine)

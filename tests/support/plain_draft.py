@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 
-def _turn(x, rotary, adjacent):
+def _rope(x, rotary, adjacent):
     """Rope on all of x [positions, heads, width], with the frequencies of the oracle's other layers."""
     angles = torch.arange(len(x))[:, None, None] * rotary.inv_freq
     x = x * rotary.attention_scaling
@@ -24,10 +24,10 @@ class PlainDraft:
     def logits(self, tokens, drafts):
         """[1 + drafts, vocabulary]: the guess at the token after `tokens`, and then after each of `drafts` in turn."""
         hidden = self._model.oracle.base_model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[0]
-        following, first = tokens[1:], len(tokens) - 2
+        next_tokens, first = tokens[1:], len(tokens) - 2
         for draft in [*drafts, None]:
-            output = self._forward(following, hidden, first)
-            following, hidden = [*following, draft], torch.cat([hidden, output[-1:]])
+            output = self._forward(next_tokens, hidden, first)
+            next_tokens, hidden = [*next_tokens, draft], torch.cat([hidden, output[-1:]])
         return output[first:] @ self._model.plain["lm_head.weight"].T
 
     def _get(self, name):
@@ -39,10 +39,10 @@ class PlainDraft:
     def _norm(self, name, x):
         return functional.rms_norm(x, x.shape[-1:], self._get(f"{name}.weight"), self._config["rms_norm_eps"])
 
-    def _forward(self, following, hidden, first):
-        embedded = self._model.plain[f"{self._root}.embed_tokens.weight"][following]
+    def _forward(self, next_tokens, hidden, first):
+        embedded = self._model.plain[f"{self._root}.embed_tokens.weight"][next_tokens]
         x = self._linear("eh_proj", torch.cat([self._norm("enorm", embedded), self._norm("hnorm", hidden)], 1))
-        attend = self._grouped if self._config["model_type"] == "glm4_moe" else self._latent
+        attend = self._gqa if self._config["model_type"] == "glm4_moe" else self._mla
         q, k, v, visible = attend(self._norm("input_layernorm", x))
         if self._config.get("index_share_for_mtp_iteration"):
             visible[first:] = visible[first].clone()
@@ -51,15 +51,15 @@ class PlainDraft:
         x = x + self._linear("self_attn.o_proj", attended.flatten(1))
         return self._norm("shared_head.norm", x + self._experts(self._norm("post_attention_layernorm", x)))
 
-    def _grouped(self, x):
+    def _gqa(self, x):
         width = self._config["head_dim"]
         q, k, v = (self._linear(f"self_attn.{name}_proj", x).unflatten(1, (-1, width)) for name in "qkv")
         q, k = self._norm("self_attn.q_norm", q), self._norm("self_attn.k_norm", k)
-        q, k = (torch.cat([_turn(y[..., : width // 2], self._rotary, False), y[..., width // 2 :]], 2) for y in (q, k))
+        q, k = (torch.cat([_rope(y[..., : width // 2], self._rotary, False), y[..., width // 2 :]], 2) for y in (q, k))
         k, v = (y.repeat_interleave(q.shape[1] // y.shape[1], 1) for y in (k, v))
         return q, k, v, torch.ones(len(x), len(x), dtype=torch.bool).tril()
 
-    def _latent(self, x):
+    def _mla(self, x):
         heads, rank, nope = map(self._config.get, ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim"))
         query_latent = self._norm("self_attn.q_a_layernorm", self._linear("self_attn.q_a_proj", x))
         q = self._linear("self_attn.q_b_proj", query_latent).unflatten(1, (heads, -1))
@@ -68,8 +68,8 @@ class PlainDraft:
         expanded = self._linear("self_attn.kv_b_proj", latent).unflatten(1, (heads, -1))
         k, v = expanded[..., :nope], expanded[..., nope:]
         if self._config["qk_rope_head_dim"]:
-            q = torch.cat([q[..., :nope], _turn(q[..., nope:], self._rotary, True)], 2)
-            k = torch.cat([k, _turn(down[:, None, rank:], self._rotary, True).expand(-1, heads, -1)], 2)
+            q = torch.cat([q[..., :nope], _rope(q[..., nope:], self._rotary, True)], 2)
+            k = torch.cat([k, _rope(down[:, None, rank:], self._rotary, True).expand(-1, heads, -1)], 2)
         causal = torch.ones(len(x), len(x), dtype=torch.bool).tril()
         return q, k, v, self._select(x, query_latent) if "index_topk" in self._config else causal
 
@@ -80,7 +80,7 @@ class PlainDraft:
         norm = self._get(f"{name}.k_norm.weight"), self._get(f"{name}.k_norm.bias")
         k = functional.layer_norm(self._linear(f"{name}.wk", x), (width,), *norm, 1e-6)[:, None]
         if rope:
-            q, k = (torch.cat([_turn(y[..., :rope], self._rotary, True), y[..., rope:]], 2) for y in (q, k))
+            q, k = (torch.cat([_rope(y[..., :rope], self._rotary, True), y[..., rope:]], 2) for y in (q, k))
         whole = len(x) // pool * pool
         k = k[:whole].view(-1, pool, width)
         if pool > 1:
@@ -88,10 +88,10 @@ class PlainDraft:
             k = k * (gates + self._get(f"{name}.index_kpool_compress_ape")).softmax(1)
         scores = torch.einsum("rhk,rh->rk", (q @ k.sum(1).T).relu(), self._linear(f"{name}.weights_proj", x))
         visible = torch.zeros(len(x), len(x), dtype=torch.bool)
-        for position, own in enumerate(scores):
+        for position, row in enumerate(scores):
             pools = (position + 1) // pool
             visible[position, pools * pool : position + 1] = True
-            for best in own[:pools].argsort(descending=True)[: config["index_topk"] // pool]:
+            for best in row[:pools].argsort(descending=True)[: config["index_topk"] // pool]:
                 visible[position, best * pool : (best + 1) * pool] = True
         return visible
 
@@ -101,7 +101,7 @@ class PlainDraft:
         chosen = (scores + self._get("mlp.gate.e_score_correction_bias")).topk(config["num_experts_per_tok"]).indices
         weights = torch.zeros_like(scores).scatter(1, chosen, scores.gather(1, chosen))
         weights *= config["routed_scaling_factor"] / weights.sum(1, keepdim=True)
-        return total + sum(own[:, None] * self._mlp(f"mlp.experts.{n}", x) for n, own in enumerate(weights.T))
+        return total + sum(weight[:, None] * self._mlp(f"mlp.experts.{n}", x) for n, weight in enumerate(weights.T))
 
     def _mlp(self, name, x):
         limit = self._config.get("swiglu_limit", torch.inf)

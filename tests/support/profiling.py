@@ -23,7 +23,7 @@ def launch_counts(profiler):
     return Counter(event.name for event in profiler.events() if event.device_type.name == "CUDA")
 
 
-class ProfiledShard(Rank):
+class ProfiledRank(Rank):
     """Its first step without the file writes the counts beside it."""
 
     def allocate(self, limits):
@@ -48,4 +48,4 @@ class ProfiledShard(Rank):
 
 
 def build(args):
-    return build_with(args, ProfiledShard)
+    return build_with(args, ProfiledRank)

@@ -11,7 +11,7 @@ from benchmarks import accuracy
 from benchmarks.recast import demo_source, recast
 from glm_ray.config.model_files import read_json
 from glm_ray.config.settings import Settings
-from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime import devices
 from glm_ray.models.loader import demo
 from glm_ray.replica.local import local_worker
 from glm_ray.worker.cuda_graphs import Graphs
@@ -87,7 +87,7 @@ def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisat
     most_change = MAX_PERPLEXITY_CHANGE[(quantisation is not None) + (kv_cache_dtype == "fp8")]
     assert all(abs(result.perplexity_change) <= most_change for result in results.values())
     assert replayed.count(worker.runner.decode_graphs) == 2 * (accuracy.WINDOW_TOKENS - 1)
-    if is_hopper(worker.device):
+    if devices.architecture(worker.device).tuned_kernels:
         in_prefill = kernels_launched(accuracy.through_prefill, worker, windows[:2])
         in_decode = kernels_launched(accuracy.through_decode, worker, [window[:3] for window in windows])
         left_to_flashinfer = {"chunk_attention"} if kv_cache_dtype == "fp8" else set()

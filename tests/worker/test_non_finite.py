@@ -17,7 +17,7 @@ from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.comparison import SMALL_SIZES
 from tests.support.engines import gpu_config, start
 from tests.support.families import FAMILIES
-from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, run_despite_refusals
 
 BAD = 298  # a token whose embedding holds a NaN, and which these prompts never lead to
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 256, "shards_per_gpu": 8}
@@ -43,14 +43,14 @@ def test_only_that_request_fails_and_it_leaves_nothing_behind(checkpoint, tmp_pa
     cache.pages.zero_()
     clean, beside = random_prompt(2 * chunk + 5), Request("beside", random_prompt(20), 12)
 
-    # It also comes last, since sparse attention may never select the first.
-    outputs = engine.generate([beside, Request("bad", [*clean, BAD, *random_prompt(chunk), BAD], 5)])
+    # It also comes last, since DSA may never select the first.
+    outputs = run_despite_refusals(engine, [beside, Request("bad", [*clean, BAD, *random_prompt(chunk), BAD], 5)])
     [refusal] = engine.refused
     assert (refusal.request_id, refusal.status, refusal.cause) == ("bad", 500, "non_finite_logits")
     assert "not finite" in refusal.reason and outputs["bad"] == [] and len(outputs["beside"]) == 12
-    assert engine.scheduler.pool.available == engine.scheduler.limits.num_pages
-    paged = [rows for rows in cache.views.values() if len(rows) == len(cache.pages)]
-    assert not any(rows[: cache.spare_page].float().isnan().any() for rows in paged)  # only padding reads the spare
+    assert engine.scheduler.kv_cache.pool.available == engine.scheduler.limits.num_pages
+    paged = [view for view in cache.views.values() if len(view) == len(cache.pages)]
+    assert not any(view[: cache.spare_page].float().isnan().any() for view in paged)  # only padding reads the spare
 
     later = engine.generate([Request("later", clean, 8), *(Request(str(n), [n] * n, 8) for n in range(1, 6))])
     assert later["later"][0].cached_tokens == 0 and len(engine.refused) == 1
@@ -70,7 +70,7 @@ def test_they_fail_the_start(checkpoint, tmp_path, on_gpu, name, value):
 
 def simulated(spoil, drafts=0, has_state=False):
     """An engine whose samples pass through `spoil`."""
-    limits = Limits(PAGE, 16, 16 * PAGE, 10, 4, has_state, 4 * has_state, drafts)
+    limits = Limits(PAGE, 16, 16 * PAGE, 10, 4, has_state, 4 if has_state else 0, drafts)
     device = Device(limits)
 
     def launch(step):
@@ -92,14 +92,14 @@ def test_a_rejected_drafts_nan_fails_nothing_but_keeps_its_pages_out_of_the_cach
     assert engine.generate([Request("b", request.prompt, 1)])["b"][0].cached_tokens == 0
 
 
-def test_a_prompt_whose_scores_are_not_finite_fails_though_its_last_row_is_sound():
+def test_a_prompt_whose_scores_are_not_finite_fails_though_its_last_token_is_sound():
     def spoil(step, samples):
         scores = np.zeros((len(step.scored_indices), 1, 2), np.float32)
         scores[:1] = math.nan
         return ModelRunnerOutput(*samples[:3], scores)
 
     engine = simulated(spoil)
-    assert engine.generate([Request("a", [1, 2, 3], 2, prompt_logprobs=0)]) == {"a": []}
+    assert run_despite_refusals(engine, [Request("a", [1, 2, 3], 2, prompt_logprobs=0)]) == {"a": []}
     assert [refusal.cause for refusal in engine.refused] == ["non_finite_logits"]
 
 
@@ -108,5 +108,5 @@ def test_its_checkpoints_of_recurrent_state_are_dropped_too():
         return samples._replace(logprobs=[math.nan if step.lengths == [13] else 0.0])
 
     engine = simulated(spoil, has_state=True)
-    engine.generate([Request("a", [1] * 13, 2)])
-    assert engine.refused and engine.scheduler.state_blocks_in_use == 0
+    run_despite_refusals(engine, [Request("a", [1] * 13, 2)])
+    assert engine.refused and engine.scheduler.kv_cache.state_blocks_in_use == 0

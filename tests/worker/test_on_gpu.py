@@ -1,3 +1,5 @@
+"""The runner on a real GPU, with its CUDA graphs."""
+
 import random
 
 import pytest
@@ -9,15 +11,15 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.kernels.runtime.launch import on_compilation
 from glm_ray.replica.local import local_worker
-from glm_ray.sampling.sampler import Pending
-from glm_ray.worker.cuda_graphs import Graphs, Stages
+from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs
+from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import generate, gpu_config, low_precision_error, reference_error, start
 from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
 from tests.support.logits_processing import GRAMMAR, follows_grammar, processors, scores_of
 
 pytestmark = pytest.mark.gpu
-ALWAYS = {"adaptive_speculation": False}
+ALWAYS_DRAFTING = {"adaptive_speculation": False}
 ON_GPU = {
     "device": "cuda",
     "dtype": "bfloat16",
@@ -36,29 +38,29 @@ ON_GPU = {
         *((family, form, kv) for family in FAMILIES for form, kv in ((None, "auto"), (None, "fp8"), ("block", "auto"))),
     ],
 )
-def test_graphs_are_as_close_to_the_oracle_as_the_twins(checkpoint, family, quantisation, kv, monkeypatch):
+def test_graphs_are_as_close_to_the_oracle_as_the_reference(checkpoint, family, quantisation, kv, monkeypatch):
     model = checkpoint(quantisation, **gpu_config(family))
     engine = start(model.folder, **ON_GPU, kv_cache_dtype=kv)
     replayed, replay = [], Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
     cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
-    twins = reference_error(model, kv_cache_dtype=kv)
-    print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
-    assert max(cold, warm) <= 1.3 * twins
+    reference = reference_error(model, kv_cache_dtype=kv)
+    print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; on CPU {reference:.4f}")
+    assert max(cold, warm) <= 1.3 * reference
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
-def test_yarn_is_as_close_to_the_oracle_as_the_twins(checkpoint, family):
+def test_yarn_is_as_close_to_the_oracle_as_the_reference(checkpoint, family):
     model = checkpoint(None, **gpu_config(family), rope_parameters=YARN | {"original_max_position_embeddings": 512})
-    error, twins = low_precision_error(model, start(model.folder, **ON_GPU)), reference_error(model)
-    print(f"{family}: mean error {error:.4f}; the twins' {twins:.4f}")
-    assert error <= 1.3 * twins
+    error, reference = low_precision_error(model, start(model.folder, **ON_GPU)), reference_error(model)
+    print(f"{family}: mean error {error:.4f}; the reference's {reference:.4f}")
+    assert error <= 1.3 * reference
 
 
 def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint, monkeypatch):
     engine = start(checkpoint("channel", **gpu_config()).folder, **ON_GPU, prefix_cache=False)
-    prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 rows take the same tiles as 512
+    prompts = [random_prompt(length) for length in (1, 150, 340)]  # 491 tokens take the same tiles as 512
     graphed = generate(engine, prompts, 1, top_logprobs=5)
     monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
     assert generate(engine, prompts, 1, top_logprobs=5) == graphed
@@ -66,7 +68,7 @@ def test_a_chunk_gives_the_same_bits_in_a_padded_graph_as_without_one(checkpoint
 
 @pytest.mark.parametrize("family", MLA_FAMILIES)
 def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
-    """Two chunks of 256 rows and then steps of two, so that no graph is padded and every kernel is the same."""
+    """Two chunks of 256 tokens and then steps of two, so that no graph is padded and every kernel is the same."""
     settings = ON_GPU | {"max_prefill_tokens": 256, "prefix_cache": False}
     engine = start(checkpoint("block", **gpu_config(family)).folder, **settings)
     prompts = [random_prompt(length) for length in (301, 211)]
@@ -76,11 +78,14 @@ def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_right(checkpoint, family):
-    model, draft_length = checkpoint("block", drafts=True, **gpu_config(family)), {"speculative_tokens": 3} | ALWAYS
-    gpu, twins = start(model.folder, **ON_GPU | draft_length), start(model.folder, dtype="bfloat16", **draft_length)
-    errors = [low_precision_error(model, engine) for engine in (gpu, twins)]
-    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (gpu, twins)]
+def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_reference_and_as_often_right(checkpoint, family):
+    model, drafting = (
+        checkpoint("block", drafts=True, **gpu_config(family)),
+        {"speculative_tokens": 3} | ALWAYS_DRAFTING,
+    )
+    gpu, reference = start(model.folder, **ON_GPU | drafting), start(model.folder, dtype="bfloat16", **drafting)
+    errors = [low_precision_error(model, engine) for engine in (gpu, reference)]
+    rates = [engine.scheduler.accepted_tokens / engine.scheduler.drafted_tokens for engine in (gpu, reference)]
     print(f"{family}: mean errors {errors}, acceptance {rates}")
     assert errors[0] <= 1.3 * errors[1] and rates[0] > 0.6 * rates[1] > 0
 
@@ -88,13 +93,13 @@ def test_drafts_in_graphs_are_as_close_to_the_oracle_as_the_twins_and_as_often_r
 @pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch, family):
     """With two streams, so that no graph is padded."""
-    settings = ON_GPU | ALWAYS | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
+    settings = ON_GPU | ALWAYS_DRAFTING | {"speculative_tokens": 3, "prefix_cache": False, "max_model_len": 320}
     engine = start(checkpoint("block", drafts=True, **gpu_config(family)).folder, processors(), **settings)
-    steerings = [None, LogitsProcessing(frequency_penalty=0.5)]
-    requests = [Request(str(n), random_prompt(256, n), 40, Sampling(n, seed=n), [], steerings[n]) for n in range(2)]
-    monkeypatch.setattr(Pending, "done", lambda _: False)  # so that both runs plan alike
+    processings = [None, LogitsProcessing(frequency_penalty=0.5)]
+    requests = [Request(str(n), random_prompt(256, n), 40, Sampling(n, seed=n), [], processings[n]) for n in range(2)]
+    monkeypatch.setattr(PendingOutput, "done", lambda _: False)  # so that both runs plan alike
     graphed, accepted = engine.generate(requests), engine.scheduler.accepted_tokens
-    monkeypatch.setattr(Stages, "size_for", lambda *_: None)
+    monkeypatch.setattr(StagedGraphs, "size_for", lambda *_: None)
     assert engine.generate(requests) == graphed and engine.scheduler.accepted_tokens == 2 * accepted > 0
 
 
@@ -106,7 +111,7 @@ def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch,
 def test_nothing_compiles_or_waits_for_the_gpu_after_start(checkpoint, monkeypatch, family, chunk, drafts):
     import triton
 
-    settings = ON_GPU | ALWAYS | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
+    settings = ON_GPU | ALWAYS_DRAFTING | {"max_prefill_tokens": chunk, "speculative_tokens": drafts}
     engine = start(checkpoint("block", drafts=drafts > 0, **gpu_config(family)).folder, processors(), **settings)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)  # to have it restored
@@ -126,7 +131,7 @@ def test_nothing_compiles_or_waits_for_the_gpu_after_start(checkpoint, monkeypat
         return call
 
     engine._launch = without_waiting(engine._launch)
-    monkeypatch.setattr(Pending, "resample", without_waiting(Pending.resample))
+    monkeypatch.setattr(PendingOutput, "resample", without_waiting(PendingOutput.resample))
     choose = random.Random(0)
     for batch in (1, 1, 1, 2, 3, 7, 17, 60):
         requests = [
@@ -142,7 +147,9 @@ def test_nothing_compiles_or_waits_for_the_gpu_after_start(checkpoint, monkeypat
             )
             for index in range(batch)
         ]
-        assert [len(tokens) for tokens in engine.generate(requests).values()] == [each.max_tokens for each in requests]
+        assert [len(tokens) for tokens in engine.generate(requests).values()] == [
+            request.max_tokens for request in requests
+        ]
     assert compiled == []
 
 
@@ -164,20 +171,20 @@ def test_prefill_has_no_decode_graphs_or_buffers(checkpoint, role):
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
-def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
+def test_logits_processors_and_scoring_work_beside_graphs(checkpoint, family):
     model = checkpoint("block", **gpu_config(family))
     engine, prompt = start(model.folder, processors(), **ON_GPU | {"max_num_seqs": 96}), random_prompt(700)
-    steerings = [
+    processings = [
         None,
         LogitsProcessing(grammar=GRAMMAR),
         LogitsProcessing(frequency_penalty=2, logit_bias={5: 100.0, 6: 99.0}),
     ]
-    steerings += [
+    processings += [
         LogitsProcessing(repetition_penalty=100),
         LogitsProcessing(logit_bias={EOS_IDS[0]: 100.0}, min_tokens=7),
     ]
     requests = [
-        Request(str(index), [index], 30, Sampling(index // 5 % 2, seed=index), EOS_IDS, steerings[index % 5])
+        Request(str(index), [index], 30, Sampling(index // 5 % 2, seed=index), EOS_IDS, processings[index % 5])
         for index in range(90)
     ]
     outputs = engine.generate([*requests, Request("scored", prompt, 1, prompt_logprobs=2)])
@@ -195,7 +202,7 @@ def test_steering_and_scoring_work_beside_graphs(checkpoint, family):
 def test_a_thinking_budget_is_kept_beside_graphs(checkpoint, drafts):
     folder = checkpoint("block", drafts=True, **gpu_config()).folder
     model = ServedModel.read(Settings(model="tiny"), folder)
-    engine = start(folder, processors(), **ON_GPU | ALWAYS, speculative_tokens=drafts)
+    engine = start(folder, processors(), **ON_GPU | ALWAYS_DRAFTING, speculative_tokens=drafts)
     letters = dict.fromkeys(model.tokenizer.encode("abcdefgh", False), 50.0)
     closing, budgets = model.tokenizer.encode("</think>", False), (0, 1, 7, 18)
     requests = []

@@ -17,11 +17,12 @@ from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
 from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS
 from glm_ray.models.families import build_model
-from glm_ray.models.loader.loader import Loader
+from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
-from glm_ray.worker.model_runner import dummy_step, dummy_verify_step
+from glm_ray.worker.allocations import META, Allocations
+from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
 from glm_ray.worker.preflight import worst_steps, worst_verify_steps
-from glm_ray.worker.profile_run import META, Allocations, ProfileRun, measure
+from glm_ray.worker.profile_run import ProfileRun, measure
 from tests.support.families import FAMILIES
 from tests.support.hopper import pretend_hopper
 
@@ -31,13 +32,13 @@ LIMITS = Limits(64, 0, 202752, 16384, 1024)
 def held_bytes(root):
     storages, seen, pending = {}, set(), [root]
     while pending:
-        if id(each := pending.pop()) in seen or isinstance(each, type(reference)):
+        if id(value := pending.pop()) in seen or isinstance(value, type(reference)):
             continue
-        seen.add(id(each))
-        if isinstance(each, torch.Tensor):
-            storages[each.untyped_storage().data_ptr()] = each.untyped_storage().nbytes()
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            storages[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
         else:
-            pending += each if isinstance(each, list | tuple) else getattr(each, "__dict__", {}).values()
+            pending += value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
     return sum(storages.values())
 
 
@@ -58,16 +59,22 @@ def test_the_planned_weights_are_what_the_ranks_load(checkpoint, family, quantis
         read_config(folder),
         Settings(model="m", device="cpu", dtype="bfloat16", tensor_parallel_size=ranks, speculative_tokens=drafts),
     )
-    footprint, loader = measure(settings, config), Loader(Safetensors(folder), torch.device("cpu"), torch.bfloat16, id)
+    footprint, reader = (
+        measure(settings, config),
+        TensorReader(Safetensors(folder), torch.device("cpu"), torch.bfloat16, id),
+    )
     loaded = [
-        held_bytes(build_model(config, loader, Group(rank, ranks), reference, settings)) - footprint.workspace_bytes
+        held_bytes(build_model(config, reader, Group(rank, ranks), reference, settings)) - footprint.workspace_bytes
         for rank in range(ranks)
     ]
     assert loaded[0] == footprint.weight_bytes
     assert loaded == pytest.approx([footprint.weight_bytes] * ranks, rel=0.01)
 
 
-@pytest.fixture(scope="module", params=[(name, ranks) for name in SLICES for ranks in (1, 4)], ids=str)
+SLICES_AND_RANKS = [(name, 4) for name in SLICES] + [pytest.param((name, 1), marks=pytest.mark.full) for name in SLICES]
+
+
+@pytest.fixture(scope="module", params=SLICES_AND_RANKS, ids=str)
 def planned(request, tmp_path_factory):
     """The planned scratch, and a function that gives a step's."""
     name, ranks = request.param
@@ -88,9 +95,11 @@ def test_steps_with_a_draft_layer_stay_within_the_plan(tmp_path, name):
     assert footprint.weight_bytes > plain.weight_bytes and footprint.page_bytes > plain.page_bytes
     few = [dummy_verify_step(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (1024, 0))]
     for step in few + [step for _, step in (*worst_steps(limits), *worst_verify_steps(limits))]:
-        rows = sum(step.query_lens)
-        samples = rows if step.is_speculative else len(step.slots)
-        assert profile.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(max(rows, MIN_CHUNK_TOKENS), samples)
+        num_tokens = sum(step.query_lens)
+        samples = num_tokens if step.is_speculative else len(step.slots)
+        assert profile.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(
+            max(num_tokens, MIN_CHUNK_TOKENS), samples
+        )
 
 
 def test_the_preflight_comes_close_to_the_planned_scratch_and_stays_within_it(planned):
@@ -104,9 +113,9 @@ def test_the_preflight_comes_close_to_the_planned_scratch_and_stays_within_it(pl
 def test_no_mixture_of_chunks_and_streams_needs_more_than_was_planned(planned):
     (scratch, peak_bytes), choose = planned, random.Random(0)
     for _ in range(12):
-        rows = choose.choice([256, 1000, 5000, 16384])
-        chunks = choose.choice([1, 3, rows // 127, rows // 128])
-        query_lens = [1] * choose.choice([0, 7, 800]) + [rows // chunks] * chunks
+        num_tokens = choose.choice([256, 1000, 5000, 16384])
+        chunks = choose.choice([1, 3, num_tokens // 127, num_tokens // 128])
+        query_lens = [1] * choose.choice([0, 7, 800]) + [num_tokens // chunks] * chunks
         lengths = [count + choose.choice([0, 3000, 60_000]) * (chunks < 4) for count in query_lens]
         assert peak_bytes(dummy_step(query_lens, lengths, 20)) <= scratch.peak_bytes(sum(query_lens), len(query_lens))
 
@@ -121,11 +130,11 @@ def test_eight_prompts_with_100k_cached_and_2k_new_stay_within_the_plan(planned)
 def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned(planned, monkeypatch):
     (_, peak_bytes), launched = planned, set()
     steps = [dummy_step(counts, [40_000] * len(counts), 20) for counts in ([1], [1] * 64, [1] * 1024, [600], [16384])]
-    peak_bytes(steps[-1])  # a step frees the indices of the one before, so both passes must follow the same one
+    peak_bytes(steps[-1])  # a step frees the indices of the one before, so both passes must come after the same one
     portable = list(map(peak_bytes, steps))
     pretend_hopper(monkeypatch)
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
-    assert max(peak_bytes(step) - most for step, most in zip(steps, portable, strict=True)) <= 0
+    assert max(peak_bytes(step) - bound for step, bound in zip(steps, portable, strict=True)) <= 0
     assert {"gemm", "skinny_gemm", "pack"} <= launched
 
 
@@ -139,8 +148,8 @@ def test_the_worst_steps_keep_to_any_limits(limits):
     for _, step in worst_steps(limits):
         assert step.query_lens == sorted(step.query_lens) and len(step.slots) == limits.max_num_seqs
         assert all(
-            0 < rows <= length <= limits.max_model_len
-            for rows, length in zip(step.query_lens, step.lengths, strict=True)
+            0 < num_tokens <= length <= limits.max_model_len
+            for num_tokens, length in zip(step.query_lens, step.lengths, strict=True)
         )
         assert sum(step.query_lens) <= limits.max_prefill_tokens + limits.max_num_seqs
 

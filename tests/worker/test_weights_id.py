@@ -18,7 +18,7 @@ def layout(folder):
     ("quantisation", "name"),
     [(None, "1.mlp.experts.3.down_proj.weight"), ("block", "0.self_attn.o_proj.weight_scale_inv")],
 )
-def test_one_number_that_changes_in_a_folder_changes_the_hand_shake(checkpoint, tmp_path, quantisation, name):
+def test_one_number_that_changes_in_a_folder_changes_the_handshake(checkpoint, tmp_path, quantisation, name):
     original = checkpoint(quantisation).folder
     folder = damaged_copy(original, tmp_path, name, (0, 0), 0.125)
     changed = layout(folder)

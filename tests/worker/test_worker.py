@@ -1,4 +1,4 @@
-"""A rank's start-up on a GPU, run on tensors without memory, with stand-ins for CUDA's own calls."""
+"""A rank's start-up on a GPU, run on meta tensors, with stand-ins for CUDA's own calls."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -18,19 +18,19 @@ from glm_ray.memory.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.replica.engine import Engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
-from glm_ray.sampling.sampler import Pending
 from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
-from glm_ray.spec_decode.speculator import Speculator
 from glm_ray.worker import gpu_device, profile_run, worker
+from glm_ray.worker.allocations import META, Allocations
 from glm_ray.worker.model_runner import ModelRunner
+from glm_ray.worker.pending_output import PendingOutput
 from tests.support.engines import gpu_config
 from tests.support.families import FAMILIES
 
 
 @pytest.fixture
 def gpu(checkpoint, monkeypatch):
-    """Of 4 GiB. `GPU.start(family, **settings)` gives a worker that has planned and loaded."""
+    """A GPU of 4 GiB. `gpu.start(family, **settings)` gives a worker that has planned and loaded."""
     gpu = SimpleNamespace(used_bytes=GIB // 2)
 
     def start(family="glm4_moe", **values):
@@ -38,39 +38,41 @@ def gpu(checkpoint, monkeypatch):
         fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "tensor_parallel_size": 1}
         settings, config = Settings(model="m", mode="colocated", **fixed, **values), read_config(folder)
         gpu.footprint = profile_run.measure(settings, config)
-        rank = worker.Worker(settings, config, "decode", 0, profile_run.META, lambda _: None)
+        rank = worker.Worker(settings, config, "decode", 0, META, lambda _: None)
         rank._on_gpu = True
         rank.plan(gpu.footprint)
         rank.load(folder)
         return rank
 
     def blank_samples(pending):
-        rows, accepted = len(pending._results.tensors[0]), pending._accepted
+        count, accepted = len(pending._samples.tensors[0]), pending._accepted
         return ModelRunnerOutput(
-            [0] * rows, [0.0] * rows, None, None, None if accepted is None else [0] * len(accepted)
+            [0] * count, [0.0] * count, None, None, None if accepted is None else [0] * len(accepted)
         )
 
     gpu.start = start
-    with profile_run.Allocations():
+    with Allocations():
         torch.empty(1, device="meta")  # torch looks at its own functions on first use, and must see the real ones
     for name in ("synchronize", "graph_pool_handle", "Stream", "CUDAGraph"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4 * GIB - gpu.used_bytes, 4 * GIB))
     monkeypatch.setattr(worker, "Dummy", lambda config, _: Shapes(config))
-    monkeypatch.setattr(Pending, "wait", blank_samples)
+    monkeypatch.setattr(PendingOutput, "wait", blank_samples)
     monkeypatch.setattr(gpu_device, "_PREDECESSOR_TIMEOUT_S", 0)
-    with profile_run.Allocations() as gpu.allocations:
+    with Allocations() as gpu.allocations:
         yield gpu
 
 
 def recorder(variants):
     def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
-        packed = (
-            tensors[::2] if launcher is batched_gemm._multiply_by_head else tensors
-        )  # it is told its weights' strides
-        assert all(each is None or each.numel() < 2 or each.stride(-1) == 1 for each in packed)  # as kernels assume
-        kinds = [None if each is None else (each.dtype, each.storage_offset() * each.itemsize % 16) for each in tensors]
+        # Kernels assume that the last dimension is contiguous, except one that is told its weights' strides.
+        packed = tensors[::2] if launcher is batched_gemm._multiply_by_head else tensors
+        assert all(tensor is None or tensor.numel() < 2 or tensor.stride(-1) == 1 for tensor in packed)
+        kinds = [
+            None if tensor is None else (tensor.dtype, tensor.storage_offset() * tensor.itemsize % 16)
+            for tensor in tensors
+        ]
         variants.add((launcher, constants, warps, stages, *kinds))
 
     return record
@@ -96,7 +98,7 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(gpu
     assert scheduler.preemptions and variants == warmed and max(peaks)[0] <= 1.05 * worst_bytes
 
 
-def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(gpu, monkeypatch):
+def test_logits_processors_and_scoring_need_no_new_kernel_and_stay_within_the_arena(gpu, monkeypatch):
     variants = set()
     rank = gpu.start(max_prefill_tokens=512, max_num_seqs=100, max_total_tokens=65536)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
@@ -114,15 +116,19 @@ def test_steering_and_scoring_need_no_new_kernel_and_stay_within_the_arena(gpu, 
     assert gpu.allocations.peak_bytes - before <= arena_bytes(scratch, 512, 100)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", pytest.param("glm4_moe_lite", marks=pytest.mark.full), "glm_moe_dsa", "glm5_next"]
+)
 def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs(gpu, monkeypatch, family):
-    """Tensors without memory can't be read, so any wait for the GPU would raise."""
-    variants, eager, stages = set(), [], Speculator._stages
+    """Meta tensors can't be read, so any wait for the GPU would raise."""
+    variants, eager, stages = set(), [], ModelRunner._speculative_stages
     sizes = {"max_prefill_tokens": 512, "max_num_seqs": 21, "max_total_tokens": 8192}
     rank = gpu.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     rank.allocate(limits := rank.join(""))
-    monkeypatch.setattr(Speculator, "_stages", lambda *arguments: eager.append(arguments) or stages(*arguments))
+    monkeypatch.setattr(
+        ModelRunner, "_speculative_stages", lambda *arguments: eager.append(arguments) or stages(*arguments)
+    )
     warmed, before, scheduler = set(variants), gpu.allocations.live_bytes, rank.new_scheduler()
     gpu.allocations.peak_bytes = before
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
@@ -130,7 +136,7 @@ def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs
     assert gpu.allocations.peak_bytes - before <= arena_bytes(gpu.footprint.scratch, 512, 4 * 21)
 
 
-def test_strangers_on_the_gpu_shrink_the_pool_and_then_get_it_refused(gpu):
+def test_other_processes_on_the_gpu_shrink_the_pool_and_then_get_it_refused(gpu):
     alone = gpu.start().memory_plan
     gpu.used_bytes = RUNTIME_BYTES + GIB
     beside = gpu.start().memory_plan
