@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Refusal
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput
@@ -122,7 +123,11 @@ class Engine:
         return tokens + self._leave_running(running)
 
     def generate(self, requests: Iterable[Request]) -> dict[str, list[Token]]:
-        """Runs these requests to their end. If one of them can't run, it raises ValueError and adds none."""
+        """Runs these requests to their end, and returns the tokens of each.
+
+        If one of them can't be added, it raises ValueError and adds none. If one is refused on the way, because of its
+        grammar or its logits, it ends the others and raises RequestError. Either way the engine can be used again.
+        """
         requests = list(requests)
         for request_id, count in Counter(request.id for request in requests).items():
             if count > 1:
@@ -130,9 +135,17 @@ class Engine:
         for request in requests:
             self.check(request)
         outputs: dict[str, list[Token]] = {self.add(request).request.id: [] for request in requests}
+        num_refused_before = len(self.refused)
         while (tokens := self.step()) is not None or self.is_waiting:
             for token in tokens or ():
                 outputs[token.request_id].append(token)
+            if len(self.refused) > num_refused_before:
+                for request_id in outputs:
+                    self.abort(request_id)
+        if refusals := self.refused[num_refused_before:]:
+            del self.refused[num_refused_before:]
+            first = refusals[0]
+            raise RequestError(f"Request {first.request_id}: {first.reason}", first.status, cause=first.cause)
         return outputs
 
     def _process_logits(self, processors: LogitsProcessors) -> list[Token]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from glm_ray.errors import RequestError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.sampling import structured_output
 from glm_ray.sampling.sampler import Pending
@@ -134,7 +135,7 @@ def test_a_grammar_compiles_once_and_not_at_all_for_requests_that_have_ended(eng
 def test_600_optional_properties_are_not_too_many(engine):
     schema = {"properties": {f"p{index}": {"const": 1} for index in range(600)}, "type": "object"}
     running = engine()
-    assert running.generate([constrained("a", f"start: %json {json.dumps(schema)}")])["a"] and not running.refused
+    assert running.generate([constrained("a", f"start: %json {json.dumps(schema)}")])["a"]
 
 
 def test_a_grammar_with_slow_masks_holds_up_the_step_only_once(engine, monkeypatch):
@@ -166,6 +167,9 @@ def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch, is_
     assert [len(tokens) for tokens in outputs.values()] == [4 * is_late, 9] and not running.scheduler.live
     [refusal] = running.refused
     assert refusal.request_id == "a" and ("doesn't satisfy" if is_late else "none") in refusal.reason
+    with pytest.raises(RequestError, match=r"Request a: The grammar .* failed"):
+        running.generate(requests)
+    assert not running.scheduler.live
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])

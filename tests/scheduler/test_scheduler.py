@@ -1,12 +1,13 @@
 import pytest
 
+from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
 from glm_ray.kv_cache import manager
 from glm_ray.kv_cache.pages import page_key
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import NAN, PAGE, Device, always_drafting, expected_output
 
 
 def start(num_pages=16, max_num_seqs=4, prefix_cache=True, drafts=0):
@@ -125,6 +126,15 @@ def test_a_batch_with_a_bad_request_adds_none_and_the_next_batch_runs(bad, cause
         engine.generate([good, bad])
     assert not engine.scheduler.live and not device.launched
     assert [token.token_id for token in engine.generate([good])["a"]] == expected_output(good)
+
+
+def test_a_batch_with_a_refused_request_raises_early_and_the_next_batch_runs():
+    (engine, device), good = start(), Request("good", [1], 40)
+    with pytest.raises(RequestError, match=r"Request bad: .*not finite") as caught:
+        engine.generate([good, Request("bad", [NAN], 5)])
+    assert caught.value.cause == "non_finite_logits" and len(device.launched) < 10
+    assert not engine.scheduler.live and not engine.refused
+    assert [token.token_id for token in engine.generate([good])["good"]] == expected_output(good)
 
 
 def test_an_aborted_request_gives_no_more_tokens_and_frees_its_id():
