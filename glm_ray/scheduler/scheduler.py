@@ -18,7 +18,6 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput, SlotStart
 from glm_ray.kv_cache.manager import KVCacheManager
-from glm_ray.kv_cache.pages import PagePool
 from glm_ray.scheduler.batch import (
     Chunk,
     ModelRunnerOutput,
@@ -61,14 +60,6 @@ class Scheduler:
         self._running: list[Sequence] = []  # those that have a slot, in the order in which they got it
         self._starts: list[SlotStart] = []  # for the next step to tell the ranks
         self._steps_in_flight = 0
-
-    @property
-    def pool(self) -> PagePool:
-        return self.kv_cache.pool
-
-    @property
-    def state_blocks_in_use(self) -> int:
-        return self.kv_cache.state_blocks_in_use
 
     def add(self, sequence: Sequence) -> None:
         self.live[sequence.request.id] = sequence
@@ -199,16 +190,16 @@ class Scheduler:
             for sequence in restored:
                 self.hold(sequence, Holder.STEP)
         step = SchedulerOutput(
-            starts=list(self._starts),
-            new_pages=list(new_pages),
+            starts=self._starts,
+            new_pages=new_pages,
             slots=[slot for sequence in sequences if (slot := sequence.cache.slot) is not None],
             query_lens=query_lens,
             lengths=[sequence.scheduled for sequence in sequences],
             num_fed_back=len(decoding),
             token_ids=token_ids,
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
-            restores=list(restores),
-            saves=list(saves),
+            restores=restores,
+            saves=saves,
             processes_logits=any(
                 sequence.processes_logits for sequence in sequences if sequence.request.logits_processing
             ),
