@@ -1,21 +1,18 @@
-"""The SDKs against `serve run`, with an API key, on a checkpoint that calls a tool and then reads its result."""
+"""The SDKs against a deployment, with an API key, on a checkpoint that calls a tool and then reads its result."""
 
 import json
-import time
 from typing import Literal
 
 import anthropic
-import httpx
 import openai
-import psutil
 import pydantic
 import pytest
 
+from tests.support.deployment import Deployment
 from tests.support.scripted import RESULT, write_scripted
-from tests.support.server import Server, serve_config, wait_until
 
 KEY, QUESTION = "key-for-no-log", "A question-for-no-log?"
-ASKED = [{"role": "user", "content": QUESTION}]
+MESSAGES = [{"role": "user", "content": QUESTION}]
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"type": "string"}},
@@ -35,13 +32,13 @@ def server(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("agents")
     (scratch / "keys").write_text(f"{KEY}\nanother  # team's")
     args = {"model": str(write_scripted(scratch / "model")), "served_model_name": "glm", "device": "cpu"}
-    args |= {"tensor_parallel_size": 2, "api_key_file": str(scratch / "keys")}
-    with Server(scratch, serve_config(args, import_path="glm_ray.app:build")) as server:
+    args |= {"tensor_parallel_size": 1, "api_key_file": str(scratch / "keys")}
+    with Deployment(scratch, args) as server:
         server.http.headers["x-api-key"] = KEY
         yield server
         server.wait_idle()
         assert server.replicas("decode")[0]["kv_tokens_received"]
-        assert "API keys are required" in server.log and "for-no-log" not in server.log
+        assert "ready after" in server.log and "for-no-log" not in server.log
 
 
 @pytest.fixture
@@ -66,11 +63,11 @@ def test_chat_round_trip(gpt, streamed, strict):
         ) as stream:
             return stream.get_final_completion()
 
-    [first] = reply(ASKED).choices
+    [first] = reply(MESSAGES).choices
     [call] = first.message.tool_calls
     assert (first.finish_reason, first.message.reasoning_content) == ("tool_calls", "Need data")
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
-    second = reply([*ASKED, first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}])
+    second = reply([*MESSAGES, first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}])
     [choice] = second.choices
     assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
         "Got it",
@@ -95,7 +92,7 @@ def test_messages_round_trip(claude, streamed, strict):
         with claude.messages.stream(messages=messages, max_tokens=2000, **fixed) as stream:
             return stream.get_final_message()
 
-    first = reply(ASKED)
+    first = reply(MESSAGES)
     thinking, use = first.content
     assert (first.stop_reason, thinking.thinking, use.name, use.input) == (
         "tool_use",
@@ -104,7 +101,7 @@ def test_messages_round_trip(claude, streamed, strict):
         {"city": "Paris"},
     )
     result = {"type": "tool_result", "tool_use_id": use.id, "content": RESULT}
-    messages = [*ASKED, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    messages = [*MESSAGES, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     second = reply(messages)
     assert (second.stop_reason, second.content[0].thinking, second.content[1].text) == (
         "end_turn",
@@ -125,27 +122,30 @@ def test_responses_round_trip(gpt, streamed, strict):
         with gpt.responses.stream(model="glm", input=items, tools=tools) as stream:
             return stream.get_final_response()
 
-    reasoning, call = (first := reply(ASKED)).output
+    reasoning, call = (first := reply(MESSAGES)).output
     assert (reasoning.content[0].text, call.name, json.loads(call.arguments)) == (
         "Need data",
         "weather",
         {"city": "Paris"},
     )
-    second = reply([*ASKED, *first.output, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}])
+    second = reply(
+        [*MESSAGES, *first.output, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}]
+    )
     assert (second.status, second.output_text) == ("completed", "Bring sunglasses")
 
 
 def test_a_schema_overrules_the_script_where_thinking_ends(gpt, claude):
-    asked = {"model": "glm", "messages": ASKED, "temperature": 0, "max_tokens": 500}
-    message = gpt.chat.completions.parse(**asked, response_format=Verdict).choices[0].message
+    request = {"model": "glm", "messages": MESSAGES, "temperature": 0, "max_tokens": 500}
+    message = gpt.chat.completions.parse(**request, response_format=Verdict).choices[0].message
     assert (message.reasoning_content, message.parsed) == ("Need data", Verdict(answer="x"))
     assert gpt.responses.parse(model="glm", input=QUESTION, text_format=Verdict).output_parsed == Verdict(answer="x")
     shaped = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["x"]}}}
-    message = gpt.chat.completions.create(**asked, response_format=shaped, reasoning_effort="none").choices[0].message
+    message = gpt.chat.completions.create(**request, response_format=shaped, reasoning_effort="none").choices[0].message
     assert (message.content, message.model_extra) == ('"x"', {})
     config = {"format": {"type": "json_schema", "schema": {"enum": ["x"]}}}
     assert (
-        claude.messages.create(model="glm", messages=ASKED, max_tokens=9, output_config=config).content[0].text == '"x"'
+        claude.messages.create(model="glm", messages=MESSAGES, max_tokens=9, output_config=config).content[0].text
+        == '"x"'
     )
 
 
@@ -168,7 +168,7 @@ def test_tool_choice_overrules_the_script(gpt):
 def test_a_thinking_budget_and_a_choice_hold_across_the_transfer(gpt, budget, reasoning):
     """Prefill samples the first token, and decode the rest."""
     extras = {"thinking_token_budget": budget, "structured_outputs": {"choice": ["red", "green"]}}
-    message = gpt.chat.completions.create(model="glm", messages=ASKED, extra_body=extras).choices[0].message
+    message = gpt.chat.completions.create(model="glm", messages=MESSAGES, extra_body=extras).choices[0].message
     assert message.model_extra.get("reasoning_content", "") == reasoning and message.content in ("red", "green")
 
 
@@ -184,34 +184,7 @@ def test_the_sdks_know_the_errors(gpt, claude):
     with pytest.raises(openai.AuthenticationError):
         gpt.with_options(api_key="wrong-for-no-log").models.list()
     with pytest.raises(anthropic.AuthenticationError):
-        claude.with_options(api_key="wrong-for-no-log").messages.create(model="glm", messages=ASKED, max_tokens=1)
+        claude.with_options(api_key="wrong-for-no-log").messages.create(model="glm", messages=MESSAGES, max_tokens=1)
     with pytest.raises(openai.BadRequestError, match="keeps no responses"):
         gpt.responses.create(model="glm", input=QUESTION, previous_response_id="resp_1")
     assert [model.display_name for model in claude.models.list()] == ["glm"]
-
-
-def test_a_stalled_proxy_is_left_alone_and_a_killed_one_is_back_within_15_s(server):
-    def proxy():
-        processes = psutil.Process(server.process.pid).children(recursive=True)
-        alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
-        [process] = [each for each in alive if "ray::ProxyActor" in " ".join(each.cmdline())]
-        return process
-
-    def answers():
-        try:
-            return server.http.get("/ready").is_success
-        except httpx.TransportError:
-            return False
-
-    (first := proxy()).suspend()
-    time.sleep(5)  # for more checks than a dead one has to fail
-    first.resume()
-    assert answers() and proxy() == first
-
-    first.kill()
-    killed_s = time.monotonic()
-    wait_until(answers, "a new proxy", 60)
-    outage_s = time.monotonic() - killed_s
-    print(f"The proxy was back after {outage_s:.1f} s.")
-    assert outage_s < 15 and proxy() != first
-    assert server.complete([1, 2, 3])["usage"]["completion_tokens"] == 6

@@ -1,37 +1,46 @@
-"""The families with a latent cache, disaggregated: against transformers, and with part of what moves erased."""
+"""Every family against transformers, through a KV transfer and without one."""
 
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.comparison import SMALL_SIZES, assert_matches, compare_over_http
-from tests.support.server import Server, serve_config
+from tests.support.comparison import assert_matches, compare_over_http
+from tests.support.deployment import Deployment, small
+from tests.support.families import FAMILIES, MLA_FAMILIES
 
-KINDS = {
+CACHE_KINDS = {
+    "glm4_moe": [],  # test_disaggregated.py drops one of its pages
     "glm4_moe_lite": ["latent", "rope_key"],
     "glm_moe_dsa": ["latent", "rope_key", "key"],
     "glm5_next": ["latent", "key", "unfinished_pool", "matrix", "convolution_window"],
 }
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "quantisation"),
     [
+        ("glm4_moe", 1, "channel"),
         ("glm4_moe_lite", 1, None),
         ("glm_moe_dsa", 1, "block"),
         ("glm5_next", 2, "block"),
-        *(pytest.param(family, 4, None, marks=pytest.mark.full) for family in KINDS),
+        full("glm4_moe", 1, None),
+        full("glm4_moe", 2, "block"),
+        *(full(family, 4, None) for family in FAMILIES),
     ],
 )
 def test_equals_transformers_and_needs_every_kind_of_transferred_state(
     checkpoint, tmp_path, family, ranks, quantisation
 ):
     model = checkpoint(quantisation, family)
-    args = SMALL_SIZES | {"model": str(model.folder), "tensor_parallel_size": ranks}
-    with Server(tmp_path, serve_config(args)) as server:
+    with Deployment(tmp_path, small(model, tensor_parallel_size=ranks)) as server:
+        assert [len(replica["shard_pids"]) for replica in server.replicas()] == [ranks, ranks]
         compare_over_http(server, model)
-        for kind in KINDS[family]:
+        for kind in CACHE_KINDS[family]:
             (server.faults / "erase").write_text(kind)
-            prompt = random_prompt(39, kind)  # three tokens into a pool
+            prompt = random_prompt(39, kind)  # it ends three tokens into one of the indexer's pools
             reply = server.complete(prompt, 18)
             with pytest.raises(AssertionError):
                 assert_matches(model, prompt, reply)
@@ -39,3 +48,20 @@ def test_equals_transformers_and_needs_every_kind_of_transferred_state(
         image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}
         refusal = server.http.post("/v1/chat/completions", json={"messages": [image]})
         assert refusal.status_code == 400 and "text only" in refusal.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "quantisation"),
+    [
+        ("glm4_moe", 1, None),
+        full("glm4_moe", 4, None),
+        full("glm4_moe", 4, "block"),
+        full("glm4_moe", 8, "channel"),
+        *(full(family, 4, "block") for family in MLA_FAMILIES),
+    ],
+)
+def test_a_colocated_replica_equals_transformers(checkpoint, tmp_path, family, ranks, quantisation):
+    model = checkpoint(quantisation, family)
+    with Deployment(tmp_path, small(model, tensor_parallel_size=ranks, mode="colocated")) as server:
+        assert [len(replica["shard_pids"]) for replica in server.replicas()] == [ranks]
+        compare_over_http(server, model)

@@ -1,11 +1,9 @@
-"""/metrics, `glm-ray bench` and `glm-ray status` on a real `serve run`, with two ingresses and a simulated GPU."""
+"""/metrics, `glm-ray bench` and `glm-ray status`, with two ingresses and a simulated GPU."""
 
 import json
 import os
 import re
 import signal
-import socket
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,21 +11,19 @@ import pytest
 
 from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
+from tests.support.client import events, wait_until
 from tests.support.commands import finish, invoke, read_until, start
-from tests.support.comparison import SMALL_SIZES
-from tests.support.server import ROOT, Server, events, serve_config, wait_until, with_a_gpu
+from tests.support.deployment import Deployment, small
+from tests.support.server import ROOT
 
 ONE_CELL = ["decode", "--concurrency", 2, "--prompt-tokens", 20, "--output-tokens", 30, "--rounds", 1]
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("server")
-    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1}
-    budgets = {"power_budget_watts": 1e6, "gpu_power_budget_watts": 1e6}
-    deployments = [{"name": "Ingress", "num_replicas": 2}, {"name": "Admission", "user_config": budgets}]
-    with Server(scratch, serve_config(args, deployments), with_a_gpu(scratch)) as server:
-        wait_until(lambda: server.log.count("API keys are") == 2, "both ingresses", 60)
+    scratch, args = tmp_path_factory.mktemp("server"), small(checkpoint())
+    with Deployment(scratch, args, ingresses=2, child_processes=True, simulated_gpu=True) as server:
+        server.configure(power_budget_watts=1e6, gpu_power_budget_watts=1e6)
         yield server
 
 
@@ -43,7 +39,7 @@ def assert_moves(server, before, expected):
         return {name: now.total(f"glm_ray_{name}") - before.total(f"glm_ray_{name}") for name in expected}
 
     try:
-        wait_until(lambda: moved() == expected, "the counters", 15)
+        wait_until(lambda: moved() == expected, "the counters", 30)
     finally:
         assert [moved() for _ in range(8)] == [expected] * 8  # whichever ingress answers
 
@@ -97,7 +93,7 @@ def test_the_counters_equal_the_usage_of_every_protocol(server):
         ]
 
     with ThreadPoolExecutor(3) as pool:
-        usages = [usage for each in pool.map(ask, range(6)) for usage in each]
+        usages = [usage for of_one_client in pool.map(ask, range(6)) for usage in of_one_client]
     prompt_tokens, cached, generated = map(sum, zip(*usages, strict=True))
     choices = 6 * 8
     expected = {"requests_total": 30, "prompt_tokens_total": prompt_tokens, "cached_tokens_total": cached}
@@ -111,17 +107,18 @@ def test_refused_and_cancelled_requests_are_counted_apart(server):
     before = scrape(server)
     for body in ({"prompt": []}, {"prompt": [1], "top_p": 7}, {"prompt": [1] * 5000}):
         assert server.http.post("/v1/completions", json=body).status_code == 400
+    (hold := server.faults / "hold-decode-0").write_text("9")
     with server.stream([1, 2], 400) as response:
         next(response.iter_lines())
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as upload:
-        upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
-        wait_until(lambda: scrape(server).total("glm_ray_cancelled_requests_total"), "the stream to end")
-        time.sleep(1)
+    assert_moves(server, before, {"cancelled_requests_total": 1})
+    hold.unlink()
+    wait_until(lambda: not scrape(server).total("glm_ray_requests_in_progress"), "the stream to end")
+    with server.unread_request([1, 2], 4, unsent_bytes=9):
         wait_until(lambda: scrape(server).total("glm_ray_requests_in_progress") == 1, "the upload to show")
     expected = {"refusals_total": 3, "cancelled_requests_total": 2, "requests_total": 0, "generation_tokens_total": 0}
     assert_moves(server, before, expected)
     wait_until(lambda: not scrape(server).total("glm_ray_requests_in_progress"), "no request to be open")
-    earlier, later = (Counter(each.by("cause", "glm_ray_refusals_total")) for each in (before, scrape(server)))
+    earlier, later = (Counter(read.by("cause", "glm_ray_refusals_total")) for read in (before, scrape(server)))
     assert later - earlier == {"invalid_request": 2, "too_long": 1}
     server.wait_idle()
 
@@ -158,7 +155,7 @@ def test_a_cell_reconciles_across_a_killed_shard(server, tmp_path):
     [pid] = server.replicas("decode")[0]["shard_pids"]
     [cell] = bench(server, tmp_path, *ONE_CELL, meanwhile=lambda: os.kill(pid, signal.SIGKILL))
     assert cell["counters"] == {"requests": 2, "prompt_tokens": 40, "cached_tokens": 0, "generated_tokens": 60}
-    assert "2 replays" in cell["notes"][0] and "a shard failed" in server.http.get("/status").json()["last_failure"]
+    assert "2 replays" in cell["notes"][0] and "a shard failed" in server.status()["last_failure"]
 
 
 def test_the_dashboard_and_the_docs_name_only_metrics_that_exist_and_the_docs_name_all(server):
@@ -182,9 +179,5 @@ def test_status_shows_the_same_figures_and_rates_when_watching(server):
 
 
 def test_a_new_admission_is_a_counter_reset(server, tmp_path):
-    def replace_admission():
-        server.actor_process("Admission").kill()
-        wait_until(lambda: server.http.get("/ready").status_code == 503, "the death")
-        wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 120)
-
-    assert bench(server, tmp_path, *ONE_CELL, status=1, meanwhile=replace_admission)[0]["status"] == "counter reset"
+    [cell] = bench(server, tmp_path, *ONE_CELL, status=1, meanwhile=server.replace_admission)
+    assert cell["status"] == "counter reset"

@@ -1,11 +1,12 @@
+"""Several ranks on one GPU, each in a child process. tests/serving/test_accuracy.py has them under Ray."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glm_ray.tools.bench.scrape import Scrape
 from tests.support.comparison import mean_error
+from tests.support.deployment import Deployment
 from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, reference_error
-from tests.support.server import Server, serve_config
 
 pytestmark = pytest.mark.gpu
 
@@ -27,12 +28,12 @@ def http_error(server, model, prompts):
 def test_tp4_and_the_transfer_with_eight_shards_on_one_gpu(checkpoint, tmp_path, family, quantisation):
     model = checkpoint(quantisation, **gpu_config(family))
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "max_prefill_tokens": 256}
-    with Server(tmp_path, serve_config(args | {"max_num_seqs": 24, "max_total_tokens": 32768})) as server:
+    with Deployment(tmp_path, args | {"max_num_seqs": 24, "max_total_tokens": 32768}) as server:
         cold = http_error(server, model, GPU_PROMPTS)
         assert server.replicas("decode")[0]["kv_tokens_received"] == sum(map(len, GPU_PROMPTS))
-        warm, twins = http_error(server, model, GPU_PROMPTS), reference_error(model)
-        print(f"{family} at TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the twins' {twins:.4f}")
-        assert max(cold, warm) <= 1.3 * twins
+        warm, reference = http_error(server, model, GPU_PROMPTS), reference_error(model)
+        print(f"{family} at TP4: mean error {cold:.4f} cold, {warm:.4f} cached; the reference's {reference:.4f}")
+        assert max(cold, warm) <= 1.3 * reference
         shaped = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 20, "b" * 20]}}}
         [choice] = server.complete([1] * 300, 30, ignore_eos=False, response_format=shaped, prompt_logprobs=1)[
             "choices"
@@ -48,8 +49,8 @@ def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, one_shot
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": 2}
     args |= {"speculative_tokens": 3, "adaptive_speculation": False, "max_prefill_tokens": 256}
     args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "peer_all_reduce": one_shot}
-    with Server(tmp_path, serve_config(args)) as server:
+    with Deployment(tmp_path, args) as server:
         assert ("peer_all_reduce agrees with NCCL" in server.log) == one_shot
         assert http_error(server, model, GPU_PROMPTS) <= 1.3 * reference_error(model)
         server.wait_idle()
-        assert Scrape(server.http.get("/metrics").text).total("glm_ray_accepted_draft_tokens_total") > 20
+        assert server.counter("accepted_draft_tokens") > 20

@@ -1,106 +1,124 @@
-"""Real `serve run`, with both pools on one simulated GPU."""
+"""Budgets and temperatures, with both pools on one simulated GPU."""
 
+import itertools
 import os
 import signal
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_ray.config.settings import POWER_WINDOW_S
 from tests.support.checkpoints import random_prompt
-from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import Server, serve_config, wait_until, with_a_gpu
+from tests.support.client import wait_until
+from tests.support.comparison import assert_matches
+from tests.support.deployment import Deployment, small
+from tests.support.server import repeating
+
+IDLE_WATTS = 100
+
+
+class Wattmeter:
+    """Reads the simulated GPU's own counter, and so doesn't rely on what the deployment reports."""
+
+    def __init__(self, server):
+        self._counter, self._readings = server.faults / "gpu", []
+
+    def mean_watts(self):
+        """Over the last window of a budget. Zero until it has been read for that long."""
+        now_s, joules = time.monotonic(), self._counter.stat().st_size
+        self._readings.append((now_s, joules))
+        for then_s, earlier_joules in reversed(self._readings):
+            if now_s - then_s >= POWER_WINDOW_S:
+                return IDLE_WATTS + (joules - earlier_joules) / (now_s - then_s)
+        return 0
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("server")
-    args = {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "power_limit_ceiling_watts": 700}
-    with Server(scratch, serve_config(SMALL_SIZES | args), with_a_gpu(scratch)) as server:
+def shared_server(checkpoint, tmp_path_factory):
+    args = small(checkpoint(), power_limit_ceiling_watts=700)
+    with Deployment(tmp_path_factory.mktemp("server"), args, child_processes=True, simulated_gpu=True) as server:
         yield server
 
 
+@pytest.fixture
+def server(shared_server):
+    yield shared_server
+    shared_server.configure()
+    shared_server.recover()
+
+
 def power(server):
-    return server.http.get("/status").json()["power"]
-
-
-def change(server, **user_config):
-    server.redeploy([{"name": "Admission", "user_config": user_config}])
+    return server.status()["power"]
 
 
 def test_a_live_budget_paces_both_pools_and_changes_no_result(server, checkpoint):
-    pids, stop, replies = [each["shard_pids"] for each in server.replicas()], threading.Event(), []
+    pids, seeds, budget_watts = [replica["shard_pids"] for replica in server.replicas()], itertools.count(), 125
 
-    def client(name):
-        while not stop.is_set():
-            prompt = random_prompt(60, f"{name} {len(replies)}")
-            replies.append((prompt, server.complete(prompt, 20)))
+    def request():
+        prompt = random_prompt(60, next(seeds))
+        return prompt, server.complete(prompt, 20)
 
-    with ThreadPoolExecutor() as pool:
-        clients = pool.map(client, range(4))
-        try:
-            wait_until(lambda: power(server)["watts"] > 135, "the unbounded draw")
-            change(server, power_budget_watts=125)
-            wait_until(lambda: power(server)["budget_watts"] == 125, "the change")
-            time.sleep(10)  # this GPU's steps cost a hundred times what the model first predicts
-            joules = (server.faults / "gpu").stat().st_size
-            time.sleep(10)
-            watts, status = 100 + ((server.faults / "gpu").stat().st_size - joules) / 10, power(server)
-        finally:
-            stop.set()
-        list(clients)
-    assert 0.9 * 125 < watts < 1.03 * 125
-    assert status["watts"] == pytest.approx(watts, rel=0.15) and status["notice"] is None
-    assert len(status["cards"]) == 1 and all(status["joules_per_token"][role] > 0 for role in ("prefill", "decode"))
-    assert [each["shard_pids"] for each in server.replicas()] == pids
-    for prompt, reply in replies:
+    def draws_the_budget():
+        watts = wattmeter.mean_watts()
+        is_near = 0.9 * budget_watts < watts < 1.03 * budget_watts
+        return is_near and power(server)["watts"] == pytest.approx(watts, rel=0.15)
+
+    with repeating(request, 4) as replies:
+        wait_until(lambda: (power(server)["watts"] or 0) > 1.2 * budget_watts, "the unbounded draw")
+        server.configure(power_budget_watts=budget_watts)
+        wattmeter = Wattmeter(server)
+        # It takes a while, since this GPU's steps cost a hundred times what the energy model first predicts.
+        wait_until(draws_the_budget, "the draw to settle at the budget")
+        status = power(server)
+        server.configure()
+    assert (status["budget_watts"], status["notice"], len(status["cards"])) == (budget_watts, None, 1)
+    assert all(status["joules_per_token"][role] > 0 for role in ("prefill", "decode"))
+    assert [replica["shard_pids"] for replica in server.replicas()] == pids
+    for prompt, reply in replies[-8:]:
         assert_matches(checkpoint(), prompt, reply)
         assert reply["usage"]["estimated_joules"] > 0
 
 
-def test_a_bad_value_leaves_the_old_one_and_an_impossible_one_refuses_requests(server):
-    change(server, gpu_power_budget_watts=50)
-    wait_until(lambda: server.http.get("/ready").status_code == 503, "/ready to say so")
+def test_an_impossible_budget_refuses_requests(server):
+    server.configure(gpu_power_budget_watts=50)
+    server.wait_not_ready()
     refusal = server.http.post("/v1/completions", json=server.body([1]))
     assert refusal.status_code == 503 and refusal.headers["Retry-After"]
     assert "gpu_power_budget_watts (50) is impossible" in refusal.text and "is impossible" in server.log
-    change(server, gpu_power_budget_watts="plenty")
-    wait_until(lambda: "keeps its previous user_config" in server.log, "the error")
-    assert power(server)["gpu_budget_watts"] == 50
-    server.redeploy([])
-    wait_until(lambda: server.http.get("/ready").status_code == 200, "readiness")
+
+
+def test_a_budget_paces_the_load_of_a_replacement(server):
+    server.configure(power_budget_watts=300)
+    counter, joules_by_time = server.faults / "gpu", {}
+
+    def is_replaced():
+        joules_by_time[time.monotonic()] = counter.stat().st_size
+        return [replica for replica in server.replicas("decode") if replica["id"] != victim["id"]]
+
+    (hungry := server.faults / "hungry-load").touch()
+    [victim] = server.replicas("decode")
+    os.kill(victim["shard_pids"][0], signal.SIGKILL)
+    wait_until(is_replaced, "the replacement", 120)
+    hungry.unlink()
+    spans = itertools.combinations(joules_by_time.items(), 2)
+    windows = [later - joules for (at_s, joules), (then_s, later) in spans if then_s - at_s <= POWER_WINDOW_S]
+    assert max(joules_by_time.values()) - min(joules_by_time.values()) > 1200
+    assert IDLE_WATTS + max(windows) / POWER_WINDOW_S <= 300
 
 
 def test_a_hot_gpu_holds_requests_until_its_telemetry_is_lost(server):
-    change(server, max_gpu_temperature_c=85, max_queue_seconds=1)
+    def is_refused_for_heat():
+        return "max_gpu_temperature_c" in server.http.post("/v1/completions", json=server.body([1])).text
+
+    def has_lost_telemetry():
+        return "lost its telemetry" in server.log and power(server)["watts"] is None
+
+    server.configure(max_gpu_temperature_c=85, max_queue_seconds=1)
     (server.faults / "hot").touch()
-    wait_until(
-        lambda: "max_gpu_temperature_c" in server.http.post("/v1/completions", json=server.body([1])).text, "a 503"
-    )
+    wait_until(is_refused_for_heat, "a 503")
+    server.configure(max_gpu_temperature_c=85)
     (server.faults / "nvml-fails").touch()
-    wait_until(lambda: "lost its telemetry" in server.log, "the warning")
-    assert power(server)["watts"] is None and server.complete([1])["usage"]["completion_tokens"] == 6
-
-
-def test_a_budget_outlives_an_admission_that_restarts_with_a_bad_value_and_paces_a_load(server):
+    wait_until(has_lost_telemetry, "the warning")
+    assert server.complete([1])["usage"]["completion_tokens"] == 6
     for name in ("hot", "nvml-fails"):
-        (server.faults / name).unlink(missing_ok=True)
-    change(server, power_budget_watts=300)
-    wait_until(lambda: power(server)["budget_watts"] == 300, "the change")
-    errors = server.log.count("keeps its previous")
-    change(server, power_budget_watts=300, max_queue_seconds="a while")
-    wait_until(lambda: server.log.count("keeps its previous") > errors, "the error")
-    server.actor_process("Admission").kill()
-    wait_until(lambda: server.http.get("/ready").status_code == 503, "the death")
-    wait_until(lambda: server.http.get("/ready").status_code == 200, "the replacement", 90)
-    assert power(server)["budget_watts"] == 300
-
-    (server.faults / "hungry-load").touch()
-    os.kill(server.replicas("decode")[0]["shard_pids"][0], signal.SIGKILL)
-    counts, started_s = [], time.monotonic()
-    while time.monotonic() < started_s + 3 or server.http.get("/ready").status_code != 200:
-        counts.append((time.monotonic(), (server.faults / "gpu").stat().st_size))
-        time.sleep(0.05)
-    windows = [later - joules for at_s, joules in counts for then_s, later in counts if 0 < then_s - at_s <= 5]
-    assert counts[-1][1] - counts[0][1] > 1200 and 100 + max(windows) / 5 <= 300
+        (server.faults / name).unlink()

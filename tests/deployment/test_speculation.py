@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
-from tests.support.comparison import EDGE_LENGTHS, SMALL_SIZES, assert_matches
+from tests.support.client import wait_until
+from tests.support.comparison import EDGE_LENGTHS, assert_matches
+from tests.support.deployment import Deployment, small
 from tests.support.engines import generate, start
 from tests.support.families import FAMILIES
-from tests.support.server import Server, serve_config, wait_until
 
 PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
 QUICK = [
@@ -29,12 +29,7 @@ ALL = [(family, 0, "colocated", 1) for family in FAMILIES] + [
 
 
 def serve(model, scratch, drafts, **settings):
-    args = SMALL_SIZES | {"model": str(model.folder), "speculative_tokens": drafts, "adaptive_speculation": False}
-    return Server(scratch, serve_config(args | settings))
-
-
-def counter(server, name):
-    return Scrape(server.http.get("/metrics").text).total(f"glm_ray_{name}_total")
+    return Deployment(scratch, small(model, speculative_tokens=drafts, adaptive_speculation=False, **settings))
 
 
 @pytest.mark.parametrize(
@@ -51,9 +46,12 @@ def test_greedy_tokens_are_unchanged(checkpoint, tmp_path, family, drafts, mode,
             for prompt, reply in zip(PROMPTS, replies, strict=True):
                 assert_matches(model, prompt, reply)
         server.wait_idle()
-        wait_until(lambda: counter(server, "generation_tokens") == 2 * 25 * len(PROMPTS), "each token, once")
-        drafted, accepted = counter(server, "draft_tokens"), counter(server, "accepted_draft_tokens")
-        assert 0.1 * drafted < accepted < 0.9 * drafted if drafts else drafted == accepted == 0
+        wait_until(lambda: server.counter("generation_tokens") == 2 * 25 * len(PROMPTS), "each token, once")
+        drafted, accepted = server.counter("draft_tokens"), server.counter("accepted_draft_tokens")
+        if drafts:
+            assert 0.1 * drafted < accepted < 0.9 * drafted
+        else:
+            assert drafted == accepted == 0
 
 
 @pytest.fixture(scope="module")
@@ -86,20 +84,15 @@ def test_a_stop_string_and_a_schema_hold(server):
         assert json.loads(message["content"]) in ({"a": "x"}, {"a": "y"})
 
 
-def test_streams_go_on_unchanged_after_a_decode_shard_is_killed(server, model):
+def test_streams_go_on_unchanged_after_a_decode_rank_is_killed(server, model):
     prompt, seeded = random_prompt(50, "killed"), {"temperature": 1.0, "seed": 7}
     expected = [token.token_id for token in generate(start(model.folder), [prompt], 60, **seeded)[0]]
-    (server.faults / "hold-decode-1").write_text("90")
-    (server.faults / "slow-decode-1").write_text("0.1")  # so that rank 0 reports on the way
-    with ThreadPoolExecutor() as pool:
-        server.wait_idle()
-        before = counter(server, "draft_tokens")
-        greedy, sampled = (pool.submit(server.streamed, prompt, 60, **fields) for fields in ({}, seeded))
-        wait_until(lambda: server.replicas("decode")[0]["running"] == 2, "both to decode")
-        wait_until(lambda: counter(server, "draft_tokens") > before, "some drafts")
-        os.kill(server.replicas("decode")[0]["shard_pids"][1], signal.SIGKILL)
-        for fault in server.faults.glob("*-decode-1"):
-            fault.unlink()
+    (hold := server.faults / "hold-decode-1").write_text("90")
+    streams = sampled, greedy = [server.start_stream(prompt, 60, **fields) for fields in (seeded, {})]
+    wait_until(lambda: all(stream.token_ids for stream in streams), "both to start")
+    wait_until(lambda: any(len(stream.token_ids) > 10 for stream in streams), "some verify steps")
+    os.kill(server.replicas("decode")[0]["shard_pids"][1], signal.SIGKILL)
+    hold.unlink()
     model.assert_greedy(prompt, *greedy.result())
     assert sampled.result()[0] == expected
-    wait_until(lambda: counter(server, "replays") == 2, "both replays to be counted")
+    wait_until(lambda: server.counter("replays") == 2, "both replays to be counted")

@@ -1,58 +1,57 @@
-"""The real application, with shards that misbehave while a file exists in the folder $TEST_FAULTS."""
+"""Ranks that misbehave while a file exists in the folder $TEST_FAULTS, and the Serve application that has them.
+
+    slow-ROLE-RANK      each step first sleeps for the seconds in the file
+    hold-ROLE-RANK      a step waits if one of its sequences has the length in the file, or more
+    compile-ROLE-RANK   the next step reports a late compilation
+    hold-read-RANK      KV transfers wait
+    fail-read-RANK      KV transfers fail; with fail-once-RANK, only the next one
+    drop-page-RANK      the next KV transfer leaves a page out
+    erase               KV transfers lose the kind of cache that the file names
+    gpu                 ranks claim the GPU of tests/support/nvml, and add a byte to the file for each joule
+    hungry-load         loading draws 500 W of that GPU
+    slow-load-RANK      loading first sleeps for the seconds in the file
+    fail-connect-RANK   the first all-reduce fails
+    memory-bytes        the file says how much memory a rank has
+    report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
+
+A rank makes the file `loading` when it begins to load.
+"""
 
 import os
 import time
 from pathlib import Path
 
-import ray
-
-from glm_ray.app import build_with
 from glm_ray.memory.sizing import Memory
 from glm_ray.replica.rank import Rank
 
-
-def _fault(name):
-    return Path(os.environ["TEST_FAULTS"], name)
-
-
-def _delay_s(name):
-    try:
-        return float(_fault(name).read_text() or 0)
-    except FileNotFoundError:
-        return 0
+_STEP_JOULES = 4
 
 
 class FaultyRank(Rank):
+    """Like Rank, it imports torch late: Serve's own actors import this class."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._faults = Path(os.environ["TEST_FAULTS"])
+
     def open(self, config):
-        if _fault("report-placement").exists():
+        if self._has("report-placement"):
             self._report_placement()
         opened = super().open(config)
-        if _fault("memory-bytes").exists():
-            self._worker._memory_before_loading = lambda: Memory(int(_fault("memory-bytes").read_text()))
-        return opened._replace(gpu_id="GPU-0") if _fault("gpu").exists() else opened
+        self._on_step_thread(_use_one_core)
+        if self._has("memory-bytes"):
+            self._worker._memory_before_loading = lambda: Memory(int(self._number("memory-bytes")))
+        return opened._replace(gpu_id="GPU-0") if self._has("gpu") else opened
 
     def connect(self, rendezvous_path):
-        if _fault(f"fail-connect-{self._rank}").exists():
+        if self._has(f"fail-connect-{self._rank}"):
             raise OSError("a planted fault")
         return super().connect(rendezvous_path)
 
-    def _report(self, progress):
-        if _fault("hungry-load").exists() and progress.startswith("loading"):  # 500 W
-            time.sleep(0.02)
-            with _fault("gpu").open("ab") as gpu:
-                gpu.write(bytes(10))
-        super()._report(progress)
-
     def load(self, folder):
-        _fault("loading").touch()
-        time.sleep(_delay_s(f"slow-load-{self._rank}"))
+        (self._faults / "loading").touch()
+        time.sleep(self._number(f"slow-load-{self._rank}"))
         return super().load(folder)
-
-    def _report_placement(self):
-        mask = os.environ["CUDA_VISIBLE_DEVICES"]
-        strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
-        _fault(f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {self._gpu_index}")
-        time.sleep(600)  # there is no such GPU to load onto
 
     def allocate(self, limits):
         contact = super().allocate(limits)
@@ -61,37 +60,68 @@ class FaultyRank(Rank):
             self._break_reads(self._reader)
         return contact
 
+    def _report(self, progress):
+        if self._has("hungry-load") and progress.startswith("loading"):
+            time.sleep(0.02)
+            self._draw(joules=10)
+        super()._report(progress)
+
+    def _has(self, name):
+        return (self._faults / name).exists()
+
+    def _take(self, name):
+        """Whether a fault that happens once is due."""
+        try:
+            (self._faults / name).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _number(self, name):
+        try:
+            return float((self._faults / name).read_text() or 0)
+        except FileNotFoundError:
+            return 0
+
+    def _wait_while(self, is_held):
+        while is_held() and not self._stopping.is_set():
+            time.sleep(0.01)
+
+    def _draw(self, joules):
+        with (self._faults / "gpu").open("ab") as counter:
+            counter.write(bytes(joules))
+
+    def _report_placement(self):
+        import ray
+
+        mask = os.environ["CUDA_VISIBLE_DEVICES"]
+        strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
+        (self._faults / f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {self._gpu_index}")
+        time.sleep(600)  # there is no such GPU to load onto
+
     def _break_steps(self, runner):
         launch, name = runner.launch, f"{self._role}-{self._rank}"
 
         def faulty_launch(step):
-            time.sleep(_delay_s(f"slow-{name}"))
-            while 0 < _delay_s(f"hold-{name}") <= max(step.lengths):  # the file holds a length
-                time.sleep(0.01)
-            if _fault(f"compile-{name}").exists():
-                _fault(f"compile-{name}").unlink()
+            time.sleep(self._number(f"slow-{name}"))
+            self._wait_while(lambda: 0 < self._number(f"hold-{name}") <= max(step.lengths))
+            if self._take(f"compile-{name}"):
                 self._compiles_late("a_planted_kernel")
-            if _fault("gpu").exists():
-                with _fault("gpu").open("ab") as gpu:
-                    gpu.write(bytes(4))
+            if self._has("gpu"):
+                self._draw(_STEP_JOULES)
             return launch(step)
 
         runner.launch = faulty_launch
 
-    def _break_reads(self, port):
-        start_read, is_done, pulls = port.start_read, port.is_done, {}
+    def _break_reads(self, reader):
+        start_read, is_done, pulls = reader.start_read, reader.is_done, {}
 
         def faulty_read(pull):
-            while _fault(f"hold-read-{self._rank}").exists():
-                time.sleep(0.01)
-            if _fault(f"fail-read-{self._rank}").exists():
+            self._wait_while(lambda: self._has(f"hold-read-{self._rank}"))
+            if self._has(f"fail-read-{self._rank}") or self._take(f"fail-once-{self._rank}"):
                 raise OSError("a planted fault")
-            if _fault(f"fail-once-{self._rank}").exists():
-                _fault(f"fail-once-{self._rank}").unlink()
-                raise OSError("a planted fault")
-            if _fault(f"drop-page-{self._rank}").exists() and len(pull.local_pages) > 1:
-                _fault(f"drop-page-{self._rank}").unlink()
-                port.cache.pages[pull.local_pages.pop()] = 0
+            if len(pull.local_pages) > 1 and self._take(f"drop-page-{self._rank}"):
+                reader.cache.pages[pull.local_pages.pop()] = 0
                 pull.remote_pages.pop()
             handle = start_read(pull)
             pulls[handle] = pull
@@ -99,24 +129,33 @@ class FaultyRank(Rank):
 
         def faulty_check(handle):
             done = is_done(handle)
-            if done and handle in pulls:
-                _erase(port.cache, pulls.pop(handle), self._worker._model.cache)
+            if done and (pull := pulls.pop(handle, None)) and self._has("erase"):
+                self._erase(reader.cache, pull, kind=(self._faults / "erase").read_text())
             return done
 
-        port.start_read, port.is_done = faulty_read, faulty_check
+        reader.start_read, reader.is_done = faulty_read, faulty_check
+
+    def _erase(self, cache, pull, kind):
+        """Zeroes what has arrived of the caches whose declared names end in `kind`."""
+        import torch
+
+        from glm_ray.models.interface import PagedCacheSpec
+
+        for spec in self._worker._model.cache:
+            if spec.name.endswith(f".{kind}"):
+                local_slots = [pull.slots[1]] if pull.slots else []
+                blocks = pull.local_pages if isinstance(spec, PagedCacheSpec) else local_slots
+                cache.views[spec.name].view(torch.uint8)[blocks] = 0
 
 
-def _erase(cache, pull, declared):
-    """Zero what has arrived of one kind of cache: the last part of its declared name is in the file `erase`."""
+def _use_one_core():
+    """Tests share the cores, and their tensors are too small to gain from a second thread."""
     import torch
 
-    from glm_ray.models.interface import PagedCacheSpec
-
-    kind = _fault("erase").read_text() if _fault("erase").exists() else None
-    for each in (each for each in declared if each.name.endswith(f".{kind}")):
-        blocks = pull.local_pages if isinstance(each, PagedCacheSpec) else list(pull.slots or ())[1:]
-        cache.views[each.name].view(torch.uint8)[blocks] = 0
+    torch.set_num_threads(1)
 
 
 def build(args):
+    from glm_ray.app import build_with
+
     return build_with(args, FaultyRank)

@@ -9,14 +9,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import yaml
+
+from tests.support.client import Client, events, wait_until  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -42,14 +42,6 @@ print("left:", left)
 """
 
 
-def wait_until(condition, what, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
-    return result
-
-
 @contextlib.contextmanager
 def repeating(request, clients):
     """Yields the growing list of what `request` has returned."""
@@ -66,6 +58,18 @@ def repeating(request, clients):
         finally:
             stop.set()
         list(running)
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _title(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
 
 
 def free_port():
@@ -98,31 +102,16 @@ def with_a_gpu(scratch):
     return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
 
 
-def events(response):
-    """The JSON events of a stream, which must end properly. Keep-alives are comments."""
-    lines = (line.removeprefix("data: ") for line in response.iter_lines() if line[:1] not in ("", ":"))
-    for line in lines:
-        if line == "[DONE]":
-            return
-        yield json.loads(line)
-    pytest.fail("the stream ended without [DONE]")
-
-
-class Server:
+class Server(Client):
     def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable):
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False)
-        self.faults = scratch / "faults"
-        self.faults.mkdir(exist_ok=True)
-        self._log = scratch / "server.log"
+        super().__init__(scratch, port := free_port())
         self._path = path = scratch / "config.yaml"
         options = {"host": "127.0.0.1"} | config.get("http_options", {}) | {"port": port}
         path.write_text(yaml.safe_dump(config | {"http_options": options}))
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
         search_path = [str(ROOT / "tests/support/start_up"), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-        with self._log.open("w") as log:
+        with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [python, "-m", "scripts.serve", path],
                 cwd=cwd,
@@ -154,48 +143,17 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
             raise
 
-    @property
-    def log(self):
-        return self._log.read_text(errors="replace")
+    def processes(self):
+        """All that it has started, and that still run."""
+        started = psutil.Process(self.process.pid).children(recursive=True)
+        return [process for process in started if is_alive(process.pid)]
 
-    def replicas(self, role=None):
-        return [each for each in self.http.get("/status").json().get("replicas", []) if role in (None, each["role"])]
-
-    def actor_process(self, deployment):
-        processes = psutil.Process(self.process.pid).children(recursive=True)
-        alive = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
-        [process] = [each for each in alive if f"glm-ray:{deployment}" in " ".join(each.cmdline())]
+    def process_titled(self, words):
+        [process] = [process for process in self.processes() if words in _title(process)]
         return process
 
-    def wait_idle(self):
-        def is_idle():
-            counts = ("running", "kv_tokens_in_use", "kv_tokens_reserved")
-            return not any(replica[count] for replica in self.replicas() for count in counts)
-
-        wait_until(is_idle, "every page and reservation to be freed")
-
-    @staticmethod
-    def body(prompt, max_tokens=6, **fields):
-        greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        return {"prompt": prompt, "max_tokens": max_tokens} | greedy | fields
-
-    def complete(self, prompt, max_tokens=6, **fields):
-        response = self.http.post("/v1/completions", json=self.body(prompt, max_tokens, **fields))
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def stream(self, prompt, max_tokens=6, **fields):
-        return self.http.stream("POST", "/v1/completions", json=self.body(prompt, max_tokens, stream=True, **fields))
-
-    def streamed(self, prompt, max_tokens=6, **fields):
-        """The tokens and log-probabilities of a stream that must not fail."""
-        with self.stream(prompt, max_tokens, **fields) as response:
-            assert response.status_code == 200, response.read()
-            chunks = list(events(response))
-        assert "error" not in chunks[-1], chunks[-1]
-        choices = [chunk["choices"][0] for chunk in chunks]
-        logprobs = [logprob for choice in choices for logprob in choice["logprobs"]["token_logprobs"]]
-        return [token for choice in choices for token in choice["token_ids"]], logprobs
+    def actor_process(self, deployment):
+        return self.process_titled(f"glm-ray:{deployment}")
 
     def redeploy(self, deployments):
         """As `serve run` of the changed file would."""
