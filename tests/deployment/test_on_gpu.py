@@ -1,14 +1,23 @@
 """Several ranks on one GPU, each in a child process. tests/serving/test_accuracy.py has them under Ray."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support.comparison import mean_error
 from tests.support.deployment import Deployment
 from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, reference_error
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def free_gpu_memory():
+    """The ranks plan for nearly all of it, and earlier tests of this process have left some in torch's cache."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def http_error(server, model, prompts):

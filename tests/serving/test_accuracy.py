@@ -1,4 +1,4 @@
-"""Trained weights under `serve run` at TP4 in two pools, with eight shards on one GPU."""
+"""Trained weights under `glm-ray serve` at TP4 in two pools, with eight shards on one GPU."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +10,9 @@ import torch
 from benchmarks import accuracy
 from benchmarks.recast import demo_source, recast
 from glm_ray.kernels.runtime.launch import is_hopper
+from tests.support.client import wait_until
 from tests.support.profiling import HOPPER_DECODE_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_GEMM
-from tests.support.server import Server, serve_config, wait_until
+from tests.support.server import Server, serve_config
 
 pytestmark = pytest.mark.gpu
 ROLES = ("prefill", "decode")
@@ -41,8 +42,8 @@ def profile_by_shard(server, prompt):
     (server.faults / "profile").unlink()
     server.complete(prompt[:2], 2)
     paths = {role: [server.faults / f"kernels-{role}-{rank}.json" for rank in range(4)] for role in ROLES}
-    wait_until(lambda: all(path.exists() for own in paths.values() for path in own), "every shard's profile")
-    return {role: [json.loads(path.read_text()) for path in own] for role, own in paths.items()}
+    wait_until(lambda: all(path.exists() for by_rank in paths.values() for path in by_rank), "every shard's profile")
+    return {role: [json.loads(path.read_text()) for path in by_rank] for role, by_rank in paths.items()}
 
 
 def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path):

@@ -1,13 +1,13 @@
 """The shipped HAProxy settings. Its ports can't be kept to loopback, so it runs where there is no other interface."""
 
-import psutil
 import pytest
 import yaml
 
-from glm_ray.tools.bench.scrape import Scrape
+from tests.support.client import wait_until
 from tests.support.commands import finish, invoke, start
-from tests.support.comparison import SMALL_SIZES, compare_over_http
-from tests.support.server import ROOT, Server, passed_in_a_network_of_its_own, serve_config, wait_until
+from tests.support.comparison import compare_over_http
+from tests.support.deployment import small
+from tests.support.server import ROOT, Server, is_alive, passed_in_a_network_of_its_own, serve_config
 
 
 @pytest.mark.full
@@ -16,11 +16,11 @@ def test_it_serves_counts_and_frees_and_a_rollout_warns(checkpoint, tmp_path, re
         return
 
     options = yaml.safe_load((ROOT / "configs/glm-4.6-fp8-haproxy.yaml").read_text())["controller_options"]
-    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "mode": "colocated"}
+    args = small(checkpoint(), mode="colocated")
     config = serve_config(args, [{"name": "Ingress", "num_replicas": 2}], "glm_ray.app:build")
     with Server(tmp_path, config | {"controller_options": options}) as server:
         wait_until(lambda: server.log.count("API keys are") == 2, "both ingresses", 60)
-        started = psutil.Process(server.process.pid).children(recursive=True)
+        started = server.processes()
         assert "haproxy" in {process.name() for process in started}
         compare_over_http(server, checkpoint())
         burst = invoke("bench", "burst", server.url, "--requests", 200, "--output-tokens", 4, "-o", tmp_path / "a.json")
@@ -28,11 +28,10 @@ def test_it_serves_counts_and_frees_and_a_rollout_warns(checkpoint, tmp_path, re
 
         with server.stream([1, 2], 400) as response:
             next(response.iter_lines())
-        cancels = "glm_ray_cancelled_requests_total"
-        wait_until(lambda: Scrape(server.http.get("/metrics").text).total(cancels), "the cancel")
+        wait_until(lambda: server.counter("cancelled_requests"), "the cancel")
         server.wait_idle()
 
         (path := tmp_path / "rollout.yaml").write_text(yaml.safe_dump(config))
         said = finish(start("rollout", path, "--dry-run", "--restart", env=server.ray_environment()), 0)
         assert "may get a 404" in said and "no request is dropped" not in said
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in started), "all to end")
+    wait_until(lambda: not any(is_alive(process.pid) for process in started), "all to end")

@@ -15,8 +15,9 @@ import pytest
 import yaml
 
 from glm_ray.api.http.keys import KEYS_VARIABLE
-from scripts.local_ray import local_environment
-from tests.support.server import ROOT, free_port, wait_until
+from glm_ray.cli.serve.private_ray import private_environment
+from tests.support.client import wait_until
+from tests.support.server import ROOT, free_port
 
 PROGRAMS = Path(sysconfig.get_path("scripts"))
 MANIFEST = yaml.safe_load((ROOT / "configs/kuberay/rayservice.yaml").read_text())["spec"]
@@ -36,7 +37,7 @@ class Head:
             *(free_port() for _ in range(3)),
             secrets.token_hex(),
         )
-        self.environment = os.environ | local_environment(scratch)
+        self.environment = os.environ | private_environment(scratch)
         self.environment |= {"RAY_AUTH_MODE": MANIFEST["rayClusterConfig"]["authOptions"]["mode"]}
         self.environment |= {"RAY_AUTH_TOKEN": token, "RAY_CLOUD_INSTANCE_ID": "a-pod"}
         self.environment |= {"RAY_ADDRESS": f"127.0.0.1:{self._gcs_port}", "RAY_TMPDIR": str(scratch)}

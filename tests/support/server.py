@@ -1,10 +1,10 @@
-"""A real `serve run`, started as `make serve` starts it, on a free loopback port."""
+"""A real `glm-ray serve`, with its private Ray cluster, on a free loopback port."""
 
 import contextlib
 import json
 import os
 import random
-import signal
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +16,7 @@ import psutil
 import pytest
 import yaml
 
+from glm_ray.cli.serve.command import DRIVER_MODULE
 from tests.support.client import Client, events, wait_until  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -33,8 +34,8 @@ from ray import serve
 ray.init(namespace="serve", log_to_driver=False)
 serve.shutdown()
 for _ in range(300):
-    left = [each["ActorClassName"] for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
-    left += [each["name"] for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"]
+    left = [actor["ActorClassName"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+    left += [group["name"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     if not left:
         break
     time.sleep(0.1)
@@ -103,17 +104,20 @@ def with_a_gpu(scratch):
 
 
 class Server(Client):
-    def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable):
+    """A context manager. Without `with`, it is started and not waited for, and must be stopped."""
+
+    def __init__(self, scratch, config, environment=None, cwd=ROOT, python=sys.executable, drain_timeout_s=0):
         super().__init__(scratch, port := free_port())
-        self._path = path = scratch / "config.yaml"
+        self._config_path = path = scratch / "config.yaml"
         options = {"host": "127.0.0.1"} | config.get("http_options", {}) | {"port": port}
         path.write_text(yaml.safe_dump(config | {"http_options": options}))
         environment = os.environ | {"TEST_FAULTS": str(self.faults), "PYTHONUNBUFFERED": "1"} | (environment or {})
         search_path = [str(ROOT / "tests/support/start_up"), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+        flags = ["--verbose", "--log-file", scratch / "full.log", "--drain-timeout", str(drain_timeout_s)]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [python, "-m", "scripts.serve", path],
+                [python, "-m", "glm_ray", "serve", path, *flags],
                 cwd=cwd,
                 env=environment,
                 stdout=log,
@@ -138,9 +142,10 @@ class Server(Client):
     def stop(self):
         self.process.terminate()
         try:
-            self.process.wait(60)
+            self.process.wait(120)
         except subprocess.TimeoutExpired:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.terminate()  # a second signal ends it and its cluster at once
+            self.process.wait()
             raise
 
     def processes(self):
@@ -156,8 +161,8 @@ class Server(Client):
         return self.process_titled(f"glm-ray:{deployment}")
 
     def redeploy(self, deployments):
-        """As `serve run` of the changed file would."""
-        config = yaml.safe_load(self._path.read_text())
+        """As `serve deploy` of the changed file would."""
+        config = yaml.safe_load(self._config_path.read_text())
         config["applications"][0]["deployments"] = deployments
         subprocess.run([sys.executable, "-c", _REDEPLOY, json.dumps(config)], env=self.ray_environment(), check=True)
 
@@ -169,8 +174,9 @@ class Server(Client):
     def ray_environment(self):
         """With the cluster's address, and the settings that keep it on loopback."""
 
-        def drivers():
-            children = psutil.Process(self.process.pid).children()
-            return [each for each in children if each.status() != psutil.STATUS_ZOMBIE and "run" in each.cmdline()]
+        def address():
+            titles = " ".join(_title(process) for process in self.processes())
+            return re.search(r"raylet .*?--gcs-address=(127\.0\.0\.1:\d+)", titles)
 
-        return wait_until(drivers, "`serve run`", 120)[0].environ()
+        found = wait_until(address, "the cluster", 180)
+        return self.process_titled(DRIVER_MODULE).environ() | {"RAY_ADDRESS": found[1]}
