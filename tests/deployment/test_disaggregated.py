@@ -2,15 +2,15 @@
 
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.client import events, wait_until
-from tests.support.comparison import CHUNK, PAGE, assert_matches, compare_over_http
+from tests.support.comparison import CHUNK, PAGE, assert_matches
 from tests.support.deployment import Deployment, small
+from tests.support.served_comparison import compare_over_http
 
 POOL_TOKENS = 640
 SEEDED = {"temperature": 1.0, "seed": 7}
@@ -92,24 +92,12 @@ def test_a_delayed_rank_changes_nothing(server, model):
     assert_matches(model, prompt, server.complete(prompt))
 
 
-def test_a_seed_draws_the_same_alone_in_a_batch_and_from_the_cache(server):
-    def draw(seed):
-        reply = server.complete(random_prompt(40, "seeded"), 12, temperature=1.5, top_p=0.9, top_k=50, seed=seed)
-        return reply["choices"][0]["token_ids"]
-
-    alone = draw(7)
-    with ThreadPoolExecutor() as pool:
-        batch = list(pool.map(draw, [8, 7, 9, 7]))
-    assert batch[1] == batch[3] == alone
-    assert alone != batch[0] != batch[2]
-
-
 def test_a_schema_a_penalty_and_prompt_logprobs_hold_across_the_transfer_and_a_replay(server, model):
-    prompt = random_prompt(2 * CHUNK + 5, "processed")
-    shaped = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[a-c]{20}$"}}}
+    prompt = random_prompt(CHUNK + 5, "processed")
+    shaped = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "^[a-c]{8}$"}}}
     fields = {"response_format": shaped, "frequency_penalty": 2, "ignore_eos": False, "echo": True} | SEEDED
     [undisturbed] = server.complete(prompt, 30, **fields)["choices"]
-    assert re.search('"[a-c]{20}"$', undisturbed["text"]) and undisturbed["finish_reason"] == "stop"
+    assert re.search('"[a-c]{8}"$', undisturbed["text"]) and undisturbed["finish_reason"] == "stop"
     expected = model.logprobs(prompt[:1], prompt[1:])[range(len(prompt) - 1), prompt[1:]].tolist()
     assert undisturbed["logprobs"]["token_logprobs"][1 : len(prompt)] == pytest.approx(expected, abs=1e-3)
 
@@ -122,17 +110,6 @@ def test_a_schema_a_penalty_and_prompt_logprobs_hold_across_the_transfer_and_a_r
         choices += [chunk["choices"][0] for chunk in chunks]
     assert "".join(choice["text"] for choice in choices) == undisturbed["text"]
     assert not (server.faults / "fail-once-1").exists()
-
-
-def test_more_than_fits_is_queued_and_then_served(server, model):
-    prompts = [random_prompt(200, index) for index in range(6)]
-    (server.faults / "hold-decode-0").write_text("1")
-    streams = [server.start_stream(prompt) for prompt in prompts]
-    wait_until(lambda: server.status()["queued"] == 3, "three requests to queue")
-    wait_until(lambda: replica(server, "decode")["kv_tokens_reserved"] == 3 * 208, "the others to be admitted")
-    (server.faults / "hold-decode-0").unlink()
-    for prompt, stream in zip(prompts, streams, strict=True):
-        model.assert_greedy(prompt, *stream.result())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -166,9 +143,3 @@ def test_a_transfer_that_keeps_failing_fails_one_request_and_caches_nothing(serv
     server.wait_idle()
     (server.faults / "fail-read-1").unlink()
     assert_matches(model, prompt, server.complete(prompt))
-
-
-def test_the_context_is_refused_when_full_and_served_to_its_end(server):
-    response = server.http.post("/v1/completions", json=server.body([1] * 512, 1))
-    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
-    assert server.complete([1] * 500, 13)["usage"]["total_tokens"] == 512

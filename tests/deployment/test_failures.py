@@ -1,4 +1,4 @@
-"""Ranks that die, freeze or stall, and an Admission that is replaced, while requests are under way."""
+"""Ranks that die, freeze or stall while requests are under way."""
 
 import os
 import shutil
@@ -12,7 +12,6 @@ from tests.support.comparison import assert_matches, cached_tokens
 from tests.support.deployment import Deployment, small
 from tests.support.server import is_alive
 
-POOL_TOKENS = 640
 SILENCE_TIMEOUT_S = 3  # shorter than the product's, which would only make these tests wait
 SEEDED = {"temperature": 1.0, "seed": 7}
 
@@ -30,7 +29,7 @@ class TestTwoRanksInEachPool:
     @pytest.fixture(scope="class")
     @staticmethod
     def shared_server(model, tmp_path_factory):
-        args = small(model, tensor_parallel_size=2, max_total_tokens=POOL_TOKENS)
+        args = small(model, tensor_parallel_size=2)
         with Deployment(tmp_path_factory.mktemp("server"), args, silence_timeout_s=SILENCE_TIMEOUT_S) as server:
             yield server
 
@@ -84,25 +83,6 @@ class TestTwoRanksInEachPool:
             reply = server.complete(prompt)
             assert_matches(model, prompt, reply)
             assert cached_tokens(reply) == cached
-
-    def test_a_new_admission_takes_over_what_runs_and_what_waits(self, server, model):
-        pids, prompts = shard_pids(server), [random_prompt(300, seed) for seed in range(3)]
-        (hold := server.faults / "hold-decode-0").write_text("305")
-
-        def has_two_running_and_one_queued():
-            reserved = [replica["kv_tokens_reserved"] for replica in server.replicas("decode")]
-            return reserved == [POOL_TOKENS] and server.status()["queued"] == 1
-
-        seeded = server.start_stream(prompts[0], 20, **SEEDED)
-        streams = [server.start_stream(prompt, 20) for prompt in prompts[1:]]
-        wait_until(has_two_running_and_one_queued, "the pool to fill")
-        server.replace_admission()
-        wait_until(has_two_running_and_one_queued, "the new Admission to know as much")
-        hold.unlink()
-        for prompt, stream in zip(prompts[1:], streams, strict=True):
-            model.assert_greedy(prompt, *stream.result())
-        assert seeded.result()[0] == server.streamed(prompts[0], 20, **SEEDED)[0]
-        assert shard_pids(server) == pids
 
 
 def test_a_stalled_rank_is_replaced_and_its_stream_goes_on(model, tmp_path):

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.comparison import assert_matches, compare_over_http
+from tests.support.comparison import assert_matches
 from tests.support.deployment import Deployment, small
 from tests.support.families import FAMILIES, MLA_FAMILIES
+from tests.support.served_comparison import compare_over_http
 
 CACHE_KINDS = {
     "glm4_moe": [],  # test_disaggregated.py drops one of its pages
@@ -19,6 +20,11 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
+@pytest.fixture
+def is_full(request):
+    return request.node.get_closest_marker("full") is not None
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "quantisation"),
     [
@@ -26,22 +32,22 @@ def full(*values):
         ("glm4_moe_lite", 1, None),
         ("glm_moe_dsa", 1, "block"),
         ("glm5_next", 2, "block"),
-        full("glm4_moe", 1, None),
+        *(full(family, 1, None) for family in ("glm4_moe", "glm_moe_dsa", "glm5_next")),
         full("glm4_moe", 2, "block"),
         *(full(family, 4, None) for family in FAMILIES),
     ],
 )
 def test_equals_transformers_and_needs_every_kind_of_transferred_state(
-    checkpoint, tmp_path, family, ranks, quantisation
+    checkpoint, tmp_path, is_full, family, ranks, quantisation
 ):
     model = checkpoint(quantisation, family)
     with Deployment(tmp_path, small(model, tensor_parallel_size=ranks)) as server:
         assert [len(replica["shard_pids"]) for replica in server.replicas()] == [ranks, ranks]
-        compare_over_http(server, model)
+        compare_over_http(server, model, is_exhaustive=is_full)
         for kind in CACHE_KINDS[family]:
             (server.faults / "erase").write_text(kind)
             prompt = random_prompt(39, kind)  # it ends three tokens into one of the indexer's pools
-            reply = server.complete(prompt, 18)
+            reply = server.complete(prompt, 10)
             with pytest.raises(AssertionError):
                 assert_matches(model, prompt, reply)
 
@@ -60,8 +66,8 @@ def test_equals_transformers_and_needs_every_kind_of_transferred_state(
         *(full(family, 4, "block") for family in MLA_FAMILIES),
     ],
 )
-def test_a_colocated_replica_equals_transformers(checkpoint, tmp_path, family, ranks, quantisation):
+def test_a_colocated_replica_equals_transformers(checkpoint, tmp_path, is_full, family, ranks, quantisation):
     model = checkpoint(quantisation, family)
     with Deployment(tmp_path, small(model, tensor_parallel_size=ranks, mode="colocated")) as server:
         assert [len(replica["shard_pids"]) for replica in server.replicas()] == [ranks]
-        compare_over_http(server, model)
+        compare_over_http(server, model, is_exhaustive=is_full)

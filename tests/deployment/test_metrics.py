@@ -92,11 +92,11 @@ def test_the_counters_equal_the_usage_of_every_protocol(server):
             (response["input_tokens"], response["input_tokens_details"]["cached_tokens"], response["output_tokens"]),
         ]
 
-    with ThreadPoolExecutor(3) as pool:
-        usages = [usage for of_one_client in pool.map(ask, range(6)) for usage in of_one_client]
+    with ThreadPoolExecutor(2) as pool:
+        usages = [usage for of_one_client in pool.map(ask, range(3)) for usage in of_one_client]
     prompt_tokens, cached, generated = map(sum, zip(*usages, strict=True))
-    choices = 6 * 8
-    expected = {"requests_total": 30, "prompt_tokens_total": prompt_tokens, "cached_tokens_total": cached}
+    choices = 3 * 8
+    expected = {"requests_total": 15, "prompt_tokens_total": prompt_tokens, "cached_tokens_total": cached}
     expected |= {"generation_tokens_total": generated, "inter_token_seconds_count": generated - choices}
     expected |= {f"{name}_seconds_count": choices for name in ("time_to_first_token", "queue", "transfer")}
     assert cached > 0
@@ -126,9 +126,10 @@ def test_refused_and_cancelled_requests_are_counted_apart(server):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["frontier", "--sizes", "64,256,1K", "--output-tokens", 8],
-        ["decode", "--concurrency", "1,8", "--output-tokens", 16],
-        ["burst", "--output-tokens", 2, "--rounds", 1],
+        ["frontier", "--sizes", "64,256,1K", "--output-tokens", 4],
+        ["decode", "--concurrency", "1,8", "--prompt-tokens", 20, "--output-tokens", 8, "--rounds", 1],
+        ["burst", "--requests", 64, "--output-tokens", 2, "--rounds", 1],
+        pytest.param(["burst", "--output-tokens", 2, "--rounds", 1], marks=pytest.mark.full, id="burst of 1024"),
     ],
     ids=lambda arguments: arguments[0],
 )

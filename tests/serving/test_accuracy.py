@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import accuracy
 from benchmarks.recast import demo_source, recast
-from glm_ray.kernels.runtime.launch import is_hopper
+from glm_ray.kernels.runtime import devices
 from tests.support.client import wait_until
 from tests.support.profiling import HOPPER_DECODE_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_GEMM
 from tests.support.server import Server, serve_config
@@ -68,6 +68,6 @@ def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path):
         print(role, {name[:40]: count for name, count in by_rank[0].items()})
     assert all(words in answer for words, answer in zip(ANSWERS.values(), answers, strict=True))
     assert abs(result.perplexity_change) <= 0.03
-    if is_hopper(torch.device("cuda", 0)):
+    if devices.architecture(torch.device("cuda", 0)).tuned_kernels:
         for role, kernels in zip(ROLES, (HOPPER_PREFILL_KERNELS, HOPPER_DECODE_KERNELS), strict=True):
             assert all(counts.keys() >= kernels and PORTABLE_GEMM not in counts for counts in profiles[role])

@@ -5,8 +5,8 @@ import yaml
 
 from tests.support.client import wait_until
 from tests.support.commands import finish, invoke, start
-from tests.support.comparison import compare_over_http
 from tests.support.deployment import small
+from tests.support.served_comparison import compare_over_http
 from tests.support.server import ROOT, Server, is_alive, passed_in_a_network_of_its_own, serve_config
 
 

@@ -10,8 +10,9 @@ import pytest
 
 from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.client import wait_until
-from tests.support.comparison import assert_matches, compare_over_http
+from tests.support.comparison import assert_matches
 from tests.support.deployment import small
+from tests.support.served_comparison import compare_over_http
 from tests.support.server import ROOT, Server, repeating, serve_config
 
 pytestmark = pytest.mark.full

@@ -143,7 +143,7 @@ class FaultyRank(Rank):
 
         for spec in self._worker._model.cache:
             if spec.name.endswith(f".{kind}"):
-                local_slots = [pull.slots[1]] if pull.slots else []
+                local_slots = [pull.slots.local] if pull.slots else []
                 blocks = pull.local_pages if isinstance(spec, PagedCacheSpec) else local_slots
                 cache.views[spec.name].view(torch.uint8)[blocks] = 0
 
