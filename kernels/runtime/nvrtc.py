@@ -60,14 +60,15 @@ def compile_kernel(name: str, constants: dict[str, int], target: str) -> Compile
     options = [f"--gpu-architecture={target}", "--std=c++17", "--ptxas-options=-v", f"--include-path={_FOLDER}"]
     options += [f"-D{key}={value:d}" for key, value in constants.items()]
     (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-    report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-    _checked(nvrtc.nvrtcGetProgramLog(program, report))
+    log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+    _checked(nvrtc.nvrtcGetProgramLog(program, log))
+    report = log.replace(b"\0", b"").decode()  # the cache separates the report from the code by a zero byte
     if failure:
-        raise DeploymentError(f"NVRTC could not compile the kernel {name}: {report[:-1].decode()}")
+        raise DeploymentError(f"NVRTC could not compile the kernel {name}: {report}")
     code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
     _checked(nvrtc.nvrtcGetCUBIN(program, code))
     _checked(nvrtc.nvrtcDestroyProgram(program))
-    return CompiledKernel(code, report[:-1].decode())
+    return CompiledKernel(code, report)
 
 
 def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
@@ -128,8 +129,8 @@ class _Variant:
         self._function = function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         names = driver.CUfunction_attribute
         threads, static_bytes = (
-            _checked(driver.cuFuncGetAttribute(value, function))
-            for value in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            _checked(driver.cuFuncGetAttribute(attribute, function))
+            for attribute in (names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
         )
         dynamic_bytes = architecture.shared_memory_bytes - static_bytes
         _checked(
@@ -189,5 +190,5 @@ class Kernel:
             layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(value) is float else "i" for value in numbers)
             architecture = devices.architecture(first.device)
             self._variants[key] = _Variant(self.name, constants, architecture, layout, *self._options)
-        pointers = [0 if value is None else value.data_ptr() for value in tensors]
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))

@@ -182,10 +182,10 @@ def _select_best(
 
 
 def select_best(
-    scores: Tensor, first_outputs: AttentionMetadata, selection: Selection, first_token: int, page_size: int
+    scores: Tensor, metadata: AttentionMetadata, selection: Selection, first_token: int, page_size: int
 ) -> None:
-    if sm90.suits_selecting(scores, first_outputs, selection, page_size):
-        sm90.select(scores, first_outputs, selection, first_token, page_size)
+    if sm90.suits_selecting(scores, metadata, selection, page_size):
+        sm90.select(scores, metadata, selection, first_token, page_size)
         return
     (tokens, width), count = scores.shape, selection.slot_mapping.shape[1]
     tile = max(32, 2 * next_power_of_2(count))
@@ -194,13 +194,13 @@ def select_best(
         (tokens, 1),
         (
             scores,
-            first_outputs.positions,
-            first_outputs.slots,
-            first_outputs.page_tables,
+            metadata.positions,
+            metadata.slots,
+            metadata.page_tables,
             candidates,
             selection.slot_mapping,
         ),
         (count, selection.pool, page_size, tile),
-        (first_token, first_outputs.page_tables.shape[1], width),
+        (first_token, metadata.page_tables.shape[1], width),
         warps=min(16, max(1, tile // _WARP_KEYS)),
     )
