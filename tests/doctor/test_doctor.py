@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,8 @@ from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.cases import CASES
 from glm_ray.tools.doctor.kernels import compare
 from tests.support.commands import finish, start
-from tests.support.server import ROOT
 
+ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
 _PLANT = """
 import os, sys
@@ -19,6 +20,9 @@ if "kernels" in sys.orig_argv:
     norm = gpu.gated_norm
     gpu.gated_norm = lambda *arguments: norm(*arguments) * 1.02
     gpu.sample = lambda *arguments: os.abort()
+    from glm_ray.tools.doctor.cases import CASES
+    for name in set(CASES) - {"quantise", "gated_norm", "sample"}:
+        del CASES[name]
 """
 
 
@@ -38,7 +42,7 @@ def test_every_gpu_operation_has_a_case():
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "PagedAttention"])
 def test_each_case_notices_a_wrong_result(name):
-    """The twin stands in for the kernel, and loses half of its first input."""
+    """The reference stands in for the kernel, and loses half of its first input."""
 
     def spoilt(first, *rest):
         values = first if torch.is_tensor(first) else first[0]

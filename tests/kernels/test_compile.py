@@ -1,9 +1,13 @@
+import ast
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,24 +16,38 @@ from glm_ray.kernels.runtime import nvrtc
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel, compile_kernel
-from tests.support.compile_kernels import launch_all, launch_gemms
 from tests.support.descriptors import undefined_descriptor_words
 from tests.support.hopper import pretend_hopper
-from tests.support.server import ROOT
+from tests.support.launches import launch_all, launch_gemms
+
+ROOT = Path(__file__).parents[2]
+CUDA_FOLDER = ROOT / "kernels" / "sm90"
+
+
+def triton_kernels():
+    """By name, with their syntax trees. They are read from the files, so that one that nothing imports is found too."""
+    kernels = {}
+    for path in (ROOT / "kernels").rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and "Launcher" in map(ast.unparse, node.decorator_list):
+                kernels[node.name] = node
+    assert "_gemm" in kernels
+    return kernels
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.full) for each in (100, 103)), 120])
-def test_every_kernel_compiles_within_shared_memory(capability):
-    limit = ARCHITECTURES[capability].shared_memory_bytes
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+@pytest.mark.parametrize(
+    ("capability", "which"),
+    [(90, "first"), *(pytest.param(capability, "all", marks=pytest.mark.full) for capability in ARCHITECTURES)],
+)
+def test_every_triton_kernel_compiles_within_shared_memory(capability, which):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), which]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    compiled = json.loads(result.stdout)
-    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
-    assert {name for name, *_ in compiled} == set(re.findall(r"@Launcher\n.*\ndef (\w+)", source))
-    assert [kernel for kernel in compiled if kernel[1] > limit or kernel[2]] == []
+    compiled, limit_bytes = json.loads(result.stdout), ARCHITECTURES[capability].shared_memory_bytes
+    assert {kernel["name"] for kernel in compiled} == set(triton_kernels())
+    assert [kernel for kernel in compiled if kernel["shared_bytes"] > limit_bytes or kernel["undefined_words"]] == []
 
 
 def test_a_descriptor_from_an_unwritten_register_is_found():
@@ -40,36 +58,42 @@ def test_a_descriptor_from_an_unwritten_register_is_found():
 
 
 def test_every_triton_kernel_first_waits_for_the_one_before_it():
-    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
-    openings = re.findall(r"@Launcher\n.*?\) -> None:\n(.*?)\b(?:prefetch_and_)?pdl_wait\(", source, re.DOTALL)
-    assert len(openings) == source.count("@Launcher")
-    assert set(re.findall(r"(\w+)\(", "".join(openings))) <= {"program_id", "arange", "to"}
+    for name, kernel in triton_kernels().items():
+        body = "\n".join(map(ast.unparse, kernel.body))
+        wait = re.search(r"\b(prefetch_and_)?pdl_wait\(", body)
+        assert wait, name
+        assert set(re.findall(r"(\w+)\(", body[: wait.start()])) <= {"program_id", "arange", "to"}, name
 
 
 @pytest.fixture
 def variants(monkeypatch):
-    """Records launches, of both kinds of kernel."""
-    launched = set()
+    """Records launches in their order. A CUDA kernel goes by its name, and a Triton kernel by its launcher."""
+    launched = []
 
     def record_triton(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
-        launched.add((launcher, constants, warps, stages))
+        launched.append((launcher, (constants, warps, stages)))
 
     def record_cuda(kernel, *_, **constants):
-        launched.add((kernel.name, tuple(constants.items())))
+        launched.append((kernel.name, tuple(constants.items())))
 
     monkeypatch.setattr(Launcher, "__call__", record_triton)
     monkeypatch.setattr(Kernel, "__call__", record_cuda)
     return launched
 
 
-def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeypatch):
+@pytest.mark.parametrize("which", ["first", pytest.param("all", marks=pytest.mark.full)])
+def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeypatch, which):
     pretend_hopper(monkeypatch)
     launch_all()
-    cuda = [variant for variant in variants if isinstance(variant[0], str)]
-    assert {name for name, _ in cuda} == {path.stem for path in (ROOT / "kernels" / "sm90").glob("*.cu")}
-    for name, constants in cuda:
-        report = nvrtc.cached_kernel(name, dict(constants), "sm_90a").report
-        assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
+    by_name = defaultdict(list)
+    for kernel, constants in dict.fromkeys(variants):
+        if isinstance(kernel, str):
+            by_name[kernel].append(dict(constants))
+    assert set(by_name) == {path.stem for path in CUDA_FOLDER.glob("*.cu")} == ARCHITECTURES[90].tuned_kernels
+    for name, all_constants in by_name.items():
+        for constants in all_constants if which == "all" else all_constants[:1]:
+            report = nvrtc.cached_kernel(name, constants, ARCHITECTURES[90].nvrtc_target).report
+            assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
 
 
 def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
@@ -78,26 +102,25 @@ def test_a_cuda_kernel_that_does_not_compile_is_named_with_the_cause():
 
 
 def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged(tmp_path, monkeypatch):
-    compiled, folder = [], shutil.copytree(ROOT / "kernels" / "sm90", tmp_path / "hopper")
+    folder, compiler = shutil.copytree(CUDA_FOLDER, tmp_path / "sources"), Mock(wraps=compile_kernel)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "_FOLDER", folder)
-    monkeypatch.setattr(
-        nvrtc, "compile_kernel", lambda *arguments: compiled.append(arguments) or compile_kernel(*arguments)
-    )
-    first, other, again = (nvrtc.cached_kernel("pack", {"THREADS": threads}, "sm_90a") for threads in (64, 128, 64))
-    assert first == again == compile_kernel("pack", {"THREADS": 64}, "sm_90a") != other and len(compiled) == 2
+    monkeypatch.setattr(nvrtc, "compile_kernel", compiler)
+
+    def pack(threads=64, target="sm_90a"):
+        return nvrtc.cached_kernel("pack", {"THREADS": threads}, target)
+
+    first = pack()
+    assert pack() == first and compiler.call_count == 1
+    assert pack(threads=128).machine_code != first.machine_code != pack(target="sm_120a").machine_code
     for name in ("pack.cu", "instructions.cuh"):
         (folder / name).write_text((folder / name).read_text() + "\n")
-        nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
-    assert len(compiled) == 4
+        pack()
+    assert compiler.call_count == 5
     for entry in (tmp_path / "cache").glob("*/pack"):
         entry.write_bytes(entry.read_bytes()[:100])
-    assert (
-        nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
-        == nvrtc.cached_kernel("pack", {"THREADS": 64}, "sm_90a")
-        == first
-    )
-    assert len(compiled) == 5
+    assert pack().machine_code == pack().machine_code == first.machine_code
+    assert compiler.call_count == 6
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])

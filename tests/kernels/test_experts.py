@@ -4,7 +4,7 @@ import torch
 from glm_ray.kernels import reference
 from glm_ray.kernels.triton.experts import pack, routed_experts
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, normal, random_weight
-from tests.support.kernels import FORMATS, assert_near, real, repeatable
+from tests.support.kernels import FORMATS, assert_near, exhaustive, real, repeatable
 
 SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width
 GLM_46_TP4 = (160, 8, 5120, 384)
@@ -26,7 +26,7 @@ def choose(spread, tokens, experts, top_k):
 @pytest.mark.parametrize(
     ("tokens", "spread", "shape"),
     [
-        *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), (300, "overfull", SMALL)],
+        *[(1, "uniform", SMALL), (20, "overfull", SMALL), (50, "skewed", SMALL), exhaustive(300, "overfull", SMALL)],
         *(real(tokens, "uniform", GLM_46_TP4) for tokens in (1, 7, 64, 300, 1024)),
         *(real(16, spread, (64, 4, 2048, 1536)) for spread in ("skewed", "overfull")),
         real(5, "repeated", (9, 8, 1024, 2048)),
@@ -58,7 +58,7 @@ def test_matches_the_reference(tokens, spread, shape, form):
 
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])
-@pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 16), (7, 16), (64, 32), (2500, 16), (2500, 128)])
+@pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 16), (7, 16), (64, 32), exhaustive(2500, 16), (2500, 128)])
 @pytest.mark.usefixtures("both_paths")
 def test_tiles_cover_each_route_once(tokens, tile_rows, spread):
     expert_ids = choose(spread, tokens, 10, 3)

@@ -2,12 +2,13 @@ import pytest
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, Heads
+from glm_ray.kernels.triton import gqa_decode as launcher
 from glm_ray.kernels.triton.gqa_decode import gqa_decode
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
-from tests.support.kernels import assert_near, real, repeatable
+from tests.support.kernels import assert_near, exhaustive, real, repeatable
 
 
-@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("kv_dtype", [DTYPE, exhaustive(FP8)])
 @pytest.mark.parametrize(
     ("heads", "tokens_per_seq", "lengths"),
     [
@@ -15,8 +16,8 @@ from tests.support.kernels import assert_near, real, repeatable
         (Heads(2, 1, 16), 1, [4300]),  # more splits than are merged at once
         (Heads(6, 2, 32), 4, [4, 66, 130]),  # some tokens see nothing of the last split
         (Heads(12, 1, 64), 8, [200]),
-        (Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the GPU is full, and only the last is split
-        (Heads(32, 32, 16), 1, [1, 70] * 17),  # so many programs that none is split
+        exhaustive(Heads(4, 4, 16), 2, [3, 140] * 16 + [9, 1100]),  # the GPU is full, and only the last is split
+        exhaustive(Heads(32, 32, 16), 1, [1, 70] * 17),  # so many programs that none is split
         real(Heads(24, 2, 128), 4, [60000]),
         real(Heads(24, 2, 128), 8, [9 + 37 * index for index in range(64)]),
         real(Heads(12, 1, 128), 1, [1 + 7 * index % 200 for index in range(1024)]),
@@ -33,6 +34,16 @@ def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
     for operation in (gqa_decode, reference.gqa_decode):
         found = repeatable(operation, q, cache, step.metadata, tokens_per_seq)
         assert_near(found.flatten(0, 1), planned(q, cache, step.metadata).flatten(0, 1), 1e-2)
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("max_programs", [24, 3], ids=["only_the_long_one_is_split", "none_is_split"])
+def test_on_a_gpu_that_three_programs_fill(monkeypatch, max_programs, kv_dtype):
+    monkeypatch.setattr(launcher, "count_splits", lambda _: 1)
+    monkeypatch.setattr(launcher, "_MAX_PROGRAMS", max_programs)
+    step = Layout([(2, 3), (2, 140), (2, 1100)])
+    arguments = normal(6, 4, 16) * 2, step.paged(32, kv_dtype).unflatten(2, (2, 1, 16)), step.metadata, 2
+    assert_near(gqa_decode(*arguments).flatten(0, 1), reference.gqa_decode(*arguments).flatten(0, 1), 1e-2)
 
 
 def test_tokens_that_a_sequence_does_not_need_change_nothing():

@@ -13,7 +13,7 @@ from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.triton.index_scores import index_scores
 from glm_ray.kernels.triton.selection import select_best
 from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
-from tests.support.kernels import assert_near, copy, real, repeatable
+from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
 F32 = torch.float32
 RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 tokens before the step
@@ -101,7 +101,7 @@ SCORES = {
 }
 
 
-@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("kind", [exhaustive(kind) if kind in ("negative", "outlier") else kind for kind in SCORES])
 @pytest.mark.parametrize(
     ("sequences", "count", "pool"),
     [

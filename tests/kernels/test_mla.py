@@ -10,7 +10,7 @@ from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.triton.mla import mla_attention
 from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
-from tests.support.kernels import assert_near, copy, real, repeatable
+from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
 SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]
 DECODES = [(1, 1 + 997 * index % 5000) for index in range(300)]
@@ -44,7 +44,7 @@ def test_rotate_ends(tokens, heads, width, rope):
     assert_near(q, expected, 2e-3)
 
 
-@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("kv_dtype", [DTYPE, exhaustive(FP8)])  # doctor's case has an FP8 cache
 @pytest.mark.parametrize(
     ("sequences", "heads", "rank", "rope", "count", "pool"),
     [

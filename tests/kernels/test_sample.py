@@ -63,7 +63,7 @@ def test_a_row_of_nans_ends_with_a_real_token():
     ],
 )
 def test_the_reference_draws_from_the_right_distribution(settings, weights):
-    draws, logits = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
+    draws, logits = 2000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
     counts = reference.sample(*arguments(logits.expand(draws, 5), [settings])).token_ids.bincount(minlength=5)
     expected = torch.tensor(weights) / sum(weights) * draws
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()

@@ -13,6 +13,11 @@ def real(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def exhaustive(*values):
+    """One more shape or format. The interpreter runs it only in `make test-full`, and a GPU always."""
+    return pytest.param(*values, marks=() if ON_GPU else pytest.mark.full)
+
+
 def copy(view):
     """With the same strides, which kernels are compiled for."""
     return None if view is None else view.new_empty_strided(view.shape, view.stride()).copy_(view)

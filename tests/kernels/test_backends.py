@@ -1,0 +1,62 @@
+"""The protocol of the backends, and the table of architectures."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from glm_ray.kernels import reference
+from glm_ray.kernels.interface import KernelBackend
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from glm_ray.kernels.runtime.launch import Launcher
+from glm_ray.kernels.runtime.nvrtc import Kernel
+from glm_ray.kernels.triton import backend as gpu
+from glm_ray.kernels.triton.tiles import choose_tile
+from tests.support.hopper import pretend_architecture, pretend_hopper
+from tests.support.launches import launch_all, weight
+
+
+@pytest.mark.parametrize("backend", [reference, gpu])
+def test_a_backend_has_exactly_the_protocols_operations_and_their_parameters(backend):
+    """mypy checks the types, but neither the parameters' names nor an operation that the protocol lacks."""
+    operations = [name for name in vars(KernelBackend) if not name.startswith("_")]
+    assert sorted(backend.__all__) == sorted(operations)
+    for name in operations:
+        _, *expected = inspect.signature(getattr(KernelBackend, name)).parameters
+        assert list(inspect.signature(getattr(backend, name)).parameters)[: len(expected)] == expected, name
+
+
+def test_a_gpu_is_found_by_its_capability_and_an_unknown_one_gets_the_portable_kernels(monkeypatch):
+    gpus = {
+        90: SimpleNamespace(major=9, minor=0),
+        91: SimpleNamespace(major=10, minor=3),
+        92: SimpleNamespace(major=8, minor=6, shared_memory_per_block_optin=12345),
+    }
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpus[device.index])
+    hopper, blackwell, unknown = (devices.architecture(torch.device("cuda", index)) for index in gpus)
+    assert (hopper, blackwell) == (ARCHITECTURES[90], ARCHITECTURES[103])
+    assert unknown.shared_memory_bytes == 12345 and not unknown.uses_pdl and not unknown.tuned_kernels
+
+
+@pytest.mark.parametrize("tuned", [set(), {"pack", "select_best"}, {"skinny_gemm"}, {"gemm", "mla_attention"}])
+def test_an_architecture_launches_only_the_cuda_kernels_that_it_names(monkeypatch, tuned):
+    launched = set()
+    pretend_hopper(monkeypatch)
+    pretend_architecture(monkeypatch, ARCHITECTURES[90]._replace(tuned_kernels=frozenset(tuned)))
+    monkeypatch.setattr(Launcher, "__call__", lambda *_, **__: None)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
+    launch_all()
+    assert launched == tuned
+
+
+@pytest.mark.parametrize("capability", ARCHITECTURES)
+def test_every_gemm_tile_has_stages_that_fit_shared_memory(monkeypatch, capability):
+    pretend_architecture(monkeypatch, ARCHITECTURES[capability])
+    for kind in ("dense", "expert_gate_up", "expert_down"):
+        for form in ("plain", "block"):
+            for exponent in range(15):
+                tile = choose_tile(kind, 2**exponent, weight(form, 256, 256), block_scaled=form == "block")
+                used_bytes = tile.stages * (tile.rows + tile.columns) * tile.depth_bytes
+                assert 0 < used_bytes < ARCHITECTURES[capability].shared_memory_bytes
