@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,10 +14,6 @@ from glm_ray.kernels.runtime import ahead, devices
 
 _listeners: list[Callable[[str], None]] = []
 LAUNCHERS: list["Launcher"] = []  # one for tensor Triton kernel that has been imported
-
-
-def is_hopper(device: torch.device) -> bool:
-    return devices.architecture(device).nvrtc_target == "sm_90a"
 
 
 @triton.jit
