@@ -6,7 +6,6 @@ a step. Serve's own variables, such as RAY_SERVE_ENABLE_HA_PROXY, are taken from
 
 import argparse
 import asyncio
-import json
 import tempfile
 import time
 from collections import defaultdict
@@ -17,13 +16,11 @@ import psutil
 
 from benchmarks import report
 from benchmarks.cluster import PORT, private_cluster
+from benchmarks.tiny_model import write_config
 from glm_ray.tools.bench.kinds import Burst, Workload
 from glm_ray.tools.bench.prompts import Prompts
 from glm_ray.tools.bench.server import Server, Streamed
 
-_CONFIG = {"model_type": "glm4_moe", "vocab_size": 37888, "hidden_size": 32, "num_hidden_layers": 1}
-_CONFIG |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}
-_CONFIG |= {"n_routed_experts": 1, "num_experts_per_tok": 1, "max_position_embeddings": 2048}
 _PROCESSES = {"Ingress": "Ingress", "Proxy": "proxy", "haproxy": "proxy", "Admission": "Admission", "Shard": "rank 0"}
 
 
@@ -65,7 +62,7 @@ async def measure(rounds: int) -> None:
 
 def main(ingresses: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder, private_cluster() as deploy:
-        Path(folder, "config.json").write_text(json.dumps(_CONFIG))
+        write_config(Path(folder), vocab_size=37888, max_position_embeddings=2048)
         args: dict[str, Any] = {"model": folder, "served_model_name": "stand-in", "load_format": "dummy"}
         args |= {"device": "cpu", "tensor_parallel_size": 1, "mode": "colocated", "prefix_cache": False}
         args |= {"max_num_seqs": 1024, "max_total_tokens": 2**18, "max_prefill_tokens": 16384}

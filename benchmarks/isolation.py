@@ -7,7 +7,6 @@ throughout, while another process sends each load. A load that passes the cap on
 
 import argparse
 import asyncio
-import json
 import resource
 import shutil
 import tempfile
@@ -24,12 +23,10 @@ import psutil
 
 from benchmarks.cluster import PORT, private_cluster
 from benchmarks.loads import LOADS, QUEUE, SLOTS, send
+from benchmarks.tiny_model import write_config
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.tools.bench.server import Server
 
-_CONFIG = {"model_type": "glm4_moe", "hidden_size": 32, "num_hidden_layers": 1, "max_position_embeddings": 2**17}
-_CONFIG |= {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32}
-_CONFIG |= {"n_routed_experts": 1, "num_experts_per_tok": 1}
 _FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _MAX_BYTES, _MAX_S = 2 * 2**30, 60  # of the ingress or the proxy, and of one load
 
@@ -111,7 +108,7 @@ def main(folders: list[Path], only: str) -> None:
         for path in (folder / name for folder in folders for name in _FILES if (folder / name).exists()):
             shutil.copyfile(path, Path(model, path.name))
         vocab_size = Tokenizer.read(Path(model)).backend.get_vocab_size()
-        Path(model, "config.json").write_text(json.dumps(_CONFIG | {"vocab_size": vocab_size}))
+        write_config(Path(model), vocab_size, max_position_embeddings=2**17)
         args: dict[str, Any] = {"model": model, "served_model_name": "stand-in", "load_format": "dummy"}
         args |= {"device": "cpu", "tensor_parallel_size": 1, "mode": "colocated", "prefix_cache": False}
         args |= {"max_num_seqs": SLOTS, "max_total_tokens": 2**18, "max_prefill_tokens": 2048}

@@ -22,6 +22,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from benchmarks import report
+from benchmarks.tiny_model import write_config
 from glm_ray.api.chat.tags import TAGS
 from glm_ray.api.protocols.anthropic.messages import MessagesRequest
 from glm_ray.api.protocols.openai.chat import ChatRequest
@@ -34,9 +35,6 @@ from glm_ray.config.settings import Settings
 
 Json = dict[str, Any]
 _MARKERS = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
-_CONFIG = {"model_type": "glm4_moe", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-_CONFIG |= {"num_key_value_heads": 1, "intermediate_size": 32, "moe_intermediate_size": 32, "n_routed_experts": 1}
-_CONFIG |= {"num_experts_per_tok": 1, "max_position_embeddings": 2**18}
 
 
 @dataclass(frozen=True)
@@ -146,9 +144,9 @@ def read_tokenizer(checkpoint: Path) -> Tokenizer:
 
 def read_model(checkpoint: Path) -> ServedModel:
     tokenizer = read_tokenizer(checkpoint)
-    config = _CONFIG | {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": tokenizer.token_to_id("<|user|>")}
+    eos_token_id = tokenizer.token_to_id("<|user|>")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        write_config(Path(folder), tokenizer.get_vocab_size(), max_position_embeddings=2**18, eos_token_id=eos_token_id)
         Path(folder, "chat_template.jinja").write_bytes((checkpoint / "chat_template.jinja").read_bytes())
         tokenizer.save(f"{folder}/tokenizer.json")
         return ServedModel.read(Settings(model="stand-in"), Path(folder))

@@ -153,7 +153,7 @@ def test_responses_whole_and_streamed(agent):
     assert kinds(found) == ["created", "in_progress", *items, "completed"]
     assert [event["sequence_number"] for event in found] == list(range(len(found)))
     done = [event["item"] for event in found if event["type"] == "response.output_item.done"]
-    assert done == found[-1]["response"]["output"] and len({each["id"] for each in done}) == 4
+    assert done == found[-1]["response"]["output"] and len({item["id"] for item in done}) == 4
     cut = events(agent, RESPONSES, max_output_tokens=16)[-1]
     assert (cut["type"], cut["response"]["output"][-1]["status"]) == ("response.incomplete", "incomplete")
 
@@ -168,7 +168,7 @@ def test_nested_and_custom_tools_are_callable_and_hosted_ones_skipped(agent):
         f"</think>{call('log', id='1')}{call('git.get')}{call('get')}{call('patch', input=' *** 1')}<|observation|>"
     )
     output = post(agent, RESPONSES, tools=tools).json()["output"]
-    assert [(each.get("namespace"), each["name"], each.get("arguments", each.get("input"))) for each in output] == [
+    assert [(item.get("namespace"), item["name"], item.get("arguments", item.get("input"))) for item in output] == [
         ("git", "log", '{"id": "1"}'),
         ("git", "get", "{}"),
         (None, "get", "{}"),
@@ -277,7 +277,8 @@ def test_one_choices_failure_frees_the_others(agent):
     agent.says("a" * 5000)
     assert agent.http.post(CHAT, json=BODIES[CHAT] | {"n": 3}).status_code == 429
     reserved, freed, aborted = (
-        {each.request_id for each in agent.sent if isinstance(each, kind)} for kind in (Reserve, Unreserve, Abort)
+        {message.request_id for message in agent.sent if isinstance(message, kind)}
+        for kind in (Reserve, Unreserve, Abort)
     )
     assert len(reserved) == 3 and freed == reserved and len(aborted) == 2
 

@@ -90,8 +90,10 @@ class Maker:
 def conversation(route, seed, odd):
     """Something was said after it, so all of it is in the past. A reference needs a server that stores items."""
     maker, key, items = Maker(seed, odd), "input" if route == RESPONSES else "messages", []
-    [item_type] = typing.get_args(next(each for each in flat(hints(REQUESTS[route])[key]) if typing.get_origin(each)))
-    choices = [each for each in flat(item_type) if each.__name__ != "ItemReference"]
+    [item_type] = typing.get_args(
+        next(option for option in flat(hints(REQUESTS[route])[key]) if typing.get_origin(option))
+    )
+    choices = [option for option in flat(item_type) if option.__name__ != "ItemReference"]
     while len(items) < 6:
         items.append(maker.make(maker.random.choice(choices)))
     return {key: [*items, HELLO], "chat_template_kwargs": {"clear_thinking": False}}, maker
@@ -99,7 +101,7 @@ def conversation(route, seed, odd):
 
 def flat(hint):
     if typing.get_origin(hint) in (Required, typing.Union, types.UnionType):
-        return [each for argument in typing.get_args(hint) for each in flat(argument)]
+        return [option for argument in typing.get_args(hint) for option in flat(argument)]
     return [hint]
 
 
@@ -126,7 +128,7 @@ def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, 
         assert markups[0] == markups[1], seed
         found = [(speaker, text, places(prompt, text)) for speaker, text in maker.texts]
         if template == "GLM-4.5":  # it drops all reasoning from before the last user turn
-            found = [each for each in found if each[2] or not is_reasoning(each[1], body)]
+            found = [entry for entry in found if entry[2] or not is_reasoning(entry[1], body)]
         assert [text for _, text, at in found if len(at) != 1] == [], seed
         # Results are gathered behind their calls, and so may pass what a user said between them.
         for passing in ({"tool", "outcome"}, {"user", "system", "developer", "outcome"}):
@@ -136,17 +138,18 @@ def test_every_text_is_in_the_prompt_once_as_text_and_in_order(scripted_folder, 
     assert count > 2 * num_seeds and len(kinds) > {CHAT: 7, MESSAGES: 40, RESPONSES: 60}[route]
 
 
+@pytest.mark.parametrize("num_seeds", [15, pytest.param(50, marks=pytest.mark.full)])
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("route", REQUESTS)
-def test_every_result_stands_where_its_call_does(scripted_folder, route, template):
+def test_every_result_stands_where_its_call_does(scripted_folder, route, template, num_seeds):
     """Results come in any order. In some turns one has lost its id, or never comes."""
     agent, key = ScriptedApi(scripted_folder, 10**6), "input" if route == RESPONSES else "messages"
     agent.serve(dataclasses.replace(agent.model, template=ChatTemplate(TEMPLATES[template])))
-    for seed in range(50):
+    for seed in range(num_seeds):
         chance, items, expected = random.Random(seed), [], []
         for turn in range(3):
             ids = [f"c{chance.choice([0, turn])}-{place}" for place in range(chance.randint(1, 5))]
-            results = [(each, f"result {turn} {each}") for each in ids]
+            results = [(call_id, f"result {turn} {call_id}") for call_id in ids]
             place, mishap = chance.randrange(len(ids)), chance.choice([None, "", "unknown", "absent"])
             expected += [text for _, text in results]
             if mishap == "absent" and place < len(ids) - 1:
@@ -155,7 +158,7 @@ def test_every_result_stands_where_its_call_does(scripted_folder, route, templat
             elif mishap is not None:
                 results[place] = mishap, results[place][1]
             chance.shuffle(results)
-            items += history(route, [(each, {}) for each in ids], results)[key]
+            items += history(route, [(call_id, {}) for call_id in ids], results)[key]
         assert re.findall(r"<tool_response>\s*(.*?)\s*</", shown(agent, route, {key: items})) == expected, seed
 
 
@@ -170,8 +173,8 @@ def damaged(value, chance):
     if chance.random() < 0.06:
         return chance.choice([None, 7, True, "", "text", [], {}, [[]], [None], {"type": []}, {"type": "text"}])
     if isinstance(value, dict):
-        return {key: damaged(each, chance) for key, each in value.items() if chance.random() > 0.04}
-    return [damaged(each, chance) for each in value] if isinstance(value, list) else value
+        return {key: damaged(item, chance) for key, item in value.items() if chance.random() > 0.04}
+    return [damaged(item, chance) for item in value] if isinstance(value, list) else value
 
 
 @pytest.mark.parametrize("route", REQUESTS)

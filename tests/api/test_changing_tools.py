@@ -104,7 +104,9 @@ def test_chats_custom_tools_are_offered_called_and_sent_back(agent):
     message = ChatCompletion.model_validate(agent.http.post(CHAT, json=body).json()).choices[0].message
     expected = [{"name": "patch", "input": " [1]"}, None, {"name": "patch", "input": "2"}]
     assert [made.model_dump().get("custom") for made in message.tool_calls] == expected
-    parts = [part for each in events(agent, CHAT, **body) for part in each["choices"][0]["delta"].get("tool_calls", [])]
+    parts = [
+        part for event in events(agent, CHAT, **body) for part in event["choices"][0]["delta"].get("tool_calls", [])
+    ]
     assert [(part["index"], part.get("custom")) for part in parts if "id" in part] == list(enumerate(expected))
     before, said = agent.last_request.prompt, agent.script[:-1]
     assert "start: PATCH" in shown(agent, CHAT, body | {"messages": [HELLO, message.model_dump()]})

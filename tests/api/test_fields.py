@@ -150,7 +150,7 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_look_for
 def test_every_way_to_constrain_an_answer_gives_the_same_grammar(agent, route, member, value, shorthands):
     grammar = submitted(agent, route, structured_outputs={member: value}).logits_processing.grammar
     assert grammar and all(
-        submitted(agent, route, **{each: value}).logits_processing.grammar == grammar for each in shorthands
+        submitted(agent, route, **{field: value}).logits_processing.grammar == grammar for field in shorthands
     )
 
 

@@ -101,6 +101,7 @@ def test_a_schema_and_tools_allow_either(model):
     assert verdicts == [True, True, False]
 
 
+@pytest.mark.usefixtures("compiler_in_process")
 def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
     grammar, tools = constrain(model, "thinking", ToolUse([STRICT], "required", is_parallel=False), None)
     choose, keys = random.Random(0), set()
@@ -111,7 +112,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_arguments(model):
             if not ending and len(allowed) > 100 and choose.random() < 0.3:  # or free text would never end
                 endings = (model.tokenizer.encode(text, False) for text in ("</think>", "</arg_value>"))
                 ending = next(
-                    (own for own in endings if own[0] in allowed and matcher.validate_tokens(own) == len(own)), []
+                    (ids for ids in endings if ids[0] in allowed and matcher.validate_tokens(ids) == len(ids)), []
                 )
             token_ids.append(ending.pop(0) if ending else choose.choice(allowed))
             assert matcher.consume_token(token_ids[-1])
@@ -318,8 +319,8 @@ def test_what_llguidance_fails_on_is_passed_over_and_the_rest_is_enforced(agent,
     schema = {"type": "object", "properties": properties, "required": ["pattern", "n"], "$defs": {"part": part}}
     answers = [{"pattern": value, "n": ["x"]}, {"pattern": value, "n": ["y"]}, {"n": ["x"]}]
     use = ToolUse([Tool.function("f", None, schema, False)], "required")
-    assert [accepts(agent.model, call("f", **own), use=use) for own in answers] == [True, False, False]
-    verdicts = [accepts(agent.model, json.dumps(own), schema=schema, is_strict=False) for own in answers]
+    assert [accepts(agent.model, call("f", **answer), use=use) for answer in answers] == [True, False, False]
+    verdicts = [accepts(agent.model, json.dumps(answer), schema=schema, is_strict=False) for answer in answers]
     assert verdicts == [True, False, False]
     with pytest.raises(RequestError, match="can't be enforced"):
         accepts(agent.model, "", schema=schema)

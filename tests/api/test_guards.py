@@ -170,7 +170,7 @@ def test_past_a_limit_is_a_quick_400(agent, fields, cause):
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
     assert_quicker(ask, 3)
-    assert not any(isinstance(each, Reserve) for each in agent.sent)
+    assert not any(isinstance(message, Reserve) for message in agent.sent)
 
 
 @pytest.mark.parametrize(

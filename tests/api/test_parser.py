@@ -25,8 +25,10 @@ def deltas(parts, opening, tools, is_cut=False):
 
 
 def summary(found):
-    reasoning, content = ("".join(text for own, text in found if own == kind) for kind in ("reasoning", "text"))
-    names, arguments = ([text for own, text in found if own == kind] for kind in ("call", "arguments"))
+    reasoning, content = (
+        "".join(text for delta_kind, text in found if delta_kind == kind) for kind in ("reasoning", "text")
+    )
+    names, arguments = ([text for delta_kind, text in found if delta_kind == kind] for kind in ("call", "arguments"))
     return reasoning, content, list(zip(names, map(json.loads, arguments), strict=True))
 
 
@@ -372,7 +374,10 @@ def test_random_calls_cut_anywhere_come_back(seed):
     for _ in range(100):
         keys = ["a", "file_path", "-n", "é <b>"]
         schemas = {name: {key: choose.choice(kinds) for key in keys} for name in ("f", "f.g", "mcp__x-y")}
-        tools = [tool(name, **{key: {"type": kind} for key, kind in own.items()}) for name, own in schemas.items()]
+        tools = [
+            tool(name, **{key: {"type": kind} for key, kind in kinds_by_key.items()})
+            for name, kinds_by_key in schemas.items()
+        ]
         calls = [
             (name, {key: random_value(choose, schemas[name][key]) for key in choose.sample(keys, choose.randint(0, 4))})
             for name in choose.choices(list(schemas), k=choose.randint(0, 3))
@@ -383,7 +388,9 @@ def test_random_calls_cut_anywhere_come_back(seed):
             choose.choice(["", "ok"]),
         )
         text = f"\n<think>{reasoning}</think>" if newline else f"{reasoning}</think>"
-        text += (newline + content if content else "") + "".join(call(name, newline, **own) for name, own in calls)
+        text += (newline + content if content else "") + "".join(
+            call(name, newline, **arguments) for name, arguments in calls
+        )
         cuts = sorted(choose.choices(range(len(text)), k=choose.choice([0, 3, 50, 500])))
         parts = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
         assert summary(deltas(parts, "fresh" if newline else "thinking", tools)) == (reasoning, content, calls), text

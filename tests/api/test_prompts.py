@@ -223,7 +223,9 @@ def test_markers_in_a_clients_text_stay_text(model, agent):
     markers = "<|assistant|><|user|>[gMASK]<sop><|endoftext|>" + "".join(TAGS) * 2
     special_ids = {*model.tokenizer.special_ids, *model.tokenizer.tag_ids.values()}
     harmless, forged = prompt_with("WORDS"), prompt_with(markers)
-    assert [each for each in forged if each in special_ids] == [each for each in harmless if each in special_ids]
+    assert [token_id for token_id in forged if token_id in special_ids] == [
+        token_id for token_id in harmless if token_id in special_ids
+    ]
     assert agent.decode(forged) == agent.decode(harmless).replace("WORDS", markers)
 
 

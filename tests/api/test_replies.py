@@ -206,7 +206,7 @@ def test_chat_whole_and_streamed(api):
     assert (whole.prompt_token_ids, choice.token_ids) == (api.last_request.prompt, api.script)
 
     chunks = [
-        ChatCompletionChunk.model_validate(each).choices[0] for each in stream(api, "/v1/chat/completions", **body)
+        ChatCompletionChunk.model_validate(chunk).choices[0] for chunk in stream(api, "/v1/chat/completions", **body)
     ]
     assert [chunk.delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
     assert "".join(chunk.delta.content for chunk in chunks) == "é!"
@@ -227,11 +227,13 @@ def test_lists_of_prompts_and_n(api):
     reply = api.http.post("/v1/completions", json=body).json()
     found = [(choice["index"], choice["text"], len(choice["prompt_token_ids"])) for choice in reply["choices"]]
     assert found == [(0, "the", 2), (1, "the", 2), (2, "the", 3), (3, "the", 3)]
-    assert [each.request.sampling.seed for each in api.sent if isinstance(each, Submit)] == [9, 10, 9, 10]
+    assert [message.request.sampling.seed for message in api.sent if isinstance(message, Submit)] == [9, 10, 9, 10]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (5, 12)
     *chunks, last = stream(api, "/v1/completions", **body, stream_options={"include_usage": True})
     choices = [chunk["choices"][0] for chunk in chunks]
-    assert ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)] == ["the"] * 4
+    assert ["".join(choice["text"] for choice in choices if choice["index"] == index) for index in range(4)] == [
+        "the"
+    ] * 4
     assert last["usage"] == reply["usage"] and {chunk["usage"] for chunk in chunks} == {None}
 
 

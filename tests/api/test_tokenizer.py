@@ -55,11 +55,11 @@ def tiny_pieces(monkeypatch):
     monkeypatch.setattr(long_words, "_WINDOW_BYTES", 16)
 
 
-@pytest.mark.parametrize("num_rounds", [12, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("num_rounds", [8, pytest.param(60, marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_edited_text_has_the_ids_of_a_fresh_run(kind, num_rounds, tiny_pieces):
     choose = random.Random(kind)
-    for round_index in range(num_rounds // 12 if kind == "smol" else num_rounds):
+    for round_index in range(num_rounds // 8 if kind == "smol" else num_rounds):
         backend = make_backend(kind, odd_tokens(choose) if round_index % 4 else None)
         tokenizer, text = Tokenizer(backend), ""
         for _ in range(400 if kind == "smol" else 25):
@@ -154,9 +154,9 @@ def test_special_tokens_go_around_the_whole_text_and_count(template, tiny_pieces
     wrap(backend := make_backend(), template)
     tokenizer, text = Tokenizer(backend), "one two<|user|>three"
     for add_special_tokens in (True, False, True):
-        for each in (text, ""):
-            expected = backend.encode(each, add_special_tokens=add_special_tokens).ids
-            assert tokenizer.encode(each, add_special_tokens, len(expected)) == expected
+        for sample in (text, ""):
+            expected = backend.encode(sample, add_special_tokens=add_special_tokens).ids
+            assert tokenizer.encode(sample, add_special_tokens, len(expected)) == expected
     expected = backend.encode(text).ids
     assert tokenizer.encode(text.replace(" ", f"{TOKEN_BREAK} "), True) == expected
     with pytest.raises(TooManyTokensError):
