@@ -96,7 +96,7 @@ def _configured_deployments(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The config file's `deployments`, by name. Serve gives a builder only `args`, so ask its controller."""
     client = _get_global_client(raise_if_no_controller_running=False)
     applications = client.get_serve_details()["applications"].values() if client else []
-    unbuilt_first = sorted(applications, key=lambda each: bool(each["deployments"]))  # two may have equal args
+    unbuilt_first = sorted(applications, key=lambda found: bool(found["deployments"]))  # args may be equal
     for config in (application.get("deployed_app_config") or {} for application in unbuilt_first):
         if config.get("args") == args:
             return {deployment["name"]: deployment for deployment in config.get("deployments", [])}

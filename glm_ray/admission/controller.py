@@ -70,9 +70,9 @@ class Controller:
         match message:
             case Reserve():
                 self._enqueue(Waiting(message, sender, self._clock()))
-            case Restore(wish, addresses):
-                self._ingresses[wish.request_id] = sender
-                self.ledger.enter(wish, addresses)
+            case Restore(request, addresses):
+                self._ingresses[request.request_id] = sender
+                self.ledger.enter(request, addresses)
             case Unreserve(request_id, only_prefill=True):
                 self.ledger.release(request_id, only_prefill=True)
             case Unreserve(request_id):
@@ -118,7 +118,7 @@ class Controller:
         ):
             limit_s = getattr(self.settings, key)
             while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
-                reason = f"This request waited longer than {key} ({limit_s:g}): {self._binding()}."
+                reason = f"This request waited longer than {key} ({limit_s:g}): {self._bottleneck()}."
                 self._refuse(oldest, 503, reason, "queue_timeout")
         self._admit()
         self._publish_if_queue_changed()
@@ -127,10 +127,10 @@ class Controller:
         """How many replicas the pool's work would fill. The queue counts only for a pool whose memory holds it up."""
         if not (pool := self.ledger.pool(role)):
             return 0.0
-        limits, first = pool[0].report.limits, self._first()
-        is_needed = first and role in self._needs(first.wish)
-        is_binding = first and is_needed and all(account.memory_shortage(first.wish) for account in pool)
-        queued = [waiting.wish for waiting in self._queue] if is_binding else []
+        limits, first = pool[0].report.limits, self._first_in_line()
+        is_needed = first and role in self._pools_needed(first.request)
+        is_binding = first and is_needed and all(account.memory_shortage(first.request) for account in pool)
+        queued = [waiting.request for waiting in self._queue] if is_binding else []
         pages = sum(account.used_pages for account in pool) + sum(map(pool[0].pages_for, queued))
         slots = sum(account.used_slots for account in pool) + len(queued)
         fullness = max(pages / limits.num_pages, slots / limits.max_num_seqs) / _TARGET_FULLNESS
@@ -189,61 +189,62 @@ class Controller:
 
     def _enqueue(self, waiting: Waiting) -> None:
         """A replay was admitted once, so the queue's length doesn't bound it."""
-        wish, most = waiting.wish, self.settings.max_queued_requests
-        self._ingresses[wish.request_id] = waiting.ingress
+        request, max_queued = waiting.request, self.settings.max_queued_requests
+        self._ingresses[request.request_id] = waiting.ingress
         self._queue.add(waiting)
         if self._refuse_if_hopeless(waiting):
             return
         self._admit()
-        if wish.request_id in self._queue.arrivals and len(self._queue.arrivals) > most:
+        if request.request_id in self._queue.arrivals and len(self._queue.arrivals) > max_queued:
             self._refuse(waiting, 429, self._why_full(), "queue_full")
 
     def _why_full(self) -> str:
-        return f"The queue is full (max_queued_requests: {self.settings.max_queued_requests}): {self._binding()}."
+        return f"The queue is full (max_queued_requests: {self.settings.max_queued_requests}): {self._bottleneck()}."
 
     def _priority_to_beat(self) -> int | None:
         """While the queue is full, only a request that would be first in line can be admitted."""
         is_full = len(self._queue.arrivals) >= self.settings.max_queued_requests
-        return first.wish.priority if is_full and (first := self._first()) else None
+        return first.request.priority if is_full and (first := self._first_in_line()) else None
 
     def _publish_if_queue_changed(self) -> None:
         full = self._capacity.full_queue
         if self._priority_to_beat() != (full.first_priority if full else None):
             self._publish_capacity()
 
-    def _first(self) -> Waiting | None:
+    def _first_in_line(self) -> Waiting | None:
         return self._queue.first(self._overdue_before_s())
 
     def _overdue_before_s(self) -> float:
         return self._clock() - self.settings.max_queue_seconds / 2
 
-    def _needs(self, wish: Reserve) -> tuple[Role, ...]:
-        return self._roles[:1] if wish.max_tokens == 1 else self._roles  # the first pool samples the first token
+    def _pools_needed(self, request: Reserve) -> tuple[Role, ...]:
+        return self._roles[:1] if request.max_tokens == 1 else self._roles  # the first pool samples the first token
 
     def _admit(self) -> None:
-        while (waiting := self._first()) and (self._refuse_if_hopeless(waiting) or self._grant(waiting)):
+        while (waiting := self._first_in_line()) and (self._refuse_if_hopeless(waiting) or self._grant(waiting)):
             pass
 
     def _grant(self, waiting: Waiting) -> bool:
-        wish, addresses, max_tokens = waiting.wish, {}, waiting.wish.max_tokens
-        for role in reversed(self._needs(wish)):  # decode is the likelier to be full
-            if not (account := self.ledger.choose(role, wish, self.settings)):
+        request, addresses, max_tokens = waiting.request, {}, waiting.request.max_tokens
+        for role in reversed(self._pools_needed(request)):  # decode is the likelier to be full
+            if not (account := self.ledger.choose(role, request, self.settings)):
                 return False
             addresses[role] = account.report.address
-            max_tokens = min(max_tokens, account.report.limits.max_model_len - wish.prompt_tokens)
+            max_tokens = min(max_tokens, account.report.limits.max_model_len - request.prompt_tokens)
         self._queue.serve(waiting, self._overdue_before_s())
-        self.ledger.enter(wish, addresses)
+        self.ledger.enter(request, addresses)
         self.counters.observe("queue", self._clock() - waiting.since_s)
         self._send(
-            waiting.ingress, Grant(wish.request_id, addresses, max_tokens if max_tokens < wish.max_tokens else None)
+            waiting.ingress,
+            Grant(request.request_id, addresses, max_tokens if max_tokens < request.max_tokens else None),
         )
         return True
 
-    def _binding(self) -> str:
+    def _bottleneck(self) -> str:
         """What keeps the first in line waiting."""
-        if first := self._first():
-            for role in self._needs(first.wish):
-                shortages = {account.shortage(first.wish, self.settings) for account in self.ledger.pool(role)}
+        if first := self._first_in_line():
+            for role in self._pools_needed(first.request):
+                shortages = {account.shortage(first.request, self.settings) for account in self.ledger.pool(role)}
                 if not shortages:
                     return f"the {role} pool has no replica"
                 if None not in shortages:
@@ -252,18 +253,18 @@ class Controller:
 
     def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
         """A replacement may have a slightly smaller pool. A reply then ends at its context, and is not refused."""
-        wish, most = waiting.wish, self._capacity.max_model_len
-        if most is not None and wish.prompt_tokens >= most:
-            self._refuse(waiting, 400, f"The prompt leaves no room in max_model_len ({most}).", "too_long")
-        elif self._obstacle and not wish.is_replay:
+        request, max_model_len = waiting.request, self._capacity.max_model_len
+        if max_model_len is not None and request.prompt_tokens >= max_model_len:
+            self._refuse(waiting, 400, f"The prompt leaves no room in max_model_len ({max_model_len}).", "too_long")
+        elif self._obstacle and not request.is_replay:
             self._refuse(waiting, 503, self._obstacle, "power_budget")
         else:
             return False
         return True
 
     def _refuse(self, waiting: Waiting, status: int, reason: str, cause: Cause) -> None:
-        self._release(waiting.wish.request_id)
-        self._send(waiting.ingress, Refusal(waiting.wish.request_id, status, reason, cause))
+        self._release(waiting.request.request_id)
+        self._send(waiting.ingress, Refusal(waiting.request.request_id, status, reason, cause))
 
     def _release(self, request_id: str) -> None:
         self._ingresses.pop(request_id, None)
@@ -271,7 +272,7 @@ class Controller:
         self.ledger.release(request_id)
 
     def _release_all_of(self, ingress: str) -> None:
-        for request_id in [request_id for request_id, own in self._ingresses.items() if own == ingress]:
+        for request_id in [request_id for request_id, sender in self._ingresses.items() if sender == ingress]:
             self._release(request_id)
 
     def _lose(self, peer: str) -> None:

@@ -34,16 +34,16 @@ class Account:
     def used_slots(self) -> int:
         return max(len(self.pages_by_request), self.report.load.running)
 
-    def pages_for(self, wish: Reserve) -> int:
-        output = min(wish.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
-        tokens = min(wish.prompt_tokens + output, self.report.limits.max_model_len)
+    def pages_for(self, request: Reserve) -> int:
+        output = min(request.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
+        tokens = min(request.prompt_tokens + output, self.report.limits.max_model_len)
         return math.ceil(tokens / self.report.limits.page_size)
 
-    def shortage(self, wish: Reserve, settings: AdmissionSettings) -> str | None:
+    def shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
         """What keeps this request out, if anything. A replay is a running stream, which power doesn't hold up."""
-        if wish.most_suspects and len(self.suspects) >= min([wish.most_suspects, *self.suspects.values()]):
+        if request.most_suspects and len(self.suspects) >= min([request.most_suspects, *self.suspects.values()]):
             return "room for requests that may have killed a replica"
-        if (memory := self.memory_shortage(wish)) or wish.is_replay or not (power := self.report.load.power):
+        if (memory := self.memory_shortage(request)) or request.is_replay or not (power := self.report.load.power):
             return memory
         hottest_c = settings.max_gpu_temperature_c
         if hottest_c and power.is_metered and any(gpu.temperature_c > hottest_c for gpu in power.gpus):
@@ -53,28 +53,28 @@ class Account:
             return f"power ({' or '.join(keys)})" if keys else None
         return None
 
-    def memory_shortage(self, wish: Reserve) -> str | None:
+    def memory_shortage(self, request: Reserve) -> str | None:
         if self.used_slots >= self.report.limits.max_num_seqs:
             return "request slots (max_num_seqs)"
-        if self.used_pages + self.pages_for(wish) > self.report.limits.num_pages:
+        if self.used_pages + self.pages_for(request) > self.report.limits.num_pages:
             return "KV memory (max_total_tokens)"
         return None
 
-    def cost(self, wish: Reserve) -> int:
+    def cost(self, request: Reserve) -> int:
         """Whether a prefix is still cached is a guess. A wrong one costs time, and never changes a result."""
         cached_tokens = 0
-        for length, fingerprint in wish.prefixes:
+        for length, fingerprint in request.prefixes:
             if fingerprint not in self.prefixes:
                 break
             cached_tokens = length
         return self.used_pages * self.report.limits.page_size - _CACHED_TOKEN_WORTH * cached_tokens
 
-    def reserve(self, wish: Reserve) -> None:
-        self.pages_by_request[wish.request_id] = self.pages_for(wish)
-        self.reserved_pages += self.pages_for(wish)
-        if wish.most_suspects:
-            self.suspects[wish.request_id] = wish.most_suspects
-        for _, fingerprint in reversed(wish.prefixes):
+    def reserve(self, request: Reserve) -> None:
+        self.pages_by_request[request.request_id] = self.pages_for(request)
+        self.reserved_pages += self.pages_for(request)
+        if request.most_suspects:
+            self.suspects[request.request_id] = request.most_suspects
+        for _, fingerprint in reversed(request.prefixes):
             self.prefixes[fingerprint] = None
             self.prefixes.move_to_end(fingerprint)
         while len(self.prefixes) > _REMEMBERED_PREFIXES:
@@ -101,9 +101,9 @@ class Ledger:
             return report.draining != was_draining
         self._reporters[reporter] = report.address
         account = self.accounts[report.address] = Account(report)
-        for wish, addresses in self._grants.values():
+        for request, addresses in self._grants.values():
             if report.address in addresses.values():
-                account.reserve(wish)
+                account.reserve(request)
         return True
 
     def forget(self, reporter: str) -> ReplicaReport | None:
@@ -118,24 +118,26 @@ class Ledger:
 
     def pool(self, role: Role) -> list[Account]:
         """The replicas that take new requests."""
-        return [each for each in self.accounts.values() if each.report.role == role and not each.report.draining]
+        return [
+            account for account in self.accounts.values() if account.report.role == role and not account.report.draining
+        ]
 
-    def choose(self, role: Role, wish: Reserve, settings: AdmissionSettings) -> Account | None:
-        roomy = (account for account in self.pool(role) if not account.shortage(wish, settings))
-        return min(roomy, key=lambda account: account.cost(wish), default=None)
+    def choose(self, role: Role, request: Reserve, settings: AdmissionSettings) -> Account | None:
+        roomy = (account for account in self.pool(role) if not account.shortage(request, settings))
+        return min(roomy, key=lambda account: account.cost(request), default=None)
 
-    def enter(self, wish: Reserve, addresses: dict[Role, str]) -> None:
-        self._grants[wish.request_id] = wish, dict(addresses)
+    def enter(self, request: Reserve, addresses: dict[Role, str]) -> None:
+        self._grants[request.request_id] = request, dict(addresses)
         for role, address in addresses.items():
             if account := self.accounts.get(address):
-                account.reserve(wish)
+                account.reserve(request)
                 if role == "prefill" or "prefill" not in addresses:
-                    account.unreported_prompt_tokens += wish.prompt_tokens
+                    account.unreported_prompt_tokens += request.prompt_tokens
 
     def clear(self, request_id: str) -> None:
         if request_id in self._grants:
-            wish, addresses = self._grants[request_id]
-            self._grants[request_id] = replace(wish, most_suspects=None), addresses
+            request, addresses = self._grants[request_id]
+            self._grants[request_id] = replace(request, most_suspects=None), addresses
             for account in filter(None, map(self.accounts.get, addresses.values())):
                 account.suspects.pop(request_id, None)
 

@@ -46,10 +46,10 @@ _BY_GPU = {
 }
 
 
-def _family(kind: Any, name: str, meaning: str, labels: list[str], rows: Iterable[tuple[Any, ...]]) -> Metric:
-    """A row is its labels' values, and then its own, which leaves the row out if it is None."""
+def _family(kind: Any, name: str, meaning: str, labels: list[str], samples: Iterable[tuple[Any, ...]]) -> Metric:
+    """A sample is its labels' values and then its own value. One whose value is None is left out."""
     family = kind(f"glm_ray_{name}", meaning, labels=labels)
-    for *label_values, value in rows:
+    for *label_values, value in samples:
         if value is not None:
             family.add_metric(label_values, value)
     return family
@@ -94,7 +94,7 @@ class Metrics(Collector):
         ):
             yield _family(GaugeMetricFamily, name, meaning, [], [(value,)])
         for name, (key, meaning) in _BY_REPLICA.items():
-            replicas = [(each["role"], each["id"], each[key]) for each in status["replicas"]]
+            replicas = [(replica["role"], replica["id"], replica[key]) for replica in status["replicas"]]
             yield _family(GaugeMetricFamily, name, meaning, ["role", "replica"], replicas)
         for name, (key, meaning) in _BY_GPU.items():
             gpus = [(gpu["id"], gpu[key]) for gpu in power["cards"]]

@@ -9,12 +9,12 @@ from glm_ray.config.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE, Admissio
 from glm_ray.ipc.admission import ReplicaReport
 from glm_ray.ipc.power import Allowance, GpuAllowance, GpuReading, Power
 
-_AIM = 0.96  # of a budget. The rest is for bursts, and for what the counters have not shown yet
-_NEARLY_ALL = 0.85
-_LARGEST_SURPLUS = 0.025  # of a window's energy
-_SPENDING_S = 0.6  # any quicker, and it would swing: its effect takes a few tenths to show
-_LEAST_SHARE = 0.01
-_LEAST_WATTS = 1.0
+_TARGET_SHARE = 0.96  # of a budget. The rest is for bursts, and for what the counters have not shown yet
+_NEARLY_EXHAUSTED_SHARE = 0.85
+_MAX_SURPLUS_SHARE = 0.025  # of a window's energy
+_SURPLUS_SPENDING_S = 0.6  # any quicker, and it would swing: its effect takes a few tenths to show
+_MIN_SHARE = 0.01
+_MIN_WATTS = 1.0
 
 
 class _Claim(NamedTuple):
@@ -37,7 +37,7 @@ def _share_out(watts: float, claims: dict[str, _Claim]) -> dict[str, float]:
     parts, left = {}, watts
     weight = sum(claim.weight for claim in claims.values())
     for name, claim in sorted(claims.items(), key=lambda entry: entry[1].watts / entry[1].weight):
-        parts[name] = min(claim.watts + watts * _LEAST_SHARE / len(claims), left * claim.weight / weight)
+        parts[name] = min(claim.watts + watts * _MIN_SHARE / len(claims), left * claim.weight / weight)
         left, weight = left - parts[name], weight - claim.weight
     stretch = watts / sum(parts.values()) if watts else 0.0
     return {name: part * stretch for name, part in parts.items()}
@@ -53,14 +53,14 @@ class Surplus:
         self._joules = 0.0
         self._counted: dict[str, GpuReading] = {}
 
-    def watts(self, aim_watts: float, gpus: list[GpuReading]) -> float:
+    def watts(self, target_watts: float, gpus: list[GpuReading]) -> float:
         for gpu in gpus:
             if (old := self._counted.get(gpu.id)) and gpu.at_s > old.at_s and gpu.joules >= old.joules:
-                self._joules += aim_watts / len(gpus) * (gpu.at_s - old.at_s) - (gpu.joules - old.joules)
+                self._joules += target_watts / len(gpus) * (gpu.at_s - old.at_s) - (gpu.joules - old.joules)
         self._counted = {gpu.id: gpu for gpu in gpus}
-        largest = aim_watts * POWER_WINDOW_S * _LARGEST_SURPLUS
-        self._joules = min(max(self._joules, -largest), largest)
-        return self._joules / _SPENDING_S
+        max_joules = target_watts * POWER_WINDOW_S * _MAX_SURPLUS_SHARE
+        self._joules = min(max(self._joules, -max_joules), max_joules)
+        return self._joules / _SURPLUS_SPENDING_S
 
 
 class Vacancies:
@@ -106,22 +106,24 @@ class PowerView:
                 self._idle_watts[gpu.id] = min(gpu.idle_watts, self._idle_watts.get(gpu.id, math.inf))
                 self._users[gpu.id].append(address)
         vacant_watts = sum(watts for gpu_id, watts in vacant.items() if gpu_id not in self._gpus)
-        self._budget_watts = settings.power_budget_watts and max(0.0, settings.power_budget_watts - vacant_watts / _AIM)
+        self._budget_watts = settings.power_budget_watts and max(
+            0.0, settings.power_budget_watts - vacant_watts / _TARGET_SHARE
+        )
 
     def is_short(self) -> bool:
         """Whether the deployment draws about all that it may."""
         watts = sum(gpu.watts for gpu in self._gpus.values())
-        return self._budget_watts is not None and watts > _NEARLY_ALL * self._budget_watts
+        return self._budget_watts is not None and watts > _NEARLY_EXHAUSTED_SHARE * self._budget_watts
 
     def impossible(self) -> str | None:
         for key, idle_watts, drawer in (
             ("power_budget_watts", sum(self._idle_watts.values()), "the GPUs draw"),
             ("gpu_power_budget_watts", max(self._idle_watts.values(), default=0), "a GPU draws"),
         ):
-            if (watts := getattr(self._settings, key)) and watts * _AIM <= idle_watts:
+            if (watts := getattr(self._settings, key)) and watts * _TARGET_SHARE <= idle_watts:
                 return (
                     f"{key} ({watts:g}) is impossible: {drawer} {idle_watts:.0f} W when idle. "
-                    f"Set it well above {math.ceil(idle_watts / _AIM)}."
+                    f"Set it well above {math.ceil(idle_watts / _TARGET_SHARE)}."
                 )
         return None
 
@@ -148,7 +150,7 @@ class PowerView:
             watts = self._above_idle(budget, ids)
             if budget and 0 < watts < math.inf and len(claims) > 1 and all(self._powers[x].is_metered for x in claims):
                 surpluses[name] = earlier.get(name) or Surplus()
-                watts += surpluses[name].watts(budget * _AIM, [self._gpus[gpu_id] for gpu_id in ids])
+                watts += surpluses[name].watts(budget * _TARGET_SHARE, [self._gpus[gpu_id] for gpu_id in ids])
             return _share_out(max(0.0, watts), claims)
 
         sizes = Counter(self._roles.values())
@@ -161,7 +163,7 @@ class PowerView:
         }
         gpus: dict[str, dict[str, GpuAllowance]] = {address: {} for address in claims}
         for gpu_id, users in self._users.items():
-            own = {user: _Claim(claims[user].weight, claims[user].watts / self._size(user)) for user in users}
+            own = {user: _Claim(claims[user].weight, claims[user].watts / self._num_gpus(user)) for user in users}
             parts = divide(gpu_id, self._settings.gpu_power_budget_watts, own)
             for user, share in self._shares(gpu_id).items():
                 others_watts = sum(self._predicted_watts(other) for other in set(users) - {user})
@@ -194,23 +196,23 @@ class PowerView:
             ],
         }
 
-    def _size(self, address: str) -> int:
+    def _num_gpus(self, address: str) -> int:
         return len(self._powers[address].gpus)
 
     def _predicted_watts(self, address: str) -> float:
         """On each of its GPUs."""
-        return self._powers[address].predicted_watts / self._size(address)
+        return self._powers[address].predicted_watts / self._num_gpus(address)
 
     def _shares(self, gpu_id: str) -> dict[str, float]:
         """The counter can't tell a GPU's replicas apart, so their predictions divide it."""
-        watts = {user: _LEAST_WATTS + self._predicted_watts(user) for user in self._users[gpu_id]}
+        watts = {user: _MIN_WATTS + self._predicted_watts(user) for user in self._users[gpu_id]}
         return {user: own / sum(watts.values()) for user, own in watts.items()}
 
     def _above_idle(self, budget_watts: float | None, gpu_ids: list[str]) -> float:
         """A budget that the GPUs' own limits keep them under needs no pacing."""
         if budget_watts is None or budget_watts >= sum(self._gpus[gpu_id].limit_watts for gpu_id in gpu_ids):
             return math.inf
-        return max(0.0, budget_watts * _AIM - sum(self._idle_watts[gpu_id] for gpu_id in gpu_ids))
+        return max(0.0, budget_watts * _TARGET_SHARE - sum(self._idle_watts[gpu_id] for gpu_id in gpu_ids))
 
     def _joules_per_token(self, role: Role) -> float | None:
         pool = {address: power for address, power in self._powers.items() if self._roles[address] == role}

@@ -10,7 +10,7 @@ from glm_ray.ipc.admission import Reserve
 
 
 class Waiting(NamedTuple):
-    wish: Reserve
+    request: Reserve
     ingress: str
     since_s: float
 
@@ -29,17 +29,17 @@ class Queue:
         return itertools.chain(self.replays.values(), self.arrivals.values())
 
     def add(self, waiting: Waiting) -> None:
-        wish = waiting.wish
-        if wish.is_replay:
-            self.replays[wish.request_id] = waiting
+        request = waiting.request
+        if request.is_replay:
+            self.replays[request.request_id] = waiting
         else:
-            self.arrivals[wish.request_id] = waiting
-            heapq.heappush(self._by_priority, (wish.priority, next(self._numbers), wish.request_id))
+            self.arrivals[request.request_id] = waiting
+            heapq.heappush(self._by_priority, (request.priority, next(self._numbers), request.request_id))
 
     def serve(self, waiting: Waiting, overdue_before_s: float) -> None:
-        if not waiting.wish.is_replay:
+        if not waiting.request.is_replay:
             self._is_turn_of_overdue = not (self._is_turn_of_overdue and waiting.since_s < overdue_before_s)
-        self.remove(waiting.wish.request_id)
+        self.remove(waiting.request.request_id)
 
     def remove(self, request_id: str) -> None:
         self.replays.pop(request_id, None)
@@ -48,7 +48,11 @@ class Queue:
 
     def first(self, overdue_before_s: float) -> Waiting | None:
         oldest = next(iter(self), None)
-        if oldest is None or oldest.wish.is_replay or (self._is_turn_of_overdue and oldest.since_s < overdue_before_s):
+        if (
+            oldest is None
+            or oldest.request.is_replay
+            or (self._is_turn_of_overdue and oldest.since_s < overdue_before_s)
+        ):
             return oldest
         while self._by_priority[0][2] not in self.arrivals:
             heapq.heappop(self._by_priority)

@@ -85,7 +85,7 @@ class EngineClient:
             if stream := self._streams.get(message.request_id):
                 self._update(stream, sender, message)
             elif isinstance(message, Token) and not message.finish_reason:
-                self._send(sender, Abort(message.request_id))  # the first Abort overtook the hand-over
+                self._send(sender, Abort(message.request_id))  # the first Abort overtook the KV transfer
         elif isinstance(message, Capacity):
             # A new Admission may not have heard from the replicas yet.
             self.capacity = replace(message, max_model_len=message.max_model_len or self.capacity.max_model_len)
@@ -94,9 +94,9 @@ class EngineClient:
 
     def _queue_here(self, stream: TokenStream) -> None:
         """Until Admission is back, this ingress keeps the queue's bounds."""
-        most, limit_s = self.capacity.max_queued_requests, self.capacity.max_queue_seconds
-        if sum(not each.admitted for each in self._streams.values()) > most:
-            message = f"The queue is full (max_queued_requests: {most}): Admission is being replaced."
+        max_queued, limit_s = self.capacity.max_queued_requests, self.capacity.max_queue_seconds
+        if sum(not other.admitted for other in self._streams.values()) > max_queued:
+            message = f"The queue is full (max_queued_requests: {max_queued}): Admission is being replaced."
             raise RequestError(message, 429, cause="queue_full")
 
         def give_up() -> None:
@@ -132,7 +132,7 @@ class EngineClient:
             case Grant(_, addresses, max_tokens) if sender == self.admission and stream.replicas is None:
                 request = replace(stream.attempt, max_tokens=max_tokens) if max_tokens else stream.attempt
                 if "prefill" in addresses:
-                    if "decode" in addresses:  # it could die after the hand-over, and before its first word
+                    if "decode" in addresses:  # it could die after the KV transfer, and before its first message
                         self._send(addresses["decode"], Hello())
                     self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:

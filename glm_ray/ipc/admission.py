@@ -114,7 +114,7 @@ class Drained(Tagged):
 class Restore(Tagged):
     """A grant of an earlier Admission that is still in force."""
 
-    wish: Reserve
+    request: Reserve
     addresses: dict[Role, str]
 
 

@@ -111,7 +111,7 @@ def test_what_could_never_fit_does_not_wait_behind_the_queue():
 
 
 def in_turn(admission, first="running"):
-    """Every request fills a pool, so each release admits one."""
+    """Every request fills a pool, so sent release admits one."""
     order = [first]
     while next_up := granted(admission.tell(Unreserve(order[-1]))):
         order += next_up
@@ -151,17 +151,17 @@ def test_a_leaving_replica_is_let_go_only_when_no_grant_names_it():
     assert admission.wait_until(2) == [Drained()]
 
 
-def wish(name, prompt):
+def reserve_for(name, prompt):
     return TokenStream(Request(name, prompt, 1), 0).wish
 
 
 def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
     admission, turn = Admission("prefill1", "prefill2"), [1] * 17
-    assert admission.tell(wish("first", turn))[0].addresses == {"prefill": "prefill1"}
-    assert admission.tell(wish("second", [*turn, 2]))[0].addresses == {"prefill": "prefill1"}
-    assert admission.tell(wish("stranger", [2, *turn]))[0].addresses == {"prefill": "prefill2"}
+    assert admission.tell(reserve_for("first", turn))[0].addresses == {"prefill": "prefill1"}
+    assert admission.tell(reserve_for("second", [*turn, 2]))[0].addresses == {"prefill": "prefill1"}
+    assert admission.tell(reserve_for("stranger", [2, *turn]))[0].addresses == {"prefill": "prefill2"}
     admission.tell(Unreserve("stranger")), admission.report("prefill1", kv_tokens_in_use=70)
-    assert admission.tell(wish("third", [*turn, 3]))[0].addresses == {"prefill": "prefill2"}
+    assert admission.tell(reserve_for("third", [*turn, 3]))[0].addresses == {"prefill": "prefill2"}
 
 
 def test_without_a_pool_requests_wait_for_its_replacement_up_to_their_deadlines():
@@ -216,7 +216,7 @@ def test_ingresses_hear_at_once_which_requests_a_full_queue_would_refuse():
     admission = Admission(max_queued_requests=2)
 
     def news(message):
-        return [each.full_queue for each in admission.tell(message) if isinstance(each, Capacity)]
+        return [sent.full_queue for sent in admission.tell(message) if isinstance(sent, Capacity)]
 
     assert news(Hello()) == [None]
     assert news(Reserve("running", 50, 10)) == news(Reserve("a", 60, 10, priority=5)) == []
