@@ -13,14 +13,15 @@ from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys, is_loopback, missing_key_error
+from glm_ray.api.http.key_survey import NodeKeys, require_keys_if_found
+from glm_ray.api.http.keys import ApiKeys, is_loopback
 from glm_ray.config.settings import Settings
 
 _PLACEMENT_OPTIONS = ("resources", "label_selector", "accelerator_type")
 
 
 def http_host() -> str | None:
-    """The controller's, not the config's: a running Serve ignores a config's `http_options`. None: it has no HTTP.
+    """Where Serve listens, or None if it has no HTTP. A running Serve ignores a config's `http_options`.
 
     HAProxy, and the ports that ingresses open for it, use the same host.
     """
@@ -43,8 +44,8 @@ def keep_grpc_port_local() -> None:
 
 
 @ray.remote(num_cpus=0)
-def _keys_on_node(settings: Settings, host: str | None) -> tuple[str, bool]:
-    return socket.gethostname(), ApiKeys(settings, host).are_set
+def _keys_on_node(settings: Settings, host: str | None) -> NodeKeys:
+    return NodeKeys(socket.gethostname(), ApiKeys(settings, host).are_set)
 
 
 def is_placed(ingress_options: dict[str, Any]) -> bool:
@@ -74,13 +75,6 @@ def check_keys(settings: Settings, deployments: dict[str, dict[str, Any]], host:
         for node_id in node_ids
     ]
     try:
-        found = ray.get(probes)
+        return require_keys_if_found(settings, ray.get(probes))
     except RayTaskError as error:
         raise error.cause from None
-    with_keys = [name for name, has_keys in found if has_keys]
-    if settings.require_api_key is False or not (with_keys or ApiKeys(settings).are_set):
-        return settings
-    if without_keys := [name for name, has_keys in found if not has_keys]:
-        owner = with_keys[0] if with_keys else "the process that builds the application"
-        raise missing_key_error(f"{KEYS_VARIABLE} is set for {owner}", without_keys[0])
-    return settings.model_copy(update={"require_api_key": True})

@@ -17,7 +17,7 @@ from glm_ray.actors.pool import PoolReplica
 from glm_ray.actors.shard import bundles
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
-from glm_ray.config.settings import Settings, check_deployments, first_replicas, pool_replicas
+from glm_ray.config.settings import Settings, autoscaling_warnings, check_deployments, first_replicas, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader.locating import locate, pin_for_start
@@ -73,14 +73,8 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
         ray.init(namespace="serve")
     deployments = _configured_deployments(args)
     check_deployments(settings, deployments)
-    for name in ("Prefill", "Decode"):
-        scaling = deployments.get(name, {}).get("autoscaling_config")
-        if scaling and first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):
-            logger.warning(
-                "Serve's own autoscaling policy sees no load on %s. Add to its autoscaling_config: "
-                'policy: {policy_function: "glm_ray.app:follow_demand"}',
-                name,
-            )
+    for warning in autoscaling_warnings(deployments):
+        logger.warning(warning)
 
     settings = check_keys(settings, deployments, http_host())
     settings = pin_for_start(settings)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
-
-from glm_ray.admission.ledger import Account, Ledger
+from glm_ray.admission.demand import replicas_wanted
+from glm_ray.admission.ledger import Ledger
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue, Waiting
 from glm_ray.config.settings import AdmissionSettings, Role
@@ -33,8 +32,6 @@ from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.transport import Send
 from glm_ray.log import logger
 
-_TARGET_FULLNESS = 0.8  # of a decode replica's pages or slots, for autoscaling
-
 
 class StartUp(NamedTuple):
     is_ready: bool
@@ -51,19 +48,19 @@ class Controller:
         self.counters = Counters()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
         self._queue = Queue()
-        self._ingresses: dict[str, str] = {}  # by request, queued or granted
+        self._ingresses: dict[str, str] = {}  # the sender of each request, queued or granted
         self._open_requests: dict[str, OpenRequests] = {}  # the last report of each connected ingress
         self._progress: dict[str, Progress] = {}  # by the address of the replica's actor
         self._is_draining = False
         self._expects_decode = expects_decode
         self._max_model_lens: dict[Role, int] = {}  # of each pool, when it last had a replica
         self._capacity = Capacity(None, expects_decode, lacks_a_pool=True)
-        self._surpluses: dict[str | None, Surplus] = {}
+        self._surpluses: dict[str | None, Surplus] = {}  # by GPU, and under None the deployment's
         self._starting: dict[str, Consumer] = {}  # by the address of the replica's actor
         self._vacancies = Vacancies(clock)
         self._is_power_short = False
         self._power_notice: str | None = None
-        self._obstacle: str | None = None
+        self._obstacle: str | None = None  # why no new request is taken, such as an impossible power budget
         self._last_failure: str | None = None
 
     def handle(self, sender: str, message: Message) -> None:
@@ -74,7 +71,7 @@ class Controller:
                 self._ingresses[request.request_id] = sender
                 self.ledger.enter(request, addresses)
             case Unreserve(request_id, only_prefill=True):
-                self.ledger.release(request_id, only_prefill=True)
+                self.ledger.release_prefill(request_id)
             case Unreserve(request_id):
                 self._release(request_id)
             case Cleared(request_id):
@@ -112,14 +109,8 @@ class Controller:
         self._publish_capacity()
         for reporter in self.ledger.drained():
             self._send(reporter, Drained())
-        for line, key in (
-            (self._queue.replays, "max_replay_wait_seconds"),
-            (self._queue.arrivals, "max_queue_seconds"),
-        ):
-            limit_s = getattr(self.settings, key)
-            while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
-                reason = f"This request waited longer than {key} ({limit_s:g}): {self._bottleneck()}."
-                self._refuse(oldest, 503, reason, "queue_timeout")
+        self._refuse_expired(self._queue.replays, "max_replay_wait_seconds")
+        self._refuse_expired(self._queue.arrivals, "max_queue_seconds")
         self._admit()
         self._publish_if_queue_changed()
 
@@ -127,17 +118,14 @@ class Controller:
         """How many replicas the pool's work would fill. The queue counts only for a pool whose memory holds it up."""
         if not (pool := self.ledger.pool(role)):
             return 0.0
-        limits, first = pool[0].report.limits, self._first_in_line()
-        is_needed = first and role in self._pools_needed(first.request)
-        is_binding = first and is_needed and all(account.memory_shortage(first.request) for account in pool)
-        queued = [waiting.request for waiting in self._queue] if is_binding else []
-        pages = sum(account.used_pages for account in pool) + sum(map(pool[0].pages_for, queued))
-        slots = sum(account.used_slots for account in pool) + len(queued)
-        fullness = max(pages / limits.num_pages, slots / limits.max_num_seqs) / _TARGET_FULLNESS
-        if role == "decode":
-            demand = max(fullness, slots / (self.settings.streams_per_decode_replica or limits.max_num_seqs))
-        else:
-            demand = max(fullness, pages * limits.page_size / self.settings.prompt_tokens_per_prefill_replica)
+        first = self._first_in_line()
+        holds_up_queue = (
+            first is not None
+            and role in self._pools_needed(first.request)
+            and all(account.memory_shortage(first.request) for account in pool)
+        )
+        queued = [waiting.request for waiting in self._queue] if holds_up_queue else []
+        demand = replicas_wanted(pool, queued, self.settings)
         return min(demand, len(pool)) if self._is_power_short else demand  # another would only add its idle draw
 
     def status(self) -> dict[str, Any]:
@@ -146,7 +134,7 @@ class Controller:
             "ready": self._is_ready(),
             "queued": len(self._queue.arrivals) + len(self._queue.replays),
             "in_progress": self._num_open_requests(),
-            "replicas": list(map(_describe, accounts)),
+            "replicas": [account.status() for account in accounts],
             "last_failure": self._last_failure,
             "power": self._power().status(),
         }
@@ -215,17 +203,21 @@ class Controller:
         return self._queue.first(self._overdue_before_s())
 
     def _overdue_before_s(self) -> float:
+        """A request that arrived before this has used half its time, and no longer yields to every urgent one."""
         return self._clock() - self.settings.max_queue_seconds / 2
 
     def _pools_needed(self, request: Reserve) -> tuple[Role, ...]:
         return self._roles[:1] if request.max_tokens == 1 else self._roles  # the first pool samples the first token
 
     def _admit(self) -> None:
-        while (waiting := self._first_in_line()) and (self._refuse_if_hopeless(waiting) or self._grant(waiting)):
-            pass
+        while waiting := self._first_in_line():
+            if not self._refuse_if_hopeless(waiting) and not self._grant(waiting):
+                return
 
     def _grant(self, waiting: Waiting) -> bool:
-        request, addresses, max_tokens = waiting.request, {}, waiting.request.max_tokens
+        """False if some pool has no room for it now."""
+        request, max_tokens = waiting.request, waiting.request.max_tokens
+        addresses: dict[Role, str] = {}
         for role in reversed(self._pools_needed(request)):  # decode is the likelier to be full
             if not (account := self.ledger.choose(role, request, self.settings)):
                 return False
@@ -252,7 +244,10 @@ class Controller:
         return "requests ahead of it took the room"
 
     def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
-        """A replacement may have a slightly smaller pool. A reply then ends at its context, and is not refused."""
+        """Refuses what no wait would admit.
+
+        Only the prompt must fit. A replacement may have a slightly smaller pool, and then a long reply ends early.
+        """
         request, max_model_len = waiting.request, self._capacity.max_model_len
         if max_model_len is not None and request.prompt_tokens >= max_model_len:
             self._refuse(waiting, 400, f"The prompt leaves no room in max_model_len ({max_model_len}).", "too_long")
@@ -261,6 +256,13 @@ class Controller:
         else:
             return False
         return True
+
+    def _refuse_expired(self, line: dict[str, Waiting], setting: str) -> None:
+        """`line` is in order of arrival, and `setting` names its time limit."""
+        limit_s = getattr(self.settings, setting)
+        while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
+            reason = f"This request waited longer than {setting} ({limit_s:g}): {self._bottleneck()}."
+            self._refuse(oldest, 503, reason, "queue_timeout")
 
     def _refuse(self, waiting: Waiting, status: int, reason: str, cause: Cause) -> None:
         self._release(waiting.request.request_id)
@@ -285,39 +287,25 @@ class Controller:
         self._publish_capacity()
 
     def _publish_capacity(self) -> None:
-        pools = [self.ledger.pool(role) for role in self._roles]
-        for role, pool in zip(self._roles, pools, strict=True):
-            if pool:
+        """Tells the ingresses, if anything that they act on has changed."""
+        for role in self._roles:
+            if pool := self.ledger.pool(role):
                 self._max_model_lens[role] = min(account.report.limits.max_model_len for account in pool)
-        max_model_len = min(self._max_model_lens.values()) if self._roles[0] in self._max_model_lens else None
-        self._expects_decode |= bool(pools[-1])
-        lacks_a_pool = not pools[0] or (self._expects_decode and not pools[-1])
-        queue_limits = self.settings.max_queued_requests, self.settings.max_queue_seconds
-        full = None if (priority := self._priority_to_beat()) is None else FullQueue(self._why_full(), priority)
+        prompt_role = self._roles[0]
+        has_decode = bool(self.ledger.pool("decode"))
+        self._expects_decode = self._expects_decode or has_decode
+        priority_to_beat = self._priority_to_beat()
         capacity = Capacity(
-            max_model_len, self._expects_decode, lacks_a_pool, self._obstacle, *queue_limits, full, self._is_draining
+            max_model_len=min(self._max_model_lens.values()) if prompt_role in self._max_model_lens else None,
+            decodes=self._expects_decode,
+            lacks_a_pool=not self.ledger.pool(prompt_role) or (self._expects_decode and not has_decode),
+            obstacle=self._obstacle,
+            max_queued_requests=self.settings.max_queued_requests,
+            max_queue_seconds=self.settings.max_queue_seconds,
+            full_queue=None if priority_to_beat is None else FullQueue(self._why_full(), priority_to_beat),
+            draining=self._is_draining,
         )
         if capacity != self._capacity:
             self._capacity = capacity
             for ingress in self._open_requests:
                 self._send(ingress, capacity)
-
-
-def _describe(account: Account) -> dict[str, Any]:
-    report, limits = account.report, account.report.limits
-    return {
-        "id": report.id,
-        "role": report.role,
-        "shard_pids": report.shard_pids,
-        "draining": report.draining,
-        **{key: count for key, count in msgspec.structs.asdict(report.load).items() if key != "power"},
-        "cards": [gpu.id for gpu in report.load.power.gpus] if report.load.power else [],
-        "kv_tokens_reserved": account.reserved_pages * limits.page_size,
-        "kv_tokens_total": limits.num_pages * limits.page_size,
-        "state_blocks_total": (limits.max_num_seqs + limits.num_checkpoints) * limits.has_state,
-        "page_size": limits.page_size,
-        "max_model_len": limits.max_model_len,
-        "max_prefill_tokens": limits.max_prefill_tokens,
-        "max_num_seqs": limits.max_num_seqs,
-        "max_state_checkpoints": limits.num_checkpoints,
-    }

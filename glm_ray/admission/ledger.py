@@ -1,12 +1,13 @@
 """What each replica has promised to whom, and which replica suits a request."""
 
-import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from glm_ray.config.settings import AdmissionSettings, Role
+from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import ReplicaReport, Reserve
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
@@ -18,6 +19,8 @@ _REMEMBERED_PREFIXES = 16384
 
 @dataclass
 class Account:
+    """One replica, and what Admission has promised of it."""
+
     report: ReplicaReport
     reserved_pages: int = 0
     pages_by_request: dict[str, int] = field(default_factory=dict)
@@ -37,14 +40,21 @@ class Account:
     def pages_for(self, request: Reserve) -> int:
         output = min(request.max_tokens, RESERVED_OUTPUT_TOKENS) if self.report.role == "decode" else 0
         tokens = min(request.prompt_tokens + output, self.report.limits.max_model_len)
-        return math.ceil(tokens / self.report.limits.page_size)
+        return cdiv(tokens, self.report.limits.page_size)
 
     def shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
-        """What keeps this request out, if anything. A replay is a running stream, which power doesn't hold up."""
+        """What keeps this request out, if anything."""
         if request.most_suspects and len(self.suspects) >= min([request.most_suspects, *self.suspects.values()]):
             return "room for requests that may have killed a replica"
-        if (memory := self.memory_shortage(request)) or request.is_replay or not (power := self.report.load.power):
-            return memory
+        if shortage := self.memory_shortage(request):
+            return shortage
+        if request.is_replay:  # it is a stream that is already running, so power doesn't hold it up
+            return None
+        return self._power_shortage(settings)
+
+    def _power_shortage(self, settings: AdmissionSettings) -> str | None:
+        if not (power := self.report.load.power):
+            return None
         hottest_c = settings.max_gpu_temperature_c
         if hottest_c and power.is_metered and any(gpu.temperature_c > hottest_c for gpu in power.gpus):
             return "cooling (max_gpu_temperature_c)"
@@ -61,7 +71,10 @@ class Account:
         return None
 
     def cost(self, request: Reserve) -> int:
-        """Whether a prefix is still cached is a guess. A wrong one costs time, and never changes a result."""
+        """The replica's load in tokens, less a bonus for the prefix that it probably has cached.
+
+        Whether that is still cached is a guess. A wrong one costs time, and never changes a result.
+        """
         cached_tokens = 0
         for length, fingerprint in request.prefixes:
             if fingerprint not in self.prefixes:
@@ -74,7 +87,7 @@ class Account:
         self.reserved_pages += self.pages_for(request)
         if request.most_suspects:
             self.suspects[request.request_id] = request.most_suspects
-        for _, fingerprint in reversed(request.prefixes):
+        for _, fingerprint in reversed(request.prefixes):  # so that a prompt's longer prefixes are forgotten first
             self.prefixes[fingerprint] = None
             self.prefixes.move_to_end(fingerprint)
         while len(self.prefixes) > _REMEMBERED_PREFIXES:
@@ -84,14 +97,39 @@ class Account:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)
         self.suspects.pop(request_id, None)
 
+    def status(self) -> dict[str, Any]:
+        """The replica's entry in /status."""
+        report, limits = self.report, self.report.limits
+        return {
+            "id": report.id,
+            "role": report.role,
+            "shard_pids": report.shard_pids,
+            "draining": report.draining,
+            **{key: count for key, count in asdict(report.load).items() if key != "power"},
+            "cards": [gpu.id for gpu in report.load.power.gpus] if report.load.power else [],
+            "kv_tokens_reserved": self.reserved_pages * limits.page_size,
+            "kv_tokens_total": limits.num_pages * limits.page_size,
+            "state_blocks_total": limits.max_num_seqs + limits.num_checkpoints if limits.has_state else 0,
+            "page_size": limits.page_size,
+            "max_model_len": limits.max_model_len,
+            "max_prefill_tokens": limits.max_prefill_tokens,
+            "max_num_seqs": limits.max_num_seqs,
+            "max_state_checkpoints": limits.num_checkpoints,
+        }
+
+
+class _Granted(NamedTuple):
+    request: Reserve
+    addresses: dict[Role, str]  # of the replicas that still hold room for it
+
 
 class Ledger:
     """A grant names replicas by their addresses, so it can be entered before they have reported."""
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}  # by the address of the replica's rank 0
-        self._reporters: dict[str, str] = {}  # to that, from the address that reports for it
-        self._grants: dict[str, tuple[Reserve, dict[Role, str]]] = {}
+        self._reporters: dict[str, str] = {}  # rank 0's address, by the address that sends the replica's reports
+        self._grants: dict[str, _Granted] = {}  # by request
 
     def update(self, reporter: str, report: ReplicaReport) -> bool:
         """True if the replica has joined its pool, or left it."""
@@ -127,7 +165,7 @@ class Ledger:
         return min(roomy, key=lambda account: account.cost(request), default=None)
 
     def enter(self, request: Reserve, addresses: dict[Role, str]) -> None:
-        self._grants[request.request_id] = request, dict(addresses)
+        self._grants[request.request_id] = _Granted(request, dict(addresses))
         for role, address in addresses.items():
             if account := self.accounts.get(address):
                 account.reserve(request)
@@ -135,16 +173,24 @@ class Ledger:
                     account.unreported_prompt_tokens += request.prompt_tokens
 
     def clear(self, request_id: str) -> None:
-        if request_id in self._grants:
-            request, addresses = self._grants[request_id]
-            self._grants[request_id] = replace(request, most_suspects=None), addresses
-            for account in filter(None, map(self.accounts.get, addresses.values())):
-                account.suspects.pop(request_id, None)
+        """It is no longer suspected of killing replicas."""
+        if granted := self._grants.get(request_id):
+            self._grants[request_id] = granted._replace(request=replace(granted.request, most_suspects=None))
+            for address in granted.addresses.values():
+                if account := self.accounts.get(address):
+                    account.suspects.pop(request_id, None)
 
-    def release(self, request_id: str, only_prefill: bool = False) -> None:
-        if request_id not in self._grants:
-            return
-        _, addresses = self._grants[request_id] if only_prefill else self._grants.pop(request_id)
-        for role in [role for role in addresses if role == "prefill" or not only_prefill]:
-            if account := self.accounts.get(addresses.pop(role)):
-                account.release(request_id)
+    def release(self, request_id: str) -> None:
+        if granted := self._grants.pop(request_id, None):
+            for address in granted.addresses.values():
+                self._release_on(address, request_id)
+
+    def release_prefill(self, request_id: str) -> None:
+        """Its KV has reached the decode replica."""
+        granted = self._grants.get(request_id)
+        if granted and "prefill" in granted.addresses:
+            self._release_on(granted.addresses.pop("prefill"), request_id)
+
+    def _release_on(self, address: str, request_id: str) -> None:
+        if account := self.accounts.get(address):
+            account.release(request_id)

@@ -12,7 +12,7 @@ from glm_ray.ipc.power import Allowance, GpuAllowance, GpuReading, Power
 _TARGET_SHARE = 0.96  # of a budget. The rest is for bursts, and for what the counters have not shown yet
 _NEARLY_EXHAUSTED_SHARE = 0.85
 _MAX_SURPLUS_SHARE = 0.025  # of a window's energy
-_SURPLUS_SPENDING_S = 0.6  # any quicker, and it would swing: its effect takes a few tenths to show
+_SURPLUS_SPENDING_S = 0.6  # spending it faster would oscillate, since the counters lag by tenths of a second
 _MIN_SHARE = 0.01
 _MIN_WATTS = 1.0
 
@@ -31,20 +31,24 @@ class Consumer(NamedTuple):
 
 
 def _share_out(watts: float, claims: dict[str, _Claim]) -> dict[str, float]:
-    """By weight, with what one doesn't want going to the others. What nobody wants goes mostly to the busiest."""
+    """Meets the claims in proportion to their weights, and passes what one doesn't want on to the others.
+
+    If watts are left when all claims are met, every part is scaled up, so the busiest gets most of them.
+    """
     if watts == math.inf:
         return dict.fromkeys(claims, watts)
-    parts, left = {}, watts
-    weight = sum(claim.weight for claim in claims.values())
-    for name, claim in sorted(claims.items(), key=lambda entry: entry[1].watts / entry[1].weight):
-        parts[name] = min(claim.watts + watts * _MIN_SHARE / len(claims), left * claim.weight / weight)
-        left, weight = left - parts[name], weight - claim.weight
-    stretch = watts / sum(parts.values()) if watts else 0.0
-    return {name: part * stretch for name, part in parts.items()}
+    parts, left_watts = {}, watts
+    left_weight = sum(claim.weight for claim in claims.values())
+    for name, claim in sorted(claims.items(), key=lambda entry: entry[1].watts / entry[1].weight):  # modest ones first
+        wanted_watts = claim.watts + watts * _MIN_SHARE / len(claims)  # an idle replica needs a little, to start
+        parts[name] = min(wanted_watts, left_watts * claim.weight / left_weight)
+        left_watts, left_weight = left_watts - parts[name], left_weight - claim.weight
+    scale = watts / sum(parts.values()) if watts else 0.0
+    return {name: part * scale for name, part in parts.items()}
 
 
 class Surplus:
-    """What a budget had to spare of late, by the counters. It is handed out on top.
+    """The energy that a budget has recently left unused, by the GPUs' counters. It is handed out on top of the budget.
 
     Demand moves between replicas faster than their allowances follow, so some part of those always goes unused.
     """
@@ -63,24 +67,31 @@ class Surplus:
         return self._joules / _SURPLUS_SPENDING_S
 
 
+class _Vacancy(NamedTuple):
+    since_s: float
+    role: Role
+    gpus: list[GpuReading]
+
+
 class Vacancies:
     """The GPUs of replicas that have died. They go on drawing while a replacement loads."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._entries: list[tuple[float, Role, list[GpuReading]]] = []
+        self._vacancies: list[_Vacancy] = []
 
     def add(self, report: ReplicaReport) -> None:
         if report.load.power:
-            self._entries.append((self._clock(), report.role, report.load.power.gpus))
+            self._vacancies.append(_Vacancy(self._clock(), report.role, report.load.power.gpus))
 
     def fill(self, role: Role) -> None:
-        if entry := next((entry for entry in self._entries if entry[1] == role), None):
-            self._entries.remove(entry)
+        if oldest := next((vacancy for vacancy in self._vacancies if vacancy.role == role), None):
+            self._vacancies.remove(oldest)
 
     def idle_watts(self, longest_s: float) -> dict[str, float]:
-        self._entries = [entry for entry in self._entries if self._clock() - entry[0] < longest_s]
-        return {gpu.id: gpu.idle_watts for *_, gpus in self._entries for gpu in gpus}
+        """By GPU. A vacancy that no replacement has filled in `longest_s` is forgotten."""
+        self._vacancies = [vacancy for vacancy in self._vacancies if self._clock() - vacancy.since_s < longest_s]
+        return {gpu.id: gpu.idle_watts for vacancy in self._vacancies for gpu in vacancy.gpus}
 
 
 class PowerView:
@@ -89,12 +100,12 @@ class PowerView:
     def __init__(self, consumers: Iterable[Consumer], settings: AdmissionSettings, vacant: dict[str, float]) -> None:
         """`vacant` has the idle watts of GPUs whose replicas have died."""
         self._settings = settings
-        self._roles: dict[str, Role] = {}  # these by the replica's address
+        self._roles: dict[str, Role] = {}  # by the replica's address, as is the next
         self._powers: dict[str, Power] = {}
         self._unmetered = 0
         self._gpus: dict[str, GpuReading] = {}
         self._idle_watts: dict[str, float] = {}
-        self._users: defaultdict[str, list[str]] = defaultdict(list)
+        self._users: defaultdict[str, list[str]] = defaultdict(list)  # the replicas on each GPU
         for address, role, power in consumers:
             if not power:
                 self._unmetered += 1
@@ -106,9 +117,9 @@ class PowerView:
                 self._idle_watts[gpu.id] = min(gpu.idle_watts, self._idle_watts.get(gpu.id, math.inf))
                 self._users[gpu.id].append(address)
         vacant_watts = sum(watts for gpu_id, watts in vacant.items() if gpu_id not in self._gpus)
-        self._budget_watts = settings.power_budget_watts and max(
-            0.0, settings.power_budget_watts - vacant_watts / _TARGET_SHARE
-        )
+        self._budget_watts = settings.power_budget_watts  # less what the vacant GPUs draw
+        if self._budget_watts:
+            self._budget_watts = max(0.0, self._budget_watts - vacant_watts / _TARGET_SHARE)
 
     def is_short(self) -> bool:
         """Whether the deployment draws about all that it may."""
@@ -141,38 +152,46 @@ class PowerView:
         return None
 
     def allowances(self, surpluses: dict[str | None, Surplus]) -> dict[str, Allowance]:
-        """`surpluses` is kept from call to call: by GPU, and under None the deployment's."""
+        """By each replica's address. The caller keeps `surpluses` between calls: by GPU, and under None the total's."""
         earlier = dict(surpluses)
-        surpluses.clear()
+        surpluses.clear()  # those that this call doesn't use are dropped
 
-        def divide(name: str | None, budget: float | None, claims: dict[str, _Claim]) -> dict[str, float]:
-            ids = [name] if name else list(self._gpus)
-            watts = self._above_idle(budget, ids)
-            if budget and 0 < watts < math.inf and len(claims) > 1 and all(self._powers[x].is_metered for x in claims):
-                surpluses[name] = earlier.get(name) or Surplus()
-                watts += surpluses[name].watts(budget * _TARGET_SHARE, [self._gpus[gpu_id] for gpu_id in ids])
+        def divide(gpu_id: str | None, budget_watts: float | None, claims: dict[str, _Claim]) -> dict[str, float]:
+            """One GPU's budget, or for None the deployment's."""
+            gpu_ids = [gpu_id] if gpu_id else list(self._gpus)
+            watts = self._above_idle(budget_watts, gpu_ids)
+            is_contested = len(claims) > 1 and 0 < watts < math.inf
+            if budget_watts and is_contested and all(self._powers[address].is_metered for address in claims):
+                surplus = surpluses[gpu_id] = earlier.get(gpu_id) or Surplus()
+                watts += surplus.watts(budget_watts * _TARGET_SHARE, [self._gpus[key] for key in gpu_ids])
             return _share_out(max(0.0, watts), claims)
 
-        sizes = Counter(self._roles.values())
-        claims = {
-            address: _Claim(
-                (PROMPT_POWER_SHARE if role == "prefill" else 1 - PROMPT_POWER_SHARE) / sizes[role],
-                self._powers[address].wanted_watts,
-            )
-            for address, role in self._roles.items()
-        }
-        gpus: dict[str, dict[str, GpuAllowance]] = {address: {} for address in claims}
+        claims = self._claims()
+        by_gpu: dict[str, dict[str, GpuAllowance]] = {address: {} for address in claims}
         for gpu_id, users in self._users.items():
-            own = {user: _Claim(claims[user].weight, claims[user].watts / self._num_gpus(user)) for user in users}
-            parts = divide(gpu_id, self._settings.gpu_power_budget_watts, own)
+            gpu_claims = {
+                user: _Claim(claims[user].weight, claims[user].watts / self._num_gpus(user)) for user in users
+            }
+            parts = divide(gpu_id, self._settings.gpu_power_budget_watts, gpu_claims)
             for user, share in self._shares(gpu_id).items():
                 others_watts = sum(self._predicted_watts(other) for other in set(users) - {user})
-                gpus[user][gpu_id] = GpuAllowance(parts[user], share, self._idle_watts[gpu_id], others_watts)
+                by_gpu[user][gpu_id] = GpuAllowance(parts[user], share, self._idle_watts[gpu_id], others_watts)
         for address, claim in claims.items():  # what its GPUs can't draw is for other replicas
-            most = sum(min(each.watts, self._gpus[gpu].limit_watts) for gpu, each in gpus[address].items())
-            claims[address] = claim._replace(watts=min(claim.watts, most))
+            drawable_watts = sum(
+                min(allowance.watts, self._gpus[gpu_id].limit_watts) for gpu_id, allowance in by_gpu[address].items()
+            )
+            claims[address] = claim._replace(watts=min(claim.watts, drawable_watts))
         totals = divide(None, self._budget_watts, claims)
-        return {address: Allowance(totals[address], gpus[address]) for address in claims}
+        return {address: Allowance(totals[address], by_gpu[address]) for address in claims}
+
+    def _claims(self) -> dict[str, _Claim]:
+        """Each pool has a fixed weight, which its replicas share evenly."""
+        pool_sizes = Counter(self._roles.values())
+        pool_weights = {"prefill": PROMPT_POWER_SHARE, "decode": 1 - PROMPT_POWER_SHARE}
+        return {
+            address: _Claim(pool_weights[role] / pool_sizes[role], self._powers[address].wanted_watts)
+            for address, role in self._roles.items()
+        }
 
     def status(self) -> dict[str, Any]:
         metered = {gpu.id for power in self._powers.values() if power.is_metered for gpu in power.gpus}
@@ -206,7 +225,7 @@ class PowerView:
     def _shares(self, gpu_id: str) -> dict[str, float]:
         """The counter can't tell a GPU's replicas apart, so their predictions divide it."""
         watts = {user: _MIN_WATTS + self._predicted_watts(user) for user in self._users[gpu_id]}
-        return {user: own / sum(watts.values()) for user, own in watts.items()}
+        return {user: user_watts / sum(watts.values()) for user, user_watts in watts.items()}
 
     def _above_idle(self, budget_watts: float | None, gpu_ids: list[str]) -> float:
         """A budget that the GPUs' own limits keep them under needs no pacing."""

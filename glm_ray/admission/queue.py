@@ -15,13 +15,19 @@ class Waiting(NamedTuple):
     since_s: float
 
 
+class _HeapEntry(NamedTuple):
+    priority: int
+    arrival_number: int
+    request_id: str
+
+
 class Queue:
     """Replays go first, and the rest by priority and arrival. The overdue get every other turn, so none starves."""
 
     def __init__(self) -> None:
         self.replays: OrderedDict[str, Waiting] = OrderedDict()
         self.arrivals: OrderedDict[str, Waiting] = OrderedDict()
-        self._by_priority: list[tuple[int, int, str]] = []  # a heap, which may still hold those that have left
+        self._by_priority: list[_HeapEntry] = []  # a heap, which may still hold requests that have left
         self._numbers = itertools.count()
         self._is_turn_of_overdue = True
 
@@ -34,17 +40,19 @@ class Queue:
             self.replays[request.request_id] = waiting
         else:
             self.arrivals[request.request_id] = waiting
-            heapq.heappush(self._by_priority, (request.priority, next(self._numbers), request.request_id))
+            heapq.heappush(self._by_priority, _HeapEntry(request.priority, next(self._numbers), request.request_id))
 
     def serve(self, waiting: Waiting, overdue_before_s: float) -> None:
         if not waiting.request.is_replay:
-            self._is_turn_of_overdue = not (self._is_turn_of_overdue and waiting.since_s < overdue_before_s)
+            used_overdue_turn = self._is_turn_of_overdue and waiting.since_s < overdue_before_s
+            self._is_turn_of_overdue = not used_overdue_turn
         self.remove(waiting.request.request_id)
 
     def remove(self, request_id: str) -> None:
         self.replays.pop(request_id, None)
         if self.arrivals.pop(request_id, None) and len(self._by_priority) > 2 * len(self.arrivals):
-            self._by_priority = sorted(entry for entry in self._by_priority if entry[2] in self.arrivals)
+            # Most of the heap has left. A sorted list is a heap too.
+            self._by_priority = sorted(entry for entry in self._by_priority if entry.request_id in self.arrivals)
 
     def first(self, overdue_before_s: float) -> Waiting | None:
         oldest = next(iter(self), None)
@@ -54,6 +62,6 @@ class Queue:
             or (self._is_turn_of_overdue and oldest.since_s < overdue_before_s)
         ):
             return oldest
-        while self._by_priority[0][2] not in self.arrivals:
+        while self._by_priority[0].request_id not in self.arrivals:
             heapq.heappop(self._by_priority)
-        return self.arrivals[self._by_priority[0][2]]
+        return self.arrivals[self._by_priority[0].request_id]

@@ -157,5 +157,19 @@ def check_deployments(settings: Settings, deployments: dict[str, dict[str, Any]]
     for name, deployment in deployments.items():
         if name not in names:
             raise DeploymentError(f"There is no deployment named {name}. They are {', '.join(names)}.")
-        if (count := deployment.get("num_replicas")) == 0 or (name == "Admission" and count not in (None, 1)):
+        count = deployment.get("num_replicas")
+        if count == 0 or (name == "Admission" and count not in (None, 1)):
             raise DeploymentError(f"{name} can't have num_replicas: {count}. Set it to 1.")
+
+
+def autoscaling_warnings(deployments: dict[str, dict[str, Any]]) -> list[str]:
+    """Requests don't pass through Serve on their way to a pool, so a pool needs glm-ray's policy to scale."""
+    warnings = []
+    for name in ("Prefill", "Decode"):
+        scaling = deployments.get(name, {}).get("autoscaling_config")
+        if scaling and first_replicas(deployments[name]) and "follow_demand" not in str(scaling.get("policy")):
+            warnings.append(
+                f"Serve's own autoscaling policy sees no load on {name}. Add to its autoscaling_config: "
+                'policy: {policy_function: "glm_ray.app:follow_demand"}'
+            )
+    return warnings

@@ -31,14 +31,14 @@ class Load(Tagged):
 
 
 class Counts(Tagged):
-    """Since its sender's last. A replica's go by way of its actor."""
+    """What its sender has counted since its last such message. A rank's counts travel by way of its replica."""
 
     totals: dict[tuple[str, str], int] = msgspec.field(default_factory=dict)  # by name and label
     buckets: dict[str, list[float]] = msgspec.field(default_factory=dict)  # each bucket's count, and then the sum
 
 
 class OpenRequests(Tagged):
-    """How many an ingress has, from the first byte of a body to the last of its reply."""
+    """How many requests an ingress has open, from the first byte of a body to the last of its reply."""
 
     count: int
     draining: bool = False  # it refuses new requests, so the count can only fall
@@ -80,6 +80,8 @@ class FullQueue(Record):
 
 
 class Capacity(Tagged):
+    """What Admission tells every ingress, so that it can answer /ready and refuse early."""
+
     max_model_len: int | None  # None until a replica has taken prompts
     decodes: bool = True  # False if the deployment is meant to be of Prefill alone
     lacks_a_pool: bool = False  # one that it is meant to have; new requests then wait
@@ -92,6 +94,8 @@ class Capacity(Tagged):
 
 
 class Reserve(Tagged):
+    """An ingress asks for room for one attempt at a request."""
+
     request_id: str
     prompt_tokens: int
     max_tokens: int
@@ -102,7 +106,7 @@ class Reserve(Tagged):
 
 
 class Cleared(Tagged):
-    """It has run for long enough not to be a suspect."""
+    """A replayed request has run for long enough that it can't be what killed its earlier replicas."""
 
     request_id: str
 
