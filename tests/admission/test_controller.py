@@ -1,8 +1,10 @@
 import pytest
 
 from glm_ray.admission.controller import Controller
+from glm_ray.admission.service import settings_or_last_good
 from glm_ray.api.stream import TokenStream
 from glm_ray.config.settings import AdmissionSettings
+from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Capacity, Drained, Grant, Limits, Load, ReplicaReport, Reserve, Restore, Unreserve
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request
@@ -225,3 +227,11 @@ def test_ingresses_hear_at_once_which_requests_a_full_queue_would_refuse():
     assert granted(admission.tell(Reserve("no better", 5, 5, priority=3))) == []
     assert granted(admission.tell(Reserve("better", 5, 5, priority=2))) == ["better"]
     assert news(Unreserve("a")) == [None]
+
+
+def test_a_bad_user_config_leaves_the_last_good_one_and_with_none_is_refused():
+    good, bad = AdmissionSettings(power_budget_watts=500), {"power_budget_watts": -1}
+    assert settings_or_last_good(bad, good.model_dump_json().encode()) == good
+    assert settings_or_last_good({}, good.model_dump_json().encode()) == AdmissionSettings()
+    with pytest.raises(DeploymentError, match="power_budget_watts"):
+        settings_or_last_good(bad, None)

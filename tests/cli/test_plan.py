@@ -46,6 +46,26 @@ def test_the_items_add_up_to_the_gpu_and_a_smaller_chunk_leaves_more_kv(plan):
     )
 
 
+def test_a_model_with_flags_has_the_plan_of_its_file_and_json_has_the_tables_figures(plan, tmp_path):
+    tables = plan(GLM_46, "--gpu", "H200", kv_cache_dtype="fp8")
+    result = invoke("plan", tmp_path, "--gpu", "H200", "--kv-cache-dtype", "fp8", "--port", 8000, "--json")
+    pools = json.loads(result.stdout)["pools"]
+    assert result.exit_code == 0 and list(pools) == ["prefill", "decode"]
+    assert [pool["kv_tokens"] for pool in pools.values()] == row(tables, "max_total_tokens")
+    assert [round(pool["weights_bytes"] / 2**30, 3) for pool in pools.values()] == row(tables, "weights")
+
+
+def test_for_this_host_a_model_gets_the_layout_that_serve_would_choose(plan, checkpoint):
+    record = json.loads(invoke("plan", checkpoint().folder, "--json").stdout)
+    assert (record["device"], record["tensor_parallel_size"], list(record["pools"])) == ("cpu", 1, ["decode"])
+
+
+def test_json_of_what_does_not_fit_comes_with_flags_that_do(plan, checkpoint):
+    result = invoke("plan", checkpoint().folder, "--gpu", "H100", "--gpu-memory-fraction", 0.01, "--json")
+    assert result.exit_code == 1 and json.loads(result.stdout)["fits"] is False
+    assert "It fits with --gpu-memory-fraction 0.0" in result.stderr
+
+
 def test_what_does_not_fit_fails_and_names_what_does(plan):
     result = plan(GLM_53, "--gpu", "h200")
     assert result.exit_code == 1 and result.stderr.endswith("It fits with tensor_parallel_size: 8.\n")

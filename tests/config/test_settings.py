@@ -9,10 +9,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from ray.serve.schema import ServeDeploySchema
 
+from glm_ray.api.http.key_survey import NodeKeys, require_keys_if_found
 from glm_ray.config import hardware, serve_config
 from glm_ray.config.hardware import Node
 from glm_ray.config.model_files import read_config
-from glm_ray.config.settings import AdmissionSettings, Settings, pool_replicas
+from glm_ray.config.settings import AdmissionSettings, Settings, autoscaling_warnings, pool_replicas
 from glm_ray.errors import DeploymentError
 from tests.support.server import ROOT
 
@@ -43,7 +44,11 @@ def test_a_bound_is_a_number_above_zero_or_null(key):
             AdmissionSettings.parse({key: value})
 
 
-@pytest.mark.parametrize("path", [ROOT / "deploy.yaml", *(ROOT / "configs").glob("*.yaml")], ids=lambda path: path.name)
+SHIPPED = sorted((ROOT / "configs").glob("*.yaml"))
+assert SHIPPED
+
+
+@pytest.mark.parametrize("path", [ROOT / "deploy.yaml", *SHIPPED], ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
     serve_config.check(serve_config.load(path))
     [application] = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).applications
@@ -257,3 +262,21 @@ def test_a_broken_line_is_named_and_not_quoted(tmp_path):
     with pytest.raises(DeploymentError, match="at line 2") as caught:
         serve_config.load(path)
     assert "hush" not in str(caught.value)
+
+
+def test_a_pool_that_scales_without_our_policy_gets_a_warning():
+    bounds = {"min_replicas": 1, "max_replicas": 2}
+    ours = bounds | {"policy": {"policy_function": "glm_ray.app:follow_demand"}}
+    [warning] = autoscaling_warnings(
+        {"Prefill": {"autoscaling_config": ours}, "Decode": {"autoscaling_config": bounds}}
+    )
+    assert "no load on Decode" in warning
+
+
+def test_keys_on_one_node_are_required_of_all(monkeypatch):
+    monkeypatch.delenv("GLM_RAY_API_KEY", raising=False)
+    settings, head, worker = Settings(model="m"), NodeKeys("head", True), NodeKeys("worker", False)
+    assert require_keys_if_found(settings, [worker]).require_api_key == "auto"
+    assert require_keys_if_found(settings, [head]).require_api_key is True
+    with pytest.raises(DeploymentError, match="is set for head, but there is no API key on worker"):
+        require_keys_if_found(settings, [head, worker])

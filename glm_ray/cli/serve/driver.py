@@ -59,7 +59,7 @@ class Driver:
             self._cluster.apply(dict(self._configs))
         else:
             _serve_client().deploy_apps(ServeDeploySchema.model_validate(self._job.config))
-        self._emit(Activity("Ray", f"running at {ray.get_runtime_context().gcs_address}", is_done=True))
+        self._emit(Activity("Ray", f"running at {_cluster_address()}", is_done=True))
 
     def _check_running_serve(self) -> None:
         """What is on the cluster is someone else's, and must be neither replaced nor removed at the end."""
@@ -150,7 +150,7 @@ class Driver:
             self._emit(Activity("Stop", f"open requests: {num_open}" if num_open else "refusing new requests"))
             time.sleep(_POLL_PERIOD_S)
         if not self._job.address:
-            drain_proxies(deadline_s)
+            _drain_proxies(deadline_s)
         self._emit(Activity("Stop", "every request has finished", is_done=True))
 
     def _drain_step(self) -> int | None:
@@ -174,6 +174,10 @@ def _serve_client() -> Any:
     return _get_global_client()
 
 
+def _cluster_address() -> str:
+    return ray.get_runtime_context().gcs_address
+
+
 def _running_replicas(application: ApplicationDetails, deployment: str) -> int:
     details = application.deployments.get(deployment)
     return sum(replica.state == "RUNNING" for replica in details.replicas) if details else 0
@@ -188,7 +192,7 @@ def ask_admission(application: ApplicationDetails, method: str) -> Any:
     return None
 
 
-def drain_proxies(deadline_s: float) -> None:
+def _drain_proxies(deadline_s: float) -> None:
     """A proxy may still hold the end of a reply for a slow reader, or a request to another application."""
     with suppress(RayError):
         for proxy in ray.get(_serve_client()._controller.get_proxies.remote()).values():
@@ -199,7 +203,7 @@ def drain_proxies(deadline_s: float) -> None:
 
 def _rollout_command() -> str:
     """Ray keeps a private cluster's token in the scratch home, where no other process would look."""
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": _cluster_address()}
     if (token := Path.home() / ".ray/auth_token").exists():
         variables["RAY_AUTH_TOKEN_PATH"] = str(token)
     program = Path(sysconfig.get_path("scripts"), "glm-ray")
