@@ -129,6 +129,7 @@ def _check_runtime_env(environment: dict[str, Any]) -> None:
 
 def check(config: dict[str, Any]) -> None:
     """Checks Serve's own keys. `args` and `user_config` are left to `own_applications`."""
+    from ray.serve._private.utils import validate_route_prefix
     from ray.serve.config import AutoscalingConfig
     from ray.serve.exceptions import RayServeException
     from ray.serve.schema import ServeDeploySchema
@@ -136,13 +137,14 @@ def check(config: dict[str, Any]) -> None:
     _check_keys(config, ServeDeploySchema)
     try:
         for application in ServeDeploySchema.model_validate(config).applications:
+            validate_route_prefix(application.route_prefix)
             for deployment in application.deployments:
                 if isinstance(scaling := deployment.autoscaling_config, dict):
                     bounds = {key: value for key, value in scaling.items() if key != "policy"}  # it would be imported
                     AutoscalingConfig.model_validate(bounds)
     except ValidationError as error:
         raise DeploymentError(f"Bad setting. {' '.join(describe(error, most=1).split())}.") from None
-    except (RayServeException, TypeError, AttributeError) as error:  # from Serve's validators, for a wrong type
+    except (RayServeException, ValueError, TypeError, AttributeError) as error:  # from Serve's own validators
         raise DeploymentError(f"Bad setting. Serve says: {error}") from None
 
 

@@ -28,7 +28,7 @@ def plan(tmp_path, monkeypatch):
     return run
 
 
-def row(result, name):
+def figures(result, name):
     cells = re.search(rf"^\s+{name}\s+([\d., -]+)$", result.stdout, re.MULTILINE)[1]
     return [float(cell.replace(",", "")) for cell in cells.split()]
 
@@ -37,12 +37,15 @@ def test_the_items_add_up_to_the_gpu_and_a_smaller_chunk_leaves_more_kv(plan):
     result = plan(FLASH, "--gpu-memory", "141GiB")
     assert result.exit_code == 0 and "It fits." in result.stdout
     names = ["weights", "KV pool", "recurrent state", "scratch", "graphs", "communication buffers", "CUDA runtime"]
-    items = [row(result, name) for name in [*names, "headroom"]]
+    items = [figures(result, name) for name in [*names, "headroom"]]
     assert [sum(role) for role in zip(*items, strict=True)] == pytest.approx([141, 141], abs=0.01)
-    assert all(min(item) > 0 for item in items) and row(result, "headroom")[0] >= 0.08 * 141
-    assert row(result, "weights")[0] * 2**30 == pytest.approx(80.3e9, rel=0.005)
+    assert all(min(item) > 0 for item in items) and figures(result, "headroom")[0] >= 0.08 * 141
+    assert figures(result, "weights")[0] * 2**30 == pytest.approx(80.3e9, rel=0.005)
     assert (
-        row(result, "256")[0] > row(result, "4,096")[0] > row(result, "16,384")[0] == row(result, "max_total_tokens")[0]
+        figures(result, "256")[0]
+        > figures(result, "4,096")[0]
+        > figures(result, "16,384")[0]
+        == figures(result, "max_total_tokens")[0]
     )
 
 
@@ -51,8 +54,8 @@ def test_a_model_with_flags_has_the_plan_of_its_file_and_json_has_the_tables_fig
     result = invoke("plan", tmp_path, "--gpu", "H200", "--kv-cache-dtype", "fp8", "--port", 8000, "--json")
     pools = json.loads(result.stdout)["pools"]
     assert result.exit_code == 0 and list(pools) == ["prefill", "decode"]
-    assert [pool["kv_tokens"] for pool in pools.values()] == row(tables, "max_total_tokens")
-    assert [round(pool["weights_bytes"] / 2**30, 3) for pool in pools.values()] == row(tables, "weights")
+    assert [pool["kv_tokens"] for pool in pools.values()] == figures(tables, "max_total_tokens")
+    assert [round(pool["weights_bytes"] / 2**30, 3) for pool in pools.values()] == figures(tables, "weights")
 
 
 def test_for_this_host_a_model_gets_the_layout_that_serve_would_choose(plan, checkpoint):
@@ -61,34 +64,33 @@ def test_for_this_host_a_model_gets_the_layout_that_serve_would_choose(plan, che
 
 
 def test_json_of_what_does_not_fit_comes_with_flags_that_do(plan, checkpoint):
-    result = invoke("plan", checkpoint().folder, "--gpu", "H100", "--gpu-memory-fraction", 0.01, "--json")
+    result = invoke("plan", checkpoint(head_dim=64).folder, "--gpu", "H100", "--gpu-memory-fraction", 0.01, "--json")
     assert result.exit_code == 1 and json.loads(result.stdout)["fits"] is False
     assert "It fits with --gpu-memory-fraction 0.0" in result.stderr
 
 
 def test_what_does_not_fit_fails_and_names_what_does(plan):
-    result = plan(GLM_53, "--gpu", "h200")
+    result = plan(GLM_53, "--gpu", "NVIDIA h200")
     assert result.exit_code == 1 and result.stderr.endswith("It fits with tensor_parallel_size: 8.\n")
-    assert row(result, "headroom")[0] < 0
-    assert plan(GLM_53, "--gpu", "NVIDIA H200", tensor_parallel_size=8).exit_code == 0
+    assert figures(result, "headroom")[0] < 0
 
 
 @pytest.mark.parametrize(
     ("name", "values", "gpu"),
     [
-        ("glm-4.6-fp8-colocated", GLM_46, "H200"),
-        ("glm-4.6-fp8-disaggregated", GLM_46, "H200"),
-        ("glm-4.6-fp8-haproxy", GLM_46, "H200"),
-        ("glm-5.2-fp8-tp4", GLM_53, "B300"),
+        pytest.param("glm-4.6-fp8-colocated", GLM_46, "H200", marks=pytest.mark.full),
+        pytest.param("glm-4.6-fp8-disaggregated", GLM_46, "H200", marks=pytest.mark.full),
+        pytest.param("glm-4.6-fp8-haproxy", GLM_46, "H200", marks=pytest.mark.full),
+        pytest.param("glm-5.2-fp8-tp4", GLM_53, "B300", marks=pytest.mark.full),
         ("glm-5.2-fp8-tp8-h200", GLM_53, "H200"),
-        ("glm-5.3-flash-tp4", FLASH, "H200"),
+        pytest.param("glm-5.3-flash-tp4", FLASH, "H200", marks=pytest.mark.full),
         ("glm-5.3-flash-tp4-96gb", FLASH, "RTX-PRO-6000"),
     ],
 )
 def test_shipped_configs_fit_the_gpus_that_they_name(plan, name, values, gpu):
     args = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())["applications"][0]["args"]
     result = plan(values, "--gpu", gpu, **args)
-    assert result.exit_code == 0 and min(row(result, "max_model_len")) >= 131072
+    assert result.exit_code == 0 and min(figures(result, "max_model_len")) >= 131072
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`glm-ray serve` in this process: its flags, its checks before Ray starts, and its display."""
 
 import io
-import json
 import os
 import socket
 import subprocess
@@ -10,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import constants
 from pydantic import Field
 from rich.console import Console
 
 from glm_ray.cli import flags, gpus
 from glm_ray.cli.serve import command, listening, log_file
-from glm_ray.cli.serve.events import Activity, LayoutChosen, Notice, Ready
+from glm_ray.cli.serve.events import Activity, LayoutChosen, Ready
 from glm_ray.cli.serve.jobs import PrepareJob
 from glm_ray.cli.serve.prepare import prepare
 from glm_ray.cli.serve.private_ray import private_environment
@@ -180,7 +180,7 @@ def prepared(checkpoint, monkeypatch):
         facts = [GpuFacts(f"GPU-{index}", int(gpu_gib * GIB), 700) for index in range(num_gpus)]
         monkeypatch.setattr(gpus, "survey_gpus", lambda: facts)
         events, chooses_layout = [], not {"mode", "tensor_parallel_size"} & args.keys()
-        args = {"model": str(checkpoint().folder)} | args
+        args = {"model": str(checkpoint(head_dim=64).folder)} | args
         prepare(PrepareJob(args, deployments or {}, "127.0.0.1", chooses_layout), events.append)
         return events
 
@@ -234,17 +234,21 @@ def test_advice_is_rewritten_as_flags_and_other_text_is_not():
     assert flags.as_flags(other := "Bad setting. page_size: should be 8. model: /x is no folder.") == other
 
 
-def test_the_preparing_child_downloads_the_weights_and_says_so(checkpoint, tmp_path):
+def test_the_weights_are_downloaded_only_once_the_plan_fits(prepared, checkpoint, tmp_path, monkeypatch):
     with Hub() as hub:
         hub.push(checkpoint().folder)
-        job = {"args": {"model": REPOSITORY}, "deployments": {}, "http_host": "127.0.0.1", "chooses_layout": True}
-        environment = os.environ | hub.environment(tmp_path / "huggingface") | {"CUDA_VISIBLE_DEVICES": ""}
-        run = [sys.executable, "-m", command.PREPARE_MODULE]
-        output = subprocess.check_output(run, input=json.dumps(job), env=environment, cwd=ROOT, text=True)
-    events = list(map(json.loads, output.splitlines()))
-    assert any(event["type"] == Notice.__name__ and event["text"].startswith("Downloading") for event in events)
-    assert (events[-2]["subject"], events[-2]["is_done"], events[-1]["type"]) == ("Download", True, "Finished")
-    assert list(Path(events[-2]["text"].removeprefix("the weights are in ")).glob("*.safetensors"))
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        with pytest.raises(DeploymentError, match="512 positions"):
+            prepared(0, model=REPOSITORY, max_model_len=1024)
+        assert not list(tmp_path.rglob("*.safetensors"))
+        last = prepared(0, model=REPOSITORY)[-1]
+    assert (last.subject, last.is_done) == ("Download", True) and list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_private_cluster_finds_the_users_token_and_caches_and_turns_off_no_gpu_link(tmp_path, monkeypatch):

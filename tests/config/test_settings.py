@@ -173,6 +173,7 @@ def test_loopback_settings_stay_out_of_real_deployments():
     setting = r"(SOCKET_IFNAME|UCX_NET_DEVICES|WINDOWS_OR_OSX_CLUSTER)(?!,? o[rn] )"  # the doctor's advice names them
     assert {str(path.relative_to(ROOT)) for path, text in texts.items() if re.search(setting, text)} == {
         "glm_ray/kv_transfer/nixl_transport.py",  # which gives UCX the node's own interface
+        "glm_ray/replica/process_executor.py",  # whose ranks are children of one process
         "glm_ray/cli/serve/private_ray.py",
         "glm_ray/cli/serve/driver.py",  # which prints how to join the private cluster
     }

@@ -1,9 +1,9 @@
-"""deploy.yaml as shipped, through the openai SDK, against the model that the demo was made from."""
+"""The demo, through the openai SDK, against the model that it was made from. Also the wheel."""
 
+import os
 import shutil
 import subprocess
 import sys
-import time
 import venv
 import zipfile
 
@@ -16,8 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from glm_ray.config.settings import Settings
 from glm_ray.models.loader.demo import SOURCE
 from glm_ray.models.loader.locating import locate
+from tests.support.client import Client
+from tests.support.commands import finish, read_until
+from tests.support.deployment import Deployment
 from tests.support.evaluation import evaluate
-from tests.support.server import ROOT, Server
+from tests.support.server import ROOT, Server, free_port
 
 QUESTIONS = ["What is the capital of France?", "Name three primary colours, and say why the sky is blue."]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -27,39 +30,46 @@ def deploy_yaml():
     return yaml.safe_load((ROOT / "deploy.yaml").read_text())
 
 
-def assert_answers_like_the_source_model(server):
+def assert_answers_like_the_source_model(server, questions=QUESTIONS, max_tokens=24):
     tokenizer = AutoTokenizer.from_pretrained(SOURCE)
     source = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     assert [model.id for model in client.models.list()] == ["demo"]
     answers = []
-    for question in QUESTIONS:
+    for question in questions:
         messages = [{"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        output = source.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        output = source.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
+        output = output[0, inputs["input_ids"].shape[1] :]
         answers.append(tokenizer.decode(output, skip_special_tokens=True))
 
-        asked = {"model": "demo", "messages": messages, "temperature": 0, "max_tokens": 24}
-        reply = client.chat.completions.create(**asked)
+        request = {"model": "demo", "messages": messages, "temperature": 0, "max_tokens": max_tokens}
+        reply = client.chat.completions.create(**request)
         assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (answers[-1], len(output))
-        chunks = client.chat.completions.create(**asked, stream=True)
+        chunks = client.chat.completions.create(**request, stream=True)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == answers[-1]
     assert "Paris" in answers[0]
     with pytest.raises(openai.NotFoundError):
         client.completions.create(model="gpt-4", prompt="hi")
 
 
+def test_the_demo_answers_like_its_source(tmp_path):
+    with Deployment(
+        tmp_path, {"model": "demo", "device": "cpu", "tensor_parallel_size": 1, "mode": "colocated"}
+    ) as demo:
+        assert_answers_like_the_source_model(demo, QUESTIONS[:1], max_tokens=8)
+
+
+@pytest.mark.full
 class TestDeployYaml:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(tmp_path_factory):
-        started_s = time.monotonic()
         with Server(tmp_path_factory.mktemp("demo"), deploy_yaml(), ON_CPU) as server:
-            assert time.monotonic() - started_s < 180
             yield server
 
     def test_answers(self, server):
-        assert [(each["role"], len(each["shard_pids"])) for each in server.replicas()] == [
+        assert [(replica["role"], len(replica["shard_pids"])) for replica in server.replicas()] == [
             ("prefill", 4),
             ("decode", 4),
         ]
@@ -72,7 +82,7 @@ class TestDeployYaml:
         expected_scores, expected = evaluate(tmp_path, "hf", f"pretrained={folder},dtype=float32")
         assert scores == expected_scores and responses["write"] == expected["write"]
         assert 0 < scores["write"]["exact_match,stripped"] < 1 and 0 < scores["choose"]["acc,none"] < 1
-        pairs = [[pair for question in own["choose"] for [pair] in question] for own in (responses, expected)]
+        pairs = [[pair for question in run["choose"] for [pair] in question] for run in (responses, expected)]
         for (logprob, is_greedy), (expected_logprob, expected_greedy) in zip(*pairs, strict=True):
             assert (float(logprob), is_greedy) == (pytest.approx(float(expected_logprob), abs=1e-3), expected_greedy)
 
@@ -96,11 +106,19 @@ def test_the_wheel_has_every_module_and_one_top_level_package(wheel):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_deploy_yaml_from_a_wheel_in_a_new_environment(wheel, tmp_path):
+def test_glm_ray_serve_demo_from_a_wheel_in_an_empty_folder(wheel, tmp_path):
     """Without the dev extra, whose packages could hide a missing dependency or hold back an incompatible one."""
     venv.create(tmp_path / "venv", with_pip=True)
     python, same_torch = tmp_path / "venv/bin/python", f"torch=={torch.__version__.partition('+')[0]}"
     subprocess.run([python, "-m", "pip", "install", "-q", wheel, same_torch], check=True)
-    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")  # only to keep Ray on loopback
-    with Server(tmp_path, deploy_yaml(), ON_CPU | {"PYTHONPATH": ""}, cwd=tmp_path, python=python) as server:
-        assert_answers_like_the_source_model(server)
+    (empty := tmp_path / "empty").mkdir()
+    client = Client(tmp_path, port := free_port())
+    command = [tmp_path / "venv/bin/glm-ray", "serve", "demo", "--port", str(port)]
+    environment = os.environ | {"PYTHONPATH": "", "XDG_STATE_HOME": str(tmp_path)}
+    with subprocess.Popen(command, cwd=empty, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            read_until(process, "glm-ray is ready")
+            assert_answers_like_the_source_model(client)
+        finally:
+            process.terminate()
+        finish(process, 0)

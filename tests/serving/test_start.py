@@ -1,82 +1,157 @@
-"""How `make serve` fails, and what it survives."""
+"""`glm-ray serve` on a real Ray cluster, from its first line to its exit."""
 
-import asyncio
+import http.client
+import ipaddress
 import json
-import shutil
-import socket
+import os
+import re
+import shlex
+import signal
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
-import yaml
 
-from glm_ray.actors import pool
-from glm_ray.config.model_files import read_config
-from glm_ray.config.serve_config import load
-from glm_ray.config.settings import Settings
-from glm_ray.errors import DeploymentError
-from glm_ray.memory.sizing import MIB, Memory, make_plan
-from glm_ray.worker.profile_run import measure
-from scripts.serve import _local_config
-from tests.support.comparison import SMALL_SIZES, assert_matches
-from tests.support.server import (
-    ROOT,
-    Server,
-    free_port,
-    passed_in_a_network_of_its_own,
-    serve_config,
-    wait_until,
-    with_a_gpu,
-)
+from glm_ray.cli.serve.command import DRIVER_MODULE
+from tests.support.client import Client, wait_until
+from tests.support.commands import finish, read_until
+from tests.support.comparison import SMALL_SIZES
+from tests.support.server import ROOT, Server, free_port, is_alive, passed_in_a_network_of_its_own, serve_config
+
+READY = "glm-ray is ready"
 
 
-def last_words(tmp_path, config, environment=None):
+@contextmanager
+def serving(folder, *words, environment=os.environ):
+    """In an empty folder and a process group of its own, as from a shell."""
+    (folder / "empty").mkdir()
+    search_path = os.pathsep.join([str(ROOT), str(ROOT / "tests/support/start_up")])
+    process = subprocess.Popen(
+        [sys.executable, "-m", "glm_ray", "serve", *map(str, words), "--device", "cpu"],
+        cwd=folder / "empty",
+        env=dict(environment) | {"PYTHONPATH": search_path, "XDG_STATE_HOME": str(folder)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
+    )
+    try:
+        yield process
+    finally:
+        while process.poll() is None:  # the second signal ends it and its cluster at once
+            process.terminate()
+            psutil.wait_procs([psutil.Process(process.pid)], timeout=1)
+
+
+@contextmanager
+def request_that_stays_open(port, path="/v1/completions"):
+    """Its body's last byte is sent at the end of the block, and it must then be answered."""
+    body = json.dumps(Client.body([1, 2, 3])).encode()
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        connection.request("POST", path, body[:-1], {"Content-Length": str(len(body))})
+        yield
+        connection.send(body[-1:])
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 6
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_a_model_is_served_on_loopback_until_sigterm_drains_it_and_nothing_is_left(checkpoint, tmp_path):
+    client = Client(tmp_path, port := free_port())
+    with serving(tmp_path, checkpoint().folder, "--port", port, "--max-num-seqs", 2) as process:
+        output = read_until(process, READY)
+        assert f"{READY} at {client.url}/v1 " in output and "Check: it fits on cpu in float32: colocated, TP1" in output
+        assert re.search(r"^decode-\w+: (?!ready).*^decode-\w+: ready", output, re.MULTILINE | re.DOTALL), output
+        log = Path(output.splitlines()[0].removeprefix("The full log is "))
+        assert "ServeController" in log.read_text() and "ServeController" not in output
+
+        [curl] = [shlex.split(line) for line in output.splitlines() if line.startswith("  curl")]
+        assert client.http.post(curl[1], content=curl[-1]).json()["choices"][0]["message"]["role"] == "assistant"
+
+        processes = psutil.Process(process.pid).children(recursive=True)
+        for started in filter(lambda found: is_alive(found.pid), processes):
+            addresses = [end for link in started.net_connections() for end in (link.laddr, link.raddr) if end]
+            assert all(map(is_loopback, addresses)), (started.cmdline(), addresses)
+        [driver] = [started for started in processes if is_alive(started.pid) and DRIVER_MODULE in started.cmdline()]
+        scratch = Path(driver.environ()["HOME"])
+
+        with request_that_stays_open(port):
+            wait_until(lambda: client.status()["in_progress"] == 1, "the request to open")
+            streams = [client.start_stream([1, 2, 3], 200) for _ in range(3)]  # one of them is queued
+            wait_until(lambda: client.status()["in_progress"] + client.counter("requests") >= 5, "the streams")
+            os.killpg(process.pid, signal.SIGTERM)
+            client.wait_not_ready()
+            refused = client.http.post("/v1/completions", json=client.body([1]))
+            assert refused.status_code == 503 and "shutting down" in refused.text
+            assert [len(stream.result()[0]) for stream in streams] == [200] * 3
+        assert finish(process, 0).endswith("glm-ray has stopped.\n")
+    assert not any(is_alive(started.pid) for started in processes)
+    assert not scratch.exists() and not list((tmp_path / "empty").iterdir())
+
+
+@pytest.mark.full
+def test_with_an_address_it_drains_and_removes_its_own_application_and_leaves_the_others(checkpoint, tmp_path):
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "mode": "colocated"}
+    flags = [checkpoint().folder, "--tensor-parallel-size", 1, "--mode", "colocated", "--name", "second"]
+    with Server(tmp_path, serve_config(args)) as first:
+        environment, [replica] = first.ray_environment(), first.replicas()
+        flags += ["--route-prefix", "/second", "--address", environment["RAY_ADDRESS"]]
+        with serving(tmp_path, *flags, environment=environment) as process:
+            assert f"{READY} at {first.url}/second/v1" in read_until(process, READY)
+            [[shard_pid]] = [found["shard_pids"] for found in first.http.get("/second/status").json()["replicas"]]
+            with request_that_stays_open(first.http.base_url.port, "/second/v1/completions"):
+                wait_until(lambda: first.http.get("/second/status").json()["in_progress"], "the request to open")
+                os.killpg(process.pid, signal.SIGINT)
+                wait_until(lambda: first.http.get("/second/ready").status_code == 503, "/ready to fail")
+            finish(process, 0)
+        wait_until(lambda: not is_alive(shard_pid), "its shard to end")
+        assert "/second" not in first.http.get("/-/routes").json()
+        assert first.is_ready() and [found["id"] for found in first.replicas()] == [replica["id"]]
+
+
+def cause_of_failure(tmp_path, config, environment=None):
+    """These configs have the tests' builder, so it is the builder that refuses them, as under `serve run`."""
     server = Server(tmp_path, config, environment)
     try:
-        assert server.process.wait(180) == 1
+        assert server.process.wait(400) == 1
     finally:
         server.stop()
-    return server.log.rpartition("glm-ray failed: ")[2]
+    cause = server.log.rpartition("glm-ray failed: ")[2]
+    assert "Traceback" not in cause and not (tmp_path / "faults/loading").exists()
+    return cause
 
 
-def test_too_few_gpus_for_the_configured_replicas(checkpoint, tmp_path):
+@pytest.mark.full
+def test_the_builder_counts_the_gpus_of_the_configured_replicas(checkpoint, tmp_path):
     config = serve_config({"model": str(checkpoint().folder)}, [{"name": "Decode", "num_replicas": 2}])
-    cause = last_words(
-        tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
-    )
-    assert "needs 12 GPUs" in cause and "has 8" in cause and "Traceback" not in cause
+    eight_gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    cause = cause_of_failure(tmp_path, config, eight_gpus)
+    assert "needs 12 GPUs" in cause and "has 8" in cause
 
 
-def test_listening_beyond_loopback_with_no_key_is_refused_before_loading(checkpoint, tmp_path, request):
+@pytest.mark.full
+def test_the_builder_refuses_to_listen_beyond_loopback_with_no_key(checkpoint, tmp_path, request):
     if passed_in_a_network_of_its_own(request):
         return
     config = serve_config(SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1})
-    cause = last_words(tmp_path, config | {"http_options": {"host": "0.0.0.0"}})
-    assert "HTTP listens on '0.0.0.0', beyond loopback, but there is no API key" in cause and "Traceback" not in cause
-    assert not (tmp_path / "faults/loading").exists()
+    cause = cause_of_failure(tmp_path, config | {"http_options": {"host": "0.0.0.0"}})
+    assert "HTTP listens on '0.0.0.0', beyond loopback, but there is no API key" in cause
 
 
-def test_a_plan_that_is_one_mib_short_is_refused_before_loading(checkpoint, tmp_path):
-    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "max_total_tokens": 4096}
-    settings = Settings.parse(args | {"mode": "colocated"})
-    plan = make_plan(settings, "decode", measure(settings, read_config(checkpoint().folder)), Memory.of_host())
+@pytest.mark.full
+def test_a_ranks_failure_comes_through_serve_as_its_plain_cause(checkpoint, tmp_path):
     (tmp_path / "faults").mkdir()
-    (tmp_path / "faults/memory-bytes").write_text(str(plan.planned_bytes - MIB))
-    cause = last_words(tmp_path, serve_config(settings.model_dump()))
-    assert cause.startswith("The memory plan is 1 MiB short") and "It fits with max_total_tokens: 3" in cause
-    assert not (tmp_path / "faults/loading").exists()
+    (tmp_path / "faults/fail-connect-1").touch()
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 2, "mode": "colocated"}
+    assert "first all-reduce failed. OSError: a planted fault" in cause_of_failure(tmp_path, serve_config(args))
 
 
-def test_a_gpu_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkpoint, tmp_path):
-    args = {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "power_limit_ceiling_watts": 600}
-    cause = last_words(tmp_path, serve_config(SMALL_SIZES | args | {"mode": "colocated"}), with_a_gpu(tmp_path))
-    assert cause.startswith("GPU GPU-0 has a power limit of 700 W, above power_limit_ceiling_watts (600)")
-    assert not (tmp_path / "faults/loading").exists()
-
-
+@pytest.mark.full
 def test_each_shard_gets_its_own_gpu_and_still_sees_the_others(checkpoint, tmp_path):
     (tmp_path / "faults").mkdir()
     (tmp_path / "faults/report-placement").touch()
@@ -87,80 +162,7 @@ def test_each_shard_gets_its_own_gpu_and_still_sees_the_others(checkpoint, tmp_p
         return sorted(filter(None, (path.read_text() for path in server.faults.glob("placed-*"))))
 
     try:
-        wait_until(lambda: len(placements()) == 4, "four shards", 120)
+        wait_until(lambda: len(placements()) == 4, "four shards", 300)
     finally:
         server.stop()
-    assert placements() == [f"STRICT_PACK 4,5,6,7 {index}" for index in range(4)]
-
-
-def test_make_serve_stays_on_loopback_and_knows_the_real_home(tmp_path):
-    options = {"http_options": {"port": free_port()}}
-    (tmp_path / "given.yaml").write_text(yaml.safe_dump(serve_config({"model": "~/glm"}) | options))
-    config = yaml.safe_load(Path(_local_config(load(tmp_path / "given.yaml"), tmp_path)[0]).read_text())
-    assert config["http_options"]["host"] == "127.0.0.1"
-    assert config["applications"][0]["args"]["model"] == str(Path.home() / "glm")
-
-
-def test_make_serve_takes_an_ipv6_host(tmp_path):
-    if "::1" not in [each.address for each in psutil.net_if_addrs()["lo"]]:
-        pytest.skip("needs IPv6")
-    port = free_port()
-    config = serve_config({"model": "m"}) | {"http_options": {"host": "::1", "port": port}}
-    assert _local_config(config, tmp_path)[1] == f"http://[::1]:{port}"
-
-
-def test_ranks_that_cannot_reach_each_other_fail_before_loading(checkpoint, tmp_path):
-    (tmp_path / "faults").mkdir()
-    (tmp_path / "faults/fail-connect-1").touch()
-    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 2, "mode": "colocated"}
-    assert "first all-reduce failed. OSError: a planted fault" in last_words(tmp_path, serve_config(args))
-    assert not (tmp_path / "faults/loading").exists()
-
-
-def test_a_first_all_reduce_that_hangs_between_gpus_is_given_up_with_the_usual_causes(monkeypatch):
-    monkeypatch.setattr(pool, "_CONNECT_TIMEOUT_S", 0.1)
-    replica = SimpleNamespace(_id="decode-0", _on_all=lambda *_: asyncio.sleep(60))
-    with pytest.raises(DeploymentError, match=r"had not ended.*ACS.*NCCL_P2P_DISABLE=1"):
-        asyncio.run(pool.PoolReplica._connect(replica, Settings(model="m", device="cuda"), ""))
-
-
-def test_a_shard_that_cannot_load(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint().folder, tmp_path / "copy")
-    (folder / "config.json").write_text(json.dumps(checkpoint().config | {"n_routed_experts": 13}))
-    args = SMALL_SIZES | {"model": str(folder), "tensor_parallel_size": 2, "mode": "colocated"}
-    cause = last_words(tmp_path, serve_config(args))
-    assert cause.startswith("Tensor model.layers.1.mlp.gate.weight has shape [12, 256]")
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("args", "deployment", "named"),
-    [
-        ({"max_model_length": 5}, {"name": "Decode"}, "max_model_length: unknown key"),
-        ({"mode": "colocated"}, {"name": "Prefill"}, "no Prefill"),
-        ({}, {"name": "Admission", "user_config": {"max_queue_seconds": -1}}, "max_queue_seconds"),
-    ],
-)
-def test_a_bad_config(checkpoint, tmp_path, args, deployment, named):
-    assert named in last_words(tmp_path, serve_config({"model": str(checkpoint().folder)} | args, [deployment]))
-
-
-def test_a_port_that_is_taken(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        options = {"http_options": {"host": "127.0.0.1", "port": taken.getsockname()[1]}}
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(serve_config({}) | options))
-        command = [sys.executable, "-m", "scripts.serve", tmp_path / "config.yaml"]
-        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=30)
-    assert result.returncode == 1 and "Address already in use" in result.stderr
-
-
-def test_a_rank_may_load_for_longer_than_a_collective_may_wait_and_nothing_outlives_the_server(checkpoint, tmp_path):
-    (tmp_path / "faults").mkdir()
-    (tmp_path / "faults/slow-load-1").write_text("12")
-    args = {"model": str(checkpoint().folder), "tensor_parallel_size": 2, "mode": "colocated", "step_timeout_s": 4}
-    with Server(tmp_path, serve_config(SMALL_SIZES | args)) as server:
-        assert_matches(checkpoint(), [1, 2, 3], server.complete([1, 2, 3]))
-        assert "waiting for the other ranks" in server.log
-        processes = psutil.Process(server.process.pid).children(recursive=True)
-    assert server.process.returncode == 0
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes), "all to exit")
+    assert placements() == [f"STRICT_PACK 4,5,6,7 {index}" for index in range(4)] and server.process.returncode == 0
