@@ -113,7 +113,7 @@ def serve(
     from glm_ray.cli.source import config_file, read
 
     options = command.Options(_given(host=host, port=port), address, drain_timeout, log_file, verbose)
-    with _plain_errors(advises_flags=config_file(source) is None):
+    with command.exiting_on_signals(), _plain_errors(advises_flags=config_file(source) is None):
         status = command.serve(read(source, given_values(flags), _given(name=name, route_prefix=route_prefix)), options)
     raise typer.Exit(status)
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -160,6 +161,11 @@ def test_bad_input_is_named_before_anything_starts(monkeypatch, words, status, c
     monkeypatch.setattr(listening, "check_port", lambda *_: pytest.fail("it got as far as the port"))
     result = invoke("serve", *words.split())
     assert result.exit_code == status and cause in result.stderr
+
+
+def test_a_signal_while_the_config_is_read_exits_with_0(monkeypatch):
+    monkeypatch.setattr("glm_ray.cli.source.read", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert invoke("serve", "demo").exit_code == 0
 
 
 def test_a_port_that_is_taken_is_named_and_its_owners_log_is_kept():

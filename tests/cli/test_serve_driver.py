@@ -13,7 +13,7 @@ from glm_ray.errors import CommandError, DeploymentError
 
 
 def application(name, route, status="RUNNING", deployments=()):
-    running = SimpleNamespace(status="HEALTHY", replicas=[SimpleNamespace(state="RUNNING")])
+    running = SimpleNamespace(status="HEALTHY", message="", replicas=[SimpleNamespace(state="RUNNING")])
     details = dict.fromkeys(deployments, running)
     return SimpleNamespace(name=name, route_prefix=route, status=status, message="Its cause.", deployments=details)
 

@@ -45,6 +45,7 @@ class Child:
             if isinstance(event, Failed):
                 raise CommandError(event.cause)
             yield event
+        self._stdin.close()  # asyncio also waits for the pipes, and the child's own children share this one
         raise ChildDiedError(f"Its child process ended with status {await self._process.wait()}.")
 
 

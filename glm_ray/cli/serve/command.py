@@ -5,9 +5,11 @@ import json
 import os
 import shlex
 import signal
+import sys
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,22 @@ class Options:
     drain_timeout_s: float
     log_path: Path | None
     is_verbose: bool
+
+
+def _stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM] if is_under_nohup else [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """For the first seconds, while the config is read and there is nothing to wind down."""
+    handlers = {number: signal.signal(number, lambda *_: sys.exit(0)) for number in _stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def serve(source: Source, options: Options) -> int:
@@ -82,12 +100,12 @@ class _Supervisor:
         self._is_serving = False
         self._first_signal_s: float | None = None
         self._exit_status = 0
+        self._notices: set[str] = set()  # the builder repeats the checks, and with them their warnings
 
     async def run(self) -> int:
         self._work = asyncio.create_task(self._start_and_serve())
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        for number in _stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         self._display.say(f"The full log is {self._log.path}")
         try:
             while not (await asyncio.wait([self._work], timeout=_LOG_POLL_PERIOD_S))[0]:
@@ -150,6 +168,7 @@ class _Supervisor:
             case Activity():
                 self._display.update(event)
             case Notice(text):
+                self._notices.add(text)
                 self._log.writer.write(f"{text}\n".encode())
                 if not self._options.is_verbose:
                     self._display.say(text)
@@ -181,5 +200,5 @@ class _Supervisor:
         for line in self._log.new_lines():
             if self._options.is_verbose:
                 self._display.say(line)
-            elif warning := log_file.warning_in(line, self._is_serving):
+            elif (warning := log_file.warning_in(line, self._is_serving)) and warning not in self._notices:
                 self._display.say(f"Warning: {warning}", "yellow")

@@ -116,8 +116,14 @@ class Driver:
         if takes_requests and not self._takes_requests:
             self._takes_requests = True
             self._emit(TakingRequests())
-        self._emit(Activity(application.name, "running" if is_ready else "starting its processes", is_ready))
+        self._emit(Activity(application.name, "running" if is_ready else self._waiting_for(application), is_ready))
         return is_ready
+
+    def _waiting_for(self, application: ApplicationDetails) -> str:
+        """A private cluster has been checked for room, but a running one may have no free GPU."""
+        messages = [deployment.message for deployment in application.deployments.values()]
+        unplaced = [message for message in messages if "to be scheduled" in message]
+        return " ".join(unplaced[0].split()) if unplaced and self._job.address else "starting its processes"
 
     def _ready_event(self) -> Ready:
         details = self._cluster.details()
@@ -138,8 +144,10 @@ class Driver:
         while not self._stop_requested.wait(_WATCH_PERIOD_S):
             if not self._job.address:
                 _check_private_cluster()
-            elif not self._applications():
-                raise CommandError("Its application is no longer on the cluster: it was removed, or rolled over.")
+                continue
+            with suppress(RayError):  # Serve's controller is restarting, and the application goes on serving
+                if not self._applications():
+                    raise CommandError("Its application is no longer on the cluster: it was removed, or rolled over.")
 
     def _drain(self) -> None:
         deadline_s = time.monotonic() + self._job.drain_timeout_s
@@ -194,7 +202,7 @@ def ask_admission(application: ApplicationDetails, method: str) -> Any:
 
 def _drain_proxies(deadline_s: float) -> None:
     """A proxy may still hold the end of a reply for a slow reader, or a request to another application."""
-    with suppress(RayError):
+    with suppress(RayError, RayServeException):  # Serve may have been shut down already
         for proxy in ray.get(_serve_client()._controller.get_proxies.remote()).values():
             ray.get(proxy.update_draining.remote(True))
             while not ray.get(proxy.is_drained.remote()) and time.monotonic() < deadline_s:
