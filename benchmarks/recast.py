@@ -34,8 +34,7 @@ def demo_source() -> Path:
     """The model that the demo is made from. On a host with no network, $GLM_RAY_DEMO_SOURCE names a copy."""
     if folder := os.environ.get("GLM_RAY_DEMO_SOURCE"):
         return Path(folder)
-    snapshot = download.Snapshot(demo.SOURCE, download.resolve(demo.SOURCE, "main"))
-    return snapshot.fetch(["config.json", "model.safetensors", *demo.COPIED])
+    return demo.fetch_source(download.Snapshot(demo.SOURCE, download.resolve(demo.SOURCE, "main")))
 
 
 def recast(source: Path, target: Path, quantisation: Quantisation | None) -> Path:

@@ -17,7 +17,7 @@ from huggingface_hub.utils import WeakFileLock, _http
 
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.models.loader import demo, download
+from glm_ray.models.loader import demo, download, retries
 from glm_ray.models.loader.locating import locate, pin, pin_for_start
 from tests.support.commands import invoke
 from tests.support.families import CONFIGS, on_disk
@@ -67,7 +67,7 @@ def hub(tmp_path, monkeypatch):
         for module in (_http, file_download):
             monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
         for name in ("_FEW_PAUSES_S", "_MANY_PAUSES_S"):
-            monkeypatch.setattr(download, name, [pause_s / 10_000 for pause_s in getattr(download, name)])
+            monkeypatch.setattr(retries, name, [pause_s / 10_000 for pause_s in getattr(retries, name)])
         yield hub
 
 
@@ -87,7 +87,7 @@ def test_a_replica_that_starts_after_an_upstream_push_gets_the_deployments_commi
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub):
     tagged, proposed, main = (hub.push(TEXTS, ref) for ref in ("v1@2", "refs/pr/1", "main"))
     expected = {None: main, "v1@2": tagged, "refs/pr/1": proposed, tagged: tagged, f"main@{tagged}": tagged}
-    assert {each: pin(Settings(model=REPOSITORY, revision=each)).revision for each in expected} == expected
+    assert {name: pin(Settings(model=REPOSITORY, revision=name)).revision for name in expected} == expected
 
 
 def test_a_folder_takes_no_revision_and_a_mistyped_one_is_not_sent_to_the_hub(hub, tmp_path):
@@ -115,6 +115,24 @@ def test_it_fetches_what_is_needed_once_and_then_never_asks_again(hub, needed, e
     assert contents(locate(settings, weights=True)) == needed and hub.downloads() == sorted(needed)
     hub.requests.clear()
     assert contents(locate(pin(settings), weights=True)) == needed and not hub.requests
+
+
+def test_progress_counts_the_bytes_that_have_arrived_of_those_that_were_missing(hub, monkeypatch):
+    monkeypatch.setattr(download, "_PROGRESS_PERIOD_S", 0.01)
+    hub.push(sharded())
+    settings, reports, two_have_arrived = pin_for_start(Settings(model=REPOSITORY)), [], threading.Event()
+
+    def on_progress(progress):
+        reports.append(str(progress))
+        if reports[-1] == "20 of 30 MB":
+            two_have_arrived.set()
+
+    hub.before_get = lambda name: name == SHARDS[2] and two_have_arrived.wait(60)
+    locate(settings, weights=True, on_progress=on_progress)
+    assert two_have_arrived.is_set() and reports[-1] == "30 of 30 MB"
+    reports.clear()
+    locate(settings, weights=True, on_progress=on_progress)
+    assert not reports
 
 
 def test_dummy_weights_need_only_a_config(hub):
@@ -169,7 +187,7 @@ def test_failed_requests_are_repeated_and_a_broken_transfer_is_resumed(hub, monk
     assert [first for *request, first in hub.requests if request == ["GET", SHARDS[2]]] == [0, 7_500_000]
 
 
-def test_an_expired_link_to_the_cdn_is_asked_for_again(hub):
+def test_an_expired_link_to_the_cdn_is_requested_again(hub):
     with Hub() as hub.cdn:
         hub.push(sharded()), hub.cdn.push(sharded())
         hub.cdn.faults["GET", SHARDS[0]] = [403]
@@ -261,7 +279,7 @@ def test_two_replicas_on_a_host_share_one_parallel_download(hub, tmp_path):
     options = {"env": os.environ | hub.environment(tmp_path), "cwd": ROOT, "stdout": subprocess.PIPE, "text": True}
     replicas = [subprocess.Popen([sys.executable, "-c", START], **options) for _ in range(2)]
     folder = tmp_path / "hub/models--some--model/snapshots" / commit
-    assert [each.communicate()[0] for each in replicas] == [f"{folder}\n"] * 2
+    assert [replica.communicate()[0] for replica in replicas] == [f"{folder}\n"] * 2
     assert contents(folder) == sharded() and hub.downloads() == sorted(sharded()) and not together.broken
 
 
@@ -275,7 +293,7 @@ def test_the_demo_is_rewritten_once_for_each_commit_of_its_source(hub, monkeypat
     hub.push(texts | {"model.safetensors": b"new"})
     assert contents(start("demo"))["model.safetensors"] == b"new"
     hub.status = 503
-    assert [contents(start("demo", revision=each))["model.safetensors"] for each in (None, old)] == [b"new", b"old"]
+    assert [contents(start("demo", revision=name))["model.safetensors"] for name in (None, old)] == [b"new", b"old"]
     assert len(rewritten) == 2
 
 

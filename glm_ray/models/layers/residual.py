@@ -49,7 +49,7 @@ class ResidualKind(Protocol):
     def load_connection(
         self, context: BuildContext, layer_prefix: str, sublayer: Sublayer, norm: RmsNorm
     ) -> Connection:
-        """The connection that leads into a sublayer."""
+        """The connection before a sublayer."""
 
     def load_output_connection(self, context: BuildContext, norm: RmsNorm) -> Connection:
         """The connection from the last layer to the output head. Call it after the layers have loaded."""

@@ -13,14 +13,39 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
+from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 from glm_ray.config.model_files import read_json
+from glm_ray.models.loader.download import Snapshot
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VERSION = "1"  # of the rewriting; a change must not find the old result in the cache
+_VERSION = "1"  # of the rewriting; a change must not find the old result in the cache
 _EXPERTS = 4
 COPIED = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+
+
+def fetch_source(snapshot: Snapshot) -> Path:
+    snapshot.fetch(["config.json", *COPIED])
+    return snapshot.fetch_weights()
+
+
+def checkpoint(snapshot: Snapshot) -> Path:
+    """The rewritten folder, which is made once on each host for each commit of the source."""
+    cache = Path(constants.HF_ASSETS_CACHE, "glm-ray", "demo")
+    folder = cache / f"{snapshot.commit}-{_VERSION}"
+    if folder.exists():
+        return folder
+    source = fetch_source(snapshot)
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / "lock"):
+        if not folder.exists():  # another process may have made it meanwhile
+            unfinished = cache / "unfinished"
+            shutil.rmtree(unfinished, ignore_errors=True)
+            rewrite(source, unfinished)
+            unfinished.rename(folder)
+    return folder
 
 
 def rewrite(source: Path, target: Path) -> None:
@@ -65,21 +90,23 @@ def config_from(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pad_heads(tensors: dict[str, np.ndarray], prefix: str, config: dict[str, Any]) -> None:
-    query, key_value = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+    query = config["num_attention_heads"] * config["head_dim"]
+    key_value = config["num_key_value_heads"] * config["head_dim"]
     for name, axis, width in (("q", 0, query), ("k", 0, key_value), ("v", 0, key_value), ("o", 1, query)):
         matrix = tensors[f"{prefix}.{name}_proj.weight"]
-        padding = [(0, width - size if own == axis else 0) for own, size in enumerate(matrix.shape)]
+        padding = [(0, 0), (0, 0)]
+        padding[axis] = (0, width - matrix.shape[axis])
         tensors[f"{prefix}.{name}_proj.weight"] = np.pad(matrix, padding)
 
 
 def _split_mlp(tensors: dict[str, np.ndarray], prefix: str, random: np.random.Generator) -> None:
     gate, up, down = (tensors.pop(f"{prefix}.{name}_proj.weight") for name in ("gate", "up", "down"))
     half, hidden = len(gate) // 2, gate.shape[1]
-    neurons = {"shared_experts": np.arange(half)}
-    neurons |= {f"experts.{expert}": half + random.permutation(half) for expert in range(_EXPERTS)}
-    for owner, own in neurons.items():
-        tensors[f"{prefix}.{owner}.gate_proj.weight"] = gate[own]
-        tensors[f"{prefix}.{owner}.up_proj.weight"] = up[own]
-        tensors[f"{prefix}.{owner}.down_proj.weight"] = down[:, own]
+    neurons_of = {"shared_experts": np.arange(half)}
+    neurons_of |= {f"experts.{expert}": half + random.permutation(half) for expert in range(_EXPERTS)}
+    for expert_name, neurons in neurons_of.items():
+        tensors[f"{prefix}.{expert_name}.gate_proj.weight"] = gate[neurons]
+        tensors[f"{prefix}.{expert_name}.up_proj.weight"] = up[neurons]
+        tensors[f"{prefix}.{expert_name}.down_proj.weight"] = down[:, neurons]
     tensors[f"{prefix}.gate.weight"] = random.normal(0, 0.02, (_EXPERTS, hidden)).astype(gate.dtype)
     tensors[f"{prefix}.gate.e_score_correction_bias"] = np.zeros(_EXPERTS, np.float32)

@@ -1,18 +1,14 @@
 """Finds the files that `model` and `revision` name: a folder, a Hugging Face id or the demo. No torch."""
 
-import json
 import os
-import shutil
-import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock
-from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.model_files import read_config, read_json
+from glm_ray.config.model_files import parse_config, read_config, read_json
 from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
@@ -21,14 +17,21 @@ from glm_ray.models.loader import demo, download
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def split_revision(revision: str | None) -> tuple[str, str | None]:
-    """The name that was asked for, and its commit if that is settled. A rollout writes both, as `NAME@COMMIT`."""
+class Revision(NamedTuple):
+    name: str  # a branch, a tag or a commit
+    commit: str | None  # if it is settled
+
+
+def split_revision(revision: str | None) -> Revision:
+    """A rollout writes both parts, as `NAME@COMMIT`."""
     name, _, commit = (revision or "").rpartition("@")
-    return (name or commit, commit) if download.is_commit(commit) else (revision or "main", None)
+    if download.is_commit(commit):
+        return Revision(name or commit, commit)
+    return Revision(revision or "main", None)
 
 
 def pin(settings: Settings) -> Settings:
-    """Settings that name the same files in every process of a deployment."""
+    """Settings that name the same files in every process of a deployment: an absolute path, or one commit."""
     if folder := _local_folder(settings):  # other processes may have another working directory
         name = settings.served_model_name or settings.model
         return settings.model_copy(update={"model": str(folder), "served_model_name": name})
@@ -40,24 +43,30 @@ def pin(settings: Settings) -> Settings:
     return settings.model_copy(update={"revision": commit})
 
 
-def pin_for_start(settings: Settings) -> Settings:
-    """Also gets the small files, and makes the commit this host's fallback, which a mere plan must not."""
+def pin_for_start(settings: Settings, on_progress: download.OnProgress | None = None) -> Settings:
+    """Pin, fetch all but the weights, and make the commit what the revision means on this host while the hub is down.
+
+    A mere plan must not change that, and so calls `pin`.
+    """
     pinned = pin(settings)
-    locate(pinned, weights=False)
+    locate(pinned, weights=False, on_progress=on_progress)
     if pinned.revision:
-        download.write_ref(_repository(settings), split_revision(settings.revision)[0], pinned.revision)
+        download.write_ref(_repository(settings), split_revision(settings.revision).name, pinned.revision)
     return pinned
 
 
-def locate(settings: Settings, *, weights: bool) -> Path:
-    """A folder on this host with the config and the tokenizer, and the weights too if asked."""
+def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgress | None = None) -> Path:
+    """A folder on this host with the config and the tokenizer, and with `weights` those too.
+
+    The demo always comes with its weights, since its whole folder is rewritten at once.
+    """
     if folder := _local_folder(settings):
         return folder
-    if weights and not split_revision(settings.revision)[1]:
-        settings = pin_for_start(settings)
+    if weights and not split_revision(settings.revision).commit:
+        settings = pin_for_start(settings, on_progress)
+    snapshot = _snapshot(settings, on_progress)
     if settings.model == DEMO:
-        return _rewritten_demo(_commit(settings))
-    snapshot = download.Snapshot(_repository(settings), _commit(settings))
+        return demo.checkpoint(snapshot)
     if settings.load_format == "dummy":
         folder = snapshot.fetch(["config.json"], ["tokenizer.json", *_OPTIONAL])
     else:
@@ -67,14 +76,11 @@ def locate(settings: Settings, *, weights: bool) -> Path:
 
 def fetch_config(settings: Settings) -> ModelConfig:
     """Downloads only config.json, even for the demo."""
-    folder = _local_folder(settings) or download.Snapshot(_repository(settings), _commit(settings)).fetch(
-        ["config.json"]
-    )
-    if settings.model != DEMO:
-        return read_config(folder)
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "config.json").write_text(json.dumps(demo.config_from(read_json(folder / "config.json"))))
-        return read_config(Path(scratch))
+    folder = _local_folder(settings) or _snapshot(settings).fetch(["config.json"])
+    if settings.model == DEMO:
+        path = folder / "config.json"
+        return parse_config(demo.config_from(read_json(path)), {}, path)
+    return read_config(folder)
 
 
 def _local_folder(settings: Settings) -> Path | None:
@@ -103,24 +109,6 @@ def _repository(settings: Settings) -> str:
     return demo.SOURCE if settings.model == DEMO else settings.model
 
 
-def _commit(settings: Settings) -> str:
-    name, commit = split_revision(settings.revision)
-    return commit or download.resolve(_repository(settings), name)
-
-
-def _rewritten_demo(commit: str) -> Path:
-    cache = Path(constants.HF_ASSETS_CACHE, "glm-ray", DEMO)
-    folder = cache / f"{commit}-{demo.VERSION}"
-    if folder.exists():
-        return folder
-    source = download.Snapshot(demo.SOURCE, commit)
-    source.fetch(["config.json", *demo.COPIED])
-    source.fetch_weights()
-    unfinished = cache / "unfinished"
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / "lock"):
-        if not folder.exists():
-            shutil.rmtree(unfinished, ignore_errors=True)
-            demo.rewrite(source.folder, unfinished)
-            unfinished.rename(folder)
-    return folder
+def _snapshot(settings: Settings, on_progress: download.OnProgress | None = None) -> download.Snapshot:
+    repository, revision = _repository(settings), split_revision(settings.revision)
+    return download.Snapshot(repository, revision.commit or download.resolve(repository, revision.name), on_progress)

@@ -11,55 +11,73 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from glm_ray.distributed.group import Group
 
 _PIECE_BYTES = 16 * 2**20
 _THREADS = 4
 
-Piece = tuple[Path, int, int]  # file, offset and size
+
+class Piece(NamedTuple):
+    path: Path
+    offset: int
+    size_bytes: int
 
 
 def layer_of(name: str) -> int | None:
     return int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else None
 
 
+def _byte_ranges_by_layer(path: Path) -> dict[int | None, list[range]]:
+    """Where each layer's tensors lie in the file. Neighbours make one range."""
+    with path.open("rb") as file:  # safetensors has checked the header, but doesn't tell the offsets in it
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    by_layer: defaultdict[int | None, list[range]] = defaultdict(list)
+    for offsets, name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
+        start, stop = (data_start + offset for offset in offsets)
+        ranges = by_layer[layer_of(name)]
+        if ranges and ranges[-1].stop == start:
+            start = ranges.pop().start
+        ranges.append(range(start, stop))
+    return by_layer
+
+
 def _pieces_by_layer(paths: Iterable[Path]) -> dict[int | None, list[Piece]]:
-    stretches: defaultdict[tuple[int | None, Path], list[list[int]]] = defaultdict(list)
-    for path in paths:
-        with path.open("rb") as file:  # the library has checked the header, and doesn't tell its offsets
-            header, base = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
-        header.pop("__metadata__", None)
-        for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
-            own = stretches[layer_of(name), path]
-            if own and own[-1][1] == base + start:
-                own[-1][1] = base + stop
-            else:
-                own.append([base + start, base + stop])
     pieces: defaultdict[int | None, list[Piece]] = defaultdict(list)
-    for (layer, path), own in stretches.items():
-        for start, stop in own:
-            pieces[layer] += [(path, at, min(_PIECE_BYTES, stop - at)) for at in range(start, stop, _PIECE_BYTES)]
+    for path in paths:
+        for layer, ranges in _byte_ranges_by_layer(path).items():
+            for byte_range in ranges:
+                for offset in byte_range[::_PIECE_BYTES]:
+                    pieces[layer].append(Piece(path, offset, min(_PIECE_BYTES, byte_range.stop - offset)))
     return pieces
 
 
 def _read(piece: Piece) -> None:
-    """Without copying it. If this fails, the loader reads it all the same, or says why it can't."""
-    path, offset, size = piece
-    with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
-        os.sendfile(nowhere.fileno(), file.fileno(), offset, size)
+    """The bytes are not copied. If this fails, the loader reads them all the same, or says why it can't."""
+    with piece.path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+        os.sendfile(nowhere.fileno(), file.fileno(), piece.offset, piece.size_bytes)
 
 
 class ReadAhead:
-    def __init__(self, paths: Iterable[Path], layers: int, group: Group) -> None:
-        self._pieces, self._layers, self._group = _pieces_by_layer(paths), layers, group
+    def __init__(self, paths: Iterable[Path], num_layers: int, group: Group) -> None:
+        self._unread = _pieces_by_layer(paths)
+        self._num_layers = num_layers
+        self._group = group
         self._threads = ThreadPoolExecutor(_THREADS, "read-ahead")
 
     def reach(self, layer: int) -> None:
         """The loader is at this layer. Only one more is read, so that a small cache still has it when it is needed."""
-        for each in range(layer, layer + 1 + (layer + 1 < self._layers)):
-            for piece in self._pieces.pop(each, [])[self._group.rank :: self._group.size]:
-                self._threads.submit(_read, piece)
+        self._start_reading(layer)
+        if layer + 1 < self._num_layers:
+            self._start_reading(layer + 1)
+
+    def _start_reading(self, layer: int) -> None:
+        for piece in self._unread.pop(layer, [])[self._group.rank :: self._group.size]:
+            self._threads.submit(_read, piece)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
