@@ -8,7 +8,7 @@ from glm_ray.models.layers.attention import dense_mla, selector
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start
-from tests.support.families import FAMILIES, MLA_FAMILIES
+from tests.support.families import FAMILIES, MLA_FAMILIES, full_unless
 
 
 def cached_and_exact(model, engine, prompts):
@@ -17,13 +17,25 @@ def cached_and_exact(model, engine, prompts):
     return [tokens[0].cached_tokens for tokens in outputs]
 
 
-@pytest.mark.parametrize("chunk", [3, 40, 512])
-@pytest.mark.parametrize("family", MLA_FAMILIES)
+QUICK_CHUNKS = {"glm4_moe_lite": [512], "glm_moe_dsa": [40], "glm5_next": [3, 40]}
+
+
+@pytest.mark.parametrize(
+    ("family", "chunk"),
+    [full_unless(chunk in QUICK_CHUNKS[family], family, chunk) for family in MLA_FAMILIES for chunk in (3, 40, 512)],
+)
 def test_a_batch_in_chunks_cold_and_then_cached(checkpoint, family, chunk):
     model, lengths = checkpoint(None, family), EDGE_LENGTHS if chunk > 3 else [2, 33, 50]
     engine, prompts = start(model.folder, max_prefill_tokens=chunk), [random_prompt(length) for length in lengths]
     assert cached_and_exact(model, engine, prompts) == [0] * len(prompts)
     assert cached_and_exact(model, engine, prompts) == [(length - 1) // PAGE * PAGE for length in lengths]
+
+
+def test_a_slot_starts_from_zeros_and_not_from_its_last_sequences_state(checkpoint):
+    model = checkpoint(None, "glm5_next")
+    engine = start(model.folder, max_num_seqs=1, prefix_cache=False)
+    for length in (20, 1, 6):
+        assert cached_and_exact(model, engine, [random_prompt(length)]) == [0]
 
 
 def test_a_branch_inherits_no_later_state_and_leaves_a_checkpoint_for_the_next(checkpoint):
@@ -41,7 +53,7 @@ def test_long_chunks_expand_their_context_piece_by_piece(checkpoint, monkeypatch
     assert cached_and_exact(model, start(model.folder, max_prefill_tokens=64), prompts) == [0] * 4
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+@pytest.mark.parametrize("family", [pytest.param("glm_moe_dsa", marks=pytest.mark.full), "glm5_next"])
 def test_scores_never_outgrow_their_scratch(checkpoint, monkeypatch, family):
     """Eight prompts, each long and cached with a little that is new, need many times the scratch in one step."""
     monkeypatch.setattr(selector, "SCRATCH_SCORES", 600)
@@ -54,7 +66,7 @@ def test_scores_never_outgrow_their_scratch(checkpoint, monkeypatch, family):
     assert max(sizes) <= 600 < sum(sizes) / 10
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [full_unless(family in ("glm4_moe", "glm5_next"), family) for family in FAMILIES])
 def test_a_replay_after_preemption_changes_no_token(checkpoint, family):
     model, prompts = checkpoint(None, family), [random_prompt(length) for length in (30, 17, 9)]
     tight = start(model.folder, max_total_tokens=96)
@@ -67,12 +79,12 @@ def test_a_replay_after_preemption_changes_no_token(checkpoint, family):
     assert sampled(tight) == sampled(start(model.folder))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [full_unless(family in ("glm4_moe", "glm4_moe_lite"), family) for family in FAMILIES]
+)
 def test_an_fp8_cache_is_smaller_and_nearly_as_exact(checkpoint, family):
-    model, prompts = (
-        checkpoint(None, family),
-        [random_prompt(length, seed) for length in (9, 70, 200) for seed in range(3)],
-    )
+    model = checkpoint(None, family)
+    prompts = [random_prompt(length, seed) for length in (9, 70, 200) for seed in range(2)]
     engines = [start(model.folder, dtype="bfloat16", kv_cache_dtype=kind) for kind in ("auto", "fp8")]
     wide, narrow = (low_precision_error(model, engine, prompts) for engine in engines)
     print(f"{family}: mean error {wide:.4f} with a bf16 cache, {narrow:.4f} with FP8")

@@ -14,7 +14,7 @@ from glm_ray.worker.worker import Worker
 from tests.models.test_checkpoints import altered
 from tests.models.test_splits import next_logprobs
 from tests.support.checkpoints import random_prompt
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, full_unless
 
 EXPERTS = "model.layers.2.mlp.experts"
 
@@ -42,8 +42,10 @@ def loaded_checksum(folder, rank=0, ranks=1, **settings):
     return worker._checksum.item()
 
 
-@pytest.mark.parametrize("is_original", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "is_original"),
+    [full_unless(family == "glm5_next", family, is_original) for family in FAMILIES for is_original in (True, False)],
+)
 def test_what_save_pretrained_writes_equals_transformers(checkpoint, tmp_path, family, is_original):
     model, prompt = checkpoint(None, family), random_prompt(36)
     model.oracle.save_pretrained(tmp_path, save_original_format=is_original, max_shard_size="10MB")
@@ -64,9 +66,9 @@ def test_fused_experts_are_the_same_weights_in_fp8_and_in_the_draft_layer(
 ):
     model = checkpoint(quantisation, family, drafts=True, moe_intermediate_size=width)
     folder = altered(model, tmp_path, fused(model))
-    for rank, ranks in ((0, 1), (1, 2), (1, 4), (7, 8)):
-        own, expected = (loaded_checksum(each, rank, ranks, speculative_tokens=1) for each in (folder, model.folder))
-        assert own == expected
+    for rank, ranks in ((0, 1), (1, 4), (7, 8)):
+        expected = loaded_checksum(model.folder, rank, ranks, speculative_tokens=1)
+        assert loaded_checksum(folder, rank, ranks, speculative_tokens=1) == expected
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,8 @@ LLAMA3 = LONG | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 def test_the_table_is_transformers_and_the_context_grows(tmp_path, changes, positions):
     config = config_with(tmp_path, head_dim=128, **changes)
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[config.rope_scaling.rope_type](AutoConfig.from_pretrained(tmp_path))
-    own = rope_frequencies(config, int(128 * config.partial_rotary_factor))
-    torch.testing.assert_close(own, frequencies, rtol=1e-6, atol=0)
+    ours = rope_frequencies(config, int(128 * config.partial_rotary_factor))
+    torch.testing.assert_close(ours, frequencies, rtol=1e-6, atol=0)
     assert (config.rope_amplitude, config.max_position_embeddings) == (pytest.approx(amplitude), positions)
 
 

@@ -16,7 +16,8 @@ from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
 from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.server import ROOT
 
-pytestmark = [pytest.mark.gpu] if ON_GPU else []  # so that `-m gpu` has it too
+# On CPU, `make test` checks the same with ranks as threads, in test_splits.py.
+pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.full
 
 
 def select(group):

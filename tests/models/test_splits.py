@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from glm_ray.kernels import reference
 from glm_ray.models.layers.attention import selector
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
-from tests.support.families import MLA_FAMILIES, REAL_HEADS
+from tests.support.engines import assert_greedy, generate, start
+from tests.support.families import MLA_FAMILIES, REAL_HEADS, full_unless
 
 
 class ThreadGroup(Group):
@@ -77,9 +79,23 @@ CASES = {
     "heads_of_three_and_a_half_blocks": ("block", {"family": "glm_moe_dsa"} | REAL_HEADS["glm_moe_dsa"]),
 }
 
+BLOCK_CASES = ["block", *(f"{family}_block" for family in MLA_FAMILIES)]
+# Each case runs at the split that is hardest for it, and `make test-full` has the others.
+QUICK_SPLITS = dict.fromkeys(CASES, 4) | {"bf16": 8, "block": 8, "blocks_cut_in_half": 8, "glm4_moe_lite_block": 8}
+QUICK_SPLITS |= {
+    "groups": 2,
+    "tied": 2,
+    "air": None,
+    "glm4_moe_lite_None": 2,
+    "glm_moe_dsa_None": 2,
+    "glm5_next_None": 8,
+}
 
-@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
-@pytest.mark.parametrize("case", CASES)
+
+@pytest.mark.parametrize(
+    ("case", "ranks"),
+    [full_unless(QUICK_SPLITS[case] == ranks, case, ranks) for case in CASES for ranks in (1, 2, 4, 8)],
+)
 def test_every_split_equals_transformers(checkpoint, case, ranks):
     quantisation, config = CASES[case]
     model, prompt = checkpoint(quantisation, **config), [*random_prompt(36), 300]
@@ -101,9 +117,26 @@ def test_ranks_divide_the_indexers_tokens(checkpoint, monkeypatch, scratch_score
     assert totals[1] * 31 == totals[0] * (28 + 4 * 3) > 0  # of 31 tokens that select, 3 are left over for every rank
 
 
-@pytest.mark.parametrize("case", ["bf16", "channel", "block", *(f"{family}_block" for family in MLA_FAMILIES)])
+@pytest.mark.parametrize(
+    "case",
+    [full_unless(case in ("channel", "glm5_next_block"), case) for case in ("bf16", "channel", *BLOCK_CASES)],
+)
 def test_dummy_weights_are_alike_at_any_split(checkpoint, case):
     folder, prompt = checkpoint(CASES[case][0], **CASES[case][1]).folder, random_prompt(20)
     whole, split = (next_logprobs(folder, ranks, prompt, load_format="dummy") for ranks in (1, 4))
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
     assert whole.std() > 0.1
+
+
+@pytest.mark.parametrize(("family", "fused", "alone"), [("glm4_moe", 6, 0), ("glm5_next", 0, 8)])
+def test_the_custom_all_reduce_takes_every_sublayers_output(checkpoint, monkeypatch, family, fused, alone):
+    """With a plain residual it shares the norm's kernel. There is one rank, so a partial sum is the whole sum."""
+    model, prompt = checkpoint(None, family), random_prompt(9)
+    engine = start(model.folder)
+    with_norm = Mock(side_effect=lambda *operands: reference.add_rms_norm(*operands[:-1]))
+    one_shot = Mock(side_effect=lambda partial, buffers: partial)
+    monkeypatch.setattr(reference, "all_reduce_add_rms_norm", with_norm)
+    monkeypatch.setattr(reference, "one_shot_all_reduce", one_shot)
+    monkeypatch.setattr(Group, "all_reduce_buffers_for", lambda group, partial: "buffers")
+    assert_greedy(model, [prompt], generate(engine, [prompt], 1))
+    assert (with_norm.call_count, one_shot.call_count) == (fused, alone)

@@ -98,8 +98,8 @@ class Checkpoint:
         folder.mkdir()
         files = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
         for file in set(files.values()):
-            own = {name: tensor for name, tensor in tensors.items() if files[name] == file}
-            save_file(own, folder / file, metadata={"format": "pt"})
+            in_file = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+            save_file(in_file, folder / file, metadata={"format": "pt"})
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -137,7 +137,9 @@ class Checkpoint:
             return output == best.indices.tolist() and (best.values - torch.tensor(logprobs)).abs().max() <= TOLERANCE
 
         if not agrees(expected := oracle(ties := Ties())):
-            others = (oracle(Ties(each)) for size in (1, 2) for each in combinations(range(min(ties.count, 8)), size))
+            others = (
+                oracle(Ties(flipped)) for size in (1, 2) for flipped in combinations(range(min(ties.count, 8)), size)
+            )
             expected = next(filter(agrees, others), expected)
         assert output == expected.indices.tolist()
         torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=TOLERANCE, rtol=0)

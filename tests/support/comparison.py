@@ -29,7 +29,7 @@ def compare_over_http(server, model):
                 replies = list(pool.map(lambda prompt: server.complete(prompt, PAGE + 2), prompts))
             for prompt, reply in zip(prompts, replies, strict=True):
                 assert reply["usage"]["completion_tokens"] == PAGE + 2
-                assert cached_tokens(reply) == is_warm * (len(prompt) - 1) // PAGE * PAGE
+                assert cached_tokens(reply) == ((len(prompt) - 1) // PAGE * PAGE if is_warm else 0)
                 assert_matches(model, prompt, reply)
     for prompt, reply in list(zip(prompts, replies, strict=True))[-3:]:
         second_turn = prompt + reply["choices"][0]["token_ids"][:9] + random_prompt(22)
@@ -42,7 +42,7 @@ def compare_over_http(server, model):
 def mean_error(model, runs):
     """How far reported log-probabilities lie from the oracle's, for runs of (prompt, tokens, top log-probabilities).
 
-    The oracle follows each run's own tokens, so runs that part ways in low precision stay comparable.
+    The oracle is fed each run's own tokens, so runs that part ways in low precision stay comparable.
     """
     errors = []
     for prompt, output, tops in runs:

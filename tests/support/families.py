@@ -1,5 +1,6 @@
 """A small config for each family, and random tensors for it under the real on-disk names."""
 
+import pytest
 import torch
 
 EOS_IDS = [256, 260, 262]
@@ -26,7 +27,7 @@ _COMMON = {
     "pad_token_id": 256,
     "torch_dtype": "bfloat16",
 }
-_GROUPED = {
+_GQA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 32,
@@ -36,7 +37,7 @@ _GROUPED = {
     "rope_theta": 1000000,
     "rope_scaling": None,
 }
-_LATENT = {
+_MLA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 8,
     "q_lora_rank": 128,
@@ -45,17 +46,17 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
 }
-_SPARSE = _LATENT | {"num_hidden_layers": 4, "index_topk": 16, "index_n_heads": 32, "index_head_dim": 32}
-_OWN = {
-    "glm4_moe": _GROUPED,
-    "glm4_moe_lite": _LATENT | {"num_attention_heads": 20, "num_key_value_heads": 20, "rope_theta": 1000000},
-    "glm_moe_dsa": _SPARSE
+_DSA = _MLA | {"num_hidden_layers": 4, "index_topk": 16, "index_n_heads": 32, "index_head_dim": 32}
+_BY_FAMILY = {
+    "glm4_moe": _GQA,
+    "glm4_moe_lite": _MLA | {"num_attention_heads": 20, "num_key_value_heads": 20, "rope_theta": 1000000},
+    "glm_moe_dsa": _DSA
     | {
         "rope_parameters": {"rope_type": "default", "rope_theta": 8000000},
         "indexer_types": ["full", "shared", "full", "shared"],
         "index_share_for_mtp_iteration": True,
     },
-    "glm5_next": _SPARSE
+    "glm5_next": _DSA
     | {
         "qk_rope_head_dim": 0,
         "index_kpool": 4,
@@ -67,15 +68,15 @@ _OWN = {
         "swiglu_limit": 1.0,
     },
 }
-CONFIGS = {name: _COMMON | own | {"model_type": name} for name, own in _OWN.items()}
+CONFIGS = {name: _COMMON | config | {"model_type": name} for name, config in _BY_FAMILY.items()}
 # Real widths of heads, which FlashInfer needs.
-_REAL_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
-_REAL_SPARSE = _REAL_LATENT | {"index_head_dim": 128, "index_topk": 128}
+_REAL_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+_REAL_DSA = _REAL_MLA | {"index_head_dim": 128, "index_topk": 128}
 REAL_HEADS = {
     "glm4_moe": {"head_dim": 128},
-    "glm4_moe_lite": _REAL_LATENT,
-    "glm_moe_dsa": _REAL_SPARSE,
-    "glm5_next": _REAL_SPARSE
+    "glm4_moe_lite": _REAL_MLA,
+    "glm_moe_dsa": _REAL_DSA,
+    "glm5_next": _REAL_DSA
     | {"qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "linear_attn_config": {"num_heads": 4, "head_dim": 128}},
 }
 # Some pairs keep their speed and some are slowed in part. The amplitude and the softmax's gain both differ from 1.
@@ -83,6 +84,11 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
 YARN |= {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 0.7}
 FAMILIES = list(CONFIGS)
 MLA_FAMILIES = FAMILIES[1:]
+
+
+def full_unless(is_quick, *values):
+    """One case of a matrix of tests. `make test` runs only the quick ones."""
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.full)
 
 
 def on_disk(config):
@@ -126,7 +132,8 @@ class RandomTensors(dict):
 
     def _projection(self, name, rows, columns, gain=1.0, quantisable=True):
         self._matrix(f"{name}.weight", rows, columns, gain)
-        self.quantisable += [f"{name}.weight"] * quantisable
+        if quantisable:
+            self.quantisable.append(f"{name}.weight")
 
     def _vector(self, name, size, mean):
         self[name] = (mean + 0.2 * torch.randn(size)).bfloat16()
@@ -136,16 +143,16 @@ class RandomTensors(dict):
         self._vector(f"{prefix}.input_layernorm.weight", self._hidden, 1)
         self._vector(f"{prefix}.post_attention_layernorm.weight", self._hidden, 1)
         if config["model_type"] == "glm4_moe":
-            self._grouped(f"{prefix}.self_attn")
+            self._gqa(f"{prefix}.self_attn")
         elif "layer_types" in config and not is_draft and config["layer_types"][index] == "linear_attention":
-            self._delta(f"{prefix}.self_attn")
+            self._kda(f"{prefix}.self_attn")
         else:
-            self._latent(f"{prefix}.self_attn")
+            self._mla(f"{prefix}.self_attn")
             if "indexer_types" in config and (is_draft or config["indexer_types"][index] == "full"):
                 self._indexer(f"{prefix}.self_attn.indexer")
-        for name in ("attn", "ffn") if config["model_type"] == "glm5_next" and not is_draft else ():
-            self._matrix(f"{prefix}.hc_{name}_fn", 24, 4 * self._hidden)
-            self[f"{prefix}.hc_{name}_base"], self[f"{prefix}.hc_{name}_scale"] = torch.randn(24), torch.rand(3) + 0.5
+        if config["model_type"] == "glm5_next" and not is_draft:
+            self._mhc(f"{prefix}.hc_attn")
+            self._mhc(f"{prefix}.hc_ffn")
         if index < config["first_k_dense_replace"]:
             self._mlp(f"{prefix}.mlp", config["intermediate_size"])
             return
@@ -155,12 +162,17 @@ class RandomTensors(dict):
         for expert in range(config["n_routed_experts"]):
             self._mlp(f"{prefix}.mlp.experts.{expert}", config["moe_intermediate_size"])
 
+    def _mhc(self, prefix):
+        self._matrix(f"{prefix}_fn", 24, 4 * self._hidden)
+        self[f"{prefix}_base"] = torch.randn(24)
+        self[f"{prefix}_scale"] = torch.rand(3) + 0.5
+
     def _mlp(self, prefix, width):
         self._projection(f"{prefix}.gate_proj", width, self._hidden)
         self._projection(f"{prefix}.up_proj", width, self._hidden)
         self._projection(f"{prefix}.down_proj", self._hidden, width, gain=0.5)
 
-    def _grouped(self, prefix):
+    def _gqa(self, prefix):
         config, head = self._config, self._config["head_dim"]
         for name, kind in (("q", "attention"), ("k", "key_value"), ("v", "key_value")):
             self._projection(f"{prefix}.{name}_proj", config[f"num_{kind}_heads"] * head, self._hidden)
@@ -170,7 +182,7 @@ class RandomTensors(dict):
                 self._vector(f"{prefix}.{name}_norm.weight", head, 1.3)
         self._projection(f"{prefix}.o_proj", self._hidden, config["num_attention_heads"] * head)
 
-    def _latent(self, prefix):
+    def _mla(self, prefix):
         """The latents are so small that their norms' epsilon shows."""
         keys = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
         heads, query_rank, rank, nope, rope, value = map(self._config.get, (*keys, "v_head_dim"))
@@ -194,7 +206,7 @@ class RandomTensors(dict):
             self._matrix(f"{prefix}.index_kpool_compress_gate", width, self._hidden)
             self._matrix(f"{prefix}.index_kpool_compress_ape", pool, width, gain=width**0.5)
 
-    def _delta(self, prefix):
+    def _kda(self, prefix):
         """Some channels forget at once, and others remember a whole prompt."""
         heads, width = map(self._config["linear_attn_config"].get, ("num_heads", "head_dim"))
         for name in "qkv":
@@ -204,9 +216,7 @@ class RandomTensors(dict):
             self._matrix(f"{prefix}.{name}_a_proj.weight", width, self._hidden)
             self._matrix(f"{prefix}.{name}_b_proj.weight", heads * width, width)
         self._matrix(f"{prefix}.b_proj.weight", heads, self._hidden)
-        self[f"{prefix}.A_log"], self[f"{prefix}.dt_bias"] = (
-            0.3 * torch.randn(heads),
-            3 * torch.randn(heads * width) - 4,
-        )
+        self[f"{prefix}.A_log"] = 0.3 * torch.randn(heads)
+        self[f"{prefix}.dt_bias"] = 3 * torch.randn(heads * width) - 4
         self._vector(f"{prefix}.o_norm.weight", width, 1)
         self._matrix(f"{prefix}.o_proj.weight", self._hidden, heads * width)

@@ -7,7 +7,7 @@ MARGIN = 1e-5
 
 
 class Ties(TorchFunctionMode):
-    """Counts the rows of every top-k whose last winner leads by under MARGIN. Those numbered in `reverse` lose."""
+    """Counts the rows of every top-k whose last winner is ahead by under MARGIN. Those numbered in `reverse` lose."""
 
     def __init__(self, reverse=()):
         super().__init__()
