@@ -25,9 +25,9 @@ def select(group):
     count, step = (2048, Layout([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, Layout([(1, 30), (41, 90)]))
     config = SimpleNamespace(pool_tokens=1, index_topk=count, max_position_embeddings=30000)
     context = SimpleNamespace(config=config, ops=backend_for(DEVICE), device=DEVICE, group=group)
-    selector, q = Selector(context), normal(step.rows, 32, 128).to(FP8)
+    selector, q = Selector(context), normal(step.num_tokens, 32, 128).to(FP8)
     selector.plan(step.host_metadata)
-    selected = selector.select(step.paged(128, FP8), step.metadata, q, normal(step.rows, 32, dtype=torch.float32))
+    selected = selector.select(step.paged(128, FP8), step.metadata, q, normal(step.num_tokens, 32, dtype=torch.float32))
     return selected, sum(len(scoring.scores) for scoring in selector._passes)
 
 
