@@ -37,7 +37,12 @@ def drafting_engine(model, drafts, processors=None, **settings):
 
 
 def worker_for(model, role="decode", **settings):
-    fixed = {"model": str(model.folder), "speculative_tokens": 3, "adaptive_speculation": False}
+    fixed = {
+        "model": str(model.folder),
+        "tensor_parallel_size": 1,
+        "speculative_tokens": 3,
+        "adaptive_speculation": False,
+    }
     return local_worker(Settings.parse(SMALL_SIZES | fixed | settings), role)
 
 

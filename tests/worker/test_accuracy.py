@@ -48,7 +48,9 @@ def write_small_source(folder):
 def test_the_recast_computes_the_same_function_through_prefill_and_decode(tmp_path):
     source, windows = write_small_source(tmp_path / "source"), [random_prompt(15, seed) for seed in range(3)]
     folder = recast(source, tmp_path / "recast", None)
-    worker = local_worker(Settings.parse({"model": str(folder), "mode": "colocated"} | SMALL_SIZES))
+    worker = local_worker(
+        Settings.parse({"model": str(folder), "mode": "colocated", "tensor_parallel_size": 1} | SMALL_SIZES)
+    )
     expected = accuracy.through_transformers(source, windows, "cpu")
     for predict in accuracy.PATHS.values():
         actual = predict(worker, windows)

@@ -37,7 +37,7 @@ def test_only_that_request_fails_and_it_leaves_nothing_behind(checkpoint, tmp_pa
         SMALL_SIZES | (ON_GPU if on_gpu else {}) | {"mode": "colocated", "max_num_seqs": 8, "max_total_tokens": 2048}
     )
     values |= {"speculative_tokens": drafts, "adaptive_speculation": False}
-    worker = local_worker(Settings.parse(values | {"model": str(folder)}))
+    worker = local_worker(Settings.parse(values | {"model": str(folder), "tensor_parallel_size": 1}))
     engine, chunk = Engine(worker.new_scheduler(), worker.runner.launch), values["max_prefill_tokens"]
     cache = worker.runner.cache
     cache.pages.zero_()

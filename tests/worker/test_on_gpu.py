@@ -23,6 +23,7 @@ ALWAYS_DRAFTING = {"adaptive_speculation": False}
 ON_GPU = {
     "device": "cuda",
     "dtype": "bfloat16",
+    "tensor_parallel_size": 1,
     "page_size": "auto",
     "max_prefill_tokens": 512,
     "max_num_seqs": 48,

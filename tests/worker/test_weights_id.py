@@ -11,7 +11,7 @@ from tests.support.comparison import SMALL_SIZES
 
 
 def layout(folder):
-    return local_worker(Settings.parse(SMALL_SIZES | {"model": str(folder)})).layout
+    return local_worker(Settings.parse(SMALL_SIZES | {"model": str(folder), "tensor_parallel_size": 1})).layout
 
 
 @pytest.mark.parametrize(
