@@ -68,12 +68,14 @@ class NextTokens(NamedTuple):
 
 
 class InputBuffers:
-    """What `prepare` and `prepare_speculative` return is valid until the next call."""
+    """Each step's inputs overwrite those of the one before."""
 
     def __init__(self, limits: Limits, cache: KVCacheTensors, page_tables: PageTables, device: torch.device) -> None:
         self._cache, self._page_tables, self._device = cache, page_tables, device
         max_tokens = round_up(limits.max_prefill_tokens + limits.max_num_seqs, _ALIGNMENT_ELEMENTS)
         self._buffer = torch.zeros(len(StepInputs._fields) * max_tokens, dtype=torch.int32, device=device)
+        # Views of that buffer, by graph size. They are kept because making them takes the host several microseconds.
+        self._decode_graph_inputs: dict[int, StepInputs[Tensor]] = {}
         shape = (len(SpeculativeInputs._fields), round_up(limits.max_num_seqs, _ALIGNMENT_ELEMENTS))
         self._speculative_buffer = torch.zeros(shape, dtype=torch.int32, device=device)
 
@@ -109,7 +111,13 @@ class InputBuffers:
         host.lengths[:num_seqs] = lengths
         on_device = self._buffer[: matrix.size].view(matrix.shape)
         on_device.copy_(upload(matrix, self._device))
-        inputs = StepInputs(*on_device[:_NUM_TOKEN_INPUTS, :padded_tokens], *on_device[_NUM_TOKEN_INPUTS:, :num_seqs])
+        if is_decode_graph and padded_tokens in self._decode_graph_inputs:
+            inputs = self._decode_graph_inputs[padded_tokens]
+        else:
+            by_token, by_seq = on_device[:_NUM_TOKEN_INPUTS, :padded_tokens], on_device[_NUM_TOKEN_INPUTS:, :num_seqs]
+            inputs = StepInputs(*by_token, *by_seq)
+            if is_decode_graph:
+                self._decode_graph_inputs[padded_tokens] = inputs
 
         # A capture has no sequences, and gets the page tables' whole width: buffers that a graph keeps are sized by it.
         max_pages = cdiv(int(lengths.max()), page_size) if step.slots else None
@@ -117,8 +125,8 @@ class InputBuffers:
         saves = [(slot, length, cache.first_checkpoint + checkpoint) for slot, length, checkpoint in step.saves]
         return inputs, HostAttentionMetadata(query_lens, lengths, pages, page_size, slots, saves, is_decode_graph)
 
-    def prepare_speculative(self, step: SchedulerOutput, padded_seqs: int) -> SpeculativeInputs[Tensor]:
-        """A sequence of padding has one token, at position 0 of the spare slot."""
+    def prepare_speculative(self, step: SchedulerOutput) -> None:
+        """Fill `speculative_inputs`. A sequence of padding has one token, at position 0 of the spare slot."""
         num_seqs = len(step.slots)
         matrix = np.zeros(self._speculative_buffer.shape, np.int32)
         host = SpeculativeInputs(*matrix)
@@ -130,4 +138,6 @@ class InputBuffers:
         host.positions[:num_seqs] = np.subtract(step.lengths, step.query_lens)
         host.has_next_token[:num_seqs], host.next_token_ids[:num_seqs] = NextTokens.of(step)
         self._speculative_buffer.copy_(upload(matrix, self._device))
+
+    def speculative_inputs(self, padded_seqs: int) -> SpeculativeInputs[Tensor]:
         return SpeculativeInputs(*self._speculative_buffer[:, :padded_seqs])

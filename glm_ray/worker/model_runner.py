@@ -224,13 +224,13 @@ class ModelRunner:
     def _launch_speculative(self, proposer: MTPProposer, step: SchedulerOutput) -> PendingOutput:
         num_seqs, tokens_per_seq = len(step.slots), max(step.query_lens)
         graphs = self.speculative_graphs[tokens_per_seq - 1]
+        self._inputs.prepare_speculative(step)
         if graph_size := graphs.size_for(num_seqs):
-            self._inputs.prepare_speculative(step, graph_size)
             logits_buffer = self._graph_logits
             stages = graphs.replay(graph_size)
         else:
             logits_buffer = self._new_logits(num_seqs * tokens_per_seq)
-            inputs = self._inputs.prepare_speculative(step, num_seqs)
+            inputs = self._inputs.speculative_inputs(num_seqs)
             stages = self._speculative_stages(proposer, inputs, tokens_per_seq, max(step.lengths), logits_buffer)
         token_ids = next(stages)
         drafts = None
@@ -295,7 +295,8 @@ class ModelRunner:
         shapes.sort(key=math.prod, reverse=True)  # they share a pool, and the smaller fit into the largest's memory
         self._graph_logits = self._new_logits(math.prod(shapes[0]))
         for num_seqs, tokens_per_seq in shapes:
-            inputs = self._inputs.prepare_speculative(dummy_step([]), num_seqs)
+            self._inputs.prepare_speculative(dummy_step([]))
+            inputs = self._inputs.speculative_inputs(num_seqs)
             run = partial(
                 self._speculative_stages, proposer, inputs, tokens_per_seq, limits.max_model_len, self._graph_logits
             )
