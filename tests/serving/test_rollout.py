@@ -20,9 +20,9 @@ import psutil
 import pytest
 import yaml
 
+from glm_ray.cli.serve.private_ray import private_environment
 from glm_ray.config.hardware import Node
 from glm_ray.tools.rollout.configs import as_serve_stores
-from scripts.local_ray import local_environment
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster_readings import readings
 from tests.support.commands import finish, read_until, start
@@ -79,7 +79,7 @@ def environment(server, hub, tmp_path):
     """With the variables that the server's log gives for a rollout."""
     [advised] = re.findall(r"^  env (.*) \S+ rollout CONFIG$", server.log, re.MULTILINE)
     variables = dict(assignment.split("=") for assignment in shlex.split(advised))
-    return os.environ | local_environment(tmp_path) | variables | hub.environment(tmp_path / "huggingface")
+    return os.environ | private_environment(tmp_path) | variables | hub.environment(tmp_path / "huggingface")
 
 
 @pytest.fixture
