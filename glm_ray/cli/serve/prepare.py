@@ -4,11 +4,6 @@ It is a process of its own so that it runs with the application's `env_vars`, an
 """
 
 import logging
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from pathlib import Path
-
-from huggingface_hub import constants
 
 from glm_ray.api.http.keys import ApiKeys
 from glm_ray.api.served_model import ServedModel
@@ -22,17 +17,19 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Settings, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
+from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate, pin_for_start
 from glm_ray.power.telemetry import check_ceiling
 
-_DOWNLOAD_REPORT_PERIOD_S = 0.5
-
 
 def prepare(job: PrepareJob, emit: Emit) -> None:
+    def show_download(progress: DownloadProgress) -> None:
+        emit(Activity("Download", str(progress)))
+
     settings = Settings.parse(job.args)
     ApiKeys(settings, job.http_host)
     emit(Activity("Check", f"reading {settings.model}"))
-    pinned = pin_for_start(settings)
+    pinned = pin_for_start(settings, show_download)
     config = ServedModel.read(pinned, locate(pinned, weights=False)).config
 
     emit(Activity("Check", "planning memory"))
@@ -48,8 +45,9 @@ def prepare(job: PrepareJob, emit: Emit) -> None:
         emit(Notice(f"It fits, {plan.caveat}."))
     emit(Activity("Check", _summary(plan), is_done=True))
 
-    if pinned.revision and settings.load_format != "dummy":
-        _download(pinned, emit)
+    if pinned.revision:  # a folder has none
+        folder = locate(pinned, weights=settings.load_format != "dummy", on_progress=show_download)
+        emit(Activity("Download", f"the files are in {folder}", is_done=True))
 
 
 def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: int, emit: Emit) -> ApplicationPlan:
@@ -83,26 +81,6 @@ def _summary(plan: ApplicationPlan) -> str:
         f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, TP{settings.tensor_parallel_size}, "
         f"KV for {limits.num_pages * limits.page_size:,} tokens"
     )
-
-
-def _download(settings: Settings, emit: Emit) -> None:
-    """The hub's client reports no progress to its caller, so this watches its cache grow."""
-    bytes_before, shown_mb = _cached_bytes(), 0
-    with ThreadPoolExecutor(1) as thread:
-        downloading = thread.submit(locate, settings, weights=True)
-        while not wait([downloading], _DOWNLOAD_REPORT_PERIOD_S).done:
-            if (arrived_mb := (_cached_bytes() - bytes_before) // 10**6) > shown_mb:
-                shown_mb = arrived_mb
-                emit(Activity("Download", f"{arrived_mb:,} MB so far"))
-    emit(Activity("Download", f"the weights are in {downloading.result()}", is_done=True))
-
-
-def _cached_bytes() -> int:
-    total_bytes = 0
-    for path in Path(constants.HF_HUB_CACHE).glob("models--*/blobs/*"):
-        with suppress(OSError):  # a finished file has just been renamed
-            total_bytes += path.stat().st_blocks * 512  # its length may be set before its bytes arrive
-    return total_bytes
 
 
 class _ShowLog(logging.Handler):
