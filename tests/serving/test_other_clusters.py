@@ -1,4 +1,4 @@
-"""Deployments that each need a Ray cluster of their own. tests/deployment checks the same behaviour without Ray."""
+"""Deployments that each need a Ray cluster of their own. Only `make test-full` runs them."""
 
 import itertools
 import shutil

@@ -1,7 +1,7 @@
 """What only Ray can show, on one small cluster: the proxy, and Serve replacing, scaling and stopping the actors.
 
-Each test leaves the cluster as it found it, but for the last, which shuts it down. All that the actors' contents do
-is checked in tests/deployment.
+Each test leaves the cluster as it found it, but for the last, which shuts it down. What needs no Ray is checked in
+tests/deployment.
 """
 
 import itertools
@@ -73,11 +73,12 @@ def test_each_shard_is_an_actor_that_listens_on_its_nodes_address_only(server):
 
 def test_keys_replies_and_errors_pass_through_the_proxy(server, model):
     sdk = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
-    assert sdk.completions.create(model="tiny", prompt="A question-for-no-log?", max_tokens=2).choices
+    messages = [{"role": "user", "content": "A question-for-no-log?"}]
+    assert sdk.chat.completions.create(model="tiny", messages=messages, max_tokens=2).choices
     with pytest.raises(openai.AuthenticationError):
         sdk.with_options(api_key="wrong-for-no-log").models.list()
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
-        sdk.completions.create(model="tiny", prompt=[1] * 512, max_tokens=1)
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 512"):
+        sdk.chat.completions.create(model="tiny", messages=100 * messages)
     assert_matches(model, prompt := random_prompt(100), server.complete(prompt))
     wait_until(lambda: server.replicas("decode")[0]["kv_tokens_received"] > 100, "the transfer to show")
     assert server.status()["model"] == "tiny"

@@ -37,11 +37,11 @@ def evaluate(scratch, back_end, arguments):
     """Each task's scores, and its responses by question."""
     folder = scratch / back_end
     folder.mkdir()
-    rows = [json.dumps(dict(zip(("question", "choices", "answer"), each, strict=True))) for each in _QUESTIONS]
-    (data := folder / "questions.jsonl").write_text("\n".join(rows))
-    for name, own in _TASKS.items():
+    lines = [json.dumps(dict(zip(("question", "choices", "answer"), values, strict=True))) for values in _QUESTIONS]
+    (data := folder / "questions.jsonl").write_text("\n".join(lines))
+    for name, task in _TASKS.items():
         source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, "doc_to_text": "question"} | source | own))
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, "doc_to_text": "question"} | source | task))
     command = [sys.executable, "-m", "lm_eval", "--model", back_end, "--model_args", arguments, "--device", "cpu"]
     command += ["--include_path", folder, "--tasks", ",".join(_TASKS), "--batch_size", "4"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache"), "NO_PROXY": "127.0.0.1"}

@@ -82,7 +82,10 @@ def free_port():
 
 
 def passed_in_a_network_of_its_own(request):
-    """Runs a test that listens on all interfaces where loopback is the only one. False if that is here."""
+    """Runs the calling test again, in a network namespace that has only loopback, and returns True once it has passed.
+
+    Inside such a network it returns False, and the test goes on. This is for tests that listen on all interfaces.
+    """
     if psutil.net_if_addrs().keys() == {"lo"}:
         return False
     if subprocess.run(["env", *_ISOLATED, "true"], capture_output=True).returncode:
