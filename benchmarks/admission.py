@@ -27,7 +27,7 @@ def _reservations(count: int) -> list[Reserve]:
     """Prompts of up to 8,000 tokens, which start with one of 50 system prompts."""
     choose = random.Random(0)
     prompts = ([choose.randrange(50)] * 1000 + [index] * choose.randrange(7000) for index in range(count))
-    return [TokenStream(Request(str(index), prompt, 1000), 0).wish for index, prompt in enumerate(prompts)]
+    return [TokenStream(Request(str(index), prompt, 1000), 0).reservation for index, prompt in enumerate(prompts)]
 
 
 def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> list[float]:

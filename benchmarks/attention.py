@@ -23,7 +23,7 @@ from glm_ray.kernels.interface import (
     Selection,
 )
 from glm_ray.kernels.triton import backend as gpu
-from glm_ray.models.layers.recurrent import lay_out
+from glm_ray.models.layers.recurrent import plan_runs
 
 _PAGE, _LAYERS, _HEADS, _COUNT = 64, 78, 16, 2048
 _BF16 = torch.bfloat16
@@ -85,7 +85,7 @@ def indexer(sequences: int, tokens: int, length: int, selects: bool = True) -> C
 def kda(sequences: int, tokens: int) -> Call:
     """With the convolutions and gates."""
     counts, slots, all_tokens = np.full(sequences, tokens), np.arange(sequences), sequences * tokens
-    runs = lay_out(
+    runs = plan_runs(
         HostAttentionMetadata(counts, counts, np.zeros((sequences, 0)), _PAGE, slots), torch.get_default_device()
     )
     weights = KdaWeights(torch.randn(4, 6144), torch.randn(2048), torch.ones(_HEADS), -5.0)

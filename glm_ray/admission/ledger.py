@@ -26,7 +26,7 @@ class Account:
     pages_by_request: dict[str, int] = field(default_factory=dict)
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # of prompts sent there, oldest first
     unreported_prompt_tokens: int = 0  # granted since its last report
-    suspects: dict[str, int] = field(default_factory=dict)  # each one's `most_suspects`
+    suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
     @property
     def used_pages(self) -> int:
@@ -44,7 +44,7 @@ class Account:
 
     def shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
         """What keeps this request out, if anything."""
-        if request.most_suspects and len(self.suspects) >= min([request.most_suspects, *self.suspects.values()]):
+        if request.max_suspects and len(self.suspects) >= min([request.max_suspects, *self.suspects.values()]):
             return "room for requests that may have killed a replica"
         if shortage := self.memory_shortage(request):
             return shortage
@@ -85,8 +85,8 @@ class Account:
     def reserve(self, request: Reserve) -> None:
         self.pages_by_request[request.request_id] = self.pages_for(request)
         self.reserved_pages += self.pages_for(request)
-        if request.most_suspects:
-            self.suspects[request.request_id] = request.most_suspects
+        if request.max_suspects:
+            self.suspects[request.request_id] = request.max_suspects
         for _, fingerprint in reversed(request.prefixes):  # so that a prompt's longer prefixes are forgotten first
             self.prefixes[fingerprint] = None
             self.prefixes.move_to_end(fingerprint)
@@ -175,7 +175,7 @@ class Ledger:
     def clear(self, request_id: str) -> None:
         """It is no longer suspected of killing replicas."""
         if granted := self._grants.get(request_id):
-            self._grants[request_id] = granted._replace(request=replace(granted.request, most_suspects=None))
+            self._grants[request_id] = granted._replace(request=replace(granted.request, max_suspects=None))
             for address in granted.addresses.values():
                 if account := self.accounts.get(address):
                     account.suspects.pop(request_id, None)

@@ -38,7 +38,7 @@ class EngineClient:
         self._reported_open = OpenRequests(0)
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
-        self._resting: set[str] = set()  # replays that have not asked for room yet
+        self._delayed_replays: set[str] = set()  # replays that have not asked for room yet
         self._connections = 0
 
     def connect(self, admission: str) -> None:
@@ -48,9 +48,9 @@ class EngineClient:
         self._send(admission, Hello())
         for stream in self._streams.values():
             if stream.replicas:
-                self._send(admission, Restore(stream.wish, dict(stream.replicas)))
-        for request_id in [request_id for request_id in self._streams if request_id not in self._resting]:
-            self._ask(request_id)
+                self._send(admission, Restore(stream.reservation, dict(stream.replicas)))
+        for request_id in [request_id for request_id in self._streams if request_id not in self._delayed_replays]:
+            self._reserve(request_id)
 
     def report(self) -> None:
         """Sends the counters, or keeps them for the next Admission. No request is counted before it shows as open."""
@@ -73,7 +73,7 @@ class EngineClient:
         try:
             if self.admission is None:
                 self._queue_here(stream)
-            self._ask(request.id)
+            self._reserve(request.id)
             while not stream.admitted:
                 await stream.wait()
             yield stream
@@ -106,11 +106,11 @@ class EngineClient:
 
         self._later(limit_s, give_up)
 
-    def _ask(self, request_id: str) -> None:
-        self._resting.discard(request_id)
+    def _reserve(self, request_id: str) -> None:
+        self._delayed_replays.discard(request_id)
         stream = self._streams.get(request_id)
         if stream and stream.replicas is None and not stream.error:
-            self._tell_admission(stream.wish)
+            self._tell_admission(stream.reservation)
             if self.admission is None:
                 self._later(ADMISSION_TIMEOUT_S, partial(self._stop_waiting, self._connections))
 
@@ -146,7 +146,7 @@ class EngineClient:
     def _replay(self, stream: TokenStream, reason: str, after_death: bool) -> None:
         delays_s = _DELAYS_AFTER_DEATH_S if after_death else _DELAYS_AFTER_FAILURE_S
         # A suspect keeps its place for a while, or the next one would be sent to the replica that it has just killed.
-        self._end_attempt(stream, _DELAYS_AFTER_DEATH_S[1] if stream.wish.most_suspects else 0)
+        self._end_attempt(stream, _DELAYS_AFTER_DEATH_S[1] if stream.reservation.max_suspects else 0)
         stream.begin_attempt(after_death)
         self._streams[stream.attempt.id] = stream
         if stream.failures > len(delays_s):
@@ -155,8 +155,8 @@ class EngineClient:
         else:
             self.counters.add("replays")
             logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
-            self._resting.add(stream.attempt.id)
-            self._later(delays_s[stream.failures - 1], partial(self._ask, stream.attempt.id))
+            self._delayed_replays.add(stream.attempt.id)
+            self._later(delays_s[stream.failures - 1], partial(self._reserve, stream.attempt.id))
 
     def _end_attempt(self, stream: TokenStream, hold_s: float = 0) -> None:
         del self._streams[stream.attempt.id]

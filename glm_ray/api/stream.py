@@ -56,7 +56,7 @@ class TokenStream:
         self._unread: list[Token] = []
         self._changed = asyncio.Event()
         self.attempt = request
-        self.wish = self._reservation_for_attempt()
+        self.reservation = self._reservation_for_attempt()
 
     @property
     def _num_tokens_in_attempt(self) -> int:
@@ -83,7 +83,7 @@ class TokenStream:
             prompt_logprobs=None if output_ids else request.prompt_logprobs,  # The first token has brought them.
             replayed_tokens=len(output_ids),
         )
-        self.wish = self._reservation_for_attempt()
+        self.reservation = self._reservation_for_attempt()
 
     def _reservation_for_attempt(self) -> Reserve:
         return Reserve(
@@ -93,14 +93,14 @@ class TokenStream:
             priority=self._priority,
             is_replay=self.admitted,
             prefixes=list(_prefix_fingerprints(self.attempt)),
-            most_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
+            max_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
         )
 
     def clear_of_suspicion(self) -> bool:
         """True once, when a suspect has made enough tokens."""
-        if not self.wish.most_suspects or self._num_tokens_in_attempt < _TOKENS_THAT_CLEAR_A_SUSPECT:
+        if not self.reservation.max_suspects or self._num_tokens_in_attempt < _TOKENS_THAT_CLEAR_A_SUSPECT:
             return False
-        self.wish = replace(self.wish, most_suspects=None)
+        self.reservation = replace(self.reservation, max_suspects=None)
         return True
 
     async def read(self) -> list[Token]:

@@ -9,7 +9,6 @@ from glm_ray.integers import cdiv
 from glm_ray.ipc.scheduler_output import SlotStart
 from glm_ray.kernels.interface import KernelBackend, Sampled, SamplingTable, upload
 from glm_ray.sampling.logits_processors import Adjustment
-from glm_ray.worker.pending_output import PendingOutput as Pending  # noqa: F401
 
 _MIN_TEMPERATURE = 1e-5  # below this a temperature counts as greedy: dividing by it could overflow
 _MIN_TOP_P = 1e-30  # still above zero in float32

@@ -126,10 +126,10 @@ class Scheduler:
             return []
         if output.prompt_scores is not None:
             for sequence in keep_scores(batch, output.prompt_scores):
-                self._distrust(sequence, is_fatal=True)
+                self._handle_non_finite(sequence, is_fatal=True)
         if not math.isfinite(sum(output.logprobs)):
             for sequence, is_kept in non_finite_samples(batch, output):
-                self._distrust(sequence, is_fatal=is_kept)
+                self._handle_non_finite(sequence, is_fatal=is_kept)
         kept_lens = batch.step.query_lens
         if output.accepted is not None:
             self._settle_drafts(batch, output.accepted)
@@ -314,7 +314,7 @@ class Scheduler:
         if self._draft_length:
             self._draft_length.learn(drafted_counts, accepted_counts)
 
-    def _distrust(self, sequence: Sequence, is_fatal: bool) -> None:
+    def _handle_non_finite(self, sequence: Sequence, is_fatal: bool) -> None:
         """Some of its logits were not finite. That ends it, unless they were only those after a rejected draft."""
         self.kv_cache.taint(sequence.cache)
         if is_fatal and not sequence.has_ended:

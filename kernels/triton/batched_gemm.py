@@ -18,7 +18,7 @@ _DEPTHS = (64, 128, 256, 512)
 
 @Launcher
 @triton.jit(do_not_specialize=["num_tokens"])
-def _multiply_by_head(
+def _batched_gemm(
     x: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
@@ -54,7 +54,7 @@ def batched_gemm(x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.bmm(x, weights, out=out)
         return
     tile_n = min(64, _TILE_WEIGHTS // k)
-    _multiply_by_head(
+    _batched_gemm(
         (heads * n // tile_n, cdiv(tokens, _TILE_TOKENS)),
         (x, weights, out),
         (*weights.stride(), k, n // tile_n, _TILE_TOKENS, tile_n),

@@ -154,7 +154,7 @@ def test_a_leaving_replica_is_let_go_only_when_no_grant_names_it():
 
 
 def reserve_for(name, prompt):
-    return TokenStream(Request(name, prompt, 1), 0).wish
+    return TokenStream(Request(name, prompt, 1), 0).reservation
 
 
 def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():

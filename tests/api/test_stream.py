@@ -44,7 +44,10 @@ def test_a_replayed_request_has_the_tokens_of_an_undisturbed_one(tokens_before_e
         replayed.begin_attempt()
         attempt_ids.add(replayed.attempt.id)
         assert replayed.attempt.replayed_tokens == num_made
-        assert (replayed.wish.prompt_tokens, replayed.wish.max_tokens) == (len(PROMPT) + num_made, 10 - num_made)
+        assert (replayed.reservation.prompt_tokens, replayed.reservation.max_tokens) == (
+            len(PROMPT) + num_made,
+            10 - num_made,
+        )
     run_attempt(replayed, 100, cached_tokens=num_made)
     assert summary(replayed) == summary(undisturbed)
     assert len(attempt_ids) == 1 + len(tokens_before_each_failure)
@@ -63,17 +66,17 @@ def test_deaths_in_a_row_make_a_suspect_and_a_long_attempt_clears_it():
     stream, limits = TokenStream(Request("a", PROMPT, 100), 0), []
     for after_death in (True, False, True):
         stream.begin_attempt(after_death)
-        limits.append(stream.wish.most_suspects)
+        limits.append(stream.reservation.max_suspects)
     assert (limits, stream.failures) == ([None, 16, 1], 3) and not stream.clear_of_suspicion()
     run_attempt(stream, 32)
     assert [stream.clear_of_suspicion(), stream.clear_of_suspicion()] == [True, False]
     for _ in range(2):
         stream.begin_attempt(after_death=False)
-    assert (stream.failures, stream.wish.most_suspects) == (2, None)
+    assert (stream.failures, stream.reservation.max_suspects) == (2, None)
 
 
 def test_prefixes_grow_by_a_half_or_a_third_and_are_shared_up_to_the_first_difference():
     prompts = [7] * 200, [7] * 70 + [8] * 130
-    one, other = (TokenStream(Request("a", prompt, 1), 0).wish.prefixes for prompt in prompts)
+    one, other = (TokenStream(Request("a", prompt, 1), 0).reservation.prefixes for prompt in prompts)
     assert [length for length, _ in one] == [16, 32, 48, 64, 96, 128, 192]
     assert [length for length, checksum in one if (length, checksum) in other] == [16, 32, 48, 64]

@@ -27,7 +27,7 @@ def test_burst():
     expected = {"ttft": (750, 750, 995), "tpot": (1000, 1000, 1490), "inter_token": (5000 / 6, 500, 1950)}
     figures = Burst(100, 5, 2).figures(REPLIES)
     for name, values in expected.items():
-        assert [figures[f"{name}_{each}_ms"] for each in ("mean", "median", "p99")] == pytest.approx(values)
+        assert [figures[f"{name}_{statistic}_ms"] for statistic in ("mean", "median", "p99")] == pytest.approx(values)
 
 
 def test_mixed_keeps_the_streams_apart_from_the_long_prompts():

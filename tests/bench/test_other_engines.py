@@ -43,7 +43,9 @@ def test_a_burst_is_1024_requests_at_once(vllm, bench):
     [cell] = bench("burst", vllm, "--output-tokens", 3, "--rounds", 1)["cells"]
     assert cell["status"] == "reconciled" and cell["counters"]["requests"] == 1024
     assert cell["counters"]["prompt_tokens"] == 2048 and len(vllm.bodies) == 2048
-    names = {f"{time}_{each}_ms" for time in ("ttft", "tpot", "inter_token") for each in ("mean", "median", "p99")}
+    names = {
+        f"{time}_{statistic}_ms" for time in ("ttft", "tpot", "inter_token") for statistic in ("mean", "median", "p99")
+    }
     assert cell["figures"].keys() == names | {"total_tokens_per_s"}
 
 
@@ -124,6 +126,6 @@ def test_a_key_comes_from_the_environment_and_an_sdks_address_works(vllm, bench,
 def test_a_mistake_gets_one_line(vllm, arguments, named, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     urls = {"URL": vllm.url, "CLOSED": f"http://127.0.0.1:{free_port()}"}
-    result = invoke(*(urls.get(each, each) for each in arguments))
+    result = invoke(*(urls.get(argument, argument) for argument in arguments))
     assert result.exit_code == 1 and named in result.stderr and result.stderr.count("\n") == 1
     assert vllm.bodies == [] and list(tmp_path.iterdir()) == []

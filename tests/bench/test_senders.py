@@ -25,7 +25,7 @@ def burst(vllm, bench):
 
 
 def senders_of(process):
-    return [each for each in process.children() if "glm_ray.tools.bench.senders" in each.cmdline()]
+    return [child for child in process.children() if "glm_ray.tools.bench.senders" in child.cmdline()]
 
 
 def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypatch):
@@ -34,7 +34,7 @@ def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypat
     def find_owner(_):
         senders = senders_of(psutil.Process())
         owners.extend(
-            each for each in senders if vllm.ports[-1] in {link.laddr.port for link in each.net_connections()}
+            sender for sender in senders if vllm.ports[-1] in {link.laddr.port for link in sender.net_connections()}
         )
 
     vllm.before_reply = find_owner
@@ -44,8 +44,8 @@ def test_they_share_a_burst_evenly_with_its_key_and_clock(vllm, burst, monkeypat
     started_s, cell = time.perf_counter(), burst(9)
     assert (cell["status"], cell["notes"], cell["parameters"]["processes"]) == ("reconciled", [], 3)
     assert 45 / (time.perf_counter() - started_s) < cell["figures"]["total_tokens_per_s"][0] < 45 / 0.5
-    assert [owners.count(each) for each in set(owners)] == [6] * 3
-    assert not any(each.is_running() for each in owners)
+    assert [owners.count(owner) for owner in set(owners)] == [6] * 3
+    assert not any(owner.is_running() for owner in owners)
 
 
 def test_a_failed_request_is_named(vllm, burst):

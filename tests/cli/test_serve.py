@@ -169,8 +169,8 @@ def test_a_signal_while_the_config_is_read_exits_with_0(monkeypatch):
 
 
 def test_a_port_that_is_taken_is_named_and_its_owners_log_is_kept():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        log = log_file.default_path("glm-ray", port := taken.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        log = log_file.default_path("glm-ray", port := listener.getsockname()[1])
         log.parent.mkdir()
         log.write_text("of the running server")
         result = invoke("serve", "demo", "--port", port)

@@ -72,7 +72,7 @@ def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():
 
 def requirement(name):
     listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    return next(each.specifier for each in listed if each.name == name)
+    return next(requirement.specifier for requirement in listed if requirement.name == name)
 
 
 @pytest.mark.parametrize("name", ["ray", "nixl"])
@@ -97,7 +97,7 @@ def controller_variables(config):
 
 def test_whatever_we_ship_has_a_dead_proxy_noticed_in_seconds_and_a_busy_one_no_sooner_than_serve_would():
     configs = [yaml.safe_load(path.read_text()) for path in (ROOT / "deploy.yaml", *(ROOT / "configs").rglob("*.yaml"))]
-    configs = [yaml.safe_load(each["spec"]["serveConfigV2"]) if "spec" in each else each for each in configs]
+    configs = [yaml.safe_load(config["spec"]["serveConfigV2"]) if "spec" in config else config for config in configs]
     image = dict(re.findall(r"(RAY_SERVE\w+)=(\S+)", (ROOT / "configs/Dockerfile").read_text()))
     for variables in (image, *map(controller_variables, configs)):
         assert variables.items() >= serve_config.PROXY_HEALTH_CHECKS.items()

@@ -4,7 +4,7 @@ import torch
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, AttentionMetadata, Heads, HostAttentionMetadata
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, repeatable
 
 pytestmark = pytest.mark.gpu
@@ -54,9 +54,14 @@ def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
 def test_what_lies_past_a_sequence_is_never_used(page_size):
     from glm_ray.kernels.triton.attention import PagedAttention
 
-    step, heads = Layout([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size), Heads(6, 2, 128)
+    step, heads = (
+        RandomStep([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size),
+        Heads(6, 2, 128),
+    )
     arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
-    attention, expected = (each(heads, DTYPE, DTYPE, DEVICE) for each in (PagedAttention, reference.PagedAttention))
+    attention, expected = (
+        backend(heads, DTYPE, DTYPE, DEVICE) for backend in (PagedAttention, reference.PagedAttention)
+    )
     attention.plan(step.host_metadata)
     expected.plan(step.host_metadata)
     assert_near(repeatable(attention, *arguments).flatten(0, 1), expected(*arguments).flatten(0, 1), 1e-2)

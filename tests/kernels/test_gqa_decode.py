@@ -4,7 +4,7 @@ from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, Heads
 from glm_ray.kernels.triton import gqa_decode as launcher
 from glm_ray.kernels.triton.gqa_decode import gqa_decode
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, exhaustive, real, repeatable
 
 
@@ -24,7 +24,7 @@ from tests.support.kernels import assert_near, exhaustive, real, repeatable
     ],
 )
 def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
-    step = Layout([(tokens_per_seq, length) for length in lengths])
+    step = RandomStep([(tokens_per_seq, length) for length in lengths])
     cache = step.paged(2 * heads.key_value * heads.width, kv_dtype).unflatten(2, (2, heads.key_value, heads.width))
     q, planned = (
         normal(step.num_tokens, heads.query, heads.width) * 2,
@@ -41,13 +41,13 @@ def test_matches_planned_attention(heads, tokens_per_seq, lengths, kv_dtype):
 def test_on_a_gpu_that_three_programs_fill(monkeypatch, max_programs, kv_dtype):
     monkeypatch.setattr(launcher, "count_splits", lambda _: 1)
     monkeypatch.setattr(launcher, "_MAX_PROGRAMS", max_programs)
-    step = Layout([(2, 3), (2, 140), (2, 1100)])
+    step = RandomStep([(2, 3), (2, 140), (2, 1100)])
     arguments = normal(6, 4, 16) * 2, step.paged(32, kv_dtype).unflatten(2, (2, 1, 16)), step.metadata, 2
     assert_near(gqa_decode(*arguments).flatten(0, 1), reference.gqa_decode(*arguments).flatten(0, 1), 1e-2)
 
 
 def test_tokens_that_a_sequence_does_not_need_change_nothing():
-    step = Layout([(4, 70), (4, 9)])
+    step = RandomStep([(4, 70), (4, 9)])
     arguments = normal(8, 6, 32), step.paged(128).unflatten(2, (2, 2, 32)), step.metadata, 4
     whole = gqa_decode(*arguments)
     step.metadata.positions[2:4], step.metadata.slots[2:4] = 0, 99

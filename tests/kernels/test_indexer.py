@@ -12,7 +12,7 @@ from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.triton.index_scores import index_scores
 from glm_ray.kernels.triton.selection import select_best
-from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
+from glm_ray.tools.doctor.operands import DEVICE, RandomStep, normal
 from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
 F32 = torch.float32
@@ -33,20 +33,25 @@ def empty_selection(step, count, pool):
     ],
 )
 def test_store_index_keys(sequences, width, rope, pool):
-    step, stride = Layout(sequences), width * (1 + (pool > 1)) + 32
+    step, stride = RandomStep(sequences), width * (1 + (pool > 1)) + 32
     weights = IndexKeyWeights(normal(2, width, dtype=F32), 0.1, normal(pool, width, dtype=F32) if pool > 1 else None)
     arguments = (normal(step.num_tokens, stride) + 1, weights, step.cos_sin(rope), step.metadata)
     keys, windows = step.paged(width, FP8, pool), step.blocks(pool - 1, stride) if pool > 1 else None
     expected = copy(keys)
     store_index_keys(*arguments, keys, windows)
     reference.store_index_keys(*arguments, expected, windows)
-    assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (keys, expected)), 0.08)  # one tie in rounding
+    assert_near(*(cache.float().flatten(0, 1).nan_to_num(1) for cache in (keys, expected)), 0.08)  # one tie in rounding
     assert (keys.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.005
 
 
 @pytest.mark.parametrize(("tokens", "width", "rope"), [(3, 32, 16), (2, 32, 0), real(16384, 128, 64), real(7, 128, 0)])
 def test_index_queries(tokens, width, rope):
-    arguments = (normal(tokens, 32, width), normal(tokens, width + 32), Layout([(tokens, tokens)]).cos_sin(rope), FP8)
+    arguments = (
+        normal(tokens, 32, width),
+        normal(tokens, width + 32),
+        RandomStep([(tokens, tokens)]).cos_sin(rope),
+        FP8,
+    )
     (values, weights), expected = repeatable(index_queries, *arguments), reference.index_queries(*arguments)
     assert_near(values, expected[0], 0.01)
     assert_near(weights, expected[1], 1e-5)
@@ -65,7 +70,7 @@ def test_index_queries(tokens, width, rope):
 )
 @pytest.mark.usefixtures("both_paths")
 def test_index_scores(sequences, first_token, width, count, pool):
-    step = Layout(sequences, 16 if sequences[0][0] > 1 else 64)
+    step = RandomStep(sequences, 16 if sequences[0][0] > 1 else 64)
     tokens, scores_width = step.num_tokens - first_token, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16
     q, weights = normal(step.num_tokens, 32, width).to(FP8), normal(step.num_tokens, 32, dtype=F32)
     arguments = (
@@ -113,7 +118,7 @@ SCORES = {
 )
 @pytest.mark.usefixtures("both_paths")
 def test_select_best_is_exact(sequences, count, pool, kind):
-    step = Layout(sequences)
+    step = RandomStep(sequences)
     scores = SCORES[kind](
         normal(step.num_tokens - 1, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16, dtype=F32)
     )
@@ -134,11 +139,11 @@ def test_select_best_is_exact(sequences, count, pool, kind):
 )
 def test_scores_that_crowd_together_are_selected_in_a_few_passes(kind):
     """Eight at scores_width, against two. The preflight's scores all tie, for 16,384 tokens of the longest context."""
-    step = Layout([(64, 2**20)])
+    step = RandomStep([(64, 2**20)])
     scores, selection = normal(64, 2**20, dtype=F32), empty_selection(step, 2048, 1)
     spread_us, crowded_us = (
-        min(microseconds([partial(select_best, each, step.metadata, selection, 0, step.page_size)]))
-        for each in (scores, SCORES[kind](scores))
+        min(microseconds([partial(select_best, values, step.metadata, selection, 0, step.page_size)]))
+        for values in (scores, SCORES[kind](scores))
     )
     assert crowded_us < 15 * spread_us
 
@@ -147,7 +152,7 @@ def test_scores_that_crowd_together_are_selected_in_a_few_passes(kind):
 @pytest.mark.usefixtures("both_paths")
 def test_scores_of_nan_still_select_tokens_of_the_same_sequence(bits):
     """Attention reads whatever was selected, so a wrong token would be another request's."""
-    step = Layout([(1, 30), (1, 600)])
+    step = RandomStep([(1, 30), (1, 600)])
     selection = Selection(torch.full((2, 16), -1, dtype=torch.int32, device=DEVICE), 1)
     select_best(torch.full((2, 608), bits, dtype=torch.int32, device=DEVICE).view(F32), step.metadata, selection, 0, 16)
     assert (selection.slot_mapping.cpu() == torch.tensor(step.host_metadata.pages[:, :1]) * 16 + torch.arange(16)).all()

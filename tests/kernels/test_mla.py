@@ -9,7 +9,7 @@ from glm_ray.kernels.interface import FP8, AttentionMetadata, MlaCache, Selectio
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.triton.mla import mla_attention
 from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, Layout, normal
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
 SMALL = [(1, 1), (1, 300), (1, 35), (1, 36), (6, 38)]
@@ -22,7 +22,7 @@ DECODES = [(1, 1 + 997 * index % 5000) for index in range(300)]
     [(5, 384, 64, 16, 128), (3, 96, 32, 0, None), real(16384, 2048, 512, 64, 128), real(99, 1536, 512, 0, 128)],
 )
 def test_store_mla_cache(tokens, query_rank, rank, rope, group, kv_dtype):
-    step = Layout([(tokens, tokens + 20)])
+    step = RandomStep([(tokens, tokens + 20)])
     projected = normal(tokens, query_rank + rank + 128) * normal(tokens, 1)
     arguments = (projected, normal(query_rank), 0.1, group, step.cos_sin(rope), step.metadata.slot_mapping)
     cache = MlaCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)
@@ -32,12 +32,12 @@ def test_store_mla_cache(tokens, query_rank, rank, rope, group, kv_dtype):
     assert_near(dequantise(*x), expected.float(), 0.04)
     for part, expected_part in zip(cache, expected_cache, strict=True):
         if part is not None:
-            assert_near(*(each.float().flatten(0, 1).nan_to_num(1) for each in (part, expected_part)), 0.03)
+            assert_near(*(cache.float().flatten(0, 1).nan_to_num(1) for cache in (part, expected_part)), 0.03)
 
 
 @pytest.mark.parametrize(("tokens", "heads", "width", "rope"), [(3, 5, 40, 16), real(16384, 20, 256, 64)])
 def test_rotate_ends(tokens, heads, width, rope):
-    q, cos_sin = normal(tokens, heads, width), Layout([(tokens, tokens)]).cos_sin(rope)
+    q, cos_sin = normal(tokens, heads, width), RandomStep([(tokens, tokens)]).cos_sin(rope)
     expected = q.clone()
     rotate_ends(q, cos_sin)
     reference.rotate_ends(expected, cos_sin)
@@ -65,7 +65,7 @@ def test_rotate_ends(tokens, heads, width, rope):
 @pytest.mark.usefixtures("both_paths")
 def test_mla_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
-    step = Layout(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)
+    step = RandomStep(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)
     cache = MlaCache(step.paged(rank, kv_dtype, layers=78 if is_real and len(sequences) < 9 else 2), None)
     cache, selection = cache._replace(rope_keys=step.paged(rope) if rope else None), None
     if count:
@@ -82,13 +82,13 @@ def test_mla_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
 @pytest.mark.parametrize(("heads", "rope", "count", "pool"), [(16, 64, 256, 1), (8, 0, 64, 4)])
 def test_a_token_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, rope, count, pool):
     """Dropping the first token gives every other a new partner. Scores spread widely, so that maxima often move."""
-    step = Layout([(400, 400), (301, 333)], 64)
+    step = RandomStep([(400, 400), (301, 333)], 64)
     cache = MlaCache(step.paged(512), step.paged(rope) if rope else None)
     selection = Selection(torch.empty(step.num_tokens, count, dtype=torch.int32, device=DEVICE), pool)
     reference.select_best(torch.rand(step.num_tokens, 400 // pool, device=DEVICE), step.metadata, selection, 0, 64)
     q = normal(heads, step.num_tokens, 512 + rope)
     whole = mla_attention(q, cache, step.metadata, selection, 0.5)
-    metadata = AttentionMetadata(*(each[1:].clone() for each in step.metadata[:3]), step.metadata.page_tables)
+    metadata = AttentionMetadata(*(field[1:].clone() for field in step.metadata[:3]), step.metadata.page_tables)
     shifted = mla_attention(
         q[:, 1:].contiguous(), cache, metadata, Selection(selection.slot_mapping[1:].clone(), pool), 0.5
     )
@@ -100,13 +100,13 @@ def test_a_token_has_the_same_bits_whichever_neighbour_it_is_paired_with(heads, 
 @pytest.mark.gpu
 def test_the_tokens_that_pad_a_graph_are_not_paired():
     """They share a slot and a position."""
-    step, q = Layout([(1, 1)], 64), normal(16, 300, 512)
-    metadata = AttentionMetadata(*(each.repeat(300) for each in step.metadata[:3]), step.metadata.page_tables)
+    step, q = RandomStep([(1, 1)], 64), normal(16, 300, 512)
+    metadata = AttentionMetadata(*(field.repeat(300) for field in step.metadata[:3]), step.metadata.page_tables)
     cache = MlaCache(step.paged(512), None)
     assert torch.equal(mla_attention(q, cache, metadata, None, 0.1), cache.latents[0, 0].expand_as(q))
 
 
 def test_a_width_that_no_tile_holds_is_named():
-    step = Layout([(1, 1)])
+    step = RandomStep([(1, 1)])
     with pytest.raises(DeploymentError, match="kv_lora_rank is 48"):
         mla_attention(normal(1, 1, 48), MlaCache(step.paged(48), None), step.metadata, None, 1.0)

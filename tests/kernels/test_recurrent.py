@@ -11,8 +11,8 @@ from glm_ray.kernels.triton.kda_chunks import kda_chunks
 from glm_ray.kernels.triton.kda_verify import kda_verify
 from glm_ray.kernels.triton.mhc import mhc_mix
 from glm_ray.kernels.triton.windows import keep_windows, slide_windows
-from glm_ray.models.layers.recurrent import lay_out
-from glm_ray.tools.doctor.operands import DEVICE, Layout, normal
+from glm_ray.models.layers.recurrent import plan_runs
+from glm_ray.tools.doctor.operands import DEVICE, RandomStep, normal
 from tests.support.kernels import assert_near, copy, real, repeatable
 
 F32 = torch.float32
@@ -46,7 +46,7 @@ def compare_kda(kernel, reference_operation, step, heads, width, kind, layout, t
 
 @pytest.mark.parametrize(("tokens", "heads", "width"), [(3, 2, 16), (1, 1, 128), real(300, 16, 128)])
 def test_kda_decode(tokens, heads, width):
-    step = Layout([(1, 5)] * tokens + [(2, 2)])
+    step = RandomStep([(1, 5)] * tokens + [(2, 2)])
     compare_kda(kda_decode, reference.kda_decode, step, heads, width, "normal", step.metadata.slots[:tokens], 4e-3)
 
 
@@ -57,14 +57,14 @@ def test_kda_decode(tokens, heads, width):
 )
 @pytest.mark.usefixtures("both_paths")
 def test_kda_chunks(sequences, saves, heads, width, kind):
-    step = Layout(sequences, saves=saves)
-    compare_kda(kda_chunks, reference.kda_chunks, step, heads, width, kind, lay_out(step.host_metadata, DEVICE), 3e-2)
+    step = RandomStep(sequences, saves=saves)
+    compare_kda(kda_chunks, reference.kda_chunks, step, heads, width, kind, plan_runs(step.host_metadata, DEVICE), 3e-2)
 
 
 @pytest.mark.parametrize(("counts", "heads", "width"), [([5, 1, 3], 2, 16), real([1, 2, 3, 4] * 32, 16, 128)])
 def test_a_verify_step_gives_what_decode_steps_do_and_keeps_only_the_counted_tokens(counts, heads, width):
     tokens_per_seq, counts = max(counts), torch.tensor(counts, dtype=torch.int32, device=DEVICE)
-    step = Layout([(tokens_per_seq, 9)] * len(counts))
+    step = RandomStep([(tokens_per_seq, 9)] * len(counts))
     *inputs, weights = kda_operands(step, heads, width)
     state = step.blocks(heads, width, width, dtype=F32) / 8, step.blocks(3, 3 * heads * width)
     slots = step.metadata.slots[::tokens_per_seq].clone()
@@ -90,8 +90,8 @@ def test_a_verify_step_gives_what_decode_steps_do_and_keeps_only_the_counted_tok
 @pytest.mark.parametrize(("sequences", "saves"), [MIXED, ([(1, 3)] * 2, [])])
 @pytest.mark.parametrize("width", [96, 600, real(6144)])
 def test_slide_windows(sequences, saves, width):
-    step = Layout(sequences, saves=saves)
-    x, windows, runs = normal(step.num_tokens, width), step.blocks(3, width), lay_out(step.host_metadata, DEVICE)
+    step = RandomStep(sequences, saves=saves)
+    x, windows, runs = normal(step.num_tokens, width), step.blocks(3, width), plan_runs(step.host_metadata, DEVICE)
     expected = copy(windows)
     slide_windows(x, windows, step.metadata.slots, runs)
     reference.slide_windows(x, expected, step.metadata.slots, runs)

@@ -23,8 +23,8 @@ SETTINGS = [
 
 def arguments(logits, settings, positions=None):
     """Row i takes settings[i % len(settings)], whose seed has both sign bits set."""
-    floats = torch.tensor([each[:3] for each in settings], device=logits.device)
-    integers = [(each[3], -1 - slot, -77) for slot, each in enumerate(settings)]
+    floats = torch.tensor([setting[:3] for setting in settings], device=logits.device)
+    integers = [(setting[3], -1 - slot, -77) for slot, setting in enumerate(settings)]
     rows = torch.arange(len(logits), device=logits.device, dtype=torch.int32)
     table = SamplingTable(floats, torch.tensor(integers, device=logits.device, dtype=torch.int32))
     return logits, rows % len(settings), rows if positions is None else positions, table

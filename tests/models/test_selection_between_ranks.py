@@ -12,7 +12,7 @@ from glm_ray.distributed.group import Group
 from glm_ray.kernels.interface import FP8
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.models.layers.attention.selector import Selector
-from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, Layout, normal
+from glm_ray.tools.doctor.operands import DEVICE, ON_GPU, RandomStep, normal
 from glm_ray.worker.gpu_device import share_gpu_between_ranks
 from tests.support.server import ROOT
 
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.full
 
 def select(group):
     torch.manual_seed(0)
-    count, step = (2048, Layout([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, Layout([(1, 30), (41, 90)]))
+    count, step = (
+        (2048, RandomStep([(1, 3000), (9001, 30000)], 64)) if ON_GPU else (16, RandomStep([(1, 30), (41, 90)]))
+    )
     config = SimpleNamespace(pool_tokens=1, index_topk=count, max_position_embeddings=30000)
     context = SimpleNamespace(config=config, ops=backend_for(DEVICE), device=DEVICE, group=group)
     selector, q = Selector(context), normal(step.num_tokens, 32, 128).to(FP8)

@@ -9,7 +9,7 @@ import torch
 from glm_ray.errors import RequestError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.sampling import structured_output
-from glm_ray.sampling.sampler import Pending
+from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
 from tests.support.families import EOS_IDS
@@ -30,7 +30,7 @@ PROCESSINGS = [
 def engine(request, checkpoint, monkeypatch):
     """A GPU is still busy with one step when the next is planned. On CPU a step is done at once."""
     if request.param == "a step ahead":
-        monkeypatch.setattr(Pending, "done", lambda _: False)
+        monkeypatch.setattr(PendingOutput, "done", lambda _: False)
     return lambda family="glm4_moe", **settings: start(checkpoint(family=family).folder, processors(), **settings)
 
 

@@ -11,8 +11,8 @@ from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.sampling.logits_processors import LogitsProcessors
-from glm_ray.sampling.sampler import Pending
 from glm_ray.sampling.thinking_budget import Thinking
+from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import start
 from tests.support.scripted import tagged_tokenizer
@@ -29,7 +29,7 @@ def model(request, checkpoint):
 
 @pytest.fixture
 def engine(model, checkpoint, monkeypatch):
-    monkeypatch.setattr(Pending, "done", lambda _: False)  # as a GPU, it is a step ahead
+    monkeypatch.setattr(PendingOutput, "done", lambda _: False)  # as a GPU, it is a step ahead
     return lambda **settings: start(checkpoint(drafts=True).folder, LogitsProcessors(301, model.vocabulary), **settings)
 
 

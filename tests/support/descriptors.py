@@ -33,7 +33,9 @@ def undefined_descriptor_words(listing):
     defined, count = {None}, 0
     for name, text in _INSTRUCTION.findall(listing):
         operands = [
-            each for each in re.split(r",\s*", text.replace(".reuse", "").strip()) if not re.match("!?U?P", each)
+            operand
+            for operand in re.split(r",\s*", text.replace(".reuse", "").strip())
+            if not re.match("!?U?P", operand)
         ]
         if "GMMA" in name:
             first, left_in_registers = re.search(r"gdesc\[(UR\d+)", text)[1], not operands[1].startswith("gdesc")
@@ -41,7 +43,9 @@ def undefined_descriptor_words(listing):
         elif operands and (name.startswith("STL") or _REGISTER.fullmatch(operands[0])):
             is_wide = re.search(r"\.(64|128)", name)
             for index in range(int(is_wide[1]) // 32 if is_wide else 1 + ("WIDE" in name or name == "CS2R")):
-                sources = [each for each in operands[1:] if name.startswith("LDL") or _REGISTER.fullmatch(each)]
-                is_defined = all(_word(each, index if is_wide else 0) in defined for each in sources)
+                sources = [
+                    operand for operand in operands[1:] if name.startswith("LDL") or _REGISTER.fullmatch(operand)
+                ]
+                is_defined = all(_word(source, index if is_wide else 0) in defined for source in sources)
                 (defined.add if is_defined else defined.discard)(_word(operands[0], index))
     return count

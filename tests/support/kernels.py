@@ -37,7 +37,7 @@ def repeatable(operation, *arguments):
             torch.cuda.empty_cache()
             torch.full((2**30,), torch.nan, device=DEVICE)
         results.append(operation(*arguments))
-    first, last = ([each] if torch.is_tensor(each) else each for each in (results[0], results[-1]))
+    first, last = ([result] if torch.is_tensor(result) else result for result in (results[0], results[-1]))
     for one, other in zip(first, last, strict=True):
         assert one is None or torch.equal(one.view(torch.uint8), other.view(torch.uint8))
     return results[0]

@@ -86,8 +86,8 @@ def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisat
     print(*(result.table_row(quantisation, kv_cache_dtype, path) for path, result in results.items()), sep="\n")
 
     assert expected.logprobs.size >= 20_000 and expected.perplexity < 30
-    most_change = MAX_PERPLEXITY_CHANGE[(quantisation is not None) + (kv_cache_dtype == "fp8")]
-    assert all(abs(result.perplexity_change) <= most_change for result in results.values())
+    max_change = MAX_PERPLEXITY_CHANGE[(quantisation is not None) + (kv_cache_dtype == "fp8")]
+    assert all(abs(result.perplexity_change) <= max_change for result in results.values())
     assert replayed.count(worker.runner.decode_graphs) == 2 * (accuracy.WINDOW_TOKENS - 1)
     if devices.architecture(worker.device).tuned_kernels:
         in_prefill = kernels_launched(accuracy.through_prefill, worker, windows[:2])

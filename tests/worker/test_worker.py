@@ -67,7 +67,7 @@ def gpu(checkpoint, monkeypatch):
 def recorder(variants):
     def record(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
         # Kernels assume that the last dimension is contiguous, except one that is told its weights' strides.
-        packed = tensors[::2] if launcher is batched_gemm._multiply_by_head else tensors
+        packed = tensors[::2] if launcher is batched_gemm._batched_gemm else tensors
         assert all(tensor is None or tensor.numel() < 2 or tensor.stride(-1) == 1 for tensor in packed)
         kinds = [
             None if tensor is None else (tensor.dtype, tensor.storage_offset() * tensor.itemsize % 16)

@@ -31,7 +31,7 @@ class _Tile(NamedTuple):
     slot: int
 
 
-def lay_out(host_metadata: HostAttentionMetadata, device: torch.device) -> Runs:
+def plan_runs(host_metadata: HostAttentionMetadata, device: torch.device) -> Runs:
     """The first sequences, which have one token and save no checkpoint, go to the decode kernel and need no tables."""
     checkpoints_by_slot = defaultdict(list)
     for slot, length, state_block in host_metadata.saves:
@@ -71,4 +71,4 @@ class RecurrentPlan:
         self._device = device
 
     def update(self, host_metadata: HostAttentionMetadata) -> None:
-        self.runs = lay_out(host_metadata, self._device)
+        self.runs = plan_runs(host_metadata, self._device)

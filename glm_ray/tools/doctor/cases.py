@@ -23,8 +23,8 @@ from glm_ray.kernels.interface import (
     Selection,
 )
 from glm_ray.kernels.reference.quantise import dequantise
-from glm_ray.models.layers.recurrent import lay_out
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, Layout, normal, random_weight
+from glm_ray.models.layers.recurrent import plan_runs
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, RandomStep, normal, random_weight
 
 F32, I32 = torch.float32, torch.int32
 _FORMS = ("plain", "channel", "block")
@@ -123,7 +123,7 @@ def _routed_experts(ops: KernelBackend) -> Results:
 
 @_case(4e-3)
 def _rope_and_store(ops: KernelBackend) -> Results:
-    step, heads, angles = Layout([(7, 30)]), Heads(24, 2, 128), normal(30, 32, dtype=F32)
+    step, heads, angles = RandomStep([(7, 30)]), Heads(24, 2, 128), normal(30, 32, dtype=F32)
     cache, table = normal(step.num_pages, 16, 2, 2, 128), torch.cat([angles.cos(), angles.sin()], 1)
     positions, slot_mapping = step.metadata.positions, step.metadata.slot_mapping
     yield ops.rope_and_store(normal(7, 28 * 128), heads, normal(2, 128), 0.1, table, positions, slot_mapping, cache)
@@ -132,7 +132,7 @@ def _rope_and_store(ops: KernelBackend) -> Results:
 
 @_case(1e-2, needs_a_gpu=True, name="PagedAttention")
 def _paged_attention(ops: KernelBackend) -> Results:
-    step, heads = Layout([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
+    step, heads = RandomStep([(1, 63), (1, 65), (2, 129), (130, 700)], 64), Heads(24, 2, 128)
     attention = ops.PagedAttention(heads, DTYPE, DTYPE, DEVICE)
     attention.plan(step.host_metadata)
     yield attention(normal(step.num_tokens, 24, 128) * 2, normal(step.num_pages, 64, 2, 2, 128), step.metadata)
@@ -141,7 +141,7 @@ def _paged_attention(ops: KernelBackend) -> Results:
 @_case(1e-2)
 def _gqa_decode(ops: KernelBackend) -> Results:
     for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
-        step = Layout([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
+        step = RandomStep([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
         cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
         yield ops.gqa_decode(normal(step.num_tokens, 24, 128) * 2, cache, step.metadata, tokens_per_seq).flatten(0, 1)
 
@@ -154,7 +154,7 @@ def _dense_attention(ops: KernelBackend) -> Results:
 
 @_case(8e-3)
 def _store_mla_cache(ops: KernelBackend) -> Results:
-    step = Layout([(5, 25)])
+    step = RandomStep([(5, 25)])
     latents, rope_keys = step.paged(512), step.paged(64)
     arguments = normal(5, 2688), normal(2048), 0.1, 128, step.cos_sin(64), step.metadata.slot_mapping
     plain, quantised = ops.store_mla_cache(*arguments, MlaCache(latents, rope_keys))
@@ -164,13 +164,16 @@ def _store_mla_cache(ops: KernelBackend) -> Results:
 @_case(2e-3)
 def _rotate_ends(ops: KernelBackend) -> Results:
     q = normal(3, 20, 256)
-    ops.rotate_ends(q, Layout([(3, 3)]).cos_sin(64))
+    ops.rotate_ends(q, RandomStep([(3, 3)]).cos_sin(64))
     yield q
 
 
 @_case(1e-2)
 def _mla_attention(ops: KernelBackend) -> Results:
-    few, many = Layout([(1, 300), (3, 38)], 64), Layout([(200, 300)], 64)  # only few tokens have their keys split
+    few, many = (
+        RandomStep([(1, 300), (3, 38)], 64),
+        RandomStep([(200, 300)], 64),
+    )  # only few tokens have their keys split
     kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
     if ON_GPU:
         kinds += [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)]
@@ -185,7 +188,7 @@ def _mla_attention(ops: KernelBackend) -> Results:
 
 @_case(0.08)
 def _store_index_keys(ops: KernelBackend) -> Results:
-    step = Layout([(1, 4), (3, 13), (9, 34)])
+    step = RandomStep([(1, 4), (3, 13), (9, 34)])
     keys, weights = step.paged(128, FP8, 4), IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
     ops.store_index_keys(normal(step.num_tokens, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
     yield _written(keys)
@@ -193,13 +196,13 @@ def _store_index_keys(ops: KernelBackend) -> Results:
 
 @_case(0.01)
 def _index_queries(ops: KernelBackend) -> Results:
-    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), Layout([(3, 3)]).cos_sin(64), FP8)
+    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), RandomStep([(3, 3)]).cos_sin(64), FP8)
 
 
 @_case(2e-3)
 def _index_scores(ops: KernelBackend) -> Results:
     for sequences in ([(1, 320), (1, 400)], [(11, 331)]):
-        step = Layout(sequences, 64)
+        step = RandomStep(sequences, 64)
         selection = Selection(torch.zeros(step.num_tokens, 16, dtype=I32, device=DEVICE), 1)
         q, weights = normal(step.num_tokens, 32, 128).to(FP8), normal(step.num_tokens, 32, dtype=F32)
         scores = torch.zeros(step.num_tokens, 416, device=DEVICE)
@@ -209,7 +212,7 @@ def _index_scores(ops: KernelBackend) -> Results:
 
 @_case(0)
 def _select_best(ops: KernelBackend) -> Results:
-    step = Layout([(2, 4100), (2, 2500)])
+    step = RandomStep([(2, 4100), (2, 2500)])
     selection = Selection(torch.zeros(step.num_tokens, 2048, dtype=I32, device=DEVICE), 1)
     scores = normal(step.num_tokens, 4112, dtype=F32)
     scores[0] = 1  # ties take a path of their own
@@ -217,7 +220,7 @@ def _select_best(ops: KernelBackend) -> Results:
     yield selection.slot_mapping
 
 
-def _kda(operation: Any, step: Layout, layout: Any) -> Results:
+def _kda(operation: Any, step: RandomStep, layout: Any) -> Results:
     weights = KdaWeights(
         normal(4, 768, dtype=F32) / 2, 3 * normal(256, dtype=F32) - 4, normal(2, dtype=F32).mul(0.3).exp(), -5.0
     )
@@ -229,14 +232,14 @@ def _kda(operation: Any, step: Layout, layout: Any) -> Results:
 
 @_case(4e-3)
 def _kda_decode(ops: KernelBackend) -> Results:
-    step = Layout([(1, 5)] * 3)
+    step = RandomStep([(1, 5)] * 3)
     return _kda(ops.kda_decode, step, step.metadata.slots)
 
 
 @_case(3e-2)
 def _kda_chunks(ops: KernelBackend) -> Results:
-    step = Layout(_MIXED, saves=[(3, 80)])
-    return _kda(ops.kda_chunks, step, lay_out(step.host_metadata, DEVICE))
+    step = RandomStep(_MIXED, saves=[(3, 80)])
+    return _kda(ops.kda_chunks, step, plan_runs(step.host_metadata, DEVICE))
 
 
 @_case(4e-3)
@@ -247,13 +250,13 @@ def _kda_verify(ops: KernelBackend) -> Results:
         verify(*inputs, 2, out, None)
         verify(*inputs, 2, None, _integers([1]))
 
-    step = Layout([(2, 5)])
+    step = RandomStep([(2, 5)])
     return _kda(verify_and_keep_one, step, step.metadata.slots)
 
 
 @_case(0)
 def _keep_windows(ops: KernelBackend) -> Results:
-    step = Layout([(4, 9)] * 3)
+    step = RandomStep([(4, 9)] * 3)
     windows = step.blocks(3, 600)
     ops.keep_windows(normal(step.num_tokens, 600), windows, step.metadata.slots, _integers([1, 4, 2]))
     yield windows
@@ -261,9 +264,9 @@ def _keep_windows(ops: KernelBackend) -> Results:
 
 @_case(0)
 def _slide_windows(ops: KernelBackend) -> Results:
-    step = Layout(_MIXED, saves=[(3, 80)])
+    step = RandomStep(_MIXED, saves=[(3, 80)])
     windows = step.blocks(3, 600)
-    ops.slide_windows(normal(step.num_tokens, 600), windows, step.metadata.slots, lay_out(step.host_metadata, DEVICE))
+    ops.slide_windows(normal(step.num_tokens, 600), windows, step.metadata.slots, plan_runs(step.host_metadata, DEVICE))
     yield windows
 
 

@@ -34,7 +34,7 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
 
 
-class Layout:
+class RandomStep:
     """A step as the runner would lay it out, in shuffled slots and pages.
 
     Each sequence is its number of tokens in the step, and its length after it. `saves` has (sequence, length) for each
@@ -58,10 +58,6 @@ class Layout:
         slot_mapping = tables[token_slots, positions // page_size] * page_size + positions % page_size
         arrays = positions, token_slots, slot_mapping, tables
         self.metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=DEVICE) for array in arrays))
-
-    @property
-    def rows(self) -> int:
-        return self.num_tokens
 
     def paged(self, width: int, dtype: torch.dtype = DTYPE, pool: int = 1, layers: int = 2) -> Tensor:
         """One layer's cache, strided as in a pool of several. Entries past each sequence's end hold NaNs."""
