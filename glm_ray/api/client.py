@@ -107,6 +107,7 @@ class EngineClient:
         self._later(limit_s, give_up)
 
     def _reserve(self, request_id: str) -> None:
+        """Asks Admission for room, unless the attempt has ended or has been granted some."""
         self._delayed_replays.discard(request_id)
         stream = self._streams.get(request_id)
         if stream and stream.replicas is None and not stream.error:
@@ -178,6 +179,8 @@ class EngineClient:
 
     def _stop_waiting(self, connections: int) -> None:
         """Admission keeps the deadlines of those that wait, unless it is gone itself."""
-        for stream in self._streams.values() if connections == self._connections else ():
+        if connections != self._connections:  # a new Admission has connected since this timer was set
+            return
+        for stream in self._streams.values():
             if stream.replicas is None:
                 stream.fail(RequestError(f"Admission died, and was not back in {ADMISSION_TIMEOUT_S:g} s.", 503))

@@ -107,7 +107,8 @@ def gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | 
 
 def cpu_dtype(settings: Settings, config: ModelConfig, nodes: list[Node], replicas: int) -> str | None:
     """`auto` is float32, which is exact and the faster on most CPUs, unless only bfloat16 fits. None: nothing does."""
-    for dtype in _DTYPE_BYTES if settings.dtype == "auto" else [settings.dtype]:
+    candidates = list(_DTYPE_BYTES) if settings.dtype == "auto" else [settings.dtype]
+    for dtype in candidates:
         weight_bytes = config.weight_bytes(_DTYPE_BYTES[dtype])
         if sum(node.memory_bytes * _HOST_MEMORY_SHARE // weight_bytes for node in nodes) >= replicas:
             return dtype

@@ -41,7 +41,8 @@ class Allocations(TorchDispatchMode):
         if is_copy_to_host:  # torch would refuse, since there are no values to copy
             return torch.empty_like(args[0], device="cpu")
         result = self._call(operation, args, kwargs)
-        for output in result if isinstance(result, tuple | list) else [result]:
+        outputs = result if isinstance(result, tuple | list) else [result]
+        for output in outputs:
             if self._has_new_storage(output):
                 self._track(output.untyped_storage(), is_workspace=operation is torch.ops.aten.empty.memory_format)
         return result

@@ -109,13 +109,12 @@ def _grouped_top_k(ops: KernelBackend) -> Results:
 
 @_case(1e-2)
 def _routed_experts(ops: KernelBackend) -> Results:
+    token_counts = (1, 20, 300) if ON_GPU else (20,)
     for form in _FORMS:
         gate_up, down = random_weight(form, 24, 256, 256), random_weight(form, 24, 256, 128)
-        for tokens in (1, 20, 300) if ON_GPU else (20,):
-            x, chosen = (
-                reference.quantise(normal(tokens, 256), gate_up.input_group),
-                normal(tokens, 24, dtype=F32).topk(2),
-            )
+        for tokens in token_counts:
+            x = reference.quantise(normal(tokens, 256), gate_up.input_group)
+            chosen = normal(tokens, 24, dtype=F32).topk(2)
             shared = normal(tokens, 256) * 0.3
             output = ops.routed_experts(x, chosen.indices.int(), chosen.values.sigmoid(), gate_up, down, DTYPE, shared)
             yield output if form == "plain" else (output, 0.04)
