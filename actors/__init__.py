@@ -1,1 +1,1 @@
-"""Thin Ray shells around the API, admission and the engine."""
+"""The Ray actors and Serve deployments that host the API, Admission and the replicas."""

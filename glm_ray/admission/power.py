@@ -18,6 +18,8 @@ _MIN_WATTS = 1.0
 
 
 class _Claim(NamedTuple):
+    """A replica's demand for watts, and its weight when there are too few for all."""
+
     weight: float
     watts: float
 

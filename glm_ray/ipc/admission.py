@@ -102,7 +102,8 @@ class Reserve(Tagged):
     priority: int = 0  # lower goes first
     is_replay: bool = False
     prefixes: list[tuple[int, int]] = msgspec.field(default_factory=list)  # length and fingerprint, shortest first
-    max_suspects: int | None = None  # if it may have killed replicas: how many such may share one, itself included
+    # Set if it is suspected of killing replicas: how many suspects may share its replica, itself included.
+    max_suspects: int | None = None
 
 
 class Cleared(Tagged):

@@ -94,7 +94,10 @@ class Draft(Protocol):
         """The draft states of a pass's tokens, from the model's `hidden`. `batch` has the token that follows each."""
 
     def extend(self, batch: Batch, draft_states: list[Tensor], first: AttentionMetadata) -> list[Tensor]:
-        """Go one drafted token further in each sequence. `first` places the token that gave the step's first draft."""
+        """Go one drafted token further in each sequence.
+
+        `first` is the attention metadata of the token that gave the step's first draft.
+        """
 
 
 class Model(Protocol):

@@ -322,8 +322,9 @@ class Scheduler:
             self.end(sequence)
 
     def _plan_scrub(self, pages: list[int]) -> ScheduledBatch:
-        """Attention weighs a page's unused positions by zero, so a NaN left there would spoil the page's next owner.
+        """A step that clears pages which may hold NaNs.
 
+        Attention weighs a page's unused positions by zero, so a NaN left there would spoil the page's next owner.
         The step also computes one token in the spare slot, because only an all-reduce shows that every rank is done.
         """
         self._steps_in_flight += 1

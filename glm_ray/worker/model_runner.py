@@ -1,8 +1,11 @@
 """Runs steps on one rank: the forward pass, logits and sampling, eagerly or from CUDA graphs.
 
-A step is one of three kinds. A decode step has one token for each sequence, and is a single graph. Any other step that
-the host can place has prompt chunks in it, and at most its forward pass is replayed. A speculative step is placed by
-the device, and is three graphs: draft, verify, accept.
+A step is one of three kinds:
+
+- A decode step has one token for each sequence, and is a single graph.
+- A step with prompt chunks replays at most its forward pass from a graph.
+- A speculative step is three graphs: draft, verify, accept. The host doesn't yet know how many drafts the step before
+  accepted, so the device computes the attention metadata (positions and slot mapping).
 
 Nothing here waits for the device, so the host prepares a step while the one before it runs.
 """
@@ -132,7 +135,7 @@ class ModelRunner:
             return None
         return partial(self._sampler.resample, output.logits, slots, positions, output.sampled)
 
-    # Steps that the host places.
+    # Steps whose attention metadata the host computes.
 
     def _launch_decode_graph(self, step: SchedulerOutput, graph_size: int) -> PendingOutput:
         num_seqs = len(step.slots)
@@ -201,7 +204,7 @@ class ModelRunner:
         next_token_ids[inputs.logits_indices] = torch.where(is_known > 0, known_ids, sampled.token_ids)
         proposer.update(Batch(next_token_ids, metadata, self.cache.views), hidden[live], inputs.logits_indices)
 
-    # Speculative steps, which the device places. The proposer uses the three public methods too.
+    # Speculative steps, whose attention metadata the device computes. The proposer uses the three public methods too.
 
     def place_tokens(self, slots: Tensor, positions: Tensor, is_live: Tensor) -> AttentionMetadata:
         """The arguments broadcast, and are then flattened. Padding goes to position 0 of the spare slot."""

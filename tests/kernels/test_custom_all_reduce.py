@@ -1,4 +1,4 @@
-"""All ranks in one process. tests/models/test_custom_all_reduce.py has them wait for each other."""
+"""All ranks in one process. tests/distributed/test_custom_all_reduce.py has them wait for each other."""
 
 import pytest
 import torch

@@ -1,7 +1,7 @@
 """Finds a miscompilation in sm_90 machine code, without a GPU.
 
 ptxas 12.8, which Triton 3.6 ships, can lose half of a tensor-core descriptor when a loop keeps very many of them in
-registers. The kernel then reads a register that nothing wrote, and faults. Latent attention with one stage did.
+registers. The kernel then reads a register that nothing wrote, and faults. The MLA kernel with one stage did.
 """
 
 import re

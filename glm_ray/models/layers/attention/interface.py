@@ -17,7 +17,7 @@ class CrossLayerState:
 
     cos_sin: Tensor | None = None  # [tokens, rope width], from the first MLA layer
     selected: Tensor | None = None  # [tokens, selected pools] cache slots, from the latest DSA layer with an indexer
-    # A draft may start with the selection of earlier tokens. This then places those tokens, and no indexer runs.
+    # A draft may reuse the selection of earlier tokens. This is then those tokens' metadata, and no indexer runs.
     selected_for: AttentionMetadata | None = None
 
 
