@@ -5,10 +5,10 @@ and loads them while the previous kernel still runs. Larger batches go to cuBLAS
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.runtime.launch import Launcher, prefetch_and_pdl_wait
 

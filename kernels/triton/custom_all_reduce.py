@@ -8,10 +8,10 @@ rank's part to end a call. So nothing is overwritten before it is read, and noth
 read from the buffer, so a CUDA graph can replay the kernel.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import Activations, AllReduceBuffers
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait
 from glm_ray.kernels.triton.norm import NormOutputs, store_normed

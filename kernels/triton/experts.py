@@ -6,10 +6,10 @@ tiles exit at once. No sum is atomic, and the weighted sum adds in the router's 
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Packing, Weight
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait

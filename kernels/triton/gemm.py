@@ -12,10 +12,10 @@ come from L2. tiles.py has the tile sizes.
 from typing import Any
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Packing, Weight
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait

@@ -12,10 +12,10 @@ context is split even on a full GPU, or the step would wait for its few programs
 import math
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import AttentionMetadata
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, whole_tile
 from glm_ray.kernels.triton.splits import count_splits, merge_splits

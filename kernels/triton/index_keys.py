@@ -6,10 +6,10 @@ ends. That pool's earlier tokens lie in this step, or in the window that the seq
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import AttentionMetadata, IndexKeyWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
 from glm_ray.kernels.triton.mla_store import rotate_pairs

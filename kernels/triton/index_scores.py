@@ -6,10 +6,10 @@ MMA's left operand, so the sum over heads stays almost wholly within a thread.
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import AttentionMetadata, Selection
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait

@@ -8,10 +8,10 @@ and works out that head's q, k and decay for itself.
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels import interface
 from glm_ray.kernels.interface import KdaWeights

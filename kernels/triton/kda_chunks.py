@@ -15,10 +15,10 @@ That is what limits a tile's tokens.
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import KDA_TILE_TOKENS, KdaWeights, Runs
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import kda as sm90

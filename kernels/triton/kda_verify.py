@@ -5,10 +5,10 @@ were accepted. A copy of the state for each token would cost more memory, and mo
 decode, and keep their part of the matrix in registers from token to token.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.triton.kda import DECODE_TILE_VALUES, DECODE_WARPS, convolve, kda_layout, log_decay, unit_length

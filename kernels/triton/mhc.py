@@ -10,10 +10,10 @@ that would hold up every token. Without `streams` it has only those programs, an
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, MhcWeights
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait

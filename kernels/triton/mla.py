@@ -8,10 +8,10 @@ few, each one's keys are split between programs, and splits.py merges the parts 
 import math
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait

@@ -4,10 +4,10 @@ A norm needs a whole token, so one program takes one token of the fused down pro
 rope width + padding], or the rope parts of all heads of one token of q [tokens, heads, width].
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import Activations, MlaCache, MlaLayout
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait, whole_tile
 from glm_ray.kernels.triton.norm import NormOutputs, store_normed

@@ -3,10 +3,10 @@
 A program holds a whole token in registers, so it is read once for the sum, the norm and the FP8 scales.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import Activations
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, prefetch_and_pdl_wait
 from glm_ray.kernels.triton.quantise import empty_fp8, to_fp8

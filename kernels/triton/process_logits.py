@@ -5,10 +5,10 @@ Programs are independent tiles of one row.
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 

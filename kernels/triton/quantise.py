@@ -5,10 +5,10 @@ program takes as many whole groups as make about 2,048 elements.
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels import interface
 from glm_ray.kernels.interface import FP8, Activations

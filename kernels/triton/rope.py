@@ -5,10 +5,10 @@ A program takes up to 32 heads of one token, whether query, key or value heads, 
 Each element loads its rotation partner again (from L1) instead of shuffling it between lanes.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Heads
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait

@@ -7,10 +7,10 @@ below it, and the same noise draws again among the rest. That ends on the very t
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import Sampled, SamplingTable
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, to_key

@@ -8,10 +8,10 @@ position.
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import AttentionMetadata, Selection
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import indexer as sm90

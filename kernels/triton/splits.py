@@ -6,10 +6,10 @@ token, or several heads when there are few splits. One variant has both ways, so
 another.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 

@@ -6,10 +6,10 @@ with no shared memory and no barrier.
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.kernels.interface import Routing
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, from_key, to_key

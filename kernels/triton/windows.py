@@ -4,10 +4,10 @@ A program takes some columns of one sequence, and goes through its checkpoints i
 the last that it writes, so every checkpoint still finds the old one.
 """
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Runs
 from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
