@@ -14,6 +14,7 @@ import contextvars
 import logging
 import re
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +35,7 @@ _HEARTBEATS_PER_TIMEOUT = 10
 MAX_FRAME_BYTES = 64 * 2**20  # about twice the largest message that api/limits.py lets a request cause
 _CURVE_OVERHEAD_BYTES = 33
 _ADDRESS = re.compile(r"tcp://([\d.]+|\[[\da-f:.]+\]):\d+")
-_WATCH_PERIOD_S = 0.05
+WATCH_PERIOD_S = 0.05
 _GREETING_PERIOD_S = 2.0
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
@@ -50,6 +51,10 @@ def new_secret() -> bytes:
 
 def _has_input(socket: zmq.Socket) -> bool:
     return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+
+
+def _destroy(context: zmq.Context, *_kept_alive: object) -> None:
+    context.destroy()
 
 
 class Endpoint:
@@ -69,6 +74,9 @@ class Endpoint:
         self._listener.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         self.address = self._listener.getsockopt_string(zmq.LAST_ENDPOINT)
         self._links: dict[str, _Link] = {}
+        # Left to the garbage collector, a context may go before its sockets, and would then wait for them for ever.
+        self._destroy = weakref.finalize(self, _destroy, self._context, self._listener, self._links)
+        self._destroy.atexit = False  # another thread may still be using the sockets
         self._unsent: defaultdict[str, list[Message]] = defaultdict(list)
         self._decoder = msgspec.msgpack.Decoder(tuple[str, list[Message]])
         self._given_up: set[str] = set()  # lost peers, who don't know it yet
@@ -84,7 +92,7 @@ class Endpoint:
             self._put(self._link(peer), messages)
         self._unsent.clear()
 
-    def receive(self, timeout_s: float = _WATCH_PERIOD_S) -> list[tuple[str, Message]]:
+    def receive(self, timeout_s: float = WATCH_PERIOD_S) -> list[tuple[str, Message]]:
         """All that has arrived, with each sender's address. Waits up to `timeout_s` if nothing has."""
         if timeout_s:
             self._listener.poll(max(1, round(timeout_s * 1000)))
@@ -111,7 +119,7 @@ class Endpoint:
         return received
 
     def close(self) -> None:
-        self._context.destroy()
+        self._destroy()
 
     def _link(self, peer: str) -> zmq.Socket:
         """The socket to this peer, which it opens if there is none."""
@@ -148,7 +156,7 @@ class Endpoint:
                 self._put(link.socket, [])
 
     def _lost_peers(self) -> list[str]:
-        if time.monotonic() - self.watched_at_s < _WATCH_PERIOD_S:
+        if time.monotonic() - self.watched_at_s < WATCH_PERIOD_S:
             return []
         self.watched_at_s = time.monotonic()
         return [peer for peer, link in self._links.items() if _has_input(link.monitor)]
@@ -185,4 +193,4 @@ class AsyncEndpoint(Endpoint):
     async def _watch(self) -> None:
         while True:
             self._deliver()
-            await asyncio.sleep(_WATCH_PERIOD_S)
+            await asyncio.sleep(WATCH_PERIOD_S)

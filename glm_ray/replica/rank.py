@@ -17,7 +17,7 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import GpuReading
-from glm_ray.ipc.transport import Endpoint
+from glm_ray.ipc.transport import WATCH_PERIOD_S, Endpoint
 from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
@@ -43,10 +43,10 @@ class _StoppableEndpoint(Endpoint):
         super().__init__(host, secret)
         self._stopping = stopping
 
-    def receive(self, *timeout_s: float) -> list[tuple[str, Message]]:  # type: ignore[override]
+    def receive(self, timeout_s: float = WATCH_PERIOD_S) -> list[tuple[str, Message]]:
         if self._stopping.is_set():
             raise ConnectionAbortedError("the rank was stopped")
-        return super().receive(*timeout_s)
+        return super().receive(timeout_s)
 
 
 class Rank:

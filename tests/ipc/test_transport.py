@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 from contextlib import closing, contextmanager, suppress
 
 import msgspec
@@ -153,3 +155,15 @@ def test_a_live_peer_that_was_given_up_is_told_first_and_then_heard_again(pair, 
     assert wait_until(lambda: b.receive() + a.receive(), "the notice", 5) == [(b.address, PeerLost())]
     tell(a, b.address, Abort("2"))
     assert wait_until(b.receive, "the frame") == [(a.address, Abort("2"))]
+
+
+def test_an_endpoint_that_nobody_closed_does_not_hang_the_garbage_collector():
+    script = """
+import gc
+from glm_ray.ipc.transport import Endpoint, new_secret
+endpoint = Endpoint("127.0.0.1", new_secret())
+endpoint.cycle = endpoint
+del endpoint
+gc.collect()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=30)
