@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -29,6 +29,19 @@ class DeploymentError(Exception):
 
 class CommandError(Exception):
     """A `glm-ray` command can't do what it was asked to."""
+
+
+class GenerationError(RuntimeError):
+    """Some prompts of an `LLM` call failed while they ran. `outputs` has the others' results, and None for these."""
+
+    def __init__(self, failures: dict[int, str], outputs: list[Any]) -> None:
+        super().__init__(failures, outputs)
+        self.failures, self.outputs = failures, outputs
+
+    def __str__(self) -> str:
+        first = min(self.failures)
+        count = f"{len(self.failures)} of {len(self.outputs)} prompts failed"
+        return f"{count}, and this error's `outputs` has the rest. Prompt {first}: {self.failures[first]}"
 
 
 class RequestError(Exception):

@@ -1,4 +1,4 @@
-"""A replica of one rank, in this process."""
+"""One rank on the caller's own thread, with no executor and no links: for `LLM`, the benchmarks and the tests."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,10 @@ import torch
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.models.loader.locating import locate
+from glm_ray.power.telemetry import open_meter
 from glm_ray.replica.engine import Engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
+from glm_ray.worker.gpu_device import gpu_id
 from glm_ray.worker.profile_run import measure
 from glm_ray.worker.worker import Worker
 
@@ -18,13 +20,17 @@ def _silent(progress: str) -> None:
 
 
 def local_worker(settings: Settings, role: Role = "decode", report: Callable[[str], None] = _silent) -> Worker:
-    """A rank that is alone, in this process, with no Ray. `settings` has a real device and dtype."""
-    settings = settings.model_copy(update={"tensor_parallel_size": 1})
+    """`settings` has a real device and dtype. On a GPU host it takes torch's current device."""
+    if settings.tensor_parallel_size != 1:
+        raise ValueError("one process holds one rank: set tensor_parallel_size to 1, or use an executor")
     device = torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
-    folder = locate(settings, weights=settings.load_format != "dummy")
-    worker = Worker(settings, read_config(folder), role, 0, device, report)
+    worker = Worker(settings, read_config(locate(settings, weights=False)), role, 0, device, report)
+    if settings.device == "cuda" and settings.power_limit_ceiling_watts:
+        open_meter([gpu_id(device)], settings.power_limit_ceiling_watts)
+    report("planning memory")
     worker.plan(measure(settings, worker.config))
-    worker.load(folder)
+    needs_weights = settings.load_format != "dummy"
+    worker.load(locate(settings, weights=needs_weights, on_progress=lambda done: report(f"downloading: {done}")))
     worker.allocate(worker.join(rendezvous_path=""))
     return worker
 

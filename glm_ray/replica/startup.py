@@ -14,6 +14,7 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.memory.sizing import smallest
+from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate
 from glm_ray.replica.executor import Executor, RankError
 from glm_ray.replica.rank import Opened
@@ -52,15 +53,22 @@ class StartUp:
         await self._run_phase("plan", opened[0].footprint)
 
     async def load(self, rendezvous_path: Path) -> Loaded:
-        settings = self._settings
         await self._connect(str(rendezvous_path))
-        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
+        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, self._settings.model)
         self._report("downloading")
-        folder = await asyncio.to_thread(locate, settings, weights=settings.load_format != "dummy")
+        folder = await self._download()
         await self._run_phase("load", folder)
         limits = smallest(await self._run_phase("join", str(rendezvous_path)))
         ranks = await self._run_phase("allocate", limits)
         return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0])
+
+    async def _download(self) -> Path:
+        loop, needs_weights = asyncio.get_running_loop(), self._settings.load_format != "dummy"
+
+        def on_progress(progress: DownloadProgress) -> None:
+            loop.call_soon_threadsafe(self._report, f"downloading: {progress}")
+
+        return await asyncio.to_thread(locate, self._settings, weights=needs_weights, on_progress=on_progress)
 
     async def _connect(self, rendezvous_path: str) -> None:
         try:

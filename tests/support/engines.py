@@ -17,7 +17,9 @@ def gpu_config(family="glm4_moe"):
 
 
 def start(folder, processors=None, **settings):
-    return local_engine(Settings.parse({"model": str(folder)} | SMALL_SIZES | settings), processors)
+    return local_engine(
+        Settings.parse({"model": str(folder), "tensor_parallel_size": 1} | SMALL_SIZES | settings), processors
+    )
 
 
 def generate(engine, prompts, max_tokens, **sampling):

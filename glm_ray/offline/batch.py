@@ -1,0 +1,119 @@
+"""Runs one call's requests on an engine, to their end."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from glm_ray.api.generation import SHARED_PROMPT_TOKENS, ChoiceDecoder, Piece
+from glm_ray.api.tokenization.tokenizer import Tokenizer
+from glm_ray.errors import GenerationError
+from glm_ray.ipc.admission import Refusal
+from glm_ray.ipc.requests import Request, Token
+from glm_ray.offline.outputs import Prepared, RequestOutput, request_output
+
+_PAUSE_S = 0.001
+
+
+class BatchEngine(Protocol):
+    """`Engine` in this process, or `ChildEngine` for one in child processes."""
+
+    refused: list[Refusal]
+
+    def add(self, request: Request) -> object: ...
+
+    def abort(self, request_id: str) -> None: ...
+
+    def step(self) -> list[Token] | None: ...
+
+
+@dataclass
+class _Choice:
+    prompt_index: int
+    request: Request
+    decoder: ChoiceDecoder
+    may_stop_early: bool  # at a stop string, which the engine can't see
+    undecoded: list[Token] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    held_back: list["_Choice"] = field(default_factory=list)  # of the same prompt, until they can find it cached
+
+
+class Batch:
+    def __init__(self, engine: BatchEngine, prompts: list[Prepared], tokenizer: Tokenizer) -> None:
+        self.finished_choices = self.output_tokens = 0
+        self._engine, self._prompts, self._tokenizer = engine, prompts, tokenizer
+        self._running: dict[str, _Choice] = {}
+        self._failures: dict[int, str] = {}  # by prompt
+        self._choices = [
+            [
+                _Choice(index, request, ChoiceDecoder(prompt.generation, tokenizer), bool(prompt.generation.stop))
+                for request in prompt.generation.choices
+            ]
+            for index, prompt in enumerate(prompts)
+        ]
+
+    def run(self, after_step: Callable[[], None]) -> list[RequestOutput]:
+        """If `after_step` raises, the requests are aborted, and the engine is fit for the next batch."""
+        try:
+            self._submit_prompts()
+            while self._running:
+                self._step()
+                after_step()
+        finally:
+            for request_id in self._running:
+                self._engine.abort(request_id)
+        return self._outputs()
+
+    def _submit_prompts(self) -> None:
+        for first, *others in self._choices:
+            self._submit(first)
+            first.held_back = others
+            if len(first.request.prompt) < SHARED_PROMPT_TOKENS:
+                self._release_held_back(first)
+
+    def _submit(self, choice: _Choice) -> None:
+        self._running[choice.request.id] = choice
+        self._engine.add(choice.request)
+
+    def _release_held_back(self, choice: _Choice) -> None:
+        others, choice.held_back = choice.held_back, []
+        for other in others:
+            self._submit(other)
+
+    def _step(self) -> None:
+        tokens = self._engine.step()
+        if tokens is None:
+            time.sleep(_PAUSE_S)  # a grammar is being compiled
+        for token in tokens or ():
+            if choice := self._running.get(token.request_id):  # an aborted request's last tokens may still come
+                self._take(choice, token)
+        while self._engine.refused:
+            refusal = self._engine.refused.pop()
+            if choice := self._running.pop(refusal.request_id, None):
+                self._failures.setdefault(choice.prompt_index, refusal.reason)
+                self.finished_choices += 1 + len(choice.held_back)
+
+    def _take(self, choice: _Choice, token: Token) -> None:
+        self.output_tokens += 1
+        choice.undecoded.append(token)
+        if choice.held_back:
+            self._release_held_back(choice)
+        if not (token.finish_reason or choice.may_stop_early):
+            return  # text is cheaper to make in one go
+        choice.pieces.append(choice.decoder.piece(choice.undecoded))
+        choice.undecoded = []
+        if choice.pieces[-1].finish_reason:
+            del self._running[token.request_id]
+            self.finished_choices += 1
+            if not token.finish_reason:
+                self._engine.abort(token.request_id)
+
+    def _outputs(self) -> list[RequestOutput]:
+        outputs = {
+            index: request_output(prompt, [choice.pieces for choice in choices], self._tokenizer)
+            for index, (prompt, choices) in enumerate(zip(self._prompts, self._choices, strict=True))
+            if index not in self._failures
+        }
+        if self._failures:
+            raise GenerationError(self._failures, [outputs.get(index) for index in range(len(self._prompts))])
+        return list(outputs.values())

@@ -1,0 +1,89 @@
+"""Turns `LLM`'s arguments into requests. They go through the HTTP API's own checks, template and grammars."""
+
+import json
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from glm_ray.api.protocols.openai.chat import ChatRequest
+from glm_ray.api.protocols.openai.completions import CompletionRequest
+from glm_ray.api.served_model import ServedModel
+from glm_ray.errors import RequestError
+from glm_ray.offline.outputs import Prepared
+from glm_ray.offline.sampling_params import SamplingParams
+
+Prompt = str | Sequence[int] | Mapping[str, Any]  # the last has `prompt` or `prompt_token_ids`, and maybe `cache_salt`
+Conversation = Sequence[Mapping[str, Any]]
+OneOrEach = SamplingParams | Sequence[SamplingParams] | None
+
+_PROMPT_FORMS = "a string, a list of token ids, or a dict with either `prompt` or `prompt_token_ids`"
+
+
+def prepare_all(
+    items: Sequence[Any], sampling_params: OneOrEach, prepare: Callable[[Any, SamplingParams], Prepared]
+) -> list[Prepared]:
+    """Raises ValueError for the first bad one."""
+    if sampling_params is None:
+        sampling_params = SamplingParams()
+    if isinstance(sampling_params, SamplingParams):
+        sampling_params = [sampling_params] * len(items)
+    if not all(isinstance(params, SamplingParams) for params in sampling_params):
+        raise TypeError("sampling_params should be a SamplingParams, or a list with one for each prompt.")
+    if len(sampling_params) != len(items):
+        raise ValueError(f"There are {len(items)} prompts and {len(sampling_params)} SamplingParams.")
+    prepared = []
+    for index, (item, params) in enumerate(zip(items, sampling_params, strict=True)):
+        try:
+            prepared.append(prepare(item, params))
+        except RequestError as error:
+            raise ValueError(f"Prompt {index} is refused, so none has run. {error}") from None
+    return prepared
+
+
+def prepare_prompt(prompt: Prompt, params: SamplingParams, model: ServedModel, max_model_len: int) -> Prepared:
+    if params.thinking_token_budget is not None:
+        raise RequestError("thinking_token_budget needs the chat template: use `chat`.")
+    content, cache_salt = _content_and_salt(prompt)
+    values = params.request_fields(max_model_len) | {"prompt": [content], "cache_salt": cache_salt}
+    text = content if isinstance(content, str) else None
+    request = CompletionRequest.from_values(values) if text is None else CompletionRequest.parse(_as_body(values))
+    request.keep_cache_for(b"")
+    return Prepared(text, request.reply(model, max_model_len).generation, params.logprobs is not None)
+
+
+def prepare_conversation(
+    messages: Conversation, params: SamplingParams, model: ServedModel, max_model_len: int, fields: dict[str, Any]
+) -> Prepared:
+    """`fields` are further ones of /v1/chat/completions."""
+    reports_logprobs = params.logprobs is not None
+    logprobs = {"logprobs": reports_logprobs, "top_logprobs": params.logprobs}
+    request = ChatRequest.parse(
+        _as_body(params.request_fields(max_model_len) | logprobs | fields | {"messages": messages})
+    )
+    request.keep_cache_for(b"")
+    return Prepared(None, request.reply(model, max_model_len).generation, reports_logprobs)
+
+
+def _content_and_salt(prompt: Prompt) -> tuple[Any, Any]:
+    content: Any = prompt
+    cache_salt = None
+    if isinstance(prompt, Mapping):
+        if set(prompt) - {"cache_salt"} not in ({"prompt"}, {"prompt_token_ids"}):
+            raise RequestError(f"It should be {_PROMPT_FORMS}, and has the keys {', '.join(map(str, prompt))}.")
+        content, cache_salt = prompt.get("prompt", prompt.get("prompt_token_ids")), prompt.get("cache_salt")
+    if isinstance(content, str):
+        return content, cache_salt
+    try:
+        if not isinstance(content, bytes):
+            return list(map(operator.index, content)), cache_salt  # NumPy's and torch's integers too
+    except TypeError:
+        pass
+    raise RequestError(f"It should be {_PROMPT_FORMS}. For messages, use `chat`.")
+
+
+def _as_body(values: dict[str, Any]) -> bytes:
+    """Text takes the same way in as a client's, since reading JSON is where it is made safe for the tokenizer."""
+    try:
+        return json.dumps(values).encode()
+    except TypeError as error:
+        raise RequestError(f"{error}.") from None
