@@ -1,7 +1,8 @@
-"""Times the engine through its Python API on one GPU: python -m benchmarks.engine [MODEL]
+"""Times the engine of an `LLM` on one GPU: python -m benchmarks.engine [MODEL]
 
-Random weights and token ids, greedy, no prefix cache, 16,384-row chunks. Of the tables, `growth` follows a prompt
-from 16K to 160K or the model's limit, and `kernels` says where the GPU's time goes.
+Random weights and token ids, greedy, no prefix cache, chunks of 16,384 tokens. Of the tables, `library` times whole
+calls of `LLM.generate`, `growth` takes a prompt from 16K to 160K or the model's limit, and `kernels` says where the
+GPU's time goes.
 """
 
 import argparse
@@ -18,44 +19,54 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import report
+from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.slices import SLICES, folder_of
-from glm_ray.config.model_config import ModelConfig
+from glm_ray import LLM, SamplingParams
 from glm_ray.config.model_files import read_config
-from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
-from glm_ray.replica.engine import Engine
-from glm_ray.replica.local import local_engine
 
 _PROMPTS = (1024, 4096, 16384, 65536)
 
 
 class Timer:
-    def __init__(self, engine: Engine, config: ModelConfig, repeats: int) -> None:
-        self._engine, self._vocab_size, self._repeats = engine, config.vocab_size, repeats
-        self.longest_prompt = config.max_position_embeddings - 1
+    def __init__(self, llm: LLM, vocab_size: int, repeats: int) -> None:
+        self._llm, self._vocab_size, self._repeats = llm, vocab_size, repeats
+        self.longest_prompt = llm.max_model_len - 1
         self._random = np.random.default_rng(0)
 
     def seconds(self, streams: int, prompt_tokens: int, output_tokens: int) -> np.ndarray:
-        """Wall times of whole runs, each on new prompts, after one run that is not counted."""
+        """The engine's wall time for whole runs, each on new prompts, after one run that is not counted."""
         return np.array([self._run(streams, prompt_tokens, output_tokens) for _ in range(1 + self._repeats)][1:])
+
+    def library_seconds(self, streams: int, prompt_tokens: int, output_tokens: int) -> np.ndarray:
+        """The same through `LLM.generate`, which also checks the prompts and makes text."""
+        params, times_s = SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True), []
+        for _ in range(1 + self._repeats):
+            prompts, started_s = self._new_prompts(streams, prompt_tokens), time.perf_counter()
+            self._llm.generate(prompts, params, use_tqdm=False)
+            times_s.append(time.perf_counter() - started_s)
+        return np.array(times_s[1:])
 
     def kernel_ms(self, streams: int, prompt_tokens: int, output_tokens: int) -> defaultdict[str, float]:
         """The GPU's time in one run, by kernel. One that starts early is not charged while it waits."""
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             self._run(streams, prompt_tokens, output_tokens)
-        events = (each for each in profiler.events() if each.device_type == DeviceType.CUDA)
+        events = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
         spent, last_end_us = defaultdict[str, float](float), 0.0
-        for event in sorted(events, key=lambda each: each.time_range.end):
+        for event in sorted(events, key=lambda event: event.time_range.end):
             name = "cuBLAS" if re.search("nvjet|cublas|xmma", event.name) else event.name
             spent[name] += (event.time_range.end - max(event.time_range.start, last_end_us)) / 1e3
             last_end_us = event.time_range.end
         return spent
 
+    def _new_prompts(self, streams: int, prompt_tokens: int) -> list[list[int]]:
+        return self._random.integers(self._vocab_size, size=(streams, prompt_tokens)).tolist()
+
     def _run(self, streams: int, prompt_tokens: int, output_tokens: int) -> float:
-        prompts = self._random.integers(self._vocab_size, size=(streams, prompt_tokens)).tolist()
+        prompts = self._new_prompts(streams, prompt_tokens)
         requests = [Request(str(index), prompt, output_tokens) for index, prompt in enumerate(prompts)]
         started = time.perf_counter()
-        outputs = self._engine.generate(requests)
+        outputs = engine_of(self._llm).generate(requests)
         if any(len(tokens) != output_tokens for tokens in outputs.values()):
             raise RuntimeError("a request ended early")
         return time.perf_counter() - started
@@ -63,16 +74,17 @@ class Timer:
 
 def start(folder: Path, repeats: int, shards_per_gpu: int) -> Timer:
     stages = [("planning", time.perf_counter())]
-    fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
-    settings = Settings.parse(
-        {"model": str(folder), "max_prefill_tokens": 16384, "shards_per_gpu": shards_per_gpu} | fixed
+    llm = dummy_llm(
+        folder,
+        max_prefill_tokens=16384,
+        shards_per_gpu=shards_per_gpu,
+        on_progress=lambda stage: stages.append((stage, time.perf_counter())),
     )
-    engine = local_engine(settings, report=lambda stage: stages.append((stage, time.perf_counter())))
     seconds = defaultdict[str, float](float)
     for (stage, began_s), (_, ended_s) in pairwise([*stages, ("ready", time.perf_counter())]):
         seconds[re.sub(r"\d+", "N", stage)] += ended_s - began_s
     report.shares(f"the start on {torch.cuda.get_device_name()}", seconds, "s")
-    return Timer(engine, read_config(folder), repeats)
+    return Timer(llm, read_config(folder).vocab_size, repeats)
 
 
 def prefill(timer: Timer) -> None:
@@ -88,6 +100,14 @@ def decode(timer: Timer) -> None:
         report.row(f"{streams} streams at {tokens // 1024}K", (extra_s / 128 * 1e3).tolist())
     report.heading("burst", "output tokens/s")
     report.row("1,024 requests, 2 in, 128 out", (1024 * 128 / timer.seconds(1024, 2, 128)).tolist())
+
+
+def library(timer: Timer) -> None:
+    report.heading("LLM.generate, one token", "ms")
+    for tokens in _PROMPTS:
+        report.row(f"{tokens // 1024}K", (timer.library_seconds(1, tokens, 1) * 1e3).tolist())
+    report.heading("LLM.generate, burst", "output tokens/s")
+    report.row("1,024 requests, 2 in, 128 out", (1024 * 128 / timer.library_seconds(1024, 2, 128)).tolist())
 
 
 def growth(timer: Timer) -> None:
@@ -107,13 +127,13 @@ def kernels(timer: Timer) -> None:
         report.shares(f"a step of {streams} streams", {name: (ms - shorter[name]) / 16 for name, ms in longer.items()})
 
 
-TABLES = {table.__name__: table for table in (prefill, decode, growth, kernels)}
+TABLES = {table.__name__: table for table in (prefill, decode, library, growth, kernels)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(SLICES)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode"])
+    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode", "library"])
     parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the GPU")
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:

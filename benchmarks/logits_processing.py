@@ -1,4 +1,4 @@
-"""Times plain streams beside steered ones, on one GPU: python -m benchmarks.logits_processing [MODEL]
+"""Times what logits processors cost all streams, on one GPU: python -m benchmarks.logits_processing [MODEL]
 
 Of 64 streams, some have a grammar or penalties. Random weights keep a JSON reply within its first string, where nearly
 all of the stand-in tokenizer's vocabulary is allowed.
@@ -9,19 +9,16 @@ import json
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import report
+from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.slices import SLICES, write_config
-from glm_ray.api.served_model import ServedModel
-from glm_ray.config.settings import Settings
+from glm_ray.config.model_files import read_config
 from glm_ray.ipc.requests import LogitsProcessing, Request
 from glm_ray.replica.engine import Engine
-from glm_ray.replica.local import local_engine
-from glm_ray.sampling.logits_processors import LogitsProcessors
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 64, 1024, 256
 _FIRST_TIMED, _LAST_TIMED = 32, 96
@@ -61,18 +58,16 @@ def _token_times_ms(
 
 
 def measure(folder: Path, repeats: int) -> None:
-    fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "prefix_cache": False}
-    settings = Settings.parse({"model": str(folder), "max_prefill_tokens": 16384} | fixed)
-    model = ServedModel.read(settings, folder)
-    model = replace(model, config=model.config.model_copy(update={"eos_token_ids": [0]}))  # a slice has none
-    engine = local_engine(settings, LogitsProcessors(model.config.vocab_size, model.vocabulary))
-    prompts = np.random.default_rng(0).integers(model.config.vocab_size, size=(_STREAMS, _PROMPT_TOKENS)).tolist()
-    report.heading("time per output token, by steered streams", "ms")
-    for name, case in _CASES.items():
-        plain, steered = zip(*[_token_times_ms(engine, prompts, *case) for _ in range(1 + repeats)][1:], strict=True)
-        report.row(f"{name}: a plain one", plain)
-        if case[0]:
-            report.row(f"{name}: a steered one", steered)
+    engine = engine_of(dummy_llm(folder, max_prefill_tokens=16384))
+    vocab_size = read_config(folder).vocab_size
+    prompts = np.random.default_rng(0).integers(vocab_size, size=(_STREAMS, _PROMPT_TOKENS)).tolist()
+    report.heading("time per output token, by streams with logits processors", "ms")
+    for name, (count, logits_processing) in _CASES.items():
+        runs = [_token_times_ms(engine, prompts, count, logits_processing) for _ in range(1 + repeats)]
+        plain_ms, processed_ms = zip(*runs[1:], strict=True)
+        report.row(f"{name}: a plain one", plain_ms)
+        if count:
+            report.row(f"{name}: one of those", processed_ms)
 
 
 if __name__ == "__main__":
@@ -81,4 +76,5 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(write_config(arguments.model, Path(scratch)), arguments.repeats)
+        folder = write_config(arguments.model, Path(scratch), eos_token_id=0)  # a grammar needs a token to end with
+        measure(folder, arguments.repeats)

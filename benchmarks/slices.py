@@ -100,8 +100,8 @@ GLM_52_RANK8_DEEP = _GLM_52 | {
 }
 
 
-def write_config(name: str, folder: Path) -> Path:
-    (folder / "config.json").write_text(json.dumps(SLICES[name]))
+def write_config(name: str, folder: Path, **changes: Any) -> Path:
+    (folder / "config.json").write_text(json.dumps(SLICES[name] | changes))
     return folder
 
 

@@ -4,7 +4,6 @@ Each graph of a speculative step is timed on the GPU. Weights are random, so it 
 """
 
 import argparse
-import gc
 import tempfile
 from bisect import bisect_left
 from pathlib import Path
@@ -14,12 +13,12 @@ import numpy as np
 import torch
 
 from benchmarks import report
+from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.slices import SLICES, folder_of
+from glm_ray import LLM
 from glm_ray.config.model_files import read_config
-from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
-from glm_ray.replica.local import local_engine
 from glm_ray.spec_decode.draft_length import DraftLength
 
 _OUTPUT_TOKENS = 64
@@ -29,7 +28,11 @@ _CELLS |= {"1 stream at 64K": [65536], "64 streams, one at 64K": [65536] + [1024
 
 def break_even(cost: float, drafts: int) -> float | None:
     """The chance of each draft, given those before it, at which a step of `cost` plain ones makes as many tokens."""
-    percent = bisect_left(range(101), cost, key=lambda each: sum((each / 100) ** depth for depth in range(1 + drafts)))
+
+    def tokens_per_step(percent: int) -> float:
+        return sum((percent / 100) ** depth for depth in range(1 + drafts))
+
+    percent = bisect_left(range(101), cost, key=tokens_per_step)
     return percent / 100 if percent <= 100 else None
 
 
@@ -56,29 +59,26 @@ def graph_ms(engine: Engine, vocab_size: int, lengths: list[int], graphs_per_ste
     for _ in range(_OUTPUT_TOKENS):
         engine.step()
     for sequence in sequences:
-        engine.scheduler.end(sequence)
+        engine.abort(sequence.request.id)
     engine.generate([])
     return np.array([start.elapsed_time(stop) for start, stop in _events]).reshape(_OUTPUT_TOKENS, graphs_per_step)
 
 
 @patch.object(torch.cuda.CUDAGraph, "replay", _timed_replay)
 def measure(folder: Path, drafts: int) -> None:
-    fixed = {"model": str(folder), "device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "max_num_seqs": 64}
-    fixed |= {"max_total_tokens": 2**18, "prefix_cache": False, "adaptive_speculation": False}
+    sizes = {"max_num_seqs": 64, "max_total_tokens": 2**18}
     vocab_size = read_config(folder).vocab_size
 
-    def run(own_drafts: int) -> list[np.ndarray]:
-        """With a draft layer, the cells are followed by the same with no drafts."""
-        engine = local_engine(Settings.parse(fixed | {"speculative_tokens": own_drafts}))
-        times = [graph_ms(engine, vocab_size, lengths, 3 if own_drafts else 1) for lengths in _CELLS.values()]
-        with patch.object(DraftLength, "choose", return_value=0):
-            return times + [graph_ms(engine, vocab_size, lengths, 3) for lengths in _CELLS.values() if own_drafts]
+    def time_cells(llm: LLM, graphs_per_step: int) -> list[np.ndarray]:
+        return [graph_ms(engine_of(llm), vocab_size, lengths, graphs_per_step) for lengths in _CELLS.values()]
 
-    plain = run(0)
-    gc.collect()
-    torch.cuda.empty_cache()
-    drafted = run(drafts)
-    for cell, plain_ms, stages_ms, idle_ms in zip(_CELLS, plain, drafted, drafted[len(_CELLS) :], strict=False):
+    with dummy_llm(folder, speculative_tokens=0, **sizes) as llm:
+        plain = time_cells(llm, graphs_per_step=1)
+    with dummy_llm(folder, speculative_tokens=drafts, adaptive_speculation=False, **sizes) as llm:
+        drafted = time_cells(llm, graphs_per_step=3)
+        with patch.object(DraftLength, "choose", return_value=0):
+            undrafted = time_cells(llm, graphs_per_step=3)
+    for cell, plain_ms, stages_ms, idle_ms in zip(_CELLS, plain, drafted, undrafted, strict=True):
         report.heading(f"{cell}, {drafts} drafts", "ms")
         report.row("a plain step", plain_ms[:, 0].tolist())
         report.row("a step that drafts nothing", idle_ms.sum(1).tolist())
