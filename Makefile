@@ -10,7 +10,7 @@ export PYTHONUNBUFFERED := 1
 .PHONY: serve test test-full lint
 
 serve: $(VENV)/.serve
-	@exec $(BIN)/python -m scripts.serve "$(CONFIG)"
+	@exec $(BIN)/glm-ray serve "$(CONFIG)"
 
 # Tests that start servers take every core by themselves, and a GPU has room for one test at a time.
 test: SELECTION := -m "not full"
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror kernels/sm90/*.cu*
-	$(BIN)/mypy glm_ray scripts benchmarks
+	$(BIN)/mypy glm_ray benchmarks
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
