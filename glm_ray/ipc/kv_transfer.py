@@ -14,7 +14,7 @@ from glm_ray.ipc.requests import Request, Token
 class PageSource(Record):
     """Where one rank's pages and recurrent state can be read."""
 
-    layout: str  # a hash of all that must be equal on both sides
+    kv_layout_id: str  # a hash of all that must be equal on both sides
     agent_name: str
     agent_metadata: bytes
     base_address: int

@@ -163,15 +163,15 @@ class Rank:
         from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 
         self._report("registering the KV pool with NIXL")
-        cache, layout = self._worker.runner.cache, self._worker.layout
+        cache, kv_layout_id = self._worker.runner.cache, self._worker.kv_layout_id
         source = None
         # Decode ranks read from each other too, where all of them hold the same pages.
         if self._role == "prefill" or cache.same_pages_on_all_ranks:
-            self._server = PageServer(cache, layout, self._host)
+            self._server = PageServer(cache, kv_layout_id, self._host)
             source = self._server.source
         if self._role == "prefill":
             return RankContact(self._endpoint.address, source, None)
-        self._reader = PageReader(cache, layout, self._host)
+        self._reader = PageReader(cache, kv_layout_id, self._host)
         return RankContact(self._endpoint.address, source, self._start_connector())
 
     def _start_connector(self) -> str:

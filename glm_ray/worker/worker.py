@@ -148,7 +148,7 @@ class Worker:
         return _digest(self.config.model_dump_json(), self._checksums.tolist())
 
     @property
-    def layout(self) -> str:
+    def kv_layout_id(self) -> str:
         """A hash that is equal on two replicas exactly when one can use the other's pages."""
         settings, page_size = self.settings, self.runner.limits.page_size
         return _digest(self.weights_id, settings.device, settings.dtype, page_size, repr(self._model.cache))

@@ -179,7 +179,8 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, pr
     sent, received = source.add(request, sends_kv=True), target.add(request, receiving=True)
     source.scheduler.hold(sent, Holder.SENDER)
     [first] = source.step() + source.step()
-    assert target.step() is None and prefill.layout == decode.layout != worker_for(model, speculative_tokens=0).layout
+    assert target.step() is None
+    assert prefill.kv_layout_id == decode.kv_layout_id != worker_for(model, speculative_tokens=0).kv_layout_id
     decode.runner.cache.pages[received.cache.pages] = prefill.runner.cache.pages[sent.cache.pages]
     decode.runner.cache.states[received.cache.slot] = prefill.runner.cache.states[sent.cache.slot]
     target.scheduler.receive(received, first.token_id)
