@@ -79,13 +79,15 @@ def unknown_key(key: object, known: Iterable[str], missing: Iterable[str] = ()) 
     return f"unknown key (the nearest is {nearest[0]})" if nearest else "unknown key"
 
 
-def describe(error: ValidationError, keys: Iterable[str] = (), most: int = 3) -> str:
+def describe(error: ValidationError, keys: Iterable[str] = (), max_findings: int = 3) -> str:
     """pydantic's findings on one line, without the input, which may be a whole prompt."""
-    findings, missing = [], [str(each["loc"][-1]) for each in error.errors() if each["type"] == "missing"]
-    for finding in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")[:most]:
+    missing = [str(finding["loc"][-1]) for finding in error.errors() if finding["type"] == "missing"]
+    unknown_keys_first = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    descriptions = []
+    for finding in unknown_keys_first[:max_findings]:
         place = ".".join(str(part) for part in finding["loc"])
         reason = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
             reason = unknown_key(finding["loc"][-1], keys, missing)
-        findings.append(f"{place}: {reason}" if place else reason)
-    return "; ".join(findings)
+        descriptions.append(f"{place}: {reason}" if place else reason)
+    return "; ".join(descriptions)

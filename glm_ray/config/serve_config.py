@@ -143,7 +143,7 @@ def check(config: dict[str, Any]) -> None:
                     bounds = {key: value for key, value in scaling.items() if key != "policy"}  # it would be imported
                     AutoscalingConfig.model_validate(bounds)
     except ValidationError as error:
-        raise DeploymentError(f"Bad setting. {' '.join(describe(error, most=1).split())}.") from None
+        raise DeploymentError(f"Bad setting. {' '.join(describe(error, max_findings=1).split())}.") from None
     except (RayServeException, ValueError, TypeError, AttributeError) as error:  # from Serve's own validators
         raise DeploymentError(f"Bad setting. Serve says: {error}") from None
 
