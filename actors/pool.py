@@ -8,6 +8,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from glm_ray.actors.autoscaling import DEMAND
+from glm_ray.actors.exposure import keep_grpc_port_local
 from glm_ray.actors.runtime import first_stored, in_background, keep_connected, link_secret
 from glm_ray.actors.shard import RayExecutor
 from glm_ray.config.settings import Role, Settings
@@ -21,6 +22,7 @@ class PoolReplica:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, role: Role, admission: DeploymentHandle, rank_class: type[Rank], build_id: str
     ) -> None:
+        keep_grpc_port_local()
         self._admission = admission
         self._replica = replica = Replica(
             f"{role}-{serve.get_replica_context().replica_id.unique_id}",

@@ -29,6 +29,7 @@ from glm_ray.models.loader.locating import split_revision
 from glm_ray.power.telemetry import GpuFacts
 from glm_ray.tools.bench.server import Response, Server, Streamed, Usage
 from glm_ray.tools.rollout.cluster import Cluster
+from glm_ray.tools.rollout.configs import flatten
 from glm_ray.tools.rollout.planning import plan
 from tests.support.virtual_clock import VirtualClock
 
@@ -60,6 +61,10 @@ class Behaviour:
 class _Stream:
     ends_at_s: float
     stalls_at_s: float
+
+
+def _what_restarts(schema):
+    return dict(flatten(schema.model_dump(include=_RESTARTING_KEYS)))
 
 
 def _json(content, status=200):
@@ -303,7 +308,7 @@ class FakeCluster(Cluster):
         for name, schema in wanted.items():
             app = self.apps.get(name)
             stays = app and app.gone_at_s is None
-            if stays and app.schema.model_dump(include=_RESTARTING_KEYS) == schema.model_dump(include=_RESTARTING_KEYS):
+            if stays and _what_restarts(app.schema) == _what_restarts(schema):
                 earlier, app.schema = app.schema, schema
                 if schema.deployments != earlier.deployments:
                     app.scale()
