@@ -4,6 +4,7 @@ import torch
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, AttentionMetadata, Heads, HostAttentionMetadata
+from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, repeatable
 
@@ -27,8 +28,6 @@ PAGE_SIZE = 64
 )
 @pytest.mark.usefixtures("both_paths")
 def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
-    from glm_ray.kernels.triton.attention import PagedAttention
-
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
     memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
     cache = memory[:, 91].copy_(normal(*memory[:, 91].shape))
@@ -39,7 +38,7 @@ def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
     )
     q = normal(query_lens.sum(), heads.query, heads.width) * 2
     attention, expected = (
-        PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
+        gpu.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
         reference.PagedAttention(heads, DTYPE, kv_dtype, DEVICE),
     )
     positions = np.arange(len(q)) + np.repeat(lengths - query_lens.cumsum(), query_lens)
@@ -52,8 +51,6 @@ def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
 
 @pytest.mark.parametrize("page_size", [8, 64, 128])
 def test_what_lies_past_a_sequence_is_never_used(page_size):
-    from glm_ray.kernels.triton.attention import PagedAttention
-
     step, heads = (
         RandomStep([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size),
         Heads(6, 2, 128),
@@ -69,9 +66,8 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
 
 @pytest.mark.parametrize(("tokens", "keys", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
 def test_dense_attention_over_expanded_keys(tokens, keys, causal):
-    from glm_ray.kernels.triton.attention import dense_attention
-
     q, (k, v) = normal(tokens, 20, 256) * 2, normal(keys, 2, 20, 256).unbind(1)
-    (out, log_sums), expected = repeatable(dense_attention, q, k, v, causal), reference.dense_attention(q, k, v, causal)
+    out, log_sums = repeatable(gpu.dense_attention, q, k, v, causal)
+    expected = reference.dense_attention(q, k, v, causal)
     assert_near(out, expected[0], 1e-2)
     torch.testing.assert_close(log_sums, expected[1], atol=1e-2, rtol=0)

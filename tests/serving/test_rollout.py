@@ -24,7 +24,7 @@ from glm_ray.cli.serve.private_ray import private_environment
 from glm_ray.config.hardware import Node
 from glm_ray.tools.rollout.configs import as_serve_stores
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster_readings import readings
+from tests.support.cluster_readings import comparable_config, readings
 from tests.support.commands import finish, read_until, start
 from tests.support.comparison import SMALL_SIZES
 from tests.support.fake_cluster import FakeCluster
@@ -130,7 +130,8 @@ def undisturbed(server):
 def comparable(record):
     """Without what depends on timing, on process ids, or on the model's weights."""
     steps = [step["text"] for step in record["steps"] if not step["text"].startswith("Replicas that are up")]
-    return {key: record[key] for key in ("outcome", "error", "is_restored", "method", "previous", "candidate")} | {
+    return {key: record[key] for key in ("outcome", "error", "is_restored", "method")} | {
+        "configs": [comparable_config(record[key]) for key in ("previous", "candidate")],
         "steps": [step.replace(repr(record["smoke_text"]), "TEXT") for step in steps],
         "neighbour": record["neighbours_after"]["neighbour"] | {"processes": None},
     }

@@ -3,6 +3,12 @@
 import json
 
 from glm_ray.tools.rollout.cluster import Cluster
+from glm_ray.tools.rollout.configs import flatten
+
+
+def comparable_config(config):
+    """Serve orders some of a config's lists anew in each process, and `flatten` sorts those."""
+    return {".".join(path): value for path, value in flatten(config)}
 
 
 def readings(cluster):
@@ -19,7 +25,7 @@ def readings(cluster):
                 }
                 for name, details in cluster.applications().items()
             },
-            "configs": cluster.configs(),
+            "configs": comparable_config(cluster.configs()),
             "gpus": node.gpus,
             "free_gpus": cluster.free_gpus()[node_id],
             "gpu_limit_watts": cluster.gpus(node_id, {})[0].limit_watts,
