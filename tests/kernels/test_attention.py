@@ -57,7 +57,7 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
     )
     arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
     attention, expected = (
-        backend(heads, DTYPE, DTYPE, DEVICE) for backend in (PagedAttention, reference.PagedAttention)
+        backend(heads, DTYPE, DTYPE, DEVICE) for backend in (gpu.PagedAttention, reference.PagedAttention)
     )
     attention.plan(step.host_metadata)
     expected.plan(step.host_metadata)
