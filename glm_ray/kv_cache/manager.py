@@ -10,6 +10,9 @@ in this class, behind the same methods:
   where it would be stored.
 - `_find_prefix` is the only place where one is looked up, so that is where it would be found again.
 - `CacheUpdates` would carry the copies to the ranks, whose memory is in `tensors.py`.
+
+Steps run in order, but a KV transfer writes to its pages outside any step (`kv_transfer/receiver.py`). So a page that
+is still being stored must not be given to a transfer.
 """
 
 from dataclasses import dataclass, field

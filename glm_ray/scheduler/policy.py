@@ -3,6 +3,8 @@
 A new policy is a class with the methods of `SchedulingPolicy`, which `Scheduler` takes as `policy`. It only chooses:
 the scheduler keeps the limits on tokens and memory whatever the policy says. A sequence that is decoding is in every
 step, so the choices concern prompts.
+
+It sees only requests that Admission has reserved memory for. The others wait in `admission/queue.py`, in its own order.
 """
 
 from collections.abc import Iterable
@@ -18,7 +20,7 @@ class SchedulingPolicy(Protocol):
 
         `running` are catching up, and come in the order in which they started. `waiting` have no memory yet, and come
         in order of arrival, behind any that were preempted. If one of them finds no room, no later one starts in this
-        step, so that short prompts can't starve a long one.
+        step. A policy that reorders them must itself see that none starves.
         """
 
     def chunk_size(self, sequence: Sequence, max_tokens: int) -> int:
