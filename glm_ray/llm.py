@@ -148,5 +148,5 @@ def _as_batch(given: Any, element_of_one: type) -> list[Any]:
     """A single prompt is a string, a dict, or a list of `element_of_one`."""
     if isinstance(given, str | bytes | Mapping):
         return [given]
-    items = list(given)
+    items = list(given.tolist() if hasattr(given, "tolist") else given)  # an array or a tensor
     return [items] if items and isinstance(items[0], element_of_one) else items

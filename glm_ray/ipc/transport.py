@@ -60,8 +60,10 @@ def _destroy(context: zmq.Context, *_kept_alive: object) -> None:
 class Endpoint:
     """For one thread at a time. It talks only to endpoints with the same `secret`, which comes from `new_secret`."""
 
-    def __init__(self, host: str, secret: bytes) -> None:
+    def __init__(self, host: str, secret: bytes, waits_for_silent_peers: bool = False) -> None:
+        """With `waits_for_silent_peers`, a peer is lost only once its connection has closed."""
         self._secret, self._public_key = secret, zmq.curve_public(secret)
+        self._waits_for_silent_peers = waits_for_silent_peers
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.IPV6, ":" in host)
@@ -128,9 +130,10 @@ class Endpoint:
             link.curve_secretkey = self._secret
             link.curve_publickey = link.curve_serverkey = self._public_key
             link.setsockopt(zmq.RECONNECT_IVL, -1)  # never: a link that has ended is reported instead
-            link.setsockopt(zmq.HEARTBEAT_IVL, int(SILENCE_TIMEOUT_S * 1000 / _HEARTBEATS_PER_TIMEOUT))
+            timeout_ms = 0 if self._waits_for_silent_peers else int(SILENCE_TIMEOUT_S * 1000)  # 0 turns each off
+            link.setsockopt(zmq.HEARTBEAT_IVL, timeout_ms // _HEARTBEATS_PER_TIMEOUT)
             for timeout in (zmq.HEARTBEAT_TIMEOUT, zmq.CONNECT_TIMEOUT, zmq.HANDSHAKE_IVL):
-                link.setsockopt(timeout, int(SILENCE_TIMEOUT_S * 1000))
+                link.setsockopt(timeout, timeout_ms)
             self._links[peer] = _Link(link, link.get_monitor_socket(_ENDINGS, f"inproc://{time.monotonic_ns()}"))
             link.connect(peer)
             if peer in self._given_up:

@@ -1,6 +1,7 @@
 """A replica in child processes, behind the methods of `Engine`. `LLM` uses it for more than one rank."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,10 +13,17 @@ from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
 from glm_ray.ipc.transport import Endpoint, new_secret
 from glm_ray.replica.executor import LOOPBACK, RankError
 from glm_ray.replica.process_executor import ProcessExecutor
+from glm_ray.replica.rank import Rank
 from glm_ray.replica.replica import Replica
 from glm_ray.replica.threads import in_daemon_thread
 
 _CAUSE_WAIT_S = 5.0  # a broken link is noticed a little before the replica knows why
+
+
+class PatientRank(Rank):
+    """Its parent is the user's program, which Ctrl-Z or a debugger may pause. That still notices a frozen rank."""
+
+    waits_for_silent_peers = True
 
 
 class ChildEngine:
@@ -23,7 +31,7 @@ class ChildEngine:
 
     def __init__(self, settings: Settings, report_progress: Callable[[str], None]) -> None:
         self.refused: list[Refusal] = []
-        self._secret = new_secret()
+        self._secret, self._owner_pid = new_secret(), os.getpid()
         self._endpoint = Endpoint(LOOPBACK, self._secret)
         self._started, self._failure, self._closing = Future[ReplicaReport](), Future[RankError](), Future[None]()
         self._supervisor = in_daemon_thread(asyncio.run, self._supervise(settings, report_progress))
@@ -62,6 +70,8 @@ class ChildEngine:
         return tokens
 
     def close(self) -> None:
+        if os.getpid() != self._owner_pid:
+            return  # a fork of the program is exiting, and has neither the supervising thread nor the ranks
         self._closing.set_result(None)
         self._supervisor.result()
         self._endpoint.close()
@@ -74,7 +84,7 @@ class ChildEngine:
 
     async def _start_and_live(self, settings: Settings, report_progress: Callable[[str], None]) -> None:
         try:
-            executor = ProcessExecutor(settings, "decode", self._secret)
+            executor = ProcessExecutor(settings, "decode", self._secret, PatientRank)
             replica = Replica("LLM", settings, "decode", executor, LOOPBACK, self._secret, self._failure.set_result)
             await replica.start(on_progress=report_progress, controls_power=False)
         except Exception as error:

@@ -25,7 +25,7 @@ class CompletionOutput:
     text: str  # from `chat`, the answer without its reasoning and tool calls
     token_ids: list[int]
     finish_reason: str  # stop, length or tool_calls
-    stop_reason: str | None  # the stop string that ended it
+    stop_reason: str | int | None  # the stop string, or the one of `stop_token_ids`, that ended it
     cumulative_logprob: float
     logprobs: list[dict[int, Logprob]] | None  # for each token, by token id
     reasoning: str = ""
@@ -47,20 +47,17 @@ class Prepared(NamedTuple):
     text: str | None
     generation: Generation
     reports_logprobs: bool
+    stop_token_ids: list[int]  # those that the caller gave
 
 
 def request_output(prompt: Prepared, choices: list[list[Piece]], tokenizer: Tokenizer) -> RequestOutput:
     request, first_token = prompt.generation.choices[0], choices[0][0].tokens[0]
-    outputs = [
-        _completion_output(index, pieces, prompt.reports_logprobs, tokenizer) for index, pieces in enumerate(choices)
-    ]
+    outputs = [_completion_output(index, pieces, prompt, tokenizer) for index, pieces in enumerate(choices)]
     scores = _prompt_logprobs(request, first_token, tokenizer)
     return RequestOutput(prompt.text, request.prompt, outputs, scores, first_token.cached_tokens)
 
 
-def _completion_output(
-    index: int, pieces: list[Piece], reports_logprobs: bool, tokenizer: Tokenizer
-) -> CompletionOutput:
+def _completion_output(index: int, pieces: list[Piece], prompt: Prepared, tokenizer: Tokenizer) -> CompletionOutput:
     tokens, last = [token for piece in pieces for token in piece.tokens], pieces[-1]
     assert last.finish_reason
     output = CompletionOutput(
@@ -72,7 +69,9 @@ def _completion_output(
         cumulative_logprob=sum(token.logprob for token in tokens),
         logprobs=None,
     )
-    if reports_logprobs:
+    if not last.stop_string and tokens[-1].finish_reason == "stop" and tokens[-1].token_id in prompt.stop_token_ids:
+        output.stop_reason = tokens[-1].token_id
+    if prompt.reports_logprobs:
         output.logprobs = [
             _by_token_id(token.token_id, token.logprob, None, token.top_logprobs, tokenizer) for token in tokens
         ]

@@ -48,7 +48,8 @@ def prepare_prompt(prompt: Prompt, params: SamplingParams, model: ServedModel, m
     text = content if isinstance(content, str) else None
     request = CompletionRequest.from_values(values) if text is None else CompletionRequest.parse(_as_body(values))
     request.keep_cache_for(b"")
-    return Prepared(text, request.reply(model, max_model_len).generation, params.logprobs is not None)
+    generation = request.reply(model, max_model_len).generation
+    return Prepared(text, generation, params.logprobs is not None, request.stop_token_ids or [])
 
 
 def prepare_conversation(
@@ -61,7 +62,8 @@ def prepare_conversation(
         _as_body(params.request_fields(max_model_len) | logprobs | fields | {"messages": messages})
     )
     request.keep_cache_for(b"")
-    return Prepared(None, request.reply(model, max_model_len).generation, reports_logprobs)
+    generation = request.reply(model, max_model_len).generation
+    return Prepared(None, generation, reports_logprobs, request.stop_token_ids or [])
 
 
 def _content_and_salt(prompt: Prompt) -> tuple[Any, Any]:
@@ -71,6 +73,8 @@ def _content_and_salt(prompt: Prompt) -> tuple[Any, Any]:
         if set(prompt) - {"cache_salt"} not in ({"prompt"}, {"prompt_token_ids"}):
             raise RequestError(f"It should be {_PROMPT_FORMS}, and has the keys {', '.join(map(str, prompt))}.")
         content, cache_salt = prompt.get("prompt", prompt.get("prompt_token_ids")), prompt.get("cache_salt")
+        if isinstance(prompt.get("prompt_token_ids"), str):
+            raise RequestError("Its `prompt_token_ids` is a string. Give text as `prompt`.")
     if isinstance(content, str):
         return content, cache_salt
     try:

@@ -44,9 +44,18 @@ class SamplingParams:
 
     def request_fields(self, max_model_len: int) -> dict[str, Any]:
         """As a body for /v1/completions has them."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
         if self.max_tokens is None:
             values["max_tokens"] = max_model_len
         elif self.max_tokens == "auto":
             values["max_tokens"] = None
         return values
+
+
+def _plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of NumPy's and torch's."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -39,8 +39,8 @@ class Opened(NamedTuple):
 class _StoppableEndpoint(Endpoint):
     """Each of a rank's loops waits for messages, so this is where all of them can be ended."""
 
-    def __init__(self, host: str, secret: bytes, stopping: threading.Event) -> None:
-        super().__init__(host, secret)
+    def __init__(self, host: str, secret: bytes, waits_for_silent_peers: bool, stopping: threading.Event) -> None:
+        super().__init__(host, secret, waits_for_silent_peers)
         self._stopping = stopping
 
     def receive(self, timeout_s: float = WATCH_PERIOD_S) -> list[tuple[str, Message]]:
@@ -54,6 +54,8 @@ class Rank:
 
     torch is imported on that thread too: a replica's own process imports this class, and has no use for torch.
     """
+
+    waits_for_silent_peers = False
 
     def __init__(
         self, settings: Settings, role: Role, rank: int, host: str, secret: bytes, gpu_index: int | None
@@ -125,7 +127,7 @@ class Rank:
         self._progress = progress
 
     def _new_endpoint(self) -> Endpoint:
-        return _StoppableEndpoint(self._host, self._secret, self._stopping)
+        return _StoppableEndpoint(self._host, self._secret, self.waits_for_silent_peers, self._stopping)
 
     def _run_loop(self, endpoint: Endpoint, loop: Callable[[], None]) -> None:
         """A loop ends only by an error, which `run` then raises."""

@@ -55,7 +55,7 @@ class StartUp:
     async def load(self, rendezvous_path: Path) -> Loaded:
         await self._connect(str(rendezvous_path))
         logger.info("%s: the memory plan fits; fetching and loading %s", self._id, self._settings.model)
-        self._report("downloading")
+        self._report("finding the weights")
         folder = await self._download()
         await self._run_phase("load", folder)
         limits = smallest(await self._run_phase("join", str(rendezvous_path)))

@@ -64,6 +64,16 @@ def test_a_peer_that_accepts_and_never_answers_is_lost(pair, monkeypatch):
         assert wait_until(pair[0].receive, "the loss", 3) == [(address, PeerLost())]
 
 
+def test_an_endpoint_that_waits_for_silent_peers_loses_one_only_when_it_closes(monkeypatch):
+    monkeypatch.setattr(transport, "SILENCE_TIMEOUT_S", 0.1)
+    with closing(Endpoint("127.0.0.1", SECRET, waits_for_silent_peers=True)) as patient:
+        with socket.create_server(("127.0.0.1", 0)) as mute:
+            address = f"tcp://127.0.0.1:{mute.getsockname()[1]}"
+            tell(patient, address, Abort("1"))
+            assert patient.receive(0.5) == []
+        assert wait_until(patient.receive, "the loss", 3) == [(address, PeerLost())]
+
+
 @contextmanager
 def raw_link(peer, secret=None):
     with zmq.Context() as context, context.socket(zmq.PUSH) as link:

@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from glm_ray import LLM, DeploymentError, GenerationError, SamplingParams
+from glm_ray.ipc.transport import SILENCE_TIMEOUT_S
 from glm_ray.replica.executor import RankError
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES
@@ -54,7 +56,7 @@ def test_every_form_of_a_prompt_gives_the_same_result(llm):
     [expected] = llm.generate("Hello", GREEDY)
     ids = expected.prompt_token_ids
     forms = [["Hello"], {"prompt": "Hello"}, ids, [ids], {"prompt_token_ids": ids}, np.array([ids]), iter(["Hello"])]
-    for form in forms:
+    for form in [*forms, np.array(ids), torch.tensor(ids), torch.tensor([ids])]:
         [result] = llm.generate(form, GREEDY)
         assert result.outputs[0].token_ids == expected.outputs[0].token_ids
     assert expected.prompt == "Hello" and llm.generate([]) == []
@@ -69,6 +71,7 @@ def test_every_form_of_a_prompt_gives_the_same_result(llm):
         (None, "should be a string"),
         (b"bytes", "should be a string"),
         (QUESTION, "use `chat`"),
+        ({"prompt_token_ids": "abc"}, "is a string"),
         ({"text": "a"}, "has the keys text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -78,6 +81,24 @@ def test_a_bad_prompt_is_refused_before_any_runs_and_the_next_call_works(checkpo
     with pytest.raises(ValueError, match=f"Prompt 1 is refused.*{cause}"):
         llm.generate([good, bad], GREEDY)
     assert llm.generate([good], GREEDY)[0].num_cached_tokens == 0
+
+
+def test_numpys_numbers_mean_what_pythons_do(llm):
+    plain = SamplingParams(seed=3, max_tokens=4, temperature=0.5, logit_bias={7: 2.0}, stop_token_ids=[9])
+    from_numpy = SamplingParams(
+        seed=np.int64(3),
+        max_tokens=np.int64(4),
+        temperature=np.float32(0.5),
+        logit_bias={np.int64(7): np.float32(2)},
+        stop_token_ids=np.array([9]),
+    )
+    first, second = llm.generate(["a", "a"], [plain, from_numpy])
+    assert first.outputs[0].token_ids == second.outputs[0].token_ids
+
+
+def test_a_stop_token_is_the_stop_reason(llm):
+    [output] = llm.generate("a", SamplingParams(logit_bias={7: 100}, stop_token_ids=[5, 7]))[0].outputs
+    assert (output.token_ids, output.finish_reason, output.stop_reason) == ([7], "stop", 7)
 
 
 def test_bad_arguments_name_their_cause(checkpoint, llm):
@@ -198,15 +219,22 @@ def test_two_ranks_with_drafts_agree_with_transformers_and_a_dead_one_raises(che
     assert not any(process.is_running() for process in ranks)
 
 
-def test_a_script_needs_no_main_guard_no_close_and_no_ray(checkpoint, tmp_path):
+@pytest.mark.parametrize("pause_s", [0, pytest.param(SILENCE_TIMEOUT_S + 4, marks=pytest.mark.full)])
+def test_a_script_may_fork_and_be_paused_and_needs_no_main_guard_no_close_and_no_ray(checkpoint, tmp_path, pause_s):
     (tmp_path / "job.py").write_text(f"""
-import sys, psutil
+import os, sys, psutil
 from glm_ray import LLM
 llm = LLM({str(checkpoint().folder)!r}, tensor_parallel_size=2, device="cpu")
 pids = [child.pid for child in psutil.Process().children()]
+llm.generate("a")
+if not (fork := os.fork()):
+    sys.exit()
+os.waitpid(fork, 0)
+os.system(f"kill -STOP {{os.getpid()}}; sleep {pause_s}; kill -CONT {{os.getpid()}}")
 print(llm.generate("a")[0].outputs[0].finish_reason, "ray" in sys.modules, *pids)
 """)
-    ended = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    ended = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
     finish_reason, has_ray, *pids = ended.stdout.split()
-    assert (ended.returncode, has_ray, len(pids)) == (0, "False", 2) and finish_reason in ("stop", "length")
-    assert "Traceback" not in ended.stderr and not any(psutil.pid_exists(int(pid)) for pid in pids)
+    assert (has_ray, len(pids)) == ("False", 2) and finish_reason in ("stop", "length")
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids)

@@ -69,7 +69,7 @@ def test_it_reports_its_start_serves_and_leaves_no_thread(checkpoint):
             await around.replica.start()
             around.submit(4)
             await until(lambda: len(around.received(Token)) == 4)
-            assert ["downloading"] in [message.phases for message in around.received(Progress)]
+            assert ["finding the weights"] in [message.phases for message in around.received(Progress)]
             assert around.received(ReplicaReport)[0].limits.page_size == SMALL_SIZES["page_size"]
             return around.received(Token)
 

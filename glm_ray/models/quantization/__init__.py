@@ -13,7 +13,7 @@ To add a format, such as a 4-bit one:
 3. If it needs kernels of its own, add them to `kernels/`, and call them from its `linear`, `swiglu` and
    `routed_experts`. They get a `Weight` (`kernels/interface.py`), which has no packed values or zero points yet.
 4. Tell the loader what is new in its files: dtypes in `loader/sources.py`, and the names of stacked experts' tensors in
-   `loader/layouts.py`. `ModelConfig.is_quantised_in_releases` says which matrices the memory plan expects in the format.
+   `loader/layouts.py`. `ModelConfig.is_quantised_in_releases` says which matrices the plan expects in the format.
 
 The layers stay as they are. Dummy weights and the memory plan come from the format's `quantise` and `empty`.
 """
