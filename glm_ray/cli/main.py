@@ -30,6 +30,7 @@ ModelOrFile = Annotated[
     str | None,
     typer.Argument(help="demo, a Hugging Face id, a folder, or a Serve config.", metavar="MODEL|FILE.yaml"),
 ]
+OnlyForServe = Annotated[str | None, typer.Option(hidden=True)]  # so that `plan` can replace `serve` in any line
 Url = Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.", metavar="URL")]
 Concurrency = Annotated[str, typer.Option(help="The numbers of streams at once.")]
 PromptTokens = Annotated[int, typer.Option(min=1, help="The length of each prompt.")]
@@ -107,7 +108,7 @@ def serve(
 ) -> None:
     """Serve a model until Ctrl-C or SIGTERM, and then let the open requests finish. Flags override a file.
 
-    Given a model with neither --tensor-parallel-size nor --mode, it chooses both for this host.
+    Given a model and none of --tensor-parallel-size, --mode and --address, it chooses the first two for this host.
     """
     from glm_ray.cli.serve import command
     from glm_ray.cli.source import config_file, read
@@ -125,8 +126,14 @@ def plan(
     gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_MEMORY_MIB)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each application.")] = False,
-    host: Annotated[str | None, typer.Option(hidden=True)] = None,  # so that `plan` can stand in for `serve` in a line
-    port: Annotated[int | None, typer.Option(hidden=True)] = None,
+    host: OnlyForServe = None,
+    port: OnlyForServe = None,
+    address: OnlyForServe = None,
+    name: OnlyForServe = None,
+    route_prefix: OnlyForServe = None,
+    drain_timeout: OnlyForServe = None,
+    log_file: OnlyForServe = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", hidden=True)] = False,
     **flags: str | None,
 ) -> None:
     """Itemise each shard's memory, from the model's config.json alone. Exits with 1 if it doesn't fit.
@@ -137,7 +144,7 @@ def plan(
     from glm_ray.cli.source import config_file, read
 
     with _plain_errors(advises_flags=config_file(source) is None):
-        show_plans(read(source, given_values(flags)), gpu, gpu_memory, as_json)
+        show_plans(read(source, given_values(flags), _given(name=name)), gpu, gpu_memory, as_json)
 
 
 @app.command()

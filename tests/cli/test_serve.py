@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 from huggingface_hub import constants
 from pydantic import Field
 from rich.console import Console
 
 from glm_ray.cli import flags, gpus
+from glm_ray.cli.main import app
 from glm_ray.cli.serve import command, listening, log_file
 from glm_ray.cli.serve.events import Activity, LayoutChosen, Ready
 from glm_ray.cli.serve.jobs import PrepareJob
@@ -22,7 +24,7 @@ from glm_ray.cli.serve.prepare import prepare
 from glm_ray.cli.serve.private_ray import private_environment
 from glm_ray.cli.serve.progress import ProgressDisplay
 from glm_ray.config.settings import AdmissionSettings, Settings
-from glm_ray.errors import DeploymentError
+from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.memory.sizing import GIB
 from glm_ray.power.telemetry import GpuFacts
 from tests.support.commands import invoke
@@ -135,11 +137,28 @@ def test_it_listens_on_loopback_unless_given_a_key_or_told_otherwise(parse, tmp_
     assert host(tmp_path / "two.yaml") == "127.0.0.1"
 
 
-def test_the_url_and_the_curl_line_are_for_this_host():
+def test_the_url_and_the_curl_line_are_for_this_host(monkeypatch):
     assert listening.local_url("0.0.0.0", 80) == "http://127.0.0.1:80"
     assert listening.local_url("::", 80, is_tls=True) == "https://[::1]:80"
-    line = command.curl_command(Ready("http://127.0.0.1:80", "demo", None), needs_key=True)
-    assert line.endswith('-H "Authorization: Bearer $GLM_RAY_API_KEY"')
+    ready = Ready("http://127.0.0.1:80", "demo", None)
+    assert command.curl_command(ready, needs_key=True).endswith('-H "Authorization: Bearer YOUR_KEY"')
+    monkeypatch.setenv("GLM_RAY_API_KEY", "secret")
+    assert command.curl_command(ready, needs_key=True).endswith('-H "Authorization: Bearer $GLM_RAY_API_KEY"')
+
+
+def test_a_log_that_cannot_be_read_back_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", tmp_path, Path("/dev/stdout"), Path("/dev/null")):
+        with pytest.raises(CommandError, match="use --verbose"):
+            log_file.LogFile(path)
+
+
+def test_plan_takes_every_option_of_serve():
+    commands = typer.main.get_command(app).commands
+    of_serve, of_plan = (
+        {flag for option in commands[name].params for flag in option.opts} for name in ("serve", "plan")
+    )
+    assert "--drain-timeout" in of_serve and of_serve <= of_plan
 
 
 @pytest.mark.parametrize(

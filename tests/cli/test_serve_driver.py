@@ -1,12 +1,13 @@
 """The driver of `glm-ray serve --address`, on a stand-in for a cluster that others use too."""
 
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from glm_ray.admission.controller import StartUp
-from glm_ray.cli.serve import driver
+from glm_ray.cli.serve import driver, resources
 from glm_ray.cli.serve.events import Activity, Notice, Ready
 from glm_ray.cli.serve.jobs import DriverJob
 from glm_ray.errors import CommandError, DeploymentError
@@ -95,3 +96,27 @@ def test_it_takes_nothing_over(cluster, options, cause):
     with pytest.raises(CommandError, match=cause):
         cluster.serve(**options)
     assert cluster.running == before
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [
+        ({"CPU": 2, "GPU": 1}, None),
+        (
+            {"CPU": 1, "GPU": 1},
+            "has 1 of the resource CPU, and the config asks for 2: Ingress of a needs 1, Ingress of b",
+        ),
+        ({"CPU": 2}, "has 0 of the resource GPU, and the config asks for 1: Decode of a needs 0.5"),
+    ],
+)
+def test_a_private_cluster_refuses_what_its_applications_need_together_and_it_lacks(monkeypatch, host, cause):
+    replicas = {
+        "Ingress": SimpleNamespace(placement_group_bundles=None, resource_dict={"CPU": 0.5}),
+        "Decode": SimpleNamespace(placement_group_bundles=[{"GPU": 0.125}] * 2, resource_dict={}),
+    }
+    client = SimpleNamespace(get_deployment_info=lambda name, _: [SimpleNamespace(replica_config=replicas[name])])
+    monkeypatch.setattr(resources, "_get_global_client", lambda: client)
+    monkeypatch.setattr(resources.ray, "cluster_resources", lambda: host)
+    deployments = dict.fromkeys(replicas, SimpleNamespace(target_num_replicas=2))
+    with pytest.raises(DeploymentError, match=cause) if cause else nullcontext():
+        resources.check_resources({name: SimpleNamespace(name=name, deployments=deployments) for name in "ab"})

@@ -26,12 +26,13 @@ READY = "glm-ray is ready"
 
 @contextmanager
 def serving(folder, *words, environment=os.environ):
-    """In an empty folder and a process group of its own, as from a shell."""
-    (folder / "empty").mkdir()
+    """In a process group of its own, as from a shell, and in a folder whose one file must not shadow a library."""
+    (folder / "work").mkdir()
+    (folder / "work/tokenizers.py").write_text("raise ImportError")
     search_path = os.pathsep.join([str(ROOT), str(ROOT / "tests/support/start_up")])
     process = subprocess.Popen(
-        [sys.executable, "-m", "glm_ray", "serve", *map(str, words), "--device", "cpu"],
-        cwd=folder / "empty",
+        [sys.executable, "-P", "-m", "glm_ray", "serve", *map(str, words), "--device", "cpu"],
+        cwd=folder / "work",
         env=dict(environment) | {"PYTHONPATH": search_path, "XDG_STATE_HOME": str(folder)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -91,7 +92,7 @@ def test_a_model_is_served_on_loopback_until_sigterm_drains_it_and_nothing_is_le
             assert [len(stream.result()[0]) for stream in streams] == [200] * 3
         assert finish(process, 0).endswith("glm-ray has stopped.\n")
     assert not any(is_alive(started.pid) for started in processes)
-    assert not scratch.exists() and not list((tmp_path / "empty").iterdir())
+    assert not scratch.exists() and os.listdir(tmp_path / "work") == ["tokenizers.py"]
 
 
 @pytest.mark.full
@@ -132,6 +133,13 @@ def test_the_builder_counts_the_gpus_of_the_configured_replicas(checkpoint, tmp_
     eight_gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 8}', "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     cause = cause_of_failure(tmp_path, config, eight_gpus)
     assert "needs 12 GPUs" in cause and "has 8" in cause
+
+
+@pytest.mark.full
+def test_a_replica_that_this_host_can_never_place_fails_the_start(checkpoint, tmp_path):
+    args = SMALL_SIZES | {"model": str(checkpoint().folder), "tensor_parallel_size": 1, "mode": "colocated"}
+    config = serve_config(args, [{"name": "Ingress", "ray_actor_options": {"num_cpus": 4096}}])
+    assert "Ingress of glm-ray needs 4096" in cause_of_failure(tmp_path, config)
 
 
 @pytest.mark.full

@@ -84,9 +84,12 @@ def _pass_key_to_cluster(source: Source) -> None:
 
 
 def curl_command(ready: Ready, needs_key: bool) -> str:
+    """It names the variable only if the shell that started the server has one key there."""
     body = {"model": ready.model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     words = ["curl", f"{ready.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    key_header = f' -H "Authorization: Bearer ${KEYS_VARIABLE}"' if needs_key else ""
+    has_one_key = KEYS_VARIABLE in os.environ and "," not in os.environ[KEYS_VARIABLE]
+    key = f"${KEYS_VARIABLE}" if has_one_key else "YOUR_KEY"
+    key_header = f' -H "Authorization: Bearer {key}"' if needs_key else ""
     return shlex.join(words) + key_header
 
 
@@ -137,13 +140,18 @@ class _Supervisor:
         source, options = self._source, self._options
         variables = _CHILD_VARIABLES
         if not options.address:  # on a running cluster, the builder and the replicas make these checks on their nodes
+            host, port = str(source.config["http_options"]["host"]), int(source.config["http_options"]["port"])
             for application in source.applications:
-                host = str(source.config["http_options"]["host"])
                 job = PrepareJob(application.config["args"], application.deployments, host, source.leaves_layout_open)
                 await self._run_child(PREPARE_MODULE, job, variables | application.ingress_variables)
+            listening.check_port(host, port)  # again, since a download can take an hour
             variables = variables | private_environment(self._scratch)
             variables["TMPDIR"] = str(self._scratch)  # a killed replica can't remove its own files
             variables["RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S"] = "0.01"  # for load balancers; it would delay the exit
+        elif source.leaves_layout_open:
+            settings = source.applications[0].settings
+            layout = f"--mode {settings.mode} --tensor-parallel-size {settings.tensor_parallel_size}"
+            self._display.say(f"On a running cluster it takes the defaults: {layout}.")
         self._display.update(Activity("Ray", f"joining {options.address}" if options.address else "starting"))
         self._must_wind_down = bool(options.address)
         driver_job = DriverJob(

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.job_config import JobConfig
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationDetails, ServeDeploySchema
@@ -21,6 +22,8 @@ from ray.serve.schema import ApplicationDetails, ServeDeploySchema
 from glm_ray.cli.serve.events import Activity, Emit, Notice, Ready, TakingRequests, run_child
 from glm_ray.cli.serve.jobs import DriverJob
 from glm_ray.cli.serve.listening import local_url
+from glm_ray.cli.serve.resources import check_resources
+from glm_ray.config.serve_config import own_entries
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.tools.rollout.cluster import Cluster, connected, failure_of
 
@@ -94,6 +97,8 @@ class Driver:
             applications = self._applications()
             if missing := self._configs.keys() - applications.keys():
                 raise CommandError(f"The application {min(missing)} was removed from the cluster while it started.")
+            if not self._job.address:
+                check_resources(applications)
             readiness = [self._report_start(application) for application in applications.values()]
             if all(readiness):
                 return True
@@ -120,10 +125,10 @@ class Driver:
         return is_ready
 
     def _waiting_for(self, application: ApplicationDetails) -> str:
-        """A private cluster has been checked for room, but a running one may have no free GPU."""
+        """The cluster may have no free GPU, or no node with the labels that a deployment asks for."""
         messages = [deployment.message for deployment in application.deployments.values()]
         unplaced = [message for message in messages if "to be scheduled" in message]
-        return " ".join(unplaced[0].split()) if unplaced and self._job.address else "starting its processes"
+        return " ".join(unplaced[0].split()) if unplaced else "starting its processes"
 
     def _ready_event(self) -> Ready:
         details = self._cluster.details()
@@ -218,15 +223,19 @@ def _rollout_command() -> str:
     return shlex.join(["env", *map("=".join, variables.items()), str(program), "rollout", "CONFIG"])
 
 
-def _start_private_cluster(folder: str) -> None:
+def _start_private_cluster(job: DriverJob) -> None:
     """Nothing shuts it down: the command kills its processes, which Ray also ties to this one's life."""
+    # Ray puts the current folder first on its workers' path, where a file could shadow a library, unless the job is a
+    # Ray Client's. Only other applications than glm-ray's may need that folder.
+    has_only_glm_ray = own_entries(job.config) == job.config["applications"]
     ray.init(
         address="local",
         namespace="serve",
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
         logging_level=logging.WARNING,
-        _temp_dir=folder,
+        job_config=JobConfig(_client_job=has_only_glm_ray),
+        _temp_dir=job.ray_folder,
     )
 
 
@@ -247,7 +256,7 @@ def drive(job: DriverJob, emit: Emit) -> None:
 
     threading.Thread(target=wait_for_end_of_stdin, daemon=True).start()
     if not job.address:
-        _start_private_cluster(job.ray_folder)
+        _start_private_cluster(job)
     with connected(job.address) if job.address else nullcontext():
         if not stop_requested.is_set():
             Driver(job, Cluster(), emit, stop_requested).run()

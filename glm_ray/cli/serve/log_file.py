@@ -13,6 +13,7 @@ _WARNING = re.compile(
 )
 _ROUTER_NOISE = "Failed to get queue length"  # Serve says this whenever a process is busy for a tenth of a second
 _TAIL_LINES = 20
+_STDOUT = 1
 
 
 def default_path(application: str, port: int) -> Path:
@@ -25,6 +26,11 @@ class LogFile:
     def __init__(self, path: Path) -> None:
         self.path, self._unfinished_line = path, b""
         try:
+            if path.exists() and (not path.is_file() or os.path.samestat(path.stat(), os.fstat(_STDOUT))):
+                raise CommandError(
+                    f"--log-file must be a file of its own, which glm-ray reads back, and {path} is not. "
+                    "To print the full log, use --verbose."
+                )
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(b"")
             self.writer, self._reader = path.open("ab", buffering=0), path.open("rb", buffering=0)
