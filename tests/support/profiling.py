@@ -23,6 +23,12 @@ def launch_counts(profiler):
     return Counter(event.name for event in profiler.events() if event.device_type.name == "CUDA")
 
 
+def _start_the_profiler_once():
+    """Its first start takes seconds, which a step must not, and works only on the thread that imported torch."""
+    with gpu_profile():
+        pass
+
+
 class ProfiledRank(Rank):
     """Its first step without the file writes the counts beside it."""
 
@@ -41,8 +47,7 @@ class ProfiledRank(Rank):
                 (folder / f"kernels-{self._role}-{self._rank}.json").write_text(json.dumps(counts))
             return launch(step)
 
-        with gpu_profile():  # the first profile of a process takes seconds to start, which a step must not
-            pass
+        self._on_step_thread(_start_the_profiler_once)
         self._worker.runner.launch = profiled_launch
         return contact
 
