@@ -1,11 +1,11 @@
 """What each replica has promised to whom, and which replica suits a request."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from glm_ray.admission.prefix_index import PrefixIndex
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import ReplicaReport, Reserve
@@ -14,7 +14,6 @@ from glm_ray.ipc.admission import ReplicaReport, Reserve
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
 _CACHED_TOKEN_WORTH = 4  # in tokens of load: a conversation stays put until its replica is far busier than another
-_REMEMBERED_PREFIXES = 16384
 
 
 @dataclass
@@ -24,9 +23,12 @@ class Account:
     report: ReplicaReport
     reserved_pages: int = 0
     pages_by_request: dict[str, int] = field(default_factory=dict)
-    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # of prompts sent there, oldest first
+    prefix_index: PrefixIndex = field(init=False)
     unreported_prompt_tokens: int = 0  # granted since its last report
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
+
+    def __post_init__(self) -> None:
+        self.prefix_index = PrefixIndex(self.report.limits.num_pages * self.report.limits.page_size)
 
     @property
     def used_pages(self) -> int:
@@ -75,11 +77,7 @@ class Account:
 
         Whether that is still cached is a guess. A wrong one costs time, and never changes a result.
         """
-        cached_tokens = 0
-        for length, fingerprint in request.prefixes:
-            if fingerprint not in self.prefixes:
-                break
-            cached_tokens = length
+        cached_tokens = self.prefix_index.cached_tokens(request.prefixes)
         return self.used_pages * self.report.limits.page_size - _CACHED_TOKEN_WORTH * cached_tokens
 
     def reserve(self, request: Reserve) -> None:
@@ -87,11 +85,7 @@ class Account:
         self.reserved_pages += self.pages_for(request)
         if request.max_suspects:
             self.suspects[request.request_id] = request.max_suspects
-        for _, fingerprint in reversed(request.prefixes):  # so that a prompt's longer prefixes are forgotten first
-            self.prefixes[fingerprint] = None
-            self.prefixes.move_to_end(fingerprint)
-        while len(self.prefixes) > _REMEMBERED_PREFIXES:
-            self.prefixes.popitem(last=False)
+        self.prefix_index.add(request.prefixes)
 
     def release(self, request_id: str) -> None:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)

@@ -17,6 +17,7 @@ from glm_ray.ipc.requests import Request, Token
 _MAX_SUSPECTS_BY_FAILURES = {2: 16, 3: 1}
 _TOKENS_THAT_CLEAR_A_SUSPECT = 32  # An attempt that made so many was not what killed the replicas before it.
 _MIN_PREFIX_STEP_TOKENS = 16
+_MAX_PREFIX_STEP_TOKENS = 1024  # A session is told from others with its system prompt once it has added this many.
 
 
 def _prefix_fingerprints(request: Request) -> Iterator[tuple[int, int]]:
@@ -25,7 +26,7 @@ def _prefix_fingerprints(request: Request) -> Iterator[tuple[int, int]]:
     length, checksum = 0, zlib.crc32(request.cache_salt)
     while True:
         next_power_of_two = 2 ** length.bit_length()
-        step = max(_MIN_PREFIX_STEP_TOKENS, next_power_of_two // 4)
+        step = min(max(_MIN_PREFIX_STEP_TOKENS, next_power_of_two // 4), _MAX_PREFIX_STEP_TOKENS)
         if length + step > len(prompt):
             return
         checksum = zlib.crc32(prompt[length : length + step], checksum)

@@ -11,10 +11,10 @@ from glm_ray.ipc.requests import Request
 
 
 class Admission:
-    """Pools of 10 pages of 10 tokens."""
+    """By default its pools have 10 pages of 10 tokens."""
 
-    def __init__(self, *replicas, max_num_seqs=8, **settings):
-        self.now_s, self.sent, self.limits = 0.0, [], Limits(10, 10, 100, 50, max_num_seqs)
+    def __init__(self, *replicas, max_num_seqs=8, limits=None, **settings):
+        self.now_s, self.sent, self.limits = 0.0, [], limits or Limits(10, 10, 100, 50, max_num_seqs)
         self.controller = Controller(("prefill", "decode"), lambda _, sent: self.sent.append(sent), lambda: self.now_s)
         self.controller.settings = AdmissionSettings(**settings)
         for name in replicas or ("prefill", "decode"):
@@ -164,6 +164,38 @@ def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
     assert admission.tell(reserve_for("stranger", [2, *turn]))[0].addresses == {"prefill": "prefill2"}
     admission.tell(Unreserve("stranger")), admission.report("prefill1", kv_tokens_in_use=70)
     assert admission.tell(reserve_for("third", [*turn, 3]))[0].addresses == {"prefill": "prefill2"}
+
+
+def route(admission, prompt, busy=None):
+    """The replica that gets this prompt while `busy`, if any, has 1,024 tokens in use."""
+    for name in ("prefill1", "prefill2"):
+        admission.report(name, kv_tokens_in_use=1024 if name == busy else 0)
+    [grant] = admission.tell(reserve_for("turn", prompt))
+    admission.tell(Unreserve("turn"))
+    return grant.addresses["prefill"]
+
+
+@pytest.mark.parametrize("shared_tokens", [4096, 20_000, 100_000])
+def test_sessions_that_share_a_system_prompt_each_return_to_their_own_replica(shared_tokens):
+    admission = Admission("prefill1", "prefill2", limits=Limits(64, 8000, 200_000, 16384, 8))
+    sessions = {name: [0] * shared_tokens + [index + 1] * 1500 for index, name in enumerate(("prefill1", "prefill2"))}
+    assert route(admission, sessions["prefill1"]) == "prefill1"
+    admission.report("prefill1", kv_tokens_in_use=500_000)
+    assert admission.tell(reserve_for("first", sessions["prefill2"]))[0].addresses == {"prefill": "prefill2"}
+    admission.tell(Unreserve("first"))
+    for name, prompt in sessions.items():
+        assert route(admission, [*prompt, 9], busy=name) == name
+
+
+def test_a_session_is_remembered_for_as_long_as_its_replica_could_hold_it():
+    admission, session = Admission("prefill1", "prefill2", limits=Limits(64, 8000, 200_000, 16384, 8)), [0] * 50_000
+    assert route(admission, session) == "prefill1"
+    for index in range(1, 2500):  # 320,000 tokens, of the 512,000 that it holds
+        assert route(admission, [index] * 128) == "prefill1"
+    assert route(admission, session, busy="prefill1") == "prefill1"
+    for index in range(3):
+        assert route(admission, [5000 + index] * 190_000) == "prefill1"
+    assert route(admission, session, busy="prefill1") == "prefill2"
 
 
 def test_without_a_pool_requests_wait_for_its_replacement_up_to_their_deadlines():
