@@ -1,15 +1,21 @@
 """`glm-ray bench KIND`: measures each cell, shows it and saves it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
+from glm_ray.tools.bench.agents import Agents, Trial
 from glm_ray.tools.bench.bench import Bench
 from glm_ray.tools.bench.kinds import Workload
 from glm_ray.tools.bench.results import Cell, Results
 from glm_ray.tools.bench.server import Server, key_from_environment
+from glm_ray.tools.bench.sessions import SessionShape
+from glm_ray.tools.bench.sweep import Sweep
 from glm_ray.tools.saving import check_writable, save_json
 
 
@@ -21,6 +27,53 @@ def describe_cell(cell: Cell) -> str:
     return "\n  ".join([f"{cell.name}: {cell.status}", *lines])
 
 
+@dataclass(frozen=True)
+class _Recording:
+    bench: Bench
+    results: Results
+    path: Path
+
+    def add(self, cell: Cell, is_last: bool) -> None:
+        self.results.cells.append(cell)
+        self.results.is_complete = is_last
+        display.console().print(describe_cell(cell), soft_wrap=True)
+        save_json(self.path, self.results)
+
+
+@asynccontextmanager
+async def _recording(
+    kind: str, url: str, model: str | None, timeout_s: float, path: Path | None
+) -> AsyncIterator[_Recording]:
+    """Raises CommandError at the end if a cell did not reconcile."""
+    now, console = datetime.now(UTC), display.console()
+    path = path or Path(f"bench-{kind}-{now:%Y%m%d-%H%M%S}.json")
+    check_writable(path)
+    async with Server(url, key_from_environment(), timeout_s) as server:
+        if (await server.fetch("/ready")).status == 503:
+            console.print(f"Waiting up to {timeout_s:g} s for {server.url} to be ready.")
+        bench = await Bench.open(server, model, timeout_s)
+        limit = bench.model.max_model_len or "not stated"
+        console.print(f"{bench.engine.name} at {server.url}: {bench.model.id}, max_model_len {limit}")
+        results = Results(
+            kind=kind,
+            started_at=now.isoformat(timespec="seconds"),
+            url=server.url,
+            engine=bench.engine.name,
+            model=bench.model.id,
+            max_model_len=bench.model.max_model_len,
+        )
+        yield _Recording(bench, results, path)
+    console.print(f"Saved as {path}", soft_wrap=True)
+    if faults := [cell.status for cell in results.cells if cell.status != "reconciled"]:
+        raise CommandError(
+            f"{len(faults)} of {len(results.cells)} cells did not reconcile: {', '.join(dict.fromkeys(faults))}."
+        )
+
+
+def _show_progress(subject: str, stage: str) -> None:
+    display.console().print(f"{subject}: {stage}", style="dim")
+
+
 async def run(
     url: str,
     workloads: Sequence[Workload],
@@ -30,44 +83,47 @@ async def run(
     path: Path | None,
     processes: int | None = None,
 ) -> None:
-    """Raises CommandError at the end if a cell did not reconcile."""
-    now, kind, console = datetime.now(UTC), workloads[0].kind, display.console()
-    path = path or Path(f"bench-{kind}-{now:%Y%m%d-%H%M%S}.json")
-    check_writable(path)
-    async with Server(url, key_from_environment(), timeout_s) as server:
-        if (await server.fetch("/ready")).status == 503:
-            console.print(f"Waiting up to {timeout_s:g} s for {server.url} to be ready.")
-        bench = await Bench.open(server, model, timeout_s)
-        max_model_len = bench.model.max_model_len
-        limit = max_model_len or "not stated"
-        console.print(f"{bench.engine.name} at {server.url}: {bench.model.id}, max_model_len {limit}")
+    async with _recording(workloads[0].kind, url, model, timeout_s, path) as recording:
+        bench = recording.bench
         fitting = list(filter(bench.holds, workloads))
-        left_out = [workload.name for workload in workloads if workload not in fitting]
+        left_out = recording.results.left_out = [workload.name for workload in workloads if workload not in fitting]
         if not fitting:
+            limit = bench.model.max_model_len
             raise CommandError(f"Prompt and output exceed max_model_len ({limit}) in every cell. Ask for shorter ones.")
         if left_out:
-            console.print(f"Left out, as too long for the model: {'; '.join(left_out)}", soft_wrap=True)
-        results = Results(
-            kind=kind,
-            started_at=now.isoformat(timespec="seconds"),
-            url=server.url,
-            engine=bench.engine.name,
-            model=bench.model.id,
-            max_model_len=max_model_len,
-            left_out=left_out,
-        )
+            display.console().print(f"Left out, as too long for the model: {'; '.join(left_out)}", soft_wrap=True)
+        for number, workload in enumerate(fitting, 1):
+            progress = partial(_show_progress, f"[{number}/{len(fitting)}] {workload.name}")
+            recording.add(await bench.measure(workload, rounds, progress, processes), is_last=number == len(fitting))
 
-        def progress(stage: str) -> None:
-            done = len(results.cells)
-            console.print(f"[{done + 1}/{len(fitting)}] {fitting[done].name}: {stage}", style="dim")
 
-        for workload in fitting:
-            results.cells.append(await bench.measure(workload, rounds, progress, processes))
-            results.is_complete = len(results.cells) == len(fitting)
-            console.print(describe_cell(results.cells[-1]), soft_wrap=True)
-            save_json(path, results)
-    console.print(f"Saved as {path}", soft_wrap=True)
-    if faults := [cell.status for cell in results.cells if cell.status != "reconciled"]:
-        raise CommandError(
-            f"{len(faults)} of {len(fitting)} cells did not reconcile: {', '.join(dict.fromkeys(faults))}."
-        )
+async def run_agents(
+    url: str,
+    shape: SessionShape,
+    counts: list[int] | Sweep,
+    ttft_limit_ms: int,
+    model: str | None,
+    timeout_s: float,
+    path: Path | None,
+    processes: int | None,
+) -> None:
+    """Counts that are listed run to their end, however slow. A sweep gives up on one that can't be carried."""
+    async with _recording("agents", url, model, timeout_s, path) as recording:
+        agents = Agents(recording.bench, shape, ttft_limit_ms, processes)
+        await agents.warm_up(partial(_show_progress, "agents"))
+
+        async def measure(count: int, may_give_up: bool) -> Trial:
+            return await agents.measure(count, may_give_up, partial(_show_progress, f"agents {count}"))
+
+        if isinstance(counts, Sweep):
+            cells: dict[int, Cell] = {}
+            while count := counts.next_count():
+                trial = await measure(count, may_give_up=True)
+                cells[count] = trial.cell
+                counts.record(count, trial.is_carried)
+                recording.add(trial.cell, is_last=False)
+            recording.add(agents.conclude(counts, cells), is_last=True)
+        else:
+            for count in counts:
+                trial = await measure(count, may_give_up=False)
+                recording.add(trial.cell, is_last=count == counts[-1])

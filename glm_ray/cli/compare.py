@@ -25,6 +25,10 @@ class Change(NamedTuple):
     doubt: str | None  # why it doesn't count
 
     @property
+    def has_percents(self) -> bool:
+        return min(self.before) > 0
+
+    @property
     def percents(self) -> Percents:
         def percent(before: float, after: float) -> float:
             return 100 * (after / before - 1)
@@ -39,6 +43,8 @@ class Change(NamedTuple):
     def reading(self) -> str:
         if self.doubt:
             return self.doubt
+        if not self.has_percents:
+            return "A is zero"
         if min(len(self.before), len(self.after)) < 2:
             return "one round: no spread"
         if self.percents.lowest <= 0 <= self.percents.highest:
@@ -51,7 +57,7 @@ def _changes(before: Cell, after: Cell) -> list[Change]:
     doubts = [f"{side}: {cell.status}" for side, cell in (("A", before), ("B", after)) if cell.status != "reconciled"]
     pairs = ((name, values, after.figures.get(name)) for name, values in before.figures.items())
     doubt = ", ".join(doubts) or None
-    return [Change(before.name, name, old, new, doubt) for name, old, new in pairs if old and new and min(old) > 0]
+    return [Change(before.name, name, old, new, doubt) for name, old, new in pairs if old and new]
 
 
 def compare(first: Path, second: Path, plot: Path | None) -> None:
@@ -67,7 +73,7 @@ def compare(first: Path, second: Path, plot: Path | None) -> None:
             continue
         table = display.table(name, ["A", "B", "change", ""])
         for change in changes[name]:
-            percents = "{:+.1f}% ({:+.1f} to {:+.1f})".format(*change.percents)
+            percents = "{:+.1f}% ({:+.1f} to {:+.1f})".format(*change.percents) if change.has_percents else ""
             table.add_row(change.figure, *map(display.spread, (change.before, change.after)), percents, change.reading)
         for reading in ("mean_watts", "peak_temperature_c"):
             if any(values := [getattr(cells[name], reading) for cells in (before, after)]):
@@ -78,7 +84,8 @@ def compare(first: Path, second: Path, plot: Path | None) -> None:
     if not any(changes.values()):
         raise CommandError("The two runs have no measured cell in common. Run both with the same kind and options.")
     if plot:
-        _plot([change for cell in changes.values() for change in cell], f"{second.name} against {first.name}", plot)
+        drawn = [change for cell in changes.values() for change in cell if change.has_percents]
+        _plot(drawn, f"{second.name} against {first.name}", plot)
         console.print(f"Plotted in {plot}", soft_wrap=True)
 
 

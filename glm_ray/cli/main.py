@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import os
 import re
 import sys
@@ -77,6 +78,19 @@ def _counts(option: str, text: str) -> list[int]:
     if not all(matches):
         raise CommandError(f"{option} should be whole numbers above zero, such as 1,16,4K, not {text!r}.")
     return list(dict.fromkeys(int(match[1]) * (1024 if match[2] else 1) for match in matches if match))
+
+
+def _count(option: str, text: str) -> int:
+    with suppress(CommandError):
+        if len(counts := _counts(option, text)) == 1:
+            return counts[0]
+    raise CommandError(f"{option} should be a whole number above zero, such as 500 or 4K, not {text!r}.")
+
+
+def _milliseconds(option: str, seconds: float) -> int:
+    if not math.isfinite(1000 * seconds):
+        raise CommandError(f"{option} should be a number of seconds, such as 2, not {seconds}.")
+    return round(1000 * seconds)
 
 
 @app.callback()
@@ -261,6 +275,58 @@ def mixed(
     with _plain_errors():
         cells = [Mixed(prompt_tokens, output_tokens, count) for count in _counts("--concurrency", concurrency)]
         asyncio.run(run(url, cells, rounds, model, timeout, output, processes))
+
+
+@bench.command()
+def agents(
+    url: Url,
+    session_tokens: Annotated[str, typer.Option(help="The length to which each session grows.")] = "64K",
+    system_tokens: Annotated[str, typer.Option(help="The length of the prompt that all sessions share.")] = "4K",
+    start_tokens: Annotated[
+        str | None, typer.Option(help="The length of the first prompt.", show_default="five turns from the end")
+    ] = None,
+    turn_tokens: Annotated[str, typer.Option(help="What each later prompt adds after the previous reply.")] = "1K",
+    output_tokens: OutputTokens = 200,
+    think_time: Annotated[float, typer.Option(min=0, help="Mean seconds from a reply to the next turn.")] = 3,
+    ttft_limit: Annotated[float, typer.Option(min=0.001, help="Seconds that P90 TTFT must stay under.")] = 2,
+    sessions: Annotated[
+        str | None, typer.Option(help="Measure these numbers of sessions, such as 8,32.", show_default="a sweep")
+    ] = None,
+    first_sessions: Annotated[int | None, typer.Option(min=1, help="Where the sweep starts.", show_default="4")] = None,
+    max_sessions: Annotated[int | None, typer.Option(min=1, help="The most it tries.", show_default="1024")] = None,
+    precision: Annotated[
+        int | None, typer.Option(min=0, max=100, help="By how many percent its answer may be low.", show_default="10")
+    ] = None,
+    model: Model = None,
+    timeout: Timeout = 600,
+    output: Output = None,
+    processes: Processes = None,
+) -> None:
+    """The most growing sessions with a good time to first token, and their latencies and hit rate."""
+    from glm_ray.cli.bench import run_agents
+    from glm_ray.tools.bench.sessions import SessionShape, default_start_tokens
+    from glm_ray.tools.bench.sweep import Sweep
+
+    with _plain_errors():
+        lengths = {
+            "system_tokens": _count("--system-tokens", system_tokens),
+            "session_tokens": _count("--session-tokens", session_tokens),
+            "turn_tokens": _count("--turn-tokens", turn_tokens),
+            "output_tokens": output_tokens,
+        }
+        start = default_start_tokens(**lengths) if start_tokens is None else _count("--start-tokens", start_tokens)
+        shape = SessionShape(**lengths, start_tokens=start, think_time_ms=_milliseconds("--think-time", think_time))
+        shape.check()
+        sweep_options = _given(first=first_sessions, ceiling=max_sessions, precision_percent=precision)
+        if sessions is not None and sweep_options:
+            raise CommandError(
+                "--sessions replaces the sweep: leave out --first-sessions, --max-sessions and --precision."
+            )
+        counts = Sweep(**sweep_options) if sessions is None else _counts("--sessions", sessions)
+        if first_sessions and isinstance(counts, Sweep) and first_sessions > counts.ceiling:
+            raise CommandError(f"--first-sessions must be at most --max-sessions ({counts.ceiling}).")
+        limit_ms = _milliseconds("--ttft-limit", ttft_limit)
+        asyncio.run(run_agents(url, shape, counts, limit_ms, model, timeout, output, processes))
 
 
 @bench.command()

@@ -39,6 +39,11 @@ def test_an_unreconciled_cell_is_never_better(run):
     assert row(result, "x_ms").endswith("B: other traffic")
 
 
+def test_a_figure_that_was_zero_is_shown_without_a_percentage(run):
+    first, second = run("a", {"most_sessions": [0]}), run("b", {"most_sessions": [7]})
+    assert row(invoke("bench", "compare", first, second), "most_sessions") == "0 7 A is zero"
+
+
 def test_clients_that_differ_are_pointed_out(run):
     first, second = (run(name, {"x_ms": [1, 2]}) for name in "ab")
     assert "clients differ" not in invoke("bench", "compare", first, second).stdout

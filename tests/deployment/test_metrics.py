@@ -142,6 +142,16 @@ def test_each_benchmark_reconciles(server, tmp_path, arguments):
     assert arguments[0] != "frontier" or cells[1]["counters"]["cached_tokens"] == 3 * 240
 
 
+def test_agents_sessions_reconcile_and_find_their_earlier_prompts_cached(server, tmp_path):
+    lengths = ["--system-tokens", 32, "--start-tokens", 64, "--turn-tokens", 30, "--session-tokens", 130]
+    options = ["--output-tokens", 2, "--think-time", 0.01, "--sessions", 1, "-o", tmp_path / "run.json"]
+    assert invoke("bench", "agents", server.url, *lengths, *options).exit_code == 0
+    [cell] = json.loads((tmp_path / "run.json").read_text())["cells"]
+    totals = {"requests": 2, "prompt_tokens": 96 + 128, "cached_tokens": 64 + 96, "generated_tokens": 4}
+    assert cell["usage"] == cell["counters"] == totals
+    assert cell["figures"]["hit_rate_percent"] == [pytest.approx(100 * 160 / 224)]
+
+
 def test_a_stray_request_is_other_traffic(server, tmp_path):
     [cell] = bench(server, tmp_path, *ONE_CELL, status=1, meanwhile=lambda: server.complete([1, 2, 3], 1))
     assert cell["status"] == "other traffic" and cell["counters"]["prompt_tokens"] == cell["usage"]["prompt_tokens"] + 3

@@ -5,8 +5,10 @@ Names, labels, and when each series appears and moves, are those of vLLM 0.35.0 
 
 import asyncio
 import json
+import random
 import threading
 from contextlib import contextmanager
+from itertools import accumulate
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
@@ -20,24 +22,28 @@ class StandIn:
     """`before_reply` is called with each request's number. If it returns text, the stream ends in that error."""
 
     first_token_s, token_s, max_model_len = 0.01, 0.002, 4096
-    has_metrics = reports_cache = True
+    has_metrics = reports_cache = returns_token_ids = True
     key = None
 
     def __init__(self):
         self.bodies, self.before_reply, self._blocks = [], lambda number: None, set()
         self.ports = []  # of each request's client
+        self.outputs = {}  # by request's number, its token ids
         self.restart()
 
     def restart(self):
         self._registry = CollectorRegistry()
         self.declare()
 
+    def forget(self):
+        self._blocks.clear()
+
     def metric(self, kind, name, *labels):
         return kind(f"{self.name}:{name}", name, ["model_name", *labels], registry=self._registry)
 
     @contextmanager
     def serving(self):
-        application = web.Application(middlewares=[self._guard])
+        application = web.Application(middlewares=[self._guard], client_max_size=2**24)
         application.add_routes([web.get("/v1/models", self._models), web.get("/metrics", self._metrics)])
         application.add_routes([web.get("/health", self._health)])
         application.add_routes([web.post("/tokenize", self._tokenize), web.post("/v1/completions", self._complete)])
@@ -75,7 +81,8 @@ class StandIn:
         return web.json_response({"count": len(tokens), "max_model_len": self.max_model_len, "tokens": tokens})
 
     def _cached(self, prompt):
-        blocks = [tuple(prompt[:end]) for end in range(BLOCK, len(prompt), BLOCK)]
+        pieces = (tuple(prompt[end - BLOCK : end]) for end in range(BLOCK, len(prompt), BLOCK))
+        blocks = list(accumulate(pieces, lambda earlier, piece: hash((earlier, piece))))
         count = BLOCK * sum(block in self._blocks for block in blocks)
         self._blocks.update(blocks)
         return count
@@ -85,6 +92,7 @@ class StandIn:
         self.bodies.append(body := await request.json())
         error, prompt, cached = self.before_reply(len(self.bodies)), len(body["prompt"]), self._cached(body["prompt"])
         count = body["max_tokens"] if body.get("ignore_eos") else 1
+        output = self.outputs[len(self.bodies)] = random.choices(range(1000), k=count)
         await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
 
         async def send(data):
@@ -99,6 +107,9 @@ class StandIn:
                 self.on_token()
                 usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
                 choice = {"index": 0, "text": "a", "finish_reason": "length" if made == count else None}
+                if body.get("return_token_ids") and self.returns_token_ids:
+                    choice["token_ids"] = [output[made - 1]]
+                    choice["prompt_token_ids"] = body["prompt"] if made == 1 else None
                 await send({"object": "text_completion", "choices": [choice], "usage": usage})
                 await asyncio.sleep(self.token_s)
             asyncio.get_running_loop().call_later(0.05, self.on_end, prompt, cached, count)

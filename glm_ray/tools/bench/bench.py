@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple, Self
 
@@ -12,11 +13,11 @@ import msgspec
 from glm_ray.errors import CommandError
 from glm_ray.tools.bench.audit import Audit, usage_of
 from glm_ray.tools.bench.engines import Engine, recognise
-from glm_ray.tools.bench.kinds import Workload
+from glm_ray.tools.bench.kinds import Send, Workload
 from glm_ray.tools.bench.prompts import Prompts
 from glm_ray.tools.bench.results import Cell
 from glm_ray.tools.bench.scrape import Scrape
-from glm_ray.tools.bench.senders import Sender, open_senders, processes_for
+from glm_ray.tools.bench.senders import Sender, open_senders, share_between
 from glm_ray.tools.bench.server import Server, Streamed
 
 _SATURATED = 0.9  # a client process that is busy for a larger share of a round may be what limits it
@@ -32,9 +33,13 @@ class Models(msgspec.Struct):
     data: list[Model]
 
 
-class _Round(NamedTuple):
+class Round(NamedTuple):
     replies: list[Streamed]
     client_load: float  # the share of the round for which the busiest client process was running
+
+    @property
+    def has_failed(self) -> bool:
+        return any(reply.error for reply in self.replies)
 
 
 @dataclass(frozen=True)
@@ -67,47 +72,60 @@ class Bench:
         audit = Audit(self.server, self.engine)
         figures = defaultdict[str, list[float]](list)
         load = 0.0
-        processes = min(processes or processes_for(workload.concurrency), workload.concurrency)
+        processes = share_between(processes, workload.concurrency)
+        one_round = partial(workload.round, prompts=self.prompts)
         async with open_senders(self.server, processes) as senders:
             async with audit.watching():
-                is_warm = await self._round(workload, audit, senders) is not None
+                is_warm = not (await self.play(one_round, audit, senders)).has_failed
             if is_warm:
                 audit = Audit(self.server, self.engine)
                 async with audit.watching():
                     for number in range(1, rounds + 1):
                         progress(f"round {number} of {rounds}")
-                        if (done := await self._round(workload, audit, senders)) is None:
+                        if (done := await self.play(one_round, audit, senders)).has_failed:
                             break
                         load = max(load, done.client_load)
                         for name, value in workload.figures(done.replies).items():
                             figures[name].append(value)
-        status, notes = audit.verdict()
-        if load > _SATURATED:
-            notes.append(f"The client may be the limit: a process, of {processes}, was {min(load, 1):.0%} busy.")
-        return Cell(
-            name=workload.name,
-            parameters=asdict(workload) | {"processes": processes},
-            status=status,
-            notes=notes,
-            figures=dict(figures),
-            usage=usage_of(audit.replies),
-            counters=audit.counters(),
-            mean_watts=audit.mean_watts(),
-            peak_temperature_c=audit.peak_temperature_c,
-        )
+        parameters = asdict(workload) | {"processes": processes}
+        return audited_cell(workload.name, parameters, dict(figures), audit, load)
 
-    async def _round(self, workload: Workload, audit: Audit, senders: list[Sender]) -> _Round | None:
-        """None if a request failed."""
+    async def play(
+        self,
+        requests: Callable[[Send], Awaitable[list[Streamed]]],
+        audit: Audit,
+        senders: list[Sender],
+        with_token_ids: bool = False,
+    ) -> Round:
+        """Lets `requests` send through the senders in turn, and adds its replies to the audit."""
         await self.server.wait_until_ready(self.ready_timeout_s)
         round_robin = cycle(senders)
 
         def send(prompt: list[int], output_tokens: int) -> Awaitable[Streamed]:
-            return next(round_robin).stream(self.model.id, prompt, output_tokens)
+            return next(round_robin).stream(self.model.id, prompt, output_tokens, with_token_ids)
 
         busy_before_s, started_s = [sender.busy_s for sender in senders], time.perf_counter()
-        replies = await workload.round(send, self.prompts)
+        replies = await requests(send)
         busy_s = max(sender.busy_s - before_s for sender, before_s in zip(senders, busy_before_s, strict=True))
         audit.replies += replies
-        if any(reply.error for reply in replies):
-            return None
-        return _Round(replies, busy_s / (time.perf_counter() - started_s))
+        return Round(replies, busy_s / (time.perf_counter() - started_s))
+
+
+def audited_cell(
+    name: str, parameters: dict[str, int], figures: dict[str, list[float]], audit: Audit, client_load: float
+) -> Cell:
+    status, notes = audit.verdict()
+    if client_load > _SATURATED:
+        processes = parameters["processes"]
+        notes.append(f"The client may be the limit: a process, of {processes}, was {min(client_load, 1):.0%} busy.")
+    return Cell(
+        name=name,
+        parameters=parameters,
+        status=status,
+        notes=notes,
+        figures=figures,
+        usage=usage_of(audit.replies),
+        counters=audit.counters(),
+        mean_watts=audit.mean_watts(),
+        peak_temperature_c=audit.peak_temperature_c,
+    )

@@ -16,7 +16,7 @@ Figures = dict[str, float]
 _STREAM_PROMPT_TOKENS = 16
 
 
-def _tpots_s(replies: list[Streamed]) -> list[float]:
+def tpots_s(replies: list[Streamed]) -> list[float]:
     return [tpot_s for reply in replies if (tpot_s := reply.tpot_s)]
 
 
@@ -25,7 +25,7 @@ def _gaps_s(replies: list[Streamed]) -> list[float]:
 
 
 def _stream_rate(name: str, replies: list[Streamed]) -> Figures:
-    return {name: 1 / float(np.median(tpots_s))} if (tpots_s := _tpots_s(replies)) else {}
+    return {name: 1 / float(np.median(seconds))} if (seconds := tpots_s(replies)) else {}
 
 
 def _throughput(replies: list[Streamed]) -> float:
@@ -92,7 +92,7 @@ class Burst(Workload):
         return (
             {"total_tokens_per_s": _throughput(replies)}
             | _distribution("ttft", [reply.ttft_s for reply in replies])
-            | _distribution("tpot", _tpots_s(replies))
+            | _distribution("tpot", tpots_s(replies))
             | _distribution("inter_token", _gaps_s(replies))
         )
 

@@ -31,7 +31,9 @@ class Sender(Protocol):
     def busy_s(self) -> float:
         """Its processor time, at least up to its last reply."""
 
-    async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed: ...
+    async def stream(
+        self, model: str, prompt: list[int], output_tokens: int, with_token_ids: bool = False
+    ) -> Streamed: ...
 
 
 class _Job(msgspec.Struct):
@@ -39,6 +41,7 @@ class _Job(msgspec.Struct):
     model: str
     prompt: list[int]
     output_tokens: int
+    with_token_ids: bool
 
 
 class _Reply(msgspec.Struct):
@@ -66,8 +69,8 @@ class _Child:
         self._reading = asyncio.ensure_future(self._read(process.stdout))
         self._input.write(_line(server.arguments))
 
-    async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed:
-        job = _Job(next(self._numbers), model, prompt, output_tokens)
+    async def stream(self, model: str, prompt: list[int], output_tokens: int, with_token_ids: bool = False) -> Streamed:
+        job = _Job(next(self._numbers), model, prompt, output_tokens, with_token_ids)
         reply = self._waiting[job.number] = asyncio.Future[Streamed]()
         if not self._input.is_closing():
             self._input.write(_line(job))
@@ -101,6 +104,11 @@ def processes_for(streams: int) -> int:
     return max(1, min(cdiv(streams, _STREAMS_PER_PROCESS), cores // 2))
 
 
+def share_between(asked_processes: int | None, streams: int) -> int:
+    """How many processes a cell gets."""
+    return min(asked_processes or processes_for(streams), streams)
+
+
 @asynccontextmanager
 async def open_senders(server: Server, processes: int) -> AsyncIterator[list[Sender]]:
     if processes == 1:
@@ -122,7 +130,7 @@ async def _serve_parent() -> None:
     async with Server(*msgspec.json.decode(await lines.readline())) as server, asyncio.TaskGroup() as group:
 
         async def send(job: _Job) -> None:
-            streamed = await server.stream(job.model, job.prompt, job.output_tokens)
+            streamed = await server.stream(job.model, job.prompt, job.output_tokens, job.with_token_ids)
             try:
                 sys.stdout.buffer.write(b"\n" + _MARK + _line(_Reply(job.number, time.thread_time(), streamed)))
                 sys.stdout.buffer.flush()

@@ -19,6 +19,7 @@ from glm_ray.tools.bench.scrape import Scrape
 
 _PROBE_TIMEOUT_S = 30.0
 _KEEP_ALIVE_S = 2.0  # under any server's, so that no request is sent into a connection that it is closing
+_READ_BUFFER_BYTES = 2**24  # bounds a line, and the first event with token ids repeats the whole prompt
 _NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
@@ -36,8 +37,12 @@ class Usage(msgspec.Struct):
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
+class _Choice(msgspec.Struct):
+    token_ids: list[int] | None = None
+
+
 class _Chunk(msgspec.Struct):
-    choices: list[msgspec.Raw] = []
+    choices: list[_Choice] = []
     usage: Usage | None = None
     error: Any = None
 
@@ -56,6 +61,7 @@ class Streamed:
     first_tokens: int = 1  # how many tokens the first of those events held
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
+    token_ids: list[int] = field(default_factory=list)  # of its output, if they were asked for
 
     @property
     def ttft_s(self) -> float:
@@ -110,7 +116,9 @@ class Server:
         _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a burst has a socket for each request
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-        self._session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=self._timeout)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers=self._headers, timeout=self._timeout, read_bufsize=_READ_BUFFER_BYTES
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -159,10 +167,12 @@ class Server:
             while (await self.fetch("/ready")).status == 503 and loop.time() < deadline_s:
                 await asyncio.sleep(0.5)
 
-    async def stream(self, model: str, prompt: list[int], output_tokens: int) -> Streamed:
+    async def stream(self, model: str, prompt: list[int], output_tokens: int, with_token_ids: bool = False) -> Streamed:
         """Streams a greedy completion of exactly `output_tokens`. A failure is reported in the result, not raised."""
         body = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+        if with_token_ids:
+            body["return_token_ids"] = True
         data, headers = msgspec.json.encode(body), {"Content-Type": "application/json"}
         streamed = Streamed(time.perf_counter())
         try:
@@ -175,6 +185,11 @@ class Server:
             streamed.error = _cause(error)
         if not streamed.error and not (streamed.arrivals_s and streamed.usage.completion_tokens == output_tokens):
             streamed.error = f"its usage has {streamed.usage.completion_tokens} of {output_tokens} forced tokens"
+        if not streamed.error and with_token_ids and len(streamed.token_ids) != output_tokens:
+            streamed.error = (
+                f"it gave {len(streamed.token_ids)} of {output_tokens} token ids. "
+                "The server must support return_token_ids in streamed completions."
+            )
         return streamed
 
     async def _read(self, lines: aiohttp.StreamReader, streamed: Streamed) -> str | None:
@@ -192,5 +207,6 @@ class Server:
                 if chunk.usage and not streamed.arrivals_s:
                     streamed.first_tokens = chunk.usage.completion_tokens
                 streamed.arrivals_s.append(time.perf_counter())
+                streamed.token_ids += chunk.choices[0].token_ids or []
             streamed.usage = chunk.usage or streamed.usage
         return error
