@@ -9,7 +9,7 @@ from pathlib import Path
 
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
-from glm_ray.tools.bench.agents import Agents, Trial
+from glm_ray.tools.bench.agents import Agents, Verdict
 from glm_ray.tools.bench.bench import Bench
 from glm_ray.tools.bench.kinds import Workload
 from glm_ray.tools.bench.results import Cell, Results
@@ -112,18 +112,18 @@ async def run_agents(
         agents = Agents(recording.bench, shape, ttft_limit_ms, processes)
         await agents.warm_up(partial(_show_progress, "agents"))
 
-        async def measure(count: int, may_give_up: bool) -> Trial:
+        async def measure(count: int, may_give_up: bool) -> Verdict:
             return await agents.measure(count, may_give_up, partial(_show_progress, f"agents {count}"))
 
         if isinstance(counts, Sweep):
             cells: dict[int, Cell] = {}
             while count := counts.next_count():
-                trial = await measure(count, may_give_up=True)
-                cells[count] = trial.cell
-                counts.record(count, trial.is_carried)
-                recording.add(trial.cell, is_last=False)
+                verdict = await measure(count, may_give_up=True)
+                cells[count] = verdict.cell
+                counts.record(count, verdict.is_carried)
+                recording.add(verdict.cell, is_last=False)
             recording.add(agents.conclude(counts, cells), is_last=True)
         else:
             for count in counts:
-                trial = await measure(count, may_give_up=False)
-                recording.add(trial.cell, is_last=count == counts[-1])
+                verdict = await measure(count, may_give_up=False)
+                recording.add(verdict.cell, is_last=count == counts[-1])

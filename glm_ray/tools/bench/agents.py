@@ -20,7 +20,7 @@ from glm_ray.tools.bench.sweep import Sweep
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99}
 
 
-class Trial(NamedTuple):
+class Verdict(NamedTuple):
     cell: Cell
     is_carried: bool
 
@@ -74,7 +74,7 @@ class Agents:
                 if played.has_failed:
                     raise CommandError(f"The warm-up, with one session, failed: {played.replies[0].error}")
 
-    async def measure(self, count: int, may_give_up: bool, progress: Callable[[str], None]) -> Trial:
+    async def measure(self, count: int, may_give_up: bool, progress: Callable[[str], None]) -> Verdict:
         """The first turns have an audit of their own, so that the cell's counters are those of the later turns."""
         bench, limit_s = self.bench, self.ttft_limit_ms / 1000
         sessions, processes = Sessions(self.shape, count, bench.prompts), share_between(self.processes, count)
@@ -123,11 +123,11 @@ class Agents:
     def _parameters(self) -> dict[str, int]:
         return asdict(self.shape) | {"ttft_limit_ms": self.ttft_limit_ms}
 
-    def _judge(self, cell: Cell, played: Round, planned_turns: int) -> Trial:
+    def _judge(self, cell: Cell, played: Round, planned_turns: int) -> Verdict:
         replies = played.replies
         if played.has_failed:
             cell.notes.append("Not carried: a request failed.")
-            return Trial(cell, is_carried=False)
+            return Verdict(cell, is_carried=False)
         late_turns = sum(is_late(reply, self.ttft_limit_ms / 1000) for reply in replies)
         is_carried = late_turns <= late_turns_allowed(planned_turns)
         cell.notes.append(
@@ -136,4 +136,4 @@ class Agents:
         )
         if len(replies) < planned_turns:
             cell.notes.append(f"It gave up early, since the other {planned_turns - len(replies)} could not save P90.")
-        return Trial(cell, is_carried)
+        return Verdict(cell, is_carried)
