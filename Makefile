@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= deploy.yaml
+# One more than two cores, since many tests spend their time waiting.
+WORKERS ?= 3
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu)
 COMMA := ,
@@ -12,10 +14,10 @@ export PYTHONUNBUFFERED := 1
 serve: $(VENV)/.serve
 	@exec $(BIN)/glm-ray serve "$(CONFIG)"
 
-# Tests that start servers take every core by themselves, and a GPU has room for one test at a time.
+# Ray clusters take every core by themselves, and a GPU has room for one test at a time.
 test: SELECTION := -m "not full"
 test test-full: $(VENV)/.dev
-	$(BIN)/python -m pytest $(SELECTION) --ignore tests/serving $(if $(GPU),,-n auto --maxprocesses 4 --dist loadfile)
+	$(BIN)/python -m pytest $(SELECTION) --ignore tests/serving $(if $(GPU),,-n $(WORKERS) --dist loadfile)
 	$(BIN)/python -m pytest $(SELECTION) tests/serving
 
 lint: $(VENV)/.dev

@@ -180,8 +180,14 @@ def test_the_dashboard_and_the_docs_name_only_metrics_that_exist_and_the_docs_na
 
 def test_status_shows_the_same_figures_and_rates_when_watching(server):
     server.complete([1, 2, 3])
-    count, shown = scrape(server).total("glm_ray_generation_tokens_total"), invoke("status", server.url).stdout
-    assert re.search(rf"generation_tokens +{count:,.0f}\s", shown) and re.search(r"GPU-0 +700 ", shown)
+
+    def status_that_agrees():
+        """A request is counted a little after its reply, and that may fall between the two readings."""
+        count, shown = scrape(server).total("glm_ray_generation_tokens_total"), invoke("status", server.url).stdout
+        return re.search(rf"generation_tokens +{count:,.0f}\s", shown) and shown
+
+    shown = wait_until(status_that_agrees, "the same count in both", 10)
+    assert re.search(r"GPU-0 +700 ", shown)
     assert all(replica["id"] in shown for replica in server.replicas()) and "per second" not in shown
     watching = start("status", server.url, "--watch", "--interval", 0.2)
     read_until(watching, "per second")

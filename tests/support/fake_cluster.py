@@ -192,7 +192,7 @@ class FakeApplication:
                 return _json({"choices": [{"text": behaviour.text, "logprobs": logprobs}]})
         return _error("No such route.", 404)
 
-    async def stream(self, prompt, output_tokens):
+    async def stream(self, prompt, output_tokens, with_token_ids=False):
         sent_at_s, token_s = self._clock.now_s(), self.behaviour.token_s
         await asyncio.sleep(output_tokens * token_s)
         counted = {"requests": 1, "prompt_tokens": len(prompt), "generation_tokens": output_tokens}
