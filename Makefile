@@ -2,8 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= deploy.yaml
-# One more than two cores, since many tests spend their time waiting.
-WORKERS ?= 3
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu)
 COMMA := ,
@@ -14,11 +12,18 @@ export PYTHONUNBUFFERED := 1
 serve: $(VENV)/.serve
 	@exec $(BIN)/glm-ray serve "$(CONFIG)"
 
-# Ray clusters take every core by themselves, and a GPU has room for one test at a time.
+PYTEST = $(BIN)/python -m pytest $(SELECTION)
+# These depend on no timing, so they can take the cycles that the Ray clusters of tests/serving leave idle.
+BESIDE_RAY := tests/kernels tests/spec_decode tests/doctor
+
 test: SELECTION := -m "not full"
 test test-full: $(VENV)/.dev
-	$(BIN)/python -m pytest $(SELECTION) --ignore tests/serving $(if $(GPU),,-n $(WORKERS) --dist loadfile)
-	$(BIN)/python -m pytest $(SELECTION) tests/serving
+ifeq ($(GPU),gpu)  # it has room for one test at a time
+	$(PYTEST)
+else
+	$(PYTEST) $(addprefix --ignore ,tests/serving $(BESIDE_RAY)) -n auto --maxprocesses 4 --dist loadfile
+	nice -n 19 $(PYTEST) -q $(BESIDE_RAY) & $(PYTEST) tests/serving; status=$$?; wait $$! && exit $$status
+endif
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
