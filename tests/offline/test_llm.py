@@ -182,7 +182,9 @@ def test_a_grammar_that_fails_midway_raises_and_the_other_results_are_kept(llm, 
     assert len(raised.value.outputs[0].outputs[0].token_ids) == 6 and raised.value.outputs[1] is None
 
 
-def test_ctrl_c_ends_the_call_and_spares_the_engine(checkpoint, llm, monkeypatch):
+def test_ctrl_c_ends_the_call_and_spares_the_engine(checkpoint, llm, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     step = llm.engine.step
 
     def interrupted_step():
