@@ -93,12 +93,14 @@ class Driver:
 
     def _wait_until_ready(self) -> bool:
         """False if it is told to stop first."""
+        checked_counts: list[int] = []  # of each deployment's replicas. A start can be polled thousands of times
         while not self._stop_requested.wait(_POLL_PERIOD_S):
             applications = self._applications()
             if missing := self._configs.keys() - applications.keys():
                 raise CommandError(f"The application {min(missing)} was removed from the cluster while it started.")
-            if not self._job.address:
+            if not self._job.address and (counts := _target_counts(applications)) != checked_counts:
                 check_resources(applications)
+                checked_counts = counts
             readiness = [self._report_start(application) for application in applications.values()]
             if all(readiness):
                 return True
@@ -189,6 +191,11 @@ def _serve_client() -> Any:
 
 def _cluster_address() -> str:
     return ray.get_runtime_context().gcs_address
+
+
+def _target_counts(applications: dict[str, ApplicationDetails]) -> list[int]:
+    deployments = (deployment for found in applications.values() for deployment in found.deployments.values())
+    return [deployment.target_num_replicas for deployment in deployments]
 
 
 def _running_replicas(application: ApplicationDetails, deployment: str) -> int:
