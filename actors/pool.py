@@ -35,7 +35,7 @@ class PoolReplica:
         )
         self._link = in_background(keep_connected(admission, lambda: replica.admission is not None, replica.register))
         try:
-            await replica.start(lambda checksum: first_stored(f"weights of {build_id}", checksum.encode()).decode())
+            await replica.start(lambda fact, value: first_stored(f"{fact} of {build_id}", value.encode()).decode())
         except BaseException:
             self._link.cancel()
             raise

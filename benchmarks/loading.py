@@ -23,9 +23,9 @@ from benchmarks.slices import SLICES
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
-from glm_ray.distributed.group import Group
 from glm_ray.kernels import reference
 from glm_ray.models.families import build_model
+from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
@@ -42,7 +42,8 @@ def weight_shapes(config: ModelConfig, settings: Settings) -> dict[str, Shape]:
     """Every weight that the model loads, by name. Each layer's first routed expert stands for the others."""
     source = Shapes(config)
     with patch.object(source, "tensors_for", wraps=source.tensors_for) as tensors_for:
-        build_model(config, TensorReader(source, META, torch.bfloat16, lambda _: None), Group(), reference, settings)
+        reader = TensorReader(source, META, torch.bfloat16, lambda _: None)
+        build_model(RankContext.of(settings, config, 0, reference, META), reader, settings.speculative_tokens)
     shapes = {}
     for call in tensors_for.call_args_list:
         name, shape = call.args

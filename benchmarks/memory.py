@@ -51,7 +51,7 @@ def worst_requests(limits: Limits, vocab_size: int) -> list[Request]:
     choose, longest = random.Random(0), [0] * (limits.max_model_len - 1)
     prompts = [(longest, 1)]
     prompts += [(longest[: len(longest) * 7 // 8] + [index + 1] * (len(longest) // 32), 2) for index in range(8)]
-    pool_tokens = limits.num_pages * limits.page_size
+    pool_tokens = limits.pool_tokens
     mean = min(pool_tokens // limits.max_num_seqs, limits.max_model_len * 3 // 5)
     output = pool_tokens // limits.max_prefill_tokens + limits.page_size  # so that none ends before the pool is full
     for _ in range(limits.max_num_seqs + 8):

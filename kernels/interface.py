@@ -13,6 +13,9 @@ FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-10  # gives an all-zero group a scale that can be divided by
 L2_EPS = 1e-6  # of KDA's queries and keys
 KDA_TILE_TOKENS = 32
+# A partial attention is an output over only some of a token's keys, followed by this many more elements. They begin
+# with its log-sum-exp, in float32 and to base 2, so that one exchange moves both. Without keys it is zeros and -inf.
+PARTIAL_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,31 @@ class Selection(NamedTuple):
     # `count` pools or fewer, since that token attends to all of them.
     slot_mapping: Tensor
     pool: int  # tokens in a pool
+
+    @property
+    def max_keys(self) -> int:
+        """A token also attends to its own unfinished pool."""
+        return (self.slot_mapping.shape[1] + 1) * self.pool - 1
+
+
+class HeldKeys(NamedTuple):
+    """Which tokens of a divided cache an `MlaCache` has: one rank's own, or some pages gathered from all ranks.
+
+    Slot s of the pool is stored by rank s % num_ranks, at its slot s // num_ranks.
+    """
+
+    page_size: int  # of all ranks together
+    num_ranks: int
+    owners: range  # the ranks whose tokens it has, each one's pages after those of the one before
+    pages_per_owner: int = 0
+    page_indices: Tensor | None = None  # [pool's pages] int32: where among those a page lies, or -1. None: unmoved
+
+
+class KeyLists(NamedTuple):
+    """The keys that each token attends to in one `MlaCache`. All int32."""
+
+    counts: Tensor  # [tokens], which may be 0
+    slot_mapping: Tensor | None = None  # [tokens, most keys]. None: they are the first of its sequence's pages
 
 
 class IndexKeyWeights(NamedTuple):
@@ -352,7 +380,8 @@ class KernelBackend(Protocol):
     ) -> tuple[Tensor, Activations]:
         """`projected` has for each token the queries' latent, the KV latent, the rope key, and padding.
 
-        Writes the second and third to the cache, and returns the first's norm, plain and quantised.
+        Writes the second and third to the cache, unless the slot is negative, and returns the first's norm, plain and
+        quantised.
         """
 
     def rotate_ends(self, q: Tensor, cos_sin: Tensor) -> None:
@@ -371,6 +400,24 @@ class KernelBackend(Protocol):
 
         Returns the output [tokens, heads, width], and the log-sum-exp [tokens, heads] by which parts are merged.
         """
+
+    # MLA over a divided cache
+
+    def list_keys(
+        self, metadata: AttentionMetadata, selection: Selection, first_token: int, num_tokens: int, held: HeldKeys
+    ) -> KeyLists:
+        """For some of the step's tokens: those of the keys that `mla_attention` would take that are `held`."""
+
+    def partial_attention(
+        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, keys: KeyLists, scale: float
+    ) -> Tensor:
+        """Absorbed MLA of several ranks' heads. It needs `metadata` only for keys that have no slot mapping.
+
+        q [ranks, tokens, heads, rank + rope width] to partial attentions [ranks, tokens, heads, rank + PARTIAL_TAIL].
+        """
+
+    def merge_partials(self, partials: Tensor, out: Tensor) -> None:
+        """[parts, ..., rank + PARTIAL_TAIL] to the partial attention over all their keys, added in the parts' order."""
 
     # DSA's indexer. `projected` has for each token its key, with K-pool its gate, and its heads' weights.
 

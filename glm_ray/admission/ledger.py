@@ -28,7 +28,7 @@ class Account:
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
     def __post_init__(self) -> None:
-        self.prefix_index = PrefixIndex(self.report.limits.num_pages * self.report.limits.page_size)
+        self.prefix_index = PrefixIndex(self.report.limits.pool_tokens)
 
     @property
     def used_pages(self) -> int:
@@ -102,7 +102,9 @@ class Account:
             **{key: count for key, count in asdict(report.load).items() if key != "power"},
             "cards": [gpu.id for gpu in report.load.power.gpus] if report.load.power else [],
             "kv_tokens_reserved": self.reserved_pages * limits.page_size,
-            "kv_tokens_total": limits.num_pages * limits.page_size,
+            "kv_tokens_total": limits.pool_tokens,
+            "kv_bytes_per_rank": limits.num_pages * limits.page_bytes,
+            "context_parallel_size": limits.context_parallel_size,
             "state_blocks_total": limits.max_num_seqs + limits.num_checkpoints if limits.has_state else 0,
             "page_size": limits.page_size,
             "max_model_len": limits.max_model_len,

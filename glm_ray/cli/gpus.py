@@ -1,13 +1,14 @@
-"""How much memory a GPU has: by its name, as a size, or on this host."""
+"""The GPUs to plan for: by their name, by their memory, or those of this host."""
 
 import os
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from glm_ray.cli.planning import Host
+from glm_ray.config.settings import TENSOR_PARALLEL_SIZES
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.sizing import GIB, MIB
-from glm_ray.power.telemetry import GpuFacts, survey_gpus
+from glm_ray.power.telemetry import GpuFacts, count_linked, survey_gpus
 
 # What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
 GPU_MEMORY_MIB = {
@@ -19,18 +20,20 @@ GPU_MEMORY_MIB = {
     "B300": 274_000,
     "RTX-PRO-6000": 97_200,
 }
+_FEWER_LINKED = {"H100-NVL": 2, "RTX-PRO-6000": 1}  # of the others, NVLink joins all in a host
 
 
-def memory_bytes(name: str | None, size: str | None) -> int | None:
-    """None: neither is given."""
+def described_host(name: str | None, size: str | None) -> Host | None:
+    """A host full of such GPUs, with NVLink unless their name says otherwise. None: neither is given."""
     if name and size:
         raise DeploymentError("Give --gpu or --gpu-memory, not both.")
+    num_gpus = max(TENSOR_PARALLEL_SIZES)
     if name is not None:
         key = "-".join(name.upper().removeprefix("NVIDIA").replace("_", " ").split())
         if key not in GPU_MEMORY_MIB:
             raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_MEMORY_MIB)}. Use --gpu-memory.")
-        return GPU_MEMORY_MIB[key] * MIB
-    return None if size is None else _parse(size)
+        return Host(num_gpus, GPU_MEMORY_MIB[key] * MIB, _FEWER_LINKED.get(key, num_gpus))
+    return None if size is None else Host(num_gpus, _parse(size), num_gpus)
 
 
 def _parse(size: str) -> int:
@@ -59,4 +62,4 @@ def visible() -> list[GpuFacts]:
 
 def this_host() -> Host:
     gpus = visible()
-    return Host(len(gpus), min((gpu.memory_bytes for gpu in gpus), default=None))
+    return Host(len(gpus), min((gpu.memory_bytes for gpu in gpus), default=None), count_linked(gpus))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
@@ -13,19 +14,22 @@ from glm_ray.cli.source import Source
 from glm_ray.config import serve_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.remedies import show_bytes
 from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.models.loader.locating import fetch_config, pin
+
+_AUTO_POOL: dict[str, Any] = {"max_total_tokens": None, "max_model_len": None}
 
 
 def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json: bool) -> None:
     """Raises DeploymentError for the first application that doesn't fit, after showing why."""
     if not source.applications:
         raise serve_config.no_application_error(source.path)
-    gpu_bytes = gpus.memory_bytes(gpu, gpu_memory)
+    described = gpus.described_host(gpu, gpu_memory)
     console = display.console(stderr=as_json)
     for application in source.applications:
-        plan = _plan(application.settings, gpu_bytes, source.leaves_layout_open, console)
+        plan = _plan(application.settings, described, source.leaves_layout_open, console)
         if as_json:
             print(json.dumps(_record(application.name, plan)))
         else:
@@ -35,12 +39,12 @@ def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json:
             console.print(f"It fits, {plan.caveat}." if plan.caveat else "It fits.", soft_wrap=True)
 
 
-def _plan(settings: Settings, gpu_bytes: int | None, chooses_layout: bool, console: Console) -> ApplicationPlan:
-    """For GPUs of `gpu_bytes`, or else for this host's. Either way it assumes as many as the layout needs."""
-    if settings.device == "cpu" and gpu_bytes:
+def _plan(settings: Settings, described: Host | None, chooses_layout: bool, console: Console) -> ApplicationPlan:
+    """For the `described` host's GPUs, or else this one's. Either way it assumes as many as the layout needs."""
+    if settings.device == "cpu" and described:
         raise DeploymentError("With device: cpu it would use no GPU. To plan for one, use device: auto.")
-    host = gpus.this_host()
-    chooses_layout, gpu_bytes = chooses_layout and not gpu_bytes, gpu_bytes or host.gpu_bytes
+    host = described or gpus.this_host()
+    gpu_bytes = host.gpu_bytes
     if settings.device == "cuda" and not gpu_bytes:
         raise DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
     if settings.device == "auto" and not gpu_bytes:
@@ -48,18 +52,19 @@ def _plan(settings: Settings, gpu_bytes: int | None, chooses_layout: bool, conso
     pinned = pin(settings)
     config = fetch_config(pinned)
     settings = settings.model_copy(update={"revision": pinned.revision})
-    if chooses_layout:
+    if chooses_layout and not described:
         settings = settings.model_copy(update=choose_layout(settings, config, host))
     replicas = len(settings.roles)
     num_gpus = replicas * settings.tensor_parallel_size if gpu_bytes else 0
-    return plan_application(settings, config, Host(num_gpus, gpu_bytes), replicas, console.print)
+    return plan_application(settings, config, replace(host, num_gpus=num_gpus), replicas, console.print)
 
 
 def _record(name: str, plan: ApplicationPlan) -> dict[str, Any]:
     """Bytes are those of one rank, and tokens those of one replica."""
+    divisions = _plans_by_division(plan)
     pools = {
         role: {
-            "kv_tokens": pool.limits.num_pages * pool.limits.page_size,
+            "kv_tokens": pool.limits.pool_tokens,
             "weights_bytes": plan.footprint.weight_bytes,
             "planned_bytes": pool.planned_bytes,
             "budget_bytes": pool.budget_bytes,
@@ -69,10 +74,14 @@ def _record(name: str, plan: ApplicationPlan) -> dict[str, Any]:
             "max_num_seqs": pool.limits.max_num_seqs,
             "max_state_checkpoints": pool.limits.num_checkpoints,
             "page_size": pool.limits.page_size,
+            "kv_tokens_by_context_parallel_size": {
+                size: plans[role].limits.pool_tokens if plans[role].fits else 0 for size, plans in divisions.items()
+            },
         }
         for role, pool in plan.pools.items()
     }
-    shown = plan.settings.model_dump(include={"model", "revision", "mode", "tensor_parallel_size", "device", "dtype"})
+    keys = {"model", "revision", "mode", "tensor_parallel_size", "context_parallel_size", "device", "dtype"}
+    shown = plan.settings.model_dump(include=keys)
     return {"name": name, **shown, "memory_bytes": plan.memory.total_bytes, "fits": plan.fits, "pools": pools}
 
 
@@ -85,6 +94,8 @@ def _show_tables(console: Console, name: str, plan: ApplicationPlan) -> None:
     console.print(_items(settings, plan.pools, plan.memory), _sizes(plan.pools))
     if on_gpu:
         console.print(_chunk_sizes(settings, plan.footprint, plan.memory))
+    if len(plan.footprints) > 1:
+        console.print(_divisions(plan))
 
 
 def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:
@@ -106,9 +117,10 @@ def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) ->
 
 def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
     table, pools = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
-    table.add_row("max_total_tokens", *(f"{limits.num_pages * limits.page_size:,}" for limits in pools))
+    table.add_row("max_total_tokens", *(f"{limits.pool_tokens:,}" for limits in pools))
     for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
         table.add_row(key, *(f"{getattr(limits, key):,}" for limits in pools))
+    table.add_row("context_parallel_size", *(str(limits.context_parallel_size) for limits in pools))
     if pools[0].has_state:
         table.add_row("max_state_checkpoints", *(f"{limits.num_checkpoints:,}" for limits in pools))
     return table
@@ -119,10 +131,24 @@ def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Ta
     table = display.table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
     powers = {2**exponent for exponent in range(MIN_CHUNK_TOKENS.bit_length() - 1, MAX_CHUNK_TOKENS.bit_length())}
     for chunk_tokens in sorted(powers | {settings.max_prefill_tokens or MAX_CHUNK_TOKENS}):
-        changed = settings.model_copy(
-            update={"max_prefill_tokens": chunk_tokens, "max_total_tokens": None, "max_model_len": None}
-        )
-        plans = make_plans(changed, footprint, memory).values()
-        tokens = [f"{plan.limits.num_pages * plan.limits.page_size:,}" if plan.fits else "none fit" for plan in plans]
-        table.add_row(f"{chunk_tokens:,}", *tokens)
+        changed = settings.model_copy(update=_AUTO_POOL | {"max_prefill_tokens": chunk_tokens})
+        table.add_row(f"{chunk_tokens:,}", *map(_pool_tokens, make_plans(changed, footprint, memory).values()))
     return table
+
+
+def _divisions(plan: ApplicationPlan) -> Table:
+    table = display.table("Ranks that divide the cache", (f"KV tokens in {role}" for role in plan.settings.roles))
+    for size, plans in _plans_by_division(plan).items():
+        table.add_row(str(size), *map(_pool_tokens, plans.values()))
+    return table
+
+
+def _plans_by_division(plan: ApplicationPlan) -> dict[int, dict[Role, MemoryPlan]]:
+    """For each `context_parallel_size` that `auto` chose from, were the pool on `auto`."""
+    settings = plan.settings.model_copy(update=_AUTO_POOL)
+    footprints = plan.footprints.items()
+    return {size: make_plans(divided(settings, size), footprint, plan.memory) for size, footprint in footprints}
+
+
+def _pool_tokens(plan: MemoryPlan) -> str:
+    return f"{plan.limits.pool_tokens:,}" if plan.fits else "none fit"

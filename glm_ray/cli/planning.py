@@ -10,6 +10,7 @@ from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.remedies import cramped, refusal
 from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
 
@@ -18,15 +19,20 @@ from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
 class Host:
     num_gpus: int
     gpu_bytes: int | None  # of the smallest
+    linked_gpus: int = 1  # how many neighbours NVLink joins
 
 
 @dataclass(frozen=True)
 class ApplicationPlan:
-    settings: Settings  # with a real device and dtype
+    settings: Settings  # with a real device, dtype and context_parallel_size
     config: ModelConfig
     memory: Memory
-    footprint: Footprint
+    footprints: dict[int, Footprint]  # by each context_parallel_size that was measured
     pools: dict[Role, MemoryPlan]
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.footprints[self.settings.context_parallel_size or 1]
 
     @property
     def fits(self) -> bool:
@@ -51,11 +57,13 @@ def plan_application(
     node = hardware.Node(host.num_gpus, Memory.of_host().total_bytes)
     settings = hardware.resolve(settings, config, [node], replicas, notify)
 
-    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
+    from glm_ray.worker.profile_run import measure_each_division  # only now, since torch takes seconds to import
 
     memory = Memory(host.gpu_bytes) if host.gpu_bytes and settings.device == "cuda" else Memory.of_host()
-    footprint = measure(settings, config)
-    return ApplicationPlan(settings, config, memory, footprint, make_plans(settings, footprint, memory))
+    footprints = measure_each_division(settings, config)
+    size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
+    settings = divided(settings, size)
+    return ApplicationPlan(settings, config, memory, footprints, make_plans(settings, footprints[size], memory))
 
 
 def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[str, Any]:

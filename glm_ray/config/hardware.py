@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
@@ -56,6 +57,7 @@ def resolve(
     """
     _check_lengths(settings, config)
     config.check_drafts(settings.speculative_tokens)
+    context_parallel_sizes(settings, config)
     is_auto, has_gpus = settings.device == "auto", any(node.gpus for node in nodes)
     if settings.device == "cpu" or (is_auto and not has_gpus and cluster == "local"):
         return _on_cpu(settings, config, nodes, replicas)

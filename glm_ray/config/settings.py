@@ -8,6 +8,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
@@ -59,6 +60,9 @@ class Settings(_Section):
     revision: str | None = Field(default=None, min_length=1, description="A branch, tag or commit; main if unset.")
     served_model_name: str | None = Field(default=None, description="The name that clients use; the model's if unset.")
     tensor_parallel_size: int = Field(default=4, description="Shards per replica: 1, 2, 4 or 8.")
+    context_parallel_size: Size = Field(
+        default=None, description="Shards that divide a latent cache: a divisor of tensor_parallel_size."
+    )
     mode: Literal["disaggregated", "colocated"] = Field(
         default="disaggregated", description="Prefill and decode in two pools, or in one."
     )
@@ -100,6 +104,13 @@ class Settings(_Section):
     def _supported_size(cls, size: int) -> int:
         if size not in TENSOR_PARALLEL_SIZES:
             raise ValueError("should be 1, 2, 4 or 8")
+        return size
+
+    @field_validator("context_parallel_size")
+    @classmethod
+    def _divides_the_ranks(cls, size: int | None, info: ValidationInfo) -> int | None:
+        if size and (ranks := info.data.get("tensor_parallel_size")) and ranks % size:
+            raise ValueError(f"should be a divisor of tensor_parallel_size ({ranks}), or auto")
         return size
 
     @field_validator("require_api_key", mode="wrap")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from glm_ray.config.parallel import GroupName, ParallelLayout
+from glm_ray.config.parallel import GroupName, ParallelLayout, Placement
 from glm_ray.distributed.sharding import HeadShares, Share, split, split_heads
 from glm_ray.kernels.interface import AllReduceBuffers
 
@@ -22,6 +22,11 @@ def _wait(requests: list[Any]) -> None:
         request.wait()
 
 
+def _as_bytes(x: Tensor) -> Tensor:
+    """Not every backend knows every dtype."""
+    return x.view(-1).view(torch.uint8)
+
+
 @dataclass
 class Group:
     """Until `join`, collectives do nothing, so that a rank can load and compile at its own pace."""
@@ -32,6 +37,7 @@ class Group:
     all_reduce_buffers: AllReduceBuffers | None = None  # of the custom all-reduce, if it is in use
     # Called before each all-reduce during start-up, so that a power budget can pause a step between layers.
     pace: Callable[[], None] | None = None
+    process_group: dist.ProcessGroup | None = None  # None: torch's default, of all the replica's ranks
 
     @classmethod
     def from_layout(cls, layout: ParallelLayout, name: GroupName, world_rank: int) -> Self:
@@ -43,6 +49,9 @@ class Group:
 
     def share_heads(self, query_heads: int, kv_heads: int) -> HeadShares:
         return split_heads(self.rank, self.size, query_heads, kv_heads)
+
+    def whole_on_each(self) -> Placement:
+        return Placement(copy=self.rank, num_copies=self.size)
 
     def connect(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
         """Start torch's default process group, which the collectives use, and check it with one all-reduce.
@@ -62,6 +71,11 @@ class Group:
         ones = torch.ones(_LINK_CHECK_ELEMENTS, device=device)
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
             raise ConnectionError("an all-reduce gave a wrong sum")
+
+    def connect_within(self, world: "Group") -> None:
+        """For a group of neighbours within `world`, which has connected. Every rank of that must call it."""
+        if 1 < self.size < world.size:
+            self.process_group, _ = dist.new_subgroups(self.size)
 
     def join(self) -> None:
         """From now on the collectives are real. Call it after `connect`."""
@@ -106,6 +120,24 @@ class Group:
         """Each rank has written its equal share of the rows, and gets the others'."""
         if self.joined:
             _all_gather(x, x.chunk(self.size)[self.rank].clone())
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """[size, *x.shape]: every rank's `x`."""
+        out = x.new_empty((self.size, *x.shape)) if out is None else out
+        if self.joined:
+            _all_gather(_as_bytes(out), _as_bytes(x), group=self.process_group)
+        else:
+            _as_bytes(out).zero_()
+        return out
+
+    def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """x [size, ...] has a part for each rank, and the result a part from each."""
+        out = torch.empty_like(x) if out is None else out
+        if self.joined:
+            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), group=self.process_group)
+        else:
+            _as_bytes(out).zero_()
+        return out
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite `x` with rank 0's."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from glm_ray.config.parallel import Placement
 from glm_ray.integers import cdiv, round_up
 
 
@@ -30,7 +31,7 @@ def split(rank: int, num_ranks: int, total: int, alignment: int = 1) -> Share:
 
 def split_heads(rank: int, num_ranks: int, query_heads: int, kv_heads: int) -> HeadShares:
     """With fewer KV heads than ranks, several ranks hold the same KV head and divide its query heads."""
-    ranks_per_kv_head = max(1, num_ranks // kv_heads)
+    ranks_per_kv_head = _ranks_per_kv_head(num_ranks, kv_heads)
     queries_per_kv_head = query_heads // kv_heads
     kv_share = split(rank // ranks_per_kv_head, num_ranks // ranks_per_kv_head, kv_heads)
     is_only_padding = kv_share.start == kv_share.stop
@@ -40,3 +41,13 @@ def split_heads(rank: int, num_ranks: int, query_heads: int, kv_heads: int) -> H
     first_query = kv_share.start * queries_per_kv_head
     query_share = Share(first_query + within_kv_head.start, first_query + within_kv_head.stop, within_kv_head.size)
     return HeadShares(query_share, kv_share)
+
+
+def place_kv_heads(rank: int, num_ranks: int, kv_heads: int) -> Placement:
+    """Of the cache of the KV heads that `split_heads` gives a rank."""
+    copies = _ranks_per_kv_head(num_ranks, kv_heads)
+    return Placement(rank // copies, num_ranks // copies, rank % copies, copies)
+
+
+def _ranks_per_kv_head(num_ranks: int, kv_heads: int) -> int:
+    return max(1, num_ranks // kv_heads)

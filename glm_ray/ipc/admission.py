@@ -19,6 +19,12 @@ class Limits(Record):
     has_state: bool = False  # recurrent state, one block per slot and checkpoint
     num_checkpoints: int = 0
     speculative_tokens: int = 0
+    context_parallel_size: int = 1
+    page_bytes: int = 0  # on each rank
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.num_pages * self.page_size
 
 
 class Load(Tagged):

@@ -11,16 +11,22 @@ from glm_ray.ipc.records import Record, Tagged
 from glm_ray.ipc.requests import Request, Token
 
 
+class RegionSource(NamedTuple):
+    """One rank's part of a region of the pages. Ranks with the same `shard` hold the same bytes."""
+
+    address: int
+    shard: int
+
+
 class PageSource(Record):
     """Where one rank's pages and recurrent state can be read."""
 
     kv_layout_id: str  # a hash of all that must be equal on both sides
     agent_name: str
     agent_metadata: bytes
-    base_address: int
+    regions: list[RegionSource]
     device_index: int
     state_address: int | None = None  # None: the model has no recurrent state
-    same_on_all_ranks: bool = False  # true of pages that hold only latents; never true of recurrent state
     host: str = ""
     ipc_handles: list[bytes] = msgspec.field(default_factory=list)  # of its pools on a GPU
     leases_address: int = 0  # in host memory: a 64-bit word for each slot
@@ -66,7 +72,7 @@ class StateSlots(NamedTuple):
 
 
 class Pull(Tagged):
-    """Tells a decode rank's connector to read these pages from `source`."""
+    """Tells a decode rank's connector to read one region of these pages from `source`."""
 
     request_id: str
     source: PageSource
@@ -74,6 +80,7 @@ class Pull(Tagged):
     local_pages: list[int]
     slots: StateSlots | None = None  # to read the recurrent state too
     lease: Lease | None = None  # to check after the read; None: it reads from a rank of its own replica
+    region: int = 0
 
 
 class Pulled(Tagged):

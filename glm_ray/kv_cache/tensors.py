@@ -2,6 +2,9 @@
 
 A page holds all layers' entries for its tokens side by side, and a block of state all layers' state of one sequence.
 Moving either is then one descriptor whatever the depth of the model, and neighbouring pages merge into one.
+
+Caches that the ranks divide in different ways lie in different regions, each with a part of every page. There are two
+where DSA's latents are divided and its indexer's keys are not, and otherwise one.
 """
 
 import math
@@ -11,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from glm_ray.config.parallel import Placement
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import round_up
 from glm_ray.ipc.admission import Limits
@@ -34,15 +38,24 @@ class _Field(NamedTuple):
         return round_up(self.size_bytes, _ALIGNMENT_BYTES)
 
 
-def _page_fields(specs: Sequence[CacheSpec], page_size: int) -> dict[str, _Field]:
-    paged = [spec for spec in specs if isinstance(spec, PagedCacheSpec)]
-    for spec in paged:
+class PageRegion(NamedTuple):
+    memory: Tensor  # [pages, bytes]
+    placement: Placement
+
+
+def _page_fields(specs: Sequence[CacheSpec], page_size: int) -> dict[Placement, dict[str, _Field]]:
+    regions: dict[Placement, dict[str, _Field]] = {}
+    for spec in specs:
+        if not isinstance(spec, PagedCacheSpec):
+            continue
         if page_size % spec.tokens_per_entry:
             raise DeploymentError(
                 f"page_size is {page_size}, but the model caches {spec.tokens_per_entry} tokens together. "
                 "Set it to a multiple of that."
             )
-    return {spec.name: _Field((page_size // spec.tokens_per_entry, *spec.shape), spec.dtype) for spec in paged}
+        shape = (page_size // spec.tokens_per_entry, *spec.shape)
+        regions.setdefault(spec.placement, {})[spec.name] = _Field(shape, spec.dtype)
+    return regions
 
 
 def _state_fields(specs: Sequence[CacheSpec]) -> dict[str, _Field]:
@@ -54,7 +67,8 @@ def _total_bytes(fields: dict[str, _Field]) -> int:
 
 
 def page_bytes(specs: Sequence[CacheSpec], page_size: int) -> int:
-    return _total_bytes(_page_fields(specs, page_size))
+    """On one rank."""
+    return sum(map(_total_bytes, _page_fields(specs, page_size).values()))
 
 
 def state_bytes(specs: Sequence[CacheSpec]) -> int:
@@ -62,7 +76,7 @@ def state_bytes(specs: Sequence[CacheSpec]) -> int:
 
 
 class KVCacheTensors:
-    """`pages` and `states` are bytes, with a row for each page or block. `views` has each declaration's part of them.
+    """`regions` and `states` are bytes, with a row for each page or block. `views` has each declaration's part of them.
 
     The last page is a spare. The blocks of `states` are the slots, a spare one, and then the checkpoints. The spares
     take the writes of the tokens that only pad a CUDA graph.
@@ -72,18 +86,22 @@ class KVCacheTensors:
         self.spare_page, self.spare_slot = limits.num_pages, limits.max_num_seqs
         self.first_checkpoint = self.spare_slot + 1
         self.views: dict[str, Tensor] = {}
-        self.pages = self._allocate(_page_fields(specs, limits.page_size), self.spare_page + 1, device)
+        self.regions = [
+            PageRegion(self._allocate(fields, self.spare_page + 1, device), placement)
+            for placement, fields in _page_fields(specs, limits.page_size).items()
+        ]
         self.states = self._allocate(_state_fields(specs), self.first_checkpoint + limits.num_checkpoints, device)
-        self.pages[self.spare_page] = self.states[self.spare_slot] = 0
-        self.same_pages_on_all_ranks = all(spec.same_on_all_ranks for spec in specs if isinstance(spec, PagedCacheSpec))
+        self.scrub([self.spare_page])
+        self.states[self.spare_slot] = 0
 
     def restore(self, slot: int, checkpoint: int | None) -> None:
         """Give a slot's new owner the state of a checkpoint, or with None the zeros that a sequence starts from."""
         self.states[slot] = 0 if checkpoint is None else self.states[self.first_checkpoint + checkpoint]
 
     def scrub(self, pages: list[int]) -> None:
-        for page in pages:
-            self.pages[page] = 0
+        for region in self.regions:
+            for page in pages:
+                region.memory[page] = 0
 
     def _allocate(self, fields: dict[str, _Field], count: int, device: torch.device) -> Tensor:
         # On the host, memory that is never touched costs nothing.

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull
+from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, RegionSource
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc
 
@@ -91,7 +91,8 @@ def _new_agent(cache: KVCacheTensors, host: str, has_progress_thread: bool) -> A
 
 
 def _pools(cache: KVCacheTensors) -> list[torch.Tensor]:
-    return [memory for memory in (cache.pages, cache.states) if memory.numel()]
+    pools = [region.memory for region in cache.regions] + [cache.states]
+    return [memory for memory in pools if memory.numel()]
 
 
 def _register_words(agent: Any, words: np.ndarray) -> Any:
@@ -108,10 +109,9 @@ class PageServer:
             kv_layout_id=kv_layout_id,
             agent_name=agent.name,
             agent_metadata=agent.get_agent_metadata(),
-            base_address=cache.pages.data_ptr(),
-            device_index=cache.pages.device.index or 0,
+            regions=[RegionSource(memory.data_ptr(), placement.shard) for memory, placement in cache.regions],
+            device_index=cache.states.device.index or 0,
             state_address=cache.states.data_ptr() if cache.states.numel() else None,
-            same_on_all_ranks=cache.same_pages_on_all_ranks,
             host=host,
             ipc_handles=[cuda_ipc.export(pool) for pool in _pools(cache) if pool.is_cuda],
             leases_address=self.leases.ctypes.data,
@@ -135,18 +135,20 @@ class PageReader:
         source, cache = pull.source, self.cache
         if source.kv_layout_id != self._kv_layout_id:
             raise ValueError(
-                "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size or page_size"
+                "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size, "
+                "context_parallel_size or page_size"
             )
         if source.host == self._host and source.agent_name not in self._mappings:
             held = [cuda_ipc.hold(handle) for handle in source.ipc_handles if handle]
             self._mappings[source.agent_name] = [mapping for mapping in held if mapping is not None]
         runs = merged_runs(pull.remote_pages, pull.local_pages)
         remote_slot, local_slot = pull.slots or (None, None)
-        local = _CacheAddresses(cache.pages.data_ptr(), cache.states.data_ptr(), cache.pages.device.index or 0)
-        remote = _CacheAddresses(source.base_address, source.state_address or 0, source.device_index)
+        memory = cache.regions[pull.region].memory
+        local = _CacheAddresses(memory.data_ptr(), cache.states.data_ptr(), memory.device.index or 0)
+        remote = _CacheAddresses(source.regions[pull.region].address, source.state_address or 0, source.device_index)
         return self._read(
-            self._descriptors(local, runs.first_local_pages, runs.lengths, local_slot),
-            self._descriptors(remote, runs.first_remote_pages, runs.lengths, remote_slot),
+            self._descriptors(local, memory.shape[1], runs.first_local_pages, runs.lengths, local_slot),
+            self._descriptors(remote, memory.shape[1], runs.first_remote_pages, runs.lengths, remote_slot),
             source.agent_name,
             source.agent_metadata,
         )
@@ -183,12 +185,17 @@ class PageReader:
         return self._agent.get_xfer_descs([(address + index * _WORD_BYTES, _WORD_BYTES, 0)], "DRAM")
 
     def _descriptors(
-        self, addresses: _CacheAddresses, first_pages: np.ndarray, lengths: np.ndarray, slot: int | None
+        self,
+        addresses: _CacheAddresses,
+        page_bytes: int,
+        first_pages: np.ndarray,
+        lengths: np.ndarray,
+        slot: int | None,
     ) -> Any:
         """One for each run of pages, and one for the slot's recurrent state."""
-        page_bytes, state_bytes = self.cache.pages.shape[1], self.cache.states.shape[1]
+        state_bytes = self.cache.states.shape[1]
         starts, sizes = addresses.pages + first_pages * page_bytes, lengths * page_bytes
         if slot is not None:
             starts, sizes = np.append(starts, addresses.states + slot * state_bytes), np.append(sizes, state_bytes)
         table = np.stack([starts, sizes, np.full_like(sizes, addresses.device_index)], 1).astype(np.uint64)
-        return self._agent.get_xfer_descs(table, "VRAM" if self.cache.pages.is_cuda else "DRAM")
+        return self._agent.get_xfer_descs(table, "VRAM" if self.cache.states.is_cuda else "DRAM")

@@ -32,22 +32,25 @@ class RankContact(NamedTuple):
     connector: str | None  # the address of its transfer thread, on a decode rank that gets its prompts from prefill
 
 
-class RankPair(NamedTuple):
-    decode_rank: int
-    source: PageSource  # the prefill rank that it reads from
-    page_indices: range  # which of the sequence's pages it reads there
+class Read(NamedTuple):
+    """What one decode rank reads from the prefill rank of the same number."""
+
+    rank: int
+    region: int
+    page_indices: range  # which of the sequence's pages
+    passed_on_to: list[int]  # the decode ranks that then read them from this one
 
 
-def pair_ranks(prefill_sources: list[PageSource], page_indices: range) -> list[RankPair]:
-    """Who reads these pages of a sequence from whom. Both pools have one layout, so rank i reads from rank i.
+def plan_reads(prefill_sources: list[PageSource], page_indices: range) -> list[Read]:
+    """Who reads these pages of a sequence. Both pools have one layout, so they go from owner to owner.
 
-    Pages that are the same on all ranks leave the prefill host only once: each decode rank reads a share of them, and
-    the receiver then has it read the other shares from the ranks beside it.
+    Every byte leaves the prefill host once. Where several ranks hold the same, each decode rank reads a share of the
+    pages, and the receiver then has it read the other shares from the ranks beside it.
     """
-    pairs, num_pages, num_ranks = [], len(page_indices), len(prefill_sources)
+    reads, num_pages = [], len(page_indices)
     for rank, source in enumerate(prefill_sources):
-        share = page_indices
-        if source.same_on_all_ranks:
-            share = page_indices[num_pages * rank // num_ranks : num_pages * (rank + 1) // num_ranks]
-        pairs.append(RankPair(rank, source, share))
-    return pairs
+        for region, (_, shard) in enumerate(source.regions):
+            holders = [index for index, other in enumerate(prefill_sources) if other.regions[region].shard == shard]
+            start, stop = (num_pages * (holders.index(rank) + end) // len(holders) for end in (0, 1))
+            reads.append(Read(rank, region, page_indices[start:stop], [other for other in holders if other != rank]))
+    return reads

@@ -8,7 +8,7 @@ from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.kv_transfer import Forget, Lease, Offer, PageSource, PagesReady, Pull, Pulled, Release, StateSlots
 from glm_ray.ipc.requests import Token
 from glm_ray.ipc.transport import Send
-from glm_ray.kv_transfer.protocol import RankContact, pair_ranks
+from glm_ray.kv_transfer.protocol import RankContact, Read, plan_reads
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Holder, Sequence
 
@@ -30,7 +30,7 @@ class _Inbound:
     requested_pages: int = 0
     pulls_in_flight: int = 0
     tokens_in_flight: int = 0
-    unshared_pages: dict[int, list[int]] = field(default_factory=dict)  # by rank: what only it has been told to pull
+    to_pass_on: list[Read] = field(default_factory=list)  # what only one of its holders has been told to pull
 
 
 class Receiver:
@@ -66,10 +66,10 @@ class Receiver:
     def lose(self, prefill: str) -> list[str]:
         """Has the connectors forget a prefill replica that was lost. Returns the requests that needed it."""
         if sources := self._prefill_sources.pop(prefill, None):
-            for pair in pair_ranks(sources, range(0)):
+            for connector, source in zip(self._connectors, sources, strict=True):
                 # Every connector also knows prefill's rank 0, where it reads the leases.
-                for agent_name in dict.fromkeys([pair.source.agent_name, sources[0].agent_name]):
-                    self._send(self._connectors[pair.decode_rank], Forget(agent_name))
+                for agent_name in dict.fromkeys([source.agent_name, sources[0].agent_name]):
+                    self._send(connector, Forget(agent_name))
         return [request_id for request_id, inbound in self._inbound.items() if inbound.prefill == prefill]
 
     def advance(self) -> list[Token]:
@@ -116,24 +116,25 @@ class Receiver:
         elif inbound.stage is _Stage.PULLING:
             return
         lease = Lease(offer.sources[0], offer.slot, offer.lease_number)
-        for rank, source, indices in pair_ranks(offer.sources, missing):
-            remote_pages = offer.pages[indices.start : indices.stop]
-            local_pages = sequence.cache.pages[indices.start : indices.stop]
-            if source.same_on_all_ranks:
-                inbound.unshared_pages.setdefault(rank, []).extend(local_pages)
+        for read in plan_reads(offer.sources, missing):
+            source, indices = offer.sources[read.rank], slice(read.page_indices.start, read.page_indices.stop)
+            pages = offer.pages[indices], sequence.cache.pages[indices]
             # Recurrent state is final only when the whole prompt has been computed.
-            has_state = inbound.stage is _Stage.FINISHING and source.state_address is not None
+            has_state = inbound.stage is _Stage.FINISHING and source.state_address is not None and read.region == 0
             slots = StateSlots(remote=offer.slot, local=slot) if has_state else None
-            self._request(inbound, rank, Pull(sequence.request.id, source, remote_pages, local_pages, slots, lease))
+            self._request(inbound, read.rank, Pull(sequence.request.id, source, *pages, slots, lease, read.region))
+            if read.passed_on_to:
+                inbound.to_pass_on.append(read)
 
     def _share_between_ranks(self, inbound: _Inbound) -> None:
         """Has each rank read, from the ranks beside it, the pages that they have pulled from prefill."""
-        for owner, pages in inbound.unshared_pages.items():
-            for rank in range(len(self._connectors)):
-                if rank != owner:
-                    pull = Pull(inbound.sequence.request.id, self._local_sources[owner], pages, pages)
-                    self._request(inbound, rank, pull)
-        inbound.unshared_pages = {}
+        sequence = inbound.sequence
+        for read in inbound.to_pass_on:
+            pages = sequence.cache.pages[read.page_indices.start : read.page_indices.stop]
+            pull = Pull(sequence.request.id, self._local_sources[read.rank], pages, pages, region=read.region)
+            for rank in read.passed_on_to:
+                self._request(inbound, rank, pull)
+        inbound.to_pass_on = []
 
     def _request(self, inbound: _Inbound, rank: int, pull: Pull) -> None:
         if pull.local_pages or pull.slots:

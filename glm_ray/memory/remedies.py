@@ -13,7 +13,8 @@ Change = dict[str, Any]  # new values by setting; None stands for auto
 
 _POOL_KEYS = ("max_total_tokens", "max_model_len")
 _SIZE_KEYS = ("max_prefill_tokens", *_POOL_KEYS, "max_num_seqs", "max_state_checkpoints")
-_FOOTPRINT_KEYS = ("tensor_parallel_size", "kv_cache_dtype", "speculative_tokens")  # a change needs a new profile run
+# A change to one of these needs a new profile run.
+_FOOTPRINT_KEYS = ("tensor_parallel_size", "context_parallel_size", "kv_cache_dtype", "speculative_tokens")
 _CHUNK_STEP_TOKENS = 64
 _MAX_SEARCHED_SIZE = 2**40  # a setting may be any integer, but the length of a range must fit a machine word
 _FRACTIONS = [percent / 100 for percent in range(1, 99)]
@@ -130,6 +131,9 @@ class _RemedySearch:
         if settings.device == "cuda":
             candidates["gpu_memory_fraction"] = [value for value in _FRACTIONS if value > settings.gpu_memory_fraction]
             candidates["tensor_parallel_size"] = [size for size in (2, 4, 8) if size > settings.tensor_parallel_size]
+            if self._footprint(settings).is_latent:
+                least, most = settings.context_parallel_size or 1, settings.tensor_parallel_size
+                candidates["context_parallel_size"] = [size for size in (2, 4, 8) if least < size <= most]
             candidates["shards_per_gpu"] = list(range(settings.shards_per_gpu - 1, 0, -1))
         for key, values in candidates.items():
             for value in values:

@@ -27,6 +27,7 @@ _CPU_CACHE_BYTES = 4 * GIB  # of all ranks together
 # Allowances for what lies outside torch's tensors.
 RUNTIME_BYTES = GIB  # CUDA's context and code, cuBLAS's workspaces, and gaps between the weights
 _COMMUNICATION_BYTES = GIB
+_EXCHANGE_BYTES = 512 * MIB  # more of them for a divided cache: NCCL keeps buffers for each pair of ranks
 _GRAPH_BYTES_PER_LAYER = 2 * MIB  # the launch records of all sizes of one kind of graph
 
 
@@ -56,6 +57,7 @@ class Footprint:
     state_bytes: int  # of one sequence
     scratch: Scratch
     draft_state_bytes: int = 0  # what a slot keeps for its next draft
+    is_latent: bool = False  # its cache can be divided by `context_parallel_size`
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,10 @@ def _world_size(settings: Settings) -> int:
 
 
 def _communication_bytes(settings: Settings) -> int:
-    return _COMMUNICATION_BYTES if settings.device == "cuda" and _world_size(settings) > 1 else 0
+    layout = ParallelLayout.from_settings(settings)
+    if settings.device != "cuda" or layout.world_size == 1:
+        return 0
+    return _COMMUNICATION_BYTES + (_EXCHANGE_BYTES if layout.context_parallel_size > 1 else 0)
 
 
 class _Sizes(NamedTuple):
@@ -199,6 +204,8 @@ class _Planner:
             has_state=footprint.state_bytes > 0,
             num_checkpoints=sizes.num_checkpoints,
             speculative_tokens=settings.speculative_tokens,
+            context_parallel_size=ParallelLayout.from_settings(settings).context_parallel_size,
+            page_bytes=footprint.page_bytes,
         )
         return MemoryPlan(limits, self._items(sizes), self.budget_bytes)
 

@@ -4,6 +4,7 @@ from glm_ray.config.model_config import HybridConfig
 from glm_ray.kernels.interface import HostAttentionMetadata
 from glm_ray.models.decoder import Decoder
 from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS, ContextParallel
 from glm_ray.models.layers.attention.dsa import DsaAttention
 from glm_ray.models.layers.attention.interface import Attention
 from glm_ray.models.layers.attention.kda import KdaAttention
@@ -17,12 +18,13 @@ class Glm5Next(Decoder):
     def __init__(self, context: BuildContext[HybridConfig]) -> None:
         config = context.config
         self._selector = Selector(context)
+        self._parallel = ContextParallel(context, GATHERED_TOKENS)
         self._recurrent_plan = RecurrentPlan(context.device)
         rope = MlaRope(config, context.device)
 
         def load_attention(prefix: str, layer: int) -> Attention:
             if config.is_dsa(layer):
-                return DsaAttention(context, prefix, layer, rope, self._selector, self._recurrent_plan)
+                return DsaAttention(context, prefix, layer, rope, self._selector, self._parallel, self._recurrent_plan)
             return KdaAttention(context, prefix, layer, self._recurrent_plan)
 
         has_vision_tower = config.model_type == "glm5_next"
@@ -31,4 +33,5 @@ class Glm5Next(Decoder):
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
         self._selector.plan(host_metadata)
+        self._parallel.plan(host_metadata)
         self._recurrent_plan.update(host_metadata)

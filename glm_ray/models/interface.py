@@ -9,35 +9,54 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import ParallelLayout, Placement
+from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
-from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, KernelBackend
+from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetadata, KernelBackend
 from glm_ray.models.loader.weights import WeightLoader
 
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
 
 @dataclass(frozen=True)
-class BuildContext(Generic[Config]):
-    """What every layer of one rank is built from. No layer keeps it: the loader holds the checkpoint's files open."""
+class RankContext(Generic[Config]):
+    """Where and how one rank computes."""
 
     config: Config
-    loader: WeightLoader
     group: Group  # the tensor-parallel ranks
+    context_group: Group  # those of them that divide a latent cache with this one
     ops: KernelBackend
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
+
+    @staticmethod
+    def of(
+        settings: Settings, config: ModelConfig, rank: int, ops: KernelBackend, device: torch.device
+    ) -> "RankContext[ModelConfig]":
+        """`settings` has a real dtype. The groups have not joined."""
+        layout, dtype = ParallelLayout.from_settings(settings), getattr(torch, settings.dtype)
+        group, context_group = Group.from_layout(layout, "tensor", rank), Group.from_layout(layout, "context", rank)
+        kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
+        return RankContext(config, group, context_group, ops, device, dtype, kv_dtype)
+
+
+@dataclass(frozen=True)
+class BuildContext(RankContext[Config]):
+    """What every layer of one rank is built from. No layer keeps it: the loader holds the checkpoint's files open."""
+
+    loader: WeightLoader
     loads_draft_layer: bool = False
 
 
 @dataclass(frozen=True)
 class PagedCacheSpec:
-    """A layer's declaration that it caches this much per token, or per group of tokens."""
+    """A layer's declaration that each rank caches this much per token, or per group of tokens."""
 
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    same_on_all_ranks: bool = False
+    placement: Placement = field(default=Placement(), repr=False)  # the rest is the same on every rank
     tokens_per_entry: int = 1
 
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import combinations
 from typing import NamedTuple
 
 import pynvml
@@ -150,6 +151,7 @@ class GpuFacts(NamedTuple):
     id: str
     memory_bytes: int  # that CUDA can use
     limit_watts: float | None
+    nvlink_peers: frozenset[str] = frozenset()  # the ids of the GPUs that NVLink joins it to
 
 
 def survey_gpus() -> list[GpuFacts]:
@@ -159,10 +161,31 @@ def survey_gpus() -> list[GpuFacts]:
         memory, limit_watts = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None
         with suppress(pynvml.NVMLError):
             limit_watts = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
-        return GpuFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts)
+        peers = (other for other in handles if other is not handle and _has_nvlink(handle, other))
+        peer_ids = frozenset(map(pynvml.nvmlDeviceGetUUID, peers))
+        return GpuFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts, peer_ids)
 
     try:
         pynvml.nvmlInit()
-        return [facts(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [facts(handle) for handle in handles]
     except pynvml.NVMLError:
         return []
+
+
+def _has_nvlink(handle: object, other: object) -> bool:
+    with suppress(pynvml.NVMLError):
+        status = pynvml.nvmlDeviceGetP2PStatus(handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return status == pynvml.NVML_P2P_STATUS_OK
+    return False
+
+
+def count_linked(gpus: list[GpuFacts]) -> int:
+    """The largest power of two such that, taken so many at a time, these GPUs are all joined by NVLink."""
+    count = 1
+    while 2 * count <= len(gpus):
+        groups = (gpus[first : first + 2 * count] for first in range(0, len(gpus), 2 * count))
+        if not all(other.id in gpu.nvlink_peers for group in groups for gpu, other in combinations(group, 2)):
+            break
+        count *= 2
+    return count

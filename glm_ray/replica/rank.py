@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import Role, Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.counters import Counters
@@ -21,7 +22,8 @@ from glm_ray.ipc.transport import WATCH_PERIOD_S, Endpoint
 from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
-from glm_ray.memory.sizing import Footprint
+from glm_ray.memory.context_parallel import divided
+from glm_ray.memory.sizing import Footprint, Memory
 from glm_ray.power.energy import EnergyModel
 from glm_ray.power.governor import Governor
 from glm_ray.replica.leader import Leader, run_follower
@@ -33,7 +35,8 @@ Result = TypeVar("Result")
 class Opened(NamedTuple):
     pid: int
     gpu_id: str | None
-    footprint: Footprint | None  # rank 0 measures it for all
+    memory: Memory
+    footprints: dict[int, Footprint]  # by `context_parallel_size`. The ranks measure one each
 
 
 class _StoppableEndpoint(Endpoint):
@@ -83,7 +86,8 @@ class Rank:
     def open(self, config: ModelConfig) -> Opened:
         return self._on_step_thread(self._open, config)
 
-    def plan(self, footprint: Footprint) -> None:
+    def plan(self, context_parallel_size: int, footprint: Footprint) -> None:
+        self._on_step_thread(self._make_worker, divided(self._settings, context_parallel_size))
         self._on_step_thread(self._worker.plan, footprint)
 
     def connect(self, rendezvous_path: str) -> None:
@@ -144,17 +148,25 @@ class Rank:
 
         from glm_ray.worker.gpu_device import gpu_id
         from glm_ray.worker.profile_run import measure
+
+        settings, self._config = self._settings, config
+        if self._gpu_index is None:
+            self._device, gpu, memory = torch.device("cpu"), None, Memory.of_host()
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // settings.tensor_parallel_size))
+        else:
+            torch.cuda.set_device(self._gpu_index)
+            self._device = torch.device("cuda", self._gpu_index)
+            gpu, memory = gpu_id(self._device), Memory(torch.cuda.mem_get_info()[1])
+        self._report("planning memory")
+        sizes = context_parallel_sizes(settings, config)[self._rank :: settings.tensor_parallel_size]
+        return Opened(os.getpid(), gpu, memory, {size: measure(divided(settings, size), config) for size in sizes})
+
+    def _make_worker(self, settings: Settings) -> None:
         from glm_ray.worker.worker import Worker
 
-        if self._gpu_index is None:
-            device = torch.device("cpu")
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._settings.tensor_parallel_size))
-        else:
-            device = torch.device("cuda", self._gpu_index)
-        self._worker = Worker(self._settings, config, self._role, self._rank, device, self._report, self._may_work.wait)
-        self._report("planning memory")
-        footprint = measure(self._settings, config) if self._rank == 0 else None
-        return Opened(os.getpid(), None if self._gpu_index is None else gpu_id(device), footprint)
+        self._worker = Worker(
+            settings, self._config, self._role, self._rank, self._device, self._report, self._may_work.wait
+        )
 
     def _allocate(self, limits: Limits) -> RankContact:
         self._worker.allocate(limits)
@@ -167,8 +179,8 @@ class Rank:
         self._report("registering the KV pool with NIXL")
         cache, kv_layout_id = self._worker.runner.cache, self._worker.kv_layout_id
         source = None
-        # Decode ranks read from each other too, where all of them hold the same pages.
-        if self._role == "prefill" or cache.same_pages_on_all_ranks:
+        # Decode ranks read from each other too, where several of them hold the same bytes.
+        if self._role == "prefill" or any(region.placement.num_copies > 1 for region in cache.regions):
             self._server = PageServer(cache, kv_layout_id, self._host)
             source = self._server.source
         if self._role == "prefill":
@@ -200,7 +212,7 @@ class Rank:
         if self._rank > 0:
             run_follower(self._endpoint, ranks[0].address, runner.launch)
             return
-        kv_bytes_per_token = runner.cache.pages.shape[1] / runner.limits.page_size
+        kv_bytes_per_token = runner.limits.page_bytes / runner.limits.page_size
         energy = EnergyModel(self._worker.config, len(ranks), kv_bytes_per_token)
         leader = Leader(
             self._endpoint,

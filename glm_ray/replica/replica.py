@@ -25,11 +25,15 @@ from glm_ray.power.start_governor import StartGovernor
 from glm_ray.power.telemetry import Meter, open_meter
 from glm_ray.replica.executor import Executor, RankDiedError, RankError
 from glm_ray.replica.metering import first_reading, keep_reading
-from glm_ray.replica.startup import Loaded, StartUp
+from glm_ray.replica.startup import Agree, Loaded, StartUp
 
 DRAIN_TIMEOUT_S = 60.0
 _LAST_WORDS_S = 0.1  # closing a link drops what has not left yet
 _CAUSE_WAIT_S = 1.0  # if a rank has died, its executor says why a little after its link breaks
+
+
+def _alone(fact: str, value: str) -> str:
+    return value
 
 
 class ReplicaStatus(Enum):
@@ -66,14 +70,13 @@ class Replica:
 
     async def start(
         self,
-        agree_on_weights: Callable[[str], str] | None = None,
+        agree: Agree = _alone,
         on_progress: Callable[[str], None] | None = None,
         controls_power: bool = True,
     ) -> None:
         """Raises DeploymentError or RankError, and has then stopped.
 
-        `agree_on_weights` takes this replica's checksum, and returns that of the deployment's first replica. Without
-        an Admission to allow it watts, turn `controls_power` off.
+        Without an Admission to allow it watts, turn `controls_power` off.
         """
 
         def report_progress(progress: str) -> None:
@@ -84,7 +87,7 @@ class Replica:
 
         start_up = StartUp(self.id, self._settings, self._executor, report_progress)
         try:
-            await self._start(start_up, agree_on_weights, controls_power)
+            await self._start(start_up, agree, controls_power)
         except RankDiedError as error:
             self.stop()
             raise DeploymentError(f"{self.id}: a shard died while it was starting. {error}") from None
@@ -119,24 +122,21 @@ class Replica:
         self._executor.stop()
         self._scratch.cleanup()
 
-    async def _start(
-        self, start_up: StartUp, agree_on_weights: Callable[[str], str] | None, controls_power: bool
-    ) -> None:
+    async def _start(self, start_up: StartUp, agree: Agree, controls_power: bool) -> None:
         started_s = time.monotonic()
         opened = await start_up.open()
         gpu_ids = [rank.gpu_id for rank in opened if rank.gpu_id]
         ceiling_watts = self._settings.power_limit_ceiling_watts
         meter = await asyncio.to_thread(open_meter, gpu_ids, ceiling_watts) if gpu_ids else None
         meter = meter if controls_power else None
-        await start_up.plan(opened)
+        await start_up.plan(opened, agree)
         async with self._within_the_power_budget(meter):
             loaded = await start_up.load(Path(self._scratch.name, "rendezvous"))
-        if agree_on_weights:  # last, so that weights that failed a start bind no other replica
-            self._check_weights(loaded, agree_on_weights)
+        self._check_weights(loaded, agree)  # last, so that weights that failed a start bind no other replica
         limits = loaded.limits
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d tokens per chunk",
-            *(self.id, time.monotonic() - started_s, limits.num_pages * limits.page_size),
+            *(self.id, time.monotonic() - started_s, limits.pool_tokens),
             *(limits.max_model_len, limits.max_prefill_tokens),
         )
         pids = [rank.pid for rank in opened]
@@ -182,9 +182,9 @@ class Replica:
             pacing.cancel()
             self._start_governor = None
 
-    def _check_weights(self, loaded: Loaded, agree_on_weights: Callable[[str], str]) -> None:
+    def _check_weights(self, loaded: Loaded, agree: Agree) -> None:
         """KV transfers and replays both need every replica to have the first one's weights."""
-        if agree_on_weights(loaded.weights_id) != loaded.weights_id:
+        if agree("weights", loaded.weights_id) != loaded.weights_id:
             raise DeploymentError(
                 f"{self.id}: the weights or the config.json of {self._settings.model} on {socket.gethostname()} "
                 "differ from those that this deployment's first replica loaded. Give every host the same files. To "

@@ -13,9 +13,11 @@ from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
+from glm_ray.memory.context_parallel import choose_context_parallel_size
 from glm_ray.memory.sizing import smallest
 from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate
+from glm_ray.power.telemetry import count_linked, survey_gpus
 from glm_ray.replica.executor import Executor, RankError
 from glm_ray.replica.rank import Opened
 
@@ -27,6 +29,10 @@ _NCCL_ADVICE = (
     " On a PCIe host the usual cause is that ACS or the IOMMU blocks traffic between GPUs. NCCL_P2P_DISABLE=1 goes "
     "around that, more slowly. To mend the host, turn ACS off and boot with iommu=pt. NCCL_DEBUG=INFO says more."
 )
+
+
+# Takes a fact's name and this replica's value, and returns the value of the deployment's first replica.
+Agree = Callable[[str, str], str]
 
 
 class Loaded(NamedTuple):
@@ -49,8 +55,18 @@ class StartUp:
         config = read_config(await asyncio.to_thread(locate, self._settings, weights=False))
         return await self._run_phase("open", config)
 
-    async def plan(self, opened: list[Opened]) -> None:
-        await self._run_phase("plan", opened[0].footprint)
+    async def plan(self, opened: list[Opened], agree: Agree) -> None:
+        footprints = {size: footprint for rank in opened for size, footprint in rank.footprints.items()}
+        size = min(footprints)
+        if len(footprints) > 1:
+            memory = min((rank.memory for rank in opened), key=lambda memory: memory.total_bytes)
+            gpus = {gpu.id: gpu for gpu in await asyncio.to_thread(survey_gpus)}
+            linked_gpus = count_linked([gpus[rank.gpu_id] for rank in opened if rank.gpu_id in gpus])
+            size = choose_context_parallel_size(self._settings, footprints, memory, linked_gpus)
+            if self._settings.mode == "disaggregated":  # the pools' GPUs may differ, and their pages must not
+                size = int(agree("context_parallel_size", str(size)))
+            logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
+        await self._run_phase("plan", size, footprints[size])
 
     async def load(self, rendezvous_path: Path) -> Loaded:
         await self._connect(str(rendezvous_path))

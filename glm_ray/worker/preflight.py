@@ -60,7 +60,7 @@ def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
 
     These replay graphs, which can't be paused for a power budget, so none is longer than a real step could be.
     """
-    pool_tokens = limits.num_pages * limits.page_size
+    pool_tokens = limits.pool_tokens
     for num_drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
         max_seqs = max_speculating_seqs(limits.max_num_seqs, num_drafts)
         length_in_full_pool = max(1 + num_drafts, min(limits.max_model_len, pool_tokens // max_seqs))

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.parallel import ParallelLayout
+from glm_ray.config.model_config import MlaConfig, ModelConfig
+from glm_ray.config.parallel import ParallelLayout, context_parallel_sizes
 from glm_ray.config.settings import Settings
-from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.tensors import page_bytes, state_bytes
+from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
 from glm_ray.models.families import build_model
-from glm_ray.models.interface import Model
+from glm_ray.models.interface import Model, RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.worker.allocations import META, Allocations
@@ -34,12 +34,12 @@ class ProfileRun:
 
     def __init__(self, settings: Settings, config: ModelConfig) -> None:
         self._config, self._layout = config, ParallelLayout.from_settings(settings)
-        self._group = Group.from_layout(self._layout, "tensor", world_rank=0)
-        self._ops = backend_for(META if settings.device == "cuda" else torch.device("cpu"))
-        reader = TensorReader(Shapes(config), META, getattr(torch, settings.dtype), lambda _: None)
+        ops = backend_for(META if settings.device == "cuda" else torch.device("cpu"))
+        self._context = RankContext.of(settings, config, 0, ops, META)
+        reader = TensorReader(Shapes(config), META, self._context.dtype, lambda _: None)
         self.allocations = Allocations()
         with self.allocations:
-            self.model: Model = build_model(config, reader, self._group, self._ops, settings)
+            self.model: Model = build_model(self._context, reader, settings.speculative_tokens)
 
     def run(self, limits: Limits, steps: Sequence[SchedulerOutput]) -> None:
         with self.allocations:
@@ -63,7 +63,8 @@ class ProfileRun:
         return allocations.peak_bytes - before_bytes
 
     def _new_runner(self, limits: Limits) -> ModelRunner:
-        return ModelRunner(self.model, self._ops, self._layout, self._group, self._config.vocab_size, limits, META)
+        ops, group = self._context.ops, self._context.group
+        return ModelRunner(self.model, ops, self._layout, group, self._config.vocab_size, limits, META)
 
 
 def measure(settings: Settings, config: ModelConfig) -> Footprint:
@@ -79,7 +80,13 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
         state_bytes=state_bytes(cache_specs),
         scratch=_fit_scratch(profile, settings) if settings.device == "cuda" else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
+        is_latent=isinstance(config, MlaConfig),
     )
+
+
+def measure_each_division(settings: Settings, config: ModelConfig) -> dict[int, Footprint]:
+    """By each `context_parallel_size` that the settings allow."""
+    return {size: measure(divided(settings, size), config) for size in context_parallel_sizes(settings, config)}
 
 
 def _fit_scratch(profile: ProfileRun, settings: Settings) -> Scratch:

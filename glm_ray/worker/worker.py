@@ -8,8 +8,10 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -26,12 +28,14 @@ from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.memory import sizing
 from glm_ray.memory.remedies import refusal
 from glm_ray.models.families import build_model
+from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
 from glm_ray.models.loader.reader import Checksum, TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
+from glm_ray.worker.context_check import check_divided_attention
 from glm_ray.worker.dummy_steps import dummy_step
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.profile_run import ProfileRun, measure
@@ -62,14 +66,16 @@ class Worker:
     ) -> None:
         self.settings, self.config, self.role, self.device = settings, config, role, device
         self.parallel_layout = ParallelLayout.from_settings(settings)
-        self.group = Group.from_layout(self.parallel_layout, "tensor", rank)
-        self.group.pace = self._pace
         self._report, self._wait_for_power = report, wait_for_power
-        self._dtype: torch.dtype = getattr(torch, settings.dtype)
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
-        self._ops = backend_for(device)
+        self.context = RankContext.of(settings, config, rank, backend_for(device), device)
+        self.group.pace = self._pace
+
+    @property
+    def group(self) -> Group:
+        return self.context.group
 
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
@@ -84,6 +90,12 @@ class Worker:
         if self._on_gpu and self.settings.shards_per_gpu > 1:
             gpu_device.share_gpu_between_ranks(self.group.rank)
         self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
+        context_group = self.context.context_group
+        if context_group.size > 1:
+            self._report("checking attention over the divided cache")
+            context_group.connect_within(self.group)
+            joined: RankContext[Any] = replace(self.context, context_group=replace(context_group, joined=True))
+            check_divided_attention(joined, sizing.page_size(self.settings))
 
     def load(self, folder: Path) -> None:
         settings = self.settings
@@ -94,10 +106,12 @@ class Worker:
         read_ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
         checksum = Checksum(self.device)
         self._checksum = checksum.value  # the reader adds each tensor to it, in place
-        reader = TensorReader(source, self.device, self._dtype, partial(self._before_tensor, read_ahead), checksum)
+        reader = TensorReader(
+            source, self.device, self.context.dtype, partial(self._before_tensor, read_ahead), checksum
+        )
         with self._explaining_out_of_memory("loading"), closing(read_ahead):
             with self._compiling_meanwhile() if self._on_gpu else nullcontext():
-                self._model = build_model(self.config, reader, self.group, self._ops, settings)
+                self._model = build_model(self.context, reader, settings.speculative_tokens)
             if self._on_gpu:
                 probe = self._new_probe()
                 for num_tokens in preflight.powers_of_two(probe.limits.max_model_len):
@@ -112,12 +126,13 @@ class Worker:
         """
         self._report("meeting the other ranks")
         self.group.join()
+        self.context.context_group.join()
         self._checksums = self._checksum.repeat(self.group.size)
         self.group.gather_rows(self._checksums)
         if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
             self._report("checking the one-shot all-reduce")
-            like = torch.empty(self.config.hidden_size, dtype=self._dtype, device=self.device)
-            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self._ops, like, rendezvous_path)
+            like = torch.empty(self.config.hidden_size, dtype=self.context.dtype, device=self.device)
+            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self.context.ops, like, rendezvous_path)
         if self._on_gpu:
             probe = self._new_probe()
             probe.launch(dummy_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
@@ -151,7 +166,8 @@ class Worker:
     def kv_layout_id(self) -> str:
         """A hash that is equal on two replicas exactly when one can use the other's pages."""
         settings, page_size = self.settings, self.runner.limits.page_size
-        return _digest(self.weights_id, settings.device, settings.dtype, page_size, repr(self._model.cache))
+        layout = self.parallel_layout
+        return _digest(self.weights_id, settings.device, settings.dtype, layout, page_size, repr(self._model.cache))
 
     def _warm_up(self, runner: ModelRunner) -> None:
         limits = runner.limits
@@ -230,7 +246,9 @@ class Worker:
 
     def _new_runner(self, limits: Limits) -> ModelRunner:
         vocab_size = self.config.vocab_size
-        return ModelRunner(self._model, self._ops, self.parallel_layout, self.group, vocab_size, limits, self.device)
+        return ModelRunner(
+            self._model, self.context.ops, self.parallel_layout, self.group, vocab_size, limits, self.device
+        )
 
     def _new_probe(self) -> ModelRunner:
         """A runner for one short sequence and with no KV pool, to run the model before the sizes are agreed."""

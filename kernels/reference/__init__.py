@@ -14,6 +14,7 @@ from glm_ray.kernels.reference.mhc import mhc_mix
 from glm_ray.kernels.reference.mla import mla_attention
 from glm_ray.kernels.reference.mla_store import rotate_ends, store_mla_cache
 from glm_ray.kernels.reference.norm import add_rms_norm
+from glm_ray.kernels.reference.partial_attention import list_keys, merge_partials, partial_attention
 from glm_ray.kernels.reference.process_logits import process_logits
 from glm_ray.kernels.reference.quantise import quantise
 from glm_ray.kernels.reference.rope import rope_and_store
@@ -40,9 +41,12 @@ __all__ = [
     "linear",
     "linear_float32",
     "linear_plain",
+    "list_keys",
+    "merge_partials",
     "mhc_mix",
     "mla_attention",
     "one_shot_all_reduce",
+    "partial_attention",
     "process_logits",
     "quantise",
     "rope_and_store",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
 
-_KEYS_AT_ONCE = 2**16
+KEYS_AT_ONCE = 2**16
 
 
 def slot_mapping_of(metadata: AttentionMetadata, tokens: slice, positions: Tensor, page_size: int) -> Tensor:
@@ -15,7 +15,7 @@ def slot_mapping_of(metadata: AttentionMetadata, tokens: slice, positions: Tenso
     )
 
 
-def _attended(
+def attended_slots(
     metadata: AttentionMetadata, selection: Selection | None, tokens: slice, page_size: int
 ) -> tuple[Tensor, Tensor]:
     """The slot mapping [tokens, keys] of each token's keys, and a mask that leaves out the padding."""
@@ -33,6 +33,14 @@ def _attended(
     return slot_mapping, order < counts
 
 
+def read_keys(cache: MlaCache, slot_mapping: Tensor) -> Tensor:
+    """[tokens, keys, rank + rope width], in float32."""
+    page_size = cache.latents.shape[1]
+    return torch.cat(
+        [part[slot_mapping // page_size, slot_mapping % page_size].float() for part in cache if part is not None], 2
+    )
+
+
 def mla_attention(
     q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
 ) -> Tensor:
@@ -41,13 +49,11 @@ def mla_attention(
     max_keys = int(metadata.positions[:num_tokens].max()) + 1
     if selection:
         max_keys = min(max_keys, selection.slot_mapping.shape[1] * selection.pool)
-    batch_tokens = max(1, _KEYS_AT_ONCE // max_keys)
+    batch_tokens = max(1, KEYS_AT_ONCE // max_keys)
     for first in range(0, num_tokens, batch_tokens):
         tokens = slice(first, min(first + batch_tokens, num_tokens))
-        slot_mapping, is_attended = _attended(metadata, selection, tokens, page_size)
-        keys = torch.cat(
-            [part[slot_mapping // page_size, slot_mapping % page_size].float() for part in cache if part is not None], 2
-        )
+        slot_mapping, is_attended = attended_slots(metadata, selection, tokens, page_size)
+        keys = read_keys(cache, slot_mapping)
         scores = torch.einsum("hrw,rkw->hrk", q[:, tokens].float(), keys) * scale
         weights = scores.masked_fill(~is_attended, -torch.inf).softmax(2)
         outputs.append(torch.einsum("hrk,rkw->hrw", weights, keys[..., :rank]))

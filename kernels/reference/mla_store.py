@@ -26,10 +26,12 @@ def store_mla_cache(
     cache: MlaCache,
 ) -> tuple[Tensor, Activations]:
     query, rest = projected[:, : len(query_norm)], projected[:, len(query_norm) :]
-    rank = cache.latents.shape[2]
+    rank, is_stored = cache.latents.shape[2], slot_mapping >= 0
+    slot_mapping, rest = slot_mapping[is_stored], rest[is_stored]
     write_to_cache(cache.latents, slot_mapping, rms_norm(rest[:, :rank], query_norm.new_ones(()), eps))
     if cos_sin is not None and cache.rope_keys is not None:
-        write_to_cache(cache.rope_keys, slot_mapping, rotate_pairs(rest[:, rank : rank + cos_sin.shape[1]], cos_sin))
+        rope_keys = rotate_pairs(rest[:, rank : rank + cos_sin.shape[1]], cos_sin[is_stored])
+        write_to_cache(cache.rope_keys, slot_mapping, rope_keys)
     return add_rms_norm(query, None, query_norm, eps, group)
 
 

@@ -26,6 +26,7 @@ _SM90_KERNELS = frozenset(
         "mhc_mix",
         "mla_attention",
         "pack",
+        "partial_attention",
         "select_best",
         "skinny_down",
         "skinny_gemm",

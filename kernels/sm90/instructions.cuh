@@ -51,6 +51,18 @@ INLINE u32 to_fp8(float low, float high) {
     return pair;
 }
 
+// Eight values, exactly.
+INLINE uint4 fp8_to_bf16(uint2 eight) {
+    u32 pairs[4];
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        asm("{ .reg .b32 halves; .reg .f16 a, b; .reg .f32 low, high; cvt.rn.f16x2.e4m3x2 halves, %1;"
+            "mov.b32 {a, b}, halves; cvt.f32.f16 low, a; cvt.f32.f16 high, b; cvt.rn.bf16x2.f32 %0, high, low; }"
+            : "=r"(pairs[i])
+            : "h"((unsigned short)((i / 2 ? eight.y : eight.x) >> i % 2 * 16)));
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 INLINE float power_of_2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -195,6 +207,14 @@ INLINE uint4 load_once(const uint4 *from) {
     uint4 piece;
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                 : "l"(from)
+                 : "memory");
+    return piece;
+}
+INLINE uint2 load_once(const uint2 *from) {
+    uint2 piece;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(piece.x), "=r"(piece.y)
                  : "l"(from)
                  : "memory");
     return piece;

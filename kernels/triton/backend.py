@@ -16,6 +16,7 @@ from glm_ray.kernels.triton.mhc import mhc_mix
 from glm_ray.kernels.triton.mla import mla_attention
 from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
 from glm_ray.kernels.triton.norm import add_rms_norm
+from glm_ray.kernels.triton.partial_attention import list_keys, merge_partials, partial_attention
 from glm_ray.kernels.triton.process_logits import process_logits
 from glm_ray.kernels.triton.quantise import quantise
 from glm_ray.kernels.triton.rope import rope_and_store
@@ -42,9 +43,12 @@ __all__ = [
     "linear",
     "linear_float32",
     "linear_plain",
+    "list_keys",
+    "merge_partials",
     "mhc_mix",
     "mla_attention",
     "one_shot_all_reduce",
+    "partial_attention",
     "process_logits",
     "quantise",
     "rope_and_store",

@@ -20,11 +20,11 @@ from glm_ray.kernels.triton.mla_store import cache_layout
 from glm_ray.kernels.triton.splits import count_splits, merge_splits
 from glm_ray.kernels.triton.tiles import choose_mla_tile
 
-_MIN_SPLIT_KEYS = 64
+MIN_SPLIT_KEYS = 64
 
 
 @triton.jit
-def _locate(
+def locate(
     order: tl.tensor,
     stop: tl.tensor,
     skipped: tl.tensor,
@@ -44,6 +44,79 @@ def _locate(
         entry = tl.load(tl.where(is_selected, selected + index // POOL, table + position // PAGE_SIZE)).to(tl.uint32)
         slot_mapping = tl.where(is_selected, entry + index % POOL, entry * PAGE_SIZE + position % PAGE_SIZE)
     return slot_mapping
+
+
+@triton.jit
+def count_keys(seen: tl.tensor, COUNT: tl.constexpr, POOL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A DSA token's keys are its selected pools, if any, and then the positions just before its own.
+
+    Returns how many there are in all, and how many of them are selected.
+    """
+    selects = seen // POOL > COUNT
+    return tl.where(selects, COUNT * POOL + seen % POOL, seen), tl.where(selects, COUNT * POOL, 0)
+
+
+@triton.jit
+def attend_to_keys(
+    q: tl.tensor,
+    latents: tl.tensor,
+    rope_keys: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    skipped: tl.tensor,
+    num_selected: tl.tensor,
+    selected: tl.tensor,
+    table: tl.tensor,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    POOL: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_RANK: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
+    """One token's keys from `first` to `stop`, at least one, for the heads that q [1, heads] points to.
+
+    Returns the weighted sums as pieces [TILE_RANK, heads], the highest score, and the sum of the weights.
+    """
+    PIECES: tl.constexpr = RANK // TILE_RANK
+    TILE_HEADS: tl.constexpr = q.shape[1]
+    # FP8 widens to fp16 in one instruction, and to bf16 in several.
+    dtype: tl.constexpr = tl.float16 if latents.dtype.element_ty.is_fp8() else q.dtype.element_ty
+    columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
+    queries, totals = (), ()
+    for piece in tl.static_range(PIECES):
+        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]).to(dtype),)
+        totals += (tl.zeros((TILE_RANK, TILE_HEADS), tl.float32),)
+    if rope_keys is not None:
+        q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
+    peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
+    sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
+    slot_mapping = locate(order, stop, skipped, num_selected, selected, table, POOL, PAGE_SIZE)
+    for start in range(first, stop, TILE_KEYS):
+        page, offset = (slot_mapping // PAGE_SIZE).to(tl.int64)[:, None], (slot_mapping % PAGE_SIZE)[:, None]
+        order = start + tl.arange(0, TILE_KEYS)
+        slot_mapping = locate(order + TILE_KEYS, stop, skipped, num_selected, selected, table, POOL, PAGE_SIZE)
+        source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
+        for piece in tl.static_range(PIECES):
+            keys += (tl.load(source + piece * TILE_RANK).to(dtype),)
+        scores = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
+        if rope_keys is not None:
+            scores = tl.dot(
+                tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :]), q_rope
+            )
+        for piece in tl.static_range(PIECES):
+            scores = tl.dot(keys[piece], queries[piece], scores)
+        scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, rescale = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        peak, sums, narrow, updated = new_peak, sums * rescale + weights, weights.to(dtype), ()
+        for piece in tl.static_range(PIECES):
+            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * rescale),)
+        totals = updated
+    return totals, peak, tl.sum(sums, 0)
 
 
 @Launcher
@@ -81,12 +154,10 @@ def _mla_attention(
     heads = tl.program_id(0) % HEAD_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
     part = (token * HEADS + heads) * num_splits + split
 
-    # A token's keys are its selected pools, if any, and then the positions just before its own.
     seen = tl.load(positions + token) + 1
     num_keys, num_selected = seen, 0
     if selected is not None:
-        num_selected = tl.where(seen // POOL > COUNT, COUNT * POOL, 0)
-        num_keys = tl.where(seen // POOL > COUNT, num_selected + seen % POOL, seen)
+        num_keys, num_selected = count_keys(seen, COUNT, POOL)
     split_keys = tl.cdiv(num_keys, num_splits * TILE_KEYS) * TILE_KEYS
     first, stop = split * split_keys, tl.minimum(split * split_keys + split_keys, num_keys)
     if first >= stop:
@@ -96,46 +167,15 @@ def _mla_attention(
     table = page_tables + tl.load(slots + token) * table_width
     if selected is not None:
         selected += token.to(tl.int64) * COUNT
-    PIECES: tl.constexpr = RANK // TILE_RANK
-    # FP8 widens to fp16 in one instruction, and to bf16 in several.
-    dtype: tl.constexpr = tl.float16 if latents.dtype.element_ty.is_fp8() else q.dtype.element_ty
-    columns, order = tl.arange(0, TILE_RANK), first + tl.arange(0, TILE_KEYS)
     q += (tl.minimum(heads, HEADS - 1).to(tl.int64) * num_tokens + token)[None, :] * (RANK + ROPE)
-    queries, totals = (), ()
-    for piece in tl.static_range(PIECES):
-        queries += (tl.load(q + piece * TILE_RANK + columns[:, None]).to(dtype),)
-        totals += (tl.zeros((TILE_RANK, TILE_HEADS), tl.float32),)
-    if rope_keys is not None:
-        q_rope = tl.load(q + RANK + tl.arange(0, ROPE)[:, None])
-    peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
-    sums = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
-    slot_mapping = _locate(order, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
-    for start in range(first, stop, TILE_KEYS):
-        page, offset = (slot_mapping // PAGE_SIZE).to(tl.int64)[:, None], (slot_mapping % PAGE_SIZE)[:, None]
-        order = start + tl.arange(0, TILE_KEYS)
-        slot_mapping = _locate(order + TILE_KEYS, stop, seen - num_keys, num_selected, selected, table, POOL, PAGE_SIZE)
-        source, keys = latents + page * LATENT_STRIDE + offset * RANK + columns[None, :], ()
-        for piece in tl.static_range(PIECES):
-            keys += (tl.load(source + piece * TILE_RANK).to(dtype),)
-        scores = tl.zeros((TILE_KEYS, TILE_HEADS), tl.float32)
-        if rope_keys is not None:
-            scores = tl.dot(
-                tl.load(rope_keys + page * ROPE_STRIDE + offset * ROPE + tl.arange(0, ROPE)[None, :]), q_rope
-            )
-        for piece in tl.static_range(PIECES):
-            scores = tl.dot(keys[piece], queries[piece], scores)
-        scores = tl.where((order < stop)[:, None], scores * SCALE, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights, rescale = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        peak, sums, narrow, updated = new_peak, sums * rescale + weights, weights.to(dtype), ()
-        for piece in tl.static_range(PIECES):
-            updated += (tl.dot(tl.trans(keys[piece]), narrow, totals[piece] * rescale),)
-        totals = updated
-
-    weight_sum = tl.sum(sums, 0)
+    totals, peak, weight_sum = attend_to_keys(
+        q, latents, rope_keys, first, stop, seen - num_keys, num_selected, selected, table,
+        RANK, ROPE, PAGE_SIZE, LATENT_STRIDE, ROPE_STRIDE, SCALE, POOL, TILE_KEYS, TILE_RANK,
+    )  # fmt: skip
+    columns = tl.arange(0, TILE_RANK)
     if num_splits > 1:
         tl.store(log_sums + part, peak + tl.log2(weight_sum), heads < HEADS)
-    for piece in tl.static_range(PIECES):
+    for piece in tl.static_range(RANK // TILE_RANK):
         total, out_columns = totals[piece] * (1 / weight_sum)[None, :], piece * TILE_RANK + columns[:, None]
         if num_splits > 1:
             tl.store(parts + part[None, :] * RANK + out_columns, total, (heads < HEADS)[None, :])
@@ -159,7 +199,7 @@ def mla_attention(
     selected, pool = selection or (None, 1)
     count = 0 if selected is None else selected.shape[1]
     if count:
-        splits = min(splits, cdiv(count * pool, _MIN_SPLIT_KEYS))
+        splits = min(splits, cdiv(count * pool, MIN_SPLIT_KEYS))
     log2_scale = scale * math.log2(math.e)
     num_parts = tokens * heads * splits if splits > 1 else 0
     out = q.new_empty((heads, tokens, rank))

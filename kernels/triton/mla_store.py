@@ -58,9 +58,9 @@ def _store_mla_cache(
         key = rotate_pairs(
             tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + token * ROPE, ROPE
         )
-        tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
+        tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key, cache_index >= 0)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
-    tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
+    tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent, cache_index >= 0)
     store_normed(query, token, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
 
 

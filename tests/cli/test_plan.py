@@ -136,3 +136,19 @@ def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashin
     result = subprocess.run([*command, "--gpu", "H100"], cwd=ROOT, env=narrow, capture_output=True, text=True)
     assert result.returncode == 0 and "It fits." in result.stdout
     assert set(re.findall(r"\| +(torch|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}
+
+
+@pytest.mark.parametrize(
+    ("args", "least_tokens"),
+    [
+        ({}, 2_000_000),
+        pytest.param({"kv_cache_dtype": "fp8", "context_parallel_size": 8}, 3_200_000, marks=pytest.mark.full),
+    ],
+)
+def test_eight_h200s_hold_millions_of_tokens_of_glm_5_and_the_plan_shows_each_division(plan, args, least_tokens):
+    record = json.loads(plan(GLM_53, "--gpu", "H200", "--json", tensor_parallel_size=8, **args).stdout)
+    assert record["context_parallel_size"] == 8
+    for pool in record["pools"].values():
+        by_size = pool["kv_tokens_by_context_parallel_size"]
+        assert pool["kv_tokens"] == by_size["8"] >= least_tokens
+        assert args or (list(by_size) == ["1", "2", "4", "8"] and by_size["4"] < least_tokens)

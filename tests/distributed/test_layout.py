@@ -1,5 +1,7 @@
 """The ranks of a replica: their groups, where they store a token, and their shares of a weight."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
-from glm_ray.distributed.sharding import Share, split, split_heads
+from glm_ray.distributed.sharding import Share, place_kv_heads, split, split_heads
 
 
 def test_all_ranks_form_one_tensor_group():
@@ -16,6 +18,11 @@ def test_all_ranks_form_one_tensor_group():
     assert [(group.rank, group.size) for group in groups] == [(0, 4), (1, 4), (2, 4), (3, 4)]
     with pytest.raises(ValueError, match="4 ranks has no rank 4"):
         Group.from_layout(layout, "tensor", 4)
+
+
+def test_neighbours_form_a_context_group():
+    groups = [ParallelLayout(8, 4).groups_of(rank)["context"] for rank in range(8)]
+    assert groups == [range(4)] * 4 + [range(4, 8)] * 4
 
 
 @pytest.mark.parametrize("array", [np.array, torch.tensor], ids=["host", "device"])
@@ -35,6 +42,10 @@ def test_each_query_head_is_on_one_rank_beside_its_kv_head(query_heads, kv_heads
     shares = [split_heads(rank, num_ranks, query_heads, kv_heads) for rank in range(num_ranks)]
     assert [head for query, _ in shares for head in range(query.start, query.stop)] == list(range(query_heads))
     assert len({(query.size, key_value.size) for query, key_value in shares}) == 1
+    placements = [place_kv_heads(rank, num_ranks, kv_heads) for rank in range(num_ranks)]
+    assert len({placement[::2] for placement in placements}) == num_ranks
+    for one, other in combinations(range(num_ranks), 2):
+        assert placements[one].shard != placements[other].shard or shares[one].key_value == shares[other].key_value
     for query, key_value in shares:
         needed = {head // (query_heads // kv_heads) for head in range(query.start, query.stop)}
         assert needed <= set(range(key_value.start, key_value.stop))

@@ -30,7 +30,7 @@ def cache(num_pages, page_bytes, device="cpu"):
         RecurrentStateSpec("state", (256,), torch.uint8),
     ]
     made = KVCacheTensors(declared, Limits(16, num_pages - 1, 16, 16, 3), torch.device(device))
-    made.pages.zero_(), made.states.zero_()
+    made.regions[0].memory.zero_(), made.states.zero_()
     return made
 
 
@@ -38,7 +38,7 @@ def cache(num_pages, page_bytes, device="cpu"):
 def ports(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     source = cache(12, 4096)
-    source.pages.random_(1, 255), source.states.random_(1, 255)
+    source.regions[0].memory.random_(1, 255), source.states.random_(1, 255)
     return PageServer(source, "layout", HOST), PageReader(cache(9, 4096), "layout", HOST)
 
 
@@ -46,11 +46,11 @@ def test_scattered_pages_land_where_they_should_and_nowhere_else(ports):
     source, target = ports
     remote, local = [3, 4, 5, 11, 0], [1, 2, 7, 8, 4]
     for _ in range(2):  # the second time, after the peer was forgotten
-        target.cache.pages.zero_()
+        target.cache.regions[0].memory.zero_()
         handle = target.start_read(Pull("a", source.source, remote, local))
         wait_until(lambda handle=handle: target.is_done(handle), "the read")
-        assert torch.equal(target.cache.pages[local], source.cache.pages[remote])
-        assert not target.cache.pages[[0, 3, 5, 6]].any()
+        assert torch.equal(target.cache.regions[0].memory[local], source.cache.regions[0].memory[remote])
+        assert not target.cache.regions[0].memory[[0, 3, 5, 6]].any()
         target.forget(source.source.agent_name)
 
 
@@ -60,7 +60,7 @@ def test_state_moves_from_slot_to_slot_with_pages_or_without(ports, pages):
     handle = target.start_read(Pull("a", source.source, pages, pages, slots=StateSlots(2, 1)))
     wait_until(lambda: target.is_done(handle), "the read")
     assert torch.equal(target.cache.states[1], source.cache.states[2]) and not target.cache.states[[0, 2, 3]].any()
-    assert target.cache.pages.any(1).nonzero().flatten().tolist() == pages
+    assert target.cache.regions[0].memory.any(1).nonzero().flatten().tolist() == pages
 
 
 def finish(reader, handle):
@@ -161,7 +161,7 @@ def test_an_idle_agent_leaves_the_processor_alone(ports):
 
 def test_descriptors_at_78_layers_and_128k_tokens():
     declared = [PagedCacheSpec(str(layer), (2, 2, 128), torch.bfloat16) for layer in range(78)]
-    memory = KVCacheTensors(declared, Limits(64, 4096, 64, 64, 1), torch.device("meta")).pages
+    memory = KVCacheTensors(declared, Limits(64, 4096, 64, 64, 1), torch.device("meta")).regions[0].memory
     assert memory.is_contiguous() and memory.shape[1] == 78 * 64 * 2 * 2 * 128 * 2
 
     pool = PagePool(4096)
@@ -176,7 +176,7 @@ import sys, msgspec, torch
 from tests.kv_transfer.test_nixl_transport import HOST, PageServer, cache
 port = PageServer(cache(4096, 6 << 20, "cuda"), "layout", HOST)
 port.leases[1] = 7
-port.cache.pages.fill_(1), port.cache.states.fill_(1)
+port.cache.regions[0].memory.fill_(1), port.cache.states.fill_(1)
 torch.cuda.synchronize()
 print("source", msgspec.json.encode(port.source).decode(), flush=True)
 sys.stdin.read()
@@ -211,7 +211,7 @@ def test_on_a_gpu_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch
         print(f"ms: 1.5 GiB {whole_s * 1e3:.2f}, a page {held_s * 1e3:.2f} (unheld {unheld_s * 1e3:.2f})", end="")
         print(f", a lease {lease_s * 1e3:.3f}")
         assert whole_s < 0.5 and held_s < unheld_s / 2 and lease_s < 0.002
-        assert target.cache.pages.all() and target.cache.states[1].all() and target.lease_cells[0] == 7
+        assert target.cache.regions[0].memory.all() and target.cache.states[1].all() and target.lease_cells[0] == 7
         free_bytes = torch.cuda.mem_get_info()[0]
         peer.kill()
     target.forget(source.agent_name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,12 +10,12 @@ from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.config.settings import AdmissionSettings
-from glm_ray.ipc.kv_transfer import PageSource, PagesReady
+from glm_ray.ipc.kv_transfer import PageSource, PagesReady, RegionSource
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.pages import page_key
-from glm_ray.kv_transfer.protocol import pair_ranks
+from glm_ray.kv_transfer.protocol import plan_reads
 from glm_ray.replica.leader import run_follower
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
@@ -273,12 +274,21 @@ def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
         assert cluster.pages_read == {"prefill0": num_pages, "decode0": 2 * num_pages}
 
 
-@pytest.mark.parametrize(("are_same", "shares"), [(False, [[2, 3, 4, 5, 6]] * 3), (True, [[2], [3, 4], [5, 6]])])
-def test_each_rank_reads_from_its_counterpart_and_only_a_share_of_what_all_ranks_have(are_same, shares):
-    sources = [PageSource("", str(rank), b"", 0, rank, same_on_all_ranks=are_same) for rank in range(3)]
-    pairs = pair_ranks(sources, range(2, 7))
-    assert [(pair.decode_rank, pair.source) for pair in pairs] == list(enumerate(sources))
-    assert [list(pair.page_indices) for pair in pairs] == shares
+@pytest.mark.parametrize("shards", [[0, 1, 2, 3], [0, 0, 0, 0], [0, 1, 0, 1], [0, 0, 1, 1]])
+def test_each_shard_of_a_page_leaves_prefill_once_and_reaches_all_its_holders(shards):
+    sources = [PageSource("", "", b"", [RegionSource(0, shard), RegionSource(0, 0)], 0) for shard in shards]
+    reads = plan_reads(sources, range(2, 7))
+    for region, shard_by_rank in enumerate([shards, [0] * 4]):
+        own = [read for read in reads if read.region == region]
+        sent = sorted((shard_by_rank[read.rank], page) for read in own for page in read.page_indices)
+        assert sent == list(product(sorted(set(shard_by_rank)), range(2, 7)))
+        arrived = [
+            (rank, shard_by_rank[read.rank], page)
+            for read in own
+            for rank in (read.rank, *read.passed_on_to)
+            for page in read.page_indices
+        ]
+        assert sorted(arrived) == [(*held, page) for held in enumerate(shard_by_rank) for page in range(2, 7)]
 
 
 def test_a_rank_obeys_rank_0_alone():

@@ -132,9 +132,9 @@ def test_on_cpu_auto_is_small_but_keeps_to_what_is_set():
         footprint = Footprint(30, 131072, GIB, 0, 16 * 15360, 0, Scratch())
         return make_plan(Settings(model="m", device="cpu", **values), "prefill", footprint, Memory(16 * GIB))
 
-    assert on_cpu().limits == Limits(16, 1024, 16384, 512, 32)
+    assert on_cpu().limits == Limits(16, 1024, 16384, 512, 32, page_bytes=16 * 15360)
     assert on_cpu(max_model_len=40001).limits.num_pages == 2501
-    assert on_cpu(max_total_tokens=100).limits == Limits(16, 6, 96, 512, 32)
+    assert on_cpu(max_total_tokens=100).limits == Limits(16, 6, 96, 512, 32, page_bytes=16 * 15360)
     assert on_cpu(max_total_tokens=10**5).fits and not on_cpu(max_total_tokens=10**6).fits
 
 

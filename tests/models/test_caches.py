@@ -89,7 +89,7 @@ def test_an_fp8_cache_is_smaller_and_nearly_as_exact(checkpoint, family):
     wide, narrow = (low_precision_error(model, engine, prompts) for engine in engines)
     print(f"{family}: mean error {wide:.4f} with a bf16 cache, {narrow:.4f} with FP8")
     assert wide != narrow < wide + 0.2  # FP8 adds about 0.1, and a cache that is lost over 1
-    wide_bytes, narrow_bytes = (engine._launch.__self__.cache.pages.shape[1] for engine in engines)
+    wide_bytes, narrow_bytes = (engine._launch.__self__.limits.page_bytes for engine in engines)
     assert narrow_bytes < 0.65 * wide_bytes
 
 

@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
-from glm_ray.distributed.group import Group, Share
+from glm_ray.distributed.group import Share
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.models.families import build_model
+from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
 from glm_ray.models.loader.stored import StoredTensor
@@ -115,7 +116,8 @@ def test_a_loaded_model_does_not_keep_its_checkpoint_open(checkpoint, family):
     folder = checkpoint(None, family).folder
     reader = TensorReader(Safetensors(folder), torch.device("cpu"), torch.float32, id)
     source = weakref.ref(reader.source)
-    model = build_model(read_config(folder), reader, Group(), reference, Settings(model="m"))
+    alone = Settings(model="m", dtype="float32", tensor_parallel_size=1)
+    model = build_model(RankContext.of(alone, read_config(folder), 0, reference, reader.device), reader)
     del reader
     assert model.cache and source() is None
 

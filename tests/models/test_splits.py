@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -13,7 +14,9 @@ from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
-from glm_ray.models.layers.attention import selector
+from glm_ray.models import glm5_next, glm_moe_dsa
+from glm_ray.models.layers.attention import context_parallel, dense_mla, selector
+from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import assert_greedy, generate, start
@@ -41,25 +44,44 @@ class ThreadGroup(Group):
     def gather_rows(self, x):
         x.copy_(torch.cat(self._exchange(x.chunk(self.size)[self.rank].clone())))
 
+    def all_gather(self, x, out=None):
+        gathered = torch.stack(self._exchange(x.clone()))
+        return gathered if out is None else out.copy_(gathered)
+
+    def all_to_all(self, x, out=None):
+        received = torch.stack([parts[self.rank] for parts in self._exchange(x.clone())])
+        return received if out is None else out.copy_(received)
+
     def broadcast(self, x):
         return x.copy_(self._exchange(x.clone())[0])
 
 
-def next_logprobs(folder, ranks, prompt, **settings):
+def thread_groups(ranks, size):
+    """For each rank, its group of `size` neighbours."""
+    meetings = [(threading.Barrier(size, timeout=60), [None] * size) for _ in range(ranks // size)]
+    return [ThreadGroup(rank % size, size, *meetings[rank // size]) for rank in range(ranks)]
+
+
+def run_steps(folder, ranks, steps, **settings):
+    """Every log-probability that each step gives each of its sequences."""
     settings = Settings(model="m", tensor_parallel_size=ranks, device="cpu", dtype="float32", **settings)
-    barrier, board = threading.Barrier(ranks, timeout=60), [None] * ranks
+    groups, context_groups = thread_groups(ranks, ranks), thread_groups(ranks, settings.context_parallel_size or 1)
 
     def run(rank):
         worker = Worker(settings, read_config(folder), "decode", rank, torch.device("cpu"), lambda _: None)
-        worker.group = ThreadGroup(rank, ranks, barrier, board)
+        worker.context = replace(worker.context, group=groups[rank], context_group=context_groups[rank])
         worker.load(folder)
-        worker.allocate(Limits(16, 4, 64, 64, 1))
-        step = SchedulerOutput([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000, [(0, None)])
-        return worker.runner.launch(step).wait().top_logprobs[0]
+        worker.allocate(Limits(16, 12, 128, 128, 3))
+        return [top for step in steps for top in worker.runner.launch(step).wait().top_logprobs]
 
     with ThreadPoolExecutor(ranks) as pool:
-        top, *_ = pool.map(run, range(ranks))
-    return torch.tensor([logprob for _, logprob in sorted(top)])
+        tops, *_ = pool.map(run, range(ranks))
+    return torch.tensor([[logprob for _, logprob in sorted(top)] for top in tops])
+
+
+def next_logprobs(folder, ranks, prompt, **settings):
+    step = SchedulerOutput([], [(0, 0, [2, 0, 1])], [0], [len(prompt)], [len(prompt)], 0, prompt, 1000, [(0, None)])
+    return run_steps(folder, ranks, [step], **settings)[0]
 
 
 AIR_WIDTHS = {"moe_intermediate_size": 1408, "intermediate_size": 10944, "n_routed_experts": 4, "use_qk_norm": False}
@@ -90,6 +112,7 @@ QUICK_SPLITS |= {
     "glm_moe_dsa_None": 2,
     "glm5_next_None": 8,
 }
+QUICK_DIVISIONS = [("glm4_moe_lite", 4, 2, "auto"), ("glm_moe_dsa", 4, 4, "fp8"), ("glm5_next", 8, 8, "auto")]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +124,41 @@ def test_every_split_equals_transformers(checkpoint, case, ranks):
     model, prompt = checkpoint(quantisation, **config), [*random_prompt(36), 300]
     expected = model.logprobs(prompt, [0])[0]
     torch.testing.assert_close(next_logprobs(model.folder, ranks, prompt), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "dividing", "kv_cache_dtype"),
+    [
+        full_unless((family, *shape) in QUICK_DIVISIONS, family, *shape)
+        for family in MLA_FAMILIES
+        for shape in ((2, 2, "auto"), (4, 2, "auto"), (4, 4, "fp8"), (8, 8, "auto"))
+    ],
+)
+def test_a_divided_cache_gives_the_undivided_result_in_pieces_of_any_size(
+    checkpoint, monkeypatch, family, ranks, dividing, kv_cache_dtype
+):
+    """The second step has a first token, a short chunk, and a long one that shares its first page."""
+    monkeypatch.setattr(context_parallel, "_MAX_UNPLANNED_TOKENS", 8)
+    monkeypatch.setattr(context_parallel, "_EXCHANGED_TOKENS", 4)
+    monkeypatch.setattr(dense_mla, "MIN_EXPANDED_QUERY_TOKENS", 20)
+    monkeypatch.setattr(dense_mla, "CONTEXT_PIECE_TOKENS", 40)
+    for module in (glm_moe_dsa, glm5_next):
+        monkeypatch.setattr(module, "GATHERED_TOKENS", 32)
+    ways = {name: Mock(wraps=getattr(ContextParallel, name)) for name in ("_by_position", "_by_token")}
+    for name, way in ways.items():
+        monkeypatch.setattr(ContextParallel, name, lambda *arguments, way=way: way(*arguments))
+    pages, zeroed = [(0, 0, [7, 2, 9, 0]), (1, 0, [7, 5, 1, 11, 3]), (2, 0, [4])], [(slot, None) for slot in range(3)]
+    steps = [
+        SchedulerOutput([], pages, [0], [45], [45], 0, random_prompt(45), 1000, zeroed),
+        SchedulerOutput([], [], [2, 0, 1], [1, 6, 59], [1, 51, 75], 0, random_prompt(66), 1000),
+        SchedulerOutput([], [], [0, 1, 2], [1, 1, 1], [52, 76, 2], 0, random_prompt(3), 1000),
+    ]
+    folder, settings = checkpoint(None, family).folder, {"kv_cache_dtype": kv_cache_dtype}
+    expected = run_steps(folder, ranks, steps, **settings)
+    actual = run_steps(folder, ranks, steps, context_parallel_size=dividing, **settings)
+    # A latent that lies between two FP8 values may round either way.
+    torch.testing.assert_close(actual, expected, atol=1e-4 if kv_cache_dtype == "auto" else 0.05, rtol=0)
+    assert ways["_by_position"].called and ways["_by_token"].called == (family != "glm4_moe_lite")
 
 
 @pytest.mark.parametrize("scratch_scores", [2**26, 0])

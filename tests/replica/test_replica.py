@@ -148,7 +148,7 @@ def test_a_failed_start_names_its_cause_and_stops(checkpoint, monkeypatch, rank_
     async def scenario():
         with Surroundings(checkpoint().folder, rank_class) as around:
             with pytest.raises(error, match=message):
-                await around.replica.start(lambda checksum: first_weights or checksum)
+                await around.replica.start(lambda fact, value: first_weights or value)
             assert around.replica.status is ReplicaStatus.STOPPED and not around.received(ReplicaReport)
 
     asyncio.run(scenario())

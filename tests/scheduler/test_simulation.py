@@ -152,7 +152,7 @@ def unconfirmed_pages_are_cached(monkeypatch):
         if message.error and not is_unconfirmed:
             unreadable.append(inbound.sequence)
         pulled(receiver, replace(message, error=None) if is_unconfirmed else message)
-        is_read = not (inbound.pulls_in_flight or inbound.unshared_pages or inbound.sequence in unreadable)
+        is_read = not (inbound.pulls_in_flight or inbound.to_pass_on or inbound.sequence in unreadable)
         if is_unconfirmed and is_read:
             receiver._scheduler.kv_cache.publish(inbound.sequence.cache, 0, inbound.requested_pages * PAGE)
 

@@ -181,7 +181,9 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, pr
     [first] = source.step() + source.step()
     assert target.step() is None
     assert prefill.kv_layout_id == decode.kv_layout_id != worker_for(model, speculative_tokens=0).kv_layout_id
-    decode.runner.cache.pages[received.cache.pages] = prefill.runner.cache.pages[sent.cache.pages]
+    decode.runner.cache.regions[0].memory[received.cache.pages] = prefill.runner.cache.regions[0].memory[
+        sent.cache.pages
+    ]
     decode.runner.cache.states[received.cache.slot] = prefill.runner.cache.states[sent.cache.slot]
     target.scheduler.receive(received, first.token_id)
     while target.step() is not None:
@@ -198,7 +200,7 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
     """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
     sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
     worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
-    memories = worker.runner.cache.pages, worker.runner.cache.states
+    memories = worker.runner.cache.regions[0].memory, worker.runner.cache.states
     at_all_reduce, changed, wait = [], [], PendingOutput.wait
 
     def all_reduce(_, x):

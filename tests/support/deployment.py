@@ -79,7 +79,7 @@ class Deployment(Client):
         self._silence_timeout_s, self._secret = silence_timeout_s, transport.new_secret()
         self._replicas, self._replica_numbers = {}, itertools.count()
         self._clients, self._tasks = [], []
-        self._http_server = self._first_weights_id = None
+        self._http_server, self._first_facts = None, {}
         self._may_replace = threading.Event()
         self._may_replace.set()
         self._listener = socket.create_server((LOOPBACK, 0))
@@ -206,7 +206,7 @@ class Deployment(Client):
         replica = Replica(replica_id, self._settings, role, executor, LOOPBACK, self._secret, on_failure)
         self._replicas[replica_id] = replica
         self._parts.callback(replica.stop)
-        await replica.start(self._agree_on_weights)
+        await replica.start(self._first_facts.setdefault)
 
     async def _replace_replica(self, role):
         while True:
@@ -223,10 +223,6 @@ class Deployment(Client):
         new_rank = partial(_new_rank_in_a_child, self.log_path, self._silence_timeout_s)
         start_process = fork_rank if self._settings.device == "cpu" else start_python  # CUDA doesn't survive a fork
         return ProcessExecutor(self._settings, role, self._secret, new_rank, start_process)
-
-    def _agree_on_weights(self, weights_id):
-        self._first_weights_id = self._first_weights_id or weights_id
-        return self._first_weights_id
 
 
 class _Admission:

@@ -11,6 +11,7 @@
     hungry-load         loading draws 500 W of that GPU
     slow-load-RANK      loading first sleeps for the seconds in the file
     fail-connect-RANK   the first all-reduce fails
+    swap-exchange-RANK  in exchanges over a divided cache, the rank sends its parts to the wrong ranks
     memory-bytes        the file says how much memory a rank has
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
@@ -39,9 +40,16 @@ class FaultyRank(Rank):
             self._report_placement()
         opened = super().open(config)
         self._on_step_thread(_use_one_core)
+        return opened._replace(gpu_id="GPU-0") if self._has("gpu") else opened
+
+    def _make_worker(self, settings):
+        super()._make_worker(settings)
         if self._has("memory-bytes"):
             self._worker._memory_before_loading = lambda: Memory(int(self._number("memory-bytes")))
-        return opened._replace(gpu_id="GPU-0") if self._has("gpu") else opened
+        if self._has(f"swap-exchange-{self._rank}"):
+            group_class = type(self._worker.group)
+            all_to_all = group_class.all_to_all
+            group_class.all_to_all = lambda group, x, out=None: all_to_all(group, x.flip(0), out)
 
     def connect(self, rendezvous_path):
         if self._has(f"fail-connect-{self._rank}"):
@@ -121,7 +129,7 @@ class FaultyRank(Rank):
             if self._has(f"fail-read-{self._rank}") or self._take(f"fail-once-{self._rank}"):
                 raise OSError("a planted fault")
             if len(pull.local_pages) > 1 and self._take(f"drop-page-{self._rank}"):
-                reader.cache.pages[pull.local_pages.pop()] = 0
+                reader.cache.regions[pull.region].memory[pull.local_pages.pop()] = 0
                 pull.remote_pages.pop()
             handle = start_read(pull)
             pulls[handle] = pull

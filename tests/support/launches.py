@@ -14,9 +14,11 @@ from glm_ray.kernels.interface import (
     AllReduceBuffers,
     AttentionMetadata,
     Heads,
+    HeldKeys,
     HostAttentionMetadata,
     IndexKeyWeights,
     KdaWeights,
+    KeyLists,
     MhcWeights,
     MlaCache,
     Routing,
@@ -74,6 +76,17 @@ def launch_mla(tokens, heads, rope, kv_dtype, pool):
     backend.mla_attention(empty(heads, tokens, 512 + rope), cache, metadata, chosen, 1 / 16)
 
 
+def launch_divided(tokens, ranks, heads, rope, kv_dtype, pool):
+    """With no `pool` attention is dense."""
+    metadata = AttentionMetadata(*[empty(tokens, dtype=I32)] * 3, empty(9, 99, dtype=I32))
+    cache = MlaCache(empty(9, 64 // ranks, 512, dtype=kv_dtype), empty(9, 64 // ranks, rope) if rope else None)
+    keys = KeyLists(metadata.positions)
+    for page_indices in (None, empty(9, dtype=I32)) if pool else ():
+        selection = Selection(empty(tokens, 2048 // pool, dtype=I32), pool)
+        keys = backend.list_keys(metadata, selection, 0, tokens, HeldKeys(64, ranks, range(1), 9, page_indices))
+    backend.partial_attention(empty(ranks, tokens, heads, 512 + rope), cache, metadata, keys, 1 / 16)
+
+
 def launch_kda(tokens):
     weights = KdaWeights(empty(4, 6144, dtype=F32), empty(2048, dtype=F32), empty(16, dtype=F32), -5.0)
     qkv, out, window, slots = empty(tokens, 6144), empty(tokens, 2048), empty(9, 3, 6144), empty(tokens, dtype=I32)
@@ -101,6 +114,10 @@ def launch_all():
     launch_mla(4, 20, 64, FP8, pool=None)
     launch_mla(4, 16, 0, FP8, pool=4)
     launch_mla(4, 16, 0, BF16, pool=4)
+    launch_divided(4, 8, 8, 64, FP8, pool=1)
+    launch_divided(4, 8, 8, 64, BF16, pool=1)
+    launch_divided(4, 2, 16, 0, BF16, pool=4)
+    launch_divided(4, 4, 5, 64, BF16, pool=None)
     launch_kda(4)
     launch_mhc(4)
     launch_mhc(1024)

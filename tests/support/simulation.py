@@ -12,7 +12,7 @@ from glm_ray.api.client import EngineClient
 from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
-from glm_ray.ipc.kv_transfer import PageSource
+from glm_ray.ipc.kv_transfer import PageSource, RegionSource
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.connector import KVConnector
@@ -78,7 +78,8 @@ class Cluster:
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         for index, rank in enumerate(device.ranks):
-            source = PageSource("", name, b"", 0, index, 0 if hybrid else None, same_on_all_ranks=hybrid)
+            regions = [RegionSource(0, shard=0 if hybrid else index)]
+            source = PageSource("", name, b"", regions, index, 0 if hybrid else None)
             connector = f"{name}/connector{index}" if role == "decode" and "prefill" in self._roles else None
             contacts.append(RankContact(f"{name}/{index}", source, connector))
             if connector:

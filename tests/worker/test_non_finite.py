@@ -40,7 +40,7 @@ def test_only_that_request_fails_and_it_leaves_nothing_behind(checkpoint, tmp_pa
     worker = local_worker(Settings.parse(values | {"model": str(folder), "tensor_parallel_size": 1}))
     engine, chunk = Engine(worker.new_scheduler(), worker.runner.launch), values["max_prefill_tokens"]
     cache = worker.runner.cache
-    cache.pages.zero_()
+    cache.regions[0].memory.zero_()
     clean, beside = random_prompt(2 * chunk + 5), Request("beside", random_prompt(20), 12)
 
     # It also comes last, since DSA may never select the first.
@@ -49,7 +49,7 @@ def test_only_that_request_fails_and_it_leaves_nothing_behind(checkpoint, tmp_pa
     assert (refusal.request_id, refusal.status, refusal.cause) == ("bad", 500, "non_finite_logits")
     assert "not finite" in refusal.reason and outputs["bad"] == [] and len(outputs["beside"]) == 12
     assert engine.scheduler.kv_cache.pool.available == engine.scheduler.limits.num_pages
-    paged = [view for view in cache.views.values() if len(view) == len(cache.pages)]
+    paged = [view for view in cache.views.values() if len(view) == len(cache.regions[0].memory)]
     assert not any(view[: cache.spare_page].float().isnan().any() for view in paged)  # only padding reads the spare
 
     later = engine.generate([Request("later", clean, 8), *(Request(str(n), [n] * n, 8) for n in range(1, 6))])

@@ -10,20 +10,20 @@ from msgspec.structs import replace
 from benchmarks.slices import SLICES, write_config
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
-from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels import reference
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
 from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS
 from glm_ray.models.families import build_model
+from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
 from glm_ray.worker.allocations import META, Allocations
 from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
 from glm_ray.worker.preflight import worst_steps, worst_verify_steps
 from glm_ray.worker.profile_run import ProfileRun, measure
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, full_unless
 from tests.support.hopper import pretend_hopper
 
 LIMITS = Limits(64, 0, 202752, 16384, 1024)
@@ -64,23 +64,29 @@ def test_the_planned_weights_are_what_the_ranks_load(checkpoint, family, quantis
         TensorReader(Safetensors(folder), torch.device("cpu"), torch.bfloat16, id),
     )
     loaded = [
-        held_bytes(build_model(config, reader, Group(rank, ranks), reference, settings)) - footprint.workspace_bytes
+        held_bytes(build_model(RankContext.of(settings, config, rank, reference, reader.device), reader, drafts))
+        - footprint.workspace_bytes
         for rank in range(ranks)
     ]
     assert loaded[0] == footprint.weight_bytes
     assert loaded == pytest.approx([footprint.weight_bytes] * ranks, rel=0.01)
 
 
-SLICES_AND_RANKS = [(name, 4) for name in SLICES] + [pytest.param((name, 1), marks=pytest.mark.full) for name in SLICES]
+# A slice, its ranks, and how many of them divide its cache.
+SLICES_AND_RANKS = [(name, 4, 1) for name in SLICES] + [("glm-5.2-rank", 2, 2)]
+SLICES_AND_RANKS += [pytest.param((name, 1, 1), marks=pytest.mark.full) for name in SLICES]
+SLICES_AND_RANKS += [pytest.param((name, n, n), marks=pytest.mark.full) for name in list(SLICES)[1:] for n in (4, 8)]
 
 
 @pytest.fixture(scope="module", params=SLICES_AND_RANKS, ids=str)
 def planned(request, tmp_path_factory):
     """The planned scratch, and a function that gives a step's."""
-    name, ranks = request.param
+    name, ranks, dividing = request.param
     config = read_config(write_config(name, tmp_path_factory.mktemp("slice")))
     config = config.model_copy(update={"num_hidden_layers": min(8, config.num_hidden_layers)})
-    settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=ranks)
+    settings = Settings(
+        model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=ranks, context_parallel_size=dividing
+    )
     profile = ProfileRun(settings, config)
     return measure(settings, config).scratch, lambda step: profile.peak_bytes(LIMITS, step)
 
@@ -141,6 +147,18 @@ def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned
 def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):
     _, peak_bytes = planned
     assert peak_bytes(dummy_step([16384], [10 * 16384])) < peak_bytes(dummy_step([16384], [3 * 16384])) + MIB
+
+
+@pytest.mark.parametrize("name", [full_unless(name == "glm-5.2-rank", name) for name in list(SLICES)[1:]])
+def test_a_divided_cache_stays_within_the_plan_at_a_context_of_a_million(tmp_path, name):
+    config = read_config(write_config(name, tmp_path, num_attention_heads=64, max_position_embeddings=2**20))
+    config = config.model_copy(update={"num_hidden_layers": 4})
+    settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=8, context_parallel_size=8)
+    scratch, profile = measure(settings, config).scratch, ProfileRun(settings, config)
+    limits = replace(LIMITS, max_model_len=2**20)
+    for query_lens, length in (([16384], 2**20), ([300], 2**20), ([4096], 400_000), ([1] * 9 + [2048], 200_000)):
+        step = dummy_step(query_lens, [length] * len(query_lens))
+        assert profile.peak_bytes(limits, step) <= scratch.peak_bytes(sum(query_lens), len(query_lens))
 
 
 @pytest.mark.parametrize("limits", [Limits(16, 4, 64, 512, 3), Limits(16, 4, 64, 10, 32), Limits(16, 1, 1, 1, 1)])

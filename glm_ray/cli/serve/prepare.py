@@ -79,7 +79,7 @@ def _summary(plan: ApplicationPlan) -> str:
     settings, limits = plan.settings, plan.pools["decode"].limits
     return (
         f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, TP{settings.tensor_parallel_size}, "
-        f"KV for {limits.num_pages * limits.page_size:,} tokens"
+        f"KV for {limits.pool_tokens:,} tokens"
     )
 
 

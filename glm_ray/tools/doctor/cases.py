@@ -12,16 +12,20 @@ from torch import Tensor
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import (
     FP8,
+    PARTIAL_TAIL,
     Heads,
+    HeldKeys,
     IndexKeyWeights,
     KdaWeights,
     KernelBackend,
+    KeyLists,
     MhcWeights,
     MlaCache,
     Routing,
     SamplingTable,
     Selection,
 )
+from glm_ray.kernels.reference.partial_attention import log_sums_of
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.models.layers.recurrent import plan_runs
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, RandomStep, normal, random_weight
@@ -183,6 +187,37 @@ def _mla_attention(ops: KernelBackend) -> Results:
             reference.select_best(normal(step.num_tokens, 300 // pool, dtype=F32), step.metadata, selection, 0, 64)
         q = normal(heads, step.num_tokens, 512 + rope)
         yield ops.mla_attention(q, cache, step.metadata, selection, 2 * 512**-0.5).flatten(0, 1)
+
+
+@_case(0)
+def _list_keys(ops: KernelBackend) -> Results:
+    step = RandomStep([(1, 3), (3, 300)], 64)
+    selection = Selection(torch.zeros(4, 32, dtype=I32, device=DEVICE), 4)
+    reference.select_best(normal(4, 75, dtype=F32), step.metadata, selection, 0, 64)
+    counts, slot_mapping = ops.list_keys(step.metadata, selection, 0, 4, HeldKeys(64, 8, range(1, 2)))
+    assert slot_mapping is not None
+    yield from (counts[:, None], slot_mapping * (torch.arange(selection.max_keys, device=DEVICE) < counts[:, None]))
+
+
+@_case(1e-2)
+def _partial_attention(ops: KernelBackend) -> Results:
+    step = RandomStep([(3, 80)], 8)
+    listed = KeyLists(_integers([70, 0, 1]), step.metadata.slot_mapping[torch.arange(3 * 70) % 3].view(3, 70))
+    kinds = [(64, DTYPE, listed)]
+    if ON_GPU:
+        kinds += [(0, FP8, listed), (64, FP8, KeyLists(listed.counts))]
+    for rope, kv_dtype, keys in kinds:
+        cache = MlaCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None)
+        partials = ops.partial_attention(normal(8, 3, 8 if ON_GPU else 2, 512 + rope), cache, step.metadata, keys, 0.1)
+        yield from (partials[..., :512].flatten(0, 2), log_sums_of(partials).exp2().flatten(1))
+
+
+@_case(5e-3)
+def _merge_partials(ops: KernelBackend) -> Results:
+    partials, out = normal(8, 5, 512 + PARTIAL_TAIL), normal(5, 512 + PARTIAL_TAIL)
+    log_sums_of(partials)[:] = 3 * normal(8, 5, dtype=F32)
+    ops.merge_partials(partials, out)
+    yield from (out[:, :512], log_sums_of(out)[None])
 
 
 @_case(0.08)

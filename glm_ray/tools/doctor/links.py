@@ -91,10 +91,10 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
     num_pages = pool_bytes // size_bytes * _PAGES
     limits = Limits(_PAGE_TOKENS, num_pages, max_model_len=1, max_prefill_tokens=1, max_num_seqs=1)
     cache = KVCacheTensors([spec], limits, device)
-    peer = (rank + 1) % ranks
+    pages, peer = cache.regions[0].memory, (rank + 1) % ranks
     numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
-    cache.pages.zero_()[:_PAGES] = numbers + rank
-    cache.pages[0].max().item()  # waits for the GPU
+    pages.zero_()[:_PAGES] = numbers + rank
+    pages[0].max().item()  # waits for the GPU
     server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
     store = _store(f"{folder}/transfer")
     store.set(f"source {rank}", msgspec.json.encode(server.source).decode())
@@ -108,7 +108,7 @@ def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_byt
     read()
     reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide the cost of later ones
     bytes_per_s = size_bytes / _best_seconds(read, device)
-    if not (cache.pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
+    if not (pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
         raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")
     _leave_together(store, rank, ranks)
     return _warn_if_slow(

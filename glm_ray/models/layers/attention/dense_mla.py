@@ -14,6 +14,7 @@ from glm_ray.config.model_config import MlaConfig
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, MlaCache, upload
 from glm_ray.models.interface import Batch, BuildContext
+from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.interface import CrossLayerState
 from glm_ray.models.layers.attention.mla import MlaAttention
 from glm_ray.models.layers.linear import Normed
@@ -59,7 +60,7 @@ class DenseMlaAttention(MlaAttention):
     def __init__(
         self, context: BuildContext[MlaConfig], prefix: str, layer: int, rope: MlaRope, plan: DenseMlaPlan
     ) -> None:
-        super().__init__(context, prefix, layer, rope)
+        super().__init__(context, prefix, layer, rope, ContextParallel(context))
         self._plan = plan
 
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
@@ -89,10 +90,10 @@ class DenseMlaAttention(MlaAttention):
 
     def _expand_piece(self, cache: MlaCache, pages: Tensor, stop: int) -> tuple[Tensor, Tensor]:
         """Keys and values [tokens, heads, width] of the piece of context that ends at position `stop`."""
-        start, page_size = max(0, stop - CONTEXT_PIECE_TOKENS), cache.latents.shape[1]
+        start, page_size = max(0, stop - CONTEXT_PIECE_TOKENS), cache.latents.shape[1] * self._parallel.group.size
         pages = pages[start // page_size : cdiv(stop, page_size)]
         dtype, num_heads = self._expansion.dtype, len(self._query_to_latent)
-        cached = torch.cat([part[pages].to(dtype) for part in cache if part is not None], 2).flatten(0, 1)
+        cached = self._parallel.gather(torch.cat([part[pages].to(dtype) for part in cache if part is not None], 2))
         cached = cached[start % page_size :][: stop - start]  # [tokens, rank + rope width]
         expanded = torch.mm(cached, self._expansion.T, out=self._plan.expanded[: len(cached)])
         keys, values = expanded.split(self._key_value_widths, 1)

@@ -5,6 +5,7 @@ from torch import Tensor
 from glm_ray.config.model_config import DsaConfig
 from glm_ray.kernels.interface import Selection
 from glm_ray.models.interface import Batch, BuildContext
+from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.indexer import Indexer
 from glm_ray.models.layers.attention.interface import CrossLayerState
 from glm_ray.models.layers.attention.mla import MlaAttention
@@ -24,9 +25,10 @@ class DsaAttention(MlaAttention):
         layer: int,
         rope: MlaRope,
         selector: Selector,
+        parallel: ContextParallel,
         recurrent_plan: RecurrentPlan | None = None,
     ) -> None:
-        super().__init__(context, prefix, layer, rope)
+        super().__init__(context, prefix, layer, rope, parallel)
         self._pool_tokens = context.config.pool_tokens
         self._indexer = None
         if context.config.has_indexer(layer):
@@ -42,5 +44,10 @@ class DsaAttention(MlaAttention):
             cross_layer.selected = self._indexer(x.plain, index_input, cross_layer.cos_sin, batch)
         assert cross_layer.selected is not None
         selection = Selection(cross_layer.selected, self._pool_tokens)
-        attended = self._attend_absorbed(q, cache, cross_layer.selected_for or batch.metadata, selection)
+        metadata = cross_layer.selected_for or batch.metadata
+
+        def attend(q: Tensor) -> Tensor:
+            return self._attend_absorbed(q, cache, metadata, selection)
+
+        attended = batch.outside_graph(attend, q) if self._parallel.follows_plan(len(q)) else attend(q)
         return self._project_output(attended)

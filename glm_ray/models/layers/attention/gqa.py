@@ -8,6 +8,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import GqaConfig
 from glm_ray.distributed.group import Share
+from glm_ray.distributed.sharding import place_kv_heads
 from glm_ray.kernels.interface import Heads
 from glm_ray.models.interface import Batch, BuildContext, PagedCacheSpec
 from glm_ray.models.layers.attention.interface import CrossLayerState
@@ -33,7 +34,8 @@ class GqaAttention:
         self._paged_attention = paged_attention
         self._cos_sin = cos_sin
         self._cache_name = f"{prefix}.kv"
-        self.cache = [PagedCacheSpec(self._cache_name, (2, heads.key_value, heads.width), context.kv_dtype)]
+        placement = place_kv_heads(context.group.rank, context.group.size, config.num_key_value_heads)
+        self.cache = [PagedCacheSpec(self._cache_name, (2, heads.key_value, heads.width), context.kv_dtype, placement)]
 
         query_heads, kv_heads = context.group.share_heads(config.num_attention_heads, config.num_key_value_heads)
         query = _Projection(

@@ -50,9 +50,7 @@ class Indexer:
         self._unfinished_pool_name = f"{prefix}.unfinished_pool"
         key_dtype = torch.float32 if context.dtype == torch.float32 else FP8
         self.cache: list[CacheSpec] = [
-            PagedCacheSpec(
-                self._keys_name, (self._head_width,), key_dtype, same_on_all_ranks=True, tokens_per_entry=pool_tokens
-            )
+            PagedCacheSpec(self._keys_name, (self._head_width,), key_dtype, context.group.whole_on_each(), pool_tokens)
         ]
         if pool_tokens > 1:
             shape = (pool_tokens - 1, len(self._projection))

@@ -16,6 +16,7 @@ class CrossLayerState:
     """What one layer's attention computes for the later layers of the same forward pass."""
 
     cos_sin: Tensor | None = None  # [tokens, rope width], from the first MLA layer
+    own_slots: Tensor | None = None  # [tokens], from the same layer: where this rank stores each one's latent
     selected: Tensor | None = None  # [tokens, selected pools] cache slots, from the latest DSA layer with an indexer
     # A draft may reuse the selection of earlier tokens. This is then those tokens' metadata, and no indexer runs.
     selected_for: AttentionMetadata | None = None

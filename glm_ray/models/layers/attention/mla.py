@@ -6,16 +6,19 @@ Its values then have a mean square of 1, and suit FP8 with no scale. The rope ke
 This file has what dense_mla.py and dsa.py share: the projections on both sides, and absorbed attention.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import MlaConfig
+from glm_ray.config.parallel import Placement
 from glm_ray.distributed.group import Share
 from glm_ray.integers import round_up
 from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
 from glm_ray.models.interface import Batch, BuildContext, CacheSpec, PagedCacheSpec
+from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.interface import CrossLayerState
 from glm_ray.models.layers.linear import Linear, Normed
 from glm_ray.models.layers.rope import MlaRope
@@ -30,13 +33,16 @@ class Projected(NamedTuple):
 
 
 class MlaAttention:
-    def __init__(self, context: BuildContext[MlaConfig], prefix: str, layer: int, rope: MlaRope) -> None:
+    def __init__(
+        self, context: BuildContext[MlaConfig], prefix: str, layer: int, rope: MlaRope, parallel: ContextParallel
+    ) -> None:
         config, loader = context.config, context.loader
         shapes = config.attention_matrices(layer)
         heads = context.group.share(config.num_attention_heads)
         self._ops = context.ops
         self._config = config
         self._rope = rope
+        self._parallel = parallel
 
         def load(name: str, rows: Share | None = None, columns: Share | None = None) -> Matrix:
             return loader.matrix(f"{prefix}.{name}.weight", shapes[name], rows, columns)
@@ -59,17 +65,17 @@ class MlaAttention:
 
         self._latent_name = f"{prefix}.latent"
         self._rope_key_name = f"{prefix}.rope_key"
-        self.cache: list[CacheSpec] = [
-            PagedCacheSpec(self._latent_name, (config.kv_lora_rank,), context.kv_dtype, same_on_all_ranks=True)
-        ]
+        group, shards = context.group, context.context_group
+        placement = Placement(shards.rank, shards.size, group.rank // shards.size, group.size // shards.size)
+        declare = partial(PagedCacheSpec, placement=placement, tokens_per_entry=shards.size)
+        self.cache: list[CacheSpec] = [declare(self._latent_name, (config.kv_lora_rank,), context.kv_dtype)]
         if config.qk_rope_head_dim:
-            self.cache.append(
-                PagedCacheSpec(self._rope_key_name, (config.qk_rope_head_dim,), context.dtype, same_on_all_ranks=True)
-            )
+            self.cache.append(declare(self._rope_key_name, (config.qk_rope_head_dim,), context.dtype))
 
     def _project_and_cache(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Projected:
-        if cross_layer.cos_sin is None:
+        if cross_layer.own_slots is None:
             cross_layer.cos_sin = self._rope.cos_sin(batch.metadata.positions)
+            cross_layer.own_slots = self._parallel.own_slots(batch.metadata.slot_mapping)
         cos_sin = cross_layer.cos_sin
         cache = MlaCache(batch.caches[self._latent_name], batch.caches.get(self._rope_key_name))
         plain, quantised = self._ops.store_mla_cache(
@@ -78,7 +84,7 @@ class MlaAttention:
             self._config.rms_norm_eps,
             self._q_proj.input_group,
             cos_sin,
-            batch.metadata.slot_mapping,
+            cross_layer.own_slots,
             cache,
         )
         q = self._q_proj(quantised).unflatten(1, (-1, self._config.qk_head_dim))
@@ -92,10 +98,10 @@ class MlaAttention:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
         ops = self._ops
         num_tokens, num_heads, head_width = q.shape
-        latent_q = q.new_empty((num_heads, num_tokens, self._query_to_latent.shape[2]))  # of rank + rope width
+        latent_q = self._parallel.new_queries(q, self._query_to_latent.shape[2])  # of rank + rope width
         ops.batched_gemm(q.transpose(0, 1), self._query_to_latent, latent_q)
         softmax_scale = self._config.softmax_gain * head_width**-0.5
-        latent_output = ops.mla_attention(latent_q, cache, metadata, selection, softmax_scale)  # [heads, tokens, rank]
+        latent_output = self._parallel.attend(latent_q, cache, metadata, selection, softmax_scale)
         attended = q.new_empty((num_tokens, num_heads, self._config.v_head_dim))
         ops.batched_gemm(latent_output, self._latent_to_value, attended.transpose(0, 1))
         return attended

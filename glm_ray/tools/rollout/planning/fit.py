@@ -9,9 +9,10 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.serve_config import Application
 from glm_ray.config.settings import Settings, pool_replicas
 from glm_ray.errors import DeploymentError
+from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.remedies import refusal
 from glm_ray.memory.sizing import Memory, make_plans
-from glm_ray.power.telemetry import check_ceiling
+from glm_ray.power.telemetry import check_ceiling, count_linked
 from glm_ray.tools.rollout.cluster import Cluster
 
 _ROUNDING_SLACK = 0.01  # shards that share a GPU hold fractions of it, whose sum may fall just short of 1
@@ -40,14 +41,14 @@ def check_fit(
     for notice in notices:
         say(notice)
     if settings.device == "cpu":
-        _check_memory(settings, model, Memory(max(node.memory_bytes for node in all_nodes)))
+        _check_memory(settings, model, Memory(max(node.memory_bytes for node in all_nodes)), linked_gpus=1)
         return hardware.cpu_dtype(settings, model, all_nodes, 2 * replicas) is not None
 
     usable = _free_after_deleting(cluster, nodes, leftovers + serving)
     if shortage := hardware.gpu_shortage(settings, list(usable.values()), replicas):
         raise DeploymentError(f"{shortage} That leaves out the GPUs of its neighbours.")
     node_ids = [node_id for node_id, node in usable.items() if not hardware.gpu_shortage(settings, [node], 1)]
-    _check_memory(settings, model, _check_gpus(cluster, application, settings, node_ids))
+    _check_memory(settings, model, *_check_gpus(cluster, application, settings, node_ids))
     spare = _free_after_deleting(cluster, nodes, leftovers)
     return not hardware.gpu_shortage(settings, list(spare.values()), replicas)
 
@@ -63,19 +64,26 @@ def _free_after_deleting(
     }
 
 
-def _check_gpus(cluster: Cluster, application: Application, settings: Settings, node_ids: list[str]) -> Memory:
-    """Ray may choose any GPU of these nodes, so each must be under the ceiling. Returns the smallest one's memory."""
+def _check_gpus(
+    cluster: Cluster, application: Application, settings: Settings, node_ids: list[str]
+) -> tuple[Memory, int]:
+    """Ray may choose any GPU of these nodes, so each must be under the ceiling.
+
+    Returns the smallest one's memory, and how many of them NVLink joins on every node.
+    """
     surveys = [cluster.gpus(node_id, application.config.get("runtime_env", {})) for node_id in node_ids]
     if not all(surveys):
         raise DeploymentError("NVML shows no GPU on a node that has GPUs. `glm-ray doctor` there says what to do.")
     gpus = [gpu for survey in surveys for gpu in survey]
     check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus}, settings.power_limit_ceiling_watts)
-    return Memory(min(gpu.memory_bytes for gpu in gpus))
+    return Memory(min(gpu.memory_bytes for gpu in gpus)), min(map(count_linked, surveys))
 
 
-def _check_memory(settings: Settings, model: ModelConfig, memory: Memory) -> None:
-    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
+def _check_memory(settings: Settings, model: ModelConfig, memory: Memory, linked_gpus: int) -> None:
+    from glm_ray.worker.profile_run import measure, measure_each_division  # only now: torch takes seconds to import
 
-    footprint = measure(settings, model)
+    footprints = measure_each_division(settings, model)
+    size = choose_context_parallel_size(settings, footprints, memory, linked_gpus)
+    settings, footprint = divided(settings, size), footprints[size]
     if not all(plan.fits for plan in make_plans(settings, footprint, memory).values()):
         raise refusal(settings, footprint, memory, partial(measure, config=model))

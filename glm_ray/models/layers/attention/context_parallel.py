@@ -1,0 +1,183 @@
+"""Absorbed MLA over a latent cache that the ranks of a context group divide, each storing every nth position.
+
+A rank has only its own heads' queries, and only its own positions' latents, so one of the two must travel. Either way
+the rank then runs all of the group's heads over its share of the work:
+
+- By position: it gets all the queries, and attends to the keys that it stores. The partial attentions go back to the
+  heads' owners, which merge them in rank order.
+- By token: it gets the context's latents, a bounded piece at a time, and the queries of its share of the tokens.
+
+A step's long chunks go by token if that moves fewer bytes. Dense MLA expands them instead, and only calls `gather`.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glm_ray.config.model_config import MlaConfig
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import (
+    PARTIAL_TAIL,
+    AttentionMetadata,
+    HeldKeys,
+    HostAttentionMetadata,
+    KeyLists,
+    MlaCache,
+    Selection,
+    upload,
+)
+from glm_ray.models.interface import RankContext
+
+GATHERED_TOKENS = 2**18  # of context at once
+_MAX_UNPLANNED_TOKENS = 128  # so few always go by position
+_EXCHANGED_TOKENS = 256  # that go by position at once
+
+
+class _Piece(NamedTuple):
+    pages: Tensor
+    held: HeldKeys  # once they are gathered
+
+
+class ContextParallel:
+    """In a group of one rank this is plain absorbed attention. Layers that may go by token share one."""
+
+    def __init__(self, context: RankContext[MlaConfig], gathered_tokens: int = 0) -> None:
+        """`gathered_tokens` is the size of a piece of context. With 0 nothing goes by token."""
+        config, self.group, self._ops = context.config, context.context_group, context.ops
+        rank, rope_width, dtype = config.kv_lora_rank, config.qk_rope_head_dim, context.dtype
+        # What a rank receives for each token that goes by position, and for each token of a gathered context.
+        heads = self.group.size * context.group.share(config.num_attention_heads).size
+        self._query_bytes = heads * (2 * rank + rope_width) * dtype.itemsize
+        self._context_bytes = rank * context.kv_dtype.itemsize + rope_width * dtype.itemsize
+        self._gathered_tokens = gathered_tokens if self.group.size > 1 else 0
+        self._latents = torch.empty((self._gathered_tokens, rank), dtype=context.kv_dtype, device=context.device)
+        self._rope_keys = torch.empty((self._gathered_tokens, rope_width), dtype=dtype, device=context.device)
+        self._tokens_by_token = 0  # the step's last ones
+        self._pieces: list[_Piece] = []
+
+    def plan(self, host_metadata: HostAttentionMetadata) -> None:
+        """Sequences come in order of their token counts, so those that go by token are the last few."""
+        self._tokens_by_token, self._pieces = 0, []
+        query_lens, lengths, size = host_metadata.query_lens, host_metadata.lengths, self.group.size
+        if not self._gathered_tokens or query_lens[-1] == 1:
+            return
+        # By token a rank gets only its share of the queries, but all of the context.
+        saved_bytes = query_lens * (self._query_bytes * (1 - 1 / size)) - lengths * float(self._context_bytes)
+        saved_by_count = np.append(0, saved_bytes[query_lens > 1][::-1].cumsum())
+        first = len(query_lens) - int(saved_by_count.argmax())
+        self._tokens_by_token = int(query_lens[first:].sum()) // size * size  # the remainder goes by position
+        if self._tokens_by_token:
+            page_size = host_metadata.page_size
+            tables = zip(host_metadata.pages[first:], lengths[first:], strict=True)
+            pages = np.concatenate([table[: cdiv(int(length), page_size)] for table, length in tables])
+            self._pieces = list(self._cut_into_pieces(pages, page_size))
+
+    def follows_plan(self, num_tokens: int) -> bool:
+        """Whether `attend` depends on `plan` for so many tokens. If not, it can be part of any graph."""
+        return self._gathered_tokens > 0 and num_tokens > _MAX_UNPLANNED_TOKENS
+
+    def own_slots(self, slot_mapping: Tensor) -> Tensor:
+        """From slots of the whole pool to those of this rank's cache, or -1 for a token that another rank stores."""
+        rank, size = self.group.rank, self.group.size
+        return slot_mapping if size == 1 else torch.where(slot_mapping % size == rank, slot_mapping // size, -1)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """From this rank's part of some pages [pages, its tokens of each, width] to all their tokens, in order."""
+        if self.group.size > 1:
+            own = self.group.all_gather(own).permute(1, 2, 0, 3)
+        return own.flatten(0, -2)
+
+    def new_queries(self, like: Tensor, width: int) -> Tensor:
+        """[heads, tokens, width], to fill and pass to `attend`. `like` is [tokens, heads, any]."""
+        num_tokens, heads, _ = like.shape
+        if self.group.size == 1:
+            return like.new_empty((heads, num_tokens, width))
+        return like.new_empty((num_tokens, heads, width)).transpose(0, 1)  # so that a range of tokens can be sent
+
+    def attend(
+        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
+    ) -> Tensor:
+        """As `KernelBackend.mla_attention`, for this rank's heads."""
+        if self.group.size == 1:
+            return self._ops.mla_attention(q, cache, metadata, selection, scale)
+        q, rank = q.transpose(0, 1), cache.latents.shape[2]
+        out = q.new_empty((*q.shape[:2], rank + PARTIAL_TAIL))
+        num_by_position = len(q) - self._tokens_by_token if self.follows_plan(len(q)) else len(q)
+        for start in range(0, num_by_position, _EXCHANGED_TOKENS):
+            tokens = slice(start, min(start + _EXCHANGED_TOKENS, num_by_position))
+            self._by_position(q[tokens], cache, metadata, selection, start, scale, out[tokens])
+        if num_by_position < len(q):
+            assert selection is not None
+            tokens = slice(num_by_position, len(q))
+            self._by_token(q[tokens], cache, metadata, selection, num_by_position, scale, out[tokens])
+        return out[..., :rank].transpose(0, 1)
+
+    def _by_position(
+        self,
+        q: Tensor,
+        cache: MlaCache,
+        metadata: AttentionMetadata,
+        selection: Selection | None,
+        first_token: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        group, ops = self.group, self._ops
+        if selection:
+            own = HeldKeys(cache.latents.shape[1] * group.size, group.size, range(group.rank, group.rank + 1))
+            keys = ops.list_keys(metadata, selection, first_token, len(q), own)
+        else:
+            positions = metadata.positions[first_token : first_token + len(q)]
+            keys = KeyLists((positions + (group.size - group.rank)) // group.size)  # its own, up to and with these
+            metadata = metadata._replace(slots=metadata.slots[first_token:])
+        partials = ops.partial_attention(group.all_gather(q), cache, metadata, keys, scale)
+        ops.merge_partials(group.all_to_all(partials), out)
+
+    def _by_token(
+        self,
+        q: Tensor,
+        cache: MlaCache,
+        metadata: AttentionMetadata,
+        selection: Selection,
+        first_token: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        group, ops = self.group, self._ops
+        own_tokens = len(q) // group.size
+        q = group.all_to_all(q.unflatten(0, (group.size, own_tokens)))  # [ranks, own tokens, heads, width]
+
+        def attend_to(piece: _Piece) -> Tensor:
+            keys = ops.list_keys(metadata, selection, first_token + group.rank * own_tokens, own_tokens, piece.held)
+            return ops.partial_attention(q, self._gather_pages(cache, piece.pages), metadata, keys, scale)
+
+        total = attend_to(self._pieces[0])
+        for piece in self._pieces[1:]:
+            ops.merge_partials(torch.stack([total, attend_to(piece)]), total)
+        group.all_to_all(total, out.view(total.shape))
+
+    def _gather_pages(self, cache: MlaCache, pages: Tensor) -> MlaCache:
+        def gather(part: Tensor, buffer: Tensor) -> Tensor:
+            own, size = part[pages], self.group.size
+            gathered = buffer[: size * own.shape[0] * own.shape[1]].view(size, *own.shape)
+            return self.group.all_gather(own, gathered).flatten(0, 1)
+
+        latents, rope_keys = cache
+        return MlaCache(
+            gather(latents, self._latents), None if rope_keys is None else gather(rope_keys, self._rope_keys)
+        )
+
+    def _cut_into_pieces(self, pages: np.ndarray, page_size: int) -> Iterator[_Piece]:
+        """A page that two sequences share is gathered twice, and only its last copy is read."""
+        size, device = self.group.size, self._latents.device
+        indices = np.full(pages.max() + 1, -1, np.int32)
+        indices[pages] = np.arange(len(pages))
+        piece_pages = self._gathered_tokens // page_size
+        for start in range(0, len(pages), piece_pages):
+            piece = pages[start : start + piece_pages]
+            within = np.where((indices >= start) & (indices < start + len(piece)), indices - start, np.int32(-1))
+            held = HeldKeys(page_size, size, range(size), len(piece), upload(within, device))
+            yield _Piece(upload(piece, device), held)

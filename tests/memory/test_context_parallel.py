@@ -1,0 +1,93 @@
+"""How far `context_parallel_size: auto` divides."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from glm_ray.config.model_files import read_config
+from glm_ray.config.parallel import context_parallel_sizes
+from glm_ray.config.settings import Settings
+from glm_ray.errors import DeploymentError
+from glm_ray.memory.context_parallel import choose_context_parallel_size
+from glm_ray.memory.remedies import refusal
+from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch
+from glm_ray.power.telemetry import GpuFacts, count_linked
+from glm_ray.replica import startup
+from glm_ray.replica.rank import Opened
+
+# GLM-5.2's cache, with weights that leave a GPU of 100 GiB about 90 for it.
+FOOTPRINTS = {
+    size: Footprint(78, 2**20, 0, 0, 64 * (89_900 // size + 2_700), 0, Scratch(), is_latent=True)
+    for size in (1, 2, 4, 8)
+}
+
+
+def on_gpus(**values):
+    return Settings(**{"model": "m", "device": "cuda", "tensor_parallel_size": 8} | values)
+
+
+def gpus(linked):
+    ids = [str(index) for index in range(8)]
+    groups = [ids[index // linked * linked :][:linked] for index in range(8)]
+    return [GpuFacts(own, 0, None, frozenset(group) - {own}) for own, group in zip(ids, groups, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "linked", "values", "expected"),
+    [
+        (200, 8, {}, 1),
+        (110, 8, {}, 2),
+        (60, 8, {}, 4),
+        (40, 8, {}, 8),
+        (20, 8, {}, 8),  # though that is short of 2M
+        (20, 2, {}, 2),
+        (20, 1, {}, 1),
+        (20, 1, {"context_parallel_size": 4}, 4),
+        (20, 8, {"max_total_tokens": 100_000}, 1),
+        (20, 8, {"max_total_tokens": 500_000}, 4),
+        (110, 8, {"max_num_seqs": 1}, 1),  # which can use no more than one context
+        (1, 8, {}, 8),  # nothing fits, and the refusal should be of the best try
+    ],
+)
+def test_it_divides_as_little_as_gives_the_most_tokens_up_to_two_million(gpu_gib, linked, values, expected):
+    assert choose_context_parallel_size(on_gpus(**values), FOOTPRINTS, Memory(gpu_gib * GIB), linked) == expected
+
+
+@pytest.mark.parametrize("linked", [1, 2, 4, 8])
+def test_nvlink_must_join_every_group(linked):
+    assert count_linked(gpus(linked)) == linked
+    assert count_linked(gpus(linked)[1:5]) == (4 if linked == 8 else 1)
+    assert count_linked([]) == 1
+
+
+def test_only_a_latent_cache_on_gpus_of_its_own_is_divided_unasked(checkpoint):
+    latent, gqa = (read_config(checkpoint(None, family).folder) for family in ("glm4_moe_lite", "glm4_moe"))
+    assert context_parallel_sizes(on_gpus(tensor_parallel_size=4), latent) == [1, 2, 4]
+    for settings, config in ((on_gpus(device="cpu"), latent), (on_gpus(shards_per_gpu=2), latent), (on_gpus(), gqa)):
+        assert context_parallel_sizes(settings, config) == [1]
+    with pytest.raises(DeploymentError, match="context_parallel_size is 2, but glm4_moe has no latent cache"):
+        context_parallel_sizes(on_gpus(context_parallel_size=2), gqa)
+    with pytest.raises(
+        DeploymentError, match=r"context_parallel_size: should be a divisor of tensor_parallel_size \(4\)"
+    ):
+        Settings.parse({"model": "m", "context_parallel_size": 8})
+
+
+def test_a_pool_that_does_not_fit_undivided_is_told_to_divide():
+    settings = on_gpus(context_parallel_size=1, max_total_tokens=500_000)
+    error = refusal(settings, FOOTPRINTS[1], Memory(20 * GIB), lambda other: FOOTPRINTS[other.context_parallel_size])
+    assert "or with context_parallel_size: 4" in str(error)
+
+
+def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
+    monkeypatch.setattr(startup, "survey_gpus", lambda: gpus(8))
+    planned, facts = [], {}
+
+    async def call(phase, *arguments):
+        planned.append(arguments)
+
+    for gpu_gib in (60, 200):
+        opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
+        asyncio.run(startup.StartUp("", on_gpus(), SimpleNamespace(call=call), print).plan(opened, facts.setdefault))
+    assert planned == [(4, FOOTPRINTS[4])] * 2
