@@ -13,7 +13,9 @@ from glm_ray.ipc.admission import ReplicaReport, Reserve
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
-_CACHED_TOKEN_WORTH = 4  # in tokens of load: a conversation stays put until its replica is far busier than another
+# What a cached token is worth, in tokens of load. Moving a session costs all its tokens, and again if it moves back. A
+# prefix that many prompts share is computed only once on each replica, and must not draw them all to one.
+_SESSION_TOKEN_WORTH, _SHARED_TOKEN_WORTH = 64, 4
 
 
 @dataclass
@@ -28,7 +30,8 @@ class Account:
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
     def __post_init__(self) -> None:
-        self.prefix_index = PrefixIndex(self.report.limits.pool_tokens)
+        limits = self.report.limits
+        self.prefix_index = PrefixIndex(max(limits.pool_tokens, limits.host_tokens))  # the host has the pool's too
 
     @property
     def used_pages(self) -> int:
@@ -77,8 +80,9 @@ class Account:
 
         Whether that is still cached is a guess. A wrong one costs time, and never changes a result.
         """
-        cached_tokens = self.prefix_index.cached_tokens(request.prefixes)
-        return self.used_pages * self.report.limits.page_size - _CACHED_TOKEN_WORTH * cached_tokens
+        cached_tokens, is_shared = self.prefix_index.longest_known(request.prefixes)
+        worth = _SHARED_TOKEN_WORTH if is_shared else _SESSION_TOKEN_WORTH
+        return self.used_pages * self.report.limits.page_size - worth * cached_tokens
 
     def reserve(self, request: Reserve) -> None:
         self.pages_by_request[request.request_id] = self.pages_for(request)
@@ -104,6 +108,7 @@ class Account:
             "kv_tokens_reserved": self.reserved_pages * limits.page_size,
             "kv_tokens_total": limits.pool_tokens,
             "kv_bytes_per_rank": limits.num_pages * limits.page_bytes,
+            "host_tokens_total": limits.host_tokens,
             "context_parallel_size": limits.context_parallel_size,
             "state_blocks_total": limits.max_num_seqs + limits.num_checkpoints if limits.has_state else 0,
             "page_size": limits.page_size,

@@ -25,17 +25,24 @@ _COUNTERS = {
     "kv_transferred_tokens": "Tokens whose KV moved from prefill to decode.",
     "late_compilations": "Kernels that a shard had to compile after it was ready.",
 }
+_BY_TIER = {
+    "cache_hit_tokens": "Tokens that a replica found cached, and so did not compute.",
+    "cache_evicted_tokens": "Cached tokens that a tier dropped to make room.",
+}
 _HISTOGRAMS = {
     "time_to_first_token": "From a request's body to each choice's first token.",
     "inter_token": "From one token of a choice to the next.",
     "queue": "The wait for admission.",
     "transfer": "From prefill's first token until decode has all the KV.",
+    "host_load": "Loading one request's prefix from the host cache.",
 }
 _BY_REPLICA = {  # its key in /status, and its meaning
     "running_requests": ("running", "Requests in a replica."),
     "kv_tokens_in_use": ("kv_tokens_in_use", "KV that requests hold, without what only the prefix cache holds."),
     "kv_tokens_reserved": ("kv_tokens_reserved", "KV that Admission has promised."),
     "kv_tokens_capacity": ("kv_tokens_total", "The size of the KV pool."),
+    "host_tokens_in_use": ("host_tokens_in_use", "What the host cache holds."),
+    "host_tokens_capacity": ("host_tokens_total", "The size of the host cache."),
     "state_blocks_in_use": ("state_blocks_in_use", "Blocks of recurrent state that requests and checkpoints hold."),
     "state_blocks_capacity": ("state_blocks_total", "All blocks of recurrent state."),
 }
@@ -69,6 +76,9 @@ class Metrics(Collector):
         totals = self._counts.totals
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"glm_ray_{name}", meaning, totals.get((name, ""), 0))
+        for name, meaning in _BY_TIER.items():
+            tiers = [(tier, totals.get((name, tier), 0)) for tier in ("gpu", "host")]
+            yield _family(CounterMetricFamily, name, meaning, ["tier"], tiers)
         causes = [(cause, totals.get(("refusals", cause), 0)) for cause in get_args(Cause)]
         yield _family(CounterMetricFamily, "refusals", "Requests that ended in an error.", ["cause"], causes)
         gpus = [(gpu["id"], gpu["joules"]) for gpu in self._status["power"]["cards"]]

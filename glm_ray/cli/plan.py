@@ -15,7 +15,8 @@ from glm_ray.config import serve_config
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.context_parallel import divided
-from glm_ray.memory.remedies import show_bytes
+from glm_ray.memory.host import read_host_memory
+from glm_ray.memory.remedies import check_host_cache, show_bytes
 from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.models.loader.locating import fetch_config, pin
 
@@ -35,6 +36,10 @@ def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json:
         else:
             _show_tables(console, application.name, plan)
         plan.check_fit()
+        if not described:
+            check_host_cache(plan.settings, plan.footprint, read_host_memory())
+        elif plan.settings.has_host_cache and plan.settings.host_cache_gib is None:
+            console.print("host_cache_gib is auto, and is shown for this machine's free memory.", soft_wrap=True)
         if not as_json:
             console.print(f"It fits, {plan.caveat}." if plan.caveat else "It fits.", soft_wrap=True)
 
@@ -55,7 +60,7 @@ def _plan(settings: Settings, described: Host | None, chooses_layout: bool, cons
     if chooses_layout and not described:
         settings = settings.model_copy(update=choose_layout(settings, config, host))
     replicas = len(settings.roles)
-    num_gpus = replicas * settings.tensor_parallel_size if gpu_bytes else 0
+    num_gpus = max(host.num_gpus, replicas * settings.tensor_parallel_size) if gpu_bytes else 0
     return plan_application(settings, config, replace(host, num_gpus=num_gpus), replicas, console.print)
 
 
@@ -65,6 +70,8 @@ def _record(name: str, plan: ApplicationPlan) -> dict[str, Any]:
     pools = {
         role: {
             "kv_tokens": pool.limits.pool_tokens,
+            "host_tokens": pool.limits.host_tokens,
+            "host_cache_bytes": pool.limits.num_host_pages * plan.footprint.host_page_bytes,
             "weights_bytes": plan.footprint.weight_bytes,
             "planned_bytes": pool.planned_bytes,
             "budget_bytes": pool.budget_bytes,
@@ -91,7 +98,7 @@ def _show_tables(console: Console, name: str, plan: ApplicationPlan) -> None:
     model = f"{settings.model} at {settings.revision}" if settings.revision else settings.model
     layout = f"{settings.mode}, TP{settings.tensor_parallel_size}"
     console.print(f"{name}: {model}, {layout}, {settings.dtype}, on {where}", soft_wrap=True)
-    console.print(_items(settings, plan.pools, plan.memory), _sizes(plan.pools))
+    console.print(_items(settings, plan.pools, plan.memory), _sizes(plan.pools, plan.footprint))
     if on_gpu:
         console.print(_chunk_sizes(settings, plan.footprint, plan.memory))
     if len(plan.footprints) > 1:
@@ -115,12 +122,15 @@ def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) ->
     return table
 
 
-def _sizes(plans: dict[Role, MemoryPlan]) -> Table:
+def _sizes(plans: dict[Role, MemoryPlan], footprint: Footprint) -> Table:
     table, pools = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
     table.add_row("max_total_tokens", *(f"{limits.pool_tokens:,}" for limits in pools))
     for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
         table.add_row(key, *(f"{getattr(limits, key):,}" for limits in pools))
     table.add_row("context_parallel_size", *(str(limits.context_parallel_size) for limits in pools))
+    host_bytes = (limits.num_host_pages * footprint.host_page_bytes for limits in pools)
+    table.add_row("host_cache_gib", *(f"{size_bytes / GIB:,.2f}" for size_bytes in host_bytes))
+    table.add_row("tokens on the host", *(f"{limits.host_tokens:,}" for limits in pools))
     if pools[0].has_state:
         table.add_row("max_state_checkpoints", *(f"{limits.num_checkpoints:,}" for limits in pools))
     return table

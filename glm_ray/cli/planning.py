@@ -11,6 +11,7 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
+from glm_ray.memory.host import read_host_memory
 from glm_ray.memory.remedies import cramped, refusal
 from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
 
@@ -59,7 +60,10 @@ def plan_application(
 
     from glm_ray.worker.profile_run import measure_each_division  # only now, since torch takes seconds to import
 
-    memory = Memory(host.gpu_bytes) if host.gpu_bytes and settings.device == "cuda" else Memory.of_host()
+    memory = Memory.of_host()
+    if host.gpu_bytes and settings.device == "cuda":
+        host_gpus = min(host.num_gpus, max(TENSOR_PARALLEL_SIZES))  # any more are those of other hosts
+        memory = Memory(host.gpu_bytes, host_spare_bytes=read_host_memory().spare_bytes, host_gpus=host_gpus)
     footprints = measure_each_division(settings, config)
     size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
     settings = divided(settings, size)

@@ -16,7 +16,7 @@ _COUNTERS = [
     "kv_transferred_tokens",
     *("cancelled_requests", "preemptions", "replays", "late_compilations"),
 ]
-_HISTOGRAMS = ["time_to_first_token", "inter_token", "queue", "transfer"]
+_HISTOGRAMS = ["time_to_first_token", "inter_token", "queue", "transfer", "host_load"]
 
 
 def quantile(buckets: dict[str, float], share: float) -> float:
@@ -34,6 +34,11 @@ def _counters(now: Scrape, earlier: Scrape | None) -> RenderableType:
         refusals = scrape.by("cause", "glm_ray_refusals_total")
         return (
             {name: scrape.total(f"glm_ray_{name}_total") for name in _COUNTERS}
+            | {
+                f"{name}, {tier}": count
+                for name in ("cache_hit_tokens", "cache_evicted_tokens")
+                for tier, count in scrape.by("tier", f"glm_ray_{name}_total").items()
+            }
             | {"refusals": sum(refusals.values())}
             | {f"  {cause}": count for cause, count in refusals.items() if count}
         )
@@ -72,6 +77,8 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
     state = "ready" if now.total("glm_ray_ready") else "NOT READY"
     replicas = {"running": "running_requests", "KV in use": "kv_tokens_in_use", "reserved": "kv_tokens_reserved"}
     replicas["KV tokens"] = "kv_tokens_capacity"
+    if now.total("glm_ray_host_tokens_capacity"):
+        replicas |= {"host in use": "host_tokens_in_use", "host tokens": "host_tokens_capacity"}
     if now.total("glm_ray_state_blocks_capacity"):
         replicas |= {"state in use": "state_blocks_in_use", "state blocks": "state_blocks_capacity"}
     gpus = {"limit, W": "gpu_power_limit_watts", "W": "gpu_power_watts", "°C": "gpu_temperature_celsius"}

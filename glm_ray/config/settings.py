@@ -1,5 +1,6 @@
 """The application's `args` and Admission's `user_config`. docs/configuration.md explains each key."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,7 @@ DEMO = "demo"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
 PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
+_MAX_AMOUNT = 2**20
 
 
 def _size_or_auto(value: Any) -> int | None:
@@ -31,6 +33,18 @@ def _size_or_auto(value: Any) -> int | None:
 
 
 Size = Annotated[int | None, BeforeValidator(_size_or_auto)]  # None stands for auto
+
+
+def _amount_or_auto(value: Any) -> float | None:
+    if value is None or value == "auto":
+        return None
+    with suppress(ValueError):
+        if 0 <= (amount := float(str(value))) <= _MAX_AMOUNT:
+            return amount
+    raise ValueError(f"should be a number with no unit, 0 for off, or auto, not {value!r}")
+
+
+Amount = Annotated[float | None, BeforeValidator(_amount_or_auto)]  # None stands for auto
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -79,6 +93,9 @@ class Settings(_Section):
     )
     page_size: Size = Field(default=None, description="Tokens per KV page: 8, 16, 32, 64 or 128.")
     prefix_cache: bool = Field(default=True, description="Reuse the pages of earlier requests.")
+    host_cache_gib: Amount = Field(
+        default=None, description="Host memory in which each replica keeps prefixes; 0 is off."
+    )
     gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1, description="The part of each GPU's memory to use.")
     shards_per_gpu: int = Field(default=1, ge=1, le=64, description="How many shards may share a GPU.")
     peer_all_reduce: bool = Field(default=False, description="Use the custom all-reduce for small decode steps.")
@@ -113,6 +130,13 @@ class Settings(_Section):
             raise ValueError(f"should be a divisor of tensor_parallel_size ({ranks}), or auto")
         return size
 
+    @field_validator("host_cache_gib")
+    @classmethod
+    def _needs_the_prefix_cache(cls, gib: float | None, info: ValidationInfo) -> float | None:
+        if gib and info.data.get("prefix_cache") is False:
+            raise ValueError("keeps prefixes, so with prefix_cache: false it should be 0, or auto")
+        return gib
+
     @field_validator("require_api_key", mode="wrap")
     @classmethod
     def _boolean_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -131,6 +155,13 @@ class Settings(_Section):
     @property
     def roles(self) -> tuple[Role, ...]:
         return ("prefill", "decode") if self.mode == "disaggregated" else ("decode",)
+
+    @property
+    def has_host_cache(self) -> bool:
+        """Once `device` is a real one."""
+        if self.host_cache_gib is None:
+            return self.prefix_cache and self.device == "cuda"
+        return self.host_cache_gib > 0
 
     def takes_prompts(self, role: Role) -> bool:
         return role == self.roles[0]

@@ -7,6 +7,8 @@ from glm_ray.errors import Cause
 from glm_ray.ipc.power import Power
 from glm_ray.ipc.records import Record, Tagged
 
+Prefixes = list[tuple[int, int]]  # of one prompt: each one's length and fingerprint, shortest first
+
 
 class Limits(Record):
     """A replica's sizes, with every `auto` resolved."""
@@ -21,10 +23,16 @@ class Limits(Record):
     speculative_tokens: int = 0
     context_parallel_size: int = 1
     page_bytes: int = 0  # on each rank
+    num_host_pages: int = 0
+    host_pages_per_checkpoint: int = 0
 
     @property
     def pool_tokens(self) -> int:
         return self.num_pages * self.page_size
+
+    @property
+    def host_tokens(self) -> int:
+        return self.num_host_pages * self.page_size
 
 
 class Load(Tagged):
@@ -34,6 +42,15 @@ class Load(Tagged):
     preemptions: int = 0
     power: Power | None = None  # None on CPU, and on GPUs that NVML could never read
     state_blocks_in_use: int = 0
+    host_tokens_in_use: int = 0  # a state checkpoint counts as the tokens that would fill its host pages
+    host_tokens_pinned: int = 0
+    # The rest count from the start.
+    gpu_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    gpu_evicted_tokens: int = 0
+    host_evicted_tokens: int = 0
+    host_loads: int = 0
+    host_load_seconds: float = 0.0
 
 
 class Counts(Tagged):
@@ -107,7 +124,7 @@ class Reserve(Tagged):
     max_tokens: int
     priority: int = 0  # lower goes first
     is_replay: bool = False
-    prefixes: list[tuple[int, int]] = msgspec.field(default_factory=list)  # length and fingerprint, shortest first
+    prefixes: Prefixes = msgspec.field(default_factory=list)
     # Set if it is suspected of killing replicas: how many suspects may share its replica, itself included.
     max_suspects: int | None = None
 

@@ -18,8 +18,10 @@ Counter = Literal[
     "preemptions",
     "kv_transferred_tokens",
     "late_compilations",
+    "cache_hit_tokens",
+    "cache_evicted_tokens",
 ]
-Histogram = Literal["time_to_first_token", "inter_token", "queue", "transfer"]
+Histogram = Literal["time_to_first_token", "inter_token", "queue", "transfer", "host_load"]
 
 # Upper bounds, from 0.3 ms to 700 s.
 BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7)][3:]

@@ -17,6 +17,7 @@ from glm_ray.ipc.admission import (
     Starting,
     Unreserve,
 )
+from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import Hello, PeerLost
@@ -30,6 +31,9 @@ Message = (
     | Token
     | Failed
     | SchedulerOutput
+    | HostLoad
+    | HostStore
+    | HostProgress
     | Offer
     | PagesReady
     | Release

@@ -38,6 +38,13 @@ class StateSave(NamedTuple):
     checkpoint: int
 
 
+class StateSnapshot(NamedTuple):
+    """Before the step, and after its restores, a slot's recurrent state is copied to a checkpoint."""
+
+    slot: int
+    checkpoint: int
+
+
 class SchedulerOutput(Tagged):
     """One forward pass. Sequences that feed back come first, and then the chunks, shortest first.
 
@@ -65,3 +72,4 @@ class SchedulerOutput(Tagged):
     # of one that feeds back is an upper bound, because it counts the drafts of the step before as accepted.
     is_speculative: bool = False
     scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else
+    snapshots: list[StateSnapshot] = msgspec.field(default_factory=list)

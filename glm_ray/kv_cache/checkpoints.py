@@ -1,28 +1,41 @@
-"""Which copies of recurrent state are kept. Only `KVCacheManager` changes that. No torch.
+"""Which copies of recurrent state are kept. Only this package changes that. No torch.
 
 A model with such state can use a cached prefix only as far as a page edge at which the state was saved.
 
-A checkpoint needs no lock. Every rank runs the steps in order, and a step restores before it saves, so whatever a step
-was told to read is still there when it does.
+A step needs no lock on a checkpoint. Every rank runs the steps in order, and a step restores before it saves, so
+whatever a step was told to read is still there when it does. A copy to the host runs beside the steps, and takes one.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from enum import Enum, auto
 from typing import NamedTuple
 
 _SHORTEST_QUARTER_PAGES = 16  # a prompt also saves its state after each quarter, if a quarter is at least this long
 
 
+class Purpose(Enum):
+    END = auto()  # for the next turn, or the same prompt again
+    FORK = auto()  # where it parts from an earlier prompt, as others may: the end of a system prompt
+    QUARTER = auto()  # for another question about the same long document
+
+
+class Edge(NamedTuple):
+    num_pages: int  # before it
+    purpose: Purpose
+
+
 class _Checkpoint(NamedTuple):
     number: int
     stale_after: int  # the count of prompts up to which it is worth more than a new guess
-    is_tip: bool  # it ends a prompt that no other has gone on from
+    is_tip: bool  # it ends a prompt or a reply that no other has gone on from
 
 
 class Checkpoints:
     """Each has a number, from 0, and is named by the key of the page that it ends.
 
     A proven checkpoint is the tip of a conversation, or a place where prompts were seen to fork. The others are
-    guesses, which are evicted first unless a proven one has long lain unused. Both tables have their stalest first.
+    guesses, which are evicted first unless a proven one has long lain unused. That within a reply is a guess, since a
+    template may leave the reasoning out of the next prompt. Both tables have their stalest first.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -30,6 +43,8 @@ class Checkpoints:
         self._unused = list(reversed(range(capacity)))
         self._proven: OrderedDict[bytes, _Checkpoint] = OrderedDict()
         self._guesses: OrderedDict[bytes, _Checkpoint] = OrderedDict()
+        self._locks: Counter[int] = Counter()  # by number
+        self._forgotten: set[int] = set()  # but still locked
 
     def __len__(self) -> int:
         return len(self._proven) + len(self._guesses)
@@ -41,22 +56,18 @@ class Checkpoints:
     def is_full(self) -> bool:
         return not self._unused
 
-    def resumable_pages(self, keys: list[bytes]) -> int:
-        """The length of the longest prefix of these pages that ends with a checkpoint."""
-        for num_pages in range(len(keys), 0, -1):
-            if keys[num_pages - 1] in self:
-                return num_pages
-        return 0
-
-    def resume(self, key: bytes | None, saves_later: bool) -> int | None:
-        """Notes that a prompt starts from this page's checkpoint, and returns its number. None starts from nothing."""
+    def resume(self, keys: list[bytes], saves_later: bool) -> int | None:
+        """Notes that a prompt goes on from the last of these pages, and returns its checkpoint, if that is here."""
         self._num_prompts += 1
-        if key is None:
+        # The next turn of a conversation brings a new tip, and the old ones are then no better than guesses.
+        for key in filter(self._proven.__contains__, keys[:-1] if saves_later else ()):
+            if self._proven[key].is_tip:
+                self._put(key, self._pop(key).number, is_proven=False, is_tip=False)
+        if not keys or keys[-1] not in self:
             return None
-        checkpoint = self._pop(key)
-        # The next turn of a conversation brings a new tip, and the old one is then no better than a guess.
-        is_superseded = checkpoint.is_tip and saves_later
-        self._put(key, checkpoint.number, is_proven=not is_superseded, is_tip=checkpoint.is_tip and not saves_later)
+        checkpoint = self._pop(keys[-1])
+        is_superseded, is_tip = checkpoint.is_tip and saves_later, checkpoint.is_tip and not saves_later
+        self._put(keys[-1], checkpoint.number, is_proven=not is_superseded, is_tip=is_tip)
         return checkpoint.number
 
     def prove(self, key: bytes) -> None:
@@ -70,31 +81,71 @@ class Checkpoints:
         self._put(key, number, is_proven=is_tip, is_tip=is_tip)
         return number
 
+    def take_unnamed(self) -> int:
+        """For a state whose place in its sequence is not known yet. `name_reply` or `give_back` must follow."""
+        return self._unused.pop()
+
+    def name_reply(self, key: bytes, number: int) -> None:
+        self._put(key, number, is_proven=False, is_tip=True)
+
+    def give_back(self, number: int) -> None:
+        if number in self._locks:
+            self._forgotten.add(number)
+        else:
+            self._unused.append(number)
+
+    def drop_reply(self, key: bytes) -> None:
+        """Its reply has gone on. It stays if a prompt has made use of it."""
+        if self.is_reply(key):
+            self.forget([key])
+
+    def is_reply(self, key: bytes) -> bool:
+        """Whether it is as `name_reply` left it. One that a prompt saves under that key may not be written yet."""
+        return key in self._guesses and self._guesses[key].is_tip
+
     def eviction_candidate(self, for_tip: bool) -> bytes | None:
-        """The stalest checkpoint's key. None if the room is wanted for a guess, and every checkpoint is worth more."""
-        oldest = [next(iter(table.items())) for table in (self._guesses, self._proven) if table]
-        key, checkpoint = min(oldest, key=lambda entry: entry[1].stale_after)
-        return key if for_tip or checkpoint.stale_after <= self._num_prompts else None
+        """The stalest checkpoint's key. None if all are locked, or worth more than the guess that wants the room."""
+        unlocked = (
+            next((entry for entry in table.items() if entry[1].number not in self._locks), None)
+            for table in (self._guesses, self._proven)
+        )
+        stalest = min(filter(None, unlocked), key=lambda entry: entry[1].stale_after, default=None)
+        return stalest[0] if stalest and (for_tip or stalest[1].stale_after <= self._num_prompts) else None
 
     def forget(self, keys: list[bytes]) -> None:
         for key in keys:
             if key in self:
-                self._unused.append(self._pop(key).number)
+                self.give_back(self._pop(key).number)
 
-    def edges(self, num_tokens: int, page_size: int, resumed_pages: int, known_pages: int) -> list[int]:
-        """After how many pages a prompt saves its state, in order. There are six at most, and the last is its tip."""
+    def lock(self, key: bytes) -> int:
+        """Returns its number, which nothing else is written to until `unlock`."""
+        number = (self._proven.get(key) or self._guesses[key]).number
+        self._locks[number] += 1
+        return number
+
+    def unlock(self, number: int) -> bool:
+        """False if it has been forgotten meanwhile."""
+        is_kept = number not in self._forgotten
+        self._locks[number] -= 1
+        if not self._locks[number]:
+            del self._locks[number]
+            if not is_kept:
+                self._forgotten.remove(number)
+                self._unused.append(number)
+        return is_kept
+
+    def edges(self, num_tokens: int, page_size: int, resumed_pages: int, known_pages: int) -> list[Edge]:
+        """Where a prompt saves its state, in order. There are six at most, and the last is its tip."""
         if not self._capacity:
             return []
-        full_pages = num_tokens // page_size
-        edges = {
-            full_pages,  # for the next turn
-            (num_tokens - 1) // page_size,  # for the same prompt again, whose last token must be computed
-            known_pages,  # where it parts from an earlier prompt, as others may: the end of a system prompt
-        }
+        full_pages, purposes = num_tokens // page_size, {}
         quarter_pages = (full_pages - resumed_pages) // 4
-        if quarter_pages >= _SHORTEST_QUARTER_PAGES:  # for another question about the same long document
-            edges |= {full_pages - quarters * quarter_pages for quarters in (1, 2, 3)}
-        return sorted(edge for edge in edges if edge > resumed_pages)
+        if quarter_pages >= _SHORTEST_QUARTER_PAGES:
+            purposes = {full_pages - quarters * quarter_pages: Purpose.QUARTER for quarters in (1, 2, 3)}
+        # The same prompt again must compute its last token, and so may need the edge before.
+        purposes |= {full_pages: Purpose.END, (num_tokens - 1) // page_size: Purpose.END}
+        purposes[known_pages] = Purpose.FORK
+        return [Edge(edge, purposes[edge]) for edge in sorted(purposes) if edge > resumed_pages]
 
     def _pop(self, key: bytes) -> _Checkpoint:
         return self._proven.pop(key) if key in self._proven else self._guesses.pop(key)

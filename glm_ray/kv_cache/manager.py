@@ -3,38 +3,20 @@
 It runs on rank 0 and only keeps the books. What the ranks must do about its decisions leaves with the next step, as
 `CacheUpdates`. The scheduler decides who gets memory, and never sees where it comes from.
 
-There is one tier, the GPU's memory, and what is evicted from it is lost. A second tier, such as host memory, belongs
-in this class, behind the same methods:
-
-- `_evict_pages` and `_evict_checkpoint` are the only places where a cached prefix is dropped to make room, so that is
-  where it would be stored.
-- `_find_prefix` is the only place where one is looked up, so that is where it would be found again.
-- `CacheUpdates` would carry the copies to the ranks, whose memory is in `tensors.py`.
-
-Steps run in order, but a KV transfer writes to its pages outside any step (`kv_transfer/receiver.py`). So a page that
-is still being stored must not be given to a transfer.
+A prefix is looked for on the GPU, and then in the host cache. Copies between the two leave apart from the steps, as the
+orders of `host`.
 """
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import NewPages, StateRestore, StateSave
-from glm_ray.kv_cache.checkpoints import Checkpoints
+from glm_ray.kv_cache.checkpoints import Checkpoints, Purpose
+from glm_ray.kv_cache.host.pool import Kind
+from glm_ray.kv_cache.host.tier import HostTier
 from glm_ray.kv_cache.pages import PagePool, page_key
-
-
-@dataclass(eq=False, slots=True)
-class SequenceCache:
-    """One sequence's part of the cache. Anyone may read it, and only the manager changes it."""
-
-    tokens: list[int]  # the sequence's own list, which grows as it samples
-    salt: bytes  # starts the chain of its keys, so that it shares pages only with sequences of the same salt
-    slot: int | None = None  # on every rank, the index of its page table, sampling parameters and recurrent state
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
-    unsaved_edges: list[int] = field(default_factory=list)  # page counts after which its state is yet to be saved
+from glm_ray.kv_cache.sequence_cache import PendingSave, SequenceCache
 
 
 class CacheUpdates(NamedTuple):
@@ -44,21 +26,28 @@ class CacheUpdates(NamedTuple):
 
 
 class _Prefix(NamedTuple):
-    pages: list[int]  # that the sequence can start from
+    pages: list[int | None]  # that the sequence can start from. None: it is only on the host
     num_known_pages: int  # that are cached, with or without recurrent state to go on from
 
 
 class KVCacheManager:
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self.pool = PagePool(limits.num_pages)  # others only read its counts
+        self.gpu_hit_pages = self.host_hit_pages = 0  # that saved computing, since the start
         self._limits, self._page_size, self._prefix_cache = limits, limits.page_size, prefix_cache
         # What a draft layer caches at a position also depends on the token after it, so a page's key includes that.
         self._lookahead_tokens = 1 if limits.speculative_tokens else 0
         self._checkpoints = Checkpoints(limits.num_checkpoints)
+        self.host = HostTier(limits, self.pool, self._checkpoints)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._new_pages: list[NewPages] = []
         self._restores: dict[int, StateRestore] = {}  # by slot
         self._saves: dict[int, StateSave] = {}  # by checkpoint: if two sequences claim one, the later gets it
+
+    @property
+    def pages_in_use(self) -> int:
+        """By sequences."""
+        return self.pool.in_use - self.host.count_pages_only_being_stored()
 
     @property
     def slots_in_use(self) -> int:
@@ -72,7 +61,8 @@ class KVCacheManager:
         """Gives a sequence a slot, and pages for all its known tokens. Returns how many of those are cached already.
 
         No more than `reusable_tokens` come from the prefix cache. `is_received` says that another replica sends the
-        rest, and the recurrent state. If there is no room it returns None, and has changed nothing.
+        rest, and the recurrent state. If there is no room it returns None, and has changed nothing. If some of the
+        prefix is on the host, the sequence then `is_loading`, and must neither be computed nor freed until that ends.
         """
         if not self._free_slots:
             return None
@@ -80,13 +70,23 @@ class KVCacheManager:
         prefix = self._find_prefix(cache, reusable_tokens, restores_state)
         # The first sampled token comes with a received prompt, and needs its place too.
         num_tokens = len(cache.tokens) + 1 if is_received else len(cache.tokens)
-        new_pages = self._take_pages(cdiv(num_tokens, self._page_size) - len(prefix.pages), prefix.pages)
+        on_gpu = [page for page in prefix.pages if page is not None]
+        new_pages = self._take_pages(cdiv(num_tokens, self._page_size) - len(on_gpu), on_gpu)
         if new_pages is None:
             return None
-        cache.slot, cache.pages = self._free_slots.pop(), prefix.pages + new_pages
+        unused = iter(new_pages)
+        cache.pages = [next(unused) if page is None else page for page in prefix.pages] + list(unused)
+        cache.slot = self._free_slots.pop()
         self._new_pages.append(NewPages(cache.slot, 0, list(cache.pages)))
-        if restores_state:
-            self._restore_state(cache, cache.slot, prefix)
+
+        state_key = self._restore_state(cache, cache.slot, prefix) if restores_state else None
+        on_host = [index for index, page in enumerate(prefix.pages) if page is None]
+        if on_host or state_key:
+            self.host.load(cache, on_host, state_key)
+        self.host.admit(cache, prefix.num_known_pages)
+        if not is_received:
+            self.gpu_hit_pages += len(on_gpu)
+            self.host_hit_pages += len(on_host)
         return len(prefix.pages) * self._page_size
 
     def add_page(self, cache: SequenceCache) -> bool:
@@ -103,15 +103,35 @@ class KVCacheManager:
         """The next step takes this sequence to `length` tokens. It is to save the state at the edges that it passes."""
         assert cache.slot is not None
         edges = cache.unsaved_edges
-        while edges and edges[0] * self._page_size <= length:
+        while edges and edges[0].num_pages * self._page_size <= length:
             edge = edges.pop(0)
-            key, is_tip = self._keys(cache, edge)[-1], not edges
+            key, is_tip = self._keys(cache, edge.num_pages)[-1], not edges
             if key in self._checkpoints:
                 if is_tip:
                     self._checkpoints.prove(key)
             elif not self._checkpoints.is_full or self._evict_checkpoint(is_tip):
                 checkpoint = self._checkpoints.add(key, is_tip)
-                self._saves[checkpoint] = StateSave(cache.slot, edge * self._page_size, checkpoint)
+                self._saves[checkpoint] = StateSave(cache.slot, edge.num_pages * self._page_size, checkpoint)
+            if self._limits.num_host_pages and edge.purpose is not Purpose.QUARTER and key in self._checkpoints:
+                cache.pending_saves.append(PendingSave(edge, self._checkpoints.lock(key)))
+
+    def take_snapshot_checkpoint(self) -> int | None:
+        """For the state of a decoding sequence that may be at an edge. `settle_snapshot` must follow."""
+        has_room = not self._checkpoints.is_full or self._evict_checkpoint(for_tip=False)
+        return self._checkpoints.take_unnamed() if has_room else None
+
+    def settle_snapshot(self, cache: SequenceCache, checkpoint: int, length: int) -> None:
+        """The checkpoint now has the sequence's state after `length` tokens. It replaces the reply's earlier one."""
+        num_pages, remainder = divmod(length, self._page_size)
+        is_keyed = not remainder and length <= len(cache.tokens) - self._lookahead_tokens
+        key = self._keys(cache, num_pages)[-1] if is_keyed else None
+        if key is None or key in self._checkpoints or self.pool.is_tainted(cache.pages[num_pages - 1]):
+            self._checkpoints.give_back(checkpoint)
+            return
+        if cache.reply_key:
+            self._checkpoints.drop_reply(cache.reply_key)
+        self._checkpoints.name_reply(key, checkpoint)
+        cache.reply_key = key
 
     def take_updates(self) -> CacheUpdates:
         """All that the ranks have not been told yet."""
@@ -128,20 +148,31 @@ class KVCacheManager:
             keys = self._keys(cache, stop)
             for index in range(first, stop):
                 self.pool.publish(cache.pages[index], keys[index])
+            self.host.keep_pages(cache, stop)
+        while cache.pending_saves and cache.pending_saves[0].edge.num_pages <= stop:
+            edge, checkpoint = cache.pending_saves.pop(0)
+            if self._checkpoints.unlock(checkpoint):
+                kind = Kind.FORK if edge.purpose is Purpose.FORK else Kind.TIP
+                self.host.keep_state(cache, cache.keys[edge.num_pages - 1], kind)
 
     def free(self, cache: SequenceCache) -> None:
         """Takes back the slot and the pages. Those that were published stay cached until they are evicted."""
         if cache.slot is not None:
             self._free_slots.append(cache.slot)
-            # A restore that is still to be sent would wipe out the state that a KV transfer next brings to this slot.
+            # A restore that is still to be sent would wipe out the state that a transfer or a load next brings here.
             self._restores.pop(cache.slot, None)
+            self.host.keep_pages(cache, len(cache.keys))  # if there was no room for some before
+            if cache.reply_key and self._checkpoints.is_reply(cache.reply_key):
+                self.host.keep_state(cache, cache.reply_key, Kind.TIP)
+            self.host.let_go(cache)
         self.pool.release(cache.pages)
-        cache.slot, cache.pages = None, []
+        cache.slot, cache.pages, cache.reply_key = None, [], None
 
     def taint(self, cache: SequenceCache) -> None:
         """Any of the sequence's pages and checkpoints may hold a NaN, even those of a shared prefix."""
         self.pool.taint(cache.pages)
         self._checkpoints.forget(cache.keys)
+        self.host.forget(cache.keys)
 
     def taint_from(self, cache: SequenceCache, position: int) -> None:
         """The sequence's pages may hold anything from this position on."""
@@ -158,24 +189,28 @@ class KVCacheManager:
         if not self._prefix_cache:
             return _Prefix([], 0)
         keyed_length = min(reusable_tokens, len(cache.tokens) - self._lookahead_tokens)
-        known = self.pool.match(self._keys(cache, keyed_length // self._page_size))
-        if needs_state:
-            return _Prefix(known[: self._checkpoints.resumable_pages(cache.keys[: len(known)])], len(known))
-        return _Prefix(known, len(known))
+        pages: list[int | None] = []
+        for key in self._keys(cache, keyed_length // self._page_size):
+            page = self.pool.find(key)
+            if page is None and not self.host.has_page(key):
+                break
+            pages.append(page)
+        num_known_pages = len(pages)
+        while needs_state and pages and not self._has_state(cache.keys[len(pages) - 1]):
+            pages.pop()
+        return _Prefix(pages, num_known_pages)
+
+    def _has_state(self, key: bytes) -> bool:
+        return key in self._checkpoints or self.host.has_state(key)
 
     def _take_pages(self, count: int, cached: list[int]) -> list[int] | None:
         """Returns `count` empty pages, and marks `cached` as used. If they don't all fit, it does neither."""
         if not self.pool.has_room(cached, count):
             return None
         self.pool.use(cached)
-        if count > self.pool.num_free:
-            self._evict_pages(count - self.pool.num_free)
-        return self.pool.take_free(count)
-
-    def _evict_pages(self, count: int) -> None:
-        """Drops the least recently used pages from the prefix cache."""
-        for _ in range(count):
+        for _ in range(count - self.pool.num_free):
             self.pool.evict_oldest()
+        return self.pool.take_free(count)
 
     def _evict_checkpoint(self, for_tip: bool) -> bool:
         """Drops the stalest checkpoint, unless even that is worth more than the new one."""
@@ -184,12 +219,20 @@ class KVCacheManager:
             self._checkpoints.forget([key])
         return key is not None
 
-    def _restore_state(self, cache: SequenceCache, slot: int, prefix: _Prefix) -> None:
-        """Starts the slot's state from the end of the prefix, and chooses where the rest of the prompt will save it."""
+    def _restore_state(self, cache: SequenceCache, slot: int, prefix: _Prefix) -> bytes | None:
+        """Starts the slot's state from the end of the prefix, and chooses where the rest of the prompt will save it.
+
+        If that state must come from the host instead, it returns the key.
+        """
         num_pages, keyed_length = len(prefix.pages), len(cache.tokens) - self._lookahead_tokens
         cache.unsaved_edges = self._checkpoints.edges(keyed_length, self._page_size, num_pages, prefix.num_known_pages)
-        key = cache.keys[num_pages - 1] if num_pages else None
-        self._restores[slot] = StateRestore(slot, self._checkpoints.resume(key, saves_later=bool(cache.unsaved_edges)))
+        checkpoint = self._checkpoints.resume(cache.keys[:num_pages], saves_later=bool(cache.unsaved_edges))
+        if num_pages:
+            self.host.resume(cache, num_pages)
+            if checkpoint is None:
+                return cache.keys[num_pages - 1]
+        self._restores[slot] = StateRestore(slot, checkpoint)
+        return None
 
     def _keys(self, cache: SequenceCache, num_pages: int) -> list[bytes]:
         keys, page_size = cache.keys, self._page_size

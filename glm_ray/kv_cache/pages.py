@@ -1,4 +1,4 @@
-"""Which pages are free, in use, or kept for their prefix. Only `KVCacheManager` changes that. No torch."""
+"""Which pages are free, in use, or kept for their prefix. Only this package changes that. No torch."""
 
 import hashlib
 from array import array
@@ -11,9 +11,10 @@ def page_key(previous_key: bytes, token_ids: list[int]) -> bytes:
 
 
 class PagePool:
-    """A page is free, in use by one or more sequences, idle (kept only by the prefix cache), or due to be scrubbed."""
+    """A page is free, in use by sequences or stores, idle (kept only by the prefix cache), or due to be scrubbed."""
 
     def __init__(self, num_pages: int) -> None:
+        self.num_evicted = 0
         self._free = list(reversed(range(num_pages)))  # a stack, so that neighbours are taken together
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used comes first
         self._num_users: dict[int, int] = {}
@@ -35,14 +36,14 @@ class PagePool:
         """Pages that are free, or could be evicted."""
         return len(self._free) + len(self._idle)
 
-    def match(self, keys: list[bytes]) -> list[int]:
-        """The cached pages of the longest known prefix."""
-        pages = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def num_users(self, page: int) -> int:
+        return self._num_users.get(page, 0)
+
+    def is_tainted(self, page: int) -> bool:
+        return page in self._tainted
 
     def has_room(self, cached: list[int], num_new: int) -> bool:
         """Whether `num_new` pages are available without evicting any of `cached`."""
@@ -64,6 +65,7 @@ class PagePool:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]
         self._free.append(page)
+        self.num_evicted += 1
 
     def publish(self, page: int, key: bytes) -> None:
         """Offers a full, computed page to later requests.

@@ -71,6 +71,12 @@ def page_bytes(specs: Sequence[CacheSpec], page_size: int) -> int:
     return sum(map(_total_bytes, _page_fields(specs, page_size).values()))
 
 
+def host_page_bytes(specs: Sequence[CacheSpec], page_size: int) -> int:
+    """On all ranks together, with what several of them hold counted once."""
+    regions = _page_fields(specs, page_size).items()
+    return sum(placement.num_shards * _total_bytes(fields) for placement, fields in regions)
+
+
 def state_bytes(specs: Sequence[CacheSpec]) -> int:
     return _total_bytes(_state_fields(specs))
 
@@ -97,6 +103,9 @@ class KVCacheTensors:
     def restore(self, slot: int, checkpoint: int | None) -> None:
         """Give a slot's new owner the state of a checkpoint, or with None the zeros that a sequence starts from."""
         self.states[slot] = 0 if checkpoint is None else self.states[self.first_checkpoint + checkpoint]
+
+    def snapshot(self, slot: int, checkpoint: int) -> None:
+        self.states[self.first_checkpoint + checkpoint] = self.states[slot]
 
     def scrub(self, pages: list[int]) -> None:
         for region in self.regions:

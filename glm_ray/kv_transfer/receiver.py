@@ -82,7 +82,7 @@ class Receiver:
                     self._share_between_ranks(inbound)
                 if inbound.stage is _Stage.PULLING:
                     self._pull_from_prefill(inbound, sequence.cache.slot)
-            if inbound.pulls_in_flight:
+            if inbound.pulls_in_flight or sequence.cache.is_loading:
                 continue
             if not sequence.has_ended:
                 self.received_tokens += inbound.tokens_in_flight

@@ -78,7 +78,8 @@ class Sender:
             elif sequence.cache.slot is not None:
                 if outbound.stage is _Stage.NOT_OFFERED:
                     self._offer(outbound, sequence.cache.slot)
-                self._announce(outbound)
+                if not sequence.cache.is_loading:  # or its cached tokens are not in its pages yet
+                    self._announce(outbound)
 
     def _abort(self, request_id: str, outbound: _Outbound) -> None:
         if outbound.stage is _Stage.NOT_OFFERED:

@@ -7,6 +7,7 @@ from typing import Any
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
+from glm_ray.memory.host import HostMemory
 from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, MemoryPlan, make_plans, page_size
 
 Change = dict[str, Any]  # new values by setting; None stands for auto
@@ -36,6 +37,22 @@ def cramped(settings: Settings, footprint: Footprint, plans: dict[Role, MemoryPl
         requests = "request" if num_slots == 1 else "requests"
         return f"but only with a context of {context_tokens:,} tokens and {num_slots} {requests} at once"
     return None
+
+
+def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory) -> None:
+    """Refuses a size that could never be of use, or never be had. What is free just now only delays the pinning."""
+    if not (gib := settings.host_cache_gib):
+        return
+    if gib * GIB < footprint.host_page_bytes:
+        raise DeploymentError(
+            f"host_cache_gib is {gib:g}, which is less than one page of {footprint.host_page_bytes / GIB:.2g} GiB. "
+            "Raise it, or set it to 0 or to auto."
+        )
+    if gib * GIB > host.most_spare_bytes:
+        raise DeploymentError(
+            f"host_cache_gib is {gib:g}, but the host or its container has {show_bytes(host.total_bytes)} in all, and "
+            f"can spare {show_bytes(host.spare_bytes)} now. Lower it, or set it to auto."
+        )
 
 
 def refusal(

@@ -20,6 +20,8 @@ _REPLAY_CHUNK_TOKENS = 2048  # a decode replica that gets its prompts from prefi
 # Bounds of `auto`.
 _MIN_SLOTS, _MAX_SLOTS = 16, 1024
 _MIN_POOL_TOKENS = 1024
+_HOST_CACHE_FRACTION = 0.6  # of what the host can spare
+_MAX_HOST_CACHE_POOLS = 32  # times the KV pool
 # On CPU it is small, so that two cores stay responsive.
 _CPU_CHUNK_TOKENS, _CPU_SLOTS, _CPU_POOL_TOKENS = 512, 32, 16384
 _CPU_CACHE_BYTES = 4 * GIB  # of all ranks together
@@ -58,6 +60,7 @@ class Footprint:
     scratch: Scratch
     draft_state_bytes: int = 0  # what a slot keeps for its next draft
     is_latent: bool = False  # its cache can be divided by `context_parallel_size`
+    host_page_bytes: int = 1  # of all ranks together
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Memory:
 
     total_bytes: int
     unplanned_bytes: int = 0  # found in use: by other processes, or because an allowance was too small
+    host_spare_bytes: int = 0  # of a GPU's host, for the host caches of all its replicas
+    host_gpus: int = 1
 
     @classmethod
     def of_host(cls) -> "Memory":
@@ -79,6 +84,11 @@ class Memory:
     def budget_bytes(self, settings: Settings) -> int:
         fraction = settings.gpu_memory_fraction if settings.device == "cuda" else 1
         return int(self.share_bytes(settings) * fraction)
+
+    def auto_host_cache_bytes(self, settings: Settings) -> int:
+        """A replica gets as great a part as it has of the host's GPUs, so there is room for any that start later."""
+        host_shards = max(self.host_gpus * settings.shards_per_gpu, _world_size(settings))
+        return int(self.host_spare_bytes * _HOST_CACHE_FRACTION) * _world_size(settings) // host_shards
 
 
 @dataclass(frozen=True)
@@ -206,8 +216,18 @@ class _Planner:
             speculative_tokens=settings.speculative_tokens,
             context_parallel_size=ParallelLayout.from_settings(settings).context_parallel_size,
             page_bytes=footprint.page_bytes,
+            num_host_pages=self._host_pages(sizes),
+            host_pages_per_checkpoint=_world_size(settings) * cdiv(footprint.state_bytes, footprint.host_page_bytes),
         )
         return MemoryPlan(limits, self._items(sizes), self.budget_bytes)
+
+    def _host_pages(self, sizes: _Sizes) -> int:
+        settings, page_bytes = self._settings, self._footprint.host_page_bytes
+        if not settings.has_host_cache:
+            return 0
+        if settings.host_cache_gib:
+            return int(settings.host_cache_gib * GIB) // page_bytes
+        return min(self._memory.auto_host_cache_bytes(settings) // page_bytes, _MAX_HOST_CACHE_POOLS * sizes.num_pages)
 
     def _min_pages(self) -> int:
         """`max_total_tokens` is rounded down to whole pages, but the pool always holds the longest request."""
@@ -229,7 +249,8 @@ class _Planner:
         free_bytes = self.budget_bytes - bare_bytes if self._on_gpu else self._cpu_cache_bytes
         floor = max(1, min(_MIN_SLOTS, max_slots, free_bytes // block_bytes // 6))
 
-        saves_checkpoints = settings.prefix_cache and settings.takes_prompts(self._role)
+        # A replica that takes no prompts needs them only so that a preempted request can resume from the host.
+        saves_checkpoints = settings.prefix_cache and (settings.takes_prompts(self._role) or settings.has_host_cache)
         num_slots = settings.max_num_seqs or floor
         num_checkpoints = (settings.max_state_checkpoints or floor) if saves_checkpoints else 0
         blocks_beside_pool = (free_bytes - sizes.num_pages * self._footprint.page_bytes) // block_bytes

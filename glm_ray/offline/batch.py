@@ -11,8 +11,7 @@ from glm_ray.errors import GenerationError
 from glm_ray.ipc.admission import Refusal
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.offline.outputs import Prepared, RequestOutput, request_output
-
-_PAUSE_S = 0.001
+from glm_ray.replica.engine import PAUSE_S
 
 
 class BatchEngine(Protocol):
@@ -83,7 +82,7 @@ class Batch:
     def _step(self) -> None:
         tokens = self._engine.step()
         if tokens is None:
-            time.sleep(_PAUSE_S)  # a grammar is being compiled
+            time.sleep(PAUSE_S)
         for token in tokens or ():
             if choice := self._running.get(token.request_id):  # an aborted request's last tokens may still come
                 self._take(choice, token)

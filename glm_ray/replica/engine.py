@@ -1,5 +1,6 @@
 """The step loop of rank 0, without any network. It plans a step while the one before it runs. No torch."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
@@ -9,11 +10,13 @@ from glm_ray.ipc.admission import Refusal
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.power.governor import Governor
+from glm_ray.replica.host_copies import Copier
 from glm_ray.sampling.logits_processors import Adjustment, LogitsProcessors
 from glm_ray.scheduler.batch import ModelRunnerOutput, ScheduledBatch
 from glm_ray.scheduler.scheduler import Scheduler, no_token_budget
 from glm_ray.scheduler.sequence import Sequence, Status
 
+PAUSE_S = 0.001  # between two calls of `Engine.step`, while it `is_waiting`
 _NOT_FINITE = (
     "The model's logits for this request are not finite (NaN or infinite), so it has no next token. "
     "The checkpoint may be damaged, or a GPU faulty."
@@ -57,16 +60,19 @@ class Engine:
         launch: Callable[[SchedulerOutput], Launched],
         governor: Governor | None = None,
         processors: LogitsProcessors | None = None,
+        copier: Copier | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.refused: list[Refusal] = []  # requests that it had to end, for the caller to take
-        self._launch, self._governor, self._processors = launch, governor, processors
+        self._launch, self._governor, self._processors, self._copier = launch, governor, processors, copier
         self._in_flight: _RunningStep | None = None
         self._awaiting_resample: _RunningStep | None = None
 
     @property
     def is_waiting(self) -> bool:
-        """Whether there will be work soon, even if no request comes: it waits for watts, or for a grammar."""
+        """Whether there will be work soon, even if no request comes: it waits for watts, a copy or a grammar."""
+        if self.scheduler.kv_cache.host.is_copying:
+            return True
         if self._governor and self._governor.is_pacing and self.scheduler.live:
             return True
         return self._processors is not None and self._processors.is_waiting
@@ -108,8 +114,13 @@ class Engine:
         """Launches a step if it can, and returns the tokens of those that completed. None: nothing to do for now."""
         if self._processors and (tokens := self._process_logits(self._processors)):
             return tokens
+        if self._copier:
+            self.scheduler.host_advanced(self._copier.progress())
         token_budget = self._governor.permit(self.scheduler) if self._governor else no_token_budget
         batch = self.scheduler.plan(token_budget) if token_budget else None
+        if self._copier:
+            for order in self.scheduler.kv_cache.host.take_orders():
+                self._copier.start(order)
         if batch is None:
             return self._complete() if self._in_flight else None
         if self._governor:
@@ -137,6 +148,8 @@ class Engine:
         outputs: dict[str, list[Token]] = {self.add(request).request.id: [] for request in requests}
         num_refused_before = len(self.refused)
         while (tokens := self.step()) is not None or self.is_waiting:
+            if tokens is None:
+                time.sleep(PAUSE_S)
             for token in tokens or ():
                 outputs[token.request_id].append(token)
             if len(self.refused) > num_refused_before:

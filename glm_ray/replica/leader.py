@@ -7,6 +7,7 @@ import numpy as np
 
 from glm_ray.ipc.admission import Load
 from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import Allowance, Readings
@@ -18,13 +19,13 @@ from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.kv_transfer.receiver import Receiver
 from glm_ray.kv_transfer.sender import Sender
 from glm_ray.power.governor import Governor
-from glm_ray.replica.engine import Engine, Launched
+from glm_ray.replica.engine import PAUSE_S, Engine, Launched
+from glm_ray.replica.host_copies import RankCopier, ReplicaCopier
 from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence
 
 _REPORT_PERIOD_S = 0.1
-_POLL_PERIOD_S = 0.001  # while the engine waits for watts or for a grammar
 
 
 class Leader:
@@ -41,6 +42,7 @@ class Leader:
         clock: Callable[[], float] = time.monotonic,
         processors: LogitsProcessors | None = None,
         leases: np.ndarray | None = None,
+        copier: RankCopier | None = None,
     ) -> None:
         """`owner` is the address of the process that started the replica, which passes its load on to Admission.
 
@@ -50,10 +52,11 @@ class Leader:
         self._followers = [rank.address for rank in ranks[1:]]
         self._own_replica = {owner, *self._followers, *(rank.connector for rank in ranks)}
         self._governor, self._clock = governor, clock
-        self._engine = Engine(scheduler, self._launch, governor, processors)
+        self._counters = Counters()
+        self._copier = ReplicaCopier(copier, self._followers, endpoint.send, self._counters, clock) if copier else None
+        self._engine = Engine(scheduler, self._launch, governor, processors, self._copier)
         leases = np.zeros(0, np.int64) if leases is None else leases
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
-        self._counters = Counters()
         self._receiver = Receiver(scheduler, ranks, endpoint.send, self._counters, clock)
         self._clients: dict[str, str] = {}  # each request's ingress, until the request finishes, moves on or is ended
         self._reported, self._reported_at_s = Load(), 0.0
@@ -64,7 +67,7 @@ class Leader:
             if is_busy:
                 messages = self._endpoint.receive(timeout_s=0)
             elif self._engine.is_waiting:
-                messages = self._endpoint.receive(_POLL_PERIOD_S)
+                messages = self._endpoint.receive(PAUSE_S)
             else:
                 messages = self._endpoint.receive()
             is_busy = self.turn(messages)
@@ -128,6 +131,8 @@ class Leader:
             case Release(request_id):
                 self._end(request_id)
                 self._sender.release(request_id)
+            case HostProgress() if self._copier:
+                self._copier.note(sender, message)
             case Readings(gpus) if self._governor:
                 self._governor.read(gpus)
             case Allowance() if self._governor:
@@ -172,14 +177,27 @@ class Leader:
         scheduler, reported = self._scheduler, self._reported
         if len(scheduler.live) == reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
             return
+        cache, page_size = scheduler.kv_cache, scheduler.limits.page_size
         load = Load(
             running=len(scheduler.live),
-            kv_tokens_in_use=scheduler.kv_cache.pool.in_use * scheduler.limits.page_size,
+            kv_tokens_in_use=cache.pages_in_use * page_size,
             kv_tokens_received=self._receiver.received_tokens,
             preemptions=scheduler.preemptions,
             power=self._governor.report(scheduler) if self._governor else None,
-            state_blocks_in_use=scheduler.kv_cache.state_blocks_in_use,
+            state_blocks_in_use=cache.state_blocks_in_use,
+            host_tokens_in_use=cache.host.pool.in_use * page_size,
+            host_tokens_pinned=cache.host.pool.capacity * page_size,
+            gpu_hit_tokens=cache.gpu_hit_pages * page_size,
+            host_hit_tokens=cache.host_hit_pages * page_size,
+            gpu_evicted_tokens=cache.pool.num_evicted * page_size,
+            host_evicted_tokens=cache.host.pool.num_evicted * page_size,
+            host_loads=self._copier.num_loads if self._copier else 0,
+            host_load_seconds=self._copier.load_seconds if self._copier else 0.0,
         )
+        self._counters.add("cache_hit_tokens", load.gpu_hit_tokens - reported.gpu_hit_tokens, "gpu")
+        self._counters.add("cache_hit_tokens", load.host_hit_tokens - reported.host_hit_tokens, "host")
+        self._counters.add("cache_evicted_tokens", load.gpu_evicted_tokens - reported.gpu_evicted_tokens, "gpu")
+        self._counters.add("cache_evicted_tokens", load.host_evicted_tokens - reported.host_evicted_tokens, "host")
         self._counters.add("kv_transferred_tokens", load.kv_tokens_received - reported.kv_tokens_received)
         self._counters.add("preemptions", load.preemptions - reported.preemptions)
         self._counters.add("draft_tokens", scheduler.drafted_tokens)
@@ -190,15 +208,3 @@ class Leader:
         if load != reported:
             self._endpoint.send(self._owner, load)
             self._reported, self._reported_at_s = load, self._clock()
-
-
-def run_follower(endpoint: Endpoint, leader: str, launch: Callable[[SchedulerOutput], Launched]) -> None:
-    """The loop of every other rank. It takes orders from rank 0 alone."""
-    while True:
-        for sender, message in endpoint.receive():
-            if sender == leader and isinstance(message, PeerLost):
-                raise ConnectionError("lost contact with rank 0")
-            if sender == leader and isinstance(message, SchedulerOutput):
-                launched = launch(message)
-                if message.processes_logits:
-                    launched.resample([])

@@ -6,6 +6,7 @@ import torch
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Role, Settings
+from glm_ray.kv_cache.host.shared_memory import new_shared_file
 from glm_ray.models.loader.locating import locate
 from glm_ray.power.telemetry import open_meter
 from glm_ray.replica.engine import Engine
@@ -32,6 +33,9 @@ def local_worker(settings: Settings, role: Role = "decode", report: Callable[[st
     needs_weights = settings.load_format != "dummy"
     worker.load(locate(settings, weights=needs_weights, on_progress=lambda done: report(f"downloading: {done}")))
     worker.allocate(worker.join(rendezvous_path=""))
+    if worker.runner.limits.num_host_pages:
+        with new_shared_file() as path:
+            worker.map_host_cache(path)
     return worker
 
 
@@ -39,4 +43,4 @@ def local_engine(
     settings: Settings, processors: LogitsProcessors | None = None, report: Callable[[str], None] = _silent
 ) -> Engine:
     worker = local_worker(settings.model_copy(update={"mode": "colocated"}), report=report)
-    return Engine(worker.new_scheduler(), worker.runner.launch, processors=processors)
+    return Engine(worker.new_scheduler(), worker.runner.launch, processors=processors, copier=worker.host_copier)

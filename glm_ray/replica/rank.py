@@ -26,7 +26,8 @@ from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import Footprint, Memory
 from glm_ray.power.energy import EnergyModel
 from glm_ray.power.governor import Governor
-from glm_ray.replica.leader import Leader, run_follower
+from glm_ray.replica.follower import Follower
+from glm_ray.replica.leader import Leader
 from glm_ray.sampling.logits_processors import LogitsProcessors
 
 Result = TypeVar("Result")
@@ -105,6 +106,9 @@ class Rank:
 
     def allocate(self, limits: Limits) -> RankContact:
         return self._on_step_thread(self._allocate, limits)
+
+    def map_host_cache(self, path: str) -> None:
+        self._on_step_thread(self._worker.map_host_cache, path)
 
     def weights_id(self) -> str:
         return self._on_step_thread(lambda: self._worker.weights_id)
@@ -210,7 +214,7 @@ class Rank:
         if self._gpu_index is not None:
             on_compilation(self._compiles_late)
         if self._rank > 0:
-            run_follower(self._endpoint, ranks[0].address, runner.launch)
+            Follower(self._endpoint, ranks[0].address, runner.launch, self._worker.host_copier).run()
             return
         kv_bytes_per_token = runner.limits.page_bytes / runner.limits.page_size
         energy = EnergyModel(self._worker.config, len(ranks), kv_bytes_per_token)
@@ -223,6 +227,7 @@ class Rank:
             Governor(energy, gpus) if gpus else None,
             processors=self._processors,
             leases=self._server.leases if self._role == "prefill" else None,
+            copier=self._worker.host_copier,
         )
         leader.run()
 

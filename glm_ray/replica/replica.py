@@ -135,8 +135,8 @@ class Replica:
         self._check_weights(loaded, agree)  # last, so that weights that failed a start bind no other replica
         limits = loaded.limits
         logger.info(
-            "%s: ready after %.0f s, with KV for %d tokens, max_model_len %d and %d tokens per chunk",
-            *(self.id, time.monotonic() - started_s, limits.pool_tokens),
+            "%s: ready after %.0f s, with KV for %d tokens (%d on the host), max_model_len %d and %d tokens per chunk",
+            *(self.id, time.monotonic() - started_s, limits.pool_tokens, limits.host_tokens),
             *(limits.max_model_len, limits.max_prefill_tokens),
         )
         pids = [rank.pid for rank in opened]

@@ -11,6 +11,7 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
+from glm_ray.kv_cache.host.shared_memory import new_shared_file
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.memory.context_parallel import choose_context_parallel_size
@@ -76,6 +77,9 @@ class StartUp:
         await self._run_phase("load", folder)
         limits = smallest(await self._run_phase("join", str(rendezvous_path)))
         ranks = await self._run_phase("allocate", limits)
+        if limits.num_host_pages:
+            with new_shared_file() as path:
+                await self._run_phase("map_host_cache", path)
         return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0])
 
     async def _download(self) -> Path:

@@ -17,11 +17,17 @@ class Chunk(NamedTuple):
     num_tokens: int
 
 
+class Snapshot(NamedTuple):
+    sequence: Sequence
+    checkpoint: int
+
+
 class ScheduledBatch(NamedTuple):
     step: SchedulerOutput
     sequences: list[Sequence]  # in the step's order
     scored: list[Chunk]  # the parts of its chunks that give prompt log-probabilities
     restored: list[Sequence]  # the step writes their recurrent state, though it may compute none of their tokens
+    snapshots: list[Snapshot]  # it first copies their state, as the step before left it
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -37,6 +43,22 @@ class ModelRunnerOutput(NamedTuple):
 class NonFiniteSample(NamedTuple):
     sequence: Sequence
     is_kept: bool  # False if it comes after a rejected draft
+
+
+def upkeep_step(spare_slot: int, scrubbed_pages: list[int]) -> SchedulerOutput:
+    """A step for the cache's sake alone. It computes a token, since only an all-reduce shows that all are done."""
+    return SchedulerOutput(
+        starts=[],
+        new_pages=[],
+        slots=[spare_slot],
+        query_lens=[1],
+        lengths=[1],
+        num_fed_back=0,
+        token_ids=[0],
+        top_logprobs=0,
+        next_token_ids=[0],
+        scrubbed_pages=scrubbed_pages,
+    )
 
 
 def plan_scores(step: SchedulerOutput, chunks: list[Chunk]) -> list[Chunk]:

@@ -15,16 +15,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.requests import Token
-from glm_ray.ipc.scheduler_output import SchedulerOutput, SlotStart
+from glm_ray.ipc.scheduler_output import SchedulerOutput, SlotStart, StateSnapshot
 from glm_ray.kv_cache.manager import KVCacheManager
 from glm_ray.scheduler.batch import (
     Chunk,
     ModelRunnerOutput,
     ScheduledBatch,
+    Snapshot,
     keep_scores,
     non_finite_samples,
     plan_scores,
+    upkeep_step,
 )
 from glm_ray.scheduler.policy import FirstComeFirstServed, SchedulingPolicy
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
@@ -59,6 +62,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # those that have a slot, in the order in which they got it
         self._starts: list[SlotStart] = []  # for the next step to tell the ranks
+        self._loading: deque[Sequence] = deque()  # from the host cache, in the order in which that will be done
+        self._at_edges: list[Sequence] = []  # the last step may leave them at an edge between pages: see `_note_edges`
         self._steps_in_flight = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -91,39 +96,43 @@ class Scheduler:
         sequence.tokens.append(first_token_id)
         self.kv_cache.publish(sequence.cache, 0, sequence.computed)
 
+    def host_advanced(self, progress: HostProgress) -> None:
+        """Takes in how far the slowest rank is with the host cache's copies."""
+        self.kv_cache.host.advance(progress)
+        while self._loading and not self._loading[0].cache.is_loading:
+            sequence = self._loading.popleft()
+            if sequence.status is Status.LOADING:
+                sequence.status = Status.CATCHING_UP
+            self.let_go(sequence, Holder.LOADER)
+
     def backlog_tokens(self) -> int:
         """Known tokens that this replica must compute, and has planned no step for."""
-        is_behind = (Status.WAITING, Status.CATCHING_UP)
+        is_behind = (Status.WAITING, Status.LOADING, Status.CATCHING_UP)
         return sum(sequence.num_unscheduled for sequence in self.live.values() if sequence.status in is_behind)
 
     def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         """The next step. None if there is no work, or the steps in flight must complete first."""
+        # Attention weighs a page's unused positions by zero, so a NaN left there would spoil the page's next owner.
         if pages := self.kv_cache.take_pages_to_scrub():
-            return self._plan_scrub(pages)
-        if not self._grow():
-            return None
-        decoding = [sequence for sequence in self._running if sequence.status is _DECODING and sequence.wants_step]
-        are_all_decoding = len(decoding) == len(self._running) and not self._waiting
-        chunks = [] if are_all_decoding else self._choose_chunks(token_budget)
-        if not decoding and not chunks:
-            return None
-
-        query_lens, is_speculative = [1] * len(decoding), False
-        if self._draft_length:
-            is_speculative = all(map(_fits_verify_step, chunks))
-            if is_speculative:
-                if num_drafts := self._draft_length.choose(len(decoding) + len(chunks)):
-                    query_lens = [1 + self._add_drafts(sequence, num_drafts) for sequence in decoding]
-            elif any(sequence.drafts_in_flight for sequence in decoding):
-                return None  # the host works out this step's positions, so it must know the true lengths
-        return self._schedule(decoding, query_lens, chunks, is_speculative)
+            return self._plan_upkeep(pages)
+        batch = self._plan_tokens(token_budget)
+        if batch is None and self._at_edges and not self._steps_in_flight:
+            return self._plan_upkeep(scrubbed_pages=[])
+        return batch
 
     def complete(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> list[Token]:
         """Takes in a step's samples, and returns its new tokens. Steps complete in the order of their planning."""
         self._steps_in_flight -= 1
-        if batch.step.scrubbed_pages:
-            self.kv_cache.return_scrubbed(batch.step.scrubbed_pages)
-            return []
+        for sequence, checkpoint in batch.snapshots:
+            self.kv_cache.settle_snapshot(sequence.cache, checkpoint, sequence.computed)
+            self.let_go(sequence, Holder.SNAPSHOT)
+        self.kv_cache.return_scrubbed(batch.step.scrubbed_pages)
+        tokens = self._take_samples(batch, output) if batch.sequences else []
+        for sequence in batch.restored:
+            self.let_go(sequence, Holder.STEP)
+        return tokens
+
+    def _take_samples(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> list[Token]:
         if output.prompt_scores is not None:
             for sequence in keep_scores(batch, output.prompt_scores):
                 self._handle_non_finite(sequence, is_fatal=True)
@@ -155,17 +164,40 @@ class Scheduler:
             sequence.holders.remove(_STEP)
             if sequence.status is _ENDED:
                 self._free_if_done(sequence)
-        for sequence in batch.restored:
-            self.let_go(sequence, Holder.STEP)
         return tokens
+
+    def _plan_tokens(self, token_budget: TokenBudget) -> ScheduledBatch | None:
+        without_room = self._grow()
+        if without_room is None:
+            return None
+        decoding = [sequence for sequence in self._running if sequence.status is _DECODING and sequence.wants_step]
+        if without_room:
+            decoding = [sequence for sequence in decoding if sequence not in without_room]
+        are_all_decoding = len(decoding) == len(self._running) and not self._waiting
+        chunks = [] if are_all_decoding else self._choose_chunks(token_budget)
+        if not decoding and not chunks:
+            return None
+
+        query_lens, is_speculative = [1] * len(decoding), False
+        if self._draft_length:
+            is_speculative = all(map(_fits_verify_step, chunks))
+            if is_speculative:
+                if num_drafts := self._draft_length.choose(len(decoding) + len(chunks)):
+                    query_lens = [1 + self._add_drafts(sequence, num_drafts) for sequence in decoding]
+            elif any(sequence.drafts_in_flight for sequence in decoding):
+                return None  # the host works out this step's positions, so it must know the true lengths
+        return self._schedule(decoding, query_lens, chunks, is_speculative)
 
     def _schedule(
         self, decoding: list[Sequence], decode_lens: list[int], chunks: list[Chunk], is_speculative: bool
     ) -> ScheduledBatch:
         """Commits to a step: moves its sequences on, holds their memory, and writes down what the ranks must do."""
+        snapshots = self._take_snapshots()
         for sequence, query_len in zip(decoding, decode_lens, strict=True):
             sequence.scheduled += query_len
             sequence.holders.append(_STEP)
+        if self.limits.num_checkpoints:
+            self._note_edges(decoding)
         sequences, query_lens = list(decoding), list(decode_lens)
         token_ids: list[int] = []
         next_token_ids: list[int | None] = []
@@ -182,33 +214,66 @@ class Scheduler:
                 next_token_ids.append(None)
                 sequence.status = _DECODING
 
-        new_pages, restores, saves = self.kv_cache.take_updates()
-        restored = []
-        if restores:
-            restored_slots = {restore.slot for restore in restores}
-            restored = [sequence for sequence in self.live.values() if sequence.cache.slot in restored_slots]
-            for sequence in restored:
-                self.hold(sequence, Holder.STEP)
         step = SchedulerOutput(
-            starts=self._starts,
-            new_pages=new_pages,
+            starts=[],
+            new_pages=[],
             slots=[slot for sequence in sequences if (slot := sequence.cache.slot) is not None],
             query_lens=query_lens,
             lengths=[sequence.scheduled for sequence in sequences],
             num_fed_back=len(decoding),
             token_ids=token_ids,
             top_logprobs=max([sequence.request.sampling.top_logprobs for sequence in sequences]),
-            restores=restores,
-            saves=saves,
             processes_logits=any(
                 sequence.processes_logits for sequence in sequences if sequence.request.logits_processing
             ),
             next_token_ids=next_token_ids,
             is_speculative=is_speculative,
         )
-        self._starts = []
+        return self._with_cache_updates(step, sequences, plan_scores(step, chunks), snapshots)
+
+    def _plan_upkeep(self, scrubbed_pages: list[int]) -> ScheduledBatch:
+        step = upkeep_step(self.limits.max_num_seqs, scrubbed_pages)
+        return self._with_cache_updates(step, sequences=[], scored=[], snapshots=self._take_snapshots())
+
+    def _with_cache_updates(
+        self, step: SchedulerOutput, sequences: list[Sequence], scored: list[Chunk], snapshots: list[Snapshot]
+    ) -> ScheduledBatch:
+        """Adds all that the ranks have not been told yet, and counts the step as in flight."""
+        step.starts, self._starts = self._starts, []
+        step.new_pages, step.restores, step.saves = self.kv_cache.take_updates()
+        for sequence, checkpoint in snapshots:
+            assert sequence.cache.slot is not None
+            step.snapshots.append(StateSnapshot(sequence.cache.slot, checkpoint))
+        restored = []
+        if step.restores:
+            restored_slots = {restore.slot for restore in step.restores}
+            restored = [sequence for sequence in self.live.values() if sequence.cache.slot in restored_slots]
+            for sequence in restored:
+                self.hold(sequence, Holder.STEP)
         self._steps_in_flight += 1
-        return ScheduledBatch(step, sequences, plan_scores(step, chunks), restored)
+        return ScheduledBatch(step, sequences, scored, restored, snapshots)
+
+    def _note_edges(self, decoding: list[Sequence]) -> None:
+        """A reply's state is saved at each edge between pages, so that the next turn need not compute the reply again.
+
+        The next step copies it before it begins, which keeps this one in its graph. No draft is accepted past an edge,
+        but only this step's result will say which of the sequences with drafts have stopped at one.
+        """
+        page_size = self.limits.page_size
+        self._at_edges = [
+            sequence for sequence in decoding if sequence.scheduled % page_size <= sequence.drafts_in_flight
+        ]
+        for sequence in self._at_edges:
+            self.hold(sequence, Holder.SNAPSHOT)
+
+    def _take_snapshots(self) -> list[Snapshot]:
+        snapshots, sequences, self._at_edges = [], self._at_edges, []
+        for sequence in sequences:
+            if (checkpoint := self.kv_cache.take_snapshot_checkpoint()) is None:
+                self.let_go(sequence, Holder.SNAPSHOT)
+            else:
+                snapshots.append(Snapshot(sequence, checkpoint))
+        return snapshots
 
     def _choose_chunks(self, token_budget: TokenBudget) -> list[Chunk]:
         """Shares the step's prompt tokens out in the policy's order. Returns the chunks with the shortest first."""
@@ -217,7 +282,7 @@ class Scheduler:
         planned_tokens, max_tokens = 0, min(self.limits.max_prefill_tokens, token_budget(0))
         candidates = self._start_in_order(catching_up)
         while planned_tokens < max_tokens and (sequence := next(candidates, None)):
-            if sequence.status is Status.RECEIVING or not sequence.wants_step:
+            if sequence.status is not _CATCHING_UP or not sequence.wants_step:
                 continue
             max_tokens = min(max_tokens, token_budget(sequence.scheduled))
             room = min(max_tokens - planned_tokens, sequence.num_unscheduled)
@@ -254,6 +319,10 @@ class Scheduler:
             return False
         assert sequence.cache.slot is not None
         sequence.status = Status.RECEIVING if is_received else Status.CATCHING_UP
+        if sequence.cache.is_loading:
+            sequence.status = Status.RECEIVING if is_received else Status.LOADING
+            self.hold(sequence, Holder.LOADER)
+            self._loading.append(sequence)
         sequence.scheduled = sequence.computed = cached_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached_tokens
@@ -261,21 +330,25 @@ class Scheduler:
         self._running.append(sequence)
         return True
 
-    def _grow(self) -> bool:
+    def _grow(self) -> list[Sequence] | None:
         """Adds a page to each decoding sequence that has filled its last one, and preempts others if need be.
 
-        Only a sequence with no step in flight can be preempted, so False asks for those steps to complete first.
+        Returns those that sit this step out, because a store is about to free a page. Only a sequence that no step
+        holds can be preempted, so None asks for the steps in flight to complete first.
         """
-        page_size = self.limits.page_size
+        page_size, without_room = self.limits.page_size, []
         full = [sequence for sequence in self._running if sequence.scheduled == len(sequence.cache.pages) * page_size]
         for sequence in full:
             # It may itself be the victim, and is then no longer decoding.
             while sequence.status is _DECODING and sequence.wants_step and not self.kv_cache.add_page(sequence.cache):
-                if self._steps_in_flight:
-                    return False
-                preemptible = [other for other in self._running if other.status is not Status.RECEIVING]
+                if self.kv_cache.host.count_pages_only_being_stored():
+                    without_room.append(sequence)
+                    break
+                if self._steps_in_flight or self._at_edges:
+                    return None
+                preemptible = [other for other in self._running if other.status in (_CATCHING_UP, _DECODING)]
                 self._preempt(self._policy.choose_victim(preemptible))
-        return True
+        return without_room
 
     def _preempt(self, sequence: Sequence) -> None:
         """It keeps its tokens, and will catch up with them again from whatever is still cached."""
@@ -321,32 +394,11 @@ class Scheduler:
             self.not_finite.append(sequence)
             self.end(sequence)
 
-    def _plan_scrub(self, pages: list[int]) -> ScheduledBatch:
-        """A step that clears pages which may hold NaNs.
-
-        Attention weighs a page's unused positions by zero, so a NaN left there would spoil the page's next owner.
-        The step also computes one token in the spare slot, because only an all-reduce shows that every rank is done.
-        """
-        self._steps_in_flight += 1
-        step = SchedulerOutput(
-            starts=[],
-            new_pages=[],
-            slots=[self.limits.max_num_seqs],
-            query_lens=[1],
-            lengths=[1],
-            num_fed_back=0,
-            token_ids=[0],
-            top_logprobs=0,
-            next_token_ids=[0],
-            scrubbed_pages=pages,
-        )
-        return ScheduledBatch(step, sequences=[], scored=[], restored=[])
-
     def _free_if_done(self, sequence: Sequence) -> None:
         if sequence.has_ended and not sequence.holders:
             self.kv_cache.free(sequence.cache)
             del self.live[sequence.request.id]
-            if not self.live and (leaked := self.kv_cache.pool.in_use):
+            if not self.live and (leaked := self.kv_cache.pages_in_use):
                 raise RuntimeError(f"{leaked} pages leaked: they are in use with no request left")
 
 

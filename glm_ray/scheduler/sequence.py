@@ -1,7 +1,8 @@
 """One request's progress on one replica, as rank 0 sees it.
 
     WAITING ──────────────────────────▶ CATCHING_UP ──▶ DECODING
-    WAITING_TO_RECEIVE ──▶ RECEIVING ──────▲
+       └─────────────────▶ LOADING ────────▲
+    WAITING_TO_RECEIVE ──▶ RECEIVING ──────┘
 
 Preemption takes a sequence that is catching up or decoding back to WAITING. Any status can turn into ENDED.
 """
@@ -12,7 +13,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from glm_ray.ipc.requests import Request, Token
-from glm_ray.kv_cache.manager import SequenceCache
+from glm_ray.kv_cache.sequence_cache import SequenceCache
 
 NEVER = sys.maxsize  # as a position
 
@@ -21,6 +22,7 @@ class Status(Enum):
     WAITING = auto()  # for a slot and pages
     WAITING_TO_RECEIVE = auto()  # the same, and its prompt's KV will come from a prefill replica
     RECEIVING = auto()  # a KV transfer is filling its pages
+    LOADING = auto()  # its prefix is coming from the host cache
     CATCHING_UP = auto()  # some of its known tokens are in no step yet: it is computed in chunks
     DECODING = auto()  # its next input is the token that its slot sampled last, which is fed back on the device
     ENDED = auto()  # it gets no more tokens. Its memory is freed when its last holder lets go
@@ -30,6 +32,8 @@ class Holder(Enum):
     """What may still read or write a sequence's pages or slot, and so keeps them from a new owner."""
 
     STEP = auto()  # once for each step in flight
+    SNAPSHOT = auto()  # the copy of its recurrent state that a later step makes
+    LOADER = auto()  # the copies that fill them from the host cache
     SENDER = auto()  # the lease under which a decode replica reads them
     RECEIVER = auto()  # the reads that fill them from a prefill replica
 
@@ -45,7 +49,7 @@ class Sequence:
     cache: SequenceCache = field(init=False)
 
     # These four count tokens.
-    computed: int = 0  # whose KV is there on every rank
+    computed: int = 0  # whose KV is there on every rank, or will be once it has stopped loading
     scheduled: int = 0  # whose KV is there, or is being computed by a step in flight
     drafts_in_flight: int = 0  # among the scheduled; they may yet be rejected
     max_scheduled: int = field(init=False)  # all but the last that it samples, which is never an input

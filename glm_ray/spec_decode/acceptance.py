@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 
-def count_accepted(token_ids: Tensor, sampled_ids: Tensor, is_live: Tensor) -> Tensor:
+def count_accepted(token_ids: Tensor, sampled_ids: Tensor, may_stay: Tensor) -> Tensor:
     """How many drafts each sequence has before its first wrong one.
 
-    All are [sequences, 1 + drafts]: the tokens that were verified, the sample after each, and which are not padding.
+    All are [sequences, 1 + drafts]: the tokens that were verified, the sample after each, and which may be kept.
     """
-    is_right = is_live[:, 1:] & (token_ids[:, 1:] == sampled_ids[:, :-1])
+    is_right = may_stay[:, 1:] & (token_ids[:, 1:] == sampled_ids[:, :-1])
     return is_right.cumprod(1).sum(1, dtype=torch.int32)

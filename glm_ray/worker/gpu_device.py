@@ -6,6 +6,7 @@ import time
 import torch
 
 from glm_ray.config.settings import Settings
+from glm_ray.memory.host import read_host_memory
 from glm_ray.memory.sizing import RUNTIME_BYTES, Memory
 
 _PREDECESSOR_TIMEOUT_S = 30.0
@@ -44,4 +45,5 @@ def used_bytes(settings: Settings) -> int:
 def read_memory(settings: Settings, expected_bytes: int) -> Memory:
     """`expected_bytes` is what the plan has in use by now. Whatever is in use beyond it is unplanned."""
     torch.cuda.empty_cache()
-    return Memory(torch.cuda.mem_get_info()[1], max(0, used_bytes(settings) - expected_bytes))
+    unplanned_bytes, host_spare_bytes = max(0, used_bytes(settings) - expected_bytes), read_host_memory().spare_bytes
+    return Memory(torch.cuda.mem_get_info()[1], unplanned_bytes, host_spare_bytes, torch.cuda.device_count())

@@ -117,6 +117,8 @@ class ModelRunner:
             self._page_tables.extend(step.new_pages)
         for slot, checkpoint in step.restores:
             self.cache.restore(slot, checkpoint)
+        for slot, checkpoint in step.snapshots:
+            self.cache.snapshot(slot, checkpoint)
 
     def _new_logits(self, num_samples: int) -> Tensor:
         return torch.empty((num_samples, self._model.logits_width), dtype=torch.float32, device=self._device)
@@ -275,7 +277,10 @@ class ModelRunner:
         yield sampled, metadata.slots, sample_positions
 
         sampled_ids = sampled.token_ids.view(-1, tokens_per_seq)
-        num_accepted = count_accepted(token_ids, sampled_ids, is_live)
+        may_stay = is_live
+        if self.limits.num_checkpoints:  # a sequence stops at each edge between pages, where its state is saved
+            may_stay = is_live & (first_positions[:, None] % self.limits.page_size + offsets < self.limits.page_size)
+        num_accepted = count_accepted(token_ids, sampled_ids, may_stay)
         last_indices = tokens_per_seq * torch.arange(len(slots), device=self._device) + num_accepted
         self._sampler.last_token_ids[slots] = sampled.token_ids[last_indices]
         num_kept = num_accepted + 1  # the first token is no draft, and always stays

@@ -13,7 +13,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
-from glm_ray.kv_cache.tensors import page_bytes, state_bytes
+from glm_ray.kv_cache.tensors import host_page_bytes, page_bytes, state_bytes
 from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
 from glm_ray.models.families import build_model
@@ -80,6 +80,7 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
         state_bytes=state_bytes(cache_specs),
         scratch=_fit_scratch(profile, settings) if settings.device == "cuda" else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
+        host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
         is_latent=isinstance(config, MlaConfig),
     )
 

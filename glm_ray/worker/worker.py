@@ -25,8 +25,10 @@ from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels.runtime.ahead import compiling_ahead
 from glm_ray.kernels.runtime.dispatch import backend_for
+from glm_ray.kv_cache.host.copier import HostCopier
 from glm_ray.memory import sizing
-from glm_ray.memory.remedies import refusal
+from glm_ray.memory.host import read_host_memory
+from glm_ray.memory.remedies import check_host_cache, refusal
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
@@ -48,7 +50,7 @@ def _digest(*facts: object) -> str:
 
 
 class Worker:
-    """Call `plan`, `connect`, `load`, `join` and `allocate` in that order, and everything from one thread.
+    """Call `plan`, `connect`, `load`, `join`, `allocate` and `map_host_cache` in that order, all from one thread.
 
     `settings` has a real device and dtype, not `auto`. `report` is told of each piece of progress, and
     `wait_for_power` blocks while the power budget has no room for more work.
@@ -72,6 +74,7 @@ class Worker:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
         self.context = RankContext.of(settings, config, rank, backend_for(device), device)
         self.group.pace = self._pace
+        self.host_copier: HostCopier | None = None
 
     @property
     def group(self) -> Group:
@@ -80,6 +83,7 @@ class Worker:
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
         self._footprint = footprint
+        check_host_cache(self.settings, footprint, read_host_memory())
         memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
         if not self.memory_plan.fits:
@@ -151,6 +155,11 @@ class Worker:
                 self._warm_up(self.runner)
             preflight.check_logits(self.runner, self.settings.model)
         self.group.pace = None
+
+    def map_host_cache(self, path: str) -> None:
+        """`path` is from `new_shared_file`. The memory is pinned afterwards, in the background."""
+        cache, num_pages = self.runner.cache, self.runner.limits.num_host_pages
+        self.host_copier = HostCopier(cache, path, num_pages, self.group.rank, self.settings.step_timeout_s)
 
     def new_scheduler(self) -> Scheduler:
         speculates = self.settings.speculative_tokens > 0 and self.role == "decode"

@@ -52,15 +52,16 @@ def _store_mla_cache(
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
     latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
     cache_index = tl.load(slot_mapping + token).to(tl.int64)
-    page, offset = cache_index // PAGE_SIZE, cache_index % PAGE_SIZE
-    if cos_sin is not None:
-        columns = tl.arange(0, ROPE)[None, :]
-        key = rotate_pairs(
-            tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + token * ROPE, ROPE
-        )
-        tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key, cache_index >= 0)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
-    tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent, cache_index >= 0)
+    if cache_index >= 0:
+        page, offset = cache_index // PAGE_SIZE, cache_index % PAGE_SIZE
+        if cos_sin is not None:
+            columns = tl.arange(0, ROPE)[None, :]
+            key = rotate_pairs(
+                tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + token * ROPE, ROPE
+            )
+            tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
+        tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
     store_normed(query, token, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
 
 

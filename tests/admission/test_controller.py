@@ -157,19 +157,26 @@ def reserve_for(name, prompt):
     return TokenStream(Request(name, prompt, 1), 0).reservation
 
 
-def test_a_conversation_returns_to_its_replica_until_that_is_much_the_busier():
-    admission, turn = Admission("prefill1", "prefill2"), [1] * 17
-    assert admission.tell(reserve_for("first", turn))[0].addresses == {"prefill": "prefill1"}
-    assert admission.tell(reserve_for("second", [*turn, 2]))[0].addresses == {"prefill": "prefill1"}
-    assert admission.tell(reserve_for("stranger", [2, *turn]))[0].addresses == {"prefill": "prefill2"}
-    admission.tell(Unreserve("stranger")), admission.report("prefill1", kv_tokens_in_use=70)
-    assert admission.tell(reserve_for("third", [*turn, 3]))[0].addresses == {"prefill": "prefill2"}
+def test_a_session_stays_on_a_busy_replica_but_a_prompt_that_many_share_draws_no_crowd():
+    admission, system = Admission("prefill1", "prefill2", limits=Limits(64, 32000, 200_000, 16384, 8)), [0] * 20_000
+    sessions = [system + [index] * 100_000 for index in range(1, 4)]
+    assert [route(admission, session) for session in sessions[:2]] == ["prefill1"] * 2
+    assert route(admission, sessions[2], busy="prefill1", busy_tokens=100_000) == "prefill2"
+    for session, home in zip(sessions, ("prefill1", "prefill1", "prefill2"), strict=True):
+        assert route(admission, session + [9] * 2000, busy=home, busy_tokens=1_800_000) == home
 
 
-def route(admission, prompt, busy=None):
-    """The replica that gets this prompt while `busy`, if any, has 1,024 tokens in use."""
+def test_a_session_is_remembered_while_the_host_cache_could_hold_it():
+    limits = Limits(64, 2000, 128_000, 16384, 8, num_host_pages=20_000)
+    admission, sessions = Admission("prefill1", "prefill2", limits=limits), [[index] * 100_000 for index in range(12)]
+    assert {route(admission, session) for session in sessions} == {"prefill1"}
+    assert {route(admission, session, busy="prefill1") for session in sessions} == {"prefill1"}
+
+
+def route(admission, prompt, busy=None, busy_tokens=1024):
+    """The replica that gets this prompt while `busy`, if any, has so many tokens in use."""
     for name in ("prefill1", "prefill2"):
-        admission.report(name, kv_tokens_in_use=1024 if name == busy else 0)
+        admission.report(name, kv_tokens_in_use=busy_tokens if name == busy else 0)
     [grant] = admission.tell(reserve_for("turn", prompt))
     admission.tell(Unreserve("turn"))
     return grant.addresses["prefill"]
@@ -180,7 +187,8 @@ def test_sessions_that_share_a_system_prompt_each_return_to_their_own_replica(sh
     admission = Admission("prefill1", "prefill2", limits=Limits(64, 8000, 200_000, 16384, 8))
     sessions = {name: [0] * shared_tokens + [index + 1] * 1500 for index, name in enumerate(("prefill1", "prefill2"))}
     assert route(admission, sessions["prefill1"]) == "prefill1"
-    admission.report("prefill1", kv_tokens_in_use=500_000)
+    assert route(admission, [0] * shared_tokens + [7] * 1500) == "prefill1"
+    admission.report("prefill1", kv_tokens_in_use=410_000)
     assert admission.tell(reserve_for("first", sessions["prefill2"]))[0].addresses == {"prefill": "prefill2"}
     admission.tell(Unreserve("first"))
     for name, prompt in sessions.items():

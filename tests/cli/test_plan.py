@@ -34,7 +34,7 @@ def figures(result, name):
 
 
 def test_the_items_add_up_to_the_gpu_and_a_smaller_chunk_leaves_more_kv(plan):
-    result = plan(FLASH, "--gpu-memory", "141GiB")
+    result = plan(FLASH, "--gpu-memory", "141GiB", context_parallel_size=2)
     assert result.exit_code == 0 and "It fits." in result.stdout
     names = ["weights", "KV pool", "recurrent state", "scratch", "graphs", "communication buffers", "CUDA runtime"]
     items = [figures(result, name) for name in [*names, "headroom"]]
@@ -70,7 +70,7 @@ def test_json_of_what_does_not_fit_comes_with_flags_that_do(plan, checkpoint):
 
 
 def test_what_does_not_fit_fails_and_names_what_does(plan):
-    result = plan(GLM_53, "--gpu", "NVIDIA h200")
+    result = plan(GLM_53, "--gpu", "NVIDIA h200", context_parallel_size=1)
     assert result.exit_code == 1 and result.stderr.endswith("It fits with tensor_parallel_size: 8.\n")
     assert figures(result, "headroom")[0] < 0
 
@@ -82,7 +82,7 @@ def test_what_does_not_fit_fails_and_names_what_does(plan):
         pytest.param("glm-4.6-fp8-disaggregated", GLM_46, "H200", marks=pytest.mark.full),
         pytest.param("glm-4.6-fp8-haproxy", GLM_46, "H200", marks=pytest.mark.full),
         pytest.param("glm-5.2-fp8-tp4", GLM_53, "B300", marks=pytest.mark.full),
-        ("glm-5.2-fp8-tp8-h200", GLM_53, "H200"),
+        pytest.param("glm-5.2-fp8-tp8-h200", GLM_53, "H200", marks=pytest.mark.full),
         pytest.param("glm-5.3-flash-tp4", FLASH, "H200", marks=pytest.mark.full),
         ("glm-5.3-flash-tp4-96gb", FLASH, "RTX-PRO-6000"),
     ],

@@ -23,6 +23,7 @@ DECODES = [(1, 1 + 997 * index % 5000) for index in range(300)]
 )
 def test_store_mla_cache(tokens, query_rank, rank, rope, group, kv_dtype):
     step = RandomStep([(tokens, tokens + 20)])
+    step.metadata.slot_mapping[1] = -1  # another rank's
     projected = normal(tokens, query_rank + rank + 128) * normal(tokens, 1)
     arguments = (projected, normal(query_rank), 0.1, group, step.cos_sin(rope), step.metadata.slot_mapping)
     cache = MlaCache(step.paged(rank, kv_dtype), step.paged(rope) if rope else None)

@@ -16,7 +16,7 @@ from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.pages import page_key
 from glm_ray.kv_transfer.protocol import plan_reads
-from glm_ray.replica.leader import run_follower
+from glm_ray.replica.follower import Follower
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
 
@@ -258,7 +258,7 @@ def test_a_prefill_that_hangs_after_the_first_token_holds_back_no_token_and_keep
     cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
     assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 0
     decode = cluster.schedulers["decode0"]
-    assert not decode.live and decode.kv_cache.pool.match([page_key(b"", request.prompt[:PAGE])])
+    assert not decode.live and decode.kv_cache.pool.find(page_key(b"", request.prompt[:PAGE])) is not None
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])
@@ -295,7 +295,7 @@ def test_a_rank_obeys_rank_0_alone():
     step, launched = SchedulerOutput([], [], [0], [1], [1], 0, [0], 0), []
     frames = [[("other", step), ("other", PeerLost()), ("leader", Hello())], [("leader", step), ("leader", PeerLost())]]
     with pytest.raises(ConnectionError, match="rank 0"):
-        run_follower(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append)
+        Follower(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append).run()
     assert launched == [step]
 
 

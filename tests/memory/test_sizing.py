@@ -151,7 +151,9 @@ def test_recurrent_state_and_the_pool_share_the_room(room_gib, role, mode):
     state_bytes = (limits.max_num_seqs + 1 + limits.num_checkpoints) * STATE_BYTES
     assert 0.2 < state_bytes / (room_gib * GIB) < 0.5
     assert 0.45 < (state_bytes + limits.num_pages * HYBRID.page_bytes) / (room_gib * GIB) < 1
-    assert limits.has_state and bool(limits.num_checkpoints) == (role == "prefill" or mode == "colocated")
+    assert limits.has_state and limits.num_checkpoints
+    without_host = sizes(room_gib, role, HYBRID, mode=mode, host_cache_gib=0)
+    assert bool(without_host.num_checkpoints) == (role == "prefill" or mode == "colocated")
 
 
 def test_state_gives_way_to_a_pool_that_is_set():

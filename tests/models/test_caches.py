@@ -2,9 +2,12 @@
 
 import pytest
 
+from glm_ray.config.model_files import read_config
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.models.layers.attention import dense_mla, selector
+from glm_ray.worker.profile_run import measure
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, low_precision_error, start
@@ -96,3 +99,14 @@ def test_an_fp8_cache_is_smaller_and_nearly_as_exact(checkpoint, family):
 def test_a_page_must_hold_whole_pools(checkpoint):
     with pytest.raises(DeploymentError, match=r"page_size is 8.*16 tokens"):
         start(checkpoint(None, "glm5_next", index_kpool=16).folder, page_size=8)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_host_page_has_each_byte_once_however_many_ranks_hold_it(checkpoint, family):
+    config, sizes = read_config(checkpoint(None, family, drafts=True).folder), set()
+    for ranks, dividing in ((1, 1), (4, 1), (4, 1 if family == "glm4_moe" else 2)):
+        layout = {"tensor_parallel_size": ranks, "context_parallel_size": dividing}
+        footprint = measure(Settings(model="m", device="cpu", dtype="float32", speculative_tokens=1, **layout), config)
+        sizes.add(footprint.host_page_bytes)
+        assert ranks > 1 or footprint.host_page_bytes == footprint.page_bytes
+    assert len(sizes) == 1

@@ -33,7 +33,7 @@ def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
     config = read_config(tmp_path)
     unquantised = config.model_copy(update={"max_position_embeddings": 1, "quantisation": None})
     with Allocations():  # which remembers the shapes of results, and so is faster
-        shapes = weight_shapes(unquantised, Settings(model="m", speculative_tokens=1))
+        shapes = weight_shapes(unquantised, Settings(model="m", dtype="bfloat16", speculative_tokens=1))
     if draft_has_vocabulary:
         shapes |= dict.fromkeys(["embed_tokens", "shared_head.head"], (config.vocab_size, config.hidden_size))
     return config, shapes

@@ -123,7 +123,7 @@ class Unreachable(Rank):
 
 
 class Stalled(Rank):
-    def plan(self, footprint):
+    def plan(self, context_parallel_size, footprint):
         self._stopping.wait()
 
 

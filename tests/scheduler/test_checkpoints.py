@@ -6,13 +6,13 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import PAGE, Device, expected_output
+from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
 
 
-def start(num_checkpoints=16, num_pages=2000, chunk=10):
-    limits = Limits(PAGE, num_pages, num_pages * PAGE, chunk, 16, True, num_checkpoints)
+def start(num_checkpoints=16, num_pages=2000, chunk=10, drafts=0):
+    limits = Limits(PAGE, num_pages, num_pages * PAGE, chunk, 16, True, num_checkpoints, drafts)
     device = Device(limits)
-    return Engine(Scheduler(limits), device.launch), device
+    return Engine(Scheduler(limits, draft_length=always_drafting(drafts)), device.launch), device
 
 
 def cached_tokens(engine, *prompts):
@@ -28,6 +28,19 @@ def test_the_next_turn_reuses_all_whole_pages_of_the_last_prompt(length):
     prompt = list(range(length))
     assert cached_tokens(engine, prompt) == [0]
     assert cached_tokens(engine, [*prompt, 99], prompt) == [length // PAGE * PAGE, (length - 1) // PAGE * PAGE]
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("reply_tokens", range(2 * PAGE, 4 * PAGE))
+def test_the_next_turn_reuses_all_whole_pages_of_the_last_reply_too(reply_tokens, drafts):
+    """Its last token was never an input. However long it is, it keeps one checkpoint."""
+    engine, _ = start(drafts=drafts)
+    first = Request("a", [1] * (PAGE + 1), reply_tokens)
+    engine.generate([first])
+    assert engine.scheduler.kv_cache.state_blocks_in_use == 2
+    history = first.prompt + expected_output(first)
+    assert cached_tokens(engine, [*history, 2, 2]) == [(len(history) - 1) // PAGE * PAGE]
+    assert cached_tokens(engine, [*first.prompt, 99, 2]) == [PAGE]  # as when a template drops the reasoning
 
 
 def test_a_checkpoint_costs_no_step():
@@ -86,11 +99,11 @@ def test_more_prompts_in_one_step_than_checkpoints():
 
 
 def test_pages_that_were_computed_again_are_as_recent_as_their_prompt():
-    """The second turn computes the first one's output again. Were only the first copy known, it would be gone."""
+    """The second turn computes a page of the first again. Were only the first copy known, it would be gone."""
     engine, _ = start(num_pages=9)
-    first = Request("a", [1] * (PAGE + 1), PAGE + 1)
-    engine.generate([first])
-    second = [*first.prompt, *expected_output(first), *[2] * PAGE]
+    for length in (PAGE + 1, 3 * PAGE + 1):
+        engine.generate([Request("a", [1] * length, 1)])
+    second = [1] * (2 * PAGE + 2) + [2] * PAGE
     assert cached_tokens(engine, [3] * (2 * PAGE), second) == [0, PAGE]
     cached_tokens(engine, [4] * (4 * PAGE))
     assert cached_tokens(engine, second) == [3 * PAGE]

@@ -2,15 +2,17 @@
 
 import asyncio
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.ipc.requests import Request
+from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.manager import KVCacheManager
 from glm_ray.kv_transfer.receiver import Receiver, _Stage
+from glm_ray.replica.host_copies import ReplicaCopier
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Holder, Status
 from tests.support.simulated_ranks import NAN, PAGE, Rank, Reader, expected_output
@@ -42,6 +44,8 @@ def disturb(cluster, tasks, rates):
             is_restarting = sequence.num_output > 1 and sequence.status is Status.CATCHING_UP
             if is_restarting and sequence.paused and choose.random() < 50 * rates["cancel"]:
                 tasks[int(sequence.request.id.partition("/")[0])].cancel()
+            if sequence.cache.is_loading and choose.random() < 2 * rates["cancel"]:
+                tasks[int(sequence.request.id.partition("/")[0])].cancel()
         for inbound in cluster.leaders[name]._receiver._inbound.values():
             is_heard = cluster.stalled_until[inbound.prefill, name] <= cluster.now_s() / TICK_S
             if inbound.stage is _Stage.FINISHING and is_heard and choose.random() < 8 * rates["silence"]:
@@ -62,6 +66,7 @@ async def run_seed(seed):
     choose = random.Random(seed)
     shape = {"hybrid": choose.random() < 0.6, "drafts": choose.choice([0, 2, 3])}
     shape |= {"num_pages": choose.choice([11, 11, 24]), "max_num_seqs": choose.choice([2, 4])}
+    shape["host_pages"] = choose.choice([0, 14, 60])
     cluster = Cluster(seed, choose.choice([0, 1, 1, 1, 2]), choose.choice([1, 1, 2]), **shape)
     cluster.stall_rate, cluster.pause_rate = choose.choice([0.005, 0.03]), choose.choice([0, 0.05, 0.1])
     cluster.failure_rate = choose.choice([0, 0, 0.02])
@@ -171,18 +176,50 @@ def pages_with_a_nan_are_not_scrubbed(monkeypatch):
     monkeypatch.setattr(Rank, "_run", lambda rank, step: run(rank, replace(step, scrubbed_pages=[])))
 
 
+def rank_0_alone_says_when_a_copy_is_done(monkeypatch):
+    def hasty_progress(copier):
+        pinned_pages = min(rank.pinned_pages for rank in (copier._own.progress(), *copier._reported.values()))
+        return replace(copier._own.progress(), pinned_pages=pinned_pages)
+
+    monkeypatch.setattr(ReplicaCopier, "progress", hasty_progress)
+
+
+def a_cancelled_request_is_freed_while_it_loads(monkeypatch):
+    end = Scheduler.end
+
+    def hasty_end(scheduler, sequence):
+        if sequence.status is Status.LOADING:
+            scheduler._loading.remove(sequence)
+            sequence.holders.remove(Holder.LOADER)
+            scheduler.kv_cache.host._loads = deque(
+                load._replace(order=replace(load.order, pages=[])) if load.cache is sequence.cache else load
+                for load in scheduler.kv_cache.host._loads
+            )
+        end(scheduler, sequence)
+
+    monkeypatch.setattr(Scheduler, "end", hasty_end)
+
+
+def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
+    monkeypatch.setattr(Checkpoints, "lock", lambda kept, key: (kept._proven | kept._guesses)[key].number)
+    monkeypatch.setattr(Checkpoints, "unlock", lambda kept, number: True)
+
+
 @pytest.mark.parametrize(
-    "put_back",
+    ("put_back", "first_seed"),  # which only saves time: some take hundreds of seeds
     [
-        state_moves_after_the_last_all_reduce,
-        an_ended_request_keeps_its_restore,
-        pytest.param(unconfirmed_pages_are_cached, marks=pytest.mark.full),  # it takes hundreds of seeds
-        the_lease_is_not_checked,
-        pages_with_a_nan_are_not_scrubbed,
+        (state_moves_after_the_last_all_reduce, 17),
+        (an_ended_request_keeps_its_restore, 559),
+        pytest.param(unconfirmed_pages_are_cached, 0, marks=pytest.mark.full),
+        (the_lease_is_not_checked, 108),
+        (pages_with_a_nan_are_not_scrubbed, 6),
+        (rank_0_alone_says_when_a_copy_is_done, 0),
+        (a_cancelled_request_is_freed_while_it_loads, 559),
+        (a_checkpoint_is_evicted_while_it_is_stored, 63),
     ],
 )
-def test_it_catches_a_fault_that_is_put_back(put_back, monkeypatch):
+def test_it_catches_a_fault_that_is_put_back(put_back, first_seed, monkeypatch):
     put_back(monkeypatch)
     with pytest.raises(AssertionError) as caught:
-        run_seeds(range(SEEDS))
+        run_seeds(range(first_seed, SEEDS))
     assert "hangs" not in str(caught.value)  # but a wrong token, or a rank that read what was not its own

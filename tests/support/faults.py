@@ -10,16 +10,18 @@
     gpu                 ranks claim the GPU of tests/support/nvml, and add a byte to the file for each joule
     hungry-load         loading draws 500 W of that GPU
     slow-load-RANK      loading first sleeps for the seconds in the file
+    hold-copy-RANK      copies to and from the host cache stop after their first piece
     fail-connect-RANK   the first all-reduce fails
     swap-exchange-RANK  in exchanges over a divided cache, the rank sends its parts to the wrong ranks
     memory-bytes        the file says how much memory a rank has
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
-A rank makes the file `loading` when it begins to load.
+A rank makes the file `loading` when it begins to load, and `copying` when a copy is held.
 """
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 from glm_ray.memory.sizing import Memory
@@ -67,6 +69,19 @@ class FaultyRank(Rank):
         if contact.connector:
             self._break_reads(self._reader)
         return contact
+
+    def map_host_cache(self, path):
+        super().map_host_cache(path)
+        copier = self._worker.host_copier
+        for name in ("_pieces_of_load", "_pieces_of_store"):
+            setattr(copier, name, partial(self._held_midway, getattr(copier, name)))
+
+    def _held_midway(self, pieces_of, order):
+        for piece in pieces_of(order):
+            yield piece
+            if self._has(f"hold-copy-{self._rank}"):
+                (self._faults / "copying").touch()
+                self._wait_while(lambda: self._has(f"hold-copy-{self._rank}"))
 
     def _report(self, progress):
         if self._has("hungry-load") and progress.startswith("loading"):

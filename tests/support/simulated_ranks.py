@@ -7,10 +7,11 @@ drafts in four are right.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from copy import copy
 from types import SimpleNamespace
 
+from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.scheduler.batch import ModelRunnerOutput
 
 PAGE = 4
@@ -45,7 +46,7 @@ class Rank:
         self.states = {limits.max_num_seqs: []} if limits.has_state else None  # by slot
         self.reached = self.passed = 0  # all-reduces
         self.steps, self.samples = deque(), []
-        self._checkpoints = [None] * limits.num_checkpoints
+        self.checkpoints = [None] * limits.num_checkpoints
         self._tables, self._last, self._lengths = defaultdict(list), {}, {}
         self._spare_slot, self._tables[limits.max_num_seqs] = limits.max_num_seqs, [limits.num_pages]
         self._has_draft_layer = limits.speculative_tokens > 0
@@ -71,7 +72,9 @@ class Rank:
         for slot, index, pages in step.new_pages:
             self._tables[slot][index:] = pages
         for slot, checkpoint in step.restores:
-            self.states[slot] = [] if checkpoint is None else self._checkpoints[checkpoint]
+            self.states[slot] = [] if checkpoint is None else self.checkpoints[checkpoint]
+        for slot, checkpoint in step.snapshots:
+            self.checkpoints[checkpoint] = self.states[slot]
         inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
         known_next = [None] * step.num_fed_back + step.next_token_ids
         sampled, logprobs, accepted = [], [], []
@@ -87,6 +90,8 @@ class Rank:
             ends = range(start + 1, len(tokens) + 1) if step.is_speculative else [len(tokens)]
             drawn = [next_token(tokens[:end]) for end in ends]
             right = next(n for n, end in enumerate(ends) if tokens[end : end + 1] != [drawn[n]])
+            if self.checkpoints and step.is_speculative:
+                right = min(right, PAGE - 1 - start % PAGE)
             following = tokens[1 : ends[0]] + (drawn if known_next[index] is None else [known_next[index]])
             for position in range(start, len(tokens)):
                 cell = tokens[position], following[position] if self._has_draft_layer else None
@@ -105,7 +110,7 @@ class Rank:
         for slot, length, checkpoint in step.saves:
             index = step.slots.index(slot)
             assert 0 <= step.lengths[index] - length < step.query_lens[index]
-            self._checkpoints[checkpoint] = self.states[slot][:length]
+            self.checkpoints[checkpoint] = self.states[slot][:length]
         return ModelRunnerOutput(sampled, logprobs, None, None, accepted if step.is_speculative else None)
 
     def _read(self, slot, length, next_token_id):
@@ -191,6 +196,50 @@ class Reader:
         fails |= source_name in self._cluster.dead and self._cluster.random.random() < 0.5
         self._reads.append(SimpleNamespace(copies=copies, fails=fails))
         return self._reads[-1]
+
+
+class Copier:
+    """Stands in for a rank's HostCopier. It copies a piece at a time, each from its source as that is by then.
+
+    `host` is the memory that a replica's ranks share. If their pages are the same, they take turns to store them.
+    """
+
+    def __init__(self, ranks, index, host, limits):
+        self.pinned_pages = limits.num_host_pages
+        self._rank, self._index, self._host = ranks[index], index, host
+        self._num_copies = len(ranks) if limits.has_state else 1
+        self._running, self._num_done = {HostLoad: deque(), HostStore: deque()}, Counter()
+
+    @property
+    def is_busy(self):
+        return any(self._running.values())
+
+    def start(self, order):
+        rank, index, is_load = self._rank, self._index, isinstance(order, HostLoad)
+        assert all(page < self.pinned_pages for page in order.host_pages + order.state_host_pages)
+        pieces = [
+            ((rank.memory, page), (self._host[host_page], index // self._num_copies))
+            for page, host_page in zip(order.pages, order.host_pages, strict=True)
+            if is_load or host_page % self._num_copies == index % self._num_copies
+        ]
+        if order.state_host_pages:
+            on_gpu = (rank.states, order.slot) if is_load else (rank.checkpoints, order.checkpoint)
+            pieces.append((on_gpu, (self._host[order.state_host_pages[index]], 0)))
+        self._running[type(order)].append(pieces if is_load else [piece[::-1] for piece in pieces])
+
+    def progress(self):
+        return HostProgress(self._num_done[HostLoad], self._num_done[HostStore], self.pinned_pages)
+
+    def advance(self, count, kinds=(HostLoad, HostStore)):
+        for kind in kinds:
+            running = self._running[kind]
+            for _ in range(count):
+                if running and running[0]:
+                    (target, to), (source, index) = running[0].pop()
+                    target[to] = copy(source[index])
+                elif running:
+                    running.popleft()
+                    self._num_done[kind] += 1
 
 
 def always_drafting(drafts):

@@ -12,14 +12,16 @@ from glm_ray.api.client import EngineClient
 from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
+from glm_ray.ipc.host_cache import HostLoad, HostStore
 from glm_ray.ipc.kv_transfer import PageSource, RegionSource
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.replica.follower import Follower
 from glm_ray.replica.leader import Leader
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import PAGE, Device, PoisonedError, Rank, Reader, always_drafting
+from tests.support.simulated_ranks import PAGE, Copier, Device, PoisonedError, Rank, Reader, always_drafting
 
 TICK_S = 0.01
 
@@ -30,7 +32,7 @@ class Cluster:
     A `hybrid` model has recurrent state, and pages that are the same on its three ranks. Any other has two ranks.
     """
 
-    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False, drafts=0):
+    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False, drafts=0, host_pages=0):
         self.random = random.Random(seed)
         self.failure_rate, self.replays = 0.0, 0
         self.messages_per_tick = [0, 0, 0, 1, 1, 5]  # on a link: one of these
@@ -40,6 +42,8 @@ class Cluster:
         self._links = defaultdict(deque)
         self._unread = defaultdict(list)
         self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid, drafts)
+        self.limits = replace(self.limits, num_host_pages=host_pages, host_pages_per_checkpoint=3 * hybrid)
+        self.copiers, self._followers = defaultdict(list), defaultdict(dict)
         self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
         self._roles, self._ticks, self._timers, self._reports = roles, 0, [], {}
@@ -77,7 +81,10 @@ class Cluster:
         scheduler = self.schedulers[name] = Scheduler(limits, draft_length=draft_length)
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
+        host = defaultdict(dict)
         for index, rank in enumerate(device.ranks):
+            if limits.num_host_pages:
+                self._add_copier(name, index, Copier(device.ranks, index, host, limits))
             regions = [RegionSource(0, shard=0 if hybrid else index)]
             source = PageSource("", name, b"", regions, index, 0 if hybrid else None)
             connector = f"{name}/connector{index}" if role == "decode" and "prefill" in self._roles else None
@@ -92,9 +99,16 @@ class Cluster:
             *(self._endpoint(name), scheduler, device.launch, contacts, f"{name}/owner"),
             clock=self.now_s,
             leases=self.leases[name],
+            copier=next(iter(self.copiers[name]), None),
         )
         self._reports[name] = ReplicaReport(name, role, name, [], self.limits, Load())
         self.admission.handle(name, self._reports[name])
+
+    def _add_copier(self, name, index, copier):
+        copier.pinned_pages = self.random.choice([0, copier.pinned_pages])
+        self.copiers[name].append(copier)
+        if index:
+            self._followers[name][f"{name}/{index}"] = Follower(self._endpoint(f"{name}/{index}"), name, None, copier)
 
     def _endpoint(self, name):
         return SimpleNamespace(send=self._sender(name), flush=lambda: None)
@@ -166,6 +180,12 @@ class Cluster:
             if (self._unread[address] or connector._transfers) and self._runs(address):
                 reader.advance(choose.choice([1, 100, 100]))
                 connector.turn(self._unread.pop(address))
+        for copier in self.copiers[name]:
+            if self._runs(copier):
+                copier.pinned_pages = min(copier.pinned_pages + 1, self.limits.num_host_pages)
+                copier.advance(choose.choice([0, 1, 1, 100]), [choose.choice([HostLoad, HostStore])])
+        for address, follower in self._followers[name].items():
+            follower.turn(self._unread.pop(address, []))
         if self.pause_rate:  # as for a grammar's mask
             for sequence in self.schedulers[name].live.values():
                 sequence.paused ^= choose.random() < (0.1 if sequence.paused else self.pause_rate)
@@ -229,5 +249,17 @@ class Cluster:
                 replica["kv_tokens_reserved"] or replica["kv_tokens_in_use"] or replica["running"]
                 for replica in status["replicas"]
             )
-            or any(scheduler.kv_cache.slots_in_use for scheduler in alive)
+            or any(scheduler.kv_cache.slots_in_use or not is_at_rest(scheduler.kv_cache) for scheduler in alive)
         )
+
+
+def is_at_rest(cache):
+    """No host page or checkpoint is held, or lost."""
+    pool, checkpoints = cache.host.pool, cache._checkpoints
+    entries = [*pool.pages.values(), *pool.states.values()]
+    return (
+        not any(entry.num_users for entry in entries)
+        and sorted([page for entry in entries for page in entry.host_pages] + pool._free) == list(range(pool.capacity))
+        and len(checkpoints) + len(checkpoints._unused) == checkpoints._capacity
+        and not checkpoints._locks
+    )

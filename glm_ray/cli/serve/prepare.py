@@ -17,6 +17,8 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Settings, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
+from glm_ray.memory.host import read_host_memory
+from glm_ray.memory.remedies import check_host_cache
 from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate, pin_for_start
 from glm_ray.power.telemetry import check_ceiling
@@ -41,6 +43,7 @@ def prepare(job: PrepareJob, emit: Emit) -> None:
     plan = _plan(settings, config, host, pool_replicas(settings, job.deployments), emit)
     if plan.settings.device == "cuda":
         check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus.visible()}, settings.power_limit_ceiling_watts)
+    check_host_cache(plan.settings, plan.footprint, read_host_memory())
     if plan.caveat:
         emit(Notice(f"It fits, {plan.caveat}."))
     emit(Activity("Check", _summary(plan), is_done=True))
@@ -77,9 +80,10 @@ def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: int, em
 
 def _summary(plan: ApplicationPlan) -> str:
     settings, limits = plan.settings, plan.pools["decode"].limits
+    on_host = f", and {limits.host_tokens:,} on the host" if limits.host_tokens else ""
     return (
         f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, TP{settings.tensor_parallel_size}, "
-        f"KV for {limits.pool_tokens:,} tokens"
+        f"KV for {limits.pool_tokens:,} tokens{on_host}"
     )
 
 
