@@ -1,6 +1,7 @@
 """A private Ray cluster on loopback, for the benchmarks that go through HTTP."""
 
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from glm_ray.cli.serve.private_ray import private_environment
 
 PORT = 8765
+BENCH = [sys.executable, "-m", "glm_ray", "bench"]  # it need not be installed
 
 Deploy = Callable[[str, dict[str, Any], list[dict[str, Any]]], None]  # import_path, args, deployments
 

@@ -13,10 +13,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cluster import PORT, private_cluster
+from benchmarks.cluster import BENCH, PORT, private_cluster
 from benchmarks.slices import SLICES, folder_of
 
-_BENCH = [sys.executable, "-c", "from glm_ray.cli.main import app; app()", "bench"]  # it need not be installed
 _OPTIONS = {
     "burst": [],  # first, since it reaches every ingress, whose first request is some milliseconds slower
     "frontier": ["--sizes", "1K,4K,16K,64K", "--output-tokens", "16"],
@@ -36,7 +35,7 @@ def main(model: str, mode: str, ingresses: int, kinds: list[str], rounds: int, o
         for kind in kinds:
             path = output / f"bench-{kind}-{Path(model).name}-{mode}-{ingresses}-{datetime.now(UTC):%Y%m%d-%H%M%S}.json"
             options = [*_OPTIONS[kind], "--rounds", str(rounds), "--output", str(path)]
-            statuses.append(subprocess.run([*_BENCH, kind, f"127.0.0.1:{PORT}", *options]).returncode)
+            statuses.append(subprocess.run([*BENCH, kind, f"127.0.0.1:{PORT}", *options]).returncode)
         return not any(statuses)
 
 

@@ -90,7 +90,7 @@ SLICES: dict[str, dict[str, Any]] = {
     "glm-5.2-rank": _GLM_52,
     "glm-5.3-flash-rank": _GLM_53_FLASH,
 }
-# One TP8 rank's share of all of GLM-5.2's layers. It needs an H200, so it is not among those that are timed.
+# One TP8 rank's share of all of GLM-5.2's layers. It needs an H200, so it is not among those that are always timed.
 GLM_52_RANK8_DEEP = _GLM_52 | {
     "num_hidden_layers": 78,
     "vocab_size": 154880 // 8,
@@ -98,13 +98,15 @@ GLM_52_RANK8_DEEP = _GLM_52 | {
     "intermediate_size": 12288 // 8,
     "moe_intermediate_size": 2048 // 8,
 }
+DEEP_SLICE = "glm-5.2-rank8-deep"
+_BY_NAME = SLICES | {DEEP_SLICE: GLM_52_RANK8_DEEP}
 
 
 def write_config(name: str, folder: Path, **changes: Any) -> Path:
-    (folder / "config.json").write_text(json.dumps(SLICES[name] | changes))
+    (folder / "config.json").write_text(json.dumps(_BY_NAME[name] | changes))
     return folder
 
 
 def folder_of(model: str, scratch: Path) -> Path:
     """`model` is one of these, or a folder."""
-    return write_config(model, scratch) if model in SLICES else Path(model)
+    return write_config(model, scratch) if model in _BY_NAME else Path(model)

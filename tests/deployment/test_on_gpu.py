@@ -8,7 +8,14 @@ import torch
 
 from tests.support.comparison import mean_error
 from tests.support.deployment import Deployment
-from tests.support.engines import GPU_OUTPUT_TOKENS, GPU_PROMPTS, gpu_config, reference_error
+from tests.support.engines import (
+    GPU_OUTPUT_TOKENS,
+    GPU_PROMPTS,
+    gpu_config,
+    low_precision_error,
+    reference_error,
+    start,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -63,3 +70,32 @@ def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, one_shot
         assert http_error(server, model, GPU_PROMPTS) <= 1.3 * reference_error(model)
         server.wait_idle()
         assert server.counter("accepted_draft_tokens") > 20
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "dividing", "values"),
+    [
+        ("glm4_moe_lite", 2, 2, {}),
+        ("glm_moe_dsa", 4, 2, {"kv_cache_dtype": "fp8"}),
+        ("glm_moe_dsa", 4, 4, {"speculative_tokens": 2}),
+        ("glm5_next", 2, 2, {"mode": "disaggregated"}),
+    ],
+    ids=str,
+)
+def test_a_divided_cache_is_as_close_to_the_oracle_as_an_undivided_one(
+    checkpoint, tmp_path, family, ranks, dividing, values
+):
+    """The pool is so small that the second pass comes from the host cache."""
+    model = checkpoint(None, drafts=True, **gpu_config(family))
+    args = {"device": "cuda", "dtype": "bfloat16", "shards_per_gpu": 16, "mode": "colocated", "page_size": 64}
+    args |= {"max_prefill_tokens": 256, "max_num_seqs": 16, "max_total_tokens": 2048, "max_state_checkpoints": 16}
+    args |= {"host_cache_gib": 0.5, "adaptive_speculation": False} | values
+    layout = {"model": str(model.folder), "tensor_parallel_size": ranks, "context_parallel_size": dividing}
+    with Deployment(tmp_path, args | layout) as server:
+        cold, warm = http_error(server, model, GPU_PROMPTS), http_error(server, model, GPU_PROMPTS)
+        server.wait_idle()
+        assert any(replica["host_hit_tokens"] for replica in server.replicas())
+        assert server.counter("late_compilations") == 0
+    undivided = low_precision_error(model, start(model.folder, **args))
+    print(f"{family} divided by {dividing}: mean error {cold:.4f} cold, {warm:.4f} cached; undivided {undivided:.4f}")
+    assert max(cold, warm) <= 1.3 * undivided

@@ -29,6 +29,7 @@ ON_GPU = {
     "max_num_seqs": 48,
     "max_total_tokens": 65536,
     "shards_per_gpu": 8,
+    "host_cache_gib": 0.5,
 }
 
 
@@ -49,6 +50,23 @@ def test_graphs_are_as_close_to_the_oracle_as_the_reference(checkpoint, family, 
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; on CPU {reference:.4f}")
     assert max(cold, warm) <= 1.3 * reference
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_turn_from_the_host_has_the_bits_of_one_from_the_gpu(checkpoint, family):
+    """Each history ends with a reply that passes an edge between pages, in the graphs of speculative steps."""
+    model = checkpoint(None, drafts=True, **gpu_config(family))
+    sizes = {"max_total_tokens": 1536, "max_num_seqs": 2, "max_state_checkpoints": 4}
+    engine = start(model.folder, **ON_GPU | sizes, **ALWAYS_DRAFTING, speculative_tokens=2)
+    turns, from_gpu = [], []
+    for seed in range(6):
+        prompt = random_prompt(600 + seed, seed)
+        turns.append([*prompt, *(token.token_id for token in generate(engine, [prompt], 50)[0]), 1, 2])
+        from_gpu += generate(engine, turns[-1:], 8, top_logprobs=5)
+    assert engine.scheduler.kv_cache.host_hit_pages == 0
+    from_host = [generate(engine, [turn], 8, top_logprobs=5)[0] for turn in turns]
+    assert from_host == from_gpu and {tokens[0].cached_tokens for tokens in from_host} == {640}
+    assert engine.scheduler.kv_cache.host_hit_pages == 6 * 10
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa"])
