@@ -22,7 +22,7 @@ from benchmarks.slices import DEEP_SLICE, folder_of
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import PAUSE_S, Engine
 
-_TURN_TOKENS, _ROUNDS = 1024, 3
+_TURN_TOKENS, _ROUNDS = 1024, 2
 _request_ids = map(str, count())
 
 Samples = defaultdict[str, list[float]]
@@ -43,6 +43,11 @@ def _link_gb_per_s() -> list[float]:
     return rates
 
 
+def _finish(engine: Engine) -> None:
+    while engine.step() is not None or engine.is_waiting:
+        time.sleep(PAUSE_S)
+
+
 def _first_token_s(engine: Engine, prompt: list[int]) -> tuple[float, float]:
     """The seconds until the request's prefix is loaded, and until its token. It then lets the stores finish."""
     started_s, loaded_s = time.perf_counter(), 0.0
@@ -52,7 +57,7 @@ def _first_token_s(engine: Engine, prompt: list[int]) -> tuple[float, float]:
             time.sleep(PAUSE_S)
             loaded_s = time.perf_counter() - started_s
     first_token_s = time.perf_counter() - started_s
-    engine.generate([])
+    _finish(engine)
     return loaded_s, first_token_s
 
 
@@ -91,7 +96,7 @@ def _time_stream(engine: Engine, history: list[int], samples: Samples) -> None:
     while turn.cache.is_loading:
         during.append(next_token_at_s())
     engine.scheduler.end(stream)
-    engine.generate([])
+    _finish(engine)
     for name, times_s in (("alone", alone), ("during a load", during[:-1])):
         samples[f"another stream's step {name}, ms"] += [
             1e3 * (later - earlier) for earlier, later in pairwise(times_s)

@@ -103,14 +103,14 @@ class Checkpoints:
         """Whether it is as `name_reply` left it. One that a prompt saves under that key may not be written yet."""
         return key in self._guesses and self._guesses[key].is_tip
 
-    def eviction_candidate(self, for_tip: bool) -> bytes | None:
+    def eviction_candidate(self, at_any_price: bool) -> bytes | None:
         """The stalest checkpoint's key. None if all are locked, or worth more than the guess that wants the room."""
         unlocked = (
             next((entry for entry in table.items() if entry[1].number not in self._locks), None)
             for table in (self._guesses, self._proven)
         )
         stalest = min(filter(None, unlocked), key=lambda entry: entry[1].stale_after, default=None)
-        return stalest[0] if stalest and (for_tip or stalest[1].stale_after <= self._num_prompts) else None
+        return stalest[0] if stalest and (at_any_price or stalest[1].stale_after <= self._num_prompts) else None
 
     def forget(self, keys: list[bytes]) -> None:
         for key in keys:

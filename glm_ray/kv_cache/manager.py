@@ -109,7 +109,7 @@ class KVCacheManager:
             if key in self._checkpoints:
                 if is_tip:
                     self._checkpoints.prove(key)
-            elif not self._checkpoints.is_full or self._evict_checkpoint(is_tip):
+            elif not self._checkpoints.is_full or self._evict_checkpoint(at_any_price=is_tip):
                 checkpoint = self._checkpoints.add(key, is_tip)
                 self._saves[checkpoint] = StateSave(cache.slot, edge.num_pages * self._page_size, checkpoint)
             if self._limits.num_host_pages and edge.purpose is not Purpose.QUARTER and key in self._checkpoints:
@@ -117,7 +117,8 @@ class KVCacheManager:
 
     def take_snapshot_checkpoint(self) -> int | None:
         """For the state of a decoding sequence that may be at an edge. `settle_snapshot` must follow."""
-        has_room = not self._checkpoints.is_full or self._evict_checkpoint(for_tip=False)
+        # With a host cache, even the tip of a live session loses nothing by leaving the GPU.
+        has_room = not self._checkpoints.is_full or self._evict_checkpoint(at_any_price=self.host.pool.capacity > 0)
         return self._checkpoints.take_unnamed() if has_room else None
 
     def settle_snapshot(self, cache: SequenceCache, checkpoint: int, length: int) -> None:
@@ -212,9 +213,9 @@ class KVCacheManager:
             self.pool.evict_oldest()
         return self.pool.take_free(count)
 
-    def _evict_checkpoint(self, for_tip: bool) -> bool:
+    def _evict_checkpoint(self, at_any_price: bool) -> bool:
         """Drops the stalest checkpoint, unless even that is worth more than the new one."""
-        key = self._checkpoints.eviction_candidate(for_tip)
+        key = self._checkpoints.eviction_candidate(at_any_price)
         if key is not None:
             self._checkpoints.forget([key])
         return key is not None

@@ -65,6 +65,8 @@ def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
         max_seqs = max_speculating_seqs(limits.max_num_seqs, num_drafts)
         length_in_full_pool = max(1 + num_drafts, min(limits.max_model_len, pool_tokens // max_seqs))
         for num_seqs, length in ((1, limits.max_model_len), (max_seqs, length_in_full_pool)):
+            # Drafts go on from the positions that their slot's last step selected, and a shorter context selects none.
+            yield PreflightStep(f"preflight with {num_drafts} drafts", dummy_step([1] * num_seqs, [length] * num_seqs))
             step = dummy_verify_step(num_seqs, num_drafts, length, MAX_TOP_LOGPROBS)
             yield PreflightStep(f"preflight with {num_drafts} drafts", step)
 

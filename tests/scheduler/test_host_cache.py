@@ -93,6 +93,13 @@ def test_superseded_checkpoints_give_way_before_any_session_does():
     assert {replica.turn(history, [1] * PAGE, PAGE + 1) for _ in range(8) for history in sessions} == {0}
 
 
+def test_a_reply_is_kept_though_every_checkpoint_on_the_gpu_is_a_live_tip():
+    replica = Replica(has_state=True)
+    for index in range(8):
+        replica.turn(history := [], [index] * (PAGE + 1), PAGE + 1)
+        assert replica.turn(history, []) == 0
+
+
 @both_kinds_of_model
 def test_a_stream_goes_on_while_a_prefix_loads_and_while_its_own_pages_are_stored(has_state):
     replica = Replica(has_state)

@@ -14,6 +14,7 @@ from glm_ray.replica.local import local_worker
 from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs
 from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
+from tests.support.client import wait_until
 from tests.support.engines import generate, gpu_config, low_precision_error, reference_error, start
 from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
 from tests.support.logits_processing import GRAMMAR, follows_grammar, processors, scores_of
@@ -58,6 +59,7 @@ def test_a_turn_from_the_host_has_the_bits_of_one_from_the_gpu(checkpoint, famil
     model = checkpoint(None, drafts=True, **gpu_config(family))
     sizes = {"max_total_tokens": 1536, "max_num_seqs": 2, "max_state_checkpoints": 4}
     engine = start(model.folder, **ON_GPU | sizes, **ALWAYS_DRAFTING, speculative_tokens=2)
+    wait_until(lambda: engine.step() or engine.scheduler.kv_cache.host.pool.capacity, "the pinning")
     turns, from_gpu = [], []
     for seed in range(6):
         prompt = random_prompt(600 + seed, seed)
@@ -65,7 +67,8 @@ def test_a_turn_from_the_host_has_the_bits_of_one_from_the_gpu(checkpoint, famil
         from_gpu += generate(engine, turns[-1:], 8, top_logprobs=5)
     assert engine.scheduler.kv_cache.host_hit_pages == 0
     from_host = [generate(engine, [turn], 8, top_logprobs=5)[0] for turn in turns]
-    assert from_host == from_gpu and {tokens[0].cached_tokens for tokens in from_host} == {640}
+    assert [tokens[0].cached_tokens for tokens in from_gpu + from_host] == [640] * 12
+    assert from_host == from_gpu
     assert engine.scheduler.kv_cache.host_hit_pages == 6 * 10
 
 
