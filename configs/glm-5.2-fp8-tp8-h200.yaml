@@ -1,6 +1,6 @@
 # GLM-5.2-FP8 on one host. For GLM-5.3, change the model; with a second host, use mode: disaggregated and add Prefill.
-# Needs 8 GPUs of 141 GB (H200), at 95 GB of weights per GPU. Every GPU holds the whole latent cache, 93 KB a token,
-# so the context is what fits: about 340,000 tokens. kv_cache_dtype: fp8 holds 1.76 times as many, and is slower.
+# Needs 8 GPUs of 141 GB (H200), at 95 GB of weights per GPU. With NVLink the GPUs divide the latent cache, and hold
+# about 2.2 million tokens. Sessions between turns also stay in host memory, at 93 KB a token (docs/sessions.md).
 # Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

@@ -34,8 +34,9 @@ class Checkpoints:
     """Each has a number, from 0, and is named by the key of the page that it ends.
 
     A proven checkpoint is the tip of a conversation, or a place where prompts were seen to fork. The others are
-    guesses, which are evicted first unless a proven one has long lain unused. That within a reply is a guess, since a
-    template may leave the reasoning out of the next prompt. Both tables have their stalest first.
+    guesses, which are evicted first unless a proven one has long lain unused. That of a running reply is evicted last,
+    since it goes to the host only when the reply ends. It is then a guess: a template may leave the reasoning out of
+    the next prompt. Each table has its stalest first.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -43,14 +44,15 @@ class Checkpoints:
         self._unused = list(reversed(range(capacity)))
         self._proven: OrderedDict[bytes, _Checkpoint] = OrderedDict()
         self._guesses: OrderedDict[bytes, _Checkpoint] = OrderedDict()
+        self._replies: OrderedDict[bytes, _Checkpoint] = OrderedDict()
         self._locks: Counter[int] = Counter()  # by number
         self._forgotten: set[int] = set()  # but still locked
 
     def __len__(self) -> int:
-        return len(self._proven) + len(self._guesses)
+        return len(self._proven) + len(self._guesses) + len(self._replies)
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._proven or key in self._guesses
+        return key in self._proven or key in self._guesses or key in self._replies
 
     @property
     def is_full(self) -> bool:
@@ -72,7 +74,7 @@ class Checkpoints:
 
     def prove(self, key: bytes) -> None:
         """Another prompt ends at this checkpoint. If it is a known fork, it stays one."""
-        was_guess = key in self._guesses
+        was_guess = key not in self._proven
         checkpoint = self._pop(key)
         self._put(key, checkpoint.number, is_proven=True, is_tip=checkpoint.is_tip or was_guess)
 
@@ -86,7 +88,7 @@ class Checkpoints:
         return self._unused.pop()
 
     def name_reply(self, key: bytes, number: int) -> None:
-        self._put(key, number, is_proven=False, is_tip=True)
+        self._replies[key] = _Checkpoint(number, self._num_prompts, is_tip=True)
 
     def give_back(self, number: int) -> None:
         if number in self._locks:
@@ -96,21 +98,23 @@ class Checkpoints:
 
     def drop_reply(self, key: bytes) -> None:
         """Its reply has gone on. It stays if a prompt has made use of it."""
-        if self.is_reply(key):
+        if key in self._replies:
             self.forget([key])
 
-    def is_reply(self, key: bytes) -> bool:
-        """Whether it is as `name_reply` left it. One that a prompt saves under that key may not be written yet."""
-        return key in self._guesses and self._guesses[key].is_tip
+    def end_reply(self, key: bytes) -> bool:
+        """False if it is not as `name_reply` left it. One that a prompt saves under that key may not be written yet."""
+        if key not in self._replies:
+            return False
+        self._put(key, self._pop(key).number, is_proven=False, is_tip=True)
+        return True
 
-    def eviction_candidate(self, at_any_price: bool) -> bytes | None:
-        """The stalest checkpoint's key. None if all are locked, or worth more than the guess that wants the room."""
-        unlocked = (
-            next((entry for entry in table.items() if entry[1].number not in self._locks), None)
-            for table in (self._guesses, self._proven)
-        )
-        stalest = min(filter(None, unlocked), key=lambda entry: entry[1].stale_after, default=None)
-        return stalest[0] if stalest and (at_any_price or stalest[1].stale_after <= self._num_prompts) else None
+    def eviction_candidate(self, spares_proven: bool, spares_replies: bool) -> bytes | None:
+        """The stalest checkpoint's key, unless it is one to spare. A proven one is spared only until it is stale."""
+        candidates = [key for table in (self._guesses, self._proven) if (key := self._first_unlocked(table))]
+        if not candidates:
+            return None if spares_replies else self._first_unlocked(self._replies)
+        key = min(candidates, key=lambda key: self._table_of(key)[key].stale_after)
+        return None if spares_proven and self._table_of(key)[key].stale_after > self._num_prompts else key
 
     def forget(self, keys: list[bytes]) -> None:
         for key in keys:
@@ -119,7 +123,7 @@ class Checkpoints:
 
     def lock(self, key: bytes) -> int:
         """Returns its number, which nothing else is written to until `unlock`."""
-        number = (self._proven.get(key) or self._guesses[key]).number
+        number = self._table_of(key)[key].number
         self._locks[number] += 1
         return number
 
@@ -147,8 +151,14 @@ class Checkpoints:
         purposes[known_pages] = Purpose.FORK
         return [Edge(edge, purposes[edge]) for edge in sorted(purposes) if edge > resumed_pages]
 
+    def _first_unlocked(self, table: OrderedDict[bytes, _Checkpoint]) -> bytes | None:
+        return next((key for key, checkpoint in table.items() if checkpoint.number not in self._locks), None)
+
+    def _table_of(self, key: bytes) -> OrderedDict[bytes, _Checkpoint]:
+        return next(table for table in (self._proven, self._guesses, self._replies) if key in table)
+
     def _pop(self, key: bytes) -> _Checkpoint:
-        return self._proven.pop(key) if key in self._proven else self._guesses.pop(key)
+        return self._table_of(key).pop(key)
 
     def _put(self, key: bytes, number: int, is_proven: bool, is_tip: bool) -> None:
         if is_proven:

@@ -109,7 +109,7 @@ class KVCacheManager:
             if key in self._checkpoints:
                 if is_tip:
                     self._checkpoints.prove(key)
-            elif not self._checkpoints.is_full or self._evict_checkpoint(at_any_price=is_tip):
+            elif self._make_room_for_checkpoint(spares_proven=not is_tip, spares_replies=not is_tip):
                 checkpoint = self._checkpoints.add(key, is_tip)
                 self._saves[checkpoint] = StateSave(cache.slot, edge.num_pages * self._page_size, checkpoint)
             if self._limits.num_host_pages and edge.purpose is not Purpose.QUARTER and key in self._checkpoints:
@@ -118,7 +118,7 @@ class KVCacheManager:
     def take_snapshot_checkpoint(self) -> int | None:
         """For the state of a decoding sequence that may be at an edge. `settle_snapshot` must follow."""
         # With a host cache, even the tip of a live session loses nothing by leaving the GPU.
-        has_room = not self._checkpoints.is_full or self._evict_checkpoint(at_any_price=self.host.pool.capacity > 0)
+        has_room = self._make_room_for_checkpoint(spares_proven=not self.host.pool.capacity, spares_replies=True)
         return self._checkpoints.take_unnamed() if has_room else None
 
     def settle_snapshot(self, cache: SequenceCache, checkpoint: int, length: int) -> None:
@@ -163,7 +163,7 @@ class KVCacheManager:
             # A restore that is still to be sent would wipe out the state that a transfer or a load next brings here.
             self._restores.pop(cache.slot, None)
             self.host.keep_pages(cache, len(cache.keys))  # if there was no room for some before
-            if cache.reply_key and self._checkpoints.is_reply(cache.reply_key):
+            if cache.reply_key and self._checkpoints.end_reply(cache.reply_key):
                 self.host.keep_state(cache, cache.reply_key, Kind.TIP)
             self.host.let_go(cache)
         self.pool.release(cache.pages)
@@ -213,9 +213,10 @@ class KVCacheManager:
             self.pool.evict_oldest()
         return self.pool.take_free(count)
 
-    def _evict_checkpoint(self, at_any_price: bool) -> bool:
-        """Drops the stalest checkpoint, unless even that is worth more than the new one."""
-        key = self._checkpoints.eviction_candidate(at_any_price)
+    def _make_room_for_checkpoint(self, spares_proven: bool, spares_replies: bool) -> bool:
+        if not self._checkpoints.is_full:
+            return True
+        key = self._checkpoints.eviction_candidate(spares_proven, spares_replies)
         if key is not None:
             self._checkpoints.forget([key])
         return key is not None

@@ -259,12 +259,12 @@ class Scheduler:
         The next step copies it before it begins, which keeps this one in its graph. No draft is accepted past an edge,
         but only this step's result will say which of the sequences with drafts have stopped at one.
         """
-        page_size = self.limits.page_size
-        self._at_edges = [
-            sequence for sequence in decoding if sequence.scheduled % page_size <= sequence.drafts_in_flight
-        ]
+        self._at_edges = list(filter(self._may_be_at_edge, decoding))
         for sequence in self._at_edges:
             self.hold(sequence, Holder.SNAPSHOT)
+
+    def _may_be_at_edge(self, sequence: Sequence) -> bool:
+        return sequence.scheduled % self.limits.page_size <= sequence.drafts_in_flight
 
     def _take_snapshots(self) -> list[Snapshot]:
         snapshots, sequences, self._at_edges = [], self._at_edges, []
@@ -382,6 +382,9 @@ class Scheduler:
                 if sequence.status is not _ENDED:
                     drafted_counts.append(num_drafts)
                     accepted_counts.append(num_accepted)
+        for sequence in [sequence for sequence in self._at_edges if not self._may_be_at_edge(sequence)]:
+            self._at_edges.remove(sequence)
+            self.let_go(sequence, Holder.SNAPSHOT)
         self.drafted_tokens += sum(drafted_counts)
         self.accepted_tokens += sum(accepted_counts)
         if self._draft_length:

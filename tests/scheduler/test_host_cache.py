@@ -10,7 +10,7 @@ from glm_ray.ipc.host_cache import HostLoad, HostStore
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import NAN, PAGE, Copier, Device, expected_output
+from tests.support.simulated_ranks import NAN, PAGE, Copier, Device, always_drafting, expected_output
 from tests.support.simulation import is_at_rest
 
 SESSION_PAGES = 10
@@ -18,12 +18,13 @@ both_kinds_of_model = pytest.mark.parametrize("has_state", [False, True])
 
 
 class Replica:
-    def __init__(self, has_state, gpu_pages=2 * SESSION_PAGES, host_pages=100):
-        limits = Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, 4 * has_state)
+    def __init__(self, has_state, gpu_pages=2 * SESSION_PAGES, host_pages=100, drafts=0):
+        limits = Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, 4 * has_state, drafts)
         limits = replace(limits, num_host_pages=host_pages, host_pages_per_checkpoint=int(has_state))
         self.device = Device(limits)
         self.copier = Copier([self.device], 0, defaultdict(dict), limits)
-        self.engine = Engine(Scheduler(limits), self.device.launch, copier=self.copier)
+        scheduler = Scheduler(limits, draft_length=always_drafting(drafts))
+        self.engine = Engine(scheduler, self.device.launch, copier=self.copier)
         self.cache, self.tokens = self.engine.scheduler.kv_cache, defaultdict(list)
 
     def step(self, copies=(HostLoad, HostStore)):
@@ -94,8 +95,8 @@ def test_superseded_checkpoints_give_way_before_any_session_does():
 
 
 def test_a_reply_is_kept_though_every_checkpoint_on_the_gpu_is_a_live_tip():
-    replica = Replica(has_state=True)
-    for index in range(8):
+    replica = Replica(has_state=True, drafts=2)
+    for index in range(16):
         replica.turn(history := [], [index] * (PAGE + 1), PAGE + 1)
         assert replica.turn(history, []) == 0
 

@@ -44,7 +44,8 @@ def disturb(cluster, tasks, rates):
             is_restarting = sequence.num_output > 1 and sequence.status is Status.CATCHING_UP
             if is_restarting and sequence.paused and choose.random() < 50 * rates["cancel"]:
                 tasks[int(sequence.request.id.partition("/")[0])].cancel()
-            if sequence.cache.is_loading and choose.random() < 2 * rates["cancel"]:
+            if sequence.cache.is_loading and choose.random() < 5 * rates["cancel"]:
+                cluster.stalled_until[choose.choice(cluster.copiers[name])] = cluster.now_s() / TICK_S + 200
                 tasks[int(sequence.request.id.partition("/")[0])].cancel()
         for inbound in cluster.leaders[name]._receiver._inbound.values():
             is_heard = cluster.stalled_until[inbound.prefill, name] <= cluster.now_s() / TICK_S
@@ -201,7 +202,7 @@ def a_cancelled_request_is_freed_while_it_loads(monkeypatch):
 
 
 def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
-    monkeypatch.setattr(Checkpoints, "lock", lambda kept, key: (kept._proven | kept._guesses)[key].number)
+    monkeypatch.setattr(Checkpoints, "lock", lambda kept, key: kept._table_of(key)[key].number)
     monkeypatch.setattr(Checkpoints, "unlock", lambda kept, number: True)
 
 
@@ -209,12 +210,12 @@ def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
     ("put_back", "first_seed"),  # which only saves time: some take hundreds of seeds
     [
         (state_moves_after_the_last_all_reduce, 17),
-        (an_ended_request_keeps_its_restore, 559),
+        pytest.param(an_ended_request_keeps_its_restore, 0, marks=pytest.mark.full),  # test_checkpoints.py has it too
         pytest.param(unconfirmed_pages_are_cached, 0, marks=pytest.mark.full),
-        (the_lease_is_not_checked, 108),
+        (the_lease_is_not_checked, 17),
         (pages_with_a_nan_are_not_scrubbed, 6),
         (rank_0_alone_says_when_a_copy_is_done, 0),
-        (a_cancelled_request_is_freed_while_it_loads, 559),
+        (a_cancelled_request_is_freed_while_it_loads, 231),
         (a_checkpoint_is_evicted_while_it_is_stored, 63),
     ],
 )

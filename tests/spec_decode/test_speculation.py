@@ -14,10 +14,12 @@ from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
+from glm_ray.models.layers.attention.selector import Selector
 from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_worker
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
+from glm_ray.worker import preflight
 from glm_ray.worker.cuda_graphs import StagedGraphs
 from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
@@ -417,3 +419,20 @@ def test_a_draft_layer_in_a_file_that_the_index_leaves_out_is_found(checkpoint, 
     engine = start(folder, speculative_tokens=1, adaptive_speculation=False)
     assert_greedy(model, PROMPTS[:3], generate(engine, PROMPTS[:3], 20))
     assert_some_accepted(engine)
+
+
+def test_the_preflights_drafts_read_no_selection_that_was_never_made(checkpoint, monkeypatch):
+    """A GPU leaves any value in the selection of a token that attends to all, and would fault on it."""
+
+    def select(selector, keys, metadata, *operands):
+        selected = original(selector, keys, metadata, *operands)
+        selected[metadata.positions[: len(selected)] < selected.shape[1]] = 2**30
+        return selected
+
+    original = Selector.select
+    monkeypatch.setattr(Selector, "select", select)
+    worker = worker_for(checkpoint(None, "glm_moe_dsa", drafts=True), max_num_seqs=4, max_total_tokens=64)
+    steps = [step for _, step in preflight.all_steps(worker.runner.limits, "decode")]
+    assert max(max(step.query_lens) for step in steps if step.is_speculative) > 2
+    for step in steps:
+        worker.runner.launch(step).wait()

@@ -261,5 +261,5 @@ def is_at_rest(cache):
         not any(entry.num_users for entry in entries)
         and sorted([page for entry in entries for page in entry.host_pages] + pool._free) == list(range(pool.capacity))
         and len(checkpoints) + len(checkpoints._unused) == checkpoints._capacity
-        and not checkpoints._locks
+        and not (checkpoints._locks or checkpoints._replies)
     )
