@@ -1,5 +1,6 @@
 """What each replica has promised to whom, and which replica suits a request."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ from msgspec.structs import asdict, replace
 from glm_ray.admission.prefix_index import PrefixIndex
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.integers import cdiv
-from glm_ray.ipc.admission import ReplicaReport, Reserve
+from glm_ray.ipc.admission import Prefixes, ReplicaReport, Reserve
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
 # What a cached token is worth, in tokens of load. Moving a session costs all its tokens, and again if it moves back. A
-# prefix that many prompts share is computed only once on each replica, and must not draw them all to one.
+# prefix that running requests share is computed only once on each replica, and must not draw them all to one.
 _SESSION_TOKEN_WORTH, _SHARED_TOKEN_WORTH = 64, 4
 
 
@@ -26,12 +27,16 @@ class Account:
     reserved_pages: int = 0
     pages_by_request: dict[str, int] = field(default_factory=dict)
     prefix_index: PrefixIndex = field(init=False)
+    prefixes_by_request: dict[str, Prefixes] = field(default_factory=dict)
+    prefixes_in_use: Counter[tuple[int, int]] = field(default_factory=Counter)  # by those requests
     unreported_prompt_tokens: int = 0  # granted since its last report
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
     def __post_init__(self) -> None:
         limits = self.report.limits
-        self.prefix_index = PrefixIndex(max(limits.pool_tokens, limits.host_tokens))  # the host has the pool's too
+        # The host has the pool's prefixes too, and lets no one prompt flush them.
+        host_tokens = limits.host_tokens + limits.max_model_len if limits.host_tokens else 0
+        self.prefix_index = PrefixIndex(max(limits.pool_tokens, host_tokens))
 
     @property
     def used_pages(self) -> int:
@@ -80,9 +85,11 @@ class Account:
 
         Whether that is still cached is a guess. A wrong one costs time, and never changes a result.
         """
-        cached_tokens, is_shared = self.prefix_index.longest_known(request.prefixes)
-        worth = _SHARED_TOKEN_WORTH if is_shared else _SESSION_TOKEN_WORTH
-        return self.used_pages * self.report.limits.page_size - worth * cached_tokens
+        load_tokens = self.used_pages * self.report.limits.page_size
+        if not (prefix := self.prefix_index.longest_known(request.prefixes)):
+            return load_tokens
+        worth = _SHARED_TOKEN_WORTH if self.prefixes_in_use[prefix] else _SESSION_TOKEN_WORTH
+        return load_tokens - worth * prefix[0]
 
     def reserve(self, request: Reserve) -> None:
         self.pages_by_request[request.request_id] = self.pages_for(request)
@@ -90,10 +97,16 @@ class Account:
         if request.max_suspects:
             self.suspects[request.request_id] = request.max_suspects
         self.prefix_index.add(request.prefixes)
+        self.prefixes_by_request[request.request_id] = request.prefixes
+        self.prefixes_in_use.update(request.prefixes)
 
     def release(self, request_id: str) -> None:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)
         self.suspects.pop(request_id, None)
+        for prefix in self.prefixes_by_request.pop(request_id, ()):
+            self.prefixes_in_use[prefix] -= 1
+            if not self.prefixes_in_use[prefix]:
+                del self.prefixes_in_use[prefix]
 
     def status(self) -> dict[str, Any]:
         """The replica's entry in /status."""

@@ -42,6 +42,7 @@ _BY_REPLICA = {  # its key in /status, and its meaning
     "kv_tokens_reserved": ("kv_tokens_reserved", "KV that Admission has promised."),
     "kv_tokens_capacity": ("kv_tokens_total", "The size of the KV pool."),
     "host_tokens_in_use": ("host_tokens_in_use", "What the host cache holds."),
+    "host_tokens_pinned": ("host_tokens_pinned", "How much of the host cache can be used so far."),
     "host_tokens_capacity": ("host_tokens_total", "The size of the host cache."),
     "state_blocks_in_use": ("state_blocks_in_use", "Blocks of recurrent state that requests and checkpoints hold."),
     "state_blocks_capacity": ("state_blocks_total", "All blocks of recurrent state."),

@@ -37,7 +37,7 @@ def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json:
             _show_tables(console, application.name, plan)
         plan.check_fit()
         if not described:
-            check_host_cache(plan.settings, plan.footprint, read_host_memory())
+            check_host_cache(plan.settings, plan.footprint, read_host_memory(), len(plan.pools))
         elif plan.settings.has_host_cache and plan.settings.host_cache_gib is None:
             console.print("host_cache_gib is auto, and is shown for this machine's free memory.", soft_wrap=True)
         if not as_json:
@@ -103,6 +103,8 @@ def _show_tables(console: Console, name: str, plan: ApplicationPlan) -> None:
         console.print(_chunk_sizes(settings, plan.footprint, plan.memory))
     if len(plan.footprints) > 1:
         console.print(_divisions(plan))
+        if plan.linked_gpus < max(plan.footprints):
+            console.print(f"auto takes no more than NVLink joins, which is {plan.linked_gpus}.", soft_wrap=True)
 
 
 def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:

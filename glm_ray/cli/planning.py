@@ -30,6 +30,7 @@ class ApplicationPlan:
     memory: Memory
     footprints: dict[int, Footprint]  # by each context_parallel_size that was measured
     pools: dict[Role, MemoryPlan]
+    linked_gpus: int
 
     @property
     def footprint(self) -> Footprint:
@@ -67,7 +68,8 @@ def plan_application(
     footprints = measure_each_division(settings, config)
     size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
     settings = divided(settings, size)
-    return ApplicationPlan(settings, config, memory, footprints, make_plans(settings, footprints[size], memory))
+    pools = make_plans(settings, footprints[size], memory)
+    return ApplicationPlan(settings, config, memory, footprints, pools, host.linked_gpus)
 
 
 def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[str, Any]:

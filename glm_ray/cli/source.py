@@ -11,7 +11,7 @@ from glm_ray.config.settings import DEMO, AdmissionSettings, Settings
 from glm_ray.errors import DeploymentError
 
 _FILE_SUFFIXES = (".yaml", ".yml")
-_LAYOUT_KEYS = {"tensor_parallel_size", "mode"}
+_LAYOUT_KEYS = {"tensor_parallel_size", "context_parallel_size", "mode"}
 
 
 @dataclass(frozen=True)

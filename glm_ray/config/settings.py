@@ -88,9 +88,7 @@ class Settings(_Section):
     max_prefill_tokens: Size = Field(default=None, description="Prompt tokens per step.")
     max_total_tokens: Size = Field(default=None, description="The KV pool of each replica.")
     max_num_seqs: Size = Field(default=None, description="Requests in a replica at once.")
-    max_state_checkpoints: Size = Field(
-        default=None, description="Saved recurrent states of each replica."
-    )
+    max_state_checkpoints: Size = Field(default=None, description="Saved recurrent states of each replica.")
     page_size: Size = Field(default=None, description="Tokens per KV page: 8, 16, 32, 64 or 128.")
     prefix_cache: bool = Field(default=True, description="Reuse the pages of earlier requests.")
     host_cache_gib: Amount = Field(

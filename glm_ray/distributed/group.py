@@ -72,10 +72,13 @@ class Group:
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
             raise ConnectionError("an all-reduce gave a wrong sum")
 
-    def connect_within(self, world: "Group") -> None:
-        """For a group of neighbours within `world`, which has connected. Every rank of that must call it."""
+    def connect_within(self, world: "Group", timeout_s: float) -> None:
+        """For a group of neighbours within `world`, which has connected. Every rank of that must call it.
+
+        Of its collectives, only `all_gather` and `all_to_all` may then be used.
+        """
         if 1 < self.size < world.size:
-            self.process_group, _ = dist.new_subgroups(self.size)
+            self.process_group, _ = dist.new_subgroups(self.size, timeout=timedelta(seconds=timeout_s))
 
     def join(self) -> None:
         """From now on the collectives are real. Call it after `connect`."""

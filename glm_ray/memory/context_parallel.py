@@ -3,12 +3,22 @@
 Each doubling costs decode steps more time in exchanges, so the cache is divided no further than capacity needs.
 """
 
+import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from glm_ray.config.settings import Settings
 from glm_ray.memory.sizing import Footprint, Memory, make_plans
 
 WANTED_POOL_TOKENS = 2_000_000
+
+
+class _Room(NamedTuple):
+    """A pool of a set size may fit only because `auto` has shrunk the other two, which is not enough."""
+
+    pool_tokens: int
+    chunk_tokens: int
+    num_slots: int
 
 
 def divided(settings: Settings, size: int) -> Settings:
@@ -25,12 +35,18 @@ def choose_context_parallel_size(
     if settings.context_parallel_size:
         return settings.context_parallel_size
     sizes = [size for size in sorted(footprints) if size <= linked_gpus]
-    tokens = {size: _pool_tokens(divided(settings, size), footprints[size], memory) for size in sizes}
-    wanted_tokens = min(WANTED_POOL_TOKENS, max(tokens.values()))  # less, if the pool has another bound
-    return next(size for size in sizes if tokens[size] >= wanted_tokens) if wanted_tokens else sizes[-1]
+    rooms = {size: _room(divided(settings, size), footprints[size], memory) for size in sizes}
+    most = rooms[sizes[-1]]
+    wanted = most._replace(pool_tokens=min(WANTED_POOL_TOKENS, most.pool_tokens))
+    return next(size for size in sizes if all(map(operator.ge, rooms[size], wanted))) if most.pool_tokens else sizes[-1]
 
 
-def _pool_tokens(settings: Settings, footprint: Footprint, memory: Memory) -> int:
-    """Of the smaller pool. 0 if either doesn't fit."""
+def _room(settings: Settings, footprint: Footprint, memory: Memory) -> _Room:
+    """The least of either pool. All 0 if one doesn't fit."""
     plans = make_plans(settings, footprint, memory).values()
-    return min(plan.limits.pool_tokens if plan.fits else 0 for plan in plans)
+    if not all(plan.fits for plan in plans):
+        return _Room(0, 0, 0)
+    pools = [plan.limits for plan in plans]
+    # With recurrent state the slots are a share of whatever is left, so each division would give more.
+    num_slots = 0 if footprint.state_bytes else min(limits.max_num_seqs for limits in pools)
+    return _Room(min(limits.pool_tokens for limits in pools), pools[0].max_prefill_tokens, num_slots)

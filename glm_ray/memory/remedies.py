@@ -1,14 +1,23 @@
 """For a memory plan that doesn't fit: settings that would. Each one that is named has been planned. No torch."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from glm_ray.config.settings import Role, Settings
+from glm_ray.config.settings import TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
 from glm_ray.memory.host import HostMemory
-from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, MemoryPlan, make_plans, page_size
+from glm_ray.memory.sizing import (
+    GIB,
+    MIB,
+    Footprint,
+    Memory,
+    MemoryPlan,
+    host_pages_per_checkpoint,
+    make_plans,
+    page_size,
+)
 
 Change = dict[str, Any]  # new values by setting; None stands for auto
 
@@ -39,19 +48,24 @@ def cramped(settings: Settings, footprint: Footprint, plans: dict[Role, MemoryPl
     return None
 
 
-def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory) -> None:
-    """Refuses a size that could never be of use, or never be had. What is free just now only delays the pinning."""
+def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory, replicas: int = 1) -> None:
+    """Refuses a size that could never be of use, or never be had. What is free just now only delays the pinning.
+
+    `replicas` are known to share the host.
+    """
     if not (gib := settings.host_cache_gib):
         return
-    if gib * GIB < footprint.host_page_bytes:
+    least_bytes = (1 + host_pages_per_checkpoint(settings, footprint)) * footprint.host_page_bytes
+    if gib * GIB < least_bytes:
         raise DeploymentError(
-            f"host_cache_gib is {gib:g}, which is less than one page of {footprint.host_page_bytes / GIB:.2g} GiB. "
+            f"host_cache_gib is {gib:g}, but even a prefix of one page takes {least_bytes / GIB:.2g} GiB. "
             "Raise it, or set it to 0 or to auto."
         )
-    if gib * GIB > host.most_spare_bytes:
+    if replicas * gib * GIB > host.most_spare_bytes:
+        each = f" for each of {replicas} replicas" if replicas > 1 else ""
         raise DeploymentError(
-            f"host_cache_gib is {gib:g}, but the host or its container has {show_bytes(host.total_bytes)} in all, and "
-            f"can spare {show_bytes(host.spare_bytes)} now. Lower it, or set it to auto."
+            f"host_cache_gib is {gib:g}{each}, but the host or its container has {show_bytes(host.total_bytes)} in "
+            f"all, and can spare {show_bytes(host.spare_bytes)} now. Lower it, or set it to auto."
         )
 
 
@@ -140,20 +154,24 @@ class _RemedySearch:
     def _more_room(self, together_with: Change) -> Iterator[Change]:
         """For each setting that frees or adds memory, the mildest value that fits."""
         settings = self._settings
-        candidates: dict[str, list[Any]] = {}
+        candidates: list[list[Change]] = []  # for each setting, the mildest first
+
+        def add(key: str, values: Iterable[Any]) -> None:
+            candidates.append([{key: value} for value in values])
+
         if settings.kv_cache_dtype != "fp8":
-            candidates["kv_cache_dtype"] = ["fp8"]
+            add("kv_cache_dtype", ["fp8"])
         if settings.speculative_tokens:
-            candidates["speculative_tokens"] = [0]
+            add("speculative_tokens", [0])
         if settings.device == "cuda":
-            candidates["gpu_memory_fraction"] = [value for value in _FRACTIONS if value > settings.gpu_memory_fraction]
-            candidates["tensor_parallel_size"] = [size for size in (2, 4, 8) if size > settings.tensor_parallel_size]
+            ranks, dividing = settings.tensor_parallel_size, settings.context_parallel_size or 1
+            more_ranks = [size for size in TENSOR_PARALLEL_SIZES if size > ranks]
+            add("gpu_memory_fraction", (value for value in _FRACTIONS if value > settings.gpu_memory_fraction))
+            add("tensor_parallel_size", more_ranks)
             if self._footprint(settings).is_latent:
-                least, most = settings.context_parallel_size or 1, settings.tensor_parallel_size
-                candidates["context_parallel_size"] = [size for size in (2, 4, 8) if least < size <= most]
-            candidates["shards_per_gpu"] = list(range(settings.shards_per_gpu - 1, 0, -1))
-        for key, values in candidates.items():
-            for value in values:
-                if self._fits(change := {key: value} | together_with):
-                    yield change
-                    break
+                candidates[-1] += [{"tensor_parallel_size": size, "context_parallel_size": size} for size in more_ranks]
+                add("context_parallel_size", (size for size in TENSOR_PARALLEL_SIZES if dividing < size <= ranks))
+            add("shards_per_gpu", range(settings.shards_per_gpu - 1, 0, -1))
+        for changes in candidates:
+            if change := next(filter(self._fits, (change | together_with for change in changes)), None):
+                yield change

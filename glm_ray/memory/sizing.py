@@ -131,6 +131,10 @@ def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
     return footprint.weight_bytes + footprint.workspace_bytes + RUNTIME_BYTES + _communication_bytes(settings)
 
 
+def host_pages_per_checkpoint(settings: Settings, footprint: Footprint) -> int:
+    return _world_size(settings) * cdiv(footprint.state_bytes, footprint.host_page_bytes)
+
+
 def smallest(limits: list[Limits]) -> Limits:
     """What every rank can hold: the minimum of each size."""
     by_rank = [msgspec.structs.astuple(rank_limits) for rank_limits in limits]
@@ -217,7 +221,7 @@ class _Planner:
             context_parallel_size=ParallelLayout.from_settings(settings).context_parallel_size,
             page_bytes=footprint.page_bytes,
             num_host_pages=self._host_pages(sizes),
-            host_pages_per_checkpoint=_world_size(settings) * cdiv(footprint.state_bytes, footprint.host_page_bytes),
+            host_pages_per_checkpoint=host_pages_per_checkpoint(settings, footprint),
         )
         return MemoryPlan(limits, self._items(sizes), self.budget_bytes)
 

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
-from glm_ray.ipc.transport import Send
+from glm_ray.ipc.transport import Endpoint
 
 
 class Copier(Protocol):
@@ -28,16 +28,17 @@ class ReplicaCopier:
     """The `Copier` of all ranks together."""
 
     def __init__(
-        self, own: Copier, followers: list[str], send: Send, counters: Counters, clock: Callable[[], float]
+        self, own: Copier, followers: list[str], endpoint: Endpoint, counters: Counters, clock: Callable[[], float]
     ) -> None:
         self.num_loads, self.load_seconds = 0, 0.0  # of those that are done, since the start
-        self._own, self._send, self._counters, self._clock = own, send, counters, clock
+        self._own, self._endpoint, self._counters, self._clock = own, endpoint, counters, clock
         self._reported = dict.fromkeys(followers, HostProgress())
         self._loads_started_at_s: deque[float] = deque()
 
     def start(self, order: HostLoad | HostStore) -> None:
         for follower in self._reported:
-            self._send(follower, order)
+            self._endpoint.send(follower, order)
+        self._endpoint.flush()  # the engine may be about to wait for a long step
         self._own.start(order)
         if isinstance(order, HostLoad):
             self._loads_started_at_s.append(self._clock())

@@ -53,7 +53,7 @@ class Leader:
         self._own_replica = {owner, *self._followers, *(rank.connector for rank in ranks)}
         self._governor, self._clock = governor, clock
         self._counters = Counters()
-        self._copier = ReplicaCopier(copier, self._followers, endpoint.send, self._counters, clock) if copier else None
+        self._copier = ReplicaCopier(copier, self._followers, endpoint, self._counters, clock) if copier else None
         self._engine = Engine(scheduler, self._launch, governor, processors, self._copier)
         leases = np.zeros(0, np.int64) if leases is None else leases
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)

@@ -94,6 +94,9 @@ class Rank:
     def connect(self, rendezvous_path: str) -> None:
         self._on_step_thread(self._worker.connect, rendezvous_path)
 
+    def connect_context_group(self) -> None:
+        self._on_step_thread(self._worker.connect_context_group)
+
     def load(self, folder: Path) -> None:
         self._on_step_thread(self._worker.load, folder)
         if self._rank == 0:

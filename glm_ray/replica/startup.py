@@ -14,7 +14,7 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.kv_cache.host.shared_memory import new_shared_file
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
-from glm_ray.memory.context_parallel import choose_context_parallel_size
+from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.sizing import smallest
 from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate
@@ -67,10 +67,13 @@ class StartUp:
             if self._settings.mode == "disaggregated":  # the pools' GPUs may differ, and their pages must not
                 size = int(agree("context_parallel_size", str(size)))
             logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
+        self._settings = divided(self._settings, size)
         await self._run_phase("plan", size, footprints[size])
 
     async def load(self, rendezvous_path: Path) -> Loaded:
         await self._connect(str(rendezvous_path))
+        if self._settings.context_parallel_size != 1:
+            await self._connect_context_groups()
         logger.info("%s: the memory plan fits; fetching and loading %s", self._id, self._settings.model)
         self._report("finding the weights")
         folder = await self._download()
@@ -98,6 +101,18 @@ class StartUp:
             cause = str(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
             advice = _NCCL_ADVICE if self._settings.device == "cuda" else ""
             raise DeploymentError(f"{self._id}: the ranks' first all-reduce failed. {cause}{advice}") from None
+
+    async def _connect_context_groups(self) -> None:
+        size, timeout_s = self._settings.context_parallel_size, self._settings.step_timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._run_phase("connect_context_group")
+        except (TimeoutError, RankError) as error:
+            cause = str(error) or f"It had not ended in step_timeout_s ({timeout_s:g})."
+            raise DeploymentError(
+                f"{self._id}: the preflight of context_parallel_size: {size} failed. {cause} To serve without dividing "
+                "the cache, set context_parallel_size: 1."
+            ) from None
 
     async def _run_phase(self, phase: str, *arguments: Any) -> list[Any]:
         """A phase may take any time, as long as some rank makes progress."""

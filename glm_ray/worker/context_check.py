@@ -14,7 +14,7 @@ from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, 
 from glm_ray.models.interface import RankContext
 from glm_ray.models.layers.attention.context_parallel import ContextParallel
 
-_CHUNK_TOKENS = 131  # enough to go by token, but for a remainder that goes by position
+_CHUNK_TOKENS = 131  # enough to follow a plan, and with a remainder that goes by position
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}  # relative, for one head of one token
 
 
@@ -43,7 +43,8 @@ def check_divided_attention(context: RankContext[MlaConfig], page_size: int) -> 
         reference.select_best(normal(num_tokens, length // pool), metadata, selection, 0, page_size)
 
     parallel = ContextParallel(context, gathered_tokens=(num_pages // 4 + 1) * page_size if selection else 0)
-    parallel.plan(host_metadata)
+    if selection:
+        parallel.plan_by_token(host_metadata, first_sequence=1)
     generator.manual_seed(1 + context.group.rank)
     heads, scale = context.group.share(config.num_attention_heads).size, 2 * rank**-0.5
     q = normal(num_tokens, heads, rank + rope_width).transpose(0, 1)
@@ -69,6 +70,5 @@ def _step(length: int, page_size: int, device: torch.device) -> tuple[HostAttent
 def _mismatch(context: RankContext[MlaConfig], what: str) -> DeploymentError:
     return DeploymentError(
         f"In the preflight of context_parallel_size: {context.context_group.size}, rank {context.group.rank} {what}. "
-        "The links between the GPUs may be faulty: `glm-ray doctor` checks them. To serve without dividing the cache, "
-        "set context_parallel_size: 1."
+        "The links between the GPUs may be faulty. To serve without dividing the cache, set context_parallel_size: 1."
     )

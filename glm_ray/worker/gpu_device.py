@@ -8,6 +8,7 @@ import torch
 from glm_ray.config.settings import Settings
 from glm_ray.memory.host import read_host_memory
 from glm_ray.memory.sizing import RUNTIME_BYTES, Memory
+from glm_ray.power.telemetry import survey_gpus
 
 _PREDECESSOR_TIMEOUT_S = 30.0
 
@@ -46,4 +47,5 @@ def read_memory(settings: Settings, expected_bytes: int) -> Memory:
     """`expected_bytes` is what the plan has in use by now. Whatever is in use beyond it is unplanned."""
     torch.cuda.empty_cache()
     unplanned_bytes, host_spare_bytes = max(0, used_bytes(settings) - expected_bytes), read_host_memory().spare_bytes
-    return Memory(torch.cuda.mem_get_info()[1], unplanned_bytes, host_spare_bytes, torch.cuda.device_count())
+    host_gpus = max(torch.cuda.device_count(), len(survey_gpus()))  # NVML ignores CUDA_VISIBLE_DEVICES
+    return Memory(torch.cuda.mem_get_info()[1], unplanned_bytes, host_spare_bytes, host_gpus)

@@ -13,6 +13,7 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 from glm_ray.ipc.scheduler_output import SchedulerOutput, StateRestore
 from glm_ray.memory.sizing import max_speculating_seqs
+from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE
 from glm_ray.sampling.sampler import RESAMPLED_TOKENS_AT_ONCE
@@ -42,11 +43,15 @@ def warm_up_steps(limits: Limits) -> Iterator[PreflightStep]:
 
 
 def worst_steps(limits: Limits) -> Iterator[PreflightStep]:
-    """Both have the most tokens, sequences and log-probabilities. Their tokens are equal, so they are routed alike."""
+    """The first and the last have the most tokens, sequences and log-probabilities. All tokens are routed alike."""
     num_seqs = limits.max_num_seqs
     chunks = _split_into_chunks(limits.max_prefill_tokens, limits)
     step = dummy_step([1] * (num_seqs - len(chunks)) + chunks, [limits.max_model_len] * num_seqs, MAX_TOP_LOGPROBS)
     yield PreflightStep("preflight with the longest chunk and every stream at the longest context", step)
+
+    if limits.context_parallel_size > 1 and limits.max_model_len > GATHERED_TOKENS:
+        step = dummy_step(chunks[-1:], [max(GATHERED_TOKENS + 1, chunks[-1])])
+        yield PreflightStep("preflight with a context that is gathered in two pieces", step)
 
     num_tokens = min(limits.max_prefill_tokens + num_seqs, num_seqs * limits.max_model_len)
     query_len, num_longer = divmod(num_tokens, num_seqs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from glm_ray.config.model_config import MlaConfig, ModelConfig
+from glm_ray.config.model_config import DsaConfig, MlaConfig, ModelConfig
 from glm_ray.config.parallel import ParallelLayout, context_parallel_sizes
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
@@ -18,6 +18,7 @@ from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import Model, RankContext
+from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.worker.allocations import META, Allocations
@@ -71,6 +72,9 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
     """`settings` has a real device and dtype. On CPU, scratch is not planned."""
     profile = ProfileRun(settings, config)
     cache_specs, workspace_bytes = profile.model.cache, profile.allocations.workspace_bytes
+    contexts = [_CONTEXT_TOKENS]
+    if isinstance(config, DsaConfig) and ParallelLayout.from_settings(settings).context_parallel_size > 1:
+        contexts.append(GATHERED_TOKENS + 1)  # a second piece has to be merged with the first
     return Footprint(
         layers=config.num_hidden_layers,
         max_positions=config.max_position_embeddings,
@@ -78,7 +82,7 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
         workspace_bytes=workspace_bytes,
         page_bytes=page_bytes(cache_specs, page_size(settings)),
         state_bytes=state_bytes(cache_specs),
-        scratch=_fit_scratch(profile, settings) if settings.device == "cuda" else Scratch(),
+        scratch=_fit_scratch(profile, settings, contexts) if settings.device == "cuda" else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
         host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
         is_latent=isinstance(config, MlaConfig),
@@ -90,22 +94,26 @@ def measure_each_division(settings: Settings, config: ModelConfig) -> dict[int, 
     return {size: measure(divided(settings, size), config) for size in context_parallel_sizes(settings, config)}
 
 
-def _fit_scratch(profile: ProfileRun, settings: Settings) -> Scratch:
+def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -> Scratch:
     """A straight line in tokens and sequences that lies above every step's peak.
 
     A step's peak is the highest of several straight lines in its number of tokens. That is convex, so a line that is
     above it at the shortest chunk and at the longest is above it in between. Each `+ 1` rounds a slope up.
+    A lone chunk is tried at each of `contexts`.
     """
     max_drafts = settings.speculative_tokens
-    limits = Limits(page_size(settings), 0, _CONTEXT_TOKENS, MAX_CHUNK_TOKENS, _NUM_SEQS, speculative_tokens=max_drafts)
+    limits = Limits(page_size(settings), 0, max(contexts), MAX_CHUNK_TOKENS, _NUM_SEQS, speculative_tokens=max_drafts)
 
     def peak_bytes(query_lens: list[int]) -> int:
         return profile.peak_bytes(limits, dummy_step(query_lens, [_CONTEXT_TOKENS] * len(query_lens)))
 
+    def chunk_bytes(num_tokens: int) -> int:
+        return max(profile.peak_bytes(limits, dummy_step([num_tokens], [length])) for length in contexts)
+
     logits_bytes = torch.float32.itemsize * profile.model.logits_width
     many_chunks_bytes = peak_bytes([MAX_CHUNK_TOKENS // _NUM_SEQS] * _NUM_SEQS) - _NUM_SEQS * logits_bytes
-    token_bytes = max(peak_bytes([MAX_CHUNK_TOKENS]), many_chunks_bytes) // MAX_CHUNK_TOKENS + 1
-    fixed_bytes = max(0, peak_bytes([MIN_CHUNK_TOKENS]) - MIN_CHUNK_TOKENS * token_bytes)
+    token_bytes = max(chunk_bytes(MAX_CHUNK_TOKENS), many_chunks_bytes) // MAX_CHUNK_TOKENS + 1
+    fixed_bytes = max(0, chunk_bytes(MIN_CHUNK_TOKENS) - MIN_CHUNK_TOKENS * token_bytes)
     sequence_bytes = max(logits_bytes, peak_bytes([1] * _NUM_SEQS) // _NUM_SEQS + 1 - token_bytes)
     if max_drafts:
         # A verify step samples after every token, so each of its tokens counts as a sequence.

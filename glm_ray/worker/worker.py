@@ -50,7 +50,7 @@ def _digest(*facts: object) -> str:
 
 
 class Worker:
-    """Call `plan`, `connect`, `load`, `join`, `allocate` and `map_host_cache` in that order, all from one thread.
+    """Call the phases, from `plan` to `map_host_cache`, in the order in which they stand, and all from one thread.
 
     `settings` has a real device and dtype, not `auto`. `report` is told of each piece of progress, and
     `wait_for_power` blocks while the power budget has no room for more work.
@@ -94,12 +94,14 @@ class Worker:
         if self._on_gpu and self.settings.shards_per_gpu > 1:
             gpu_device.share_gpu_between_ranks(self.group.rank)
         self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
+
+    def connect_context_group(self) -> None:
+        """Only for a divided cache. It also checks that attention over the links is right."""
+        self._report("checking attention over the divided cache")
         context_group = self.context.context_group
-        if context_group.size > 1:
-            self._report("checking attention over the divided cache")
-            context_group.connect_within(self.group)
-            joined: RankContext[Any] = replace(self.context, context_group=replace(context_group, joined=True))
-            check_divided_attention(joined, sizing.page_size(self.settings))
+        context_group.connect_within(self.group, self.settings.step_timeout_s)
+        joined: RankContext[Any] = replace(self.context, context_group=replace(context_group, joined=True))
+        check_divided_attention(joined, sizing.page_size(self.settings))
 
     def load(self, folder: Path) -> None:
         settings = self.settings

@@ -157,19 +157,31 @@ def reserve_for(name, prompt):
     return TokenStream(Request(name, prompt, 1), 0).reservation
 
 
-def test_a_session_stays_on_a_busy_replica_but_a_prompt_that_many_share_draws_no_crowd():
+def test_a_session_stays_on_its_replica_though_that_is_far_the_busier():
     admission, system = Admission("prefill1", "prefill2", limits=Limits(64, 32000, 200_000, 16384, 8)), [0] * 20_000
-    sessions = [system + [index] * 100_000 for index in range(1, 4)]
-    assert [route(admission, session) for session in sessions[:2]] == ["prefill1"] * 2
-    assert route(admission, sessions[2], busy="prefill1", busy_tokens=100_000) == "prefill2"
-    for session, home in zip(sessions, ("prefill1", "prefill1", "prefill2"), strict=True):
-        assert route(admission, session + [9] * 2000, busy=home, busy_tokens=1_800_000) == home
+    sessions = {name: system + [index + 1] * 100_000 for index, name in enumerate(("prefill1", "prefill2"))}
+    assert route(admission, sessions["prefill1"]) == "prefill1"
+    assert route(admission, sessions["prefill2"], busy="prefill1", busy_tokens=1_800_000) == "prefill2"
+    for home, session in sessions.items():
+        for new_tokens in (10, 20, 30, 2000):
+            assert route(admission, session + [9] * new_tokens, busy=home, busy_tokens=1_800_000) == home
+
+
+@pytest.mark.parametrize("own_tokens", [300, 5000])
+def test_a_prompt_that_running_requests_share_draws_no_crowd(own_tokens):
+    admission = Admission("prefill1", "prefill2", limits=Limits(64, 32000, 200_000, 16384, 64))
+    for index in range(1, 21):
+        admission.tell(reserve_for(str(index), [0] * 20_000 + [index] * own_tokens))
+    assert len(set(admission.reserved())) == 1
+    for index in range(1, 21):
+        admission.tell(Unreserve(str(index)))
+    assert not any(account.prefixes_in_use for account in admission.controller.ledger.accounts.values())
 
 
 def test_a_session_is_remembered_while_the_host_cache_could_hold_it():
     limits = Limits(64, 2000, 128_000, 16384, 8, num_host_pages=20_000)
     admission, sessions = Admission("prefill1", "prefill2", limits=limits), [[index] * 100_000 for index in range(12)]
-    assert {route(admission, session) for session in sessions} == {"prefill1"}
+    assert {route(admission, session) for session in [*sessions, [99] * 127_000]} == {"prefill1"}
     assert {route(admission, session, busy="prefill1") for session in sessions} == {"prefill1"}
 
 
@@ -187,8 +199,7 @@ def test_sessions_that_share_a_system_prompt_each_return_to_their_own_replica(sh
     admission = Admission("prefill1", "prefill2", limits=Limits(64, 8000, 200_000, 16384, 8))
     sessions = {name: [0] * shared_tokens + [index + 1] * 1500 for index, name in enumerate(("prefill1", "prefill2"))}
     assert route(admission, sessions["prefill1"]) == "prefill1"
-    assert route(admission, [0] * shared_tokens + [7] * 1500) == "prefill1"
-    admission.report("prefill1", kv_tokens_in_use=410_000)
+    admission.report("prefill1", kv_tokens_in_use=512_000)
     assert admission.tell(reserve_for("first", sessions["prefill2"]))[0].addresses == {"prefill": "prefill2"}
     admission.tell(Unreserve("first"))
     for name, prompt in sessions.items():

@@ -63,6 +63,12 @@ def test_for_this_host_a_model_gets_the_layout_that_serve_would_choose(plan, che
     assert (record["device"], record["tensor_parallel_size"], list(record["pools"])) == ("cpu", 1, ["decode"])
 
 
+def test_no_layout_is_chosen_that_the_context_parallel_size_does_not_divide(plan, checkpoint):
+    folder = checkpoint(None, "glm4_moe_lite").folder
+    record = json.loads(invoke("plan", folder, "--context-parallel-size", 2, "--json").stdout)
+    assert (record["tensor_parallel_size"], record["context_parallel_size"]) == (4, 2)
+
+
 def test_json_of_what_does_not_fit_comes_with_flags_that_do(plan, checkpoint):
     result = invoke("plan", checkpoint(head_dim=64).folder, "--gpu", "H100", "--gpu-memory-fraction", 0.01, "--json")
     assert result.exit_code == 1 and json.loads(result.stdout)["fits"] is False

@@ -1,6 +1,8 @@
 """How far `context_parallel_size: auto` divides."""
 
 import asyncio
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.context_parallel import choose_context_parallel_size
 from glm_ray.memory.remedies import refusal
-from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch
+from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch, make_plan
 from glm_ray.power.telemetry import GpuFacts, count_linked
 from glm_ray.replica import startup
 from glm_ray.replica.rank import Opened
@@ -74,10 +76,36 @@ def test_only_a_latent_cache_on_gpus_of_its_own_is_divided_unasked(checkpoint):
         Settings.parse({"model": "m", "context_parallel_size": 8})
 
 
+def test_a_pool_of_a_set_size_is_divided_rather_than_leave_only_a_short_chunk():
+    scratch = Scratch(token_bytes=250_000)
+    footprints = {size: replace(footprint, scratch=scratch) for size, footprint in FOOTPRINTS.items()}
+    settings, memory = on_gpus(max_total_tokens=350_000), Memory(40 * GIB)
+    undivided = make_plan(settings, "prefill", footprints[1], memory)
+    assert undivided.fits and undivided.limits.max_prefill_tokens < 16384
+    assert choose_context_parallel_size(settings, footprints, memory, 8) == 2
+
+
 def test_a_pool_that_does_not_fit_undivided_is_told_to_divide():
     settings = on_gpus(context_parallel_size=1, max_total_tokens=500_000)
     error = refusal(settings, FOOTPRINTS[1], Memory(20 * GIB), lambda other: FOOTPRINTS[other.context_parallel_size])
     assert "or with context_parallel_size: 4" in str(error)
+    settings = on_gpus(tensor_parallel_size=2, context_parallel_size=2, max_total_tokens=500_000)
+    error = refusal(settings, FOOTPRINTS[2], Memory(20 * GIB), lambda other: FOOTPRINTS[other.context_parallel_size])
+    assert "or with tensor_parallel_size: 4, context_parallel_size: 4" in str(error)
+
+
+def test_a_check_that_hangs_names_the_setting():
+    async def call(phase, *_):
+        await asyncio.sleep(60 * (phase == "connect_context_group"))
+        return []
+
+    start_up = startup.StartUp(
+        "", on_gpus(context_parallel_size=2, step_timeout_s=0.01), SimpleNamespace(call=call), id
+    )
+    with pytest.raises(
+        DeploymentError, match=r"preflight of context_parallel_size: 2 failed.*set context_parallel_size: 1"
+    ):
+        asyncio.run(start_up.load(Path()))
 
 
 def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):

@@ -77,31 +77,36 @@ def test_a_replica_gets_its_gpus_share_of_what_the_host_can_spare(values, expect
     [
         *(({"host_cache_gib": value}, "should be a number with no unit") for value in (-1, True, "80GiB", "nan", [1])),
         ({"host_cache_gib": 1, "prefix_cache": False}, "with prefix_cache: false"),
-        ({"host_cache_gib": 0.001}, "less than one page"),
-        ({"host_cache_gib": 91}, "has 100.00 GiB in all, and can spare 40.00 GiB now"),
+        ({"host_cache_gib": 0.001}, "even a prefix of one page takes"),
+        (
+            {"host_cache_gib": 46},
+            "for each of 2 replicas, but the host or its container has 100.00 GiB in all, and can spare 40.00 GiB now",
+        ),
     ],
 )
 def test_a_size_that_cannot_work_is_refused(values, cause):
     with pytest.raises(DeploymentError, match=f"host_cache_gib.*{cause}"):
-        check_host_cache(Settings.parse({"model": "m"} | values), FOOTPRINT, HostMemory(100 * GIB, 50 * GIB))
+        check_host_cache(Settings.parse({"model": "m"} | values), FOOTPRINT, HostMemory(100 * GIB, 50 * GIB), 2)
 
 
 def test_pinning_holds_nothing_up_and_stops_short_of_the_hosts_reserve(monkeypatch, caplog):
-    may_begin, room = threading.Event(), SimpleNamespace(bytes=3 * MIB)
+    may_begin, room, ranks = threading.Event(), SimpleNamespace(bytes=3 * MIB), []
 
     def read():
         may_begin.wait()
-        return HostMemory(0, room.bytes - shared.num_pinned * MIB)
+        return HostMemory(0, room.bytes - ranks[0].num_pinned * MIB)
 
     monkeypatch.setattr(shared_memory, "read_host_memory", read)
     monkeypatch.setattr(shared_memory, "_BLOCK_BYTES", MIB)
     monkeypatch.setattr(shared_memory, "_RETRY_PERIOD_S", 0.01)
     monkeypatch.setattr(shared_memory.logger, "propagate", True)
     with shared_memory.new_shared_file() as path:
-        shared = shared_memory.SharedPages(path, 8, MIB, gpu_index=None)
-    may_begin.set()
-    wait_until(lambda: "no more memory to spare" in caplog.text, "the warning", 5)
-    assert shared.num_pinned == 3
+        ranks.append(shared_memory.SharedPages(path, 8, MIB, gpu_index=None))
+        may_begin.set()
+        wait_until(lambda: "no more memory to spare" in caplog.text, "the warning", 5)
+        ranks.append(shared_memory.SharedPages(path, 8, MIB, gpu_index=None))
+    wait_until(lambda: [rank.num_pinned for rank in ranks] == [3, 3], "a later rank to take what is there", 5)
     room.bytes = GIB
-    wait_until(lambda: shared.num_pinned == 8, "the rest", 5)
-    shared.close()
+    wait_until(lambda: [rank.num_pinned for rank in ranks] == [8, 8], "the rest", 5)
+    for rank in ranks:
+        rank.close()

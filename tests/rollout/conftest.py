@@ -23,7 +23,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def skips_the_memory_plan(monkeypatch):
     """It is the one slow check. test_fit.py overrides this fixture."""
-    monkeypatch.setattr(fit, "_check_memory", lambda *_: None)
+    monkeypatch.setattr(fit, "_check_memory", lambda *_, **__: None)
 
 
 @pytest.fixture

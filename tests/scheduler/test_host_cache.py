@@ -18,8 +18,8 @@ both_kinds_of_model = pytest.mark.parametrize("has_state", [False, True])
 
 
 class Replica:
-    def __init__(self, has_state, gpu_pages=2 * SESSION_PAGES, host_pages=100, drafts=0):
-        limits = Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, 4 * has_state, drafts)
+    def __init__(self, has_state, gpu_pages=2 * SESSION_PAGES, host_pages=100, drafts=0, checkpoints=4):
+        limits = Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, checkpoints * has_state, drafts)
         limits = replace(limits, num_host_pages=host_pages, host_pages_per_checkpoint=int(has_state))
         self.device = Device(limits)
         self.copier = Copier([self.device], 0, defaultdict(dict), limits)
@@ -61,7 +61,8 @@ def start_sessions(replica, count, first=0):
 def test_a_prompt_far_longer_than_the_host_cache_leaves_the_sessions_theirs(has_state):
     replica = Replica(has_state, gpu_pages=400)
     sessions = start_sessions(replica, 9)
-    replica.turn([], [99] * (400 * PAGE - 1))
+    for _ in range(2):  # the second time as a retry
+        replica.turn([], [99] * (400 * PAGE - 1))
     assert [replica.turn(history, [1]) for history in sessions] == [0] * 9
     assert replica.cache.host_hit_pages == 9 * 7
 
@@ -87,11 +88,45 @@ def test_ended_sessions_make_way_for_new_ones(has_state):
 
 
 def test_superseded_checkpoints_give_way_before_any_session_does():
-    replica = Replica(has_state=True, gpu_pages=40, host_pages=4 * (20 + 4))
+    replica = Replica(has_state=True, gpu_pages=40, host_pages=4 * (20 + 12))
     sessions = [[index] * PAGE for index in range(4)]
     for history in sessions:
         replica.turn(history, [1])
     assert {replica.turn(history, [1] * PAGE, PAGE + 1) for _ in range(8) for history in sessions} == {0}
+
+
+def test_a_prompt_that_goes_back_to_an_earlier_turn_computes_little_again_and_a_system_prompt_nothing():
+    replica, system, turns = Replica(has_state=True, gpu_pages=40), [7] * PAGE, []
+    start_sessions(replica, 20)
+    replica.turn(list(system), [0] * PAGE)
+    history = list(system)
+    for _ in range(12):
+        replica.turn(history, [1] * (PAGE - 1))
+        turns.append(list(history))
+    start_sessions(replica, 4, first=50)
+    assert replica.turn(list(system), [2] * PAGE) == 0
+    assert max(replica.turn(earlier, [2]) for earlier in reversed(turns)) == 1
+
+
+def test_streams_that_run_together_all_keep_their_replies():
+    replica, histories = Replica(True, gpu_pages=40, host_pages=400, checkpoints=8), [[index] for index in range(16)]
+    for turn in range(3):
+        requests = [Request(str(history[0]), history + [9] * PAGE, 2 * PAGE) for history in histories]
+        for request in requests:
+            replica.engine.add(request)
+        assert replica.finish(*requests) == [(len(history) - 1) // PAGE * PAGE for history in histories], turn
+        histories = [request.prompt + expected_output(request) for request in requests]
+
+
+def test_a_long_prompt_that_is_preempted_is_still_a_one_off():
+    replica = Replica(has_state=False, gpu_pages=60)
+    sessions = start_sessions(replica, 11)
+    requests = [Request("older", [1], 3 * PAGE), Request("long", [2] * (58 * PAGE - 1), 2 * PAGE)]
+    for request in requests:
+        replica.engine.add(request)
+    replica.finish(*requests)
+    assert replica.engine.scheduler.preemptions
+    assert sum(replica.turn(history, [1]) for history in sessions) <= 3  # what the older request has stored
 
 
 def test_a_reply_is_kept_though_every_checkpoint_on_the_gpu_is_a_live_tip():
@@ -155,3 +190,25 @@ def test_a_prefix_whose_request_was_not_finite_leaves_the_host_too(has_state):
     replica.engine.add(Request("spoilt", [*history, NAN], 1))
     replica.finish()
     assert replica.engine.refused and replica.cache.host.pool.in_use == 0
+
+
+def test_a_prefix_that_is_spoilt_while_it_loads_is_not_cached_again():
+    replica = Replica(has_state=False)
+    history, *_ = start_sessions(replica, 4)
+    loading = replica.engine.add(Request("loading", [*history, 1], 1))
+    replica.step(copies=())
+    replica.cache.host.forget(loading.cache.keys)  # as when another request with that prefix is not finite
+    replica.engine.abort("loading")
+    replica.finish()
+    assert replica.turn(history, [1]) == 7
+
+
+def test_a_reply_that_is_spoilt_at_an_edge_leaves_no_checkpoint():
+    replica = Replica(has_state=True)
+    sequence = replica.engine.add(Request("spoilt", [1] * (PAGE - 1), 3))
+    while sequence.computed < PAGE:
+        replica.step()
+    replica.cache.taint(sequence.cache)
+    replica.engine.abort("spoilt")
+    replica.finish()
+    assert replica.cache.state_blocks_in_use == 0

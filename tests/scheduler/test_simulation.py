@@ -25,12 +25,16 @@ def random_requests(choose):
     """Turns of a few conversations. Long prompts evict each other's pages, and long replies preempt each other."""
     conversations = [choose.choices(range(50), k=8 * PAGE) for _ in range(3)]
     lengths, replies = choose.choice([(range(3 * PAGE, 8 * PAGE), [1, 1, 2, 9]), (range(2 * PAGE), [1, 30, 30, 30])])
-    nan_rate = choose.choice([0, 0, 0.2])
+    nan_rate, requests = choose.choice([0, 0, 0.2]), []
     for index in range(10):
         prompt = [*choose.choice(conversations)[: choose.choice(lengths)], choose.randrange(2)]
+        if requests and len((earlier := choose.choice(requests)).prompt) < 5 * PAGE and choose.random() < 0.3:
+            prompt = [*earlier.prompt, *expected_output(earlier)[: 2 * PAGE], 0]
         if choose.random() < nan_rate:
             prompt[choose.randrange(len(prompt))] = NAN
-        yield Request(str(index), prompt, choose.choice(replies), stop_token_ids=choose.choice([[], [], [1, 2, 3]]))
+        max_tokens, stops = min(choose.choice(replies), 11 * PAGE - len(prompt)), choose.choice([[], [], [1, 2, 3]])
+        requests.append(Request(str(index), prompt, max_tokens, stop_token_ids=stops))
+    return requests
 
 
 def disturb(cluster, tasks, rates):
@@ -73,7 +77,7 @@ async def run_seed(seed):
     cluster.failure_rate = choose.choice([0, 0, 0.02])
     rates = {"cancel": 0.008, "death": 0.001, "restart": 0.001, "silence": 0.01}
     rates = {kind: choose.choice([0, rate, rate]) for kind, rate in rates.items()}
-    requests, tasks = list(random_requests(choose)), []
+    requests, tasks = random_requests(choose), []
     for request in requests:
         tasks.append(asyncio.create_task(cluster.generate(request)))
         for _ in range(choose.choice([0, 0, 3, 30, 150])):
@@ -209,13 +213,13 @@ def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
 @pytest.mark.parametrize(
     ("put_back", "first_seed"),  # which only saves time: some take hundreds of seeds
     [
-        (state_moves_after_the_last_all_reduce, 17),
+        (state_moves_after_the_last_all_reduce, 21),
         pytest.param(an_ended_request_keeps_its_restore, 0, marks=pytest.mark.full),  # test_checkpoints.py has it too
         pytest.param(unconfirmed_pages_are_cached, 0, marks=pytest.mark.full),
-        (the_lease_is_not_checked, 17),
+        (the_lease_is_not_checked, 36),
         (pages_with_a_nan_are_not_scrubbed, 6),
-        (rank_0_alone_says_when_a_copy_is_done, 0),
-        (a_cancelled_request_is_freed_while_it_loads, 231),
+        (rank_0_alone_says_when_a_copy_is_done, 2),
+        (a_cancelled_request_is_freed_while_it_loads, 33),
         (a_checkpoint_is_evicted_while_it_is_stored, 63),
     ],
 )

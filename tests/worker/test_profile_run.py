@@ -149,14 +149,28 @@ def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):
     assert peak_bytes(dummy_step([16384], [10 * 16384])) < peak_bytes(dummy_step([16384], [3 * 16384])) + MIB
 
 
-@pytest.mark.parametrize("name", [full_unless(name == "glm-5.2-rank", name) for name in list(SLICES)[1:]])
-def test_a_divided_cache_stays_within_the_plan_at_a_context_of_a_million(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "ranks", "kv"),
+    [
+        full_unless((name, ranks) == ("glm-5.3-flash-rank", 2), name, ranks, kv)
+        for name in list(SLICES)[1:]
+        for ranks, kv in ((2, "auto"), (4, "auto"), (8, "fp8"))
+    ],
+)
+def test_a_divided_cache_stays_within_the_plan_at_a_context_of_a_million(tmp_path, name, ranks, kv):
     config = read_config(write_config(name, tmp_path, num_attention_heads=64, max_position_embeddings=2**20))
     config = config.model_copy(update={"num_hidden_layers": 4})
-    settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=8, context_parallel_size=8)
+    layout = {"tensor_parallel_size": ranks, "context_parallel_size": ranks}
+    settings = Settings(model="m", device="cuda", dtype="bfloat16", kv_cache_dtype=kv, **layout)
     scratch, profile = measure(settings, config).scratch, ProfileRun(settings, config)
     limits = replace(LIMITS, max_model_len=2**20)
-    for query_lens, length in (([16384], 2**20), ([300], 2**20), ([4096], 400_000), ([1] * 9 + [2048], 200_000)):
+    for query_lens, length in (
+        ([16384], 2**20),
+        ([16384], 270_000),
+        ([256], 270_000),
+        ([8192], 300_000),
+        ([1] * 9 + [2048], 200_000),
+    ):
         step = dummy_step(query_lens, [length] * len(query_lens))
         assert profile.peak_bytes(limits, step) <= scratch.peak_bytes(sum(query_lens), len(query_lens))
 

@@ -40,10 +40,11 @@ def prepare(job: PrepareJob, emit: Emit) -> None:
         layout = choose_layout(settings, config, host)
         settings = settings.model_copy(update=layout)
         emit(LayoutChosen(layout))
-    plan = _plan(settings, config, host, pool_replicas(settings, job.deployments), emit)
+    replicas = pool_replicas(settings, job.deployments)
+    plan = _plan(settings, config, host, replicas, emit)
     if plan.settings.device == "cuda":
         check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus.visible()}, settings.power_limit_ceiling_watts)
-    check_host_cache(plan.settings, plan.footprint, read_host_memory())
+    check_host_cache(plan.settings, plan.footprint, read_host_memory(), replicas)
     if plan.caveat:
         emit(Notice(f"It fits, {plan.caveat}."))
     emit(Activity("Check", _summary(plan), is_done=True))

@@ -5,8 +5,9 @@ else wants its room, and gets no room but what is free or spare.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from enum import Enum, auto
+
+import msgspec
 
 
 class Kind(Enum):
@@ -15,9 +16,11 @@ class Kind(Enum):
     FORK = auto()  # one at which prompts part, as after a system prompt
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    """A page of KV in one host page, or a state checkpoint in several. It has the key of that page."""
+class Entry(msgspec.Struct, eq=False, gc=False):
+    """A page of KV in one host page, or a state checkpoint in several. It has the key of that page.
+
+    There may be a million, so the garbage collector skips them.
+    """
 
     key: bytes
     kind: Kind
@@ -58,11 +61,11 @@ class HostPool:
         self._table_of(entry)[key] = entry
         return entry
 
-    def use(self, entry: Entry, is_spare: bool = True) -> Entry:
-        """Unless `is_spare`, a spare entry becomes an ordinary one."""
+    def use(self, entry: Entry, promotes: bool = False) -> Entry:
+        """If it `promotes`, a spare entry becomes an ordinary one."""
         self._idle_like(entry).pop(entry, None)
         entry.num_users += 1
-        entry.is_spare &= is_spare
+        entry.is_spare &= not promotes
         return entry
 
     def release(self, entry: Entry) -> None:

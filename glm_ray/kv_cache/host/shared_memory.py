@@ -33,9 +33,9 @@ class SharedPages:
 
     def __init__(self, path: str, num_pages: int, page_bytes: int, gpu_index: int | None) -> None:
         try:
-            with open(path, "r+b") as file:
-                file.truncate(num_pages * page_bytes)
-                mapping = mmap.mmap(file.fileno(), 0)
+            self._file = open(path, "r+b")  # noqa: SIM115
+            self._file.truncate(num_pages * page_bytes)
+            mapping = mmap.mmap(self._file.fileno(), 0)
         except OSError as error:
             raise DeploymentError(f"A shard can't map the host cache: {error}. Set host_cache_gib: 0.") from None
         self.pages = np.frombuffer(mapping, np.uint8).reshape(num_pages, page_bytes)
@@ -50,6 +50,7 @@ class SharedPages:
         self._closing.set()
         if self._pinner is not threading.current_thread():  # the garbage collector may call this on any thread
             self._pinner.join()
+        self._file.close()
         if self._registered:
             from cuda.bindings import runtime
 
@@ -68,11 +69,17 @@ class SharedPages:
 
     def _wait_for_room(self, size_bytes: int) -> bool:
         """Others may have taken the memory since it was planned. False if it closes first."""
-        if read_host_memory().spare_bytes < size_bytes:
+        if not (self._closing.is_set() or self._has_room(size_bytes)):
             self._warn("the host has no more memory to spare. It will grow when there is some")
-            while read_host_memory().spare_bytes < size_bytes and not self._closing.wait(_RETRY_PERIOD_S):
+            while not (self._closing.wait(_RETRY_PERIOD_S) or self._has_room(size_bytes)):
                 pass
         return not self._closing.is_set()
+
+    def _has_room(self, size_bytes: int) -> bool:
+        """A rank that is further on has had the next block allocated already."""
+        allocated_bytes = os.fstat(self._file.fileno()).st_blocks * 512
+        new_bytes = self.pages[: self.num_pinned].nbytes + size_bytes - allocated_bytes
+        return read_host_memory().spare_bytes >= new_bytes
 
     def _pin(self, block: np.ndarray) -> bool:
         # The system allocates on first touch, which takes far longer than the driver's part.

@@ -20,6 +20,7 @@ from glm_ray.kv_cache.sequence_cache import SequenceCache
 
 _LONG_PROMPT_FRACTION = 1 / 8  # of the host cache, in pages that are new
 _REMEMBERED_ONE_OFFS = 256
+_TIP_SPACING = 2  # the pages between two of a session's earlier tips take at least so many times the room of one
 
 
 class _Load(NamedTuple):
@@ -44,8 +45,8 @@ class HostTier:
         self._loads: deque[_Load] = deque()
         self._stores: deque[_Store] = deque()
         self._progress = HostProgress()
-        self._long_pages = limits.num_host_pages * _LONG_PROMPT_FRACTION
-        self._one_off_keys: deque[bytes] = deque(maxlen=_REMEMBERED_ONE_OFFS)  # of the page in the middle of each
+        # By the key of the page in the middle of each: its length in tokens.
+        self._one_offs: dict[bytes, int] = {}
 
     @property
     def is_copying(self) -> bool:
@@ -68,11 +69,8 @@ class HostTier:
 
     def admit(self, cache: SequenceCache, num_known_pages: int) -> None:
         """A sequence has got its pages, of which so many were cached."""
-        num_new_pages = len(cache.keys) - num_known_pages
-        is_long_and_new = num_new_pages > max(self._long_pages, num_known_pages) and self._long_pages > 0
-        cache.is_one_off = is_long_and_new and set(self._one_off_keys).isdisjoint(cache.keys)
-        if cache.is_one_off:
-            self._one_off_keys.append(cache.keys[len(cache.keys) // 2])
+        if self.pool.capacity and not cache.is_one_off:  # one that was preempted stays one
+            cache.is_one_off = self._is_one_off(cache, num_known_pages)
         self.keep_pages(cache, num_known_pages)
 
     def load(self, cache: SequenceCache, page_indices: list[int], state_key: bytes | None) -> None:
@@ -97,7 +95,7 @@ class HostTier:
         for index in range(len(cache.host_pages), num_pages if self.pool.capacity else 0):
             key = cache.keys[index]
             if entry := self.pool.pages.get(key):
-                self.pool.use(entry, cache.is_one_off)
+                self.pool.use(entry, promotes=not cache.is_one_off)
             elif (page := self._gpu_pages.find(key)) is None:
                 break
             elif entry := self.pool.add(key, Kind.PAGE, 1, cache.is_one_off):
@@ -113,7 +111,7 @@ class HostTier:
     def keep_state(self, cache: SequenceCache, key: bytes, kind: Kind) -> None:
         """The same for a checkpoint, which no step may still be writing."""
         if entry := self.pool.states.get(key):
-            cache.host_states.append(self.pool.use(entry, cache.is_one_off))
+            cache.host_states.append(self.pool.use(entry, promotes=not cache.is_one_off))
             return
         is_of_use = key in self._checkpoints and key in self.pool.pages
         if is_of_use and (entry := self.pool.add(key, kind, self._state_size, cache.is_one_off)):
@@ -121,12 +119,18 @@ class HostTier:
             self._store(HostStore([], [], self._checkpoints.lock(key), list(entry.host_pages)), [entry])
 
     def resume(self, cache: SequenceCache, num_pages: int) -> None:
-        """The sequence goes on from the checkpoint after so many pages, which supersedes the tips before it."""
-        *earlier_keys, key = cache.keys[:num_pages]
-        if entry := self.pool.states.get(key):
-            cache.host_states.append(self.pool.use(entry, is_spare=False))
-        for entry in filter(None, map(self.pool.states.get, earlier_keys)):
-            if entry.kind is Kind.TIP:
+        """The sequence goes on from the checkpoint after so many pages, and thins out the tips before that.
+
+        A later prompt may still go back to an earlier turn, so enough stay to bound what it would compute again.
+        """
+        last_kept = 0
+        for edge, entry in enumerate(map(self.pool.states.get, cache.keys[:num_pages]), start=1):
+            if entry is None:
+                continue
+            if entry.kind is Kind.FORK or edge == num_pages or edge - last_kept >= _TIP_SPACING * self._state_size:
+                cache.host_states.append(self.pool.use(entry, promotes=not cache.is_one_off))
+                last_kept = edge
+            else:
                 self.pool.make_spare(entry)
 
     def let_go(self, cache: SequenceCache) -> None:
@@ -147,6 +151,21 @@ class HostTier:
             self._finish_store(self._stores.popleft())
         for _ in range(earlier.loads, progress.loads):
             self._finish_load(self._loads.popleft())
+
+    def _is_one_off(self, cache: SequenceCache, num_known_pages: int) -> bool:
+        if earlier := self._one_offs.keys() & cache.keys:
+            if len(cache.tokens) <= min(map(self._one_offs.__getitem__, earlier)):  # it is only sent again
+                return True
+            for key in earlier:
+                del self._one_offs[key]
+            return False
+        num_new_pages = len(cache.keys) - num_known_pages
+        if num_new_pages <= max(self.pool.capacity * _LONG_PROMPT_FRACTION, num_known_pages):
+            return False
+        self._one_offs[cache.keys[len(cache.keys) // 2]] = len(cache.tokens)
+        if len(self._one_offs) > _REMEMBERED_ONE_OFFS:
+            del self._one_offs[next(iter(self._one_offs))]
+        return True
 
     def _store(self, order: HostStore, entries: list[Entry]) -> None:
         self._stores.append(_Store(order, [self.pool.use(entry) for entry in entries]))

@@ -7,7 +7,7 @@ the rank then runs all of the group's heads over its share of the work:
   heads' owners, which merge them in rank order.
 - By token: it gets the context's latents, a bounded piece at a time, and the queries of its share of the tokens.
 
-A step's long chunks go by token if that moves fewer bytes. Dense MLA expands them instead, and only calls `gather`.
+A step's long chunks go by token if that costs less. Dense MLA expands them instead, and only calls `gather`.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ from glm_ray.models.interface import RankContext
 
 GATHERED_TOKENS = 2**18  # of context at once
 _MAX_UNPLANNED_TOKENS = 128  # so few always go by position
-_EXCHANGED_TOKENS = 256  # that go by position at once
+_EXCHANGED_TOKENS = 256  # that go by position in one round
+_ROUND_BYTES = 10_000_000  # what NVLink would move in the fixed time of a round: some 30 µs
 
 
 class _Piece(NamedTuple):
@@ -61,17 +62,21 @@ class ContextParallel:
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
         """Sequences come in order of their token counts, so those that go by token are the last few."""
         self._tokens_by_token, self._pieces = 0, []
-        query_lens, lengths, size = host_metadata.query_lens, host_metadata.lengths, self.group.size
+        query_lens, lengths = host_metadata.query_lens, host_metadata.lengths
         if not self._gathered_tokens or query_lens[-1] == 1:
             return
-        # By token a rank gets only its share of the queries, but all of the context.
-        saved_bytes = query_lens * (self._query_bytes * (1 - 1 / size)) - lengths * float(self._context_bytes)
+        # By token a rank gets only its share of the queries, and in one round, but all of the context.
+        token_bytes = self._query_bytes * (1 - 1 / self.group.size) + _ROUND_BYTES / _EXCHANGED_TOKENS
+        saved_bytes = query_lens * token_bytes - lengths * float(self._context_bytes)
         saved_by_count = np.append(0, saved_bytes[query_lens > 1][::-1].cumsum())
-        first = len(query_lens) - int(saved_by_count.argmax())
-        self._tokens_by_token = int(query_lens[first:].sum()) // size * size  # the remainder goes by position
+        self.plan_by_token(host_metadata, first_sequence=len(query_lens) - int(saved_by_count.argmax()))
+
+    def plan_by_token(self, host_metadata: HostAttentionMetadata, first_sequence: int) -> None:
+        """From that sequence on, whatever it costs. A remainder that the ranks can't share equally goes by position."""
+        size, page_size = self.group.size, host_metadata.page_size
+        self._tokens_by_token = int(host_metadata.query_lens[first_sequence:].sum()) // size * size
         if self._tokens_by_token:
-            page_size = host_metadata.page_size
-            tables = zip(host_metadata.pages[first:], lengths[first:], strict=True)
+            tables = zip(host_metadata.pages[first_sequence:], host_metadata.lengths[first_sequence:], strict=True)
             pages = np.concatenate([table[: cdiv(int(length), page_size)] for table, length in tables])
             self._pieces = list(self._cut_into_pieces(pages, page_size))
 
