@@ -48,9 +48,8 @@ def plot(picture: Path, results: dict[str, str]) -> None:
         points = sorted((cell["parameters"]["concurrency"], cell["figures"]["ttft_p90_ms"][0] / 1e3) for cell in cells)
         axes.plot(*zip(*points, strict=True), marker="o", label=label)
     axes.axhline(cells[0]["parameters"]["ttft_limit_ms"] / 1e3, color="grey", linestyle=":")
-    axes.set(xlabel="sessions", ylabel="P90 time to first token, s", yscale="log", xlim=(0, None))
+    axes.set(xlabel="sessions", ylabel="P90 time to first token, s", xlim=(0, None), ylim=(0, None))
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    axes.yaxis.set_major_formatter("{x:g}")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(picture, dpi=110)
 
