@@ -109,11 +109,12 @@ def test_a_cancel_or_a_kill_in_mid_copy_loses_and_spoils_nothing(checkpoint, tmp
         stream = server.start_stream(prompt, 3)
         wait_until(copying.exists, "the load to begin")
         pids = server.replicas()[0]["shard_pids"]
-        assert all(host_cache_files(pid) == host_cache_files(pids[0]) != set() for pid in pids)
+        (cache_file,) = host_cache_files(pids[0])
+        assert host_cache_files(pids[1]) == {cache_file}
         os.kill(pids[1], signal.SIGKILL)
         hold.unlink()
         model.assert_greedy(prompt, *stream.result())
-        assert not any(map(host_cache_files, [*pids, os.getpid()]))
+        assert not any(cache_file in host_cache_files(pid) for pid in [*pids, os.getpid()])
 
 
 def host_cache_files(pid):

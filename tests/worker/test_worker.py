@@ -155,10 +155,10 @@ def test_a_dead_shards_memory_is_waited_for(gpu, monkeypatch):
 
 
 def test_memory_that_loading_took_beyond_the_plan_shrinks_auto_sizes_and_refuses_no_others(gpu):
-    auto = gpu.start()
+    auto = gpu.start(host_cache_gib=0)  # whose `auto` goes by the host's free memory, which moves
     planned = auto.memory_plan.limits
     sizes = {"max_prefill_tokens": planned.max_prefill_tokens, "max_num_seqs": planned.max_num_seqs}
-    exact = gpu.start(max_total_tokens=planned.num_pages * 64, **sizes)
+    exact = gpu.start(max_total_tokens=planned.num_pages * 64, host_cache_gib=0, **sizes)
     gpu.used_bytes = loaded_bytes(auto.settings, gpu.footprint) + 100 * gpu.footprint.page_bytes
     assert auto.join("").num_pages == planned.num_pages - 100
     assert exact.join("") == planned
