@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.forcing import generate_forced
 from benchmarks.recast import demo_source, recast
-from glm_ray.config.model_quantization import Quantisation
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
@@ -21,7 +20,7 @@ from glm_ray.replica.local import local_worker
 from glm_ray.worker.worker import Worker
 
 WINDOWS, WINDOW_TOKENS = 11, 2048
-WEIGHT_FORMATS: dict[Quantisation | None, str] = {None: "bf16", "channel": "per-channel FP8", "block": "block FP8"}
+WEIGHT_FORMATS: dict[str | None, str] = {None: "bf16", "channel": "per-channel FP8", "block": "block FP8"}
 CACHE_FORMATS = {"auto": "bf16", "fp8": "FP8"}
 HEADING = (
     "| Weights | KV cache | Kernels | Perplexity | Change | Top-1 agreement | Mean log-probability error |\n"
@@ -47,7 +46,7 @@ class Comparison(NamedTuple):
     top_1_agreement: float
     mean_logprob_error: float
 
-    def table_row(self, quantisation: Quantisation | None, kv_cache_dtype: str, kernels: str) -> str:
+    def table_row(self, quantisation: str | None, kv_cache_dtype: str, kernels: str) -> str:
         return (
             f"| {WEIGHT_FORMATS[quantisation]} | {CACHE_FORMATS[kv_cache_dtype]} | {kernels} | {self.perplexity:.3f} "
             f"| {self.perplexity_change:+.2%} | {self.top_1_agreement:.1%} | {self.mean_logprob_error:.3f} |"

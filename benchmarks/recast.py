@@ -20,10 +20,10 @@ from torch.nn import functional
 
 from benchmarks.slices import FP8_CONFIGS
 from glm_ray.config.model_files import read_json
-from glm_ray.config.model_quantization import Quantisation
+from glm_ray.config.model_quantization import declared_quantisation
 from glm_ray.integers import round_up
 from glm_ray.models.loader import demo, download
-from glm_ray.models.quantization.formats import FORMATS
+from glm_ray.models.quantization.formats import format_of
 
 _TILE = 128
 _RANKS = 4
@@ -37,7 +37,8 @@ def demo_source() -> Path:
     return demo.fetch_source(download.Snapshot(demo.SOURCE, download.resolve(demo.SOURCE, "main")))
 
 
-def recast(source: Path, target: Path, quantisation: Quantisation | None) -> Path:
+def recast(source: Path, target: Path, quantisation: str | None) -> Path:
+    scheme = declared_quantisation(FP8_CONFIGS[quantisation], target).schemes[0] if quantisation else None
     with tempfile.TemporaryDirectory() as scratch:
         demo.rewrite(source, folder := Path(scratch, "demo"))
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -47,8 +48,8 @@ def recast(source: Path, target: Path, quantisation: Quantisation | None) -> Pat
         stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             padded = _padded(name, tensor, config)
-            if quantisation and name.endswith("_proj.weight"):
-                stored |= FORMATS[quantisation].quantise(name, padded.float())
+            if scheme and name.endswith("_proj.weight"):
+                stored |= format_of(scheme).quantise(name, padded.float())
             else:
                 stored[name] = padded
         save_file(stored, target / "model.safetensors", metadata={"format": "pt"})
@@ -60,7 +61,7 @@ def _whole_tiles(size: int) -> int:
     return round_up(size, _TILE)
 
 
-def _padded_config(config: dict[str, Any], quantisation: Quantisation | None) -> dict[str, Any]:
+def _padded_config(config: dict[str, Any], quantisation: str | None) -> dict[str, Any]:
     hidden_size = _whole_tiles(config["hidden_size"])
     changes = {
         "hidden_size": hidden_size,

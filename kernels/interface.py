@@ -18,26 +18,49 @@ KDA_TILE_TOKENS = 32
 PARTIAL_TAIL = 16
 
 
+Code = Literal["e2m1", "int4", "int8"]
+
+
 @dataclass(frozen=True)
 class Weight:
     """A matrix [out, in], or one per expert [experts, out, in].
 
     FP8 values come with a grid of float32 scales that tiles the matrix exactly: [out, 1] for per-channel
     checkpoints, [out / 128, in / 128] or finer for block ones. The real weight is value times scale.
+
+    With a `code` it is packed: its values are bytes [out, in * bits / 8], the earlier code in the lower bits, and each
+    group of a row's inputs has a scale [out, groups]. A uint8 scale is a biased exponent of 2. Integers are unsigned,
+    less their group's zero point or else the middle of their range.
     """
 
     values: Tensor
     scale: Tensor | None = None
     input_group: int | None = None  # input columns that share one FP8 scale; None: inputs stay as they are
+    code: Code | None = None
+    zeros: Tensor | None = None  # uint8, shaped as `scale`
+    outer_scale: Tensor | None = None  # float32 [out / `outer_rows`]: a further factor for each run of rows
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.code in ("e2m1", "int4") else 8 * self.values.itemsize
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Out and in."""
+        return self.values.shape[-2], self.values.shape[-1] * 8 * self.values.itemsize // self.bits
 
     @property
     def block(self) -> tuple[int, int]:
         """Rows and columns that one scale covers."""
         assert self.scale is not None
-        return self.values.shape[-2] // self.scale.shape[-2], self.values.shape[-1] // self.scale.shape[-1]
+        return self.shape[0] // self.scale.shape[-2], self.shape[1] // self.scale.shape[-1]
+
+    @property
+    def outer_rows(self) -> int:
+        return self.shape[0] // (1 if self.outer_scale is None else self.outer_scale.shape[-1])
 
     def is_like(self, other: "Weight") -> bool:
-        """Whether the two have one shape and one format, so that they can be stacked as experts."""
+        """Whether the two, which are of one format, have one shape, so that they can be stacked as experts."""
         if self.values.shape != other.values.shape or (self.scale is None) != (other.scale is None):
             return False
         return self.scale is None or self.block == other.block

@@ -1,20 +1,14 @@
 """What each family's config holds, and what follows from it. No torch."""
 
 import re
-from typing import Literal, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from glm_ray.config.model_quantization import BYTES_PER_WEIGHT, Quantisation
+from glm_ray.config.model_quantization import Quantisation, Scheme
 from glm_ray.config.model_rope import RopeScaling
 from glm_ray.errors import DeploymentError
-
-
-class MatrixElements(NamedTuple):
-    """How many elements a model's matrices have, before any padding or replication."""
-
-    quantisable: int  # in the matrices that the family's official releases quantise
-    other: int
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -47,7 +41,7 @@ class ModelConfig(BaseModel, frozen=True):
     scoring_func: Literal["sigmoid", "softmax"] = "sigmoid"
     swiglu_limit: float | None = None
 
-    quantisation: Quantisation | None  # as config.json declares it; the loader checks each matrix against it
+    quantisation: Quantisation  # as config.json declares it; the loader checks each matrix against it
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
 
@@ -94,27 +88,36 @@ class ModelConfig(BaseModel, frozen=True):
         """The shapes of the weights under the layer's `self_attn`."""
         raise NotImplementedError
 
-    def matrix_elements(self) -> MatrixElements:
-        quantisable, other = 0, 2 * self.vocab_size * self.hidden_size
-        for layer in range(self.num_hidden_layers):
-            if self.is_dense(layer):
-                quantisable += 3 * self.intermediate_size * self.hidden_size
-            else:
-                neurons = (self.n_routed_experts + self.n_shared_experts) * self.moe_intermediate_size
-                quantisable += 3 * neurons * self.hidden_size
-                other += self.n_routed_experts * self.hidden_size  # the router
-            for name, (rows, columns) in self.attention_matrices(layer).items():
-                if self.is_quantised_in_releases(f"model.layers.{layer}.self_attn.{name}.weight"):
-                    quantisable += rows * columns
-                else:
-                    other += rows * columns
-        return MatrixElements(quantisable, other)
+    def scheme_of(self, name: str) -> Scheme | None:
+        """The format in which config.json leads one to expect this tensor. None: unquantised."""
+        if self.quantisation.fp8:
+            return self.quantisation.fp8 if self.is_quantised_in_releases(name) else None
+        return self.quantisation.scheme_by_rules(name, f".layers.{self.num_hidden_layers}." in name)
+
+    def matrix_elements(self) -> int:
+        """Before any padding or replication, and without the draft layer."""
+        return sum(elements for _, elements in self._matrices())
 
     def weight_bytes(self, element_bytes: int) -> int:
-        """The size of all matrices together, if an unquantised element takes `element_bytes`."""
-        elements = self.matrix_elements()
-        quantised_bytes = BYTES_PER_WEIGHT[self.quantisation] if self.quantisation else element_bytes
-        return elements.quantisable * quantised_bytes + elements.other * element_bytes
+        """The size of those matrices without their scales, if an unquantised element takes `element_bytes`."""
+        schemes = ((self.scheme_of(f"{module}.weight"), elements) for module, elements in self._matrices())
+        return sum(elements * (scheme.bits if scheme else 8 * element_bytes) // 8 for scheme, elements in schemes)
+
+    def _matrices(self) -> Iterator[tuple[str, int]]:
+        """Each one's module and elements. An MLP's gate stands for its three, and the first expert for all."""
+        neuron_elements = 3 * self.hidden_size
+        yield from ((module, self.vocab_size * self.hidden_size) for module in ("model.embed_tokens", "lm_head"))
+        for layer in range(self.num_hidden_layers):
+            prefix = f"model.layers.{layer}"
+            if self.is_dense(layer):
+                yield f"{prefix}.mlp.gate_proj", self.intermediate_size * neuron_elements
+            else:
+                expert_elements = self.moe_intermediate_size * neuron_elements
+                yield f"{prefix}.mlp.experts.0.gate_proj", self.n_routed_experts * expert_elements
+                yield f"{prefix}.mlp.shared_experts.gate_proj", self.n_shared_experts * expert_elements
+                yield f"{prefix}.mlp.gate", self.n_routed_experts * self.hidden_size
+            for name, (rows, columns) in self.attention_matrices(layer).items():
+                yield f"{prefix}.self_attn.{name}", rows * columns
 
 
 class GqaConfig(ModelConfig, frozen=True):

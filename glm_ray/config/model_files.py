@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from glm_ray.config.model_config import DsaConfig, GqaConfig, HybridConfig, MlaConfig, ModelConfig
-from glm_ray.config.model_quantization import declared_quantisation
+from glm_ray.config.model_quantization import MODELOPT_FILE, declared_quantisation
 from glm_ray.errors import DeploymentError, describe
 
 _CLASSES: dict[str, type[ModelConfig]] = {
@@ -51,7 +51,13 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    return parse_config(read_json(path), read_json(folder / "generation_config.json", required=False), path)
+    values, generation = read_json(path), read_json(folder / "generation_config.json", required=False)
+    if not (_section(values, "text_config", path) | values).get("quantization_config"):
+        path_of_modelopt = folder / MODELOPT_FILE
+        if section := _section(read_json(path_of_modelopt, required=False), "quantization", path_of_modelopt):
+            values["quantization_config"] = section | {"quant_method": "modelopt"}
+            declared_quantisation(values["quantization_config"], path_of_modelopt)  # so that an error names that file
+    return parse_config(values, generation, path)
 
 
 def parse_config(outer: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelConfig:

@@ -11,7 +11,7 @@ class ModelCost:
         routed_elements = moe_layers * config.n_routed_experts * 3 * config.moe_intermediate_size * config.hidden_size
         head_elements = config.vocab_size * config.hidden_size
         embedding_elements = head_elements  # a step looks up a few of these, which costs next to nothing
-        dense_elements = sum(config.matrix_elements()) - routed_elements - head_elements - embedding_elements
+        dense_elements = config.matrix_elements() - routed_elements - head_elements - embedding_elements
 
         self._chosen_fraction = config.num_experts_per_tok / config.n_routed_experts
         self._routed_fraction = routed_elements / (dense_elements + head_elements + routed_elements)

@@ -11,7 +11,6 @@ from glm_ray.models.glm_moe_dsa import GlmMoeDsa
 from glm_ray.models.interface import BuildContext, Model, RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.weights import WeightLoader
-from glm_ray.models.quantization.formats import FORMATS
 
 FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
     "glm4_moe": Glm4Moe,
@@ -25,7 +24,7 @@ FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
 def build_model(context: RankContext[ModelConfig], reader: TensorReader, speculative_tokens: int = 0) -> Model:
     config = context.config
     config.check_drafts(speculative_tokens)
-    loader = WeightLoader(reader, FORMATS[config.quantisation])
+    loader = WeightLoader(reader, config)
     return FAMILIES[config.model_type](
         BuildContext(**vars(context), loader=loader, loads_draft_layer=speculative_tokens > 0)
     )

@@ -1,5 +1,7 @@
 """Routed experts, one at a time."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from glm_ray.kernels.reference.quantise import quantise
 
 
 def _of_expert(weight: Weight, expert: int) -> Weight:
-    return Weight(weight.values[expert], None if weight.scale is None else weight.scale[expert])
+    return replace(weight, **{name: part[expert] for name, part in vars(weight).items() if torch.is_tensor(part)})
 
 
 def routed_experts(

@@ -5,11 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from glm_ray.kernels.interface import Activations, Weight
+from glm_ray.kernels.reference.packed import dequantise_packed
 from glm_ray.kernels.reference.quantise import dequantise
 
 
 def _gemm(x: Activations, weight: Weight) -> Tensor:
-    return functional.linear(dequantise(*x), dequantise(weight.values, weight.scale))
+    matrix = dequantise_packed(weight) if weight.code else dequantise(weight.values, weight.scale)
+    return functional.linear(dequantise(*x), matrix)
 
 
 def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

@@ -1,8 +1,9 @@
 """out [rows, N] = x [rows, K] times weight [N, K] transposed. A row is a token, or for experts a route.
 
-One kernel serves 16-bit, per-channel FP8 and block FP8 weights, dense or grouped by expert. Per-channel scales are
-applied in the epilogue, and block scales at each step along K. With SWIGLU, a tile's columns alternate between gate and
-up, so that each pair meets in one thread and only the activation reaches memory.
+One kernel serves 16-bit, FP8 and packed weights, dense or grouped by expert. Per-channel scales are applied in the
+epilogue, and block scales at each step along K. Packed weights are widened to the inputs' dtype by packed.py. With
+SWIGLU, a tile's columns alternate between gate and up, so that each pair meets in one thread and only the activation
+reaches memory.
 
 Tiles of fewer than 64 rows swap the operands, to put the weight on the MMA's 64-wide side. Rows past the end repeat the
 last one, which spares the main loop its masks. Consecutive programs share their rows and then their weights, so both
@@ -21,6 +22,7 @@ from glm_ray.kernels.interface import Activations, Packing, Weight
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import skinny
+from glm_ray.kernels.triton.packed import load_packed_tile
 from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
 
 _MAX_TRITON_TOKENS = 512  # above this, sm90/gemm.cu is faster
@@ -33,6 +35,8 @@ def _gemm(
     x_scale: tl.tensor,
     weight: tl.tensor,
     weight_scale: tl.tensor,
+    zeros: tl.tensor,
+    outer_scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     routes: tl.tensor,
@@ -42,6 +46,8 @@ def _gemm(
     K: tl.constexpr,
     SCALE_N: tl.constexpr,
     SCALE_K: tl.constexpr,
+    CODE: tl.constexpr,
+    OUTER_ROWS: tl.constexpr,
     TOP_K: tl.constexpr,
     SWIGLU: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -65,7 +71,11 @@ def _gemm(
         if first == stop:
             return
         expert = tl.load(tiles + 3 * tile_m).to(tl.int64)
-        weight += expert * (N * K)
+        weight += expert * (N * K // (2 if CODE == "e2m1" or CODE == "int4" else 1))
+        if zeros is not None:
+            zeros += expert * (N * SCALES_K)
+        if outer_scale is not None:
+            outer_scale += expert * (N // OUTER_ROWS)
         if weight_scale is not None:
             weight_scale += expert * (N // SCALE_N * SCALES_K)
     out_rows = first + tl.arange(0, TILE_M)
@@ -81,19 +91,22 @@ def _gemm(
     weight_rows = columns // 2 + columns % 2 * (N // 2) if SWIGLU else columns
     depth = tl.arange(0, TILE_K)[None, :]
     x += x_rows.to(tl.int64)[:, None] * K + depth
-    weight += weight_rows[:, None] * K + depth
-    if weight_scale is not None:
+    if CODE is None:
+        weight += weight_rows[:, None] * K + depth
+    if x_scale is not None:
         x_scale += x_rows * SCALES_K
         weight_scale += (tile_n * TILE_OUT if UNDER_ONE_BLOCK else weight_rows) // SCALE_N * SCALES_K
 
     total = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
     for k in range(0, K, TILE_K):
-        if K % TILE_K == 0:
-            a, b = tl.load(x), tl.load(weight)
+        a = tl.load(x) if K % TILE_K == 0 else tl.load(x, depth < K - k, 0.0)
+        if CODE is None:
+            b = tl.load(weight) if K % TILE_K == 0 else tl.load(weight, depth < K - k, 0.0)
+            weight += TILE_K
         else:
-            a, b = tl.load(x, depth < K - k, 0.0), tl.load(weight, depth < K - k, 0.0)
+            b = load_packed_tile(weight, weight_scale, zeros, weight_rows, k, K, SCALE_K, CODE, TILE_K).to(a.dtype)
         left, right = (b, a) if SWAPPED else (a, b)
-        if SCALES_K > 1:
+        if x_scale is not None and SCALES_K > 1:
             a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)
             if UNDER_ONE_BLOCK:  # scalars: a row then has one or two distinct factors, not one per column
                 up_scale = tl.load(weight_scale + k // SCALE_K + OUT_N // SCALE_N * SCALES_K) if SWIGLU else b_scale
@@ -103,11 +116,12 @@ def _gemm(
         else:
             total = tl.dot(left, tl.trans(right), total)
         x += TILE_K
-        weight += TILE_K
     y = tl.trans(total) if SWAPPED else total
 
-    if weight_scale is not None and SCALES_K == 1:
+    if x_scale is not None and SCALES_K == 1:
         y = y * tl.load(x_scale)[:, None] * tl.load(weight_scale)[None, :]
+    if outer_scale is not None:
+        y *= tl.load(outer_scale + weight_rows // OUTER_ROWS)[None, :]
     if bias is not None:
         y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
     if SWIGLU:
@@ -131,17 +145,17 @@ def multiply(
     bias: Tensor | None = None,
     packing: Packing | None = None,
 ) -> Tensor:
-    n, k = weight.values.shape[-2:]
+    n, k = weight.shape
     routes, tiles, top_k = packing or (None, None, 1)
     num_rows = (x.values if routes is None else routes).shape[0]
     num_tiles = cdiv(num_rows, tile.rows) if tiles is None else tiles.shape[0]
     out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
     scale_n, scale_k = (1, k) if weight.scale is None else weight.block
-    depth = tile.depth_bytes // weight.values.itemsize
+    depth = tile.depth_bytes // x.values.itemsize
     _gemm(
         (num_tiles * cdiv(n, tile.columns), 1),
-        (x.values, x.scale, weight.values, weight.scale, bias, out, routes, tiles),
-        (n, k, scale_n, scale_k, top_k, gated, limit, tile.rows, tile.columns, depth),
+        (x.values, x.scale, weight.values, weight.scale, weight.zeros, weight.outer_scale, bias, out, routes, tiles),
+        (n, k, scale_n, scale_k, weight.code, weight.outer_rows, top_k, gated, limit, tile.rows, tile.columns, depth),
         (num_rows,),
         tile.warps,
         tile.stages,

@@ -55,7 +55,7 @@ _BARRIER_BYTES = 4096  # shared memory that the compiler takes beside the stages
 
 
 def is_block_scaled(weight: Weight) -> bool:
-    return weight.scale is not None and weight.scale.shape[-1] > 1
+    return not weight.code and weight.scale is not None and weight.scale.shape[-1] > 1
 
 
 def choose_tile(kind: GemmKind, rows_per_matrix: float, weight: Weight, block_scaled: bool) -> Tile:

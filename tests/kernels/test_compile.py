@@ -124,7 +124,7 @@ def test_a_cuda_kernel_compiles_again_only_if_it_changed_or_its_entry_is_damaged
 
 
 @pytest.mark.parametrize("on_hopper", [False, True])
-@pytest.mark.parametrize("form", ["plain", "channel", "block"])
+@pytest.mark.parametrize("form", ["plain", "channel", "block", "nvfp4"])
 @pytest.mark.parametrize(("num_experts", "top_k"), [(4, 2), (12, 3), (128, 8), (161, 9), (289, 9)])
 def test_powers_of_two_meet_every_variant(monkeypatch, variants, num_experts, top_k, form, on_hopper):
     """Start-up runs only those token counts, and any other variant would compile while serving."""

@@ -22,7 +22,7 @@ def choose(spread, tokens, experts, top_k):
     return scores.topk(top_k).indices.int()
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [*FORMATS, "nvfp4", *map(exhaustive, ("mxfp4", "int4", "int4_zeros", "int8"))])
 @pytest.mark.parametrize(
     ("tokens", "spread", "shape"),
     [
@@ -53,7 +53,7 @@ def test_matches_the_reference(tokens, spread, shape, form):
         limit,
     )
     # In FP8, a last-bit difference after the first GEMM can move a value to the next of its 8 steps per octave.
-    tolerance = 8e-3 if form == "plain" else 4e-2
+    tolerance = 4e-2 if down.input_group else 8e-3
     assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
 
 

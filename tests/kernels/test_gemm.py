@@ -1,10 +1,11 @@
 import pytest
 
 from glm_ray.kernels import reference
+from glm_ray.kernels.interface import Activations
 from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
-from glm_ray.tools.doctor.operands import DTYPE, normal, random_weight
-from tests.support.kernels import FORMATS, assert_near, real, repeatable
+from glm_ray.tools.doctor.operands import DTYPE, PACKED_FORMS, normal, random_weight
+from tests.support.kernels import FORMATS, assert_near, exhaustive, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
 GPU_TOKENS = (1, 16, 45, 100, 500, 2000, 16384)  # every size of tile
@@ -47,6 +48,23 @@ def test_widths_that_fill_no_tile(tokens, n, k, form):
     x = reference.quantise(normal(tokens, k), weight.input_group)
     assert_near(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE), TOLERANCE)
     assert_near(swiglu(x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("form", PACKED_FORMS)
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [(3, 200, 384), exhaustive(130, 256, 640), *(real(tokens, 3584, 5120) for tokens in GPU_TOKENS)],
+)
+def test_packed_weights(tokens, n, k, form):
+    weight, bias, x = random_weight(form, n, k), normal(n), Activations(normal(tokens, k))
+    assert_near(repeatable(linear, x, weight, DTYPE, bias), reference.linear(x, weight, DTYPE, bias), TOLERANCE)
+    assert_near(repeatable(swiglu, x, weight, DTYPE, 1.5), reference.swiglu(x, weight, DTYPE, 1.5), 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "int4_zeros", "int8"])
+def test_packed_weights_that_fill_no_tile(form):
+    weight, x = random_weight(form, 72, 96), Activations(normal(5, 96))
+    assert_near(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE), TOLERANCE)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from glm_ray.config.model_files import read_config
+from glm_ray.config.model_quantization import BLOCK_FP8, CHANNEL_FP8
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Share
 from glm_ray.errors import DeploymentError
@@ -20,13 +21,15 @@ from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
 from glm_ray.models.loader.stored import StoredTensor
 from glm_ray.models.loader.weights import WeightLoader
-from glm_ray.models.quantization.formats import FORMATS
+from glm_ray.models.quantization.formats import format_of
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint, random_prompt
 from tests.support.engines import assert_greedy, generate, start
 from tests.support.families import CONFIGS, FAMILIES, on_disk
 
 EXPERT = "model.layers.2.mlp.experts.7.down_proj.weight"
+
+FORMATS = {None: format_of(None), "channel": format_of(CHANNEL_FP8), "block": format_of(BLOCK_FP8)}
 
 
 def altered(model, tmp_path, changes):
@@ -104,7 +107,8 @@ def test_a_format_stores_what_it_plans_and_loads_what_it_stores(tmp_path, quanti
         name: (tensor.shape, tensor.dtype) for name, tensor in planned.items()
     }
     save_file(stored, tmp_path / "model.safetensors")
-    loader = WeightLoader(TensorReader(Safetensors(tmp_path), torch.device("cpu"), torch.float32, id), weight_format)
+    config = config_with(tmp_path, quantization_config=QUANTISATION_CONFIGS.get(quantisation))
+    loader = WeightLoader(TensorReader(Safetensors(tmp_path), torch.device("cpu"), torch.float32, id), config)
     assert loader.matrix("weight", (200, 300)).format is weight_format
     loaded = loader.dequantised("weight", (200, 300), rows=Share(96, 200, 128), columns=Share(64, 192, 128))
     torch.testing.assert_close(loaded[:104], matrix[96:, 64:192], rtol=1 / 16, atol=1e-4)

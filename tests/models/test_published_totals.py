@@ -13,6 +13,7 @@ import torch
 from benchmarks.loading import weight_shapes
 from benchmarks.slices import SLICES
 from glm_ray.config.model_files import read_config
+from glm_ray.config.model_quantization import Quantisation
 from glm_ray.config.settings import Settings
 from glm_ray.worker.profile_run import Allocations
 
@@ -31,7 +32,7 @@ FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 else "linear_attention
 def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
     (tmp_path / "config.json").write_text(json.dumps(values))
     config = read_config(tmp_path)
-    unquantised = config.model_copy(update={"max_position_embeddings": 1, "quantisation": None})
+    unquantised = config.model_copy(update={"max_position_embeddings": 1, "quantisation": Quantisation()})
     with Allocations():  # which remembers the shapes of results, and so is faster
         shapes = weight_shapes(unquantised, Settings(model="m", dtype="bfloat16", speculative_tokens=1))
     if draft_has_vocabulary:

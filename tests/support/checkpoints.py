@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 from functools import cached_property
 from itertools import combinations
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.families import CONFIGS, RandomTensors, on_disk
+from tests.support.packed import PACKED_FORMS, packs
 from tests.support.ties import Ties
 
 TOLERANCE = 1e-3
@@ -26,7 +28,7 @@ QUANTISATION_CONFIGS = {
         "quant_method": "compressed-tensors",
         "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
     },
-}
+} | {name: form.config for name, form in PACKED_FORMS.items()}
 
 
 def random_prompt(length, seed=0):
@@ -67,7 +69,7 @@ def damaged_copy(folder, scratch, name_ending, index, value=math.nan):
 
 
 class Checkpoint:
-    """`folder` is what the server loads. The oracle loads a float32 copy, in which FP8 is dequantised."""
+    """`folder` is what the server loads. The oracle loads a float32 copy, which is dequantised."""
 
     def __init__(
         self, root, quantisation=None, family="glm4_moe", unquantised=(), drafts=False, draft_gain=8, **overrides
@@ -78,24 +80,43 @@ class Checkpoint:
         self.tensors = RandomTensors(self.config)
         if drafts:
             self.tensors.add_draft_layer(draft_gain)
-        self.plain = plain = {name: tensor.float() for name, tensor in self.tensors.items()}
-        for name in self.tensors.quantisable if quantisation else ():
+        self.plain = {name: tensor.float() for name, tensor in self.tensors.items()}
+        for name in self._matrices_for(quantisation):
             if not any(part in name for part in unquantised):
-                scale_name = f"{name}_scale" if quantisation == "channel" else f"{name}_scale_inv"
-                self.tensors[name], self.tensors[scale_name], plain[name] = quantise_weight(plain[name], quantisation)
+                self._quantise(name, quantisation)
         # Parts of the draft layer and the vision tower, which real checkpoints have and the loader must pass over.
-        draft = f"{self.tensors.root}.layers.{self.config['num_hidden_layers']}."
-        self.tensors.setdefault(f"{draft}enorm.weight", torch.ones(3))
+        self._draft = f"{self.tensors.root}.layers.{self.config['num_hidden_layers']}."
+        self.tensors.setdefault(f"{self._draft}enorm.weight", torch.ones(3))
         self.tensors["model.visual.post_layernorm.weight"] = torch.ones(3)
+        self.save(QUANTISATION_CONFIGS.get(quantisation))
 
-        self.write(self.folder, self.tensors, on_disk(self.config | _section(quantisation)))
-        main = {name: tensor for name, tensor in plain.items() if not name.startswith(draft)}
+    def save(self, quantization_config):
+        section = {"quantization_config": quantization_config} if quantization_config else {}
+        self.write(self.folder, self.tensors, on_disk(self.config | section))
+        main = {name: tensor for name, tensor in self.plain.items() if not name.startswith(self._draft)}
         self.write(self._plain_folder, main, on_disk(self.config))
+
+    def _matrices_for(self, quantisation):
+        """Third parties also pack the projections that the FP8 releases leave alone."""
+        if form := PACKED_FORMS.get(quantisation):
+            linear = (name for name in self.tensors if re.search(r"(?<!eh)(_proj|_mqa|wq_b|wk)\.weight$", name))
+            return [name for name in linear if packs(form, self.tensors[name])]
+        return self.tensors.quantisable if quantisation else []
+
+    def _quantise(self, name, quantisation):
+        if form := PACKED_FORMS.get(quantisation):
+            parts, self.plain[name] = form.write(self.plain[name])
+            del self.tensors[name]
+            self.tensors.update({name.removesuffix("weight") + suffix: part for suffix, part in parts.items()})
+        else:
+            scale_name = f"{name}_scale" if quantisation == "channel" else f"{name}_scale_inv"
+            stored = quantise_weight(self.plain[name], quantisation)
+            self.tensors[name], self.tensors[scale_name], self.plain[name] = stored
 
     @staticmethod
     def write(folder, tensors, config):
         """Two files, between which even one expert's tensors are divided."""
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         files = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
         for file in set(files.values()):
             in_file = {name: tensor for name, tensor in tensors.items() if files[name] == file}
@@ -143,7 +164,3 @@ class Checkpoint:
             expected = next(filter(agrees, others), expected)
         assert output == expected.indices.tolist()
         torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=TOLERANCE, rtol=0)
-
-
-def _section(quantisation):
-    return {"quantization_config": QUANTISATION_CONFIGS[quantisation]} if quantisation else {}

@@ -30,6 +30,13 @@ from glm_ray.kernels.interface import (
 from glm_ray.kernels.triton import backend
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
+PACKED = {
+    "nvfp4": ("e2m1", 16, FP8),
+    "mxfp4": ("e2m1", 32, torch.uint8),
+    "int4": ("int4", 128, torch.float16),
+    "int4_zeros": ("int4", 32, BF16),
+    "int8": ("int8", None, BF16),
+}
 
 
 def empty(*shape, dtype=BF16):
@@ -40,6 +47,13 @@ def weight(form, *shape):
     *count, rows, columns = shape
     if form == "plain":
         return Weight(empty(*shape))
+    if form in PACKED:
+        code, group_size, scale_dtype = PACKED[form]
+        values = empty(*count, rows, columns if code == "int8" else columns // 2, dtype=torch.uint8)
+        scale = empty(*count, rows, columns // (group_size or columns), dtype=scale_dtype)
+        zeros = scale.to(torch.uint8) if form == "int4_zeros" else None
+        outer_scale = empty(*count, 2, dtype=F32) if form == "nvfp4" else None
+        return Weight(values, scale, code=code, zeros=zeros, outer_scale=outer_scale)
     block = (1, columns) if form == "channel" else (128, 128)
     return Weight(empty(*shape, dtype=FP8), empty(*count, rows // block[0], columns // block[1], dtype=F32), block[1])
 
@@ -128,7 +142,7 @@ def launch_all():
     backend.batched_gemm(empty(16, 4, 512), empty(16, 256, 512).mT, empty(16, 4, 256))
     backend.linear_float32(empty(4, 5120), empty(160, 5120))
     backend.swiglu(Activations(empty(4, 4096)), weight("plain", 1024, 4096), BF16, limit=10.0)
-    for form in ("plain", "channel", "block"):
+    for form in ("plain", "channel", "block", *PACKED):
         for exponent in range(15):
             launch_gemms(form, 2**exponent)
     widest = weight("plain", 9, 4096, 4096), weight("plain", 9, 4096, 2048)

@@ -16,7 +16,7 @@ class SwigluMatrices(NamedTuple):
 
 def load_swiglu(context: BuildContext, prefix: str, num_neurons: int) -> SwigluMatrices:
     loader, hidden_size = context.loader, context.config.hidden_size
-    neurons = context.group.share(num_neurons, alignment=loader.declared_format.neuron_alignment)
+    neurons = context.group.share(num_neurons, alignment=loader.neuron_alignment)
     gate = loader.matrix(f"{prefix}.gate_proj.weight", (num_neurons, hidden_size), rows=neurons)
     up = loader.matrix(f"{prefix}.up_proj.weight", (num_neurons, hidden_size), rows=neurons)
     down = loader.matrix(f"{prefix}.down_proj.weight", (hidden_size, num_neurons), columns=neurons)
@@ -28,13 +28,13 @@ class DenseMlp:
         self._ops = context.ops
         self._dtype = context.dtype
         self._limit = context.config.swiglu_limit
-        self._format, self._gate_up = matrices.gate_up
+        self._gate_up = matrices.gate_up.weight
         self._down = Linear(context, matrices.down)
         self.input_group = self._gate_up.input_group
 
     def quantise_input(self, x: Tensor) -> Normed:
-        return Normed(x, self._format.quantise_input(self._ops, x, self._gate_up))
+        return Normed(x, self._ops.quantise(x, self.input_group))
 
     def __call__(self, x: Normed) -> Tensor:
-        neurons = self._format.swiglu(self._ops, x.quantised, self._gate_up, self._dtype, self._limit)
+        neurons = self._ops.swiglu(x.quantised, self._gate_up, self._dtype, self._limit)
         return self._down(self._down.quantise_input(neurons))  # from [tokens, local neurons] to [tokens, hidden]

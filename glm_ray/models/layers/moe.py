@@ -6,7 +6,6 @@ from glm_ray.kernels.interface import Routing
 from glm_ray.models.interface import BuildContext
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.mlp import DenseMlp, SwigluMatrices, load_swiglu
-from glm_ray.models.quantization.formats import UNQUANTISED
 from glm_ray.models.quantization.interface import Matrix
 
 
@@ -38,7 +37,6 @@ class MixtureOfExperts:
             return load_swiglu(context, f"{prefix}.experts.{expert}", num_neurons)
 
         gate_up, down = loader.stack_experts(num_routed + 1 if stacks_shared else num_routed, load_expert)
-        self._format = down.format if gate_up.format is UNQUANTISED else gate_up.format
         self._gate_up = gate_up.weight  # [experts, 2 * local neurons, hidden]
         self._down = down.weight  # [experts, hidden, local neurons]
         self.input_group = self._gate_up.input_group
@@ -59,6 +57,6 @@ class MixtureOfExperts:
         shared_output = None
         if shared := self._shared:
             shared_output = shared(x if shared.input_group == self.input_group else shared.quantise_input(x.plain))
-        return self._format.routed_experts(
-            ops, x.quantised, expert_ids, weights, self._gate_up, self._down, self._dtype, shared_output, self._limit
+        return ops.routed_experts(
+            x.quantised, expert_ids, weights, self._gate_up, self._down, self._dtype, shared_output, self._limit
         )  # [tokens, hidden]

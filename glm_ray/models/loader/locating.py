@@ -9,12 +9,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import parse_config, read_config, read_json
+from glm_ray.config.model_quantization import MODELOPT_FILE
 from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader import demo, download
 
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", MODELOPT_FILE)
 
 
 class Revision(NamedTuple):
@@ -75,8 +76,8 @@ def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgres
 
 
 def fetch_config(settings: Settings) -> ModelConfig:
-    """Downloads only config.json, even for the demo."""
-    folder = _local_folder(settings) or _snapshot(settings).fetch(["config.json"])
+    """Downloads only the config, even for the demo."""
+    folder = _local_folder(settings) or _snapshot(settings).fetch(["config.json"], [MODELOPT_FILE])
     if settings.model == DEMO:
         path = folder / "config.json"
         return parse_config(demo.config_from(read_json(path)), {}, path)

@@ -12,11 +12,8 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_json
 from glm_ray.errors import DeploymentError
 from glm_ray.models.loader.layouts import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE, Location, in_transformers
-from glm_ray.models.loader.stored import Shape, StoredTensor, StoredTensors
-from glm_ray.models.quantization.formats import FORMATS, UNQUANTISED
-from glm_ray.models.quantization.interface import WeightFormat
-
-_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float8_e4m3fn: "F8_E4M3"}
+from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, Shape, StoredTensor, StoredTensors
+from glm_ray.models.quantization.formats import format_of
 
 
 class Safetensors(StoredTensors):
@@ -81,7 +78,7 @@ class Dummy:
         if len(shape) == 1:
             is_factor = name.endswith((".weight", "_scale"))  # of a norm or of mHC; the other vectors are biases
             return _InMemory({name: torch.full(shape, 1.0 if is_factor else 0.0)})
-        return _InMemory(_released_format(self._config, name).quantise(name, self.draw(name, shape)))
+        return _InMemory(format_of(self._config.scheme_of(name)).quantise(name, self.draw(name, shape)))
 
     def draw(self, name: str, shape: Shape) -> Tensor:
         """Embeddings as small as the other matrices would send every token to the same experts."""
@@ -100,12 +97,7 @@ class Shapes:
         return _InMemory(self.empty(name, shape))
 
     def empty(self, name: str, shape: Shape) -> dict[str, Tensor]:
-        return _released_format(self._config, name).empty(name, shape)
-
-
-def _released_format(config: ModelConfig, name: str) -> WeightFormat:
-    """The format that the weight would have in an official release with this config."""
-    return FORMATS[config.quantisation] if config.is_quantised_in_releases(name) else UNQUANTISED
+        return format_of(self._config.scheme_of(name)).empty(name, shape)
 
 
 class _InMemory(StoredTensors):
@@ -115,4 +107,4 @@ class _InMemory(StoredTensors):
     def find(self, name: str) -> StoredTensor | None:
         if (tensor := self._tensors.get(name)) is None:
             return None
-        return StoredTensor(Location(name), _SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape), tensor)
+        return StoredTensor(Location(name), SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape), tensor)

@@ -1,10 +1,12 @@
 """A checkpoint's tensors as they are stored, whatever format they hold."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
@@ -12,6 +14,14 @@ from glm_ray.models.loader.layouts import Location
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
+SAFETENSORS_DTYPES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+}
 
 
 @dataclass(frozen=True)
@@ -27,8 +37,15 @@ class StoredTensor:
     def name(self) -> str:
         return self.location.name
 
+    @property
+    def is_one_number(self) -> bool:
+        return self.location.expert is None and math.prod(self.stored_shape) == 1
+
     def shape_mismatch(self, shape: Shape) -> str | None:
+        """The shape () stands for a single number, however many axes it is stored with."""
         found = f"Tensor {self.name} has shape {list(self.stored_shape)}"
+        if not shape:
+            return None if self.is_one_number else f"{found}, but it should be a single number."
         expected = (self.location.parts * shape[0], *shape[1:])
         if self.location.expert is None:
             return None if self.stored_shape == expected else f"{found}, but config.json implies {list(expected)}."
@@ -40,6 +57,8 @@ class StoredTensor:
 
     def read(self, region: Region | None = None) -> Tensor:
         """By default all of it."""
+        if not self.stored_shape:
+            return self.data[...]
         expert = self.location.expert
         num_rows = self.stored_shape[0 if expert is None else 1] // self.location.parts
         rows, *other_axes = region or [slice(0, num_rows)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from glm_ray.config.model_config import ModelConfig
 from glm_ray.distributed.group import Share
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.interface import Weight
@@ -12,8 +13,8 @@ from glm_ray.log import logger
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.models.loader.stored import Shape
-from glm_ray.models.quantization.formats import UNQUANTISED, checked_format
-from glm_ray.models.quantization.interface import JoinTensors, Matrix, StoredMatrix, WeightFormat
+from glm_ray.models.quantization.formats import UNQUANTISED, checked_format, format_of
+from glm_ray.models.quantization.interface import JoinTensors, Matrix, StoredMatrix
 
 
 def whole(size: int, padded_size: int | None = None) -> Share:
@@ -22,10 +23,10 @@ def whole(size: int, padded_size: int | None = None) -> Share:
 
 
 class WeightLoader:
-    def __init__(self, reader: TensorReader, declared_format: WeightFormat) -> None:
-        self._reader = reader
-        self.declared_format = declared_format
-        self._expected_formats = {declared_format, UNQUANTISED}
+    def __init__(self, reader: TensorReader, config: ModelConfig) -> None:
+        self._reader, self._config, self._declared = reader, config, config.quantisation.schemes
+        self._expected_formats = set(map(format_of, [None, *self._declared]))
+        self.neuron_alignment = max(weight_format.neuron_alignment for weight_format in self._expected_formats)
 
     def vector(self, name: str, size: int, share: Share | None = None) -> Tensor:
         """A norm's weight or a bias, in the model's dtype."""
@@ -42,7 +43,7 @@ class WeightLoader:
     def matrix(self, name: str, shape: Shape, rows: Share | None = None, columns: Share | None = None) -> Matrix:
         """A matrix [out, in] that stays in its stored format."""
         stored = self._stored(name, shape)
-        weight_format = checked_format(stored, self.declared_format)
+        weight_format = checked_format(stored, self._config.scheme_of(name), self._declared)
         if weight_format not in self._expected_formats:
             self._expected_formats.add(weight_format)
             logger.warning(
@@ -50,7 +51,7 @@ class WeightLoader:
                 "config.json.",
                 name,
                 weight_format.description,
-                self.declared_format.description,
+                " and ".join(format_of(scheme).description for scheme in self._declared or [None]),
             )
         weight = weight_format.load(stored, rows or whole(shape[0]), columns or whole(shape[1]), self._reader)
         return Matrix(weight_format, weight)

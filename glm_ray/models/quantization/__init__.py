@@ -1,19 +1,19 @@
-"""Weight formats: how a matrix is stored, cut between ranks, and multiplied.
+"""Weight formats: how a matrix is stored, and cut between ranks.
 
-    interface.py     `WeightFormat`, through which the loader and the layers use any format
+    interface.py     `WeightFormat`, through which the loader uses any format
     unquantised.py   bf16, fp16 or fp32
     fp8.py           FP8 with a scale per output channel, or per 128x128 block
+    packed.py        what the next two share
+    fp4.py           NVFP4 and MXFP4
+    integer.py       INT4 and INT8, from compressed-tensors, AWQ and GPTQ
     formats.py       the table of formats, and the check of each matrix against the declared one
 
-To add a format, such as a 4-bit one:
+To add a format:
 
-1. Name it in `config/model_quantization.py`, and recognise its `quantization_config` there. That file needs no torch,
-   so that a checkpoint that can't be served is refused before its download.
-2. Subclass `WeightFormat` in a new file here, and list it in `formats.py`.
-3. If it needs kernels of its own, add them to `kernels/`, and call them from its `linear`, `swiglu` and
-   `routed_experts`. They get a `Weight` (`kernels/interface.py`), which has no packed values or zero points yet.
-4. Tell the loader what is new in its files: dtypes in `loader/sources.py`, and the names of stacked experts' tensors in
-   `loader/layouts.py`. `ModelConfig.is_quantised_in_releases` says which matrices the plan expects in the format.
+1. Give it a `Layout` in `config/model_quantization.py`, and recognise its `quantization_config` there. That file needs
+   no torch, so that a checkpoint that can't be served is refused before its download.
+2. Subclass `WeightFormat` or `PackedFormat`, and list it in `formats.py`. Name any new dtype in `loader/stored.py`.
+3. Load it as one of the kinds of `Weight` (`kernels/interface.py`) that the GEMMs already take, if it can be.
 
 The layers stay as they are. Dummy weights and the memory plan come from the format's `quantise` and `empty`.
 """

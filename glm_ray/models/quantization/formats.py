@@ -1,28 +1,50 @@
 """The table of weight formats, and which of them a matrix is stored in."""
 
-from glm_ray.config.model_quantization import Quantisation
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from glm_ray.config.model_quantization import BLOCK_FP8, CHANNEL_FP8, Layout, Scheme
 from glm_ray.errors import DeploymentError
+from glm_ray.models.quantization.fp4 import ModelOptNvfp4, Mxfp4, Nvfp4
 from glm_ray.models.quantization.fp8 import BlockFp8, PerChannelFp8
+from glm_ray.models.quantization.integer import Awq, Gptq, PackedInt
 from glm_ray.models.quantization.interface import StoredMatrix, WeightFormat
 from glm_ray.models.quantization.unquantised import Unquantised
 
 UNQUANTISED = Unquantised()
-FORMATS: dict[Quantisation | None, WeightFormat] = {None: UNQUANTISED, "channel": PerChannelFp8(), "block": BlockFp8()}
+_FORMATS: dict[Layout, Callable[[Scheme], WeightFormat]] = {
+    "fp8_channel": lambda _: PerChannelFp8(),
+    "fp8_block": lambda _: BlockFp8(),
+    "modelopt_nvfp4": ModelOptNvfp4,
+    "nvfp4": Nvfp4,
+    "mxfp4": Mxfp4,
+    "packed_int": PackedInt,
+    "awq": Awq,
+    "gptq": Gptq,
+    "gptq_v2": Gptq,
+}
 
 
-def checked_format(matrix: StoredMatrix, declared: WeightFormat) -> WeightFormat:
-    """The format that config.json declares, if the matrix passes its check.
+@cache
+def format_of(scheme: Scheme | None) -> WeightFormat:
+    return UNQUANTISED if scheme is None else _FORMATS[scheme.layout](scheme)
 
-    Every quantised checkpoint leaves some matrices unquantised, and the config's list of those can't be relied on.
-    Edited folders may even hold another format than they declare. So a matrix is refused only if it passes no
-    format's check, and then with what the declared one found.
+
+def checked_format(matrix: StoredMatrix, expected: Scheme | None, declared: Iterable[Scheme]) -> WeightFormat:
+    """The format that the matrix is stored in. `declared` are all that config.json has, and `expected` this matrix's.
+
+    The config's lists of which matrices are quantised can't be relied on, and edited folders may even hold FP8 that
+    they don't declare. So a matrix is refused only if it passes none of these checks.
     """
-    problem = declared.mismatch(matrix)
-    if problem is None:
-        return declared
-    for other in FORMATS.values():
-        if other is not declared and other.mismatch(matrix) is None:
-            return other
-    if matrix.tensors.find(matrix.name):
-        problem += f" By config.json, the weights are {declared.description}."
+    likeliest = dict.fromkeys([expected, *declared, None, CHANNEL_FP8, BLOCK_FP8])
+    for weight_format in map(format_of, likeliest):
+        if weight_format.mismatch(matrix) is None:
+            return weight_format
+    weight_format = format_of(next(iter(filter(None, [expected, *declared])), None))
+    if expected is None and not matrix.tensors.find(matrix.name):
+        weight_format = UNQUANTISED
+    problem = weight_format.mismatch(matrix)
+    assert problem is not None
+    if weight_format is not UNQUANTISED or matrix.tensors.find(matrix.name):
+        problem += f" By config.json, the weights are {weight_format.description}."
     raise DeploymentError(problem)

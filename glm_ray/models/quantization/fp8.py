@@ -48,7 +48,8 @@ class _Fp8(WeightFormat):
         stored_scale = _find_scale(matrix)
         assert stored_scale is not None
         values = reader.read_share(matrix.tensors[matrix.name], [rows, columns])
-        scale = reader.read_scales(stored_scale).reshape(self._grid(matrix.shape))
+        grid, scale = self._grid(matrix.shape), reader.read_scales(stored_scale)
+        scale = scale.reshape(1, 1).expand(grid) if stored_scale.is_one_number else scale.reshape(grid)
         scale = self._slice_scales(scale, rows, columns)
         if reader.dtype == torch.float32:  # which asks for exact arithmetic, so the inputs are not quantised
             return Weight(values, scale)
@@ -90,7 +91,7 @@ class _Fp8(WeightFormat):
 
 
 class PerChannelFp8(_Fp8):
-    """As in the FP8 releases of GLM-4.x. The scales are [out, 1] or [out]."""
+    """As in the FP8 releases of GLM-4.x. The scales are [out, 1] or [out], or one for the whole matrix."""
 
     description = "per-channel FP8"
     _scale_suffix = "_scale"
@@ -100,14 +101,14 @@ class PerChannelFp8(_Fp8):
 
     def _scale_mismatch(self, scale: StoredTensor, shape: Shape) -> str | None:
         is_flat = scale.shape_mismatch(shape[:1]) is None
-        return None if is_flat else scale.shape_mismatch(self._grid(shape))
+        return None if is_flat or scale.is_one_number else scale.shape_mismatch(self._grid(shape))
 
     def _slice_scales(self, scale: Tensor, rows: Share, columns: Share) -> Tensor:
         return _scales_under(rows, scale, axis=0, block_size=1)
 
 
 class BlockFp8(_Fp8):
-    """As in the releases of GLM-5.x. The scales are [out / 128, in / 128], rounded up."""
+    """As in the releases of GLM-5.x. The scales are [out / 128, in / 128], rounded up, or in ModelOpt's four axes."""
 
     description = f"FP8 in {SCALE_BLOCK}x{SCALE_BLOCK} blocks"
     neuron_alignment = 64  # ranks then cut a block in half at most, and a scale still covers 64 columns
@@ -122,7 +123,8 @@ class BlockFp8(_Fp8):
                 f"Tensor {scale.name} scales joined matrices of {shape[0]} rows, which are not whole blocks of "
                 f"{SCALE_BLOCK}, so it is ambiguous. Save the experts one by one, or in bf16."
             )
-        return scale.shape_mismatch(self._grid(shape))
+        rows, columns = self._grid(shape)
+        return scale.shape_mismatch((rows, 1, columns, 1)) and scale.shape_mismatch((rows, columns))
 
     def _slice_scales(self, scale: Tensor, rows: Share, columns: Share) -> Tensor:
         scale = _scales_under(rows, scale, axis=0, block_size=SCALE_BLOCK)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.distributed.group import Share
-from glm_ray.kernels.interface import Activations, KernelBackend, Weight
+from glm_ray.kernels.interface import Weight
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.stored import Shape, StoredTensors
 
@@ -28,8 +28,6 @@ class WeightFormat(ABC):
 
     # A rank's share of an MLP's neurons is padded with zeros to a multiple of this.
     neuron_alignment = 32
-    # A matrix of an odd height is padded to a multiple of this before it joins others in one GEMM.
-    fused_output_alignment = 128
 
     @abstractmethod
     def mismatch(self, matrix: StoredMatrix) -> str | None:
@@ -55,39 +53,9 @@ class WeightFormat(ABC):
     def empty(self, name: str, shape: Shape) -> dict[str, Tensor]:
         """The tensors that `quantise` would return, on the meta device."""
 
-    def quantise_input(self, ops: KernelBackend, x: Tensor, weight: Weight) -> Activations:
-        """Where a norm comes before the GEMM, its kernel does this instead, by `weight.input_group`."""
-        return ops.quantise(x, weight.input_group)
-
-    def linear(
-        self, ops: KernelBackend, x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None
-    ) -> Tensor:
-        """This GEMM and the next two take unquantised and FP8 weights. Other formats override all three."""
-        return ops.linear(x, weight, dtype, bias)
-
-    def swiglu(
-        self, ops: KernelBackend, x: Activations, gate_up: Weight, dtype: torch.dtype, limit: float | None
-    ) -> Tensor:
-        return ops.swiglu(x, gate_up, dtype, limit)
-
-    def routed_experts(
-        self,
-        ops: KernelBackend,
-        x: Activations,
-        expert_ids: Tensor,
-        expert_weights: Tensor,
-        gate_up: Weight,
-        down: Weight,
-        dtype: torch.dtype,
-        shared_output: Tensor | None,
-        limit: float | None,
-    ) -> Tensor:
-        """In a partly quantised checkpoint, one of `gate_up` and `down` may be unquantised."""
-        return ops.routed_experts(x, expert_ids, expert_weights, gate_up, down, dtype, shared_output, limit)
-
 
 class Matrix(NamedTuple):
-    """A loaded weight, and the format that can multiply by it."""
+    """A loaded weight, and the format that it came in."""
 
     format: WeightFormat
     weight: Weight

@@ -28,10 +28,10 @@ from glm_ray.kernels.interface import (
 from glm_ray.kernels.reference.partial_attention import log_sums_of
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.models.layers.recurrent import plan_runs
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, RandomStep, normal, random_weight
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, PACKED_FORMS, RandomStep, normal, random_weight
 
 F32, I32 = torch.float32, torch.int32
-_FORMS = ("plain", "channel", "block")
+_FORMS = ("plain", "channel", "block", *(PACKED_FORMS if ON_GPU else ["nvfp4"]))
 _TOKEN_COUNTS = (3, 40, 130, 2100) if ON_GPU else (3,)  # for several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
@@ -121,7 +121,7 @@ def _routed_experts(ops: KernelBackend) -> Results:
             chosen = normal(tokens, 24, dtype=F32).topk(2)
             shared = normal(tokens, 256) * 0.3
             output = ops.routed_experts(x, chosen.indices.int(), chosen.values.sigmoid(), gate_up, down, DTYPE, shared)
-            yield output if form == "plain" else (output, 0.04)
+            yield (output, 0.04) if down.input_group else output
 
 
 @_case(4e-3)

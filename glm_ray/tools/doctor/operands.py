@@ -12,6 +12,7 @@ from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetad
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bf16 dot is wrong
+PACKED_FORMS = ("nvfp4", "mxfp4", "int4", "int4_zeros", "int8")
 
 
 def normal(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
@@ -23,9 +24,30 @@ def random_weight(form: str, *shape: int) -> Weight:
     *experts, rows, columns = shape
     if form == "plain":
         return Weight(normal(*shape).mul_(columns**-0.5))
+    if form in PACKED_FORMS:
+        return _random_packed_weight(form, *shape)
     block = {"channel": (1, columns), "block": (128, 128), "half_block": (64, 64)}[form]
     scale = torch.rand(*experts, rows // block[0], columns // block[1], device=DEVICE) + 0.5
     return Weight(normal(*shape).mul_(64).clamp_(-448, 448).to(FP8), scale / (64 * columns**0.5), block[1])
+
+
+def _random_packed_weight(form: str, *shape: int) -> Weight:
+    def random_bytes(stop: int, width: int) -> Tensor:
+        return torch.randint(stop, (*shape[:-1], width), dtype=torch.uint8, device=DEVICE)
+
+    columns = shape[-1]
+    num_groups = columns // {"nvfp4": 16, "mxfp4": 32, "int4": 128, "int4_zeros": 32, "int8": columns}[form]
+    scale = (torch.rand(*shape[:-1], num_groups, device=DEVICE) + 0.5) / (4 * columns**0.5)
+    if form == "int8":
+        return Weight(random_bytes(256, columns), (scale / 16).to(DTYPE), code="int8")
+    values = random_bytes(256, columns // 2)
+    if form == "nvfp4":  # the two halves, as of a gate and its up projection, have their own outer scales
+        outer_scale = (torch.rand(*shape[:-2], 2, device=DEVICE) + 0.5) / 1024
+        return Weight(values, (scale * 1024).to(FP8), code="e2m1", outer_scale=outer_scale)
+    if form == "mxfp4":
+        return Weight(values, (scale.log2().round() + 127).to(torch.uint8), code="e2m1")
+    zeros = random_bytes(16, num_groups) if form == "int4_zeros" else None
+    return Weight(values, scale.to(DTYPE), code="int4", zeros=zeros)
 
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:

@@ -16,8 +16,9 @@ from glm_ray.integers import round_up
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.models.interface import Batch, BuildContext, RecurrentStateSpec
 from glm_ray.models.layers.attention.interface import CrossLayerState
-from glm_ray.models.layers.linear import Normed
+from glm_ray.models.layers.linear import Normed, PlainInputLinear
 from glm_ray.models.layers.recurrent import RecurrentPlan
+from glm_ray.models.quantization.interface import Matrix
 
 _OUTPUT_ALIGNMENT = 8  # cuBLAS is slow if the output's rows don't start at multiples of 16 bytes
 
@@ -44,10 +45,14 @@ class KdaAttention:
         self._plan = plan
         self._eps = config.rms_norm_eps
 
-        def load(name: str, rows: Share | None = None, columns: Share | None = None) -> Tensor:
-            return loader.dequantised(f"{prefix}.{name}.weight", shapes[name], rows, columns)
+        def load(name: str, rows: Share | None = None) -> Tensor:
+            return loader.dequantised(f"{prefix}.{name}.weight", shapes[name], rows)
 
-        self._qkv_proj = torch.cat([load(f"{name}_proj", rows=channels) for name in "qkv"])
+        def load_as_stored(name: str, rows: Share | None = None, columns: Share | None = None) -> Matrix:
+            return loader.matrix(f"{prefix}.{name}.weight", shapes[name], rows, columns)
+
+        qkv = loader.concatenate([load_as_stored(f"{name}_proj", rows=channels) for name in "qkv"])
+        self._qkv_proj = PlainInputLinear(context, qkv)
         # The forget and output gates have a low rank. One GEMM does their first halves, and each head's beta.
         padded_heads = heads._replace(size=round_up(heads.size, _OUTPUT_ALIGNMENT))
         beta_proj = load("b_proj", rows=padded_heads)
@@ -55,7 +60,7 @@ class KdaAttention:
         self._gates_down_widths = [head_width, head_width, heads.size, padded_heads.size - heads.size]
         self._forget_up_proj = load("f_b_proj", rows=channels)
         self._gate_up_proj = load("g_b_proj", rows=channels)
-        self._o_proj = load("o_proj", columns=channels)
+        self._o_proj = PlainInputLinear(context, load_as_stored("o_proj", columns=channels))
         self._o_norm = loader.vector(f"{prefix}.o_norm.weight", head_width)
         filters = [
             loader.float32(f"{prefix}.{name}_conv1d.weight", (all_channels, 1, taps), channels) for name in "qkv"
@@ -76,13 +81,13 @@ class KdaAttention:
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
         ops = self._ops
         state = _State(batch.caches[self._matrices_name], batch.caches[self._windows_name], batch.metadata.slots)
-        qkv = ops.linear_plain(x.plain, self._qkv_proj)  # [tokens, 3 * heads * head width]
+        qkv = self._qkv_proj.apply(x.plain)  # [tokens, 3 * heads * head width]
         forget, gate, beta, _ = ops.linear_plain(x.plain, self._gates_down_proj).split(self._gates_down_widths, 1)
         recur = partial(self._verify, batch, state) if batch.is_verify_step else partial(self._advance, state)
         # Both the forget gate and the output are [tokens, heads * head width], and beta is [tokens, heads].
         output = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget_up_proj.T), beta.sigmoid())
         gated = ops.gated_norm(output, torch.mm(gate, self._gate_up_proj.T), self._o_norm, self._eps)
-        return ops.linear_plain(gated, self._o_proj)  # [tokens, hidden]
+        return self._o_proj.apply(gated)  # [tokens, hidden]
 
     def _advance(self, state: _State, qkv: Tensor, forget: Tensor, beta: Tensor) -> Tensor:
         """Compute the outputs, and take the state past these tokens."""

@@ -25,6 +25,8 @@ from glm_ray.models.layers.rope import MlaRope
 from glm_ray.models.loader.weights import whole
 from glm_ray.models.quantization.interface import Matrix
 
+_TILE_ROWS = 128  # of the GEMMs
+
 
 class Projected(NamedTuple):
     q: Tensor  # [tokens, heads, nope width + rope width], rotated
@@ -49,7 +51,7 @@ class MlaAttention:
 
         # One GEMM makes both latents and the rope key, whose 64 rows end halfway through a tile.
         kv_rows = config.kv_lora_rank + config.qk_rope_head_dim
-        padded_kv_rows = whole(kv_rows, round_up(kv_rows, loader.declared_format.fused_output_alignment))
+        padded_kv_rows = whole(kv_rows, round_up(kv_rows, _TILE_ROWS))
         down = loader.concatenate([load("q_a_proj"), load("kv_a_proj_with_mqa", padded_kv_rows)])
         self._down_proj = Linear(context, down)
         self._query_norm = loader.vector(f"{prefix}.q_a_layernorm.weight", config.q_lora_rank)
