@@ -18,11 +18,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.slices import FP8_CONFIGS
-from glm_ray.config.model_files import read_json
+from benchmarks.loading import weight_shapes
+from benchmarks.slices import QUANTISATION_CONFIGS
+from glm_ray.config.model_files import read_config, read_json
 from glm_ray.config.model_quantization import declared_quantisation
+from glm_ray.config.settings import Settings
 from glm_ray.integers import round_up
 from glm_ray.models.loader import demo, download
+from glm_ray.models.loader.reader import TensorReader
+from glm_ray.models.loader.sources import Safetensors
+from glm_ray.models.loader.weights import WeightLoader
 from glm_ray.models.quantization.formats import format_of
 
 _TILE = 128
@@ -38,7 +43,7 @@ def demo_source() -> Path:
 
 
 def recast(source: Path, target: Path, quantisation: str | None) -> Path:
-    scheme = declared_quantisation(FP8_CONFIGS[quantisation], target).schemes[0] if quantisation else None
+    scheme = declared_quantisation(QUANTISATION_CONFIGS[quantisation], target).schemes[0] if quantisation else None
     with tempfile.TemporaryDirectory() as scratch:
         demo.rewrite(source, folder := Path(scratch, "demo"))
         shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -57,6 +62,22 @@ def recast(source: Path, target: Path, quantisation: str | None) -> Path:
     return target
 
 
+def dequantise(folder: Path, target: Path) -> Path:
+    """The float32 checkpoint that a quantised recast stands for, which transformers can load."""
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors"))
+    config, values = read_config(folder), read_json(folder / "config.json")
+    reader = TensorReader(Safetensors(folder), torch.device("cpu"), torch.float32, lambda _: None)
+    loader, tensors = WeightLoader(reader, config), load_file(folder / "model.safetensors")
+    plain = {name: tensor for name, tensor in tensors.items() if "_proj." not in name}
+    for name, shape in weight_shapes(config, Settings(model=str(folder), dtype="bfloat16")).items():
+        if name.endswith("_proj.weight"):
+            plain[name] = loader.dequantised(name, shape)
+    save_file(plain, target / "model.safetensors", metadata={"format": "pt"})
+    del values["quantization_config"]
+    (target / "config.json").write_text(json.dumps(values, indent=2))
+    return target
+
+
 def _whole_tiles(size: int) -> int:
     return round_up(size, _TILE)
 
@@ -71,7 +92,7 @@ def _padded_config(config: dict[str, Any], quantisation: str | None) -> dict[str
         "first_k_dense_replace": _DENSE_LAYERS,
         "moe_intermediate_size": _RANKS * _whole_tiles(config["moe_intermediate_size"] // _RANKS),
     }
-    return config | changes | ({"quantization_config": FP8_CONFIGS[quantisation]} if quantisation else {})
+    return config | changes | ({"quantization_config": QUANTISATION_CONFIGS[quantisation]} if quantisation else {})
 
 
 def _make_dense(tensors: dict[str, Tensor], prefix: str) -> None:

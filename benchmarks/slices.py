@@ -5,12 +5,21 @@ from pathlib import Path
 from typing import Any
 
 _RANKS = 4
-FP8_CONFIGS = {
+QUANTISATION_CONFIGS: dict[str, dict[str, Any]] = {
     "channel": {
         "quant_method": "compressed-tensors",
         "config_groups": {"all": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
     },
     "block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "int4": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {
+            "all": {
+                "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
+            }
+        },
+    },
 }
 _RANK = {
     "num_nextn_predict_layers": 1,
@@ -29,7 +38,7 @@ _DSA_RANK = (_RANK | _MLA) | {
     "index_n_heads": 32,
     "index_head_dim": 128,
     "index_share_for_mtp_iteration": True,
-    "quantization_config": FP8_CONFIGS["block"],
+    "quantization_config": QUANTISATION_CONFIGS["block"],
 }
 _GLM_46 = _RANK | {
     "model_type": "glm4_moe",
@@ -44,7 +53,7 @@ _GLM_46 = _RANK | {
     "use_qk_norm": True,
     "rope_theta": 1e6,
     "n_routed_experts": 160,
-    "quantization_config": FP8_CONFIGS["channel"],
+    "quantization_config": QUANTISATION_CONFIGS["channel"],
 }
 _GLM_47_FLASH = _MLA | {
     "model_type": "glm4_moe_lite",

@@ -19,8 +19,11 @@ GPU_MEMORY_MIB = {
     "B200": 182_600,
     "B300": 274_000,
     "RTX-PRO-6000": 97_200,
+    "L40S": 45_400,
+    "RTX-4090": 24_000,
 }
-_FEWER_LINKED = {"H100-NVL": 2, "RTX-PRO-6000": 1}  # of the others, NVLink joins all in a host
+# Of the others, NVLink joins all in a host.
+_FEWER_LINKED = {"H100-NVL": 2, "RTX-PRO-6000": 1, "L40S": 1, "RTX-4090": 1}
 
 
 def described_host(name: str | None, size: str | None) -> Host | None:

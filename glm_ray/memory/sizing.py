@@ -20,6 +20,7 @@ _REPLAY_CHUNK_TOKENS = 2048  # a decode replica that gets its prompts from prefi
 # Bounds of `auto`.
 _MIN_SLOTS, _MAX_SLOTS = 16, 1024
 _MIN_POOL_TOKENS = 1024
+_WANTED_POOL_TOKENS = 32768  # on a GPU that is short of memory, chunks and slots give way to so many
 _HOST_CACHE_FRACTION = 0.6  # of what the host can spare
 _MAX_HOST_CACHE_POOLS = 32  # times the KV pool
 # On CPU it is small, so that two cores stay responsive.
@@ -145,7 +146,7 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     """If nothing fits, this is the smallest plan that the settings allow.
 
     On `auto` the chunk and the slots start at their largest. Whichever needs more scratch is halved, until the plan
-    fits and neither takes more than a quarter of what the weights leave.
+    fits, neither takes more than a quarter of what the weights leave, and an `auto` pool holds a useful context.
     """
     planner = _Planner(settings, role, footprint, memory)
     if settings.device != "cuda":
@@ -153,6 +154,7 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     chunk_tokens = settings.max_prefill_tokens or MAX_CHUNK_TOKENS
     num_slots = settings.max_num_seqs or _MAX_SLOTS
     quarter_bytes = (planner.budget_bytes - memory.unplanned_bytes - loaded_bytes(settings, footprint)) // 4
+    wanted_tokens = 0 if settings.max_total_tokens else min(_WANTED_POOL_TOKENS, footprint.max_positions)
     while True:
         plan = planner.plan(chunk_tokens, num_slots)
         chunk_bytes = slots_bytes = 0  # each stays 0 if that size can't be halved
@@ -162,7 +164,8 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
             # Twice, since the graphs keep a copy of their own.
             slots_bytes = 2 * max_samples(settings, role, num_slots) * footprint.scratch.sequence_bytes
         larger_bytes = max(chunk_bytes, slots_bytes)
-        if larger_bytes == 0 or (plan.fits and larger_bytes <= quarter_bytes):
+        has_room = plan.fits and plan.limits.num_pages * plan.limits.page_size >= wanted_tokens
+        if larger_bytes == 0 or (has_room and larger_bytes <= quarter_bytes):
             return plan
         if chunk_bytes >= slots_bytes:
             chunk_tokens //= 2

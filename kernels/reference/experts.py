@@ -11,7 +11,9 @@ from glm_ray.kernels.reference.quantise import quantise
 
 
 def _of_expert(weight: Weight, expert: int) -> Weight:
-    return replace(weight, **{name: part[expert] for name, part in vars(weight).items() if torch.is_tensor(part)})
+    parts = (weight.scale, weight.zeros, weight.outer_scale)
+    scale, zeros, outer_scale = (None if part is None else part[expert] for part in parts)
+    return replace(weight, values=weight.values[expert], scale=scale, zeros=zeros, outer_scale=outer_scale)
 
 
 def routed_experts(

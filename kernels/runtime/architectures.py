@@ -36,6 +36,7 @@ _SM90_KERNELS = frozenset(
 
 # By compute capability, as 10 * major + minor.
 ARCHITECTURES = {
+    89: Architecture("sm_89", 99 * _KIB),
     90: Architecture("sm_90a", 227 * _KIB, uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"),
     100: Architecture("sm_100a", 227 * _KIB),
     103: Architecture("sm_103a", 227 * _KIB),

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from benchmarks.slices import SLICES
 from glm_ray.cli import gpus
-from tests.models.test_published_totals import FLASH, GLM_46, GLM_53
+from tests.models.test_published_totals import FLASH, GLM_46, GLM_53, INT4_47_FLASH, MIXED_FLASH, NVFP4_52
 from tests.support.commands import invoke
+from tests.support.families import full_unless
 from tests.support.server import ROOT, serve_config
 
 
@@ -81,22 +83,32 @@ def test_what_does_not_fit_fails_and_names_what_does(plan):
     assert figures(result, "headroom")[0] < 0
 
 
+SHIPPED = {
+    "glm-4.6-fp8-colocated": (GLM_46, "H200"),
+    "glm-4.6-fp8-disaggregated": (GLM_46, "H200"),
+    "glm-4.6-fp8-haproxy": (GLM_46, "H200"),
+    "glm-4.7-flash": (SLICES["glm-4.7-flash"], "H100"),
+    "glm-4.7-flash-int4-24gb": (INT4_47_FLASH, "RTX-4090"),
+    "glm-5.2-fp8-tp4": (GLM_53, "B300"),
+    "glm-5.2-fp8-tp8-h200": (GLM_53, "H200"),
+    "glm-5.2-nvfp4-tp4-h200": (NVFP4_52, "H200"),
+    "glm-5.2-nvfp4-tp8-h100": (NVFP4_52, "H100"),
+    "glm-5.3-flash-autoscaling": (FLASH, "H200"),
+    "glm-5.3-flash-nvfp4-tp2-96gb": (MIXED_FLASH, "RTX-PRO-6000"),
+    "glm-5.3-flash-tp4": (FLASH, "H200"),
+    "glm-5.3-flash-tp4-96gb": (FLASH, "RTX-PRO-6000"),
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "values", "gpu"),
-    [
-        pytest.param("glm-4.6-fp8-colocated", GLM_46, "H200", marks=pytest.mark.full),
-        pytest.param("glm-4.6-fp8-disaggregated", GLM_46, "H200", marks=pytest.mark.full),
-        pytest.param("glm-4.6-fp8-haproxy", GLM_46, "H200", marks=pytest.mark.full),
-        pytest.param("glm-5.2-fp8-tp4", GLM_53, "B300", marks=pytest.mark.full),
-        pytest.param("glm-5.2-fp8-tp8-h200", GLM_53, "H200", marks=pytest.mark.full),
-        pytest.param("glm-5.3-flash-tp4", FLASH, "H200", marks=pytest.mark.full),
-        ("glm-5.3-flash-tp4-96gb", FLASH, "RTX-PRO-6000"),
-    ],
+    "name", [full_unless(path.stem.endswith("tp2-96gb"), path.stem) for path in sorted(ROOT.glob("configs/glm-*.yaml"))]
 )
-def test_shipped_configs_fit_the_gpus_that_they_name(plan, name, values, gpu):
-    args = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())["applications"][0]["args"]
-    result = plan(values, "--gpu", gpu, **args)
-    assert result.exit_code == 0 and min(figures(result, "max_model_len")) >= 131072
+def test_shipped_configs_fit_the_gpus_that_they_name_and_hold_what_they_say(plan, name):
+    (values, gpu), text = SHIPPED[name], (ROOT / f"configs/{name}.yaml").read_text()
+    result = plan(values, "--gpu", gpu, **yaml.safe_load(text)["applications"][0]["args"])
+    assert result.exit_code == 0 and min(figures(result, "max_model_len")) >= (32768 if "24gb" in name else 131072)
+    for said in re.findall(r"about ([\d,]+) tokens", text):
+        assert 1 <= min(figures(result, "max_total_tokens")) / int(said.replace(",", "")) < 1.1
 
 
 @pytest.mark.parametrize(

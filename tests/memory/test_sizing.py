@@ -51,6 +51,11 @@ def remedies(memory, footprint=PLAIN, **values):
     return message, changes
 
 
+def test_on_a_tight_gpu_an_auto_pool_comes_before_long_chunks_and_many_slots():
+    limits, unasked = sizes(5), sizes(5, max_total_tokens=1024)
+    assert limits.max_model_len >= 32768 and 256 < limits.max_prefill_tokens < unasked.max_prefill_tokens
+
+
 def test_auto_takes_the_largest_chunk_and_gives_the_rest_to_the_pool():
     plan = make_plan(on_gpu(), "prefill", PLAIN, gpu(40))
     assert (plan.limits.max_prefill_tokens, plan.limits.max_num_seqs, plan.limits.max_model_len) == (
@@ -75,7 +80,7 @@ def test_auto_fills_the_shards_budget_and_no_more_of_the_gpu(footprint, values, 
 
 def test_with_little_room_the_chunk_the_slots_and_the_context_shrink():
     limits = sizes(4)
-    assert (limits.max_prefill_tokens, limits.max_num_seqs) == (4096, 256)
+    assert (limits.max_prefill_tokens, limits.max_num_seqs) == (1024, 64)
     assert limits.max_model_len == limits.num_pages * 64 < 202752
 
 

@@ -6,6 +6,8 @@ layer's copies of the embedding and the head.
 
 import json
 import math
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from benchmarks.slices import SLICES
 from glm_ray.config.model_files import read_config
 from glm_ray.config.model_quantization import Quantisation
 from glm_ray.config.settings import Settings
+from glm_ray.models.loader.sources import Shapes
 from glm_ray.worker.profile_run import Allocations
 
 WHOLE = {"intermediate_size": 12288, "vocab_size": 154880, "num_attention_heads": 64, "moe_intermediate_size": 2048}
@@ -27,6 +30,26 @@ LISTED = {"indexer_types": ["full" if i < 3 or i % 4 == 2 else "shared" for i in
 FLASH = SLICES["glm-5.3-flash-rank"] | WHOLE | {"model_type": "glm5_next", "num_hidden_layers": 45}
 FLASH |= {"linear_attn_config": {"num_heads": 64}}
 FLASH["layer_types"] = ["indexed_attention" if i % 4 == 3 else "linear_attention" for i in range(45)]
+
+
+def packed(values, **section):
+    return values | {"quantization_config": section}
+
+
+_SPARED = ["*.self_attn*", "*.shared_experts*", *(f"model.layers.{layer}.*" for layer in range(3))]
+NVFP4_52 = packed(GLM_53, quant_method="modelopt", quant_algo="NVFP4", ignore=_SPARED)
+_SPARED_BY_AWQ = ["self_attn", "shared_expert", *(f"model.layers.{layer}." for layer in range(3))]
+AWQ_5 = packed(
+    GLM_53 | {"index_topk_freq": 1}, quant_method="awq", bits=4, group_size=128, modules_to_not_convert=_SPARED_BY_AWQ
+)
+_INT4_EXPERTS = {"targets": [r"re:.*\.experts\."], "weights": {"type": "int", "num_bits": 4}}
+_INT4_EXPERTS["weights"] |= {"strategy": "group", "group_size": 32}
+INT4_47_FLASH = packed(SLICES["glm-4.7-flash"], quant_method="compressed-tensors", config_groups={"0": _INT4_EXPERTS})
+_IN_FP8 = [f"self_attn.{name}_proj" for name in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")]
+_IN_FP8 += ["self_attn.kv_a_proj_with_mqa", "mlp.shared_experts"]
+_MIXED = {f"model.layers.{layer}.{name}": {"quant_algo": "FP8_PB_WO"} for layer in range(45) for name in _IN_FP8}
+_MIXED |= {f"model.layers.{layer}.mlp.experts.0": {"quant_algo": "NVFP4", "group_size": 32} for layer in range(3, 46)}
+MIXED_FLASH = packed(FLASH, quant_method="modelopt_mixed", quantized_layers=_MIXED)
 
 
 def expected_tensors(tmp_path, values, draft_has_vocabulary=False):
@@ -57,6 +80,24 @@ def test_elements(tmp_path, values, draft_has_vocabulary, elements, tensors):
     _, shapes = expected_tensors(tmp_path, values, draft_has_vocabulary)
     assert sum(map(math.prod, shapes.values())) == elements
     assert tensors in (None, len(shapes))
+
+
+@pytest.mark.parametrize(
+    ("values", "published_bytes"),
+    [
+        pytest.param(NVFP4_52, 465e9, marks=pytest.mark.full),
+        pytest.param(AWQ_5, 420e9, marks=pytest.mark.full),
+        (MIXED_FLASH, 166 * 2**30 - 1.13e9),  # less its vision tower
+    ],
+    ids=["5.2 in NVFP4", "5 in AWQ", "5.3-Flash in NVFP4 and FP8"],
+)
+def test_bytes_of_4_bit_builds(tmp_path, values, published_bytes):
+    config, shapes = expected_tensors(tmp_path, values)
+    first_experts = Counter((re.sub(r"experts\.\d+", "experts.0", name), shape) for name, shape in shapes.items())
+    sizes = [
+        count * part.nbytes for key, count in first_experts.items() for part in Shapes(config).empty(*key).values()
+    ]
+    assert sum(sizes) == pytest.approx(published_bytes, abs=2**29)
 
 
 def test_elements_of_47_fp8_with_its_scales(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import accuracy
-from benchmarks.recast import demo_source, recast
+from benchmarks.recast import demo_source, dequantise, recast
 from glm_ray.config.model_files import read_json
 from glm_ray.config.settings import Settings
 from glm_ray.kernels.runtime import devices
@@ -96,3 +96,14 @@ def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisat
         assert HOPPER_PREFILL_KERNELS - in_prefill == left_to_flashinfer
         assert in_decode >= HOPPER_DECODE_KERNELS
         assert PORTABLE_GEMM not in in_prefill | in_decode
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantisation", ["nvfp4", "int4"])
+def test_4_bit_weights_have_the_perplexity_of_their_dequantised_values(tmp_path, windows, quantisation):
+    folder = recast(demo_source(), tmp_path / "model", quantisation)
+    expected = accuracy.through_transformers(dequantise(folder, tmp_path / "plain"), windows, "cuda")
+    worker = accuracy.start(folder, "auto")
+    results = {path: accuracy.compare(predict(worker, windows), expected) for path, predict in accuracy.PATHS.items()}
+    print(f"\ntransformers' perplexity is {expected.perplexity:.3f}: {results}")
+    assert expected.perplexity < 60 and all(abs(result.perplexity_change) <= 0.01 for result in results.values())

@@ -51,7 +51,7 @@ class WeightLoader:
                 "config.json.",
                 name,
                 weight_format.description,
-                " and ".join(format_of(scheme).description for scheme in self._declared or [None]),
+                " and ".join(format_of(scheme).description for scheme in self._declared) or UNQUANTISED.description,
             )
         weight = weight_format.load(stored, rows or whole(shape[0]), columns or whole(shape[1]), self._reader)
         return Matrix(weight_format, weight)

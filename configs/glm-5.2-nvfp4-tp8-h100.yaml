@@ -1,0 +1,28 @@
+# GLM-5.2 with NVFP4 experts.
+# Needs 8 GPUs of 80 GB (H100), at 59 GB of weights per GPU. With NVLink they hold about 580,000 tokens.
+# Not run: there has been no run on several GPUs, or with real weights, and no 4-bit kernel has run on a GPU.
+http_options:
+  host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
+  port: 8000
+
+controller_options:                # for the whole cluster, and only when Serve first starts
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"   # so that a dead proxy is replaced in seconds
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "16" # and a busy one is not
+
+applications:
+  - name: glm-ray
+    import_path: glm_ray.app:build
+    args:
+      model: nvidia/GLM-5.2-NVFP4  # or a folder that every host has
+      served_model_name: glm-5.2
+      require_api_key: true        # set GLM_RAY_API_KEY where Ray starts, or name an api_key_file
+      tensor_parallel_size: 8
+      mode: colocated
+      device: cuda
+    deployments:
+      - {name: Decode, num_replicas: 1}
+      - {name: Ingress, num_replicas: 2}
+      - name: Admission
+        user_config: {max_queued_requests: 4096, max_queue_seconds: 300}
