@@ -98,9 +98,10 @@ class ModelConfig(BaseModel, frozen=True):
         """Before any padding or replication, and without the draft layer."""
         return sum(elements for _, elements in self._matrices())
 
-    def weight_bytes(self, element_bytes: int) -> int:
+    def weight_bytes(self, element_bytes: int, routed_only: bool = False) -> int:
         """The size of those matrices without their scales, if an unquantised element takes `element_bytes`."""
-        schemes = ((self.scheme_of(f"{module}.weight"), elements) for module, elements in self._matrices())
+        chosen = (matrix for matrix in self._matrices() if not routed_only or ".experts." in matrix[0])
+        schemes = ((self.scheme_of(f"{module}.weight"), elements) for module, elements in chosen)
         return sum(elements * (scheme.bits if scheme else 8 * element_bytes) // 8 for scheme, elements in schemes)
 
     def _matrices(self) -> Iterator[tuple[str, int]]:

@@ -54,7 +54,8 @@ def read_config(folder: Path) -> ModelConfig:
     values, generation = read_json(path), read_json(folder / "generation_config.json", required=False)
     if not (_section(values, "text_config", path) | values).get("quantization_config"):
         path_of_modelopt = folder / MODELOPT_FILE
-        if section := _section(read_json(path_of_modelopt, required=False), "quantization", path_of_modelopt):
+        section = _section(read_json(path_of_modelopt, required=False), "quantization", path_of_modelopt)
+        if section.get("quant_algo"):  # without one, only the KV cache is quantised
             values["quantization_config"] = section | {"quant_method": "modelopt"}
             declared_quantisation(values["quantization_config"], path_of_modelopt)  # so that an error names that file
     return parse_config(values, generation, path)

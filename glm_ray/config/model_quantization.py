@@ -110,12 +110,12 @@ def _read_compressed_tensors(section: Json) -> Quantisation:
     if set(schemes) in ({CHANNEL_FP8}, {BLOCK_FP8}):
         return Quantisation(fp8=schemes[0])
 
-    def patterns(targets: Iterable[str]) -> str:
-        return _any_of(target[3:] if target.startswith("re:") else _module(target) + "$" for target in targets)
-
     targets = [(group.get("targets") or ["Linear"], scheme) for group, scheme in zip(groups, schemes, strict=True)]
-    rules = [Rule(patterns(section.get("ignore") or ()), None)]
-    rules += (Rule(patterns(names), scheme) for names, scheme in targets)
+    rules = []
+    for names, scheme in [(section.get("ignore") or (), None), *targets]:
+        rules.append(Rule(_any_of(_module(name) + "$" for name in names if not name.startswith("re:")), scheme))
+        patterns = (name.removeprefix("re:") for name in names if name.startswith("re:"))
+        rules += (Rule(pattern, scheme, scheme is None or "layers" in pattern) for pattern in patterns)
     rules += (Rule("", scheme, covers_draft_layer=False) for names, scheme in targets if "Linear" in names)
     return Quantisation(tuple(rules))
 
@@ -123,6 +123,7 @@ def _read_compressed_tensors(section: Json) -> Quantisation:
 def _compressed_tensors_scheme(group: Json, stored_as: str | None) -> Scheme:
     weights = group.get("weights") or {}
     kind, bits, strategy, size = (weights.get(key) for key in ("type", "num_bits", "strategy", "group_size"))
+    strategy = strategy or {None: "tensor", -1: "channel"}.get(size, "group")  # as that library infers it
     if weights.get("actorder") in ("group", "dynamic", True):
         raise _UnsupportedError(f"'compressed-tensors' with actorder: {weights['actorder']}")
     if (kind, bits) == ("float", 8):
@@ -142,6 +143,9 @@ def _compressed_tensors_scheme(group: Json, stored_as: str | None) -> Scheme:
 
 
 def _read_modelopt(section: Json) -> Quantisation:
+    for transform in ("pre_quant_scale", "rotate", "learned_rotation"):
+        if section.get(transform):
+            raise _UnsupportedError(f"'modelopt' with {transform}")
     ignored = section.get("ignore") or section.get("exclude_modules") or ()
     rules = [Rule(_any_of(fnmatch.translate(glob + end) for glob in ignored for end in ("", ".*")), None)]
     if not (layers := section.get("quantized_layers")):

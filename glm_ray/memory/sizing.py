@@ -154,7 +154,8 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     chunk_tokens = settings.max_prefill_tokens or MAX_CHUNK_TOKENS
     num_slots = settings.max_num_seqs or _MAX_SLOTS
     quarter_bytes = (planner.budget_bytes - memory.unplanned_bytes - loaded_bytes(settings, footprint)) // 4
-    wanted_tokens = 0 if settings.max_total_tokens else min(_WANTED_POOL_TOKENS, footprint.max_positions)
+    max_context = settings.max_model_len or footprint.max_positions
+    wanted_tokens = 0 if settings.max_total_tokens else min(_WANTED_POOL_TOKENS, max_context)
     while True:
         plan = planner.plan(chunk_tokens, num_slots)
         chunk_bytes = slots_bytes = 0  # each stays 0 if that size can't be halved

@@ -14,9 +14,11 @@ class ModelCost:
         dense_elements = config.matrix_elements() - routed_elements - head_elements - embedding_elements
 
         self._chosen_fraction = config.num_experts_per_tok / config.n_routed_experts
-        self._routed_fraction = routed_elements / (dense_elements + head_elements + routed_elements)
         self.weight_bytes = config.weight_bytes(_BF16_BYTES)
         self.head_bytes = _BF16_BYTES * head_elements
+        # By bytes, since the routed experts may have a quarter of the others' bits.
+        read_bytes = self.weight_bytes - _BF16_BYTES * embedding_elements
+        self._routed_fraction = config.weight_bytes(_BF16_BYTES, routed_only=True) / read_bytes
         self.flops_per_token = 2 * (dense_elements + routed_elements * self._chosen_fraction)
 
     def share_read(self, num_tokens: int) -> float:

@@ -226,7 +226,7 @@ class Worker:
         except torch.OutOfMemoryError as error:
             raise DeploymentError(
                 f"The plan fitted, but rank {self.group.rank} ran out of memory in {phase}. Another process may have "
-                "taken some, or the checkpoint has fewer FP8 tensors than its family's releases. Lower "
+                "taken some, or the checkpoint has fewer quantised tensors than its config implies. Lower "
                 f"gpu_memory_fraction or max_total_tokens. {str(error).splitlines()[0]}"
             ) from None
 

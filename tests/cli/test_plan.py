@@ -156,12 +156,9 @@ def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashin
     assert set(re.findall(r"\| +(torch|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("args", "least_tokens"),
-    [
-        ({}, 2_000_000),
-        pytest.param({"kv_cache_dtype": "fp8", "context_parallel_size": 8}, 3_200_000, marks=pytest.mark.full),
-    ],
+    ("args", "least_tokens"), [({}, 2_000_000), ({"kv_cache_dtype": "fp8", "context_parallel_size": 8}, 3_200_000)]
 )
 def test_eight_h200s_hold_millions_of_tokens_of_glm_5_and_the_plan_shows_each_division(plan, args, least_tokens):
     record = json.loads(plan(GLM_53, "--gpu", "H200", "--json", tensor_parallel_size=8, **args).stdout)

@@ -54,6 +54,7 @@ def remedies(memory, footprint=PLAIN, **values):
 def test_on_a_tight_gpu_an_auto_pool_comes_before_long_chunks_and_many_slots():
     limits, unasked = sizes(5), sizes(5, max_total_tokens=1024)
     assert limits.max_model_len >= 32768 and 256 < limits.max_prefill_tokens < unasked.max_prefill_tokens
+    assert sizes(5, max_model_len=4096).max_prefill_tokens == unasked.max_prefill_tokens
 
 
 def test_auto_takes_the_largest_chunk_and_gives_the_rest_to_the_pool():

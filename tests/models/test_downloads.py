@@ -18,7 +18,7 @@ from huggingface_hub.utils import WeakFileLock, _http
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.models.loader import demo, download, retries
-from glm_ray.models.loader.locating import locate, pin, pin_for_start
+from glm_ray.models.loader.locating import fetch_config, locate, pin, pin_for_start
 from tests.support.commands import invoke
 from tests.support.families import CONFIGS, on_disk
 from tests.support.hub import REPOSITORY, Hub
@@ -82,6 +82,16 @@ def test_a_replica_that_starts_after_an_upstream_push_gets_the_deployments_commi
     assert settings.revision == old and old in caplog.text
     assert contents(start()) == sharded("new") and pin(Settings(model=REPOSITORY)).revision == new
     assert contents(locate(settings, weights=True)) == sharded("old") and pin(settings) == settings
+
+
+def test_modelopts_file_is_fetched_only_if_the_config_declares_no_format(hub):
+    modelopt = {"hf_quant_config.json": json.dumps({"quantization": {"quant_algo": "NVFP4"}}).encode()}
+    hub.push(TEXTS | modelopt)
+    assert [scheme.bits for scheme in fetch_config(pin(Settings(model=REPOSITORY))).quantisation.schemes] == [4]
+    fp8 = CONFIG | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    files = sharded() | {"config.json": json.dumps(fp8).encode()}
+    hub.push(files | modelopt)
+    assert contents(start()) == files
 
 
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub):

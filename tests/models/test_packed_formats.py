@@ -13,12 +13,14 @@ from glm_ray.config.model_quantization import BLOCK_FP8, Scheme, declared_quanti
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Share
 from glm_ray.errors import DeploymentError
+from glm_ray.models.cost import ModelCost
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
 from glm_ray.models.loader.weights import WeightLoader
 from glm_ray.models.quantization.formats import format_of
 from glm_ray.worker.worker import Worker
 from tests.models.test_checkpoints import altered, config_with
+from tests.models.test_published_totals import NVFP4_52
 from tests.models.test_splits import next_logprobs
 from tests.support.checkpoints import Checkpoint, quantise_weight, random_prompt
 from tests.support.engines import assert_greedy, generate, start
@@ -122,6 +124,9 @@ def test_fp8_attention_stays_as_stored_beside_nvfp4_experts(tmp_path, ranks):
         ("modelopt_16", "weight_scale_2", torch.ones(2), "should be a single number"),
         ("awq", "scales", torch.ones(12, 256), r"\[12, 256\].*\[3, 256\].*AWQ in groups of 128"),
         full_unless(False, "gptq", "g_idx", torch.arange(384, dtype=torch.int32) % 3, "desc_act"),
+        ("modelopt_16", "pre_quant_scale", torch.ones(384), "transforms the inputs"),
+        full_unless(False, "int4", "weight_g_idx", torch.arange(384, dtype=torch.int32) % 3, "reorders"),
+        full_unless(False, "int4", "weight_zero_point", torch.ones(256, 3, dtype=torch.int8), "symmetric"),
         full_unless(False, "int4", "weight_zero_point", torch.zeros(32, 3, dtype=torch.int32), "symmetric"),
     ],
 )
@@ -145,6 +150,7 @@ def compressed(**weights):
         (PACKED_FORMS["awq"].config | {"version": "gemv"}, "gemv"),
         (PACKED_FORMS["awq"].config | {"group_size": 48}, "group_size of 48"),
         (PACKED_FORMS["modelopt_16"].config | {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (PACKED_FORMS["modelopt_16"].config | {"rotate": True}, "rotate"),
         (PACKED_FORMS["int4"].config | {"format": "int-quantized"}, "stored as int-quantized"),
         (PACKED_FORMS["int4"].config | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (PACKED_FORMS["int4"].config | {"config_groups": ["all"]}, "malformed"),
@@ -169,6 +175,26 @@ def test_modelopts_own_file_declares_the_format_if_the_config_does_not(tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "INT4_AWQ"}}))
     with pytest.raises(DeploymentError, match=r"hf_quant_config\.json asks for.*INT4_AWQ"):
         config_with(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"kv_cache_quant_algo": "FP8"}}))
+    assert not config_with(tmp_path).quantisation.schemes
+
+
+@pytest.mark.parametrize(("target", "in_draft"), [(r"re:(?i).*\.EXPERTS\.", False), (r"re:.*layers\.[1-3]\.", True)])
+def test_a_pattern_counts_for_the_draft_layer_only_if_it_selects_by_layer(tmp_path, target, in_draft):
+    group = {"targets": [target], "weights": {"type": "int", "num_bits": 4, "group_size": 32}}
+    config = config_with(tmp_path, quantization_config=compressed() | {"config_groups": {"experts": group}})
+    int4 = Scheme("packed_int", 4, 32)
+    modules = ("0.mlp.up_proj", "2.mlp.experts.5.up_proj", "3.mlp.experts.5.up_proj")
+    assert schemes_of(config, *modules) == [None, int4, int4 if in_draft else None]
+
+
+def test_a_step_of_one_token_costs_the_bf16_weights_and_a_few_packed_experts(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(NVFP4_52))
+    cost = ModelCost(read_config(tmp_path))
+    experts_bytes = 75 * 256 * 3 * 2048 * 6144 // 2
+    assert cost.weight_bytes * cost.share_read(1) == pytest.approx(
+        cost.weight_bytes - experts_bytes * 31 / 32, rel=0.05
+    )
 
 
 def test_a_mixed_config_names_only_the_first_expert(tmp_path):

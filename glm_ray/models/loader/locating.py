@@ -15,7 +15,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader import demo, download
 
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", MODELOPT_FILE)
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class Revision(NamedTuple):
@@ -72,16 +72,25 @@ def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgres
         folder = snapshot.fetch(["config.json"], ["tokenizer.json", *_OPTIONAL])
     else:
         folder = snapshot.fetch(["config.json", "tokenizer.json"], _OPTIONAL)
+    _fetch_modelopt_file(snapshot)
     return snapshot.fetch_weights(draft_layer=read_config(folder).num_hidden_layers) if weights else folder
 
 
 def fetch_config(settings: Settings) -> ModelConfig:
     """Downloads only the config, even for the demo."""
-    folder = _local_folder(settings) or _snapshot(settings).fetch(["config.json"], [MODELOPT_FILE])
+    if folder := _local_folder(settings):
+        return read_config(folder)
+    snapshot = _snapshot(settings)
+    path = snapshot.fetch(["config.json"]) / "config.json"
     if settings.model == DEMO:
-        path = folder / "config.json"
         return parse_config(demo.config_from(read_json(path)), {}, path)
-    return read_config(folder)
+    _fetch_modelopt_file(snapshot)
+    return read_config(snapshot.folder)
+
+
+def _fetch_modelopt_file(snapshot: download.Snapshot) -> None:
+    if not read_config(snapshot.folder).quantisation.schemes:
+        snapshot.fetch(["config.json"], [MODELOPT_FILE])
 
 
 def _local_folder(settings: Settings) -> Path | None:

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_quantization import Scheme
-from glm_ray.distributed.group import Share
-from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import SMALLEST_PEAK, Weight
+from glm_ray.kernels.interface import SMALLEST_PEAK
 from glm_ray.kernels.reference.packed import pack
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.stored import Shape, StoredTensor
@@ -63,7 +61,8 @@ class PackedInt(_Integer):
 
     def mismatch(self, matrix: StoredMatrix) -> str | None:
         zeros = matrix.tensors.find(f"{matrix.name}_zero_point")
-        if zeros and zeros.dtype == "I32" and not self._scheme.has_zero_points:
+        # Some symmetric builds have zero points that are not packed, and are all 0.
+        if zeros and not self._scheme.has_zero_points and (zeros.dtype == "I32" or zeros.read().any()):
             return f"Tensor {zeros.name} has zero points, which a symmetric format would ignore."
         return super().mismatch(matrix)
 
@@ -133,15 +132,6 @@ class Gptq(_Transposed):
     def _zero_offset(self) -> int:
         """The first version stores one less."""
         return int(self._scheme.layout == "gptq")
-
-    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
-        if stored_groups := matrix.tensors.find(matrix.name.removesuffix("weight") + "g_idx"):
-            in_order = torch.arange(matrix.shape[1]) // (self._scheme.group_size or matrix.shape[1])
-            if not torch.equal(stored_groups.read().long(), in_order):
-                raise DeploymentError(
-                    f"Tensor {stored_groups.name} reorders the inputs, as desc_act does, which glm-ray can't load."
-                )
-        return super().load(matrix, rows, columns, reader)
 
     def _values_shape(self, shape: Shape) -> Shape:
         return cdiv(shape[1], self._per_word), shape[0]

@@ -31,7 +31,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def mismatch(self, matrix: StoredMatrix) -> str | None:
-        """Why the matrix is not stored in this format, or None if it is. This reads only names, dtypes and shapes."""
+        """Why the matrix is not stored in this format, or None if it is. This reads no weights."""
 
     @abstractmethod
     def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:

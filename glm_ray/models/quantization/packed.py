@@ -24,6 +24,8 @@ from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, Shape, StoredTensor
 from glm_ray.models.quantization.interface import JoinTensors, StoredMatrix, WeightFormat
 
 _LARGEST_CUT_GROUP = 128
+_TRANSFORMS = ("pre_quant_scale", "svdquant_lora_a")  # tensors without which the weights mean something else
+_GROUP_INDICES = ("g_idx", "weight_g_idx")  # tensors that give each input's group
 
 
 class Part(NamedTuple):
@@ -89,6 +91,7 @@ class PackedFormat(WeightFormat):
                 f"The ranks would cut {matrix.name} at column {columns.stop}, and {self._name} needs a multiple of 8. "
                 "Lower tensor_parallel_size."
             )
+        self._refuse_transforms(matrix, group_size)
         first_group, stop_group = columns.start // group_size, cdiv(columns.stop, group_size)
         if columns.start == columns.stop:  # all padding
             first_group = stop_group
@@ -133,6 +136,19 @@ class PackedFormat(WeightFormat):
             name.removesuffix("weight") + suffix: torch.empty(part.shape, dtype=part.dtypes[0], device="meta")
             for suffix, part in self._parts(shape).items()
         }
+
+    def _refuse_transforms(self, matrix: StoredMatrix, group_size: int) -> None:
+        """config.json doesn't always declare them."""
+        module = matrix.name.removesuffix("weight")
+        for suffix in _TRANSFORMS:
+            if stored := matrix.tensors.find(module + suffix):
+                raise DeploymentError(f"Tensor {stored.name} transforms the inputs, which glm-ray can't load.")
+        for suffix in _GROUP_INDICES:
+            stored = matrix.tensors.find(module + suffix)
+            if stored and not torch.equal(stored.read().long(), torch.arange(matrix.shape[1]) // group_size):
+                raise DeploymentError(
+                    f"Tensor {stored.name} reorders the inputs, as desc_act does, which glm-ray can't load."
+                )
 
     def _num_groups(self, shape: Shape) -> int:
         return cdiv(shape[1], self._scheme.group_size or shape[1])
