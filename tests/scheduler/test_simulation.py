@@ -214,7 +214,7 @@ def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
     ("put_back", "first_seed"),  # which only saves time: some take hundreds of seeds
     [
         (state_moves_after_the_last_all_reduce, 21),
-        pytest.param(an_ended_request_keeps_its_restore, 0, marks=pytest.mark.full),  # test_checkpoints.py has it too
+        (an_ended_request_keeps_its_restore, 305),
         pytest.param(unconfirmed_pages_are_cached, 0, marks=pytest.mark.full),
         (the_lease_is_not_checked, 36),
         (pages_with_a_nan_are_not_scrubbed, 6),
