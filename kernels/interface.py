@@ -53,7 +53,8 @@ class Weight:
     def block(self) -> tuple[int, int]:
         """Rows and columns that one scale covers."""
         assert self.scale is not None
-        return self.shape[0] // self.scale.shape[-2], self.shape[1] // self.scale.shape[-1]
+        rows, columns = self.shape
+        return rows // self.scale.shape[-2], columns // self.scale.shape[-1]
 
     @property
     def outer_rows(self) -> int:

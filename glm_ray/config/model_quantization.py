@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +17,6 @@ SCALE_BLOCK = 128  # rows and columns
 MODELOPT_FILE = "hf_quant_config.json"  # some of ModelOpt's builds declare their format only there
 _GROUP_SIZES = (16, 32, 64, 128)
 _LINEAR = r".*(?<!eh)(?<!weights)(_proj|_with_mqa|wq_b|\.wk)$"  # the modules that transformers makes `Linear`
-_ANY_EXPERT = r"\.experts\.\d+"
 
 
 class Scheme(NamedTuple):
@@ -42,17 +41,15 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Quantisation:
     rules: tuple[Rule, ...] = ()  # the first that matches decides
-    fp8: Scheme | None = (
-        None  # if it is in nothing else. Which matrices are then goes by the family's official releases
-    )
+    # Set if that is the only format. The family's official releases then say which matrices have it.
+    fp8: Scheme | None = None
 
     @property
     def schemes(self) -> list[Scheme]:
         return list(dict.fromkeys(filter(None, [self.fp8, *(rule.scheme for rule in self.rules)])))
 
     def scheme_by_rules(self, name: str, is_in_draft_layer: bool) -> Scheme | None:
-        """Experts are stacked, so the first stands for all."""
-        module = re.sub(_ANY_EXPERT, ".experts.0", name.removesuffix(".weight"))
+        module = _of_first_expert(name.removesuffix(".weight"))
         return _first_match(self.rules, module.replace(".language_model.", "."), is_in_draft_layer)
 
 
@@ -181,13 +178,11 @@ def _read_awq(section: Json) -> Quantisation:
 
 
 def _read_gptq(section: Json) -> Quantisation:
-    def rules() -> Iterator[Rule]:
-        for pattern, changes in (section.get("dynamic") or {}).items():
-            scheme = None if pattern.startswith("-:") else _gptq_scheme(section | changes)
-            yield Rule(pattern.removeprefix("-:").removeprefix("+:"), scheme)
-        yield Rule("", _gptq_scheme(section))
-
-    return Quantisation(tuple(rules()))
+    rules = []
+    for pattern, changes in (section.get("dynamic") or {}).items():
+        scheme = None if pattern.startswith("-:") else _gptq_scheme(section | changes)
+        rules.append(Rule(pattern.removeprefix("-:").removeprefix("+:"), scheme))
+    return Quantisation((*rules, Rule("", _gptq_scheme(section))))
 
 
 def _gptq_scheme(section: Json) -> Scheme:
@@ -209,9 +204,14 @@ def _group_size(size: Any, per_row: int | None = None) -> int | None:
     return int(size)
 
 
+def _of_first_expert(module: str) -> str:
+    """Experts are stacked, so the first stands for all."""
+    return re.sub(r"\.experts\.\d+", ".experts.0", module)
+
+
 def _module(name: str) -> str:
-    """A pattern for this name, in which any expert stands for the first."""
-    return re.escape(re.sub(_ANY_EXPERT, ".experts.0", name))
+    """A pattern for this name."""
+    return re.escape(_of_first_expert(name))
 
 
 def _any_of(patterns: Iterable[str]) -> str:

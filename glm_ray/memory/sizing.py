@@ -165,7 +165,7 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
             # Twice, since the graphs keep a copy of their own.
             slots_bytes = 2 * max_samples(settings, role, num_slots) * footprint.scratch.sequence_bytes
         larger_bytes = max(chunk_bytes, slots_bytes)
-        has_room = plan.fits and plan.limits.num_pages * plan.limits.page_size >= wanted_tokens
+        has_room = plan.fits and plan.limits.pool_tokens >= wanted_tokens
         if larger_bytes == 0 or (has_room and larger_bytes <= quarter_bytes):
             return plan
         if chunk_bytes >= slots_bytes:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import DsaConfig, MlaConfig
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, MlaCache, Selection
@@ -22,7 +23,8 @@ def check_divided_attention(context: RankContext[MlaConfig], page_size: int) -> 
     """The step has a sequence of one token, of which most ranks hold nothing, and a chunk that selects."""
     config, group = context.config, context.context_group
     length = _CHUNK_TOKENS + (config.index_topk if isinstance(config, DsaConfig) else page_size)
-    host_metadata, metadata = _step(length, page_size, context.device)
+    layout = ParallelLayout(context.group.size, group.size)
+    host_metadata, metadata = _step(layout, length, page_size, context.device)
     num_pages, num_tokens = host_metadata.pages.size, len(metadata.positions)
     generator = torch.Generator().manual_seed(0)
 
@@ -57,11 +59,13 @@ def check_divided_attention(context: RankContext[MlaConfig], page_size: int) -> 
         raise _mismatch(context, f"got attention that is {error:.1%} off the undivided result")
 
 
-def _step(length: int, page_size: int, device: torch.device) -> tuple[HostAttentionMetadata, AttentionMetadata]:
+def _step(
+    layout: ParallelLayout, length: int, page_size: int, device: torch.device
+) -> tuple[HostAttentionMetadata, AttentionMetadata]:
     query_lens, lengths, slots = np.array([1, _CHUNK_TOKENS]), np.array([1, length]), np.arange(2)
     tables = np.arange(2 * (length // page_size + 1), dtype=np.int32)[::-1].reshape(2, -1).copy()
     positions, token_slots = np.append(0, np.arange(length - _CHUNK_TOKENS, length)), np.repeat(slots, query_lens)
-    slot_mapping = tables[token_slots, positions // page_size] * page_size + positions % page_size
+    slot_mapping = layout.slot_mapping(tables, token_slots, positions, page_size)
     arrays = (positions, token_slots, slot_mapping, tables)
     metadata = AttentionMetadata(*(torch.tensor(array, dtype=torch.int32, device=device) for array in arrays))
     return HostAttentionMetadata(query_lens, lengths, tables, page_size, slots), metadata

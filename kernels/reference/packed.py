@@ -29,5 +29,5 @@ def dequantise_packed(weight: Weight) -> Tensor:
     scale = (weight.scale.float() - 127).exp2() if weight.scale.dtype == torch.uint8 else weight.scale.float()
     matrix = (numbers * scale[..., None]).flatten(1)
     if weight.outer_scale is not None:
-        matrix *= weight.outer_scale.repeat_interleave(len(matrix) // len(weight.outer_scale))[:, None]
+        matrix *= weight.outer_scale.repeat_interleave(weight.outer_rows)[:, None]
     return matrix

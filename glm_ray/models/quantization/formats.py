@@ -40,11 +40,9 @@ def checked_format(matrix: StoredMatrix, expected: Scheme | None, declared: Iter
     for weight_format in map(format_of, likeliest):
         if weight_format.mismatch(matrix) is None:
             return weight_format
-    weight_format = format_of(next(iter(filter(None, [expected, *declared])), None))
     if expected is None and not matrix.tensors.find(matrix.name):
-        weight_format = UNQUANTISED
-    problem = weight_format.mismatch(matrix)
-    assert problem is not None
-    if weight_format is not UNQUANTISED or matrix.tensors.find(matrix.name):
-        problem += f" By config.json, the weights are {weight_format.description}."
-    raise DeploymentError(problem)
+        raise DeploymentError(f"{UNQUANTISED.mismatch(matrix)}")
+    weight_format = format_of(expected or next(iter(declared), None))
+    raise DeploymentError(
+        f"{weight_format.mismatch(matrix)} By config.json, the weights are {weight_format.description}."
+    )

@@ -109,10 +109,12 @@ class PackedFormat(WeightFormat):
             present = [tensor for tensor in tensors if tensor is not None]
             return join_tensors(present) if present else None
 
-        outer_scales: list[Tensor | None] = [None]
-        if weights[0].outer_scale is not None:
-            run_rows = math.gcd(*(weight.outer_rows for weight in weights))
-            outer_scales = [_repeat(weight.outer_scale, weight.outer_rows // run_rows) for weight in weights]
+        run_rows = math.gcd(*(weight.outer_rows for weight in weights))
+        outer_scales = [
+            weight.outer_scale.repeat_interleave(weight.outer_rows // run_rows)
+            for weight in weights
+            if weight.outer_scale is not None
+        ]
         return Weight(
             join_tensors([weight.values for weight in weights]),
             joined([weight.scale for weight in weights]),
@@ -206,7 +208,3 @@ def _groups_under(region: Region, group_size: int, device: torch.device) -> Tens
         step = columns.size
     offsets = torch.arange(0, columns.size, step, device=device)
     return torch.where(offsets < filled, (columns.start + offsets) // group_size - region.groups.start, num_groups)
-
-
-def _repeat(tensor: Tensor | None, times: int) -> Tensor | None:
-    return None if tensor is None else tensor.repeat_interleave(times)
