@@ -29,8 +29,8 @@ class Weight:
     checkpoints, [out / 128, in / 128] or finer for block ones. The real weight is value times scale.
 
     With a `code` it is packed: its values are bytes [out, in * bits / 8], the earlier code in the lower bits, and each
-    group of a row's inputs has a scale [out, groups]. A uint8 scale is a biased exponent of 2. Integers are unsigned,
-    less their group's zero point or else the middle of their range.
+    group of a row's inputs has a scale [groups, out], so that those of one step of a GEMM lie together. A uint8 scale
+    is a biased exponent of 2. Integers are unsigned, less their group's zero point or else the middle of their range.
     """
 
     values: Tensor
@@ -54,6 +54,8 @@ class Weight:
         """Rows and columns that one scale covers."""
         assert self.scale is not None
         rows, columns = self.shape
+        if self.code:
+            return 1, columns // self.scale.shape[-2]
         return rows // self.scale.shape[-2], columns // self.scale.shape[-1]
 
     @property

@@ -20,14 +20,14 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def dequantise_packed(weight: Weight) -> Tensor:
     """The float32 matrix [out, in] that it stands for."""
     assert weight.scale is not None
-    codes = unpack(weight.values, weight.bits).unflatten(1, (weight.scale.shape[1], -1))
+    codes = unpack(weight.values, weight.bits).unflatten(1, (len(weight.scale), -1))
     if weight.code == "e2m1":
         magnitudes = torch.tensor(E2M1_MAGNITUDES, device=codes.device)
         numbers = torch.cat([magnitudes, -magnitudes])[codes.int()]
     else:
-        numbers = codes.float() - (2 ** (weight.bits - 1) if weight.zeros is None else weight.zeros[..., None])
+        numbers = codes.float() - (2 ** (weight.bits - 1) if weight.zeros is None else weight.zeros.T[..., None])
     scale = (weight.scale.float() - 127).exp2() if weight.scale.dtype == torch.uint8 else weight.scale.float()
-    matrix = (numbers * scale[..., None]).flatten(1)
+    matrix = (numbers * scale.T[..., None]).flatten(1)
     if weight.outer_scale is not None:
         matrix *= weight.outer_scale.repeat_interleave(weight.outer_rows)[:, None]
     return matrix

@@ -104,7 +104,7 @@ def _gemm(
             b = tl.load(weight) if K % TILE_K == 0 else tl.load(weight, depth < K - k, 0.0)
             weight += TILE_K
         else:
-            b = load_packed_tile(weight, weight_scale, zeros, weight_rows, k, K, SCALE_K, CODE, TILE_K).to(a.dtype)
+            b = load_packed_tile(weight, weight_scale, zeros, weight_rows, k, N, K, SCALE_K, CODE, TILE_K).to(a.dtype)
         left, right = (b, a) if SWAPPED else (a, b)
         if x_scale is not None and SCALES_K > 1:
             a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)

@@ -22,6 +22,7 @@ def load_packed_tile(
     zeros: tl.tensor,
     rows: tl.tensor,
     k: tl.tensor,
+    N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     CODE: tl.constexpr,
@@ -38,7 +39,7 @@ def load_packed_tile(
         codes = tl.join(codes & 15, codes >> 4)
     codes = tl.reshape(codes, (TILE_N, TILE_GROUPS, TILE_K // TILE_GROUPS))
 
-    groups = rows[:, None] * (K // GROUP) + tl.minimum(k // GROUP + tl.arange(0, TILE_GROUPS), K // GROUP - 1)[None, :]
+    groups = rows[:, None] + N * tl.minimum(k // GROUP + tl.arange(0, TILE_GROUPS), K // GROUP - 1)[None, :]
     scale = tl.load(scales + groups)
     if scales.dtype.element_ty == tl.uint8:  # an exponent alone
         scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)

@@ -50,7 +50,7 @@ def weight(form, *shape):
     if form in PACKED:
         code, group_size, scale_dtype = PACKED[form]
         values = empty(*count, rows, columns if code == "int8" else columns // 2, dtype=torch.uint8)
-        scale = empty(*count, rows, columns // (group_size or columns), dtype=scale_dtype)
+        scale = empty(*count, columns // (group_size or columns), rows, dtype=scale_dtype)
         zeros = scale.to(torch.uint8) if form == "int4_zeros" else None
         outer_scale = empty(*count, 2, dtype=F32) if form == "nvfp4" else None
         return Weight(values, scale, code=code, zeros=zeros, outer_scale=outer_scale)

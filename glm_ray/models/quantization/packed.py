@@ -99,15 +99,15 @@ class PackedFormat(WeightFormat):
         tensors = {suffix: matrix.tensors[module + suffix] for suffix in self._parts(matrix.shape)}
         values, scale, zeros, outer_scale = self._read(tensors, region, reader)
         chosen = _groups_under(region, group_size, reader.device)
-        scale, zeros = scale.index_select(1, chosen), None if zeros is None else zeros.index_select(1, chosen)
+        scale, zeros = scale.T.index_select(0, chosen), None if zeros is None else zeros.T.index_select(0, chosen)
         return Weight(values.contiguous(), scale, code=self._code, zeros=zeros, outer_scale=outer_scale)
 
     def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
         """Each keeps its own outer scale: those of a gate and its up projection may be ten times apart."""
 
-        def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
-            present = [tensor for tensor in tensors if tensor is not None]
-            return join_tensors(present) if present else None
+        def joined_by_group(tensors: Sequence[Tensor | None]) -> Tensor | None:
+            by_row = [tensor.T for tensor in tensors if tensor is not None]
+            return join_tensors(by_row).mT.contiguous() if by_row else None
 
         run_rows = math.gcd(*(weight.outer_rows for weight in weights))
         outer_scales = [
@@ -117,10 +117,10 @@ class PackedFormat(WeightFormat):
         ]
         return Weight(
             join_tensors([weight.values for weight in weights]),
-            joined([weight.scale for weight in weights]),
+            joined_by_group([weight.scale for weight in weights]),
             code=self._code,
-            zeros=joined([weight.zeros for weight in weights]),
-            outer_scale=joined(outer_scales),
+            zeros=joined_by_group([weight.zeros for weight in weights]),
+            outer_scale=join_tensors(outer_scales) if outer_scales else None,
         )
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -32,21 +32,21 @@ def random_weight(form: str, *shape: int) -> Weight:
 
 
 def _random_packed_weight(form: str, *shape: int) -> Weight:
-    def random_bytes(stop: int, width: int) -> Tensor:
-        return torch.randint(stop, (*shape[:-1], width), dtype=torch.uint8, device=DEVICE)
+    def random_bytes(stop: int, height: int, width: int) -> Tensor:
+        return torch.randint(stop, (*experts, height, width), dtype=torch.uint8, device=DEVICE)
 
-    columns = shape[-1]
+    *experts, rows, columns = shape
     num_groups = columns // {"nvfp4": 16, "mxfp4": 32, "int4": 128, "int4_zeros": 32, "int8": columns}[form]
-    scale = (torch.rand(*shape[:-1], num_groups, device=DEVICE) + 0.5) / (4 * columns**0.5)
+    scale = (torch.rand(*experts, num_groups, rows, device=DEVICE) + 0.5) / (4 * columns**0.5)
     if form == "int8":
-        return Weight(random_bytes(256, columns), (scale / 16).to(DTYPE), code="int8")
-    values = random_bytes(256, columns // 2)
+        return Weight(random_bytes(256, rows, columns), (scale / 16).to(DTYPE), code="int8")
+    values = random_bytes(256, rows, columns // 2)
     if form == "nvfp4":  # the two halves, as of a gate and its up projection, have their own outer scales
-        outer_scale = (torch.rand(*shape[:-2], 2, device=DEVICE) + 0.5) / 1024
+        outer_scale = (torch.rand(*experts, 2, device=DEVICE) + 0.5) / 1024
         return Weight(values, (scale * 1024).to(FP8), code="e2m1", outer_scale=outer_scale)
     if form == "mxfp4":
         return Weight(values, (scale.log2().round() + 127).to(torch.uint8), code="e2m1")
-    zeros = random_bytes(16, num_groups) if form == "int4_zeros" else None
+    zeros = random_bytes(16, num_groups, rows) if form == "int4_zeros" else None
     return Weight(values, scale.to(DTYPE), code="int4", zeros=zeros)
 
 
