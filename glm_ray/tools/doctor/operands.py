@@ -20,15 +20,16 @@ def normal(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
 
 
 def random_weight(form: str, *shape: int) -> Weight:
-    """Scaled so that a GEMM with unit normal inputs is about unit normal."""
+    """Scaled so that a GEMM with unit normal inputs is about unit normal. FP8 forms in `_16` take 16-bit inputs."""
     *experts, rows, columns = shape
     if form == "plain":
         return Weight(normal(*shape).mul_(columns**-0.5))
     if form in PACKED_FORMS:
         return _random_packed_weight(form, *shape)
-    block = {"channel": (1, columns), "block": (128, 128), "half_block": (64, 64)}[form]
+    block = {"channel": (1, columns), "block": (128, 128), "half_block": (64, 64)}[form.removesuffix("_16")]
     scale = torch.rand(*experts, rows // block[0], columns // block[1], device=DEVICE) + 0.5
-    return Weight(normal(*shape).mul_(64).clamp_(-448, 448).to(FP8), scale / (64 * columns**0.5), block[1])
+    input_group = None if form.endswith("_16") else block[1]
+    return Weight(normal(*shape).mul_(64).clamp_(-448, 448).to(FP8), scale / (64 * columns**0.5), input_group)
 
 
 def _random_packed_weight(form: str, *shape: int) -> Weight:
