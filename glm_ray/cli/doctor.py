@@ -44,7 +44,7 @@ class _Doctor:
         self._console.print(f"Checking this host's {'GPUs' if on_gpus else 'CPU: no GPU is in use'}.")
         self._show(software := await probe(["software", "cuda" if on_gpus else "cpu"], on_gpus, timeout_s))
         gpus = sum(finding.check.startswith("GPU ") for finding in software)
-        if "torch" in self.failures or (on_gpus and not gpus):
+        if any(check == "torch" or check.startswith("GPU ") for check in self.failures) or (on_gpus and not gpus):
             self._show([Finding("the rest", "skipped", "kernels and links need what has failed")])
             return
         if on_gpus:

@@ -1,6 +1,7 @@
 """The GPUs to plan for: by their name, by their memory, or those of this host."""
 
 import os
+from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -10,20 +11,29 @@ from glm_ray.errors import DeploymentError
 from glm_ray.memory.sizing import GIB, MIB
 from glm_ray.power.telemetry import GpuFacts, count_linked, survey_gpus
 
-# What CUDA can use, which is some 600 MiB less than nvidia-smi's total. All but the H200's are estimates.
-GPU_MEMORY_MIB = {
-    "H100": 81_000,
-    "H100-NVL": 95_200,
-    "H20": 97_200,
-    "H200": 143_155,
-    "B200": 182_600,
-    "B300": 274_000,
-    "RTX-PRO-6000": 97_200,
-    "L40S": 45_400,
-    "RTX-4090": 24_000,
+
+class GpuKind(NamedTuple):
+    capability: int
+    memory_mib: int  # what CUDA can use, which is some 600 MiB less than nvidia-smi's total
+    linked_gpus: int = max(TENSOR_PARALLEL_SIZES)  # how many of a host's NVLink joins
+
+
+# The sizes of all but the H200 are estimates.
+GPU_KINDS = {
+    "H100": GpuKind(90, 81_000),
+    "H100-NVL": GpuKind(90, 95_200, linked_gpus=2),
+    "H20": GpuKind(90, 97_200),
+    "H200": GpuKind(90, 143_155),
+    "B200": GpuKind(100, 182_600),
+    "B300": GpuKind(103, 274_000),
+    "RTX-PRO-6000": GpuKind(120, 97_200, linked_gpus=1),
+    "RTX-5090": GpuKind(120, 32_000, linked_gpus=1),
+    "L40S": GpuKind(89, 45_400, linked_gpus=1),
+    "RTX-4090": GpuKind(89, 24_000, linked_gpus=1),
+    "A100": GpuKind(80, 81_000),
+    "A100-80GB": GpuKind(80, 81_000),
+    "A100-40GB": GpuKind(80, 40_300),
 }
-# Of the others, NVLink joins all in a host.
-_FEWER_LINKED = {"H100-NVL": 2, "RTX-PRO-6000": 1, "L40S": 1, "RTX-4090": 1}
 
 
 def described_host(name: str | None, size: str | None) -> Host | None:
@@ -33,9 +43,10 @@ def described_host(name: str | None, size: str | None) -> Host | None:
     num_gpus = max(TENSOR_PARALLEL_SIZES)
     if name is not None:
         key = "-".join(name.upper().removeprefix("NVIDIA").replace("_", " ").split())
-        if key not in GPU_MEMORY_MIB:
-            raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_MEMORY_MIB)}. Use --gpu-memory.")
-        return Host(num_gpus, GPU_MEMORY_MIB[key] * MIB, _FEWER_LINKED.get(key, num_gpus))
+        if key not in GPU_KINDS:
+            raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_KINDS)}. Use --gpu-memory.")
+        kind = GPU_KINDS[key]
+        return Host(num_gpus, kind.memory_mib * MIB, kind.linked_gpus, kind.capability)
     return None if size is None else Host(num_gpus, _parse(size), num_gpus)
 
 
@@ -65,4 +76,7 @@ def visible() -> list[GpuFacts]:
 
 def this_host() -> Host:
     gpus = visible()
-    return Host(len(gpus), min((gpu.memory_bytes for gpu in gpus), default=None), count_linked(gpus))
+    if not gpus:
+        return Host(0, None)
+    smallest_bytes, oldest = min(gpu.memory_bytes for gpu in gpus), min(gpu.capability for gpu in gpus)
+    return Host(len(gpus), smallest_bytes, count_linked(gpus), oldest)

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from glm_ray.cli.flags import CommandWithSettings, as_flags, given_values, with_setting_flags
-from glm_ray.cli.gpus import GPU_MEMORY_MIB
+from glm_ray.cli.gpus import GPU_KINDS
 from glm_ray.errors import CommandError, DeploymentError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -137,7 +137,7 @@ def serve(
 @with_setting_flags
 def plan(
     source: ModelOrFile = None,
-    gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_MEMORY_MIB)}.")] = None,
+    gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_KINDS)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each application.")] = False,
     host: OnlyForServe = None,

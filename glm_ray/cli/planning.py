@@ -10,6 +10,7 @@ from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels.runtime import capabilities
 from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.host import read_host_memory
 from glm_ray.memory.remedies import cramped, refusal
@@ -21,6 +22,7 @@ class Host:
     num_gpus: int
     gpu_bytes: int | None  # of the smallest
     linked_gpus: int = 1  # how many neighbours NVLink joins
+    capability: int | None = None  # of the oldest. GPUs of an unknown one are taken to have FP8
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class ApplicationPlan:
         from glm_ray.worker.profile_run import measure
 
         if not self.fits:
-            raise refusal(self.settings, self.footprint, self.memory, partial(measure, config=self.config))
+            measure_other = partial(measure, config=self.config, has_fp8=self.footprint.has_fp8)
+            raise refusal(self.settings, self.footprint, self.memory, measure_other)
 
 
 def plan_application(
@@ -61,11 +64,12 @@ def plan_application(
 
     from glm_ray.worker.profile_run import measure_each_division  # only now, since torch takes seconds to import
 
-    memory = Memory.of_host()
+    memory, has_fp8 = Memory.of_host(), True
     if host.gpu_bytes and settings.device == "cuda":
         host_gpus = min(host.num_gpus, max(TENSOR_PARALLEL_SIZES))  # any more are those of other hosts
         memory = Memory(host.gpu_bytes, host_spare_bytes=read_host_memory().spare_bytes, host_gpus=host_gpus)
-    footprints = measure_each_division(settings, config)
+        has_fp8 = host.capability is None or capabilities.has_fp8(host.capability)
+    footprints = measure_each_division(settings, config, has_fp8)
     size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
     settings = divided(settings, size)
     pools = make_plans(settings, footprints[size], memory)

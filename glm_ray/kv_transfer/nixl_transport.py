@@ -136,7 +136,7 @@ class PageReader:
         if source.kv_layout_id != self._kv_layout_id:
             raise ValueError(
                 "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size, "
-                "context_parallel_size or page_size"
+                "context_parallel_size or page_size, or the model has DSA and only one of them has GPUs with FP8"
             )
         if source.host == self._host and source.agent_name not in self._mappings:
             held = [cuda_ipc.hold(handle) for handle in source.ipc_handles if handle]

@@ -159,7 +159,7 @@ class _RemedySearch:
         def add(key: str, values: Iterable[Any]) -> None:
             candidates.append([{key: value} for value in values])
 
-        if settings.kv_cache_dtype != "fp8":
+        if settings.kv_cache_dtype != "fp8" and self._footprint(settings).has_fp8:
             add("kv_cache_dtype", ["fp8"])
         if settings.speculative_tokens:
             add("speculative_tokens", [0])

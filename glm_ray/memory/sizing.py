@@ -62,6 +62,7 @@ class Footprint:
     draft_state_bytes: int = 0  # what a slot keeps for its next draft
     is_latent: bool = False  # its cache can be divided by `context_parallel_size`
     host_page_bytes: int = 1  # of all ranks together
+    has_fp8: bool = True  # of the GPU that it was measured for
 
 
 @dataclass(frozen=True)

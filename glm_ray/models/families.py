@@ -24,7 +24,7 @@ FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
 def build_model(context: RankContext[ModelConfig], reader: TensorReader, speculative_tokens: int = 0) -> Model:
     config = context.config
     config.check_drafts(speculative_tokens)
-    loader = WeightLoader(reader, config)
+    loader = WeightLoader(reader, config, context.quantises_activations)
     return FAMILIES[config.model_type](
         BuildContext(**vars(context), loader=loader, loads_draft_layer=speculative_tokens > 0)
     )

@@ -12,6 +12,7 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import ParallelLayout, Placement
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
+from glm_ray.errors import DeploymentError
 from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetadata, KernelBackend
 from glm_ray.models.loader.weights import WeightLoader
 
@@ -29,19 +30,35 @@ class RankContext(Generic[Config]):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    has_fp8: bool = True  # False on a GPU such as the A100: weights may be stored in FP8, but nothing else is
 
     @staticmethod
     def of(
-        settings: Settings, config: ModelConfig, rank: int, ops: KernelBackend, device: torch.device
+        settings: Settings,
+        config: ModelConfig,
+        rank: int,
+        ops: KernelBackend,
+        device: torch.device,
+        has_fp8: bool = True,
     ) -> "RankContext[ModelConfig]":
         """`settings` has a real dtype. The groups have not joined."""
+        if settings.kv_cache_dtype == "fp8" and not has_fp8:
+            raise DeploymentError(
+                "kv_cache_dtype: fp8 needs a GPU with FP8 (sm_89 or later), and this one has none. "
+                "Set kv_cache_dtype: auto."
+            )
         layout, dtype = ParallelLayout.from_settings(settings), getattr(torch, settings.dtype)
         group, context_group = Group.from_layout(layout, "tensor", rank), Group.from_layout(layout, "context", rank)
         kv_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
-        return RankContext(config, group, context_group, ops, device, dtype, kv_dtype)
+        return RankContext(config, group, context_group, ops, device, dtype, kv_dtype, has_fp8)
+
+    @property
+    def quantises_activations(self) -> bool:
+        """To FP8, for FP8 weights and in DSA's indexer. float32 asks for exact arithmetic."""
+        return self.has_fp8 and self.dtype != torch.float32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildContext(RankContext[Config]):
     """What every layer of one rank is built from. No layer keeps it: the loader holds the checkpoint's files open."""
 

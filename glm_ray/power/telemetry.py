@@ -151,6 +151,7 @@ class GpuFacts(NamedTuple):
     id: str
     memory_bytes: int  # that CUDA can use
     limit_watts: float | None
+    capability: int  # as 10 * major + minor
     nvlink_peers: frozenset[str] = frozenset()  # the ids of the GPUs that NVLink joins it to
 
 
@@ -163,7 +164,9 @@ def survey_gpus() -> list[GpuFacts]:
             limit_watts = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
         peers = (other for other in handles if other is not handle and _has_nvlink(handle, other))
         peer_ids = frozenset(map(pynvml.nvmlDeviceGetUUID, peers))
-        return GpuFacts(pynvml.nvmlDeviceGetUUID(handle), memory.total - memory.reserved, limit_watts, peer_ids)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        usable_bytes = memory.total - memory.reserved
+        return GpuFacts(pynvml.nvmlDeviceGetUUID(handle), usable_bytes, limit_watts, 10 * major + minor, peer_ids)
 
     try:
         pynvml.nvmlInit()

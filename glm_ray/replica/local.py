@@ -12,7 +12,6 @@ from glm_ray.power.telemetry import open_meter
 from glm_ray.replica.engine import Engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.worker.gpu_device import gpu_id
-from glm_ray.worker.profile_run import measure
 from glm_ray.worker.worker import Worker
 
 
@@ -29,7 +28,7 @@ def local_worker(settings: Settings, role: Role = "decode", report: Callable[[st
     if settings.device == "cuda" and settings.power_limit_ceiling_watts:
         open_meter([gpu_id(device)], settings.power_limit_ceiling_watts)
     report("planning memory")
-    worker.plan(measure(settings, worker.config))
+    worker.plan(worker.measure(settings))
     needs_weights = settings.load_format != "dummy"
     worker.load(locate(settings, weights=needs_weights, on_progress=lambda done: report(f"downloading: {done}")))
     worker.allocate(worker.join(rendezvous_path=""))

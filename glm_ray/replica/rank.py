@@ -153,6 +153,7 @@ class Rank:
     def _open(self, config: ModelConfig) -> Opened:
         import torch
 
+        from glm_ray.kernels.runtime import devices
         from glm_ray.worker.gpu_device import gpu_id
         from glm_ray.worker.profile_run import measure
 
@@ -166,7 +167,9 @@ class Rank:
             gpu, memory = gpu_id(self._device), Memory(torch.cuda.mem_get_info()[1])
         self._report("planning memory")
         sizes = context_parallel_sizes(settings, config)[self._rank :: settings.tensor_parallel_size]
-        return Opened(os.getpid(), gpu, memory, {size: measure(divided(settings, size), config) for size in sizes})
+        has_fp8 = devices.architecture(self._device).has_fp8
+        footprints = {size: measure(divided(settings, size), config, has_fp8) for size in sizes}
+        return Opened(os.getpid(), gpu, memory, footprints)
 
     def _make_worker(self, settings: Settings) -> None:
         from glm_ray.worker.worker import Worker

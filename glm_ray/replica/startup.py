@@ -69,6 +69,12 @@ class StartUp:
             logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
         self._settings = divided(self._settings, size)
         await self._run_phase("plan", size, footprints[size])
+        page_bytes = str(footprints[size].page_bytes)
+        if self._settings.mode == "disaggregated" and agree("page_bytes", page_bytes) != page_bytes:
+            raise DeploymentError(
+                f"{self._id}: its KV pages differ in size from those of this deployment's first replica. DSA's do if "
+                "only one of the two has GPUs with FP8. Give both pools GPUs of one kind, or set mode: colocated."
+            )
 
     async def load(self, rendezvous_path: Path) -> Loaded:
         await self._connect(str(rendezvous_path))

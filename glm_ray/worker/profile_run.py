@@ -33,10 +33,10 @@ _CONTEXT_TOKENS = 2 * MAX_CHUNK_TOKENS + 1  # every layer works through a longer
 class ProfileRun:
     """Rank 0 on meta tensors. The other ranks are padded to the same sizes."""
 
-    def __init__(self, settings: Settings, config: ModelConfig) -> None:
+    def __init__(self, settings: Settings, config: ModelConfig, has_fp8: bool = True) -> None:
         self._config, self._layout = config, ParallelLayout.from_settings(settings)
         ops = backend_for(META if settings.device == "cuda" else torch.device("cpu"))
-        self._context = RankContext.of(settings, config, 0, ops, META)
+        self._context = RankContext.of(settings, config, 0, ops, META, has_fp8)
         reader = TensorReader(Shapes(config), META, self._context.dtype, lambda _: None)
         self.allocations = Allocations()
         with self.allocations:
@@ -68,9 +68,9 @@ class ProfileRun:
         return ModelRunner(self.model, ops, self._layout, group, self._config.vocab_size, limits, META)
 
 
-def measure(settings: Settings, config: ModelConfig) -> Footprint:
+def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Footprint:
     """`settings` has a real device and dtype. On CPU, scratch is not planned."""
-    profile = ProfileRun(settings, config)
+    profile = ProfileRun(settings, config, has_fp8)
     cache_specs, workspace_bytes = profile.model.cache, profile.allocations.workspace_bytes
     contexts = [_CONTEXT_TOKENS]
     if isinstance(config, DsaConfig) and ParallelLayout.from_settings(settings).context_parallel_size > 1:
@@ -86,12 +86,14 @@ def measure(settings: Settings, config: ModelConfig) -> Footprint:
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
         host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
         is_latent=isinstance(config, MlaConfig),
+        has_fp8=has_fp8,
     )
 
 
-def measure_each_division(settings: Settings, config: ModelConfig) -> dict[int, Footprint]:
+def measure_each_division(settings: Settings, config: ModelConfig, has_fp8: bool) -> dict[int, Footprint]:
     """By each `context_parallel_size` that the settings allow."""
-    return {size: measure(divided(settings, size), config) for size in context_parallel_sizes(settings, config)}
+    sizes = context_parallel_sizes(settings, config)
+    return {size: measure(divided(settings, size), config, has_fp8) for size in sizes}
 
 
 def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -> Scratch:

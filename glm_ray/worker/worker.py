@@ -23,6 +23,7 @@ from glm_ray.distributed.custom_all_reduce import open_custom_all_reduce
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
+from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.ahead import compiling_ahead
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.host.copier import HostCopier
@@ -72,13 +73,18 @@ class Worker:
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
             torch.cuda.set_device(device)  # first, since importing FlashInfer already makes CUDA calls
-        self.context = RankContext.of(settings, config, rank, backend_for(device), device)
+        has_fp8 = devices.architecture(device).has_fp8
+        self.context = RankContext.of(settings, config, rank, backend_for(device), device, has_fp8)
         self.group.pace = self._pace
         self.host_copier: HostCopier | None = None
 
     @property
     def group(self) -> Group:
         return self.context.group
+
+    def measure(self, settings: Settings) -> sizing.Footprint:
+        """What the model would need on this rank's device."""
+        return measure(settings, self.config, self.context.has_fp8)
 
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
@@ -87,7 +93,7 @@ class Worker:
         memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
         if not self.memory_plan.fits:
-            raise refusal(self.settings, footprint, memory, partial(measure, config=self.config))
+            raise refusal(self.settings, footprint, memory, self.measure)
 
     def connect(self, rendezvous_path: str) -> None:
         self._report("trying an all-reduce")
@@ -215,7 +221,11 @@ class Worker:
         limits, group = self.memory_plan.limits, self.group
         steps = preflight.steps_to_compile(limits, self.role)[group.rank :: group.size]
         threads = max(2, len(os.sched_getaffinity(0)) // group.size)
-        with compiling_ahead(self.device, threads, lambda: ProfileRun(self.settings, self.config).run(limits, steps)):
+
+        def profile_run() -> None:
+            ProfileRun(self.settings, self.config, self.context.has_fp8).run(limits, steps)
+
+        with compiling_ahead(self.device, threads, profile_run):
             yield
             self._report("compiling kernels")
 

@@ -6,6 +6,7 @@ import torch
 
 from glm_ray.kernels.runtime.ahead import per_gpu
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES, Architecture
+from glm_ray.kernels.runtime.capabilities import has_fp8
 
 # Triton's interpreter and the memory plan take the portable kernels, with no limit on their tiles.
 _NOT_A_GPU = Architecture(nvrtc_target="", shared_memory_bytes=sys.maxsize)
@@ -20,7 +21,8 @@ def architecture(device: torch.device) -> Architecture:
     capability = 10 * gpu.major + gpu.minor
     if capability in ARCHITECTURES:
         return ARCHITECTURES[capability]
-    return Architecture(f"sm_{capability}", gpu.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+    shared_memory_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Architecture(f"sm_{capability}", shared_memory_bytes, has_fp8=has_fp8(capability))
 
 
 @per_gpu

@@ -1,8 +1,9 @@
 """The keys and queries of DSA's indexer: layer norm, rope, K-pool and FP8, straight from their projections.
 
-projected [tokens, stride] goes to keys [pages, pools per page, width], and q [tokens, heads, width] to FP8. A program
-takes one token, since the norm and the scales need whole heads: all of its queries, or the key of the pool that it
-ends. That pool's earlier tokens lie in this step, or in the window that the sequence kept from the previous one.
+projected [tokens, stride] goes to keys [pages, pools per page, width], and q [tokens, heads, width] to their dtype:
+FP8, if the GPU has it. A program takes one token, since the norm and the scales need whole heads: all of its queries,
+or the key of the pool that it ends. That pool's earlier tokens lie in this step, or in the window that the sequence
+kept from the previous one.
 """
 
 import torch
@@ -84,9 +85,12 @@ def _index_queries(
     x = tl.load(q + offsets).to(tl.float32)
     if cos_sin is not None:
         x = rotate_pairs(x, cos_sin + token * ROPE, ROPE)
-    quantised, scale = to_fp8(x)
-    tl.store(values + offsets, quantised)
-    tl.store(weights + token * HEADS + heads, scale * tl.load(projected + (token + 1) * STRIDE - HEADS + heads))
+    weight = tl.load(projected + (token + 1) * STRIDE - HEADS + heads).to(tl.float32)
+    if values.dtype.element_ty.is_fp8():
+        x, scale = to_fp8(x)
+        weight *= scale
+    tl.store(values + offsets, x)
+    tl.store(weights + token * HEADS + heads, weight)
 
 
 def store_index_keys(
@@ -119,7 +123,6 @@ def store_index_keys(
 
 
 def index_queries(q: Tensor, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """On a GPU `dtype` is always FP8."""
     tokens, heads, width = q.shape
     values, weights = torch.empty_like(q, dtype=dtype), q.new_empty((tokens, heads), dtype=torch.float32)
     constants = (

@@ -1,4 +1,4 @@
-"""The scores of DSA's indexer: FP8 q [tokens, heads, width] against paged FP8 keys, to float32 [tokens, keys].
+"""The scores of DSA's indexer: q [tokens, heads, width] against paged keys of its dtype, to float32 [tokens, keys].
 
 A program keeps the queries of a few tokens of one sequence, and goes through a share of their keys. The keys are the
 MMA's left operand, so the sum over heads stays almost wholly within a thread.
@@ -23,8 +23,9 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_CHUNK_TILE = _Tile(tokens=8, keys=64, warps=4, stages=5)
-_DECODE_TILE = _Tile(tokens=1, keys=128, warps=4, stages=5)
+# By the bytes of an element. The 16-bit ones fit in 99 KiB, the least shared memory of a GPU without FP8.
+_CHUNK_TILES = {1: _Tile(tokens=8, keys=64, warps=4, stages=5), 2: _Tile(tokens=4, keys=64, warps=4, stages=5)}
+_DECODE_TILES = {1: _Tile(tokens=1, keys=128, warps=4, stages=5), 2: _Tile(tokens=1, keys=64, warps=4, stages=5)}
 _WANTED_PROGRAMS = 1024
 
 
@@ -92,7 +93,7 @@ def index_scores(
         sm90.score(q, weights, keys, metadata, selection, first_token, scores)
         return
     tokens, scores_width = scores.shape
-    tile_tokens, tile_keys, warps, stages = _CHUNK_TILE if one_sequence else _DECODE_TILE
+    tile_tokens, tile_keys, warps, stages = (_CHUNK_TILES if one_sequence else _DECODE_TILES)[keys.itemsize]
     tiles, count = cdiv(tokens, tile_tokens), selection.slot_mapping.shape[1]
     _index_scores(
         (tiles, min(cdiv(_WANTED_PROGRAMS, tiles), cdiv(scores_width, 2 * tile_keys))),

@@ -10,6 +10,7 @@ import yaml
 
 from benchmarks.slices import SLICES
 from glm_ray.cli import gpus
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from tests.models.test_published_totals import FLASH, GLM_46, GLM_53, INT4_47_FLASH, MIXED_FLASH, NVFP4_52
 from tests.support.commands import invoke
 from tests.support.families import full_unless
@@ -83,6 +84,18 @@ def test_what_does_not_fit_fails_and_names_what_does(plan):
     assert figures(result, "headroom")[0] < 0
 
 
+def test_every_architecture_has_a_gpu_to_plan_for():
+    assert {kind.capability for kind in gpus.GPU_KINDS.values()} == set(ARCHITECTURES)
+
+
+def test_an_a100_holds_fewer_tokens_of_dsa_and_is_not_advised_to_take_an_fp8_cache(plan):
+    values, layout = SLICES["glm-5.2-rank"], {"tensor_parallel_size": 1, "mode": "colocated"}
+    values = values | {"num_hidden_layers": 4}
+    a100, h100 = (plan(values, "--gpu", gpu, **layout, max_total_tokens=20_000_000) for gpu in ("A100", "H100"))
+    assert figures(a100, "weights") == figures(h100, "weights") and figures(a100, "KV pool") > figures(h100, "KV pool")
+    assert "kv_cache_dtype: fp8" in h100.stderr and "It fits with" in a100.stderr and "fp8" not in a100.stderr
+
+
 SHIPPED = {
     "glm-4.6-fp8-colocated": (GLM_46, "H200"),
     "glm-4.6-fp8-disaggregated": (GLM_46, "H200"),
@@ -124,6 +137,7 @@ def test_shipped_configs_fit_the_gpus_that_they_name_and_hold_what_they_say(plan
         (["--gpu", "H200"], {"deployments": [{"name": "Admission", "user_config": {"watts": 1}}]}, "watts: unknown"),
         (["--gpu", "H200"], {"deployments": [{"name": "Decod"}]}, "no deployment named Decod"),
         (["--gpu", "H200"], {"deployments": [{"name": "Admission", "num_replicas": 2}]}, "num_replicas: 2"),
+        (["--gpu", "A100-40GB"], {"kv_cache_dtype": "fp8"}, "kv_cache_dtype: fp8 needs a GPU with FP8"),
         ([], {"device": "cuda"}, "--gpu H200"),
     ],
 )

@@ -201,8 +201,8 @@ def test_a_port_that_is_taken_is_named_and_its_owners_log_is_kept():
 def prepared(checkpoint, monkeypatch):
     """prepared(number of GPUs, ...) gives the events of the checks on a host that has them."""
 
-    def run(num_gpus, gpu_gib=80, deployments=None, **args):
-        facts = [GpuFacts(f"GPU-{index}", int(gpu_gib * GIB), 700) for index in range(num_gpus)]
+    def run(num_gpus, gpu_gib=80, deployments=None, capability=90, **args):
+        facts = [GpuFacts(f"GPU-{index}", int(gpu_gib * GIB), 700, capability) for index in range(num_gpus)]
         monkeypatch.setattr(gpus, "survey_gpus", lambda: facts)
         events, chooses_layout = [], not {"mode", "tensor_parallel_size"} & args.keys()
         args = {"model": str(checkpoint(head_dim=64).folder)} | args
@@ -223,7 +223,7 @@ def test_the_layout_is_chosen_for_the_host(prepared, num_gpus, size, mode):
 
 
 def test_gpus_that_cuda_would_hide_do_not_count(monkeypatch):
-    monkeypatch.setattr(gpus, "survey_gpus", lambda: [GpuFacts(f"GPU-{name}x", GIB, None) for name in "abc"])
+    monkeypatch.setattr(gpus, "survey_gpus", lambda: [GpuFacts(f"GPU-{name}x", GIB, None, 90) for name in "abc"])
     for mask, visible in (("", ""), ("-1", ""), ("2,0", "ca"), ("GPU-b", "b"), ("1,7,0", "b")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
         assert "".join(gpu.id[4] for gpu in gpus.visible()) == visible
@@ -240,6 +240,8 @@ def test_gpus_that_cuda_would_hide_do_not_count(monkeypatch):
         ),
         (1, {"gpu_gib": 1}, r"The memory plan is .* short.*GPUs on this host: 1\."),
         (1, {"power_limit_ceiling_watts": 600}, "GPU GPU-0 has a power limit of 700 W"),
+        (1, {"capability": 86, "kv_cache_dtype": "fp8"}, "kv_cache_dtype: fp8 needs a GPU with FP8"),
+        (1, {"capability": 75}, "sm_75, which has no bfloat16"),
         (0, {"device": "cuda"}, "this host shows none"),
         (0, {"max_model_len": 10**6}, "512 positions"),
         (0, {"api_key_file": "/absent/keys"}, "can't read /absent/keys"),

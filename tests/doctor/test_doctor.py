@@ -6,10 +6,15 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
+from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.cases import CASES
 from glm_ray.tools.doctor.kernels import compare
 from tests.support.commands import finish, start
+from tests.support.hopper import pretend_architecture
+from tests.support.paths import force
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
@@ -63,6 +68,27 @@ def test_a_plain_result_does_not_get_the_tolerance_of_its_quantised_copy(name):
 
     with pytest.raises(ValueError, match="a row is off by"):
         compare(CASES[name], SimpleNamespace(**{name: slightly_off}))
+
+
+def test_without_fp8_no_case_gives_its_kernels_any(monkeypatch):
+    dtypes = set()
+
+    def record(launcher, grid, tensors, *_, **__):
+        dtypes.update(tensor.dtype for tensor in tensors if tensor is not None)
+
+    pretend_architecture(monkeypatch, ARCHITECTURES[80])
+    monkeypatch.setattr(Launcher, "__call__", record)
+    for case in CASES.values():
+        if not case.needs_a_gpu:
+            list(case.use(gpu))
+    assert dtypes and FP8 not in dtypes
+
+
+@pytest.mark.gpu
+def test_the_cases_pass_on_the_path_of_a_gpu_without_fp8(monkeypatch):
+    force(monkeypatch, ARCHITECTURES[80])
+    for case in CASES.values():
+        compare(case, gpu)
 
 
 def test_it_passes_on_the_cpu():

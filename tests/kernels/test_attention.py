@@ -26,7 +26,7 @@ PAGE_SIZE = 64
     ],
     ids=["first", "long", "many", "pair", "chunk", "mixed"],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tuned_and_portable")
 def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
     # Pages lie as in a pool of 92 layers, so that offsets pass 2**32 elements.
     memory = torch.empty(3000, 92, PAGE_SIZE, 2, heads.key_value, heads.width, dtype=kv_dtype, device=DEVICE)
@@ -65,6 +65,7 @@ def test_what_lies_past_a_sequence_is_never_used(page_size):
 
 
 @pytest.mark.parametrize(("tokens", "keys", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
+@pytest.mark.usefixtures("flashinfer_backends")
 def test_dense_attention_over_expanded_keys(tokens, keys, causal):
     q, (k, v) = normal(tokens, 20, 256) * 2, normal(keys, 2, 20, 256).unbind(1)
     out, log_sums = repeatable(gpu.dense_attention, q, k, v, causal)

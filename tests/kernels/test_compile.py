@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -22,6 +24,7 @@ from tests.support.launches import launch_all, launch_gemms
 
 ROOT = Path(__file__).parents[2]
 CUDA_FOLDER = ROOT / "kernels" / "sm90"
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103. Kernels use none on other GPUs
 
 
 def triton_kernels():
@@ -35,19 +38,32 @@ def triton_kernels():
     return kernels
 
 
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("capability", "which"),
-    [(90, "first"), *(pytest.param(capability, "all", marks=pytest.mark.full) for capability in ARCHITECTURES)],
-)
-def test_every_triton_kernel_compiles_within_shared_memory(capability, which):
+def compile_for(capability, which):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), which]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    compiled, limit_bytes = json.loads(result.stdout), ARCHITECTURES[capability].shared_memory_bytes
-    assert {kernel["name"] for kernel in compiled} == set(triton_kernels())
-    assert [kernel for kernel in compiled if kernel["shared_bytes"] > limit_bytes or kernel["undefined_words"]] == []
+    assert result.returncode == 0, f"sm_{capability}: {result.stderr[-4000:]}"
+    return json.loads(result.stdout)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("capabilities", "which"),
+    [
+        pytest.param([90, 120], "first", id="90+120-first"),
+        *(pytest.param([each], "all", id=f"{each}-all", marks=pytest.mark.full) for each in ARCHITECTURES),
+    ],
+)
+def test_every_triton_kernel_compiles_within_shared_and_tensor_memory(capabilities, which):
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(partial(compile_for, which=which), capabilities))
+    for capability, compiled in zip(capabilities, results, strict=True):
+        architecture = ARCHITECTURES[capability]
+        unused = set() if architecture.has_fp8 else {"_quantise"}
+        assert {kernel["name"] for kernel in compiled} == set(triton_kernels()) - unused
+        assert [kernel for kernel in compiled if kernel["shared_bytes"] > architecture.shared_memory_bytes] == []
+        assert [kernel for kernel in compiled if kernel["tensor_columns"] > TENSOR_MEMORY_COLUMNS] == []
+        assert [kernel for kernel in compiled if kernel["undefined_words"]] == []
 
 
 def test_a_descriptor_from_an_unwritten_register_is_found():

@@ -12,10 +12,11 @@ from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
 from glm_ray.kernels.triton.index_scores import index_scores
 from glm_ray.kernels.triton.selection import select_best
-from glm_ray.tools.doctor.operands import DEVICE, RandomStep, normal
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
 F32 = torch.float32
+KEY_DTYPES = [pytest.param(FP8, id="fp8"), pytest.param(DTYPE, id="16_bits")]
 RAGGED = [(1, 4), (1, 7), (1, 20), (2, 8), (3, 13), (4, 4), (9, 34)]  # pools begun 0 to 3 tokens before the step
 
 
@@ -32,25 +33,28 @@ def empty_selection(step, count, pool):
         real([*RAGGED, (9001, 65536)], 128, 0, 4),
     ],
 )
-def test_store_index_keys(sequences, width, rope, pool):
+@pytest.mark.parametrize("dtype", KEY_DTYPES)
+def test_store_index_keys(sequences, width, rope, pool, dtype):
     step, stride = RandomStep(sequences), width * (1 + (pool > 1)) + 32
     weights = IndexKeyWeights(normal(2, width, dtype=F32), 0.1, normal(pool, width, dtype=F32) if pool > 1 else None)
     arguments = (normal(step.num_tokens, stride) + 1, weights, step.cos_sin(rope), step.metadata)
-    keys, windows = step.paged(width, FP8, pool), step.blocks(pool - 1, stride) if pool > 1 else None
+    keys, windows = step.paged(width, dtype, pool), step.blocks(pool - 1, stride) if pool > 1 else None
     expected = copy(keys)
     store_index_keys(*arguments, keys, windows)
     reference.store_index_keys(*arguments, expected, windows)
-    assert_near(*(cache.float().flatten(0, 1).nan_to_num(1) for cache in (keys, expected)), 0.08)  # one tie in rounding
+    tolerance = 0.08 if dtype == FP8 else 5e-3  # one tie in rounding
+    assert_near(*(cache.float().flatten(0, 1).nan_to_num(1) for cache in (keys, expected)), tolerance)
     assert (keys.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.005
 
 
 @pytest.mark.parametrize(("tokens", "width", "rope"), [(3, 32, 16), (2, 32, 0), real(16384, 128, 64), real(7, 128, 0)])
-def test_index_queries(tokens, width, rope):
+@pytest.mark.parametrize("dtype", KEY_DTYPES)
+def test_index_queries(tokens, width, rope, dtype):
     arguments = (
         normal(tokens, 32, width),
         normal(tokens, width + 32),
         RandomStep([(tokens, tokens)]).cos_sin(rope),
-        FP8,
+        dtype,
     )
     (values, weights), expected = repeatable(index_queries, *arguments), reference.index_queries(*arguments)
     assert_near(values, expected[0], 0.01)
@@ -68,15 +72,16 @@ def test_index_queries(tokens, width, rope):
         real([(4099, 4099)], 0, 128, 512, 4),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
-def test_index_scores(sequences, first_token, width, count, pool):
+@pytest.mark.parametrize("dtype", KEY_DTYPES)
+@pytest.mark.usefixtures("tuned_and_portable")
+def test_index_scores(sequences, first_token, width, count, pool, dtype):
     step = RandomStep(sequences, 16 if sequences[0][0] > 1 else 64)
     tokens, scores_width = step.num_tokens - first_token, (max(step.host_metadata.lengths) // pool // 16 + 1) * 16
-    q, weights = normal(step.num_tokens, 32, width).to(FP8), normal(step.num_tokens, 32, dtype=F32)
+    q, weights = normal(step.num_tokens, 32, width).to(dtype), normal(step.num_tokens, 32, dtype=F32)
     arguments = (
         q,
         weights,
-        step.paged(width, FP8, pool),
+        step.paged(width, dtype, pool),
         step.metadata,
         empty_selection(step, count, pool),
         first_token,
@@ -116,7 +121,7 @@ SCORES = {
         real([(1, 9), (9, 2055), (9, 4103), (999, 65536)], 512, 4),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tuned_and_portable")
 def test_select_best_is_exact(sequences, count, pool, kind):
     step = RandomStep(sequences)
     scores = SCORES[kind](
@@ -149,7 +154,7 @@ def test_scores_that_crowd_together_are_selected_in_a_few_passes(kind):
 
 
 @pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7FC00000, -1])
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tuned_and_portable")
 def test_scores_of_nan_still_select_tokens_of_the_same_sequence(bits):
     """Attention reads whatever was selected, so a wrong token would be another request's."""
     step = RandomStep([(1, 30), (1, 600)])

@@ -63,7 +63,7 @@ def test_rotate_ends(tokens, heads, width, rope):
         real([(4096, 4096), (4096, 65536)], 8, 512, 0, 512, 4),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("mla_paths")
 def test_mla_attention(sequences, heads, rank, rope, count, pool, kv_dtype):
     is_real = rank == 512  # then pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements
     step = RandomStep(sequences, {8: 8, 32: 128}.get(heads, 64) if is_real else 16)

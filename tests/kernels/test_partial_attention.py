@@ -56,7 +56,7 @@ def test_list_keys(sequences, count, pool, ranks):
         real([(300, 2200)], 2, 32, 512, 64, 2048, 1),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("mla_paths")
 def test_the_ranks_partial_attentions_merge_to_the_whole(sequences, ranks, heads, rank, rope, count, pool, kv_dtype):
     """At a real rank, pages lie as in a pool of 78 layers, so that offsets pass 2**31 elements."""
     step = RandomStep(sequences, 64 if rank == 512 else 16)

@@ -55,7 +55,7 @@ def test_kda_decode(tokens, heads, width):
     ("sequences", "saves", "heads", "width"),
     [(*MIXED, 2, 32), ([(40, 40)], [], 1, 128), real(*MIXED, 16, 128), real([(4099, 65536)], [(0, 65472)], 16, 128)],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tuned_and_portable")
 def test_kda_chunks(sequences, saves, heads, width, kind):
     step = RandomStep(sequences, saves=saves)
     compare_kda(kda_chunks, reference.kda_chunks, step, heads, width, kind, plan_runs(step.host_metadata, DEVICE), 3e-2)
@@ -112,7 +112,7 @@ def test_gated_norm(tokens, heads, width):
         *[real(1027, 4096, None), real(3001, 2048, 128)],
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tuned_and_portable")
 def test_mhc_mix(tokens, hidden, group, adds):
     streams, weight = normal(tokens, 4, hidden) * normal(tokens, 4, 1), normal(hidden)
     update, gates = (normal(tokens, hidden), normal(tokens, 20, dtype=F32)) if adds else (None, None)

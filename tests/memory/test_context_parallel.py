@@ -1,9 +1,11 @@
 """How far `context_parallel_size: auto` divides."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -32,7 +34,7 @@ def on_gpus(**values):
 def gpus(linked):
     ids = [str(index) for index in range(8)]
     groups = [ids[index // linked * linked :][:linked] for index in range(8)]
-    return [GpuFacts(own, 0, None, frozenset(group) - {own}) for own, group in zip(ids, groups, strict=True)]
+    return [GpuFacts(own, 0, None, 90, frozenset(group) - {own}) for own, group in zip(ids, groups, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -119,3 +121,17 @@ def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
         opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
         asyncio.run(startup.StartUp("", on_gpus(), SimpleNamespace(call=call), print).plan(opened, facts.setdefault))
     assert planned == [(4, FOOTPRINTS[4])] * 2
+
+
+@pytest.mark.parametrize("mode", ["disaggregated", "colocated"])
+def test_replicas_whose_pages_differ_are_refused_before_loading_if_they_would_exchange_them(mode):
+    facts, executor = {}, SimpleNamespace(call=AsyncMock())
+
+    def plan(page_bytes):
+        opened = [Opened(0, "0", Memory(GIB), {1: replace(FOOTPRINTS[1], page_bytes=page_bytes)})]
+        asyncio.run(startup.StartUp("", on_gpus(mode=mode), executor, print).plan(opened, facts.setdefault))
+
+    plan(1000)
+    plan(1000)
+    with pytest.raises(DeploymentError, match="GPUs with FP8") if mode == "disaggregated" else nullcontext():
+        plan(1100)

@@ -55,6 +55,11 @@ def test_what_does_not_fit_is_refused(eight_gpus, roll, args, said):
     assert (result.record["outcome"], eight_gpus.configs_sent) == ("refused", 0) and said in result.record["error"]
 
 
+def test_an_fp8_cache_is_refused_on_gpus_without_fp8(eight_gpus, roll):
+    eight_gpus.gpu = eight_gpus.gpu._replace(capability=80)
+    assert "kv_cache_dtype: fp8 needs a GPU with FP8" in roll(candidate(kv_cache_dtype="fp8")).record["error"]
+
+
 def test_gpus_that_nvml_cannot_see_are_refused(eight_gpus, roll):
     eight_gpus.gpu = None
     assert "NVML shows no GPU" in roll(candidate()).record["error"]

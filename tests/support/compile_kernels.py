@@ -3,7 +3,7 @@
     python -m tests.support.compile_kernels CAPABILITY first|all
 
 `first` takes only the first variant of each kernel. What is compiled stays in Triton's cache, for the next run.
-Prints each variant's name, shared memory and number of miscompiled descriptor words, as JSON.
+Prints each variant's name, shared and tensor memory, and number of miscompiled descriptor words, as JSON.
 """
 
 import json
@@ -43,6 +43,7 @@ def main(capability, all_variants):
             compiled[kernel.hash] = {
                 "name": kernel.name,
                 "shared_bytes": kernel.metadata.shared,
+                "tensor_columns": kernel.metadata.tmem_size or 0,
                 "undefined_words": undefined_descriptor_words(listing),
             }
 

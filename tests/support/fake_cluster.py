@@ -217,7 +217,7 @@ class FakeCluster(Cluster):
         self.clock = VirtualClock()
         self.clock.on_advance = self._tick
         self.node = Node(gpus=0, memory_bytes=2**40)
-        self.gpu = GpuFacts("GPU-0", memory_bytes=24 << 30, limit_watts=700)  # None: NVML doesn't work
+        self.gpu = GpuFacts("GPU-0", memory_bytes=24 << 30, limit_watts=700, capability=90)  # None: NVML doesn't work
         self.cluster_kind = "local"
         self.has_haproxy = False
         self.node_keys = None  # GLM_RAY_API_KEY as `ray start` had it

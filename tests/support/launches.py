@@ -1,6 +1,7 @@
 """Calls every GPU operation at real models' shapes, on meta tensors.
 
-The real launchers run, so a test that replaces the launch itself sees the variants that a GPU would compile.
+The real launchers run, so a test that replaces the launch itself sees the variants that a GPU would compile. On an
+architecture without FP8, they get the operands that it would serve with.
 """
 
 from itertools import product
@@ -27,6 +28,7 @@ from glm_ray.kernels.interface import (
     Selection,
     Weight,
 )
+from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton import backend
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
@@ -43,6 +45,14 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def has_fp8():
+    return devices.architecture(torch.device("meta")).has_fp8
+
+
+def fp8_group(columns):
+    return columns if has_fp8() else None
+
+
 def weight(form, *shape):
     *count, rows, columns = shape
     if form == "plain":
@@ -55,7 +65,8 @@ def weight(form, *shape):
         outer_scale = empty(*count, 2, dtype=F32) if form == "nvfp4" else None
         return Weight(values, scale, code=code, zeros=zeros, outer_scale=outer_scale)
     block = (1, columns) if form == "channel" else (128, 128)
-    return Weight(empty(*shape, dtype=FP8), empty(*count, rows // block[0], columns // block[1], dtype=F32), block[1])
+    scale = empty(*count, rows // block[0], columns // block[1], dtype=F32)
+    return Weight(empty(*shape, dtype=FP8), scale, fp8_group(block[1]))
 
 
 def launch_gemms(form, tokens, num_experts=160, top_k=8):
@@ -75,15 +86,17 @@ def launch_mla(tokens, heads, rope, kv_dtype, pool):
     metadata = AttentionMetadata(*[empty(tokens, dtype=I32)] * 3, empty(9, 99, dtype=I32))
     cache = MlaCache(empty(9, 64, 512, dtype=kv_dtype), empty(9, 64, rope) if rope else None)
     cos_sin, chosen = empty(tokens, rope, dtype=F32) if rope else None, None
-    backend.store_mla_cache(empty(tokens, 2688), empty(2048), 1e-5, 128, cos_sin, metadata.slot_mapping, cache)
+    projected = empty(tokens, 2688)
+    backend.store_mla_cache(projected, empty(2048), 1e-5, fp8_group(128), cos_sin, metadata.slot_mapping, cache)
     if rope:
         backend.rotate_ends(empty(tokens, heads, 256), cos_sin)
     if pool:
-        chosen, keys = Selection(empty(tokens, 2048 // pool, dtype=I32), pool), empty(9, 64 // pool, 128, dtype=FP8)
+        chosen = Selection(empty(tokens, 2048 // pool, dtype=I32), pool)
+        keys = empty(9, 64 // pool, 128, dtype=FP8 if has_fp8() else BF16)
         pool_bias, window = (empty(pool, 128, dtype=F32), empty(9, pool - 1, 288)) if pool > 1 else (None, None)
         weights, scores = IndexKeyWeights(empty(2, 128, dtype=F32), 1e-6, pool_bias), empty(tokens, 4096, dtype=F32)
         backend.store_index_keys(empty(tokens, 288), weights, cos_sin, metadata, keys, window)
-        queries = backend.index_queries(empty(tokens, 32, 128), empty(tokens, 288), cos_sin, FP8)
+        queries = backend.index_queries(empty(tokens, 32, 128), empty(tokens, 288), cos_sin, keys.dtype)
         for one_sequence in (False, True):
             backend.index_scores(*queries, keys, metadata, chosen, 0, scores, one_sequence)
         backend.select_best(scores, metadata, chosen, 0, 64)
@@ -118,17 +131,18 @@ def launch_kda(tokens):
 def launch_mhc(tokens):
     connection = MhcWeights(empty(24, 16384), empty(24, dtype=F32), empty(24, dtype=F32), 1e-6, 20)
     update, gates = empty(tokens, 4096), empty(tokens, 20, dtype=F32)
-    backend.mhc_mix(empty(tokens, 4, 4096), update, gates, connection, empty(4096), 1e-5, 128)
+    backend.mhc_mix(empty(tokens, 4, 4096), update, gates, connection, empty(4096), 1e-5, fp8_group(128))
 
 
 def launch_all():
     """`make test` compiles only each kernel's first variant, so the one that serving needs most comes first."""
+    narrowest = FP8 if has_fp8() else BF16
     launch_mla(4, 16, 64, BF16, pool=1)
     launch_mla(4, 20, 64, BF16, pool=None)
-    launch_mla(4, 20, 64, FP8, pool=None)
-    launch_mla(4, 16, 0, FP8, pool=4)
+    launch_mla(4, 20, 64, narrowest, pool=None)
+    launch_mla(4, 16, 0, narrowest, pool=4)
     launch_mla(4, 16, 0, BF16, pool=4)
-    launch_divided(4, 8, 8, 64, FP8, pool=1)
+    launch_divided(4, 8, 8, 64, narrowest, pool=1)
     launch_divided(4, 8, 8, 64, BF16, pool=1)
     launch_divided(4, 2, 16, 0, BF16, pool=4)
     launch_divided(4, 4, 5, 64, BF16, pool=None)
@@ -153,13 +167,13 @@ def launch_all():
     backend.rope_and_store(
         empty(4, 3584), Heads(24, 2, 128), empty(2, 128), 1e-5, empty(9, 64, dtype=F32), ids, ids, cache
     )
-    for tokens, kv_dtype in product((1, 2, 4, 8), (BF16, FP8)):
+    for tokens, kv_dtype in product((1, 2, 4, 8), (BF16, narrowest)):
         metadata = AttentionMetadata(*[empty(tokens, dtype=I32)] * 3, empty(9, 99, dtype=I32))
         backend.gqa_decode(empty(tokens, 24, 128), cache.to(kv_dtype), metadata, tokens)
     counts, paged = np.array([1, 3]), backend.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, metadata)
-    for ranks, group in ((2, None), (4, 128), (8, 6144)):
+    for ranks, group in ((2, None), (4, fp8_group(128)), (8, fp8_group(6144))):
         blocks = [empty(AllReduceBuffers.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
         buffers = AllReduceBuffers.within(blocks, 1, 4, empty(6144))
         backend.all_reduce_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, buffers)

@@ -9,7 +9,9 @@ from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
-from glm_ray.kernels.runtime.launch import on_compilation
+from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from glm_ray.kernels.runtime.launch import LAUNCHERS, on_compilation
 from glm_ray.replica.local import local_worker
 from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs
 from glm_ray.worker.pending_output import PendingOutput
@@ -18,6 +20,7 @@ from tests.support.client import wait_until
 from tests.support.engines import generate, gpu_config, low_precision_error, reference_error, start
 from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
 from tests.support.logits_processing import GRAMMAR, follows_grammar, processors, scores_of
+from tests.support.paths import force
 
 pytestmark = pytest.mark.gpu
 ALWAYS_DRAFTING = {"adaptive_speculation": False}
@@ -51,6 +54,17 @@ def test_graphs_are_as_close_to_the_oracle_as_the_reference(checkpoint, family, 
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; on CPU {reference:.4f}")
     assert max(cold, warm) <= 1.3 * reference
     assert len(replayed) >= 30 and len(set(replayed)) == 2  # of decode steps and of chunks
+
+
+def test_an_fp8_model_on_the_path_of_a_gpu_without_fp8(checkpoint, monkeypatch):
+    """The reference takes that path too, so its error has none of FP8's rounding in it."""
+    model = checkpoint("block", **gpu_config("glm_moe_dsa"))
+    force(monkeypatch, ARCHITECTURES[80])
+    error, reference = low_precision_error(model, start(model.folder, **ON_GPU)), reference_error(model)
+    print(f"mean error {error:.4f}; the reference's {reference:.4f}")
+    assert error <= 1.3 * reference
+    kinds = {kind for launcher in LAUNCHERS for key in launcher.variants for kind in key[3:] if kind}
+    assert (torch.bfloat16, 0) in kinds and all(dtype != FP8 for dtype, _ in kinds)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,6 +12,8 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.requests import LogitsProcessing, Request
+from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.triton import batched_gemm
 from glm_ray.memory.sizing import GIB, RUNTIME_BYTES, arena_bytes, loaded_bytes
@@ -20,12 +22,13 @@ from glm_ray.replica.engine import Engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
-from glm_ray.worker import gpu_device, profile_run, worker
+from glm_ray.worker import gpu_device, worker
 from glm_ray.worker.allocations import META, Allocations
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.pending_output import PendingOutput
 from tests.support.engines import gpu_config
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, full_unless
+from tests.support.hopper import pretend_architecture
 
 
 @pytest.fixture
@@ -37,8 +40,8 @@ def gpu(checkpoint, monkeypatch):
         folder = checkpoint("block", **gpu_config(family)).folder
         fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "tensor_parallel_size": 1}
         settings, config = Settings(model="m", mode="colocated", **fixed, **values), read_config(folder)
-        gpu.footprint = profile_run.measure(settings, config)
         rank = worker.Worker(settings, config, "decode", 0, META, lambda _: None)
+        gpu.footprint = rank.measure(settings)
         rank._on_gpu = True
         rank.plan(gpu.footprint)
         rank.load(folder)
@@ -96,6 +99,19 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(gpu
     warmed, worst_bytes, scheduler = set(variants), max(peaks)[0], Scheduler(limits)
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
     assert scheduler.preemptions and variants == warmed and max(peaks)[0] <= 1.05 * worst_bytes
+
+
+@pytest.mark.parametrize("family", [full_unless(family == "glm5_next", family) for family in FAMILIES])
+def test_without_fp8_no_kernel_gets_any_and_the_planned_scratch_holds(gpu, monkeypatch, family):
+    variants = set()
+    pretend_architecture(monkeypatch, ARCHITECTURES[80])
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    rank = gpu.start(family, max_prefill_tokens=512, max_num_seqs=4, max_total_tokens=8192)
+    rank.allocate(limits := rank.join(""))
+    before = gpu.allocations.peak_bytes = gpu.allocations.live_bytes
+    Engine(Scheduler(limits), rank.runner.launch).generate([Request("long", [1] * 2000, 2)])
+    assert gpu.allocations.peak_bytes - before <= gpu.footprint.scratch.peak_bytes(512, 1)
+    assert variants and [variant for variant in variants if (FP8, 0) in variant[4:]] == []
 
 
 def test_logits_processors_and_scoring_need_no_new_kernel_and_stay_within_the_arena(gpu, monkeypatch):

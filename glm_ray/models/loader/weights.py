@@ -1,6 +1,7 @@
 """What a layer loads its weights with. Each call names a tensor, its whole shape, and this rank's share of it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ def whole(size: int, padded_size: int | None = None) -> Share:
 
 
 class WeightLoader:
-    def __init__(self, reader: TensorReader, config: ModelConfig) -> None:
+    def __init__(self, reader: TensorReader, config: ModelConfig, quantises_activations: bool = False) -> None:
+        self._quantises_activations = quantises_activations
         self._reader, self._config, self._declared = reader, config, config.quantisation.schemes
         self._expected_formats = set(map(format_of, [None, *self._declared]))
         self.neuron_alignment = max(weight_format.neuron_alignment for weight_format in self._expected_formats)
@@ -54,7 +56,7 @@ class WeightLoader:
                 " and ".join(format_of(scheme).description for scheme in self._declared) or UNQUANTISED.description,
             )
         weight = weight_format.load(stored, rows or whole(shape[0]), columns or whole(shape[1]), self._reader)
-        return Matrix(weight_format, weight)
+        return Matrix(weight_format, weight if self._quantises_activations else replace(weight, input_group=None))
 
     def dequantised(self, name: str, shape: Shape, rows: Share | None = None, columns: Share | None = None) -> Tensor:
         """A matrix [out, in] in the model's dtype, whatever format it is stored in."""

@@ -1,7 +1,8 @@
 """FP8 (e4m3) weights with float32 scales, per output channel or per block. A real weight is its value times its scale.
 
 Inputs are quantised to FP8 as they come, with a scale for the columns that share one in the weight: a whole token's
-for per-channel weights, and 128 or fewer for block ones.
+for per-channel weights, and 128 or fewer for block ones. The loader turns that off in float32, and on a GPU that
+has no FP8.
 """
 
 import math
@@ -51,8 +52,6 @@ class _Fp8(WeightFormat):
         grid, scale = self._grid(matrix.shape), reader.read_scales(stored_scale)
         scale = scale.reshape(1, 1).expand(grid) if stored_scale.is_one_number else scale.reshape(grid)
         scale = self._slice_scales(scale, rows, columns)
-        if reader.dtype == torch.float32:  # which asks for exact arithmetic, so the inputs are not quantised
-            return Weight(values, scale)
         return Weight(values, scale, input_group=columns.size // scale.shape[1])
 
     def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:

@@ -1,6 +1,7 @@
 """A use of every GPU operation. Each case takes a backend, and yields what the operation made or changed.
 
-Widths are those of real models where a kernel is compiled for them.
+Widths are those of real models where a kernel is compiled for them. A GPU without FP8 gets the 16-bit forms that it
+would serve with.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,11 +28,11 @@ from glm_ray.kernels.interface import (
 )
 from glm_ray.kernels.reference.partial_attention import log_sums_of
 from glm_ray.kernels.reference.quantise import dequantise
+from glm_ray.kernels.runtime import devices
 from glm_ray.models.layers.recurrent import plan_runs
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, PACKED_FORMS, RandomStep, normal, random_weight
 
 F32, I32 = torch.float32, torch.int32
-_FORMS = ("plain", "channel", "block", *(PACKED_FORMS if ON_GPU else ["nvfp4"]))
 _TOKEN_COUNTS = (3, 40, 130, 2100) if ON_GPU else (3,)  # for several sizes of tile
 _MIXED = [(1, 9), (1, 200), (2, 33), (37, 85)]
 
@@ -55,6 +56,25 @@ def _case(tolerance: float, needs_a_gpu: bool = False, name: str | None = None) 
     return add
 
 
+def _has_fp8() -> bool:
+    """Not a constant, since this module is imported before a GPU has been chosen."""
+    return devices.architecture(DEVICE).has_fp8
+
+
+def _forms() -> list[str]:
+    fp8_forms = ("channel", "block") if _has_fp8() else ("channel_16", "block_16")
+    return ["plain", *fp8_forms, *(PACKED_FORMS if ON_GPU else ["nvfp4"])]
+
+
+def _group() -> int | None:
+    return 128 if _has_fp8() else None
+
+
+def _narrowest() -> torch.dtype:
+    """The dtype of the indexer's keys, and of the smallest KV cache."""
+    return FP8 if _has_fp8() else DTYPE
+
+
 def _written(cache: Tensor) -> Tensor:
     return cache.float().flatten(0, 1).nan_to_num(1)
 
@@ -65,26 +85,26 @@ def _integers(values: list[Any]) -> Tensor:
 
 @_case(0.03)
 def _quantise(ops: KernelBackend) -> Results:
-    yield dequantise(*ops.quantise(normal(5, 384), 128))
+    yield dequantise(*ops.quantise(normal(5, 384), _group()))
 
 
 @_case(4e-3)
 def _add_rms_norm(ops: KernelBackend) -> Results:
     residual = normal(5, 4096)
-    plain, quantised = ops.add_rms_norm(residual, normal(5, 4096), normal(4096), 0.1, 128)
+    plain, quantised = ops.add_rms_norm(residual, normal(5, 4096), normal(4096), 0.1, _group())
     yield from (residual, plain, (dequantise(*quantised), 0.03))
 
 
 @_case(8e-3)
 def _linear(ops: KernelBackend) -> Results:
-    for weight in (random_weight(form, 256, 384) for form in _FORMS):
+    for weight in (random_weight(form, 256, 384) for form in _forms()):
         for tokens in _TOKEN_COUNTS:
             yield ops.linear(reference.quantise(normal(tokens, 384), weight.input_group), weight, DTYPE, normal(256))
 
 
 @_case(1.6e-2)
 def _swiglu(ops: KernelBackend) -> Results:
-    for weight in (random_weight(form, 512, 256) for form in _FORMS):
+    for weight in (random_weight(form, 512, 256) for form in _forms()):
         for tokens in _TOKEN_COUNTS:
             yield ops.swiglu(reference.quantise(normal(tokens, 256), weight.input_group), weight, DTYPE)
 
@@ -114,7 +134,7 @@ def _grouped_top_k(ops: KernelBackend) -> Results:
 @_case(1e-2)
 def _routed_experts(ops: KernelBackend) -> Results:
     token_counts = (1, 20, 300) if ON_GPU else (20,)
-    for form in _FORMS:
+    for form in _forms():
         gate_up, down = random_weight(form, 24, 256, 256), random_weight(form, 24, 256, 128)
         for tokens in token_counts:
             x = reference.quantise(normal(tokens, 256), gate_up.input_group)
@@ -143,7 +163,7 @@ def _paged_attention(ops: KernelBackend) -> Results:
 
 @_case(1e-2)
 def _gqa_decode(ops: KernelBackend) -> Results:
-    for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, FP8)):
+    for tokens_per_seq, kv_dtype in ((1, DTYPE), (4, DTYPE), (2, _narrowest())):
         step = RandomStep([(tokens_per_seq, 66), (tokens_per_seq, 200)], 64)
         cache = step.paged(512, kv_dtype).unflatten(2, (2, 2, 128))
         yield ops.gqa_decode(normal(step.num_tokens, 24, 128) * 2, cache, step.metadata, tokens_per_seq).flatten(0, 1)
@@ -159,7 +179,7 @@ def _dense_attention(ops: KernelBackend) -> Results:
 def _store_mla_cache(ops: KernelBackend) -> Results:
     step = RandomStep([(5, 25)])
     latents, rope_keys = step.paged(512), step.paged(64)
-    arguments = normal(5, 2688), normal(2048), 0.1, 128, step.cos_sin(64), step.metadata.slot_mapping
+    arguments = normal(5, 2688), normal(2048), 0.1, _group(), step.cos_sin(64), step.metadata.slot_mapping
     plain, quantised = ops.store_mla_cache(*arguments, MlaCache(latents, rope_keys))
     yield from (plain, (dequantise(*quantised), 0.04), _written(latents), _written(rope_keys))
 
@@ -177,7 +197,7 @@ def _mla_attention(ops: KernelBackend) -> Results:
         RandomStep([(1, 300), (3, 38)], 64),
         RandomStep([(200, 300)], 64),
     )  # only few tokens have their keys split
-    kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, FP8, 4)]
+    kinds = [(few, 20, 64, DTYPE, None), (few, 16, 64, DTYPE, 1), (few, 16, 0, _narrowest(), 4)]
     if ON_GPU:
         kinds += [(many, 16, 64, DTYPE, 1), (many, 16, 0, DTYPE, 4)]
     for step, heads, rope, kv_dtype, pool in kinds:
@@ -205,7 +225,7 @@ def _partial_attention(ops: KernelBackend) -> Results:
     listed = KeyLists(_integers([70, 0, 1]), step.metadata.slot_mapping[torch.arange(3 * 70) % 3].view(3, 70))
     kinds = [(64, DTYPE, listed)]
     if ON_GPU:
-        kinds += [(0, FP8, listed), (64, FP8, KeyLists(listed.counts))]
+        kinds += [(0, _narrowest(), listed), (64, _narrowest(), KeyLists(listed.counts))]
     for rope, kv_dtype, keys in kinds:
         cache = MlaCache(step.paged(512, kv_dtype), step.paged(rope) if rope else None)
         partials = ops.partial_attention(normal(8, 3, 8 if ON_GPU else 2, 512 + rope), cache, step.metadata, keys, 0.1)
@@ -223,14 +243,15 @@ def _merge_partials(ops: KernelBackend) -> Results:
 @_case(0.08)
 def _store_index_keys(ops: KernelBackend) -> Results:
     step = RandomStep([(1, 4), (3, 13), (9, 34)])
-    keys, weights = step.paged(128, FP8, 4), IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
+    keys = step.paged(128, _narrowest(), 4)
+    weights = IndexKeyWeights(normal(2, 128, dtype=F32), 0.1, normal(4, 128, dtype=F32))
     ops.store_index_keys(normal(step.num_tokens, 288) + 1, weights, None, step.metadata, keys, step.blocks(3, 288))
     yield _written(keys)
 
 
 @_case(0.01)
 def _index_queries(ops: KernelBackend) -> Results:
-    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), RandomStep([(3, 3)]).cos_sin(64), FP8)
+    yield from ops.index_queries(normal(3, 32, 128), normal(3, 160), RandomStep([(3, 3)]).cos_sin(64), _narrowest())
 
 
 @_case(2e-3)
@@ -238,9 +259,10 @@ def _index_scores(ops: KernelBackend) -> Results:
     for sequences in ([(1, 320), (1, 400)], [(11, 331)]):
         step = RandomStep(sequences, 64)
         selection = Selection(torch.zeros(step.num_tokens, 16, dtype=I32, device=DEVICE), 1)
-        q, weights = normal(step.num_tokens, 32, 128).to(FP8), normal(step.num_tokens, 32, dtype=F32)
+        q, weights = normal(step.num_tokens, 32, 128).to(_narrowest()), normal(step.num_tokens, 32, dtype=F32)
         scores = torch.zeros(step.num_tokens, 416, device=DEVICE)
-        ops.index_scores(q, weights, step.paged(128, FP8), step.metadata, selection, 0, scores, len(sequences) == 1)
+        keys = step.paged(128, q.dtype)
+        ops.index_scores(q, weights, keys, step.metadata, selection, 0, scores, len(sequences) == 1)
         yield scores[:, :320]  # which every token sees
 
 
@@ -313,7 +335,7 @@ def _gated_norm(ops: KernelBackend) -> Results:
 def _mhc_mix(ops: KernelBackend) -> Results:
     streams, update, gates = normal(3, 4, 4096), normal(3, 4096), normal(3, 20, dtype=F32)
     connection = MhcWeights(normal(24, 16384) / 64, normal(24, dtype=F32), normal(24, dtype=F32), 1e-3, 20)
-    plain, quantised, new_gates = ops.mhc_mix(streams, update, gates, connection, normal(4096), 0.1, 128)
+    plain, quantised, new_gates = ops.mhc_mix(streams, update, gates, connection, normal(4096), 0.1, _group())
     yield from (streams, plain, (dequantise(*quantised), 0.04), new_gates)
 
 

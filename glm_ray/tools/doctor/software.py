@@ -11,6 +11,7 @@ from importlib import import_module, metadata
 import pynvml
 
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from glm_ray.kernels.runtime.capabilities import has_fp8
 from glm_ray.power.telemetry import READ_PERIOD_S, open_meter
 from glm_ray.tools.doctor.findings import Doubt, Skipped, run_check
 
@@ -43,8 +44,10 @@ def _gpu(index: int) -> str:
 
     gpu = torch.cuda.get_device_properties(index)
     free, total = torch.cuda.mem_get_info(index)
-    text = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
-    if 10 * gpu.major + gpu.minor not in ARCHITECTURES:
+    capability = 10 * gpu.major + gpu.minor
+    kind = f"sm_{capability}" if has_fp8(capability) else f"sm_{capability} without FP8"
+    text = f"{gpu.name}, {kind}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
+    if capability not in ARCHITECTURES:
         raise Doubt(text)
     return text
 
@@ -104,7 +107,7 @@ def _check_gpus() -> list[str]:
     indexes = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     architectures = ", ".join(f"sm_{capability}" for capability in ARCHITECTURES)
     for index in indexes:
-        advice = f"The kernels are made for {architectures}. Use such a GPU."
+        advice = f"The kernels are made for {architectures}. Use such a GPU, and hide others with CUDA_VISIBLE_DEVICES."
         run_check(f"GPU {index}", advice, partial(_gpu, index))
     run_check("NCCL", "Uninstall every nvidia-nccl package, and install only the one for torch's CUDA.", _nccl)
     run_check("FlashInfer", _REINSTALL, partial(_library, "flashinfer", "flashinfer-python"))

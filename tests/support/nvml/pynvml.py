@@ -45,6 +45,10 @@ def _memory(handle, version):
     return SimpleNamespace(total=24 << 30, reserved=1 << 29)
 
 
+def _capability(handle):
+    return 9, 0
+
+
 def _count():
     return 1
 
@@ -52,4 +56,4 @@ def _count():
 nvmlDeviceGetMemoryInfo, nvmlDeviceGetCount, nvmlDeviceGetUUID = _memory, _count, "GPU-{}".format
 nvmlInit, nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleByIndex = _nothing, _handle, _handle
 nvmlDeviceGetTotalEnergyConsumption, nvmlDeviceGetTemperatureV = _millijoules, _temperature
-nvmlDeviceGetPowerManagementLimit = _limit
+nvmlDeviceGetPowerManagementLimit, nvmlDeviceGetCudaComputeCapability = _limit, _capability

@@ -1,7 +1,8 @@
 """DSA's indexer, which scores a token's whole context. It is the same on every rank, so all select alike.
 
 A position's score is the sum over index heads of weight * relu(q . k). Only the order of the scores matters, so every
-positive constant factor is left out, and the keys are scaled to fill FP8's range.
+positive constant factor is left out, and the keys are scaled to fill FP8's range. On a GPU without FP8, keys and
+queries are in the model's dtype.
 
 With K-pool, neighbouring tokens share one key and are selected together. A token always attends to its own unfinished
 pool, whose tokens are recurrent state.
@@ -48,7 +49,7 @@ class Indexer:
 
         self._keys_name = f"{prefix}.key"
         self._unfinished_pool_name = f"{prefix}.unfinished_pool"
-        key_dtype = torch.float32 if context.dtype == torch.float32 else FP8
+        key_dtype = FP8 if context.quantises_activations else context.dtype
         self.cache: list[CacheSpec] = [
             PagedCacheSpec(self._keys_name, (self._head_width,), key_dtype, context.group.whole_on_each(), pool_tokens)
         ]

@@ -9,6 +9,7 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.serve_config import Application
 from glm_ray.config.settings import Settings, pool_replicas
 from glm_ray.errors import DeploymentError
+from glm_ray.kernels.runtime import capabilities
 from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.remedies import refusal
 from glm_ray.memory.sizing import Memory, make_plans
@@ -41,7 +42,9 @@ def check_fit(
     for notice in notices:
         say(notice)
     if settings.device == "cpu":
-        _check_memory(settings, model, Memory(max(node.memory_bytes for node in all_nodes)), linked_gpus=1)
+        _check_memory(
+            settings, model, Memory(max(node.memory_bytes for node in all_nodes)), linked_gpus=1, has_fp8=True
+        )
         return hardware.cpu_dtype(settings, model, all_nodes, 2 * replicas) is not None
 
     usable = _free_after_deleting(cluster, nodes, leftovers + serving)
@@ -66,24 +69,25 @@ def _free_after_deleting(
 
 def _check_gpus(
     cluster: Cluster, application: Application, settings: Settings, node_ids: list[str]
-) -> tuple[Memory, int]:
+) -> tuple[Memory, int, bool]:
     """Ray may choose any GPU of these nodes, so each must be under the ceiling.
 
-    Returns the smallest one's memory, and how many of them NVLink joins on every node.
+    Returns the smallest one's memory, how many of them NVLink joins on every node, and whether all have FP8.
     """
     surveys = [cluster.gpus(node_id, application.config.get("runtime_env", {})) for node_id in node_ids]
     if not all(surveys):
         raise DeploymentError("NVML shows no GPU on a node that has GPUs. `glm-ray doctor` there says what to do.")
     gpus = [gpu for survey in surveys for gpu in survey]
     check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus}, settings.power_limit_ceiling_watts)
-    return Memory(min(gpu.memory_bytes for gpu in gpus)), min(map(count_linked, surveys))
+    has_fp8 = capabilities.has_fp8(min(gpu.capability for gpu in gpus))
+    return Memory(min(gpu.memory_bytes for gpu in gpus)), min(map(count_linked, surveys)), has_fp8
 
 
-def _check_memory(settings: Settings, model: ModelConfig, memory: Memory, linked_gpus: int) -> None:
+def _check_memory(settings: Settings, model: ModelConfig, memory: Memory, linked_gpus: int, has_fp8: bool) -> None:
     from glm_ray.worker.profile_run import measure, measure_each_division  # only now: torch takes seconds to import
 
-    footprints = measure_each_division(settings, model)
+    footprints = measure_each_division(settings, model, has_fp8)
     size = choose_context_parallel_size(settings, footprints, memory, linked_gpus)
     settings, footprint = divided(settings, size), footprints[size]
     if not all(plan.fits for plan in make_plans(settings, footprint, memory).values()):
-        raise refusal(settings, footprint, memory, partial(measure, config=model))
+        raise refusal(settings, footprint, memory, partial(measure, config=model, has_fp8=has_fp8))

@@ -1,0 +1,48 @@
+"""The ways through the launchers that this GPU can be made to take, and the cases that each one can run."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+
+from glm_ray.kernels.interface import FP8
+from glm_ray.kernels.runtime import devices, launch
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from tests.support.hopper import pretend_architecture
+
+
+def distinct_paths(native, choices):
+    """By a name such as `sm_89+sm_120`, an architecture for each group of them that a GPU of `native` can imitate.
+
+    `choices()` is what the kernels under test take from the architecture, and is equal within a group.
+    """
+    groups = defaultdict(list)
+    for architecture in dict.fromkeys([*ARCHITECTURES.values(), native]):
+        fits = architecture.shared_memory_bytes <= native.shared_memory_bytes and architecture.has_fp8 <= native.has_fp8
+        if architecture == native or (fits and not architecture.tuned_kernels):
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                pretend_architecture(monkeypatch, architecture)
+                groups[choices()].append(architecture)
+    return {
+        "+".join(each.nvrtc_target.removesuffix("a") for each in group): max(group, key=lambda each: each.has_fp8)
+        for group in groups.values()
+    }
+
+
+def force(monkeypatch, architecture):
+    """Triton still compiles for the real GPU, but with that architecture's kernels, tiles and dtypes."""
+    pretend_architecture(monkeypatch, architecture)
+    for launcher in launch.LAUNCHERS:  # a variant remembers whether it is launched with PDL
+        monkeypatch.setattr(launcher, "variants", {})
+
+
+def skip_unless_launched(parameters):
+    """A GPU has FP8 activations and caches, or else FP8 weights with 16-bit inputs. `parameters` are a test's."""
+    form = parameters.get("form", "")
+    has_fp8_tensor = any(value is FP8 for value in parameters.values())
+    needs_fp8 = has_fp8_tensor or parameters.get("group") or form in ("channel", "block", "half_block")
+    if devices.architecture(torch.device("cuda")).has_fp8:
+        if form.endswith("_16"):
+            pytest.skip("only a GPU without FP8 launches it")
+    elif needs_fp8:
+        pytest.skip("needs FP8")
