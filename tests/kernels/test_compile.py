@@ -60,6 +60,7 @@ def test_every_triton_kernel_compiles_within_shared_and_tensor_memory(capabiliti
     for capability, compiled in zip(capabilities, results, strict=True):
         architecture = ARCHITECTURES[capability]
         unused = set() if architecture.has_fp8 else {"_quantise"}
+        unused |= set() if architecture.tuned_kernels else {"_interleave"}
         assert {kernel["name"] for kernel in compiled} == set(triton_kernels()) - unused
         assert [kernel for kernel in compiled if kernel["shared_bytes"] > architecture.shared_memory_bytes] == []
         assert [kernel for kernel in compiled if kernel["tensor_columns"] > TENSOR_MEMORY_COLUMNS] == []

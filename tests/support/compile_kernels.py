@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher, compile_options
+from glm_ray.kernels.runtime.nvrtc import Kernel
 from tests.support.descriptors import disassemble, undefined_descriptor_words
 from tests.support.launches import launch_all
 
@@ -27,8 +28,6 @@ def main(capability, all_variants):
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(gpu)
-    portable = ARCHITECTURES[capability]._replace(tuned_kernels=frozenset())
-    devices.architecture = lambda _: portable
     compiled, launchers = {}, set()
 
     def compile_only(launcher, grid, tensors, constants, integers=(), warps=4, stages=3):
@@ -48,7 +47,13 @@ def main(capability, all_variants):
             }
 
     Launcher.__call__ = compile_only
-    launch_all()
+    Kernel.__call__ = lambda *_, **__: None
+    devices.multiprocessors = lambda _: 132
+    # Each CUDA kernel leaves some operands to the Triton kernel that it replaces, and may need others to feed it.
+    native = ARCHITECTURES[capability]
+    for architecture in dict.fromkeys([native._replace(tuned_kernels=frozenset()), native]):
+        devices.architecture = lambda _, architecture=architecture: architecture
+        launch_all()
     print(json.dumps(list(compiled.values())))
 
 
