@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import report
 from benchmarks.dummy_llm import dummy_llm, engine_of
-from benchmarks.slices import SLICES, folder_of
+from benchmarks.slices import BY_NAME, folder_of
 from glm_ray import LLM, SamplingParams
 from glm_ray.config.model_files import read_config
 from glm_ray.ipc.requests import Request
@@ -131,7 +131,7 @@ TABLES = {table.__name__: table for table in (prefill, decode, library, growth, 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(SLICES)}, or a folder")
+    parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(BY_NAME)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode", "library"])
     parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the GPU")

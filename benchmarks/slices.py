@@ -108,14 +108,27 @@ GLM_52_RANK8_DEEP = _GLM_52 | {
     "moe_intermediate_size": 2048 // 8,
 }
 DEEP_SLICE = "glm-5.2-rank8-deep"
-_BY_NAME = SLICES | {DEEP_SLICE: GLM_52_RANK8_DEEP}
+# `glm-5.2-rank` with nothing changed but its routed experts.
+_FP8_MODULES = ("self_attn", *(f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj", "shared_experts")))
+_GLM_52_NVFP4 = _GLM_52 | {
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {
+            f"model.layers.{layer}.{module}": {"quant_algo": "FP8_PB_WO" if module in _FP8_MODULES else "NVFP4"}
+            for layer in range(_GLM_52["num_hidden_layers"] + 1)
+            for module in (*_FP8_MODULES, "mlp.experts")
+        },
+    }
+}
+BY_NAME = SLICES | {DEEP_SLICE: GLM_52_RANK8_DEEP, "glm-5.2-rank-nvfp4": _GLM_52_NVFP4}
 
 
 def write_config(name: str, folder: Path, **changes: Any) -> Path:
-    (folder / "config.json").write_text(json.dumps(_BY_NAME[name] | changes))
+    (folder / "config.json").write_text(json.dumps(BY_NAME[name] | changes))
     return folder
 
 
 def folder_of(model: str, scratch: Path) -> Path:
     """`model` is one of these, or a folder."""
-    return write_config(model, scratch) if model in _BY_NAME else Path(model)
+    return write_config(model, scratch) if model in BY_NAME else Path(model)

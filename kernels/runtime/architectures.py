@@ -3,7 +3,7 @@
 This module imports neither torch nor Triton, so that any command can read the table.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _KIB = 1024
 
@@ -11,6 +11,9 @@ _KIB = 1024
 class Architecture(NamedTuple):
     nvrtc_target: str
     shared_memory_bytes: int  # the most that one block may have
+    has_fp8: bool = True
+    # Which of triton/tiles.py's tables it takes: that for tensor cores that read shared memory, or only registers.
+    tile_table: Literal["shared", "registers"] = "registers"
     # Programmatic dependent launch: a kernel starts while the one before it runs. It is on only where it has been run.
     uses_pdl: bool = False
     # The CUDA kernels that replace Triton ones, by the names of their files in sm90/.
@@ -26,6 +29,7 @@ _SM90_KERNELS = frozenset(
         "mhc_mix",
         "mla_attention",
         "pack",
+        "packed_gemm",
         "partial_attention",
         "select_best",
         "skinny_down",
@@ -36,9 +40,12 @@ _SM90_KERNELS = frozenset(
 
 # By compute capability, as 10 * major + minor.
 ARCHITECTURES = {
+    80: Architecture("sm_80", 163 * _KIB, has_fp8=False),
     89: Architecture("sm_89", 99 * _KIB),
-    90: Architecture("sm_90a", 227 * _KIB, uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"),
-    100: Architecture("sm_100a", 227 * _KIB),
-    103: Architecture("sm_103a", 227 * _KIB),
+    90: Architecture(
+        "sm_90a", 227 * _KIB, tile_table="shared", uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"
+    ),
+    100: Architecture("sm_100a", 227 * _KIB, tile_table="shared"),
+    103: Architecture("sm_103a", 227 * _KIB, tile_table="shared"),
     120: Architecture("sm_120a", 99 * _KIB),
 }

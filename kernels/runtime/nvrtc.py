@@ -71,17 +71,19 @@ def compile_kernel(name: str, constants: dict[str, int], target: str) -> Compile
     return CompiledKernel(code, report)
 
 
-def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
-    """A TMA descriptor, for copying a box of 128 bytes from each of many rows into shared memory.
+def tensor_map(
+    matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...], plain_bytes: int = 0, promotion: int = 3
+) -> bytes:
+    """A TMA descriptor, for copying a box of 128 bytes from each of many rows into a swizzled tile in shared memory.
 
     The rows are those of four nested loops, the innermost first: `counts` of them, `steps` rows apart. A box starts at
-    any multiple of the last step.
+    any multiple of the last step. With `plain_bytes` it is that wide instead, and not swizzled.
     """
     if matrix.is_meta:
         return b""
     row_bytes = matrix.shape[-1] * matrix.itemsize
     sizes = (row_bytes, *counts[:-1], matrix.nbytes // row_bytes // steps[-1])
-    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts)
+    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts, plain_bytes, promotion)
 
 
 def page_map(cache: Tensor, tokens: int) -> bytes:
@@ -94,18 +96,29 @@ def page_map(cache: Tensor, tokens: int) -> bytes:
 
 
 @lru_cache(4096)
-def _encode(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], counts: tuple[int, ...]) -> bytes:
+def _encode(
+    address: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    counts: tuple[int, ...],
+    plain_bytes: int = 0,
+    promotion: int = 3,
+) -> bytes:
     from cuda.bindings import driver
 
+    swizzles = driver.CUtensorMapSwizzle
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),
         address,
         *([driver.cuuint64_t(value) for value in values] for values in (sizes, strides)),
-        *([driver.cuuint32_t(value) for value in values] for values in ((128, *counts), [1] * len(sizes))),
+        *(
+            [driver.cuuint32_t(value) for value in values]
+            for values in ((plain_bytes or 128, *counts), [1] * len(sizes))
+        ),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if plain_bytes else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion(promotion),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(_checked(encoded).getPtr(), 128)

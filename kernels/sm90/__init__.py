@@ -3,3 +3,4 @@
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 
 ALL_SHARED_BYTES = ARCHITECTURES[90].shared_memory_bytes
+KIBIBYTES_BY_RESIDENT = {1: 225, 2: 112, 3: 74}  # of shared memory for a block, by the blocks on a multiprocessor

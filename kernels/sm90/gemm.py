@@ -24,8 +24,8 @@ def takes_weight(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
     """Whether the shape and format are ones that the CUDA GEMMs, large and skinny, are written for."""
     n, k = weight.values.shape[-2:]
     is_whole = n % (256 if gated else 128) == 0 and k * weight.values.itemsize % 128 == 0
-    has_format = weight.scale is None or weight.block in ((1, k), (128, 128))
-    return dtype == torch.bfloat16 and not weight.code and is_whole and has_format
+    has_format = weight.scale is None or (weight.input_group is not None and weight.block in ((1, k), (128, 128)))
+    return dtype == torch.bfloat16 and is_whole and has_format
 
 
 def weight_format(weight: Weight) -> int:

@@ -9,6 +9,7 @@
 #define INFINITE __int_as_float(0x7F800000)
 
 using u8 = unsigned char;
+using u16 = unsigned short;
 using bf16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -44,6 +45,35 @@ INLINE u32 to_bf16(float low, float high) {
 }
 
 INLINE float2 from_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
+
+INLINE float2 from_fp16(u32 pair) {
+    float2 values;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+}
+
+// These work on pairs of bf16, subnormal ones too. GPUs before Hopper have only the first as an instruction.
+INLINE u32 multiply_add(u32 left, u32 right, u32 addend) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(left), "r"(right), "r"(addend));
+    return pair;
+}
+INLINE u32 times(u32 left, u32 right) { return multiply_add(left, right, 0); }
+INLINE u32 minus(u32 left, u32 right) { return multiply_add(right, 0xBF80BF80, left); }
+
+// Two bytes as a pair of signed 16-bit integers.
+INLINE u32 sign_extended(u32 bytes) {
+    asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(bytes));
+    return bytes;
+}
+
+// The bits of `chosen` where `mask` has ones, and else those of `rest`. The compiler would take two instructions.
+INLINE u32 select_bits(u32 mask, u32 chosen, u32 rest) {
+    asm("lop3.b32 %0, %1, %2, %0, 0xCA;" : "+r"(rest) : "r"(mask), "r"(chosen));
+    return rest;
+}
 
 INLINE u32 to_fp8(float low, float high) {
     unsigned short pair;
@@ -117,7 +147,11 @@ template <int SIZE> INLINE int2 running_sum(int value, int (&by_warp)[SIZE]) {
 }
 
 // For a kernel that is launched with PDL: waits for the end of the one before it, and lets the next be launched.
-INLINE void pdl_wait() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Makes the compiler keep a pointer in registers, and not work it out again at each use.
 template <class Value> INLINE const Value *in_registers(const Value *pointer) {
@@ -303,11 +337,13 @@ template <int LEFT> INLINE void wgmma_wait() {
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_24(i) SUMS_16(i), SUMS_8(i + 16)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_64                                                                                                       \
     FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"                        \
              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -338,6 +374,18 @@ INLINE void wgmma_from_registers(float (&sums)[64], const u32 *left, u32 right, 
                  : SUMS_64(0)
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right + (bytes_apart / 16 << 16))));
 }
+
+// The same with `right` as `wgmma_bf16` takes it. There is a form for each number of sums.
+#define DEFINE_WGMMA_FROM_REGISTERS(size, shape, operands)                                                             \
+    INLINE void wgmma_from_registers(float (&sums)[size], const u32 (&left)[4], u32 right) {                           \
+        asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32.bf16.bf16 {" FIRST_##size "}, " operands           \
+                     ", 1, 1, 1, 0;"                                                                                   \
+                     : SUMS_##size(0) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right))); \
+    }
+DEFINE_WGMMA_FROM_REGISTERS(16, "m64n32", "{%16, %17, %18, %19}, %20")
+DEFINE_WGMMA_FROM_REGISTERS(24, "m64n48", "{%24, %25, %26, %27}, %28")
+DEFINE_WGMMA_FROM_REGISTERS(32, "m64n64", "{%32, %33, %34, %35}, %36")
+DEFINE_WGMMA_FROM_REGISTERS(64, "m64n128", "{%64, %65, %66, %67}, %68")
 
 // An MMA for one warp: sums [16, 8] += left [16, 32 bytes] right [8, 32 bytes]^T, all in registers.
 #define DEFINE_MMA(name, kind)                                                                                      \

@@ -4,35 +4,12 @@
 // and a stage of the ring holds STAGE_STEPS of them.
 
 #include "instructions.cuh"
+#include "routes.cuh"
 
 constexpr int SUMS = ROWS / 2;
 
 // A thread has two weight rows. Its sum i belongs to number i / 2 % 2 of them, and to this row of x.
 INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
-// There is a block for each route, so nothing need sort them first. Of one expert's routes, the block of every ROWS-th
-// takes its own and the next ROWS - 1. Returns the expert and the number of routes, which is 0 for the other blocks.
-// Each warp calls it.
-INLINE int2 take_routes(const int *expert_ids, int num_routes, int (&routes)[ROWS]) {
-    constexpr int LOADS = MAX_ROUTES / 32 + 1;
-    int lane = threadIdx.x % 32, block_route = blockIdx.y, expert = __ldcg(expert_ids + block_route), before = 0,
-        count = 0;
-    bool is_alike[LOADS];
-    UNROLL
-    for (int i = 0; i < LOADS; i++)
-        is_alike[i] =
-            (__ldcg(expert_ids + min(32 * i + lane, num_routes - 1)) == expert) & (32 * i + lane < num_routes);
-    UNROLL
-    for (int i = 0; i < LOADS; i++) {
-        int route = 32 * i + lane;
-        u32 later = __ballot_sync(ALL_LANES, is_alike[i] && route >= block_route);
-        int place = count + __popc(later & (1u << lane) - 1);
-        if (later >> lane & 1 && place < ROWS) routes[place] = route;
-        before += __popc(__ballot_sync(ALL_LANES, is_alike[i] && route < block_route)), count += __popc(later);
-    }
-    __syncwarp();
-    return {expert, before % ROWS ? 0 : min(count, ROWS)};
-}
 
 INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight, int step, int box, Barrier &filled) {
     filled.arrive_expecting(sizeof(to));

@@ -10,12 +10,12 @@ from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.nvrtc import Kernel, tensor_map
+from glm_ray.kernels.sm90 import KIBIBYTES_BY_RESIDENT
 from glm_ray.kernels.sm90.gemm import takes_weight, weight_format
 
 MAX_DENSE_TOKENS, MAX_EXPERT_TOKENS = 64, 16
 _MAX_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
 _EXPERT_TILE_ROWS = 16
-_KIBIBYTES = {1: 225, 2: 112, 3: 74}  # of shared memory for a block, by the blocks on a multiprocessor
 _kernel, _down_kernel = Kernel("skinny_gemm", uses_pdl=True), Kernel("skinny_down", uses_pdl=True)
 
 
@@ -111,7 +111,9 @@ def multiply(
     # These sizes are those of `Shared` in the kernel, where a static_assert checks that it fits.
     stage_bytes = stage_steps * (64 * 128 + shape.rows * 132) + 16
     other_bytes = shape.splits * cdiv(shape.rows, shape.splits) * 272 + 8 * steps_per_split + 8 * shape.rows + 528
-    stages = min(steps_per_split // stage_steps, (_KIBIBYTES[shape.resident] * 1024 - other_bytes) // stage_bytes)
+    stages = min(
+        steps_per_split // stage_steps, (KIBIBYTES_BY_RESIDENT[shape.resident] * 1024 - other_bytes) // stage_bytes
+    )
     kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)
     _kernel(
         (tiles * shape.splits, len(out) if top_k else cdiv(tokens, shape.rows)),
@@ -142,9 +144,9 @@ def multiply_down(hidden: Tensor, weight: Weight, expert_ids: Tensor) -> Tensor:
     stage_steps = math.gcd(steps, 2)
     stage_bytes, other_bytes = stage_steps * 64 * 128 + 16, (steps * 132 + 4) * _EXPERT_TILE_ROWS + 256 * tiles
     # Wide inputs leave little room for the stages, so fewer blocks then share a multiprocessor.
-    while resident > 1 and _KIBIBYTES[resident] * 1024 < other_bytes + 3 * stage_bytes:
+    while resident > 1 and KIBIBYTES_BY_RESIDENT[resident] * 1024 < other_bytes + 3 * stage_bytes:
         resident -= 1
-    stages = min(tiles * steps // stage_steps, (_KIBIBYTES[resident] * 1024 - other_bytes) // stage_bytes)
+    stages = min(tiles * steps // stage_steps, (KIBIBYTES_BY_RESIDENT[resident] * 1024 - other_bytes) // stage_bytes)
     kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)
     out = hidden.new_empty((len(hidden), n))
     _down_kernel(

@@ -5,6 +5,9 @@ host never learns how many tokens an expert got: the grid covers the most tiles 
 tiles exit at once. No sum is atomic, and the weighted sum adds in the router's order, so results repeat bit for bit.
 """
 
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,15 +15,19 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Packing, Weight
-from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import pack as sm90_pack
+from glm_ray.kernels.sm90 import packed as sm90_packed
 from glm_ray.kernels.sm90 import skinny
 from glm_ray.kernels.triton.gemm import multiply
+from glm_ray.kernels.triton.packed import interleave, is_packed, unpack
 from glm_ray.kernels.triton.quantise import quantise
-from glm_ray.kernels.triton.tiles import choose_tile, is_block_scaled
+from glm_ray.kernels.triton.tiles import Tile, expert_tiles
 
 _MAX_TRITON_TOKENS_PER_EXPERT = 13  # above this, sm90/gemm.cu is faster
+_MAX_PACKED_TOKENS_PER_EXPERT = 256  # above this, it is faster to unpack an expert once, and not for each tile
+_UNPACKED_BYTES = 256 * 2**20
 
 
 @Launcher
@@ -100,6 +107,17 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
     return Packing(routes, tiles, expert_ids.shape[1])
 
 
+def _multiply_unpacked(x: Activations, weight: Weight, dtype: torch.dtype, tile: Tile, **options: Any) -> Tensor:
+    """Unpacks each expert once, as many at a time as the scratch holds."""
+    out, num_experts = None, len(weight.values)
+    count = max(1, _UNPACKED_BYTES // (math.prod(weight.shape) * dtype.itemsize))
+    for first in range(0, num_experts, count):
+        experts = range(first, min(first + count, num_experts))
+        out = multiply(x, unpack(weight, dtype, experts), dtype, tile, first_expert=first, out=out, **options)
+    assert out is not None
+    return out
+
+
 def _outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
@@ -108,6 +126,22 @@ def _outputs(
     if skinny.suits_experts(tokens, gate_up, down, dtype):
         hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
         return skinny.multiply_down(hidden, down, expert_ids)
+
+    if sm90_packed.suits_skinny(tokens, gate_up, dtype) and sm90_packed.suits_skinny(tokens, down, dtype):
+        hidden = sm90_packed.multiply_skinny(x.values, gate_up, gated=True, limit=limit, expert_ids=expert_ids)
+        return sm90_packed.multiply_skinny(hidden, down, gated=False, expert_ids=expert_ids)
+
+    # As of the next power of two, so that the warm-up, which runs only those, meets every variant.
+    most_per_expert = next_power_of_2(tokens) * expert_ids.shape[1] / num_experts
+    if (
+        sm90_packed.suits(gate_up, dtype)
+        and sm90_packed.suits(down, dtype)
+        and sm90_pack.suits(expert_ids, num_experts)
+    ):
+        shape = sm90_packed.choose_shape(most_per_expert)
+        packing = pack(expert_ids, num_experts, shape.rows)
+        hidden = sm90_packed.multiply(interleave(x.values), gate_up, shape, gated=True, limit=limit, packing=packing)
+        return sm90_packed.multiply(hidden, down, shape, gated=False, packing=packing)
 
     tokens_per_expert = expert_ids.numel() / num_experts
     # Between the skinny GEMMs and the large one, Triton's is the fastest. The warm-up runs only powers of two, so
@@ -120,12 +154,19 @@ def _outputs(
             x = quantise(x.values, down.input_group)
         return sm90.multiply(x, down, gated=False, packing=packing).values
 
-    block_scaled = is_block_scaled(gate_up) or is_block_scaled(down)
-    gate_up_tile = choose_tile("expert_gate_up", tokens_per_expert, gate_up, block_scaled)
-    down_tile = choose_tile("expert_down", tokens_per_expert, down, block_scaled)
+    packed = is_packed(gate_up) or is_packed(down)
+    unpacks = packed and most_per_expert > _MAX_PACKED_TOKENS_PER_EXPERT
+    gate_up_tile, down_tile = expert_tiles(
+        most_per_expert if packed else tokens_per_expert, gate_up, down, packed and not unpacks
+    )
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
-    hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
-    return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
+
+    def grouped(x: Activations, weight: Weight, tile: Tile, **options: Any) -> Tensor:
+        gemm = _multiply_unpacked if unpacks and is_packed(weight) else multiply
+        return gemm(x, weight, dtype, tile, packing=packing, **options)
+
+    hidden = grouped(x, gate_up, gate_up_tile, gated=True, limit=limit)
+    return grouped(quantise(hidden, down.input_group), down, down_tile, gated=False)
 
 
 def routed_experts(

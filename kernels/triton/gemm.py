@@ -21,15 +21,18 @@ from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Packing, Weight
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
+from glm_ray.kernels.sm90 import packed as sm90_packed
 from glm_ray.kernels.sm90 import skinny
-from glm_ray.kernels.triton.packed import load_packed_tile
-from glm_ray.kernels.triton.tiles import Tile, choose_tile, is_block_scaled
+from glm_ray.kernels.triton.packed import interleave, is_packed, load_packed_tile, operands_of, unpack
+from glm_ray.kernels.triton.tiles import Tile, dense_tile
 
 _MAX_TRITON_TOKENS = 512  # above this, sm90/gemm.cu is faster
+# Above these, it is faster to unpack a matrix once, and not again for each tile of rows.
+_MAX_PACKED_TOKENS, _MAX_SM90_PACKED_TOKENS = 64, 2048
 
 
 @Launcher
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "first_expert", "num_experts"])
 def _gemm(
     x: tl.tensor,
     x_scale: tl.tensor,
@@ -42,11 +45,14 @@ def _gemm(
     routes: tl.tensor,
     tiles: tl.tensor,
     num_rows: tl.tensor,
+    first_expert: tl.tensor,
+    num_experts: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SCALE_N: tl.constexpr,
     SCALE_K: tl.constexpr,
     CODE: tl.constexpr,
+    SCALE_CODE: tl.constexpr,
     OUTER_ROWS: tl.constexpr,
     TOP_K: tl.constexpr,
     SWIGLU: tl.constexpr,
@@ -65,19 +71,12 @@ def _gemm(
     tile_m, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
 
     if tiles is None:
-        first, stop = tile_m * TILE_M, num_rows
+        expert, first, stop = 0, tile_m * TILE_M, num_rows
     else:
         first, stop = tl.load(tiles + 3 * tile_m + 1), tl.load(tiles + 3 * tile_m + 2)
-        if first == stop:
+        expert = (tl.load(tiles + 3 * tile_m) - first_expert).to(tl.int64)
+        if first == stop or (expert < 0 or expert >= num_experts):
             return
-        expert = tl.load(tiles + 3 * tile_m).to(tl.int64)
-        weight += expert * (N * K // (2 if CODE == "e2m1" or CODE == "int4" else 1))
-        if zeros is not None:
-            zeros += expert * (N * SCALES_K)
-        if outer_scale is not None:
-            outer_scale += expert * (N // OUTER_ROWS)
-        if weight_scale is not None:
-            weight_scale += expert * (N // SCALE_N * SCALES_K)
     out_rows = first + tl.arange(0, TILE_M)
     live = out_rows < stop
     x_rows = tl.minimum(out_rows, stop - 1)
@@ -92,9 +91,11 @@ def _gemm(
     depth = tl.arange(0, TILE_K)[None, :]
     x += x_rows.to(tl.int64)[:, None] * K + depth
     if CODE is None:
+        weight += expert * (N * K)
         weight += weight_rows[:, None] * K + depth
     if x_scale is not None:
         x_scale += x_rows * SCALES_K
+        weight_scale += expert * (N // SCALE_N * SCALES_K)
         weight_scale += (tile_n * TILE_OUT if UNDER_ONE_BLOCK else weight_rows) // SCALE_N * SCALES_K
 
     total = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
@@ -104,7 +105,9 @@ def _gemm(
             b = tl.load(weight) if K % TILE_K == 0 else tl.load(weight, depth < K - k, 0.0)
             weight += TILE_K
         else:
-            b = load_packed_tile(weight, weight_scale, zeros, weight_rows, k, N, K, SCALE_K, CODE, TILE_K).to(a.dtype)
+            b = load_packed_tile(
+                weight, weight_scale, zeros, expert, weight_rows, k, N, K, SCALE_N, SCALE_K, CODE, SCALE_CODE, TILE_K
+            ).to(a.dtype)
         left, right = (b, a) if SWAPPED else (a, b)
         if x_scale is not None and SCALES_K > 1:
             a_scale, b_scale = tl.load(x_scale + k // SCALE_K), tl.load(weight_scale + k // SCALE_K)
@@ -121,7 +124,7 @@ def _gemm(
     if x_scale is not None and SCALES_K == 1:
         y = y * tl.load(x_scale)[:, None] * tl.load(weight_scale)[None, :]
     if outer_scale is not None:
-        y *= tl.load(outer_scale + weight_rows // OUTER_ROWS)[None, :]
+        y *= tl.load(outer_scale + expert * (N // OUTER_ROWS) + weight_rows // OUTER_ROWS)[None, :]
     if bias is not None:
         y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
     if SWIGLU:
@@ -144,19 +147,23 @@ def multiply(
     limit: float | None = None,
     bias: Tensor | None = None,
     packing: Packing | None = None,
+    first_expert: int = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
+    """The weight may be only that of some experts, from `first_expert` on. Others' rows of `out` stay as they are."""
     n, k = weight.shape
     routes, tiles, top_k = packing or (None, None, 1)
     num_rows = (x.values if routes is None else routes).shape[0]
     num_tiles = cdiv(num_rows, tile.rows) if tiles is None else tiles.shape[0]
-    out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
-    scale_n, scale_k = (1, k) if weight.scale is None else weight.block
-    depth = tile.depth_bytes // x.values.itemsize
+    if out is None:
+        out = x.values.new_empty((num_rows, n // 2 if gated else n), dtype=dtype)
+    block = (1, k) if weight.scale is None else weight.block
+    depth, (tensors, layout) = tile.depth_bytes // x.values.itemsize, operands_of(weight)
     _gemm(
         (num_tiles * cdiv(n, tile.columns), 1),
-        (x.values, x.scale, weight.values, weight.scale, weight.zeros, weight.outer_scale, bias, out, routes, tiles),
-        (n, k, scale_n, scale_k, weight.code, weight.outer_rows, top_k, gated, limit, tile.rows, tile.columns, depth),
-        (num_rows,),
+        (x.values, x.scale, *tensors, bias, out, routes, tiles),
+        (n, k, *block, *layout, weight.outer_rows, top_k, gated, limit, tile.rows, tile.columns, depth),
+        (num_rows, first_expert, len(weight.values)),
         tile.warps,
         tile.stages,
     )
@@ -165,12 +172,18 @@ def multiply(
 
 def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
     tokens = x.values.shape[0]
+    if sm90_packed.suits_skinny(tokens, weight, dtype):
+        return sm90_packed.multiply_skinny(x.values, weight, gated=gated, **options)
+    if tokens <= _MAX_SM90_PACKED_TOKENS and sm90_packed.suits(weight, dtype):
+        shape = sm90_packed.choose_shape(tokens)
+        return sm90_packed.multiply(interleave(x.values), weight, shape, gated=gated, **options)
+    if tokens > _MAX_PACKED_TOKENS and is_packed(weight):
+        weight = unpack(weight, dtype)
     if skinny.suits_dense(tokens, weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
     if tokens > _MAX_TRITON_TOKENS and sm90.suits(weight, dtype, gated):
         return sm90.multiply(x, weight, gated=gated, **options).values
-    tile = choose_tile("dense", tokens, weight, is_block_scaled(weight))
-    return multiply(x, weight, dtype, tile, gated=gated, **options)
+    return multiply(x, weight, dtype, dense_tile(tokens, weight), gated=gated, **options)
 
 
 def linear(x: Activations, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

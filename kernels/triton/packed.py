@@ -1,18 +1,52 @@
-"""Unpacks a tile of a packed weight in registers, for the GEMM of gemm.py.
+"""Unpacks weights: a tile in registers for the GEMM of gemm.py, or whole matrices for long chunks.
 
+FP8 weights whose inputs stay 16-bit count as packed too. FP8 is read as bytes, so that a GPU without it can do all this.
 An E2M1 value times an e4m3 or a power-of-two scale is exact in bf16. The outer scale would not be, so the GEMM applies
 that to its float32 sums.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import FP8, Weight
+from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
+
+_UNPACKED_TILE = (32, 128)
+_INTERLEAVED_STEPS = 16
+
+
+class Layout(NamedTuple):
+    """The constants of `load_packed_tile`."""
+
+    code: str | None
+    scale_code: str | None
+
+
+def is_packed(weight: Weight) -> bool:
+    return weight.code is not None or (weight.values.dtype == FP8 and weight.input_group is None)
+
+
+def operands_of(weight: Weight) -> tuple[tuple[Tensor | None, ...], Layout]:
+    """Its values, scales, zero points and outer scales, as the kernels take them."""
+    values, scale, layout = weight.values, weight.scale, Layout(None, None)
+    if scale is not None and is_packed(weight):
+        layout = Layout(weight.code or "e4m3", {FP8: "e4m3", torch.uint8: "exponent"}.get(scale.dtype))
+        values, scale = values.view(torch.uint8), scale.view(torch.uint8) if layout.scale_code else scale
+    return (values, scale, weight.zeros, weight.outer_scale), layout
 
 
 @triton.jit
-def _e2m1_values(codes: tl.tensor) -> tl.tensor:
-    """A code's three low bits are those of a float16 that is 2**14 times smaller, whether subnormal or not."""
-    codes = codes.to(tl.uint16)
-    return ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+def _small_floats(codes: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+    """The float32 that has their bits is smaller by the difference of the biases, whether it is subnormal or not."""
+    MAGNITUDE_BITS: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS
+    KEPT: tl.constexpr = ((2**MAGNITUDE_BITS - 1) << (23 - MANTISSA_BITS)) - 2**31
+    bits = ((codes.to(tl.int32) << (31 - MAGNITUDE_BITS)) >> (8 - EXPONENT_BITS)) & KEPT
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - 2 ** (EXPONENT_BITS - 1))
 
 
 @triton.jit
@@ -20,33 +54,106 @@ def load_packed_tile(
     values: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    matrix: tl.tensor,
     rows: tl.tensor,
     k: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    SCALE_N: tl.constexpr,
     GROUP: tl.constexpr,
     CODE: tl.constexpr,
+    SCALE_CODE: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
     """Float32 [rows, TILE_K], from column k on, and finite past the last. GROUP is a power of two, or K."""
     TILE_N: tl.constexpr = rows.shape[0]
-    PER_BYTE: tl.constexpr = 1 if CODE == "int8" else 2
+    PER_BYTE: tl.constexpr = 2 if CODE == "e2m1" or CODE == "int4" else 1
+    GROUPS: tl.constexpr = K // GROUP
     TILE_GROUPS: tl.constexpr = 1 if GROUP == K or GROUP >= TILE_K else TILE_K // GROUP
     columns = (k // PER_BYTE + tl.arange(0, TILE_K // PER_BYTE))[None, :]
-    values += rows[:, None] * (K // PER_BYTE) + columns
+    values += matrix * (N * K // PER_BYTE) + rows[:, None] * (K // PER_BYTE) + columns
     codes = tl.load(values) if K % TILE_K == 0 else tl.load(values, columns < K // PER_BYTE, 0)
     if PER_BYTE == 2:
         codes = tl.join(codes & 15, codes >> 4)
     codes = tl.reshape(codes, (TILE_N, TILE_GROUPS, TILE_K // TILE_GROUPS))
 
-    groups = rows[:, None] + N * tl.minimum(k // GROUP + tl.arange(0, TILE_GROUPS), K // GROUP - 1)[None, :]
-    scale = tl.load(scales + groups)
-    if scales.dtype.element_ty == tl.uint8:  # an exponent alone
+    groups = tl.minimum(k // GROUP + tl.arange(0, TILE_GROUPS), GROUPS - 1)[None, :]
+    places = rows[:, None] // SCALE_N * GROUPS + groups if CODE == "e4m3" else groups * N + rows[:, None]
+    places += matrix * (N // SCALE_N * GROUPS)
+    scale = tl.load(scales + places)
+    if SCALE_CODE == "e4m3":
+        scale = _small_floats(scale, 4, 3)
+    elif SCALE_CODE == "exponent":
         scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+
     if CODE == "e2m1":
-        numbers = _e2m1_values(codes)
+        numbers = _small_floats(codes, 2, 1)
+    elif CODE == "e4m3":
+        numbers = _small_floats(codes, 4, 3)
     elif zeros is None:
         numbers = codes.to(tl.float32) - (128 if CODE == "int8" else 8)
     else:
-        numbers = codes.to(tl.float32) - tl.load(zeros + groups).to(tl.float32)[:, :, None]
+        numbers = codes.to(tl.float32) - tl.load(zeros + places).to(tl.float32)[:, :, None]
     return tl.reshape(numbers * scale.to(tl.float32)[:, :, None], (TILE_N, TILE_K))
+
+
+@Launcher
+@triton.jit(do_not_specialize=["first_matrix"])
+def _unpack(
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    outer_scale: tl.tensor,
+    out: tl.tensor,
+    first_matrix: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SCALE_N: tl.constexpr,
+    GROUP: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_CODE: tl.constexpr,
+    OUTER_ROWS: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    pdl_wait()
+    TILES_K: tl.constexpr = (K + TILE_K - 1) // TILE_K
+    rows = tl.minimum(tl.program_id(0) // TILES_K * TILE_N + tl.arange(0, TILE_N), N - 1)
+    k, place = tl.program_id(0) % TILES_K * TILE_K, tl.program_id(1).to(tl.int64)
+    matrix = first_matrix + place
+    tile = load_packed_tile(values, scales, zeros, matrix, rows, k, N, K, SCALE_N, GROUP, CODE, SCALE_CODE, TILE_K)
+    if outer_scale is not None:
+        tile *= tl.load(outer_scale + (matrix * N + rows) // OUTER_ROWS)[:, None]
+    columns = k + tl.arange(0, TILE_K)[None, :]
+    tl.store(out + (place * N + rows[:, None]) * K + columns, tile.to(out.dtype.element_ty), columns < K)
+
+
+def unpack(weight: Weight, dtype: torch.dtype, experts: range | None = None) -> Weight:
+    """The 16-bit matrix that a dense weight stands for, or those of some experts."""
+    (n, k), (tile_n, tile_k), (tensors, layout) = weight.shape, _UNPACKED_TILE, operands_of(weight)
+    out = weight.values.new_empty((len(experts), n, k) if experts else (n, k), dtype=dtype)
+    matrices = experts or range(1)
+    _unpack(
+        (cdiv(n, tile_n) * cdiv(k, tile_k), len(matrices)),
+        (*tensors, out),
+        (n, k, *weight.block, *layout, weight.outer_rows, tile_n, tile_k),
+        (matrices.start,),
+    )
+    return Weight(out)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["num_steps"])
+def _interleave(x: tl.tensor, out: tl.tensor, num_steps: tl.tensor, STEPS: tl.constexpr) -> None:
+    pdl_wait()
+    steps = tl.program_id(0).to(tl.int64) * STEPS + tl.arange(0, STEPS)[:, None]
+    places, inside = steps * 128 + tl.arange(0, 128)[None, :], steps < num_steps
+    by_lane = tl.reshape(tl.load(x + places, inside), (STEPS, 4, 4, 2, 4))
+    tl.store(out + places, tl.reshape(tl.permute(by_lane, (0, 2, 4, 1, 3)), (STEPS, 128)), inside)
+
+
+def interleave(x: Tensor) -> Tensor:
+    """Brings each 128 columns into the order in which sm90/packed.cuh unpacks weights."""
+    out, num_steps = torch.empty_like(x), x.numel() // 128
+    _interleave((cdiv(num_steps, _INTERLEAVED_STEPS), 1), (x, out), (_INTERLEAVED_STEPS,), (num_steps,))
+    return out

@@ -2,9 +2,13 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.triton import experts as launcher
 from glm_ray.kernels.triton.experts import pack, routed_experts
-from glm_ray.tools.doctor.operands import DEVICE, DTYPE, normal, random_weight
+from glm_ray.kernels.triton.packed import unpack
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, ON_GPU, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, exhaustive, real, repeatable
+from tests.support.paths import force
 
 SMALL = (6, 2, 256, 128)  # experts, top_k, hidden, width
 GLM_46_TP4 = (160, 8, 5120, 384)
@@ -22,7 +26,20 @@ def choose(spread, tokens, experts, top_k):
     return scores.topk(top_k).indices.int()
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "nvfp4", *map(exhaustive, ("mxfp4", "int4", "int4_zeros", "int8"))])
+def assert_matches_the_reference(tokens, spread, shape, form, down_form=None):
+    experts, top_k, hidden, width = shape
+    gate_up = random_weight(form, experts, 2 * width, hidden)
+    down = random_weight(down_form or form, experts, hidden, width)
+    x = reference.quantise(normal(tokens, hidden), gate_up.input_group)
+    routes = choose(spread, tokens, experts, top_k), torch.rand(tokens, top_k, device=DEVICE)
+    limit = 1.5 if spread == "overfull" else None
+    arguments = (x, *routes, gate_up, down, DTYPE, normal(tokens, hidden) * 0.3, limit)
+    # In FP8, a last-bit difference after the first GEMM can move a value to the next of its 8 steps per octave.
+    tolerance = 4e-2 if down.input_group else 1e-2 if down.scale is not None else 8e-3
+    assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
+
+
+@pytest.mark.parametrize("form", [*FORMATS, "nvfp4"])
 @pytest.mark.parametrize(
     ("tokens", "spread", "shape"),
     [
@@ -37,24 +54,38 @@ def choose(spread, tokens, experts, top_k):
 )
 @pytest.mark.usefixtures("both_paths")
 def test_matches_the_reference(tokens, spread, shape, form):
-    experts, top_k, hidden, width = shape
-    gate_up, down = random_weight(form, experts, 2 * width, hidden), random_weight(form, experts, hidden, width)
-    x = reference.quantise(normal(tokens, hidden), gate_up.input_group)
-    weights = torch.rand(tokens, top_k, device=DEVICE)
-    limit = 1.5 if spread == "overfull" else None
-    arguments = (
-        x,
-        choose(spread, tokens, experts, top_k),
-        weights,
-        gate_up,
-        down,
-        DTYPE,
-        normal(tokens, hidden) * 0.3,
-        limit,
-    )
-    # In FP8, a last-bit difference after the first GEMM can move a value to the next of its 8 steps per octave.
-    tolerance = 4e-2 if down.input_group else 8e-3
-    assert_near(repeatable(routed_experts, *arguments), reference.routed_experts(*arguments), tolerance)
+    assert_matches_the_reference(tokens, spread, shape, form)
+
+
+@pytest.mark.parametrize("form", ["block_16", *map(exhaustive, ("mxfp4", "int4", "int4_zeros", "int8", "channel_16"))])
+@pytest.mark.parametrize(
+    ("tokens", "spread"), [(4, "repeated"), real(16, "skewed"), real(200, "skewed"), real(2000, "skewed")]
+)
+@pytest.mark.usefixtures("both_paths")
+def test_the_other_packed_forms(tokens, spread, form):
+    assert_matches_the_reference(tokens, spread, (24, 3, 1024, 384) if ON_GPU else SMALL, form)
+
+
+@pytest.mark.parametrize("tokens", [3, real(100), real(3000)])
+@pytest.mark.parametrize(("form", "down_form"), [("nvfp4", "int8"), ("nvfp4", "block"), ("plain", "int4")])
+def test_the_two_matrices_may_differ_in_form(tokens, form, down_form):
+    assert_matches_the_reference(tokens, "skewed", SMALL, form, down_form)
+
+
+def test_long_chunks_unpack_each_expert_once_within_the_scratch(monkeypatch):
+    unpacked = []
+
+    def record(weight, dtype, chosen):
+        unpacked.append((matrices := unpack(weight, dtype, chosen)).values)
+        return matrices
+
+    force(monkeypatch, devices.architecture(DEVICE)._replace(tuned_kernels=frozenset()))
+    monkeypatch.setattr(launcher, "unpack", record)
+    monkeypatch.setattr(launcher, "_MAX_PACKED_TOKENS_PER_EXPERT", 16)
+    monkeypatch.setattr(launcher, "_UNPACKED_BYTES", 2**19)
+    assert_matches_the_reference(70, "uniform", SMALL, "nvfp4")
+    assert [len(matrices) for matrices in unpacked[:3]] == [4, 2, 6]
+    assert max(matrices.nbytes for matrices in unpacked) == 2**19
 
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])

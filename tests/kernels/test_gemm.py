@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import Activations
+from glm_ray.kernels.interface import FP8, Activations
 from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
-from glm_ray.tools.doctor.operands import DTYPE, PACKED_FORMS, normal, random_weight
+from glm_ray.tools.doctor.operands import DEVICE, DTYPE, PACKED_FORMS, normal, random_weight
 from tests.support.kernels import FORMATS, assert_near, exhaustive, real, repeatable
 
 TOLERANCE = 8e-3  # one rounding of the output, and the tensor cores' short FP8 accumulator
@@ -50,15 +53,48 @@ def test_widths_that_fill_no_tile(tokens, n, k, form):
     assert_near(swiglu(x, weight, DTYPE), reference.swiglu(x, weight, DTYPE), 2 * TOLERANCE)
 
 
-@pytest.mark.parametrize("form", PACKED_FORMS)
+def assert_linear_and_swiglu(tokens, weight):
+    (n, k), limit = weight.shape, 1.5
+    bias, x = normal(n), Activations(normal(tokens, k))
+    assert_near(repeatable(linear, x, weight, DTYPE, bias), reference.linear(x, weight, DTYPE, bias), TOLERANCE)
+    assert_near(repeatable(swiglu, x, weight, DTYPE, limit), reference.swiglu(x, weight, DTYPE, limit), 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize("form", [*PACKED_FORMS, "channel_16", "block_16"])
 @pytest.mark.parametrize(
     ("tokens", "n", "k"),
-    [(3, 200, 384), exhaustive(130, 256, 640), *(real(tokens, 3584, 5120) for tokens in GPU_TOKENS)],
+    [
+        (3, 256, 384),
+        exhaustive(40, 256, 640),
+        (70, 128, 128),
+        *(real(tokens, 3584, 5120) for tokens in (1, 45, 500, 2100)),
+    ],
 )
+@pytest.mark.usefixtures("both_paths")
 def test_packed_weights(tokens, n, k, form):
-    weight, bias, x = random_weight(form, n, k), normal(n), Activations(normal(tokens, k))
-    assert_near(repeatable(linear, x, weight, DTYPE, bias), reference.linear(x, weight, DTYPE, bias), TOLERANCE)
-    assert_near(repeatable(swiglu, x, weight, DTYPE, 1.5), reference.swiglu(x, weight, DTYPE, 1.5), 2 * TOLERANCE)
+    assert_linear_and_swiglu(tokens, random_weight(form, n, k))
+
+
+@pytest.mark.parametrize("tokens", [3, real(300)])
+@pytest.mark.parametrize(
+    ("code", "group", "scale_dtype"), [("int4", 64, torch.float16), ("int8", 16, torch.float32), ("int8", 128, DTYPE)]
+)
+def test_any_integers_may_have_zero_points_and_any_scales(tokens, code, group, scale_dtype):
+    """The rows are no whole tiles of Hopper's kernel either."""
+    weight, highest = random_weight(code, 288, 256), 16 if code == "int4" else 256
+    scale = (torch.rand(256 // group, 288, device=DEVICE) + 0.5) / (8 * highest)
+    zeros = torch.randint(highest, scale.shape, dtype=torch.uint8, device=DEVICE)
+    assert_linear_and_swiglu(tokens, replace(weight, scale=scale.to(scale_dtype), zeros=zeros))
+
+
+@pytest.mark.parametrize("tokens", [4, real(64), 128])
+@pytest.mark.usefixtures("both_paths")
+def test_every_nvfp4_code_and_scale_is_unpacked_exactly(tokens):
+    """Each row has its own scale: zero, subnormal and negative ones too."""
+    scale = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8).float().nan_to_num(0).to(FP8)
+    weight = replace(random_weight("nvfp4", 256, 128), scale=scale.repeat(8, 1), outer_scale=None)
+    x = Activations(torch.eye(128, dtype=DTYPE, device=DEVICE)[torch.randperm(128)[:tokens]])
+    assert torch.equal(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE))
 
 
 @pytest.mark.parametrize("form", ["nvfp4", "int4_zeros", "int8"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import accuracy
-from benchmarks.recast import demo_source, recast
+from benchmarks.recast import demo_source, dequantise, recast
 from glm_ray.kernels.runtime import devices
 from tests.support.client import wait_until
 from tests.support.profiling import HOPPER_DECODE_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_GEMM
@@ -16,6 +16,8 @@ from tests.support.server import Server, serve_config
 
 pytestmark = pytest.mark.gpu
 ROLES = ("prefill", "decode")
+HOPPER_FP8_KERNELS = (HOPPER_PREFILL_KERNELS, HOPPER_DECODE_KERNELS)
+HOPPER_PACKED_KERNELS = ({"packed_gemm", "pack", "chunk_attention"}, {"packed_skinny"})
 ANSWERS = {
     "What is the capital of France?": "The capital of France is Paris",
     "Which planet is the largest in our solar system?": "Jupiter",
@@ -46,10 +48,13 @@ def profile_by_shard(server, prompt):
     return {role: [json.loads(path.read_text()) for path in by_rank] for role, by_rank in paths.items()}
 
 
-def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path):
+@pytest.mark.parametrize("quantisation", ["block", "nvfp4", "int4"])
+def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path, quantisation):
+    """FP8 is compared with the weights that it was made from, and 4 bits with their dequantised values."""
     source = demo_source()
     windows = accuracy.prose_windows(source)
-    args = {"model": str(recast(source, tmp_path / "model", "block")), "device": "cuda", "shards_per_gpu": 8}
+    folder, is_fp8 = recast(source, tmp_path / "model", quantisation), quantisation == "block"
+    args = {"model": str(folder), "device": "cuda", "shards_per_gpu": 8}
     args |= {"max_prefill_tokens": 1024, "max_num_seqs": 4, "max_total_tokens": 8192}
     with Server(tmp_path, serve_config(args, import_path="tests.support.profiling:build")) as server:
         assert [(replica["role"], len(replica["shard_pids"])) for replica in server.replicas()] == [
@@ -62,12 +67,12 @@ def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path):
         profiles = profile_by_shard(server, windows[1][:1024])
         assert server.replicas("decode")[0]["kv_tokens_received"] > 1024
 
-    result = accuracy.compare(actual, accuracy.through_transformers(source, windows[:1], "cuda"))
-    print(result.table_row("block", "auto", "prefill at TP4"))
+    oracle = source if is_fp8 else dequantise(folder, tmp_path / "plain")
+    print(result := accuracy.compare(actual, accuracy.through_transformers(oracle, windows[:1], "cuda")))
     for role, by_rank in profiles.items():
         print(role, {name[:40]: count for name, count in by_rank[0].items()})
     assert all(words in answer for words, answer in zip(ANSWERS.values(), answers, strict=True))
-    assert abs(result.perplexity_change) <= 0.03
+    assert abs(result.perplexity_change) <= (0.03 if is_fp8 else 0.01)
     if devices.architecture(torch.device("cuda", 0)).tuned_kernels:
-        for role, kernels in zip(ROLES, (HOPPER_PREFILL_KERNELS, HOPPER_DECODE_KERNELS), strict=True):
+        for role, kernels in zip(ROLES, HOPPER_FP8_KERNELS if is_fp8 else HOPPER_PACKED_KERNELS, strict=True):
             assert all(counts.keys() >= kernels and PORTABLE_GEMM not in counts for counts in profiles[role])

@@ -107,3 +107,6 @@ def test_4_bit_weights_have_the_perplexity_of_their_dequantised_values(tmp_path,
     results = {path: accuracy.compare(predict(worker, windows), expected) for path, predict in accuracy.PATHS.items()}
     print(f"\ntransformers' perplexity is {expected.perplexity:.3f}: {results}")
     assert expected.perplexity < 60 and all(abs(result.perplexity_change) <= 0.01 for result in results.values())
+    if devices.architecture(worker.device).tuned_kernels:
+        launched = kernels_launched(accuracy.through_decode, worker, [window[:3] for window in windows])
+        assert launched >= {"packed_skinny", "packed_gemm"} and PORTABLE_GEMM not in launched
