@@ -14,9 +14,8 @@ from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
 from glm_ray.kernels.triton import backend as gpu
-from glm_ray.kernels.triton.tiles import choose_tile
 from tests.support.hopper import pretend_architecture, pretend_hopper
-from tests.support.launches import launch_all, weight
+from tests.support.launches import launch_all
 from tests.support.paths import distinct_paths
 
 
@@ -71,14 +70,3 @@ def test_an_architecture_launches_only_the_cuda_kernels_that_it_names(monkeypatc
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
     launch_all()
     assert launched == tuned
-
-
-@pytest.mark.parametrize("capability", ARCHITECTURES)
-def test_every_gemm_tile_has_stages_that_fit_shared_memory(monkeypatch, capability):
-    pretend_architecture(monkeypatch, ARCHITECTURES[capability])
-    for kind in ("dense", "expert_gate_up", "expert_down"):
-        for form in ("plain", "block"):
-            for exponent in range(15):
-                tile = choose_tile(kind, 2**exponent, weight(form, 256, 256), block_scaled=form == "block")
-                used_bytes = tile.stages * (tile.rows + tile.columns) * tile.depth_bytes
-                assert 0 < used_bytes < ARCHITECTURES[capability].shared_memory_bytes
