@@ -13,7 +13,6 @@ from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.cases import CASES
 from glm_ray.tools.doctor.kernels import compare
 from tests.support.commands import finish, start
-from tests.support.hopper import pretend_architecture
 from tests.support.paths import force
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +75,7 @@ def test_without_fp8_no_case_gives_its_kernels_any(monkeypatch):
     def record(launcher, grid, tensors, *_, **__):
         dtypes.update(tensor.dtype for tensor in tensors if tensor is not None)
 
-    pretend_architecture(monkeypatch, ARCHITECTURES[80])
+    force(monkeypatch, ARCHITECTURES[80])
     monkeypatch.setattr(Launcher, "__call__", record)
     for case in CASES.values():
         if not case.needs_a_gpu:

@@ -69,4 +69,4 @@ def test_an_architecture_launches_only_the_cuda_kernels_that_it_names(monkeypatc
     monkeypatch.setattr(Launcher, "__call__", lambda *_, **__: None)
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
     launch_all()
-    assert launched == tuned
+    assert launched == tuned | {"packed_skinny"}  # which every GPU runs

@@ -19,7 +19,7 @@ from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel, compile_kernel
 from tests.support.descriptors import undefined_descriptor_words
-from tests.support.hopper import pretend_hopper
+from tests.support.hopper import pretend_architecture, pretend_hopper
 from tests.support.launches import launch_all, launch_gemms
 
 ROOT = Path(__file__).parents[2]
@@ -98,18 +98,24 @@ def variants(monkeypatch):
     return launched
 
 
-@pytest.mark.parametrize("which", ["first", pytest.param("all", marks=pytest.mark.full)])
-def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeypatch, which):
+@pytest.mark.parametrize(
+    ("capability", "which"),
+    [(90, "first"), (120, "first"), *(pytest.param(each, "all", marks=pytest.mark.full) for each in ARCHITECTURES)],
+)
+def test_every_cuda_kernel_compiles_with_its_sums_in_registers(variants, monkeypatch, capability, which):
+    architecture = ARCHITECTURES[capability]
     pretend_hopper(monkeypatch)
+    pretend_architecture(monkeypatch, architecture)
     launch_all()
     by_name = defaultdict(list)
     for kernel, constants in dict.fromkeys(variants):
         if isinstance(kernel, str):
             by_name[kernel].append(dict(constants))
-    assert set(by_name) == {path.stem for path in CUDA_FOLDER.glob("*.cu")} == ARCHITECTURES[90].tuned_kernels
+    assert set(by_name) == architecture.tuned_kernels | {"packed_skinny"}
+    assert capability != 90 or set(by_name) == {path.stem for path in CUDA_FOLDER.glob("*.cu")}
     for name, all_constants in by_name.items():
         for constants in all_constants if which == "all" else all_constants[:1]:
-            report = nvrtc.cached_kernel(name, constants, ARCHITECTURES[90].nvrtc_target).report
+            report = nvrtc.cached_kernel(name, constants, architecture.nvrtc_target).report
             assert "serialized" not in report and int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 64, report
 
 

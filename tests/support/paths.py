@@ -3,11 +3,12 @@
 from collections import defaultdict
 
 import pytest
-import torch
 
 from glm_ray.kernels.interface import FP8
 from glm_ray.kernels.runtime import devices, launch
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
+from glm_ray.kernels.sm90 import packed
+from glm_ray.tools.doctor.operands import DEVICE
 from tests.support.hopper import pretend_architecture
 
 
@@ -30,8 +31,9 @@ def distinct_paths(native, choices):
 
 
 def force(monkeypatch, architecture):
-    """Triton still compiles for the real GPU, but with that architecture's kernels, tiles and dtypes."""
-    pretend_architecture(monkeypatch, architecture)
+    """Kernels are still compiled for the real GPU, but they, their tiles and their dtypes are that architecture's."""
+    pretend_architecture(monkeypatch, architecture._replace(nvrtc_target=devices.architecture(DEVICE).nvrtc_target))
+    monkeypatch.setattr(packed._skinny_kernel, "_variants", {})
     for launcher in launch.LAUNCHERS:  # a variant remembers whether it is launched with PDL
         monkeypatch.setattr(launcher, "variants", {})
 
@@ -41,7 +43,7 @@ def skip_unless_launched(parameters):
     form = parameters.get("form", "")
     has_fp8_tensor = any(value is FP8 for value in parameters.values())
     needs_fp8 = has_fp8_tensor or parameters.get("group") or form in ("channel", "block", "half_block")
-    if devices.architecture(torch.device("cuda")).has_fp8:
+    if devices.architecture(DEVICE).has_fp8:
         if form.endswith("_16"):
             pytest.skip("only a GPU without FP8 launches it")
     elif needs_fp8:
