@@ -71,7 +71,7 @@ _GLM_47_FLASH = _MLA | {
     "num_experts_per_tok": 4,
     "routed_scaling_factor": 1.8,
 }
-_GLM_52 = _DSA_RANK | {
+_GLM_52: dict[str, Any] = _DSA_RANK | {
     "model_type": "glm_moe_dsa",
     "num_hidden_layers": 11,
     "hidden_size": 6144,

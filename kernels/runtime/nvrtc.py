@@ -71,9 +71,7 @@ def compile_kernel(name: str, constants: dict[str, int], target: str) -> Compile
     return CompiledKernel(code, report)
 
 
-def tensor_map(
-    matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...], plain_bytes: int = 0, promotion: int = 3
-) -> bytes:
+def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...], plain_bytes: int = 0) -> bytes:
     """A TMA descriptor, for copying a box of 128 bytes from each of many rows into a swizzled tile in shared memory.
 
     The rows are those of four nested loops, the innermost first: `counts` of them, `steps` rows apart. A box starts at
@@ -83,7 +81,7 @@ def tensor_map(
         return b""
     row_bytes = matrix.shape[-1] * matrix.itemsize
     sizes = (row_bytes, *counts[:-1], matrix.nbytes // row_bytes // steps[-1])
-    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts, plain_bytes, promotion)
+    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts, plain_bytes)
 
 
 def page_map(cache: Tensor, tokens: int) -> bytes:
@@ -97,16 +95,14 @@ def page_map(cache: Tensor, tokens: int) -> bytes:
 
 @lru_cache(4096)
 def _encode(
-    address: int,
-    sizes: tuple[int, ...],
-    strides: tuple[int, ...],
-    counts: tuple[int, ...],
-    plain_bytes: int = 0,
-    promotion: int = 3,
+    address: int, sizes: tuple[int, ...], strides: tuple[int, ...], counts: tuple[int, ...], plain_bytes: int = 0
 ) -> bytes:
     from cuda.bindings import driver
 
-    swizzles = driver.CUtensorMapSwizzle
+    swizzles, promotions = driver.CUtensorMapSwizzle, driver.CUtensorMapL2promotion
+    swizzle, promotion = swizzles.CU_TENSOR_MAP_SWIZZLE_128B, promotions.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+    if plain_bytes:  # fetching further ahead of a narrow box costs L2 more than it gains
+        swizzle, promotion = swizzles.CU_TENSOR_MAP_SWIZZLE_NONE, promotions.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         len(sizes),
@@ -117,8 +113,8 @@ def _encode(
             for values in ((plain_bytes or 128, *counts), [1] * len(sizes))
         ),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if plain_bytes else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion(promotion),
+        swizzle,
+        promotion,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(_checked(encoded).getPtr(), 128)

@@ -1,4 +1,7 @@
-"""CUDA kernels for H100 and H200. Each replaces a Triton kernel, at the shapes that its launcher's `suits` accepts."""
+"""CUDA kernels for H100 and H200. Each replaces a Triton kernel, at the shapes that its launcher's `suits` accepts.
+
+packed_skinny.cu runs on the other GPUs too.
+"""
 
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 

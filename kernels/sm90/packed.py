@@ -24,12 +24,12 @@ _skinny_kernel, _kernel = Kernel("packed_skinny", uses_pdl=True), Kernel("packed
 
 class Shape(NamedTuple):
     rows: int  # of a tile
-    warpgroups: int
-    resident: int
-    span: int = 2
-    once: int = 1
-    promotion: int = 3
-    fine: int = 1
+    warpgroups: int  # of a block. A multiprocessor has two
+
+
+# By the most rows for each matrix. Narrow tiles spread a small GEMM over more multiprocessors.
+_DENSE_SHAPES = {128: Shape(64, 1), 256: Shape(64, 2), math.inf: Shape(128, 2)}
+_EXPERT_SHAPES = {1: Shape(16, 1), 4: Shape(16, 2), 8: Shape(32, 2), 40: Shape(64, 2), math.inf: Shape(128, 2)}
 
 
 def suits_skinny(tokens: int, weight: Weight, dtype: torch.dtype) -> bool:
@@ -66,7 +66,7 @@ def _constants(weight: Weight, gated: bool, top_k: int) -> dict[str, int]:
 
 
 def _splits(tiles: int, steps: int, multiprocessors: int) -> int:
-    """The warps that divide k: each has four steps or more, and more than four do so only if all fit the GPU at once."""
+    """The warps that divide k. Each has four steps or more, and there are eight only if all fit the GPU at once."""
     counts = (count for count in (2, 4, 8) if steps % count == 0 and 4 * count <= steps)
     return max((count for count in counts if count <= max(4, _SKINNY_WARPS * multiprocessors / tiles)), default=1)
 
@@ -93,6 +93,7 @@ def multiply_skinny(
         0,
         (weight.values, weight.scale, weight.zeros, weight.outer_scale, x, bias, out, expert_ids),
         (num_rows, math.inf if limit is None else float(limit)),
+        b"",
         **_constants(weight, gated, top_k),
         MAX_ROUTES=most_tokens * top_k,
         TILES=tiles,
@@ -101,8 +102,9 @@ def multiply_skinny(
     return out
 
 
-def choose_shape(rows_per_matrix: float) -> Shape:
-    return Shape(16, 1, 2) if rows_per_matrix <= 4 else Shape(128, 2, 1)
+def choose_shape(rows_per_matrix: float, weight: Weight) -> Shape:
+    shapes = _DENSE_SHAPES if weight.values.dim() == 2 else _EXPERT_SHAPES
+    return next(shape for max_rows, shape in shapes.items() if rows_per_matrix <= max_rows)
 
 
 def multiply(
@@ -117,33 +119,28 @@ def multiply(
 ) -> Tensor:
     """x is interleaved. With a `packing`, a `gated` output is too."""
     assert weight.scale is not None
-    n, width = weight.shape[0], 128 * shape.warpgroups
+    n, width, resident = weight.shape[0], 128 * shape.warpgroups, 2 // shape.warpgroups
     routes, tiles, top_k = packing or (None, None, 0)
     num_rows = len(x if routes is None else routes)
     row_tiles = cdiv(num_rows, shape.rows) if tiles is None else len(tiles)
     out = x.new_empty((num_rows, n // 2 if gated else n))
     # These sizes are those of `Shared` in the kernel, where a static_assert checks that it fits.
     step_bytes, step_groups = 16 * weight.bits, max(1, 128 // weight.block[1])
-    span = math.gcd(weight.shape[1] // 128, shape.span * 4 // weight.bits or 1)
     zeros_bytes = step_groups * (width + 16)
     stage_bytes = 256 * shape.rows + width * step_bytes + step_groups * (width * weight.scale.itemsize + 16) + 16
     stage_bytes += 0 if weight.zeros is None else zeros_bytes
-    kibibytes = KIBIBYTES_BY_RESIDENT[shape.resident]
+    kibibytes = KIBIBYTES_BY_RESIDENT[resident]
     counts, steps = ((width // 4, 2, 2, 1), (2, 1, n // 2, 16)) if gated else ((width // 4, 4, 1, 1), (4, 1, 1, 16))
     _kernel(
-        (min(shape.resident * devices.multiprocessors(x.device), row_tiles * cdiv(n, width)), 1),
+        (min(resident * devices.multiprocessors(x.device), row_tiles * cdiv(n, width)), 1),
         kibibytes * 1024,
         (x, weight.scale, weight.zeros, weight.outer_scale, bias, out, routes, tiles),
         (num_rows, row_tiles, math.inf if limit is None else float(limit)),
-        tensor_map(weight.values, counts, steps, span * step_bytes, shape.promotion),
+        tensor_map(weight.values, counts, steps, step_bytes),
         **_constants(weight, gated, top_k),
         ROWS=shape.rows,
-        SPAN=span,
-        ONCE=shape.once,
-        FINE=shape.fine,
         WARPGROUPS=shape.warpgroups,
-        RESIDENT=shape.resident,
-        STAGES=(kibibytes * 1024 - zeros_bytes - 32 * shape.rows - 128) // stage_bytes // span * span,
+        STAGES=(kibibytes * 1024 - zeros_bytes - 32 * shape.rows - 128) // stage_bytes,
         KIBIBYTES=kibibytes,
     )
     return out

@@ -2,13 +2,15 @@
 // experts' gate and up GEMM leaves its output so.
 //
 // Blocks are persistent, and draw tiles from a counter, which changes no result. A tile has up to ROWS rows of x, and
-// 128 weight rows for each of the WARPGROUPS that multiply. They unpack a quarter of a step while the tensor cores have
-// the quarter before, with the narrowest MMA that holds the tile's rows. One more warp finds the next tile's rows, one
-// fetches weights, and two gather rows.
+// 128 weight rows for each of the WARPGROUPS that multiply. They take the narrowest MMA that holds the tile's rows. One
+// more warp finds the next tile's rows, one fetches weights, and two gather rows.
+//
+// The previous kernel must be the one that makes x, and so has waited for all else. Only x's rows wait for it.
 
 #include "packed.cuh"
 
-constexpr int JOBS = GATED ? 2 : 4, WIDTH = 128 * WARPGROUPS, COLUMNS = GATED ? WIDTH / 2 : WIDTH;
+constexpr int JOBS = GATED ? 2 : 4, RESIDENT = 2 / WARPGROUPS, WIDTH = 128 * WARPGROUPS,
+              COLUMNS = GATED ? WIDTH / 2 : WIDTH;
 constexpr int COLUMN_TILES = (OUT_N + COLUMNS - 1) / COLUMNS, STEP_GROUPS = GROUP < 128 ? 128 / GROUP : 1;
 
 struct Arguments {
@@ -35,7 +37,7 @@ template <int BYTES> struct alignas(16) Groups {
 
 struct Shared {
     u8 x[STAGES][2][ROWS * 128];
-    uint4 codes[STAGES / SPAN][4][WIDTH / 4][SPAN][4][PIECES]; // by a thread's row, its four lanes, step and lane
+    uint4 codes[STAGES][4][WIDTH][PIECES]; // by a thread's row, and by thread
     Groups<SCALE_BYTES> scales[STAGES];
     Groups<1> zeros[HAS_ZEROS ? STAGES : 1];
     Job jobs[JOBS];
@@ -55,13 +57,13 @@ INLINE void schedule(const Arguments &a, Shared &s) {
         if (turn) tile = gridDim.x + __shfl_sync(ALL_LANES, lane == 0 ? atomicAdd(&tiles_drawn, 1) : 0, 0);
         int expert = 0, row_tile = tile / COLUMN_TILES, first = ROWS * row_tile, count = 0;
         if (const int *entry = a.tiles + 3 * row_tile; TOP_K && row_tile < a.row_tiles)
-            expert = entry[0], first = entry[1], count = entry[2] - first;
+            expert = __ldcg(entry), first = __ldcg(entry + 1), count = __ldcg(entry + 2) - first;
         else if (row_tile < a.row_tiles) count = min(ROWS, a.num_rows - first);
         UNROLL
         for (int start = 0; start < ROWS; start += 32) {
             int row = start + lane;
             if (!count || row >= ROWS) break;
-            int place = first + min(row, count - 1), route = TOP_K ? a.routes[place] : place;
+            int place = first + min(row, count - 1), route = TOP_K ? __ldcg(a.routes + place) : place;
             job.x_rows[row] = GATED ? route / max(1, TOP_K) : place;
             job.out_rows[row] = GATED ? place : route;
         }
@@ -84,7 +86,7 @@ template <class Start> INLINE void fill_stages(Shared &s, Start start) {
         _Pragma("unroll 1")
         for (u32 step = 0; step < STEPS; step++, turn++) {
             Barrier &filled = s.stage_ring.wait_for_room(turn);
-            fill(step, turn, filled);
+            fill(step, turn % STAGES, filled);
             filled.arrive_after_copies();
         }
     }
@@ -94,13 +96,14 @@ template <class Start> INLINE void fill_stages(Shared &s, Start start) {
 INLINE void fetch_rows(const Arguments &a, Shared &s) {
     int thread = threadIdx.x % 64;
     const u8 *x = in_registers(a.x + thread % 8 * 16);
+    pdl_wait();
     fill_stages(s, [&](const Job &job, int count) {
         u32 rows[ROWS / 8];
         UNROLL
         for (int i = 0; i < ROWS / 8; i++) rows[i] = job.x_rows[8 * i + thread / 8];
-        return [=, &s](u32 step, u32 turn, Barrier &) {
+        return [=, &s](u32 step, u32 stage, Barrier &) {
             const u8 *from = in_registers(x + 256 * step);
-            u32 to = address(s.x[turn % STAGES]) + swizzled(thread / 8, thread % 8);
+            u32 to = address(s.x[stage]) + swizzled(thread / 8, thread % 8);
             UNROLL
             for (int i = 0; i < ROWS / 8; i++) {
                 if (8 * i + thread / 8 >= count) continue;
@@ -127,16 +130,13 @@ INLINE void fetch_weights(const Arguments &a, Shared &s) {
     fill_stages(s, [&](const Job &job, int) {
         int box = __shfl_sync(ALL_LANES, (job.expert * N + job.column) / 16, 0);
         u64 first = u64(job.expert) * (K / GROUP * N) + job.column;
-        return [=, &a, &s](u32 step, u32 turn, Barrier &filled) {
-            u32 stage = turn % STAGES, codes = address(s.codes[stage / SPAN]);
+        return [=, &a, &s](u32 step, u32 stage, Barrier &filled) {
+            if (threadIdx.x % 32 == 0) {
+                filled.arrive_expecting(sizeof(s.codes[stage]));
+                copy_box(address(s.codes[stage]), a.codes, STEP_BYTES * step, box, filled);
+            }
             fetch_groups(s.scales[stage], a.scales, first + 128 * step / GROUP * N);
             if (HAS_ZEROS) fetch_groups(s.zeros[stage], a.zeros, first + 128 * step / GROUP * N);
-            if (step % SPAN) return filled.arrive_as_warp();
-            s.stage_ring.wait_for_room(turn + SPAN - 1);
-            if (threadIdx.x % 32) return;
-            filled.arrive_expecting(sizeof(s.codes[0]));
-            if (ONCE) copy_box_once(codes, a.codes, STEP_BYTES * step, box, filled);
-            else copy_box(codes, a.codes, STEP_BYTES * step, box, filled);
         };
     });
 }
@@ -145,8 +145,7 @@ INLINE Packed read_stage(const Shared &s, u32 stage) {
     Packed packed;
     UNROLL
     for (int i = 0; i < 4 * PIECES; i++)
-        packed.codes[i / PIECES][i % PIECES] =
-            s.codes[stage / SPAN][i / PIECES][threadIdx.x / 4][stage % SPAN][threadIdx.x % 4][i % PIECES];
+        packed.codes[i / PIECES][i % PIECES] = s.codes[stage][i / PIECES][threadIdx.x][i % PIECES];
     UNROLL
     for (int i = 0; i < 2 * THREAD_GROUPS; i++) {
         int group = threadIdx.x % 4 * 32 / GROUP + i / 2, half = i % 2;
@@ -176,7 +175,8 @@ template <int SUMS> INLINE void add_narrow_step(float (&sums)[2][SUMS], const Pa
     }
 }
 
-// No MMA may still run when the step ends, or the compiler would wait for every one.
+// Unpacks a quarter of the step while the tensor cores have the quarter before. No MMA may still run when the step
+// ends, or the compiler would wait for every one.
 template <int SUMS> INLINE void add_wide_step(float (&sums)[2][SUMS], const Packed &packed, u32 x) {
     UNROLL
     for (int eight = 0; eight < 4; eight++) {
@@ -208,7 +208,7 @@ template <int SUMS> INLINE void add_steps(float (&sums)[2][SUMS], Shared &s, u32
 
 template <int MMA_ROWS> INLINE void multiply_tile(const Arguments &a, Shared &s, const Job &job, int count, u32 turn) {
     if constexpr (MMA_ROWS > 8) {
-        constexpr int NARROWER = !FINE ? MMA_ROWS / 2 : MMA_ROWS == 64 ? 48 : MMA_ROWS == 48 ? 32 : MMA_ROWS / 2;
+        constexpr int NARROWER = MMA_ROWS - (MMA_ROWS > 64 ? 32 : MMA_ROWS > 16 ? 16 : 8);
         if (count <= NARROWER) return multiply_tile<NARROWER>(a, s, job, count, turn);
     }
     int first = job.column + threadIdx.x / 4 * (GATED ? 2 : 4);
@@ -244,7 +244,6 @@ extern "C" __global__ __launch_bounds__(WIDTH + 128, RESIDENT) void packed_gemm(
         publish_shared();
     }
     __syncthreads();
-    pdl_wait();
     if (int warp = warp_index() - 4 * WARPGROUPS; warp < 0) {
         take_registers<AT_START + (AT_START - FOR_FETCHING) / WARPGROUPS / 8 * 8>();
         multiply(a, s);

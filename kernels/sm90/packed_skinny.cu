@@ -98,7 +98,8 @@ INLINE void multiply(float (&sums)[2][4], const Reader &reader) {
 }
 
 extern "C" __global__ __launch_bounds__(32 * TILES * SPLITS,
-                                        16 / (TILES * SPLITS)) void packed_skinny(const __grid_constant__ Arguments a) {
+                                        16 / PIECES /
+                                            (TILES * SPLITS)) void packed_skinny(const __grid_constant__ Arguments a) {
     __shared__ int routes[ROWS];
     __shared__ float parts[TILES][SPLITS][8][32];
     int lane = threadIdx.x % 32, tile = warp_index() / SPLITS, split = warp_index() % SPLITS;

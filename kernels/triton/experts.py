@@ -107,17 +107,6 @@ def pack(expert_ids: Tensor, num_experts: int, tile_rows: int) -> Packing:
     return Packing(routes, tiles, expert_ids.shape[1])
 
 
-def _multiply_unpacked(x: Activations, weight: Weight, dtype: torch.dtype, tile: Tile, **options: Any) -> Tensor:
-    """Unpacks each expert once, as many at a time as the scratch holds."""
-    out, num_experts = None, len(weight.values)
-    count = max(1, _UNPACKED_BYTES // (math.prod(weight.shape) * dtype.itemsize))
-    for first in range(0, num_experts, count):
-        experts = range(first, min(first + count, num_experts))
-        out = multiply(x, unpack(weight, dtype, experts), dtype, tile, first_expert=first, out=out, **options)
-    assert out is not None
-    return out
-
-
 def _outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
@@ -126,22 +115,6 @@ def _outputs(
     if skinny.suits_experts(tokens, gate_up, down, dtype):
         hidden = skinny.multiply(x, gate_up, dtype, gated=True, limit=limit, expert_ids=expert_ids)
         return skinny.multiply_down(hidden, down, expert_ids)
-
-    if sm90_packed.suits_skinny(tokens, gate_up, dtype) and sm90_packed.suits_skinny(tokens, down, dtype):
-        hidden = sm90_packed.multiply_skinny(x.values, gate_up, gated=True, limit=limit, expert_ids=expert_ids)
-        return sm90_packed.multiply_skinny(hidden, down, gated=False, expert_ids=expert_ids)
-
-    # As of the next power of two, so that the warm-up, which runs only those, meets every variant.
-    most_per_expert = next_power_of_2(tokens) * expert_ids.shape[1] / num_experts
-    if (
-        sm90_packed.suits(gate_up, dtype)
-        and sm90_packed.suits(down, dtype)
-        and sm90_pack.suits(expert_ids, num_experts)
-    ):
-        shape = sm90_packed.choose_shape(most_per_expert)
-        packing = pack(expert_ids, num_experts, shape.rows)
-        hidden = sm90_packed.multiply(interleave(x.values), gate_up, shape, gated=True, limit=limit, packing=packing)
-        return sm90_packed.multiply(hidden, down, shape, gated=False, packing=packing)
 
     tokens_per_expert = expert_ids.numel() / num_experts
     # Between the skinny GEMMs and the large one, Triton's is the fastest. The warm-up runs only powers of two, so
@@ -154,19 +127,48 @@ def _outputs(
             x = quantise(x.values, down.input_group)
         return sm90.multiply(x, down, gated=False, packing=packing).values
 
-    packed = is_packed(gate_up) or is_packed(down)
-    unpacks = packed and most_per_expert > _MAX_PACKED_TOKENS_PER_EXPERT
-    gate_up_tile, down_tile = expert_tiles(
-        most_per_expert if packed else tokens_per_expert, gate_up, down, packed and not unpacks
-    )
+    gate_up_tile, down_tile = expert_tiles(tokens_per_expert, gate_up, down, packed=False)
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
+    hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
+    return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
 
-    def grouped(x: Activations, weight: Weight, tile: Tile, **options: Any) -> Tensor:
-        gemm = _multiply_unpacked if unpacks and is_packed(weight) else multiply
-        return gemm(x, weight, dtype, tile, packing=packing, **options)
 
-    hidden = grouped(x, gate_up, gate_up_tile, gated=True, limit=limit)
-    return grouped(quantise(hidden, down.input_group), down, down_tile, gated=False)
+def _packed_outputs(
+    x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
+) -> Tensor:
+    """The same, if either weight is packed."""
+    (tokens, top_k), num_experts, weights = expert_ids.shape, len(gate_up.values), (gate_up, down)
+    if all(sm90_packed.suits_skinny(tokens, weight, dtype) for weight in weights):
+        hidden = sm90_packed.multiply_skinny(x.values, gate_up, gated=True, limit=limit, expert_ids=expert_ids)
+        return sm90_packed.multiply_skinny(hidden, down, gated=False, expert_ids=expert_ids)
+
+    # As of the next power of two, so that the warm-up, which runs only those, meets every variant.
+    tokens_per_expert = next_power_of_2(tokens) * top_k / num_experts
+    if all(sm90_packed.suits(weight, dtype) for weight in weights) and sm90_pack.suits(expert_ids, num_experts):
+        shape = sm90_packed.choose_shape(tokens_per_expert, gate_up)
+        packing = pack(expert_ids, num_experts, shape.rows)
+        hidden = sm90_packed.multiply(interleave(x.values), gate_up, shape, gated=True, limit=limit, packing=packing)
+        return sm90_packed.multiply(hidden, down, shape, gated=False, packing=packing)
+
+    in_registers = tokens_per_expert <= _MAX_PACKED_TOKENS_PER_EXPERT
+    gemm = multiply if in_registers else _unpack_and_multiply
+    gate_up_tile, down_tile = expert_tiles(tokens_per_expert, gate_up, down, packed=in_registers)
+    packing = pack(expert_ids, num_experts, gate_up_tile.rows)
+    hidden = gemm(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
+    return gemm(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
+
+
+def _unpack_and_multiply(x: Activations, weight: Weight, dtype: torch.dtype, tile: Tile, **options: Any) -> Tensor:
+    """Unpacks each expert once, as many at a time as the scratch holds."""
+    if not is_packed(weight):
+        return multiply(x, weight, dtype, tile, **options)
+    out, num_experts = None, len(weight.values)
+    count = max(1, _UNPACKED_BYTES // (math.prod(weight.shape) * dtype.itemsize))
+    for first in range(0, num_experts, count):
+        experts = range(first, min(first + count, num_experts))
+        out = multiply(x, unpack(weight, dtype, experts), dtype, tile, first_expert=first, out=out, **options)
+    assert out is not None
+    return out
 
 
 def routed_experts(
@@ -179,7 +181,8 @@ def routed_experts(
     shared: Tensor | None = None,
     limit: float | None = None,
 ) -> Tensor:
-    outputs = _outputs(x, expert_ids, gate_up, down, dtype, limit)
+    outputs_of = _packed_outputs if is_packed(gate_up) or is_packed(down) else _outputs
+    outputs = outputs_of(x, expert_ids, gate_up, down, dtype, limit)
     (tokens, top_k), width = expert_ids.shape, outputs.shape[1]
     out = outputs.new_empty((tokens, width))
     _combine((tokens, cdiv(width, 1024)), (outputs, weights, shared, out), (width, top_k, 1024))

@@ -28,7 +28,7 @@ from glm_ray.kernels.triton.tiles import Tile, dense_tile
 
 _MAX_TRITON_TOKENS = 512  # above this, sm90/gemm.cu is faster
 # Above these, it is faster to unpack a matrix once, and not again for each tile of rows.
-_MAX_PACKED_TOKENS, _MAX_SM90_PACKED_TOKENS = 64, 2048
+_MAX_PACKED_TOKENS, _MAX_SM90_PACKED_TOKENS = 64, 1024
 
 
 @Launcher
@@ -175,7 +175,7 @@ def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **op
     if sm90_packed.suits_skinny(tokens, weight, dtype):
         return sm90_packed.multiply_skinny(x.values, weight, gated=gated, **options)
     if tokens <= _MAX_SM90_PACKED_TOKENS and sm90_packed.suits(weight, dtype):
-        shape = sm90_packed.choose_shape(tokens)
+        shape = sm90_packed.choose_shape(tokens, weight)
         return sm90_packed.multiply(interleave(x.values), weight, shape, gated=gated, **options)
     if tokens > _MAX_PACKED_TOKENS and is_packed(weight):
         weight = unpack(weight, dtype)

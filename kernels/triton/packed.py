@@ -1,6 +1,6 @@
 """Unpacks weights: a tile in registers for the GEMM of gemm.py, or whole matrices for long chunks.
 
-FP8 weights whose inputs stay 16-bit count as packed too. FP8 is read as bytes, so that a GPU without it can do all this.
+FP8 weights whose inputs stay 16-bit count as packed too. FP8 is read as bytes, which needs no GPU that has it.
 An E2M1 value times an e4m3 or a power-of-two scale is exact in bf16. The outer scale would not be, so the GEMM applies
 that to its float32 sums.
 """

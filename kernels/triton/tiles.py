@@ -12,6 +12,7 @@ import torch
 
 from glm_ray.kernels.interface import Weight
 from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.architectures import ARCHITECTURES
 from glm_ray.kernels.triton.packed import is_packed
 
 
@@ -119,6 +120,10 @@ class MlaTile(NamedTuple):
 
 def choose_mla_tile(heads: int, device: torch.device) -> MlaTile:
     """Never one stage: ptxas 12.8 miscompiles that loop (tests/support/descriptors.py)."""
-    if devices.architecture(device).tile_table == "registers":
+    architecture = devices.architecture(device)
+    if architecture.tile_table == "registers":
         return MlaTile(16, 32, 128, 4, 2)
-    return MlaTile(16, 32, 128, 4, 3) if heads <= 16 else MlaTile(32, 64, 128, 4, 2)
+    if heads <= 16:
+        return MlaTile(16, 32, 128, 4, 3)
+    # On sm_100, Triton 3.6 gives Hopper's tile more shared memory than there is.
+    return MlaTile(32, 64, 128, 4, 2) if architecture == ARCHITECTURES[90] else MlaTile(32, 32, 128, 4, 3)

@@ -1,4 +1,4 @@
-"""Trained weights under `glm-ray serve` at TP4 in two pools, with eight shards on one GPU."""
+"""Trained weights under `glm-ray serve` in two pools, with all shards on one GPU."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -38,33 +38,33 @@ def through_http(server, window):
     return accuracy.Predictions(np.array([logprobs]), np.array([likeliest_ids]))
 
 
-def profile_by_shard(server, prompt):
+def profile_by_shard(server, prompt, ranks):
     (server.faults / "profile").touch()
     server.complete(prompt, 4)
     (server.faults / "profile").unlink()
     server.complete(prompt[:2], 2)
-    paths = {role: [server.faults / f"kernels-{role}-{rank}.json" for rank in range(4)] for role in ROLES}
+    paths = {role: [server.faults / f"kernels-{role}-{rank}.json" for rank in range(ranks)] for role in ROLES}
     wait_until(lambda: all(path.exists() for by_rank in paths.values() for path in by_rank), "every shard's profile")
     return {role: [json.loads(path.read_text()) for path in by_rank] for role, by_rank in paths.items()}
 
 
-@pytest.mark.parametrize("quantisation", ["block", "nvfp4", "int4"])
-def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path, quantisation):
+@pytest.mark.parametrize(("quantisation", "ranks"), [("block", 4), ("nvfp4", 1), ("int4", 1)])
+def test_the_recast_demo_answers_in_english_through_the_tuned_kernels(tmp_path, quantisation, ranks):
     """FP8 is compared with the weights that it was made from, and 4 bits with their dequantised values."""
     source = demo_source()
     windows = accuracy.prose_windows(source)
     folder, is_fp8 = recast(source, tmp_path / "model", quantisation), quantisation == "block"
-    args = {"model": str(folder), "device": "cuda", "shards_per_gpu": 8}
+    args = {"model": str(folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": ranks}
     args |= {"max_prefill_tokens": 1024, "max_num_seqs": 4, "max_total_tokens": 8192}
     with Server(tmp_path, serve_config(args, import_path="tests.support.profiling:build")) as server:
         assert [(replica["role"], len(replica["shard_pids"])) for replica in server.replicas()] == [
-            (role, 4) for role in ROLES
+            (role, ranks) for role in ROLES
         ]
         with ThreadPoolExecutor(len(ANSWERS)) as pool:
             answers = list(pool.map(lambda question: ask(server, question), ANSWERS))
         print("", *answers, sep="\n")
         actual = through_http(server, windows[0])
-        profiles = profile_by_shard(server, windows[1][:1024])
+        profiles = profile_by_shard(server, windows[1][:1024], ranks)
         assert server.replicas("decode")[0]["kv_tokens_received"] > 1024
 
     oracle = source if is_fp8 else dequantise(folder, tmp_path / "plain")
