@@ -9,7 +9,7 @@ _KIB = 1024
 
 
 class Architecture(NamedTuple):
-    nvrtc_target: str
+    nvrtc_target: str  # machine code also runs on later minor versions, which an older NVRTC may not know
     shared_memory_bytes: int  # the most that one block may have
     has_fp8: bool = True
     # Which of triton/tiles.py's tables it takes: that for tensor cores that read shared memory, or only registers.
@@ -45,7 +45,7 @@ ARCHITECTURES = {
     90: Architecture(
         "sm_90a", 227 * _KIB, tile_table="shared", uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"
     ),
-    100: Architecture("sm_100a", 227 * _KIB, tile_table="shared"),
-    103: Architecture("sm_103a", 227 * _KIB, tile_table="shared"),
-    120: Architecture("sm_120a", 99 * _KIB),
+    100: Architecture("sm_100", 227 * _KIB, tile_table="shared"),
+    103: Architecture("sm_100", 227 * _KIB, tile_table="shared"),
+    120: Architecture("sm_120", 99 * _KIB),
 }

@@ -22,7 +22,7 @@ def architecture(device: torch.device) -> Architecture:
     if capability in ARCHITECTURES:
         return ARCHITECTURES[capability]
     shared_memory_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Architecture(f"sm_{capability}", shared_memory_bytes, has_fp8=has_fp8(capability))
+    return Architecture(f"sm_{gpu.major}0", shared_memory_bytes, has_fp8=has_fp8(capability))
 
 
 @per_gpu

@@ -18,7 +18,7 @@ using ScalePair = u32;
 using ScalePair = u64;
 #endif
 
-constexpr int STEPS = K / 128, PIECES = CODE == INT8 ? 2 : 1, STEP_BYTES = 64 * PIECES;
+constexpr int STEPS = (K + 127) / 128, PIECES = CODE == INT8 ? 2 : 1, STEP_BYTES = 64 * PIECES;
 constexpr int THREAD_GROUPS = GROUP == 16 ? 2 : 1, OUT_N = GATED ? N / 2 : N;
 
 // An E2M1 code's bits, as the lowest of a bf16's exponent and the highest of its mantissa, stand for 2^-126 of its

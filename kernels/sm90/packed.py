@@ -32,21 +32,23 @@ _DENSE_SHAPES = {128: Shape(64, 1), 256: Shape(64, 2), math.inf: Shape(128, 2)}
 _EXPERT_SHAPES = {1: Shape(16, 1), 4: Shape(16, 2), 8: Shape(32, 2), 40: Shape(64, 2), math.inf: Shape(128, 2)}
 
 
-def suits_skinny(tokens: int, weight: Weight, dtype: torch.dtype) -> bool:
-    max_tokens = _MAX_TOKENS_ELSEWHERE
-    if suits(weight, dtype):
-        max_tokens = _MAX_DENSE_TOKENS if weight.values.dim() == 2 else _MAX_EXPERT_TOKENS
-    is_gpu = bool(devices.architecture(weight.values.device).nvrtc_target)
-    return is_gpu and tokens <= max_tokens and _takes(weight, dtype)
+def suits_skinny(tokens: int, dtype: torch.dtype, *weights: Weight) -> bool:
+    """`weights` are a dense one, or the experts' two."""
+    values, max_tokens = weights[0].values, _MAX_TOKENS_ELSEWHERE
+    if suits(dtype, *weights):
+        max_tokens = _MAX_DENSE_TOKENS if values.dim() == 2 else _MAX_EXPERT_TOKENS
+    is_gpu = bool(devices.architecture(values.device).nvrtc_target)
+    return is_gpu and tokens <= max_tokens and all(_takes(weight, dtype) for weight in weights)
 
 
-def suits(weight: Weight, dtype: torch.dtype) -> bool:
-    return _kernel.runs_on(weight.values.device) and _takes(weight, dtype) and weight.shape[0] >= 256
+def suits(dtype: torch.dtype, *weights: Weight) -> bool:
+    has_tiles = all(weight.shape[0] >= 256 and weight.shape[1] % 128 == 0 for weight in weights)
+    return _kernel.runs_on(weights[0].values.device) and has_tiles and all(_takes(weight, dtype) for weight in weights)
 
 
 def _takes(weight: Weight, dtype: torch.dtype) -> bool:
     n, k = weight.shape
-    return bool(weight.code) and dtype == torch.bfloat16 and n % 32 == 0 and k % 128 == 0 and weight.block[1] % 16 == 0
+    return bool(weight.code) and dtype == torch.bfloat16 and n % 32 == k % 32 == weight.block[1] % 16 == 0
 
 
 def _constants(weight: Weight, gated: bool, top_k: int) -> dict[str, int]:
@@ -85,7 +87,7 @@ def multiply_skinny(
     num_rows, top_k = (len(x), 0) if expert_ids is None else (expert_ids.numel(), expert_ids.shape[1])
     most_tokens = next_power_of_2(num_rows // max(1, top_k))  # so that the warm-up meets every variant
     most_row_tiles = most_tokens * top_k or cdiv(most_tokens, _SKINNY_ROWS)
-    splits = _splits(n // 32 * most_row_tiles, k // 128, devices.multiprocessors(x.device))
+    splits = _splits(n // 32 * most_row_tiles, cdiv(k, 128), devices.multiprocessors(x.device))
     tiles = math.gcd(n // 32, max(1, 4 // splits))
     out = x.new_empty((num_rows, n // 2 if gated else n))
     _skinny_kernel(

@@ -8,6 +8,7 @@
 #include "packed.cuh"
 
 constexpr int ROWS = 8, ROUNDS = STEPS / SPLITS, DEPTH = ROUNDS > 1 ? 2 : 1, THREAD_COLUMNS = GATED ? 2 : 4;
+constexpr int WARPS = TILES * SPLITS, RESIDENT = 16 / PIECES / WARPS;
 
 #include "routes.cuh"
 
@@ -39,14 +40,16 @@ struct Reader {
         scales = a.scales + first_pair, zeros = a.zeros + first_pair;
     }
 
-    INLINE const uint4 *codes_of(int round, int row) const {
-        return codes + (weight_row(0, row) * STEPS + round * SPLITS) * 4 * PIECES;
-    }
+    // The last step may be a part of one. Lanes beyond K then multiply zeros.
+    INLINE bool is_beyond(int round) const { return K % 128 && first_k + 128 * SPLITS * round >= K; }
 
     INLINE void load(Packed &to, int round) const {
+        if (is_beyond(round)) return void(to = {});
         UNROLL
-        for (int i = 0; i < 4 * PIECES; i++)
-            to.codes[i / PIECES][i % PIECES] = load_once(codes_of(round, i / PIECES) + i % PIECES);
+        for (int i = 0; i < 4 * PIECES; i++) {
+            int offset = (weight_row(0, i / PIECES) * (K / 32) + 4 * SPLITS * round) * PIECES + i % PIECES;
+            to.codes[i / PIECES][i % PIECES] = load_once(codes + offset);
+        }
         u32 first_group = u32(first_k + 128 * SPLITS * round) / GROUP;
         UNROLL
         for (int i = 0; i < 2 * THREAD_GROUPS; i++) {
@@ -58,7 +61,8 @@ struct Reader {
 
     INLINE void load(uint4 (&to)[4], int round) const {
         UNROLL
-        for (int eight = 0; eight < 4; eight++) to[eight] = __ldca(x + 16 * SPLITS * round + eight);
+        for (int eight = 0; eight < 4; eight++)
+            to[eight] = is_beyond(round) ? uint4{} : __ldca(x + 16 * SPLITS * round + eight);
     }
 };
 
@@ -97,9 +101,7 @@ INLINE void multiply(float (&sums)[2][4], const Reader &reader) {
     }
 }
 
-extern "C" __global__ __launch_bounds__(32 * TILES * SPLITS,
-                                        16 / PIECES /
-                                            (TILES * SPLITS)) void packed_skinny(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(32 * WARPS, RESIDENT) void packed_skinny(const __grid_constant__ Arguments a) {
     __shared__ int routes[ROWS];
     __shared__ float parts[TILES][SPLITS][8][32];
     int lane = threadIdx.x % 32, tile = warp_index() / SPLITS, split = warp_index() % SPLITS;

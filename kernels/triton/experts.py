@@ -5,7 +5,7 @@ host never learns how many tokens an expert got: the grid covers the most tiles 
 tiles exit at once. No sum is atomic, and the weighted sum adds in the router's order, so results repeat bit for bit.
 """
 
-import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from glm_ray.kernels.triton.tiles import Tile, expert_tiles
 
 _MAX_TRITON_TOKENS_PER_EXPERT = 13  # above this, sm90/gemm.cu is faster
 _MAX_PACKED_TOKENS_PER_EXPERT = 256  # above this, it is faster to unpack an expert once, and not for each tile
-_UNPACKED_BYTES = 256 * 2**20
 
 
 @Launcher
@@ -137,33 +136,35 @@ def _packed_outputs(
     x: Activations, expert_ids: Tensor, gate_up: Weight, down: Weight, dtype: torch.dtype, limit: float | None
 ) -> Tensor:
     """The same, if either weight is packed."""
-    (tokens, top_k), num_experts, weights = expert_ids.shape, len(gate_up.values), (gate_up, down)
-    if all(sm90_packed.suits_skinny(tokens, weight, dtype) for weight in weights):
+    (tokens, top_k), num_experts = expert_ids.shape, len(gate_up.values)
+    if sm90_packed.suits_skinny(tokens, dtype, gate_up, down):
         hidden = sm90_packed.multiply_skinny(x.values, gate_up, gated=True, limit=limit, expert_ids=expert_ids)
         return sm90_packed.multiply_skinny(hidden, down, gated=False, expert_ids=expert_ids)
 
     # As of the next power of two, so that the warm-up, which runs only those, meets every variant.
     tokens_per_expert = next_power_of_2(tokens) * top_k / num_experts
-    if all(sm90_packed.suits(weight, dtype) for weight in weights) and sm90_pack.suits(expert_ids, num_experts):
+    if sm90_packed.suits(dtype, gate_up, down) and sm90_pack.suits(expert_ids, num_experts):
         shape = sm90_packed.choose_shape(tokens_per_expert, gate_up)
         packing = pack(expert_ids, num_experts, shape.rows)
         hidden = sm90_packed.multiply(interleave(x.values), gate_up, shape, gated=True, limit=limit, packing=packing)
         return sm90_packed.multiply(hidden, down, shape, gated=False, packing=packing)
 
     in_registers = tokens_per_expert <= _MAX_PACKED_TOKENS_PER_EXPERT
-    gemm = multiply if in_registers else _unpack_and_multiply
+    # The unpacked experts are then at most twice the routes' neurons, so scratch grows with the tokens as planned.
+    gemm = multiply if in_registers else partial(_unpack_and_multiply, max(1, tokens * top_k // gate_up.shape[1]))
     gate_up_tile, down_tile = expert_tiles(tokens_per_expert, gate_up, down, packed=in_registers)
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
     hidden = gemm(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
     return gemm(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
 
 
-def _unpack_and_multiply(x: Activations, weight: Weight, dtype: torch.dtype, tile: Tile, **options: Any) -> Tensor:
-    """Unpacks each expert once, as many at a time as the scratch holds."""
+def _unpack_and_multiply(
+    count: int, x: Activations, weight: Weight, dtype: torch.dtype, tile: Tile, **options: Any
+) -> Tensor:
+    """Unpacks each expert once, `count` at a time."""
     if not is_packed(weight):
         return multiply(x, weight, dtype, tile, **options)
     out, num_experts = None, len(weight.values)
-    count = max(1, _UNPACKED_BYTES // (math.prod(weight.shape) * dtype.itemsize))
     for first in range(0, num_experts, count):
         experts = range(first, min(first + count, num_experts))
         out = multiply(x, unpack(weight, dtype, experts), dtype, tile, first_expert=first, out=out, **options)

@@ -72,7 +72,13 @@ def test_the_two_matrices_may_differ_in_form(tokens, form, down_form):
     assert_matches_the_reference(tokens, "skewed", SMALL, form, down_form)
 
 
-def test_long_chunks_unpack_each_expert_once_within_the_scratch(monkeypatch):
+@pytest.mark.parametrize("tokens", [real(1), real(40), real(300)])
+def test_packed_experts_whose_width_fills_no_tile(tokens):
+    """GLM-4.5-Air's at TP4."""
+    assert_matches_the_reference(tokens, "uniform", (16, 8, 4096, 352), "int4_zeros")
+
+
+def test_long_chunks_unpack_each_expert_once_and_a_few_at_a_time(monkeypatch):
     unpacked = []
 
     def record(weight, dtype, chosen):
@@ -82,10 +88,8 @@ def test_long_chunks_unpack_each_expert_once_within_the_scratch(monkeypatch):
     force(monkeypatch, devices.architecture(DEVICE)._replace(tuned_kernels=frozenset()))
     monkeypatch.setattr(launcher, "unpack", record)
     monkeypatch.setattr(launcher, "_MAX_PACKED_TOKENS_PER_EXPERT", 16)
-    monkeypatch.setattr(launcher, "_UNPACKED_BYTES", 2**19)
-    assert_matches_the_reference(70, "uniform", SMALL, "nvfp4")
-    assert [len(matrices) for matrices in unpacked[:3]] == [4, 2, 6]
-    assert max(matrices.nbytes for matrices in unpacked) == 2**19
+    assert_matches_the_reference(171, "uniform", (5, 3, 256, 128), "nvfp4")
+    assert [len(matrices) for matrices in unpacked[:6]] == [2, 2, 1] * 2
 
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])

@@ -67,7 +67,7 @@ def assert_linear_and_swiglu(tokens, weight):
         (3, 256, 384),
         exhaustive(40, 256, 640),
         (70, 128, 128),
-        *(real(tokens, 3584, 5120) for tokens in (1, 45, 500, 2100)),
+        *(real(tokens, 3584, 5120) for tokens in (1, 45, 200, 340, 2100)),
     ],
 )
 @pytest.mark.usefixtures("both_paths")
@@ -98,9 +98,9 @@ def test_every_nvfp4_code_and_scale_is_unpacked_exactly(tokens):
 
 
 @pytest.mark.parametrize("form", ["nvfp4", "int4_zeros", "int8"])
-def test_packed_weights_that_fill_no_tile(form):
-    weight, x = random_weight(form, 72, 96), Activations(normal(5, 96))
-    assert_near(linear(x, weight, DTYPE), reference.linear(x, weight, DTYPE), TOLERANCE)
+@pytest.mark.parametrize(("tokens", "n", "k"), [(5, 72, 96), real(5, 704, 352), real(40, 4096, 2720), real(99, 64, 96)])
+def test_packed_weights_that_fill_no_tile(tokens, n, k, form):
+    assert_linear_and_swiglu(tokens, random_weight(form, n, k))
 
 
 @pytest.mark.gpu

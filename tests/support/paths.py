@@ -17,17 +17,17 @@ def distinct_paths(native, choices):
 
     `choices()` is what the kernels under test take from the architecture, and is equal within a group.
     """
-    groups = defaultdict(list)
-    for architecture in dict.fromkeys([*ARCHITECTURES.values(), native]):
+    groups = defaultdict(dict)
+    architectures = {f"sm_{capability}": each for capability, each in ARCHITECTURES.items()}
+    for name, architecture in (
+        architectures | ({} if native in architectures.values() else {"native": native})
+    ).items():
         fits = architecture.shared_memory_bytes <= native.shared_memory_bytes and architecture.has_fp8 <= native.has_fp8
         if architecture == native or (fits and not architecture.tuned_kernels):
             with pytest.MonkeyPatch.context() as monkeypatch:
                 pretend_architecture(monkeypatch, architecture)
-                groups[choices()].append(architecture)
-    return {
-        "+".join(each.nvrtc_target.removesuffix("a") for each in group): max(group, key=lambda each: each.has_fp8)
-        for group in groups.values()
-    }
+                groups[choices()][name] = architecture
+    return {"+".join(group): max(group.values(), key=lambda each: each.has_fp8) for group in groups.values()}
 
 
 def force(monkeypatch, architecture):

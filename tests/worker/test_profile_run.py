@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from benchmarks.slices import SLICES, write_config
+from benchmarks.slices import QUANTISATION_CONFIGS, SLICES, write_config
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
@@ -124,6 +124,30 @@ def test_no_mixture_of_chunks_and_streams_needs_more_than_was_planned(planned):
         query_lens = [1] * choose.choice([0, 7, 800]) + [num_tokens // chunks] * chunks
         lengths = [count + choose.choice([0, 3000, 60_000]) * (chunks < 4) for count in query_lens]
         assert peak_bytes(dummy_step(query_lens, lengths, 20)) <= scratch.peak_bytes(sum(query_lens), len(query_lens))
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "has_fp8"), [("nvfp4", True), pytest.param("block", False, marks=pytest.mark.full)]
+)
+def test_unpacking_stays_within_the_plan_from_where_it_begins(tmp_path, monkeypatch, quantisation, has_fp8):
+    changes = {"num_hidden_layers": 2, "quantization_config": QUANTISATION_CONFIGS[quantisation]}
+    config = read_config(write_config("glm-4.7-flash", tmp_path, **changes))
+    settings = Settings(model="m", device="cuda", dtype="bfloat16", tensor_parallel_size=1)
+    scratch, profile, launched = (
+        measure(settings, config, has_fp8).scratch,
+        ProfileRun(settings, config, has_fp8),
+        set(),
+    )
+
+    def assert_within_the_plan():
+        for tokens in (MIN_CHUNK_TOKENS, 1024, 1025, 4097, 8193):
+            assert profile.peak_bytes(LIMITS, dummy_step([tokens], [tokens])) <= scratch.peak_bytes(tokens, 1)
+
+    assert_within_the_plan()
+    pretend_hopper(monkeypatch)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
+    assert_within_the_plan()
+    assert ("packed_gemm" in launched) == has_fp8
 
 
 def test_eight_prompts_with_100k_cached_and_2k_new_stay_within_the_plan(planned):
