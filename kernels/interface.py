@@ -28,9 +28,10 @@ class Weight:
     FP8 values come with a grid of float32 scales that tiles the matrix exactly: [out, 1] for per-channel
     checkpoints, [out / 128, in / 128] or finer for block ones. The real weight is value times scale.
 
-    With a `code` it is packed: its values are bytes [out, in * bits / 8], the earlier code in the lower bits, and each
-    group of a row's inputs has a scale [groups, out], so that those of one step of a GEMM lie together. A uint8 scale
-    is a biased exponent of 2. Integers are unsigned, less their group's zero point or else the middle of their range.
+    With a `code` it is packed: its values are bytes [out, in * bits / 8], the earlier integer in the lower bits, and
+    E2M1 as reference/packed.py scatters it. Each group of a row's inputs has a scale [groups, out], so that those of
+    one step of a GEMM lie together. A uint8 scale is a biased exponent of 2. Integers are unsigned, less their group's
+    zero point or else the middle of their range.
     """
 
     values: Tensor

@@ -61,18 +61,19 @@ INLINE u32 multiply_add(u32 left, u32 right, u32 addend) {
     return pair;
 }
 INLINE u32 times(u32 left, u32 right) { return multiply_add(left, right, 0); }
-INLINE u32 minus(u32 left, u32 right) { return multiply_add(right, 0xBF80BF80, left); }
+
+// One of a pair, twice. Written so, it costs the instruction that takes it nothing.
+INLINE u32 twice(u32 pair, int which) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
+    return pair;
+}
 
 // Two bytes as a pair of signed 16-bit integers.
 INLINE u32 sign_extended(u32 bytes) {
     asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(bytes));
     return bytes;
-}
-
-// The bits of `chosen` where `mask` has ones, and else those of `rest`. The compiler would take two instructions.
-INLINE u32 select_bits(u32 mask, u32 chosen, u32 rest) {
-    asm("lop3.b32 %0, %1, %2, %0, 0xCA;" : "+r"(rest) : "r"(mask), "r"(chosen));
-    return rest;
 }
 
 INLINE u32 to_fp8(float low, float high) {
@@ -262,6 +263,10 @@ INLINE void prefetch(const void *from, int bytes) {
 // Copies to shared memory that the thread does not wait for.
 INLINE void copy_16(u32 to, const void *from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void copy_16_or_zeros(u32 to, const void *from, bool copies) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0)
+                 : "memory");
 }
 INLINE void copy_4(u32 to, const void *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");

@@ -21,10 +21,15 @@ using ScalePair = u64;
 constexpr int STEPS = (K + 127) / 128, PIECES = CODE == INT8 ? 2 : 1, STEP_BYTES = 64 * PIECES;
 constexpr int THREAD_GROUPS = GROUP == 16 ? 2 : 1, OUT_N = GATED ? N / 2 : N;
 
-// An E2M1 code's bits, as the lowest of a bf16's exponent and the highest of its mantissa, stand for 2^-126 of its
-// value. That is too much to make up for in the scales alone, so the sums get the rest. The products are exact.
-constexpr u32 TWO_TO_96 = 0x6F806F80, TWO_TO_120 = 0x7B807B80;
-constexpr float SUMS_FACTOR = CODE == E2M1 ? 0x1p30f : 1;
+// A code is made a bf16 by moving its bits alone, which gives a tiny and often subnormal number: 2^-126 of an E2M1's
+// value, or 2^-133 of an integer. Most of that is made up for in the scale, or else while the zero point is subtracted,
+// and the sums get the rest.
+constexpr bool LIFTS_SCALES = CODE == E2M1 || (CODE == INT4 && !HAS_ZEROS);
+constexpr float SUMS_FACTOR = CODE == E2M1 ? 0x1p30f : LIFTS_SCALES ? 0x1p37f : 0x1p6f;
+
+// Twice, in bf16.
+INLINE constexpr u32 two_to(int exponent) { return (127 + exponent << 7) * 0x10001; }
+constexpr u32 NEGATIVE = 0x80008000;
 
 // A thread's part of one step, as it is stored.
 struct Packed {
@@ -39,9 +44,9 @@ INLINE u32 interleaved(u32 k) { return k / 128 * 128 + k / 8 % 4 * 32 + k % 4 * 
 // Row i of the thread whose first is `first`.
 INLINE int weight_row(int first, int i) { return first + (GATED ? i / 2 * OUT_N + i % 2 : i); }
 
-// An e4m3's bits are placed likewise, and stand for 2^-120 of its value.
+// An e4m3's bits are moved too, and give 2^-120 of its value.
 INLINE u32 in_bf16(ScalePair pair) {
-    if (SCALE_TYPE == E4M3) return times(sign_extended(pair) << 4 & 0x87F087F0, TWO_TO_120);
+    if (SCALE_TYPE == E4M3) return times(sign_extended(pair) << 4 & 0x87F087F0, two_to(120));
     if (SCALE_TYPE == EXPONENT) return __byte_perm(pair, 0, 0x4140) << 7;
     if (SCALE_TYPE == BFLOAT16) return pair;
     float2 scales =
@@ -49,32 +54,27 @@ INLINE u32 in_bf16(ScalePair pair) {
     return to_bf16(scales.x, scales.y);
 }
 
-// One of the two, twice in bf16.
-INLINE u32 scale_of(ScalePair pair, int which) {
-    u32 scales = CODE == E2M1 ? times(in_bf16(pair), TWO_TO_96) : in_bf16(pair);
-    return __byte_perm(scales, 0, which ? 0x3232 : 0x1010);
-}
-
-// The same for what to subtract from the result of `numbers`.
-INLINE u32 offset_of(u16 zeros, int which) {
-    if (CODE == INT4) return HAS_ZEROS ? __byte_perm(zeros, 0x43, which ? 0x4141 : 0x4040) : 0x43084308;
-    float offset = (which ? zeros / 256 : zeros % 256) - 128;
-    return to_bf16(offset, offset);
-}
-
-// Codes i and i + 4 of the row's `eight`-th eight. In the mantissa of 128 (0x4300), an INT4 code stands for 128 more
-// than it is. An INT8 code's top bit doesn't fit there, so it chooses what is subtracted, which leaves 128 less.
-INLINE u32 numbers(const uint4 (&codes)[PIECES], int eight, int i) {
-    if (CODE == INT8) {
-        const uint4 &piece = codes[eight / 2 % PIECES];
-        u32 pair = __byte_perm(word(piece, eight % 2 * 2), word(piece, eight % 2 * 2 + 1), 0x0400 + 0x0101 * i);
-        return minus(select_bits(0x007F007F, pair, 0x43004300), select_bits(0x00800080, ~pair, 0x43004300));
+// Weights i and i + 4 of a row's `eight`-th eight, over SUMS_FACTOR and rounded once. The row is `which` of two.
+INLINE u32 weights(const uint4 (&codes)[PIECES], int eight, int i, ScalePair scale_pair, u16 zero_pair, int which) {
+    u32 scales = LIFTS_SCALES ? times(in_bf16(scale_pair), two_to(96)) : in_bf16(scale_pair);
+    u32 scale = twice(scales, which), bits = word(codes[0], eight);
+    u32 minus_zero = twice(times(__byte_perm(zero_pair, 0, 0x4140), NEGATIVE | two_to(127)), which); // over 2^6
+    if (CODE == E2M1) { // reference/packed.py has put the bits where these find them
+        u32 moved = i < 3 ? __funnelshift_r(bits, bits, 3 * i) : (bits & 0x001B001B) * 0x4108;
+        return times(moved & 0x81C081C0, scale);
     }
-    u32 bits = word(codes[0], eight);
-    if (CODE == INT4) return select_bits(0x000F000F, bits >> 4 * i, 0x43004300);
-    // Two signs at a time are moved as far from their magnitudes as a bf16 has them.
-    u32 spread = i < 2 ? select_bits(0x22002200, bits << 6, bits) : select_bits(0x88008800, bits, bits >> 6);
-    return spread << (i == 0 ? 6 : i == 1 ? 2 : i == 2 ? 4 : 0) & 0x81C081C0;
+    if (CODE == INT4) { // a code may stay in a byte's upper half, where it stands for 16 times as much
+        int place = i % 2 * 4;
+        u32 pair = bits >> i / 2 * 8 & 0x000F000F << place;
+        if (HAS_ZEROS) return times(multiply_add(pair, two_to(127 - place), minus_zero), scale);
+        u32 minus_eight = times(in_bf16(scale_pair), NEGATIVE | two_to(3 - 37));
+        return multiply_add(pair, place ? twice(times(scales, two_to(-4)), which) : scale, twice(minus_eight, which));
+    }
+    const uint4 &piece = codes[eight / 2 % PIECES];
+    u32 pair =
+        __byte_perm(word(piece, eight % 2 * 2), word(piece, eight % 2 * 2 + 1), 0x0400 + 0x0101 * i) & 0x00FF00FF;
+    u32 number = multiply_add(pair, two_to(127), HAS_ZEROS ? minus_zero : NEGATIVE | two_to(7 - 6));
+    return times(number, scale);
 }
 
 // The left sides of four MMAs: by half, and by their order along K.
@@ -82,13 +82,10 @@ INLINE void unpack(const Packed &packed, int eight, u32 (&left)[2][2][4]) {
     int group = eight * THREAD_GROUPS / 4;
     UNROLL
     for (int row = 0; row < 4; row++) {
-        u32 scale = scale_of(packed.scales[group][row / 2], row % 2);
         UNROLL
-        for (int i = 0; i < 4; i++) {
-            u32 pair = numbers(packed.codes[row], eight, i);
-            if (CODE == INT4 || HAS_ZEROS) pair = minus(pair, offset_of(packed.zeros[group][row / 2], row % 2));
-            left[row / 2][i / 2][i % 2 * 2 + row % 2] = times(pair, scale);
-        }
+        for (int i = 0; i < 4; i++)
+            left[row / 2][i / 2][i % 2 * 2 + row % 2] = weights(
+                packed.codes[row], eight, i, packed.scales[group][row / 2], packed.zeros[group][row / 2], row % 2);
     }
 }
 

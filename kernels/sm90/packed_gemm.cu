@@ -92,7 +92,8 @@ template <class Start> INLINE void fill_stages(Shared &s, Start start) {
     }
 }
 
-// Rows past a tile's last repeat it, or keep whatever the stage held. They reach only outputs that are not stored.
+// Rows past a tile's last reach only outputs that are not stored. Up to the next multiple of 8 they are zeros, which
+// take the tensor cores less power, and power is what limits this kernel.
 INLINE void fetch_rows(const Arguments &a, Shared &s) {
     int thread = threadIdx.x % 64;
     const u8 *x = in_registers(a.x + thread % 8 * 16);
@@ -106,9 +107,11 @@ INLINE void fetch_rows(const Arguments &a, Shared &s) {
             u32 to = address(s.x[stage]) + swizzled(thread / 8, thread % 8);
             UNROLL
             for (int i = 0; i < ROWS / 8; i++) {
-                if (8 * i + thread / 8 >= count) continue;
+                if (8 * i >= count) break;
                 const u8 *row = from + u64(rows[i]) * (2 * K);
-                copy_16(to + 1024 * i, row), copy_16(to + 1024 * i + ROWS * 128, row + 128);
+                UNROLL
+                for (int half = 0; half < 2; half++)
+                    copy_16_or_zeros(to + 1024 * i + half * ROWS * 128, row + 128 * half, 8 * i + thread / 8 < count);
             }
         };
     });

@@ -36,17 +36,27 @@ def operands_of(weight: Weight) -> tuple[tuple[Tensor | None, ...], Layout]:
     values, scale, layout = weight.values, weight.scale, Layout(None, None)
     if scale is not None and is_packed(weight):
         layout = Layout(weight.code or "e4m3", {FP8: "e4m3", torch.uint8: "exponent"}.get(scale.dtype))
-        values, scale = values.view(torch.uint8), scale.view(torch.uint8) if layout.scale_code else scale
+        values = values.view(torch.int32 if weight.code == "e2m1" else torch.uint8)
+        scale = scale.view(torch.uint8) if layout.scale_code else scale
     return (values, scale, weight.zeros, weight.outer_scale), layout
 
 
 @triton.jit
-def _small_floats(codes: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+def _e4m3_values(codes: tl.tensor) -> tl.tensor:
     """The float32 that has their bits is smaller by the difference of the biases, whether it is subnormal or not."""
-    MAGNITUDE_BITS: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS
-    KEPT: tl.constexpr = ((2**MAGNITUDE_BITS - 1) << (23 - MANTISSA_BITS)) - 2**31
-    bits = ((codes.to(tl.int32) << (31 - MAGNITUDE_BITS)) >> (8 - EXPONENT_BITS)) & KEPT
-    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - 2 ** (EXPONENT_BITS - 1))
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20).to(tl.uint32, bitcast=True) & 0x87F00000
+    return bits.to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def _e2m1_values(words: tl.tensor) -> tl.tensor:
+    """Likewise, to [rows, words, 2, 2, 2]. Each of these four has two codes' bits where two bf16 have them."""
+    words = words.to(tl.uint32, bitcast=True)
+    even = tl.join(words, words >> 6 | words << 26)
+    odd = tl.join(words >> 3 | words << 29, (words & 0x001B001B) * 0x4108)
+    pairs = tl.join(even, odd)
+    bits = tl.permute(tl.join(pairs << 16, pairs), (0, 1, 4, 2, 3)) & 0x81C00000
+    return bits.to(tl.float32, bitcast=True) * 2.0**126
 
 
 @triton.jit
@@ -67,33 +77,32 @@ def load_packed_tile(
 ) -> tl.tensor:
     """Float32 [rows, TILE_K], from column k on, and finite past the last. GROUP is a power of two, or K."""
     TILE_N: tl.constexpr = rows.shape[0]
-    PER_BYTE: tl.constexpr = 2 if CODE == "e2m1" or CODE == "int4" else 1
+    PER_VALUE: tl.constexpr = 8 if CODE == "e2m1" else 2 if CODE == "int4" else 1
     GROUPS: tl.constexpr = K // GROUP
     TILE_GROUPS: tl.constexpr = 1 if GROUP == K or GROUP >= TILE_K else TILE_K // GROUP
-    columns = (k // PER_BYTE + tl.arange(0, TILE_K // PER_BYTE))[None, :]
-    values += matrix * (N * K // PER_BYTE) + rows[:, None] * (K // PER_BYTE) + columns
-    codes = tl.load(values) if K % TILE_K == 0 else tl.load(values, columns < K // PER_BYTE, 0)
-    if PER_BYTE == 2:
-        codes = tl.join(codes & 15, codes >> 4)
-    codes = tl.reshape(codes, (TILE_N, TILE_GROUPS, TILE_K // TILE_GROUPS))
+    columns = (k // PER_VALUE + tl.arange(0, TILE_K // PER_VALUE))[None, :]
+    values += matrix * (N * K // PER_VALUE) + rows[:, None] * (K // PER_VALUE) + columns
+    codes = tl.load(values) if K % TILE_K == 0 else tl.load(values, columns < K // PER_VALUE, 0)
+    if CODE == "e2m1":
+        numbers = _e2m1_values(codes)
+    elif CODE == "e4m3":
+        numbers = _e4m3_values(codes)
+    else:
+        numbers = (tl.join(codes & 15, codes >> 4) if CODE == "int4" else codes).to(tl.float32)
+    numbers = tl.reshape(numbers, (TILE_N, TILE_GROUPS, TILE_K // TILE_GROUPS))
 
     groups = tl.minimum(k // GROUP + tl.arange(0, TILE_GROUPS), GROUPS - 1)[None, :]
     places = rows[:, None] // SCALE_N * GROUPS + groups if CODE == "e4m3" else groups * N + rows[:, None]
     places += matrix * (N // SCALE_N * GROUPS)
     scale = tl.load(scales + places)
     if SCALE_CODE == "e4m3":
-        scale = _small_floats(scale, 4, 3)
+        scale = _e4m3_values(scale)
     elif SCALE_CODE == "exponent":
         scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-
-    if CODE == "e2m1":
-        numbers = _small_floats(codes, 2, 1)
-    elif CODE == "e4m3":
-        numbers = _small_floats(codes, 4, 3)
-    elif zeros is None:
-        numbers = codes.to(tl.float32) - (128 if CODE == "int8" else 8)
-    else:
-        numbers = codes.to(tl.float32) - tl.load(zeros + places).to(tl.float32)[:, :, None]
+    if zeros is not None:
+        numbers -= tl.load(zeros + places).to(tl.float32)[:, :, None]
+    elif CODE == "int4" or CODE == "int8":
+        numbers -= 128 if CODE == "int8" else 8
     return tl.reshape(numbers * scale.to(tl.float32)[:, :, None], (TILE_N, TILE_K))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK
-from glm_ray.kernels.reference.packed import E2M1_MAGNITUDES, pack
+from glm_ray.kernels.reference.packed import E2M1_MAGNITUDES, pack, scatter_e2m1
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.stored import Shape, StoredTensor
 from glm_ray.models.quantization.packed import PackedFormat, Part, Region, Stored, in_units
@@ -29,7 +29,7 @@ class _Fp4(PackedFormat):
 
     def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
         values = reader.read_share(tensors[self._values], [region.rows, in_units(region.columns, 2)])
-        return Stored(values, reader.read_share(tensors["weight_scale"], [region.rows, region.groups]))
+        return Stored(scatter_e2m1(values), reader.read_share(tensors["weight_scale"], [region.rows, region.groups]))
 
 
 class ModelOptNvfp4(_Fp4):
