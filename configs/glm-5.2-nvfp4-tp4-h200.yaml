@@ -1,6 +1,6 @@
 # GLM-5.2 with NVFP4 experts.
 # Needs 4 GPUs of 141 GB (H200), at 114 GB of weights per GPU. With NVLink they hold about 490,000 tokens.
-# Not run: there has been no run on several GPUs, or with real weights, and no 4-bit kernel has run on a GPU.
+# Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000
