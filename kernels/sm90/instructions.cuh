@@ -1,4 +1,4 @@
-// Hopper's instructions, as functions. This file includes nothing, so NVRTC needs no CUDA toolkit.
+// Hopper's instructions, and some older ones, as functions. This file includes nothing, so NVRTC needs no CUDA toolkit.
 //
 // A tile in shared memory has rows of 128 bytes, and starts at a multiple of 1,024. See `swizzled`. A wgmma makes 64 x
 // n sums, with a warpgroup of four warps. With `line` = 16 * warp + lane / 4, a thread's sum[4 * j + 2 * h + e] is row

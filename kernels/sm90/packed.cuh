@@ -54,7 +54,8 @@ INLINE u32 in_bf16(ScalePair pair) {
     return to_bf16(scales.x, scales.y);
 }
 
-// Weights i and i + 4 of a row's `eight`-th eight, over SUMS_FACTOR and rounded once. The row is `which` of two.
+// Weights i and i + 4 of a row's `eight`-th eight, over SUMS_FACTOR. The row is `which` of two. A wider scale is first
+// rounded to bf16.
 INLINE u32 weights(const uint4 (&codes)[PIECES], int eight, int i, ScalePair scale_pair, u16 zero_pair, int which) {
     u32 scales = LIFTS_SCALES ? times(in_bf16(scale_pair), two_to(96)) : in_bf16(scale_pair);
     u32 scale = twice(scales, which), bits = word(codes[0], eight);
