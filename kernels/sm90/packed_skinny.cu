@@ -8,7 +8,9 @@
 #include "packed.cuh"
 
 constexpr int ROWS = 8, ROUNDS = STEPS / SPLITS, DEPTH = ROUNDS > 1 ? 2 : 1, THREAD_COLUMNS = GATED ? 2 : 4;
-constexpr int WARPS = TILES * SPLITS, RESIDENT = 16 / PIECES / WARPS;
+// INT8 needs more registers, and so do short rows on Blackwell.
+constexpr int MOST_WARPS = CODE == INT8 ? 8 : __CUDA_ARCH__ >= 1000 && SPLITS == 1 ? 12 : 16;
+constexpr int WARPS = TILES * SPLITS, RESIDENT = MOST_WARPS / WARPS;
 
 #include "routes.cuh"
 
