@@ -73,25 +73,13 @@ INLINE void schedule(const Arguments &a, Shared &s) {
     }
 }
 
-// Calls `start` for each job, and what that returns for each of its steps, when there is room.
-template <class Start> INLINE void fill_stages(const Arguments &a, Shared &s, Start start) {
-    for (u32 job_turn = 0, turn = 0;; job_turn++) {
-        s.job_ring.wait_until_filled(job_turn);
-        const Job &job = s.jobs[job_turn % JOBS];
-        int count = __shfl_sync(ALL_LANES, job.count, 0);
-        if (!count) return finish_copies();
-        auto fill = start(job, count);
-        s.job_ring.release(job_turn);
-        _Pragma("unroll 1")
-        for (int step = 0; step < a.steps; step++, turn++) fill(step, turn % STAGES, s.stage_ring.wait_for_room(turn));
-    }
-}
+#include "jobs.cuh"
 
 // Rows past a tile's last repeat it, or keep whatever the stage held. They reach only outputs that are not stored.
 INLINE void fetch_rows(const Arguments &a, Shared &s) {
     int thread = threadIdx.x % 64;
     const u8 *x = in_registers(a.x + thread % 8 * 16);
-    fill_stages(a, s, [&](const Job &job, int count) {
+    fill_stages(s, a.steps, [&](const Job &job, int count) {
         u32 firsts[16];
         UNROLL
         for (int i = 0; i < 16; i++) firsts[i] = job.x_rows[8 * i + thread / 8] * a.steps;
@@ -110,7 +98,7 @@ INLINE void fetch_rows(const Arguments &a, Shared &s) {
 
 INLINE void fetch_weights_and_scales(const Arguments &a, Shared &s) {
     int lane = threadIdx.x % 32;
-    fill_stages(a, s, [&](const Job &job, int) {
+    fill_stages(s, a.steps, [&](const Job &job, int) {
         const float *x_scales[4],
             *weight_scales = in_registers(a.weight_scale + job.weight_rows[lane % 2] / 128 * a.steps);
         UNROLL

@@ -74,23 +74,7 @@ INLINE void schedule(const Arguments &a, Shared &s) {
     if (lane == 0 && atomicInc(&blocks_ended, gridDim.x - 1) == gridDim.x - 1) tiles_drawn = 0;
 }
 
-// Calls `start` for each job, and what that returns for each of its steps, when there is room.
-template <class Start> INLINE void fill_stages(Shared &s, Start start) {
-    for (u32 job_turn = 0, turn = 0;; job_turn++) {
-        s.job_ring.wait_until_filled(job_turn);
-        const Job &job = s.jobs[job_turn % JOBS];
-        int count = __shfl_sync(ALL_LANES, job.count, 0);
-        if (!count) return finish_copies();
-        auto fill = start(job, count);
-        s.job_ring.release(job_turn);
-        _Pragma("unroll 1")
-        for (u32 step = 0; step < STEPS; step++, turn++) {
-            Barrier &filled = s.stage_ring.wait_for_room(turn);
-            fill(step, turn % STAGES, filled);
-            filled.arrive_after_copies();
-        }
-    }
-}
+#include "jobs.cuh"
 
 // Rows past a tile's last reach only outputs that are not stored. Up to the next multiple of 8 they are zeros, which
 // take the tensor cores less power, and power is what limits this kernel.
@@ -98,11 +82,11 @@ INLINE void fetch_rows(const Arguments &a, Shared &s) {
     int thread = threadIdx.x % 64;
     const u8 *x = in_registers(a.x + thread % 8 * 16);
     pdl_wait();
-    fill_stages(s, [&](const Job &job, int count) {
+    fill_stages(s, u32(STEPS), [&](const Job &job, int count) {
         u32 rows[ROWS / 8];
         UNROLL
         for (int i = 0; i < ROWS / 8; i++) rows[i] = job.x_rows[8 * i + thread / 8];
-        return [=, &s](u32 step, u32 stage, Barrier &) {
+        return [=, &s](u32 step, u32 stage, Barrier &filled) {
             const u8 *from = in_registers(x + 256 * step);
             u32 to = address(s.x[stage]) + swizzled(thread / 8, thread % 8);
             UNROLL
@@ -113,6 +97,7 @@ INLINE void fetch_rows(const Arguments &a, Shared &s) {
                 for (int half = 0; half < 2; half++)
                     copy_16_or_zeros(to + 1024 * i + half * ROWS * 128, row + 128 * half, 8 * i + thread / 8 < count);
             }
+            filled.arrive_after_copies();
         };
     });
 }
@@ -130,7 +115,7 @@ template <int BYTES> INLINE void fetch_groups(Groups<BYTES> &to, const u8 *all, 
 }
 
 INLINE void fetch_weights(const Arguments &a, Shared &s) {
-    fill_stages(s, [&](const Job &job, int) {
+    fill_stages(s, u32(STEPS), [&](const Job &job, int) {
         int box = __shfl_sync(ALL_LANES, (job.expert * N + job.column) / 16, 0);
         u64 first = u64(job.expert) * (K / GROUP * N) + job.column;
         return [=, &a, &s](u32 step, u32 stage, Barrier &filled) {
@@ -140,6 +125,7 @@ INLINE void fetch_weights(const Arguments &a, Shared &s) {
             }
             fetch_groups(s.scales[stage], a.scales, first + 128 * step / GROUP * N);
             if (HAS_ZEROS) fetch_groups(s.zeros[stage], a.zeros, first + 128 * step / GROUP * N);
+            filled.arrive_after_copies();
         };
     });
 }

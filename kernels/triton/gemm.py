@@ -172,13 +172,14 @@ def multiply(
 
 def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
     tokens = x.values.shape[0]
-    if sm90_packed.suits_skinny(tokens, dtype, weight):
-        return sm90_packed.multiply_skinny(x.values, weight, gated=gated, **options)
-    if tokens <= _MAX_SM90_PACKED_TOKENS and sm90_packed.suits(dtype, weight):
-        shape = sm90_packed.choose_shape(tokens, weight)
-        return sm90_packed.multiply(interleave(x.values), weight, shape, gated=gated, **options)
-    if tokens > _MAX_PACKED_TOKENS and is_packed(weight):
-        weight = unpack(weight, dtype)
+    if is_packed(weight):
+        if sm90_packed.suits_skinny(tokens, dtype, weight):
+            return sm90_packed.multiply_skinny(x.values, weight, gated=gated, **options)
+        if tokens <= _MAX_SM90_PACKED_TOKENS and sm90_packed.suits(dtype, weight):
+            shape = sm90_packed.choose_shape(tokens, weight)
+            return sm90_packed.multiply(interleave(x.values), weight, shape, gated=gated, **options)
+        if tokens > _MAX_PACKED_TOKENS:
+            weight = unpack(weight, dtype)
     if skinny.suits_dense(tokens, weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
     if tokens > _MAX_TRITON_TOKENS and sm90.suits(weight, dtype, gated):

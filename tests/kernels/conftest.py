@@ -31,7 +31,7 @@ def path_fixture(choices):
     return path
 
 
-both_paths = path_fixture(lambda architecture: architecture._replace(nvrtc_target=""))
+every_path = path_fixture(lambda architecture: architecture._replace(nvrtc_target=""))
 # These are for kernels that take less from the architecture, so that none runs twice in the same form.
 mla_paths = path_fixture(lambda architecture: (architecture.tuned_kernels, choose_mla_tile(32, DEVICE)))
 tuned_and_portable = path_fixture(lambda architecture: architecture.tuned_kernels)

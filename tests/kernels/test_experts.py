@@ -52,7 +52,7 @@ def assert_matches_the_reference(tokens, spread, shape, form, down_form=None):
         real(16384, "skewed", GLM_46_TP4),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_matches_the_reference(tokens, spread, shape, form):
     assert_matches_the_reference(tokens, spread, shape, form)
 
@@ -61,7 +61,7 @@ def test_matches_the_reference(tokens, spread, shape, form):
 @pytest.mark.parametrize(
     ("tokens", "spread"), [(4, "repeated"), real(16, "skewed"), real(200, "skewed"), real(2000, "skewed")]
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_the_other_packed_forms(tokens, spread, form):
     assert_matches_the_reference(tokens, spread, (24, 3, 1024, 384) if ON_GPU else SMALL, form)
 
@@ -94,7 +94,7 @@ def test_long_chunks_unpack_each_expert_once_and_a_few_at_a_time(monkeypatch):
 
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "overfull"])
 @pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 16), (7, 16), (64, 32), exhaustive(2500, 16), (2500, 128)])
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_tiles_cover_each_route_once(tokens, tile_rows, spread):
     expert_ids = choose(spread, tokens, 10, 3)
     routes, tiles, _ = pack(expert_ids, 10, tile_rows)

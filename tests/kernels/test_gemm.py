@@ -25,7 +25,7 @@ GPU_TOKENS = (1, 16, 45, 100, 500, 2000, 16384)  # every size of tile
         *(real(tokens, 3584, 5120) for tokens in GPU_TOKENS),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_linear(tokens, n, k, form):
     weight, bias = random_weight(form, n, k), normal(n)
     x = reference.quantise(normal(tokens, k) * normal(tokens, 1), weight.input_group)
@@ -37,7 +37,7 @@ def test_linear(tokens, n, k, form):
     ("tokens", "n", "k"),
     [(3, 256, 256), (130, 384, 256), real(7, 768, 5120), real(33, 768, 384), real(4099, 6144, 5120)],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_swiglu(tokens, n, k, form):
     weight = random_weight(form, n, k)
     x = reference.quantise(normal(tokens, k), weight.input_group)
@@ -70,7 +70,7 @@ def assert_linear_and_swiglu(tokens, weight):
         *(real(tokens, 3584, 5120) for tokens in (1, 45, 200, 340, 2100)),
     ],
 )
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_packed_weights(tokens, n, k, form):
     assert_linear_and_swiglu(tokens, random_weight(form, n, k))
 
@@ -88,7 +88,7 @@ def test_any_integers_may_have_zero_points_and_any_scales(tokens, code, group, s
 
 
 @pytest.mark.parametrize("tokens", [4, real(64), 128])
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_every_nvfp4_code_and_scale_is_unpacked_exactly(tokens):
     """Each row has its own scale: zero, subnormal and negative ones too."""
     scale = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8).float().nan_to_num(0).to(FP8)
@@ -132,7 +132,7 @@ def test_batched_gemm_in_both_layouts(tokens, heads, k, n, into_latent):
 
 
 @pytest.mark.parametrize("tokens", [3, 130, real(600)])
-@pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("every_path")
 def test_the_swiglu_limit(tokens):
     x, weight = reference.quantise(normal(tokens, 128), None), random_weight("plain", 256, 128)
     limited = swiglu(x, weight, DTYPE, 0.5)
