@@ -169,6 +169,8 @@ class AdmissionSettings(_Section):
     max_queued_requests: int = Field(default=4096, ge=0, description="Requests that may wait; more get a 429.")
     max_queue_seconds: float = Field(default=60, gt=0, description="How long one may wait before it gets a 503.")
     max_replay_wait_seconds: float = Field(default=1200, gt=0, description="The same for one that lost its replica.")
+    priority_between_keys: bool = Field(default=False, description="Let priority count between API keys too.")
+    target_step_seconds: Bound = Field(default=0.2, description="How long a step with a prompt in it should take.")
     prompt_tokens_per_prefill_replica: int = Field(
         default=65536, ge=1, description="The backlog that autoscaling aims for."
     )

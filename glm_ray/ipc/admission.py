@@ -25,6 +25,8 @@ class Limits(Record):
     page_bytes: int = 0  # on each rank
     num_host_pages: int = 0
     host_pages_per_checkpoint: int = 0
+    has_prefix_cache: bool = True
+    has_draft_layer: bool = False
 
     @property
     def pool_tokens(self) -> int:
@@ -95,6 +97,13 @@ class ReplicaReport(Tagged):
     limits: Limits
     load: Load
     draining: bool = False  # it finishes what it has, and leaves
+
+
+class Scheduling(Tagged):
+    """The live settings that a replica's scheduler follows. They reach rank 0 by way of its replica."""
+
+    target_step_s: float | None  # None: chunks are always whole
+    priority_between_keys: bool
 
 
 class FullQueue(Record):

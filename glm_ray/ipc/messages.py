@@ -14,6 +14,7 @@ from glm_ray.ipc.admission import (
     ReplicaReport,
     Reserve,
     Restore,
+    Scheduling,
     Starting,
     Unreserve,
 )
@@ -49,6 +50,7 @@ Message = (
     | Starting
     | Progress
     | ReplicaReport
+    | Scheduling
     | Hello
     | Capacity
     | Reserve

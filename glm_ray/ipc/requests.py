@@ -60,6 +60,8 @@ class Request(Record):
     prompt_logprobs: int | None = None  # alternatives for each prompt token; None: the prompt is not scored
     replayed_tokens: int = 0  # at the prompt's end, which are the output of earlier attempts
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
+    key: bytes = b""  # stands for its API key. Keys get equal shares of a replica
+    priority: int = 0  # lower goes first
 
 
 class Submit(Tagged):
