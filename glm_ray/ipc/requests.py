@@ -7,6 +7,7 @@ import msgspec
 from glm_ray.ipc.records import Record, Tagged
 
 MAX_TOP_LOGPROBS = 20
+SHORT_TURN_TOKENS = 4096  # a prompt with no more left to compute is a short turn
 
 
 class Sampling(Record):

@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict
 from enum import Enum, auto
 from typing import NamedTuple
 
+MAX_EDGES = 6  # at which one prompt is yet to save its state
 _SHORTEST_QUARTER_PAGES = 16  # a prompt also saves its state after each quarter, if a quarter is at least this long
 
 
@@ -139,7 +140,7 @@ class Checkpoints:
         return is_kept
 
     def edges(self, num_tokens: int, page_size: int, resumed_pages: int, known_pages: int) -> list[Edge]:
-        """Where a prompt saves its state, in order. There are six at most, and the last is its tip."""
+        """Where a prompt saves its state, in order. The last is its tip."""
         if not self._capacity:
             return []
         full_pages, purposes = num_tokens // page_size, {}

@@ -7,12 +7,13 @@ A prefix is looked for on the GPU, and then in the host cache. Copies between th
 orders of `host`.
 """
 
+from bisect import bisect_left, insort
 from typing import NamedTuple
 
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import NewPages, StateRestore, StateSave
-from glm_ray.kv_cache.checkpoints import Checkpoints, Purpose
+from glm_ray.kv_cache.checkpoints import MAX_EDGES, Checkpoints, Edge, Purpose
 from glm_ray.kv_cache.host.pool import Kind
 from glm_ray.kv_cache.host.tier import HostTier
 from glm_ray.kv_cache.pages import PagePool, page_key
@@ -31,12 +32,12 @@ class _Prefix(NamedTuple):
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.num_pages)  # others only read its counts
         self.gpu_hit_pages = self.host_hit_pages = 0  # that saved computing, since the start
-        self._limits, self._page_size, self._prefix_cache = limits, limits.page_size, prefix_cache
+        self._limits, self._page_size, self._prefix_cache = limits, limits.page_size, limits.has_prefix_cache
         # What a draft layer caches at a position also depends on the token after it, so a page's key includes that.
-        self._lookahead_tokens = 1 if limits.speculative_tokens else 0
+        self._lookahead_tokens = 1 if limits.has_draft_layer else 0
         self._checkpoints = Checkpoints(limits.num_checkpoints)
         self.host = HostTier(limits, self.pool, self._checkpoints)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -56,6 +57,42 @@ class KVCacheManager:
     @property
     def state_blocks_in_use(self) -> int:
         return self.slots_in_use + len(self._checkpoints) if self._limits.has_state else 0
+
+    def cached_tokens(self, cache: SequenceCache, reusable_tokens: int) -> int:
+        """About how many tokens a waiting sequence would find cached now. It goes on from its last look."""
+        num_pages, max_pages = cache.known_pages, self._reusable_pages(cache, reusable_tokens)
+        while num_pages and not self._has_page(self._key(cache, num_pages - 1)):
+            num_pages -= 1
+        while num_pages < max_pages and self._has_page(self._key(cache, num_pages)):
+            num_pages += 1
+        if num_pages != cache.known_pages:
+            cache.known_pages = num_pages
+            cache.usable_pages = self._pages_with_state(cache, num_pages) if self._limits.has_state else num_pages
+        return cache.usable_pages * self._page_size
+
+    def shared_tokens(self, cache: SequenceCache, other: SequenceCache, reusable_tokens: int, min_pages: int) -> int:
+        """How many tokens a waiting sequence could reuse of `other`'s, or 0 if that gains fewer than `min_pages`."""
+        max_pages = min(self._reusable_pages(cache, reusable_tokens), self._reusable_pages(other, len(other.tokens)))
+        fewest_pages = self.cached_tokens(cache, reusable_tokens) // self._page_size + min_pages
+
+        def differs(index: int) -> bool:
+            return self._key(cache, index) != self._key(other, index)
+
+        if fewest_pages > max_pages or differs(fewest_pages - 1):
+            return 0
+        return bisect_left(range(max_pages), True, fewest_pages, key=differs) * self._page_size
+
+    def plan_fork(self, cache: SequenceCache, scheduled_tokens: int, length: int) -> bool:
+        """Sees to it that another sequence can go on from this one's first `length` tokens. False if it can't."""
+        num_pages, edges = length // self._page_size, cache.unsaved_edges
+        if not self._limits.has_state or any(edge.num_pages == num_pages for edge in edges):
+            return True
+        if length <= scheduled_tokens:
+            return self._has_state(self._key(cache, num_pages - 1))
+        if not 0 < len(edges) < MAX_EDGES:
+            return False
+        insort(edges, Edge(num_pages, Purpose.FORK), key=lambda edge: edge.num_pages)
+        return True
 
     def allocate(self, cache: SequenceCache, reusable_tokens: int, is_received: bool) -> int | None:
         """Gives a sequence a slot, and pages for all its known tokens. Returns how many of those are cached already.
@@ -105,7 +142,7 @@ class KVCacheManager:
         edges = cache.unsaved_edges
         while edges and edges[0].num_pages * self._page_size <= length:
             edge = edges.pop(0)
-            key, is_tip = self._keys(cache, edge.num_pages)[-1], not edges
+            key, is_tip = self._key(cache, edge.num_pages - 1), not edges
             if key in self._checkpoints:
                 if is_tip:
                     self._checkpoints.prove(key)
@@ -125,7 +162,7 @@ class KVCacheManager:
         """The checkpoint now has the sequence's state after `length` tokens. It replaces the reply's earlier one."""
         num_pages, remainder = divmod(length, self._page_size)
         is_keyed = not remainder and length <= len(cache.tokens) - self._lookahead_tokens
-        key = self._keys(cache, num_pages)[-1] if is_keyed else None
+        key = self._key(cache, num_pages - 1) if is_keyed else None
         if key is None or key in self._checkpoints or self.pool.is_tainted(cache.pages[num_pages - 1]):
             self._checkpoints.give_back(checkpoint)
             return
@@ -186,20 +223,27 @@ class KVCacheManager:
     def return_scrubbed(self, pages: list[int]) -> None:
         self.pool.return_scrubbed(pages)
 
-    def _find_prefix(self, cache: SequenceCache, reusable_tokens: int, needs_state: bool) -> _Prefix:
-        if not self._prefix_cache:
-            return _Prefix([], 0)
+    def _reusable_pages(self, cache: SequenceCache, reusable_tokens: int) -> int:
         keyed_length = min(reusable_tokens, len(cache.tokens) - self._lookahead_tokens)
+        return keyed_length // self._page_size if self._prefix_cache else 0
+
+    def _find_prefix(self, cache: SequenceCache, reusable_tokens: int, needs_state: bool) -> _Prefix:
         pages: list[int | None] = []
-        for key in self._keys(cache, keyed_length // self._page_size):
+        for key in self._keys(cache, self._reusable_pages(cache, reusable_tokens)):
             page = self.pool.find(key)
             if page is None and not self.host.has_page(key):
                 break
             pages.append(page)
-        num_known_pages = len(pages)
-        while needs_state and pages and not self._has_state(cache.keys[len(pages) - 1]):
-            pages.pop()
-        return _Prefix(pages, num_known_pages)
+        return _Prefix(pages[: self._pages_with_state(cache, len(pages))] if needs_state else pages, len(pages))
+
+    def _pages_with_state(self, cache: SequenceCache, num_pages: int) -> int:
+        """The most of the first `num_pages` that end at a checkpoint."""
+        while num_pages and not self._has_state(cache.keys[num_pages - 1]):
+            num_pages -= 1
+        return num_pages
+
+    def _has_page(self, key: bytes) -> bool:
+        return self.pool.find(key) is not None or self.host.has_page(key)
 
     def _has_state(self, key: bytes) -> bool:
         return key in self._checkpoints or self.host.has_state(key)
@@ -236,9 +280,14 @@ class KVCacheManager:
         self._restores[slot] = StateRestore(slot, checkpoint)
         return None
 
-    def _keys(self, cache: SequenceCache, num_pages: int) -> list[bytes]:
+    def _key(self, cache: SequenceCache, page_index: int) -> bytes:
         keys, page_size = cache.keys, self._page_size
-        for index in range(len(keys), num_pages):
+        for index in range(len(keys), page_index + 1):
             token_ids = cache.tokens[index * page_size : (index + 1) * page_size + self._lookahead_tokens]
             keys.append(page_key(keys[-1] if keys else cache.salt, token_ids))
-        return keys[:num_pages]
+        return keys[page_index]
+
+    def _keys(self, cache: SequenceCache, num_pages: int) -> list[bytes]:
+        if num_pages:
+            self._key(cache, num_pages - 1)
+        return cache.keys[:num_pages]

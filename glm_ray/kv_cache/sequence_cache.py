@@ -21,6 +21,9 @@ class SequenceCache:
     slot: int | None = None  # on every rank, the index of its page table, sampling parameters and recurrent state
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed
+    # While it waits: how many of those were cached at the last look, and how many of them it could have started from.
+    known_pages: int = 0
+    usable_pages: int = 0
 
     unsaved_edges: list[Edge] = field(default_factory=list)  # at which its prompt is yet to save its state
     pending_saves: list[PendingSave] = field(default_factory=list)

@@ -224,6 +224,7 @@ class _Planner:
             num_checkpoints=sizes.num_checkpoints,
             speculative_tokens=settings.speculative_tokens,
             has_prefix_cache=settings.prefix_cache,
+            has_draft_layer=footprint.draft_state_bytes > 0,
             context_parallel_size=ParallelLayout.from_settings(settings).context_parallel_size,
             page_bytes=footprint.page_bytes,
             num_host_pages=self._host_pages(sizes),

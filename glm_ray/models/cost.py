@@ -2,6 +2,7 @@
 
 from glm_ray.config.model_config import ModelConfig
 
+FLOPS_PER_PAIR = 384  # of a query and a key, in one head
 _BF16_BYTES = 2
 
 

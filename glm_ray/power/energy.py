@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.models.cost import ModelCost
+from glm_ray.models.cost import FLOPS_PER_PAIR, ModelCost
 
 _JOULES_PER_BYTE = 100e-12
 _JOULES_PER_FLOP = 1.2e-12
 _JOULES_PER_LAYER = 0.015  # on each rank, of kernels too small to fill the GPU
-_FLOPS_PER_PAIR = 384  # of a query and a key, in one head
 _LEARNING_RATE = 0.7
 _MAX_CORRECTION = 3.0  # the factor by which one measurement counts as off, at most
 _MAX_DRIFT = 50.0  # the factor by which a rate may come to differ from its first estimate
@@ -47,7 +46,7 @@ class EnergyModel:
             layers=num_layers * ranks * _JOULES_PER_LAYER,
             weights=self._cost.weight_bytes * _JOULES_PER_BYTE,
             tokens=self._cost.flops_per_token * _JOULES_PER_FLOP,
-            pairs=num_layers * config.num_attention_heads * _FLOPS_PER_PAIR * _JOULES_PER_FLOP,
+            pairs=num_layers * config.num_attention_heads * FLOPS_PER_PAIR * _JOULES_PER_FLOP,
             cache=ranks * cache_bytes_per_token * _JOULES_PER_BYTE,
         )
 

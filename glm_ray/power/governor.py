@@ -19,7 +19,8 @@ from glm_ray.config.settings import POWER_WINDOW_S, PROMPT_POWER_SHARE
 from glm_ray.ipc.power import Allowance, GpuAllowance, GpuReading, Power
 from glm_ray.power.energy import EnergyModel, Terms
 from glm_ray.scheduler.batch import ScheduledBatch
-from glm_ray.scheduler.scheduler import Scheduler, TokenBudget, no_token_budget
+from glm_ray.scheduler.budget import TokenBudget, no_token_budget
+from glm_ray.scheduler.scheduler import Scheduler
 
 _BURST_SHARE = 0.01  # of the energy of a budget's window
 _BUCKET_BURSTS = 2.5

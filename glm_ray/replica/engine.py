@@ -1,4 +1,7 @@
-"""The step loop of rank 0, without any network. It plans a step while the one before it runs. No torch."""
+"""The step loop of rank 0, without any network. No torch.
+
+It plans a step while the one before it runs, unless that one is long: a turn that arrives meanwhile then joins the next.
+"""
 
 import time
 from collections import Counter
@@ -13,7 +16,8 @@ from glm_ray.power.governor import Governor
 from glm_ray.replica.host_copies import Copier
 from glm_ray.sampling.logits_processors import Adjustment, LogitsProcessors
 from glm_ray.scheduler.batch import ModelRunnerOutput, ScheduledBatch
-from glm_ray.scheduler.scheduler import Scheduler, no_token_budget
+from glm_ray.scheduler.budget import no_token_budget
+from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence, Status
 
 PAUSE_S = 0.001  # between two calls of `Engine.step`, while it `is_waiting`
@@ -43,6 +47,7 @@ class Launched(Protocol):
 class _RunningStep(NamedTuple):
     batch: ScheduledBatch
     launched: Launched
+    is_long: bool
 
     def drafts(self) -> list[list[int]]:
         """Each sequence's drafts, without padding."""
@@ -67,6 +72,7 @@ class Engine:
         self._launch, self._governor, self._processors, self._copier = launch, governor, processors, copier
         self._in_flight: _RunningStep | None = None
         self._awaiting_resample: _RunningStep | None = None
+        self._alone_since_s: float | None = None  # when the latest step was launched, if no other was in flight
 
     @property
     def is_waiting(self) -> bool:
@@ -114,6 +120,8 @@ class Engine:
         """Launches a step if it can, and returns the tokens of those that completed. None: nothing to do for now."""
         if self._processors and (tokens := self._process_logits(self._processors)):
             return tokens
+        if self._in_flight and self._in_flight.is_long:
+            return self._complete()
         if self._copier:
             self.scheduler.host_advanced(self._copier.progress())
         token_budget = self._governor.permit(self.scheduler) if self._governor else no_token_budget
@@ -123,10 +131,14 @@ class Engine:
                 self._copier.start(order)
         if batch is None:
             return self._complete() if self._in_flight else None
+        target = self.scheduler.target
+        is_long = target is not None and target.is_long(batch.step)
+        tokens = self._complete() if is_long else []
         if self._governor:
             self._governor.launched(batch)
-        running = _RunningStep(batch, self._launch(batch.step))
-        tokens = self._complete()
+        self._alone_since_s = target.clock() if target and not self._in_flight else None
+        running = _RunningStep(batch, self._launch(batch.step), is_long)
+        tokens += self._complete()
         if batch.step.processes_logits:
             # That is left to the next call, so that the tokens of the step before don't wait for it.
             self._awaiting_resample = running
@@ -191,7 +203,10 @@ class Engine:
         if self._in_flight is None:
             return []
         running, self._in_flight = self._in_flight, None
-        tokens = self.scheduler.complete(running.batch, running.launched.wait())
+        output = running.launched.wait()
+        if (target := self.scheduler.target) and self._alone_since_s is not None:
+            target.learn(running.batch.step, target.clock() - self._alone_since_s)
+        tokens = self.scheduler.complete(running.batch, output)
         while self.scheduler.not_finite:
             sequence = self.scheduler.not_finite.pop()
             self.refused.append(Refusal(sequence.request.id, 500, _NOT_FINITE, "non_finite_logits"))

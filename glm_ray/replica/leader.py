@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from glm_ray.ipc.admission import Load
+from glm_ray.ipc.admission import Load, Scheduling
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
@@ -137,6 +137,8 @@ class Leader:
                 self._governor.read(gpus)
             case Allowance() if self._governor:
                 self._governor.allow(message)
+            case Scheduling():
+                self._scheduler.follow(message)
             case PeerLost():
                 self._lose(sender)
 

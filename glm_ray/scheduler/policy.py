@@ -1,44 +1,110 @@
-"""Who goes first, with how many tokens, and who gives way. No torch.
+"""Whose prompt goes first, and who gives way. No torch.
 
-A new policy is a class with the methods of `SchedulingPolicy`, which `Scheduler` takes as `policy`. It only chooses:
-the scheduler keeps the limits on tokens and memory whatever the policy says. A sequence that is decoding is in every
-step, so the choices concern prompts.
+A policy only chooses: the scheduler keeps the limits on time, tokens and memory whatever it says. A sequence that is
+decoding is in every step, so the choices concern prompts.
 
-It sees only requests that Admission has reserved memory for. The others wait in `admission/queue.py`, in its own order.
+It sees only requests that Admission has reserved memory for. The others wait in `admission/queue.py`.
 """
 
-from collections.abc import Iterable
-from itertools import chain
-from typing import Protocol
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
 
+from glm_ray.ipc.requests import SHORT_TURN_TOKENS
+from glm_ray.scheduler.batch import Chunk
 from glm_ray.scheduler.sequence import Sequence
+
+OLDEST_SHARE = 0.25  # of every step
+
+
+class Turn(NamedTuple):
+    sequence: Sequence
+    share: float = 1.0  # of the step, which its chunk and those before it may fill
 
 
 class SchedulingPolicy(Protocol):
-    def order(self, running: list[Sequence], waiting: Iterable[Sequence]) -> Iterable[Sequence]:
-        """The order in which these sequences are offered a chunk of the next step, until the step is full.
+    def turns(self, prompts: Iterable[Sequence]) -> Iterable[Turn]:
+        """The order in which these are offered a chunk of the next step, until it is full. One may have several turns.
 
-        `running` are catching up, and come in the order in which they started. `waiting` have no memory yet, and come
-        in order of arrival, behind any that were preempted. If one of them finds no room, no later one starts in this
-        step. A policy that reorders them must itself see that none starves.
+        First come those that are catching up, in the order in which they started. Then come those that have no memory
+        yet, in order of arrival, behind any that were preempted. If one of them finds no room, no later one starts.
         """
 
-    def chunk_size(self, sequence: Sequence, max_tokens: int) -> int:
-        """How many tokens the sequence computes in this step, from 0 up to `max_tokens`.
-
-        That bound is what the sequence has left to compute, or what room the step has left, whichever is less.
-        """
+    def served(self, chunks: list[Chunk]) -> None:
+        """These are the next step's chunks. Some calls of `turns` lead to no step."""
 
     def choose_victim(self, running: list[Sequence]) -> Sequence:
         """The one to preempt when a decoding sequence finds no page. They come in the order in which they started."""
 
 
 class FirstComeFirstServed:
-    def order(self, running: list[Sequence], waiting: Iterable[Sequence]) -> Iterable[Sequence]:
-        return chain(running, waiting)
+    """For a batch, in which nobody waits for any one request."""
 
-    def chunk_size(self, sequence: Sequence, max_tokens: int) -> int:
-        return max_tokens
+    def turns(self, prompts: Iterable[Sequence]) -> Iterable[Turn]:
+        return map(Turn, prompts)
+
+    def served(self, chunks: list[Chunk]) -> None:
+        pass
 
     def choose_victim(self, running: list[Sequence]) -> Sequence:
         return running[-1]
+
+
+class FairShares:
+    """API keys get equal numbers of prompt tokens. A key's own prompts go by priority, and then shortest first.
+
+    So that none starves, `OLDEST_SHARE` of each step is for a key's oldest prompt. The keys take turns at that.
+    """
+
+    def __init__(self, work_tokens: Callable[[Sequence], int]) -> None:
+        """`work_tokens` says how many tokens a sequence has left to compute."""
+        self.priority_between_keys = False
+        self._work_tokens = work_tokens
+        self._tokens_ahead: Counter[bytes] = Counter()  # by key: served beyond the key that has had the fewest
+        self._rotation: list[bytes] = []  # the keys that have prompts. The first gets the oldest's share
+        self._oldest: Sequence | None = None  # which was last offered that
+
+    def turns(self, prompts: Iterable[Sequence]) -> Iterator[Turn]:
+        lines: dict[bytes, list[Sequence]] = defaultdict(list)
+        for sequence in prompts:
+            lines[sequence.request.key].append(sequence)
+        self._rotation = [key for key in dict.fromkeys([*self._rotation, *lines]) if key in lines]
+        self._oldest = min(lines[self._rotation[0]], key=lambda sequence: sequence.number) if lines else None
+        if self._oldest:
+            self._level(lines)
+            yield Turn(self._oldest, OLDEST_SHARE)
+            yield from (Turn(sequence) for _, sequence in heapq.merge(*map(self._ranked, lines.values())))
+
+    def served(self, chunks: list[Chunk]) -> None:
+        for sequence, num_tokens in chunks:
+            self._tokens_ahead[sequence.request.key] += num_tokens
+        # One that found no memory keeps its turn, or shorter ones would take each page that comes free.
+        if self._oldest and (self._oldest.cache.slot is not None or self._oldest.awaited_prefix):
+            self._rotation.append(self._rotation.pop(0))
+        self._oldest = None
+
+    def choose_victim(self, running: list[Sequence]) -> Sequence:
+        """Of the key with the most running requests, the youngest of those with the worst priority."""
+        counts = Counter(sequence.request.key for sequence in running)
+        return max(
+            reversed(running),
+            key=lambda sequence: (self._class_of(sequence), counts[sequence.request.key], sequence.request.priority),
+        )
+
+    def _class_of(self, sequence: Sequence) -> int:
+        return sequence.request.priority if self.priority_between_keys else 0
+
+    def _level(self, lines: dict[bytes, list[Sequence]]) -> None:
+        """Counts from the contender that has had the fewest tokens, so that a key saves up nothing while it is idle."""
+        classes = {key: min(map(self._class_of, line)) for key, line in lines.items()}
+        _, fewest = min((classes[key], self._tokens_ahead[key]) for key in lines)
+        self._tokens_ahead -= Counter(dict.fromkeys(self._tokens_ahead, fewest))
+
+    def _ranked(self, line: list[Sequence]) -> Iterator[tuple[tuple[int, int, int], Sequence]]:
+        """One key's prompts in order, each with its rank among all keys': how far ahead it would take its key."""
+        tokens_ahead = self._tokens_ahead[line[0].request.key]
+        works = {sequence: self._work_tokens(sequence) for sequence in line}
+        for sequence in sorted(line, key=lambda other: (other.request.priority, works[other], other.number)):
+            tokens_ahead += min(works[sequence], SHORT_TURN_TOKENS)
+            yield (self._class_of(sequence), tokens_ahead, sequence.number), sequence

@@ -10,11 +10,10 @@ The order of work is the choice of a `SchedulingPolicy`, and all memory comes fr
 """
 
 import math
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from itertools import chain, count
 
-from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.admission import Limits, Scheduling
 from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.requests import Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput, SlotStart, StateSnapshot
@@ -29,31 +28,26 @@ from glm_ray.scheduler.batch import (
     plan_scores,
     upkeep_step,
 )
-from glm_ray.scheduler.policy import FirstComeFirstServed, SchedulingPolicy
+from glm_ray.scheduler.budget import ChunkBudget, StepTarget, TokenBudget, no_token_budget
+from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
+from glm_ray.scheduler.shared_prefixes import is_bringing_prompt, leader_of
 from glm_ray.spec_decode.draft_length import DraftLength
-
-# The most tokens that a step's chunks may have together, given how many tokens of context lie before one of them.
-TokenBudget = Callable[[int], int]
 
 # The loops over every running sequence use these, because Python 3.11 is slow to look up a member of an enum.
 _CATCHING_UP, _DECODING, _ENDED, _STEP = Status.CATCHING_UP, Status.DECODING, Status.ENDED, Holder.STEP
-
-
-def no_token_budget(context_tokens: int) -> int:
-    return sys.maxsize
 
 
 class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        prefix_cache: bool = True,
         draft_length: DraftLength | None = None,
         policy: SchedulingPolicy | None = None,
+        target: StepTarget | None = None,
     ) -> None:
-        self.limits = limits
-        self.kv_cache = KVCacheManager(limits, prefix_cache)
+        self.limits, self.target = limits, target
+        self.kv_cache = KVCacheManager(limits)
         self.live: dict[str, Sequence] = {}  # by request id, from `add` until its memory is free
         self.not_finite: list[Sequence] = []  # ended because of their logits, for the caller to take
         self.preemptions = 0
@@ -65,10 +59,22 @@ class Scheduler:
         self._loading: deque[Sequence] = deque()  # from the host cache, in the order in which that will be done
         self._at_edges: list[Sequence] = []  # the last step may leave them at an edge between pages: see `_note_edges`
         self._steps_in_flight = 0
+        self._numbers = count()
+
+    def follow(self, settings: Scheduling) -> None:
+        """Until the first call it schedules for a batch: in order of arrival, and in whole chunks."""
+        if not isinstance(self._policy, FairShares):
+            self._policy = FairShares(self._work_tokens)
+        self._policy.priority_between_keys = settings.priority_between_keys
+        if self.target:
+            self.target.set(settings.target_step_s)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.number = next(self._numbers)
         self.live[sequence.request.id] = sequence
         self._waiting.append(sequence)
+        if self.target and self.target.is_set:
+            self.target.note_prompt(self._work_tokens(sequence))
 
     def end(self, sequence: Sequence) -> None:
         """The one way out, whatever the reason. The sequence's memory is freed once nothing holds it."""
@@ -108,7 +114,7 @@ class Scheduler:
     def backlog_tokens(self) -> int:
         """Known tokens that this replica must compute, and has planned no step for."""
         is_behind = (Status.WAITING, Status.LOADING, Status.CATCHING_UP)
-        return sum(sequence.num_unscheduled for sequence in self.live.values() if sequence.status in is_behind)
+        return sum(self._work_tokens(sequence) for sequence in self.live.values() if sequence.status in is_behind)
 
     def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         """The next step. None if there is no work, or the steps in flight must complete first."""
@@ -173,8 +179,12 @@ class Scheduler:
         decoding = [sequence for sequence in self._running if sequence.status is _DECODING and sequence.wants_step]
         if without_room:
             decoding = [sequence for sequence in decoding if sequence not in without_room]
-        are_all_decoding = len(decoding) == len(self._running) and not self._waiting
-        chunks = [] if are_all_decoding else self._choose_chunks(token_budget)
+        if decoding and self.target:
+            self.target.note_stream()
+        chunks = []
+        if self._waiting or len(decoding) < len(self._running):
+            budget = ChunkBudget(self.limits.max_prefill_tokens, token_budget, self.target, decoding)
+            chunks = [] if budget.is_spent else self._choose_chunks(budget)
         if not decoding and not chunks:
             return None
 
@@ -193,6 +203,8 @@ class Scheduler:
     ) -> ScheduledBatch:
         """Commits to a step: moves its sequences on, holds their memory, and writes down what the ranks must do."""
         snapshots = self._take_snapshots()
+        if chunks:
+            self._policy.served(chunks)
         for sequence, query_len in zip(decoding, decode_lens, strict=True):
             sequence.scheduled += query_len
             sequence.holders.append(_STEP)
@@ -275,46 +287,50 @@ class Scheduler:
                 snapshots.append(Snapshot(sequence, checkpoint))
         return snapshots
 
-    def _choose_chunks(self, token_budget: TokenBudget) -> list[Chunk]:
-        """Shares the step's prompt tokens out in the policy's order. Returns the chunks with the shortest first."""
-        catching_up = [sequence for sequence in self._running if sequence.status is _CATCHING_UP]
-        chunks, num_running_before = [], len(self._running)
-        planned_tokens, max_tokens = 0, min(self.limits.max_prefill_tokens, token_budget(0))
-        candidates = self._start_in_order(catching_up)
-        while planned_tokens < max_tokens and (sequence := next(candidates, None)):
-            if sequence.status is not _CATCHING_UP or not sequence.wants_step:
-                continue
-            max_tokens = min(max_tokens, token_budget(sequence.scheduled))
-            room = min(max_tokens - planned_tokens, sequence.num_unscheduled)
-            if room > 0 and (num_tokens := min(room, self._policy.chunk_size(sequence, room))) > 0:
-                chunks.append(Chunk(sequence, num_tokens))
-                planned_tokens += num_tokens
+    def _work_tokens(self, sequence: Sequence) -> int:
+        """How many of its known tokens this replica has yet to compute, if the cache stays as it is."""
+        if sequence.status is Status.WAITING_TO_RECEIVE:
+            return 0
+        if sequence.status is Status.WAITING:
+            return len(sequence.tokens) - self.kv_cache.cached_tokens(sequence.cache, sequence.reusable_tokens)
+        return sequence.num_unscheduled
+
+    def _choose_chunks(self, budget: ChunkBudget) -> list[Chunk]:
+        """Shares the budget out in the policy's order. Returns the chunks with the shortest first.
+
+        A waiting sequence gets its memory only when its turn comes. One that awaits a prefix passes its turn on.
+        """
+        catching_up = [other for other in self._running if other.status is _CATCHING_UP and other.wants_step]
+        waiting = (other for other in self._waiting if other.wants_step or other.status is not Status.WAITING)
+        num_running_before, leaders = len(self._running), list(filter(is_bringing_prompt, self._running))
+        planned_tokens: Counter[Sequence] = Counter()
+        followers: set[Sequence] = set()
+        has_room = True
+        for sequence, share in self._policy.turns(chain(catching_up, waiting)):
+            if sequence.cache.slot is None:
+                if not has_room:
+                    continue
+                if leader := leader_of(sequence, leaders, self.kv_cache):
+                    followers.add(sequence)
+                    has_room = len(self._running) + len(followers) < self.limits.max_num_seqs
+                    sequence = leader
+                elif (has_room := self._start(sequence)) and is_bringing_prompt(sequence):
+                    leaders.append(sequence)
+            context_tokens = sequence.scheduled + planned_tokens[sequence]
+            if sequence.status is _CATCHING_UP and context_tokens < len(sequence.tokens):
+                planned_tokens[sequence] += budget.take(context_tokens, len(sequence.tokens) - context_tokens, share)
+                if budget.is_spent:
+                    break
         # They leave the queue only now, because the policy may have been iterating over it.
         for sequence in self._running[num_running_before:]:
             self._waiting.remove(sequence)
+        chunks = [Chunk(sequence, num_tokens) for sequence, num_tokens in planned_tokens.items() if num_tokens]
         return sorted(chunks, key=lambda chunk: chunk.num_tokens)
-
-    def _start_in_order(self, catching_up: list[Sequence]) -> Iterator[Sequence]:
-        """Yields sequences that have their memory. A waiting one gets it only when its turn comes."""
-        remaining = list(catching_up)
-        for sequence in self._policy.order(catching_up, self._waiting):
-            if sequence.status is Status.CATCHING_UP:
-                remaining.remove(sequence)
-            elif not self._start(sequence):
-                yield from self._policy.order(remaining, waiting=())
-                return
-            yield sequence
 
     def _start(self, sequence: Sequence) -> bool:
         """False if there is no room for it."""
         is_received = sequence.status is Status.WAITING_TO_RECEIVE
-        if is_received:
-            reusable_tokens = len(sequence.tokens)
-        elif sequence.unscored:
-            reusable_tokens = sequence.unscored.start  # the cache has no log-probabilities
-        else:
-            reusable_tokens = len(sequence.tokens) - 1  # the last token must be computed for its logits
-        cached_tokens = self.kv_cache.allocate(sequence.cache, reusable_tokens, is_received)
+        cached_tokens = self.kv_cache.allocate(sequence.cache, sequence.reusable_tokens, is_received)
         if cached_tokens is None:
             return False
         assert sequence.cache.slot is not None

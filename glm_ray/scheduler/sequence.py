@@ -10,7 +10,7 @@ Preemption takes a sequence that is catching up or decoding back to WAITING. Any
 import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.kv_cache.sequence_cache import SequenceCache
@@ -38,12 +38,21 @@ class Holder(Enum):
     RECEIVER = auto()  # the reads that fill them from a prefill replica
 
 
+class AwaitedPrefix(NamedTuple):
+    """The start of a prompt, which another sequence is bringing into the cache."""
+
+    leader: "Sequence"
+    num_tokens: int
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     max_tokens: int  # to sample on this replica: 1 if it then sends its KV to another
     status: Status = Status.WAITING
     holders: list[Holder] = field(default_factory=list)
+    number: int = 0  # in order of arrival
+    awaited_prefix: AwaitedPrefix | None = None
 
     tokens: list[int] = field(init=False)  # the prompt, then the output
     cache: SequenceCache = field(init=False)
@@ -85,6 +94,15 @@ class Sequence:
     def num_unscheduled(self) -> int:
         """Known tokens that no step has been planned for. It means nothing once the sequence is decoding."""
         return len(self.tokens) - self.scheduled
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many of a waiting sequence's tokens may come from the prefix cache."""
+        if self.status is Status.WAITING_TO_RECEIVE:
+            return len(self.tokens)
+        if self.unscored:
+            return self.unscored.start  # the cache has no log-probabilities
+        return len(self.tokens) - 1  # the last token must be computed for its logits
 
     @property
     def wants_step(self) -> bool:

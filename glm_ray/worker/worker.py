@@ -35,6 +35,8 @@ from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
 from glm_ray.models.loader.reader import Checksum, TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors
+from glm_ray.models.step_time import StepTime
+from glm_ray.scheduler.budget import StepTarget
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
@@ -170,9 +172,10 @@ class Worker:
         self.host_copier = HostCopier(cache, path, num_pages, self.group.rank, self.settings.step_timeout_s)
 
     def new_scheduler(self) -> Scheduler:
-        speculates = self.settings.speculative_tokens > 0 and self.role == "decode"
+        limits, speculates = self.runner.limits, self.settings.speculative_tokens > 0 and self.role == "decode"
         draft_length = DraftLength(self.settings, self.config) if speculates else None
-        return Scheduler(self.runner.limits, self.settings.prefix_cache, draft_length)
+        step_time = StepTime.estimate(self.config, self.group.size, limits.page_bytes / limits.page_size)
+        return Scheduler(limits, draft_length, target=StepTarget(step_time))
 
     @property
     def weights_id(self) -> str:
