@@ -43,7 +43,7 @@ def weight_shapes(config: ModelConfig, settings: Settings) -> dict[str, Shape]:
     source = Shapes(config)
     with patch.object(source, "tensors_for", wraps=source.tensors_for) as tensors_for:
         reader = TensorReader(source, META, torch.bfloat16, lambda _: None)
-        build_model(RankContext.of(settings, config, 0, reference, META), reader, settings.speculative_tokens)
+        build_model(RankContext.of(settings, config, 0, reference, META), reader, settings.uses_draft_layer(config))
     shapes = {}
     for call in tensors_for.call_args_list:
         name, shape = call.args

@@ -119,12 +119,17 @@ class HostAttentionMetadata:
     saves: Sequence[tuple[int, int, int]] = ()  # slot, its length by then, and the block that gets its state
     graphed: bool = False  # attention is part of a CUDA graph of this many decodes
     is_exact: bool = True  # False when only the device knows the lengths, and `lengths` are upper bounds
+    # The step's first tokens may yet be rejected. Each counts as a sequence here, though `tokens_per_seq` of them are
+    # one's. A sequence with fewer is padded at its end, with tokens at position 0 of the spare slot.
+    verified_tokens: int = 0
+    tokens_per_seq: int = 1
 
     @classmethod
-    def unplaced(cls, tokens: int, longest: int) -> "HostAttentionMetadata":
-        """For tokens whose positions only the device knows. Each counts as a sequence of up to `longest` tokens."""
-        ones = np.ones(tokens, np.int32)
-        return cls(ones, ones * longest, np.empty((tokens, 0), np.int32), 0, ones, is_exact=False)
+    def unplaced(cls, num_seqs: int, tokens_per_seq: int, longest: int) -> "HostAttentionMetadata":
+        """For tokens whose positions only the device knows, in sequences of up to `longest` tokens."""
+        ones = np.ones(num_seqs * tokens_per_seq, np.int32)
+        no_pages, verified_tokens = np.empty((len(ones), 0), np.int32), len(ones) if tokens_per_seq > 1 else 0
+        return cls(ones, ones * longest, no_pages, 0, ones, (), False, False, verified_tokens, tokens_per_seq)
 
 
 class AttentionMetadata(NamedTuple):
@@ -269,7 +274,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class PlannedAttention(Protocol):
-    """Causal GQA over the paged cache, for steps whose lengths the host knows."""
+    """Causal GQA over the paged cache."""
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
         """Called once in each step, for all layers."""

@@ -56,7 +56,7 @@ def resolve(
     Elsewhere the replicas' placement groups stay pending, which is the demand that Ray's autoscaler acts on.
     """
     _check_lengths(settings, config)
-    config.check_drafts(settings.speculative_tokens)
+    settings.uses_draft_layer(config)
     context_parallel_sizes(settings, config)
     is_auto, has_gpus = settings.device == "auto", any(node.gpus for node in nodes)
     if settings.device == "cpu" or (is_auto and not has_gpus and cluster == "local"):

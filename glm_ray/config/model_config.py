@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from glm_ray.config.model_quantization import Quantisation, Scheme
 from glm_ray.config.model_rope import RopeScaling
-from glm_ray.errors import DeploymentError
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -55,13 +54,6 @@ class ModelConfig(BaseModel, frozen=True):
             if key.endswith("_types") and value is not None and len(value) < self.num_hidden_layers:
                 raise ValueError(f"{key} has {len(value)} entries, and num_hidden_layers is {self.num_hidden_layers}")
         return self
-
-    def check_drafts(self, speculative_tokens: int) -> None:
-        if speculative_tokens and not self.num_nextn_predict_layers:
-            raise DeploymentError(
-                f"speculative_tokens is {speculative_tokens}, but this checkpoint has no MTP layer to draft with "
-                "(num_nextn_predict_layers in its config.json is 0 or missing). Set speculative_tokens: 0."
-            )
 
     @property
     def rope_amplitude(self) -> float:

@@ -12,8 +12,10 @@ from pydantic import (
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_validator,
 )
 
+from glm_ray.config.model_config import ModelConfig
 from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
@@ -99,6 +101,9 @@ class Settings(_Section):
     peer_all_reduce: bool = Field(default=False, description="Use the custom all-reduce for small decode steps.")
     power_limit_ceiling_watts: Bound = Field(default=None, description="Refuse a GPU whose power limit is higher.")
     step_timeout_s: float = Field(default=300, gt=0, description="How long a step or a KV transfer may take.")
+    speculative_method: Literal["mtp", "ngram", "auto"] = Field(
+        default="mtp", description="Draft with the MTP layer, from the request's own tokens, or with the better one."
+    )
     speculative_tokens: int = Field(default=0, ge=0, le=7, description="The most tokens to draft in a step, up to 7.")
     adaptive_speculation: bool = Field(default=True, description="Draft fewer when drafts would be a loss.")
     api_key_file: str | None = Field(default=None, min_length=1, description="A file with an API key on each line.")
@@ -106,6 +111,13 @@ class Settings(_Section):
         default="auto", description="Refuse to start with no key. auto: wherever HTTP listens beyond loopback."
     )
     share_cache_between_keys: bool = Field(default=False, description="Let API keys reuse each other's prefixes.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_method_turns_speculation_on(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "speculative_method" in values:
+            return {"speculative_tokens": 3 if values["speculative_method"] == "mtp" else 7} | values
+        return values
 
     @field_validator("revision", mode="before")
     @classmethod
@@ -160,6 +172,18 @@ class Settings(_Section):
         if self.host_cache_gib is None:
             return self.prefix_cache and self.device == "cuda"
         return self.host_cache_gib > 0
+
+    def uses_draft_layer(self, config: ModelConfig) -> bool:
+        """Raises a DeploymentError if it must, and the checkpoint has none."""
+        if not self.speculative_tokens or self.speculative_method == "ngram":
+            return False
+        if self.speculative_method == "mtp" and not config.num_nextn_predict_layers:
+            raise DeploymentError(
+                f"speculative_tokens is {self.speculative_tokens}, but this checkpoint has no MTP layer to draft with "
+                "(num_nextn_predict_layers in its config.json is 0 or missing). "
+                "Set speculative_tokens: 0, or speculative_method: ngram, which needs none."
+            )
+        return config.num_nextn_predict_layers > 0
 
     def takes_prompts(self, role: Role) -> bool:
         return role == self.roles[0]

@@ -45,6 +45,15 @@ class StateSnapshot(NamedTuple):
     checkpoint: int
 
 
+class Drafts(NamedTuple):
+    """For each sequence that feeds back. All of its tokens in the step but the first are drafts."""
+
+    # Those of the step before, if the host has not seen its result. They count as accepted in `lengths`.
+    in_flight: list[int]
+    # Empty if the draft layer proposes. The drafts begin after as many of these as that step accepted.
+    copied: list[list[int]]
+
+
 class SchedulerOutput(Tagged):
     """One forward pass. Sequences that feed back come first, and then the chunks, shortest first.
 
@@ -68,8 +77,17 @@ class SchedulerOutput(Tagged):
     scored_token_ids: list[int] = msgspec.field(default_factory=list)
     # A draft layer needs the token after each chunk. None stands for one that this step samples.
     next_token_ids: list[int | None] = msgspec.field(default_factory=list)
-    # In a verify step each sequence has one token and then its drafts, and they are not sorted by length. The length
-    # of one that feeds back is an upper bound, because it counts the drafts of the step before as accepted.
-    is_speculative: bool = False
+    drafts: Drafts | None = None  # in a verify step
     scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else
     snapshots: list[StateSnapshot] = msgspec.field(default_factory=list)
+
+    @property
+    def tokens_per_seq(self) -> int:
+        """Each sequence that feeds back is padded to so many tokens, and every sequence has so many samples."""
+        return max(self.query_lens[: self.num_fed_back]) if self.drafts else 1
+
+    @property
+    def proposal_depth(self) -> int:
+        """The most drafts that the draft layer makes for a sequence."""
+        pairs = zip(self.query_lens, self.drafts.copied if self.drafts else [], strict=False)
+        return max((query_len - 1 for query_len, copied in pairs if not copied), default=0)

@@ -45,5 +45,8 @@ class Decoder(ABC):
             layer(residual, batch, cross_layer)
         return self._output.all_reduce_add_norm(residual, input_group=None).plain  # [tokens, hidden]
 
+    def keep(self, counts: Tensor) -> None:  # noqa: B027
+        """Only a family with recurrent state has anything to do."""
+
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         self._vocabulary.project(hidden, logits)

@@ -21,10 +21,9 @@ FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
 }
 
 
-def build_model(context: RankContext[ModelConfig], reader: TensorReader, speculative_tokens: int = 0) -> Model:
+def build_model(context: RankContext[ModelConfig], reader: TensorReader, loads_draft_layer: bool = False) -> Model:
     config = context.config
-    config.check_drafts(speculative_tokens)
     loader = WeightLoader(reader, config, context.quantises_activations)
     return FAMILIES[config.model_type](
-        BuildContext(**vars(context), loader=loader, loads_draft_layer=speculative_tokens > 0)
+        BuildContext(**vars(context), loader=loader, loads_draft_layer=loads_draft_layer)
     )

@@ -23,5 +23,4 @@ class Glm4Moe(Decoder):
         super().__init__(context, load_attention, PlainResidual())
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        if host_metadata.is_exact:  # a speculative step runs the decode kernel, which needs no plan
-            self._paged_attention.plan(host_metadata)
+        self._paged_attention.plan(host_metadata)

@@ -1,5 +1,7 @@
 """GLM-5.3-Flash, text only: KDA in most layers and DSA in the rest, with mHC as the residual connection."""
 
+from torch import Tensor
+
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.kernels.interface import HostAttentionMetadata
 from glm_ray.models.decoder import Decoder
@@ -35,3 +37,6 @@ class Glm5Next(Decoder):
         self._selector.plan(host_metadata)
         self._parallel.plan(host_metadata)
         self._recurrent_plan.update(host_metadata)
+
+    def keep(self, counts: Tensor) -> None:
+        self._recurrent_plan.keep(counts)

@@ -103,22 +103,6 @@ class Batch:
     # A layer calls through this any function of tensors that depends on `Model.plan`. A chunk's CUDA graph can't hold
     # such a function, and is cut around it.
     outside_graph: Callable[..., Tensor] = operator.call
-    # Set only in a speculative step, where the host knows no more than bounds of the lengths. A sequence with fewer
-    # tokens is padded at its end, with tokens at position 0 of the spare slot.
-    tokens_per_seq: int | None = None
-    kept: Tensor | None = None  # [sequences] how many of a verify step's tokens were accepted, once that is known
-    on_kept: list[Callable[[Tensor], None]] = field(default_factory=list)  # the runner calls these when it knows
-
-    @property
-    def is_verify_step(self) -> bool:
-        """Tokens may be rejected, so a layer must leave its recurrent state alone, and update it in `when_kept`."""
-        return (self.tokens_per_seq or 1) > 1
-
-    def when_kept(self, update_state: Callable[[Tensor], None]) -> None:
-        if self.kept is None:
-            self.on_kept.append(update_state)
-        else:
-            update_state(self.kept)
 
 
 class Draft(Protocol):
@@ -152,6 +136,9 @@ class Model(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """Hidden states [tokens, hidden], after the final norm."""
+
+    def keep(self, counts: Tensor) -> None:
+        """After verifying, take recurrent state through the first `counts` of each sequence's tokens."""
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Fill `logits` [tokens, logits_width], on every rank."""

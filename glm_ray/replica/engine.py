@@ -1,6 +1,6 @@
 """The step loop of rank 0, without any network. No torch.
 
-It plans a step while the one before it runs, unless that one is long: a turn that arrives meanwhile then joins the next.
+It plans a step while the one before it runs, unless that one is long: what arrives meanwhile then joins the next.
 """
 
 import time
@@ -31,7 +31,7 @@ class Launched(Protocol):
     """A step that the model runner has started, and that may still be running on the device."""
 
     def drafts(self) -> list[list[int]]:
-        """Each sequence's drafts, padded to one length, in a verify step that processes logits.
+        """The drafts of each sequence that feeds back, padded to one length, in a step that processes logits.
 
         It waits only for the drafting, and not for the verification.
         """
@@ -52,10 +52,11 @@ class _RunningStep(NamedTuple):
     def drafts(self) -> list[list[int]]:
         """Each sequence's drafts, without padding."""
         step = self.batch.step
-        if not step.is_speculative or max(step.query_lens) == 1:
+        if not step.drafts:
             return [[]] * len(step.slots)
-        padded = self.launched.drafts()
-        return [drafts[: query_len - 1] for drafts, query_len in zip(padded, step.query_lens, strict=True)]
+        padded, query_lens = self.launched.drafts(), step.query_lens[: step.num_fed_back]
+        drafts = [tokens[: query_len - 1] for tokens, query_len in zip(padded, query_lens, strict=True)]
+        return drafts + [[]] * (len(step.slots) - len(drafts))
 
 
 class Engine:
@@ -203,6 +204,8 @@ class Engine:
         if self._in_flight is None:
             return []
         running, self._in_flight = self._in_flight, None
+        while (drafter := self.scheduler.drafter) and drafter.index_a_slice() and not running.launched.done():
+            pass  # prompts are indexed in the time that would go to waiting
         output = running.launched.wait()
         if (target := self.scheduler.target) and self._alone_since_s is not None:
             target.learn(running.batch.step, target.clock() - self._alone_since_s)

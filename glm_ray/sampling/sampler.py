@@ -39,12 +39,18 @@ class Sampler:
         self._table.integers.copy_(upload(self._integers.view(np.int32), self._device))
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Sampled:
+        """Draws tokens, which their slots then feed back."""
+        sampled = self.draw(logits, slots, positions)
+        self.last_token_ids[slots] = sampled.token_ids
+        return sampled
+
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Sampled:
         """Rank 0 alone samples, so ranks can't drift apart. `positions` are those of the new tokens."""
         if self._group.rank == 0:
             sampled = self._ops.sample(logits, slots, positions, self._table)
         else:
             sampled = Sampled(torch.zeros_like(slots), logits.new_zeros(len(slots)))
-        self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
+        self._group.broadcast(sampled.token_ids)
         return sampled
 
     def resample(

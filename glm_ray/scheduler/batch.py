@@ -31,7 +31,7 @@ class ScheduledBatch(NamedTuple):
 
 
 class ModelRunnerOutput(NamedTuple):
-    """One sample for each sequence of a step. In a verify step, each has as many as the one with the most tokens."""
+    """One sample for each sequence of a step. In a verify step, each has `tokens_per_seq` of them."""
 
     token_ids: list[int]
     logprobs: list[float]
@@ -63,7 +63,7 @@ def upkeep_step(spare_slot: int, scrubbed_pages: list[int]) -> SchedulerOutput:
 
 def plan_scores(step: SchedulerOutput, chunks: list[Chunk]) -> list[Chunk]:
     """Tells the step which of these scheduled chunks' tokens give prompt log-probabilities, and returns those."""
-    scored, chunk_stop = [], step.num_fed_back
+    scored, chunk_stop = [], step.num_fed_back * step.tokens_per_seq
     for sequence, num_tokens in chunks:
         chunk_stop += num_tokens
         positions = range(sequence.unscored.start, min(sequence.unscored.stop, sequence.scheduled))

@@ -16,7 +16,7 @@ from itertools import chain, count
 from glm_ray.ipc.admission import Limits, Scheduling
 from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.requests import Token
-from glm_ray.ipc.scheduler_output import SchedulerOutput, SlotStart, StateSnapshot
+from glm_ray.ipc.scheduler_output import Drafts, SchedulerOutput, SlotStart, StateSnapshot
 from glm_ray.kv_cache.manager import KVCacheManager
 from glm_ray.scheduler.batch import (
     Chunk,
@@ -29,10 +29,10 @@ from glm_ray.scheduler.batch import (
     upkeep_step,
 )
 from glm_ray.scheduler.budget import ChunkBudget, StepTarget, TokenBudget, no_token_budget
+from glm_ray.scheduler.drafting import Drafter
 from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
 from glm_ray.scheduler.shared_prefixes import is_bringing_prompt, leader_of
-from glm_ray.spec_decode.draft_length import DraftLength
 
 # The loops over every running sequence use these, because Python 3.11 is slow to look up a member of an enum.
 _CATCHING_UP, _DECODING, _ENDED, _STEP = Status.CATCHING_UP, Status.DECODING, Status.ENDED, Holder.STEP
@@ -42,17 +42,17 @@ class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        draft_length: DraftLength | None = None,
+        drafter: Drafter | None = None,
         policy: SchedulingPolicy | None = None,
         target: StepTarget | None = None,
     ) -> None:
-        self.limits, self.target = limits, target
+        self.limits, self.drafter, self.target = limits, drafter, target
         self.kv_cache = KVCacheManager(limits)
         self.live: dict[str, Sequence] = {}  # by request id, from `add` until its memory is free
         self.not_finite: list[Sequence] = []  # ended because of their logits, for the caller to take
         self.preemptions = 0
         self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
-        self._draft_length, self._policy = draft_length, policy or FirstComeFirstServed()
+        self._policy = policy or FirstComeFirstServed()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # those that have a slot, in the order in which they got it
         self._starts: list[SlotStart] = []  # for the next step to tell the ranks
@@ -85,6 +85,8 @@ class Scheduler:
         else:
             self._running.remove(sequence)
         sequence.status = Status.ENDED
+        if self.drafter:
+            self.drafter.remove(sequence)
         self._free_if_done(sequence)
 
     def hold(self, sequence: Sequence, holder: Holder) -> None:
@@ -145,10 +147,9 @@ class Scheduler:
         if not math.isfinite(sum(output.logprobs)):
             for sequence, is_kept in non_finite_samples(batch, output):
                 self._handle_non_finite(sequence, is_fatal=is_kept)
-        kept_lens = batch.step.query_lens
-        if output.accepted is not None:
-            self._settle_drafts(batch, output.accepted)
-            kept_lens = [1 + num_accepted for num_accepted in output.accepted]
+        kept_lens = batch.step.query_lens if output.accepted is None else self._settle_drafts(batch, output.accepted)
+        if self.drafter and batch.step.num_fed_back:
+            self.drafter.learn(batch, output.accepted)
 
         tokens, page_size = [], self.limits.page_size
         token_ids, logprobs, top_logprobs = output.token_ids, output.logprobs, output.top_logprobs
@@ -188,18 +189,27 @@ class Scheduler:
         if not decoding and not chunks:
             return None
 
-        query_lens, is_speculative = [1] * len(decoding), False
-        if self._draft_length:
-            is_speculative = all(map(_fits_verify_step, chunks))
-            if is_speculative:
-                if num_drafts := self._draft_length.choose(len(decoding) + len(chunks)):
-                    query_lens = [1 + self._add_drafts(sequence, num_drafts) for sequence in decoding]
-            elif any(sequence.drafts_in_flight for sequence in decoding):
-                return None  # the host works out this step's positions, so it must know the true lengths
-        return self._schedule(decoding, query_lens, chunks, is_speculative)
+        if not self.drafter or not decoding:
+            return self._schedule(decoding, [1] * len(decoding), chunks, drafts=None)
+        return self._plan_drafts(self.drafter, decoding, chunks)
+
+    def _plan_drafts(self, drafter: Drafter, decoding: list[Sequence], chunks: list[Chunk]) -> ScheduledBatch | None:
+        """Only in a step of nothing but drafts does the device work out the positions. Any other needs true lengths."""
+        in_flight = [sequence.drafts_in_flight for sequence in decoding]
+        if any(in_flight) and not all(map(_fits_verify_step, chunks)):
+            return None
+        counts, copied = [], []
+        for sequence, choice in zip(decoding, drafter.choose(decoding, chunks), strict=True):
+            counts.append(num_drafts := choice.num_drafts and self._make_room_for_drafts(sequence, choice.num_drafts))
+            copied.append(drafter.copy(sequence, num_drafts) if num_drafts and choice.is_copied else [])
+        if not any(counts):
+            return None if any(in_flight) else self._schedule(decoding, [1] * len(decoding), chunks, drafts=None)
+        for sequence, num_drafts in zip(decoding, counts, strict=True):
+            sequence.drafts_in_flight += num_drafts
+        return self._schedule(decoding, [1 + num_drafts for num_drafts in counts], chunks, Drafts(in_flight, copied))
 
     def _schedule(
-        self, decoding: list[Sequence], decode_lens: list[int], chunks: list[Chunk], is_speculative: bool
+        self, decoding: list[Sequence], decode_lens: list[int], chunks: list[Chunk], drafts: Drafts | None
     ) -> ScheduledBatch:
         """Commits to a step: moves its sequences on, holds their memory, and writes down what the ranks must do."""
         snapshots = self._take_snapshots()
@@ -239,7 +249,7 @@ class Scheduler:
                 sequence.processes_logits for sequence in sequences if sequence.request.logits_processing
             ),
             next_token_ids=next_token_ids,
-            is_speculative=is_speculative,
+            drafts=drafts,
         )
         return self._with_cache_updates(step, sequences, plan_scores(step, chunks), snapshots)
 
@@ -344,6 +354,8 @@ class Scheduler:
             sequence.cached_tokens = cached_tokens
         self._starts.append(SlotStart(sequence.cache.slot, sequence.request.sampling))
         self._running.append(sequence)
+        if self.drafter:
+            self.drafter.add(sequence)
         return True
 
     def _grow(self) -> list[Sequence] | None:
@@ -375,36 +387,30 @@ class Scheduler:
         sequence.scheduled = sequence.computed = 0
         self._waiting.appendleft(sequence)
 
-    def _add_drafts(self, sequence: Sequence, max_drafts: int) -> int:
+    def _make_room_for_drafts(self, sequence: Sequence, max_drafts: int) -> int:
         """Returns how many drafts the sequence gets. They take a page if one is to be had, and never preempt."""
-        if not sequence.may_draft:
-            return 0
         first_position, page_size = sequence.scheduled + 1, self.limits.page_size  # after the token that is fed back
         stop = min(first_position + max_drafts, sequence.max_scheduled)
         if stop > len(sequence.cache.pages) * page_size:
             self.kv_cache.add_page(sequence.cache)
             stop = min(stop, len(sequence.cache.pages) * page_size)
-        num_drafts = stop - first_position
-        sequence.drafts_in_flight += num_drafts
-        return num_drafts
+        return stop - first_position
 
-    def _settle_drafts(self, batch: ScheduledBatch, accepted: list[int]) -> None:
-        """Takes the rejected drafts out of the scheduled tokens, and learns how well drafting goes."""
-        drafted_counts, accepted_counts = [], []
-        for sequence, query_len, num_accepted in zip(batch.sequences, batch.step.query_lens, accepted, strict=True):
-            if num_drafts := query_len - 1:
-                sequence.drafts_in_flight -= num_drafts
-                sequence.scheduled -= num_drafts - num_accepted
-                if sequence.status is not _ENDED:
-                    drafted_counts.append(num_drafts)
-                    accepted_counts.append(num_accepted)
+    def _settle_drafts(self, batch: ScheduledBatch, accepted: list[int]) -> list[int]:
+        """Takes the rejected drafts out of the scheduled tokens. Returns how many tokens each sequence keeps."""
+        kept_lens = list(batch.step.query_lens)
+        for index, sequence in enumerate(batch.sequences[: batch.step.num_fed_back]):
+            num_drafts, num_accepted = kept_lens[index] - 1, accepted[index]
+            kept_lens[index] = 1 + num_accepted
+            sequence.drafts_in_flight -= num_drafts
+            sequence.scheduled -= num_drafts - num_accepted
+            if sequence.status is not _ENDED:
+                self.drafted_tokens += num_drafts
+                self.accepted_tokens += num_accepted
         for sequence in [sequence for sequence in self._at_edges if not self._may_be_at_edge(sequence)]:
             self._at_edges.remove(sequence)
             self.let_go(sequence, Holder.SNAPSHOT)
-        self.drafted_tokens += sum(drafted_counts)
-        self.accepted_tokens += sum(accepted_counts)
-        if self._draft_length:
-            self._draft_length.learn(drafted_counts, accepted_counts)
+        return kept_lens
 
     def _handle_non_finite(self, sequence: Sequence, is_fatal: bool) -> None:
         """Some of its logits were not finite. That ends it, unless they were only those after a rejected draft."""
@@ -422,6 +428,6 @@ class Scheduler:
 
 
 def _fits_verify_step(chunk: Chunk) -> bool:
-    """A verify step can take one known token of a sequence, but neither saves its state nor scores its prompt."""
+    """A step of drafts alone can take one known token too, if that neither saves a state nor scores a prompt."""
     sequence = chunk.sequence
     return chunk.num_tokens == 1 and not sequence.cache.unsaved_edges and not sequence.unscored

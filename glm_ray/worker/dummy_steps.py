@@ -3,7 +3,9 @@
 Their sequences have no pages, and so write to the spare one.
 """
 
-from glm_ray.ipc.scheduler_output import SchedulerOutput
+from collections.abc import Sequence
+
+from glm_ray.ipc.scheduler_output import Drafts, SchedulerOutput
 
 
 def dummy_step(query_lens: list[int], lengths: list[int] | None = None, top_logprobs: int = 1) -> SchedulerOutput:
@@ -19,8 +21,11 @@ def dummy_step(query_lens: list[int], lengths: list[int] | None = None, top_logp
     )
 
 
-def dummy_verify_step(num_seqs: int, num_drafts: int, length: int, top_logprobs: int = 1) -> SchedulerOutput:
-    step = dummy_step([1 + num_drafts] * num_seqs, [length] * num_seqs, top_logprobs)
-    step.token_ids = [0] * num_seqs  # the drafts are made on the device
-    step.is_speculative = True
+def dummy_verify_step(
+    num_seqs: int, num_drafts: int, length: int, top_logprobs: int = 1, chunks: Sequence[int] = ()
+) -> SchedulerOutput:
+    """The drafts are the draft layer's, or zeros if there is none. `chunks` are the lengths of whole prompts."""
+    step = dummy_step([1 + num_drafts] * num_seqs + [*chunks], [length] * num_seqs + [*chunks], top_logprobs)
+    step.num_fed_back, step.token_ids = num_seqs, [0] * sum(chunks)
+    step.drafts = Drafts(in_flight=[0] * num_seqs, copied=[[]] * num_seqs)
     return step

@@ -15,11 +15,12 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.interface import HostAttentionMetadata, upload
 from glm_ray.kv_cache.tensors import KVCacheTensors
+from glm_ray.memory.sizing import MAX_VERIFIED_TOKENS
 from glm_ray.worker.page_tables import PageTables
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
-_ALIGNMENT_ELEMENTS = 4  # keeps every input on a 16-byte boundary; Triton would compile again for one that is not
+ALIGNMENT_ELEMENTS = 4  # keeps every input on a 16-byte boundary; Triton would compile again for one that is not
 
 
 class StepInputs(NamedTuple, Generic[Array]):
@@ -31,40 +32,35 @@ class StepInputs(NamedTuple, Generic[Array]):
     positions: Array
     token_slots: Array
     slot_mapping: Array
-    # For each sequence:
+    # For each sample. A sequence has one, or in a verify step `tokens_per_seq`, which for a chunk are all the same.
     slots: Array
-    logits_indices: Array  # of its last token
-    lengths: Array
+    logits_indices: Array  # of the token that it follows
+    lengths: Array  # up to and with that token
+    has_next_token: Array  # the prompt goes on, and the draft layer is to take its next token in place of the sample
+    next_token_ids: Array
 
 
 _NUM_TOKEN_INPUTS = StepInputs._fields.index("slots")
 
 
-class SpeculativeInputs(NamedTuple, Generic[Array]):
-    """For each sequence of a speculative step. The device works out its tokens and their positions."""
-
-    slots: Array
-    num_drafts: Array
-    is_fed_back: Array
-    token_ids: Array  # its first token, and that token's position. Both are ignored if it is fed back
-    positions: Array
-    has_next_token: Array  # see `NextTokens`
-    next_token_ids: Array
+def fill_next_tokens(step: SchedulerOutput, has_next_token: np.ndarray, next_token_ids: np.ndarray) -> None:
+    """Both have an entry for each of the step's sequences, and are all zero so far."""
+    for index, token_id in enumerate(step.next_token_ids, step.num_fed_back):
+        if token_id is not None:
+            has_next_token[index], next_token_ids[index] = 1, token_id
 
 
-class NextTokens(NamedTuple):
-    """For each sequence, the token after the step's last one, which the draft layer needs.
-
-    It is known if the prompt goes on. Otherwise it is the one that the step samples.
-    """
-
-    is_known: list[bool]
-    token_ids: list[int]
-
-    @classmethod
-    def of(cls, step: SchedulerOutput) -> "NextTokens":
-        token_ids = [None] * (len(step.slots) - len(step.next_token_ids)) + step.next_token_ids
-        return cls([token_id is not None for token_id in token_ids], [token_id or 0 for token_id in token_ids])
+def _sequences_of(step: SchedulerOutput, spare_slot: int) -> tuple[list[int], list[int], list[int]]:
+    """Slots, query lengths and lengths, as `HostAttentionMetadata` has them: a verified token counts as a sequence."""
+    if not step.drafts:
+        return step.slots, step.query_lens, step.lengths
+    slots, lengths, num_fed_back, tokens_per_seq = [], [], step.num_fed_back, step.tokens_per_seq
+    for slot, query_len, length in zip(step.slots[:num_fed_back], step.query_lens, step.lengths, strict=False):
+        padding = tokens_per_seq - query_len
+        slots += [slot] * query_len + [spare_slot] * padding
+        lengths += [*range(length - query_len + 1, length + 1)] + [1] * padding
+    query_lens = [1] * len(slots) + step.query_lens[num_fed_back:]
+    return slots + step.slots[num_fed_back:], query_lens, lengths + step.lengths[num_fed_back:]
 
 
 class InputBuffers:
@@ -72,12 +68,12 @@ class InputBuffers:
 
     def __init__(self, limits: Limits, cache: KVCacheTensors, page_tables: PageTables, device: torch.device) -> None:
         self._cache, self._page_tables, self._device = cache, page_tables, device
-        max_tokens = round_up(limits.max_prefill_tokens + limits.max_num_seqs, _ALIGNMENT_ELEMENTS)
+        max_verified_tokens = MAX_VERIFIED_TOKENS if limits.speculative_tokens else 0
+        max_samples = max(limits.max_num_seqs, max_verified_tokens)
+        max_tokens = round_up(limits.max_prefill_tokens + max_samples, ALIGNMENT_ELEMENTS)
         self._buffer = torch.zeros(len(StepInputs._fields) * max_tokens, dtype=torch.int32, device=device)
         # Views of that buffer, by graph size. They are kept because making them takes the host several microseconds.
         self._decode_graph_inputs: dict[int, StepInputs[Tensor]] = {}
-        shape = (len(SpeculativeInputs._fields), round_up(limits.max_num_seqs, _ALIGNMENT_ELEMENTS))
-        self._speculative_buffer = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def prepare(
         self, step: SchedulerOutput, padded_tokens: int, is_decode_graph: bool = False
@@ -88,34 +84,41 @@ class InputBuffers:
         """
         cache, page_size = self._cache, self._page_tables.page_size
         padding_seqs = padded_tokens - len(step.slots) if is_decode_graph else 0
-        slots = np.array(step.slots + [cache.spare_slot] * padding_seqs)
-        query_lens = np.array(step.query_lens + [1] * padding_seqs)
-        lengths = np.array(step.lengths + [1] * padding_seqs)
+        fed_back_tokens = step.num_fed_back * (tokens_per_seq := step.tokens_per_seq)
+        live_slots, live_query_lens, live_lengths = _sequences_of(step, cache.spare_slot)
+        slots = np.array(live_slots + [cache.spare_slot] * padding_seqs)
+        query_lens = np.array(live_query_lens + [1] * padding_seqs)
+        lengths = np.array(live_lengths + [1] * padding_seqs)
         query_ends = query_lens.cumsum()
-        num_tokens, num_seqs = int(query_ends[-1]), len(slots)
+        num_tokens, num_samples = int(query_ends[-1]), len(step.slots) * tokens_per_seq + padding_seqs
         # A sequence's last token has index `query_end - 1` in the step, and position `length - 1`.
         positions = np.arange(num_tokens) + np.repeat(lengths - query_ends, query_lens)
         token_slots = np.repeat(slots, query_lens)
 
-        matrix = np.zeros((len(StepInputs._fields), round_up(padded_tokens, _ALIGNMENT_ELEMENTS)), np.int32)
+        width = round_up(max(padded_tokens, num_samples), ALIGNMENT_ELEMENTS)
+        matrix = np.zeros((len(StepInputs._fields), width), np.int32)
         host = StepInputs(*matrix)
-        host.token_ids[step.num_fed_back : num_tokens - padding_seqs] = step.token_ids
-        host.is_fed_back[: step.num_fed_back] = 1
+        host.token_ids[fed_back_tokens : num_tokens - padding_seqs] = step.token_ids
+        host.is_fed_back[:fed_back_tokens] = 1
         host.positions[:num_tokens] = positions
         host.token_slots[:num_tokens] = token_slots
         host.token_slots[num_tokens:] = cache.spare_slot
         host.slot_mapping[:num_tokens] = self._page_tables.slot_mapping_on_host(token_slots, positions)
         host.slot_mapping[num_tokens:] = cache.spare_page * page_size
-        host.slots[:num_seqs] = slots
-        host.logits_indices[:num_seqs] = query_ends - 1
-        host.lengths[:num_seqs] = lengths
+        sampled: slice | np.ndarray = slice(None)  # each sample's sequence
+        if step.drafts:
+            sampled = np.r_[:fed_back_tokens, np.arange(fed_back_tokens, len(slots)).repeat(tokens_per_seq)]
+        host.slots[:num_samples] = slots[sampled]
+        host.logits_indices[:num_samples] = query_ends[sampled] - 1
+        host.lengths[:num_samples] = lengths[sampled]
+        fill_next_tokens(step, host.has_next_token[::tokens_per_seq], host.next_token_ids[::tokens_per_seq])
         on_device = self._buffer[: matrix.size].view(matrix.shape)
         on_device.copy_(upload(matrix, self._device))
         if is_decode_graph and padded_tokens in self._decode_graph_inputs:
             inputs = self._decode_graph_inputs[padded_tokens]
         else:
-            by_token, by_seq = on_device[:_NUM_TOKEN_INPUTS, :padded_tokens], on_device[_NUM_TOKEN_INPUTS:, :num_seqs]
-            inputs = StepInputs(*by_token, *by_seq)
+            by_token = on_device[:_NUM_TOKEN_INPUTS, :padded_tokens]
+            inputs = StepInputs(*by_token, *on_device[_NUM_TOKEN_INPUTS:, :num_samples])
             if is_decode_graph:
                 self._decode_graph_inputs[padded_tokens] = inputs
 
@@ -123,21 +126,7 @@ class InputBuffers:
         max_pages = cdiv(int(lengths.max()), page_size) if step.slots else None
         pages = self._page_tables.on_host[slots, :max_pages]
         saves = [(slot, length, cache.first_checkpoint + checkpoint) for slot, length, checkpoint in step.saves]
-        return inputs, HostAttentionMetadata(query_lens, lengths, pages, page_size, slots, saves, is_decode_graph)
-
-    def prepare_speculative(self, step: SchedulerOutput) -> None:
-        """Fill `speculative_inputs`. A sequence of padding has one token, at position 0 of the spare slot."""
-        num_seqs = len(step.slots)
-        matrix = np.zeros(self._speculative_buffer.shape, np.int32)
-        host = SpeculativeInputs(*matrix)
-        host.slots[:num_seqs] = step.slots
-        host.slots[num_seqs:] = self._cache.spare_slot
-        host.num_drafts[:num_seqs] = np.subtract(step.query_lens, 1)
-        host.is_fed_back[: step.num_fed_back] = 1
-        host.token_ids[step.num_fed_back : num_seqs] = step.token_ids
-        host.positions[:num_seqs] = np.subtract(step.lengths, step.query_lens)
-        host.has_next_token[:num_seqs], host.next_token_ids[:num_seqs] = NextTokens.of(step)
-        self._speculative_buffer.copy_(upload(matrix, self._device))
-
-    def speculative_inputs(self, padded_seqs: int) -> SpeculativeInputs[Tensor]:
-        return SpeculativeInputs(*self._speculative_buffer[:, :padded_seqs])
+        verified_tokens = fed_back_tokens if step.drafts else 0
+        return inputs, HostAttentionMetadata(
+            query_lens, lengths, pages, page_size, slots, saves, is_decode_graph, True, verified_tokens, tokens_per_seq
+        )

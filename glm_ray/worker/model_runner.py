@@ -2,22 +2,19 @@
 
 A step is one of three kinds:
 
-- A decode step has one token for each sequence, and is a single graph.
-- A step with prompt chunks replays at most its forward pass from a graph.
-- A speculative step is three graphs: draft, verify, accept. The host doesn't yet know how many drafts the step before
-  accepted, so the device computes the attention metadata (positions and slot mapping).
+- A decode step has one token for each sequence, and is a single graph. A draft layer follows it in a second.
+- A verify step has drafts too, and is a graph for each stage: propose, lay out, verify, accept.
+- A step with prompt chunks, and perhaps drafts beside them, replays at most its proposal and forward pass from graphs.
 
 Nothing here waits for the device, so the host prepares a step while the one before it runs.
 """
 
-import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,19 +22,19 @@ from glm_ray.config.parallel import ParallelLayout
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, KernelBackend, Sampled, upload
+from glm_ray.kernels.interface import AttentionMetadata, KernelBackend, Sampled
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.memory.sizing import MAX_GRAPHED_CHUNK_TOKENS, max_speculating_seqs
 from glm_ray.models.interface import Batch, Model
 from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE, score_prompt_tokens
 from glm_ray.sampling.sampler import Sampler
-from glm_ray.spec_decode.acceptance import count_accepted
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
 from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs, graph_sizes
 from glm_ray.worker.dummy_steps import dummy_step
-from glm_ray.worker.inputs import InputBuffers, NextTokens, SpeculativeInputs, StepInputs
+from glm_ray.worker.inputs import InputBuffers, StepInputs
 from glm_ray.worker.page_tables import PageTables
 from glm_ray.worker.pending_output import DeviceOutput, HostCopy, PendingOutput
+from glm_ray.worker.speculator import Speculator, Verified
 
 _MIN_GRAPHED_CHUNK_TOKENS = 64
 
@@ -61,38 +58,46 @@ class ModelRunner:
         self._page_tables = PageTables(layout, limits, self.cache.spare_page, device)
         self._inputs = InputBuffers(limits, self.cache, self._page_tables, device)
         self._proposer = MTPProposer(model.draft, num_slots, device) if model.draft else None
-        self.decode_graphs = Graphs[Sampled]()
-        self.chunk_graphs = Graphs[Tensor]()
-        self.speculative_graphs = [StagedGraphs() for _ in range(1 + limits.speculative_tokens)]  # by number of drafts
-        self._graph_logits = self._new_logits(0)  # what decode and speculative graphs write to, once they are captured
+        self._speculator = Speculator(model, self._sampler, group, self.cache, self._page_tables, limits)
+        self.decode_graphs, self.chunk_graphs = StagedGraphs(), Graphs[Tensor]()
+        self.proposal_graphs: dict[int, StagedGraphs] = defaultdict(StagedGraphs)  # by depth
+        self.verify_graphs: dict[int, StagedGraphs] = defaultdict(StagedGraphs)  # by tokens per sequence
+        self._graph_logits = self._new_logits(0)  # what all but the chunks' graphs write to, once they are captured
 
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> PendingOutput:
         self._update_slots(step)
-        if self._proposer and step.is_speculative:
-            return self._launch_speculative(self._proposer, step)
-        # Sequences come in order of their token counts, so the last has the most.
-        is_decode = step.query_lens[-1] == 1 and not (step.saves or step.scored_indices)
-        if is_decode and (graph_size := self.decode_graphs.size_for(len(step.slots))):
-            return self._launch_decode_graph(step, graph_size)
+        has_long_chunk = len(step.token_ids) > len(step.slots) - step.num_fed_back
+        if not (has_long_chunk or step.saves or step.scored_indices):
+            if step.drafts:
+                return self._launch_verify(step)
+            if graph_size := self.decode_graphs.size_for(len(step.slots)):
+                return self._launch_decode_graph(step, graph_size)
         return self._launch_chunks(step)
 
     @torch.inference_mode()
     def capture_decode_graphs(self) -> None:
-        """Whole steps, from the token that is fed back to the one that is sampled."""
-        if self._proposer:
-            self._capture_speculative_graphs(self._proposer)
-            return
-
-        def run(inputs: StepInputs[Tensor]) -> Sampled:
-            self._feed_back(inputs)
-            hidden = self._model.forward(self._batch(inputs))
-            return self._sample_last_tokens(hidden, inputs, self._graph_logits)
-
-        self._graph_logits = self._new_logits(self.limits.max_num_seqs)
-        for size in graph_sizes(self.limits.max_num_seqs):
-            inputs = self._prepare(dummy_step([]), size, is_decode_graph=True)
-            self.decode_graphs.capture(size, size, partial(run, inputs))
+        """Whole steps, from the token that is fed back to the one that is sampled, with and without drafts."""
+        limits, pool, stream = self.limits, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        shapes = [
+            (num_seqs, num_drafts)
+            for num_drafts in range(1 + limits.speculative_tokens)
+            for num_seqs in graph_sizes(max_speculating_seqs(limits.max_num_seqs, num_drafts))
+        ]
+        # They share a pool, and the smaller fit into the largest's memory.
+        shapes.sort(key=lambda shape: shape[0] * (1 + shape[1]), reverse=True)
+        logits_buffer = self._graph_logits = self._new_logits(shapes[0][0] * (1 + shapes[0][1]))
+        self._speculator.inputs.fill(dummy_step([]), 0)
+        for num_seqs, num_drafts in shapes:
+            if not num_drafts:
+                inputs = self._prepare(dummy_step([]), num_seqs, is_decode_graph=True)
+                self.decode_graphs.capture(num_seqs, partial(self._decode_stages, inputs), pool, stream)
+                continue
+            run = partial(self._verify_stages, num_seqs, 1 + num_drafts, limits.max_model_len, logits_buffer)
+            self.verify_graphs[1 + num_drafts].capture(num_seqs, run, pool, stream)
+            if self._proposer:
+                run = partial(self._proposal_stages, num_seqs, num_drafts, limits.max_model_len, logits_buffer)
+                self.proposal_graphs[num_drafts].capture(num_seqs, run, pool, stream)
 
     @torch.inference_mode()
     def capture_chunk_graphs(self) -> None:
@@ -140,30 +145,46 @@ class ModelRunner:
     # Steps whose attention metadata the host computes.
 
     def _launch_decode_graph(self, step: SchedulerOutput, graph_size: int) -> PendingOutput:
-        num_seqs = len(step.slots)
         inputs = self._prepare(step, graph_size, is_decode_graph=True)
-        sampled = self.decode_graphs.replay(graph_size, num_seqs)
-        output = DeviceOutput(self._graph_logits[:num_seqs, : self._vocab_size], sampled, finish=None)
+        stages = self.decode_graphs.replay(graph_size)
+        logits = self._graph_logits[: len(step.slots), : self._vocab_size]
+        output = DeviceOutput(logits, next(stages), finish=partial(next, stages, None))
         return PendingOutput(output, step.top_logprobs, self._resampler(step, output, inputs.slots, inputs.lengths))
 
-    def _launch_chunks(self, step: SchedulerOutput) -> PendingOutput:
-        num_tokens = sum(step.query_lens)
-        graph_size = self.chunk_graphs.size_for(num_tokens)
-        inputs = self._prepare(step, graph_size or num_tokens)
-        logits_buffer = self._new_logits(len(step.slots))
+    def _decode_stages(self, inputs: StepInputs[Tensor]) -> Iterator[Any]:
+        """Logits processors change the samples between the two stages."""
         self._feed_back(inputs)
+        hidden = self._model.forward(self._batch(inputs))
+        yield (sampled := self._sample_last_tokens(hidden, inputs, self._graph_logits))
+        if self._proposer:
+            self._finish(inputs, len(hidden), hidden, sampled, verified=None)
+            yield
+
+    def _launch_chunks(self, step: SchedulerOutput) -> PendingOutput:
+        num_tokens = step.num_fed_back * step.tokens_per_seq + len(step.token_ids)
+        num_samples = len(step.slots) * step.tokens_per_seq
+        verified = None
+        if step.drafts:
+            self._start_drafts(step, step.num_fed_back)
+            verified = self._speculator.lay_out(step.num_fed_back, step.tokens_per_seq)
+        drafts = self._drafts_for_processors(step, verified)
+        graph_size = self.chunk_graphs.size_for(max(num_tokens, num_samples))
+        inputs = self._prepare(step, graph_size or num_tokens)
+        logits_buffer = self._new_logits(num_samples)
+        if verified:
+            inputs.token_ids[: verified.token_ids.numel()] = verified.token_ids.flatten()
+        else:
+            self._feed_back(inputs)
         if graph_size:
             hidden = self.chunk_graphs.replay(graph_size, num_tokens)
         else:
             hidden = self._model.forward(self._batch(inputs))
         sampled = self._sample_last_tokens(hidden, inputs, logits_buffer)
         prompt_scores = self._score_prompts(step, hidden) if step.scored_indices else None
-        finish = None
-        if self._proposer:
-            finish = partial(self._update_proposer, self._proposer, step, inputs, hidden, sampled)
+        finish = partial(self._finish, inputs, num_tokens, hidden, sampled, verified)
         output = DeviceOutput(logits_buffer[:, : self._vocab_size], sampled, finish)
         resample = self._resampler(step, output, inputs.slots, inputs.lengths)
-        return PendingOutput(output, step.top_logprobs, resample, prompt_scores)
+        return PendingOutput(output, step.top_logprobs, resample, prompt_scores, drafts)
 
     def _prepare(self, step: SchedulerOutput, padded_tokens: int, is_decode_graph: bool = False) -> StepInputs[Tensor]:
         inputs, host_metadata = self._inputs.prepare(step, padded_tokens, is_decode_graph)
@@ -193,119 +214,75 @@ class ModelRunner:
         compute_logits = partial(self._compute_logits, logits_buffer=logits_buffer)
         return score_prompt_tokens(step, hidden, compute_logits, self._vocab_size)
 
-    def _update_proposer(
-        self, proposer: MTPProposer, step: SchedulerOutput, inputs: StepInputs[Tensor], hidden: Tensor, sampled: Sampled
-    ) -> None:
-        """Call it once the samples are final. The draft layer is in no chunk's graph, so it leaves the padding out."""
-        live = slice(sum(step.query_lens))
-        is_known, known_ids = upload(np.array(NextTokens.of(step), np.int32), self._device)
-        metadata = AttentionMetadata(
-            inputs.positions[live], inputs.token_slots[live], inputs.slot_mapping[live], self._page_tables.on_device
-        )
-        next_token_ids = inputs.token_ids[live].roll(-1)
-        next_token_ids[inputs.logits_indices] = torch.where(is_known > 0, known_ids, sampled.token_ids)
-        proposer.update(Batch(next_token_ids, metadata, self.cache.views), hidden[live], inputs.logits_indices)
+    def _finish(
+        self, inputs: StepInputs[Tensor], num_tokens: int, hidden: Tensor, sampled: Sampled, verified: Verified | None
+    ) -> Tensor | None:
+        """Once the samples are final. The draft layer is in no chunk's graph, so it takes only the live tokens."""
+        counts, first_samples = None, slice(None)
+        last_indices, last_ids = inputs.logits_indices, sampled.token_ids
+        if verified:
+            first_samples = slice(None, None, verified.token_ids.shape[1])
+            counts, last_samples, last_ids = self._speculator.accept(verified, inputs.slots[first_samples], last_ids)
+            last_indices = last_indices[last_samples]
+        if self._proposer:
+            next_ids = torch.where(
+                inputs.has_next_token[first_samples] > 0, inputs.next_token_ids[first_samples], last_ids
+            )
+            live = StepInputs(*(row[:num_tokens] for row in inputs))
+            self._proposer.update(self._batch(live), hidden[:num_tokens], last_indices, next_ids)
+        return counts
 
-    # Speculative steps, whose attention metadata the device computes. The proposer uses the three public methods too.
+    # Drafts, and steps whose attention metadata the device computes.
 
-    def place_tokens(self, slots: Tensor, positions: Tensor, is_live: Tensor) -> AttentionMetadata:
-        """The arguments broadcast, and are then flattened. Padding goes to position 0 of the spare slot."""
-        positions = (positions * is_live).flatten()
-        slots = torch.where(is_live, slots, self.cache.spare_slot).flatten()
-        slot_mapping = self._page_tables.slot_mapping_on_device(slots, positions)
-        return AttentionMetadata(positions, slots, slot_mapping, self._page_tables.on_device)
+    def _start_drafts(self, step: SchedulerOutput, num_seqs: int) -> None:
+        """For the step's first sequences."""
+        self._speculator.inputs.fill(step, num_seqs)
+        if self._proposer and (depth := step.proposal_depth):
+            if graph_size := self.proposal_graphs[depth].size_for(num_seqs):
+                next(self.proposal_graphs[depth].replay(graph_size))
+            else:
+                next(self._proposal_stages(num_seqs, depth, max(step.lengths), self._new_logits(num_seqs)))
 
-    def plan_speculative_batch(
-        self, token_ids: Tensor, metadata: AttentionMetadata, tokens_per_seq: int, max_length: int
-    ) -> Batch:
-        """Plan the next forward pass, for sequences of which the host knows only that none passes `max_length`."""
-        self._model.plan(HostAttentionMetadata.unplaced(len(token_ids), max_length))
-        return Batch(token_ids, metadata, self.cache.views, tokens_per_seq=tokens_per_seq)
+    def _proposal_stages(self, num_seqs: int, depth: int, max_length: int, logits_buffer: Tensor) -> Iterator[None]:
+        assert self._proposer is not None
+        compute_logits = partial(self._compute_logits, logits_buffer=logits_buffer)
+        self._speculator.propose(self._proposer, num_seqs, depth, max_length, compute_logits)
+        yield
 
-    def sample(self, hidden: Tensor, slots: Tensor, positions: Tensor, logits_buffer: Tensor) -> Sampled:
-        """One token from each hidden state. `positions` are those of the new tokens."""
-        return self._sampler.sample(self._compute_logits(hidden, logits_buffer), slots, positions)
+    def _drafts_for_processors(self, step: SchedulerOutput, verified: Verified | None) -> HostCopy | None:
+        """The host makes the masks that follow each draft while the device verifies."""
+        return HostCopy([verified.token_ids[: step.num_fed_back, 1:]]) if verified and step.processes_logits else None
 
-    def _launch_speculative(self, proposer: MTPProposer, step: SchedulerOutput) -> PendingOutput:
-        num_seqs, tokens_per_seq = len(step.slots), max(step.query_lens)
-        graphs = self.speculative_graphs[tokens_per_seq - 1]
-        self._inputs.prepare_speculative(step)
-        if graph_size := graphs.size_for(num_seqs):
+    def _launch_verify(self, step: SchedulerOutput) -> PendingOutput:
+        num_seqs, tokens_per_seq = len(step.slots), step.tokens_per_seq
+        self._start_drafts(step, num_seqs)
+        if graph_size := self.verify_graphs[tokens_per_seq].size_for(num_seqs):
             logits_buffer = self._graph_logits
-            stages = graphs.replay(graph_size)
+            stages = self.verify_graphs[tokens_per_seq].replay(graph_size)
         else:
             logits_buffer = self._new_logits(num_seqs * tokens_per_seq)
-            inputs = self._inputs.speculative_inputs(num_seqs)
-            stages = self._speculative_stages(proposer, inputs, tokens_per_seq, max(step.lengths), logits_buffer)
-        token_ids = next(stages)
-        drafts = None
-        if step.processes_logits and tokens_per_seq > 1:
-            # The host makes the masks that follow each draft while the device verifies.
-            drafts = HostCopy([token_ids[:num_seqs, 1:]])
+            stages = self._verify_stages(num_seqs, tokens_per_seq, max(step.lengths), logits_buffer)
+        drafts = self._drafts_for_processors(step, next(stages))
         sampled, slots, positions = next(stages)
         logits = logits_buffer[: num_seqs * tokens_per_seq, : self._vocab_size]
         output = DeviceOutput(logits, sampled, finish=lambda: next(stages)[:num_seqs])
         return PendingOutput(output, step.top_logprobs, self._resampler(step, output, slots, positions), drafts=drafts)
 
-    def _speculative_stages(
-        self,
-        proposer: MTPProposer,
-        inputs: SpeculativeInputs[Tensor],
-        tokens_per_seq: int,
-        max_length: int,
-        logits_buffer: Tensor,
+    def _verify_stages(
+        self, num_seqs: int, tokens_per_seq: int, max_length: int, logits_buffer: Tensor
     ) -> Iterator[Any]:
-        """Draft, verify and accept, with a yield after each: logits processors read the drafts and change the samples.
+        """Between the stages, logits processors read the drafts and change the samples."""
+        yield (verified := self._speculator.lay_out(num_seqs, tokens_per_seq))
 
-        Every sequence is padded to `tokens_per_seq`, which is its last sample and the step's most drafts.
-        """
-        slots, is_fed_back = inputs.slots, inputs.is_fed_back > 0
-        first_positions = torch.where(is_fed_back, proposer.lengths[slots], inputs.positions)
-        first_token_ids = torch.where(is_fed_back, self._sampler.last_token_ids[slots], inputs.token_ids)
-        token_ids = proposer.propose(
-            self, first_token_ids, slots, first_positions, inputs.num_drafts, tokens_per_seq, max_length, logits_buffer
-        )
-        yield token_ids
-
-        offsets = torch.arange(tokens_per_seq, dtype=torch.int32, device=self._device)
-        is_live = offsets <= inputs.num_drafts[:, None]
-        metadata = self.place_tokens(slots[:, None], first_positions[:, None] + offsets, is_live)
-        batch = self.plan_speculative_batch(token_ids.flatten(), metadata, tokens_per_seq, max_length)
+        batch = self._speculator.plan_verifying(verified, max_length)
         hidden = self._model.forward(batch)
-        sample_positions = metadata.positions + 1
-        sampled = self.sample(hidden, metadata.slots, sample_positions, logits_buffer)
-        yield sampled, metadata.slots, sample_positions
+        slots, positions = batch.metadata.slots, batch.metadata.positions + 1
+        sampled = self._sampler.draw(self._compute_logits(hidden, logits_buffer), slots, positions)
+        yield sampled, slots, positions
 
-        sampled_ids = sampled.token_ids.view(-1, tokens_per_seq)
-        may_stay = is_live
-        if self.limits.num_checkpoints:  # a sequence stops at each edge between pages, where its state is saved
-            may_stay = is_live & (first_positions[:, None] % self.limits.page_size + offsets < self.limits.page_size)
-        num_accepted = count_accepted(token_ids, sampled_ids, may_stay)
-        last_indices = tokens_per_seq * torch.arange(len(slots), device=self._device) + num_accepted
-        self._sampler.last_token_ids[slots] = sampled.token_ids[last_indices]
-        num_kept = num_accepted + 1  # the first token is no draft, and always stays
-        # Recurrent state moves before the draft layer runs, because no step may touch it after its last all-reduce.
-        for update_state in batch.on_kept:
-            update_state(num_kept)
-        next_token_ids = torch.where(inputs.has_next_token[:, None] > 0, inputs.next_token_ids[:, None], sampled_ids)
-        draft_batch = replace(batch, token_ids=next_token_ids.flatten(), kept=num_kept)
-        proposer.update(draft_batch, hidden, last_indices)
-        yield num_accepted
-
-    def _capture_speculative_graphs(self, proposer: MTPProposer) -> None:
-        limits = self.limits
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        shapes = [
-            (num_seqs, 1 + num_drafts)
-            for num_drafts in range(1 + limits.speculative_tokens)
-            for num_seqs in graph_sizes(max_speculating_seqs(limits.max_num_seqs, num_drafts))
-        ]
-        shapes.sort(key=math.prod, reverse=True)  # they share a pool, and the smaller fit into the largest's memory
-        self._graph_logits = self._new_logits(math.prod(shapes[0]))
-        for num_seqs, tokens_per_seq in shapes:
-            self._inputs.prepare_speculative(dummy_step([]))
-            inputs = self._inputs.speculative_inputs(num_seqs)
-            run = partial(
-                self._speculative_stages, proposer, inputs, tokens_per_seq, limits.max_model_len, self._graph_logits
-            )
-            self.speculative_graphs[tokens_per_seq - 1].capture(num_seqs, run, pool, stream)
+        inputs = self._speculator.inputs.first(num_seqs)
+        counts, last_indices, last_ids = self._speculator.accept(verified, inputs.slots, sampled.token_ids)
+        if self._proposer:
+            next_ids = torch.where(inputs.has_next_token > 0, inputs.next_token_ids, last_ids)
+            self._proposer.update(batch, hidden, last_indices, next_ids)
+        yield counts

@@ -30,8 +30,8 @@ class HostCopy:
 class DeviceOutput(NamedTuple):
     logits: Tensor  # [samples, vocabulary]
     sampled: Sampled  # may go on with a graph's padding
-    # The work that needs the final tokens. In a speculative step it returns each sequence's count of accepted drafts.
-    finish: Callable[[], Tensor | None] | None
+    # The work that needs the final tokens. In a verify step it returns each sequence's count of accepted drafts.
+    finish: Callable[[], Tensor | None]
 
 
 class PendingOutput:
@@ -78,7 +78,7 @@ class PendingOutput:
 
     def _finish_and_copy(self, output: DeviceOutput) -> None:
         logits, sampled, finish = output
-        accepted = finish() if finish else None
+        accepted = finish()
         self._accepted = None if accepted is None else accepted.to("cpu", non_blocking=True)
         token_ids, normalisers = (tensor[: len(logits), None] for tensor in sampled)
         results = [token_ids, logits.gather(1, token_ids.long()) - normalisers]

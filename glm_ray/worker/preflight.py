@@ -63,7 +63,8 @@ def worst_steps(limits: Limits) -> Iterator[PreflightStep]:
 def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
     """For each number of drafts: one stream at the longest context, and the most streams with a full pool.
 
-    These replay graphs, which can't be paused for a power budget, so none is longer than a real step could be.
+    The latter also run beside the longest chunk. The others replay graphs, which can't be paused for a power budget, so
+    none is longer than a real step could be.
     """
     pool_tokens = limits.pool_tokens
     for num_drafts in range(1, min(limits.speculative_tokens + 1, limits.max_model_len)):
@@ -74,6 +75,10 @@ def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
             yield PreflightStep(f"preflight with {num_drafts} drafts", dummy_step([1] * num_seqs, [length] * num_seqs))
             step = dummy_verify_step(num_seqs, num_drafts, length, MAX_TOP_LOGPROBS)
             yield PreflightStep(f"preflight with {num_drafts} drafts", step)
+        chunks = _split_into_chunks(limits.max_prefill_tokens, limits)
+        if num_drafts == limits.speculative_tokens and (num_seqs := max_seqs - len(chunks)) > 0:
+            step = dummy_verify_step(num_seqs, num_drafts, length_in_full_pool, MAX_TOP_LOGPROBS, chunks)
+            yield PreflightStep("preflight with drafts beside the longest chunk", step)
 
 
 def all_steps(limits: Limits, role: Role) -> Iterator[PreflightStep]:

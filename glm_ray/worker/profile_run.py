@@ -40,7 +40,7 @@ class ProfileRun:
         reader = TensorReader(Shapes(config), META, self._context.dtype, lambda _: None)
         self.allocations = Allocations()
         with self.allocations:
-            self.model: Model = build_model(self._context, reader, settings.speculative_tokens)
+            self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config))
 
     def run(self, limits: Limits, steps: Sequence[SchedulerOutput]) -> None:
         with self.allocations:

@@ -37,6 +37,7 @@ from glm_ray.models.loader.reader import Checksum, TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors
 from glm_ray.models.step_time import StepTime
 from glm_ray.scheduler.budget import StepTarget
+from glm_ray.scheduler.drafting import Drafter
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
@@ -113,7 +114,7 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         settings = self.settings
-        draft_layer = self.config.num_hidden_layers if settings.speculative_tokens else None
+        draft_layer = self.config.num_hidden_layers if settings.uses_draft_layer(self.config) else None
         is_dummy = settings.load_format == "dummy"
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         paths = source.paths if isinstance(source, Safetensors) else []
@@ -125,7 +126,7 @@ class Worker:
         )
         with self._explaining_out_of_memory("loading"), closing(read_ahead):
             with self._compiling_meanwhile() if self._on_gpu else nullcontext():
-                self._model = build_model(self.context, reader, settings.speculative_tokens)
+                self._model = build_model(self.context, reader, draft_layer is not None)
             if self._on_gpu:
                 probe = self._new_probe()
                 for num_tokens in preflight.powers_of_two(probe.limits.max_model_len):
@@ -172,10 +173,12 @@ class Worker:
         self.host_copier = HostCopier(cache, path, num_pages, self.group.rank, self.settings.step_timeout_s)
 
     def new_scheduler(self) -> Scheduler:
-        limits, speculates = self.runner.limits, self.settings.speculative_tokens > 0 and self.role == "decode"
-        draft_length = DraftLength(self.settings, self.config) if speculates else None
+        settings, limits, drafter = self.settings, self.runner.limits, None
+        if settings.speculative_tokens and self.role == "decode":
+            max_copied_tokens = 0 if settings.speculative_method == "mtp" else settings.speculative_tokens
+            drafter = Drafter(DraftLength(settings, self.config), max_copied_tokens)
         step_time = StepTime.estimate(self.config, self.group.size, limits.page_bytes / limits.page_size)
-        return Scheduler(limits, draft_length, target=StepTarget(step_time))
+        return Scheduler(limits, drafter, target=StepTarget(step_time))
 
     @property
     def weights_id(self) -> str:

@@ -19,10 +19,13 @@ def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Ten
 class PagedAttention:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         self._device = device
-        self._sequences: list[tuple[Tensor, Tensor]] = []
+        self._sequences: list[tuple[Tensor, Tensor]] = []  # none if only the device knows their lengths
+        self._tokens_per_seq = 1
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        self._sequences = []
+        self._sequences, self._tokens_per_seq = [], host_metadata.tokens_per_seq
+        if not host_metadata.is_exact:
+            return
         for tokens, length, pages in zip(
             host_metadata.query_lens, host_metadata.lengths, host_metadata.pages, strict=True
         ):
@@ -32,6 +35,8 @@ class PagedAttention:
             self._sequences.append((used_pages, visible))
 
     def __call__(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        if not self._sequences:
+            return gqa_decode(q, cache, metadata, self._tokens_per_seq)
         queries = q.split([len(visible) for _, visible in self._sequences])
         outputs = [_attend(query, cache, *sequence) for query, sequence in zip(queries, self._sequences, strict=True)]
         return torch.cat(outputs).to(q.dtype)

@@ -6,13 +6,13 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, with_drafts
 
 
 def start(num_checkpoints=16, num_pages=2000, chunk=10, drafts=0):
-    limits = Limits(PAGE, num_pages, num_pages * PAGE, chunk, 16, True, num_checkpoints, drafts)
+    limits = with_drafts(Limits(PAGE, num_pages, num_pages * PAGE, chunk, 16, True, num_checkpoints), drafts)
     device = Device(limits)
-    return Engine(Scheduler(limits, draft_length=always_drafting(drafts)), device.launch), device
+    return Engine(Scheduler(limits, always_drafting(drafts)), device.launch), device
 
 
 def cached_tokens(engine, *prompts):

@@ -10,7 +10,7 @@ from glm_ray.ipc.host_cache import HostLoad, HostStore
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import NAN, PAGE, Copier, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import NAN, PAGE, Copier, Device, always_drafting, expected_output, with_drafts
 from tests.support.simulation import is_at_rest
 
 SESSION_PAGES = 10
@@ -19,11 +19,13 @@ both_kinds_of_model = pytest.mark.parametrize("has_state", [False, True])
 
 class Replica:
     def __init__(self, has_state, gpu_pages=2 * SESSION_PAGES, host_pages=100, drafts=0, checkpoints=4):
-        limits = Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, checkpoints * has_state, drafts)
+        limits = with_drafts(
+            Limits(PAGE, gpu_pages, gpu_pages * PAGE, 64, 4, has_state, checkpoints * has_state), drafts
+        )
         limits = replace(limits, num_host_pages=host_pages, host_pages_per_checkpoint=int(has_state))
         self.device = Device(limits)
         self.copier = Copier([self.device], 0, defaultdict(dict), limits)
-        scheduler = Scheduler(limits, draft_length=always_drafting(drafts))
+        scheduler = Scheduler(limits, always_drafting(drafts))
         self.engine = Engine(scheduler, self.device.launch, copier=self.copier)
         self.cache, self.tokens = self.engine.scheduler.kv_cache, defaultdict(list)
 

@@ -10,7 +10,7 @@ from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.policy import FirstComeFirstServed
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Status
-from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, with_drafts
 
 MAX_PREFILL_TOKENS = 10
 
@@ -30,9 +30,11 @@ class ShortestFirst:
 
 
 def start(policy, num_pages=16, has_state=False, drafts=0):
-    limits = Limits(PAGE, num_pages, num_pages * PAGE, MAX_PREFILL_TOKENS, 4, has_state, 4 * has_state, drafts)
+    limits = with_drafts(
+        Limits(PAGE, num_pages, num_pages * PAGE, MAX_PREFILL_TOKENS, 4, has_state, 4 * has_state), drafts
+    )
     device = Device(limits)
-    return Engine(Scheduler(limits, draft_length=always_drafting(drafts), policy=policy), device.launch), device
+    return Engine(Scheduler(limits, always_drafting(drafts), policy=policy), device.launch), device
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,15 @@ from glm_ray.kv_cache import manager
 from glm_ray.kv_cache.pages import page_key
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import NAN, PAGE, Device, always_drafting, expected_output
+from tests.support.simulated_ranks import NAN, PAGE, Device, always_drafting, expected_output, with_drafts
 
 
 def start(num_pages=16, max_num_seqs=4, prefix_cache=True, drafts=0):
-    limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, speculative_tokens=drafts)
+    limits = with_drafts(
+        Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, has_prefix_cache=prefix_cache), drafts
+    )
     device = Device(limits)
-    return Engine(Scheduler(limits, prefix_cache, always_drafting(drafts)), device.launch), device
+    return Engine(Scheduler(limits, always_drafting(drafts)), device.launch), device
 
 
 def cached_tokens(engine, prompt):
@@ -109,7 +111,7 @@ def test_a_request_that_could_never_run_is_refused(request_, cause):
 def test_with_a_draft_layer_no_key_lacks_the_token_after_its_page(monkeypatch, has_state, receiving):
     keyed = []
     monkeypatch.setattr(manager, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
-    limits = Limits(PAGE, 16, 64, 10, 4, has_state, 4 * has_state, speculative_tokens=1)
+    limits = with_drafts(Limits(PAGE, 16, 64, 10, 4, has_state, 4 * has_state), 1)
     engine = Engine(Scheduler(limits), Device(limits).launch)
     sequence = engine.add(Request("a", [1] * (2 * PAGE - 1 + (receiving or has_state)), 9), receiving=receiving)
     engine.step()

@@ -125,7 +125,7 @@ def state_moves_after_the_last_all_reduce(monkeypatch):
     late = defaultdict(dict)
 
     def move_state(rank, step, slot, state):
-        (late[rank] if step.is_speculative else rank.states)[slot] = state
+        (late[rank] if step.drafts else rank.states)[slot] = state
 
     def after_the_all_reduce(rank):
         if rank in late:

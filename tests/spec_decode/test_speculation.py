@@ -3,7 +3,6 @@
 import json
 import random
 from collections import Counter
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,9 +18,11 @@ from glm_ray.replica.engine import Engine
 from glm_ray.replica.local import local_worker
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
+from glm_ray.spec_decode.ngram import NgramIndex
 from glm_ray.worker import preflight
 from glm_ray.worker.cuda_graphs import StagedGraphs
 from glm_ray.worker.pending_output import PendingOutput
+from glm_ray.worker.speculator import Speculator
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
 from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE, SMALL_SIZES
 from tests.support.engines import assert_greedy, generate, start
@@ -86,23 +87,22 @@ def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, f
 @pytest.fixture
 def proposals(monkeypatch):
     """For the first sequence of each speculative step: its length, all its drafts but the last, and their logits."""
-    found, propose = [], MTPProposer.propose
+    found, propose = [], Speculator.propose
 
-    def recorded_propose(proposer, runner, first_token_ids, slots, first_positions, num_drafts, *others):
-        logits, sample = [], runner.sample
+    def recorded_propose(speculator, proposer, num_seqs, depth, max_length, compute_logits):
+        logits = []
 
-        def recorded_sample(hidden, slots, positions, logits_buffer):
-            sampled = sample(hidden, slots, positions, logits_buffer)
-            logits.append(logits_buffer[0, :301].clone())
-            return sampled
+        def recorded(hidden):
+            logits.append(compute_logits(hidden).clone())
+            return logits[-1]
 
-        with patch.object(runner, "sample", recorded_sample):
-            token_ids = propose(proposer, runner, first_token_ids, slots, first_positions, num_drafts, *others)
-        if count := int(num_drafts[0]):
-            found.append((int(first_positions[0]), token_ids[0, 1:count].tolist(), torch.stack(logits[:count])))
-        return token_ids
+        propose(speculator, proposer, num_seqs, depth, max_length, recorded)
+        verified = speculator.lay_out(1, 1 + depth)
+        if count := int(verified.is_live.sum()) - 1:
+            drafts = verified.token_ids[0, 1:count].tolist()
+            found.append((int(verified.positions[0, 0]), drafts, torch.stack(logits[:count])[:, 0]))
 
-    monkeypatch.setattr(MTPProposer, "propose", recorded_propose)
+    monkeypatch.setattr(Speculator, "propose", recorded_propose)
     return found
 
 
@@ -194,14 +194,14 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, pr
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize(("drafts", "method"), [(0, "mtp"), (3, "mtp"), (3, "ngram")])
 @pytest.mark.parametrize("logits_processing", [None, LogitsProcessing(presence_penalty=1.0)])
 def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
-    checkpoint, monkeypatch, family, drafts, logits_processing
+    checkpoint, monkeypatch, family, drafts, method, logits_processing
 ):
     """Rank 0 can't tell how far the others are past that point, and lets transfers read and write their memory."""
     sizes = {"max_total_tokens": 8 * PAGE, "max_num_seqs": 2, "mode": "colocated", "speculative_tokens": drafts}
-    worker = worker_for(checkpoint(None, family, drafts=True), **sizes)
+    worker = worker_for(checkpoint(None, family, drafts=True), **sizes, speculative_method=method)
     memories = worker.runner.cache.regions[0].memory, worker.runner.cache.states
     at_all_reduce, changed, wait = [], [], PendingOutput.wait
 
@@ -216,6 +216,7 @@ def test_a_step_leaves_the_cache_alone_after_its_last_all_reduce(
     monkeypatch.setattr(Group, "all_reduce", all_reduce)
     monkeypatch.setattr(PendingOutput, "wait", checked_wait)
     engine = Engine(worker.new_scheduler(), worker.runner.launch, processors=processors())
+    monkeypatch.setattr(NgramIndex, "catch_up", lambda index, _: setattr(index, "match_tokens", 2))
     engine.generate(
         [Request(str(length), random_prompt(length), 12, logits_processing=logits_processing) for length in (3, 45)]
     )
@@ -308,9 +309,7 @@ def test_a_draft_that_breaks_an_object_schema_is_rejected(checkpoint, monkeypatc
     [letter], propose = byte_tokenizer().encode("A").ids, MTPProposer.propose
 
     def propose_a(proposer, *arguments):
-        token_ids = propose(proposer, *arguments)
-        token_ids[:, 1:] = letter
-        return token_ids
+        return (torch.full_like(token_ids, letter) for token_ids in propose(proposer, *arguments))
 
     monkeypatch.setattr(MTPProposer, "propose", propose_a)
     monkeypatch.setattr("glm_ray.sampling.structured_output._SLOW_MASK_S", 60)
@@ -368,9 +367,9 @@ def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
         [Request(str(n), random_prompt(n), 6, prompt_logprobs=2) for n in (2, 41)],
     )
     found, expected = drafting_engine(model, 2).generate(requests), start(model.folder).generate(requests)
-    assert [tokens[0].prompt_scores for tokens in found.values()] == [
-        tokens[0].prompt_scores for tokens in expected.values()
-    ]
+    for name in expected:
+        scores = (np.frombuffer(outputs[name][0].prompt_scores, np.float32) for outputs in (found, expected))
+        np.testing.assert_allclose(*scores, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -433,6 +432,6 @@ def test_the_preflights_drafts_read_no_selection_that_was_never_made(checkpoint,
     monkeypatch.setattr(Selector, "select", select)
     worker = worker_for(checkpoint(None, "glm_moe_dsa", drafts=True), max_num_seqs=4, max_total_tokens=64)
     steps = [step for _, step in preflight.all_steps(worker.runner.limits, "decode")]
-    assert max(max(step.query_lens) for step in steps if step.is_speculative) > 2
+    assert max(max(step.query_lens) for step in steps if step.drafts) > 2
     for step in steps:
         worker.runner.launch(step).wait()

@@ -33,7 +33,7 @@ from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
 
 IDLE_WATTS, TICKS_PER_S = 120.0, 1000
-LIMITS = Limits(64, 40_000, 131072, 16384, 256)
+LIMITS = Limits(64, 40_000, 131072, 16384, 256, has_prefix_cache=False)
 with tempfile.TemporaryDirectory() as folder:
     CONFIG = read_config(write_config("glm-4.6-rank", Path(folder)))
 
@@ -85,7 +85,7 @@ class Replica:
 
     def start(self):
         gpus, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
-        self.scheduler = Scheduler(LIMITS, prefix_cache=False)
+        self.scheduler = Scheduler(LIMITS)
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
         ranks = [RankContact(self.name, PageSource("", self.name, b"", [RegionSource(0, 0)], 0), "connector")]
         governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), gpus, clock)

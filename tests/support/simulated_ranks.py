@@ -11,8 +11,12 @@ from collections import Counter, defaultdict, deque
 from copy import copy
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.scheduler.batch import ModelRunnerOutput
+from glm_ray.scheduler.drafting import Drafter
+from glm_ray.spec_decode.draft_length import DraftChoice
 
 PAGE = 4
 POISON = 666  # a token that kills the replica that computes it
@@ -47,9 +51,9 @@ class Rank:
         self.reached = self.passed = 0  # all-reduces
         self.steps, self.samples = deque(), []
         self.checkpoints = [None] * limits.num_checkpoints
-        self._tables, self._last, self._lengths = defaultdict(list), {}, {}
+        self._tables, self._last, self._accepted = defaultdict(list), {}, {}
         self._spare_slot, self._tables[limits.max_num_seqs] = limits.max_num_seqs, [limits.num_pages]
-        self._has_draft_layer = limits.speculative_tokens > 0
+        self._has_draft_layer = limits.has_draft_layer
 
     def advance(self, ranks):
         """Up to the next all-reduce, or past it if all of `ranks` have come."""
@@ -79,25 +83,30 @@ class Rank:
         known_next = [None] * step.num_fed_back + step.next_token_ids
         sampled, logprobs, accepted = [], [], []
         for index, (slot, query_len, length) in enumerate(zip(step.slots, step.query_lens, step.lengths, strict=True)):
-            start = self._lengths[slot] if step.is_speculative and index < step.num_fed_back else length - query_len
-            assert start <= length - query_len
+            start, is_verified = length - query_len, step.drafts and index < step.num_fed_back
+            skipped = self._accepted[slot] if is_verified and step.drafts.in_flight[index] else 0
+            start -= step.drafts.in_flight[index] - skipped if is_verified else 0
             context = self._read(slot, start, first := next(inputs))
             tokens = [*context, first]
-            for _ in range(query_len - 1):
-                tokens.append(
-                    next_token(tokens) + (hash((*tokens, 0)) % 4 == 0) if step.is_speculative else next(inputs)
-                )
-            ends = range(start + 1, len(tokens) + 1) if step.is_speculative else [len(tokens)]
+            for depth in range(query_len - 1):
+                if not is_verified:
+                    tokens.append(next(inputs))
+                elif copied := step.drafts.copied[index]:
+                    tokens.append(copied[skipped + depth])
+                else:
+                    assert self._has_draft_layer
+                    tokens.append(next_token(tokens) + (hash((*tokens, 0)) % 4 == 0))
+            ends = range(start + 1, len(tokens) + 1) if is_verified else [len(tokens)]
             drawn = [next_token(tokens[:end]) for end in ends]
             right = next(n for n, end in enumerate(ends) if tokens[end : end + 1] != [drawn[n]])
-            if self.checkpoints and step.is_speculative:
+            if self.checkpoints and is_verified:
                 right = min(right, PAGE - 1 - start % PAGE)
             following = tokens[1 : ends[0]] + (drawn if known_next[index] is None else [known_next[index]])
             for position in range(start, len(tokens)):
                 cell = tokens[position], following[position] if self._has_draft_layer else None
                 self.memory[self._tables[slot][position // PAGE]][position % PAGE] = cell
-            self._last[slot], self._lengths[slot] = drawn[right], ends[right]
-            padding = [None] * (max(step.query_lens) - query_len) * step.is_speculative
+            self._last[slot], self._accepted[slot] = drawn[right], right
+            padding = [None] * (step.tokens_per_seq - len(drawn))
             last_page = self.memory[self._tables[slot][(len(tokens) - 1) // PAGE]]
             is_nan = NAN in tokens or any(cell and cell[0] == NAN for cell in last_page)
             sampled += drawn + padding
@@ -111,7 +120,7 @@ class Rank:
             index = step.slots.index(slot)
             assert 0 <= step.lengths[index] - length < step.query_lens[index]
             self.checkpoints[checkpoint] = self.states[slot][:length]
-        return ModelRunnerOutput(sampled, logprobs, None, None, accepted if step.is_speculative else None)
+        return ModelRunnerOutput(sampled, logprobs, None, None, accepted if step.drafts else None)
 
     def _read(self, slot, length, next_token_id):
         cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]
@@ -243,7 +252,16 @@ class Copier:
 
 
 def always_drafting(drafts):
-    return SimpleNamespace(choose=lambda _: drafts, learn=lambda *_: None) if drafts else None
+    """Streams copy where they have a match, and otherwise take all the draft layer's."""
+
+    def choose(streams, *_):
+        return {chances: DraftChoice(len(chances) or drafts, bool(chances)) for chances in streams}
+
+    return Drafter(SimpleNamespace(choose=choose, learn=lambda *_: None), drafts) if drafts else None
+
+
+def with_drafts(limits, drafts):
+    return replace(limits, speculative_tokens=drafts, has_draft_layer=drafts > 0)
 
 
 def run_despite_refusals(engine, requests):

@@ -21,7 +21,16 @@ from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.replica.follower import Follower
 from glm_ray.replica.leader import Leader
 from glm_ray.scheduler.scheduler import Scheduler
-from tests.support.simulated_ranks import PAGE, Copier, Device, PoisonedError, Rank, Reader, always_drafting
+from tests.support.simulated_ranks import (
+    PAGE,
+    Copier,
+    Device,
+    PoisonedError,
+    Rank,
+    Reader,
+    always_drafting,
+    with_drafts,
+)
 
 TICK_S = 0.01
 
@@ -41,7 +50,9 @@ class Cluster:
         self.heard = defaultdict(list)  # the tokens of each request, a cancelled one's too
         self._links = defaultdict(deque)
         self._unread = defaultdict(list)
-        self.limits = Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid, drafts)
+        self.limits = with_drafts(
+            Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid), drafts
+        )
         self.limits = replace(self.limits, num_host_pages=host_pages, host_pages_per_checkpoint=3 * hybrid)
         self.copiers, self._followers = defaultdict(list), defaultdict(dict)
         self.pages_read = Counter()  # by the replica that they were read from
@@ -77,8 +88,8 @@ class Cluster:
 
     def add_replica(self, role, name):
         limits, hybrid = self.limits, self.limits.has_state
-        draft_length = always_drafting(limits.speculative_tokens * (role == "decode"))
-        scheduler = self.schedulers[name] = Scheduler(limits, draft_length=draft_length)
+        drafter = always_drafting(limits.speculative_tokens * (role == "decode"))
+        scheduler = self.schedulers[name] = Scheduler(limits, drafter)
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         host = defaultdict(dict)

@@ -1,6 +1,7 @@
 """How many tokens are drafted, for GLM-5.2 at TP4."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -22,7 +23,7 @@ def run(draft_length, streams, chances, steps=400):
     """Each step's choice, where a draft at each depth is accepted with these chances."""
     choices, draw = [], random.Random(0).random
     for _ in range(steps):
-        choices.append(drafts := draft_length.choose(streams))
+        choices.append(drafts := draft_length.choose(Counter({(): streams}), streams, streams)[()].num_drafts)
         accepted = [[*(draw() < chance for chance in chances[:drafts]), False].index(False) for _ in range(streams)]
         draft_length.learn([drafts] * streams, accepted)
     return choices

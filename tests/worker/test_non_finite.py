@@ -17,7 +17,14 @@ from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.comparison import SMALL_SIZES
 from tests.support.engines import gpu_config, start
 from tests.support.families import FAMILIES
-from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, run_despite_refusals
+from tests.support.simulated_ranks import (
+    PAGE,
+    Device,
+    always_drafting,
+    expected_output,
+    run_despite_refusals,
+    with_drafts,
+)
 
 BAD = 298  # a token whose embedding holds a NaN, and which these prompts never lead to
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 256, "shards_per_gpu": 8}
@@ -70,7 +77,7 @@ def test_they_fail_the_start(checkpoint, tmp_path, on_gpu, name, value):
 
 def simulated(spoil, drafts=0, has_state=False):
     """An engine whose samples pass through `spoil`."""
-    limits = Limits(PAGE, 16, 16 * PAGE, 10, 4, has_state, 4 if has_state else 0, drafts)
+    limits = with_drafts(Limits(PAGE, 16, 16 * PAGE, 10, 4, has_state, 4 if has_state else 0), drafts)
     device = Device(limits)
 
     def launch(step):
@@ -78,12 +85,12 @@ def simulated(spoil, drafts=0, has_state=False):
         wait, launched.wait = launched.wait, lambda: spoil(step, wait())
         return launched
 
-    return Engine(Scheduler(limits, draft_length=always_drafting(drafts)), launch)
+    return Engine(Scheduler(limits, always_drafting(drafts)), launch)
 
 
 def test_a_rejected_drafts_nan_fails_nothing_but_keeps_its_pages_out_of_the_cache():
     def spoil(step, samples):
-        if step.is_speculative and samples.accepted[0] < step.query_lens[0] - 1:
+        if step.drafts and samples.accepted[0] < step.query_lens[0] - 1:
             samples.logprobs[step.query_lens[0] - 1] = math.nan
         return samples
 

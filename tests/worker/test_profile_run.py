@@ -99,10 +99,10 @@ def test_steps_with_a_draft_layer_stay_within_the_plan(tmp_path, name):
     limits, profile = replace(LIMITS, speculative_tokens=7), ProfileRun(settings, config)
     footprint, plain = measure(settings, config), measure(settings.model_copy(update={"speculative_tokens": 0}), config)
     assert footprint.weight_bytes > plain.weight_bytes and footprint.page_bytes > plain.page_bytes
-    few = [dummy_verify_step(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (1024, 0))]
+    few = [dummy_verify_step(count, drafts, 100_000, 20) for count, drafts in ((1, 7), (4, 7), (33, 3), (256, 1))]
     for step in few + [step for _, step in (*worst_steps(limits), *worst_verify_steps(limits))]:
         num_tokens = sum(step.query_lens)
-        samples = num_tokens if step.is_speculative else len(step.slots)
+        samples = len(step.slots) * step.tokens_per_seq
         assert profile.peak_bytes(limits, step) <= footprint.scratch.peak_bytes(
             max(num_tokens, MIN_CHUNK_TOKENS), samples
         )

@@ -137,14 +137,12 @@ def test_logits_processors_and_scoring_need_no_new_kernel_and_stay_within_the_ar
 )
 def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs(gpu, monkeypatch, family):
     """Meta tensors can't be read, so any wait for the GPU would raise."""
-    variants, eager, stages = set(), [], ModelRunner._speculative_stages
+    variants, eager, stages = set(), [], ModelRunner._verify_stages
     sizes = {"max_prefill_tokens": 512, "max_num_seqs": 21, "max_total_tokens": 8192}
     rank = gpu.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     rank.allocate(limits := rank.join(""))
-    monkeypatch.setattr(
-        ModelRunner, "_speculative_stages", lambda *arguments: eager.append(arguments) or stages(*arguments)
-    )
+    monkeypatch.setattr(ModelRunner, "_verify_stages", lambda *arguments: eager.append(arguments) or stages(*arguments))
     warmed, before, scheduler = set(variants), gpu.allocations.live_bytes, rank.new_scheduler()
     gpu.allocations.peak_bytes = before
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))

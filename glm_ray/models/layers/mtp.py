@@ -23,7 +23,7 @@ class DraftLayer:
         config, hidden_size = context.config, context.config.hidden_size
         layer = config.num_hidden_layers
         prefix = f"{root}.layers.{layer}"
-        self._vocabulary = vocabulary
+        self._ops, self._vocabulary = context.ops, vocabulary
         self._residual_kind = PlainResidual()
         self._embedding_norm = RmsNorm(context, f"{prefix}.enorm")
         self._hidden_norm = RmsNorm(context, f"{prefix}.hnorm")
@@ -60,4 +60,4 @@ class DraftLayer:
     def _combine_inputs(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
         embeddings = self._vocabulary.embed(token_ids)
         both = torch.cat([self._embedding_norm(embeddings), self._hidden_norm(hidden)], 1)  # [tokens, 2 * hidden]
-        return torch.mm(both, self._eh_proj.T)
+        return self._ops.linear_plain(both, self._eh_proj)

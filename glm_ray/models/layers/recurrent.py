@@ -1,10 +1,13 @@
 """Lays a step out for the kernels that carry recurrent state from token to token."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from glm_ray.kernels.interface import KDA_TILE_TOKENS, HostAttentionMetadata, Runs, upload
 
@@ -32,21 +35,24 @@ class _Tile(NamedTuple):
 
 
 def plan_runs(host_metadata: HostAttentionMetadata, device: torch.device) -> Runs:
-    """The first sequences, which have one token and save no checkpoint, go to the decode kernel and need no tables."""
+    """The first sequences, which have one token and save no checkpoint, go to the decode kernel and need no tables.
+
+    Verified tokens are left out, and all that comes after them counts as chunks.
+    """
     checkpoints_by_slot = defaultdict(list)
     for slot, length, state_block in host_metadata.saves:
         checkpoints_by_slot[slot].append((length, state_block))
     is_single = (host_metadata.query_lens == 1) & ~np.isin(host_metadata.slots, list(checkpoints_by_slot))
-    num_singles = int(np.logical_and.accumulate(is_single).sum())
-    if num_singles == len(is_single):  # as in every decode step
+    num_singles = 0 if host_metadata.verified_tokens else int(np.logical_and.accumulate(is_single).sum())
+    first_token = num_singles or host_metadata.verified_tokens
+    if first_token == len(is_single):  # as in every decode step
         no_table = torch.empty(0, dtype=torch.int32, device=device)
         return Runs(num_singles, no_table, no_table, no_table)
 
     sequences: list[_Sequence] = []
     segments: list[_Segment] = []
     tiles: list[_Tile] = []
-    first_token = num_singles
-    chunks = np.stack([host_metadata.slots, host_metadata.query_lens, host_metadata.lengths], 1)[num_singles:]
+    chunks = np.stack([host_metadata.slots, host_metadata.query_lens, host_metadata.lengths], 1)[first_token:]
     for slot, query_len, length in chunks.tolist():
         # The last segment leaves the state in the sequence's own slot. It is empty if a checkpoint ends the chunk.
         segment_ends = [*sorted(checkpoints_by_slot[slot]), (length, slot)]
@@ -63,12 +69,40 @@ def plan_runs(host_metadata: HostAttentionMetadata, device: torch.device) -> Run
 
 
 class RecurrentPlan:
-    """Holds the layout of the step under way, for all layers."""
+    """Holds the layout of the step under way, for all layers.
+
+    Verified tokens may be rejected, so a layer leaves their state alone, and moves it in `when_kept`.
+    """
 
     runs: Runs
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.verified_tokens, self.tokens_per_seq = 0, 1
+        self._kept_counts: Tensor | None = None
+        self._on_kept: list[Callable[[Tensor], None]] = []
+
+    @property
+    def has_runs(self) -> bool:
+        return self.runs.singles > 0 or len(self.runs.sequences) > 0
 
     def update(self, host_metadata: HostAttentionMetadata) -> None:
         self.runs = plan_runs(host_metadata, self._device)
+        self.verified_tokens, self.tokens_per_seq = host_metadata.verified_tokens, host_metadata.tokens_per_seq
+        self._kept_counts, self._on_kept = None, []
+
+    def verified_part(self, x: Tensor) -> Tensor:
+        """A copy if the step has chunks too, whose far larger tensors must be free for the next layer."""
+        return x[: self.verified_tokens].clone() if self.has_runs else x
+
+    def when_kept(self, update_state: Callable[..., None], *arguments: object) -> None:
+        """Calls it with these and the counts of kept tokens, once those are known. To the draft layer they are."""
+        if self._kept_counts is None:
+            self._on_kept.append(partial(update_state, *arguments))
+        else:
+            update_state(*arguments, self._kept_counts)
+
+    def keep(self, counts: Tensor) -> None:
+        self._kept_counts, updates, self._on_kept = counts, self._on_kept, []
+        for update_state in updates:
+            update_state(counts)

@@ -55,7 +55,7 @@ class Safetensors(StoredTensors):
         if file := self._missing_file_of.get(name) or self._missing_file_of.get(in_transformers(name).name):
             message += f" Its file, {file}, is missing."
         if f".layers.{self._draft_layer}." in name:
-            message += " To serve without the draft (MTP) layer, set speculative_tokens: 0."
+            message += " To do without the draft (MTP) layer, set speculative_tokens: 0 or speculative_method: ngram."
         return message
 
 

@@ -63,8 +63,5 @@ class GqaAttention:
         q = ops.rope_and_store(
             qkv, self._heads, self._qk_norms, self._eps, self._cos_sin, metadata.positions, metadata.slot_mapping, cache
         )  # [tokens, query heads, head width]; the keys and values are now in the cache
-        if batch.tokens_per_seq:
-            attended = ops.gqa_decode(q, cache, metadata, batch.tokens_per_seq)
-        else:
-            attended = batch.outside_graph(partial(self._paged_attention, cache=cache, metadata=metadata), q)
+        attended = batch.outside_graph(partial(self._paged_attention, cache=cache, metadata=metadata), q)
         return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))  # [tokens, hidden]

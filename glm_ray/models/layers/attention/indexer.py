@@ -65,23 +65,23 @@ class Indexer:
         ops.store_index_keys(projected, self._key_weights, cos_sin, metadata, keys, unfinished_pools)
         q = self.q_proj(query_latent).unflatten(1, (-1, self._head_width))  # [tokens, index heads, head width]
         q, head_weights = ops.index_queries(q, projected, cos_sin, keys.dtype)
-        pools_to_update = unfinished_pools
-        if unfinished_pools is not None and batch.is_verify_step:
-            batch.when_kept(partial(ops.keep_windows, projected, unfinished_pools, metadata.slots))
-            pools_to_update = None
-        return batch.outside_graph(partial(self._select, keys, pools_to_update, metadata), q, head_weights, projected)
+        return batch.outside_graph(partial(self._select, keys, unfinished_pools, metadata), q, head_weights, projected)
 
     def _select(
         self,
         keys: Tensor,
-        pools_to_update: Tensor | None,
+        unfinished_pools: Tensor | None,
         metadata: AttentionMetadata,
         q: Tensor,
         head_weights: Tensor,
         projected: Tensor,
     ) -> Tensor:
-        if self._recurrent_plan and pools_to_update is not None:
-            self._ops.slide_windows(projected, pools_to_update, metadata.slots, self._recurrent_plan.runs)
+        if (plan := self._recurrent_plan) and unfinished_pools is not None:
+            if plan.verified_tokens:
+                verified = plan.verified_part(projected)
+                plan.when_kept(self._ops.keep_windows, verified, unfinished_pools, metadata.slots[: len(verified)])
+            if plan.has_runs:
+                self._ops.slide_windows(projected, unfinished_pools, metadata.slots, plan.runs)
         return self._selector.select(keys, metadata, q, head_weights)
 
 

@@ -83,7 +83,7 @@ class KdaAttention:
         state = _State(batch.caches[self._matrices_name], batch.caches[self._windows_name], batch.metadata.slots)
         qkv = self._qkv_proj.apply(x.plain)  # [tokens, 3 * heads * head width]
         forget, gate, beta, _ = ops.linear_plain(x.plain, self._gates_down_proj).split(self._gates_down_widths, 1)
-        recur = partial(self._verify, batch, state) if batch.is_verify_step else partial(self._advance, state)
+        recur = partial(self._advance, state)
         # Both the forget gate and the output are [tokens, heads * head width], and beta is [tokens, heads].
         output = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget_up_proj.T), beta.sigmoid())
         gated = ops.gated_norm(output, torch.mm(gate, self._gate_up_proj.T), self._o_norm, self._eps)
@@ -93,20 +93,21 @@ class KdaAttention:
         """Compute the outputs, and take the state past these tokens."""
         ops, runs, output = self._ops, self._plan.runs, torch.empty_like(forget)
         matrices, windows, slots = state
+        if self._plan.verified_tokens:
+            self._verify(state, output, *map(self._plan.verified_part, (qkv, forget, beta)))
         if runs.singles:
             ops.kda_decode(qkv, forget, beta, self._weights, matrices, windows, slots[: runs.singles], output)
         if len(runs.sequences):
             ops.kda_chunks(qkv, forget, beta, self._weights, matrices, windows, runs, output)
-        ops.slide_windows(qkv, windows, slots, runs)
+        if self._plan.has_runs:
+            ops.slide_windows(qkv, windows, slots, runs)
         return output
 
-    def _verify(self, batch: Batch, state: _State, qkv: Tensor, forget: Tensor, beta: Tensor) -> Tensor:
+    def _verify(self, state: _State, output: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor) -> None:
         """Compute the outputs and leave the state alone. Later, take it through the tokens that were accepted."""
-        ops, output = self._ops, torch.empty_like(forget)
-        matrices, windows, slots = state
-        assert batch.tokens_per_seq is not None
-        run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, batch.tokens_per_seq)
-        run(output, None)
-        batch.when_kept(lambda kept: run(None, kept))
-        batch.when_kept(partial(ops.keep_windows, qkv, windows, slots))
-        return output
+        ops, plan = self._ops, self._plan
+        matrices, windows, slots = state.matrices, state.windows, state.slots[: len(qkv)]
+        run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, plan.tokens_per_seq)
+        run(output[: len(qkv)], None)
+        plan.when_kept(run, None)
+        plan.when_kept(ops.keep_windows, qkv, windows, slots)
