@@ -58,6 +58,8 @@ class StepTarget:
         """Whether no step should be planned while this one runs, so that what arrives meanwhile can join the next."""
         if self._seconds is None or not step.token_ids:
             return False
+        if len(step.token_ids) > SHORT_TURN_TOKENS:  # so that it is timed, however low the estimate is
+            return True
         return self.step_time.step_s(step.query_lens, step.lengths) > _LONG_STEP_SHARE * self._seconds
 
     def learn(self, step: SchedulerOutput, seconds: float) -> None:

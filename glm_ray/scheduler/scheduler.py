@@ -11,7 +11,7 @@ The order of work is the choice of a `SchedulingPolicy`, and all memory comes fr
 
 import math
 from collections import Counter, deque
-from itertools import chain, count
+from itertools import chain, count, islice
 
 from glm_ray.ipc.admission import Limits, Scheduling
 from glm_ray.ipc.host_cache import HostProgress
@@ -334,8 +334,15 @@ class Scheduler:
         # They leave the queue only now, because the policy may have been iterating over it.
         for sequence in self._running[num_running_before:]:
             self._waiting.remove(sequence)
+        if self.limits.has_state:
+            self._plan_forks([other for other in leaders if other.num_unscheduled > planned_tokens[other]])
         chunks = [Chunk(sequence, num_tokens) for sequence, num_tokens in planned_tokens.items() if num_tokens]
         return sorted(chunks, key=lambda chunk: chunk.num_tokens)
+
+    def _plan_forks(self, leaders: list[Sequence]) -> None:
+        """A leader must save its state as it passes a shared prefix's end, which may be before the other's turn."""
+        for sequence in islice(self._waiting, self.limits.max_num_seqs - len(self._running) if leaders else 0):
+            leader_of(sequence, leaders, self.kv_cache)
 
     def _start(self, sequence: Sequence) -> bool:
         """False if there is no room for it."""

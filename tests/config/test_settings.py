@@ -220,7 +220,7 @@ def test_what_cannot_run_fails_with_the_reason(resolve, gpus, settings, cause):
 
 def test_speculation_without_a_draft_layer_is_refused_before_anything_loads(checkpoint):
     config = read_config(checkpoint(num_nextn_predict_layers=0).folder)
-    with pytest.raises(DeploymentError, match=r"no MTP layer.*Set speculative_tokens: 0"):
+    with pytest.raises(DeploymentError, match=r"no MTP layer.*Set speculative_tokens: 0, or speculative_method: ngram"):
         hardware.resolve(Settings(model="m", speculative_tokens=2), config, [Node(8, 2**40)], 2, print)
 
 
@@ -281,3 +281,18 @@ def test_keys_on_one_node_are_required_of_all(monkeypatch):
     assert require_keys_if_found(settings, [head]).require_api_key is True
     with pytest.raises(DeploymentError, match="is set for head, but there is no API key on worker"):
         require_keys_if_found(settings, [head, worker])
+
+
+@pytest.mark.parametrize(
+    ("values", "drafts"),
+    [
+        ({}, 0),
+        ({"speculative_method": "mtp"}, 3),
+        ({"speculative_method": "ngram"}, 7),
+        ({"speculative_method": "auto", "speculative_tokens": 2}, 2),
+        ({"speculative_method": "ngram", "speculative_tokens": 0}, 0),
+    ],
+)
+def test_naming_a_speculative_method_turns_it_on(values, drafts):
+    settings = Settings.parse({"model": "m"} | values)
+    assert settings.speculative_tokens == drafts and Settings.parse(settings.model_dump()) == settings

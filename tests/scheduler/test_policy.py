@@ -7,7 +7,7 @@ import pytest
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
-from glm_ray.scheduler.policy import FirstComeFirstServed
+from glm_ray.scheduler.policy import FirstComeFirstServed, Turn
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Status
 from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, with_drafts
@@ -16,14 +16,17 @@ MAX_PREFILL_TOKENS = 10
 
 
 class ShortestFirst:
-    def __init__(self, chunk_tokens=6):
-        self._chunk_tokens = chunk_tokens
+    """Its chunks may fill `share` of a step."""
 
-    def order(self, running, waiting):
-        return sorted([*running, *waiting], key=lambda sequence: sequence.num_unscheduled)
+    def __init__(self, share=0.6):
+        self._share = share
 
-    def chunk_size(self, sequence, max_tokens):
-        return self._chunk_tokens
+    def turns(self, prompts):
+        ordered = sorted(prompts, key=lambda sequence: sequence.num_unscheduled)
+        return [Turn(sequence, self._share) for sequence in ordered]
+
+    def served(self, chunks):
+        pass
 
     def choose_victim(self, running):
         return min(running, key=lambda sequence: sequence.computed)
@@ -39,7 +42,7 @@ def start(policy, num_pages=16, has_state=False, drafts=0):
 
 @pytest.mark.parametrize(
     ("policy", "query_lens"),
-    [(FirstComeFirstServed(), [[10], [10], [3, 4]]), (ShortestFirst(), [[6], [3, 6], [6], [6]])],
+    [(FirstComeFirstServed(), [[10], [10], [3, 4]]), (ShortestFirst(), [[6], [3, 3], [6], [6], [3]])],
 )
 def test_the_policy_sizes_chunks_and_decides_whether_a_short_prompt_overtakes(policy, query_lens):
     engine, device = start(policy)
@@ -73,8 +76,8 @@ def test_a_running_prompt_goes_on_when_one_that_is_put_before_it_finds_no_room()
 
 
 @pytest.mark.parametrize(("has_state", "drafts"), [(False, 0), (True, 2)])
-def test_outputs_and_limits_hold_under_a_policy_that_wants_too_much(has_state, drafts):
-    (engine, device), choose = start(ShortestFirst(chunk_tokens=1000), 12, has_state, drafts), random.Random(0)
+def test_outputs_and_limits_hold_under_another_policy(has_state, drafts):
+    (engine, device), choose = start(ShortestFirst(share=1), 12, has_state, drafts), random.Random(0)
     requests = [Request(str(index), choose.choices(range(3), k=choose.randint(1, 25)), 20) for index in range(20)]
     outputs = engine.generate(requests).values()
     assert [[token.token_id for token in tokens] for tokens in outputs] == list(map(expected_output, requests))

@@ -9,27 +9,25 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
 from glm_ray.models.layers.attention.selector import Selector
 from glm_ray.replica.engine import Engine
-from glm_ray.replica.local import local_worker
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
 from glm_ray.spec_decode.ngram import NgramIndex
 from glm_ray.worker import preflight
-from glm_ray.worker.cuda_graphs import StagedGraphs
 from glm_ray.worker.pending_output import PendingOutput
 from glm_ray.worker.speculator import Speculator
 from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
-from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE, SMALL_SIZES
+from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, start
 from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
 from tests.support.logits_processing import GRAMMAR, follows_grammar, processors
 from tests.support.plain_draft import PlainDraft
 from tests.support.server import wait_until
+from tests.support.speculation import ids, replay_by_running_again, worker_for
 
 PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
 FEW_PROMPTS = [random_prompt(length) for length in (1, PAGE - 1, PAGE + 1, CHUNK + 1)]
@@ -39,22 +37,8 @@ def drafting_engine(model, drafts, processors=None, **settings):
     return start(model.folder, processors, speculative_tokens=drafts, adaptive_speculation=False, **settings)
 
 
-def worker_for(model, role="decode", **settings):
-    fixed = {
-        "model": str(model.folder),
-        "tensor_parallel_size": 1,
-        "speculative_tokens": 3,
-        "adaptive_speculation": False,
-    }
-    return local_worker(Settings.parse(SMALL_SIZES | fixed | settings), role)
-
-
 def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
-
-
-def ids(outputs):
-    return [[token.token_id for token in tokens] for tokens in outputs]
 
 
 def assert_some_accepted(engine):
@@ -374,15 +358,7 @@ def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpoint, monkeypatch, family):
-    """A replay here runs the captured function again, on the buffers that it was captured with."""
-
-    def capture(stages, size, run, *_):
-        stages._captured[size] = run
-
-    for name in ("graph_pool_handle", "Stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda: None)
-    monkeypatch.setattr(StagedGraphs, "capture", capture)
-    monkeypatch.setattr(StagedGraphs, "replay", lambda stages, size: stages._captured[size]())
+    replay_by_running_again(monkeypatch)
     monkeypatch.setattr(PendingOutput, "done", lambda _: False)
     model = checkpoint(None, family, drafts=True)
     worker = worker_for(model, max_num_seqs=7, mode="colocated")
