@@ -19,11 +19,13 @@ from glm_ray import LLM
 from glm_ray.config.model_files import read_config
 from glm_ray.ipc.requests import Request
 from glm_ray.replica.engine import Engine
-from glm_ray.spec_decode.draft_length import DraftLength
+from glm_ray.scheduler.drafting import Drafter
+from glm_ray.spec_decode.draft_length import DraftChoice
 
 _OUTPUT_TOKENS = 64
 _CELLS = {"1 stream": [1024], "4 streams": [1024] * 4, "64 streams": [1024] * 64}
 _CELLS |= {"1 stream at 64K": [65536], "64 streams, one at 64K": [65536] + [1024] * 63}
+_STAGES = ("proposing", "laying out", "verifying", "keeping, and the draft layer")
 
 
 def break_even(cost: float, drafts: int) -> float | None:
@@ -75,18 +77,18 @@ def measure(folder: Path, drafts: int) -> None:
     with dummy_llm(folder, speculative_tokens=0, **sizes) as llm:
         plain = time_cells(llm, graphs_per_step=1)
     with dummy_llm(folder, speculative_tokens=drafts, adaptive_speculation=False, **sizes) as llm:
-        drafted = time_cells(llm, graphs_per_step=3)
-        with patch.object(DraftLength, "choose", return_value=0):
-            undrafted = time_cells(llm, graphs_per_step=3)
+        drafted = time_cells(llm, graphs_per_step=len(_STAGES))
+        with patch.object(Drafter, "choose", lambda _, streams, chunks: [DraftChoice(0, False)] * len(streams)):
+            undrafted = time_cells(llm, graphs_per_step=2)
     for cell, plain_ms, stages_ms, idle_ms in zip(_CELLS, plain, drafted, undrafted, strict=True):
         report.heading(f"{cell}, {drafts} drafts", "ms")
         report.row("a plain step", plain_ms[:, 0].tolist())
         report.row("a step that drafts nothing", idle_ms.sum(1).tolist())
-        for name, times in zip(("drafting", "verifying", "keeping, and the draft layer"), stages_ms.T, strict=True):
+        for name, times in zip(_STAGES, stages_ms.T, strict=True):
             report.row(name, times.tolist())
         costs = np.median(stages_ms, 0) / np.median(plain_ms)
         rate = break_even(float(costs.sum()), drafts)
-        print(f"Verifying costs {costs[1]:.2f} plain steps, and the rest {costs[0] + costs[2]:.2f}.", end=" ")
+        print(f"Verifying costs {costs[2]:.2f} plain steps, and the rest {costs.sum() - costs[2]:.2f}.", end=" ")
         print("No acceptance makes up for that." if rate is None else f"It breaks even at an acceptance of {rate:.0%}.")
 
 

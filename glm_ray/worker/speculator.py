@@ -69,11 +69,8 @@ class Speculator:
         rows = torch.arange(depth + 2, dtype=torch.int32, device=self._device)[:, None]
         positions = inputs.positions + self._accepted[inputs.slots] * inputs.is_uncertain + (rows - 1)
         placed = self._place(inputs.slots, positions[:depth], inputs.num_proposed > rows[:depth])
-        slots, tables = inputs.slots[:num_seqs], self._page_tables.on_device
-        batches = [
-            Batch(slots, AttentionMetadata(*(part[row, :num_seqs] for part in placed), tables), self._cache.views)
-            for row in range(depth)
-        ]
+        slots = inputs.slots[:num_seqs]
+        batches = [self._batch(slots, *(part[row, :num_seqs] for part in placed)) for row in range(depth)]
 
         def sample(hidden: Tensor, depth: int) -> Tensor:
             return self._sampler.draw(compute_logits(hidden), slots, positions[depth + 1, :num_seqs]).token_ids
@@ -100,9 +97,8 @@ class Speculator:
         """For a step with nothing else in it, of whose sequences the host knows only that none passes `max_length`."""
         num_seqs, tokens_per_seq = verified.token_ids.shape
         placed = self._place(self.inputs.first(num_seqs).slots[:, None], verified.positions, verified.is_live)
-        metadata = AttentionMetadata(*(part.flatten() for part in placed), self._page_tables.on_device)
         self._model.plan(HostAttentionMetadata.unplaced(num_seqs, tokens_per_seq, max_length))
-        return Batch(verified.token_ids.flatten(), metadata, self._cache.views)
+        return self._batch(verified.token_ids.flatten(), *(part.flatten() for part in placed))
 
     def accept(self, verified: Verified, slots: Tensor, sampled_ids: Tensor) -> Accepted:
         """`slots` are of all the step's sequences, which each have as many samples. The verified ones come first."""
@@ -123,6 +119,10 @@ class Speculator:
         return Accepted(counts, last_samples, token_ids)
 
     def _place(self, slots: Tensor, positions: Tensor, is_live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The first three of `AttentionMetadata`, broadcast. Padding goes to position 0 of the spare slot."""
+        """Positions, slots and slot mapping, broadcast. Padding goes to position 0 of the spare slot."""
         positions, slots = positions * is_live, torch.where(is_live, slots, self._cache.spare_slot)
         return positions, slots, self._page_tables.slot_mapping_on_device(slots, positions)
+
+    def _batch(self, token_ids: Tensor, positions: Tensor, slots: Tensor, slot_mapping: Tensor) -> Batch:
+        metadata = AttentionMetadata(positions, slots, slot_mapping, self._page_tables.on_device)
+        return Batch(token_ids, metadata, self._cache.views)

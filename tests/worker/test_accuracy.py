@@ -14,7 +14,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.kernels.runtime import devices
 from glm_ray.models.loader import demo
 from glm_ray.replica.local import local_worker
-from glm_ray.worker.cuda_graphs import Graphs
+from glm_ray.worker.cuda_graphs import StagedGraphs
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import SMALL_SIZES
 from tests.support.profiling import (
@@ -79,8 +79,8 @@ def kernels_launched(predict, worker, windows):
 @pytest.mark.parametrize("quantisation", accuracy.WEIGHT_FORMATS)
 def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisation, kv_cache_dtype):
     worker = accuracy.start(recast(demo_source(), tmp_path / "model", quantisation), kv_cache_dtype)
-    replayed, replay = [], Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
+    replayed, replay = [], StagedGraphs.replay
+    monkeypatch.setattr(StagedGraphs, "replay", lambda graphs, size: replayed.append(graphs) or replay(graphs, size))
     results = {path: accuracy.compare(predict(worker, windows), expected) for path, predict in accuracy.PATHS.items()}
     print(f"\n{expected.logprobs.size:,} tokens, on which transformers' perplexity is {expected.perplexity:.3f}")
     print(*(result.table_row(quantisation, kv_cache_dtype, path) for path, result in results.items()), sep="\n")

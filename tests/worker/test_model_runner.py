@@ -6,13 +6,13 @@ import torch
 from glm_ray.config.parallel import ParallelLayout
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import NewPages
-from glm_ray.worker.cuda_graphs import Graphs
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.page_tables import PageTables
 from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import PAGE
 from tests.support.engines import assert_greedy, generate, start
+from tests.support.speculation import replay_by_running_again
 
 
 def test_a_slots_new_owner_never_sees_the_recurrent_state_of_the_last(checkpoint):
@@ -33,23 +33,19 @@ def test_a_slot_that_changes_owner_within_a_step_has_the_last_owners_pages():
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
 def test_decode_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpoint, monkeypatch, family):
-    """A replay here runs the captured function again, on the buffers that it was captured with."""
-    paddings, launch = [], ModelRunner.launch
+    paddings, launch, launch_graph = [], ModelRunner.launch, ModelRunner._launch_decode_graph
 
-    def capture(graphs, size, live_tokens, run):
-        graphs._captured[size] = run
-
-    def replay(graphs, size, live_tokens):
-        paddings.append(size - live_tokens)
-        return graphs._captured[size]()
+    def launch_padded(runner, step, size):
+        paddings.append(size - len(step.slots))
+        return launch_graph(runner, step, size)
 
     def launch_with_graphs(runner, step):
         if not runner.decode_graphs.size_for(1):
             runner.capture_decode_graphs()
         return launch(runner, step)
 
-    monkeypatch.setattr(Graphs, "capture", capture)
-    monkeypatch.setattr(Graphs, "replay", replay)
+    replay_by_running_again(monkeypatch)
+    monkeypatch.setattr(ModelRunner, "_launch_decode_graph", launch_padded)
     monkeypatch.setattr(ModelRunner, "launch", launch_with_graphs)
     monkeypatch.setattr(PendingOutput, "done", lambda _: False)
     model, prompts = checkpoint(None, family), [random_prompt(length) for length in (1, 2, PAGE - 1, PAGE, 45)]

@@ -47,8 +47,13 @@ ON_GPU = {
 def test_graphs_are_as_close_to_the_oracle_as_the_reference(checkpoint, family, quantisation, kv, monkeypatch):
     model = checkpoint(quantisation, **gpu_config(family))
     engine = start(model.folder, **ON_GPU, kv_cache_dtype=kv)
-    replayed, replay = [], Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes))
+    replayed = []
+
+    def recorded(replay):
+        return lambda graphs, *sizes: replayed.append(graphs) or replay(graphs, *sizes)
+
+    for kind in (Graphs, StagedGraphs):
+        monkeypatch.setattr(kind, "replay", recorded(kind.replay))
     cold, warm = low_precision_error(model, engine), low_precision_error(model, engine)
     reference = reference_error(model, kv_cache_dtype=kv)
     print(f"{family}, {quantisation}, KV {kv}: mean error {cold:.4f} cold, {warm:.4f} cached; on CPU {reference:.4f}")
@@ -109,7 +114,8 @@ def test_graphs_carry_every_cache_bit_for_bit(checkpoint, monkeypatch, family):
     engine = start(checkpoint("block", **gpu_config(family)).folder, **settings)
     prompts = [random_prompt(length) for length in (301, 211)]
     graphed = generate(engine, prompts, 12, top_logprobs=5)
-    monkeypatch.setattr(Graphs, "size_for", lambda *_: None)
+    for kind in (Graphs, StagedGraphs):
+        monkeypatch.setattr(kind, "size_for", lambda *_: None)
     assert generate(engine, prompts, 12, top_logprobs=5) == graphed
 
 
@@ -137,6 +143,26 @@ def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch,
     graphed, accepted = engine.generate(requests), engine.scheduler.accepted_tokens
     monkeypatch.setattr(StagedGraphs, "size_for", lambda *_: None)
     assert engine.generate(requests) == graphed and engine.scheduler.accepted_tokens == 2 * accepted > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("method", ["ngram", "auto"])
+def test_copied_drafts_beside_prompts_are_as_close_to_the_oracle_as_no_drafts(checkpoint, family, method):
+    """With few slots, prompts of every size of graph, and of none, start beside streams that draft."""
+    model, sizes = checkpoint("block", drafts=True, **gpu_config(family)), ON_GPU | {"max_num_seqs": 4}
+    prompts = [random_prompt(length, seed) for seed in range(2) for length in (1, 63, 2, 200, 65, 700)]
+    plain = start(model.folder, **sizes)
+    outputs = generate(plain, prompts, 24)
+    prompts = [
+        [*prompt, *(token.token_id for token in tokens), *prompt[-9:]]
+        for prompt, tokens in zip(prompts, outputs, strict=True)
+    ]
+    engine, steps = start(model.folder, **sizes | ALWAYS_DRAFTING, speculative_method=method), []
+    engine._launch = lambda step, launch=engine._launch: steps.append(step) or launch(step)
+    errors = [low_precision_error(model, each, prompts) for each in (engine, plain)]
+    print(f"{family}: mean errors {errors}, and {engine.scheduler.accepted_tokens} drafts accepted")
+    assert errors[0] <= 1.3 * errors[1] and engine.scheduler.accepted_tokens > 10
+    assert any(step.drafts and any(step.drafts.copied) and len(step.token_ids) > 1 for step in steps)
 
 
 @pytest.mark.parametrize(
