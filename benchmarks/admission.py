@@ -13,7 +13,7 @@ from benchmarks import report
 from glm_ray.admission.controller import Controller
 from glm_ray.api.stream import TokenStream
 from glm_ray.config.settings import AdmissionSettings, Role
-from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve, Unreserve
+from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve, Scheduling, Unreserve
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import GpuReading, Power
 from glm_ray.ipc.requests import Request
@@ -27,16 +27,17 @@ def _reservations(count: int) -> list[Reserve]:
     """Prompts of up to 8,000 tokens, which start with one of 50 system prompts."""
     choose = random.Random(0)
     prompts = ([choose.randrange(50)] * 1000 + [index] * choose.randrange(7000) for index in range(count))
-    return [TokenStream(Request(str(index), prompt, 1000), 0).reservation for index, prompt in enumerate(prompts)]
+    return [TokenStream(Request(str(index), prompt, 1000)).reservation for index, prompt in enumerate(prompts)]
 
 
 def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> list[float]:
     running: deque[Grant] = deque()
 
     def send(_: str, message: Message) -> None:
-        if not isinstance(message, Grant):
+        if isinstance(message, Grant):
+            running.append(message)
+        elif not isinstance(message, Scheduling):
             raise RuntimeError(f"Admission answered {message}")
-        running.append(message)
 
     controller = Controller(_ROLES, send, time.monotonic)
     reports = {}

@@ -157,7 +157,7 @@ def submit(request_type: type[ApiRequest], body: bytes, model: ServedModel, owne
     api_request = request_type.parse(body)
     api_request.keep_cache_for(owner)
     [request] = api_request.reply(model, model.config.max_position_embeddings).generation.choices
-    stream = TokenStream(request, 0)
+    stream = TokenStream(request)
     msgspec.msgpack.encode([stream.reservation, stream.attempt])
     return len(request.prompt)
 

@@ -23,6 +23,7 @@ from glm_ray.ipc.admission import (
     ReplicaReport,
     Reserve,
     Restore,
+    Scheduling,
     Starting,
     Unreserve,
 )
@@ -43,7 +44,7 @@ class Controller:
     def __init__(
         self, roles: tuple[Role, ...], send: Send, clock: Callable[[], float], expects_decode: bool = True
     ) -> None:
-        self.settings = AdmissionSettings()
+        self._settings = AdmissionSettings()
         self.ledger = Ledger()
         self.counters = Counters()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
@@ -62,6 +63,16 @@ class Controller:
         self._power_notice: str | None = None
         self._obstacle: str | None = None  # why no new request is taken, such as an impossible power budget
         self._last_failure: str | None = None
+
+    @property
+    def settings(self) -> AdmissionSettings:
+        return self._settings
+
+    @settings.setter
+    def settings(self, settings: AdmissionSettings) -> None:
+        self._settings = settings
+        for reporter in self.ledger.reporters:
+            self._send_scheduling(reporter)
 
     def handle(self, sender: str, message: Message) -> None:
         match message:
@@ -83,6 +94,8 @@ class Controller:
             case ReplicaReport():
                 self._progress.pop(sender, None)
                 self._starting.pop(sender, None)
+                if sender not in self.ledger.reporters:
+                    self._send_scheduling(sender)
                 if self.ledger.update(sender, message):
                     if not message.draining:
                         self._vacancies.fill(message.role)
@@ -159,6 +172,9 @@ class Controller:
 
     def _num_open_requests(self) -> int:
         return sum(report.count for report in self._open_requests.values())
+
+    def _send_scheduling(self, reporter: str) -> None:
+        self._send(reporter, Scheduling(self.settings.target_step_seconds, self.settings.priority_between_keys))
 
     def _power(self) -> PowerView:
         reports = (account.report for account in self.ledger.accounts.values())

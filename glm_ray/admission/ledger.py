@@ -142,7 +142,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}  # by the address of the replica's rank 0
-        self._reporters: dict[str, str] = {}  # rank 0's address, by the address that sends the replica's reports
+        self.reporters: dict[str, str] = {}  # rank 0's address, by the address that sends the replica's reports
         self._grants: dict[str, _Granted] = {}  # by request
 
     def update(self, reporter: str, report: ReplicaReport) -> bool:
@@ -151,7 +151,7 @@ class Ledger:
             was_draining, account.report = account.report.draining, report
             account.unreported_prompt_tokens = 0
             return report.draining != was_draining
-        self._reporters[reporter] = report.address
+        self.reporters[reporter] = report.address
         account = self.accounts[report.address] = Account(report)
         for request, addresses in self._grants.values():
             if report.address in addresses.values():
@@ -160,12 +160,12 @@ class Ledger:
 
     def forget(self, reporter: str) -> ReplicaReport | None:
         """Returns the replica's last report."""
-        address = self._reporters.pop(reporter, None)
+        address = self.reporters.pop(reporter, None)
         return self.accounts.pop(address).report if address else None
 
     def drained(self) -> list[str]:
         """The reporters of leaving replicas that no grant names."""
-        accounts = ((reporter, self.accounts[address]) for reporter, address in self._reporters.items())
+        accounts = ((reporter, self.accounts[address]) for reporter, address in self.reporters.items())
         return [reporter for reporter, account in accounts if account.report.draining and not account.pages_by_request]
 
     def pool(self, role: Role) -> list[Account]:

@@ -67,9 +67,9 @@ class EngineClient:
             raise RequestError(full.reason, 429, cause="queue_full")
 
     @asynccontextmanager
-    async def generate(self, request: Request, priority: int = 0) -> AsyncIterator[TokenStream]:
+    async def generate(self, request: Request) -> AsyncIterator[TokenStream]:
         """Enters once the request is admitted. However it is left, all that the request held is freed."""
-        stream = self._streams[request.id] = TokenStream(request, priority)
+        stream = self._streams[request.id] = TokenStream(request)
         try:
             if self.admission is None:
                 self._queue_here(stream)

@@ -30,7 +30,6 @@ class Generation:
     min_tokens: int
     include_stop_in_text: bool
     skip_special_tokens: bool
-    priority: int
     opening: Opening = "continuing"
     tools: list[Tool] = field(default_factory=list)  # that the output may call
     parallel_tool_calls: bool = True

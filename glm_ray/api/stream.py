@@ -40,13 +40,12 @@ class TokenStream:
     Sampling noise depends only on the seed and the position, so a replay goes on as the first attempt would have.
     """
 
-    def __init__(self, request: Request, priority: int) -> None:
+    def __init__(self, request: Request) -> None:
         self.admitted = False  # at least once
         self.replicas: dict[Role, str] | None = None  # that hold something for this attempt; None until it is granted
         self.failures = 0  # in a row
         self.error: RequestError | None = None
         self._request = request
-        self._priority = priority
         self._output_ids: list[int] = []
         self._num_replays = 0
         self._num_replayed_tokens = 0  # of the output, which earlier attempts made
@@ -91,10 +90,11 @@ class TokenStream:
             request_id=self.attempt.id,
             prompt_tokens=len(self.attempt.prompt),
             max_tokens=self.attempt.max_tokens,
-            priority=self._priority,
+            priority=self.attempt.priority,
             is_replay=self.admitted,
             prefixes=list(_prefix_fingerprints(self.attempt)),
             max_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
+            key=self.attempt.key,
         )
 
     def clear_of_suspicion(self) -> bool:

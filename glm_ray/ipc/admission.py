@@ -136,6 +136,7 @@ class Reserve(Tagged):
     prefixes: Prefixes = msgspec.field(default_factory=list)
     # Set if it is suspected of killing replicas: how many suspects may share its replica, itself included.
     max_suspects: int | None = None
+    key: bytes = b""  # as in its Request
 
 
 class Cleared(Tagged):

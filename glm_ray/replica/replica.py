@@ -13,7 +13,7 @@ from typing import Any
 
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, Progress, ReplicaReport, Starting
+from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, Progress, ReplicaReport, Scheduling, Starting
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import Allowance, GpuReading, Power, Readings
@@ -243,6 +243,8 @@ class Replica:
                 self._send_report()
             case Allowance() if self._start_governor:
                 self._start_governor.allow(message)
+            case Scheduling() if self.status is ReplicaStatus.READY:
+                self._endpoint.send(self.report.address, message)
             case Drained():
                 self._is_drained = True
             case PeerLost() if sender == self.admission:

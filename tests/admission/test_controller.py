@@ -5,7 +5,18 @@ from glm_ray.admission.service import settings_or_last_good
 from glm_ray.api.stream import TokenStream
 from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.admission import Capacity, Drained, Grant, Limits, Load, ReplicaReport, Reserve, Restore, Unreserve
+from glm_ray.ipc.admission import (
+    Capacity,
+    Drained,
+    Grant,
+    Limits,
+    Load,
+    ReplicaReport,
+    Reserve,
+    Restore,
+    Scheduling,
+    Unreserve,
+)
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request
 
@@ -154,7 +165,7 @@ def test_a_leaving_replica_is_let_go_only_when_no_grant_names_it():
 
 
 def reserve_for(name, prompt):
-    return TokenStream(Request(name, prompt, 1), 0).reservation
+    return TokenStream(Request(name, prompt, 1)).reservation
 
 
 def test_a_session_stays_on_its_replica_though_that_is_far_the_busier():
@@ -278,6 +289,18 @@ def test_ingresses_hear_at_once_which_requests_a_full_queue_would_refuse():
     assert granted(admission.tell(Reserve("no better", 5, 5, priority=3))) == []
     assert granted(admission.tell(Reserve("better", 5, 5, priority=2))) == ["better"]
     assert news(Unreserve("a")) == [None]
+
+
+def test_a_replica_hears_the_live_settings_when_it_joins_and_when_they_change():
+    sent = []
+    controller = Controller(("decode",), lambda *message: sent.append(message), lambda: 0.0)
+    controller.settings = AdmissionSettings(target_step_seconds=0.5)
+    for name in ("one", "one", "two"):
+        controller.handle(name, ReplicaReport(name, "decode", f"{name}/0", [1], Limits(10, 10, 100, 50, 8), Load()))
+    assert sent == [("one", Scheduling(0.5, False)), ("two", Scheduling(0.5, False))]
+    sent.clear(), controller.handle("one", PeerLost())
+    controller.settings = AdmissionSettings(target_step_seconds=None, priority_between_keys=True)
+    assert sent == [("two", Scheduling(None, True))]
 
 
 def test_a_bad_user_config_leaves_the_last_good_one_and_with_none_is_refused():

@@ -10,6 +10,7 @@ from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.http.routes import create_app
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits, Reserve
+from glm_ray.ipc.requests import Submit
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import PAGE, Device
@@ -51,6 +52,20 @@ def test_keys_share_only_if_the_deployment_says_so(api, monkeypatch, shares):
     is_cached = cache_probe(api, **({"share_cache_between_keys": True} if shares else {}))
     assert [is_cached("alice"), is_cached("alice"), is_cached("bob"), is_cached("bob")] == [False, True, shares, True]
     assert [is_cached("alice", cache_salt="team"), is_cached("bob", cache_salt="team")] == [False, shares]
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_admission_and_the_replica_learn_the_key_and_priority_whoever_shares_the_cache(api, monkeypatch, path, shares):
+    cache_probe(api, path)()
+    monkeypatch.setenv(KEYS_VARIABLE, "alice,bob")
+    is_cached = cache_probe(api, path, share_cache_between_keys=shares)
+    is_cached("alice", priority=3), is_cached("bob"), is_cached("alice", priority=3, cache_salt="team")
+    reserved = [(message.key, message.priority) for message in api.sent if isinstance(message, Reserve)]
+    requests = [message.request for message in api.sent if isinstance(message, Submit)]
+    assert reserved == [(request.key, request.priority) for request in requests]
+    nobody, alice, bob, alice_again = reserved
+    assert nobody == (b"", 0) and alice == alice_again == (alice[0], 3) and len({b"", alice[0], bob[0]}) == 3
 
 
 def test_admission_routes_by_the_salt_too(api):

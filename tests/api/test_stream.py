@@ -35,7 +35,7 @@ def summary(stream):
 
 @pytest.mark.parametrize("tokens_before_each_failure", [[0], [1], [4], [9], [3, 0, 2]], ids=str)
 def test_a_replayed_request_has_the_tokens_of_an_undisturbed_one(tokens_before_each_failure):
-    undisturbed, replayed = (TokenStream(Request("a", PROMPT, 10), 0) for _ in range(2))
+    undisturbed, replayed = (TokenStream(Request("a", PROMPT, 10)) for _ in range(2))
     run_attempt(undisturbed, 10)
     attempt_ids, num_made = {"a"}, 0
     for num_tokens in tokens_before_each_failure:
@@ -54,7 +54,7 @@ def test_a_replayed_request_has_the_tokens_of_an_undisturbed_one(tokens_before_e
 
 
 def test_a_prompt_is_scored_again_only_if_its_scores_have_not_come():
-    stream = TokenStream(Request("a", PROMPT, 10, prompt_logprobs=2), 0)
+    stream = TokenStream(Request("a", PROMPT, 10, prompt_logprobs=2))
     stream.begin_attempt()
     assert stream.attempt.prompt_logprobs == 2
     run_attempt(stream, 1)
@@ -63,7 +63,7 @@ def test_a_prompt_is_scored_again_only_if_its_scores_have_not_come():
 
 
 def test_deaths_in_a_row_make_a_suspect_and_a_long_attempt_clears_it():
-    stream, limits = TokenStream(Request("a", PROMPT, 100), 0), []
+    stream, limits = TokenStream(Request("a", PROMPT, 100)), []
     for after_death in (True, False, True):
         stream.begin_attempt(after_death)
         limits.append(stream.reservation.max_suspects)
@@ -77,6 +77,6 @@ def test_deaths_in_a_row_make_a_suspect_and_a_long_attempt_clears_it():
 
 def test_prefixes_grow_by_a_half_or_a_third_and_are_shared_up_to_the_first_difference():
     prompts = [7] * 200, [7] * 70 + [8] * 130
-    one, other = (TokenStream(Request("a", prompt, 1), 0).reservation.prefixes for prompt in prompts)
+    one, other = (TokenStream(Request("a", prompt, 1)).reservation.prefixes for prompt in prompts)
     assert [length for length, _ in one] == [16, 32, 48, 64, 96, 128, 192]
     assert [length for length, checksum in one if (length, checksum) in other] == [16, 32, 48, 64]

@@ -17,6 +17,7 @@ from glm_ray.api.generation import SHARED_PROMPT_TOKENS, Generation, Piece, piec
 from glm_ray.api.grammars.validation import NotCachedError, cached_only
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
 from glm_ray.api.http.event_stream import EventStream
+from glm_ray.api.http.keys import Caller, caller_of
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
 from glm_ray.api.http.output_collector import OutputCollector
 from glm_ray.api.json_text import Json, write_long_json
@@ -27,7 +28,6 @@ from glm_ray.api.size_checks import check_expanded_size
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
-CACHE_OWNER = "glm_ray.cache_owner"  # in a request's ASGI scope: the digest of its API key, if keys are kept apart
 NOT_READY = "The model is not ready: it is loading, or a replica is being replaced. See /status."
 _NO_DECODE = "This deployment has no Decode replica, so it serves only max_tokens: 1."
 # An entry of a reply is a token or one of its top log-probabilities.
@@ -85,7 +85,7 @@ class Exchange:
     async def _answer(self, upload: Upload, scope: Scope, receive: Receive, send: Send) -> None:
         started_s = time.monotonic()
         with self._counting_cancellation():
-            reply, is_streamed = await self._prepare(upload, scope.get(CACHE_OWNER, b""))
+            reply, is_streamed = await self._prepare(upload, caller_of(scope))
         self._bodies.drop_content(upload)
         if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(_NO_DECODE, 503)
@@ -95,33 +95,33 @@ class Exchange:
             body = await self._whole_reply(reply, started_s)
             await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _prepare(self, upload: Upload, cache_owner: bytes) -> _Prepared:
+    async def _prepare(self, upload: Upload, caller: Caller) -> _Prepared:
         """Parses, renders and tokenises a request, wherever that holds up other requests least.
 
         The queue may fill while this waits for a thread, so each step first looks at the queue.
         """
         self._check_queue_before_parsing(upload)
         if lane_of(upload.content) == "huge":
-            return await self._prepare_on_thread("huge", upload, cache_owner)
+            return await self._prepare_on_thread("huge", upload, caller)
         with suppress(NotCachedError), cached_only():
-            return await self._prepare_with_cached_grammars(upload, cache_owner)
+            return await self._prepare_with_cached_grammars(upload, caller)
         # It has a new grammar, so it starts again on the threads that may wait for the compiler.
-        return await self._prepare_on_thread("grammar", upload, cache_owner)
+        return await self._prepare_on_thread("grammar", upload, caller)
 
-    async def _prepare_with_cached_grammars(self, upload: Upload, cache_owner: bytes) -> _Prepared:
+    async def _prepare_with_cached_grammars(self, upload: Upload, caller: Caller) -> _Prepared:
         if not self._thread_pools.suits_the_loop(upload.content):
-            return await self._prepare_on_thread("slow", upload, cache_owner)
+            return await self._prepare_on_thread("slow", upload, caller)
         with self._thread_pools.on_the_loop():
             api_request = self._parse(upload)
             if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
-                return self._build_reply(api_request, cache_owner)
+                return self._build_reply(api_request, caller)
         self._client.check_queue(api_request.priority)
         pool_name: ThreadPoolName = "slow" if api_request.has_schemas else "quick"
-        return await self._thread_pools.run(pool_name, partial(self._build_reply, api_request, cache_owner))
+        return await self._thread_pools.run(pool_name, partial(self._build_reply, api_request, caller))
 
-    async def _prepare_on_thread(self, pool_name: ThreadPoolName, upload: Upload, cache_owner: bytes) -> _Prepared:
+    async def _prepare_on_thread(self, pool_name: ThreadPoolName, upload: Upload, caller: Caller) -> _Prepared:
         """One job does it all: a parsed body is many times its size, so those must not pile up between two jobs."""
-        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload), cache_owner))
+        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload), caller))
 
     def _check_queue_before_parsing(self, upload: Upload) -> None:
         """A body that never mentions a priority has the default one."""
@@ -132,12 +132,13 @@ class Exchange:
         self._check_queue_before_parsing(upload)
         return self._request_type.parse(upload.content)
 
-    def _build_reply(self, api_request: ApiRequest, cache_owner: bytes) -> _Prepared:
+    def _build_reply(self, api_request: ApiRequest, caller: Caller) -> _Prepared:
         self._client.check_queue(api_request.priority)
         max_model_len = self._client.capacity.max_model_len
         if max_model_len is None:
             raise RequestError(NOT_READY, 503)
-        api_request.keep_cache_for(cache_owner)
+        api_request.keep_cache_for(caller.cache_owner)
+        api_request.schedule_as(caller.key)
         reply = api_request.reply(self._model, max_model_len)
         check_expanded_size(reply, api_request.prompt_field)
         return _Prepared(reply, api_request.stream)
@@ -201,7 +202,7 @@ class Exchange:
             prompt_index, index_in_prompt = divmod(index, generation.n)
             if index_in_prompt > 0 and len(request.prompt) >= SHARED_PROMPT_TOKENS:
                 await prefilled[prompt_index].wait()
-            async with self._client.generate(request, generation.priority) as stream:
+            async with self._client.generate(request) as stream:
                 if on_admission:
                     await on_admission()
                 last_piece_s = started_s

@@ -8,8 +8,10 @@ import re
 import socket
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
@@ -18,6 +20,23 @@ from glm_ray.log import logger
 KEYS_VARIABLE = "GLM_RAY_API_KEY"
 _REREAD_PERIOD_S = 1.0
 _COMMENT = re.compile(r"(^|\s)#.*")
+_CALLER = "glm_ray.caller"  # in a request's ASGI scope
+_KEY_BYTES = 8  # of a digest: enough to tell keys apart
+
+
+class Caller(NamedTuple):
+    """What a request's API key decides. The defaults are for a server without keys."""
+
+    key: bytes = b""  # whose share of the deployment it uses
+    cache_owner: bytes = b""  # the digest of its API key, if keys are kept apart
+
+
+def note_caller(scope: Scope, key_digest: bytes, shares_cache: bool) -> None:
+    scope[_CALLER] = Caller(key_digest[:_KEY_BYTES], b"" if shares_cache else key_digest)
+
+
+def caller_of(scope: Scope) -> Caller:
+    return scope.get(_CALLER, Caller())
 
 
 def _digest(key: bytes) -> bytes:

@@ -18,8 +18,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.client import EngineClient
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
-from glm_ray.api.http.exchange import CACHE_OWNER, NOT_READY, Exchange, unexpected
-from glm_ray.api.http.keys import ApiKeys
+from glm_ray.api.http.exchange import NOT_READY, Exchange, unexpected
+from glm_ray.api.http.keys import ApiKeys, caller_of, note_caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols import reply
@@ -73,7 +73,7 @@ def _guarded(app: ASGIApp, keys: ApiKeys, counters: Counters, shares_cache: bool
         if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
             try:
                 key_digest = keys.check((request := Request(scope)).headers)
-                scope[CACHE_OWNER] = b"" if shares_cache else key_digest
+                note_caller(scope, key_digest, shares_cache)
             except RequestError as error:
                 counters.add("refusals", label=error.cause)
                 answer = await error_response(request, error)
@@ -138,7 +138,7 @@ def create_app(
     def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request, upload: Upload) -> Response:
             await bodies.read(request, upload)
-            owner = request.scope.get(CACHE_OWNER, b"")
+            owner = caller_of(request.scope).cache_owner
             if len(upload.content) <= SHORT_BYTES and lanes.suits_the_loop(upload.content):
                 with lanes.on_the_loop():
                     return _json(answer(upload.content, owner))

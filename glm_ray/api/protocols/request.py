@@ -94,6 +94,7 @@ class ApiRequest(RequestBody, ConstraintFields):
     stream: bool = False
 
     _salt: bytes = b""
+    _key: bytes = b""
 
     @model_validator(mode="before")
     @classmethod
@@ -106,6 +107,10 @@ class ApiRequest(RequestBody, ConstraintFields):
     def keep_cache_for(self, owner: bytes) -> None:
         """It will share caches only with requests of the same `owner` and `cache_salt`. Call it before `reply`."""
         self._salt = salt_for(owner, self.cache_salt)
+
+    def schedule_as(self, key: bytes) -> None:
+        """It will count against this key's share of the deployment. Call it before `reply`."""
+        self._key = key
 
     @property
     def has_schemas(self) -> bool:
@@ -188,6 +193,8 @@ class ApiRequest(RequestBody, ConstraintFields):
                     logits_processing=None if logits_processing == _NO_LOGITS_PROCESSING else logits_processing,
                     prompt_logprobs=logprob_counts.prompt,
                     cache_salt=self._salt,
+                    key=self._key,
+                    priority=self.priority,
                 )
                 choices.append(request)
         return Generation(
@@ -198,7 +205,6 @@ class ApiRequest(RequestBody, ConstraintFields):
             min_tokens=self.min_tokens,
             include_stop_in_text=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
-            priority=self.priority,
         )
 
     def _logit_bias(self, model: ServedModel, banned_token_id: int | None) -> dict[int, float]:
