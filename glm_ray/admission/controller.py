@@ -1,12 +1,14 @@
 """Admission's policy: reserve memory for a request on each pool that it needs, or queue it, or refuse it."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from glm_ray.admission.demand import replicas_wanted
-from glm_ray.admission.ledger import Ledger
+from glm_ray.admission.ledger import Account, Ledger
+from glm_ray.admission.line import Waiting
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
-from glm_ray.admission.queue import Queue, Waiting
+from glm_ray.admission.queue import Queue
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.errors import Cause
 from glm_ray.ipc.admission import (
@@ -32,6 +34,8 @@ from glm_ray.ipc.messages import Message
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.transport import Send
 from glm_ray.log import logger
+
+_MAX_KEYS_REFUSED_EARLY = 32  # bounds the news of a full queue, which every ingress gets each time that it fills
 
 
 class StartUp(NamedTuple):
@@ -71,13 +75,14 @@ class Controller:
     @settings.setter
     def settings(self, settings: AdmissionSettings) -> None:
         self._settings = settings
+        self._queue.set_priority_between_keys(settings.priority_between_keys)
         for reporter in self.ledger.reporters:
             self._send_scheduling(reporter)
 
     def handle(self, sender: str, message: Message) -> None:
         match message:
             case Reserve():
-                self._enqueue(Waiting(message, sender, self._clock()))
+                self._reserve(message, sender)
             case Restore(request, addresses):
                 self._ingresses[request.request_id] = sender
                 self.ledger.enter(request, addresses)
@@ -124,6 +129,7 @@ class Controller:
             self._send(reporter, Drained())
         self._refuse_expired(self._queue.replays, "max_replay_wait_seconds")
         self._refuse_expired(self._queue.arrivals, "max_queue_seconds")
+        self._queue.mark_overdue(arrived_before_s=self._clock() - self.settings.max_queue_seconds / 2)
         self._admit()
         self._publish_if_queue_changed()
 
@@ -131,7 +137,7 @@ class Controller:
         """How many replicas the pool's work would fill. The queue counts only for a pool whose memory holds it up."""
         if not (pool := self.ledger.pool(role)):
             return 0.0
-        first = self._first_in_line()
+        first = self._queue.first()
         holds_up_queue = (
             first is not None
             and role in self._pools_needed(first.request)
@@ -145,7 +151,7 @@ class Controller:
         accounts = sorted(self.ledger.accounts.values(), key=lambda account: self._roles.index(account.report.role))
         return {
             "ready": self._is_ready(),
-            "queued": len(self._queue.arrivals) + len(self._queue.replays),
+            "queued": len(self._queue),
             "in_progress": self._num_open_requests(),
             "replicas": [account.status() for account in accounts],
             "last_failure": self._last_failure,
@@ -191,66 +197,71 @@ class Controller:
             logger.warning(notice)
         self._power_notice, self._obstacle, self._is_power_short = notice, obstacle, power.is_short()
 
-    def _enqueue(self, waiting: Waiting) -> None:
-        """A replay was admitted once, so the queue's length doesn't bound it."""
-        request, max_queued = waiting.request, self.settings.max_queued_requests
-        self._ingresses[request.request_id] = waiting.ingress
-        self._queue.add(waiting)
-        if self._refuse_if_hopeless(waiting):
+    def _reserve(self, request: Reserve, ingress: str) -> None:
+        self._ingresses[request.request_id] = ingress
+        if self._refuse_if_hopeless(request):
             return
+        if not self._queue and (accounts := self._find_room(request)):
+            self._grant(request, accounts, waited_s=0.0)
+        else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Reserve) -> None:
+        """A replay was admitted once, so the queue's length doesn't bound it."""
+        works = (account.work_tokens(request) for account in self.ledger.pool(self._roles[0]))
+        waiting = Waiting(request, self._clock(), min(works, default=request.prompt_tokens))
+        self._queue.add(waiting)
         self._admit()
-        if request.request_id in self._queue.arrivals and len(self._queue.arrivals) > max_queued:
-            self._refuse(waiting, 429, self._why_full(), "queue_full")
+        if request.request_id in self._queue.arrivals and len(self._queue.arrivals) > self.settings.max_queued_requests:
+            self._refuse(self._queue.one_too_many(waiting).request, 429, self._why_full(), "queue_full")
 
     def _why_full(self) -> str:
         return f"The queue is full (max_queued_requests: {self.settings.max_queued_requests}): {self._bottleneck()}."
 
-    def _priority_to_beat(self) -> int | None:
-        """While the queue is full, only a request that would be first in line can be admitted."""
-        is_full = len(self._queue.arrivals) >= self.settings.max_queued_requests
-        return first.request.priority if is_full and (first := self._first_in_line()) else None
+    def _priorities_to_beat(self) -> dict[bytes, int]:
+        if len(self._queue.arrivals) < self.settings.max_queued_requests:
+            return {}
+        return {line.key: line.best_priority for line in islice(self._queue.longest_lines(), _MAX_KEYS_REFUSED_EARLY)}
 
     def _publish_if_queue_changed(self) -> None:
         full = self._capacity.full_queue
-        if self._priority_to_beat() != (full.first_priority if full else None):
+        if self._priorities_to_beat() != (full.priorities_to_beat if full else {}):
             self._publish_capacity()
-
-    def _first_in_line(self) -> Waiting | None:
-        return self._queue.first(self._overdue_before_s())
-
-    def _overdue_before_s(self) -> float:
-        """A request that arrived before this has used half its time, and no longer yields to every urgent one."""
-        return self._clock() - self.settings.max_queue_seconds / 2
 
     def _pools_needed(self, request: Reserve) -> tuple[Role, ...]:
         return self._roles[:1] if request.max_tokens == 1 else self._roles  # the first pool samples the first token
 
     def _admit(self) -> None:
-        while waiting := self._first_in_line():
-            if not self._refuse_if_hopeless(waiting) and not self._grant(waiting):
+        while first := self._queue.first():
+            if self._refuse_if_hopeless(first.request):
+                continue
+            if not (accounts := self._find_room(first.request)):
                 return
+            self._queue.serve(first, accounts[self._roles[0]].work_tokens(first.request))
+            self._grant(first.request, accounts, waited_s=self._clock() - first.since_s)
 
-    def _grant(self, waiting: Waiting) -> bool:
-        """False if some pool has no room for it now."""
-        request, max_tokens = waiting.request, waiting.request.max_tokens
-        addresses: dict[Role, str] = {}
+    def _find_room(self, request: Reserve) -> dict[Role, Account] | None:
+        """A replica of each pool that it needs. None if some pool has no room for it now."""
+        accounts = {}
         for role in reversed(self._pools_needed(request)):  # decode is the likelier to be full
             if not (account := self.ledger.choose(role, request, self.settings)):
-                return False
-            addresses[role] = account.report.address
-            max_tokens = min(max_tokens, account.report.limits.max_model_len - request.prompt_tokens)
-        self._queue.serve(waiting, self._overdue_before_s())
+                return None
+            accounts[role] = account
+        return accounts
+
+    def _grant(self, request: Reserve, accounts: dict[Role, Account], waited_s: float) -> None:
+        addresses = {role: account.report.address for role, account in accounts.items()}
+        max_tokens = min(account.report.limits.max_model_len for account in accounts.values()) - request.prompt_tokens
         self.ledger.enter(request, addresses)
-        self.counters.observe("queue", self._clock() - waiting.since_s)
+        self.counters.observe("queue", waited_s)
         self._send(
-            waiting.ingress,
+            self._ingresses[request.request_id],
             Grant(request.request_id, addresses, max_tokens if max_tokens < request.max_tokens else None),
         )
-        return True
 
     def _bottleneck(self) -> str:
         """What keeps the first in line waiting."""
-        if first := self._first_in_line():
+        if first := self._queue.first():
             for role in self._pools_needed(first.request):
                 shortages = {account.shortage(first.request, self.settings) for account in self.ledger.pool(role)}
                 if not shortages:
@@ -259,30 +270,30 @@ class Controller:
                     return f"the {role} pool is short of {' and '.join(sorted(map(str, shortages)))}"
         return "requests ahead of it took the room"
 
-    def _refuse_if_hopeless(self, waiting: Waiting) -> bool:
+    def _refuse_if_hopeless(self, request: Reserve) -> bool:
         """Refuses what no wait would admit.
 
         Only the prompt must fit. A replacement may have a slightly smaller pool, and then a long reply ends early.
         """
-        request, max_model_len = waiting.request, self._capacity.max_model_len
+        max_model_len = self._capacity.max_model_len
         if max_model_len is not None and request.prompt_tokens >= max_model_len:
-            self._refuse(waiting, 400, f"The prompt leaves no room in max_model_len ({max_model_len}).", "too_long")
+            self._refuse(request, 400, f"The prompt leaves no room in max_model_len ({max_model_len}).", "too_long")
         elif self._obstacle and not request.is_replay:
-            self._refuse(waiting, 503, self._obstacle, "power_budget")
+            self._refuse(request, 503, self._obstacle, "power_budget")
         else:
             return False
         return True
 
-    def _refuse_expired(self, line: dict[str, Waiting], setting: str) -> None:
-        """`line` is in order of arrival, and `setting` names its time limit."""
+    def _refuse_expired(self, requests: dict[str, Waiting], setting: str) -> None:
+        """`requests` is in order of arrival, and `setting` names its time limit."""
         limit_s = getattr(self.settings, setting)
-        while (oldest := next(iter(line.values()), None)) and self._clock() - oldest.since_s > limit_s:
+        while (oldest := next(iter(requests.values()), None)) and self._clock() - oldest.since_s > limit_s:
             reason = f"This request waited longer than {setting} ({limit_s:g}): {self._bottleneck()}."
-            self._refuse(oldest, 503, reason, "queue_timeout")
+            self._refuse(oldest.request, 503, reason, "queue_timeout")
 
-    def _refuse(self, waiting: Waiting, status: int, reason: str, cause: Cause) -> None:
-        self._release(waiting.request.request_id)
-        self._send(waiting.ingress, Refusal(waiting.request.request_id, status, reason, cause))
+    def _refuse(self, request: Reserve, status: int, reason: str, cause: Cause) -> None:
+        self._send(self._ingresses[request.request_id], Refusal(request.request_id, status, reason, cause))
+        self._release(request.request_id)
 
     def _release(self, request_id: str) -> None:
         self._ingresses.pop(request_id, None)
@@ -310,7 +321,7 @@ class Controller:
         prompt_role = self._roles[0]
         has_decode = bool(self.ledger.pool("decode"))
         self._expects_decode = self._expects_decode or has_decode
-        priority_to_beat = self._priority_to_beat()
+        priorities_to_beat = self._priorities_to_beat()
         capacity = Capacity(
             max_model_len=min(self._max_model_lens.values()) if prompt_role in self._max_model_lens else None,
             decodes=self._expects_decode,
@@ -318,7 +329,7 @@ class Controller:
             obstacle=self._obstacle,
             max_queued_requests=self.settings.max_queued_requests,
             max_queue_seconds=self.settings.max_queue_seconds,
-            full_queue=None if priority_to_beat is None else FullQueue(self._why_full(), priority_to_beat),
+            full_queue=FullQueue(self._why_full(), priorities_to_beat) if priorities_to_beat else None,
             draining=self._is_draining,
         )
         if capacity != self._capacity:

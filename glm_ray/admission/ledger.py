@@ -52,6 +52,11 @@ class Account:
         tokens = min(request.prompt_tokens + output, self.report.limits.max_model_len)
         return cdiv(tokens, self.report.limits.page_size)
 
+    def work_tokens(self, request: Reserve) -> int:
+        """How much of the prompt this replica would probably have to compute."""
+        prefix = self.prefix_index.longest_known(request.prefixes)
+        return request.prompt_tokens - (prefix[0] if prefix else 0)
+
     def shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
         """What keeps this request out, if anything."""
         if request.max_suspects and len(self.suspects) >= min([request.max_suspects, *self.suspects.values()]):
@@ -96,9 +101,10 @@ class Account:
         self.reserved_pages += self.pages_for(request)
         if request.max_suspects:
             self.suspects[request.request_id] = request.max_suspects
-        self.prefix_index.add(request.prefixes)
-        self.prefixes_by_request[request.request_id] = request.prefixes
-        self.prefixes_in_use.update(request.prefixes)
+        if self.report.limits.has_prefix_cache:
+            self.prefix_index.add(request.prefixes)
+            self.prefixes_by_request[request.request_id] = request.prefixes
+            self.prefixes_in_use.update(request.prefixes)
 
     def release(self, request_id: str) -> None:
         self.reserved_pages -= self.pages_by_request.pop(request_id, 0)

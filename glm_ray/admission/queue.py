@@ -1,67 +1,118 @@
-"""The order in which waiting requests are admitted. Nothing overtakes the first in line, however little it needs."""
+"""The order in which waiting requests are admitted. Nothing passes the first, however little memory it needs."""
 
-import heapq
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from glm_ray.ipc.admission import Reserve
-
-
-class Waiting(NamedTuple):
-    request: Reserve
-    ingress: str
-    since_s: float
+from glm_ray.admission.ledger import RESERVED_OUTPUT_TOKENS
+from glm_ray.admission.line import Line, Waiting
+from glm_ray.admission.ranking import Ranking
 
 
-class _HeapEntry(NamedTuple):
-    priority: int
-    arrival_number: int
-    request_id: str
+def _cost_tokens(waiting: Waiting) -> int:
+    return waiting.work_tokens + min(waiting.request.max_tokens, RESERVED_OUTPUT_TOKENS)
 
 
 class Queue:
-    """Replays go first, and the rest by priority and arrival. The overdue get every other turn, so none starves."""
+    """Replays go first. The rest stand in a line for each API key, and the lines get equal numbers of tokens.
+
+    This is self-clocked fair queueing: the turn goes to the line that will have been served least after it. Every other
+    turn goes to a line with overdue requests instead, unless that has had more than its share.
+    """
 
     def __init__(self) -> None:
         self.replays: OrderedDict[str, Waiting] = OrderedDict()
         self.arrivals: OrderedDict[str, Waiting] = OrderedDict()
-        self._by_priority: list[_HeapEntry] = []  # a heap, which may still hold requests that have left
-        self._numbers = itertools.count()
+        self._not_overdue: OrderedDict[str, Waiting] = OrderedDict()  # of the arrivals
+        self._lines: dict[bytes, Line] = {}  # by key. None is empty
+        self._by_turn: Ranking[Line] = Ranking()
+        self._by_overdue_turn: Ranking[Line] = Ranking()
+        self._longest_first: Ranking[Line] = Ranking()
+        self._share_tokens = 0  # what each line is due by now. A new one starts from here, so idle keys save nothing up
         self._is_turn_of_overdue = True
+        self._priority_between_keys = False
+
+    def __len__(self) -> int:
+        return len(self.replays) + len(self.arrivals)
 
     def __iter__(self) -> Iterator[Waiting]:
         return itertools.chain(self.replays.values(), self.arrivals.values())
+
+    def set_priority_between_keys(self, counts: bool) -> None:
+        self._priority_between_keys = counts
+        for line in self._lines.values():
+            self._rank(line)
 
     def add(self, waiting: Waiting) -> None:
         request = waiting.request
         if request.is_replay:
             self.replays[request.request_id] = waiting
-        else:
-            self.arrivals[request.request_id] = waiting
-            heapq.heappush(self._by_priority, _HeapEntry(request.priority, next(self._numbers), request.request_id))
+            return
+        self.arrivals[request.request_id] = self._not_overdue[request.request_id] = waiting
+        if request.key not in self._lines:
+            self._lines[request.key] = Line(request.key, self._share_tokens)
+        self._lines[request.key].add(waiting)
+        self._rank(self._lines[request.key])
 
-    def serve(self, waiting: Waiting, overdue_before_s: float) -> None:
-        if not waiting.request.is_replay:
-            used_overdue_turn = self._is_turn_of_overdue and waiting.since_s < overdue_before_s
-            self._is_turn_of_overdue = not used_overdue_turn
-        self.remove(waiting.request.request_id)
+    def mark_overdue(self, arrived_before_s: float) -> None:
+        while (oldest := next(iter(self._not_overdue.values()), None)) and oldest.since_s < arrived_before_s:
+            del self._not_overdue[oldest.request.request_id]
+            line = self._lines[oldest.request.key]
+            line.mark_overdue(oldest)
+            self._rank(line)
+
+    def first(self) -> Waiting | None:
+        if self.replays:
+            return next(iter(self.replays.values()))
+        if not self.arrivals:
+            return None
+        return (self._by_overdue_turn if self._has_overdue_turn() else self._by_turn).first.first
+
+    def serve(self, first: Waiting, work_tokens: int) -> None:
+        """The first has been admitted. Its key pays for `work_tokens`, as guessed for the replica that it got."""
+        if not first.request.is_replay:
+            line, was_turn_of_overdue = self._lines[first.request.key], self._has_overdue_turn()
+            if not was_turn_of_overdue:
+                self._share_tokens = max(self._share_tokens, line.served_tokens + _cost_tokens(first))
+            self._is_turn_of_overdue = not was_turn_of_overdue
+            line.served_tokens += _cost_tokens(first._replace(work_tokens=work_tokens))
+            # A line that was passed over, as for its priority, keeps no more of its share than its oldest needs.
+            line.served_tokens = max(line.served_tokens, self._share_tokens - _cost_tokens(line.oldest))
+            line.end_turn()
+        self.remove(first.request.request_id)
 
     def remove(self, request_id: str) -> None:
         self.replays.pop(request_id, None)
-        if self.arrivals.pop(request_id, None) and len(self._by_priority) > 2 * len(self.arrivals):
-            # Most of the heap has left. A sorted list is a heap too.
-            self._by_priority = sorted(entry for entry in self._by_priority if entry.request_id in self.arrivals)
+        if waiting := self.arrivals.pop(request_id, None):
+            self._not_overdue.pop(request_id, None)
+            line = self._lines[waiting.request.key]
+            line.remove(request_id)
+            if line:
+                self._rank(line)
+            else:
+                del self._lines[line.key]
+                for ranking in (self._by_turn, self._by_overdue_turn, self._longest_first):
+                    ranking.discard(line)
 
-    def first(self, overdue_before_s: float) -> Waiting | None:
-        oldest = next(iter(self), None)
-        if (
-            oldest is None
-            or oldest.request.is_replay
-            or (self._is_turn_of_overdue and oldest.since_s < overdue_before_s)
-        ):
-            return oldest
-        while self._by_priority[0].request_id not in self.arrivals:
-            heapq.heappop(self._by_priority)
-        return self.arrivals[self._by_priority[0].request_id]
+    def one_too_many(self, newcomer: Waiting) -> Waiting:
+        """The newest of the longest line. That is the newcomer, unless another key's line is longer than its own."""
+        longest = self._longest_first.first
+        return longest.newest if len(longest) > len(self._lines[newcomer.request.key]) else newcomer
+
+    def longest_lines(self) -> Iterator[Line]:
+        """Those in which a newcomer would be the one too many."""
+        return itertools.takewhile(lambda line: len(line) + 1 >= len(self._longest_first.first), self._longest_first)
+
+    def _has_overdue_turn(self) -> bool:
+        if not (self._is_turn_of_overdue and self._by_overdue_turn):
+            return False
+        return self._by_overdue_turn.first.served_tokens <= self._share_tokens
+
+    def _rank(self, line: Line) -> None:
+        priority = line.best_priority if self._priority_between_keys else 0
+        self._by_turn.put(line, priority, line.served_tokens + _cost_tokens(line.first))
+        self._longest_first.put(line, -len(line))
+        if line.has_overdue:
+            self._by_overdue_turn.put(line, line.served_tokens)
+        else:
+            self._by_overdue_turn.discard(line)

@@ -1,6 +1,7 @@
 """An ingress's side of a request: get a reservation, submit, receive tokens, replay, and give everything back."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -61,9 +62,9 @@ class EngineClient:
         if self.admission and self.counters:
             self._send(self.admission, self.counters.take())
 
-    def check_queue(self, priority: int) -> None:
-        """Refuses what Admission is sure to refuse, before any work is spent on it. Any thread may call this."""
-        if (full := self.capacity.full_queue) and priority >= full.first_priority:
+    def check_queue(self, key: bytes, priority: int) -> None:
+        """Refuses what would find no place in the queue, before any work is spent on it. Any thread may call this."""
+        if (full := self.capacity.full_queue) and priority >= full.priorities_to_beat.get(key, math.inf):
             raise RequestError(full.reason, 429, cause="queue_full")
 
     @asynccontextmanager

@@ -92,7 +92,8 @@ class TokenStream:
             max_tokens=self.attempt.max_tokens,
             priority=self.attempt.priority,
             is_replay=self.admitted,
-            prefixes=list(_prefix_fingerprints(self.attempt)),
+            # A prompt that is scored takes nothing from the cache.
+            prefixes=list(_prefix_fingerprints(self.attempt)) if self.attempt.prompt_logprobs is None else [],
             max_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
             key=self.attempt.key,
         )

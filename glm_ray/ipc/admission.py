@@ -108,7 +108,8 @@ class Scheduling(Tagged):
 
 class FullQueue(Record):
     reason: str
-    first_priority: int  # a request with a lower value would be first in line, and might be admitted at once
+    # By key, for those with the longest lines. A request with a lower value would head its line, and might fit at once.
+    priorities_to_beat: dict[bytes, int]
 
 
 class Capacity(Tagged):

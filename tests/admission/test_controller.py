@@ -2,7 +2,6 @@ import pytest
 
 from glm_ray.admission.controller import Controller
 from glm_ray.admission.service import settings_or_last_good
-from glm_ray.api.stream import TokenStream
 from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import (
@@ -18,39 +17,7 @@ from glm_ray.ipc.admission import (
     Unreserve,
 )
 from glm_ray.ipc.records import Hello, PeerLost
-from glm_ray.ipc.requests import Request
-
-
-class Admission:
-    """By default its pools have 10 pages of 10 tokens."""
-
-    def __init__(self, *replicas, max_num_seqs=8, limits=None, **settings):
-        self.now_s, self.sent, self.limits = 0.0, [], limits or Limits(10, 10, 100, 50, max_num_seqs)
-        self.controller = Controller(("prefill", "decode"), lambda _, sent: self.sent.append(sent), lambda: self.now_s)
-        self.controller.settings = AdmissionSettings(**settings)
-        for name in replicas or ("prefill", "decode"):
-            self.report(name)
-
-    def report(self, name, draining=False, **load):
-        return self.tell(ReplicaReport(name, name.rstrip("12"), name, [1], self.limits, Load(**load), draining), name)
-
-    def wait_until(self, now_s):
-        self.now_s = now_s
-        self.sent.clear()
-        self.controller.tick()
-        return list(self.sent)
-
-    def tell(self, message, sender="ingress"):
-        self.sent.clear()
-        self.controller.handle(sender, message)
-        return list(self.sent)
-
-    def reserved(self):
-        return [replica["kv_tokens_reserved"] for replica in self.controller.status()["replicas"]]
-
-
-def granted(messages):
-    return [message.request_id for message in messages if isinstance(message, Grant)]
+from tests.admission.helpers import Admission, granted, reserve_for
 
 
 def test_prefill_reserves_the_prompt_and_decode_the_output_too():
@@ -65,14 +32,6 @@ def test_prefill_reserves_the_prompt_and_decode_the_output_too():
 
 def test_one_token_needs_no_decode_replica():
     assert Admission().tell(Reserve("a", 5, 1)) == [Grant("a", {"prefill": "prefill"})]
-
-
-def test_what_does_not_fit_waits_and_small_requests_do_not_overtake_it():
-    admission = Admission()
-    admission.tell(Reserve("first", 50, 10))
-    assert admission.tell(Reserve("long", 80, 10)) + admission.tell(Reserve("short", 1, 2)) == []
-    assert admission.reserved() == [50, 60]
-    assert granted(admission.tell(Unreserve("first"))) == ["long", "short"]
 
 
 def test_slots_are_counted_as_well_as_pages():
@@ -123,49 +82,12 @@ def test_what_could_never_fit_does_not_wait_behind_the_queue():
     assert [refusal.status for refusal in admission.tell(Reserve("a", 100, 1))] == [400]
 
 
-def in_turn(admission, first="running"):
-    """Every request fills a pool, so sent release admits one."""
-    order = [first]
-    while next_up := granted(admission.tell(Unreserve(order[-1]))):
-        order += next_up
-    return order[1:]
-
-
-def test_replays_go_first_and_then_the_lowest_priority_value():
-    admission = Admission(max_queued_requests=4)
-    for name, priority in (("running", 0), ("late", 5), ("a", 0), ("urgent", -1), ("b", 0)):
-        admission.tell(Reserve(name, 80, 10, priority))
-    assert admission.tell(Reserve("replay", 80, 10, 9, is_replay=True)) == []  # although the queue is full
-    assert in_turn(admission) == ["replay", "urgent", "a", "b", "late"]
-
-
-def test_urgent_requests_do_not_starve_one_that_has_waited_half_its_time():
-    admission = Admission(max_queue_seconds=10)
-    admission.tell(Reserve("running", 80, 10)), admission.tell(Reserve("patient", 80, 10, priority=9))
-    admission.wait_until(5.1)
-    admission.tell(Reserve("urgent", 80, 10))
-    assert in_turn(admission) == ["patient", "urgent"]
-
-
-def test_priority_still_counts_when_many_are_overdue():
-    admission = Admission(max_queue_seconds=10)
-    for name in ("running", "a", "b", "c"):
-        admission.tell(Reserve(name, 80, 10, priority=9))
-    admission.wait_until(5.1)
-    admission.tell(Reserve("X", 80, 10)), admission.tell(Reserve("Y", 80, 10))
-    assert "".join(in_turn(admission)) in ("aXbYc", "XaYbc")
-
-
 def test_a_leaving_replica_is_let_go_only_when_no_grant_names_it():
     admission = Admission()
     admission.tell(Reserve("still in prefill", 5, 5)), admission.report("decode", draining=True)
     assert admission.wait_until(1) == []
     admission.tell(Unreserve("still in prefill"))
     assert admission.wait_until(2) == [Drained()]
-
-
-def reserve_for(name, prompt):
-    return TokenStream(Request(name, prompt, 1)).reservation
 
 
 def test_a_session_stays_on_its_replica_though_that_is_far_the_busier():
@@ -274,21 +196,6 @@ def test_on_cpu_a_budget_is_said_not_to_be_enforced(monkeypatch):
     assert admission.wait_until(1) == admission.wait_until(2) == []
     assert warnings == [admission.controller.status()["power"]["notice"]] and "not enforced on CPU" in warnings[0]
     assert granted(admission.tell(Reserve("a", 5, 5))) == ["a"]
-
-
-def test_ingresses_hear_at_once_which_requests_a_full_queue_would_refuse():
-    admission = Admission(max_queued_requests=2)
-
-    def news(message):
-        return [sent.full_queue for sent in admission.tell(message) if isinstance(sent, Capacity)]
-
-    assert news(Hello()) == [None]
-    assert news(Reserve("running", 50, 10)) == news(Reserve("a", 60, 10, priority=5)) == []
-    (full,) = news(Reserve("b", 60, 10, priority=3))
-    assert full.first_priority == 3 and "max_queued_requests: 2" in full.reason and "short of" in full.reason
-    assert granted(admission.tell(Reserve("no better", 5, 5, priority=3))) == []
-    assert granted(admission.tell(Reserve("better", 5, 5, priority=2))) == ["better"]
-    assert news(Unreserve("a")) == [None]
 
 
 def test_a_replica_hears_the_live_settings_when_it_joins_and_when_they_change():

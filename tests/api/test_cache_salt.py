@@ -9,7 +9,7 @@ from glm_ray.api.grammars import validation
 from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.http.routes import create_app
 from glm_ray.config.settings import Settings
-from glm_ray.ipc.admission import Limits, Reserve
+from glm_ray.ipc.admission import FullQueue, Limits, Reserve
 from glm_ray.ipc.requests import Submit
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
@@ -66,6 +66,18 @@ def test_admission_and_the_replica_learn_the_key_and_priority_whoever_shares_the
     assert reserved == [(request.key, request.priority) for request in requests]
     nobody, alice, bob, alice_again = reserved
     assert nobody == (b"", 0) and alice == alice_again == (alice[0], 3) and len({b"", alice[0], bob[0]}) == 3
+
+
+def test_a_full_queue_refuses_early_only_the_keys_that_fill_it(api, monkeypatch):
+    monkeypatch.setenv(KEYS_VARIABLE, "alice,bob")
+    http = TestClient(create_app(api.model, api.client, None, ApiKeys(Settings(model="m"))))
+
+    def status(key):
+        return http.post("/v1/completions", json=BODIES["/v1/completions"], headers={"x-api-key": key}).status_code
+
+    assert status("alice") == 200
+    api.client.capacity.full_queue = FullQueue("It is full.", {api.last_request.key: 0})
+    assert [status("alice"), status("bob")] == [429, 200]
 
 
 def test_admission_routes_by_the_salt_too(api):

@@ -224,21 +224,21 @@ def test_the_count_of_values_leaves_the_other_limits_whole(agent, ignored):
 
 @pytest.mark.parametrize("size_bytes", [0, 16 * KIB, 64 * KIB])
 @pytest.mark.parametrize(
-    ("first_priority", "extra_fields", "status", "is_parsed"),
+    ("priorities_to_beat", "extra_fields", "status", "is_parsed"),
     [
-        (0, {}, 429, False),
-        (0, {"priority": 0}, 429, True),
-        (0, {"metadata": {"priority": -1}}, 429, True),
-        (0, {"priority": -1}, 200, True),
-        (1, {}, 200, True),
+        ({b"": 0}, {}, 429, False),
+        ({b"": 0}, {"priority": 0}, 429, True),
+        ({b"": 0}, {"metadata": {"priority": -1}}, 429, True),
+        ({b"": 0}, {"priority": -1}, 200, True),
+        ({b"": 1}, {}, 200, True),
     ],
 )
 def test_a_full_queue_refuses_before_the_work(
-    agent, monkeypatch, parses, size_bytes, first_priority, extra_fields, status, is_parsed
+    agent, monkeypatch, parses, size_bytes, priorities_to_beat, extra_fields, status, is_parsed
 ):
     encoded, encode = [], ApiRequest.prompt_token_ids
     monkeypatch.setattr(ApiRequest, "prompt_token_ids", lambda *arguments: encoded.append(1) or encode(*arguments))
-    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", first_priority)))
+    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", priorities_to_beat)))
     response = agent.http.post(ROUTES[0], content=body_of(size_bytes, **extra_fields))
     assert (response.status_code, parses.called, bool(encoded)) == (status, is_parsed, status == 200)
     if status == 429:
@@ -248,7 +248,7 @@ def test_a_full_queue_refuses_before_the_work(
 
 def test_a_queue_that_fills_during_a_burst_refuses_the_rest_unparsed(agent, parses):
     def fill(body):
-        agent.client.capacity.full_queue = FullQueue("It is full.", 0)
+        agent.client.capacity.full_queue = FullQueue("It is full.", {b"": 0})
         return json.loads(body)
 
     async def burst():
@@ -260,11 +260,11 @@ def test_a_queue_that_fills_during_a_burst_refuses_the_rest_unparsed(agent, pars
 
 
 def test_a_lost_admission_takes_its_full_queue_along(agent):
-    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", 0)))
+    agent.client.handle("admission", Capacity(100, full_queue=FullQueue("It is full.", {b"": 0})))
 
     async def lose():
         agent.client.handle("admission", PeerLost())
-        agent.client.check_queue(0)
+        agent.client.check_queue(b"", 0)
 
     asyncio.run(lose())
 

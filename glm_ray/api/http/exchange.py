@@ -100,7 +100,7 @@ class Exchange:
 
         The queue may fill while this waits for a thread, so each step first looks at the queue.
         """
-        self._check_queue_before_parsing(upload)
+        self._check_queue_before_parsing(upload, caller)
         if lane_of(upload.content) == "huge":
             return await self._prepare_on_thread("huge", upload, caller)
         with suppress(NotCachedError), cached_only():
@@ -112,28 +112,28 @@ class Exchange:
         if not self._thread_pools.suits_the_loop(upload.content):
             return await self._prepare_on_thread("slow", upload, caller)
         with self._thread_pools.on_the_loop():
-            api_request = self._parse(upload)
+            api_request = self._parse(upload, caller)
             if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
                 return self._build_reply(api_request, caller)
-        self._client.check_queue(api_request.priority)
+        self._client.check_queue(caller.key, api_request.priority)
         pool_name: ThreadPoolName = "slow" if api_request.has_schemas else "quick"
         return await self._thread_pools.run(pool_name, partial(self._build_reply, api_request, caller))
 
     async def _prepare_on_thread(self, pool_name: ThreadPoolName, upload: Upload, caller: Caller) -> _Prepared:
         """One job does it all: a parsed body is many times its size, so those must not pile up between two jobs."""
-        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload), caller))
+        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload, caller), caller))
 
-    def _check_queue_before_parsing(self, upload: Upload) -> None:
+    def _check_queue_before_parsing(self, upload: Upload, caller: Caller) -> None:
         """A body that never mentions a priority has the default one."""
         if self._client.capacity.full_queue and b'"priority"' not in upload.content:
-            self._client.check_queue(priority=0)
+            self._client.check_queue(caller.key, priority=0)
 
-    def _parse(self, upload: Upload) -> ApiRequest:
-        self._check_queue_before_parsing(upload)
+    def _parse(self, upload: Upload, caller: Caller) -> ApiRequest:
+        self._check_queue_before_parsing(upload, caller)
         return self._request_type.parse(upload.content)
 
     def _build_reply(self, api_request: ApiRequest, caller: Caller) -> _Prepared:
-        self._client.check_queue(api_request.priority)
+        self._client.check_queue(caller.key, api_request.priority)
         max_model_len = self._client.capacity.max_model_len
         if max_model_len is None:
             raise RequestError(NOT_READY, 503)
