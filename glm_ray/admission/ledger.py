@@ -1,22 +1,23 @@
 """What each replica has promised to whom, and which replica suits a request."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from glm_ray.admission.prefix_index import PrefixIndex
+from glm_ray.admission.shared_pages import SharedPages
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.integers import cdiv
-from glm_ray.ipc.admission import Prefixes, ReplicaReport, Reserve
+from glm_ray.ipc.admission import ReplicaReport, Reserve
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
 # What a cached token is worth, in tokens of load. Moving a session costs all its tokens, and again if it moves back. A
-# prefix that running requests share is computed only once on each replica, and must not draw them all to one.
+# prefix that many running requests share must not draw them all to one replica, so each of them halves its worth.
 _SESSION_TOKEN_WORTH, _SHARED_TOKEN_WORTH = 64, 4
+_REQUEST_LOAD_TOKENS = 8192  # a request takes a slot and a part of each step, even if it shares all its pages
 
 
 @dataclass
@@ -24,11 +25,10 @@ class Account:
     """One replica, and what Admission has promised of it."""
 
     report: ReplicaReport
-    reserved_pages: int = 0
+    reserved_pages: int = 0  # a page that requests share counts once
     pages_by_request: dict[str, int] = field(default_factory=dict)
+    shared_pages: SharedPages = field(init=False)
     prefix_index: PrefixIndex = field(init=False)
-    prefixes_by_request: dict[str, Prefixes] = field(default_factory=dict)
-    prefixes_in_use: Counter[tuple[int, int]] = field(default_factory=Counter)  # by those requests
     unreported_prompt_tokens: int = 0  # granted since its last report
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
@@ -37,6 +37,7 @@ class Account:
         # The host has the pool's prefixes too, and lets no one prompt flush them.
         host_tokens = limits.host_tokens + limits.max_model_len if limits.host_tokens else 0
         self.prefix_index = PrefixIndex(max(limits.pool_tokens, host_tokens))
+        self.shared_pages = SharedPages(limits.page_size)
 
     @property
     def used_pages(self) -> int:
@@ -81,7 +82,8 @@ class Account:
     def memory_shortage(self, request: Reserve) -> str | None:
         if self.used_slots >= self.report.limits.max_num_seqs:
             return "request slots (max_num_seqs)"
-        if self.used_pages + self.pages_for(request) > self.report.limits.num_pages:
+        missing_pages = self.used_pages + self.pages_for(request) - self.report.limits.num_pages
+        if missing_pages > 0 and missing_pages > self.shared_pages.count(request.prefixes):
             return "KV memory (max_total_tokens)"
         return None
 
@@ -90,10 +92,10 @@ class Account:
 
         Whether that is still cached is a guess. A wrong one costs time, and never changes a result.
         """
-        load_tokens = self.used_pages * self.report.limits.page_size
+        load_tokens = self.used_pages * self.report.limits.page_size + self.used_slots * _REQUEST_LOAD_TOKENS
         if not (prefix := self.prefix_index.longest_known(request.prefixes)):
             return load_tokens
-        worth = _SHARED_TOKEN_WORTH if self.prefixes_in_use[prefix] else _SESSION_TOKEN_WORTH
+        worth = max(_SHARED_TOKEN_WORTH, _SESSION_TOKEN_WORTH >> self.shared_pages.users[prefix])
         return load_tokens - worth * prefix[0]
 
     def reserve(self, request: Reserve) -> None:
@@ -103,16 +105,11 @@ class Account:
             self.suspects[request.request_id] = request.max_suspects
         if self.report.limits.has_prefix_cache:
             self.prefix_index.add(request.prefixes)
-            self.prefixes_by_request[request.request_id] = request.prefixes
-            self.prefixes_in_use.update(request.prefixes)
+            self.reserved_pages -= self.shared_pages.add(request.request_id, request.prefixes)
 
     def release(self, request_id: str) -> None:
-        self.reserved_pages -= self.pages_by_request.pop(request_id, 0)
+        self.reserved_pages -= self.pages_by_request.pop(request_id, 0) - self.shared_pages.remove(request_id)
         self.suspects.pop(request_id, None)
-        for prefix in self.prefixes_by_request.pop(request_id, ()):
-            self.prefixes_in_use[prefix] -= 1
-            if not self.prefixes_in_use[prefix]:
-                del self.prefixes_in_use[prefix]
 
     def status(self) -> dict[str, Any]:
         """The replica's entry in /status."""

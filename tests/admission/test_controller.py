@@ -108,7 +108,46 @@ def test_a_prompt_that_running_requests_share_draws_no_crowd(own_tokens):
     assert len(set(admission.reserved())) == 1
     for index in range(1, 21):
         admission.tell(Unreserve(str(index)))
-    assert not any(account.prefixes_in_use for account in admission.controller.ledger.accounts.values())
+    assert not any(account.shared_pages.users for account in admission.controller.ledger.accounts.values())
+
+
+def test_parallel_calls_stay_with_their_session_though_its_replica_is_the_busier():
+    admission, session = Admission("prefill1", "prefill2", limits=Limits(64, 32000, 200_000, 16384, 64)), [0] * 100_000
+    assert route(admission, session) == "prefill1"
+    admission.report("prefill1", kv_tokens_in_use=200_000)
+    grants = [admission.tell(reserve_for(str(index), session + [index] * 500))[0] for index in range(16)]
+    assert {grant.addresses["prefill"] for grant in grants} == {"prefill1"}
+
+
+def test_shared_pages_count_once_until_their_last_request_has_left():
+    admission = Admission()
+    for name in "abc":  # of the 64 tokens that are known to be shared, 60 fill pages
+        admission.tell(reserve_for(name, [0] * 70 + [ord(name)] * 5, 5))
+    assert admission.reserved() == [100, 100] and admission.controller.status()["queued"] == 1
+    assert granted(admission.tell(Unreserve("a"))) == ["c"]
+    admission.tell(Unreserve("b", only_prefill=True))
+    assert admission.reserved() == [80, 100]
+    admission.tell(Unreserve("c")), admission.tell(Unreserve("b"))
+    assert admission.reserved() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("has_prefix_cache", "fields", "reserved_tokens"),
+    [(True, {}, 80), (False, {}, 128), (True, {"cache_salt": b"other"}, 128), (True, {"prompt_logprobs": 0}, 128)],
+)
+def test_pages_are_shared_only_where_the_replica_would_share_them(has_prefix_cache, fields, reserved_tokens):
+    admission = Admission(limits=Limits(16, 100, 1000, 50, 8, has_prefix_cache=has_prefix_cache))
+    admission.tell(reserve_for("a", [0] * 64)), admission.tell(reserve_for("b", [0] * 64, **fields))
+    assert admission.reserved() == [reserved_tokens, 0]
+
+
+def test_fingerprints_that_collide_leak_no_pages():
+    admission = Admission(limits=Limits(16, 100, 1000, 50, 8))
+    for name, fingerprints in (("a", [1, 2, 3]), ("b", [4, 2, 5]), ("c", [4, 6, 3])):
+        admission.tell(Reserve(name, 100, 1, prefixes=list(zip([32, 64, 96], fingerprints, strict=True))))
+    for name in "abc":
+        admission.tell(Unreserve(name))
+    assert admission.reserved() == [0, 0]
 
 
 def test_a_session_is_remembered_while_the_host_cache_could_hold_it():

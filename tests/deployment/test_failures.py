@@ -60,7 +60,7 @@ class TestTwoRanksInEachPool:
         (hold := server.faults / f"hold-{role}-{rank}").write_text("60" if role == "prefill" else "90")
         prompt, replays = random_prompt(70, f"{role} {rank}"), server.counter("replays")
         streams = seeded, greedy = [server.start_stream(prompt, 40, **fields) for fields in (SEEDED, {})]
-        wait_until(lambda: server.replicas("decode")[0]["kv_tokens_reserved"] == 2 * 112, "both to be admitted")
+        wait_until(lambda: server.replicas("decode")[0]["kv_tokens_reserved"] == 112 + 64, "both to be admitted")
         if role == "decode":
             wait_until(lambda: any(len(stream.token_ids) > 10 for stream in streams), "some tokens to be sent")
 
