@@ -288,6 +288,10 @@ def agents(
     turn_tokens: Annotated[str, typer.Option(help="What each later prompt adds after the previous reply.")] = "1K",
     output_tokens: OutputTokens = 200,
     think_time: Annotated[float, typer.Option(min=0, help="Mean seconds from a reply to the next turn.")] = 3,
+    cold_every: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="Seconds between cold prompts during the later turns.", show_default="none come"),
+    ] = None,
     ttft_limit: Annotated[float, typer.Option(min=0.001, help="Seconds that P90 TTFT must stay under.")] = 2,
     sessions: Annotated[
         str | None, typer.Option(help="Measure these numbers of sessions, such as 8,32.", show_default="a sweep")
@@ -315,7 +319,9 @@ def agents(
             "output_tokens": output_tokens,
         }
         start = default_start_tokens(**lengths) if start_tokens is None else _count("--start-tokens", start_tokens)
-        shape = SessionShape(**lengths, start_tokens=start, think_time_ms=_milliseconds("--think-time", think_time))
+        think_ms = _milliseconds("--think-time", think_time)
+        cold_ms = None if cold_every is None else _milliseconds("--cold-every", cold_every)
+        shape = SessionShape(**lengths, start_tokens=start, think_time_ms=think_ms, cold_every_ms=cold_ms)
         shape.check()
         sweep_options = _given(first=first_sessions, ceiling=max_sessions, precision_percent=precision)
         if sessions is not None and sweep_options:

@@ -6,18 +6,21 @@ import time
 import pytest
 
 from glm_ray.tools.bench import audit
-from glm_ray.tools.bench.agents import turn_figures
+from glm_ray.tools.bench.agents import load_figures, turn_figures
 from glm_ray.tools.bench.prompts import Prompts
 from glm_ray.tools.bench.server import Streamed, Usage
 from glm_ray.tools.bench.sessions import Sessions, SessionShape
 from glm_ray.tools.bench.sweep import Sweep
 from tests.support.commands import invoke
 from tests.support.stand_ins import Sglang, Vllm
+from tests.support.virtual_clock import VirtualClock
 
 # Prompts of 65, 97, 129 and 161 tokens. Requests 1 and 2 warm up.
 SMALL = ["--system-tokens", 32, "--start-tokens", 65, "--turn-tokens", 30, "--output-tokens", 2]
 SMALL += ["--session-tokens", 170, "--think-time", 0.005]
 HIT_RATE_PERCENT = 100 * (64 + 96 + 128) / (97 + 129 + 161)
+# Cold prompts of 65 tokens, among later turns that take over 0.4 s.
+ARRIVING = [*SMALL, "--think-time", 0.1, "--sessions", 1, "--cold-every", 0.1]
 
 
 @pytest.fixture(autouse=True)
@@ -126,12 +129,100 @@ def test_a_server_that_returns_no_token_ids_is_told_apart(vllm, tmp_path):
         (["--sessions", 2, "--precision", 0], "replaces the sweep"),
         (["--first-sessions", 9, "--max-sessions", 8], "at most --max-sessions (8)"),
         (["--think-time", "inf"], "--think-time should be"),
+        (["--cold-every", "inf"], "--cold-every should be"),
         (["--ttft-limit", "inf"], "--ttft-limit should be"),
     ],
 )
 def test_a_mistake_gets_one_line_before_any_load(vllm, tmp_path, options, named):
     result = invoke("bench", "agents", vllm.url, *options, "-o", tmp_path / "run.json")
     assert result.exit_code == 1 and named in result.stderr and result.stderr.count("\n") == 1 and not vllm.bodies
+
+
+def test_a_cell_names_cold_arrivals_only_if_it_has_them(vllm, bench):
+    [plain], [arriving] = (
+        bench("agents", vllm, *options)["cells"] for options in ([*SMALL, "--sessions", 1], ARRIVING)
+    )
+    assert plain["name"] == "agents 1 x (65 to 170, 32 shared, 30 in, 2 out, think 0.005 s)"
+    assert plain["parameters"] == {
+        "system_tokens": 32,
+        "start_tokens": 65,
+        "session_tokens": 170,
+        "turn_tokens": 30,
+        "output_tokens": 2,
+        "think_time_ms": 5,
+        "ttft_limit_ms": 2000,
+        "concurrency": 1,
+        "processes": 1,
+    }
+    assert arriving["name"].endswith("think 0.1 s, cold every 0.1 s)")
+    assert arriving["parameters"] == plain["parameters"] | {"think_time_ms": 100, "cold_every_ms": 100}
+    assert {"warm_turns_per_s", "computed_tokens_per_s"} <= plain["figures"].keys()
+    assert arriving["figures"].keys() - plain["figures"].keys() == {"arrival_ttft_ms"}
+
+
+def test_cold_arrivals_reconcile_and_stay_out_of_the_turns_figures(vllm, bench):
+    def slow_down_arrivals(number):
+        is_arrival = number > 3 and len(vllm.bodies[-1]["prompt"]) == 65
+        vllm.first_token_s = 10 if is_arrival else 0.01  # a hit, here on the system prompt, takes a tenth of that
+
+    vllm.before_reply = slow_down_arrivals
+    [cell] = bench("agents", vllm, *ARRIVING, "--ttft-limit", 1)["cells"]
+    first, *arrivals = [body["prompt"] for body in vllm.bodies[2:] if len(body["prompt"]) == 65]
+    assert len(arrivals) >= 4 and all(prompt[:32] == first[:32] for prompt in arrivals)
+    assert cell["usage"] == cell["counters"] and cell["usage"]["requests"] == 3 + len(arrivals)
+    assert cell["usage"]["cached_tokens"] == 64 + 96 + 128 + 32 * len(arrivals)
+    figures = {name: value for name, [value] in cell["figures"].items()}
+    assert figures["ttft_p99_ms"] < 1000 <= figures["arrival_ttft_ms"] and figures["timely_turns_percent"] == 100
+    assert figures["hit_rate_percent"] == pytest.approx(HIT_RATE_PERCENT)
+    assert cell["notes"][-2].endswith(f": {len(arrivals)}.") and cell["notes"][-1].startswith("Carried: 0 of 3")
+
+
+@pytest.mark.parametrize(("think_time_s", "fails_from"), [(0.1, 7), (60, 4)], ids=["among turns", "before any"])
+def test_a_failed_cold_arrival_fails_its_cell(vllm, bench, think_time_s, fails_from):
+    def fail_an_arrival(number):
+        return "overloaded" if number >= fails_from and len(vllm.bodies[-1]["prompt"]) == 65 else None
+
+    vllm.before_reply = fail_an_arrival
+    [cell] = bench("agents", vllm, *ARRIVING, "--think-time", think_time_s, status=1)["cells"]
+    assert cell["status"] == "failed request" and cell["notes"][-1] == "Not carried: a request failed."
+    assert "warm_turns_per_s" not in cell["figures"]
+
+
+def test_counters_alone_give_computed_tokens_but_no_hit_rate_among_arrivals(vllm, bench):
+    vllm.reports_cache = False
+    [cell] = bench("agents", vllm, *ARRIVING)["cells"]
+    assert "computed_tokens_per_s" in cell["figures"] and "hit_rate_percent" not in cell["figures"]
+
+
+@pytest.mark.parametrize("cold_reply_s", [0.1, 50])
+def test_cold_prompts_arrive_on_schedule_until_the_last_turn_has_ended(cold_reply_s):
+    clock = VirtualClock()
+
+    async def send(prompt, output_tokens):
+        reply = Streamed(clock.now_s(), usage=Usage(len(prompt), output_tokens))
+        await asyncio.sleep(cold_reply_s if len(prompt) == 10 else 4)
+        return reply
+
+    sessions = Sessions(SessionShape(4, 10, 316, 3, 100, 0, cold_every_ms=2000), 1, Prompts([1, 2]))
+    assert len(clock.run(sessions.later_turns(send, None))) == 2
+    assert [reply.sent_at_s for reply in sessions.arrivals] == pytest.approx([1, 3, 5, 7])
+    assert all(reply.usage == Usage(10, 16) for reply in sessions.arrivals)
+
+
+def test_putting_off_a_cold_prompt_lowers_the_rate_of_tokens():
+    turns = [Streamed(1, [2, 3], 1, Usage(100, 10)), Streamed(3, [4, 5], 1, Usage(100, 10))]
+    prompt, put_off = ([Streamed(2, [end_s], 1, Usage(379, 1))] for end_s in (4, 11))
+    assert load_figures(turns, prompt, 200) == {
+        "warm_turns_per_s": 0.5,
+        "computed_tokens_per_s": 100,
+        "arrival_ttft_ms": 2000,
+    }
+    assert load_figures(turns, put_off, 200) == {
+        "warm_turns_per_s": 0.5,
+        "computed_tokens_per_s": 40,
+        "arrival_ttft_ms": 9000,
+    }
+    assert load_figures(turns, [], None) == {"warm_turns_per_s": 0.5}
 
 
 def test_sessions_do_not_move_in_step():

@@ -34,6 +34,13 @@ def test_each_change_comes_with_its_spread_and_can_be_plotted(run, tmp_path):
     assert result.exit_code == 0 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_figures_of_agents_under_cold_arrivals_each_have_their_direction(run):
+    readings = {"warm_turns_per_s": "better", "computed_tokens_per_s": "better", "arrival_ttft_ms": "worse"}
+    first, second = run("a", dict.fromkeys(readings, (1, 2))), run("b", dict.fromkeys(readings, (3, 4)))
+    result = invoke("bench", "compare", first, second)
+    assert {name: row(result, name).split()[-1] for name in readings} == readings
+
+
 def test_an_unreconciled_cell_is_never_better(run):
     result = invoke("bench", "compare", run("a", {"x_ms": [9, 9]}), run("b", {"x_ms": [1, 1]}, "other traffic"))
     assert row(result, "x_ms").endswith("B: other traffic")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from glm_ray.errors import CommandError
-from glm_ray.tools.bench.audit import Audit
-from glm_ray.tools.bench.bench import Bench, Round, audited_cell
-from glm_ray.tools.bench.kinds import Figures, tpots_s
+from glm_ray.tools.bench.audit import Audit, usage_of
+from glm_ray.tools.bench.bench import Bench, audited_cell
+from glm_ray.tools.bench.kinds import Figures, elapsed_s, tpots_s
 from glm_ray.tools.bench.results import Cell, Totals
 from glm_ray.tools.bench.senders import open_senders, share_between
 from glm_ray.tools.bench.server import Streamed
@@ -34,6 +34,8 @@ def _percentiles(name: str, seconds: list[float]) -> Figures:
 
 
 def turn_figures(replies: list[Streamed], ttft_limit_s: float) -> Figures:
+    if not replies:  # a cold arrival failed before the first of them
+        return {}
     answered = [reply for reply in replies if not reply.error]
     timely = [reply for reply in replies if not is_late(reply, ttft_limit_s)]
     return (
@@ -43,14 +45,43 @@ def turn_figures(replies: list[Streamed], ttft_limit_s: float) -> Figures:
     )
 
 
-def _hit_rate(cell: Cell) -> float | None:
-    """The share of prompt tokens that came from a cache, or None if the server doesn't say."""
-    usage, counters = cell.usage, cell.counters
-    if usage.prompt_tokens and usage.cached_tokens is not None:
-        return usage.cached_tokens / usage.prompt_tokens
-    if cell.status == "reconciled" and counters.prompt_tokens:
-        return (counters.cached_tokens or 0) / counters.prompt_tokens  # SGLang has no series until its first hit.
+def _median_ttft_ms(replies: list[Streamed]) -> float:
+    return 1000 * float(np.median([reply.ttft_s for reply in replies]))
+
+
+def load_figures(turns: list[Streamed], arrivals: list[Streamed], cached_tokens: int | None) -> Figures:
+    """Of later turns and cold arrivals, none of which failed. `cached_tokens` is that of both, if it is known.
+
+    The tokens' time runs until the last of both has ended, so a server gains nothing by putting off cold prompts.
+    """
+    replies = turns + arrivals
+    figures = {"warm_turns_per_s": len(turns) / elapsed_s(turns)}
+    if cached_tokens is not None:
+        tokens = sum(reply.usage.prompt_tokens + reply.usage.completion_tokens for reply in replies)
+        figures["computed_tokens_per_s"] = (tokens - cached_tokens) / elapsed_s(replies)
+    if arrivals:
+        figures["arrival_ttft_ms"] = _median_ttft_ms(arrivals)
+    return figures
+
+
+def _cached_tokens(cell: Cell) -> int | None:
+    """None if the server doesn't say."""
+    if cell.usage.cached_tokens is not None:
+        return cell.usage.cached_tokens
+    if cell.status == "reconciled":
+        return cell.counters.cached_tokens or 0  # SGLang has no series until its first hit.
     return None
+
+
+def _hit_rate(cell: Cell, arrivals: list[Streamed]) -> float | None:
+    """The share of the sessions' own prompt tokens that came from a cache, or None if the server doesn't say."""
+    cached_tokens, cold = _cached_tokens(cell), usage_of(arrivals)
+    prompt_tokens = (cell.usage.prompt_tokens or 0) - (cold.prompt_tokens or 0)
+    if cached_tokens is None or not prompt_tokens:
+        return None
+    if arrivals and cell.usage.cached_tokens is None:  # counters don't tell the arrivals' hits from the turns'
+        return None
+    return (cached_tokens - (cold.cached_tokens or 0)) / prompt_tokens
 
 
 @dataclass(frozen=True)
@@ -66,7 +97,8 @@ class Agents:
         if (limit := bench.model.max_model_len) and shape.session_tokens > limit:
             raise CommandError(f"--session-tokens ({shape.session_tokens}) exceeds max_model_len ({limit}). Lower it.")
         progress("warming up")
-        session = Sessions(replace(shape, session_tokens=shape.two_turns_tokens, think_time_ms=0), 1, bench.prompts)
+        two_turns = replace(shape, session_tokens=shape.two_turns_tokens, think_time_ms=0, cold_every_ms=None)
+        session = Sessions(two_turns, 1, bench.prompts)
         audit = Audit(bench.server, bench.engine)
         async with open_senders(bench.server, 1) as senders, audit.watching():
             for turns in (session.first_turns, partial(session.later_turns, give_up_at_ttft_s=None)):
@@ -90,16 +122,22 @@ class Agents:
                 audit = Audit(bench.server, bench.engine)
                 async with audit.watching():
                     played = await bench.play(later_turns, audit, senders, with_token_ids=True)
+                    audit.replies += sessions.arrivals
                 figures = turn_figures(played.replies, limit_s)
-                figures["cold_ttft_ms"] = 1000 * float(np.median([reply.ttft_s for reply in first.replies]))
+                figures["cold_ttft_ms"] = _median_ttft_ms(first.replies)
         parameters = self._parameters | {"concurrency": count, "processes": processes}
         rounds = {name: [value] for name, value in figures.items()}
         cell = audited_cell(f"agents {count} x ({self.shape})", parameters, rounds, audit, played.client_load)
-        if (hit_rate := _hit_rate(cell)) is None:
-            cell.notes.append("The hit rate is unknown: neither usage nor counters that reconcile give cached tokens.")
+        if cell.status != "failed request":
+            load = load_figures(played.replies, sessions.arrivals, _cached_tokens(cell))
+            cell.figures |= {name: [value] for name, value in load.items()}
+        if self.shape.cold_every_ms:
+            cell.notes.append(f"Cold prompts that arrived during the later turns: {len(sessions.arrivals)}.")
+        if (hit_rate := _hit_rate(cell, sessions.arrivals)) is None:
+            cell.notes.append("The hit rate is unknown: neither usage nor counters give the turns' cached tokens.")
         elif not first.has_failed:
             cell.figures["hit_rate_percent"] = [100 * hit_rate]
-        return self._judge(cell, played, count * self.shape.later_turns)
+        return self._judge(cell, played.replies, count * self.shape.later_turns)
 
     def conclude(self, sweep: Sweep, cells: dict[int, Cell]) -> Cell:
         """The sweep's answer, as a cell. It is as sound as the cells on either side of it, from `cells` by count."""
@@ -121,11 +159,11 @@ class Agents:
 
     @property
     def _parameters(self) -> dict[str, int]:
-        return asdict(self.shape) | {"ttft_limit_ms": self.ttft_limit_ms}
+        shape = {name: value for name, value in asdict(self.shape).items() if value is not None}
+        return shape | {"ttft_limit_ms": self.ttft_limit_ms}
 
-    def _judge(self, cell: Cell, played: Round, planned_turns: int) -> Verdict:
-        replies = played.replies
-        if played.has_failed:
+    def _judge(self, cell: Cell, replies: list[Streamed], planned_turns: int) -> Verdict:
+        if cell.status == "failed request":
             cell.notes.append("Not carried: a request failed.")
             return Verdict(cell, is_carried=False)
         late_turns = sum(is_late(reply, self.ttft_limit_ms / 1000) for reply in replies)

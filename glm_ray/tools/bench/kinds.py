@@ -28,9 +28,13 @@ def _stream_rate(name: str, replies: list[Streamed]) -> Figures:
     return {name: 1 / float(np.median(seconds))} if (seconds := tpots_s(replies)) else {}
 
 
+def elapsed_s(replies: list[Streamed]) -> float:
+    """From the first request to the last token."""
+    return max(reply.arrivals_s[-1] for reply in replies) - min(reply.sent_at_s for reply in replies)
+
+
 def _throughput(replies: list[Streamed]) -> float:
-    elapsed_s = max(reply.arrivals_s[-1] for reply in replies) - min(reply.sent_at_s for reply in replies)
-    return sum(reply.usage.completion_tokens for reply in replies) / elapsed_s
+    return sum(reply.usage.completion_tokens for reply in replies) / elapsed_s(replies)
 
 
 def _distribution(name: str, seconds: list[float]) -> Figures:

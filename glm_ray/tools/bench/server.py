@@ -169,12 +169,20 @@ class Server:
 
     async def stream(self, model: str, prompt: list[int], output_tokens: int, with_token_ids: bool = False) -> Streamed:
         """Streams a greedy completion of exactly `output_tokens`. A failure is reported in the result, not raised."""
+        streamed = Streamed(time.perf_counter())
+        await self.stream_into(streamed, model, prompt, output_tokens, with_token_ids)
+        return streamed
+
+    async def stream_into(
+        self, streamed: Streamed, model: str, prompt: list[int], output_tokens: int, with_token_ids: bool
+    ) -> None:
+        """Fills `streamed` as events come, so that it can be read meanwhile, and after a cancellation."""
         body = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
         if with_token_ids:
             body["return_token_ids"] = True
         data, headers = msgspec.json.encode(body), {"Content-Type": "application/json"}
-        streamed = Streamed(time.perf_counter())
+        streamed.sent_at_s = time.perf_counter()  # encoding a long prompt is not the server's time
         try:
             async with self._session.post(f"{self.url}/v1/completions", data=data, headers=headers) as response:
                 if response.status != 200:
@@ -190,7 +198,6 @@ class Server:
                 f"it gave {len(streamed.token_ids)} of {output_tokens} token ids. "
                 "The server must support return_token_ids in streamed completions."
             )
-        return streamed
 
     async def _read(self, lines: aiohttp.StreamReader, streamed: Streamed) -> str | None:
         error: str | None = "its stream broke off"
