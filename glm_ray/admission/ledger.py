@@ -10,6 +10,8 @@ from glm_ray.admission.shared_pages import SharedPages
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import ReplicaReport, Reserve
+from glm_ray.ipc.power import Power
+from glm_ray.ipc.requests import SHORT_TURN_TOKENS
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
 # leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
@@ -29,7 +31,7 @@ class Account:
     pages_by_request: dict[str, int] = field(default_factory=dict)
     shared_pages: SharedPages = field(init=False)
     prefix_index: PrefixIndex = field(init=False)
-    unreported_prompt_tokens: int = 0  # granted since its last report
+    unreported_work_tokens: int = 0  # granted since its last report
     suspects: dict[str, int] = field(default_factory=dict)  # each one's `max_suspects`
 
     def __post_init__(self) -> None:
@@ -66,18 +68,26 @@ class Account:
             return shortage
         if request.is_replay:  # it is a stream that is already running, so power doesn't hold it up
             return None
-        return self._power_shortage(settings)
+        return self._power_shortage(request, settings)
 
-    def _power_shortage(self, settings: AdmissionSettings) -> str | None:
+    def _power_shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
         if not (power := self.report.load.power):
             return None
         hottest_c = settings.max_gpu_temperature_c
         if hottest_c and power.is_metered and any(gpu.temperature_c > hottest_c for gpu in power.gpus):
             return "cooling (max_gpu_temperature_c)"
-        if power.prompt_room_tokens is not None and power.prompt_room_tokens <= self.unreported_prompt_tokens:
+        if not self._has_prompt_room(request, power):
             keys = [key for key in ("power_budget_watts", "gpu_power_budget_watts") if getattr(settings, key)]
             return f"power ({' or '.join(keys)})" if keys else None
         return None
+
+    def _has_prompt_room(self, request: Reserve, power: Power) -> bool:
+        if power.prompt_room_tokens is None:
+            return True
+        room_tokens = power.prompt_room_tokens - self.unreported_work_tokens
+        if self.work_tokens(request) <= SHORT_TURN_TOKENS:
+            room_tokens += power.long_backlog_tokens
+        return room_tokens > 0
 
     def memory_shortage(self, request: Reserve) -> str | None:
         if self.used_slots >= self.report.limits.max_num_seqs:
@@ -152,7 +162,7 @@ class Ledger:
         """True if the replica has joined its pool, or left it."""
         if account := self.accounts.get(report.address):
             was_draining, account.report = account.report.draining, report
-            account.unreported_prompt_tokens = 0
+            account.unreported_work_tokens = 0
             return report.draining != was_draining
         self.reporters[reporter] = report.address
         account = self.accounts[report.address] = Account(report)
@@ -185,9 +195,9 @@ class Ledger:
         self._grants[request.request_id] = _Granted(request, dict(addresses))
         for role, address in addresses.items():
             if account := self.accounts.get(address):
-                account.reserve(request)
                 if role == "prefill" or "prefill" not in addresses:
-                    account.unreported_prompt_tokens += request.prompt_tokens
+                    account.unreported_work_tokens += account.work_tokens(request)
+                account.reserve(request)
 
     def clear(self, request_id: str) -> None:
         """It is no longer suspected of killing replicas."""

@@ -16,6 +16,7 @@ from glm_ray.ipc.admission import (
     Scheduling,
     Unreserve,
 )
+from glm_ray.ipc.power import Power
 from glm_ray.ipc.records import Hello, PeerLost
 from tests.admission.helpers import Admission, granted, reserve_for
 
@@ -235,6 +236,17 @@ def test_on_cpu_a_budget_is_said_not_to_be_enforced(monkeypatch):
     assert admission.wait_until(1) == admission.wait_until(2) == []
     assert warnings == [admission.controller.status()["power"]["notice"]] and "not enforced on CPU" in warnings[0]
     assert granted(admission.tell(Reserve("a", 5, 5))) == ["a"]
+
+
+def test_power_admits_by_work_and_a_long_prompt_leaves_room_for_short_turns():
+    admission = Admission(limits=Limits(64, 32000, 200_000, 16384, 64), power_budget_watts=500)
+    session = [0] * 102_400
+    admission.tell(reserve_for("earlier turn", session))
+    admission.report("prefill", power=Power([], prompt_room_tokens=2500 - 50_000, long_backlog_tokens=50_000))
+    assert admission.tell(reserve_for("cold", [1] * 5000)) == []
+    turns = [granted(admission.tell(reserve_for(name, session + [ord(name)] * 1000))) for name in "abcd"]
+    assert turns == [["a"], ["b"], ["c"], []]
+    assert granted(admission.report("prefill", power=Power([], prompt_room_tokens=2500))) == ["d", "cold"]
 
 
 def test_a_replica_hears_the_live_settings_when_it_joins_and_when_they_change():

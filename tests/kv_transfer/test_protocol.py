@@ -177,8 +177,9 @@ def test_a_death_at_any_moment_loses_no_token(victim, replicas, model, seeds):
     for seed in seeds:
         cluster = Cluster(seed, replicas, replicas, **model)
 
-        def kill(tasks, cluster=cluster):
-            if not cluster.dead and cluster.random.random() < 0.03:
+        def kill(tasks, cluster=cluster, only_when_busy=seed % 2):
+            may_die = cluster.schedulers[victim].live or not only_when_busy
+            if not cluster.dead and may_die and cluster.random.random() < 0.03:
                 cluster.replace(victim)
 
         assert asyncio.run(run_load(cluster, kill)) == []

@@ -136,6 +136,18 @@ def test_a_backlog_waits_in_the_queue_and_a_refusal_names_the_budget():
     }
 
 
+def test_short_turns_are_admitted_beside_a_long_prompt_and_another_long_one_is_not():
+    plant = Plant(COLOCATED, slowness=3)
+    plant.set(power_budget_watts=250)
+    plant.run(1)
+    plant.add_clients(2, 130_000, 1)
+    plant.run(2)
+    plant.add_clients(1, 1000, 30_000)
+    plant.run(1)
+    admitted = plant.replicas["decode0"].scheduler.live.values()
+    assert [len(sequence.request.prompt) for sequence in admitted] == [130_000, 1000]
+
+
 @pytest.mark.parametrize(("key", "watts"), [("power_budget_watts", 400), ("gpu_power_budget_watts", 100)])
 def test_a_budget_below_idle_is_reported_and_refuses_new_requests_while_streams_crawl_on(key, watts):
     plant = Plant(APART, slowness=3)
