@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from glm_ray.admission.demand import replicas_wanted
 from glm_ray.admission.ledger import Account, Ledger
-from glm_ray.admission.line import Waiting
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue
+from glm_ray.admission.waiting import Waiting
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.errors import Cause
 from glm_ray.ipc.admission import (

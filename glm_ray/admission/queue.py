@@ -4,20 +4,17 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from glm_ray.admission.ledger import RESERVED_OUTPUT_TOKENS
-from glm_ray.admission.line import Line, Waiting
+from glm_ray.admission.line import Line
+from glm_ray.admission.overdue import OverdueShare
 from glm_ray.admission.ranking import Ranking
-
-
-def _cost_tokens(waiting: Waiting) -> int:
-    return waiting.work_tokens + min(waiting.request.max_tokens, RESERVED_OUTPUT_TOKENS)
+from glm_ray.admission.waiting import Waiting
 
 
 class Queue:
     """Replays go first. The rest stand in a line for each API key, and the lines get equal numbers of tokens.
 
-    This is self-clocked fair queueing: the turn goes to the line that will have been served least after it. Every other
-    turn goes to a line with overdue requests instead, unless that has had more than its share.
+    This is self-clocked fair queueing: the turn goes to the line that will have been served least after it. Lines with
+    overdue requests have their turns beside that, unless they have had more than the others.
     """
 
     def __init__(self) -> None:
@@ -29,7 +26,8 @@ class Queue:
         self._by_overdue_turn: Ranking[Line] = Ranking()
         self._longest_first: Ranking[Line] = Ranking()
         self._share_tokens = 0  # what each line is due by now. A new one starts from here, so idle keys save nothing up
-        self._is_turn_of_overdue = True
+        self._last_turn_tokens = 0  # by which that last moved on, at most
+        self._overdue_share = OverdueShare()
         self._priority_between_keys = False
 
     def __len__(self) -> int:
@@ -58,7 +56,7 @@ class Queue:
         while (oldest := next(iter(self._not_overdue.values()), None)) and oldest.since_s < arrived_before_s:
             del self._not_overdue[oldest.request.request_id]
             line = self._lines[oldest.request.key]
-            line.mark_overdue(oldest)
+            line.overdue.add(oldest)
             self._rank(line)
 
     def first(self) -> Waiting | None:
@@ -66,19 +64,23 @@ class Queue:
             return next(iter(self.replays.values()))
         if not self.arrivals:
             return None
-        return (self._by_overdue_turn if self._has_overdue_turn() else self._by_turn).first.first
+        line = self._by_overdue_turn.first if self._is_turn_of_overdue() else self._by_turn.first
+        return line.first
 
     def serve(self, first: Waiting, work_tokens: int) -> None:
         """The first has been admitted. Its key pays for `work_tokens`, as guessed for the replica that it got."""
         if not first.request.is_replay:
-            line, was_turn_of_overdue = self._lines[first.request.key], self._has_overdue_turn()
-            if not was_turn_of_overdue:
-                self._share_tokens = max(self._share_tokens, line.served_tokens + _cost_tokens(first))
-            self._is_turn_of_overdue = not was_turn_of_overdue
-            line.served_tokens += _cost_tokens(first._replace(work_tokens=work_tokens))
-            # A line that was passed over, as for its priority, keeps no more of its share than its oldest needs.
-            line.served_tokens = max(line.served_tokens, self._share_tokens - _cost_tokens(line.oldest))
-            line.end_turn()
+            line, tokens = self._lines[first.request.key], first._replace(work_tokens=work_tokens).cost_tokens
+            if self._is_turn_of_overdue():
+                self._overdue_share.count_overdue_turn(tokens)
+            else:
+                self._overdue_share.count_other_turn(tokens)
+                self._share_tokens = max(self._share_tokens, line.served_tokens + first.cost_tokens)
+                self._last_turn_tokens = first.cost_tokens
+            line.charge_first(tokens)
+            # A line that was passed over for its priority must not then shut out the others. It keeps one turn's worth.
+            max_owed_tokens = max(self._last_turn_tokens, line.oldest.cost_tokens)
+            line.served_tokens = max(line.served_tokens, self._share_tokens - max_owed_tokens)
         self.remove(first.request.request_id)
 
     def remove(self, request_id: str) -> None:
@@ -103,16 +105,16 @@ class Queue:
         """Those in which a newcomer would be the one too many."""
         return itertools.takewhile(lambda line: len(line) + 1 >= len(self._longest_first.first), self._longest_first)
 
-    def _has_overdue_turn(self) -> bool:
-        if not (self._is_turn_of_overdue and self._by_overdue_turn):
+    def _is_turn_of_overdue(self) -> bool:
+        if not (self._overdue_share.is_due and self._by_overdue_turn):
             return False
         return self._by_overdue_turn.first.served_tokens <= self._share_tokens
 
     def _rank(self, line: Line) -> None:
         priority = line.best_priority if self._priority_between_keys else 0
-        self._by_turn.put(line, priority, line.served_tokens + _cost_tokens(line.first))
+        self._by_turn.put(line, priority, line.served_tokens + line.first.cost_tokens)
         self._longest_first.put(line, -len(line))
-        if line.has_overdue:
+        if line.overdue:
             self._by_overdue_turn.put(line, line.served_tokens)
         else:
             self._by_overdue_turn.discard(line)

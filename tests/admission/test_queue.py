@@ -146,9 +146,18 @@ def test_overdue_requests_earn_their_key_no_more_than_its_share():
 
 def test_the_overdue_turns_go_round_the_kinds_of_request():
     admission = busy(max_queue_seconds=10)
-    join(admission, "a1 a2 a3 a4 a5 a6"), join(admission, "a-long", 100_000), join(admission, "a-patient", priority=1)
+    join(admission, "a1 a2 a3 a4 a5 a6 a7"), join(admission, "a-long", 2000), join(admission, "a-patient", priority=1)
     admission.wait_until(5.1)
-    assert in_turn(admission) == ["a1", "a2", "a-long", "a3", "a-patient", "a4", "a5", "a6"]
+    assert in_turn(admission) == ["a1", "a2", "a-long", "a3", "a4", "a-patient", "a5", "a6", "a7"]
+
+
+@pytest.mark.parametrize("key", "ab")
+def test_many_short_overdue_requests_go_between_two_long_urgent_ones(key):
+    admission = busy(max_queue_seconds=10, priority_between_keys=True)
+    join(admission, "a1 a2 a3 a4 a5 a6")
+    admission.wait_until(5.1)
+    join(admission, f"{key}-long {key}-next", 100_000, priority=-1)
+    assert in_turn(admission) == ["a1", f"{key}-long", "a2", "a3", "a4", "a5", "a6", f"{key}-next"]
 
 
 def test_a_full_queue_refuses_the_newest_of_the_longest_line():
