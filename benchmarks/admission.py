@@ -3,11 +3,15 @@
 Half of the replicas are prefill and half decode. The streams stay at the given number: in each cycle one ends and
 a new request arrives. A request costs Admission its three messages, and the two reports that each of its replicas
 sends. Apart from requests, every replica reports its four GPUs ten times a second, and the watts are divided as often.
+
+The last table has a full queue, in which each request that ends lets one in and a new one takes its place.
 """
 
 import random
 import time
 from collections import deque
+
+from msgspec.structs import replace
 
 from benchmarks import report
 from glm_ray.admission.controller import Controller
@@ -65,6 +69,37 @@ def microseconds_per_request(replicas: int, streams: int, repeats: int = 5) -> l
     return times[1:]
 
 
+def microseconds_per_queued_request(keys: int, repeats: int = 5) -> list[float]:
+    """With one replica, which runs one request. Those that fill the queue at first are overdue."""
+    granted: deque[Grant] = deque()
+
+    def send(_: str, message: Message) -> None:
+        if isinstance(message, Grant):
+            granted.append(message)
+
+    now_s = 0.0
+    controller = Controller(("decode",), send, lambda: now_s)
+    controller.handle("0", ReplicaReport("0", "decode", "0", [], replace(_LIMITS, max_num_seqs=1), Load()))
+    queued = controller.settings.max_queued_requests
+    requests = _reservations(1 + queued + repeats * _CYCLES)
+    reservations = (replace(request, key=b"%d" % (index % keys)) for index, request in enumerate(requests))
+    for _ in range(1 + queued):
+        controller.handle("ingress", next(reservations))
+    now_s = 0.75 * controller.settings.max_queue_seconds
+    controller.tick()
+
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        for _ in range(_CYCLES):
+            controller.handle("ingress", Unreserve(granted.popleft().request_id))
+            controller.handle("ingress", next(reservations))
+        times.append((time.perf_counter() - started) / _CYCLES * 1e6)
+    if controller.status()["queued"] != queued:
+        raise RuntimeError("requests were refused")
+    return times
+
+
 def upkeep_percent(replicas: int, repeats: int = 5) -> list[float]:
     """The percentage of a core that the replicas' reports and the division of watts take, under a power budget."""
     controller = Controller(_ROLES, lambda *_: None, time.monotonic)
@@ -90,3 +125,6 @@ if __name__ == "__main__":
     report.heading("replicas", "% of a core for power")
     for replicas in (8, 64, 256):
         report.row(str(replicas), upkeep_percent(replicas))
+    report.heading("keys in a full queue", "µs per request")
+    for keys in (1, 64, 4096):
+        report.row(str(keys), microseconds_per_queued_request(keys))
