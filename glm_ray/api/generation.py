@@ -16,8 +16,6 @@ from glm_ray.api.stream import TokenStream
 from glm_ray.api.tokenization.tokenizer import Detokenizer, Tokenizer
 from glm_ray.ipc.requests import Request, Token
 
-SHARED_PROMPT_TOKENS = 256  # From here up, a prompt's other choices wait until they can find it cached.
-
 
 @dataclass(frozen=True)
 class Generation:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from glm_ray.api.generation import SHARED_PROMPT_TOKENS, ChoiceDecoder, Piece
+from glm_ray.api.generation import ChoiceDecoder, Piece
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import GenerationError
 from glm_ray.ipc.admission import Refusal
@@ -34,7 +34,6 @@ class _Choice:
     may_stop_early: bool  # at a stop string, which the engine can't see
     undecoded: list[Token] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
-    held_back: list["_Choice"] = field(default_factory=list)  # of the same prompt, until they can find it cached
 
 
 class Batch:
@@ -64,20 +63,10 @@ class Batch:
         return self._outputs()
 
     def _submit_prompts(self) -> None:
-        for first, *others in self._choices:
-            self._submit(first)
-            first.held_back = others
-            if len(first.request.prompt) < SHARED_PROMPT_TOKENS:
-                self._release_held_back(first)
-
-    def _submit(self, choice: _Choice) -> None:
-        self._running[choice.request.id] = choice
-        self._engine.add(choice.request)
-
-    def _release_held_back(self, choice: _Choice) -> None:
-        others, choice.held_back = choice.held_back, []
-        for other in others:
-            self._submit(other)
+        for choices in self._choices:
+            for choice in choices:
+                self._running[choice.request.id] = choice
+                self._engine.add(choice.request)
 
     def _step(self) -> None:
         tokens = self._engine.step()
@@ -90,13 +79,11 @@ class Batch:
             refusal = self._engine.refused.pop()
             if choice := self._running.pop(refusal.request_id, None):
                 self._failures.setdefault(choice.prompt_index, refusal.reason)
-                self.finished_choices += 1 + len(choice.held_back)
+                self.finished_choices += 1
 
     def _take(self, choice: _Choice, token: Token) -> None:
         self.output_tokens += 1
         choice.undecoded.append(token)
-        if choice.held_back:
-            self._release_held_back(choice)
         if not (token.finish_reason or choice.may_stop_early):
             return  # text is cheaper to make in one go
         choice.pieces.append(choice.decoder.piece(choice.undecoded))

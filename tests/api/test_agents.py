@@ -283,10 +283,9 @@ def test_one_choices_failure_frees_the_others(agent):
     assert len(reserved) == 3 and freed == reserved and len(aborted) == 2
 
 
-@pytest.mark.parametrize(("length", "at_once"), [(10, 3), (300, 1)])
-def test_a_long_prompts_other_choices_wait_to_find_it_cached(agent, length, at_once):
+def test_all_choices_ask_for_room_before_the_first_has_a_token(agent):
     agent.pace_s, admit, handle, events = 0.2, agent.admit, agent.client.handle, []
     agent.admit = lambda reservation: events.append(type(reservation)) or admit(reservation)
     agent.client.handle = lambda sender, message: events.append(type(message)) or handle(sender, message)
-    agent.http.post("/v1/completions", json={"prompt": [1] * length, "n": 3, "max_tokens": 1})
-    assert (events[: events.index(Token)].count(Reserve), events.count(Reserve)) == (at_once, 3)
+    agent.http.post("/v1/completions", json={"prompt": [1] * 300, "n": 3, "max_tokens": 1})
+    assert events[: events.index(Token)].count(Reserve) == 3

@@ -123,7 +123,8 @@ def test_choices_differ_repeat_with_their_seed_and_share_a_long_prompt(llm, monk
     monkeypatch.setattr(llm.engine, "add", lambda request: sequences.append(add(request)))
     first, again = ([output.token_ids for output in llm.generate(prompt, params)[0].outputs] for _ in range(2))
     assert first == again and len(set(map(tuple, first))) == 3
-    assert [sequence.cached_tokens for sequence in sequences[:3]] == [0, 256, 256]
+    first, *others = [sequence.cached_tokens for sequence in sequences[:3]]
+    assert first == 0 and min(others) >= 256 - 3 * 16  # the last few pages are not worth waiting for
 
 
 def test_a_salt_keeps_cached_prefixes_apart(llm):

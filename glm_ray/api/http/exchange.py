@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from glm_ray.api.client import EngineClient
-from glm_ray.api.generation import SHARED_PROMPT_TOKENS, Generation, Piece, pieces
+from glm_ray.api.generation import Generation, Piece, pieces
 from glm_ray.api.grammars.validation import NotCachedError, cached_only
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
 from glm_ray.api.http.event_stream import EventStream
@@ -195,14 +195,9 @@ class Exchange:
         on_admission: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Runs all choices, and calls `on_piece` with a choice's index and each of its pieces. One failure ends all."""
-        prefilled = [asyncio.Event() for _ in range(len(generation.choices) // generation.n)]  # for each prompt
 
         async def run_choice(index: int) -> None:
-            request = generation.choices[index]
-            prompt_index, index_in_prompt = divmod(index, generation.n)
-            if index_in_prompt > 0 and len(request.prompt) >= SHARED_PROMPT_TOKENS:
-                await prefilled[prompt_index].wait()
-            async with self._client.generate(request) as stream:
+            async with self._client.generate(generation.choices[index]) as stream:
                 if on_admission:
                     await on_admission()
                 last_piece_s = started_s
@@ -210,7 +205,6 @@ class Exchange:
                     now_s = time.monotonic()
                     self._observe_latency(piece, now_s - last_piece_s)
                     last_piece_s = now_s
-                    prefilled[prompt_index].set()
                     await on_piece(index, piece)
 
         if len(generation.choices) == 1:
