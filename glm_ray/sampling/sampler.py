@@ -5,10 +5,11 @@ import torch
 from torch import Tensor
 
 from glm_ray.distributed.group import Group
-from glm_ray.integers import cdiv
 from glm_ray.ipc.scheduler_output import SlotStart
 from glm_ray.kernels.interface import KernelBackend, Sampled, SamplingTable, upload
+from glm_ray.sampling.bitmask import bitmask_words
 from glm_ray.sampling.logits_processors import Adjustment
+from glm_ray.sampling.staging import upload_together
 
 _MIN_TEMPERATURE = 1e-5  # below this a temperature counts as greedy: dividing by it could overflow
 _MIN_TOP_P = 1e-30  # still above zero in float32
@@ -59,15 +60,20 @@ class Sampler:
         """Draw some of `sampled` again, from processed copies of their logits. The normalisers stay the model's own."""
         if self._group.rank == 0:
             for start in range(0, len(adjustments), RESAMPLED_TOKENS_AT_ONCE):
-                indices, processed = self._process_logits(logits, adjustments[start : start + RESAMPLED_TOKENS_AT_ONCE])
-                sampled.token_ids[indices] = self._ops.sample(
-                    processed, slots[indices], positions[indices], self._table
-                ).token_ids
-                del processed  # the memory plan has room for one such copy at a time
+                piece = adjustments[start : start + RESAMPLED_TOKENS_AT_ONCE]
+                self._draw_again(logits, slots, positions, sampled, piece)
         self.last_token_ids[slots] = self._group.broadcast(sampled.token_ids)
 
+    def _draw_again(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, sampled: Sampled, adjustments: list[Adjustment]
+    ) -> None:
+        """Its scratch is free when it returns: the memory plan has room for that of one call at a time."""
+        rows, processed = self._process_logits(logits, adjustments)
+        again = self._ops.sample(processed, slots.index_select(0, rows), positions.index_select(0, rows), self._table)
+        sampled.token_ids.index_copy_(0, rows, again.token_ids)
+
     def _process_logits(self, logits: Tensor, adjustments: list[Adjustment]) -> tuple[Tensor, Tensor]:
-        """The index of each adjusted sample, and a copy of its logits with the mask, penalties and biases applied."""
+        """The row of each adjusted sample, and a copy of its logits with the mask, penalties and biases applied."""
         vocab_size = logits.shape[1]
         bitmasks: list[np.ndarray] = []
 
@@ -77,15 +83,20 @@ class Sampler:
             bitmasks.append(bitmask)
             return len(bitmasks) - 1
 
-        table = [(change.row, add_bitmask(change.allowed), add_bitmask(change.repeated)) for change in adjustments]
-        penalties = [change.repetition_penalty for change in adjustments]
-        stacked = np.stack(bitmasks) if bitmasks else np.zeros((1, cdiv(vocab_size, 32)), np.int32)
-        device_table = upload(np.array(table, np.int32), self._device)
-        device_penalties = upload(np.array(penalties, np.float32), self._device)
-        processed = self._ops.process_logits(logits, device_table, device_penalties, upload(stacked, self._device))
-
-        biased = np.concatenate([change.token_ids + index * vocab_size for index, change in enumerate(adjustments)])
-        if len(biased):
-            amounts = np.concatenate([change.amounts for change in adjustments])
-            processed.view(-1).index_add_(0, upload(biased, self._device), upload(amounts, self._device))
-        return device_table[:, 0], processed
+        choices = [(change.row, add_bitmask(change.allowed), add_bitmask(change.repeated)) for change in adjustments]
+        arrays = [
+            np.array([change.row for change in adjustments], np.int64),
+            np.array(choices, np.int32),
+            np.array([change.repetition_penalty for change in adjustments], np.float32),
+            np.array(bitmasks) if bitmasks else np.zeros((1, bitmask_words(vocab_size)), np.int32),
+        ]
+        counts = [len(change.token_ids) for change in adjustments]
+        if any(counts):
+            row_starts = np.arange(len(adjustments), dtype=np.int32) * vocab_size
+            arrays.append(np.concatenate([change.token_ids for change in adjustments]) + row_starts.repeat(counts))
+            arrays.append(np.concatenate([change.amounts for change in adjustments]))
+        rows, device_choices, penalties, sets, *biases = upload_together(arrays, self._device)
+        processed = self._ops.process_logits(logits, device_choices, penalties, sets)
+        if biases:
+            processed.view(-1).index_add_(0, *biases)
+        return rows, processed
