@@ -60,7 +60,7 @@ class _SequenceProcessor:
 
     def adjustments(self, first_row: int, tokens: list[int], drafts: list[int]) -> list[Adjustment]:
         """For the token after `tokens`, and for the one after each draft, should that be accepted."""
-        if not self._has_only_budget:
+        if self._penalties.depend_on_output:
             for token_id in tokens[self._counted_until :]:
                 self._penalties.count(token_id)
         self._counted_until = len(tokens)
@@ -70,11 +70,17 @@ class _SequenceProcessor:
         if self._thinking:
             masks = list(map(self._force, self._thinking.forced(tokens, drafts), masks))
 
-        penalties = self._penalties
-        adjustments = [self._adjustment(first_row, len(tokens), masks[0], penalties)]
-        for depth, token_id in enumerate(drafts, 1):
-            penalties = penalties.after_draft(token_id)
-            adjustments.append(self._adjustment(first_row + depth, len(tokens) + depth, masks[depth], penalties))
+        penalties, repetition_penalty = self._penalties, self._processing.repetition_penalty
+        token_ids, amounts = np.array(penalties.token_ids), np.array(penalties.amounts)
+        adjustments = []
+        for depth in range(1 + len(drafts)):
+            if depth and penalties.depend_on_output:
+                penalties = penalties.after_draft(drafts[depth - 1])
+                token_ids, amounts = np.array(penalties.token_ids), np.array(penalties.amounts)
+            allowed = self._without_early_stops(masks[depth], len(tokens) + depth)
+            adjustments.append(
+                Adjustment(first_row + depth, allowed, penalties.repeated, repetition_penalty, token_ids, amounts)
+            )
         return adjustments
 
     def _force(self, token_id: int | None, allowed: np.ndarray | None) -> np.ndarray | None:
@@ -84,13 +90,11 @@ class _SequenceProcessor:
         forced = bitmask_of([token_id], self._vocab_size)
         return forced if allowed is None or (allowed & forced).any() else allowed
 
-    def _adjustment(self, row: int, position: int, allowed: np.ndarray | None, penalties: Penalties) -> Adjustment:
-        if self._all_but_stops is not None and position < self._may_stop_from:
-            going_on = self._all_but_stops if allowed is None else allowed & self._all_but_stops
-            if going_on.any():  # a grammar that is complete outranks min_tokens
-                allowed = going_on
-        token_ids, amounts = np.array(penalties.token_ids), np.array(penalties.amounts)
-        return Adjustment(row, allowed, penalties.repeated, self._processing.repetition_penalty, token_ids, amounts)
+    def _without_early_stops(self, allowed: np.ndarray | None, position: int) -> np.ndarray | None:
+        if self._all_but_stops is None or position >= self._may_stop_from:
+            return allowed
+        going_on = self._all_but_stops if allowed is None else allowed & self._all_but_stops
+        return going_on if going_on.any() else allowed  # a grammar that is complete outranks min_tokens
 
 
 class LogitsProcessors:

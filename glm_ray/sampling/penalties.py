@@ -16,6 +16,7 @@ class Penalties:
         # The tokens that the repetition penalty applies to. It alone counts the prompt.
         self.repeated = None if processing.repetition_penalty == 1 else bitmask_of(prompt, vocab_size)
         self._presence_penalty, self._frequency_penalty = processing.presence_penalty, processing.frequency_penalty
+        self.depend_on_output = bool(self.repeated is not None or self._presence_penalty or self._frequency_penalty)
         self._index_of = {token_id: index for index, token_id in enumerate(processing.logit_bias)}
         self._in_output: set[int] = set()
 

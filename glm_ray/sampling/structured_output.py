@@ -260,4 +260,4 @@ def _divide(jobs: list[_MaskJob]) -> tuple[list[_MaskJob], list[list[_MaskJob]]]
 
 def _unless_empty(previous_mask: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """llguidance writes no mask past a grammar's end, nor after a draft that breaks it, which is rejected anyway."""
-    return mask if mask.any() else previous_mask
+    return mask if np.count_nonzero(mask) else previous_mask

@@ -44,7 +44,8 @@ def constrained(name, grammar=GRAMMAR, **logits_processing):
 
 
 @pytest.mark.parametrize(("engine", "pool_tokens"), [("in step", 1024), ("a step ahead", 96)], indirect=["engine"])
-def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, checkpoint, pool_tokens):
+def test_penalties_biases_and_min_tokens_choose_as_the_oracle_does(engine, checkpoint, monkeypatch, pool_tokens):
+    monkeypatch.setattr("glm_ray.sampling.sampler.RESAMPLED_TOKENS_AT_ONCE", 4)
     model, running = checkpoint(), engine(max_total_tokens=pool_tokens, page_size=8)
     requests = [
         Request(str(index), random_prompt(20, index), 30, stop_token_ids=EOS_IDS[1:2], logits_processing=processing)
