@@ -84,7 +84,7 @@ class Sampler:
             return len(bitmasks) - 1
 
         choices = [(change.row, add_bitmask(change.allowed), add_bitmask(change.repeated)) for change in adjustments]
-        arrays = [
+        arrays: list[np.ndarray] = [
             np.array([change.row for change in adjustments], np.int64),
             np.array(choices, np.int32),
             np.array([change.repetition_penalty for change in adjustments], np.float32),
