@@ -94,7 +94,7 @@ def test_a_slow_mask_pauses_the_sequences_that_share_its_lexer_and_no_others(mon
     replica = Replica(monkeypatch, [source, source, *others])
     replica.mask_s[replica.grammars[0]] = 0.01
     assert replica.step() == pytest.approx(0.01)
-    replica.run(3)  # if it was one of a batch, it is found now
+    assert replica.run(3)[0] == [0] * 3  # if it was one of a batch, it is found now
     assert replica.run(30) == ([0] * 30, [10, 10] + [30] * num_others)
 
     replica.sequences[0].status = Status.ENDED
