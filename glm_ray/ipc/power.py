@@ -30,7 +30,7 @@ class Power(Record):
     wanted_watts: float = 0.0  # above idle
     tokens_per_s: float = 0.0  # computed, prompts included, over a budget's window
     prompt_room_tokens: int | None = None  # more that it could soon compute; None: power doesn't limit it
-    long_backlog_tokens: int = 0  # left of the long prompts that it has begun. They take no room from short turns
+    long_backlog_tokens: int = 0  # left of its long prompts. They take no room from short turns
 
 
 class GpuAllowance(Record):

@@ -22,7 +22,6 @@ from glm_ray.power.energy import EnergyModel, Terms
 from glm_ray.scheduler.batch import ScheduledBatch
 from glm_ray.scheduler.budget import TokenBudget, no_token_budget
 from glm_ray.scheduler.scheduler import Scheduler
-from glm_ray.scheduler.sequence import Status
 
 _BURST_SHARE = 0.01  # of the energy of a budget's window
 _BUCKET_BURSTS = 2.5
@@ -168,8 +167,9 @@ class Governor:
             prompt_watts = max(self._watts * PROMPT_POWER_SHARE, self._watts - self._stream_watts.per_second(now_s))
             # At least one token, so that a replica with no backlog always takes a request.
             affordable_tokens = 1 + int(prompt_watts * _BACKLOG_S / self._model.token_joules(0))
-            room_tokens = affordable_tokens - scheduler.backlog_tokens()
-            long_backlog_tokens = _long_backlog_tokens(scheduler)
+            backlog = scheduler.backlog()
+            room_tokens = affordable_tokens - sum(backlog)
+            long_backlog_tokens = sum(tokens for tokens in backlog if tokens > SHORT_TURN_TOKENS)
             wanted_watts += (self._burst_joules * _BUCKET_BURSTS / 2 - self._lowest_joules()) / _REFILL_S
         return Power(
             gpus=self._gpus,
@@ -247,11 +247,6 @@ class Governor:
 
     def _start_learning_period(self) -> None:
         self._period_predicted, self._period_measured_joules, self._period_started_s = Terms(), 0.0, self._clock()
-
-
-def _long_backlog_tokens(scheduler: Scheduler) -> int:
-    begun = (sequence for sequence in scheduler.live.values() if sequence.status is Status.CATCHING_UP)
-    return sum(sequence.num_unscheduled for sequence in begun if sequence.num_unscheduled > SHORT_TURN_TOKENS)
 
 
 def _no_chunks(context_tokens: int) -> int:

@@ -113,10 +113,16 @@ class Scheduler:
                 sequence.status = Status.CATCHING_UP
             self.let_go(sequence, Holder.LOADER)
 
-    def backlog_tokens(self) -> int:
-        """Known tokens that this replica must compute, and has planned no step for."""
+    def backlog(self) -> list[int]:
+        """For each prompt, the known tokens that this replica must compute and has planned no step for."""
         is_behind = (Status.WAITING, Status.LOADING, Status.CATCHING_UP)
-        return sum(self._work_tokens(sequence) for sequence in self.live.values() if sequence.status in is_behind)
+        return [
+            len(sequence.tokens) - awaited.num_tokens
+            if (awaited := sequence.awaited_prefix)
+            else self._work_tokens(sequence)
+            for sequence in self.live.values()
+            if sequence.status in is_behind
+        ]
 
     def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         """The next step. None if there is no work, or the steps in flight must complete first."""
