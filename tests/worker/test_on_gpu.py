@@ -148,8 +148,11 @@ def test_drafts_give_the_same_bits_in_graphs_as_without(checkpoint, monkeypatch,
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", ["ngram", "auto"])
 def test_copied_drafts_beside_prompts_are_as_close_to_the_oracle_as_no_drafts(checkpoint, family, method):
-    """With few slots, prompts of every size of graph, and of none, start beside streams that draft."""
-    model, sizes = checkpoint("block", drafts=True, **gpu_config(family)), ON_GPU | {"max_num_seqs": 4}
+    """Prompts start beside streams that draft, in graphs and in steps that are too large for one."""
+    model, sizes = (
+        checkpoint("block", drafts=True, **gpu_config(family)),
+        ON_GPU | {"max_num_seqs": 4, "max_prefill_tokens": 96},
+    )
     prompts = [random_prompt(length, seed) for seed in range(2) for length in (1, 63, 2, 200, 65, 700)]
     plain = start(model.folder, **sizes)
     outputs = generate(plain, prompts, 24)
