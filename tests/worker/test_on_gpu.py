@@ -33,7 +33,7 @@ ON_GPU = {
     "max_num_seqs": 48,
     "max_total_tokens": 65536,
     "shards_per_gpu": 8,
-    "host_cache_gib": 0.5,
+    "host_cache_gib": 0,
 }
 
 
@@ -76,7 +76,7 @@ def test_an_fp8_model_on_the_path_of_a_gpu_without_fp8(checkpoint, monkeypatch):
 def test_a_turn_from_the_host_has_the_bits_of_one_from_the_gpu(checkpoint, family):
     """Each history ends with a reply that passes an edge between pages, in the graphs of speculative steps."""
     model = checkpoint(None, drafts=True, **gpu_config(family))
-    sizes = {"max_total_tokens": 1536, "max_num_seqs": 2, "max_state_checkpoints": 4}
+    sizes = {"max_total_tokens": 1536, "max_num_seqs": 2, "max_state_checkpoints": 4, "host_cache_gib": 0.5}
     engine = start(model.folder, **ON_GPU | sizes, **ALWAYS_DRAFTING, speculative_tokens=2)
     wait_until(lambda: engine.step() or engine.scheduler.kv_cache.host.pool.capacity, "the pinning")
     turns, from_gpu = [], []
