@@ -58,12 +58,12 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_gpu(checkpoint, tmp_path,
         server.wait_idle()
 
 
-@pytest.mark.parametrize("one_shot", [False, True])
+@pytest.mark.parametrize(("method", "one_shot"), [("mtp", False), ("mtp", True), ("ngram", False)])
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
-def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, one_shot):
+def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, method, one_shot):
     model = checkpoint(None, drafts=True, **gpu_config(family))
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": 2}
-    args |= {"speculative_tokens": 3, "adaptive_speculation": False, "max_prefill_tokens": 256}
+    args |= {"speculative_method": method, "adaptive_speculation": False, "max_prefill_tokens": 256}
     args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "peer_all_reduce": one_shot}
     with Deployment(tmp_path, args) as server:
         assert ("peer_all_reduce agrees with NCCL" in server.log) == one_shot
