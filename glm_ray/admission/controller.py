@@ -67,6 +67,7 @@ class Controller:
         self._power_notice: str | None = None
         self._obstacle: str | None = None  # why no new request is taken, such as an impossible power budget
         self._last_failure: str | None = None
+        self._granted_at_s = clock()
 
     @property
     def settings(self) -> AdmissionSettings:
@@ -235,10 +236,19 @@ class Controller:
         while first := self._queue.first():
             if self._refuse_if_hopeless(first.request):
                 continue
-            if not (accounts := self._find_room(first.request)):
-                return
-            self._queue.serve(first, accounts[self._roles[0]].work_tokens(first.request))
-            self._grant(first.request, accounts, waited_s=self._clock() - first.since_s)
+            if accounts := self._find_room(first.request):
+                self._queue.serve(first, accounts[self._roles[0]].work_tokens(first.request))
+                self._grant(first.request, accounts, waited_s=self._clock() - first.since_s)
+            elif not first.request.is_replay and self._waits_for_its_own_key(first.request):
+                self._queue.pass_over(first.request.key)
+            else:
+                break
+        self._queue.end_passing()
+
+    def _waits_for_its_own_key(self, request: Reserve) -> bool:
+        """If so, holding other keys back would not get it in."""
+        pools = filter(None, map(self.ledger.pool, self._pools_needed(request)))
+        return any(all(account.is_filled_by_key(request) for account in pool) for pool in pools)
 
     def _find_room(self, request: Reserve) -> dict[Role, Account] | None:
         """A replica of each pool that it needs. None if some pool has no room for it now."""
@@ -254,6 +264,7 @@ class Controller:
         max_tokens = min(account.report.limits.max_model_len for account in accounts.values()) - request.prompt_tokens
         self.ledger.enter(request, addresses)
         self.counters.observe("queue", waited_s)
+        self._granted_at_s = self._clock()
         self._send(
             self._ingresses[request.request_id],
             Grant(request.request_id, addresses, max_tokens if max_tokens < request.max_tokens else None),
@@ -297,6 +308,8 @@ class Controller:
 
     def _release(self, request_id: str) -> None:
         self._ingresses.pop(request_id, None)
+        if self._clock() - self._granted_at_s > self.settings.max_queue_seconds / 2:  # the queue stands still
+            self._queue.forfeit(request_id)
         self._queue.remove(request_id)
         self.ledger.release(request_id)
 

@@ -1,5 +1,6 @@
 """What each replica has promised to whom, and which replica suits a request."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from glm_ray.ipc.power import Power
 from glm_ray.ipc.requests import SHORT_TURN_TOKENS
 
 # Most replies end long before their max_tokens, which by default is the whole context. Reserving all of it would
-# leave the pool idle; a replica that does run out of pages preempts its youngest request and replays it.
+# leave the pool idle; a replica that does run out of pages preempts a request and replays it.
 RESERVED_OUTPUT_TOKENS = 1024
 # What a cached token is worth, in tokens of load. Moving a session costs all its tokens, and again if it moves back. A
 # prefix that many running requests share must not draw them all to one replica, so each of them halves its worth.
@@ -29,6 +30,7 @@ class Account:
     report: ReplicaReport
     reserved_pages: int = 0  # a page that requests share counts once
     pages_by_request: dict[str, int] = field(default_factory=dict)
+    pages_by_key: Counter[bytes] = field(default_factory=Counter)  # shared ones count for each request
     shared_pages: SharedPages = field(init=False)
     prefix_index: PrefixIndex = field(init=False)
     unreported_work_tokens: int = 0  # granted since its last report
@@ -59,6 +61,12 @@ class Account:
         """How much of the prompt this replica would probably have to compute."""
         prefix = self.prefix_index.longest_known(request.prefixes)
         return request.prompt_tokens - (prefix[0] if prefix else 0)
+
+    def is_filled_by_key(self, request: Reserve) -> bool:
+        """Whether the request would not fit beside its own key's alone."""
+        own_pages = min(self.pages_by_key[request.key], self.reserved_pages)
+        new_pages = self.pages_for(request) - self.shared_pages.count(request.prefixes)
+        return own_pages + new_pages > self.report.limits.num_pages
 
     def shortage(self, request: Reserve, settings: AdmissionSettings) -> str | None:
         """What keeps this request out, if anything."""
@@ -111,14 +119,20 @@ class Account:
     def reserve(self, request: Reserve) -> None:
         self.pages_by_request[request.request_id] = self.pages_for(request)
         self.reserved_pages += self.pages_for(request)
+        self.pages_by_key[request.key] += self.pages_for(request)
         if request.max_suspects:
             self.suspects[request.request_id] = request.max_suspects
         if self.report.limits.has_prefix_cache:
             self.prefix_index.add(request.prefixes)
             self.reserved_pages -= self.shared_pages.add(request.request_id, request.prefixes)
 
-    def release(self, request_id: str) -> None:
-        self.reserved_pages -= self.pages_by_request.pop(request_id, 0) - self.shared_pages.remove(request_id)
+    def release(self, request: Reserve) -> None:
+        request_id = request.request_id
+        num_pages = self.pages_by_request.pop(request_id, 0)
+        self.reserved_pages -= num_pages - self.shared_pages.remove(request_id)
+        self.pages_by_key[request.key] -= num_pages
+        if not self.pages_by_key[request.key]:
+            del self.pages_by_key[request.key]
         self.suspects.pop(request_id, None)
 
     def status(self) -> dict[str, Any]:
@@ -210,14 +224,14 @@ class Ledger:
     def release(self, request_id: str) -> None:
         if granted := self._grants.pop(request_id, None):
             for address in granted.addresses.values():
-                self._release_on(address, request_id)
+                self._release_on(address, granted.request)
 
     def release_prefill(self, request_id: str) -> None:
         """Its KV has reached the decode replica."""
         granted = self._grants.get(request_id)
         if granted and "prefill" in granted.addresses:
-            self._release_on(granted.addresses.pop("prefill"), request_id)
+            self._release_on(granted.addresses.pop("prefill"), granted.request)
 
-    def _release_on(self, address: str, request_id: str) -> None:
+    def _release_on(self, address: str, request: Reserve) -> None:
         if account := self.accounts.get(address):
-            account.release(request_id)
+            account.release(request)

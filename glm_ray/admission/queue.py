@@ -1,4 +1,4 @@
-"""The order in which waiting requests are admitted. Nothing passes the first, however little memory it needs."""
+"""The order in which waiting requests are admitted. Memory that comes free is kept for the first."""
 
 import itertools
 from collections import OrderedDict
@@ -28,6 +28,7 @@ class Queue:
         self._share_tokens = 0  # what each line is due by now. A new one starts from here, so idle keys save nothing up
         self._last_turn_tokens = 0  # by which that last moved on, at most
         self._overdue_share = OverdueShare()
+        self._passed_over: list[bytes] = []
         self._priority_between_keys = False
 
     def __len__(self) -> int:
@@ -62,7 +63,7 @@ class Queue:
     def first(self) -> Waiting | None:
         if self.replays:
             return next(iter(self.replays.values()))
-        if not self.arrivals:
+        if not self._by_turn:
             return None
         line = self._by_overdue_turn.first if self._is_turn_of_overdue() else self._by_turn.first
         return line.first
@@ -95,6 +96,21 @@ class Queue:
                 del self._lines[line.key]
                 for ranking in (self._by_turn, self._by_overdue_turn, self._longest_first):
                     ranking.discard(line)
+
+    def forfeit(self, request_id: str) -> None:
+        """It leaves without being admitted. If it had the turn, its key pays as if it had been."""
+        if (first := self.first()) and first.request.request_id == request_id:
+            self.serve(first, first.work_tokens)
+
+    def pass_over(self, key: bytes) -> None:
+        """Its line has no turn until `end_passing`."""
+        self._passed_over.append(key)
+        self._by_turn.discard(self._lines[key])
+        self._by_overdue_turn.discard(self._lines[key])
+
+    def end_passing(self) -> None:
+        while self._passed_over:
+            self._rank(self._lines[self._passed_over.pop()])
 
     def one_too_many(self, newcomer: Waiting) -> Waiting:
         """The newest of the longest line. That is the newcomer, unless another key's line is longer than its own."""

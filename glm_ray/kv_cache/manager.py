@@ -7,7 +7,7 @@ A prefix is looked for on the GPU, and then in the host cache. Copies between th
 orders of `host`.
 """
 
-from bisect import bisect_left, insort
+from bisect import insort
 from typing import NamedTuple
 
 from glm_ray.integers import cdiv
@@ -58,29 +58,28 @@ class KVCacheManager:
     def state_blocks_in_use(self) -> int:
         return self.slots_in_use + len(self._checkpoints) if self._limits.has_state else 0
 
+    def key(self, cache: SequenceCache, page_index: int) -> bytes:
+        keys, page_size = cache.keys, self._page_size
+        for index in range(len(keys), page_index + 1):
+            token_ids = cache.tokens[index * page_size : (index + 1) * page_size + self._lookahead_tokens]
+            keys.append(page_key(keys[-1] if keys else cache.salt, token_ids))
+        return keys[page_index]
+
+    def reusable_pages(self, cache: SequenceCache, reusable_tokens: int) -> int:
+        keyed_length = min(reusable_tokens, len(cache.tokens) - self._lookahead_tokens)
+        return keyed_length // self._page_size if self._prefix_cache else 0
+
     def cached_tokens(self, cache: SequenceCache, reusable_tokens: int) -> int:
         """About how many tokens a waiting sequence would find cached now. It goes on from its last look."""
-        num_pages, max_pages = cache.known_pages, self._reusable_pages(cache, reusable_tokens)
-        while num_pages and not self._has_page(self._key(cache, num_pages - 1)):
+        num_pages, max_pages = cache.known_pages, self.reusable_pages(cache, reusable_tokens)
+        while num_pages and not self._has_page(self.key(cache, num_pages - 1)):
             num_pages -= 1
-        while num_pages < max_pages and self._has_page(self._key(cache, num_pages)):
+        while num_pages < max_pages and self._has_page(self.key(cache, num_pages)):
             num_pages += 1
         if num_pages != cache.known_pages:
             cache.known_pages = num_pages
             cache.usable_pages = self._pages_with_state(cache, num_pages) if self._limits.has_state else num_pages
         return cache.usable_pages * self._page_size
-
-    def shared_tokens(self, cache: SequenceCache, other: SequenceCache, reusable_tokens: int, min_pages: int) -> int:
-        """How many tokens a waiting sequence could reuse of `other`'s, or 0 if that gains fewer than `min_pages`."""
-        max_pages = min(self._reusable_pages(cache, reusable_tokens), self._reusable_pages(other, len(other.tokens)))
-        fewest_pages = self.cached_tokens(cache, reusable_tokens) // self._page_size + min_pages
-
-        def differs(index: int) -> bool:
-            return self._key(cache, index) != self._key(other, index)
-
-        if fewest_pages > max_pages or differs(fewest_pages - 1):
-            return 0
-        return bisect_left(range(max_pages), True, fewest_pages, key=differs) * self._page_size
 
     def plan_fork(self, cache: SequenceCache, scheduled_tokens: int, length: int) -> bool:
         """Sees to it that another sequence can go on from this one's first `length` tokens. False if it can't."""
@@ -88,7 +87,7 @@ class KVCacheManager:
         if not self._limits.has_state or any(edge.num_pages == num_pages for edge in edges):
             return True
         if length <= scheduled_tokens:
-            return self._has_state(self._key(cache, num_pages - 1))
+            return self._has_state(self.key(cache, num_pages - 1))
         if not 0 < len(edges) < MAX_EDGES:
             return False
         insort(edges, Edge(num_pages, Purpose.FORK), key=lambda edge: edge.num_pages)
@@ -142,7 +141,7 @@ class KVCacheManager:
         edges = cache.unsaved_edges
         while edges and edges[0].num_pages * self._page_size <= length:
             edge = edges.pop(0)
-            key, is_tip = self._key(cache, edge.num_pages - 1), not edges
+            key, is_tip = self.key(cache, edge.num_pages - 1), not edges
             if key in self._checkpoints:
                 if is_tip:
                     self._checkpoints.prove(key)
@@ -162,7 +161,7 @@ class KVCacheManager:
         """The checkpoint now has the sequence's state after `length` tokens. It replaces the reply's earlier one."""
         num_pages, remainder = divmod(length, self._page_size)
         is_keyed = not remainder and length <= len(cache.tokens) - self._lookahead_tokens
-        key = self._key(cache, num_pages - 1) if is_keyed else None
+        key = self.key(cache, num_pages - 1) if is_keyed else None
         if key is None or key in self._checkpoints or self.pool.is_tainted(cache.pages[num_pages - 1]):
             self._checkpoints.give_back(checkpoint)
             return
@@ -223,13 +222,9 @@ class KVCacheManager:
     def return_scrubbed(self, pages: list[int]) -> None:
         self.pool.return_scrubbed(pages)
 
-    def _reusable_pages(self, cache: SequenceCache, reusable_tokens: int) -> int:
-        keyed_length = min(reusable_tokens, len(cache.tokens) - self._lookahead_tokens)
-        return keyed_length // self._page_size if self._prefix_cache else 0
-
     def _find_prefix(self, cache: SequenceCache, reusable_tokens: int, needs_state: bool) -> _Prefix:
         pages: list[int | None] = []
-        for key in self._keys(cache, self._reusable_pages(cache, reusable_tokens)):
+        for key in self._keys(cache, self.reusable_pages(cache, reusable_tokens)):
             page = self.pool.find(key)
             if page is None and not self.host.has_page(key):
                 break
@@ -280,14 +275,7 @@ class KVCacheManager:
         self._restores[slot] = StateRestore(slot, checkpoint)
         return None
 
-    def _key(self, cache: SequenceCache, page_index: int) -> bytes:
-        keys, page_size = cache.keys, self._page_size
-        for index in range(len(keys), page_index + 1):
-            token_ids = cache.tokens[index * page_size : (index + 1) * page_size + self._lookahead_tokens]
-            keys.append(page_key(keys[-1] if keys else cache.salt, token_ids))
-        return keys[page_index]
-
     def _keys(self, cache: SequenceCache, num_pages: int) -> list[bytes]:
         if num_pages:
-            self._key(cache, num_pages - 1)
+            self.key(cache, num_pages - 1)
         return cache.keys[:num_pages]

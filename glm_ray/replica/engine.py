@@ -73,6 +73,7 @@ class Engine:
         self._launch, self._governor, self._processors, self._copier = launch, governor, processors, copier
         self._in_flight: _RunningStep | None = None
         self._awaiting_resample: _RunningStep | None = None
+        self._planned: ScheduledBatch | None = None  # a long step, which waits for the one in flight
         self._alone_since_s: float | None = None  # when the latest step was launched, if no other was in flight
 
     @property
@@ -119,6 +120,9 @@ class Engine:
 
     def step(self) -> list[Token] | None:
         """Launches a step if it can, and returns the tokens of those that completed. None: nothing to do for now."""
+        if batch := self._planned:
+            self._planned = None
+            return self._start(batch, is_long=True)
         if self._processors and (tokens := self._process_logits(self._processors)):
             return tokens
         if self._in_flight and self._in_flight.is_long:
@@ -132,19 +136,11 @@ class Engine:
                 self._copier.start(order)
         if batch is None:
             return self._complete() if self._in_flight else None
-        target = self.scheduler.target
-        is_long = target is not None and target.is_long(batch.step)
-        tokens = self._complete() if is_long else []
-        if self._governor:
-            self._governor.launched(batch)
-        self._alone_since_s = target.clock() if target and not self._in_flight else None
-        running = _RunningStep(batch, self._launch(batch.step), is_long)
-        tokens += self._complete()
-        if batch.step.processes_logits:
-            # That is left to the next call, so that the tokens of the step before don't wait for it.
-            self._awaiting_resample = running
-            return tokens
-        return tokens + self._leave_running(running)
+        is_long = self.scheduler.target is not None and self.scheduler.target.is_long(batch.step)
+        if is_long and self._in_flight:  # whose tokens must not wait while so many kernels are launched
+            self._planned = batch
+            return self._complete()
+        return self._start(batch, is_long)
 
     def generate(self, requests: Iterable[Request]) -> dict[str, list[Token]]:
         """Runs these requests to their end, and returns the tokens of each.
@@ -173,6 +169,20 @@ class Engine:
             first = refusals[0]
             raise RequestError(f"Request {first.request_id}: {first.reason}", first.status, cause=first.cause)
         return outputs
+
+    def _start(self, batch: ScheduledBatch, is_long: bool) -> list[Token]:
+        """No step completes before the launch, which may tell other replicas of all that the caller has seen end."""
+        if self._governor:
+            self._governor.launched(batch)
+        target = self.scheduler.target
+        self._alone_since_s = target.clock() if target and not self._in_flight else None
+        running = _RunningStep(batch, self._launch(batch.step), is_long)
+        tokens = self._complete()
+        if batch.step.processes_logits:
+            # That is left to the next call, so that the tokens of the step before don't wait for it.
+            self._awaiting_resample = running
+            return tokens
+        return tokens + self._leave_running(running)
 
     def _process_logits(self, processors: LogitsProcessors) -> list[Token]:
         """Finishes the step that waits for its adjustments, and gets the grammars ready for the next one."""

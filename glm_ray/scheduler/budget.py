@@ -29,6 +29,7 @@ class StepTarget:
         self.step_time, self.clock = step_time, clock
         self._seconds: float | None = None
         self._quiet_from_s = math.inf
+        self._fewest_timed_tokens, self._fewest_timed_s = sys.maxsize, 0.0  # of the step with the fewest in its chunks
 
     @property
     def is_set(self) -> bool:
@@ -54,6 +55,13 @@ class StepTarget:
         base_s = self.step_time.base_s(len(streams), sum(sequence.scheduled for sequence in streams))
         return max(self._seconds - base_s, base_s)
 
+    def trial_tokens(self) -> int:
+        """If every timed step was far too long, only a shorter one can tell fixed costs from the tokens'."""
+        is_in_doubt = self._seconds is not None and self._fewest_timed_s > 2 * self._seconds
+        if is_in_doubt and self._fewest_timed_tokens > MIN_STEP_TOKENS:
+            return max(MIN_STEP_TOKENS, self._fewest_timed_tokens // 8)
+        return sys.maxsize
+
     def is_long(self, step: SchedulerOutput) -> bool:
         """Whether no step should be planned while this one runs, so that what arrives meanwhile can join the next."""
         if self._seconds is None or not step.token_ids:
@@ -66,6 +74,8 @@ class StepTarget:
         """From a step that ran by itself."""
         if self._seconds is not None and step.token_ids and seconds > 0:
             self.step_time.learn(step.query_lens, step.lengths, seconds)
+            if len(step.token_ids) <= self._fewest_timed_tokens:
+                self._fewest_timed_tokens, self._fewest_timed_s = len(step.token_ids), seconds
 
 
 class ChunkBudget:
@@ -76,7 +86,9 @@ class ChunkBudget:
     ) -> None:
         self._token_budget, self._max_tokens = token_budget, min(max_tokens, token_budget(0))
         self._max_s = target.prompt_s(streams) if target else math.inf
-        self._step_time = target.step_time if target and self._max_s < math.inf else None
+        self._step_time = None
+        if target and self._max_s < math.inf:
+            self._step_time, self._max_tokens = target.step_time, min(self._max_tokens, target.trial_tokens())
         self._used_tokens, self._used_s = 0, 0.0
         self.is_spent = self._max_tokens <= 0
 

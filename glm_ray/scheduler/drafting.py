@@ -6,6 +6,7 @@ them, and the device picks the part of it that follows the tokens which were acc
 
 from collections import Counter
 
+from glm_ray.memory.sizing import MAX_VERIFIED_TOKENS
 from glm_ray.scheduler.batch import Chunk, ScheduledBatch
 from glm_ray.scheduler.sequence import Sequence
 from glm_ray.spec_decode.draft_length import CopyChances, DraftChoice, DraftLength
@@ -44,9 +45,12 @@ class Drafter:
 
     def choose(self, decoding: list[Sequence], chunks: list[Chunk]) -> list[DraftChoice]:
         """For each of `decoding`."""
+        num_seqs = len(decoding) + len(chunks)
+        if 2 * num_seqs > MAX_VERIFIED_TOKENS:
+            return [_NO_DRAFTS] * len(decoding)
         chances = self._copy_chances([sequence for sequence in decoding if sequence.may_draft])
         num_tokens = len(decoding) + sum(chunk.num_tokens for chunk in chunks)
-        choices = self._draft_length.choose(Counter(chances.values()), len(decoding) + len(chunks), num_tokens)
+        choices = self._draft_length.choose(Counter(chances.values()), num_seqs, num_tokens)
         return [choices[chances[sequence]] if sequence.may_draft else _NO_DRAFTS for sequence in decoding]
 
     def copy(self, sequence: Sequence, num_drafts: int) -> list[int]:
@@ -64,14 +68,15 @@ class Drafter:
         self._draft_length.learn(drafted_counts, accepted_counts)
 
     def _copy_chances(self, streams: list[Sequence]) -> dict[Sequence, CopyChances]:
-        """A stream copies no more tokens than have matched."""
+        """A stream copies no more tokens than have matched. Long matches are rounded, to leave few cases to weigh."""
         chances: dict[Sequence, CopyChances] = dict.fromkeys(streams, ())
         by_case: dict[tuple[int, int], CopyChances] = {}
         for sequence in streams if self._indexes else ():
             index = self._indexes[sequence]
             index.catch_up(self._odds)
             if index.match_tokens:
-                case = match_tokens, num_unknown = index.match_tokens, _unknown_tokens(sequence)
+                match_tokens = index.match_tokens if index.match_tokens < 8 else index.match_tokens // 8 * 8
+                case = match_tokens, (num_unknown := _unknown_tokens(sequence))
                 if case not in by_case:
                     num_tokens = num_unknown + min(match_tokens, self._max_copied_tokens)
                     by_case[case] = tuple(self._odds.chances(match_tokens, num_tokens)[num_unknown:])

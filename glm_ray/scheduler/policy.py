@@ -9,6 +9,7 @@ It sees only requests that Admission has reserved memory for. The others wait in
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from typing import NamedTuple, Protocol
 
 from glm_ray.ipc.requests import SHORT_TURN_TOKENS
@@ -16,6 +17,7 @@ from glm_ray.scheduler.batch import Chunk
 from glm_ray.scheduler.sequence import Sequence
 
 OLDEST_SHARE = 0.25  # of every step
+_MAX_AHEAD_TOKENS = 4 * SHORT_TURN_TOKENS  # so that a key owes little to one that could not use its turns
 
 
 class Turn(NamedTuple):
@@ -28,7 +30,7 @@ class SchedulingPolicy(Protocol):
         """The order in which these are offered a chunk of the next step, until it is full. One may have several turns.
 
         First come those that are catching up, in the order in which they started. Then come those that have no memory
-        yet, in order of arrival, behind any that were preempted. If one of them finds no room, no later one starts.
+        yet, in order of arrival, behind any that were preempted. Once two have found no room, no later one starts.
         """
 
     def served(self, chunks: list[Chunk]) -> None:
@@ -63,26 +65,22 @@ class FairShares:
         self._work_tokens = work_tokens
         self._tokens_ahead: Counter[bytes] = Counter()  # by key: served beyond the key that has had the fewest
         self._rotation: list[bytes] = []  # the keys that have prompts. The first gets the oldest's share
-        self._oldest: Sequence | None = None  # which was last offered that
 
     def turns(self, prompts: Iterable[Sequence]) -> Iterator[Turn]:
         lines: dict[bytes, list[Sequence]] = defaultdict(list)
         for sequence in prompts:
-            lines[sequence.request.key].append(sequence)
+            lines[_paying_key(sequence)].append(sequence)
         self._rotation = [key for key in dict.fromkeys([*self._rotation, *lines]) if key in lines]
-        self._oldest = min(lines[self._rotation[0]], key=lambda sequence: sequence.number) if lines else None
-        if self._oldest:
+        if lines:
             self._level(lines)
-            yield Turn(self._oldest, OLDEST_SHARE)
-            yield from (Turn(sequence) for _, sequence in heapq.merge(*map(self._ranked, lines.values())))
+            yield Turn(min(lines[self._rotation[0]], key=lambda sequence: sequence.number), OLDEST_SHARE)
+            yield from (Turn(sequence) for _, sequence in heapq.merge(*starmap(self._ranked, lines.items())))
 
     def served(self, chunks: list[Chunk]) -> None:
         for sequence, num_tokens in chunks:
-            self._tokens_ahead[sequence.request.key] += num_tokens
-        # One that found no memory keeps its turn, or shorter ones would take each page that comes free.
-        if self._oldest and (self._oldest.cache.slot is not None or self._oldest.awaited_prefix):
-            self._rotation.append(self._rotation.pop(0))
-        self._oldest = None
+            key = sequence.request.key
+            self._tokens_ahead[key] = min(self._tokens_ahead[key] + num_tokens, _MAX_AHEAD_TOKENS)
+        self._rotation = self._rotation[1:] + self._rotation[:1]
 
     def choose_victim(self, running: list[Sequence]) -> Sequence:
         """Of the key with the most running requests, the youngest of those with the worst priority."""
@@ -101,10 +99,15 @@ class FairShares:
         _, fewest = min((classes[key], self._tokens_ahead[key]) for key in lines)
         self._tokens_ahead -= Counter(dict.fromkeys(self._tokens_ahead, fewest))
 
-    def _ranked(self, line: list[Sequence]) -> Iterator[tuple[tuple[int, int, int], Sequence]]:
+    def _ranked(self, key: bytes, line: list[Sequence]) -> Iterator[tuple[tuple[int, int, int], Sequence]]:
         """One key's prompts in order, each with its rank among all keys': how far ahead it would take its key."""
-        tokens_ahead = self._tokens_ahead[line[0].request.key]
+        tokens_ahead = self._tokens_ahead[key]
         works = {sequence: self._work_tokens(sequence) for sequence in line}
         for sequence in sorted(line, key=lambda other: (other.request.priority, works[other], other.number)):
             tokens_ahead += min(works[sequence], SHORT_TURN_TOKENS)
             yield (self._class_of(sequence), tokens_ahead, sequence.number), sequence
+
+
+def _paying_key(sequence: Sequence) -> bytes:
+    """One that awaits a prefix passes its turns to the leader, which is another key's if keys share their caches."""
+    return (sequence.awaited_prefix.leader if sequence.awaited_prefix else sequence).request.key

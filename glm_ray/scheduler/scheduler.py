@@ -11,7 +11,8 @@ The order of work is the choice of a `SchedulingPolicy`, and all memory comes fr
 
 import math
 from collections import Counter, deque
-from itertools import chain, count, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice, takewhile
 
 from glm_ray.ipc.admission import Limits, Scheduling
 from glm_ray.ipc.host_cache import HostProgress
@@ -30,9 +31,10 @@ from glm_ray.scheduler.batch import (
 )
 from glm_ray.scheduler.budget import ChunkBudget, StepTarget, TokenBudget, no_token_budget
 from glm_ray.scheduler.drafting import Drafter
-from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy
+from glm_ray.scheduler.owed_room import OwedRoom
+from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy, Turn
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
-from glm_ray.scheduler.shared_prefixes import is_bringing_prompt, leader_of
+from glm_ray.scheduler.shared_prefixes import SharedPrefixes
 
 # The loops over every running sequence use these, because Python 3.11 is slow to look up a member of an enum.
 _CATCHING_UP, _DECODING, _ENDED, _STEP = Status.CATCHING_UP, Status.DECODING, Status.ENDED, Holder.STEP
@@ -53,6 +55,7 @@ class Scheduler:
         self.preemptions = 0
         self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
         self._policy = policy or FirstComeFirstServed()
+        self._shared_prefixes, self._owed_room = SharedPrefixes(self.kv_cache, limits.page_size), OwedRoom(limits)
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # those that have a slot, in the order in which they got it
         self._starts: list[SlotStart] = []  # for the next step to tell the ranks
@@ -85,6 +88,8 @@ class Scheduler:
         else:
             self._running.remove(sequence)
         sequence.status = Status.ENDED
+        self._shared_prefixes.remove(sequence)
+        self._owed_room.forget(sequence)
         if self.drafter:
             self.drafter.remove(sequence)
         self._free_if_done(sequence)
@@ -116,13 +121,12 @@ class Scheduler:
     def backlog(self) -> list[int]:
         """For each prompt, the known tokens that this replica must compute and has planned no step for."""
         is_behind = (Status.WAITING, Status.LOADING, Status.CATCHING_UP)
-        return [
-            len(sequence.tokens) - awaited.num_tokens
-            if (awaited := sequence.awaited_prefix)
-            else self._work_tokens(sequence)
-            for sequence in self.live.values()
-            if sequence.status in is_behind
-        ]
+        backlog = []
+        for sequence in self.live.values():
+            if sequence.status in is_behind:
+                awaited_tokens = sequence.awaited_prefix.num_tokens if sequence.awaited_prefix else 0
+                backlog.append(min(self._work_tokens(sequence), len(sequence.tokens) - awaited_tokens))
+        return backlog
 
     def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         """The next step. None if there is no work, or the steps in flight must complete first."""
@@ -316,42 +320,51 @@ class Scheduler:
 
         A waiting sequence gets its memory only when its turn comes. One that awaits a prefix passes its turn on.
         """
-        catching_up = [other for other in self._running if other.status is _CATCHING_UP and other.wants_step]
-        waiting = (other for other in self._waiting if other.wants_step or other.status is not Status.WAITING)
-        num_running_before, leaders = len(self._running), list(filter(is_bringing_prompt, self._running))
         planned_tokens: Counter[Sequence] = Counter()
         followers: set[Sequence] = set()
-        has_room = True
-        for sequence, share in self._policy.turns(chain(catching_up, waiting)):
+        num_running_before, may_start = len(self._running), True
+        waiting = takewhile(lambda _: may_start, self._waiting)
+        for sequence, share in self._turns(waiting):
             if sequence.cache.slot is None:
-                if not has_room:
+                if not may_start:
                     continue
-                if leader := leader_of(sequence, leaders, self.kv_cache):
+                if leader := self._shared_prefixes.leader_of(sequence):
                     followers.add(sequence)
-                    has_room = len(self._running) + len(followers) < self.limits.max_num_seqs
+                    may_start = len(self._running) + len(followers) < self.limits.max_num_seqs
                     sequence = leader
-                elif (has_room := self._start(sequence)) and is_bringing_prompt(sequence):
-                    leaders.append(sequence)
+                elif not self._start(sequence):
+                    self._owed_room.note_no_room(sequence)
+                    may_start = sequence is self._owed_room.sequence
             context_tokens = sequence.scheduled + planned_tokens[sequence]
-            if sequence.status is _CATCHING_UP and context_tokens < len(sequence.tokens):
+            if sequence.status is _CATCHING_UP and sequence.wants_step and context_tokens < len(sequence.tokens):
                 planned_tokens[sequence] += budget.take(context_tokens, len(sequence.tokens) - context_tokens, share)
                 if budget.is_spent:
                     break
         # They leave the queue only now, because the policy may have been iterating over it.
         for sequence in self._running[num_running_before:]:
             self._waiting.remove(sequence)
-        if self.limits.has_state:
-            self._plan_forks([other for other in leaders if other.num_unscheduled > planned_tokens[other]])
+        if self.limits.has_state and any(other.num_unscheduled > tokens for other, tokens in planned_tokens.items()):
+            self._plan_forks()
         chunks = [Chunk(sequence, num_tokens) for sequence, num_tokens in planned_tokens.items() if num_tokens]
         return sorted(chunks, key=lambda chunk: chunk.num_tokens)
 
-    def _plan_forks(self, leaders: list[Sequence]) -> None:
+    def _turns(self, waiting: Iterable[Sequence]) -> Iterator[Turn]:
+        """The sequence that is owed room is offered that first, and has no other turn until it has started."""
+        catching_up = [other for other in self._running if other.status is _CATCHING_UP and other.wants_step]
+        if (owed := self._owed_room.sequence) and _may_start(owed):
+            yield Turn(owed, share=0)
+        waiting = (other for other in waiting if _may_start(other) and other is not self._owed_room.sequence)
+        yield from self._policy.turns(chain(catching_up, waiting))
+
+    def _plan_forks(self) -> None:
         """A leader must save its state as it passes a shared prefix's end, which may be before the other's turn."""
-        for sequence in islice(self._waiting, self.limits.max_num_seqs - len(self._running) if leaders else 0):
-            leader_of(sequence, leaders, self.kv_cache)
+        for sequence in islice(self._waiting, self.limits.max_num_seqs - len(self._running)):
+            self._shared_prefixes.leader_of(sequence)
 
     def _start(self, sequence: Sequence) -> bool:
         """False if there is no room for it."""
+        if not self._owed_room.allows(sequence):
+            return False
         is_received = sequence.status is Status.WAITING_TO_RECEIVE
         cached_tokens = self.kv_cache.allocate(sequence.cache, sequence.reusable_tokens, is_received)
         if cached_tokens is None:
@@ -367,6 +380,8 @@ class Scheduler:
             sequence.cached_tokens = cached_tokens
         self._starts.append(SlotStart(sequence.cache.slot, sequence.request.sampling))
         self._running.append(sequence)
+        self._shared_prefixes.add(sequence)
+        self._owed_room.note_start(sequence)
         if self.drafter:
             self.drafter.add(sequence)
         return True
@@ -395,6 +410,8 @@ class Scheduler:
         """It keeps its tokens, and will catch up with them again from whatever is still cached."""
         self.preemptions += 1
         self._running.remove(sequence)
+        self._shared_prefixes.remove(sequence)
+        self._owed_room.forget(sequence)
         self.kv_cache.free(sequence.cache)
         sequence.status = Status.WAITING
         sequence.scheduled = sequence.computed = 0
@@ -438,6 +455,11 @@ class Scheduler:
             del self.live[sequence.request.id]
             if not self.live and (leaked := self.kv_cache.pages_in_use):
                 raise RuntimeError(f"{leaked} pages leaked: they are in use with no request left")
+
+
+def _may_start(sequence: Sequence) -> bool:
+    """One whose grammar is not ready would only hold memory, unless that is for a transfer."""
+    return not sequence.paused or sequence.status is Status.WAITING_TO_RECEIVE
 
 
 def _fits_verify_step(chunk: Chunk) -> bool:

@@ -10,6 +10,7 @@ _ORDERS = (12, 5, 2)  # the lengths of the n-grams that are indexed
 _WEIGHTS: list[int] = np.random.default_rng(0).integers(2**30, 2**31, max(_ORDERS)).tolist()  # the last token's first
 _BUCKETS_PER_TOKEN = 2 * len(_ORDERS)
 _PLANNED_OUTPUT_TOKENS = 8192  # a longer output only makes the table forget more of the oldest n-grams
+_MAX_NEW_TOKENS = 32  # that are indexed at once. Output from a time without drafts is left out
 _LONG_MATCH_TOKENS = 32  # longer ones all count as equally good
 # That a match goes on for one more token, before any has been seen to: for 2 tokens, 4, 8, 16 and 32.
 _FIRST_CHANCES = (0.3, 0.6, 0.8, 0.9, 0.95)
@@ -73,6 +74,8 @@ class NgramIndex:
     def catch_up(self, odds: MatchOdds) -> None:
         """Takes in the new tokens. A match is followed while it lasts, unless a longer n-gram has occurred too."""
         tokens, entries = self._tokens, self._entries
+        if len(tokens) - self._last_indexed > _MAX_NEW_TOKENS:
+            self.match_tokens, self._last_indexed = 0, len(tokens) - _MAX_NEW_TOKENS
         for position in range(self._last_indexed + 1, len(tokens) + 1):
             if self.match_tokens:
                 went_on = tokens[self._source] == tokens[position - 1]

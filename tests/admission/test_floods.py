@@ -115,3 +115,22 @@ def test_a_key_that_wants_less_than_its_share_hardly_waits_for_a_flood(seeds, ma
         simulate(seed, flood, modest, max_queued_requests=max_queued_requests)
     print(f"flood: {flood}\nmodest: {modest}")
     assert not modest.num_refused and max(modest.waits_s) < 2 < median(flood.waits_s)
+
+
+@pytest.mark.parametrize(("holder", "longest_wait_s"), [(b"a", 0), (b"c", 50)])
+def test_prompts_that_never_fit_do_not_shut_another_key_out(holder, longest_wait_s):
+    """One long reply holds 60% of the pool, and key a keeps asking for as much again."""
+    now_s, answers, waits_s = 0, [], []
+    controller = Controller(("decode",), lambda _, message: answers.append(message), lambda: now_s)
+    controller.handle("replica", ReplicaReport("replica", "decode", "replica", [], LIMITS, Load()))
+    controller.handle("ingress", Reserve("holder", 120_000, REPLY_TOKENS, key=holder))
+    for now_s in range(400):
+        if now_s % 20 == 0:
+            controller.handle("ingress", Reserve(f"a {now_s}", 120_000, REPLY_TOKENS, key=b"a"))
+        controller.handle("ingress", Reserve(f"b {now_s}", 1000, REPLY_TOKENS, key=b"b"))
+        controller.tick()
+        while answers:
+            if isinstance(answer := answers.pop(), Grant | Refusal) and answer.request_id.startswith("b"):
+                waits_s.append(now_s - int(answer.request_id[2:]) if isinstance(answer, Grant) else math.inf)
+                controller.handle("ingress", Unreserve(answer.request_id))
+    assert len(waits_s) > 340 and max(waits_s) <= longest_wait_s

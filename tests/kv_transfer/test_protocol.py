@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.config.settings import AdmissionSettings
-from glm_ray.ipc.kv_transfer import PageSource, PagesReady, RegionSource
+from glm_ray.ipc.kv_transfer import Offer, PageSource, PagesReady, RegionSource
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.pages import page_key
-from glm_ray.kv_transfer.protocol import plan_reads
+from glm_ray.kv_transfer.protocol import RankContact, plan_reads
+from glm_ray.models.step_time import StepTime
 from glm_ray.replica.follower import Follower
+from glm_ray.replica.leader import Leader
 from tests.support.simulated_ranks import PAGE, POISON, expected_output
 from tests.support.simulation import Cluster
+from tests.support.timed_replica import RATES, TimedReplica
 
 
 def random_request(cluster, index):
@@ -330,3 +333,15 @@ def test_without_an_admission_the_ingress_keeps_the_bounds_of_the_queue():
         return [task.result()[1].cause for task in tasks]
 
     assert asyncio.run(run(Cluster(0))) == ["queue_timeout", "queue_timeout", "queue_full"]
+
+
+def test_a_first_token_goes_to_decode_though_a_long_step_is_planned_before_it_is_read():
+    sent, replica = [], TimedReplica()
+    replica.scheduler.target.step_time = StepTime(RATES._replace(step=0.001, weights=0.001))
+    endpoint = SimpleNamespace(send=lambda peer, message: sent.append((peer, type(message))), flush=lambda: None)
+    rank = RankContact("prefill/0", PageSource("", "prefill", b"", [], 0, None), None)
+    leader = Leader(endpoint, replica.scheduler, replica.launch, [rank], "owner", leases=[0] * 1024)
+    leader.turn([("ingress", Submit(Request("short", [1] * 10, 5), "decode"))])
+    leader.turn([("ingress", Submit(Request("long", [2] * 20_000, 5), "another decode"))])
+    leader.turn([])
+    assert [kind for peer, kind in sent if peer == "decode"] == [Offer, PagesReady]

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
+from glm_ray.models.step_time import StepTime
 from glm_ray.scheduler.policy import OLDEST_SHARE
 from glm_ray.scheduler.sequence import Status
-from tests.support.timed_replica import TARGET_S, TimedReplica
+from tests.support.timed_replica import RATES, TARGET_S, TimedReplica
 
 SEEDS = range(3)
 
@@ -101,3 +102,33 @@ def test_preemption_takes_from_the_key_with_the_most_streams_by_priority(streams
         replica.step()
     is_waiting = [replica.scheduler.live[request.id].status is Status.WAITING for request in requests]
     assert is_waiting.index(True) == victim
+
+
+@pytest.mark.parametrize("key", [b"", b"other"])
+def test_turns_pass_a_preempted_request_that_finds_no_room_and_never_keep_it_out(key):
+    replica = TimedReplica(num_pages=400)
+    hog, victim = replica.add(12_000, max_tokens=3000), replica.add(12_000, 0.5, max_tokens=2000, priority=9)
+    while not replica.scheduler.preemptions:
+        replica.step()
+    assert replica.run_until_started(replica.add(200, key=key)) < TARGET_S
+    for second in range(200):  # together they would take all that the first leaves
+        replica.add(3000, second, max_tokens=400, key=key, priority=-9)
+    paused_at = len(replica.token_times[victim.id])
+    while len(replica.token_times[victim.id]) == paused_at:
+        replica.step()
+    assert replica.now_s < replica.token_times[hog.id][-1] + 5
+
+
+def test_a_key_owes_nothing_for_the_time_in_which_another_had_no_memory():
+    replica = TimedReplica(num_pages=4000)
+    first, _ = replica.add(150_000, key=b"b"), replica.add(130_000, 0.01, key=b"a")
+    replica.run_until_started(first)
+    assert replica.run_until_started(replica.add(10_000, 0.3, key=b"b")) < 1.2
+
+
+def test_following_another_keys_prompt_wins_it_no_more_turns():
+    replica = TimedReplica(num_pages=40_000)
+    leader = replica.add(131072, key=b"leader")
+    replica.add(10, 0.01, prefix=leader.prompt, key=b"follower")
+    alone_s = StepTime(RATES).step_s([40_000], [40_000])
+    assert replica.run_until_started(replica.add(40_000, 0.5, key=b"third")) < 3.2 * alone_s

@@ -214,3 +214,14 @@ def test_a_reply_that_is_spoilt_at_an_edge_leaves_no_checkpoint():
     replica.engine.abort("spoilt")
     replica.finish()
     assert replica.cache.state_blocks_in_use == 0
+
+
+@both_kinds_of_model
+def test_parallel_calls_of_a_session_load_it_once(has_state):
+    replica = Replica(has_state, gpu_pages=40)
+    [history, *_] = start_sessions(replica, 9)
+    requests, before = [Request(str(index), [*history, index], 3) for index in range(4)], replica.cache.host_hit_pages
+    for request in requests:
+        replica.engine.add(request)
+    assert replica.finish(*requests) == [7 * PAGE] * 4
+    assert replica.cache.host_hit_pages - before == 7

@@ -6,6 +6,7 @@ import pytest
 
 from glm_ray.ipc.admission import Limits, Scheduling
 from glm_ray.ipc.requests import Request
+from glm_ray.kv_cache.manager import KVCacheManager
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import PAGE, Device, always_drafting, expected_output, with_drafts
@@ -66,3 +67,21 @@ def test_a_request_that_waits_for_a_prefix_lends_it_its_priority_and_holds_up_no
     turn = replica.add(1024, 0.5, key=b"other")
     assert replica.run_until_started(rival, urgent, turn) < 2.1 * TARGET_S
     assert replica.first_token_s(urgent) < replica.first_token_s(rival)
+
+
+@pytest.mark.parametrize(("own_tokens", "num_started"), [(1000, 1), (20_000, 1), (50_000, 3)])
+def test_received_prompts_wait_for_the_first_unless_it_has_far_to_go_after_the_prefix(own_tokens, num_started):
+    engine = TimedReplica().engine
+    for index in range(3):
+        engine.add(Request(str(index), [9] * 100_000 + [index] * own_tokens, 5), receiving=True)
+    assert engine.step() is None and engine.scheduler.kv_cache.slots_in_use == num_started
+
+
+def test_starting_many_prompts_compares_none_with_every_other(monkeypatch):
+    replica, lookups, key = TimedReplica(), [], KVCacheManager.key
+    monkeypatch.setattr(KVCacheManager, "key", lambda *arguments: lookups.append(1) or key(*arguments))
+    replica.scheduler.follow(Scheduling(None, False))
+    for index in range(500):
+        replica.engine.add(Request(str(index), [index] * 400, 5), receiving=True)
+    replica.step()
+    assert replica.scheduler.kv_cache.slots_in_use == 500 and len(lookups) < 500 * 20

@@ -34,7 +34,7 @@ def random_requests(choose):
             prompt[choose.randrange(len(prompt))] = NAN
         max_tokens, stops = min(choose.choice(replies), 11 * PAGE - len(prompt)), choose.choice([[], [], [1, 2, 3]])
         requests.append(Request(str(index), prompt, max_tokens, stop_token_ids=stops))
-    return requests
+    return [replace(other, key=choose.choice([b"a", b"b"]), priority=choose.choice([-1, 0, 0])) for other in requests]
 
 
 def disturb(cluster, tasks, rates):
@@ -72,6 +72,8 @@ async def run_seed(seed):
     shape = {"hybrid": choose.random() < 0.6, "drafts": choose.choice([0, 2, 3])}
     shape |= {"num_pages": choose.choice([11, 11, 24]), "max_num_seqs": choose.choice([2, 4])}
     shape["host_pages"] = choose.choice([0, 14, 60])
+    shape |= {"only_copies": choose.random() < 0.3, "priority_between_keys": choose.random() < 0.5}
+    shape["token_s"] = choose.choice([0.001, 0.005, 0.02])
     cluster = Cluster(seed, choose.choice([0, 1, 1, 1, 2]), choose.choice([1, 1, 2]), **shape)
     cluster.stall_rate, cluster.pause_rate = choose.choice([0.005, 0.03]), choose.choice([0, 0.05, 0.1])
     cluster.failure_rate = choose.choice([0, 0, 0.02])
@@ -101,6 +103,12 @@ async def run_seed(seed):
 @pytest.fixture(autouse=True)
 def overcommit(monkeypatch):
     monkeypatch.setattr(ledger, "RESERVED_OUTPUT_TOKENS", 2)
+
+
+@pytest.fixture(autouse=True)
+def small_minimums(monkeypatch):
+    monkeypatch.setattr("glm_ray.scheduler.budget.MIN_STEP_TOKENS", 2)
+    monkeypatch.setattr("glm_ray.scheduler.shared_prefixes.MIN_SHARED_PAGES", 2)
 
 
 def run_seeds(seeds):

@@ -40,6 +40,15 @@ def test_a_wrong_first_estimate_is_put_right_within_a_few_steps(wrong_by):
     assert 0.8 * TARGET_S < np.median(gaps) <= max(gaps[3:]) < 1.25 * TARGET_S
 
 
+@pytest.mark.parametrize("factor", [10, 30, 300])
+def test_tokens_that_cost_far_more_than_was_thought_are_not_taken_for_a_fixed_cost(factor):
+    replica = TimedReplica()
+    replica.scheduler.target.step_time = StepTime(RATES._replace(token=RATES.token / factor, pair=RATES.pair / factor))
+    replica.run_until_started(replica.add(LONG))
+    times_s = [StepTime(RATES).step_s(step.query_lens, step.lengths) for step in replica.steps]
+    assert 0.8 * TARGET_S < np.median(times_s) <= max(times_s[5:]) < 1.5 * TARGET_S
+
+
 def test_a_step_that_was_held_up_hardly_changes_the_estimate():
     step_time = StepTime(RATES)
     expected_s = step_time.step_s([3000], [50_000])

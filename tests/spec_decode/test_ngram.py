@@ -40,7 +40,9 @@ def test_it_continues_the_longest_match(tokens, match_tokens, continuation):
 def test_it_finds_passages_anywhere_in_a_long_prompt_and_in_the_output():
     tokens, odds, choose = text(131072), MatchOdds(), random.Random(1)
     index, num_found = indexed(tokens), 0
-    tokens += text(200, seed=2)
+    for token in text(200, seed=2):
+        tokens.append(token)
+        index.catch_up(odds)
     starts = [0, 131072 - SLICE_TOKENS - 6, 131072 - 6, 131072 + 50, *choose.choices(range(131000), k=196)]
     for start in starts:
         tokens += [1, *tokens[start : start + 14]]

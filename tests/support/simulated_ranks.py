@@ -251,11 +251,11 @@ class Copier:
                     self._num_done[kind] += 1
 
 
-def always_drafting(drafts):
+def always_drafting(drafts, has_draft_layer=True):
     """Streams copy where they have a match, and otherwise take all the draft layer's."""
 
     def choose(streams, *_):
-        return {chances: DraftChoice(len(chances) or drafts, bool(chances)) for chances in streams}
+        return {chances: DraftChoice(len(chances) or drafts * has_draft_layer, bool(chances)) for chances in streams}
 
     return Drafter(SimpleNamespace(choose=choose, learn=lambda *_: None), drafts) if drafts else None
 

@@ -18,8 +18,10 @@ from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.connector import KVConnector
 from glm_ray.kv_transfer.protocol import RankContact
+from glm_ray.models.step_time import Rates, StepTime
 from glm_ray.replica.follower import Follower
 from glm_ray.replica.leader import Leader
+from glm_ray.scheduler.budget import StepTarget
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import (
     PAGE,
@@ -41,7 +43,20 @@ class Cluster:
     A `hybrid` model has recurrent state, and pages that are the same on its three ranks. Any other has two ranks.
     """
 
-    def __init__(self, seed, prefills=1, decodes=1, num_pages=24, max_num_seqs=4, hybrid=False, drafts=0, host_pages=0):
+    def __init__(
+        self,
+        seed,
+        prefills=1,
+        decodes=1,
+        num_pages=24,
+        max_num_seqs=4,
+        hybrid=False,
+        drafts=0,
+        host_pages=0,
+        only_copies=False,
+        token_s=1e-4,
+        priority_between_keys=False,
+    ):
         self.random = random.Random(seed)
         self.failure_rate, self.replays = 0.0, 0
         self.messages_per_tick = [0, 0, 0, 1, 1, 5]  # on a link: one of these
@@ -54,6 +69,8 @@ class Cluster:
             Limits(PAGE, num_pages, num_pages * PAGE, 10, max_num_seqs, hybrid, 5 * hybrid), drafts
         )
         self.limits = replace(self.limits, num_host_pages=host_pages, host_pages_per_checkpoint=3 * hybrid)
+        self.limits = replace(self.limits, has_draft_layer=drafts > 0 and not only_copies)
+        self._token_s, self._priority_between_keys = token_s, priority_between_keys
         self.copiers, self._followers = defaultdict(list), defaultdict(dict)
         self.pages_read = Counter()  # by the replica that they were read from
         roles = ("prefill", "decode") if prefills else ("decode",)
@@ -73,7 +90,9 @@ class Cluster:
 
     def _start_admission(self, name):
         self.admission, self.admission_name = Controller(self._roles, self._sender(name), self.now_s), name
-        self.admission.settings = AdmissionSettings(max_queue_seconds=1000)
+        self.admission.settings = AdmissionSettings(
+            max_queue_seconds=1000, priority_between_keys=self._priority_between_keys
+        )
         for replica in sorted(self._reports.keys() - self.dead):
             self._links[replica, name].append(self._reports[replica])
 
@@ -88,8 +107,8 @@ class Cluster:
 
     def add_replica(self, role, name):
         limits, hybrid = self.limits, self.limits.has_state
-        drafter = always_drafting(limits.speculative_tokens * (role == "decode"))
-        scheduler = self.schedulers[name] = Scheduler(limits, drafter)
+        drafter = always_drafting(limits.speculative_tokens * (role == "decode"), limits.has_draft_layer)
+        scheduler = self.schedulers[name] = Scheduler(limits, drafter, target=self._new_target())
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         host = defaultdict(dict)
@@ -114,6 +133,10 @@ class Cluster:
         )
         self._reports[name] = ReplicaReport(name, role, name, [], self.limits, Load())
         self.admission.handle(name, self._reports[name])
+
+    def _new_target(self):
+        """Its clock stands still, so it learns nothing. With a high `token_s`, chunks are short and steps are long."""
+        return StepTarget(StepTime(Rates(0.001, 0.001, self._token_s, 1e-5, 1e-5)), lambda: 0.0)
 
     def _add_copier(self, name, index, copier):
         copier.pinned_pages = self.random.choice([0, copier.pinned_pages])

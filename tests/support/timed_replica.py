@@ -27,7 +27,7 @@ class TimedReplica:
         self.scheduler = Scheduler(Limits(64, num_pages, 200_000, 16384, 1024), target=target)
         if serves:
             self.scheduler.follow(Scheduling(target_s, priority_between_keys))
-        self.engine = Engine(self.scheduler, self._launch)
+        self.engine = Engine(self.scheduler, self.launch)
 
     def add(self, new_tokens, after_s=0.0, max_tokens=1, prefix=(), **fields):
         """Returns a request that arrives so much later, and whose new tokens no other has."""
@@ -57,7 +57,7 @@ class TimedReplica:
     def first_token_s(self, request):
         return self.token_times[request.id][0] - self.added_at_s[request.id]
 
-    def _launch(self, step):
+    def launch(self, step):
         self.steps.append(step)
         done_at_s = max(self.now_s, self._busy_until_s) + self._truth.step_s(step.query_lens, step.lengths)
         self._busy_until_s = done_at_s
