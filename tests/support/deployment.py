@@ -103,8 +103,12 @@ class Deployment(Client):
         self._cleanup.close()
 
     def configure(self, **user_config):
-        """Replaces Admission's `user_config`."""
-        self._admission.controller.settings = AdmissionSettings.parse(user_config)
+        """Replaces Admission's `user_config`, on its loop as Serve does: that sends messages to the replicas."""
+
+        async def reconfigure():
+            self._admission.controller.settings = AdmissionSettings.parse(user_config)
+
+        self._run(reconfigure())
 
     def replace_admission(self):
         """The old one's links break, as they do when its process dies. Returns when the new one is ready."""
