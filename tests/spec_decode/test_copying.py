@@ -11,7 +11,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.comparison import CHUNK
 from tests.support.engines import generate, start
 from tests.support.families import FAMILIES
-from tests.support.logits_processing import processors
+from tests.support.logits_processing import assert_same_scores, processors
 from tests.support.speculation import ids, replay_by_running_again, worker_for
 
 FEW_TOKENS = LogitsProcessing(logit_bias={7: 30.0, 8: 30.0, 9: 30.0})
@@ -42,11 +42,12 @@ def test_tokens_are_those_without_drafts_when_steps_are_padded_read_late_and_hol
 ):
     model = checkpoint(None, family, drafts=True)
     plain = start(model.folder, processors())
+    scored = Request("late", random_prompt(3 * CHUNK + 1), 3, prompt_logprobs=1)
     requests = [
         Request("greedy", with_its_own_output(plain, 9), 30),
         Request("seeded", [7, 8, 9] * 3, 24, Sampling(0.7, seed=1), logits_processing=FEW_TOKENS),
         Request("short", with_its_own_output(plain, 12), 4),
-        Request("late", random_prompt(3 * CHUNK + 1), 3, prompt_logprobs=1),
+        scored,
         Request("later", [7, 8] * CHUNK, 9, Sampling(1.0, seed=2), logits_processing=FEW_TOKENS),
     ]
     expected = plain.generate(requests)
@@ -57,8 +58,7 @@ def test_tokens_are_those_without_drafts_when_steps_are_padded_read_late_and_hol
     assert ids(found.values()) == ids(expected.values())
     logprobs = ([token.logprob for tokens in outputs.values() for token in tokens] for outputs in (found, expected))
     np.testing.assert_allclose(*logprobs, atol=1e-3)
-    scores = (np.frombuffer(outputs["late"][0].prompt_scores, np.float32) for outputs in (found, expected))
-    np.testing.assert_allclose(*scores, atol=1e-4)
+    assert_same_scores(scored, found, expected)
 
     copying = [step for step in steps if step.drafts and any(step.drafts.copied)]
     assert any(len(step.token_ids) > 1 for step in copying) and any(any(step.drafts.in_flight) for step in copying)

@@ -24,7 +24,7 @@ from tests.support.checkpoints import Checkpoint, byte_tokenizer, random_prompt
 from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE
 from tests.support.engines import assert_greedy, generate, start
 from tests.support.families import EOS_IDS, FAMILIES, MLA_FAMILIES, YARN
-from tests.support.logits_processing import GRAMMAR, follows_grammar, processors
+from tests.support.logits_processing import GRAMMAR, assert_same_scores, follows_grammar, processors
 from tests.support.plain_draft import PlainDraft
 from tests.support.server import wait_until
 from tests.support.speculation import ids, replay_by_running_again, worker_for
@@ -351,9 +351,8 @@ def test_prompt_log_probabilities_are_as_without_drafts(checkpoint):
         [Request(str(n), random_prompt(n), 6, prompt_logprobs=2) for n in (2, 41)],
     )
     found, expected = drafting_engine(model, 2).generate(requests), start(model.folder).generate(requests)
-    for name in expected:
-        scores = (np.frombuffer(outputs[name][0].prompt_scores, np.float32) for outputs in (found, expected))
-        np.testing.assert_allclose(*scores, atol=1e-4)
+    for request in requests:
+        assert_same_scores(request, found, expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -42,3 +42,11 @@ def greedy_choices(model, prompt, output, logits_processing, stop_token_ids=()):
 
 def scores_of(token, prompt):
     return np.frombuffer(token.prompt_scores, np.float32).reshape(len(prompt) - 1, -1, 2)
+
+
+def assert_same_scores(request, *outputs):
+    """Rounding may order two equally likely tokens either way, so a rare rank or alternative may differ."""
+    found, expected = (scores_of(tokens[request.id][0], request.prompt) for tokens in outputs)
+    np.testing.assert_allclose(found[..., 1], expected[..., 1], atol=1e-4)
+    np.testing.assert_allclose(found[:, 0, 0], expected[:, 0, 0], atol=1)
+    assert (found[..., 0] == expected[..., 0]).mean() > 0.95
