@@ -232,29 +232,6 @@ class MhcWeights(NamedTuple):
     rounds: int  # of Sinkhorn's iteration, which balances the mixing matrix
 
 
-class AllReduceBuffers(NamedTuple):
-    """Each rank's buffer, which all ranks write to, as this rank has them mapped. They start as zeros."""
-
-    rank: int
-    parts: list[Tensor]  # by owner: [tokens, 2, senders, hidden]
-    counts: list[Tensor]  # by owner: [tokens, senders] int32, how many calls have used the entry. They wrap around
-    addresses: Tensor  # [2, owners] int64, of both
-    patience: int = -1  # how often to look for a part before adding whatever is there; -1 is without end
-
-    @staticmethod
-    def size_bytes(tokens: int, ranks: int, like: Tensor) -> int:
-        return tokens * ranks * (2 * like.nbytes + 4)
-
-    @classmethod
-    def within(cls, blocks: list[Tensor], rank: int, tokens: int, like: Tensor) -> "AllReduceBuffers":
-        """`blocks` has each rank's bytes, and `like` is one token's hidden state."""
-        parts_bytes = tokens * len(blocks) * 2 * like.nbytes
-        parts = [block[:parts_bytes].view(like.dtype).view(tokens, 2, len(blocks), -1) for block in blocks]
-        counts = [block[parts_bytes:].view(torch.int32).view(tokens, -1) for block in blocks]
-        addresses = [[tensor.data_ptr() for tensor in kind] for kind in (parts, counts)]
-        return cls(rank, parts, counts, torch.tensor(addresses, device=like.device))
-
-
 class SamplingTable(NamedTuple):
     """Each slot's sampling settings."""
 
@@ -321,16 +298,6 @@ class KernelBackend(Protocol):
         Returns the next sublayer's normed input, plain and quantised, and that sublayer's float32 gates
         [tokens, n + n * n]: what each stream gets of the output, then [from, to] what the streams get of each other.
         """
-
-    # The custom all-reduce
-
-    def one_shot_all_reduce(self, part: Tensor, buffers: AllReduceBuffers) -> Tensor:
-        """Replaces part [tokens, hidden] by the sum of every rank's, taken in float32 and in the ranks' order."""
-
-    def all_reduce_add_rms_norm(
-        self, residual: Tensor, part: Tensor, weight: Tensor, eps: float, group: int | None, buffers: AllReduceBuffers
-    ) -> tuple[Tensor, Activations]:
-        """`add_rms_norm`, whose update is the sum of every rank's `part`."""
 
     # GEMMs
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from glm_ray.config.parallel import GroupName, ParallelLayout, Placement
 from glm_ray.distributed.sharding import HeadShares, Share, split, split_heads
-from glm_ray.kernels.interface import AllReduceBuffers
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 _LINK_CHECK_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
@@ -34,7 +33,6 @@ class Group:
     rank: int = 0  # within the group
     size: int = 1
     joined: bool = False
-    all_reduce_buffers: AllReduceBuffers | None = None  # of the custom all-reduce, if it is in use
     # Called before each all-reduce during start-up, so that a power budget can pause a step between layers.
     pace: Callable[[], None] | None = None
     process_group: dist.ProcessGroup | None = None  # None: torch's default, of all the replica's ranks
@@ -83,11 +81,6 @@ class Group:
     def join(self) -> None:
         """From now on the collectives are real. Call it after `connect`."""
         self.joined = self.size > 1
-
-    def all_reduce_buffers_for(self, x: Tensor) -> AllReduceBuffers | None:
-        """The buffers of the custom all-reduce. None if it is off or `x` has too many tokens: use `all_reduce`."""
-        buffers = self.all_reduce_buffers
-        return buffers if buffers and len(x) <= len(buffers.parts[0]) else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over all ranks. `x` may be overwritten."""

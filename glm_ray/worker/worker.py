@@ -19,7 +19,6 @@ import torch
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Role, Settings
-from glm_ray.distributed.custom_all_reduce import open_custom_all_reduce
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
@@ -144,10 +143,6 @@ class Worker:
         self.context.context_group.join()
         self._checksums = self._checksum.repeat(self.group.size)
         self.group.gather_rows(self._checksums)
-        if self.settings.peer_all_reduce and self.role == "decode" and self.group.joined:
-            self._report("checking the one-shot all-reduce")
-            like = torch.empty(self.config.hidden_size, dtype=self.context.dtype, device=self.device)
-            self.group.all_reduce_buffers = open_custom_all_reduce(self.group, self.context.ops, like, rendezvous_path)
         if self._on_gpu:
             probe = self._new_probe()
             probe.launch(dummy_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use

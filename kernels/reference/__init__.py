@@ -4,7 +4,6 @@
 """
 
 from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, gqa_decode
-from glm_ray.kernels.reference.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import batched_gemm, linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
@@ -26,7 +25,6 @@ from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
-    "all_reduce_add_rms_norm",
     "batched_gemm",
     "dense_attention",
     "gated_norm",
@@ -45,7 +43,6 @@ __all__ = [
     "merge_partials",
     "mhc_mix",
     "mla_attention",
-    "one_shot_all_reduce",
     "partial_attention",
     "process_logits",
     "quantise",

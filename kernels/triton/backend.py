@@ -2,7 +2,6 @@
 
 from glm_ray.kernels.triton.attention import PagedAttention
 from glm_ray.kernels.triton.batched_gemm import batched_gemm
-from glm_ray.kernels.triton.custom_all_reduce import all_reduce_add_rms_norm, one_shot_all_reduce
 from glm_ray.kernels.triton.experts import routed_experts
 from glm_ray.kernels.triton.flashinfer_attention import dense_attention
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
@@ -28,7 +27,6 @@ from glm_ray.kernels.triton.windows import keep_windows, slide_windows
 __all__ = [
     "PagedAttention",
     "add_rms_norm",
-    "all_reduce_add_rms_norm",
     "batched_gemm",
     "dense_attention",
     "gated_norm",
@@ -47,7 +45,6 @@ __all__ = [
     "merge_partials",
     "mhc_mix",
     "mla_attention",
-    "one_shot_all_reduce",
     "partial_attention",
     "process_logits",
     "quantise",

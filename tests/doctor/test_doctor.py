@@ -40,8 +40,7 @@ def has(lines, start):
 
 
 def test_every_gpu_operation_has_a_case():
-    checked_by_each_replica = ["all_reduce_add_rms_norm", "one_shot_all_reduce"]
-    assert sorted([*CASES, *checked_by_each_replica]) == sorted(gpu.__all__)
+    assert sorted(CASES) == sorted(gpu.__all__)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "PagedAttention"])

@@ -19,7 +19,6 @@ from glm_ray.models.layers.attention import context_parallel, dense_mla, selecto
 from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
-from tests.support.engines import assert_greedy, generate, start
 from tests.support.families import MLA_FAMILIES, REAL_HEADS, full_unless
 
 
@@ -184,17 +183,3 @@ def test_dummy_weights_are_alike_at_any_split(checkpoint, case):
     whole, split = (next_logprobs(folder, ranks, prompt, load_format="dummy") for ranks in (1, 4))
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
     assert whole.std() > 0.1
-
-
-@pytest.mark.parametrize(("family", "fused", "alone"), [("glm4_moe", 6, 0), ("glm5_next", 0, 8)])
-def test_the_custom_all_reduce_takes_every_sublayers_output(checkpoint, monkeypatch, family, fused, alone):
-    """With a plain residual it shares the norm's kernel. There is one rank, so a partial sum is the whole sum."""
-    model, prompt = checkpoint(None, family), random_prompt(9)
-    engine = start(model.folder)
-    with_norm = Mock(side_effect=lambda *operands: reference.add_rms_norm(*operands[:-1]))
-    one_shot = Mock(side_effect=lambda partial, buffers: partial)
-    monkeypatch.setattr(reference, "all_reduce_add_rms_norm", with_norm)
-    monkeypatch.setattr(reference, "one_shot_all_reduce", one_shot)
-    monkeypatch.setattr(Group, "all_reduce_buffers_for", lambda group, partial: "buffers")
-    assert_greedy(model, [prompt], generate(engine, [prompt], 1))
-    assert (with_norm.call_count, one_shot.call_count) == (fused, alone)

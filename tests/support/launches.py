@@ -12,7 +12,6 @@ import torch
 from glm_ray.kernels.interface import (
     FP8,
     Activations,
-    AllReduceBuffers,
     AttentionMetadata,
     Heads,
     HeldKeys,
@@ -173,11 +172,6 @@ def launch_all():
     counts, paged = np.array([1, 3]), backend.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, metadata)
-    for ranks, group in ((2, None), (4, fp8_group(128)), (8, fp8_group(6144))):
-        blocks = [empty(AllReduceBuffers.size_bytes(4, ranks, empty(6144)), dtype=torch.uint8)] * ranks
-        buffers = AllReduceBuffers.within(blocks, 1, 4, empty(6144))
-        backend.all_reduce_add_rms_norm(empty(4, 6144), empty(4, 6144), empty(6144), 1e-5, group, buffers)
-    backend.one_shot_all_reduce(empty(4, 6144), buffers)
     backend.process_logits(
         empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
     )

@@ -12,7 +12,6 @@ from torch import Tensor
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.kernels.interface import MhcWeights
 from glm_ray.models.interface import BuildContext
-from glm_ray.models.layers.all_reduce import all_reduce
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.residual import Connection, Residual, RmsNorm, Sublayer
 
@@ -62,7 +61,7 @@ class _MhcConnection:
 
     def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
         partial = residual.take_partial_output()
-        output = None if partial is None else all_reduce(partial, self._group, self._ops)
+        output = None if partial is None else self._group.all_reduce(partial)
         plain, quantised, residual.gates = self._ops.mhc_mix(
             residual.hidden, output, residual.gates, self._weights, self._norm.weight, self._norm.eps, input_group
         )

@@ -77,10 +77,6 @@ class _PlainConnection:
         self._norm = norm
 
     def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
-        ops, hidden, partial = self._ops, residual.hidden, residual.take_partial_output()
-        weight, eps = self._norm.weight, self._norm.eps
-        if partial is None:  # before the first sublayer
-            return Normed(*ops.add_rms_norm(hidden, None, weight, eps, input_group))
-        if buffers := self._group.all_reduce_buffers_for(partial):  # the custom all-reduce does all three in one kernel
-            return Normed(*ops.all_reduce_add_rms_norm(hidden, partial, weight, eps, input_group, buffers))
-        return Normed(*ops.add_rms_norm(hidden, self._group.all_reduce(partial), weight, eps, input_group))
+        partial = residual.take_partial_output()
+        output = None if partial is None else self._group.all_reduce(partial)
+        return Normed(*self._ops.add_rms_norm(residual.hidden, output, self._norm.weight, self._norm.eps, input_group))

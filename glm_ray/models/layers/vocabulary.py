@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from glm_ray.models.interface import BuildContext
-from glm_ray.models.layers.all_reduce import all_reduce
 
 
 class Vocabulary:
@@ -28,7 +27,7 @@ class Vocabulary:
         offsets = token_ids - self._share.start
         is_local = (offsets >= 0) & (token_ids < self._share.stop)
         partial = self._embedding.index_select(0, offsets * is_local) * is_local[:, None]
-        return all_reduce(partial, self._group, self._ops)
+        return self._group.all_reduce(partial)
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Fill `logits` [tokens, padded size] on every rank."""
