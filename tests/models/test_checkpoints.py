@@ -129,14 +129,14 @@ def test_a_loaded_model_does_not_keep_its_checkpoint_open(checkpoint, family):
 @pytest.mark.parametrize("quantisation", ["channel", "block"])
 def test_a_rank_reads_its_slice_and_keeps_it_in_fp8(checkpoint, monkeypatch, quantisation):
     model = checkpoint(quantisation, num_key_value_heads=4, moe_intermediate_size=256, intermediate_size=512)
-    shares, read = {}, StoredTensor.read
+    shares, view = {}, StoredTensor.view
 
     def record(tensor, region=None):
-        values = read(tensor, region)
-        shares[tensor.name] = values.numel() / model.tensors[tensor.name].numel()
+        values = view(tensor, region)
+        shares[tensor.name] = values.size / model.tensors[tensor.name].numel()
         return values
 
-    monkeypatch.setattr(StoredTensor, "read", record)
+    monkeypatch.setattr(StoredTensor, "view", record)
     settings = Settings(model="m", device="cpu", dtype="bfloat16")
     worker = Worker(settings, read_config(model.folder), "prefill", 2, torch.device("cpu"), id)
     worker.load(model.folder)

@@ -52,7 +52,8 @@ def test_any_share_of_a_matrix_is_what_the_formats_library_reads(tmp_path, form)
         for columns in (Share(0, 384, 384), Share(96, 192, 96), Share(344, 384, 64), Share(384, 384, 32)):
             expected, part = torch.zeros(rows.size, columns.size), exact[slice(*rows[:2]), slice(*columns[:2])]
             expected[: part.shape[0], : part.shape[1]] = part
-            weight_format, weight = loader.matrix(NAME, (200, 384), rows, columns)
+            matrix = loader.matrix(NAME, (200, 384), rows, columns)
+            weight_format, weight = matrix.format, matrix.weight
             torch.testing.assert_close(weight_format.dequantise(weight, torch.float32), expected, atol=0, rtol=1e-6)
             assert all(part.is_contiguous() for part in vars(weight).values() if torch.is_tensor(part))
 

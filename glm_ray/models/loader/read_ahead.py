@@ -4,7 +4,6 @@ A mapped file is read one page fault at a time, which leaves a disk mostly idle.
 side. The ranks share the cache, so each takes its share of the pieces.
 """
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from glm_ray.distributed.group import Group
+from glm_ray.models.loader.files import read_header
 
 _PIECE_BYTES = 16 * 2**20
 _THREADS = 4
@@ -31,14 +31,10 @@ def layer_of(name: str) -> int | None:
 
 def _byte_ranges_by_layer(path: Path) -> dict[int | None, list[range]]:
     """Where each layer's tensors lie in the file. Neighbours make one range."""
-    with path.open("rb") as file:  # safetensors has checked the header, but doesn't tell the offsets in it
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
+    header = read_header(path)
     by_layer: defaultdict[int | None, list[range]] = defaultdict(list)
-    for offsets, name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
-        start, stop = (data_start + offset for offset in offsets)
+    for offsets, name in sorted((entry.data_offsets, name) for name, entry in header.entries.items()):
+        start, stop = (header.data_start + offset for offset in offsets)
         ranges = by_layer[layer_of(name)]
         if ranges and ranges[-1].stop == start:
             start = ranges.pop().start

@@ -1,19 +1,22 @@
 """Where tensors come from: safetensors files, a seeded generator, or nowhere."""
 
 import zlib
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_json
 from glm_ray.errors import DeploymentError
+from glm_ray.models.loader.files import Header, map_file, read_header
 from glm_ray.models.loader.layouts import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE, Location, in_transformers
-from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, Shape, StoredTensor, StoredTensors
+from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, TORCH_DTYPES, Shape, StoredTensor, StoredTensors
 from glm_ray.models.quantization.formats import format_of
+
+_MAPPED_FILES = 16  # each holds a file descriptor, and page tables for what has been read of it
 
 
 class Safetensors(StoredTensors):
@@ -29,26 +32,31 @@ class Safetensors(StoredTensors):
         if draft_layer:
             paths.append(folder / DRAFT_FILE)
         self.paths = sorted(path for path in set(paths) if path.exists())
-        self._missing_file_of = {name: file for name, file in index.items() if not (folder / file).exists()}
-        self._file_of: dict[str, Any] = {}
+        missing_files = {file for file in set(index.values()) if not (folder / file).exists()}
+        self._missing_file_of = {name: file for name, file in index.items() if file in missing_files}
+        self._header_of: dict[str, Header] = {}
         for path in self.paths:
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise DeploymentError(f"Can't read {path}; it may be an unfinished download: {error}") from None
-            names = file.keys()
+            header, file = read_header(path), path.name
             # If two files hold a tensor, the index says which one counts.
-            self._file_of |= {name: file for name in names if index.get(name, path.name) == path.name}
+            self._header_of |= {name: header for name in header.entries if index.get(name, file) == file}
+        self._map_file = lru_cache(_MAPPED_FILES)(map_file)
 
     def tensors_for(self, name: str, shape: Shape) -> StoredTensors:
         return self
 
     def find(self, name: str) -> StoredTensor | None:
-        location = Location(name) if name in self._file_of else in_transformers(name)
-        if location.name not in self._file_of:
+        location = Location(name) if name in self._header_of else in_transformers(name)
+        if (header := self._header_of.get(location.name)) is None:
             return None
-        data = self._file_of[location.name].get_slice(location.name)
-        return StoredTensor(location, data.get_dtype(), tuple(data.get_shape()), data)
+        entry = header.entries[location.name]
+        return StoredTensor(location, entry.dtype, entry.shape, partial(self._open, header, location.name))
+
+    def _open(self, header: Header, name: str) -> np.ndarray:
+        entry = header.entries[name]
+        if (dtype := TORCH_DTYPES.get(entry.dtype)) is None:
+            raise DeploymentError(f"Tensor {name} is {entry.dtype}, which glm-ray can't read.")
+        file = self._map_file(header.path, header.file_bytes)
+        return np.ndarray(entry.shape, f"u{dtype.itemsize}", file, header.data_start + entry.data_offsets[0])
 
     def explain_absence(self, name: str) -> str:
         message = f"The checkpoint in {self._folder} has no tensor {name}."
@@ -107,4 +115,4 @@ class _InMemory(StoredTensors):
     def find(self, name: str) -> StoredTensor | None:
         if (tensor := self._tensors.get(name)) is None:
             return None
-        return StoredTensor(Location(name), SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape), tensor)
+        return StoredTensor(Location(name), SAFETENSORS_DTYPES[tensor.dtype], tuple(tensor.shape), lambda: tensor)

@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,24 +14,34 @@ from glm_ray.models.loader.layouts import Location
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
-SAFETENSORS_DTYPES = {
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.int32: "I32",
-    torch.uint8: "U8",
+TORCH_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
+SAFETENSORS_DTYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(NamedTuple):
     """A tensor that has not been read yet. Where a checkpoint fuses several into one, this is one of them."""
 
     location: Location
     dtype: str  # as safetensors names it
     stored_shape: Shape  # of all that is stored under the location's name
-    data: Any  # anything that gives a tensor when it is sliced
+    open: Callable[[], Tensor | np.ndarray]  # gives all of that. A file's is an array of integers of the dtype's size
 
     @property
     def name(self) -> str:
@@ -55,16 +65,20 @@ class StoredTensor:
             return f"{found}, which is fewer experts than n_routed_experts in config.json."
         return None
 
-    def read(self, region: Region | None = None) -> Tensor:
-        """By default all of it."""
-        if not self.stored_shape:
-            return self.data[...]
-        expert = self.location.expert
-        num_rows = self.stored_shape[0 if expert is None else 1] // self.location.parts
-        rows, *other_axes = region or [slice(0, num_rows)]
-        first_row = self.location.part * num_rows
-        region = (slice(first_row + rows.start, first_row + rows.stop), *other_axes)
-        return self.data[region] if expert is None else self.data[expert, *region]
+    def view(self, region: Region | None = None) -> Any:
+        """By default all of it. This copies nothing, and is of the type that `open` gives."""
+        data, (_, expert, part, parts) = self.open(), self.location
+        if expert is not None:
+            data = data[expert]
+        if parts > 1:
+            num_rows = len(data) // parts
+            data = data[part * num_rows : (part + 1) * num_rows]
+        return data[region] if region else data
+
+    def read(self) -> Tensor:
+        """All of it, for a check on the host."""
+        data = self.view()
+        return data if isinstance(data, Tensor) else torch.from_numpy(data.copy()).view(TORCH_DTYPES[self.dtype])
 
 
 class StoredTensors(ABC):

@@ -27,7 +27,7 @@ class _Fp4(PackedFormat):
             "weight_scale": Part((shape[0], self._num_groups(shape)), (self._scale_dtype,)),
         }
 
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
         values = reader.read_share(tensors[self._values], [region.rows, in_units(region.columns, 2)])
         return Stored(scatter_e2m1(values), reader.read_share(tensors["weight_scale"], [region.rows, region.groups]))
 
@@ -40,8 +40,8 @@ class ModelOptNvfp4(_Fp4):
     def _parts(self, shape: Shape) -> dict[str, Part]:
         return super()._parts(shape) | {self._outer: Part((), (torch.float32,))}
 
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
-        outer_scale = self._convert_outer(reader.read_scales(tensors[self._outer]).reshape(1))
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
+        outer_scale = self._convert_outer(reader.read_scales(tensors[self._outer]).reshape(-1, 1))
         return super()._read(tensors, region, reader)._replace(outer_scale=outer_scale)
 
     def _store(self, groups: Tensor) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Weight
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.stored import Shape, StoredTensor
-from glm_ray.models.quantization.interface import JoinTensors, StoredMatrix, WeightFormat
+from glm_ray.models.quantization.interface import StoredBatch, StoredMatrix, WeightFormat
 
 
 class _Fp8(WeightFormat):
@@ -35,7 +35,7 @@ class _Fp8(WeightFormat):
 
     @abstractmethod
     def _slice_scales(self, scale: Tensor, rows: Share, columns: Share) -> Tensor:
-        """From the whole matrix's scales, a grid that tiles this rank's padded share exactly."""
+        """From the whole matrices' scales, grids that tile this rank's padded share exactly."""
 
     def mismatch(self, matrix: StoredMatrix) -> str | None:
         if problem := matrix.tensors.mismatch(matrix.name, matrix.shape, ("F8_E4M3",)):
@@ -45,25 +45,29 @@ class _Fp8(WeightFormat):
             return f"Tensor {name} is FP8, but {name}_scale and {name}_scale_inv are both missing."
         return self._scale_mismatch(scale, matrix.shape)
 
-    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
-        stored_scale = _find_scale(matrix)
-        assert stored_scale is not None
-        values = reader.read_share(matrix.tensors[matrix.name], [rows, columns])
-        grid, scale = self._grid(matrix.shape), reader.read_scales(stored_scale)
-        scale = scale.reshape(1, 1).expand(grid) if stored_scale.is_one_number else scale.reshape(grid)
-        scale = self._slice_scales(scale, rows, columns)
-        return Weight(values, scale, input_group=columns.size // scale.shape[1])
+    def find_tensors(self, matrix: StoredMatrix) -> dict[str, StoredTensor]:
+        scale = _find_scale(matrix)
+        assert scale is not None
+        return {"values": matrix.tensors[matrix.name], "scale": scale}
 
-    def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
+    def load(self, batch: StoredBatch, rows: Share, columns: Share, reader: TensorReader) -> Weight:
+        values = reader.read_share(batch.tensors["values"], [rows, columns])
+        grid, scale = self._grid(batch.shape), reader.read_scales(batch.tensors["scale"])
+        is_one_number = batch.tensors["scale"][0].is_one_number
+        scale = scale.reshape(-1, 1, 1).expand(-1, *grid) if is_one_number else scale.reshape(-1, *grid)
+        scale = self._slice_scales(scale, rows, columns)
+        return Weight(values, scale, input_group=columns.size // scale.shape[-1])
+
+    def concatenate(self, weights: Sequence[Weight]) -> Weight:
         """Ranks may have cut the weights' blocks differently, so their scales go onto the finest grid among them."""
         block_rows = math.gcd(*(weight.block[0] for weight in weights))
         scales = []
         for weight in weights:
             assert weight.scale is not None
             repeats = weight.block[0] // block_rows
-            scales.append(weight.scale if repeats == 1 else weight.scale.repeat_interleave(repeats, 0))
-        values = join_tensors([weight.values for weight in weights])
-        return Weight(values, join_tensors(scales), weights[0].input_group)
+            scales.append(weight.scale if repeats == 1 else weight.scale.repeat_interleave(repeats, -2))
+        values = torch.cat([weight.values for weight in weights], -2)
+        return Weight(values, torch.cat(scales, -2), weights[0].input_group)
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         return dequantise(weight.values, weight.scale).to(dtype)
@@ -103,7 +107,7 @@ class PerChannelFp8(_Fp8):
         return None if is_flat or scale.is_one_number else scale.shape_mismatch(self._grid(shape))
 
     def _slice_scales(self, scale: Tensor, rows: Share, columns: Share) -> Tensor:
-        return _scales_under(rows, scale, axis=0, block_size=1)
+        return _scales_under(rows, scale, axis=-2, block_size=1)
 
 
 class BlockFp8(_Fp8):
@@ -126,8 +130,8 @@ class BlockFp8(_Fp8):
         return scale.shape_mismatch((rows, 1, columns, 1)) and scale.shape_mismatch((rows, columns))
 
     def _slice_scales(self, scale: Tensor, rows: Share, columns: Share) -> Tensor:
-        scale = _scales_under(rows, scale, axis=0, block_size=SCALE_BLOCK)
-        return _scales_under(columns, scale, axis=1, block_size=SCALE_BLOCK)
+        scale = _scales_under(rows, scale, axis=-2, block_size=SCALE_BLOCK)
+        return _scales_under(columns, scale, axis=-1, block_size=SCALE_BLOCK)
 
 
 def _find_scale(matrix: StoredMatrix) -> StoredTensor | None:

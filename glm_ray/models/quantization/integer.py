@@ -75,12 +75,12 @@ class PackedInt(_Integer):
             parts["weight_zero_point"] = Part((cdiv(shape[0], self._per_word), self._num_groups(shape)), _WORDS)
         return parts
 
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
         rows, columns, groups = region
         words = reader.read_share(tensors["weight_packed"], [rows, in_units(columns, self._per_word)])
         zeros = None
         if self._scheme.has_zero_points:
-            zeros = read_codes(tensors["weight_zero_point"], 0, rows, groups, self._bits, reader).T
+            zeros = read_codes(tensors["weight_zero_point"], 0, rows, groups, self._bits, reader).mT
         return Stored(words.view(torch.uint8), reader.read_share(tensors["weight_scale"], [rows, groups]), zeros)
 
     def _store(self, groups: Tensor) -> dict[str, Tensor]:
@@ -109,11 +109,11 @@ class Awq(_Transposed):
     def _values_shape(self, shape: Shape) -> Shape:
         return shape[1], cdiv(shape[0], self._per_word)
 
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
         rows, columns, groups = region
-        codes = read_codes(tensors["qweight"], 1, rows, columns, self._bits, reader, _AWQ_PLACES).T
-        zeros = read_codes(tensors["qzeros"], 1, rows, groups, self._bits, reader, _AWQ_PLACES).T
-        return Stored(pack(codes, self._bits), reader.read_share(tensors["scales"], [groups, rows]).T, zeros)
+        codes = read_codes(tensors["qweight"], 1, rows, columns, self._bits, reader, _AWQ_PLACES).mT
+        zeros = read_codes(tensors["qzeros"], 1, rows, groups, self._bits, reader, _AWQ_PLACES).mT
+        return Stored(pack(codes, self._bits), reader.read_share(tensors["scales"], [groups, rows]).mT, zeros)
 
     def _store(self, groups: Tensor) -> dict[str, Tensor]:
         codes, scale, zeros = self._round(groups)
@@ -136,11 +136,11 @@ class Gptq(_Transposed):
     def _values_shape(self, shape: Shape) -> Shape:
         return cdiv(shape[1], self._per_word), shape[0]
 
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
         rows, columns, groups = region
-        words = reader.read_share(tensors["qweight"], [in_units(columns, self._per_word), rows]).T
-        zeros = read_codes(tensors["qzeros"], 1, rows, groups, self._bits, reader).T + self._zero_offset
-        return Stored(as_bytes(words), reader.read_share(tensors["scales"], [groups, rows]).T, zeros)
+        words = reader.read_share(tensors["qweight"], [in_units(columns, self._per_word), rows]).mT
+        zeros = read_codes(tensors["qzeros"], 1, rows, groups, self._bits, reader).mT + self._zero_offset
+        return Stored(as_bytes(words), reader.read_share(tensors["scales"], [groups, rows]).mT, zeros)
 
     def _store(self, groups: Tensor) -> dict[str, Tensor]:
         codes, scale, zeros = self._round(groups)

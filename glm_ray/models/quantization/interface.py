@@ -1,7 +1,8 @@
 """What a weight format must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,7 @@ from torch import Tensor
 from glm_ray.distributed.group import Share
 from glm_ray.kernels.interface import Weight
 from glm_ray.models.loader.reader import TensorReader
-from glm_ray.models.loader.stored import Shape, StoredTensors
-
-JoinTensors = Callable[[list[Tensor]], Tensor]  # such as torch.cat and torch.stack
+from glm_ray.models.loader.stored import Shape, StoredTensor, StoredTensors
 
 
 class StoredMatrix(NamedTuple):
@@ -21,6 +20,14 @@ class StoredMatrix(NamedTuple):
     name: str  # as in an unquantised checkpoint
     shape: Shape  # [out, in], as config.json implies
     tensors: StoredTensors
+
+
+class StoredBatch(NamedTuple):
+    """Matrices that are read together. They differ only in their names and values."""
+
+    name: str  # of the first
+    shape: Shape  # of each
+    tensors: dict[str, list[StoredTensor]]  # by the keys of `WeightFormat.find_tensors`, one for each matrix
 
 
 class WeightFormat(ABC):
@@ -34,12 +41,16 @@ class WeightFormat(ABC):
         """Why the matrix is not stored in this format, or None if it is. This reads no weights."""
 
     @abstractmethod
-    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
-        """One rank's share of the matrix, padded with zeros, as the GEMM takes it. `mismatch` has found nothing."""
+    def find_tensors(self, matrix: StoredMatrix) -> dict[str, StoredTensor]:
+        """Those that `load` reads, by keys of the format's choice. `mismatch` has found nothing."""
 
     @abstractmethod
-    def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
-        """Make one operand of several with the same columns: concatenate their rows, or stack them as experts."""
+    def load(self, batch: StoredBatch, rows: Share, columns: Share, reader: TensorReader) -> Weight:
+        """One rank's share of each matrix, padded with zeros and stacked, as the experts' GEMM takes them."""
+
+    @abstractmethod
+    def concatenate(self, weights: Sequence[Weight]) -> Weight:
+        """The rows of several with the same columns, one after another. They may be stacks."""
 
     @abstractmethod
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -54,7 +65,8 @@ class WeightFormat(ABC):
         """The tensors that `quantise` would return, on the meta device."""
 
 
-class Matrix(NamedTuple):
+@dataclass
+class Matrix:
     """A loaded weight, and the format that it came in."""
 
     format: WeightFormat

@@ -1,7 +1,7 @@
 """What the 4-bit and INT8 formats share. Each loads as a packed `Weight`, and its inputs stay 16-bit.
 
 A format says only which tensors it has, and how to read codes, scales and zero points from them. This file cuts those
-between the ranks, and joins them.
+between the ranks, and concatenates them.
 """
 
 import math
@@ -21,7 +21,7 @@ from glm_ray.kernels.interface import Code, Weight
 from glm_ray.kernels.reference.packed import dequantise_packed, pack, unpack
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, Shape, StoredTensor
-from glm_ray.models.quantization.interface import JoinTensors, StoredMatrix, WeightFormat
+from glm_ray.models.quantization.interface import StoredBatch, StoredMatrix, WeightFormat
 
 _LARGEST_CUT_GROUP = 128
 _TRANSFORMS = ("pre_quant_scale", "svdquant_lora_a")  # tensors without which the weights mean something else
@@ -44,12 +44,12 @@ class Region(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A region as it is stored, with its rows and columns padded by zeros."""
+    """A region of each of a batch's matrices as it is stored, with its rows and columns padded by zeros."""
 
     values: Tensor  # packed, as in a `Weight`
-    scale: Tensor  # [rows, groups]
+    scale: Tensor  # [matrices, rows, groups]
     zeros: Tensor | None = None
-    outer_scale: Tensor | None = None  # [1]
+    outer_scale: Tensor | None = None  # [matrices, 1]
 
 
 class PackedFormat(WeightFormat):
@@ -69,7 +69,7 @@ class PackedFormat(WeightFormat):
         """By what follows the module's name."""
 
     @abstractmethod
-    def _read(self, tensors: dict[str, StoredTensor], region: Region, reader: TensorReader) -> Stored:
+    def _read(self, tensors: dict[str, list[StoredTensor]], region: Region, reader: TensorReader) -> Stored:
         """`tensors` are by the names of `_parts`."""
 
     @abstractmethod
@@ -84,43 +84,46 @@ class PackedFormat(WeightFormat):
                 return problem
         return None
 
-    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
-        module, group_size = matrix.name.removesuffix("weight"), self._scheme.group_size or matrix.shape[1]
+    def find_tensors(self, matrix: StoredMatrix) -> dict[str, StoredTensor]:
+        self._refuse_transforms(matrix)
+        module = matrix.name.removesuffix("weight")
+        return {suffix: matrix.tensors[module + suffix] for suffix in self._parts(matrix.shape)}
+
+    def load(self, batch: StoredBatch, rows: Share, columns: Share, reader: TensorReader) -> Weight:
+        group_size = self._scheme.group_size or batch.shape[1]
         if (columns.start | columns.stop | columns.size) % 8:
             raise DeploymentError(
-                f"The ranks would cut {matrix.name} at column {columns.stop}, and {self._name} needs a multiple of 8. "
+                f"The ranks would cut {batch.name} at column {columns.stop}, and {self._name} needs a multiple of 8. "
                 "Lower tensor_parallel_size."
             )
-        self._refuse_transforms(matrix, group_size)
         first_group, stop_group = columns.start // group_size, cdiv(columns.stop, group_size)
         if columns.start == columns.stop:  # all padding
             first_group = stop_group
         region = Region(rows, columns, Share(first_group, stop_group, stop_group - first_group + 1))
-        tensors = {suffix: matrix.tensors[module + suffix] for suffix in self._parts(matrix.shape)}
-        values, scale, zeros, outer_scale = self._read(tensors, region, reader)
+        values, scale, zeros, outer_scale = self._read(batch.tensors, region, reader)
         chosen = _groups_under(region, group_size, reader.device)
-        scale, zeros = scale.T.index_select(0, chosen), None if zeros is None else zeros.T.index_select(0, chosen)
+        scale, zeros = scale.mT.index_select(1, chosen), None if zeros is None else zeros.mT.index_select(1, chosen)
         return Weight(values.contiguous(), scale, code=self._code, zeros=zeros, outer_scale=outer_scale)
 
-    def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
+    def concatenate(self, weights: Sequence[Weight]) -> Weight:
         """Each keeps its own outer scale: those of a gate and its up projection may be ten times apart."""
 
         def joined_by_group(tensors: Sequence[Tensor | None]) -> Tensor | None:
-            by_row = [tensor.T for tensor in tensors if tensor is not None]
-            return join_tensors(by_row).mT.contiguous() if by_row else None
+            present = [tensor for tensor in tensors if tensor is not None]
+            return torch.cat(present, -1) if present else None
 
         run_rows = math.gcd(*(weight.outer_rows for weight in weights))
         outer_scales = [
-            weight.outer_scale.repeat_interleave(weight.outer_rows // run_rows)
+            weight.outer_scale.repeat_interleave(weight.outer_rows // run_rows, -1)
             for weight in weights
             if weight.outer_scale is not None
         ]
         return Weight(
-            join_tensors([weight.values for weight in weights]),
+            torch.cat([weight.values for weight in weights], -2),
             joined_by_group([weight.scale for weight in weights]),
             code=self._code,
             zeros=joined_by_group([weight.zeros for weight in weights]),
-            outer_scale=join_tensors(outer_scales) if outer_scales else None,
+            outer_scale=torch.cat(outer_scales, -1) if outer_scales else None,
         )
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -139,9 +142,9 @@ class PackedFormat(WeightFormat):
             for suffix, part in self._parts(shape).items()
         }
 
-    def _refuse_transforms(self, matrix: StoredMatrix, group_size: int) -> None:
+    def _refuse_transforms(self, matrix: StoredMatrix) -> None:
         """config.json doesn't always declare them."""
-        module = matrix.name.removesuffix("weight")
+        module, group_size = matrix.name.removesuffix("weight"), self._scheme.group_size or matrix.shape[1]
         for suffix in _TRANSFORMS:
             if stored := matrix.tensors.find(module + suffix):
                 raise DeploymentError(f"Tensor {stored.name} transforms the inputs, which glm-ray can't load.")
@@ -157,7 +160,7 @@ class PackedFormat(WeightFormat):
 
 
 def read_codes(
-    tensor: StoredTensor,
+    tensors: Sequence[StoredTensor],
     axis: int,
     packed: Share,
     other: Share,
@@ -165,19 +168,19 @@ def read_codes(
     reader: TensorReader,
     order: list[int] | None = None,
 ) -> Tensor:
-    """uint8 [other, packed], from int32 words that hold several codes each along `axis`, the first in the lowest bits.
+    """uint8 [tensors, other, packed], from int32 words that hold several codes each along `axis`.
 
-    If they are in another order, `order` says where in a word each is.
+    The first is in the lowest bits. If they are in another order, `order` says where in a word each is.
     """
     per_word = 32 // bits
     first_word, stop_word = packed.start // per_word, cdiv(packed.stop, per_word)
     words = Share(first_word, stop_word, stop_word - first_word + 1)
-    stored = reader.read_share(tensor, [other, words]) if axis else reader.read_share(tensor, [words, other]).T
+    stored = reader.read_share(tensors, [other, words]) if axis else reader.read_share(tensors, [words, other]).mT
     codes = unpack(as_bytes(stored), bits)
     if order:
-        codes = codes.unflatten(1, (-1, per_word))[..., order].flatten(1)
+        codes = codes.unflatten(-1, (-1, per_word))[..., order].flatten(-2)
     filled = packed.stop - packed.start
-    return functional.pad(codes[:, packed.start % per_word :][:, :filled], (0, packed.size - filled))
+    return functional.pad(codes[..., packed.start % per_word :][..., :filled], (0, packed.size - filled))
 
 
 def as_bytes(words: Tensor) -> Tensor:

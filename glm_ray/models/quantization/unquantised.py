@@ -8,8 +8,8 @@ from torch import Tensor
 from glm_ray.distributed.group import Share
 from glm_ray.kernels.interface import Weight
 from glm_ray.models.loader.reader import TensorReader
-from glm_ray.models.loader.stored import Shape
-from glm_ray.models.quantization.interface import JoinTensors, StoredMatrix, WeightFormat
+from glm_ray.models.loader.stored import Shape, StoredTensor
+from glm_ray.models.quantization.interface import StoredBatch, StoredMatrix, WeightFormat
 
 
 class Unquantised(WeightFormat):
@@ -18,11 +18,14 @@ class Unquantised(WeightFormat):
     def mismatch(self, matrix: StoredMatrix) -> str | None:
         return matrix.tensors.mismatch(matrix.name, matrix.shape, ("BF16", "F16", "F32"))
 
-    def load(self, matrix: StoredMatrix, rows: Share, columns: Share, reader: TensorReader) -> Weight:
-        return Weight(reader.read_share(matrix.tensors[matrix.name], [rows, columns]).to(reader.dtype))
+    def find_tensors(self, matrix: StoredMatrix) -> dict[str, StoredTensor]:
+        return {"values": matrix.tensors[matrix.name]}
 
-    def join(self, weights: Sequence[Weight], join_tensors: JoinTensors) -> Weight:
-        return Weight(join_tensors([weight.values for weight in weights]))
+    def load(self, batch: StoredBatch, rows: Share, columns: Share, reader: TensorReader) -> Weight:
+        return Weight(reader.read_share(batch.tensors["values"], [rows, columns]).to(reader.dtype))
+
+    def concatenate(self, weights: Sequence[Weight]) -> Weight:
+        return Weight(torch.cat([weight.values for weight in weights], -2))
 
     def dequantise(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         return weight.values
