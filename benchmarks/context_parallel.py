@@ -6,7 +6,6 @@ median of 20 CUDA-graph replays, for one layer.
 """
 
 import tempfile
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from benchmarks.local_group import Exchanged, LocalGroup
 from benchmarks.slices import write_config
 from benchmarks.timing import microseconds
 from glm_ray.config.model_files import read_config
@@ -26,7 +25,6 @@ from glm_ray.models.interface import RankContext
 from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS, ContextParallel
 
 _PAGE, _RANKS, _SELECTED = 64, 8, 2048
-_LINK_BYTES_PER_US, _EXCHANGE_US = 350e3, 8
 _BF16 = torch.bfloat16
 
 
@@ -45,23 +43,6 @@ _STEPS = [
 ]
 
 
-@dataclass
-class _LocalGroup(Group):
-    received_bytes: list[int] = field(default_factory=list)  # by exchange: what would come from other GPUs
-
-    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty((self.size, *x.shape)) if out is None else out
-        self._copy(x.view(torch.int64), out.view(torch.int64))
-        return out
-
-    def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._copy(x, torch.empty_like(x) if out is None else out)
-
-    def _copy(self, x: Tensor, out: Tensor) -> Tensor:
-        self.received_bytes.append(out.nbytes // self.size * (self.size - 1))
-        return out.copy_(x)
-
-
 def _lay_out(step: _Step) -> tuple[HostAttentionMetadata, AttentionMetadata, Selection]:
     tables = np.arange(step.sequences * step.length // _PAGE, dtype=np.int32).reshape(step.sequences, -1)
     ones = np.ones(step.sequences, np.int64)
@@ -74,10 +55,10 @@ def _lay_out(step: _Step) -> tuple[HostAttentionMetadata, AttentionMetadata, Sel
     return host_metadata, metadata, selection
 
 
-def _time_us(context: RankContext[Any], step: _Step) -> tuple[float, list[int]]:
-    """Also returns the bytes of each exchange. Decodes go through many layers, so that L2 doesn't serve the cache."""
+def _time_us(context: RankContext[Any], step: _Step) -> tuple[float, list[Exchanged]]:
+    """Also returns its exchanges. Decodes go through many layers, so that L2 doesn't serve the cache."""
     group, (host_metadata, metadata, selection) = context.context_group, _lay_out(step)
-    assert isinstance(group, _LocalGroup)
+    assert isinstance(group, LocalGroup)
     shape = (host_metadata.pages.size, min(78, 128 // step.sequences) if step.tokens == 1 else 2, _PAGE // group.size)
     latents, rope_keys = (
         torch.randn(*shape, 512, dtype=_BF16).to(context.kv_dtype),
@@ -89,7 +70,8 @@ def _time_us(context: RankContext[Any], step: _Step) -> tuple[float, list[int]]:
     caches = map(MlaCache, latents.unbind(1), rope_keys.unbind(1))
     calls = [partial(parallel.attend, q, cache, metadata, selection, 1 / 16) for cache in caches]
     calls[0]()
-    return median(microseconds(calls)), group.received_bytes[: len(group.received_bytes) // (len(calls) + 2)]
+    exchanges = list(group.link.exchanged)
+    return median(microseconds(calls)), exchanges
 
 
 def main() -> None:
@@ -101,13 +83,14 @@ def main() -> None:
     for kv_dtype, name in ((_BF16, "bf16"), (FP8, "FP8")):
         for step in _STEPS:
             # The last rank has the tokens that see the most.
-            groups = (_LocalGroup(size - 1, size) for size in (1, _RANKS))
+            groups = (LocalGroup(size - 1, size) for size in (1, _RANKS))
             contexts = (RankContext(config, Group(0, _RANKS), group, gpu, device, _BF16, kv_dtype) for group in groups)
             (whole_us, _), (divided_us, exchanges) = (_time_us(context, step) for context in contexts)
-            link_us = sum(exchanges) / _LINK_BYTES_PER_US + len(exchanges) * _EXCHANGE_US
+            link_us = sum(exchange.link_us for exchange in exchanges)
+            megabytes = sum(exchange.received_bytes for exchange in exchanges) / 1e6
             print(
                 f"| {step.name} | {name} | {whole_us:,.1f} | {divided_us:,.1f} | {divided_us / whole_us:.2f} | "
-                f"{len(exchanges)} | {sum(exchanges) / 1e6:,.2f} | {link_us:,.0f} |",
+                f"{len(exchanges)} | {megabytes:,.2f} | {link_us:,.0f} |",
                 flush=True,
             )
 

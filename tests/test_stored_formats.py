@@ -58,7 +58,9 @@ def test_the_previous_config_in_a_rollout_record_can_be_deployed_again(tmp_path)
 def test_a_config_passes_the_checks_and_gives_the_same_values(name):
     application, then = load_application(STORED / name), stored_json("settings-5369743.json")[name]
     if "require_api_key" not in application.config["args"]:
-        then["args"]["require_api_key"] = "auto"  # the one default that has changed; see the test below
+        then["args"]["require_api_key"] = "auto"  # a default that has changed; see the test below
+    if "peer_all_reduce" not in application.config["args"]:
+        then["args"]["peer_all_reduce"] = True  # the other, which changes only how fast ranks add
     assert application.settings.model_dump(include=set(then["args"])) == then["args"]
     admission = AdmissionSettings.parse(application.deployments["Admission"]["user_config"])
     assert admission.model_dump(include=set(then["user_config"])) == then["user_config"]

@@ -150,6 +150,7 @@ class Account:
             "kv_bytes_per_rank": limits.num_pages * limits.page_bytes,
             "host_tokens_total": limits.host_tokens,
             "context_parallel_size": limits.context_parallel_size,
+            **report.fast_paths._asdict(),
             "state_blocks_total": limits.max_num_seqs + limits.num_checkpoints if limits.has_state else 0,
             "page_size": limits.page_size,
             "max_model_len": limits.max_model_len,

@@ -10,6 +10,26 @@ from glm_ray.errors import DeploymentError
 GroupName = Literal["tensor", "context"]
 Array = Any  # of integers: numpy's on the host, or torch's on the device
 
+# A shorter step gains little from overlapping its exchanges: it would read the experts' weights twice for few tokens.
+MIN_OVERLAPPED_TOKENS = 4096
+
+
+class FastPaths(NamedTuple):
+    """Which of the faster ways to sum over ranks a replica takes. Each is named as the setting that allows it."""
+
+    peer_all_reduce: bool = False
+    overlap_all_reduce: bool = False
+
+    @classmethod
+    def wanted(cls, settings: Settings, chunk_tokens: int) -> Self:
+        """Those that the settings allow, and that a replica with chunks of so many tokens has a use for."""
+        if settings.tensor_parallel_size == 1:
+            return cls()
+        has_long_chunks = chunk_tokens >= MIN_OVERLAPPED_TOKENS
+        return cls(
+            settings.peer_all_reduce and settings.device == "cuda", settings.overlap_all_reduce and has_long_chunks
+        )
+
 
 class Placement(NamedTuple):
     """A cache is divided into shards, each of which several ranks may hold. This says which one rank has."""

@@ -98,7 +98,8 @@ class Settings(_Section):
     )
     gpu_memory_fraction: float = Field(default=0.92, gt=0, le=1, description="The part of each GPU's memory to use.")
     shards_per_gpu: int = Field(default=1, ge=1, le=64, description="How many shards may share a GPU.")
-    peer_all_reduce: bool = Field(default=False, description="Use the custom all-reduce for small decode steps.")
+    peer_all_reduce: bool = Field(default=True, description="Sum small steps through the GPUs' memory, over NVLink.")
+    overlap_all_reduce: bool = Field(default=True, description="Overlap a long chunk's exchanges with its compute.")
     power_limit_ceiling_watts: Bound = Field(default=None, description="Refuse a GPU whose power limit is higher.")
     step_timeout_s: float = Field(default=300, gt=0, description="How long a step or a KV transfer may take.")
     speculative_method: Literal["mtp", "ngram", "auto"] = Field(

@@ -10,9 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from glm_ray.config.parallel import GroupName, ParallelLayout, Placement
+from glm_ray.distributed.exchanges import EXCHANGE_MULTIPROCESSORS, ExchangeStream
+from glm_ray.distributed.peer_all_reduce import PeerAllReduce
 from glm_ray.distributed.sharding import HeadShares, Share, split, split_heads
 
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
+# Both were renamed after torch 2.11.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _LINK_CHECK_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
 
 
@@ -33,7 +37,9 @@ class Group:
     rank: int = 0  # within the group
     size: int = 1
     joined: bool = False
-    # Called before each all-reduce during start-up, so that a power budget can pause a step between layers.
+    peer_all_reduce: PeerAllReduce | None = None  # if small sums go through the GPUs' memory
+    exchanges: ExchangeStream | None = None  # if long chunks overlap their exchanges. Set it before `connect`
+    # Called before each sum over ranks during start-up, so that a power budget can pause a step between layers.
     pace: Callable[[], None] | None = None
     process_group: dist.ProcessGroup | None = None  # None: torch's default, of all the replica's ranks
 
@@ -65,6 +71,7 @@ class Group:
             world_size=self.size,
             timeout=timedelta(seconds=timeout_s),
             device_id=device if device.type == "cuda" else None,
+            pg_options=self._nccl_options() if device.type == "cuda" else None,
         )
         ones = torch.ones(_LINK_CHECK_ELEMENTS, device=device)
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
@@ -76,7 +83,18 @@ class Group:
         Of its collectives, only `all_gather` and `all_to_all` may then be used.
         """
         if 1 < self.size < world.size:
-            self.process_group, _ = dist.new_subgroups(self.size, timeout=timedelta(seconds=timeout_s))
+            options = world._nccl_options() if dist.get_backend() == "nccl" else None
+            self.process_group, _ = dist.new_subgroups(
+                self.size, timeout=timedelta(seconds=timeout_s), pg_options=options
+            )
+
+    def _nccl_options(self) -> Any:
+        """Beside compute, NCCL's blocks must fit the multiprocessors that are left to them, wherever those lie."""
+        if not self.exchanges:
+            return None
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.max_ctas, options.config.cga_cluster_size = EXCHANGE_MULTIPROCESSORS, 1
+        return options
 
     def join(self) -> None:
         """From now on the collectives are real. Call it after `connect`."""
@@ -88,6 +106,8 @@ class Group:
             self.pace()
         if not self.joined:
             return x
+        if self.peer_all_reduce and self.peer_all_reduce.takes(x):
+            return self.peer_all_reduce(x)
         if x.is_cuda:
             dist.all_reduce(x)
             return x
@@ -105,6 +125,18 @@ class Group:
         _wait([dist.isend(total, rank) for rank in parts])
         return total
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's equal share of the rows of the sum over all ranks."""
+        if self.pace:
+            self.pace()
+        shares = x.unflatten(0, (self.size, -1))
+        if not self.joined:
+            return shares[self.rank].clone()
+        if not x.is_cuda:
+            return self.all_to_all(shares).sum(0)
+        _reduce_scatter(out := torch.empty_like(shares[0]), x)
+        return out
+
     def gather_columns(self, x: Tensor, out: Tensor) -> None:
         """Every rank's [rows, width], side by side in `out` [rows, size * width]."""
         parts = x.new_zeros((self.size, *x.shape))
@@ -115,7 +147,8 @@ class Group:
     def gather_rows(self, x: Tensor) -> None:
         """Each rank has written its equal share of the rows, and gets the others'."""
         if self.joined:
-            _all_gather(x, x.chunk(self.size)[self.rank].clone())
+            own = x.chunk(self.size)[self.rank]
+            _all_gather(x, own if x.is_cuda else own.clone())  # only NCCL gathers in place
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[size, *x.shape]: every rank's `x`."""

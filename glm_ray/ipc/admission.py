@@ -2,6 +2,7 @@
 
 import msgspec
 
+from glm_ray.config.parallel import FastPaths
 from glm_ray.config.settings import Role
 from glm_ray.errors import Cause
 from glm_ray.ipc.power import Power
@@ -97,6 +98,7 @@ class ReplicaReport(Tagged):
     limits: Limits
     load: Load
     draining: bool = False  # it finishes what it has, and leaves
+    fast_paths: FastPaths = FastPaths()
 
 
 class Scheduling(Tagged):

@@ -43,6 +43,7 @@ class Scratch:
     sequence_bytes: int = 0
     logits_bytes: int = 0  # the part of `sequence_bytes` that outlasts the step
     extras_bytes: int = 0  # for prompt log-probabilities and logits processors, which no graph holds
+    exchange_token_bytes: int = 0  # beside all that, on the stream that overlaps a long chunk's exchanges
 
     def peak_bytes(self, num_tokens: int, num_seqs: int) -> int:
         return self.fixed_bytes + num_tokens * self.token_bytes + num_seqs * self.sequence_bytes
@@ -126,6 +127,11 @@ def max_samples(settings: Settings, role: Role, num_slots: int) -> int:
 def arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
     """The one block that all of a step's tensors are cut from. A quarter is added for the gaps between them."""
     return scratch.peak_bytes(chunk_tokens + num_samples, num_samples) * 5 // 4 + scratch.extras_bytes
+
+
+def exchange_arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
+    """The same for the exchanges' stream, which torch gives blocks of its own. Its few tensors leave wider gaps."""
+    return scratch.exchange_token_bytes * (chunk_tokens + num_samples) * 3 // 2
 
 
 def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
@@ -294,13 +300,14 @@ class _Planner:
         # An entry is an int32, and a page table may be on the GPU twice.
         page_table_bytes = 2 * 4 * cdiv(settings.max_model_len or footprint.max_positions, self._page_size)
         num_samples = max_samples(settings, self._role, sizes.num_slots)
+        exchange_bytes = exchange_arena_bytes(footprint.scratch, sizes.chunk_tokens, num_samples)
         items = {
             "weights": footprint.weight_bytes,
             "KV pool": num_pages * footprint.page_bytes + num_slots * (page_table_bytes + footprint.draft_state_bytes),
             "recurrent state": (num_slots + sizes.num_checkpoints) * footprint.state_bytes,
             "scratch": footprint.workspace_bytes + arena_bytes(footprint.scratch, sizes.chunk_tokens, num_samples),
             "graphs": self._graph_bytes(sizes.chunk_tokens, num_samples) if self._on_gpu else 0,
-            "communication buffers": _communication_bytes(settings),
+            "communication buffers": _communication_bytes(settings) + exchange_bytes,
             "CUDA runtime": RUNTIME_BYTES if self._on_gpu else 0,
         }
         if self._memory.unplanned_bytes:

@@ -11,6 +11,7 @@ from glm_ray.models.layers.decoder_layer import DecoderLayer
 from glm_ray.models.layers.mtp import DraftLayer
 from glm_ray.models.layers.residual import ResidualKind, RmsNorm
 from glm_ray.models.layers.vocabulary import Vocabulary
+from glm_ray.models.overlap import forward_overlapped
 
 
 class Decoder(ABC):
@@ -19,7 +20,7 @@ class Decoder(ABC):
     def __init__(
         self, context: BuildContext, load_attention: LoadAttention, residual_kind: ResidualKind, root: str = "model"
     ) -> None:
-        self._residual_kind = residual_kind
+        self._group, self._residual_kind = context.group, residual_kind
         self._vocabulary = Vocabulary(context, f"{root}.embed_tokens.weight", "lm_head.weight")
         # The draft layer loads before the others, so that a checkpoint that lacks it is refused at once.
         self.draft = DraftLayer(context, root, self._vocabulary, load_attention) if context.loads_draft_layer else None
@@ -39,11 +40,14 @@ class Decoder(ABC):
         """Prepare the family's attention for the next forward pass."""
 
     def forward(self, batch: Batch) -> Tensor:
+        if batch.exchanges:
+            embed = self._vocabulary.embed_partially
+            return forward_overlapped(batch, self._group, embed, self._residual_kind, self._layers, self._output)
         residual = self._residual_kind.start(self._vocabulary.embed(batch.token_ids))
         cross_layer = CrossLayerState()
         for layer in self._layers:
             layer(residual, batch, cross_layer)
-        return self._output.all_reduce_add_norm(residual, input_group=None).plain  # [tokens, hidden]
+        return self._output.add_norm(residual, input_group=None).plain  # [tokens, hidden]
 
     def keep(self, counts: Tensor) -> None:  # noqa: B027
         """Only a family with recurrent state has anything to do."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import ParallelLayout, Placement
 from glm_ray.config.settings import Settings
+from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetadata, KernelBackend
@@ -103,6 +104,7 @@ class Batch:
     # A layer calls through this any function of tensors that depends on `Model.plan`. A chunk's CUDA graph can't hold
     # such a function, and is cut around it.
     outside_graph: Callable[..., Tensor] = operator.call
+    exchanges: ExchangeStream | None = None  # with it, the pass is overlapped: see overlap.py
 
 
 class Draft(Protocol):

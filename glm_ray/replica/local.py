@@ -31,7 +31,7 @@ def local_worker(settings: Settings, role: Role = "decode", report: Callable[[st
     worker.plan(worker.measure(settings))
     needs_weights = settings.load_format != "dummy"
     worker.load(locate(settings, weights=needs_weights, on_progress=lambda done: report(f"downloading: {done}")))
-    worker.allocate(worker.join(rendezvous_path=""))
+    worker.allocate(worker.join())
     if worker.runner.limits.num_host_pages:
         with new_shared_file() as path:
             worker.map_host_cache(path)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.parallel import context_parallel_sizes
+from glm_ray.config.parallel import FastPaths, context_parallel_sizes
 from glm_ray.config.settings import Role, Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.fast_path_check import Check
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import GpuReading
 from glm_ray.ipc.transport import WATCH_PERIOD_S, Endpoint
@@ -26,6 +27,7 @@ from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import Footprint, Memory
 from glm_ray.power.energy import EnergyModel
 from glm_ray.power.governor import Governor
+from glm_ray.replica.fast_path_checks import run_checks
 from glm_ray.replica.follower import Follower
 from glm_ray.replica.leader import Leader
 from glm_ray.sampling.logits_processors import LogitsProcessors
@@ -60,6 +62,7 @@ class Rank:
     """
 
     waits_for_silent_peers = False
+    check_program = "glm_ray.worker.fast_path_check"
 
     def __init__(
         self, settings: Settings, role: Role, rank: int, host: str, secret: bytes, gpu_index: int | None
@@ -87,12 +90,34 @@ class Rank:
     def open(self, config: ModelConfig) -> Opened:
         return self._on_step_thread(self._open, config)
 
-    def plan(self, context_parallel_size: int, footprint: Footprint) -> None:
+    def plan(self, context_parallel_size: int, footprint: Footprint) -> Limits:
         self._on_step_thread(self._make_worker, divided(self._settings, context_parallel_size))
         self._on_step_thread(self._worker.plan, footprint)
+        return self._worker.memory_plan.limits
 
-    def connect(self, rendezvous_path: str) -> None:
-        self._on_step_thread(self._worker.connect, rendezvous_path)
+    def check_fast_paths(self, names: list[str], rendezvous_path: str, timeout_s: float) -> dict[str, str]:
+        """Why each of them that failed on this rank did so."""
+        self._report(f"checking {' and '.join(names)}")
+        settings, layout = self._settings, self._worker.parallel_layout
+        checks = [
+            Check(
+                fast_path=name,
+                rank=self._rank,
+                tensor_parallel_size=layout.tensor_parallel_size,
+                context_parallel_size=layout.context_parallel_size,
+                hidden_size=self._config.hidden_size,
+                dtype=settings.dtype,
+                gpu_index=self._gpu_index,
+                shares_gpu=settings.shards_per_gpu > 1,
+                rendezvous_path=f"{rendezvous_path}-{name}",
+                timeout_s=timeout_s,
+            )
+            for name in names
+        ]
+        return run_checks(checks, self.check_program)
+
+    def connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
+        self._on_step_thread(self._worker.connect, rendezvous_path, fast_paths)
 
     def connect_context_group(self) -> None:
         self._on_step_thread(self._worker.connect_context_group)
@@ -104,8 +129,8 @@ class Rank:
             self._processors = LogitsProcessors(self._worker.config.vocab_size, vocabulary)
         self._report("waiting for the other ranks")
 
-    def join(self, rendezvous_path: str) -> Limits:
-        return self._on_step_thread(self._worker.join, rendezvous_path)
+    def join(self) -> Limits:
+        return self._on_step_thread(self._worker.join)
 
     def allocate(self, limits: Limits) -> RankContact:
         return self._on_step_thread(self._allocate, limits)

@@ -141,6 +141,7 @@ class Replica:
         )
         pids = [rank.pid for rank in opened]
         self.report = ReplicaReport(self.id, self.role, loaded.ranks[0].address, pids, limits, Load())
+        self.report.fast_paths = loaded.fast_paths
         # A new meter, since a GPU's idle draw is higher once it has been used.
         await self._begin_serving(loaded.ranks, Meter(gpu_ids) if meter else None)
 

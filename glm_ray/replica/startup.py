@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glm_ray.config.model_files import read_config
+from glm_ray.config.parallel import FastPaths
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
@@ -20,12 +21,14 @@ from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate
 from glm_ray.power.telemetry import count_linked, survey_gpus
 from glm_ray.replica.executor import Executor, RankError
+from glm_ray.replica.fast_path_checks import STOPPED
 from glm_ray.replica.rank import Opened
 
 _POLL_PERIOD_S = 0.5
 _LOG_PERIOD_S = 5.0
 _STALL_TIMEOUT_S = 1200.0  # compiling one FlashInfer module reports nothing for minutes
 _CONNECT_TIMEOUT_S = 120.0
+_CHECK_TIMEOUT_S = 120.0  # of a fast path: most of it goes on importing torch and connecting
 _NCCL_ADVICE = (
     " On a PCIe host the usual cause is that ACS or the IOMMU blocks traffic between GPUs. NCCL_P2P_DISABLE=1 goes "
     "around that, more slowly. To mend the host, turn ACS off and boot with iommu=pt. NCCL_DEBUG=INFO says more."
@@ -40,6 +43,7 @@ class Loaded(NamedTuple):
     limits: Limits
     ranks: list[RankContact]
     weights_id: str
+    fast_paths: FastPaths
 
 
 class StartUp:
@@ -49,6 +53,7 @@ class StartUp:
         """`report` is told what the ranks are doing, whenever that changes."""
         self._id, self._settings, self._executor, self._report = replica_id, settings, executor, report
         self._logged_at_s = time.monotonic()
+        self._wanted_paths = FastPaths()
 
     async def open(self) -> list[Opened]:
         logger.info("%s: starting %d shards", self._id, self._settings.tensor_parallel_size)
@@ -68,7 +73,8 @@ class StartUp:
                 size = int(agree("context_parallel_size", str(size)))
             logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
         self._settings = divided(self._settings, size)
-        await self._run_phase("plan", size, footprints[size])
+        limits = smallest(await self._run_phase("plan", size, footprints[size]))
+        self._wanted_paths = FastPaths.wanted(self._settings, limits.max_prefill_tokens)
         page_bytes = str(footprints[size].page_bytes)
         if self._settings.mode == "disaggregated" and agree("page_bytes", page_bytes) != page_bytes:
             raise DeploymentError(
@@ -77,19 +83,20 @@ class StartUp:
             )
 
     async def load(self, rendezvous_path: Path) -> Loaded:
-        await self._connect(str(rendezvous_path))
+        fast_paths = await self._choose_fast_paths(str(rendezvous_path))
+        await self._connect(str(rendezvous_path), fast_paths)
         if self._settings.context_parallel_size != 1:
             await self._connect_context_groups()
         logger.info("%s: the memory plan fits; fetching and loading %s", self._id, self._settings.model)
         self._report("finding the weights")
         folder = await self._download()
         await self._run_phase("load", folder)
-        limits = smallest(await self._run_phase("join", str(rendezvous_path)))
+        limits = smallest(await self._run_phase("join"))
         ranks = await self._run_phase("allocate", limits)
         if limits.num_host_pages:
             with new_shared_file() as path:
                 await self._run_phase("map_host_cache", path)
-        return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0])
+        return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0], fast_paths)
 
     async def _download(self) -> Path:
         loop, needs_weights = asyncio.get_running_loop(), self._settings.load_format != "dummy"
@@ -99,10 +106,27 @@ class StartUp:
 
         return await asyncio.to_thread(locate, self._settings, weights=needs_weights, on_progress=on_progress)
 
-    async def _connect(self, rendezvous_path: str) -> None:
+    async def _choose_fast_paths(self, rendezvous_path: str) -> FastPaths:
+        """Those of the wanted ones that pass their check on every rank."""
+        names = [name for name, is_wanted in self._wanted_paths._asdict().items() if is_wanted]
+        if not names:
+            return FastPaths()
+        by_rank = await self._run_phase("check_fast_paths", names, rendezvous_path, _CHECK_TIMEOUT_S)
+        passed = {}
+        for name in names:
+            causes = {rank: failed[name] for rank, failed in enumerate(by_rank) if name in failed}
+            passed[name] = not causes
+            if causes:
+                told = " ".join(f"On rank {rank}: {cause}." for rank, cause in causes.items() if cause != STOPPED)
+                logger.warning("%s: %s is off, because its check failed. %s", self._id, name, told)
+            else:
+                logger.info("%s: %s agrees with the plain all-reduce, and is on", self._id, name)
+        return FastPaths(**passed)
+
+    async def _connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                await self._run_phase("connect", rendezvous_path)
+                await self._run_phase("connect", rendezvous_path, fast_paths)
         except (TimeoutError, RankError) as error:
             cause = str(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
             advice = _NCCL_ADVICE if self._settings.device == "cuda" else ""

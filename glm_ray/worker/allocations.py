@@ -32,6 +32,8 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.live_bytes = self.peak_bytes = 0
         self.workspace_bytes = 0  # the part of `live_bytes` that came from `torch.empty`, and not from other tensors
+        self.is_in_exchange = False  # what is made meanwhile is also counted apart, since it has a stream of its own
+        self.exchange_live_bytes = self.exchange_peak_bytes = 0
         self._live_storages: dict[int, weakref.ref[Any]] = {}
         self._result_layouts: dict[Any, _TensorLayout] = {}
 
@@ -63,12 +65,15 @@ class Allocations(TorchDispatchMode):
         return result
 
     def _track(self, storage: torch.UntypedStorage, is_workspace: bool) -> None:
-        key, size_bytes = id(storage), storage.nbytes()
+        key, size_bytes, is_in_exchange = id(storage), storage.nbytes(), self.is_in_exchange
 
         def count(change_bytes: int) -> None:
             self.live_bytes += change_bytes
             if is_workspace:
                 self.workspace_bytes += change_bytes
+            if is_in_exchange:
+                self.exchange_live_bytes += change_bytes
+                self.exchange_peak_bytes = max(self.exchange_peak_bytes, self.exchange_live_bytes)
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
         def free(_: object) -> None:

@@ -12,13 +12,14 @@ Nothing here waits for the device, so the host prepares a step while the one bef
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from glm_ray.config.parallel import ParallelLayout
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, ParallelLayout
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
@@ -53,6 +54,7 @@ class ModelRunner:
         self.limits = limits
         self.cache = KVCacheTensors(model.cache, limits, device)
         self._model, self._vocab_size, self._device = model, vocab_size, device
+        self._group = group
         num_slots = limits.max_num_seqs + 1  # with the spare one
         self._sampler = Sampler(ops, group, num_slots, device)
         self._page_tables = PageTables(layout, limits, self.cache.spare_page, device)
@@ -178,7 +180,8 @@ class ModelRunner:
         if graph_size:
             hidden = self.chunk_graphs.replay(graph_size, num_tokens)
         else:
-            hidden = self._model.forward(self._batch(inputs))
+            exchanges = self._group.exchanges if num_tokens >= MIN_OVERLAPPED_TOKENS else None
+            hidden = self._model.forward(replace(self._batch(inputs), exchanges=exchanges))
         sampled = self._sample_last_tokens(hidden, inputs, logits_buffer)
         prompt_scores = self._score_prompts(step, hidden) if step.scored_indices else None
         finish = partial(self._finish, inputs, num_tokens, hidden, sampled, verified)

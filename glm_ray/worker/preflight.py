@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS
 from glm_ray.config.settings import Role
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
@@ -35,7 +36,10 @@ def powers_of_two(limit: int) -> list[int]:
 
 def warm_up_steps(limits: Limits) -> Iterator[PreflightStep]:
     """Every variant of every kernel: tiles go by the number of tokens, and DSA selects only in a long context."""
-    for num_tokens in powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs):
+    sizes = powers_of_two(limits.max_prefill_tokens + limits.max_num_seqs)
+    if sizes[-1] >= MIN_OVERLAPPED_TOKENS:  # from there on a step may be cut in halves, whose tiles are smaller
+        sizes.append(MIN_OVERLAPPED_TOKENS - 1)
+    for num_tokens in sorted(sizes):
         yield PreflightStep(f"warming up with {num_tokens} tokens", dummy_step(_split_into_chunks(num_tokens, limits)))
     for num_tokens in (1, 2, _LONG_CONTEXT_CHUNK_TOKENS):
         query_lens = [min(num_tokens, limits.max_prefill_tokens, limits.max_model_len)]

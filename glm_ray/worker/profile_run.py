@@ -3,13 +3,16 @@
 No formula here knows a family or a kernel, so a change to either changes the plan with it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from glm_ray.config.model_config import DsaConfig, MlaConfig, ModelConfig
-from glm_ray.config.parallel import ParallelLayout, context_parallel_sizes
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, FastPaths, ParallelLayout, context_parallel_sizes
 from glm_ray.config.settings import Settings
+from glm_ray.distributed.exchanges import ExchangeStream
+from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
@@ -30,6 +33,20 @@ _NUM_SEQS = 256
 _CONTEXT_TOKENS = 2 * MAX_CHUNK_TOKENS + 1  # every layer works through a longer context in pieces of a fixed size
 
 
+class _CountedExchanges(ExchangeStream):
+    """Tells `allocations` which tensors a GPU would make on the exchanges' stream."""
+
+    def __init__(self, allocations: Allocations) -> None:
+        super().__init__(META)
+        self._allocations = allocations
+
+    @contextmanager
+    def _launching(self, on_own_stream: bool) -> Iterator[None]:
+        before, self._allocations.is_in_exchange = self._allocations.is_in_exchange, on_own_stream
+        yield
+        self._allocations.is_in_exchange = before
+
+
 class ProfileRun:
     """Rank 0 on meta tensors. The other ranks are padded to the same sizes."""
 
@@ -41,6 +58,10 @@ class ProfileRun:
         self.allocations = Allocations()
         with self.allocations:
             self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config))
+
+    def overlap(self, is_on: bool) -> None:
+        """Whether the long chunks of later steps overlap their exchanges."""
+        self._context.group.exchanges = _CountedExchanges(self.allocations) if is_on else None
 
     def run(self, limits: Limits, steps: Sequence[SchedulerOutput]) -> None:
         with self.allocations:
@@ -101,7 +122,8 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -
 
     A step's peak is the highest of several straight lines in its number of tokens. That is convex, so a line that is
     above it at the shortest chunk and at the longest is above it in between. Each `+ 1` rounds a slope up.
-    A lone chunk is tried at each of `contexts`.
+    A lone chunk is tried at each of `contexts`. The line covers long chunks both overlapped and plain, since only
+    the start-up finds out which they will be.
     """
     max_drafts = settings.speculative_tokens
     limits = Limits(page_size(settings), 0, max(contexts), MAX_CHUNK_TOKENS, _NUM_SEQS, speculative_tokens=max_drafts)
@@ -113,9 +135,18 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -
         return max(profile.peak_bytes(limits, dummy_step([num_tokens], [length])) for length in contexts)
 
     logits_bytes = torch.float32.itemsize * profile.model.logits_width
-    many_chunks_bytes = peak_bytes([MAX_CHUNK_TOKENS // _NUM_SEQS] * _NUM_SEQS) - _NUM_SEQS * logits_bytes
-    token_bytes = max(chunk_bytes(MAX_CHUNK_TOKENS), many_chunks_bytes) // MAX_CHUNK_TOKENS + 1
-    fixed_bytes = max(0, chunk_bytes(MIN_CHUNK_TOKENS) - MIN_CHUNK_TOKENS * token_bytes)
+
+    def bytes_per_token() -> int:
+        many_chunks_bytes = peak_bytes([MAX_CHUNK_TOKENS // _NUM_SEQS] * _NUM_SEQS) - _NUM_SEQS * logits_bytes
+        return max(chunk_bytes(MAX_CHUNK_TOKENS), many_chunks_bytes) // MAX_CHUNK_TOKENS + 1
+
+    token_bytes, shortest = bytes_per_token(), {MIN_CHUNK_TOKENS: chunk_bytes(MIN_CHUNK_TOKENS)}
+    if FastPaths.wanted(settings, MAX_CHUNK_TOKENS).overlap_all_reduce:
+        profile.overlap(True)
+        token_bytes = max(token_bytes, bytes_per_token())
+        shortest[MIN_OVERLAPPED_TOKENS] = chunk_bytes(MIN_OVERLAPPED_TOKENS)
+    fixed_bytes = max(0, *(size_bytes - num_tokens * token_bytes for num_tokens, size_bytes in shortest.items()))
+    exchange_bytes = cdiv(profile.allocations.exchange_peak_bytes, MAX_CHUNK_TOKENS)
     sequence_bytes = max(logits_bytes, peak_bytes([1] * _NUM_SEQS) // _NUM_SEQS + 1 - token_bytes)
     if max_drafts:
         # A verify step samples after every token, so each of its tokens counts as a sequence.
@@ -123,4 +154,4 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -
             num_seqs = _NUM_SEQS // (1 + num_drafts)
             verify_bytes = profile.peak_bytes(limits, dummy_verify_step(num_seqs, num_drafts, _CONTEXT_TOKENS))
             sequence_bytes = max(sequence_bytes, verify_bytes // (num_seqs * (1 + num_drafts)) + 1 - token_bytes)
-    return Scratch(fixed_bytes, token_bytes, sequence_bytes, logits_bytes, profile.extras_bytes(limits))
+    return Scratch(fixed_bytes, token_bytes, sequence_bytes, logits_bytes, profile.extras_bytes(limits), exchange_bytes)

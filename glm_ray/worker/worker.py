@@ -17,9 +17,11 @@ import msgspec
 import torch
 
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.parallel import ParallelLayout
+from glm_ray.config.parallel import FastPaths, ParallelLayout
 from glm_ray.config.settings import Role, Settings
+from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.distributed.group import Group
+from glm_ray.distributed.peer_all_reduce import PeerAllReduce
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels.runtime import devices
@@ -97,11 +99,16 @@ class Worker:
         if not self.memory_plan.fits:
             raise refusal(self.settings, footprint, memory, self.measure)
 
-    def connect(self, rendezvous_path: str) -> None:
+    def connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
+        """All ranks must be given the same `fast_paths`."""
         self._report("trying an all-reduce")
         if self._on_gpu and self.settings.shards_per_gpu > 1:
             gpu_device.share_gpu_between_ranks(self.group.rank)
+        if fast_paths.overlap_all_reduce:
+            self.group.exchanges = ExchangeStream(self.device)
         self.group.connect(rendezvous_path, self.device, self.settings.step_timeout_s)
+        if fast_paths.peer_all_reduce:
+            self.group.peer_all_reduce = PeerAllReduce(self.device, self.context.dtype)
 
     def connect_context_group(self) -> None:
         """Only for a divided cache. It also checks that attention over the links is right."""
@@ -132,7 +139,7 @@ class Worker:
                     self._report(f"trying the kernels with {num_tokens} tokens")
                     probe.launch(dummy_step([num_tokens])).wait()
 
-    def join(self, rendezvous_path: str) -> Limits:
+    def join(self) -> Limits:
         """Meet the other ranks, and return the sizes that this one can hold.
 
         If more memory is in use by now than was planned, `auto` sizes shrink. Sizes that the operator has set stay,
@@ -200,6 +207,9 @@ class Worker:
         num_samples = sizing.max_samples(self.settings, self.role, limits.max_num_seqs)
         arena_bytes = sizing.arena_bytes(self._footprint.scratch, limits.max_prefill_tokens, num_samples)
         torch.empty(arena_bytes, dtype=torch.uint8, device=self.device)
+        if exchanges := self.group.exchanges:
+            scratch = self._footprint.scratch
+            exchanges.cache_memory(sizing.exchange_arena_bytes(scratch, limits.max_prefill_tokens, num_samples))
         self._report("preflight with prompt log-probabilities and logits processors")
         preflight.score_and_resample(runner, self.config.vocab_size)
         for progress, step in preflight.all_steps(limits, self.role):
@@ -224,7 +234,9 @@ class Worker:
         threads = max(2, len(os.sched_getaffinity(0)) // group.size)
 
         def profile_run() -> None:
-            ProfileRun(self.settings, self.config, self.context.has_fp8).run(limits, steps)
+            profile = ProfileRun(self.settings, self.config, self.context.has_fp8)
+            profile.overlap(group.exchanges is not None)
+            profile.run(limits, steps)
 
         with compiling_ahead(self.device, threads, profile_run):
             yield

@@ -1,6 +1,7 @@
 """What launchers need to know about the device that a tensor is on."""
 
 import sys
+from contextvars import ContextVar
 
 import torch
 
@@ -10,6 +11,7 @@ from glm_ray.kernels.runtime.capabilities import has_fp8
 
 # Triton's interpreter and the memory plan take the portable kernels, with no limit on their tiles.
 _NOT_A_GPU = Architecture(nvrtc_target="", shared_memory_bytes=sys.maxsize)
+_reserved_multiprocessors = ContextVar("reserved_multiprocessors", default=0)
 
 
 @per_gpu
@@ -25,6 +27,17 @@ def architecture(device: torch.device) -> Architecture:
     return Architecture(f"sm_{gpu.major}0", shared_memory_bytes, has_fp8=has_fp8(capability))
 
 
-@per_gpu
 def multiprocessors(device: torch.device) -> int:
+    """Those that a launch may count on."""
+    count = _all_multiprocessors(device)
+    return max(count // 2, count - _reserved_multiprocessors.get())
+
+
+def reserve_multiprocessors(count: int) -> None:
+    """From now on, this thread's launches leave so many to another stream."""
+    _reserved_multiprocessors.set(count)
+
+
+@per_gpu
+def _all_multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.support.checkpoints import random_prompt
 from tests.support.comparison import mean_error
 from tests.support.deployment import Deployment
 from tests.support.engines import (
@@ -58,15 +59,15 @@ def test_tp4_and_the_transfer_with_eight_shards_on_one_gpu(checkpoint, tmp_path,
         server.wait_idle()
 
 
-@pytest.mark.parametrize(("method", "one_shot"), [("mtp", False), ("mtp", True), ("ngram", False)])
+@pytest.mark.parametrize(("method", "peers"), [("mtp", False), ("mtp", True), ("ngram", False)])
 @pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
-def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, method, one_shot):
+def test_drafts_with_two_ranks_on_one_gpu(checkpoint, tmp_path, family, method, peers):
     model = checkpoint(None, drafts=True, **gpu_config(family))
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 8, "tensor_parallel_size": 2}
     args |= {"speculative_method": method, "adaptive_speculation": False, "max_prefill_tokens": 256}
-    args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "peer_all_reduce": one_shot}
+    args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "peer_all_reduce": peers}
     with Deployment(tmp_path, args) as server:
-        assert ("peer_all_reduce agrees with NCCL" in server.log) == one_shot
+        assert [replica["peer_all_reduce"] for replica in server.replicas()] == [peers, peers], server.log
         assert http_error(server, model, GPU_PROMPTS) <= 1.3 * reference_error(model)
         server.wait_idle()
         assert server.counter("accepted_draft_tokens") > 20
@@ -99,3 +100,20 @@ def test_a_divided_cache_is_as_close_to_the_oracle_as_an_undivided_one(
     undivided = low_precision_error(model, start(model.folder, **args))
     print(f"{family} divided by {dividing}: mean error {cold:.4f} cold, {warm:.4f} cached; undivided {undivided:.4f}")
     assert max(cold, warm) <= 1.3 * undivided
+
+
+def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):
+    model = checkpoint(None, **gpu_config("glm_moe_dsa") | {"max_position_embeddings": 8192})
+    args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 16, "mode": "colocated"}
+    args |= {"tensor_parallel_size": 2, "context_parallel_size": 2, "max_prefill_tokens": 4608, "max_num_seqs": 4}
+    with Deployment(tmp_path, args | {"max_total_tokens": 16384, "host_cache_gib": 0}) as server:
+        [replica] = server.replicas()
+        assert replica["peer_all_reduce"] and replica["overlap_all_reduce"], server.log
+        prompts = [GPU_PROMPTS[-1], random_prompt(4501)]
+        short, long = (http_error(server, model, [prompt]) for prompt in prompts)
+        server.wait_idle()
+        assert server.counter("late_compilations") == 0
+    whole = start(model.folder, **args | {"tensor_parallel_size": 1, "context_parallel_size": 1, "dtype": "bfloat16"})
+    one_rank = low_precision_error(model, whole, prompts)
+    print(f"mean error {short:.4f} after a short prompt, {long:.4f} after a long one; one rank's {one_rank:.4f}")
+    assert (short + long) / 2 <= 1.3 * one_rank

@@ -13,6 +13,7 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.ipc.admission import Limits
 from glm_ray.memory.context_parallel import choose_context_parallel_size
 from glm_ray.memory.remedies import refusal
 from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch, make_plan
@@ -25,6 +26,8 @@ FOOTPRINTS = {
     size: Footprint(78, 2**20, 0, 0, 64 * (89_900 // size + 2_700), 0, Scratch(), is_latent=True)
     for size in (1, 2, 4, 8)
 }
+
+LIMITS = Limits(64, 1, 64, 64, 1)
 
 
 def on_gpus(**values):
@@ -116,6 +119,7 @@ def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
 
     async def call(phase, *arguments):
         planned.append(arguments)
+        return [LIMITS]
 
     for gpu_gib in (60, 200):
         opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
@@ -125,7 +129,7 @@ def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["disaggregated", "colocated"])
 def test_replicas_whose_pages_differ_are_refused_before_loading_if_they_would_exchange_them(mode):
-    facts, executor = {}, SimpleNamespace(call=AsyncMock())
+    facts, executor = {}, SimpleNamespace(call=AsyncMock(return_value=[LIMITS]))
 
     def plan(page_bytes):
         opened = [Opened(0, "0", Memory(GIB), {1: replace(FOOTPRINTS[1], page_bytes=page_bytes)})]

@@ -118,7 +118,7 @@ def test_a_step_that_fails_stops_the_replica_and_admission_hears_why(checkpoint,
 
 
 class Unreachable(Rank):
-    def connect(self, rendezvous_path):
+    def connect(self, rendezvous_path, fast_paths):
         raise OSError("a planted fault")
 
 

@@ -13,6 +13,8 @@
     hold-copy-RANK      copies to and from the host cache stop after their first piece
     fail-connect-RANK   the first all-reduce fails
     swap-exchange-RANK  in exchanges over a divided cache, the rank sends its parts to the wrong ranks
+    check-PATH-RANK     the check of a fast path has the fault in the file: see faulty_check.py
+    overlap-from        the file says from how many tokens a step may be overlapped. One that is makes `overlapped`
     memory-bytes        the file says how much memory a rank has
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
@@ -33,6 +35,8 @@ _STEP_JOULES = 4
 class FaultyRank(Rank):
     """Like Rank, it imports torch late: Serve's own actors import this class."""
 
+    check_program = "tests.support.faulty_check"
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._faults = Path(os.environ["TEST_FAULTS"])
@@ -48,15 +52,28 @@ class FaultyRank(Rank):
         super()._make_worker(settings)
         if self._has("memory-bytes"):
             self._worker._memory_before_loading = lambda: Memory(int(self._number("memory-bytes")))
+        if self._has("overlap-from"):
+            self._overlap_short_steps()
         if self._has(f"swap-exchange-{self._rank}"):
             group_class = type(self._worker.group)
             all_to_all = group_class.all_to_all
             group_class.all_to_all = lambda group, x, out=None: all_to_all(group, x.flip(0), out)
 
-    def connect(self, rendezvous_path):
+    def _overlap_short_steps(self):
+        from glm_ray.models import decoder
+        from glm_ray.worker import model_runner
+
+        def forward_overlapped(*arguments, forward=decoder.forward_overlapped):
+            (self._faults / "overlapped").touch()
+            return forward(*arguments)
+
+        model_runner.MIN_OVERLAPPED_TOKENS = int(self._number("overlap-from"))
+        decoder.forward_overlapped = forward_overlapped
+
+    def connect(self, rendezvous_path, fast_paths):
         if self._has(f"fail-connect-{self._rank}"):
             raise OSError("a planted fault")
-        return super().connect(rendezvous_path)
+        return super().connect(rendezvous_path, fast_paths)
 
     def load(self, folder):
         (self._faults / "loading").touch()

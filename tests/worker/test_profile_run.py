@@ -9,22 +9,26 @@ from msgspec.structs import replace
 
 from benchmarks.slices import QUANTISATION_CONFIGS, SLICES, write_config
 from glm_ray.config.model_files import read_config
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels import reference
+from glm_ray.kernels.runtime import devices
+from glm_ray.kernels.runtime.devices import multiprocessors
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
-from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS
+from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS, exchange_arena_bytes
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Safetensors
 from glm_ray.worker.allocations import META, Allocations
 from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
-from glm_ray.worker.preflight import worst_steps, worst_verify_steps
+from glm_ray.worker.preflight import all_steps, worst_steps, worst_verify_steps
 from glm_ray.worker.profile_run import ProfileRun, measure
 from tests.support.families import FAMILIES, full_unless
 from tests.support.hopper import pretend_hopper
+from tests.worker.test_worker import recorder
 
 LIMITS = Limits(64, 0, 202752, 16384, 1024)
 
@@ -166,6 +170,40 @@ def test_the_hopper_kernels_need_no_more_than_the_portable_ones_that_are_planned
     monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **__: launched.add(kernel.name))
     assert max(peak_bytes(step) - bound for step, bound in zip(steps, portable, strict=True)) <= 0
     assert {"gemm", "skinny_gemm", "pack"} <= launched
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "dividing"),
+    [
+        full_unless((name, ranks) == ("glm-5.2-rank", 8), name, ranks, 1 if name == "glm-4.6-rank" else ranks)
+        for name in (*SLICES, "glm-5.2-rank-nvfp4")
+        for ranks in (2, 8)
+    ],
+)
+def test_overlapped_steps_stay_within_the_plan_and_need_no_kernel_that_the_warm_up_missed(
+    tmp_path, monkeypatch, name, ranks, dividing
+):
+    config = read_config(write_config(name, tmp_path)).model_copy(update={"num_hidden_layers": 4})
+    layout = {"tensor_parallel_size": ranks, "context_parallel_size": dividing}
+    settings = Settings(model="m", device="cuda", dtype="bfloat16", **layout)
+    scratch, profile, variants = measure(settings, config).scratch, ProfileRun(settings, config), set()
+    profile.overlap(True)
+    pretend_hopper(monkeypatch)
+    monkeypatch.setattr(devices, "multiprocessors", multiprocessors)  # which exchanges make fewer
+    monkeypatch.setattr(devices, "_all_multiprocessors", lambda _: 132)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **constants: variants.add((kernel, *constants.items())))
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    profile.run(LIMITS, [step for _, step in all_steps(LIMITS, "prefill")])
+    warmed = set(variants)
+    for query_lens in ([3001], [4097], [1] * 7 + [90, 5003], [127] * 65, [1] * 800 + [8191], [16383]):
+        for past in (0, 60_000):
+            profile.allocations.exchange_peak_bytes, num_tokens = 0, sum(query_lens)
+            peak_bytes = profile.peak_bytes(LIMITS, dummy_step(query_lens, [count + past for count in query_lens]))
+            assert peak_bytes <= scratch.peak_bytes(num_tokens, len(query_lens))
+            exchange_bytes = profile.allocations.exchange_peak_bytes
+            assert exchange_bytes <= exchange_arena_bytes(scratch, num_tokens, 0)
+            assert (exchange_bytes > 0) == (num_tokens >= MIN_OVERLAPPED_TOKENS)
+    assert variants == warmed and multiprocessors(META) == 132
 
 
 def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):

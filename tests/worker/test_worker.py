@@ -94,7 +94,7 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(gpu
     rank = gpu.start(family, max_prefill_tokens=3000, max_num_seqs=24, max_total_tokens=8192)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     monkeypatch.setattr(ModelRunner, "launch", measured_launch)
-    rank.allocate(limits := rank.join(""))
+    rank.allocate(limits := rank.join())
     assert (24, 2048, 20) in [shape[1:] for shape in peaks]
     warmed, worst_bytes, scheduler = set(variants), max(peaks)[0], Scheduler(limits)
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
@@ -107,7 +107,7 @@ def test_without_fp8_no_kernel_gets_any_and_the_planned_scratch_holds(gpu, monke
     pretend_architecture(monkeypatch, ARCHITECTURES[80])
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     rank = gpu.start(family, max_prefill_tokens=512, max_num_seqs=4, max_total_tokens=8192)
-    rank.allocate(limits := rank.join(""))
+    rank.allocate(limits := rank.join())
     before = gpu.allocations.peak_bytes = gpu.allocations.live_bytes
     Engine(Scheduler(limits), rank.runner.launch).generate([Request("long", [1] * 2000, 2)])
     assert gpu.allocations.peak_bytes - before <= gpu.footprint.scratch.peak_bytes(512, 1)
@@ -118,7 +118,7 @@ def test_logits_processors_and_scoring_need_no_new_kernel_and_stay_within_the_ar
     variants = set()
     rank = gpu.start(max_prefill_tokens=512, max_num_seqs=100, max_total_tokens=65536)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
-    rank.allocate(limits := rank.join(""))
+    rank.allocate(limits := rank.join())
     warmed, before = set(variants), gpu.allocations.live_bytes
     gpu.allocations.peak_bytes = before
     logits_processing = LogitsProcessing(1, 1, 1.1, dict.fromkeys(range(301), 1.0), 5)
@@ -141,7 +141,7 @@ def test_speculation_reads_no_tensor_needs_no_new_kernel_and_stays_in_its_graphs
     sizes = {"max_prefill_tokens": 512, "max_num_seqs": 21, "max_total_tokens": 8192}
     rank = gpu.start(family, **sizes, speculative_tokens=3, adaptive_speculation=False)
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
-    rank.allocate(limits := rank.join(""))
+    rank.allocate(limits := rank.join())
     monkeypatch.setattr(ModelRunner, "_verify_stages", lambda *arguments: eager.append(arguments) or stages(*arguments))
     warmed, before, scheduler = set(variants), gpu.allocations.live_bytes, rank.new_scheduler()
     gpu.allocations.peak_bytes = before
@@ -174,13 +174,13 @@ def test_memory_that_loading_took_beyond_the_plan_shrinks_auto_sizes_and_refuses
     sizes = {"max_prefill_tokens": planned.max_prefill_tokens, "max_num_seqs": planned.max_num_seqs}
     exact = gpu.start(max_total_tokens=planned.num_pages * 64, host_cache_gib=0, **sizes)
     gpu.used_bytes = loaded_bytes(auto.settings, gpu.footprint) + 100 * gpu.footprint.page_bytes
-    assert auto.join("").num_pages == planned.num_pages - 100
-    assert exact.join("") == planned
+    assert auto.join().num_pages == planned.num_pages - 100
+    assert exact.join() == planned
 
 
 def test_running_out_of_memory_in_the_preflight_names_what_to_change(gpu, monkeypatch):
     rank = gpu.start()
-    limits = rank.join("")
+    limits = rank.join()
     monkeypatch.setattr(ModelRunner, "capture_decode_graphs", MagicMock(side_effect=torch.OutOfMemoryError("no room")))
     with pytest.raises(DeploymentError, match=r"in the preflight.*gpu_memory_fraction.*no room"):
         rank.allocate(limits)

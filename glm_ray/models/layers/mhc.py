@@ -55,13 +55,11 @@ class MhcResidual:
 class _MhcConnection:
     def __init__(self, context: BuildContext, weights: MhcWeights, norm: RmsNorm) -> None:
         self._ops = context.ops
-        self._group = context.group
         self._weights = weights
         self._norm = norm
 
-    def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
-        partial = residual.take_partial_output()
-        output = None if partial is None else self._group.all_reduce(partial)
+    def add_norm(self, residual: Residual, input_group: int | None) -> Normed:
+        output = residual.take_output()
         plain, quantised, residual.gates = self._ops.mhc_mix(
             residual.hidden, output, residual.gates, self._weights, self._norm.weight, self._norm.eps, input_group
         )

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from glm_ray.kernels.interface import Activations
 from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.halves import Gathered
 from glm_ray.models.layers.linear import Linear, Normed
 from glm_ray.models.quantization.interface import Matrix
 
@@ -32,9 +34,12 @@ class DenseMlp:
         self._down = Linear(context, matrices.down)
         self.input_group = self._gate_up.input_group
 
-    def quantise_input(self, x: Tensor) -> Normed:
-        return Normed(x, self._ops.quantise(x, self.input_group))
-
     def __call__(self, x: Normed) -> Tensor:
-        neurons = self._ops.swiglu(x.quantised, self._gate_up, self._dtype, self._limit)
+        return self.apply(x.quantised)
+
+    def prepare_share(self, x: Normed) -> Gathered:
+        return x.quantised
+
+    def apply(self, inputs: Gathered) -> Tensor:
+        neurons = self._ops.swiglu(Activations(*inputs), self._gate_up, self._dtype, self._limit)
         return self._down(self._down.quantise_input(neurons))  # from [tokens, local neurons] to [tokens, hidden]

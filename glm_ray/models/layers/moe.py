@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from glm_ray.kernels.interface import Routing
+from glm_ray.kernels.interface import Activations, Routing
 from glm_ray.models.interface import BuildContext
+from glm_ray.models.layers.halves import Gathered
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.mlp import DenseMlp, SwigluMatrices, load_swiglu
 from glm_ray.models.quantization.interface import Matrix
@@ -40,6 +41,8 @@ class MixtureOfExperts:
         self._gate_up = gate_up.weight  # [experts, 2 * local neurons, hidden]
         self._down = down.weight  # [experts, hidden, local neurons]
         self.input_group = self._gate_up.input_group
+        # A shared expert that takes its input in another form makes it from the plain one.
+        self._needs_plain = self._shared is not None and self._shared.input_group != self.input_group
         self._routing = Routing(
             top_k=config.num_experts_per_tok,
             scoring=config.scoring_func,
@@ -51,12 +54,28 @@ class MixtureOfExperts:
         )
 
     def __call__(self, x: Normed) -> Tensor:
+        return self._run_experts(x.quantised, x.plain if self._needs_plain else None, *self._route(x))
+
+    def prepare_share(self, x: Normed) -> Gathered:
+        inputs = Activations(x.plain) if self._needs_plain else x.quantised
+        return [*inputs, *self._route(x)]
+
+    def apply(self, inputs: Gathered) -> Tensor:
+        values, scale, *routes = inputs
+        if self._needs_plain:
+            return self._run_experts(self._ops.quantise(values, self.input_group), values, *routes)
+        return self._run_experts(Activations(values, scale), None, *routes)
+
+    def _route(self, x: Normed) -> tuple[Tensor, Tensor]:
         ops = self._ops
         logits = ops.linear_float32(x.plain, self._router)  # [tokens, routed experts]
         expert_ids, weights = ops.grouped_top_k(logits, self._router_bias, self._routing)  # [tokens, routes]
-        shared_output = None
+        return expert_ids, weights
+
+    def _run_experts(self, x: Activations, plain: Tensor | None, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        ops, shared_output = self._ops, None
         if shared := self._shared:
-            shared_output = shared(x if shared.input_group == self.input_group else shared.quantise_input(x.plain))
+            shared_output = shared.apply(x if plain is None else ops.quantise(plain, shared.input_group))
         return ops.routed_experts(
-            x.quantised, expert_ids, weights, self._gate_up, self._down, self._dtype, shared_output, self._limit
+            x, expert_ids, weights, self._gate_up, self._down, self._dtype, shared_output, self._limit
         )  # [tokens, hidden]

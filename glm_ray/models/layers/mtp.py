@@ -51,7 +51,7 @@ class DraftLayer:
     def _forward(self, batch: Batch, hidden: Tensor, cross_layer: CrossLayerState) -> list[Tensor]:
         residual = self._residual_kind.start(self._combine_inputs(batch.token_ids, hidden))
         self._layer(residual, batch, cross_layer)
-        output = self._output.all_reduce_add_norm(residual, input_group=None).plain  # [tokens, hidden]
+        output = self._output.add_norm(residual, input_group=None).plain  # [tokens, hidden]
         if not self._reuses_selection:
             return [output]
         assert cross_layer.selected is not None

@@ -29,18 +29,18 @@ class Residual:
     """What passes from each sublayer to the next."""
 
     hidden: Tensor  # [tokens, hidden], or with mHC [tokens, streams, hidden]; updated in place
-    partial_output: Tensor | None = None  # [tokens, hidden]: this rank's part of the last sublayer's, not added yet
+    output: Tensor | None = None  # [tokens, hidden]: the last sublayer's, summed over the ranks but not added yet
     gates: Tensor | None = None  # [tokens, gates], only with mHC: how that output is to be added
 
-    def take_partial_output(self) -> Tensor | None:
+    def take_output(self) -> Tensor | None:
         """Taking it lets its memory go before the next sublayer runs."""
-        partial, self.partial_output = self.partial_output, None
-        return partial
+        output, self.output = self.output, None
+        return output
 
 
 class Connection(Protocol):
-    def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
-        """Sum the last sublayer's output over the ranks, add it to the residual, and return the next one's input."""
+    def add_norm(self, residual: Residual, input_group: int | None) -> Normed:
+        """Add the last sublayer's output to the residual, and return the next one's input."""
 
 
 class ResidualKind(Protocol):
@@ -73,10 +73,8 @@ class PlainResidual:
 class _PlainConnection:
     def __init__(self, context: BuildContext, norm: RmsNorm) -> None:
         self._ops = context.ops
-        self._group = context.group
         self._norm = norm
 
-    def all_reduce_add_norm(self, residual: Residual, input_group: int | None) -> Normed:
-        partial = residual.take_partial_output()
-        output = None if partial is None else self._group.all_reduce(partial)
-        return Normed(*self._ops.add_rms_norm(residual.hidden, output, self._norm.weight, self._norm.eps, input_group))
+    def add_norm(self, residual: Residual, input_group: int | None) -> Normed:
+        norm, output = self._norm, residual.take_output()
+        return Normed(*self._ops.add_rms_norm(residual.hidden, output, norm.weight, norm.eps, input_group))

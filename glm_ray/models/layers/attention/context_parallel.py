@@ -11,6 +11,7 @@ A step's long chunks go by token if that costs less. Dense MLA expands them inst
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import MlaConfig
+from glm_ray.distributed.exchanges import Exchange, ExchangeStream
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import (
     PARTIAL_TAIL,
@@ -29,7 +31,7 @@ from glm_ray.kernels.interface import (
     Selection,
     upload,
 )
-from glm_ray.models.interface import RankContext
+from glm_ray.models.interface import Batch, RankContext
 
 GATHERED_TOKENS = 2**18  # of context at once
 _MAX_UNPLANNED_TOKENS = 128  # so few always go by position
@@ -40,6 +42,14 @@ _ROUND_BYTES = 10_000_000  # what NVLink would move in the fixed time of a round
 class _Piece(NamedTuple):
     pages: Tensor
     held: HeldKeys  # once they are gathered
+
+
+class SentQueries(NamedTuple):
+    """Those of half of an overlapped pass. Its first tokens may go by position."""
+
+    tokens: slice
+    by_position: Tensor  # [tokens, heads, width]
+    by_token: Exchange[Tensor]  # [ranks, own tokens, heads, width]
 
 
 class ContextParallel:
@@ -111,14 +121,99 @@ class ContextParallel:
         q, rank = q.transpose(0, 1), cache.latents.shape[2]
         out = q.new_empty((*q.shape[:2], rank + PARTIAL_TAIL))
         num_by_position = len(q) - self._tokens_by_token if self.follows_plan(len(q)) else len(q)
-        for start in range(0, num_by_position, _EXCHANGED_TOKENS):
-            tokens = slice(start, min(start + _EXCHANGED_TOKENS, num_by_position))
-            self._by_position(q[tokens], cache, metadata, selection, start, scale, out[tokens])
+        self._in_rounds(q[:num_by_position], cache, metadata, selection, 0, scale, out)
         if num_by_position < len(q):
             assert selection is not None
             tokens = slice(num_by_position, len(q))
             self._by_token(q[tokens], cache, metadata, selection, num_by_position, scale, out[tokens])
         return out[..., :rank].transpose(0, 1)
+
+    # `attend` for an overlapped pass in which some tokens go by token.
+
+    @property
+    def goes_by_token(self) -> bool:
+        return self._tokens_by_token > 0
+
+    def send_queries(self, q: Tensor, tokens: slice, batch: Batch) -> SentQueries:
+        """q is from `new_queries`, for those of the step's tokens."""
+        assert batch.exchanges is not None
+        q, first_by_token = q.transpose(0, 1), len(batch.token_ids) - self._tokens_by_token
+        num_by_position = min(max(0, first_by_token - tokens.start), len(q))
+        by_token = q[num_by_position:].unflatten(0, (self.group.size, (len(q) - num_by_position) // self.group.size))
+        received = self._start_all_to_all(by_token, torch.empty_like(by_token), batch.exchanges)
+        return SentQueries(tokens, q[:num_by_position], received)
+
+    def start_gathering(self, cache: MlaCache, exchanges: ExchangeStream, piece: int = 0) -> Exchange[MlaCache]:
+        return exchanges.start(partial(self._gather_pages, _take_pages(cache, self._pieces[piece].pages)))
+
+    def attend_to_sent(
+        self,
+        sent: list[SentQueries],
+        first_context: Exchange[MlaCache],
+        cache: MlaCache,
+        batch: Batch,
+        selection: Selection,
+        scale: float,
+    ) -> Iterator[Tensor]:
+        """Yields the result for each half. `first_context` is from `start_gathering`."""
+        exchanges, metadata, width = batch.exchanges, batch.metadata, cache.latents.shape[2] + PARTIAL_TAIL
+        assert exchanges is not None
+        outputs = [
+            half.by_position.new_empty((half.tokens.stop - half.tokens.start, half.by_position.shape[1], width))
+            for half in sent
+        ]
+        queries: dict[int, Tensor] = {}
+        totals: dict[int, Tensor] = {}
+        returns = []
+        for number, piece in enumerate(self._pieces):
+            context = (self.start_gathering(cache, exchanges, number) if number else first_context).wait()
+            for index, (tokens, by_position, by_token) in enumerate(sent):
+                q = queries[index] = queries[index] if number else by_token.wait()
+                if q.numel():
+                    first, total = tokens.start + len(by_position), totals.get(index)
+                    totals[index] = self._add_piece(total, q, context, piece, metadata, selection, first, scale)
+                if piece is not self._pieces[-1]:
+                    continue
+                if index == len(sent) - 1:  # now the least is under way that the tokens by position must wait for
+                    self._finish_by_position(sent, outputs, cache, batch, selection, scale)
+                own = outputs[index][len(by_position) :].unflatten(0, q.shape[:2])
+                returns.append(self._start_all_to_all(totals.pop(index, own), own, exchanges))
+        for out, returned in zip(outputs, returns, strict=True):
+            returned.wait()
+            yield out[..., :-PARTIAL_TAIL].transpose(0, 1)
+
+    def _finish_by_position(
+        self,
+        sent: list[SentQueries],
+        outputs: list[Tensor],
+        cache: MlaCache,
+        batch: Batch,
+        selection: Selection,
+        scale: float,
+    ) -> None:
+        assert batch.exchanges is not None
+        for (tokens, q, _), out in zip(sent, outputs, strict=True):
+            if len(q):
+                batch.exchanges.wait_for_all()
+                self._in_rounds(q, cache, batch.metadata, selection, tokens.start, scale, out)
+
+    def _start_all_to_all(self, x: Tensor, out: Tensor, exchanges: ExchangeStream) -> Exchange[Tensor]:
+        return exchanges.start(lambda: self.group.all_to_all(x, out) if x.numel() else out)
+
+    def _in_rounds(
+        self,
+        q: Tensor,
+        cache: MlaCache,
+        metadata: AttentionMetadata,
+        selection: Selection | None,
+        first_token: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """By position, into the first rows of `out`."""
+        for start in range(0, len(q), _EXCHANGED_TOKENS):
+            tokens = slice(start, min(start + _EXCHANGED_TOKENS, len(q)))
+            self._by_position(q[tokens], cache, metadata, selection, first_token + start, scale, out[tokens])
 
     def _by_position(
         self,
@@ -151,26 +246,41 @@ class ContextParallel:
         scale: float,
         out: Tensor,
     ) -> None:
-        group, ops = self.group, self._ops
-        own_tokens = len(q) // group.size
-        q = group.all_to_all(q.unflatten(0, (group.size, own_tokens)))  # [ranks, own tokens, heads, width]
-
-        def attend_to(piece: _Piece) -> Tensor:
-            keys = ops.list_keys(metadata, selection, first_token + group.rank * own_tokens, own_tokens, piece.held)
-            return ops.partial_attention(q, self._gather_pages(cache, piece.pages), metadata, keys, scale)
-
-        total = attend_to(self._pieces[0])
-        for piece in self._pieces[1:]:
-            ops.merge_partials(torch.stack([total, attend_to(piece)]), total)
+        group, total = self.group, None
+        q = group.all_to_all(q.unflatten(0, (group.size, -1)))  # [ranks, own tokens, heads, width]
+        for piece in self._pieces:
+            context = self._gather_pages(_take_pages(cache, piece.pages))
+            total = self._add_piece(total, q, context, piece, metadata, selection, first_token, scale)
+        assert total is not None
         group.all_to_all(total, out.view(total.shape))
 
-    def _gather_pages(self, cache: MlaCache, pages: Tensor) -> MlaCache:
-        def gather(part: Tensor, buffer: Tensor) -> Tensor:
-            own, size = part[pages], self.group.size
+    def _add_piece(
+        self,
+        total: Tensor | None,
+        q: Tensor,
+        context: MlaCache,
+        piece: _Piece,
+        metadata: AttentionMetadata,
+        selection: Selection,
+        first_token: int,
+        scale: float,
+    ) -> Tensor:
+        """The partial attention so far, of this rank's share of the tokens from `first_token` on."""
+        ops, own_tokens = self._ops, q.shape[1]
+        keys = ops.list_keys(metadata, selection, first_token + self.group.rank * own_tokens, own_tokens, piece.held)
+        attended = ops.partial_attention(q, context, metadata, keys, scale)
+        if total is None:
+            return attended
+        ops.merge_partials(torch.stack([total, attended]), total)
+        return total
+
+    def _gather_pages(self, own_pages: MlaCache) -> MlaCache:
+        def gather(own: Tensor, buffer: Tensor) -> Tensor:
+            size = self.group.size
             gathered = buffer[: size * own.shape[0] * own.shape[1]].view(size, *own.shape)
             return self.group.all_gather(own, gathered).flatten(0, 1)
 
-        latents, rope_keys = cache
+        latents, rope_keys = own_pages
         return MlaCache(
             gather(latents, self._latents), None if rope_keys is None else gather(rope_keys, self._rope_keys)
         )
@@ -186,3 +296,8 @@ class ContextParallel:
             within = np.where((indices >= start) & (indices < start + len(piece)), indices - start, np.int32(-1))
             held = HeldKeys(page_size, size, range(size), len(piece), upload(within, device))
             yield _Piece(upload(piece, device), held)
+
+
+def _take_pages(cache: MlaCache, pages: Tensor) -> MlaCache:
+    latents, rope_keys = cache
+    return MlaCache(latents[pages], None if rope_keys is None else rope_keys[pages])

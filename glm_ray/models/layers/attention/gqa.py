@@ -1,5 +1,6 @@
 """Grouped-query attention (GQA): several query heads share each head of keys and values."""
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from glm_ray.config.model_config import GqaConfig
 from glm_ray.distributed.group import Share
 from glm_ray.distributed.sharding import place_kv_heads
-from glm_ray.kernels.interface import Heads
+from glm_ray.kernels.interface import Activations, Heads
 from glm_ray.models.interface import Batch, BuildContext, PagedCacheSpec
 from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.halves import Gathered, Half, split_in_halves
 from glm_ray.models.layers.linear import Linear, Normed
 
 
@@ -58,10 +60,22 @@ class GqaAttention:
         self.input_group = self._qkv_proj.input_group
 
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
+        return self.project_attended(self._attend(self._qkv_proj(x.quantised), batch))
+
+    def prepare_share(self, x: Normed) -> Gathered:
+        return x.quantised
+
+    def attend_in_halves(self, halves: Sequence[Half], batch: Batch, cross_layer: CrossLayerState) -> Iterable[Tensor]:
+        qkv = torch.cat([self._qkv_proj(Activations(*half.receive())) for half in halves])
+        return split_in_halves(self._attend(qkv, batch), halves)
+
+    def project_attended(self, attended: Tensor) -> Tensor:
+        return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))  # [tokens, hidden]
+
+    def _attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """qkv is [tokens, (query heads + 2 * KV heads) * head width]."""
         ops, metadata, cache = self._ops, batch.metadata, batch.caches[self._cache_name]
-        qkv = self._qkv_proj(x.quantised)  # [tokens, (query heads + 2 * KV heads) * head width]
         q = ops.rope_and_store(
             qkv, self._heads, self._qk_norms, self._eps, self._cos_sin, metadata.positions, metadata.slot_mapping, cache
         )  # [tokens, query heads, head width]; the keys and values are now in the cache
-        attended = batch.outside_graph(partial(self._paged_attention, cache=cache, metadata=metadata), q)
-        return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))  # [tokens, hidden]
+        return batch.outside_graph(partial(self._paged_attention, cache=cache, metadata=metadata), q)

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import DsaConfig
-from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Activations, AttentionMetadata, IndexKeyWeights
+from glm_ray.kernels.interface import FP8, FP8_MAX, SMALLEST_PEAK, Activations, IndexKeyWeights
 from glm_ray.models.interface import Batch, BuildContext, CacheSpec, PagedCacheSpec, RecurrentStateSpec
 from glm_ray.models.layers.attention.selector import Selector
 from glm_ray.models.layers.linear import Linear
 from glm_ray.models.layers.recurrent import RecurrentPlan
 
 _KEY_NORM_EPS = 1e-6
+_MIN_PICKED_TOKENS = 1024  # a GEMM of fewer may be tiled by the free multiprocessors, which exchanges would change
 
 
 class Indexer:
@@ -57,32 +58,61 @@ class Indexer:
             shape = (pool_tokens - 1, len(self._projection))
             self.cache.append(RecurrentStateSpec(self._unfinished_pool_name, shape, context.dtype))
 
-    def __call__(self, x: Tensor, query_latent: Activations, cos_sin: Tensor | None, batch: Batch) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
+        """[tokens, key + K-pool's gate + a weight for each head]"""
+        return self._ops.linear_plain(x, self._projection)
+
+    def __call__(self, projected: Tensor, query_latent: Activations, cos_sin: Tensor | None, batch: Batch) -> Tensor:
         """Cache the tokens' keys, and return the cache slots [tokens, selected pools] that each token selects."""
         ops, metadata = self._ops, batch.metadata
         keys, unfinished_pools = batch.caches[self._keys_name], batch.caches.get(self._unfinished_pool_name)
-        projected = ops.linear_plain(x, self._projection)  # [tokens, key + K-pool's gate + a weight for each head]
         ops.store_index_keys(projected, self._key_weights, cos_sin, metadata, keys, unfinished_pools)
-        q = self.q_proj(query_latent).unflatten(1, (-1, self._head_width))  # [tokens, index heads, head width]
-        q, head_weights = ops.index_queries(q, projected, cos_sin, keys.dtype)
-        return batch.outside_graph(partial(self._select, keys, unfinished_pools, metadata), q, head_weights, projected)
+        if (
+            batch.exchanges
+            and _MIN_PICKED_TOKENS <= len(tokens := self._selector.scored_tokens()) <= len(projected) // 2
+        ):
+            picked = Activations(query_latent.values[tokens], _pick(query_latent.scale, tokens))
+            queries = self._make_queries(picked, projected[tokens], _pick(cos_sin, tokens), keys.dtype)
+            q, head_weights = (_put_back(part, tokens, len(projected)) for part in queries)
+        else:
+            q, head_weights = self._make_queries(query_latent, projected, cos_sin, keys.dtype)
+        return batch.outside_graph(partial(self._select, keys, unfinished_pools, batch), q, head_weights, projected)
+
+    def _make_queries(
+        self, query_latent: Activations, projected: Tensor, cos_sin: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """[tokens, index heads, head width], and the heads' weights."""
+        q = self.q_proj(query_latent).unflatten(1, (-1, self._head_width))
+        return self._ops.index_queries(q, projected, cos_sin, dtype)
 
     def _select(
         self,
         keys: Tensor,
         unfinished_pools: Tensor | None,
-        metadata: AttentionMetadata,
+        batch: Batch,
         q: Tensor,
         head_weights: Tensor,
         projected: Tensor,
     ) -> Tensor:
+        metadata = batch.metadata
         if (plan := self._recurrent_plan) and unfinished_pools is not None:
             if plan.verified_tokens:
                 verified = plan.verified_part(projected)
                 plan.when_kept(self._ops.keep_windows, verified, unfinished_pools, metadata.slots[: len(verified)])
             if plan.has_runs:
                 self._ops.slide_windows(projected, unfinished_pools, metadata.slots, plan.runs)
-        return self._selector.select(keys, metadata, q, head_weights)
+        return self._selector.select(keys, metadata, q, head_weights, batch.exchanges)
+
+
+def _pick(x: Tensor | None, tokens: Tensor) -> Tensor | None:
+    return None if x is None else x[tokens]
+
+
+def _put_back(x: Tensor, tokens: Tensor, num_tokens: int) -> Tensor:
+    """The other tokens' rows are undefined."""
+    whole = x.new_empty((num_tokens, *x.shape[1:]))
+    whole.flatten(1).view(torch.int32)[tokens] = x.flatten(1).view(torch.int32)
+    return whole
 
 
 def _load_key_weights(context: BuildContext[DsaConfig], prefix: str) -> IndexKeyWeights:

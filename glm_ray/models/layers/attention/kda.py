@@ -4,6 +4,7 @@ The matrix decays channel by channel, and each token corrects it by the delta ru
 q, k and v, so their last inputs are state too. Published checkpoints keep all of KDA's weights in 16 bits.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from glm_ray.integers import round_up
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.models.interface import Batch, BuildContext, RecurrentStateSpec
 from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.halves import Gathered, Half, split_in_halves
 from glm_ray.models.layers.linear import Normed, PlainInputLinear
 from glm_ray.models.layers.recurrent import RecurrentPlan
 from glm_ray.models.quantization.interface import Matrix
@@ -79,15 +81,29 @@ class KdaAttention:
         ]
 
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
-        ops = self._ops
+        return self.project_attended(self._attend(batch, *self._project(x.plain)))
+
+    def prepare_share(self, x: Normed) -> Gathered:
+        return [x.plain]
+
+    def attend_in_halves(self, halves: Sequence[Half], batch: Batch, cross_layer: CrossLayerState) -> Iterable[Tensor]:
+        qkv, gates = map(torch.cat, zip(*(self._project(*half.receive()) for half in halves), strict=True))
+        return split_in_halves(self._attend(batch, qkv, gates), halves)
+
+    def project_attended(self, attended: Tensor) -> Tensor:
+        return self._o_proj.apply(attended)  # [tokens, hidden]
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """qkv [tokens, 3 * heads * head width], and the first halves of the gates."""
+        return self._qkv_proj.apply(x), self._ops.linear_plain(x, self._gates_down_proj)
+
+    def _attend(self, batch: Batch, qkv: Tensor, gates: Tensor) -> Tensor:
         state = _State(batch.caches[self._matrices_name], batch.caches[self._windows_name], batch.metadata.slots)
-        qkv = self._qkv_proj.apply(x.plain)  # [tokens, 3 * heads * head width]
-        forget, gate, beta, _ = ops.linear_plain(x.plain, self._gates_down_proj).split(self._gates_down_widths, 1)
+        forget, gate, beta, _ = gates.split(self._gates_down_widths, 1)
         recur = partial(self._advance, state)
         # Both the forget gate and the output are [tokens, heads * head width], and beta is [tokens, heads].
         output = batch.outside_graph(recur, qkv, torch.mm(forget, self._forget_up_proj.T), beta.sigmoid())
-        gated = ops.gated_norm(output, torch.mm(gate, self._gate_up_proj.T), self._o_norm, self._eps)
-        return self._o_proj.apply(gated)  # [tokens, hidden]
+        return self._ops.gated_norm(output, torch.mm(gate, self._gate_up_proj.T), self._o_norm, self._eps)
 
     def _advance(self, state: _State, qkv: Tensor, forget: Tensor, beta: Tensor) -> Tensor:
         """Compute the outputs, and take the state past these tokens."""

@@ -20,6 +20,7 @@ from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
 from glm_ray.models.interface import Batch, BuildContext, CacheSpec, PagedCacheSpec
 from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.halves import Gathered
 from glm_ray.models.layers.linear import Linear, Normed
 from glm_ray.models.layers.rope import MlaRope
 from glm_ray.models.loader.weights import whole
@@ -45,6 +46,7 @@ class MlaAttention:
         self._config = config
         self._rope = rope
         self._parallel = parallel
+        self._softmax_scale = config.softmax_gain * config.qk_head_dim**-0.5
 
         def load(name: str, rows: Share | None = None, columns: Share | None = None) -> Matrix:
             return loader.matrix(f"{prefix}.{name}.weight", shapes[name], rows, columns)
@@ -74,38 +76,58 @@ class MlaAttention:
         if config.qk_rope_head_dim:
             self.cache.append(declare(self._rope_key_name, (config.qk_rope_head_dim,), context.dtype))
 
+    def prepare_share(self, x: Normed) -> Gathered:
+        return [self._down_proj(x.quantised)]
+
+    def project_attended(self, attended: Tensor) -> Tensor:
+        return self._project_output(attended)
+
     def _project_and_cache(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Projected:
+        query_latent, cache = self._store(self._down_proj(x.quantised), None, batch, cross_layer)
+        return Projected(self._make_queries(query_latent, cross_layer.cos_sin), query_latent, cache)
+
+    def _store(
+        self, projected: Tensor, tokens: slice | None, batch: Batch, cross_layer: CrossLayerState
+    ) -> tuple[Normed, MlaCache]:
+        """Caches some of the step's tokens, or all, and returns their queries' latent.
+
+        `projected` is [tokens, query rank + rank + rope width + padding].
+        """
         if cross_layer.own_slots is None:
             cross_layer.cos_sin = self._rope.cos_sin(batch.metadata.positions)
             cross_layer.own_slots = self._parallel.own_slots(batch.metadata.slot_mapping)
-        cos_sin = cross_layer.cos_sin
+        cos_sin, own_slots = cross_layer.cos_sin, cross_layer.own_slots
+        if tokens:  # a view of the slots could lie off a 16-byte boundary, for which Triton would compile again
+            cos_sin, own_slots = cross_layer.cos_sin_of(tokens), own_slots[tokens].clone()
         cache = MlaCache(batch.caches[self._latent_name], batch.caches.get(self._rope_key_name))
-        plain, quantised = self._ops.store_mla_cache(
-            self._down_proj(x.quantised),  # [tokens, query rank + rank + rope width + padding]
-            self._query_norm,
-            self._config.rms_norm_eps,
-            self._q_proj.input_group,
-            cos_sin,
-            cross_layer.own_slots,
-            cache,
-        )
-        q = self._q_proj(quantised).unflatten(1, (-1, self._config.qk_head_dim))
+        eps, group = self._config.rms_norm_eps, self._q_proj.input_group
+        normed = self._ops.store_mla_cache(projected, self._query_norm, eps, group, cos_sin, own_slots, cache)
+        return Normed(*normed), cache
+
+    def _make_queries(self, query_latent: Normed, cos_sin: Tensor | None) -> Tensor:
+        q = self._q_proj(query_latent.quantised).unflatten(1, (-1, self._config.qk_head_dim))
         if cos_sin is not None:
             self._ops.rotate_ends(q, cos_sin)
-        return Projected(q, Normed(plain, quantised), cache)
+        return q
 
     def _attend_absorbed(
         self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None
     ) -> Tensor:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
-        ops = self._ops
-        num_tokens, num_heads, head_width = q.shape
+        latent_output = self._parallel.attend(
+            self._into_latent_space(q), cache, metadata, selection, self._softmax_scale
+        )
+        return self._out_of_latent_space(latent_output)
+
+    def _into_latent_space(self, q: Tensor) -> Tensor:
         latent_q = self._parallel.new_queries(q, self._query_to_latent.shape[2])  # of rank + rope width
-        ops.batched_gemm(q.transpose(0, 1), self._query_to_latent, latent_q)
-        softmax_scale = self._config.softmax_gain * head_width**-0.5
-        latent_output = self._parallel.attend(latent_q, cache, metadata, selection, softmax_scale)
-        attended = q.new_empty((num_tokens, num_heads, self._config.v_head_dim))
-        ops.batched_gemm(latent_output, self._latent_to_value, attended.transpose(0, 1))
+        self._ops.batched_gemm(q.transpose(0, 1), self._query_to_latent, latent_q)
+        return latent_q
+
+    def _out_of_latent_space(self, latent_output: Tensor) -> Tensor:
+        num_heads, num_tokens, _ = latent_output.shape
+        attended = latent_output.new_empty((num_tokens, num_heads, self._config.v_head_dim))
+        self._ops.batched_gemm(latent_output, self._latent_to_value, attended.transpose(0, 1))
         return attended
 
     def _project_output(self, attended: Tensor) -> Tensor:

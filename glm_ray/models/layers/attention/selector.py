@@ -3,6 +3,7 @@
 Every rank has the same keys and pages, so ranks can divide a chunk's tokens and gather what the others selected.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from glm_ray.config.model_config import DsaConfig
+from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.integers import round_up
-from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, Selection
+from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, Selection, upload
 from glm_ray.models.interface import BuildContext
 
 SCRATCH_SCORES = 2**26
@@ -36,9 +38,10 @@ class Selector:
         scratch_size = max(SCRATCH_SCORES, config.max_position_embeddings + _KEY_ALIGNMENT)  # at least one token's
         self._scratch = torch.empty(scratch_size, dtype=torch.float32, device=context.device)
         self._passes: list[_Pass] = []
+        self._scored_tokens: Tensor | None = None
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
-        self._passes = []
+        self._passes, self._scored_tokens = [], None
         query_lens, lengths = host_metadata.query_lens, host_metadata.lengths
         num_singles = int((query_lens == 1).sum())  # sequences with one token, which come first
         if num_singles:
@@ -74,13 +77,34 @@ class Selector:
         for start in range(first_token, stop_token, pass_tokens):  # every rank does what the ranks have not divided
             self._passes.append(_Pass(start, scratch[: stop_token - start], is_one_sequence))
 
-    def select(self, keys: Tensor, metadata: AttentionMetadata, q: Tensor, head_weights: Tensor) -> Tensor:
-        """[tokens, selected pools]: the cache slot of each pool's first token."""
+    def scored_tokens(self) -> Tensor:
+        """The indexes of the only tokens whose queries this rank reads in `select`."""
+        if self._scored_tokens is None:
+            ranges = [np.arange(len(scoring.scores)) + scoring.first_token for scoring in self._passes]
+            self._scored_tokens = upload(np.concatenate([np.arange(0), *ranges]), self._scratch.device)
+        return self._scored_tokens
+
+    def select(
+        self,
+        keys: Tensor,
+        metadata: AttentionMetadata,
+        q: Tensor,
+        head_weights: Tensor,
+        exchanges: ExchangeStream | None = None,
+    ) -> Tensor:
+        """[tokens, selected pools]: the cache slot of each pool's first token.
+
+        With `exchanges`, the other ranks' selections have arrived once a later exchange has been waited for.
+        """
         selection = Selection(q.new_empty((len(q), self._num_selected), dtype=torch.int32), self._pool_tokens)
         page_size = keys.shape[1] * self._pool_tokens
         for first_token, scores, is_one_sequence, gathered_tokens in self._passes:
             self._ops.index_scores(q, head_weights, keys, metadata, selection, first_token, scores, is_one_sequence)
             self._ops.select_best(scores, metadata, selection, first_token, page_size)
             if gathered_tokens:
-                self._group.gather_rows(selection.slot_mapping[gathered_tokens])
+                gather = partial(self._group.gather_rows, selection.slot_mapping[gathered_tokens])
+                if exchanges:
+                    exchanges.start(gather)
+                else:
+                    gather()
         return selection.slot_mapping

@@ -1,0 +1,87 @@
+"""Runs a long chunk's exchanges on a second CUDA stream, beside the compute of the first.
+
+An exchange is a function that issues collectives, and may do a little work between them. It starts after all that the
+compute stream has been given so far, and after the exchanges before it. So collectives keep the order of their calls,
+provided that the compute stream issues one of its own only after `wait_for_all`.
+
+torch reuses a freed tensor's memory in the order of the stream that allocated it. So a function, and with it the
+tensors that it was bound to, is kept until the compute stream has waited for it, and whatever that stream is to read
+comes from `new_output`.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from glm_ray.kernels.runtime import devices
+
+Result = TypeVar("Result")
+
+# A persistent kernel's block fills a multiprocessor, so NCCL's blocks can run beside them only on others. NCCL is held
+# to this many, and persistent kernels leave them free while an exchange is under way.
+EXCHANGE_MULTIPROCESSORS = 16
+
+
+class _UnderWay(NamedTuple):
+    function: Callable[[], object]
+    ended: torch.cuda.Event | None
+
+
+class Exchange(Generic[Result]):
+    def __init__(self, stream: "ExchangeStream", number: int, result: Result) -> None:
+        self._stream, self._number, self._results = stream, number, [result]
+
+    def wait(self) -> Result:
+        """The compute stream waits, and the host goes on. It gives the result away, so call it once."""
+        self._stream.wait_for_first(self._number)
+        return self._results.pop()
+
+
+class ExchangeStream:
+    """Without a GPU, an exchange has ended when `start` returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._compute_stream: torch.cuda.Stream | None = None
+        self._under_way: deque[_UnderWay] = deque()
+        self._num_started = 0
+
+    def start(self, function: Callable[[], Result]) -> Exchange[Result]:
+        if stream := self._stream:
+            self._compute_stream = torch.cuda.current_stream()
+            stream.wait_stream(self._compute_stream)
+        devices.reserve_multiprocessors(EXCHANGE_MULTIPROCESSORS)
+        with self._launching(on_own_stream=True):
+            result = function()
+        self._under_way.append(_UnderWay(function, stream.record_event() if stream else None))
+        self._num_started += 1
+        return Exchange(self, self._num_started, result)
+
+    def new_output(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """For an exchange's function: memory of the compute stream, which that has finished with."""
+        with self._launching(on_own_stream=False):
+            return like.new_empty(shape)
+
+    def cache_memory(self, size_bytes: int) -> None:
+        """Leaves torch one block, from which to cut the tensors that exchanges make for themselves."""
+        assert self._stream is not None
+        with self._launching(on_own_stream=True):
+            torch.empty(size_bytes, dtype=torch.uint8, device=self._stream.device)
+
+    def wait_for_first(self, count: int) -> None:
+        while self._num_started - len(self._under_way) < count:
+            if ended := self._under_way.popleft().ended:
+                torch.cuda.current_stream().wait_event(ended)
+        if not self._under_way:
+            devices.reserve_multiprocessors(0)
+
+    def wait_for_all(self) -> None:
+        self.wait_for_first(self._num_started)
+
+    def _launching(self, on_own_stream: bool) -> AbstractContextManager[object]:
+        stream = self._stream if on_own_stream else self._compute_stream
+        return torch.cuda.stream(stream) if stream else nullcontext()

@@ -1,0 +1,118 @@
+"""The forward pass of a long chunk, with its exchanges hidden behind compute.
+
+Each all-reduce is split into a reduce-scatter and an all-gather. Between the two a rank has the sums of only its share
+of the tokens, and there it does all that every rank would otherwise repeat: the residual, which stays divided, the
+norm, quantisation, routing and MLA's down projection. Only their results are gathered.
+
+The chunk is cut into two halves, and one computes while the other exchanges. More parts would leave less of the
+exchanges in the open, but each reads the experts' weights again, and fills their tiles less.
+
+An exchange's kernels run beside the compute stream's, so the two must share no scratch. The GEMMs that draw tiles from
+a counter are the experts', which stay on the compute stream, and packed ones of fewer tokens than a half has.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from glm_ray.distributed.exchanges import Exchange, ExchangeStream
+from glm_ray.distributed.group import Group
+from glm_ray.integers import cdiv, round_up
+from glm_ray.models.interface import Batch
+from glm_ray.models.layers.attention.interface import CrossLayerState
+from glm_ray.models.layers.decoder_layer import DecoderLayer
+from glm_ray.models.layers.halves import Gathered
+from glm_ray.models.layers.linear import Normed
+from glm_ray.models.layers.residual import Connection, Residual, ResidualKind
+
+
+class _Reader(Protocol):
+    """What follows a connection: a sublayer, or the output head."""
+
+    @property
+    def input_group(self) -> int | None: ...
+
+    def prepare_share(self, x: Normed) -> Gathered: ...
+
+
+class _OutputHead:
+    input_group = None
+
+    def prepare_share(self, x: Normed) -> Gathered:
+        return [x.plain]
+
+
+class _Half:
+    """The ranks' shares must be equal, so it may end in a few tokens of padding, which attention never sees."""
+
+    def __init__(self, tokens: slice, group: Group, exchanges: ExchangeStream, residual_kind: ResidualKind) -> None:
+        self.tokens, self._num_tokens = tokens, tokens.stop - tokens.start
+        self._group, self._exchanges, self._residual_kind = group, exchanges, residual_kind
+        self._residual: Residual | None = None  # of this rank's share
+        self._exchange: Exchange[Gathered] | None = None
+
+    def pad(self, x: Tensor) -> Tensor:
+        padding = -self._num_tokens % self._group.size
+        return torch.cat([x, x.new_zeros((padding, *x.shape[1:]))]) if padding else x
+
+    def send(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> None:
+        self._exchange = self._exchanges.start(partial(self._scatter_and_gather, partial_output, connection, reader))
+
+    def receive_padded(self) -> Gathered:
+        assert self._exchange is not None
+        return self._exchange.wait()
+
+    def receive(self) -> Gathered:
+        return [None if tensor is None else tensor[: self._num_tokens] for tensor in self.receive_padded()]
+
+    def _scatter_and_gather(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> Gathered:
+        share = self._group.reduce_scatter(partial_output)
+        if self._residual is None:
+            self._residual = self._residual_kind.start(share)
+        else:
+            self._residual.output = share
+        prepared = reader.prepare_share(connection.add_norm(self._residual, reader.input_group))
+        return [None if tensor is None else self._gather(tensor) for tensor in prepared]
+
+    def _gather(self, share: Tensor) -> Tensor:
+        out = self._exchanges.new_output(share, (self._group.size, *share.shape))
+        return self._group.all_gather(share.contiguous(), out).flatten(0, 1)
+
+
+def cut_in_halves(num_tokens: int, num_ranks: int) -> list[slice]:
+    """The ranks divide the second exactly, as they do the last tokens of a step that attend by token."""
+    middle = num_tokens - round_up(cdiv(num_tokens, 2), num_ranks)
+    return [slice(0, middle), slice(middle, num_tokens)]
+
+
+def forward_overlapped(
+    batch: Batch,
+    group: Group,
+    embed: Callable[[Tensor], Tensor],
+    residual_kind: ResidualKind,
+    layers: Sequence[DecoderLayer],
+    output: Connection,
+) -> Tensor:
+    """[tokens, hidden], the same on every rank. `embed` gives this rank's part of a sum, as each sublayer does."""
+    exchanges, cross_layer = batch.exchanges, CrossLayerState()
+    assert exchanges is not None
+    halves = [
+        _Half(tokens, group, exchanges, residual_kind) for tokens in cut_in_halves(len(batch.token_ids), group.size)
+    ]
+    for half in halves:
+        half.send(embed(half.pad(batch.token_ids[half.tokens])), layers[0].before_attention, layers[0].attention)
+    followers: list[tuple[Connection, _Reader]] = [(layer.before_attention, layer.attention) for layer in layers[1:]]
+    for layer, follower in zip(layers, [*followers, (output, _OutputHead())], strict=True):
+        _run_attention(layer, halves, batch, cross_layer)
+        for half in halves:
+            half.send(layer.mlp.apply(half.receive_padded()), *follower)
+    return torch.cat([half.receive()[0] for half in halves])
+
+
+def _run_attention(layer: DecoderLayer, halves: list[_Half], batch: Batch, cross_layer: CrossLayerState) -> None:
+    attention = layer.attention
+    for half, attended in zip(halves, attention.attend_in_halves(halves, batch, cross_layer), strict=True):
+        half.send(attention.project_attended(half.pad(attended)), layer.before_mlp, layer.mlp)

@@ -1,0 +1,52 @@
+"""The program that checks a fast path, with the fault that the file check-PATH-RANK in $TEST_FAULTS names.
+
+On the CPU, gloo stands in for PyTorch's kernels over the GPUs' memory.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+check = json.loads(sys.argv[1])
+file = Path(os.environ["TEST_FAULTS"], f"check-{check['fast_path']}-{check['rank']}")
+fault = file.read_text() if file.exists() else None
+if fault == "hang":
+    file.with_name("hanging").write_text(str(os.getpid()))
+    time.sleep(600)
+
+import torch  # noqa: E402
+
+from glm_ray.distributed import peer_all_reduce  # noqa: E402
+from glm_ray.distributed.group import Group  # noqa: E402
+from glm_ray.worker import fast_path_check  # noqa: E402
+
+
+def spoilt(total):
+    if fault == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "wrong":
+        total[-1, -1] += 1
+    if fault == "last bit":  # of sums that are not whole numbers
+        total = torch.where(total == total.round(), total, total.nextafter(total + 1))
+    return total
+
+
+class OverGloo:
+    def __init__(self, device, dtype):
+        self._group = Group(check["rank"], check["tensor_parallel_size"], joined=True)
+
+    def takes(self, x):
+        return True
+
+    def __call__(self, x):
+        return spoilt(self._group.all_reduce(x))
+
+
+if check["gpu_index"] is None:
+    peer_all_reduce.PeerAllReduce = OverGloo
+reduce_scatter = Group.reduce_scatter
+Group.reduce_scatter = lambda group, x: spoilt(reduce_scatter(group, x))
+fast_path_check.main()
