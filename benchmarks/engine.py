@@ -1,8 +1,8 @@
-"""Times the engine of an `LLM` on one GPU: python -m benchmarks.engine [MODEL]
+"""Looks into the engine of an `LLM` on one GPU: python -m benchmarks.engine [MODEL]
 
 Random weights and token ids, greedy, no prefix cache, chunks of 16,384 tokens. Of the tables, `library` times whole
 calls of `LLM.generate`, `growth` takes a prompt from 16K to 160K or the model's limit, and `kernels` says where the
-GPU's time goes.
+GPU's time goes. `python -m benchmarks` has the engine's own times.
 """
 
 import argparse
@@ -87,21 +87,6 @@ def start(folder: Path, repeats: int, shards_per_gpu: int) -> Timer:
     return Timer(llm, read_config(folder).vocab_size, repeats)
 
 
-def prefill(timer: Timer) -> None:
-    report.heading("time to first token", "ms")
-    for tokens in _PROMPTS:
-        report.row(f"{tokens // 1024}K", (timer.seconds(1, tokens, 1) * 1e3).tolist())
-
-
-def decode(timer: Timer) -> None:
-    report.heading("time per output token", "ms")
-    for streams, tokens in ((1, 1024), (4, 1024), (64, 1024), (1, 65536)):
-        extra_s = timer.seconds(streams, tokens, 144) - timer.seconds(streams, tokens, 16)
-        report.row(f"{streams} streams at {tokens // 1024}K", (extra_s / 128 * 1e3).tolist())
-    report.heading("burst", "output tokens/s")
-    report.row("1,024 requests, 2 in, 128 out", (1024 * 128 / timer.seconds(1024, 2, 128)).tolist())
-
-
 def library(timer: Timer) -> None:
     report.heading("LLM.generate, one token", "ms")
     for tokens in _PROMPTS:
@@ -127,13 +112,13 @@ def kernels(timer: Timer) -> None:
         report.shares(f"a step of {streams} streams", {name: (ms - shorter[name]) / 16 for name, ms in longer.items()})
 
 
-TABLES = {table.__name__: table for table in (prefill, decode, library, growth, kernels)}
+TABLES = {table.__name__: table for table in (library, growth, kernels)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="glm-4.6-rank", help=f"{', '.join(BY_NAME)}, or a folder")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["prefill", "decode", "library"])
+    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["library"])
     parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the GPU")
     model = (arguments := parser.parse_args()).model
     with tempfile.TemporaryDirectory() as scratch:

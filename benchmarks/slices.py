@@ -99,14 +99,15 @@ SLICES: dict[str, dict[str, Any]] = {
     "glm-5.2-rank": _GLM_52,
     "glm-5.3-flash-rank": _GLM_53_FLASH,
 }
-# One TP8 rank's share of all of GLM-5.2's layers. It needs an H200, so it is not among those that are always timed.
-GLM_52_RANK8_DEEP = _GLM_52 | {
-    "num_hidden_layers": 78,
+# One TP8 rank's share, which is how GLM-5.2 runs on Hopper.
+_GLM_52_RANK8 = _GLM_52 | {
     "vocab_size": 154880 // 8,
     "num_attention_heads": 64 // 8,
     "intermediate_size": 12288 // 8,
     "moe_intermediate_size": 2048 // 8,
 }
+# The same with all of its layers. It needs an H200.
+GLM_52_RANK8_DEEP = _GLM_52_RANK8 | {"num_hidden_layers": 78}
 DEEP_SLICE = "glm-5.2-rank8-deep"
 # `glm-5.2-rank` with nothing changed but its routed experts.
 _FP8_MODULES = ("self_attn", *(f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj", "shared_experts")))
@@ -121,7 +122,7 @@ _GLM_52_NVFP4 = _GLM_52 | {
         },
     }
 }
-BY_NAME = SLICES | {DEEP_SLICE: GLM_52_RANK8_DEEP, "glm-5.2-rank-nvfp4": _GLM_52_NVFP4}
+BY_NAME = SLICES | {"glm-5.2-rank8": _GLM_52_RANK8, DEEP_SLICE: GLM_52_RANK8_DEEP, "glm-5.2-rank-nvfp4": _GLM_52_NVFP4}
 
 
 def write_config(name: str, folder: Path, **changes: Any) -> Path:
