@@ -7,16 +7,17 @@ A prefix is looked for on the GPU, and then in the host cache. Copies between th
 orders of `host`.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from typing import NamedTuple
 
-from glm_ray.integers import cdiv
+from glm_ray.integers import cdiv, round_up
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import NewPages, StateRestore, StateSave
 from glm_ray.kv_cache.checkpoints import MAX_EDGES, Checkpoints, Edge, Purpose
 from glm_ray.kv_cache.host.pool import Kind
 from glm_ray.kv_cache.host.tier import HostTier
-from glm_ray.kv_cache.pages import PagePool, page_key
+from glm_ray.kv_cache.keys import RUN_PAGES, PageKeys
+from glm_ray.kv_cache.pages import PagePool
 from glm_ray.kv_cache.sequence_cache import PendingSave, SequenceCache
 
 
@@ -27,8 +28,15 @@ class CacheUpdates(NamedTuple):
 
 
 class _Prefix(NamedTuple):
-    pages: list[int | None]  # that the sequence can start from. None: it is only on the host
+    """The sequence can start from the pages of the two lists together."""
+
+    on_gpu: list[int]  # the pages themselves
+    on_host: list[int]  # the indices, within the sequence, of those that are only there
     num_known_pages: int  # that are cached, with or without recurrent state to go on from
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.on_gpu) + len(self.on_host)
 
 
 class KVCacheManager:
@@ -36,8 +44,8 @@ class KVCacheManager:
         self.pool = PagePool(limits.num_pages)  # others only read its counts
         self.gpu_hit_pages = self.host_hit_pages = 0  # that saved computing, since the start
         self._limits, self._page_size, self._prefix_cache = limits, limits.page_size, limits.has_prefix_cache
-        # What a draft layer caches at a position also depends on the token after it, so a page's key includes that.
-        self._lookahead_tokens = 1 if limits.has_draft_layer else 0
+        self._keys = PageKeys(limits)
+        self._lookahead_tokens = self._keys.lookahead_tokens
         self._checkpoints = Checkpoints(limits.num_checkpoints)
         self.host = HostTier(limits, self.pool, self._checkpoints)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
@@ -59,11 +67,9 @@ class KVCacheManager:
         return self.slots_in_use + len(self._checkpoints) if self._limits.has_state else 0
 
     def key(self, cache: SequenceCache, page_index: int) -> bytes:
-        keys, page_size = cache.keys, self._page_size
-        for index in range(len(keys), page_index + 1):
-            token_ids = cache.tokens[index * page_size : (index + 1) * page_size + self._lookahead_tokens]
-            keys.append(page_key(keys[-1] if keys else cache.salt, token_ids))
-        return keys[page_index]
+        if page_index >= len(cache.keys):
+            self._keys.extend(cache, page_index + 1)
+        return cache.keys[page_index]
 
     def reusable_pages(self, cache: SequenceCache, reusable_tokens: int) -> int:
         keyed_length = min(reusable_tokens, len(cache.tokens) - self._lookahead_tokens)
@@ -74,8 +80,13 @@ class KVCacheManager:
         num_pages, max_pages = cache.known_pages, self.reusable_pages(cache, reusable_tokens)
         while num_pages and not self._has_page(self.key(cache, num_pages - 1)):
             num_pages -= 1
-        while num_pages < max_pages and self._has_page(self.key(cache, num_pages)):
-            num_pages += 1
+        while num_pages < max_pages:
+            if num_pages >= len(cache.keys):  # by the run, so that a new prompt is not hashed to its end
+                self._keys.extend(cache, min(max_pages, round_up(num_pages + 1, RUN_PAGES)))
+            if not self._has_page(cache.keys[num_pages]):
+                break
+            run = cache.keys[num_pages : min(max_pages, num_pages + RUN_PAGES)]
+            num_pages += max(1, len(self.pool.find_leading(run)))
         if num_pages != cache.known_pages:
             cache.known_pages = num_pages
             cache.usable_pages = self._pages_with_state(cache, num_pages) if self._limits.has_state else num_pages
@@ -106,24 +117,25 @@ class KVCacheManager:
         prefix = self._find_prefix(cache, reusable_tokens, restores_state)
         # The first sampled token comes with a received prompt, and needs its place too.
         num_tokens = len(cache.tokens) + 1 if is_received else len(cache.tokens)
-        on_gpu = [page for page in prefix.pages if page is not None]
+        on_gpu, on_host = prefix.on_gpu, prefix.on_host
         new_pages = self._take_pages(cdiv(num_tokens, self._page_size) - len(on_gpu), on_gpu)
         if new_pages is None:
             return None
-        unused = iter(new_pages)
-        cache.pages = [next(unused) if page is None else page for page in prefix.pages] + list(unused)
+        cache.pages = list(on_gpu)
+        for index, page in zip(on_host, new_pages, strict=False):
+            cache.pages.insert(index, page)
+        cache.pages += new_pages[len(on_host) :]
         cache.slot = self._free_slots.pop()
         self._new_pages.append(NewPages(cache.slot, 0, list(cache.pages)))
 
         state_key = self._restore_state(cache, cache.slot, prefix) if restores_state else None
-        on_host = [index for index, page in enumerate(prefix.pages) if page is None]
         if on_host or state_key:
             self.host.load(cache, on_host, state_key)
         self.host.admit(cache, prefix.num_known_pages)
         if not is_received:
             self.gpu_hit_pages += len(on_gpu)
             self.host_hit_pages += len(on_host)
-        return len(prefix.pages) * self._page_size
+        return prefix.num_pages * self._page_size
 
     def add_page(self, cache: SequenceCache) -> bool:
         """False if there is none to be had."""
@@ -182,9 +194,9 @@ class KVCacheManager:
         keyed_length = min(new_length, len(cache.tokens) - self._lookahead_tokens)
         first, stop = old_length // self._page_size, keyed_length // self._page_size
         if self._prefix_cache and first < stop:
-            keys = self._keys(cache, stop)
+            self._keys.extend(cache, stop)
             for index in range(first, stop):
-                self.pool.publish(cache.pages[index], keys[index])
+                self.pool.publish(cache.pages[index], cache.keys[index])
             self.host.keep_pages(cache, stop)
         while cache.pending_saves and cache.pending_saves[0].edge.num_pages <= stop:
             edge, checkpoint = cache.pending_saves.pop(0)
@@ -223,13 +235,20 @@ class KVCacheManager:
         self.pool.return_scrubbed(pages)
 
     def _find_prefix(self, cache: SequenceCache, reusable_tokens: int, needs_state: bool) -> _Prefix:
-        pages: list[int | None] = []
-        for key in self._keys(cache, self.reusable_pages(cache, reusable_tokens)):
-            page = self.pool.find(key)
-            if page is None and not self.host.has_page(key):
+        max_pages = self.reusable_pages(cache, reusable_tokens)
+        self._keys.extend(cache, max_pages)
+        on_gpu, on_host = self.pool.find_leading(cache.keys[:max_pages]), []
+        for index in range(len(on_gpu), max_pages):
+            if (page := self.pool.find(cache.keys[index])) is not None:
+                on_gpu.append(page)
+            elif self.host.has_page(cache.keys[index]):
+                on_host.append(index)
+            else:
                 break
-            pages.append(page)
-        return _Prefix(pages[: self._pages_with_state(cache, len(pages))] if needs_state else pages, len(pages))
+        num_known_pages = len(on_gpu) + len(on_host)
+        num_pages = self._pages_with_state(cache, num_known_pages) if needs_state else num_known_pages
+        num_on_host = bisect_left(on_host, num_pages)
+        return _Prefix(on_gpu[: num_pages - num_on_host], on_host[:num_on_host], num_known_pages)
 
     def _pages_with_state(self, cache: SequenceCache, num_pages: int) -> int:
         """The most of the first `num_pages` that end at a checkpoint."""
@@ -247,7 +266,8 @@ class KVCacheManager:
         """Returns `count` empty pages, and marks `cached` as used. If they don't all fit, it does neither."""
         if not self.pool.has_room(cached, count):
             return None
-        self.pool.use(cached)
+        if cached:
+            self.pool.use(cached)
         for _ in range(count - self.pool.num_free):
             self.pool.evict_oldest()
         return self.pool.take_free(count)
@@ -265,7 +285,7 @@ class KVCacheManager:
 
         If that state must come from the host instead, it returns the key.
         """
-        num_pages, keyed_length = len(prefix.pages), len(cache.tokens) - self._lookahead_tokens
+        num_pages, keyed_length = prefix.num_pages, len(cache.tokens) - self._lookahead_tokens
         cache.unsaved_edges = self._checkpoints.edges(keyed_length, self._page_size, num_pages, prefix.num_known_pages)
         checkpoint = self._checkpoints.resume(cache.keys[:num_pages], saves_later=bool(cache.unsaved_edges))
         if num_pages:
@@ -274,8 +294,3 @@ class KVCacheManager:
                 return cache.keys[num_pages - 1]
         self._restores[slot] = StateRestore(slot, checkpoint)
         return None
-
-    def _keys(self, cache: SequenceCache, num_pages: int) -> list[bytes]:
-        if num_pages:
-            self.key(cache, num_pages - 1)
-        return cache.keys[:num_pages]

@@ -1,31 +1,23 @@
 """Which pages are free, in use, or kept for their prefix. Only this package changes that. No torch."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
+from itertools import filterfalse
 
-
-def page_key(previous_key: bytes, token_ids: list[int]) -> bytes:
-    """Names a full page by its tokens and all that came before. A collision would leak another prompt's KV."""
-    return hashlib.sha256(previous_key + array("i", token_ids).tobytes()).digest()
+from glm_ray.kv_cache.bulk import ExtraUsers, append_all, leading_values, take_out
 
 
 class PagePool:
     """A page is free, in use by sequences or stores, idle (kept only by the prefix cache), or due to be scrubbed."""
 
     def __init__(self, num_pages: int) -> None:
-        self.num_evicted = 0
+        self.in_use = self.num_evicted = 0
         self._free = list(reversed(range(num_pages)))  # a stack, so that neighbours are taken together
         self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used comes first
-        self._num_users: dict[int, int] = {}
+        self._extra_users: ExtraUsers[int] = ExtraUsers()
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._tainted: set[int] = set()  # may hold a NaN
         self._to_scrub: list[int] = []  # tainted pages that nothing uses any more
-
-    @property
-    def in_use(self) -> int:
-        return len(self._num_users)
 
     @property
     def num_free(self) -> int:
@@ -39,26 +31,32 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def find_leading(self, keys: list[bytes]) -> list[int]:
+        """Their pages, up to the first that is not here."""
+        return leading_values(self._page_of, keys)
+
     def num_users(self, page: int) -> int:
-        return self._num_users.get(page, 0)
+        """Of a page that is in use."""
+        return 1 + self._extra_users[page]
 
     def is_tainted(self, page: int) -> bool:
         return page in self._tainted
 
     def has_room(self, cached: list[int], num_new: int) -> bool:
         """Whether `num_new` pages are available without evicting any of `cached`."""
-        return num_new <= self.available - sum(page in self._idle for page in cached)
+        spare = self.available - num_new
+        return len(cached) <= spare or sum(map(self._idle.__contains__, cached)) <= spare
 
     def use(self, pages: list[int]) -> None:
-        """Gives these pages one more user. A page in use is never evicted."""
-        for page in pages:
-            self._idle.pop(page, None)
-            self._num_users[page] = self._num_users.get(page, 0) + 1
+        """Gives these pages, which are idle or in use, one more user. A page in use is never evicted."""
+        shared = take_out(self._idle, pages)
+        self._extra_users.update(shared)
+        self.in_use += len(pages) - len(shared)
 
     def take_free(self, count: int) -> list[int]:
         """They come in ascending order, so that a KV transfer can merge neighbours into one read."""
         pages = sorted(self._free.pop() for _ in range(count))
-        self.use(pages)
+        self.in_use += count
         return pages
 
     def evict_oldest(self) -> None:
@@ -81,16 +79,12 @@ class PagePool:
             self._page_of[key], self._key_of[page] = page, key
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # so that a tail is evicted before the prefix that it depends on
-            self._num_users[page] -= 1
-            if self._num_users[page] == 0:
-                del self._num_users[page]
-                if page in self._key_of:
-                    self._idle[page] = None
-                elif page in self._tainted:
-                    self._to_scrub.append(page)
-                else:
-                    self._free.append(page)
+        unused = self._extra_users.release(pages[::-1])  # so that a tail is evicted before its prefix
+        self.in_use -= len(unused)
+        uncached = list(filterfalse(self._key_of.__contains__, unused))
+        for page in uncached:
+            (self._to_scrub if page in self._tainted else self._free).append(page)
+        append_all(self._idle, filter(self._key_of.__contains__, unused) if uncached else unused)
 
     def taint(self, pages: list[int]) -> None:
         """These pages, which are in use, leave the prefix cache, and get no new owner before they are scrubbed."""

@@ -1,5 +1,6 @@
 """One sequence's part of the cache. Anyone may read it, and only this package changes it. No torch."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class PendingSave(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class SequenceCache:
-    tokens: list[int]  # the sequence's own list, which grows as it samples
+    tokens: "array[int]"  # the sequence's own, which grows as it samples
     salt: bytes  # starts the chain of its keys, so that it shares pages only with sequences of the same salt
     slot: int | None = None  # on every rank, the index of its page table, sampling parameters and recurrent state
     pages: list[int] = field(default_factory=list)

@@ -5,6 +5,7 @@ and `min_tokens` into one `Adjustment` for each sample, which the sampler applie
 sequence's tokens alone, so nothing has to be carried through a KV transfer, a preemption or a replay.
 """
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class _SequenceProcessor:
             return NEVER if self._thinking.is_over else self._thinking.earliest_position
         return 0
 
-    def adjustments(self, first_row: int, tokens: list[int], drafts: list[int]) -> list[Adjustment]:
+    def adjustments(self, first_row: int, tokens: "array[int]", drafts: list[int]) -> list[Adjustment]:
         """For the token after `tokens`, and for the one after each draft, should that be accepted."""
         if self._penalties.depend_on_output:
             for token_id in tokens[self._counted_until :]:

@@ -2,6 +2,7 @@
 
 import copy
 from array import array
+from collections.abc import Sequence
 
 from glm_ray.ipc.requests import LogitsProcessing
 from glm_ray.sampling.bitmask import add_token, bitmask_of
@@ -10,7 +11,7 @@ from glm_ray.sampling.bitmask import add_token, bitmask_of
 class Penalties:
     """Biases and the first two penalties are added up into one amount for each token that has any."""
 
-    def __init__(self, processing: LogitsProcessing, prompt: list[int], vocab_size: int) -> None:
+    def __init__(self, processing: LogitsProcessing, prompt: Sequence[int], vocab_size: int) -> None:
         self.token_ids = array("i", processing.logit_bias)
         self.amounts = array("f", processing.logit_bias.values())
         # The tokens that the repetition penalty applies to. It alone counts the prompt.

@@ -165,7 +165,7 @@ class StructuredOutput:
             self._make_together([job])  # only the executor takes drafts
             return
         started_s = time.monotonic()
-        grammar.make_mask(sequence.tokens[grammar.position :])
+        grammar.make_mask(sequence.tokens[grammar.position :].tolist())
         grammar.delay_s = _delay_s(time.monotonic() - started_s, num_masks=1)
 
     def _make_together(self, jobs: list[_MaskJob]) -> None:
@@ -174,7 +174,7 @@ class StructuredOutput:
         masks = np.zeros((num_masks, bitmask_words(self._vocab_size)), np.int32)
         plain, drafted = [], []
         for (sequence, grammar, drafts), first_row in zip(jobs, first_rows, strict=True):
-            grammar.consume(sequence.tokens[grammar.position :])
+            grammar.consume(sequence.tokens[grammar.position :].tolist())
             if drafts:
                 drafted.append((grammar.matcher, first_row, drafts))
             else:
@@ -228,7 +228,7 @@ class StructuredOutput:
         if sequence.status is Status.DECODING and sequence.scheduled >= len(sequence.tokens):
             return False  # the mask depends on a token that is still being sampled
         if grammar.mask_position != len(sequence.tokens):
-            new_tokens = sequence.tokens[grammar.position :]
+            new_tokens = sequence.tokens[grammar.position :].tolist()
             grammar.background_job = self._background.submit(grammar.make_mask_in_background, new_tokens)
         return grammar.background_job is None
 

@@ -6,6 +6,7 @@ not be single tokens.
 
 import re
 from codecs import utf_8_decode
+from collections.abc import Sequence
 
 from llguidance import LLTokenizer
 
@@ -37,12 +38,12 @@ class Thinking:
         call_start = re.escape(self._call) + rb"\s*+[^\s<>]{0,256}+\s*+(?=" + after_name + b")"
         self._call_edges = re.compile(call_start + b"|" + re.escape(self._end_call))
 
-    def forced(self, tokens: list[int], drafts: list[int]) -> list[int | None]:
+    def forced(self, tokens: Sequence[int], drafts: list[int]) -> list[int | None]:
         """The token that must come after these, if any, and after each draft, were it accepted."""
         if self.is_over or len(tokens) + len(drafts) < self.earliest_position:
             return [None] * (1 + len(drafts))
-        self._text += self._tokenizer.decode_bytes(tokens[self._decoded_until :])
-        self._decoded_until, output = len(tokens), tokens[self._first_position :]
+        self._text += self._tokenizer.decode_bytes(list(tokens[self._decoded_until :]))
+        self._decoded_until, output = len(tokens), list(tokens[self._first_position :])
         never_begins = len(output) >= _MAX_OPENING_TOKENS and self._opening_tokens(output) is None
         self.is_over = never_begins or self._end_think in self._text
         forced = []

@@ -8,6 +8,7 @@ Preemption takes a sequence that is catching up or decoding back to WAITING. Any
 """
 
 import sys
+from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ from glm_ray.ipc.requests import Request, Token
 from glm_ray.kv_cache.sequence_cache import SequenceCache
 
 NEVER = sys.maxsize  # as a position
+# Shared, since a new list for each token of a large batch would set off a garbage collection of the whole process.
+_NO_ALTERNATIVES: list[tuple[int, float]] = []
 
 
 class Status(Enum):
@@ -54,7 +57,8 @@ class Sequence:
     number: int = 0  # in order of arrival
     awaited_prefix: AwaitedPrefix | None = None
 
-    tokens: list[int] = field(init=False)  # the prompt, then the output
+    # The prompt, then the output. In an array they are hashed as they lie, and the garbage collector skips them.
+    tokens: "array[int]" = field(init=False)
     cache: SequenceCache = field(init=False)
 
     # These four count tokens.
@@ -75,7 +79,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         request = self.request
-        self.tokens = list(request.prompt)
+        self.tokens = array("I")  # of the types that would do, the quickest to fill
+        self.tokens.fromlist(request.prompt)
         self.cache = SequenceCache(self.tokens, request.cache_salt)
         self.max_scheduled = len(self.tokens) + self.max_tokens - 1
         self.processed_from = 0 if request.logits_processing else NEVER
@@ -123,6 +128,6 @@ class Sequence:
             reason = "stop"
         elif index + 1 == request.max_tokens:
             reason = "length"
-        top = top_logprobs[: request.sampling.top_logprobs] if top_logprobs else []
+        top = top_logprobs[: request.sampling.top_logprobs] if top_logprobs else _NO_ALTERNATIVES
         scores = b"" if index else b"".join(self.scores)
         return Token(request.id, index, token_id, logprob, top, reason, self.cached_tokens or 0, self.joules, scores)

@@ -14,16 +14,18 @@ class SharedPrefixes:
     def __init__(self, kv_cache: KVCacheManager, page_size: int) -> None:
         self._kv_cache, self._page_size = kv_cache, page_size
         self._leaders: dict[bytes, Sequence] = {}  # by page key: the latest sequence that started without that page
+        self._led_keys: dict[Sequence, list[bytes]] = {}  # the pages that each started without
 
     def add(self, sequence: Sequence) -> None:
         """It has just got its memory."""
         kv_cache, cache = self._kv_cache, sequence.cache
         first_page = 0 if cache.is_loading else sequence.computed // self._page_size
-        for index in range(first_page, kv_cache.reusable_pages(cache, len(sequence.tokens))):
-            self._leaders[kv_cache.key(cache, index)] = sequence
+        indices = range(first_page, kv_cache.reusable_pages(cache, len(sequence.tokens)))
+        keys = self._led_keys[sequence] = [kv_cache.key(cache, index) for index in indices]
+        self._leaders.update(dict.fromkeys(keys, sequence))
 
     def remove(self, sequence: Sequence) -> None:
-        for key in sequence.cache.keys:
+        for key in self._led_keys.pop(sequence, ()):
             if self._leaders.get(key) is sequence:
                 del self._leaders[key]
 

@@ -1,5 +1,6 @@
 """Finds where a sequence's latest tokens have occurred in it before, and how often such a match goes on. No torch."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
 
@@ -45,8 +46,8 @@ class NgramIndex:
     in a long context: the output is indexed a token at a time, and the prompt in slices, from its end backwards.
     """
 
-    def __init__(self, tokens: list[int], max_output_tokens: int) -> None:
-        """`tokens` is the sequence's own list, which grows."""
+    def __init__(self, tokens: Sequence[int], max_output_tokens: int) -> None:
+        """`tokens` are the sequence's own, which grow."""
         self.match_tokens = 0  # at the end of the tokens, up to `_LONG_MATCH_TOKENS`
         self._tokens = tokens
         self._source = 0  # the position after the match's earlier occurrence
@@ -61,8 +62,8 @@ class NgramIndex:
 
     def index_earlier_slice(self) -> None:
         stop, start = self._first_indexed, max(min(_ORDERS), self._first_indexed - SLICE_TOKENS)
-        padding = [0] * max(0, len(_WEIGHTS) - start)
-        window = np.array(padding + self._tokens[max(0, start - len(_WEIGHTS)) : stop], np.int64)
+        window = np.zeros(len(_WEIGHTS) + stop - start, np.int64)
+        window[max(0, len(_WEIGHTS) - start) :] = self._tokens[max(0, start - len(_WEIGHTS)) : stop]
         positions, hashes = np.arange(start, stop, dtype=np.int32), np.zeros(stop - start, np.int64)
         for order, weight in enumerate(_WEIGHTS, 1):
             hashes += weight * window[len(_WEIGHTS) - order : -order]
@@ -94,7 +95,7 @@ class NgramIndex:
 
     def continuation(self, num_tokens: int) -> list[int]:
         """What followed the match before. If that reaches the end of the tokens, it repeats."""
-        following = self._tokens[self._source : self._source + num_tokens]
+        following = list(self._tokens[self._source : self._source + num_tokens])
         return (following * (num_tokens // len(following) + 1))[:num_tokens]
 
     def _try_match(self, source: int, position: int) -> None:

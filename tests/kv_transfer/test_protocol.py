@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from array import array
 from itertools import product
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from glm_ray.ipc.kv_transfer import Offer, PageSource, PagesReady, RegionSource
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.kv_cache.pages import page_key
+from glm_ray.kv_cache.keys import page_key
 from glm_ray.kv_transfer.protocol import RankContact, plan_reads
 from glm_ray.models.step_time import StepTime
 from glm_ray.replica.follower import Follower
@@ -262,7 +263,7 @@ def test_a_prefill_that_hangs_after_the_first_token_holds_back_no_token_and_keep
     cluster, request = Cluster(0), Request("a", list(range(3 * PAGE)), 30)
     assert asyncio.run(run(cluster, request)) == expected_output(request) and cluster.replays == 0
     decode = cluster.schedulers["decode0"]
-    assert not decode.live and decode.kv_cache.pool.find(page_key(b"", request.prompt[:PAGE])) is not None
+    assert not decode.live and decode.kv_cache.pool.find(page_key(b"", array("I", request.prompt[:PAGE]))) is not None
 
 
 @pytest.mark.parametrize("num_pages", [1, 2, 11])

@@ -129,13 +129,13 @@ def test_masks_are_the_same_alone_and_in_batches_and_no_batch_has_a_grammar_twic
     monkeypatch.setattr(StructuredOutput, "_make_together", record)
     for _ in range(4):
         for sequence in replica.sequences:
-            sequence.tokens += [LETTER] * choose.randint(1, 2)
+            sequence.tokens.extend([LETTER] * choose.randint(1, 2))
         drafts = {sequence: [LETTER] * choose.randint(0, 2) for sequence in replica.sequences}
         replica.owner.make_masks(drafts)
         for sequence, grammar, source in zip(replica.sequences, replica.grammars, sources, strict=True):
             for depth, mask in enumerate([grammar.mask, *grammar.draft_masks][: 1 + len(drafts[sequence])]):
                 matcher = LLMatcher(replica.tokenizer, source)
-                assert matcher.consume_tokens(sequence.tokens[1:] + drafts[sequence][:depth])
+                assert matcher.consume_tokens(sequence.tokens[1:].tolist() + drafts[sequence][:depth])
                 assert np.array_equal(mask, np.frombuffer(matcher.compute_bitmask(), np.int32))
     assert [len(set(batch)) for batch in batches if len(batch) > 1] == [20] * 8
     assert {len(batch) for batch in batches} == {1, 20}

@@ -130,4 +130,4 @@ def test_the_restore_of_a_request_that_ended_before_its_first_token_spares_the_s
         scheduler.complete(plan, device.launch(plan.step).wait())
     while engine.step() is not None:
         pass
-    assert received.tokens == request.prompt + expected_output(request) and not scheduler.live
+    assert list(received.tokens) == request.prompt + expected_output(request) and not scheduler.live

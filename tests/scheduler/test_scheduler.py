@@ -3,8 +3,8 @@ import pytest
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.requests import Request
-from glm_ray.kv_cache import manager
-from glm_ray.kv_cache.pages import page_key
+from glm_ray.kv_cache import keys
+from glm_ray.kv_cache.keys import page_key
 from glm_ray.replica.engine import Engine
 from glm_ray.scheduler.scheduler import Scheduler
 from tests.support.simulated_ranks import NAN, PAGE, Device, always_drafting, expected_output, with_drafts
@@ -110,7 +110,7 @@ def test_a_request_that_could_never_run_is_refused(request_, cause):
 @pytest.mark.parametrize("receiving", [False, True])
 def test_with_a_draft_layer_no_key_lacks_the_token_after_its_page(monkeypatch, has_state, receiving):
     keyed = []
-    monkeypatch.setattr(manager, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
+    monkeypatch.setattr(keys, "page_key", lambda before, ids: keyed.append(len(ids)) or page_key(before, ids))
     limits = with_drafts(Limits(PAGE, 16, 64, 10, 4, has_state, 4 * has_state), 1)
     engine = Engine(Scheduler(limits), Device(limits).launch)
     sequence = engine.add(Request("a", [1] * (2 * PAGE - 1 + (receiving or has_state)), 9), receiving=receiving)

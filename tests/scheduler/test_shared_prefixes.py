@@ -56,7 +56,8 @@ def test_another_takes_over_when_the_first_is_cancelled(has_state):
     engine.abort("0")
     while engine.step() is not None:
         pass
-    assert [sequence.tokens[len(SHARED) :] for sequence in sequences[1:]] == list(map(expected_output, requests[1:]))
+    outputs = [sequence.tokens[len(SHARED) :].tolist() for sequence in sequences[1:]]
+    assert outputs == list(map(expected_output, requests[1:]))
     assert computed_tokens(device) <= len(SHARED) + 30 + 1
 
 

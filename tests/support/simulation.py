@@ -292,7 +292,8 @@ def is_at_rest(cache):
     pool, checkpoints = cache.host.pool, cache._checkpoints
     entries = [*pool.pages.values(), *pool.states.values()]
     return (
-        not any(entry.num_users for entry in entries)
+        pool._idle.keys() | pool._idle_spares.keys() == set(entries)
+        and not (pool._extra_users or pool._forgotten)
         and sorted([page for entry in entries for page in entry.host_pages] + pool._free) == list(range(pool.capacity))
         and len(checkpoints) + len(checkpoints._unused) == checkpoints._capacity
         and not (checkpoints._locks or checkpoints._replies)

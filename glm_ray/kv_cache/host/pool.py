@@ -6,8 +6,11 @@ else wants its room, and gets no room but what is free or spare.
 
 from collections import OrderedDict
 from enum import Enum, auto
+from itertools import filterfalse
 
 import msgspec
+
+from glm_ray.kv_cache.bulk import ExtraUsers, append_all, take_out
 
 
 class Kind(Enum):
@@ -25,9 +28,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     key: bytes
     kind: Kind
     host_pages: tuple[int, ...]
-    is_spare: bool
     is_stored: bool = False  # on every rank
-    num_users: int = 0  # sequences and copies. While it has any, its host pages get no new owner
 
 
 class HostPool:
@@ -36,6 +37,10 @@ class HostPool:
         self.states: dict[bytes, Entry] = {}
         self.capacity = self.num_evicted = 0  # in host pages
         self._free: list[int] = []
+        self._spares: set[Entry] = set()
+        # An entry's users are sequences and copies. While it has any, its host pages get no new owner.
+        self._extra_users: ExtraUsers[Entry] = ExtraUsers()
+        self._forgotten: set[Entry] = set()  # but still in use
         # Entries with no user, stalest first.
         self._idle: OrderedDict[Entry, None] = OrderedDict()
         self._idle_spares: OrderedDict[Entry, None] = OrderedDict()
@@ -57,39 +62,47 @@ class HostPool:
             stalest = next(iter(evictable))
             self.num_evicted += len(stalest.host_pages)
             self.forget(stalest)
-        entry = Entry(key, kind, tuple(self._free.pop() for _ in range(size)), is_spare, num_users=1)
+        entry = Entry(key, kind, tuple(self._free.pop() for _ in range(size)))
         self._table_of(entry)[key] = entry
+        if is_spare:
+            self._spares.add(entry)
         return entry
 
-    def use(self, entry: Entry, promotes: bool = False) -> Entry:
-        """If it `promotes`, a spare entry becomes an ordinary one."""
-        self._idle_like(entry).pop(entry, None)
-        entry.num_users += 1
-        entry.is_spare &= not promotes
-        return entry
+    def use(self, entries: list[Entry], promotes: bool = False) -> None:
+        """If it `promotes`, spare entries become ordinary ones."""
+        self._extra_users.update(take_out(self._idle_spares, take_out(self._idle, entries)))
+        if promotes and self._spares:
+            self._spares -= self._spares.intersection(entries)
 
-    def release(self, entry: Entry) -> None:
-        entry.num_users -= 1
-        if entry.num_users:
-            return
-        if self._table_of(entry).get(entry.key) is entry:
-            self._idle_like(entry)[entry] = None
-        else:
-            self._free += entry.host_pages
+    def release(self, entries: list[Entry]) -> None:
+        """They all differ. Of those that have no user left, the first will be evicted first."""
+        unused = self._extra_users.release(entries)
+        if self._forgotten:
+            forgotten = list(filter(self._forgotten.__contains__, unused))
+            unused = list(filterfalse(self._forgotten.__contains__, unused))
+            self._forgotten.difference_update(forgotten)
+            self._free += [page for entry in forgotten for page in entry.host_pages]
+        if self._spares and not self._spares.isdisjoint(unused):
+            append_all(self._idle_spares, filter(self._spares.__contains__, unused))
+            unused = list(filterfalse(self._spares.__contains__, unused))
+        append_all(self._idle, unused)
 
     def make_spare(self, entry: Entry) -> None:
-        if not entry.is_spare:
-            self.use(entry).is_spare = True
-            self.release(entry)
+        if entry not in self._spares:
+            self.use([entry])
+            self._spares.add(entry)
+            self.release([entry])
 
     def forget(self, entry: Entry) -> None:
         """Its host pages are free once it has no user."""
-        self.use(entry)
         del self._table_of(entry)[entry.key]
-        self.release(entry)
+        idle = self._idle_spares if entry in self._spares else self._idle
+        self._spares.discard(entry)
+        if entry in idle:
+            del idle[entry]
+            self._free += entry.host_pages
+        else:
+            self._forgotten.add(entry)
 
     def _table_of(self, entry: Entry) -> dict[bytes, Entry]:
         return self.pages if entry.kind is Kind.PAGE else self.states
-
-    def _idle_like(self, entry: Entry) -> OrderedDict[Entry, None]:
-        return self._idle_spares if entry.is_spare else self._idle

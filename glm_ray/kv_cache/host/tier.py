@@ -9,10 +9,12 @@ a one-off. It therefore gets only spare room, until another prompt goes on from 
 """
 
 from collections import Counter, deque
+from itertools import compress, count
 from typing import NamedTuple
 
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
+from glm_ray.kv_cache.bulk import leading_values
 from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.host.pool import Entry, HostPool, Kind
 from glm_ray.kv_cache.pages import PagePool
@@ -55,7 +57,7 @@ class HostTier:
     def count_pages_only_being_stored(self) -> int:
         """GPU pages that no sequence uses, and that will be available as soon as their stores are done."""
         num_stores = Counter(page for store in self._stores for page in store.order.pages)
-        return sum(self._gpu_pages.num_users(page) == count for page, count in num_stores.items())
+        return sum(self._gpu_pages.num_users(page) == stores for page, stores in num_stores.items())
 
     def has_page(self, key: bytes) -> bool:
         return key in self.pool.pages and self.pool.pages[key].is_stored
@@ -76,12 +78,13 @@ class HostTier:
     def load(self, cache: SequenceCache, page_indices: list[int], state_key: bytes | None) -> None:
         """Fills these pages of the sequence, and with a key its slot's state. All of that must be in the host cache."""
         assert cache.slot is not None
-        entries = [self.pool.use(self.pool.pages[cache.keys[index]]) for index in page_indices]
+        entries = [self.pool.pages[cache.keys[index]] for index in page_indices]
         pages, host_pages = [cache.pages[index] for index in page_indices], [entry.host_pages[0] for entry in entries]
         order = HostLoad(pages, host_pages, cache.slot, state_host_pages=[])
         if state_key:
-            entries.append(self.pool.use(self.pool.states[state_key]))
+            entries.append(self.pool.states[state_key])
             order.state_host_pages = list(entries[-1].host_pages)
+        self.pool.use(entries)
         cache.is_loading = True
         self._loads.append(_Load(cache, order, entries))
         self._unsent.append(order)
@@ -91,11 +94,15 @@ class HostTier:
 
         It stops at the first that it can't, since the ones after that would be of no use, and goes on there next time.
         """
-        pages, new_entries = [], []
-        for index in range(len(cache.host_pages), num_pages if self.pool.capacity else 0):
-            key = cache.keys[index]
+        if not self.pool.capacity:
+            return
+        keys, pages, new_entries = cache.keys[len(cache.host_pages) : num_pages], [], []
+        if known := leading_values(self.pool.pages, keys):
+            self.pool.use(known, promotes=not cache.is_one_off)
+            cache.host_pages += known
+        for key in keys[len(known) :]:
             if entry := self.pool.pages.get(key):
-                self.pool.use(entry, promotes=not cache.is_one_off)
+                self.pool.use([entry], promotes=not cache.is_one_off)
             elif (page := self._gpu_pages.find(key)) is None:
                 break
             elif entry := self.pool.add(key, Kind.PAGE, 1, cache.is_one_off):
@@ -111,7 +118,7 @@ class HostTier:
     def keep_state(self, cache: SequenceCache, key: bytes, kind: Kind) -> None:
         """The same for a checkpoint, which no step may still be writing."""
         if entry := self.pool.states.get(key):
-            cache.host_states.append(self.pool.use(entry, promotes=not cache.is_one_off))
+            self._hold_state(cache, entry)
             return
         is_of_use = key in self._checkpoints and key in self.pool.pages
         if is_of_use and (entry := self.pool.add(key, kind, self._state_size, cache.is_one_off)):
@@ -123,19 +130,20 @@ class HostTier:
 
         A later prompt may still go back to an earlier turn, so enough stay to bound what it would compute again.
         """
-        last_kept = 0
-        for edge, entry in enumerate(map(self.pool.states.get, cache.keys[:num_pages]), start=1):
-            if entry is None:
-                continue
+        last_kept, states = 0, self.pool.states
+        for edge in compress(count(1), map(states.__contains__, cache.keys[:num_pages] if states else ())):
+            entry = states[cache.keys[edge - 1]]
             if entry.kind is Kind.FORK or edge == num_pages or edge - last_kept >= _TIP_SPACING * self._state_size:
-                cache.host_states.append(self.pool.use(entry, promotes=not cache.is_one_off))
+                self._hold_state(cache, entry)
                 last_kept = edge
             else:
                 self.pool.make_spare(entry)
 
     def let_go(self, cache: SequenceCache) -> None:
-        for entry in [*cache.host_states, *reversed(cache.host_pages)]:  # so that a tail is evicted before its prefix
-            self.pool.release(entry)
+        for entry in cache.host_states:  # it may hold one twice
+            self.pool.release([entry])
+        if cache.host_pages:
+            self.pool.release(cache.host_pages[::-1])  # so that a tail is evicted before its prefix
         cache.host_pages, cache.host_states = [], []
 
     def forget(self, keys: list[bytes]) -> None:
@@ -167,17 +175,22 @@ class HostTier:
             del self._one_offs[next(iter(self._one_offs))]
         return True
 
+    def _hold_state(self, cache: SequenceCache, entry: Entry) -> None:
+        self.pool.use([entry], promotes=not cache.is_one_off)
+        cache.host_states.append(entry)
+
     def _store(self, order: HostStore, entries: list[Entry]) -> None:
-        self._stores.append(_Store(order, [self.pool.use(entry) for entry in entries]))
+        self.pool.use(entries)
+        self._stores.append(_Store(order, entries))
         self._unsent.append(order)
 
     def _finish_store(self, store: _Store) -> None:
         self._gpu_pages.release(store.order.pages)
         if store.order.checkpoint is not None:
             self._checkpoints.unlock(store.order.checkpoint)
-        for entry in reversed(store.entries):
+        for entry in store.entries:
             entry.is_stored = True
-            self.pool.release(entry)
+        self.pool.release(store.entries[::-1])
 
     def _finish_load(self, load: _Load) -> None:
         load.cache.is_loading = False
@@ -186,5 +199,4 @@ class HostTier:
                 self._gpu_pages.publish(page, entry.key)
             else:  # it was forgotten meanwhile, because it may hold a NaN
                 self._gpu_pages.taint([page])
-        for entry in reversed(load.entries):
-            self.pool.release(entry)
+        self.pool.release(load.entries[::-1])
