@@ -18,6 +18,11 @@ class Check(msgspec.Struct, frozen=True):
     timeout_s: float
 
     @property
+    def passed_file(self) -> Path:
+        """An exit status won't do: in a process that ignores SIGCHLD, as Ray's workers may, every child's reads 0."""
+        return Path(f"{self.rendezvous_path}-passed-{self.rank}")
+
+    @property
     def cause_file(self) -> Path:
         """Where the child says why it failed."""
         return Path(f"{self.rendezvous_path}-cause-{self.rank}")

@@ -51,7 +51,7 @@ def _watch(child: "subprocess.Popen[bytes]", check: Check) -> str | None:
     if status is None:  # a child whose end has caused the other's failure may not be gone yet
         with suppress(subprocess.TimeoutExpired):
             status = child.wait(10 * _POLL_PERIOD_S)
-    if status == 0:
+    if check.passed_file.exists():
         return None
     if check.cause_file.exists():
         return check.cause_file.read_text() or STOPPED

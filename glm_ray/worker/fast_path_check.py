@@ -1,6 +1,6 @@
 """A program that holds one fast path to the plain collectives, on a replica's real links. Each rank starts one.
 
-Its argument is a `Check` in JSON. It exits with 0 if all agreed, and otherwise leaves the cause in a file. It has a
+Its argument is a `Check` in JSON. It leaves a file, which says that all agreed, or else what did not. It has a
 process and a communicator of its own, so a crash or a hang costs the replica nothing but the wait.
 """
 
@@ -129,6 +129,7 @@ def main() -> NoReturn:
         first_line = str(error).strip().partition("\n")[0]
         check.cause_file.write_text(first_line or type(error).__name__)
         os._exit(1)
+    check.passed_file.touch()
     os._exit(0)  # NCCL can hang as the interpreter shuts down
 
 

@@ -27,6 +27,8 @@ from glm_ray.worker import fast_path_check  # noqa: E402
 def spoilt(total):
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "quit":
+        os._exit(0)
     if fault == "wrong":
         total[-1, -1] += 1
     if fault == "last bit":  # of sums that are not whole numbers
