@@ -175,6 +175,13 @@ class Selection(NamedTuple):
         return (self.slot_mapping.shape[1] + 1) * self.pool - 1
 
 
+class AttentionPart(NamedTuple):
+    """Attention over some of a sequence's keys."""
+
+    output: Tensor  # [tokens, heads, width]
+    log_sums: Tensor  # [tokens, heads] float32: the scores' log-sum-exp, to base 2, by which parts are merged
+
+
 class HeldKeys(NamedTuple):
     """Which tokens of a divided cache an `MlaCache` has: one rank's own, or some pages gathered from all ranks.
 
@@ -386,18 +393,35 @@ class KernelBackend(Protocol):
     def rotate_ends(self, q: Tensor, cos_sin: Tensor) -> None:
         """Applies rope to the last columns of each head of q [tokens, heads, width], in place."""
 
+    def absorb_queries(self, q: Tensor, cos_sin: Tensor | None, to_latent: Tensor, out: Tensor) -> None:
+        """Takes q [tokens, heads, nope width + rope width] into the latent space, and applies rope to its ends.
+
+        to_latent is [heads, rank, nope width], and out is [heads, tokens, rank + rope width] in either layout.
+        """
+
     def mla_attention(
-        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
+        self,
+        q: Tensor,
+        cache: MlaCache,
+        metadata: AttentionMetadata,
+        selection: Selection | None,
+        scale: float,
+        to_values: Tensor | None = None,
     ) -> Tensor:
         """Absorbed MLA for the step's first tokens, over all earlier positions or over DSA's `selection`.
 
         q [heads, tokens, rank + rope width] to weighted sums of latents [heads, tokens, rank].
+
+        With to_values [heads, value width, rank] the result is [heads, tokens, value width], laid out by token. The
+        call must then directly follow the `absorb_queries` that made q, since it reads all else while that runs.
         """
 
-    def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    def dense_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
+    ) -> AttentionPart:
         """Attention over one sequence's k and v [keys, heads, width]. Causal queries are its last tokens.
 
-        Returns the output [tokens, heads, width], and the log-sum-exp [tokens, heads] by which parts are merged.
+        The result also covers the keys of `earlier`, which it may overwrite.
         """
 
     # MLA over a divided cache

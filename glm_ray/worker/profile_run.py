@@ -3,7 +3,8 @@
 No formula here knows a family or a kernel, so a change to either changes the plan with it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -39,8 +40,11 @@ class _CountedExchanges(ExchangeStream):
         super().__init__(META)
         self._allocations = allocations
 
-    def _switch(self, to_own_stream: bool) -> None:
-        self._allocations.is_in_exchange = to_own_stream
+    @contextmanager
+    def _launching(self, on_own_stream: bool) -> Iterator[None]:
+        before, self._allocations.is_in_exchange = self._allocations.is_in_exchange, on_own_stream
+        yield
+        self._allocations.is_in_exchange = before
 
 
 class ProfileRun:

@@ -11,7 +11,7 @@ from glm_ray.kernels.reference.index_scores import index_scores
 from glm_ray.kernels.reference.kda import gated_norm, kda_chunks, kda_decode, kda_verify
 from glm_ray.kernels.reference.mhc import mhc_mix
 from glm_ray.kernels.reference.mla import mla_attention
-from glm_ray.kernels.reference.mla_store import rotate_ends, store_mla_cache
+from glm_ray.kernels.reference.mla_store import absorb_queries, rotate_ends, store_mla_cache
 from glm_ray.kernels.reference.norm import add_rms_norm
 from glm_ray.kernels.reference.partial_attention import list_keys, merge_partials, partial_attention
 from glm_ray.kernels.reference.process_logits import process_logits
@@ -24,6 +24,7 @@ from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 
 __all__ = [
     "PagedAttention",
+    "absorb_queries",
     "add_rms_norm",
     "batched_gemm",
     "dense_attention",

@@ -1,11 +1,13 @@
 """Attention, one sequence at a time: causal GQA over the paged cache, or over keys that are not paged."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata
+from glm_ray.kernels.interface import AttentionMetadata, AttentionPart, Heads, HostAttentionMetadata
 
 
 def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:
@@ -51,11 +53,17 @@ def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per
     return torch.cat(outputs).to(q.dtype)
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
+) -> AttentionPart:
     is_masked = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1) & causal
     outputs, log_sums = [], []
     for query, keys, values in zip(*(x.float().unbind(1) for x in (q, k, v)), strict=True):
         scores = (query @ keys.T * q.shape[2] ** -0.5).masked_fill(is_masked, -torch.inf)
         outputs.append(scores.softmax(1) @ values)
         log_sums.append(scores.logsumexp(1))
-    return torch.stack(outputs, 1).to(q.dtype), torch.stack(log_sums, 1)
+    output, log2_sums = torch.stack(outputs, 1), torch.stack(log_sums, 1) / math.log(2)
+    if earlier:
+        total = torch.logaddexp2(log2_sums, earlier.log_sums)
+        output, log2_sums = output.lerp(earlier.output.float(), (earlier.log_sums - total).exp2()[..., None]), total
+    return AttentionPart(output.to(q.dtype), log2_sums)

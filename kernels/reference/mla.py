@@ -42,7 +42,12 @@ def read_keys(cache: MlaCache, slot_mapping: Tensor) -> Tensor:
 
 
 def mla_attention(
-    q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
+    q: Tensor,
+    cache: MlaCache,
+    metadata: AttentionMetadata,
+    selection: Selection | None,
+    scale: float,
+    to_values: Tensor | None = None,
 ) -> Tensor:
     _, page_size, rank = cache.latents.shape
     num_tokens, outputs = q.shape[1], []
@@ -57,4 +62,5 @@ def mla_attention(
         scores = torch.einsum("hrw,rkw->hrk", q[:, tokens].float(), keys) * scale
         weights = scores.masked_fill(~is_attended, -torch.inf).softmax(2)
         outputs.append(torch.einsum("hrk,rkw->hrw", weights, keys[..., :rank]))
-    return torch.cat(outputs, 1).to(q.dtype)
+    latents = torch.cat(outputs, 1).to(q.dtype)
+    return latents if to_values is None else (latents @ to_values.mT).transpose(0, 1).contiguous().transpose(0, 1)

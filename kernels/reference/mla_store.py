@@ -38,3 +38,10 @@ def store_mla_cache(
 def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
     ends = q[..., -cos_sin.shape[1] :]
     ends.copy_(rotate_pairs(ends, cos_sin[:, None]))
+
+
+def absorb_queries(q: Tensor, cos_sin: Tensor | None, to_latent: Tensor, out: Tensor) -> None:
+    _, rank, nope_width = to_latent.shape
+    out[..., :rank] = q[..., :nope_width].transpose(0, 1) @ to_latent.mT
+    if cos_sin is not None:
+        out[..., rank:] = rotate_pairs(q[..., nope_width:], cos_sin[:, None]).transpose(0, 1)

@@ -25,9 +25,11 @@ _SM90_KERNELS = frozenset(
     {
         "chunk_attention",
         "gemm",
+        "head_gemm",
         "index_scores",
         "mhc_mix",
         "mla_attention",
+        "mla_fp8",
         "pack",
         "packed_gemm",
         "partial_attention",
@@ -35,6 +37,7 @@ _SM90_KERNELS = frozenset(
         "skinny_down",
         "skinny_gemm",
         "solve_tiles",
+        "top_k",
     }
 )
 

@@ -29,6 +29,16 @@ def pdl_wait() -> None:
 
 
 @triton.jit
+def pdl_release() -> None:
+    """Before `pdl_wait`, lets the next kernel start at once: for a short kernel that a large GEMM follows.
+
+    The next then can't assume that the kernel before this one has ended.
+    """
+    if target_info.cuda_capability_geq(9, 0):
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch_and_pdl_wait(weights: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """As `pdl_wait`, but first loads weights, which no kernel changes."""
     loaded = tl.load(weights, inside, 0.0)

@@ -4,6 +4,11 @@
 // first. One warp issues the TMA copies. Two warpgroups have 64 tokens each, and alternate on the tensor cores. In its
 // turn, a warpgroup starts the next keys' scores and the previous keys' weighted values. It then works on the softmax
 // while the other has the tensor cores.
+//
+// Few tokens after a long context make too few blocks, so their keys are split, and splits.py merges the parts.
+//
+// An FP8 cache is fetched by four warps, which widen it on its way through their registers. All is then in fp16.
+// That takes an eighth longer, so the launcher widens the context of long chunks beforehand.
 
 #include "instructions.cuh"
 
@@ -12,10 +17,12 @@ constexpr int STAGES = 3, BOXES = 128 / BOX_KEYS, HALF_BYTES = 128 * 128;
 struct Arguments {
     TensorMap cache;
     const uint4 *q;
+    const u8 *fp8_cache;
     uint4 *out;
-    const int2 *tiles; // first token, and number of tokens
+    float *parts, *log_sums; // by token from `first_token` on, head and split
+    const int2 *tiles;       // first token, and number of tokens
     const int *positions, *slots, *page_tables;
-    int table_width;
+    int first_token, num_splits, table_width, page_stride;
     float log2_scale;
 };
 
@@ -27,7 +34,12 @@ struct Shared {
 };
 
 struct Job {
-    int first_token, count, last_position, key_tiles;
+    int first_token, count, last_position, split, key_tiles, stop_key;
+
+    INLINE int first_key(int turn) const { return stop_key - 128 * (1 + turn); }
+    INLINE int part(const Arguments &a, int token) const {
+        return ((first_token - a.first_token + token) * HEADS + blockIdx.x) * a.num_splits + split;
+    }
 };
 
 // Boxes past the last position repeat the box that holds it.
@@ -36,7 +48,7 @@ INLINE void fetch(const Arguments &a, Shared &s, Job job) {
     int column = 256 * (blockIdx.x / (HEADS / KEY_HEADS)) + 128 * half;
     const int *table = a.page_tables + i64(a.slots[job.first_token]) * a.table_width;
     for (int turn = 0; turn < job.key_tiles; turn++) {
-        int position = min((job.key_tiles - 1 - turn) * BOXES + box, job.last_position / BOX_KEYS) * BOX_KEYS;
+        int position = min(job.first_key(turn) / BOX_KEYS + box, job.last_position / BOX_KEYS) * BOX_KEYS;
         int page = table[position / PAGE_SIZE];
         auto fill = [&](Tile &tile, Barrier &filled, int first) {
             if (lane == 0) filled.arrive_expecting(sizeof(Tile));
@@ -50,12 +62,43 @@ INLINE void fetch(const Arguments &a, Shared &s, Job job) {
     }
 }
 
+// Which piece of a head lies at a tile's `place`. Widened FP8 is shuffled, so that it can be stored with no conflict.
+INLINE int piece_at(int place) { return IS_FP8 ? place % 8 * 2 + place / 8 : place; }
+
+// A thread takes 16 columns of eight neighbouring keys, and of their values. Those past the last position are of its
+// page.
+INLINE void fetch_fp8(const Arguments &a, Shared &s, Job job) {
+    const int *table = a.page_tables + i64(a.slots[job.first_token]) * a.table_width;
+    int line = threadIdx.x % 128 / 8, piece = threadIdx.x % 8;
+    auto position_at = [&](int turn) -> u32 {
+        return min(max(job.first_key(turn), 0) + 8 * line, job.last_position & ~7);
+    };
+    int page = table[position_at(0) / PAGE_SIZE];
+    _Pragma("unroll 1")
+    for (int turn = 0; turn < job.key_tiles; turn++) {
+        const uint4 *from = reinterpret_cast<const uint4 *>(a.fp8_cache + i64(page) * a.page_stride) +
+                            (position_at(turn) % PAGE_SIZE * 2 * KEY_HEADS + blockIdx.x / (HEADS / KEY_HEADS)) * 8;
+        uint4 rows[16]; // a key, and then its value
+        UNROLL
+        for (int i = 0; i < 16; i++) rows[i] = load_once(from + 8 * KEY_HEADS * i + piece);
+        page = table[position_at(turn + 1) / PAGE_SIZE];
+        Barrier &keys_filled = s.key_ring.wait_for_room(turn), &values_filled = s.value_ring.wait_for_room(turn);
+        UNROLL
+        for (int i = 0; i < 32; i++) {
+            uint2 low = fp8_to_fp16(word(rows[i / 2], i % 2 * 2)), high = fp8_to_fp16(word(rows[i / 2], i % 2 * 2 + 1));
+            u8 *half = (i / 2 % 2 ? s.values : s.keys)[turn % STAGES][i % 2];
+            *reinterpret_cast<uint4 *>(half + 1024 * line + swizzled(i / 4, piece)) = {low.x, low.y, high.x, high.y};
+        }
+        publish_shared(), keys_filled.arrive_as_warp(), values_filled.arrive_as_warp();
+    }
+}
+
 // A warp moves its own 16 tokens, in pieces of 16 bytes. `move` gets a token, and the piece's place here and in memory.
 template <class Move> INLINE void for_pieces(Shared &s, Job job, int warp, Move move) {
     UNROLL
     for (int i = 0; i < 8; i++) {
         int token = 16 * warp + 2 * i + threadIdx.x % 32 / 16, piece = threadIdx.x % 16;
-        i64 place = (i64(job.first_token + min(token, job.count - 1)) * HEADS + blockIdx.x) * 16 + piece;
+        i64 place = (i64(job.first_token + min(token, job.count - 1)) * HEADS + blockIdx.x) * 16 + piece_at(piece);
         move(token, s.q[piece / 8] + swizzled(token, piece % 8), place);
     }
 }
@@ -66,7 +109,8 @@ INLINE void start_scores(float (&scores)[64], Shared &s, int turn, int group) {
     UNROLL
     for (int k = 0; k < 8; k++) {
         int offset = k / 4 * (HALF_BYTES / 16) + k % 4 * 2;
-        wgmma_bf16<false>(scores, q + offset, keys + offset, k);
+        if (IS_FP8) wgmma_fp16(scores, q + offset, keys + offset, k);
+        else wgmma_bf16<false>(scores, q + offset, keys + offset, k);
     }
     wgmma_commit();
 }
@@ -75,7 +119,10 @@ INLINE void start_values(float (&totals)[64], u32 (&weights)[32], Shared &s, int
     u32 values = operand(s.values) + turn % STAGES * (sizeof(Tile) / 16);
     wgmma_fence();
     UNROLL
-    for (int k = 0; k < 8; k++) wgmma_from_registers(totals, weights + 4 * k, values + 128 * k, HALF_BYTES);
+    for (int k = 0; k < 8; k++) {
+        if (IS_FP8) wgmma_fp16_from_registers(totals, weights + 4 * k, values + 128 * k, HALF_BYTES);
+        else wgmma_from_registers(totals, weights + 4 * k, values + 128 * k, HALF_BYTES);
+    }
     wgmma_commit();
 }
 
@@ -111,16 +158,31 @@ struct Softmax {
 
 INLINE void narrow(u32 (&weights)[32], const float (&scores)[64]) {
     UNROLL
-    for (int i = 0; i < 32; i++) weights[i] = to_bf16(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < 32; i++)
+        weights[i] = IS_FP8 ? to_fp16(scores[2 * i], scores[2 * i + 1]) : to_bf16(scores[2 * i], scores[2 * i + 1]);
 }
 
 // Entries of the cache past the last position may hold NaNs, which a weight of 0 would not hide. Both groups do this.
 INLINE void clear_later_values(Shared &s, Job job, int group) {
-    s.value_ring.wait_until_filled(0);
+    if (job.stop_key <= job.last_position) return;
     for (int piece = 16 * (job.last_position % 128 + 1) + threadIdx.x % 128; piece < 16 * 128; piece += 128)
         reinterpret_cast<uint4 *>(s.values[0][piece % 2])[piece / 2] = {};
     publish_shared();
     sync_warpgroup(1 + group);
+}
+
+INLINE void store_parts(const float (&totals)[64], const Softmax &softmax, const Arguments &a, Job job, int line) {
+    UNROLL
+    for (int h = 0; h < 2; h++) {
+        float sum = sum_of_four_lanes(softmax.sums[h]), factor = reciprocal(sum);
+        if (line + 8 * h >= job.count) continue;
+        int part = job.part(a, line + 8 * h);
+        a.log_sums[part] = softmax.peaks[h] * a.log2_scale + __log2f(sum);
+        UNROLL
+        for (int piece = 0; piece < 16; piece++)
+            reinterpret_cast<float2 *>(a.parts + 128 * part + 8 * piece_at(piece))[threadIdx.x % 4] = {
+                totals[4 * piece + 2 * h] * factor, totals[4 * piece + 2 * h + 1] * factor};
+    }
 }
 
 INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
@@ -129,7 +191,13 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
     float scores[64], totals[64] = {};
     u32 weights[32];
     for_pieces(s, job, warp, [&](int, u8 *here, i64 place) { copy_16(address(here), a.q + place); });
-    finish_copies(), publish_shared();
+    finish_copies();
+    if (IS_FP8)
+        for_pieces(s, job, warp, [&](int, u8 *here, i64) {
+            uint4 &eight = *reinterpret_cast<uint4 *>(here);
+            eight = {bf16_to_fp16(eight.x), bf16_to_fp16(eight.y), bf16_to_fp16(eight.z), bf16_to_fp16(eight.w)};
+        });
+    publish_shared();
     sync_warpgroup(1 + group);
 
     s.key_ring.wait_until_filled(0);
@@ -137,9 +205,10 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
     wgmma_wait<0>();
     pin(scores);
     s.key_ring.release(0);
-    softmax.hide_later(scores, 128 * (job.key_tiles - 1));
+    softmax.hide_later(scores, job.first_key(0));
     softmax.weigh(scores, a.log2_scale);
     narrow(weights, scores);
+    s.value_ring.wait_until_filled(0);
     clear_later_values(s, job, group);
     if (group == 1) pass_turn(0);
     _Pragma("unroll 1")
@@ -153,7 +222,7 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
         wgmma_wait<1>();
         pin(scores);
         s.key_ring.release(turn);
-        if (turn == 1) softmax.hide_later(scores, 128 * (job.key_tiles - 2));
+        if (turn == 1) softmax.hide_later(scores, job.first_key(1));
         softmax.weigh(scores, a.log2_scale);
         pin(scores);
         s.value_ring.wait_until_filled(turn); // here, it also keeps the compiler from moving the next wait up
@@ -171,6 +240,7 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
     start_values(totals, weights, s, job.key_tiles - 1);
     wgmma_wait<0>();
     pin(totals);
+    if (a.num_splits > 1) return store_parts(totals, softmax, a, job, line);
 
     UNROLL
     for (int h = 0; h < 2; h++) {
@@ -188,17 +258,22 @@ INLINE void attend(const Arguments &a, Shared &s, Job job, int warp) {
 
 extern "C" __global__ __launch_bounds__(384, 1) void chunk_attention(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared>();
-    if (threadIdx.x == 0) s.key_ring.start(1, 8), s.value_ring.start(1, 8), publish_shared();
+    if (threadIdx.x == 0) s.key_ring.start(IS_FP8 ? 4 : 1, 8), s.value_ring.start(IS_FP8 ? 4 : 1, 8), publish_shared();
     __syncthreads();
     pdl_wait();
-    int2 tile = a.tiles[blockIdx.y];
-    int last_position = __shfl_sync(ALL_LANES, a.positions[tile.x] + tile.y - 1, 0);
-    Job job = {tile.x, tile.y, last_position, last_position / 128 + 1};
-    if (int warp = warp_index(); warp < 8) {
-        take_registers<232>();
+    int2 tile = a.tiles[blockIdx.y / a.num_splits];
+    int last_position = __shfl_sync(ALL_LANES, a.positions[tile.x] + tile.y - 1, 0), split = blockIdx.y % a.num_splits;
+    int key_tiles = last_position / 128 + 1, first = key_tiles * split / a.num_splits;
+    int stop = key_tiles * (split + 1) / a.num_splits;
+    Job job = {tile.x, tile.y, last_position, split, stop - first, 128 * stop};
+    if (first == stop) {
+        if (threadIdx.x < job.count) a.log_sums[job.part(a, threadIdx.x)] = -INFINITE;
+    } else if (int warp = warp_index(); warp < 8) {
+        take_registers<IS_FP8 ? 200 : 232>();
         attend(a, s, job, warp);
     } else {
-        give_up_registers<40>();
-        if (warp == 8) fetch(a, s, job);
+        give_up_registers<IS_FP8 ? 104 : 40>();
+        if (IS_FP8) fetch_fp8(a, s, job);
+        else if (warp == 8) fetch(a, s, job);
     }
 }

@@ -4,13 +4,14 @@
 // Blocks are persistent, and work through tiles of 128 rows by two halves of 128 weight rows. When GATED, the halves
 // are gate and up. One warp finds the next tile's rows, one issues the TMA copies, and two gather rows that are
 // scattered. Two warpgroups multiply 64 rows each: one applies block scales while the other has the tensor cores.
+// With few rows a tile has only one of the HALVES, so that there are enough tiles.
 // Experts' tiles differ in cost, so blocks draw them from a counter, which changes no result.
 //
 // TMA shuffles each 32 weight rows, so that a thread ends up with 8 neighbouring columns to store at once.
 
 #include "instructions.cuh"
 
-constexpr int STAGES = 4, JOBS = GATED ? 2 : 4;
+constexpr int STAGES = HALVES == 2 ? 4 : 6, JOBS = GATED ? 2 : 4;
 constexpr bool GATHERS = TOP_K && GATED; // all other GEMMs have their rows in order
 
 struct Arguments {
@@ -32,7 +33,7 @@ struct Job {
 };
 
 struct Shared {
-    u8 x[STAGES][128 * 128], weights[STAGES][2][128 * 128];
+    u8 x[STAGES][128 * 128], weights[STAGES][HALVES][128 * 128];
     float x_scales[STAGES][128], weight_scales[STAGES][2];
     Job jobs[JOBS];
     Ring<STAGES> stage_ring;
@@ -43,7 +44,8 @@ struct Shared {
 __device__ u32 tiles_drawn;
 
 INLINE void schedule(const Arguments &a, Shared &s) {
-    int lane = threadIdx.x % 32, column_tiles = (a.n + 255) / 256, all_tiles = a.row_tiles * column_tiles;
+    int lane = threadIdx.x % 32, column_tiles = (a.n / 128 + HALVES - 1) / HALVES,
+        all_tiles = a.row_tiles * column_tiles;
     auto after = [&](int tile) -> int {
         if (!TOP_K) return tile + gridDim.x;
         return gridDim.x + __shfl_sync(ALL_LANES, lane == 0 ? atomicInc(&tiles_drawn, all_tiles - 1) : 0, 0);
@@ -65,7 +67,7 @@ INLINE void schedule(const Arguments &a, Shared &s) {
             job.x_rows[row] = GATED ? route / max(1, TOP_K) : place;
             job.out_rows[row] = GATED ? place : route;
         }
-        job.count = count, job.column = tile % column_tiles * (GATED ? 128 : 256);
+        job.count = count, job.column = tile % column_tiles * (GATED ? 128 : 128 * HALVES);
         job.weight_rows[0] = expert * a.n + job.column;
         job.weight_rows[1] = expert * a.n + (GATED ? job.column + a.n / 2 : min(job.column + 128, a.n - 128));
         filled.arrive_as_warp();
@@ -108,9 +110,9 @@ INLINE void fetch_weights_and_scales(const Arguments &a, Shared &s) {
         for (int i = 0; i < 3; i++) boxes[i] = __shfl_sync(ALL_LANES, boxes[i], 0);
         return [=, &a, &s](int step, int stage, Barrier &filled) {
             if (lane == 0) {
-                filled.arrive_expecting((2 + !GATHERS) * 128 * 128);
+                filled.arrive_expecting((HALVES + !GATHERS) * 128 * 128);
                 UNROLL
-                for (int half = 0; half < 2; half++)
+                for (int half = 0; half < HALVES; half++)
                     copy_box(address(s.weights[stage][half]), a.weight, 128 * step, boxes[half], filled);
                 if (!GATHERS) copy_box(address(s.x[stage]), a.x_boxes, 128 * step, boxes[2], filled);
             }
@@ -125,7 +127,9 @@ INLINE void fetch_weights_and_scales(const Arguments &a, Shared &s) {
 }
 
 INLINE u32 x_of(Shared &s, u32 turn, int warp) { return operand(s.x) + warp / 4 * 512 + turn % STAGES * 1024; }
-INLINE u32 weights_of(Shared &s, u32 turn, int half) { return operand(s.weights) + turn % STAGES * 2048 + half * 1024; }
+INLINE u32 weights_of(Shared &s, u32 turn, int half) {
+    return operand(s.weights) + (turn % STAGES * HALVES + half) * 1024;
+}
 
 INLINE void add_scaled_steps(float (&totals)[2][64], Shared &s, u32 turn, u32 stop, int warp) {
     int lane = threadIdx.x % 32, line = 16 * warp + lane / 4;
@@ -134,7 +138,7 @@ INLINE void add_scaled_steps(float (&totals)[2][64], Shared &s, u32 turn, u32 st
         s.stage_ring.wait_until_filled(turn);
         float scales[4];
         UNROLL
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < HALVES; half++) {
             float part[64];
             wgmma_fence();
             UNROLL
@@ -149,7 +153,7 @@ INLINE void add_scaled_steps(float (&totals)[2][64], Shared &s, u32 turn, u32 st
             }
             wgmma_wait<0>();
             pin(part);
-            if (half) s.stage_ring.release(turn);
+            if (half == HALVES - 1) s.stage_ring.release(turn);
             UNROLL
             for (int i = 0; i < 64; i++) totals[half][i] += part[i] * scales[2 * half + i / 2 % 2];
             pin(totals[half]);
@@ -166,7 +170,7 @@ INLINE void add_steps(float (&totals)[2][64], Shared &s, u32 first, u32 stop, in
         UNROLL
         for (int k = 0; k < 4; k++) {
             UNROLL
-            for (int half = 0; half < 2; half++) {
+            for (int half = 0; half < HALVES; half++) {
                 u32 weights = weights_of(s, turn, half);
                 if (FORMAT == PLAIN) wgmma_bf16<false>(totals[half], x + 2 * k, weights + 2 * k, true);
                 else wgmma_fp8(totals[half], x + 2 * k, weights + 2 * k, true);
@@ -248,7 +252,8 @@ INLINE void finish(float (&totals)[2][64], const Arguments &a, const Job &job, i
         i64 place = i64(job.out_rows[line + 8 * h]) * (GATED ? a.n / 2 : a.n) + job.column;
         if (QUANTISES) store_row_quantised(totals[0], h, is_live, a.out + place, a.out_scale + place / 128);
         else if (is_live) store_row(totals[0], h, a.out + 2 * place);
-        if (!GATED && is_live && job.column + 128 < a.n) store_row(totals[1], h, a.out + 2 * place + 256);
+        if (!GATED && HALVES == 2 && is_live && job.column + 128 < a.n)
+            store_row(totals[1], h, a.out + 2 * place + 256);
     }
 }
 
@@ -279,6 +284,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void gemm(const __grid_constant_
         publish_shared();
     }
     __syncthreads();
+    pdl_wait();
     if (int warp = warp_index(); warp < 8) {
         take_registers<224>();
         multiply(a, s, warp);

@@ -13,7 +13,7 @@ from glm_ray.kernels.sm90 import ALL_SHARED_BYTES
 
 TILE_ROWS = 128
 _PLAIN, _BY_CHANNEL, _BY_BLOCK = range(3)  # `Format` in instructions.cuh
-_kernel = Kernel("gemm")
+_kernel = Kernel("gemm", uses_pdl=True)
 
 
 def suits(weight: Weight, dtype: torch.dtype, gated: bool) -> bool:
@@ -51,8 +51,10 @@ def multiply(
     row_tiles = cdiv(num_rows, TILE_ROWS) if tiles is None else tiles.shape[0]
     out = values.new_empty((num_rows, n // 2 if gated else n), dtype=FP8 if quantises else torch.bfloat16)
     out_scale = values.new_empty((num_rows, n // 256), dtype=torch.float32) if quantises else None
+    multiprocessors = devices.multiprocessors(values.device)
+    halves = 1 if not (gated or packing) and row_tiles * n // 128 <= multiprocessors else 2
     _kernel(
-        (min(devices.multiprocessors(values.device), row_tiles * cdiv(n, 256)), 1),
+        (min(multiprocessors, row_tiles * cdiv(n, 128 * halves)), 1),
         ALL_SHARED_BYTES,
         (x.values, x.scale, weight.scale, bias, out, out_scale, routes, tiles),
         (
@@ -68,5 +70,6 @@ def multiply(
         GATED=gated,
         BIASED=bias is not None,
         QUANTISES=quantises,
+        HALVES=halves,
     )
     return Activations(out, out_scale)

@@ -46,6 +46,14 @@ INLINE u32 to_bf16(float low, float high) {
 
 INLINE float2 from_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
 
+INLINE u32 to_fp16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE u32 bf16_to_fp16(u32 pair) { return to_fp16(from_bf16(pair).x, from_bf16(pair).y); }
+
 INLINE float2 from_fp16(u32 pair) {
     float2 values;
     asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
@@ -82,16 +90,23 @@ INLINE u32 to_fp8(float low, float high) {
     return pair;
 }
 
-// Eight values, exactly.
+// Four values, exactly. It takes a quarter of the instructions that bf16 does.
+INLINE uint2 fp8_to_fp16(u32 four) {
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(four));
+    return pairs;
+}
+
+// Eight values, exactly. They have so few bits that a float's upper half holds them, and cutting is faster than
+// rounding.
 INLINE uint4 fp8_to_bf16(uint2 eight) {
-    u32 pairs[4];
-    UNROLL
-    for (int i = 0; i < 4; i++)
-        asm("{ .reg .b32 halves; .reg .f16 a, b; .reg .f32 low, high; cvt.rn.f16x2.e4m3x2 halves, %1;"
-            "mov.b32 {a, b}, halves; cvt.f32.f16 low, a; cvt.f32.f16 high, b; cvt.rn.bf16x2.f32 %0, high, low; }"
-            : "=r"(pairs[i])
-            : "h"((unsigned short)((i / 2 ? eight.y : eight.x) >> i % 2 * 16)));
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    uint2 low = fp8_to_fp16(eight.x), high = fp8_to_fp16(eight.y);
+    auto cut = [](u32 pair) {
+        return __byte_perm(__float_as_uint(from_fp16(pair).x), __float_as_uint(from_fp16(pair).y), 0x7632);
+    };
+    return {cut(low.x), cut(low.y), cut(high.x), cut(high.y)};
 }
 
 INLINE float power_of_2(float x) {
@@ -151,6 +166,13 @@ template <int SIZE> INLINE int2 running_sum(int value, int (&by_warp)[SIZE]) {
 INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel be launched even before that, so that it can fetch its weights for longer.
+INLINE void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -260,6 +282,8 @@ INLINE void prefetch(const void *from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+INLINE void prefetch_line(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory"); }
+
 // Copies to shared memory that the thread does not wait for.
 INLINE void copy_16(u32 to, const void *from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -363,24 +387,33 @@ template <int LEFT> INLINE void wgmma_wait() {
     INLINE void wgmma_fp8(float (&sums)[size], u32 left, u32 right, bool adds) {                                     \
         WGMMA(size, shape "k32.f32.e4m3.e4m3", tiles, adds_at, "");                                                  \
     }                                                                                                                  \
+    INLINE void wgmma_fp16(float (&sums)[size], u32 left, u32 right, bool adds) {                                    \
+        WGMMA(size, shape "k16.f32.f16.f16", tiles, adds_at, ", 0, 0");                                              \
+    }                                                                                                                  \
     template <bool TRANSPOSED> INLINE void wgmma_bf16(float (&sums)[size], u32 left, u32 right, bool adds) {         \
         if (TRANSPOSED) WGMMA(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 1, 0");                            \
         else WGMMA(size, shape "k16.f32.bf16.bf16", tiles, adds_at, ", 0, 0");                                       \
     }
 DEFINE_WGMMA(8, "m64n16", "%8, %9", "%10")
 DEFINE_WGMMA(16, "m64n32", "%16, %17", "%18")
+DEFINE_WGMMA(24, "m64n48", "%24, %25", "%26")
 DEFINE_WGMMA(32, "m64n64", "%32, %33", "%34")
 DEFINE_WGMMA(64, "m64n128", "%64, %65", "%66")
 
-// sums += left right in bf16, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of
-// one tile for the first 64 columns, and of another for the rest.
-INLINE void wgmma_from_registers(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-                 : SUMS_64(0)
-                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(described(right + (bytes_apart / 16 << 16))));
-}
+// sums += left right, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of one tile
+// for the first 64 columns, and of another for the rest.
+#define DEFINE_WIDE_WGMMA(name, types)                                                                                 \
+    INLINE void name(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {                                 \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" FIRST_64 "},"                           \
+                     " {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                                         \
+                     : SUMS_64(0)                                                                                      \
+                     : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),                                         \
+                       "l"(described(right + (bytes_apart / 16 << 16))));                                              \
+    }
+DEFINE_WIDE_WGMMA(wgmma_from_registers, "bf16.bf16")
+DEFINE_WIDE_WGMMA(wgmma_fp16_from_registers, "f16.f16")
 
-// The same with `right` as `wgmma_bf16` takes it. There is a form for each number of sums.
+// The same in bf16, with `right` as `wgmma_bf16` takes it. There is a form for each number of sums.
 #define DEFINE_WGMMA_FROM_REGISTERS(size, shape, operands)                                                             \
     INLINE void wgmma_from_registers(float (&sums)[size], const u32 (&left)[4], u32 right) {                           \
         asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32.bf16.bf16 {" FIRST_##size "}, " operands           \
@@ -400,5 +433,6 @@ DEFINE_WGMMA_FROM_REGISTERS(64, "m64n128", "{%64, %65, %66, %67}, %68")
             : SUMS_4(0) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_0), "r"(right_1));        \
     }
 DEFINE_MMA(mma_bf16, "m16n8k16.row.col.f32.bf16.bf16")
+DEFINE_MMA(mma_fp16, "m16n8k16.row.col.f32.f16.f16")
 DEFINE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32")
 // clang-format on

@@ -5,25 +5,13 @@
 // side in both GEMMs. A tile of keys is filled and freed in two halves of the rank, so that the gathering seldom waits
 // for room.
 //
-// Softmax weights are measured against a running maximum that moves only when a score passes it by HEADROOM. Most tiles
-// then need no maximum across warps, and no rescaling.
-//
 // The MMA's narrow side has N columns: WIDTH for the heads of each token. Two neighbouring tokens that attend to all
 // before them go as a pair if they fit, and so gather once. That changes no bit of either's result.
 
 #include "instructions.cuh"
+#include "mla.cuh"
 
-constexpr int MAX_N = 32, WIDTH = HEADS <= 16 ? 16 : MAX_N, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
-constexpr float HEADROOM = 8;
-
-struct Arguments {
-    const bf16 *q, *latents, *rope_keys;
-    const int *positions, *slots, *page_tables, *selected;
-    bf16 *out;
-    float *parts, *log_sums;
-    int num_tokens, num_splits, table_width, latent_stride, rope_stride;
-    float scale;
-};
+constexpr int WIDTH = HEADS <= 16 ? 16 : MAX_N, ROPE_PIECES = ROPE / 64; // a piece is 64 columns
 
 struct Shared {
     u8 keys[2][8 + ROPE_PIECES][64 * 128], queries[2][8 + ROPE_PIECES][MAX_N * 128], weights[2][MAX_N * 128];
@@ -31,16 +19,12 @@ struct Shared {
     Ring<2> halves[2];
 };
 
-// One split of a token's keys. Those are its selected pools, if any, and then the positions just before its own.
 // A pair has the keys of its second token. It is the item of one of the two, alternately, so that all blocks get as
 // many.
-struct Item {
-    int token, slot, split, first, stop, num_selected, skipped;
+struct Item : Split {
     bool is_pair = false, is_left_to_partner = false;
 
-    // A prompt's first tokens are the shortest, and come last so that the blocks end together.
-    INLINE Item(const Arguments &a, int index)
-        : token(a.num_tokens - 1 - index / a.num_splits), slot(a.slots[token]), split(index % a.num_splits) {
+    INLINE Item(const Arguments &a, int index) : Split(a, index) {
         int position = a.positions[token];
         if (WIDTH < MAX_N && a.num_tokens > gridDim.x && a.num_splits == 1 && (token | 1) < a.num_tokens) {
             int other = a.positions[token ^ 1], second = token % 2 ? position : other;
@@ -49,11 +33,7 @@ struct Item {
             if ((is_pair = __shfl_sync(ALL_LANES, is_pair, 0)))
                 is_left_to_partner = (token + token / 2 * 2 / gridDim.x) % 2, token &= ~1, position = second;
         }
-        int seen = __shfl_sync(ALL_LANES, position, 0) + 1;
-        num_selected = seen / POOL > COUNT ? COUNT * POOL : 0;
-        int num_keys = num_selected ? num_selected + seen % POOL : seen;
-        int share = (num_keys + 64 * a.num_splits - 1) / (64 * a.num_splits) * 64;
-        first = split * share, stop = min(first + share, num_keys), skipped = seen - num_keys;
+        take_share(a, position);
     }
 
     // Where a column lies in `q` and in `out`, counted in heads.
@@ -66,33 +46,11 @@ INLINE void gather(const Arguments &a, Shared &s) {
     int line = threadIdx.x % 128 / 8, piece = threadIdx.x % 8;
     for (u32 index = blockIdx.x, turn = 0, items = 0; index < a.num_tokens * a.num_splits; index += gridDim.x) {
         Item item(a, index);
-        const int *table = a.page_tables + i64(item.slot) * a.table_width;
         if (item.is_left_to_partner || item.first >= item.stop) continue;
-        // Past `stop` the last key is repeated, since other entries may hold NaNs.
-        auto key_at = [&](int start, int i) -> u32 { return min(start + 16 * i + line, item.stop - 1); };
-        u32 entries[4];
-        auto look_up = [&](int start) {
-            UNROLL
-            for (int i = 0; i < 4; i++) {
-                u32 key = key_at(start, i);
-                entries[i] = __ldg(key < item.num_selected ? a.selected + i64(item.token) * COUNT + key / POOL
-                                                           : table + (key + item.skipped) / PAGE_SIZE);
-            }
-        };
-        look_up(item.first);
+        Gatherer<2> gatherer(a, item);
         for (int start = item.first; start < item.stop; start += 64, turn++) {
-            const bf16 *latents[4], *rope_keys[4];
-            UNROLL
-            for (int i = 0; i < 4; i++) {
-                u32 key = key_at(start, i);
-                u32 cache_index = key < item.num_selected ? entries[i] + key % POOL
-                                                          : entries[i] * PAGE_SIZE + (key + item.skipped) % PAGE_SIZE;
-                latents[i] = a.latents + i64(cache_index / PAGE_SIZE) * a.latent_stride +
-                             cache_index % PAGE_SIZE * 512 + 8 * piece;
-                rope_keys[i] = a.rope_keys + i64(cache_index / PAGE_SIZE) * a.rope_stride +
-                               cache_index % PAGE_SIZE * 64 + 8 * piece;
-            }
-            look_up(start + 64);
+            gatherer.locate(start);
+            if (turn == 0) gatherer.prefetch_tile(), pdl_wait();
             u32 to = address(s.keys[turn % 2]) + swizzled(line, piece);
             UNROLL
             for (int half = 0; half < 2; half++) {
@@ -109,8 +67,8 @@ INLINE void gather(const Arguments &a, Shared &s) {
                 for (int i = 0; i < 4; i++) {
                     UNROLL
                     for (int p = 4 * half; p < 4 * half + 4; p++)
-                        copy_16(to + 8192 * p + 2048 * i, latents[i] + 64 * p);
-                    if (ROPE && !half) copy_16(to + 8192 * 8 + 2048 * i, rope_keys[i]);
+                        copy_16(to + 8192 * p + 2048 * i, gatherer.latents[i] + 128 * p);
+                    if (ROPE && !half) copy_16(to + 8192 * 8 + 2048 * i, gatherer.rope_keys[i]);
                 }
                 filled.arrive_after_copies();
             }
@@ -118,27 +76,6 @@ INLINE void gather(const Arguments &a, Shared &s) {
         items++;
     }
     finish_copies();
-}
-
-// A thread has N / 4 columns. Sum i of an MMA belongs to its column `column_index(i)`.
-INLINE int column_index(int i) { return i / 4 * 2 + i % 2; }
-INLINE int column_of(int h) { return h / 2 * 8 + threadIdx.x % 4 * 2 + h % 2; }
-
-// Reduces over all four warps. They must synchronise once more before the next call.
-template <int N, class Join> INLINE void join_by_column(float (&values)[N / 4], Shared &s, Join join) {
-    UNROLL
-    for (int h = 0; h < N / 4; h++) {
-        UNROLL
-        for (int lanes = 4; lanes < 32; lanes *= 2)
-            values[h] = join(values[h], __shfl_xor_sync(ALL_LANES, values[h], lanes));
-        if (threadIdx.x % 32 < 4) s.by_warp[threadIdx.x / 32][column_of(h)] = values[h];
-    }
-    sync_warpgroup();
-    UNROLL
-    for (int h = 0; h < N / 4; h++) {
-        const float *parts = &s.by_warp[0][column_of(h)];
-        values[h] = join(join(parts[0], parts[MAX_N]), join(parts[2 * MAX_N], parts[3 * MAX_N]));
-    }
 }
 
 // Stores an MMA's sums [64, N] as a tile [N, 64] in bf16.
@@ -174,7 +111,7 @@ template <int N> INLINE void score(float (&scores)[N / 2], Shared &s, u32 turn, 
 template <int N>
 INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sums)[N / 4], const Arguments &a,
                    Shared &s, const Item &item, u32 turn) {
-    join_by_column<N>(sums, s, [](float x, float y) { return x + y; });
+    join_by_column<N>(sums, s.by_warp, [](float x, float y) { return x + y; });
     UNROLL
     for (int p = 0; p < 8; p++) {
         UNROLL
@@ -185,7 +122,7 @@ INLINE void finish(float (&totals)[8][N / 2], float (&peaks)[N / 4], float (&sum
         UNROLL
         for (int i = 0; i < N / 2; i++) {
             if (column_of(column_index(i)) >= HEADS) continue;
-            int part = (item.token * HEADS + column_of(column_index(i))) * a.num_splits + item.split;
+            int part = item.part(a, column_of(column_index(i)));
             if (line == 0) a.log_sums[part] = peaks[column_index(i)] + __log2f(sums[column_index(i)]);
             UNROLL
             for (int p = 0; p < 8; p++) a.parts[part * 512 + 64 * p + line + i / 2 % 2 * 8] = totals[p][i];
@@ -226,20 +163,12 @@ template <int N> INLINE void attend_to(const Item &item, const Arguments &a, Sha
         };
         weigh();
         if (sync_warpgroup_any(passes)) {
-            float higher[N / 4];
-            UNROLL
-            for (int h = 0; h < N / 4; h++)
-                higher[h] = fmaxf(peaks[h], fmaxf(scores[h / 2 * 4 + h % 2], scores[h / 2 * 4 + h % 2 + 2]));
-            join_by_column<N>(higher, s, [](float x, float y) { return fmaxf(x, y); });
-            UNROLL
-            for (int h = 0; h < N / 4; h++) {
-                if (higher[h] <= peaks[h] + HEADROOM) higher[h] = peaks[h]; // whatever the other columns do
-                float rescale = power_of_2(peaks[h] - higher[h]);
-                peaks[h] = higher[h], sums[h] *= rescale;
+            raise_peaks<N>(scores, peaks, s.by_warp, [&](int h, float rescale) {
+                sums[h] *= rescale;
                 UNROLL
                 for (int p = 0; p < 8; p++)
                     totals[p][h / 2 * 4 + h % 2] *= rescale, totals[p][h / 2 * 4 + h % 2 + 2] *= rescale;
-            }
+            });
             weigh();
             sync_warpgroup();
         }
@@ -276,8 +205,7 @@ INLINE void attend(const Arguments &a, Shared &s) {
         if (item.is_left_to_partner) continue;
         if (item.is_pair) attend_to<MAX_N>(item, a, s, turn, items++);
         else if (item.first < item.stop) attend_to<WIDTH>(item, a, s, turn, items++);
-        else if (threadIdx.x < HEADS)
-            a.log_sums[(item.token * HEADS + threadIdx.x) * a.num_splits + item.split] = -INFINITE;
+        else if (threadIdx.x < HEADS) a.log_sums[item.part(a, threadIdx.x)] = -INFINITE;
     }
 }
 
@@ -285,7 +213,7 @@ extern "C" __global__ __launch_bounds__(256, 1) void mla_attention(const __grid_
     Shared &s = shared_memory<Shared>();
     if (threadIdx.x < 2) s.halves[threadIdx.x].start(128, 4);
     __syncthreads();
-    pdl_wait();
+    if (!a.has_keys_early || warp_index() < 4) pdl_wait();
     if (warp_index() < 4) attend(a, s);
     else gather(a, s);
 }

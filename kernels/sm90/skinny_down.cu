@@ -1,5 +1,7 @@
 // The experts' down GEMM for few tokens: skinny_gemm.cu's bf16 output [routes, k] to [routes, n], in route order.
 //
+// If IS_SORTED, the routes have been sorted by expert and cut into tiles, and the input is in that order.
+//
 // A block quantises its rows itself, and keeps them through TILES tiles. So no kernel lies between the two GEMMs, and
 // this one fetches weights while the first still runs. Four warps multiply, and one issues the TMA copies.
 
@@ -12,7 +14,7 @@ struct Arguments {
     const uint4 *x;
     const float *weight_scale;
     bf16 *out;
-    const int *expert_ids;
+    const int *expert_ids, *routes, *tiles; // the first, or if IS_SORTED the others
     int num_routes, n;
 };
 
@@ -24,11 +26,12 @@ struct Shared {
 };
 
 // Eight threads share a row. As `quantise` would, if the weights are FP8.
-INLINE void fetch_rows(const Arguments &a, Shared &s, int count) {
+INLINE void fetch_rows(const Arguments &a, Shared &s, int first_place, int count) {
     constexpr int LOADS = FORMAT == PLAIN ? 1 : 2;
     int row = threadIdx.x / 8, piece = threadIdx.x % 8;
     if (row / 4 * 4 >= count) return;
-    const uint4 *x = a.x + (s.routes[min(row, count - 1)] * STEPS * 8 + piece) * LOADS;
+    int place = IS_SORTED ? first_place + min(row, count - 1) : s.routes[min(row, count - 1)];
+    const uint4 *x = a.x + (place * STEPS * 8 + piece) * LOADS;
     uint4 loaded[STEPS][LOADS];
     UNROLL
     for (int i = 0; i < STEPS * LOADS; i++)
@@ -63,13 +66,20 @@ INLINE void multiply(const Arguments &a, Shared &s, int count) {
                       [&](int j, int i) { return s.x_scales[step + j][row_of(i)] * s.weight_scales[tile][step + j]; });
             s.ring.release(turn);
         }
+        // Neighbouring rows of the weight lie four lanes apart. Those swap a sum, and each then has a pair of one
+        // route.
         UNROLL
-        for (int i = 0; i < SUMS; i++) {
-            if (row_of(i) >= count) continue;
-            int column = offset + i / 2 % 2 * 8;
-            float scale = FORMAT == BY_CHANNEL ? s.x_scales[0][row_of(i)] * s.weight_scales[tile][column] : 1;
-            a.out[s.routes[row_of(i)] * a.n + 64 * (TILES * blockIdx.x + tile) + column] =
-                to_bf16(totals[i] * scale, 0);
+        for (int i = 0; i < SUMS; i += 2) {
+            if (i / 4 * 8 >= count) break;
+            int column = offset + i / 2 % 2 * 8, is_odd = offset % 2, row = row_of(i) + is_odd;
+            float y[2] = {totals[i], totals[i + 1]};
+            UNROLL
+            for (int e = 0; FORMAT == BY_CHANNEL && e < 2; e++)
+                y[e] *= s.x_scales[0][row_of(i + e)] * s.weight_scales[tile][column];
+            float got = __shfl_xor_sync(ALL_LANES, is_odd ? y[0] : y[1], 4);
+            if (row < count)
+                *reinterpret_cast<u32 *>(a.out + s.routes[row] * a.n + 64 * (TILES * blockIdx.x + tile) + column -
+                                         is_odd) = is_odd ? to_bf16(got, y[1]) : to_bf16(y[0], got);
         }
     }
 }
@@ -78,7 +88,16 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
     Shared &s = shared_memory<Shared, KIBIBYTES>();
     if (threadIdx.x == 0) s.ring.start(1, 4), publish_shared();
     __syncthreads();
-    int2 work = take_routes(a.expert_ids, a.num_routes, s.routes); // the first GEMM has waited for them
+    // The first GEMM has waited for the routes.
+    int2 work;
+    int first_place = 0;
+    if (IS_SORTED) {
+        const int *tile = a.tiles + 3 * blockIdx.y;
+        first_place = __ldcg(tile + 1), work = {__ldcg(tile), __ldcg(tile + 2) - first_place};
+        if (threadIdx.x < work.y) s.routes[threadIdx.x] = __ldcg(a.routes + first_place + threadIdx.x);
+    } else {
+        work = take_routes(a.expert_ids, a.num_routes, s.routes);
+    }
     int first_row = work.x * a.n + 64 * TILES * blockIdx.x;
     if (!work.y) return;
     if (threadIdx.x == 128) {
@@ -92,7 +111,7 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
         s.weight_scales[i / FACTORS][factor] = a.weight_scale[(FORMAT == BY_BLOCK ? row / 128 * STEPS : row) + factor];
     }
     pdl_wait();
-    fetch_rows(a, s, work.y);
+    fetch_rows(a, s, first_place, work.y);
     sync_warpgroup();
     multiply(a, s, work.y);
 }

@@ -28,6 +28,7 @@ struct Shared {
     float x_scales[STAGES][STAGE_STEPS][ROWS], block_scales[SPLIT_STEPS][2]; // BY_BLOCK
     float row_scales[ROWS], channel_scales[64], biases[64];
     int routes[ROWS];
+    volatile int has_begun;
     Ring<STAGES> ring;
     Barrier parts_in;
 };
@@ -44,10 +45,20 @@ struct Tile {
     }
 };
 
+// While the previous kernel runs, a step is fetched only every PACE cycles. In one burst, the weights would fill the
+// memory's queues, and that kernel's few loads would wait for as long as the early start had saved.
 INLINE void fetch_weights(const Arguments &a, Shared &s, Tile tile) {
-    for (u32 turn = 0; turn < ROUNDS; turn++)
-        fetch_stage(s.weights[turn % STAGES], a.weight, SPLIT_STEPS * tile.split + STAGE_STEPS * turn,
-                    tile.first_weight_row / (GATED ? 8 : 16), s.ring.wait_for_room(turn));
+    int first_step = SPLIT_STEPS * tile.split, box = tile.first_weight_row / (GATED ? 8 : 16);
+    for (u32 turn = 0; turn < ROUNDS; turn++) {
+        Barrier &filled = s.ring.wait_for_room(turn);
+        filled.arrive_expecting(sizeof(s.weights[0]));
+        UNROLL
+        for (int j = 0; j < STAGE_STEPS; j++) {
+            copy_box_once(address(s.weights[turn % STAGES][j]), a.weight, 128 * (first_step + STAGE_STEPS * turn + j),
+                          box, filled);
+            for (u32 start = clock(); PACE && !s.has_begun && u32(clock()) - start < PACE;) continue;
+        }
+    }
 }
 
 // Rows past the tile's last keep whatever the stage held. They reach only outputs that are not stored.
@@ -59,6 +70,7 @@ INLINE void fetch_rows(const Arguments &a, Shared &s, Tile tile) {
         rows[i] = a.x + (tile.x_row(s, 16 * i + thread / 8) * STEPS + first) * 128 + thread % 8 * 16;
     const float *x_scale = a.x_scale + tile.x_row(s, thread % ROWS) * STEPS + first + thread / ROWS;
     pdl_wait();
+    s.has_begun = true;
     for (u32 turn = 0; turn < ROUNDS; turn++) {
         Barrier &filled = s.ring.wait_for_room(turn);
         int stage = turn % STAGES, step = STAGE_STEPS * turn;
@@ -147,7 +159,7 @@ INLINE void finish(const Arguments &a, Shared &s, Tile tile) {
 
 extern "C" __global__ CLUSTER __launch_bounds__(288, RESIDENT) void skinny_gemm(const __grid_constant__ Arguments a) {
     Shared &s = shared_memory<Shared, KIBIBYTES>();
-    if (threadIdx.x == 0) s.ring.start(128 + 1, 4), s.parts_in.start(1), publish_shared();
+    if (threadIdx.x == 0) s.ring.start(128 + 1, 4), s.parts_in.start(1), s.has_begun = false, publish_shared();
     __syncthreads();
     int column = blockIdx.x / SPLITS * COLUMNS, warp = warp_index();
     Tile tile = {min(ROWS, a.num_rows - int(ROWS * blockIdx.y)), column, column, int(blockIdx.x % SPLITS)};

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata
 from glm_ray.kernels.sm90 import chunk_attention as sm90
-from glm_ray.kernels.triton.flashinfer_attention import FlashInferChunks, FlashInferChunksOnMeta
+from glm_ray.kernels.triton.flashinfer_attention import (
+    FlashInferChunks,
+    FlashInferChunksOnMeta,
+    planned_workspace_bytes,
+)
 from glm_ray.kernels.triton.gqa_decode import gqa_decode
 
 
@@ -18,8 +22,8 @@ class PagedAttention:
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
         self._num_decodes, self._tokens_per_seq = 0, 1
         self._chunks: sm90.Chunks | FlashInferChunks | FlashInferChunksOnMeta
-        if sm90.suits(heads, dtype, kv_dtype, device):
-            self._chunks = sm90.Chunks(device)
+        if sm90.suits(heads, dtype, device):
+            self._chunks = sm90.Chunks(heads, kv_dtype, planned_workspace_bytes(heads), device)
         elif device.type == "meta":
             self._chunks = FlashInferChunksOnMeta(heads, dtype, kv_dtype, device)
         else:

@@ -13,7 +13,7 @@ from glm_ray.kernels.triton.kda_chunks import kda_chunks
 from glm_ray.kernels.triton.kda_verify import kda_verify
 from glm_ray.kernels.triton.mhc import mhc_mix
 from glm_ray.kernels.triton.mla import mla_attention
-from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
+from glm_ray.kernels.triton.mla_store import absorb_queries, rotate_ends, store_mla_cache
 from glm_ray.kernels.triton.norm import add_rms_norm
 from glm_ray.kernels.triton.partial_attention import list_keys, merge_partials, partial_attention
 from glm_ray.kernels.triton.process_logits import process_logits
@@ -26,6 +26,7 @@ from glm_ray.kernels.triton.windows import keep_windows, slide_windows
 
 __all__ = [
     "PagedAttention",
+    "absorb_queries",
     "add_rms_norm",
     "batched_gemm",
     "dense_attention",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.interface import Activations, Packing, Weight
-from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_release, pdl_wait
 from glm_ray.kernels.sm90 import gemm as sm90
 from glm_ray.kernels.sm90 import pack as sm90_pack
 from glm_ray.kernels.sm90 import packed as sm90_packed
@@ -80,6 +80,7 @@ def _combine(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    pdl_release()
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -129,6 +130,8 @@ def _outputs(
     gate_up_tile, down_tile = expert_tiles(tokens_per_expert, gate_up, down, packed=False)
     packing = pack(expert_ids, num_experts, gate_up_tile.rows)
     hidden = multiply(x, gate_up, dtype, gate_up_tile, gated=True, limit=limit, packing=packing)
+    if skinny.suits_down(gate_up_tile.rows, down, dtype):
+        return skinny.multiply_down(hidden, down, expert_ids, packing)
     return multiply(quantise(hidden, down.input_group), down, dtype, down_tile, gated=False, packing=packing)
 
 

@@ -6,7 +6,6 @@ what FlashInfer would, and has its modules compiled ahead.
 """
 
 import functools
-import math
 import os
 import sysconfig
 from typing import Any
@@ -16,12 +15,16 @@ import torch
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
-from glm_ray.kernels.interface import AttentionMetadata, Heads, HostAttentionMetadata, upload
+from glm_ray.integers import cdiv
+from glm_ray.kernels.interface import AttentionMetadata, AttentionPart, Heads, HostAttentionMetadata, upload
 from glm_ray.kernels.runtime import ahead, devices
+from glm_ray.kernels.triton.splits import add_parts, choose_splits
 
 _HEAD_WIDTHS = (64, 128, 256)
 _LARGEST_QUERY_TILE = 128
 _MAX_MULTIPROCESSORS = 188  # of any supported GPU
+_MAX_SPLIT_QUERIES = 5 * 132 * _LARGEST_QUERY_TILE  # tokens times heads times splits: five waves of an H100
+_SPLIT_KEY_TILE = 128
 # Buffers that FlashInfer allocates for itself.
 _PLAN_BYTES = 8 << 20
 _DENSE_WORKSPACE_BYTES = 32 << 20
@@ -36,24 +39,48 @@ def _flashinfer() -> Any:
     return flashinfer
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
+) -> AttentionPart:
+    """FA3 gives a block 128 tokens of one head, so few tokens leave multiprocessors idle. It can't split the keys, but
+    every nth key can pose as another set of heads."""
+    tokens, heads, _ = q.shape
+    unmasked_keys, splits = len(k) - tokens if causal else len(k), 1
+    if devices.architecture(q.device).flashinfer_backend == "fa3" and not q.is_meta:
+        blocks, max_splits = heads * cdiv(tokens, _LARGEST_QUERY_TILE), _MAX_SPLIT_QUERIES // (tokens * heads)
+        splits = choose_splits(blocks, unmasked_keys // _SPLIT_KEY_TILE, max_splits, q.device)
+    if splits > 1:
+        stop = unmasked_keys // splits * splits
+        keys, values = (x[:stop].reshape(-1, splits * heads, x.shape[2]) for x in (k, v))
+        earlier = add_parts(_attend(torch.cat([q] * splits, 1), keys, values, causal=False), heads, earlier)
+        if stop == len(k):
+            return earlier
+        k, v = k[stop:], v[stop:]
+    part = _attend(q, k, v, causal)
+    return add_parts(part, heads, earlier) if earlier else part
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
     if q.is_meta:
-        return _dense_attention_on_meta(q, k, v, causal)
+        return _attend_on_meta(q, k, v, causal)
     backend = devices.architecture(q.device).flashinfer_backend
-    out, log2_sums = _flashinfer().single_prefill_with_kv_cache(
-        q, k, v, causal=causal, backend=backend, return_lse=True
+    return AttentionPart(
+        *_flashinfer().single_prefill_with_kv_cache(q, k, v, causal=causal, backend=backend, return_lse=True)
     )
-    return out, log2_sums.mul_(math.log(2))
 
 
-def _dense_attention_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def _attend_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
+    """It allocates as if the keys were split, whatever the GPU."""
+
     def use_once(gpu: torch.device) -> None:
         query, keys, values = (torch.zeros((1, *x.shape[1:]), dtype=x.dtype, device=gpu) for x in (q, k, v))
-        dense_attention(query, keys, values, causal)
+        _attend(query, keys, values, causal)
 
     ahead.request(dense_attention, use_once)
-    workspace = q.new_empty(_DENSE_WORKSPACE_BYTES, dtype=torch.uint8)
-    return q.new_empty((*q.shape[:2], v.shape[2])), workspace.new_empty(q.shape[:2], dtype=torch.float32)
+    part = AttentionPart(q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32))
+    split_bytes = _MAX_SPLIT_QUERIES * ((q.shape[2] + v.shape[2]) * q.itemsize + torch.float32.itemsize)
+    q.new_empty(_DENSE_WORKSPACE_BYTES + split_bytes, dtype=torch.uint8)
+    return part
 
 
 def _pinned(array: np.ndarray) -> Tensor:
@@ -76,6 +103,11 @@ def _workspace_bytes(heads: Heads, multiprocessors: int) -> int:
         )
     partial_results = _resident_programs(multiprocessors) * _LARGEST_QUERY_TILE * heads.query // heads.key_value
     return 4 * partial_results * (heads.width + 2)
+
+
+def planned_workspace_bytes(heads: Heads) -> int:
+    """What the memory plan allows attention over chunks, on any GPU."""
+    return _workspace_bytes(heads, _MAX_MULTIPROCESSORS) + _PLAN_BYTES
 
 
 class FlashInferChunks:
@@ -118,8 +150,7 @@ class FlashInferChunksOnMeta:
     """Holds as much memory as `FlashInferChunks` would on any GPU. A step allocates nothing more."""
 
     def __init__(self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device) -> None:
-        size_bytes = _workspace_bytes(heads, _MAX_MULTIPROCESSORS) + _PLAN_BYTES
-        self._workspace = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        self._workspace = torch.empty(planned_workspace_bytes(heads), dtype=torch.uint8, device=device)
         two = np.array([2])
         chunk = HostAttentionMetadata(two, two, np.zeros((1, 1), np.int32), 16, two)
         ahead.request(FlashInferChunks, lambda gpu: FlashInferChunks(heads, dtype, kv_dtype, gpu).plan(chunk, 0))

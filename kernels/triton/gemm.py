@@ -26,7 +26,8 @@ from glm_ray.kernels.sm90 import skinny
 from glm_ray.kernels.triton.packed import interleave, is_packed, load_packed_tile, operands_of, unpack
 from glm_ray.kernels.triton.tiles import Tile, dense_tile
 
-_MAX_TRITON_TOKENS = 512  # above this, sm90/gemm.cu is faster
+# Above these, sm90/gemm.cu is faster. With SwiGLU it has only wide tiles.
+_MAX_TRITON_TOKENS, _MAX_TRITON_SWIGLU_TOKENS = 128, 512
 # Above these, it is faster to unpack a matrix once, and not again for each tile of rows.
 _MAX_PACKED_TOKENS, _MAX_SM90_PACKED_TOKENS = 64, 1024
 
@@ -171,6 +172,7 @@ def multiply(
 
 
 def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **options: Any) -> Tensor:
+    """A weight that has just been unpacked can't go to the skinny GEMM, which would fetch it too early."""
     tokens = x.values.shape[0]
     if is_packed(weight):
         if sm90_packed.suits_skinny(tokens, dtype, weight):
@@ -180,9 +182,9 @@ def _dense(x: Activations, weight: Weight, dtype: torch.dtype, gated: bool, **op
             return sm90_packed.multiply(interleave(x.values), weight, shape, gated=gated, **options)
         if tokens > _MAX_PACKED_TOKENS:
             weight = unpack(weight, dtype)
-    if skinny.suits_dense(tokens, weight, dtype, gated):
+    elif skinny.suits_dense(tokens, weight, dtype, gated):
         return skinny.multiply(x, weight, dtype, gated=gated, **options)
-    if tokens > _MAX_TRITON_TOKENS and sm90.suits(weight, dtype, gated):
+    if tokens > (_MAX_TRITON_SWIGLU_TOKENS if gated else _MAX_TRITON_TOKENS) and sm90.suits(weight, dtype, gated):
         return sm90.multiply(x, weight, gated=gated, **options).values
     return multiply(x, weight, dtype, dense_tile(tokens, weight), gated=gated, **options)
 

@@ -64,10 +64,10 @@ def _gqa_decode(
         tl.store(log_sums + part, float("-inf"), live)
         return
 
-    table, queries = (
-        page_tables + tl.load(slots + first_token) * table_width,
-        tl.load(q + query_heads[:, None] * WIDTH + columns),
-    )
+    table = page_tables + tl.load(slots + first_token) * table_width
+    queries = tl.load(q + query_heads[:, None] * WIDTH + columns)
+    if cache.dtype.element_ty.is_fp8():  # it widens to fp16 in one instruction, and to bf16 in several
+        queries = queries.to(tl.float16)
     peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, since a token may see none of this split's keys
     sums, total = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, WIDTH), tl.float32)
     for start in range(first, stop, TILE_KEYS):

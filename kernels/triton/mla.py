@@ -13,9 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import AttentionMetadata, MlaCache, Selection
+from glm_ray.kernels.interface import FP8, AttentionMetadata, MlaCache, Selection
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
+from glm_ray.kernels.sm90 import head_gemm
 from glm_ray.kernels.sm90 import mla as sm90
+from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.mla_store import cache_layout
 from glm_ray.kernels.triton.splits import count_splits, merge_splits
 from glm_ray.kernels.triton.tiles import choose_mla_tile
@@ -188,14 +190,20 @@ def _mla_attention(
 
 
 def mla_attention(
-    q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
+    q: Tensor,
+    cache: MlaCache,
+    metadata: AttentionMetadata,
+    selection: Selection | None,
+    scale: float,
+    to_values: Tensor | None = None,
 ) -> Tensor:
     heads, tokens, _ = q.shape
     layout = cache_layout(cache)
     rank, is_tuned = layout.rank, sm90.suits(q, cache, layout)
     tile = choose_mla_tile(heads, q.device)
     programs = tokens * cdiv(heads, tile.heads)
-    splits = count_splits(tokens, sm90.resident_blocks(q.device)) if is_tuned else count_splits(programs)
+    is_persistent = is_tuned and cache.latents.dtype != FP8
+    splits = count_splits(tokens, sm90.resident_blocks(q.device)) if is_persistent else count_splits(programs)
     selected, pool = selection or (None, 1)
     count = 0 if selected is None else selected.shape[1]
     if count:
@@ -207,10 +215,20 @@ def mla_attention(
     tensors = (q, *cache, metadata.positions, metadata.slots, metadata.page_tables, selected, out, parts, log_sums)
     integers = (tokens, splits, metadata.page_tables.shape[1])
     if is_tuned:
-        sm90.attend(tensors, integers, layout, log2_scale, heads, count, pool)
+        # With few tokens, the kernel before is one of `absorb_queries`, and all earlier ones have ended.
+        has_keys_early = to_values is not None and tokens <= head_gemm.MAX_TOKENS
+        sm90.attend(tensors, integers, layout, log2_scale, heads, count, pool, has_keys_early)
     else:
         constants = (*layout, log2_scale, heads, count, pool, tile.heads, tile.keys, min(rank, tile.rank))
         _mla_attention((programs, splits), tensors, constants, integers, tile.warps, tile.stages)
-    if splits > 1:
+    merges_later = splits > 1 and to_values is not None and head_gemm.suits_merging(tokens, to_values)
+    if splits > 1 and not merges_later:
         merge_splits(parts, log_sums, out, splits)
-    return out
+    if to_values is None:
+        return out
+    values = q.new_empty((tokens, heads, to_values.shape[1])).transpose(0, 1)
+    if merges_later:
+        head_gemm.merge_and_multiply(parts, log_sums, splits, to_values, values)
+    else:
+        batched_gemm(out, to_values.mT, values)
+    return values

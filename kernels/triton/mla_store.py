@@ -9,7 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.interface import Activations, MlaCache, MlaLayout
-from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait, prefetch_and_pdl_wait, whole_tile
+from glm_ray.kernels.runtime.launch import (
+    Launcher,
+    next_power_of_2,
+    pdl_wait,
+    prefetch_and_pdl_wait,
+    whole_tile,
+)
+from glm_ray.kernels.sm90 import head_gemm as sm90
+from glm_ray.kernels.triton.batched_gemm import batched_gemm
 from glm_ray.kernels.triton.norm import NormOutputs, store_normed
 
 
@@ -52,16 +60,16 @@ def _store_mla_cache(
     query = tl.load(projected + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK, 0.0)
     latent = tl.load(projected + QUERY_RANK + tl.arange(0, RANK)).to(tl.float32)
     cache_index = tl.load(slot_mapping + token).to(tl.int64)
+    if cos_sin is not None:  # before the branch, so that no load waits for another
+        columns = tl.arange(0, ROPE)[None, :]
+        key = tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32)
+        key = rotate_pairs(key, cos_sin + token * ROPE, ROPE)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
     if cache_index >= 0:
         page, offset = cache_index // PAGE_SIZE, cache_index % PAGE_SIZE
-        if cos_sin is not None:
-            columns = tl.arange(0, ROPE)[None, :]
-            key = rotate_pairs(
-                tl.load(projected + QUERY_RANK + RANK + columns).to(tl.float32), cos_sin + token * ROPE, ROPE
-            )
-            tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
         tl.store(latents + page * LATENT_STRIDE + offset * RANK + tl.arange(0, RANK), latent)
+        if cos_sin is not None:
+            tl.store(rope_keys + page * ROPE_STRIDE + offset * ROPE + columns, key)
     store_normed(query, token, weights, normed, values, scales, EPS, QUERY_RANK, NUM_GROUPS, TILE_GROUPS)
 
 
@@ -70,18 +78,22 @@ def _store_mla_cache(
 def _rotate_ends(
     q: tl.tensor,
     cos_sin: tl.tensor,
+    out: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     ROPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    heads = tl.arange(0, TILE_HEADS)[:, None]
-    ends = q + (token * HEADS + heads) * WIDTH + (WIDTH - ROPE) + tl.arange(0, ROPE)[None, :]
-    rotated = rotate_pairs(tl.load(ends, heads < HEADS).to(tl.float32), cos_sin + token * ROPE, ROPE)
+    heads, ends = tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, ROPE)[None, :] - ROPE
+    x = tl.load(q + (token * HEADS + heads + 1) * WIDTH + ends, heads < HEADS)
+    rotated = rotate_pairs(x.to(tl.float32), cos_sin + token * ROPE, ROPE)
     tl.debug_barrier()  # a small tile is read by several warps, and written by one
-    tl.store(ends, rotated, heads < HEADS)
+    tl.store(out + token * out_token_stride + heads * out_head_stride + OUT_WIDTH + ends, rotated, heads < HEADS)
 
 
 def cache_layout(cache: MlaCache) -> MlaLayout:
@@ -105,10 +117,26 @@ def store_mla_cache(
     tokens, stride = projected.shape
     out = NormOutputs(tokens, query_norm, eps, group)
     tensors = (projected, cos_sin, slot_mapping, *cache, *out.tensors)
-    _store_mla_cache((tokens, 1), tensors, (stride, *cache_layout(cache), *out.constants))
+    _store_mla_cache((tokens, 1), tensors, (stride, *cache_layout(cache), *out.constants), warps=out.warps)
     return out.result
 
 
 def rotate_ends(q: Tensor, cos_sin: Tensor) -> None:
+    _rotate_into(q, cos_sin, q)
+
+
+def _rotate_into(q: Tensor, cos_sin: Tensor, out: Tensor) -> None:
     tokens, heads, width = q.shape
-    _rotate_ends((tokens, 1), (q, cos_sin), (heads, width, cos_sin.shape[1], next_power_of_2(heads)))
+    constants = (heads, width, out.shape[2], cos_sin.shape[1], next_power_of_2(heads))
+    _rotate_ends((tokens, 1), (q, cos_sin, out), constants, out.stride()[:2])
+
+
+def absorb_queries(q: Tensor, cos_sin: Tensor | None, to_latent: Tensor, out: Tensor) -> None:
+    """The last kernel that this launches waits before it lets the next start, which `mla_attention` relies on."""
+    _, rank, nope_width = to_latent.shape
+    if sm90.suits(len(q), to_latent, out.shape[2] - rank):
+        sm90.multiply(q.transpose(0, 1), to_latent, out, cos_sin)
+        return
+    batched_gemm(q[..., :nope_width].transpose(0, 1), to_latent.mT, out[..., :rank])
+    if cos_sin is not None:
+        _rotate_into(q, cos_sin, out.transpose(0, 1))

@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.interface import Activations
-from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, prefetch_and_pdl_wait
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_release, prefetch_and_pdl_wait
 from glm_ray.kernels.triton.quantise import empty_fp8, to_fp8
+
+_FEW_TOKENS = 256  # their time is one program's, which more warps shorten
 
 
 @triton.jit
@@ -51,7 +53,7 @@ class NormOutputs:
         group = group or width  # a group is the whole width, or else a power of two
         self.tensors = weight, plain, values, scales
         self.constants = eps, width, width // group, tile // next_power_of_2(group), tile
-        self.warps = 8 if tile > 2048 else 4
+        self.warps = max(4, min(32 if tokens <= _FEW_TOKENS else 8, tile // 256))
         self.result = plain, Activations(plain if values is None else values, scales)
 
 
@@ -72,6 +74,7 @@ def _add_rms_norm(
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     offsets, inside = token * HIDDEN + columns, columns < HIDDEN
+    pdl_release()
     weights = prefetch_and_pdl_wait(weight + columns, inside)
     x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.interface import Routing
-from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, pdl_wait
+from glm_ray.kernels.runtime.launch import Launcher, next_power_of_2, prefetch_and_pdl_wait
+from glm_ray.kernels.sm90 import top_k as sm90
 from glm_ray.kernels.triton.ordering import LOWEST_KEY, from_key, to_key
 
 
@@ -58,10 +59,10 @@ def _grouped_top_k(
     TILE_EXPERTS: tl.constexpr,
     TILE_CHOICES: tl.constexpr,
 ) -> None:
-    pdl_wait()
     token = tl.program_id(0)
     experts = tl.arange(0, TILE_EXPERTS)
     inside = experts < EXPERTS
+    biases = prefetch_and_pdl_wait(bias + experts, inside)
     x = tl.load(logits + token * EXPERTS + experts, inside, float("-inf"))
     if SIGMOID:
         scores = tl.sigmoid(x)
@@ -69,7 +70,7 @@ def _grouped_top_k(
         peak = tl.max(x)
         total = tl.sum(tl.exp(x - peak))
         scores = tl.exp(x - peak) / total
-    keys = tl.where(inside, to_key(scores + tl.load(bias + experts, inside, 0.0)), LOWEST_KEY)
+    keys = tl.where(inside, to_key(scores + biases), LOWEST_KEY)
     if GROUPS > 1:
         keys = _drop_groups(keys, experts, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS)
 
@@ -94,6 +95,9 @@ def grouped_top_k(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
     routes = routing.top_k + 1 if routing.adds_shared else routing.top_k
     expert_ids = logits.new_empty((tokens, routes), dtype=torch.int32)
     weights = logits.new_empty((tokens, routes))
+    if sm90.suits(logits, routing):
+        sm90.choose(logits, bias, routing, expert_ids, weights)
+        return expert_ids, weights
     scoring = (routing.scoring == "sigmoid", routing.renormalise, routing.num_groups, routing.kept_groups)
     tile = (next_power_of_2(experts), next_power_of_2(routes))
     constants = (experts, routing.top_k, *scoring, routing.factor, routes, *tile)

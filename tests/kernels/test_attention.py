@@ -22,9 +22,10 @@ PAGE_SIZE = 64
         [(1, 1 + 7 * index % 200) for index in range(300)],
         [(2, 2)],
         [(4096, 16384)],
+        [(1, 9), (1000, 30001)],
         [(1, 63), (1, 64), (1, 65), (130, 130), (2, 129), (700, 3000)],
     ],
-    ids=["first", "long", "many", "pair", "chunk", "mixed"],
+    ids=["first", "long", "many", "pair", "chunk", "turn", "mixed"],
 )
 @pytest.mark.usefixtures("tuned_and_portable")
 def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
@@ -49,26 +50,41 @@ def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
     assert_near(repeatable(attention, q, cache, metadata), expected(q, cache, metadata), 1e-2)
 
 
+@pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
+@pytest.mark.parametrize("last", [(257, 1025), (130, 20_000), (517, 20_000)], ids=["whole", "split", "widened"])
 @pytest.mark.parametrize("page_size", [8, 64, 128])
-def test_what_lies_past_a_sequence_is_never_used(page_size):
-    step, heads = (
-        RandomStep([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), (257, 1025)], page_size),
-        Heads(6, 2, 128),
-    )
-    arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512).unflatten(2, (2, 2, 128)), step.metadata
+def test_what_lies_past_a_sequence_is_never_used(page_size, last, kv_dtype):
+    """If the keys are split, some splits of the short sequences have none, or none that their first tokens see."""
+    step = RandomStep([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), last], page_size)
+    heads = Heads(6, 2, 128)
+    arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512, kv_dtype).unflatten(2, (2, 2, 128)), step.metadata
     attention, expected = (
-        backend(heads, DTYPE, DTYPE, DEVICE) for backend in (gpu.PagedAttention, reference.PagedAttention)
+        backend(heads, DTYPE, kv_dtype, DEVICE) for backend in (gpu.PagedAttention, reference.PagedAttention)
     )
     attention.plan(step.host_metadata)
     expected.plan(step.host_metadata)
     assert_near(repeatable(attention, *arguments).flatten(0, 1), expected(*arguments).flatten(0, 1), 1e-2)
 
 
-@pytest.mark.parametrize(("tokens", "keys", "causal"), [(128, 128, True), (3000, 16384, True), (300, 77, False)])
+@pytest.mark.parametrize(
+    ("tokens", "keys", "causal"),
+    [
+        (128, 128, True),
+        (3000, 16384, True),
+        (300, 77, False),
+        (1024, 16384, False),
+        (130, 9001, True),
+        (130, 9001, False),
+    ],
+)
+@pytest.mark.parametrize("has_earlier", [False, True])
 @pytest.mark.usefixtures("flashinfer_backends")
-def test_dense_attention_over_expanded_keys(tokens, keys, causal):
-    q, (k, v) = normal(tokens, 20, 256) * 2, normal(keys, 2, 20, 256).unbind(1)
-    out, log_sums = repeatable(gpu.dense_attention, q, k, v, causal)
-    expected = reference.dense_attention(q, k, v, causal)
-    assert_near(out, expected[0], 1e-2)
-    torch.testing.assert_close(log_sums, expected[1], atol=1e-2, rtol=0)
+def test_dense_attention_over_expanded_keys(tokens, keys, causal, has_earlier):
+    q, (k, v), other_keys = normal(tokens, 20, 256) * 2, normal(2, keys, 20, 256), normal(2, 999, 20, 256)
+
+    def attend(ops):
+        return ops.dense_attention(q, k, v, causal, ops.dense_attention(q, *other_keys, False) if has_earlier else None)
+
+    (out, log_sums), expected = repeatable(attend, gpu), attend(reference)
+    assert_near(out, expected.output, 1e-2)
+    torch.testing.assert_close(log_sums, expected.log_sums, atol=1e-2, rtol=0)

@@ -59,7 +59,7 @@ def test_every_triton_kernel_compiles_within_shared_and_tensor_memory(capabiliti
         results = list(threads.map(partial(compile_for, which=which), capabilities))
     for capability, compiled in zip(capabilities, results, strict=True):
         architecture = ARCHITECTURES[capability]
-        unused = set() if architecture.has_fp8 else {"_quantise"}
+        unused = set() if architecture.has_fp8 else {"_quantise", "_widen_pages"}
         unused |= set() if architecture.tuned_kernels else {"_interleave"}
         assert {kernel["name"] for kernel in compiled} == set(triton_kernels()) - unused
         assert [kernel for kernel in compiled if kernel["shared_bytes"] > architecture.shared_memory_bytes] == []
@@ -79,7 +79,7 @@ def test_every_triton_kernel_first_waits_for_the_one_before_it():
         body = "\n".join(map(ast.unparse, kernel.body))
         wait = re.search(r"\b(prefetch_and_)?pdl_wait\(", body)
         assert wait, name
-        assert set(re.findall(r"(\w+)\(", body[: wait.start()])) <= {"program_id", "arange", "to"}, name
+        assert set(re.findall(r"(\w+)\(", body[: wait.start()])) <= {"program_id", "arange", "to", "pdl_release"}, name
 
 
 @pytest.fixture

@@ -119,7 +119,7 @@ def test_weights_that_are_never_fp8(tokens, n, k):
 
 
 @pytest.mark.parametrize("tokens", [1, 33, 65])
-@pytest.mark.parametrize(("heads", "k", "n"), [(3, 64, 128), (2, 48, 64), real(16, 256, 576), real(20, 512, 256)])
+@pytest.mark.parametrize(("heads", "k", "n"), [(3, 192, 128), (2, 48, 64), real(16, 256, 576), real(20, 512, 256)])
 @pytest.mark.parametrize("into_latent", [False, True])
 def test_batched_gemm_in_both_layouts(tokens, heads, k, n, into_latent):
     x = normal(tokens, heads, k).transpose(0, 1) if into_latent else normal(heads, tokens, k)

@@ -8,7 +8,7 @@ from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, AttentionMetadata, MlaCache, Selection
 from glm_ray.kernels.reference.quantise import dequantise
 from glm_ray.kernels.triton.mla import mla_attention
-from glm_ray.kernels.triton.mla_store import rotate_ends, store_mla_cache
+from glm_ray.kernels.triton.mla_store import absorb_queries, rotate_ends, store_mla_cache
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, copy, exhaustive, real, repeatable
 
@@ -43,6 +43,46 @@ def test_rotate_ends(tokens, heads, width, rope):
     rotate_ends(q, cos_sin)
     reference.rotate_ends(expected, cos_sin)
     assert_near(q, expected, 2e-3)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "rank", "nope", "rope"),
+    [
+        (3, 2, 64, 192, 16),
+        (2, 3, 32, 24, 0),
+        *(real(tokens, 20, 512, 192, 64) for tokens in (1, 9, 50, 3000)),
+        real(5, 16, 512, 256, 0),
+    ],
+)
+@pytest.mark.usefixtures("tuned_and_portable")
+def test_absorb_queries(tokens, heads, rank, nope, rope, by_token):
+    out = normal(tokens + 1, heads, rank + rope).transpose(0, 1) if by_token else normal(heads, tokens + 1, rank + rope)
+    cos_sin, expected = RandomStep([(tokens, tokens)]).cos_sin(rope), out.clone()
+    arguments = normal(tokens, heads, nope + rope), cos_sin, normal(heads, rank, nope) * nope**-0.5
+    absorb_queries(*arguments, out[:, :tokens])
+    reference.absorb_queries(*arguments, expected[:, :tokens])
+    assert_near(out.flatten(0, 1), expected.flatten(0, 1), 8e-3)
+
+
+@pytest.mark.parametrize("kv_dtype", [DTYPE, exhaustive(FP8)])
+@pytest.mark.parametrize(
+    ("sequences", "heads", "rank"),
+    [
+        (SMALL[:2], 2, 64),
+        *(real([(1, length)], 20, 512) for length in (1, 2100, 4100, 30000)),
+        real([(1, 70), (3, 9000)], 8, 512),
+        *(real(DECODES[:count], 8, 512) for count in (11, 50, 300)),
+    ],
+)
+def test_attention_can_end_in_values(sequences, heads, rank, kv_dtype):
+    """With few tokens, the splits of the keys are merged on the way. Only some of them have a key."""
+    step = RandomStep(sequences, 64)
+    cache, to_values = MlaCache(step.paged(rank, kv_dtype), step.paged(64)), normal(heads, 256, rank) * rank**-0.5
+    arguments = (normal(heads, step.num_tokens, rank + 64), cache, step.metadata, None, 2 * rank**-0.5, to_values)
+    actual = repeatable(lambda: mla_attention(*arguments).transpose(0, 1))
+    assert actual.is_contiguous()
+    assert_near(actual.flatten(0, 1), reference.mla_attention(*arguments).transpose(0, 1).flatten(0, 1), 1e-2)
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, exhaustive(FP8)])  # doctor's case has an FP8 cache

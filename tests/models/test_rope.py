@@ -70,7 +70,7 @@ def test_yarn_equals_transformers_beyond_the_configs_positions(checkpoint, monke
 @pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa"])
 def test_the_kernels_that_rotate_and_scale_apply_yarn(checkpoint, monkeypatch, family):
     model, prompt = checkpoint(None, family, max_position_embeddings=64, rope_parameters=YARN), random_prompt(20)
-    for name in ("rope_and_store", "store_mla_cache", "rotate_ends", "store_index_keys", "mla_attention"):
+    for name in ("rope_and_store", "store_mla_cache", "absorb_queries", "store_index_keys", "mla_attention"):
         monkeypatch.setattr(reference, name, getattr(gpu, name))
     expected = model.logprobs(prompt, [0])[0]
     torch.testing.assert_close(next_logprobs(model.folder, 1, prompt), expected, atol=1e-3, rtol=0)

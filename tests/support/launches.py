@@ -13,6 +13,7 @@ from glm_ray.kernels.interface import (
     FP8,
     Activations,
     AttentionMetadata,
+    AttentionPart,
     Heads,
     HeldKeys,
     HostAttentionMetadata,
@@ -29,6 +30,8 @@ from glm_ray.kernels.interface import (
 )
 from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton import backend
+from glm_ray.kernels.triton.quantise import widen_pages
+from glm_ray.kernels.triton.splits import add_parts
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 PACKED = {
@@ -99,7 +102,9 @@ def launch_mla(tokens, heads, rope, kv_dtype, pool):
         for one_sequence in (False, True):
             backend.index_scores(*queries, keys, metadata, chosen, 0, scores, one_sequence)
         backend.select_best(scores, metadata, chosen, 0, 64)
-    backend.mla_attention(empty(heads, tokens, 512 + rope), cache, metadata, chosen, 1 / 16)
+    q = empty(heads, tokens, 512 + rope)
+    backend.absorb_queries(empty(tokens, heads, 256), cos_sin, empty(heads, 512, 256 - rope), q)
+    backend.mla_attention(q, cache, metadata, chosen, 1 / 16, empty(heads, 256, 512))
 
 
 def launch_divided(tokens, ranks, heads, rope, kv_dtype, pool):
@@ -172,6 +177,9 @@ def launch_all():
     counts, paged = np.array([1, 3]), backend.PagedAttention(Heads(24, 2, 128), BF16, BF16, cache.device)
     paged.plan(HostAttentionMetadata(counts, counts, np.zeros((2, 1)), 64, counts))
     paged(empty(4, 24, 128), cache, metadata)
+    if has_fp8():
+        widen_pages(cache.to(FP8), ids, cache)
+    add_parts(AttentionPart(empty(4, 80, 256), empty(4, 80, dtype=F32)), 20, None)
     backend.process_logits(
         empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
     )

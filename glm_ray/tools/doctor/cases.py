@@ -191,6 +191,14 @@ def _rotate_ends(ops: KernelBackend) -> Results:
     yield q
 
 
+@_case(8e-3)
+def _absorb_queries(ops: KernelBackend) -> Results:
+    for tokens in _TOKEN_COUNTS:
+        out, cos_sin = normal(4, tokens, 576), RandomStep([(tokens, tokens)]).cos_sin(64)
+        ops.absorb_queries(normal(tokens, 4, 256), cos_sin, normal(4, 512, 192) / 16, out)
+        yield out.flatten(0, 1)
+
+
 @_case(1e-2)
 def _mla_attention(ops: KernelBackend) -> Results:
     few, many = (
@@ -207,6 +215,9 @@ def _mla_attention(ops: KernelBackend) -> Results:
             reference.select_best(normal(step.num_tokens, 300 // pool, dtype=F32), step.metadata, selection, 0, 64)
         q = normal(heads, step.num_tokens, 512 + rope)
         yield ops.mla_attention(q, cache, step.metadata, selection, 2 * 512**-0.5).flatten(0, 1)
+        if ON_GPU:
+            to_values = normal(heads, 128, 512) / 16
+            yield ops.mla_attention(q, cache, step.metadata, selection, 2 * 512**-0.5, to_values).flatten(0, 1)
 
 
 @_case(0)

@@ -53,7 +53,7 @@ class SentQueries(NamedTuple):
 
 
 class ContextParallel:
-    """In a group of one rank this is plain absorbed attention. Layers that may go by token share one."""
+    """A group of one rank has no use for `attend`. Layers that may go by token share one."""
 
     def __init__(self, context: RankContext[MlaConfig], gathered_tokens: int = 0) -> None:
         """`gathered_tokens` is the size of a piece of context. With 0 nothing goes by token."""
@@ -62,9 +62,9 @@ class ContextParallel:
         # What a rank receives for each token that goes by position, and for each token of a gathered context.
         heads = self.group.size * context.group.share(config.num_attention_heads).size
         self._query_bytes = heads * (2 * rank + rope_width) * dtype.itemsize
-        self._context_bytes = rank * context.kv_dtype.itemsize + rope_width * dtype.itemsize
+        self._context_bytes = (rank + rope_width) * dtype.itemsize
         self._gathered_tokens = gathered_tokens if self.group.size > 1 else 0
-        self._latents = torch.empty((self._gathered_tokens, rank), dtype=context.kv_dtype, device=context.device)
+        self._latents = torch.empty((self._gathered_tokens, rank), dtype=dtype, device=context.device)
         self._rope_keys = torch.empty((self._gathered_tokens, rope_width), dtype=dtype, device=context.device)
         self._tokens_by_token = 0  # the step's last ones
         self._pieces: list[_Piece] = []
@@ -116,8 +116,6 @@ class ContextParallel:
         self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None, scale: float
     ) -> Tensor:
         """As `KernelBackend.mla_attention`, for this rank's heads."""
-        if self.group.size == 1:
-            return self._ops.mla_attention(q, cache, metadata, selection, scale)
         q, rank = q.transpose(0, 1), cache.latents.shape[2]
         out = q.new_empty((*q.shape[:2], rank + PARTIAL_TAIL))
         num_by_position = len(q) - self._tokens_by_token if self.follows_plan(len(q)) else len(q)
@@ -144,7 +142,7 @@ class ContextParallel:
         return SentQueries(tokens, q[:num_by_position], received)
 
     def start_gathering(self, cache: MlaCache, exchanges: ExchangeStream, piece: int = 0) -> Exchange[MlaCache]:
-        return exchanges.start(partial(self._gather_pages, _take_pages(cache, self._pieces[piece].pages)))
+        return exchanges.start(partial(self._gather_pages, self._take_pages(cache, self._pieces[piece].pages)))
 
     def attend_to_sent(
         self,
@@ -249,7 +247,7 @@ class ContextParallel:
         group, total = self.group, None
         q = group.all_to_all(q.unflatten(0, (group.size, -1)))  # [ranks, own tokens, heads, width]
         for piece in self._pieces:
-            context = self._gather_pages(_take_pages(cache, piece.pages))
+            context = self._gather_pages(self._take_pages(cache, piece.pages))
             total = self._add_piece(total, q, context, piece, metadata, selection, first_token, scale)
         assert total is not None
         group.all_to_all(total, out.view(total.shape))
@@ -274,6 +272,11 @@ class ContextParallel:
         ops.merge_partials(torch.stack([total, attended]), total)
         return total
 
+    def _take_pages(self, cache: MlaCache, pages: Tensor) -> MlaCache:
+        """FP8 latents are widened here: once, and not for each token that selects them."""
+        latents, rope_keys = cache
+        return MlaCache(latents[pages].to(self._latents.dtype), None if rope_keys is None else rope_keys[pages])
+
     def _gather_pages(self, own_pages: MlaCache) -> MlaCache:
         def gather(own: Tensor, buffer: Tensor) -> Tensor:
             size = self.group.size
@@ -296,8 +299,3 @@ class ContextParallel:
             within = np.where((indices >= start) & (indices < start + len(piece)), indices - start, np.int32(-1))
             held = HeldKeys(page_size, size, range(size), len(piece), upload(within, device))
             yield _Piece(upload(piece, device), held)
-
-
-def _take_pages(cache: MlaCache, pages: Tensor) -> MlaCache:
-    latents, rope_keys = cache
-    return MlaCache(latents[pages], None if rope_keys is None else rope_keys[pages])

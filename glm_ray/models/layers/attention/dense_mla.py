@@ -4,6 +4,7 @@ Absorbed attention costs twice the arithmetic for each pair of tokens, and expan
 tokens and short chunks are absorbed, and long chunks expand their context into keys and values, a piece at a time.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from glm_ray.models.interface import Batch, BuildContext
 from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.interface import CrossLayerState
 from glm_ray.models.layers.attention.mla import MlaAttention
+from glm_ray.models.layers.halves import Half, split_in_halves
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.rope import MlaRope
 
@@ -31,12 +33,14 @@ class _ExpandedChunk(NamedTuple):
 
 
 class DenseMlaPlan:
-    """Which tokens of the step under way take which path, and the buffer that all layers expand into."""
+    """Which tokens of the step under way take which path, and the buffers that all layers expand into."""
 
     def __init__(self, context: BuildContext[MlaConfig]) -> None:
         config = context.config
-        width = context.group.share(config.num_attention_heads).size * (config.qk_head_dim + config.v_head_dim)
-        self.expanded = torch.empty((CONTEXT_PIECE_TOKENS, width), dtype=context.dtype, device=context.device)
+        heads = context.group.share(config.num_attention_heads).size
+        new_buffer = partial(torch.empty, dtype=context.dtype, device=context.device)
+        self.keys = new_buffer((CONTEXT_PIECE_TOKENS, heads, config.qk_head_dim))
+        self.values = new_buffer((CONTEXT_PIECE_TOKENS, heads, config.v_head_dim))
         self.num_absorbed_tokens = 0
         self.chunks: list[_ExpandedChunk] = []
 
@@ -48,7 +52,7 @@ class DenseMlaPlan:
         first_token = self.num_absorbed_tokens
         for sequence in range(num_absorbed_seqs, len(query_lens)):
             stop_token = first_token + int(query_lens[sequence])
-            pages = upload(host_metadata.pages[sequence], self.expanded.device)
+            pages = upload(host_metadata.pages[sequence], self.keys.device)
             for start in range(first_token, stop_token, CONTEXT_PIECE_TOKENS):
                 stop = min(stop_token, start + CONTEXT_PIECE_TOKENS)
                 context_length = int(host_metadata.lengths[sequence]) - (stop_token - stop)
@@ -65,36 +69,53 @@ class DenseMlaAttention(MlaAttention):
 
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
         projected = self._project_and_cache(x, batch, cross_layer)
-        attended = batch.outside_graph(partial(self._attend, projected.cache, batch.metadata), projected.q)
+        attend = partial(self._attend, cross_layer.cos_sin, projected.cache, batch.metadata)
+        attended = batch.outside_graph(attend, projected.q)
         return self._project_output(attended)
 
-    def _attend(self, cache: MlaCache, metadata: AttentionMetadata, q: Tensor) -> Tensor:
+    def attend_in_halves(self, halves: Sequence[Half], batch: Batch, cross_layer: CrossLayerState) -> Iterable[Tensor]:
+        queries = []
+        for half in halves:
+            query_latent, cache = self._store(half.receive()[0], half.tokens, batch, cross_layer)
+            queries.append(self._make_queries(query_latent))
+        return split_in_halves(self._attend(cross_layer.cos_sin, cache, batch.metadata, torch.cat(queries)), halves)
+
+    def _attend(self, cos_sin: Tensor | None, cache: MlaCache, metadata: AttentionMetadata, q: Tensor) -> Tensor:
         outputs = []
         if num_absorbed := self._plan.num_absorbed_tokens:
-            outputs.append(self._attend_absorbed(q[:num_absorbed], cache, metadata, None))
+            outputs.append(self._attend_absorbed(q[:num_absorbed], cos_sin, cache, metadata, None))
         for chunk in self._plan.chunks:
+            if cos_sin is not None:
+                self._ops.rotate_ends(q[chunk.tokens], cos_sin[chunk.tokens])
             outputs.append(self._attend_expanded(q[chunk.tokens], cache, chunk))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _attend_expanded(self, q: Tensor, cache: MlaCache, chunk: _ExpandedChunk) -> Tensor:
         """Go backwards through the pieces of context, and merge their outputs by their log-sum-exps."""
-        attend = self._ops.dense_attention
         if self._config.softmax_gain != 1:
             q.mul_(self._config.softmax_gain)
-        output, log_sum_exp = attend(q, *self._expand_piece(cache, chunk.pages, chunk.context_length), causal=True)
-        for stop in range(chunk.context_length - CONTEXT_PIECE_TOKENS, 0, -CONTEXT_PIECE_TOKENS):
-            piece_output, piece_log_sum_exp = attend(q, *self._expand_piece(cache, chunk.pages, stop), causal=False)
-            output.lerp_(piece_output, (piece_log_sum_exp - log_sum_exp).sigmoid().to(q.dtype)[..., None])
-            log_sum_exp = torch.logaddexp(log_sum_exp, piece_log_sum_exp)
-        return output
+        total = None
+        for stop in range(chunk.context_length, 0, -CONTEXT_PIECE_TOKENS):
+            keys, values = self._expand_piece(cache, chunk.pages, stop)
+            total = self._ops.dense_attention(q, keys, values, causal=total is None, earlier=total)
+        assert total is not None
+        return total.output
 
     def _expand_piece(self, cache: MlaCache, pages: Tensor, stop: int) -> tuple[Tensor, Tensor]:
         """Keys and values [tokens, heads, width] of the piece of context that ends at position `stop`."""
         start, page_size = max(0, stop - CONTEXT_PIECE_TOKENS), cache.latents.shape[1] * self._parallel.group.size
         pages = pages[start // page_size : cdiv(stop, page_size)]
-        dtype, num_heads = self._expansion.dtype, len(self._query_to_latent)
-        cached = self._parallel.gather(torch.cat([part[pages].to(dtype) for part in cache if part is not None], 2))
-        cached = cached[start % page_size :][: stop - start]  # [tokens, rank + rope width]
-        expanded = torch.mm(cached, self._expansion.T, out=self._plan.expanded[: len(cached)])
-        keys, values = expanded.split(self._key_value_widths, 1)
-        return keys.unflatten(1, (num_heads, -1)), values.unflatten(1, (num_heads, -1))
+        heads, _, nope_width = self._to_latent.shape
+        keys, values = self._plan.keys[: stop - start], self._plan.values[: stop - start]
+
+        def read(part: Tensor) -> Tensor:
+            return self._parallel.gather(part.index_select(0, pages))[start % page_size :][: stop - start].to(
+                keys.dtype
+            )
+
+        latents = read(cache.latents)
+        torch.bmm(latents.expand(heads, -1, -1), self._to_latent, out=keys[..., :nope_width].transpose(0, 1))
+        torch.mm(latents, self._to_values.flatten(0, 1).T, out=values.flatten(1))
+        if cache.rope_keys is not None:  # torch copies several times as fast in wider elements
+            keys[..., nope_width:].view(torch.int64).copy_(read(cache.rope_keys).view(torch.int64)[:, None])
+        return keys, values

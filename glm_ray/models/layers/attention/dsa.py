@@ -47,10 +47,10 @@ class DsaAttention(MlaAttention):
             cross_layer.selected = self._indexer(projected, index_input, cross_layer.cos_sin, batch)
         assert cross_layer.selected is not None
         selection = Selection(cross_layer.selected, self._pool_tokens)
-        metadata = cross_layer.selected_for or batch.metadata
+        metadata, cos_sin = cross_layer.selected_for or batch.metadata, cross_layer.cos_sin
 
         def attend(q: Tensor) -> Tensor:
-            return self._attend_absorbed(q, cache, metadata, selection)
+            return self._attend_absorbed(q, cos_sin, cache, metadata, selection)
 
         attended = batch.outside_graph(attend, q) if self._parallel.follows_plan(len(q)) else attend(q)
         return self._project_output(attended)
@@ -74,16 +74,18 @@ class DsaAttention(MlaAttention):
                     cross_layer.selected = self._indexer(keys, Activations(values, scale), cross_layer.cos_sin, batch)
                 if parallel.goes_by_token:
                     context = parallel.start_gathering(cache, exchanges)
-            queries.append(self._make_queries(query_latent, cross_layer.cos_sin_of(half.tokens)))
+            queries.append(self._make_queries(query_latent))
             if parallel.goes_by_token:
-                sent.append(parallel.send_queries(self._into_latent_space(queries.pop()), half.tokens, batch))
+                cos_sin = cross_layer.cos_sin_of(half.tokens)
+                sent.append(parallel.send_queries(self._into_latent_space(queries.pop(), cos_sin), half.tokens, batch))
         assert cross_layer.selected is not None
         selection = Selection(cross_layer.selected, self._pool_tokens)
         if parallel.goes_by_token:
             outputs = parallel.attend_to_sent(sent, context, cache, batch, selection, self._softmax_scale)
             return map(self._out_of_latent_space, outputs)
         exchanges.wait_for_all()
-        return split_in_halves(self._attend_absorbed(torch.cat(queries), cache, batch.metadata, selection), halves)
+        attended = self._attend_absorbed(torch.cat(queries), cross_layer.cos_sin, cache, batch.metadata, selection)
+        return split_in_halves(attended, halves)
 
     def _index_input(self, query_latent: Normed) -> Activations:
         assert self._indexer is not None

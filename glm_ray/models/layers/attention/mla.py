@@ -30,7 +30,7 @@ _TILE_ROWS = 128  # of the GEMMs
 
 
 class Projected(NamedTuple):
-    q: Tensor  # [tokens, heads, nope width + rope width], rotated
+    q: Tensor  # [tokens, heads, nope width + rope width], not rotated yet
     query_latent: Normed  # [tokens, query rank]
     cache: MlaCache  # which now has these tokens too
 
@@ -61,11 +61,7 @@ class MlaAttention:
         self._o_proj = Linear(context, load("o_proj", columns=heads.times(config.v_head_dim)))
         self.input_group = self._down_proj.input_group
 
-        self._expansion = _load_expansion(context, prefix, shapes["kv_b_proj"], heads)
-        self._key_value_widths = [heads.size * config.qk_head_dim, heads.size * config.v_head_dim]
-        keys, values = (part.unflatten(0, (heads.size, -1)) for part in self._expansion.split(self._key_value_widths))
-        self._query_to_latent = keys  # [heads, key width, rank + rope width]
-        self._latent_to_value = values[..., : config.kv_lora_rank].mT  # [heads, rank, value width]
+        self._to_latent, self._to_values = _load_expansion(context, prefix, shapes["kv_b_proj"], heads)
 
         self._latent_name = f"{prefix}.latent"
         self._rope_key_name = f"{prefix}.rope_key"
@@ -84,7 +80,7 @@ class MlaAttention:
 
     def _project_and_cache(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Projected:
         query_latent, cache = self._store(self._down_proj(x.quantised), None, batch, cross_layer)
-        return Projected(self._make_queries(query_latent, cross_layer.cos_sin), query_latent, cache)
+        return Projected(self._make_queries(query_latent), query_latent, cache)
 
     def _store(
         self, projected: Tensor, tokens: slice | None, batch: Batch, cross_layer: CrossLayerState
@@ -104,30 +100,33 @@ class MlaAttention:
         normed = self._ops.store_mla_cache(projected, self._query_norm, eps, group, cos_sin, own_slots, cache)
         return Normed(*normed), cache
 
-    def _make_queries(self, query_latent: Normed, cos_sin: Tensor | None) -> Tensor:
-        q = self._q_proj(query_latent.quantised).unflatten(1, (-1, self._config.qk_head_dim))
-        if cos_sin is not None:
-            self._ops.rotate_ends(q, cos_sin)
-        return q
+    def _make_queries(self, query_latent: Normed) -> Tensor:
+        return self._q_proj(query_latent.quantised).unflatten(1, (-1, self._config.qk_head_dim))
 
     def _attend_absorbed(
-        self, q: Tensor, cache: MlaCache, metadata: AttentionMetadata, selection: Selection | None
+        self,
+        q: Tensor,
+        cos_sin: Tensor | None,
+        cache: MlaCache,
+        metadata: AttentionMetadata,
+        selection: Selection | None,
     ) -> Tensor:
         """Take the queries into the latent space and the results out of it, so that no key is ever expanded."""
-        latent_output = self._parallel.attend(
-            self._into_latent_space(q), cache, metadata, selection, self._softmax_scale
-        )
-        return self._out_of_latent_space(latent_output)
+        arguments = self._into_latent_space(q, cos_sin), cache, metadata, selection, self._softmax_scale
+        if self._parallel.group.size == 1:
+            return self._ops.mla_attention(*arguments, self._to_values).transpose(0, 1)
+        return self._out_of_latent_space(self._parallel.attend(*arguments))
 
-    def _into_latent_space(self, q: Tensor) -> Tensor:
-        latent_q = self._parallel.new_queries(q, self._query_to_latent.shape[2])  # of rank + rope width
-        self._ops.batched_gemm(q.transpose(0, 1), self._query_to_latent, latent_q)
+    def _into_latent_space(self, q: Tensor, cos_sin: Tensor | None) -> Tensor:
+        """q is of the first tokens of `cos_sin`."""
+        latent_q = self._parallel.new_queries(q, self._config.kv_lora_rank + self._config.qk_rope_head_dim)
+        self._ops.absorb_queries(q, None if cos_sin is None else cos_sin[: len(q)], self._to_latent, latent_q)
         return latent_q
 
     def _out_of_latent_space(self, latent_output: Tensor) -> Tensor:
         num_heads, num_tokens, _ = latent_output.shape
         attended = latent_output.new_empty((num_tokens, num_heads, self._config.v_head_dim))
-        self._ops.batched_gemm(latent_output, self._latent_to_value, attended.transpose(0, 1))
+        self._ops.batched_gemm(latent_output, self._to_values.mT, attended.transpose(0, 1))
         return attended
 
     def _project_output(self, attended: Tensor) -> Tensor:
@@ -135,18 +134,15 @@ class MlaAttention:
         return self._o_proj(self._o_proj.quantise_input(attended.flatten(1)))
 
 
-def _load_expansion(context: BuildContext[MlaConfig], prefix: str, shape: tuple[int, int], heads: Share) -> Tensor:
-    """[heads * (key width + value width), rank + rope width]: from a cached token to all keys, and then all values.
-
-    Each head's key ends in the rope key, which an identity matrix copies.
-    """
+def _load_expansion(
+    context: BuildContext[MlaConfig], prefix: str, shape: tuple[int, int], heads: Share
+) -> tuple[Tensor, Tensor]:
+    """The matrices between the latent and the keys [heads, rank, nope width], and the values [heads, width, rank]."""
     config, loader = context.config, context.loader
-    rank, nope_width, rope_width = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+    nope_width = config.qk_nope_head_dim
     stored = loader.dequantised(f"{prefix}.kv_b_proj.weight", shape, heads.times(nope_width + config.v_head_dim))
-    norm_weight = loader.float32(f"{prefix}.kv_a_layernorm.weight", (rank,))
+    norm_weight = loader.float32(f"{prefix}.kv_a_layernorm.weight", (config.kv_lora_rank,))
     by_head = (stored * norm_weight).unflatten(0, (heads.size, -1))  # [heads, nope width + value width, rank]
-    keys = by_head.new_zeros((heads.size, nope_width + rope_width, rank + rope_width))
-    keys[:, :nope_width, :rank] = by_head[:, :nope_width]
-    keys[:, nope_width:, rank:] = torch.eye(rope_width, device=context.device)
-    values = torch.nn.functional.pad(by_head[:, nope_width:], (0, rope_width))
-    return torch.cat([keys.flatten(0, 1), values.flatten(0, 1)]).to(context.dtype)
+    keys, values = by_head[:, :nope_width].mT, by_head[:, nope_width:]
+    copy = partial(Tensor.to, dtype=context.dtype, copy=True, memory_format=torch.contiguous_format)
+    return copy(keys), copy(values)
