@@ -14,8 +14,10 @@ from torch import Tensor
 
 from glm_ray.distributed.exchanges import EXCHANGE_MULTIPROCESSORS
 from glm_ray.distributed.group import Group
+from glm_ray.integers import cdiv
 
 _LINK_BYTES_PER_US, _EXCHANGE_US = 350e3, 8
+_TILE_PAIRS = 2048
 
 
 class Exchanged(NamedTuple):
@@ -88,13 +90,14 @@ class LocalGroup(Group):
         """Fills `out` with `x`, repeated. A ring takes an all-reduce's bytes over the link in two passes."""
         exchanged = Exchanged(collective, passes * out.nbytes // self.size * (self.size - 1))
         self.link.exchanged.append(exchanged)
-        source, target = x.reshape(-1).view(torch.uint8), out.view(-1).view(torch.uint8)
-        if (x.nbytes | x.data_ptr() | out.data_ptr()) % 16:  # a few bytes, of sampled tokens or the like
-            target.view(-1, len(source)).copy_(source)
+        x, size_bytes = x.contiguous(), x.nbytes
+        if (size_bytes | x.data_ptr() | out.data_ptr()) % 16:  # a few bytes, of checksums or the like
+            out.view(-1, x.numel()).copy_(x.view(-1))
             return out
-        blocks, nanoseconds = triton.cdiv(x.nbytes, 16 * 2048), 0
+        blocks, nanoseconds = cdiv(size_bytes, 16 * _TILE_PAIRS), 0
         if self.link.takes_its_time:
             blocks, nanoseconds = min(blocks, EXCHANGE_MULTIPROCESSORS), int(1000 * exchanged.link_us)
-        words, counts = (source.view(torch.int64), target.view(torch.int64)), (x.nbytes // 16, out.nbytes // x.nbytes)
-        _stand_in[(blocks,)](*words, *counts, nanoseconds, TILE=2048, num_warps=16)
+        words = (x.view(-1).view(torch.int64), out.view(-1).view(torch.int64))
+        counts = (size_bytes // 16, out.nbytes // size_bytes, nanoseconds)
+        _stand_in[(blocks,)](*words, *counts, TILE=_TILE_PAIRS, num_warps=16)
         return out

@@ -124,7 +124,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[16384], help="of each prompt")
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="fp8")
-    parser.add_argument("--rank", type=int, choices=range(_RANKS), default=0, help="the last one's tokens see most")
+    parser.add_argument(
+        "--rank", type=int, choices=range(_RANKS), default=_RANKS - 1, help="the last has the most keys"
+    )
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--shards-per-gpu", type=int, default=1, help="how many engines share the GPU")
     arguments = parser.parse_args()

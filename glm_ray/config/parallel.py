@@ -10,8 +10,8 @@ from glm_ray.errors import DeploymentError
 GroupName = Literal["tensor", "context"]
 Array = Any  # of integers: numpy's on the host, or torch's on the device
 
-# A shorter step gains little from overlapping its exchanges: it would read the experts' weights twice for few tokens.
-MIN_OVERLAPPED_TOKENS = 4096
+# An overlapped pass has over twice the launches, and in a shorter step the GPU would wait for the host to make them.
+MIN_OVERLAPPED_TOKENS = 8192
 
 
 class FastPaths(NamedTuple):

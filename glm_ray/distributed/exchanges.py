@@ -11,8 +11,7 @@ comes from `new_output`.
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ EXCHANGE_MULTIPROCESSORS = 16
 
 class _UnderWay(NamedTuple):
     function: Callable[[], object]
-    ended: torch.cuda.Event | None
+    event: Any  # of its end, on a GPU
 
 
 class Exchange(Generic[Result]):
@@ -51,37 +50,44 @@ class ExchangeStream:
         self._num_started = 0
 
     def start(self, function: Callable[[], Result]) -> Exchange[Result]:
-        if stream := self._stream:
-            self._compute_stream = torch.cuda.current_stream()
-            stream.wait_stream(self._compute_stream)
-        devices.reserve_multiprocessors(EXCHANGE_MULTIPROCESSORS)
-        with self._launching(on_own_stream=True):
+        if not self._under_way:
+            self._compute_stream = torch.cuda.current_stream() if self._stream else None
+            devices.reserve_multiprocessors(EXCHANGE_MULTIPROCESSORS)
+        if self._stream and self._compute_stream:
+            self._stream.wait_stream(self._compute_stream)
+        self._switch(to_own_stream=True)
+        try:
             result = function()
-        self._under_way.append(_UnderWay(function, stream.record_event() if stream else None))
+        finally:
+            self._switch(to_own_stream=False)
+        self._under_way.append(_UnderWay(function, self._stream.record_event() if self._stream else None))
         self._num_started += 1
         return Exchange(self, self._num_started, result)
 
     def new_output(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         """For an exchange's function: memory of the compute stream, which that has finished with."""
-        with self._launching(on_own_stream=False):
-            return like.new_empty(shape)
+        self._switch(to_own_stream=False)
+        output = like.new_empty(shape)
+        self._switch(to_own_stream=True)
+        return output
 
     def cache_memory(self, size_bytes: int) -> None:
         """Leaves torch one block, from which to cut the tensors that exchanges make for themselves."""
         assert self._stream is not None
-        with self._launching(on_own_stream=True):
+        with torch.cuda.stream(self._stream):
             torch.empty(size_bytes, dtype=torch.uint8, device=self._stream.device)
 
     def wait_for_first(self, count: int) -> None:
-        while self._num_started - len(self._under_way) < count:
-            if ended := self._under_way.popleft().ended:
-                torch.cuda.current_stream().wait_event(ended)
+        ended = [self._under_way.popleft() for _ in range(count - self._num_started + len(self._under_way))]
+        if ended and self._compute_stream:
+            self._compute_stream.wait_event(ended[-1].event)
         if not self._under_way:
             devices.reserve_multiprocessors(0)
 
     def wait_for_all(self) -> None:
         self.wait_for_first(self._num_started)
 
-    def _launching(self, on_own_stream: bool) -> AbstractContextManager[object]:
-        stream = self._stream if on_own_stream else self._compute_stream
-        return torch.cuda.stream(stream) if stream else nullcontext()
+    def _switch(self, to_own_stream: bool) -> None:
+        """`torch.cuda.stream` looks the device and its stream up again each time, and a layer has dozens of these."""
+        if stream := self._stream if to_own_stream else self._compute_stream:
+            torch.cuda.set_stream(stream)

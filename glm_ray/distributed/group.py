@@ -71,7 +71,7 @@ class Group:
             world_size=self.size,
             timeout=timedelta(seconds=timeout_s),
             device_id=device if device.type == "cuda" else None,
-            pg_options=self._nccl_options() if device.type == "cuda" else None,
+            pg_options=self._nccl_options(timeout_s) if device.type == "cuda" else None,
         )
         ones = torch.ones(_LINK_CHECK_ELEMENTS, device=device)
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
@@ -83,17 +83,18 @@ class Group:
         Of its collectives, only `all_gather` and `all_to_all` may then be used.
         """
         if 1 < self.size < world.size:
-            options = world._nccl_options() if dist.get_backend() == "nccl" else None
+            options = world._nccl_options(timeout_s) if dist.get_backend() == "nccl" else None
             self.process_group, _ = dist.new_subgroups(
                 self.size, timeout=timedelta(seconds=timeout_s), pg_options=options
             )
 
-    def _nccl_options(self) -> Any:
+    def _nccl_options(self, timeout_s: float) -> Any:
         """Beside compute, NCCL's blocks must fit the multiprocessors that are left to them, wherever those lie."""
         if not self.exchanges:
             return None
         options = dist.ProcessGroupNCCL.Options()
         options.config.max_ctas, options.config.cga_cluster_size = EXCHANGE_MULTIPROCESSORS, 1
+        options._timeout = timedelta(seconds=timeout_s)  # torch warns if it differs from the group's
         return options
 
     def join(self) -> None:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -111,7 +112,6 @@ def _run(check: Check) -> None:
         check_overlap_all_reduce(group, context_group, like)
     else:
         check_peer_all_reduce(group, like)
-    group.all_reduce(torch.ones(1, device=device)).item()  # another rank may still be reading this one's memory
 
 
 def _end_with_parent() -> None:
@@ -130,6 +130,10 @@ def main() -> NoReturn:
         check.cause_file.write_text(first_line or type(error).__name__)
         os._exit(1)
     check.passed_file.touch()
+    # Until all have passed, another rank may still need this one's memory or its end of a link.
+    everyones = [msgspec.structs.replace(check, rank=rank).passed_file for rank in range(check.tensor_parallel_size)]
+    while not all(file.exists() for file in everyones):
+        time.sleep(0.01)
     os._exit(0)  # NCCL can hang as the interpreter shuts down
 
 

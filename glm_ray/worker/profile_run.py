@@ -3,8 +3,7 @@
 No formula here knows a family or a kernel, so a change to either changes the plan with it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -40,11 +39,8 @@ class _CountedExchanges(ExchangeStream):
         super().__init__(META)
         self._allocations = allocations
 
-    @contextmanager
-    def _launching(self, on_own_stream: bool) -> Iterator[None]:
-        before, self._allocations.is_in_exchange = self._allocations.is_in_exchange, on_own_stream
-        yield
-        self._allocations.is_in_exchange = before
+    def _switch(self, to_own_stream: bool) -> None:
+        self._allocations.is_in_exchange = to_own_stream
 
 
 class ProfileRun:

@@ -42,12 +42,12 @@ def assert_serves(server, model):
 @pytest.mark.parametrize(
     ("args", "chunk_tokens", "expected"),
     [
-        ({}, 4096, (True, True)),
-        ({}, 2048, (True, False)),
-        ({"device": "cpu"}, 4096, (False, True)),
-        ({"tensor_parallel_size": 1}, 4096, (False, False)),
-        ({PEER: False}, 4096, (False, True)),
-        ({OVERLAP: False}, 4096, (True, False)),
+        ({}, 8192, (True, True)),
+        ({}, 8191, (True, False)),
+        ({"device": "cpu"}, 8192, (False, True)),
+        ({"tensor_parallel_size": 1}, 8192, (False, False)),
+        ({PEER: False}, 8192, (False, True)),
+        ({OVERLAP: False}, 8192, (True, False)),
     ],
 )
 def test_both_are_wanted_by_default_wherever_they_apply(args, chunk_tokens, expected):

@@ -25,13 +25,14 @@ from glm_ray.replica.process_executor import ONE_HOST
 from glm_ray.worker import model_runner
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
+from tests.support.client import wait_until
 from tests.support.engines import gpu_config
 from tests.support.families import FAMILIES, MLA_FAMILIES, full_unless
 from tests.support.packed import PACKED_WIDTHS
 from tests.support.server import ROOT
 
 CPU_SIZES = {"device": "cpu", "dtype": "float32", "page_size": 16, "max_prefill_tokens": 128, "max_model_len": 160}
-GPU_SIZES = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 4608, "max_model_len": 9216}
+GPU_SIZES = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 8704, "max_model_len": 16512}
 GPU_SIZES |= {"shards_per_gpu": 16, "host_cache_gib": 0}
 
 
@@ -87,6 +88,8 @@ def run_rank(rank, folder):
         worker.load(Path(settings.model))
         worker.allocate(worker.join())
         worker.runner.decode_graphs._captured.clear()  # so that the last step calls the model too
+        if group.size == 1:
+            group.exchanges = None
         on_compilation((compiled := []).append)
         reserved_bytes, started = torch.cuda.memory_reserved(), exchanges._num_started
         overlapped, again = (hidden_states(worker, steps_of(settings, least)) for _ in range(2))
@@ -95,6 +98,7 @@ def run_rank(rank, folder):
         results.append((hidden_states(worker, steps_of(settings, least)), overlapped, again, *facts))
         group.exchanges = exchanges
     torch.save(results, folder / str(rank))
+    wait_until(lambda: all((folder / str(rank)).exists() for rank in range(group.size)), "the others to need no link")
 
 
 def compare(folder, ranks, cases):
@@ -111,8 +115,8 @@ def compare(folder, ranks, cases):
         plain, overlapped, *_ = by_rank[0]
         for _, first, again, late_compilations, new_bytes, num_exchanges in by_rank:
             assert torch.equal(first, overlapped) and torch.equal(again, overlapped)
-            assert num_exchanges > 0 and not late_compilations
-            assert new_bytes <= 32 * 2**20  # the hidden states that the test keeps
+            assert (num_exchanges > 0) == (ranks > 1) and not late_compilations
+            assert new_bytes <= 64 * 2**20  # the hidden states that the test keeps
         yield plain.float(), overlapped.float()
 
 
@@ -163,13 +167,19 @@ def test_fp8_activations_and_routes_travel_whole(checkpoint, tmp_path):
     ids=FAMILIES,
 )
 def test_two_ranks_on_one_gpu_get_the_plain_result(checkpoint, tmp_path, family, quantisation, values):
-    model = checkpoint(quantisation, **gpu_config(family) | {"max_position_embeddings": 9216})
-    [(plain, overlapped)] = compare(tmp_path, 2, [GPU_SIZES | values | {"model": str(model.folder)}])
-    errors = (overlapped - plain).norm(dim=1) / plain.norm(dim=1)
-    print(
-        f"{family}: {(errors == 0).float().mean():.1%} equal, mean error {errors.mean():.4f}, most {errors.max():.4f}"
-    )
-    assert errors.mean() < 0.01
+    """A kernel may round otherwise for fewer tokens. That must matter less than the number of ranks does."""
+    model = checkpoint(quantisation, **gpu_config(family) | {"max_position_embeddings": 16512})
+    case = GPU_SIZES | values | {"model": str(model.folder)}
+    [(plain, overlapped)] = compare(tmp_path, 2, [case])
+    if torch.equal(overlapped, plain):
+        print(f"{family}: the same bits")
+        return
+    (tmp_path / "whole").mkdir()
+    [(whole, _)] = compare(tmp_path / "whole", 1, [case | {"context_parallel_size": 1}])
+    error, noise = ((states - plain).norm(dim=1) / plain.norm(dim=1) for states in (overlapped, whole))
+    print(f"{family}: mean error {error.mean():.4f}, most {error.max():.4f}")
+    print(f"between one rank and two: {noise.mean():.4f}, most {noise.max():.4f}")
+    assert error.mean() <= noise.mean() and error.max() <= 1.3 * noise.max()
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
