@@ -257,6 +257,12 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def upload_into(array: np.ndarray, out: Tensor) -> None:
+    """As `upload`, into memory whose address a CUDA graph knows."""
+    tensor = torch.from_numpy(array)
+    out.copy_(tensor.pin_memory() if out.is_cuda else tensor, non_blocking=True)
+
+
 class PlannedAttention(Protocol):
     """Causal GQA over the paged cache."""
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.scheduler_output import SlotStart
-from glm_ray.kernels.interface import KernelBackend, Sampled, SamplingTable, upload
+from glm_ray.kernels.interface import KernelBackend, Sampled, SamplingTable, upload_into
 from glm_ray.sampling.bitmask import bitmask_words
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.sampling.staging import upload_together
@@ -36,8 +36,8 @@ class Sampler:
             self._floats[slot] = temperature, max(sampling.top_p, _MIN_TOP_P), sampling.min_p
             seed_high, seed_low = divmod(sampling.seed % 2**64, 2**32)
             self._integers[slot] = min(sampling.top_k, 2**31 - 1), seed_low, seed_high
-        self._table.floats.copy_(upload(self._floats, self._device))
-        self._table.integers.copy_(upload(self._integers.view(np.int32), self._device))
+        upload_into(self._floats, self._table.floats)
+        upload_into(self._integers.view(np.int32), self._table.integers)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Sampled:
         """Draws tokens, which their slots then feed back."""

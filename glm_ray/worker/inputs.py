@@ -13,7 +13,7 @@ from torch import Tensor
 from glm_ray.integers import cdiv, round_up
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.kernels.interface import HostAttentionMetadata, upload
+from glm_ray.kernels.interface import HostAttentionMetadata, upload_into
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.memory.sizing import MAX_VERIFIED_TOKENS
 from glm_ray.worker.page_tables import PageTables
@@ -67,7 +67,7 @@ class InputBuffers:
     """Each step's inputs overwrite those of the one before."""
 
     def __init__(self, limits: Limits, cache: KVCacheTensors, page_tables: PageTables, device: torch.device) -> None:
-        self._cache, self._page_tables, self._device = cache, page_tables, device
+        self._cache, self._page_tables = cache, page_tables
         max_verified_tokens = MAX_VERIFIED_TOKENS if limits.speculative_tokens else 0
         max_samples = max(limits.max_num_seqs, max_verified_tokens)
         max_tokens = round_up(limits.max_prefill_tokens + max_samples, ALIGNMENT_ELEMENTS)
@@ -113,7 +113,7 @@ class InputBuffers:
         host.lengths[:num_samples] = lengths[sampled]
         fill_next_tokens(step, host.has_next_token[::tokens_per_seq], host.next_token_ids[::tokens_per_seq])
         on_device = self._buffer[: matrix.size].view(matrix.shape)
-        on_device.copy_(upload(matrix, self._device))
+        upload_into(matrix, on_device)
         if is_decode_graph and padded_tokens in self._decode_graph_inputs:
             inputs = self._decode_graph_inputs[padded_tokens]
         else:

@@ -81,7 +81,7 @@ class PendingOutput:
         accepted = finish()
         self._accepted = None if accepted is None else accepted.to("cpu", non_blocking=True)
         token_ids, normalisers = (tensor[: len(logits), None] for tensor in sampled)
-        results = [token_ids, logits.gather(1, token_ids.long()) - normalisers]
+        results = [token_ids, logits.gather(1, token_ids) - normalisers]
         if self._top_logprobs:
             top = logits.topk(min(self._top_logprobs, logits.shape[1]))
             results += [top.indices, top.values - normalisers]

@@ -11,10 +11,13 @@ constexpr int SUMS = ROWS / 2;
 // A thread has two weight rows. Its sum i belongs to number i / 2 % 2 of them, and to this row of x.
 INLINE int row_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight, int step, int box, Barrier &filled) {
+// Calls `pause` after each step.
+template <class Pause>
+INLINE void fetch_stage(u8 (&to)[STAGE_STEPS][64 * 128], const TensorMap &weight, int step, int box, Barrier &filled,
+                        Pause pause) {
     filled.arrive_expecting(sizeof(to));
     UNROLL
-    for (int j = 0; j < STAGE_STEPS; j++) copy_box_once(address(to[j]), weight, 128 * (step + j), box, filled);
+    for (int j = 0; j < STAGE_STEPS; j++) copy_box_once(address(to[j]), weight, 128 * (step + j), box, filled), pause();
 }
 
 // `block_scale(j, i)` is that of sum i in the stage's step j. Wide steps are closed one by one, so that the first is

@@ -18,7 +18,7 @@ MAX_DENSE_TOKENS, MAX_EXPERT_TOKENS = 128, 16
 _MAX_DOWN_DEPTH = 2048  # a row passes through eight threads' registers
 _EXPERT_TILE_ROWS = 16
 _MIN_WIDE_SPLIT_STEPS = 12
-_PACED_BYTES_PER_CYCLE, _MIN_PACED_BYTES = 1600, 6 << 20
+_PACED_BYTES_PER_CYCLE = 1900  # a little under an H200's bandwidth
 _kernel, _down_kernel = Kernel("skinny_gemm", uses_pdl=True), Kernel("skinny_down", uses_pdl=True)
 
 
@@ -127,10 +127,8 @@ def multiply(
         steps_per_split // stage_steps, (KIBIBYTES_BY_RESIDENT[shape.resident] * 1024 - other_bytes) // stage_bytes
     )
     kibibytes = cdiv(stages * stage_bytes + other_bytes, 1024)
-    is_paced = not top_k and shape.rows == 16 and weight.values.nbytes >= _MIN_PACED_BYTES
-    step_bytes = (
-        min(tiles * shape.splits, shape.resident * multiprocessors) * 64 * 128
-    )  # of the blocks that run at once
+    is_paced = not top_k and shape.rows == 16
+    running_blocks = min(tiles * shape.splits, shape.resident * multiprocessors)
     _kernel(
         (tiles * shape.splits, len(out) if top_k else cdiv(tokens, shape.rows)),
         kibibytes * 1024,
@@ -148,7 +146,7 @@ def multiply(
         STAGE_STEPS=stage_steps,
         STAGES=stages,
         RESIDENT=shape.resident,
-        PACE=step_bytes // _PACED_BYTES_PER_CYCLE if is_paced else 0,
+        PACE=running_blocks * 64 * 128 // _PACED_BYTES_PER_CYCLE if is_paced else 0,
         KIBIBYTES=kibibytes,
     )
     return out

@@ -103,7 +103,7 @@ extern "C" __global__ __launch_bounds__(160, 2) void skinny_down(const __grid_co
     if (threadIdx.x == 128) {
         for (u32 turn = 0; turn < TILES * ROUNDS; turn++)
             fetch_stage(s.weights[turn % STAGES], a.weight, turn % ROUNDS * STAGE_STEPS,
-                        first_row / 16 + turn / ROUNDS * 4, s.ring.wait_for_room(turn));
+                        first_row / 16 + turn / ROUNDS * 4, s.ring.wait_for_room(turn), [] {});
     }
     if (warp_index() == 4) return;
     for (int i = threadIdx.x; FORMAT != PLAIN && i < TILES * FACTORS; i += 128) {

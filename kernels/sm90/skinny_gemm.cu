@@ -48,17 +48,12 @@ struct Tile {
 // While the previous kernel runs, a step is fetched only every PACE cycles. In one burst, the weights would fill the
 // memory's queues, and that kernel's few loads would wait for as long as the early start had saved.
 INLINE void fetch_weights(const Arguments &a, Shared &s, Tile tile) {
-    int first_step = SPLIT_STEPS * tile.split, box = tile.first_weight_row / (GATED ? 8 : 16);
-    for (u32 turn = 0; turn < ROUNDS; turn++) {
-        Barrier &filled = s.ring.wait_for_room(turn);
-        filled.arrive_expecting(sizeof(s.weights[0]));
-        UNROLL
-        for (int j = 0; j < STAGE_STEPS; j++) {
-            copy_box_once(address(s.weights[turn % STAGES][j]), a.weight, 128 * (first_step + STAGE_STEPS * turn + j),
-                          box, filled);
-            for (u32 start = clock(); PACE && !s.has_begun && u32(clock()) - start < PACE;) continue;
-        }
-    }
+    auto pause = [&] {
+        for (u32 start = clock(); PACE && !s.has_begun && u32(clock()) - start < PACE;) continue;
+    };
+    for (u32 turn = 0; turn < ROUNDS; turn++)
+        fetch_stage(s.weights[turn % STAGES], a.weight, SPLIT_STEPS * tile.split + STAGE_STEPS * turn,
+                    tile.first_weight_row / (GATED ? 8 : 16), s.ring.wait_for_room(turn), pause);
 }
 
 // Rows past the tile's last keep whatever the stage held. They reach only outputs that are not stored.

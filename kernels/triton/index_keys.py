@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glm_ray.kernels.interface import AttentionMetadata, IndexKeyWeights
-from glm_ray.kernels.runtime.launch import Launcher, pdl_wait, whole_tile
+from glm_ray.kernels.runtime.launch import Launcher, pdl_release, pdl_wait, whole_tile
 from glm_ray.kernels.triton.mla_store import rotate_pairs
 from glm_ray.kernels.triton.quantise import to_fp8
 
@@ -38,6 +38,7 @@ def _store_index_keys(
     PAGE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
 ) -> None:
+    pdl_release()
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     if tl.load(positions + token) % POOL != POOL - 1:

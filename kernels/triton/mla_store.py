@@ -12,6 +12,7 @@ from glm_ray.kernels.interface import Activations, MlaCache, MlaLayout
 from glm_ray.kernels.runtime.launch import (
     Launcher,
     next_power_of_2,
+    pdl_release,
     pdl_wait,
     prefetch_and_pdl_wait,
     whole_tile,
@@ -54,6 +55,7 @@ def _store_mla_cache(
     TILE_GROUPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    pdl_release()
     weights = prefetch_and_pdl_wait(weight + tl.arange(0, TILE), tl.arange(0, TILE) < QUERY_RANK)
     token = tl.program_id(0).to(tl.int64)
     projected += token * STRIDE
