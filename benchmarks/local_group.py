@@ -4,8 +4,10 @@ What a rank would get from the others is a copy of its own, and a sum is its own
 they are spread as real ones are. Each stand-in copies at least as many bytes as the link would bring.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,7 +19,7 @@ from glm_ray.distributed.group import Group
 from glm_ray.integers import cdiv
 
 _LINK_BYTES_PER_US, _EXCHANGE_US = 350e3, 8
-_TILE_PAIRS = 2048
+_TILE_PAIRS, _MAX_TENSORS = 2048, 4
 
 
 class Exchanged(NamedTuple):
@@ -38,26 +40,41 @@ class Link:
     exchanged: list[Exchanged] = field(default_factory=list)
 
 
-@triton.jit(do_not_specialize=["count", "copies", "nanoseconds"])
-def _stand_in(
-    source: tl.tensor,
-    target: tl.tensor,
-    count: tl.tensor,
-    copies: tl.tensor,
-    nanoseconds: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Copies `count` pairs of words so many times, and ends no earlier than `nanoseconds` after it began."""
-    now = tl.extra.cuda.globaltimer()
-    deadline = now + nanoseconds
+@triton.jit
+def _repeat(source: tl.tensor, target: tl.tensor, count: tl.tensor, copies: tl.tensor, TILE: tl.constexpr) -> None:
+    """Copies `count` pairs of words so many times."""
     for start in range(tl.program_id(0) * TILE, count, tl.num_programs(0) * TILE):
         pairs = start + tl.arange(0, TILE)[:, None]
         offsets = 2 * pairs + tl.arange(0, 2)[None, :]
         words = tl.load(source + offsets, pairs < count)
         for copy in range(copies):
             tl.store(target + 2 * (copy * count) + offsets, words, pairs < count)
+
+
+@triton.jit(do_not_specialize=["count_0", "count_1", "count_2", "count_3", "copies", "nanoseconds"])
+def _stand_in(
+    source_0: tl.tensor, target_0: tl.tensor, count_0: tl.tensor,
+    source_1: tl.tensor, target_1: tl.tensor, count_1: tl.tensor,
+    source_2: tl.tensor, target_2: tl.tensor, count_2: tl.tensor,
+    source_3: tl.tensor, target_3: tl.tensor, count_3: tl.tensor,
+    copies: tl.tensor, nanoseconds: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ends no earlier than `nanoseconds` after it began."""
+    now = tl.extra.cuda.globaltimer()
+    deadline = now + nanoseconds
+    _repeat(source_0, target_0, count_0, copies, TILE)
+    _repeat(source_1, target_1, count_1, copies, TILE)
+    _repeat(source_2, target_2, count_2, copies, TILE)
+    _repeat(source_3, target_3, count_3, copies, TILE)
     while now < deadline:
         now = tl.extra.cuda.globaltimer()
+
+
+@cache
+def _compiled_stand_in() -> Any:
+    """It takes tensors of any dtype as words, and spares the host Triton's dispatch."""
+    nothing = [torch.int64, torch.int64, 0] * _MAX_TENSORS
+    return _stand_in.warmup(*nothing, 1, 0, _TILE_PAIRS, grid=(1,), num_warps=16)
 
 
 @dataclass
@@ -73,6 +90,9 @@ class LocalGroup(Group):
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self._copy("all-gather", x, x.new_empty((self.size, *x.shape)) if out is None else out)
 
+    def gather_shares(self, shares: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        self._copy_each("all-gather", shares, outs, passes=1)
+
     def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self._copy("all-to-all", x, torch.empty_like(x) if out is None else out)
 
@@ -87,17 +107,21 @@ class LocalGroup(Group):
         return x
 
     def _copy(self, collective: str, x: Tensor, out: Tensor, passes: int = 1) -> Tensor:
-        """Fills `out` with `x`, repeated. A ring takes an all-reduce's bytes over the link in two passes."""
-        exchanged = Exchanged(collective, passes * out.nbytes // self.size * (self.size - 1))
+        self._copy_each(collective, [x.contiguous()], [out], passes)
+        return out
+
+    def _copy_each(self, collective: str, sources: Sequence[Tensor], outs: Sequence[Tensor], passes: int) -> None:
+        """Fills each of `outs` with its source, repeated. A ring takes an all-reduce over the link in two passes."""
+        exchanged = Exchanged(collective, passes * sum(out.nbytes for out in outs) // self.size * (self.size - 1))
         self.link.exchanged.append(exchanged)
-        x, size_bytes = x.contiguous(), x.nbytes
-        if (size_bytes | x.data_ptr() | out.data_ptr()) % 16:  # a few bytes, of checksums or the like
-            out.view(-1, x.numel()).copy_(x.view(-1))
-            return out
-        blocks, nanoseconds = cdiv(size_bytes, 16 * _TILE_PAIRS), 0
+        arguments: list[Any] = [sources[0], outs[0], 0] * _MAX_TENSORS
+        for index, (x, out) in enumerate(zip(sources, outs, strict=True)):
+            if (x.nbytes | x.data_ptr() | out.data_ptr()) % 16:  # checksums, or the routes of an odd number of tokens
+                out.view(-1, x.numel()).copy_(x.view(-1))
+            else:
+                arguments[3 * index : 3 * index + 3] = x, out, x.nbytes // 16
+        blocks, nanoseconds = cdiv(sources[0].nbytes, 16 * _TILE_PAIRS), 0
         if self.link.takes_its_time:
             blocks, nanoseconds = min(blocks, EXCHANGE_MULTIPROCESSORS), int(1000 * exchanged.link_us)
-        words = (x.view(-1).view(torch.int64), out.view(-1).view(torch.int64))
-        counts = (size_bytes // 16, out.nbytes // size_bytes, nanoseconds)
-        _stand_in[(blocks,)](*words, *counts, TILE=_TILE_PAIRS, num_warps=16)
-        return out
+        copies = outs[0].nbytes // sources[0].nbytes
+        _compiled_stand_in()[blocks, 1, 1](*arguments, copies, nanoseconds, _TILE_PAIRS)

@@ -4,6 +4,8 @@ There is one GPU, so **local copies of the same size stand in for the collective
 copies that are as fast as they can be, and with copies that last as long as the link would need at 350 GB/s and 8 µs
 each. "Hidden" is the part of the link's time that the second run does not add to the first. The copies' own time is in
 the first, so even the plain path hides a little. A figure is the median time to the first token, with random weights.
+
+"Host" is the time in which the host launches it all. Where that comes near the others, they show the host's speed.
 """
 
 import argparse
@@ -27,7 +29,9 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.ipc.requests import Request
+from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.replica.engine import Engine
+from glm_ray.worker.pending_output import PendingOutput
 from glm_ray.worker.worker import Worker
 
 _RANKS, _CHUNK_TOKENS = 8, 16384
@@ -58,11 +62,17 @@ class OneRank:
 
     def run_ms(self, num_tokens: int) -> float:
         prompt = self._random.integers(self._own_token_ids.start, self._own_token_ids.stop, num_tokens).tolist()
-        engine = Engine(self._worker.new_scheduler(), self._worker.runner.launch)
-        self.link.exchanged.clear()
+        engine = Engine(self._worker.new_scheduler(), self._launch)
+        self.link.exchanged, self.host_ms = [], 0.0
         started_s = time.perf_counter()
         engine.generate([Request("timed", prompt, 1)])
         return 1e3 * (time.perf_counter() - started_s)
+
+    def _launch(self, step: SchedulerOutput) -> PendingOutput:
+        started_s = time.perf_counter()
+        pending = self._worker.runner.launch(step)
+        self.host_ms += 1e3 * (time.perf_counter() - started_s)
+        return pending
 
     def median_ms(self, num_tokens: int, takes_links_time: bool, repeats: int) -> float:
         self.link.takes_its_time = takes_links_time
@@ -94,9 +104,9 @@ def _link_ms(exchanged: list[Exchanged]) -> float:
 
 
 def print_times(rank: OneRank, num_tokens: int, repeats: int) -> None:
-    columns = "Fast copies, ms | Exchanges | MB received | On links, ms | Slow copies, ms | Hidden"
+    columns = "Fast copies, ms | Exchanges | MB received | On links, ms | Slow copies, ms | Hidden | Host, ms"
     print(f"\n| {num_tokens:,} tokens | {columns} |")
-    print("|---|---|---|---|---|---|---|")
+    print("|---|---|---|---|---|---|---|---|")
     for name, overlaps in (("plain", False), ("overlapped", True)):
         rank.overlap(overlaps)
         fast_ms, slow_ms = (rank.median_ms(num_tokens, is_slow, repeats) for is_slow in (False, True))
@@ -104,7 +114,7 @@ def print_times(rank: OneRank, num_tokens: int, repeats: int) -> None:
         megabytes, link_ms = sum(exchange.received_bytes for exchange in exchanged) / 1e6, _link_ms(exchanged)
         print(
             f"| {name} | {fast_ms:.1f} | {len(exchanged)} | {megabytes:,.0f} | {link_ms:.1f} | {slow_ms:.1f} | "
-            f"{1 - (slow_ms - fast_ms) / link_ms:.0%} |",
+            f"{1 - (slow_ms - fast_ms) / link_ms:.0%} | {rank.host_ms:.0f} |",
             flush=True,
         )
 

@@ -6,11 +6,11 @@ provided that the compute stream issues one of its own only after `wait_for_all`
 
 torch reuses a freed tensor's memory in the order of the stream that allocated it. So a function, and with it the
 tensors that it was bound to, is kept until the compute stream has waited for it, and whatever that stream is to read
-comes from `new_output`.
+comes from `new_outputs`.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -48,28 +48,34 @@ class ExchangeStream:
         self._compute_stream: torch.cuda.Stream | None = None
         self._under_way: deque[_UnderWay] = deque()
         self._num_started = 0
+        self._spare_events: list[torch.cuda.Event] = []  # making one takes the host longer than recording it
 
     def start(self, function: Callable[[], Result]) -> Exchange[Result]:
         if not self._under_way:
             self._compute_stream = torch.cuda.current_stream() if self._stream else None
             devices.reserve_multiprocessors(EXCHANGE_MULTIPROCESSORS)
-        if self._stream and self._compute_stream:
-            self._stream.wait_stream(self._compute_stream)
+        event = None
+        if self._stream:
+            event = self._spare_events.pop() if self._spare_events else torch.cuda.Event()
+            event.record(self._compute_stream)
+            event.wait(self._stream)
         self._switch(to_own_stream=True)
         try:
             result = function()
         finally:
             self._switch(to_own_stream=False)
-        self._under_way.append(_UnderWay(function, self._stream.record_event() if self._stream else None))
+        if event:
+            event.record(self._stream)
+        self._under_way.append(_UnderWay(function, event))
         self._num_started += 1
         return Exchange(self, self._num_started, result)
 
-    def new_output(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """For an exchange's function: memory of the compute stream, which that has finished with."""
+    def new_outputs(self, shares: Sequence[Tensor], num_ranks: int) -> list[Tensor]:
+        """For an exchange's function to gather into: memory of the compute stream, which that has finished with."""
         self._switch(to_own_stream=False)
-        output = like.new_empty(shape)
+        outputs = [share.new_empty((num_ranks * share.shape[0], *share.shape[1:])) for share in shares]
         self._switch(to_own_stream=True)
-        return output
+        return outputs
 
     def cache_memory(self, size_bytes: int) -> None:
         """Leaves torch one block, from which to cut the tensors that exchanges make for themselves."""
@@ -80,7 +86,8 @@ class ExchangeStream:
     def wait_for_first(self, count: int) -> None:
         ended = [self._under_way.popleft() for _ in range(count - self._num_started + len(self._under_way))]
         if ended and self._compute_stream:
-            self._compute_stream.wait_event(ended[-1].event)
+            ended[-1].event.wait(self._compute_stream)
+            self._spare_events += [exchange.event for exchange in ended]
         if not self._under_way:
             devices.reserve_multiprocessors(0)
 

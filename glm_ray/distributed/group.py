@@ -1,6 +1,6 @@
 """A process group: one rank's place in it, and the collectives between its members."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Self
@@ -159,6 +159,16 @@ class Group:
         else:
             _as_bytes(out).zero_()
         return out
+
+    def gather_shares(self, shares: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        """Fills each of `outs` with every rank's rows of that share, all in one launch."""
+        if not self.joined:
+            for out in outs:
+                _as_bytes(out).zero_()
+            return
+        with dist._coalescing_manager():
+            for share, out in zip(shares, outs, strict=True):
+                _all_gather(_as_bytes(out), _as_bytes(share))
 
     def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """x [size, ...] has a part for each rank, and the result a part from each."""

@@ -75,11 +75,9 @@ class _Half:
         else:
             self._residual.output = share
         prepared = reader.prepare_share(connection.add_norm(self._residual, reader.input_group))
-        return [None if tensor is None else self._gather(tensor) for tensor in prepared]
-
-    def _gather(self, share: Tensor) -> Tensor:
-        out = self._exchanges.new_output(share, (self._group.size, *share.shape))
-        return self._group.all_gather(share.contiguous(), out).flatten(0, 1)
+        shares = [tensor.contiguous() for tensor in prepared if tensor is not None]
+        self._group.gather_shares(shares, gathered := self._exchanges.new_outputs(shares, self._group.size))
+        return [None if tensor is None else gathered.pop(0) for tensor in prepared]
 
 
 def cut_in_halves(num_tokens: int, num_ranks: int) -> list[slice]:

@@ -68,28 +68,28 @@ def check_overlap_all_reduce(group: Group, context_group: Group, like: Tensor) -
     exchanges, parts = group.exchanges, _small_integers(like, MIN_OVERLAPPED_TOKENS // 2)
     assert exchanges is not None
 
-    def swap(x: Tensor) -> Tensor:
-        """It moves nothing in a group of one."""
-        if not context_group.joined:
-            return x
-        shares = context_group.all_to_all(x.unflatten(0, (context_group.size, -1)))
-        return context_group.all_gather(shares[-1]).flatten(0, 1)
+    def swap_in_place(x: Tensor) -> Tensor:
+        """The collectives of DSA and of a divided cache."""
+        if context_group.joined:
+            shares = context_group.all_to_all(x.unflatten(0, (context_group.size, -1)))
+            x += context_group.all_gather(shares[-1]).flatten(0, 1)
+        group.gather_rows(rows := x + group.rank)
+        return x.add_(rows)
 
-    def exchange(part: Tensor) -> Tensor:
-        share = group.reduce_scatter(part)
-        gathered = group.all_gather(share, exchanges.new_output(share, (group.size, *share.shape))).flatten(0, 1)
-        group.gather_rows(gathered.copy_(swap(gathered)))
-        return gathered
+    def exchange(part: Tensor) -> list[Tensor]:
+        shares = [columns.contiguous() for columns in group.reduce_scatter(part).chunk(2, 1)]
+        group.gather_shares(shares, gathered := exchanges.new_outputs(shares, group.size))
+        return [swap_in_place(columns) for columns in gathered]
 
     def plain(part: Tensor) -> Tensor:
-        group.gather_rows(total := swap(group.all_reduce(part.clone())))
-        return total
+        total = group.all_reduce(part.clone())
+        return torch.cat([swap_in_place(columns.contiguous()) for columns in total.chunk(2, 1)], 1)
 
     expected, started = [plain(part) for part in parts], []
     for part in parts:
         started.append(exchanges.start(partial(exchange, part)))
         torch.mm(part, part.T)
-    actual = [exchange.wait() for exchange in started]
+    actual = [torch.cat(exchange.wait(), 1) for exchange in started]
     _require(all(map(torch.equal, actual, expected)), "its sums were wrong")
 
 
