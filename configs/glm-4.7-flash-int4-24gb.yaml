@@ -1,6 +1,6 @@
 # GLM-4.7-Flash with 4-bit experts, on one desktop GPU.
 # Needs 1 sm_89 GPU of 24 GB (RTX 4090) with no display on it, for 20 GB of weights if the experts are symmetric INT4 in
-# groups of 32. It holds about 33,000 tokens. Zero points take 0.9 GB more: with them, set kv_cache_dtype: fp8.
+# groups of 32. It holds about 32,000 tokens. Zero points take 0.9 GB more: with them, set kv_cache_dtype: fp8.
 # Not run: there has been no run with real weights, and no kernel has run on sm_89.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

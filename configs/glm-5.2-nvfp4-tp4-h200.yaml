@@ -1,5 +1,5 @@
 # GLM-5.2 with NVFP4 experts.
-# Needs 4 GPUs of 141 GB (H200), at 114 GB of weights per GPU. With NVLink they hold about 490,000 tokens.
+# Needs 4 GPUs of 141 GB (H200), at 114 GB of weights per GPU. With NVLink they hold about 480,000 tokens.
 # Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

@@ -1,5 +1,5 @@
 # GLM-5.2 with NVFP4 experts.
-# Needs 8 GPUs of 80 GB (H100), at 59 GB of weights per GPU. With NVLink they hold about 580,000 tokens.
+# Needs 8 GPUs of 80 GB (H100), at 59 GB of weights per GPU. With NVLink they hold about 560,000 tokens.
 # Not run: there has been no run on several GPUs, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

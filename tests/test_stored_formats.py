@@ -60,7 +60,7 @@ def test_a_config_passes_the_checks_and_gives_the_same_values(name):
     if "require_api_key" not in application.config["args"]:
         then["args"]["require_api_key"] = "auto"  # a default that has changed; see the test below
     if "peer_all_reduce" not in application.config["args"]:
-        then["args"]["peer_all_reduce"] = True  # the other, which changes only how fast ranks add
+        then["args"]["peer_all_reduce"] = True  # the other; both have an upgrade step in CHANGELOG.md
     assert application.settings.model_dump(include=set(then["args"])) == then["args"]
     admission = AdmissionSettings.parse(application.deployments["Admission"]["user_config"])
     assert admission.model_dump(include=set(then["user_config"])) == then["user_config"]

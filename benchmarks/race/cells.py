@@ -44,6 +44,11 @@ class Cell(NamedTuple):
     def request_tokens(self) -> int:
         return self.prompt_tokens + self.output_tokens
 
+    @property
+    def cached_tokens(self) -> int:
+        """Of each prompt."""
+        return {"turn": self.prompt_tokens - K, "tpot": self.prompt_tokens - 1}.get(self.kind, 0)
+
 
 class Reply(NamedTuple):
     token_ids: list[int]
@@ -111,10 +116,10 @@ class Stopwatch:
         if cell.kind == "ttft":
             return repeat_until_steady(lambda: self._first_token_s(cell.prompt_tokens))
         if cell.kind == "turn":
-            [history] = self._cached_prompts(1, cell.prompt_tokens - K)
+            [history] = self._cached_prompts(1, cell.cached_tokens)
             return repeat_until_steady(lambda: self._seconds([history + self._new(K)], 1))
         if cell.kind == "tpot":
-            prompts = [prompt + self._new(1) for prompt in self._cached_prompts(cell.streams, cell.prompt_tokens - 1)]
+            prompts = [prompt + self._new(1) for prompt in self._cached_prompts(cell.streams, cell.cached_tokens)]
             return repeat_until_steady(lambda: self._token_s(prompts, cell.is_sampled))
         return repeat_until_steady(
             lambda: self._seconds([self._new(cell.prompt_tokens) for _ in range(cell.streams)], cell.output_tokens)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 OURS, VLLM = "glm-ray", "vllm"
-_MAX_SPREAD = 0.2
+_MAX_SPREAD, _MIN_CACHED_SHARE = 0.2, 0.9
 
 
 def spread(figures: list[float]) -> float:
@@ -26,14 +26,24 @@ class Result(NamedTuple):
     settings: dict[str, Any]  # those that the command changed
     # Of the last run, to tell a cache miss, or weights that make every stream alike and so spare the experts.
     fewest_cached_tokens: int = 0
+    due_cached_tokens: int = 0
     distinct_last_tokens: int = 0
 
     @property
     def is_noisy(self) -> bool:
         return bool(self.seconds) and spread(self.seconds) > _MAX_SPREAD
 
+    @property
+    def missed_cache(self) -> bool:
+        """It computed much of a prompt that the cell takes as cached."""
+        return bool(self.seconds) and self.fewest_cached_tokens < _MIN_CACHED_SHARE * self.due_cached_tokens
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.is_noisy or self.missed_cache
+
     def figure(self) -> str:
-        return _in_ms(median(self.seconds)) + " \\*" * self.is_noisy if self.seconds else "no room"
+        return _in_ms(median(self.seconds)) + " \\*" * self.is_doubtful if self.seconds else "no room"
 
     def line(self) -> str:
         runs = ", ".join(map(_in_ms, self.seconds))
@@ -60,8 +70,8 @@ class Pair(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Neither is noisy, and every run of one is faster than every run of the other."""
-        if not (self.lead and self.ours and self.theirs) or self.ours.is_noisy or self.theirs.is_noisy:
+        """Neither is doubtful, and every run of one is faster than every run of the other."""
+        if not (self.lead and self.ours and self.theirs) or self.ours.is_doubtful or self.theirs.is_doubtful:
             return False
         ours, theirs = self.ours.seconds, self.theirs.seconds
         return max(ours) < min(theirs) or max(theirs) < min(ours)
@@ -90,7 +100,8 @@ def pairs(results: Iterable[Result]) -> dict[tuple[str, str], dict[str, Pair]]:
 
 def tables(results: Iterable[Result]) -> str:
     text = "\n\n".join("\n".join(_table(*key, cells)) for key, cells in pairs(results).items())
-    note = f"\\* Nothing can be claimed: the runs are over {_MAX_SPREAD:.0%} apart, or the two engines' overlap."
+    note = f"\\* Nothing can be claimed: the runs are over {_MAX_SPREAD:.0%} apart, the two engines' overlap"
+    note += ", or one missed its prefix cache."
     return f"{text}\n\n{note}" if "\\*" in text else text
 
 
@@ -104,6 +115,11 @@ def _table(model: str, device: str, cells: dict[str, Pair]) -> Iterator[str]:
     for (cell, pair), *row in zip(cells.items(), *columns, strict=True):
         lead = f"{pair.lead:.2f}" + " \\*" * (not pair.is_clear) if pair.lead else ""
         yield _row([cell, *(result.figure() if result else "" for result in row), *[lead] * has_both])
+    changes = {
+        f"{each.engine}: {json.dumps(each.settings)}" for row in columns for each in row if each and each.settings
+    }
+    for change in sorted(changes):
+        yield f"\nChanged settings of {change}"
 
 
 def _row(fields: list[str]) -> str:

@@ -83,6 +83,7 @@ def _time(run: Run) -> None:
             result = result._replace(
                 seconds=stopwatch.measure(cell),
                 fewest_cached_tokens=min(reply.cached_tokens for reply in stopwatch.last_replies),
+                due_cached_tokens=cell.cached_tokens,
                 distinct_last_tokens=len({reply.token_ids[-1] for reply in stopwatch.last_replies}),
             )
         result.save(Path(run.results_path))

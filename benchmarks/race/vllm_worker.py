@@ -21,6 +21,8 @@ class SpreadWeights(DummyModelLoader):
     def load_weights(self, model: torch.nn.Module, model_config: object) -> None:
         torch.manual_seed(0)
         for name, weight in model.named_parameters():
+            if weight.dtype == torch.uint8:  # packed codes, whose scales this does not know how to size
+                raise ValueError(f"{name} is packed, and a race can give vLLM only bf16 and FP8 weights")
             if weight.is_floating_point() and name.rpartition(".")[2] not in _CACHE_SCALES:
                 _fill(name, weight)
 

@@ -20,8 +20,8 @@ from glm_ray.kernels.runtime import devices
 
 Result = TypeVar("Result")
 
-# A persistent kernel's block fills a multiprocessor, so NCCL's blocks can run beside them only on others. NCCL is held
-# to this many, and persistent kernels leave them free while an exchange is under way.
+# A persistent kernel's block fills a multiprocessor, so NCCL's blocks can run beside them only on others. The
+# exchanges' communicator is held to this many, and persistent kernels leave them free while one is under way.
 EXCHANGE_MULTIPROCESSORS = 16
 
 
@@ -48,7 +48,13 @@ class ExchangeStream:
         self._compute_stream: torch.cuda.Stream | None = None
         self._under_way: deque[_UnderWay] = deque()
         self._num_started = 0
+        self.is_starting = False  # an exchange's function is running
         self._spare_events: list[torch.cuda.Event] = []  # making one takes the host longer than recording it
+
+    @property
+    def is_idle(self) -> bool:
+        """The compute stream has waited for every exchange."""
+        return not self._under_way
 
     def start(self, function: Callable[[], Result]) -> Exchange[Result]:
         if not self._under_way:
@@ -60,9 +66,11 @@ class ExchangeStream:
             event.record(self._compute_stream)
             event.wait(self._stream)
         self._switch(to_own_stream=True)
+        self.is_starting = True
         try:
             result = function()
         finally:
+            self.is_starting = False
             self._switch(to_own_stream=False)
         if event:
             event.record(self._stream)

@@ -42,6 +42,7 @@ class Group:
     # Called before each sum over ranks during start-up, so that a power budget can pause a step between layers.
     pace: Callable[[], None] | None = None
     process_group: dist.ProcessGroup | None = None  # None: torch's default, of all the replica's ranks
+    exchange_process_group: dist.ProcessGroup | None = None  # the same ranks, for `exchanges`
 
     @classmethod
     def from_layout(cls, layout: ParallelLayout, name: GroupName, world_rank: int) -> Self:
@@ -71,31 +72,44 @@ class Group:
             world_size=self.size,
             timeout=timedelta(seconds=timeout_s),
             device_id=device if device.type == "cuda" else None,
-            pg_options=self._nccl_options(timeout_s) if device.type == "cuda" else None,
         )
         ones = torch.ones(_LINK_CHECK_ELEMENTS, device=device)
         if not (replace(self, joined=True).all_reduce(ones) == self.size).all():
             raise ConnectionError("an all-reduce gave a wrong sum")
+        self._connect_exchanges(timeout_s)
 
     def connect_within(self, world: "Group", timeout_s: float) -> None:
         """For a group of neighbours within `world`, which has connected. Every rank of that must call it.
 
         Of its collectives, only `all_gather` and `all_to_all` may then be used.
         """
+        self.exchanges, self.exchange_process_group = world.exchanges, world.exchange_process_group
         if 1 < self.size < world.size:
-            options = world._nccl_options(timeout_s) if dist.get_backend() == "nccl" else None
-            self.process_group, _ = dist.new_subgroups(
-                self.size, timeout=timedelta(seconds=timeout_s), pg_options=options
-            )
+            self.process_group, _ = dist.new_subgroups(self.size, timeout=timedelta(seconds=timeout_s))
+            self._connect_exchanges(timeout_s)
 
-    def _nccl_options(self, timeout_s: float) -> Any:
-        """Beside compute, NCCL's blocks must fit the multiprocessors that are left to them, wherever those lie."""
+    def _connect_exchanges(self, timeout_s: float) -> None:
+        """Beside compute, NCCL's blocks must fit the multiprocessors that are left to them, wherever those lie.
+
+        So exchanges have a communicator of their own, and that limit slows no other collective.
+        """
         if not self.exchanges:
-            return None
-        options = dist.ProcessGroupNCCL.Options()
-        options.config.max_ctas, options.config.cga_cluster_size = EXCHANGE_MULTIPROCESSORS, 1
-        options._timeout = timedelta(seconds=timeout_s)  # torch warns if it differs from the group's
-        return options
+            return
+        options: Any = None
+        timeout = timedelta(seconds=timeout_s)
+        if dist.get_backend() == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options.config.max_ctas, options.config.cga_cluster_size = EXCHANGE_MULTIPROCESSORS, 1
+            options._timeout = timeout  # torch warns if it differs from the group's
+        self.exchange_process_group, _ = dist.new_subgroups(self.size, timeout=timeout, pg_options=options)
+
+    @property
+    def _communicator(self) -> dist.ProcessGroup | None:
+        """Two that ran at once could start in different orders on different ranks, and wait for each other."""
+        if self.exchanges and self.exchanges.is_starting:
+            return self.exchange_process_group
+        assert not self.exchanges or self.exchanges.is_idle, "a collective must first wait for the exchanges"
+        return self.process_group
 
     def join(self) -> None:
         """From now on the collectives are real. Call it after `connect`."""
@@ -107,10 +121,11 @@ class Group:
             self.pace()
         if not self.joined:
             return x
+        communicator = self._communicator
         if self.peer_all_reduce and self.peer_all_reduce.takes(x):
             return self.peer_all_reduce(x)
         if x.is_cuda:
-            dist.all_reduce(x)
+            dist.all_reduce(x, group=communicator)
             return x
         return self._all_reduce_through_rank_0(x)
 
@@ -135,27 +150,27 @@ class Group:
             return shares[self.rank].clone()
         if not x.is_cuda:
             return self.all_to_all(shares).sum(0)
-        _reduce_scatter(out := torch.empty_like(shares[0]), x)
+        _reduce_scatter(out := torch.empty_like(shares[0]), x, group=self._communicator)
         return out
 
     def gather_columns(self, x: Tensor, out: Tensor) -> None:
         """Every rank's [rows, width], side by side in `out` [rows, size * width]."""
         parts = x.new_zeros((self.size, *x.shape))
         if self.joined:
-            _all_gather(parts.flatten(0, 1), x)
+            _all_gather(parts.flatten(0, 1), x, group=self._communicator)
         out.unflatten(1, (self.size, -1)).copy_(parts.transpose(0, 1))
 
     def gather_rows(self, x: Tensor) -> None:
         """Each rank has written its equal share of the rows, and gets the others'."""
         if self.joined:
             own = x.chunk(self.size)[self.rank]
-            _all_gather(x, own if x.is_cuda else own.clone())  # only NCCL gathers in place
+            _all_gather(x, own if x.is_cuda else own.clone(), group=self._communicator)  # only NCCL gathers in place
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[size, *x.shape]: every rank's `x`."""
         out = x.new_empty((self.size, *x.shape)) if out is None else out
         if self.joined:
-            _all_gather(_as_bytes(out), _as_bytes(x), group=self.process_group)
+            _all_gather(_as_bytes(out), _as_bytes(x), group=self._communicator)
         else:
             _as_bytes(out).zero_()
         return out
@@ -166,15 +181,15 @@ class Group:
             for out in outs:
                 _as_bytes(out).zero_()
             return
-        with dist._coalescing_manager():
+        with dist._coalescing_manager(self._communicator):
             for share, out in zip(shares, outs, strict=True):
-                _all_gather(_as_bytes(out), _as_bytes(share))
+                _all_gather(_as_bytes(out), _as_bytes(share), group=self._communicator)
 
     def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """x [size, ...] has a part for each rank, and the result a part from each."""
         out = torch.empty_like(x) if out is None else out
         if self.joined:
-            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), group=self.process_group)
+            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), group=self._communicator)
         else:
             _as_bytes(out).zero_()
         return out
@@ -182,5 +197,5 @@ class Group:
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite `x` with rank 0's."""
         if self.joined:
-            dist.broadcast(x, src=0)
+            dist.broadcast(x, src=0, group=self._communicator)
         return x

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from glm_ray.config.parallel import ParallelLayout
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, ParallelLayout
 from glm_ray.config.settings import Role, Settings
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
@@ -31,6 +31,7 @@ _CPU_CACHE_BYTES = 4 * GIB  # of all ranks together
 RUNTIME_BYTES = GIB  # CUDA's context and code, cuBLAS's workspaces, and gaps between the weights
 _COMMUNICATION_BYTES = GIB
 _EXCHANGE_BYTES = 512 * MIB  # more of them for a divided cache: NCCL keeps buffers for each pair of ranks
+_OVERLAP_BYTES = 256 * MIB  # and for the communicators of overlapped exchanges, which have fewer channels
 _GRAPH_BYTES_PER_LAYER = 2 * MIB  # the launch records of all sizes of one kind of graph
 
 
@@ -131,6 +132,8 @@ def arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
 
 def exchange_arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
     """The same for the exchanges' stream, which torch gives blocks of its own. Its few tensors leave wider gaps."""
+    if chunk_tokens + num_samples < MIN_OVERLAPPED_TOKENS:
+        return 0
     return scratch.exchange_token_bytes * (chunk_tokens + num_samples) * 3 // 2
 
 
@@ -301,6 +304,7 @@ class _Planner:
         page_table_bytes = 2 * 4 * cdiv(settings.max_model_len or footprint.max_positions, self._page_size)
         num_samples = max_samples(settings, self._role, sizes.num_slots)
         exchange_bytes = exchange_arena_bytes(footprint.scratch, sizes.chunk_tokens, num_samples)
+        exchange_bytes += _OVERLAP_BYTES if exchange_bytes else 0
         items = {
             "weights": footprint.weight_bytes,
             "KV pool": num_pages * footprint.page_bytes + num_slots * (page_table_bytes + footprint.draft_state_bytes),

@@ -98,6 +98,7 @@ class Rank:
     def check_fast_paths(self, names: list[str], rendezvous_path: str, timeout_s: float) -> dict[str, str]:
         """Why each of them that failed on this rank did so."""
         self._report(f"checking {' and '.join(names)}")
+        self._may_work.wait()
         settings, layout = self._settings, self._worker.parallel_layout
         checks = [
             Check(

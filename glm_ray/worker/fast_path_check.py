@@ -64,33 +64,52 @@ def check_peer_all_reduce(plain: Group, like: Tensor) -> None:
 
 
 def check_overlap_all_reduce(group: Group, context_group: Group, like: Tensor) -> None:
-    """Every collective that an overlapped pass issues, on the exchanges' stream and beside GEMMs."""
-    exchanges, parts = group.exchanges, _small_integers(like, MIN_OVERLAPPED_TOKENS // 2)
+    """Every collective that an overlapped pass issues, on the exchanges' stream and beside GEMMs.
+
+    Each rank can draw what all the others send, and so knows each result without a collective.
+    """
+    exchanges, share_tokens = group.exchanges, MIN_OVERLAPPED_TOKENS // 2 // group.size
     assert exchanges is not None
+    first_neighbour = group.rank - context_group.rank
+    neighbours = slice(first_neighbour, first_neighbour + context_group.size)
 
-    def swap_in_place(x: Tensor) -> Tensor:
-        """The collectives of DSA and of a divided cache."""
+    def sent_by_all(seed: int) -> Tensor:
+        """[senders, shares, tokens, hidden], in small integers."""
+        random = torch.Generator(like.device).manual_seed(seed)
+        shape = (group.size, group.size, share_tokens, len(like))
+        return torch.randint(-15, 16, shape, generator=random, device=like.device, dtype=like.dtype)
+
+    def exchange(part: Tensor) -> dict[str, Tensor]:
+        own, rows = part[group.rank], part.flatten(0, 1).clone()
+        gathered = exchanges.new_outputs([own, own], group.size)
+        group.gather_shares([own, -own], gathered)
+        group.gather_rows(rows)
+        results = {"shares": torch.cat(gathered), "rows": rows}
         if context_group.joined:
-            shares = context_group.all_to_all(x.unflatten(0, (context_group.size, -1)))
-            x += context_group.all_gather(shares[-1]).flatten(0, 1)
-        group.gather_rows(rows := x + group.rank)
-        return x.add_(rows)
+            results |= {
+                "contexts": context_group.all_gather(own),
+                "queries": context_group.all_to_all(part[neighbours]),
+            }
+        return results | {"sums": group.reduce_scatter(part.flatten(0, 1))}
 
-    def exchange(part: Tensor) -> list[Tensor]:
-        shares = [columns.contiguous() for columns in group.reduce_scatter(part).chunk(2, 1)]
-        group.gather_shares(shares, gathered := exchanges.new_outputs(shares, group.size))
-        return [swap_in_place(columns) for columns in gathered]
+    def expected(sent: Tensor) -> dict[str, Tensor]:
+        own_shares = sent.diagonal().movedim(-1, 0)
+        return {
+            "sums": sent[:, group.rank].sum(0),
+            "shares": torch.cat([own_shares, -own_shares]).flatten(0, 1),
+            "rows": own_shares.flatten(0, 1),
+            "contexts": own_shares[neighbours],
+            "queries": sent[neighbours, group.rank],
+        }
 
-    def plain(part: Tensor) -> Tensor:
-        total = group.all_reduce(part.clone())
-        return torch.cat([swap_in_place(columns.contiguous()) for columns in total.chunk(2, 1)], 1)
-
-    expected, started = [plain(part) for part in parts], []
-    for part in parts:
+    started = []
+    for part in [sent_by_all(seed)[group.rank].clone() for seed in range(_ROUNDS)]:
         started.append(exchanges.start(partial(exchange, part)))
-        torch.mm(part, part.T)
-    actual = [torch.cat(exchange.wait(), 1) for exchange in started]
-    _require(all(map(torch.equal, actual, expected)), "its sums were wrong")
+        torch.mm(part.flatten(0, 1), part.flatten(0, 1).T)
+    for seed, exchanged in enumerate(started):
+        right = expected(sent_by_all(seed))
+        for name, actual in exchanged.wait().items():
+            _require(torch.equal(actual, right[name]), f"its {name} were wrong")
 
 
 def _run(check: Check) -> None:

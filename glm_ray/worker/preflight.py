@@ -15,6 +15,7 @@ from glm_ray.ipc.requests import MAX_TOP_LOGPROBS
 from glm_ray.ipc.scheduler_output import SchedulerOutput, StateRestore
 from glm_ray.memory.sizing import max_speculating_seqs
 from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS
+from glm_ray.models.layers.attention.dense_mla import MIN_EXPANDED_QUERY_TOKENS
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE
 from glm_ray.sampling.sampler import RESAMPLED_TOKENS_AT_ONCE
@@ -41,7 +42,7 @@ def warm_up_steps(limits: Limits) -> Iterator[PreflightStep]:
         sizes.append(MIN_OVERLAPPED_TOKENS - 1)
     for num_tokens in sorted(sizes):
         yield PreflightStep(f"warming up with {num_tokens} tokens", dummy_step(_split_into_chunks(num_tokens, limits)))
-    for num_tokens in (1, 2, _LONG_CONTEXT_CHUNK_TOKENS):
+    for num_tokens in (1, 2, MIN_EXPANDED_QUERY_TOKENS, _LONG_CONTEXT_CHUNK_TOKENS):
         query_lens = [min(num_tokens, limits.max_prefill_tokens, limits.max_model_len)]
         yield PreflightStep("warming up with the longest context", dummy_step(query_lens, [limits.max_model_len]))
 

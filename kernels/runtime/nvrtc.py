@@ -7,11 +7,12 @@ is as large as its launch bounds. CUDA's bindings are imported where they are us
 import ctypes
 import hashlib
 import struct
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
@@ -156,13 +157,15 @@ class _Variant:
             config.gridDimX, config.gridDimY, config.sharedMemBytes = width, 1, dynamic_bytes
             self._max_blocks = width * _checked(driver.cuOccupancyMaxActiveClusters(function, config))
         config.attrs, config.numAttrs = [pdl], 1
+        # Triton's way to the stream makes no Python object, as torch's does at every launch.
+        self._current_stream = partial(triton.runtime.driver.active.get_current_stream, torch.cuda.current_device())
         self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
 
     def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
         packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MAX_ARGUMENT_BYTES), self._config
         pointer = ctypes.c_void_p(ctypes.addressof(packed))
         config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._max_blocks), grid[1], shared_bytes
-        config.hStream = torch.cuda.current_stream().cuda_stream
+        config.hStream = self._current_stream()
         _checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
 
 

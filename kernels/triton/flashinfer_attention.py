@@ -46,7 +46,7 @@ def dense_attention(
     every nth key can pose as another set of heads."""
     tokens, heads, _ = q.shape
     unmasked_keys, splits = len(k) - tokens if causal else len(k), 1
-    if devices.architecture(q.device).flashinfer_backend == "fa3" and not q.is_meta:
+    if _splits_keys(q.device):
         blocks, max_splits = heads * cdiv(tokens, _LARGEST_QUERY_TILE), _MAX_SPLIT_QUERIES // (tokens * heads)
         splits = choose_splits(blocks, unmasked_keys // _SPLIT_KEY_TILE, max_splits, q.device)
     if splits > 1:
@@ -60,6 +60,11 @@ def dense_attention(
     return add_parts(part, heads, earlier) if earlier else part
 
 
+def _splits_keys(device: torch.device) -> bool:
+    """FA2 does so itself."""
+    return devices.architecture(device).flashinfer_backend == "fa3"
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
     if q.is_meta:
         return _attend_on_meta(q, k, v, causal)
@@ -70,7 +75,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
 
 
 def _attend_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
-    """It allocates as if the keys were split, whatever the GPU."""
+    """The memory plan takes the portable path, so that allocates what splitting the keys would."""
 
     def use_once(gpu: torch.device) -> None:
         query, keys, values = (torch.zeros((1, *x.shape[1:]), dtype=x.dtype, device=gpu) for x in (q, k, v))
@@ -79,7 +84,7 @@ def _attend_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionP
     ahead.request(dense_attention, use_once)
     part = AttentionPart(q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32))
     split_bytes = _MAX_SPLIT_QUERIES * ((q.shape[2] + v.shape[2]) * q.itemsize + torch.float32.itemsize)
-    q.new_empty(_DENSE_WORKSPACE_BYTES + split_bytes, dtype=torch.uint8)
+    q.new_empty(_DENSE_WORKSPACE_BYTES + (0 if _splits_keys(q.device) else split_bytes), dtype=torch.uint8)
     return part
 
 

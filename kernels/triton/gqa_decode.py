@@ -82,7 +82,7 @@ def _gqa_decode(
         values = tl.load(source + HEADS * WIDTH).to(queries.dtype)
         total = tl.dot(weights.to(queries.dtype), values, total * rescale[:, None])
         peak, sums = new_peak, sums * rescale + tl.sum(weights, 1)
-    has_keys = sums > 0
+    has_keys = sums != 0  # also if they are NaN, which must reach the logits
     sums = tl.where(has_keys, sums, 1.0)
     if num_splits > 1:
         tl.store(log_sums + part, tl.where(has_keys, peak + tl.log2(sums), float("-inf")), live)

@@ -133,6 +133,16 @@ def result(engine, cell, *milliseconds, device="H200"):
     return Result(engine, "1", device, "m", cell, [each / 1e3 for each in milliseconds], {})
 
 
+def test_a_lead_that_comes_from_a_cache_miss_is_flagged_and_changed_settings_are_shown():
+    def table(cached_tokens):
+        ours = result(OURS, "turn-64k", 10, 10)._replace(fewest_cached_tokens=64 * K, due_cached_tokens=64 * K)
+        theirs = ours._replace(engine=VLLM, seconds=[0.3, 0.3], settings={"enforce_eager": True})
+        return results.tables([ours, theirs._replace(fewest_cached_tokens=cached_tokens)])
+
+    assert "| 300 | 30.00 |" in table(63 * K) and "| 300 \\* | 30.00 \\* |" in table(0)
+    assert 'Changed settings of vllm: {"enforce_eager": true}' in table(0)
+
+
 def test_saved_results_are_merged_and_doubtful_cells_are_flagged(tmp_path, capsys):
     ours = [result(OURS, "a", 99), *(result(OURS, cell, 10, 11, 11) for cell in "abcd")]
     theirs = [result(VLLM, "a", 22, 22), result(VLLM, "b", 20, 22, 40), result(VLLM, "c", 10.5, 12.1, 12.1)]

@@ -1,13 +1,19 @@
 """The start-up's checks of `peer_all_reduce` and `overlap_all_reduce`, and what a replica does when one fails."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from glm_ray.config import parallel
 from glm_ray.config.parallel import FastPaths
 from glm_ray.config.settings import Settings
+from glm_ray.distributed.exchanges import ExchangeStream
+from glm_ray.distributed.group import Group
+from glm_ray.ipc.fast_path_check import Check
 from glm_ray.replica import startup
+from glm_ray.replica.fast_path_checks import run_checks
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import CHUNK, assert_matches
 from tests.support.deployment import Deployment, small
@@ -100,6 +106,37 @@ def test_a_fault_on_one_rank_turns_only_that_path_off_on_all(checkpoint, tmp_pat
         assert choices(server) == ([] if OVERLAP in causes else [OVERLAP])
         assert_serves(server, checkpoint())
         assert (server.faults / "overlapped").exists() == (OVERLAP not in causes)
+
+
+@pytest.mark.parametrize(
+    ("collective", "name"),
+    [
+        full_unless(collective == "gather_shares", collective, name)
+        for collective, name in (
+            ("gather_shares", "shares"),
+            ("gather_rows", "rows"),
+            ("all_gather", "contexts"),
+            ("all_to_all", "queries"),
+        )
+    ],
+)
+def test_one_wrong_value_in_any_exchange_fails_the_check(tmp_path, monkeypatch, collective, name):
+    monkeypatch.setenv("TEST_FAULTS", str(tmp_path))
+    (tmp_path / f"check-{OVERLAP}-1").write_text(collective)
+
+    def check(rank):
+        asked = Check(OVERLAP, rank, 2, 2, 16, "float32", None, False, str(tmp_path / "meeting"), 60.0)
+        return run_checks([asked], "tests.support.faulty_check")
+
+    with ThreadPoolExecutor(2) as ranks:
+        assert list(ranks.map(check, range(2)))[1] == {OVERLAP: f"its {name} were wrong"}
+
+
+def test_a_collective_may_not_pass_an_exchange():
+    group = Group(0, 2, joined=True, exchanges=ExchangeStream(torch.device("cpu")))
+    group.exchanges.start(lambda: None)
+    with pytest.raises(AssertionError, match="must first wait"):
+        group.all_reduce(torch.zeros(4))
 
 
 def test_a_check_that_hangs_on_one_rank_is_ended_in_time(checkpoint, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import torch
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, AttentionMetadata, Heads, HostAttentionMetadata
+from glm_ray.kernels.sm90 import chunk_attention
 from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
 from tests.support.kernels import assert_near, repeatable
@@ -51,10 +52,12 @@ def test_matches_the_reference(heads, tokens_and_lengths, kv_dtype):
 
 
 @pytest.mark.parametrize("kv_dtype", [DTYPE, FP8])
-@pytest.mark.parametrize("last", [(257, 1025), (130, 20_000), (517, 20_000)], ids=["whole", "split", "widened"])
+@pytest.mark.parametrize("splits", [1, 5])
+@pytest.mark.parametrize("last", [(130, 10_000), (517, 10_000)], ids=["few", "widened"])
 @pytest.mark.parametrize("page_size", [8, 64, 128])
-def test_what_lies_past_a_sequence_is_never_used(page_size, last, kv_dtype):
+def test_what_lies_past_a_sequence_is_never_used(page_size, last, splits, kv_dtype, monkeypatch):
     """If the keys are split, some splits of the short sequences have none, or none that their first tokens see."""
+    monkeypatch.setattr(chunk_attention, "choose_splits", lambda *_: splits)
     step = RandomStep([(1, 5), (2, 2), (3, 130), (128, 128), (129, 300), last], page_size)
     heads = Heads(6, 2, 128)
     arguments = normal(step.num_tokens, 6, 128) * 2, step.paged(512, kv_dtype).unflatten(2, (2, 2, 128)), step.metadata
@@ -63,6 +66,8 @@ def test_what_lies_past_a_sequence_is_never_used(page_size, last, kv_dtype):
     )
     attention.plan(step.host_metadata)
     expected.plan(step.host_metadata)
+    if isinstance(attention._chunks, chunk_attention.Chunks):
+        assert (attention._chunks._widening is not None) == (kv_dtype == FP8 and last[0] == 517)
     assert_near(repeatable(attention, *arguments).flatten(0, 1), expected(*arguments).flatten(0, 1), 1e-2)
 
 

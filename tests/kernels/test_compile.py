@@ -82,6 +82,13 @@ def test_every_triton_kernel_first_waits_for_the_one_before_it():
         assert set(re.findall(r"(\w+)\(", body[: wait.start()])) <= {"program_id", "arange", "to", "pdl_release"}, name
 
 
+def test_only_kernels_that_no_early_reader_follows_release_the_next():
+    """The experts' second GEMMs read routes before they wait, and MLA reads keys. See docs/architecture.md."""
+    releasing = {name for name, kernel in triton_kernels().items() if "pdl_release(" in ast.unparse(kernel)}
+    releasing |= {path.stem for path in CUDA_FOLDER.glob("*.cu") if "pdl_release(" in path.read_text()}
+    assert releasing == {"_add_rms_norm", "_quantise", "_combine", "_store_mla_cache", "_store_index_keys", "head_gemm"}
+
+
 @pytest.fixture
 def variants(monkeypatch):
     """Records launches in their order. A CUDA kernel goes by its name, and a Triton kernel by its launcher."""

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from glm_ray.kernels import reference
 from glm_ray.kernels.interface import FP8, Heads
@@ -54,3 +55,11 @@ def test_tokens_that_a_sequence_does_not_need_change_nothing():
     padded, live = gqa_decode(*arguments), [0, 1, 4, 5, 6, 7]
     assert_near(padded[live], whole[live], 1e-3)
     assert_near(padded, reference.gqa_decode(*arguments), 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_key_that_is_not_finite_reaches_the_output_from_any_split():
+    step = RandomStep([(1, 300)], 64)
+    cache = step.paged(64).unflatten(2, (2, 1, 32))
+    cache[step.host_metadata.pages[0, 2], 5, 0] = torch.nan
+    assert gqa_decode(normal(1, 2, 32), cache, step.metadata, 1).isnan().all()

@@ -51,4 +51,14 @@ if check["gpu_index"] is None:
     peer_all_reduce.PeerAllReduce = OverGloo
 reduce_scatter = Group.reduce_scatter
 Group.reduce_scatter = lambda group, x: spoilt(reduce_scatter(group, x))
+if fault in ("gather_shares", "gather_rows", "all_gather", "all_to_all"):
+    collective = getattr(Group, fault)
+
+    def with_one_wrong_value(group, *arguments):
+        result = collective(group, *arguments)
+        written = {"gather_shares": arguments[-1][-1], "gather_rows": arguments[0]}.get(fault, result)
+        written.view(-1)[0] += 1
+        return result
+
+    setattr(Group, fault, with_one_wrong_value)
 fast_path_check.main()
