@@ -68,7 +68,8 @@ def _time_us(context: RankContext[Any], step: _Step) -> tuple[float, list[Exchan
     parallel.plan(host_metadata)
     q = parallel.new_queries(torch.empty(len(metadata.positions), 64 // _RANKS, 0, dtype=_BF16), 576).normal_()
     caches = map(MlaCache, latents.unbind(1), rope_keys.unbind(1))
-    calls = [partial(parallel.attend, q, cache, metadata, selection, 1 / 16) for cache in caches]
+    attend = parallel.attend if group.size > 1 else gpu.mla_attention
+    calls = [partial(attend, q, cache, metadata, selection, 1 / 16) for cache in caches]
     calls[0]()
     exchanges = list(group.link.exchanged)
     return median(microseconds(calls)), exchanges

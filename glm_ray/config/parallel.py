@@ -11,7 +11,7 @@ GroupName = Literal["tensor", "context"]
 Array = Any  # of integers: numpy's on the host, or torch's on the device
 
 # An overlapped pass has over twice the launches, and in a shorter step the GPU would wait for the host to make them.
-MIN_OVERLAPPED_TOKENS = 8192
+MIN_OVERLAPPED_TOKENS = 12288
 
 
 class FastPaths(NamedTuple):

@@ -48,12 +48,12 @@ def assert_serves(server, model):
 @pytest.mark.parametrize(
     ("args", "chunk_tokens", "expected"),
     [
-        ({}, 8192, (True, True)),
-        ({}, 8191, (True, False)),
-        ({"device": "cpu"}, 8192, (False, True)),
-        ({"tensor_parallel_size": 1}, 8192, (False, False)),
-        ({PEER: False}, 8192, (False, True)),
-        ({OVERLAP: False}, 8192, (True, False)),
+        ({}, 12288, (True, True)),
+        ({}, 12287, (True, False)),
+        ({"device": "cpu"}, 12288, (False, True)),
+        ({"tensor_parallel_size": 1}, 12288, (False, False)),
+        ({PEER: False}, 12288, (False, True)),
+        ({OVERLAP: False}, 12288, (True, False)),
     ],
 )
 def test_both_are_wanted_by_default_wherever_they_apply(args, chunk_tokens, expected):

@@ -103,13 +103,13 @@ def test_a_divided_cache_is_as_close_to_the_oracle_as_an_undivided_one(
 
 
 def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):
-    model = checkpoint(None, **gpu_config("glm4_moe_lite") | {"max_position_embeddings": 9216})
+    model = checkpoint(None, **gpu_config("glm4_moe_lite") | {"max_position_embeddings": 13312})
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 16, "mode": "colocated"}
-    args |= {"tensor_parallel_size": 2, "context_parallel_size": 2, "max_prefill_tokens": 8704, "max_num_seqs": 4}
+    args |= {"tensor_parallel_size": 2, "context_parallel_size": 2, "max_prefill_tokens": 12800, "max_num_seqs": 4}
     with Deployment(tmp_path, args | {"max_total_tokens": 16384, "host_cache_gib": 0}) as server:
         [replica] = server.replicas()
         assert replica["peer_all_reduce"] and replica["overlap_all_reduce"], server.log
-        prompts = [GPU_PROMPTS[-1], random_prompt(8301)]
+        prompts = [GPU_PROMPTS[-1], random_prompt(12401)]
         short, long = (http_error(server, model, [prompt]) for prompt in prompts)
         server.wait_idle()
         assert server.counter("late_compilations") == 0

@@ -32,8 +32,8 @@ from tests.support.packed import PACKED_WIDTHS
 from tests.support.server import ROOT
 
 CPU_SIZES = {"device": "cpu", "dtype": "float32", "page_size": 16, "max_prefill_tokens": 128, "max_model_len": 160}
-GPU_SIZES = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 8704, "max_model_len": 16512}
-GPU_SIZES |= {"shards_per_gpu": 16, "host_cache_gib": 0}
+GPU_SIZES = {"device": "cuda", "dtype": "bfloat16", "page_size": 64, "max_prefill_tokens": 12800}
+GPU_SIZES |= {"max_model_len": 24704, "shards_per_gpu": 16, "host_cache_gib": 0}
 
 
 def steps_of(settings, least):
@@ -168,7 +168,7 @@ def test_fp8_activations_and_routes_travel_whole(checkpoint, tmp_path):
 )
 def test_two_ranks_on_one_gpu_get_the_plain_result(checkpoint, tmp_path, family, quantisation, values):
     """A kernel may round otherwise for fewer tokens. That must matter less than the number of ranks does."""
-    model = checkpoint(quantisation, **gpu_config(family) | {"max_position_embeddings": 16512})
+    model = checkpoint(quantisation, **gpu_config(family) | {"max_position_embeddings": 24704})
     case = GPU_SIZES | values | {"model": str(model.folder)}
     [(plain, overlapped)] = compare(tmp_path, 2, [case])
     if torch.equal(overlapped, plain):

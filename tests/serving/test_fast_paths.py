@@ -11,7 +11,7 @@ from tests.support.server import Server, serve_config
 
 @pytest.mark.full
 def test_a_prefill_pool_with_long_chunks_overlaps_them_by_default(checkpoint, tmp_path):
-    model, prompt = checkpoint(max_position_embeddings=9216), random_prompt(MIN_OVERLAPPED_TOKENS + 7)
+    model, prompt = checkpoint(max_position_embeddings=13312), random_prompt(MIN_OVERLAPPED_TOKENS + 7)
     args = small(model, tensor_parallel_size=2, max_prefill_tokens=MIN_OVERLAPPED_TOKENS + 64)
     with Server(tmp_path, serve_config(args, import_path="glm_ray.app:build")) as server:
         choices = [(replica["role"], replica["overlap_all_reduce"]) for replica in server.replicas()]

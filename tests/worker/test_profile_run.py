@@ -195,7 +195,7 @@ def test_overlapped_steps_stay_within_the_plan_and_need_no_kernel_that_the_warm_
     monkeypatch.setattr(Launcher, "__call__", recorder(variants))
     profile.run(LIMITS, [step for _, step in all_steps(LIMITS, "prefill")])
     warmed = set(variants)
-    for query_lens in ([5001], [8193], [1] * 7 + [90, 11003], [127] * 65, [1] * 800 + [8191], [16383]):
+    for query_lens in ([9001], [12289], [1] * 7 + [90, 14003], [127] * 97, [1] * 800 + [12287], [16383]):
         for past in (0, 60_000):
             profile.allocations.exchange_peak_bytes, num_tokens = 0, sum(query_lens)
             peak_bytes = profile.peak_bytes(LIMITS, dummy_step(query_lens, [count + past for count in query_lens]))
