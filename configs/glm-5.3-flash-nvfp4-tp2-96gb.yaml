@@ -1,6 +1,6 @@
 # GLM-5.3-Flash (text only) with NVFP4 experts in groups of 32, and FP8 attention, on one workstation host.
 # Needs 2 sm_120 GPUs of 96 GB (RTX PRO 6000 Blackwell), at 87 GB of weights per GPU, with nothing else on them. They
-# hold about 160,000 tokens. That is planned from the checkpoint's recipe, and not from its own config.json.
+# hold about 180,000 tokens. That is planned from the checkpoint's recipe, and not from its own config.json.
 # Not run: there has been no run on several GPUs, or with real weights, and no kernel has run on sm_120.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)

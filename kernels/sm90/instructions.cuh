@@ -90,7 +90,7 @@ INLINE u32 to_fp8(float low, float high) {
     return pair;
 }
 
-// Four values, exactly. It takes a quarter of the instructions that bf16 does.
+// Four values, exactly. fp16 is the only type that FP8 widens to in one instruction.
 INLINE uint2 fp8_to_fp16(u32 four) {
     uint2 pairs;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
