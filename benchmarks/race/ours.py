@@ -1,6 +1,5 @@
 """glm-ray as a contender: the engine of an `LLM`, which makes no text, as vLLM makes none."""
 
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.race.cells import CHUNK_TOKENS, MAX_STREAMS, TOP_P, Reply
 from glm_ray.ipc.requests import Request, Sampling
+from glm_ray.version import VERSION
 
 
 class Ours:
@@ -25,10 +25,7 @@ class Ours:
         self._engine = engine_of(self._llm)
         self.device = "CPU" if settings.get("device") == "cpu" else torch.cuda.get_device_name()
         self.cache_tokens = self._engine.scheduler.limits.pool_tokens
-        try:
-            self.version = version("glm-ray")
-        except PackageNotFoundError:
-            self.version = "from source"
+        self.version = VERSION
 
     def generate(self, prompts: list[list[int]], output_tokens: int, is_sampled: bool) -> list[Reply]:
         requests = [

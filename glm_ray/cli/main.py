@@ -16,6 +16,7 @@ import typer
 from glm_ray.cli.flags import CommandWithSettings, as_flags, given_values, with_setting_flags
 from glm_ray.cli.gpus import GPU_KINDS
 from glm_ray.errors import CommandError, DeploymentError
+from glm_ray.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True)
@@ -93,8 +94,16 @@ def _milliseconds(option: str, seconds: float) -> int:
     return round(1000 * seconds)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"glm-ray {VERSION}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release, and exit.")] = False,
+) -> None:
     """An inference server for GLM models, and its tools. Try `glm-ray serve demo`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII locale must not end a command

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from importlib import metadata
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -181,3 +182,7 @@ def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
 def test_priority_reaches_admission(api):
     assert api.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "priority": -3}).status_code == 200
     assert [message.priority for message in api.sent if isinstance(message, Reserve)] == [-3]
+
+
+def test_the_server_names_its_release(api):
+    assert api.http.get("/version").json() == {"version": metadata.version("glm-ray")}

@@ -1,6 +1,7 @@
 """Requests that share a small pool: batched, queued or refused, and under an Admission that is replaced."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -43,6 +44,10 @@ def test_a_seed_draws_the_same_alone_in_a_batch_and_from_the_cache(server):
         batch = list(pool.map(draw, [8, 7, 9, 7]))
     assert batch[1] == batch[3] == alone
     assert alone != batch[0] != batch[2]
+
+
+def test_the_status_names_the_release(server):
+    assert server.status()["version"] == metadata.version("glm-ray")
 
 
 def test_more_than_fits_is_queued_and_then_served(server, model):

@@ -33,6 +33,7 @@ from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.ipc.counters import Counters
+from glm_ray.version import VERSION
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 _DRAINING = "The server is shutting down. It finishes the requests that it has, and takes no new ones."
@@ -129,7 +130,10 @@ def create_app(
         return _json({"status": "ready"})
 
     async def status(_: Request) -> Response:
-        return _json(await overview.status())
+        return _json({"version": VERSION} | await overview.status())
+
+    async def version(_: Request) -> Response:
+        return _json({"version": VERSION})
 
     async def metrics(_: Request) -> Response:
         client.report()
@@ -174,6 +178,7 @@ def create_app(
         Route("/health", health),
         Route("/ready", ready),
         Route("/status", status),
+        Route("/version", version),
         Route("/metrics", metrics),
     ]
     middleware = (
