@@ -135,11 +135,14 @@ class Stopwatch:
         return (long_s - short_s) / (_LONG_OUTPUT_TOKENS - _SHORT_OUTPUT_TOKENS)
 
     def _cached_prompts(self, count: int, length: int) -> list[list[int]]:
-        """One at a time, because vLLM may compile for each size of step that a batch happens to be cut into."""
+        """One at a time, because vLLM may compile for each size of step that a batch happens to be cut into.
+
+        Each gets one more token, since an engine may save KDA's state only before a prompt's last.
+        """
         prompts = self._cached.setdefault(length, [])
-        while len(prompts) < count:
-            prompts.append(self._new(length))
-            self._seconds(prompts[-1:], 1)
+        prompts += [self._new(length) for _ in range(count - len(prompts))]
+        for prompt in prompts[:count]:
+            self._seconds([prompt + self._new(1)], 1)
         return prompts[:count]
 
     def _new(self, length: int) -> list[int]:

@@ -60,7 +60,7 @@ def _start(run: Run, cells: list[Cell]) -> Contender:
         return Ours(folder, run.kv_cache_dtype, max_model_len, run.settings)
     from benchmarks.race.theirs import Theirs
 
-    return Theirs(folder, run.kv_cache_dtype, max_model_len, {cell.streams for cell in cells}, run.settings)
+    return Theirs(folder, run.kv_cache_dtype, max_model_len, cells, run.settings)
 
 
 def _time(run: Run) -> None:

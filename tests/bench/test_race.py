@@ -73,6 +73,7 @@ def test_both_engines_run_every_cell_that_fits_and_leave_no_process(race):
     assert all(each.line() in done.stderr for each in saved)
     assert seen["settings"]["kernel_config"]["moe_backend"] == "triton" and seen["settings"]["enable_prefix_caching"]
     assert {2, 3} < set(seen["settings"]["compilation_config"]["cudagraph_capture_sizes"])
+    assert "prefix_match_unit" not in seen["settings"]
     assert seen["environment"]["VLLM_NO_USAGE_STATS"] == "1" and seen["environment"]["VLLM_HOST_IP"] == "127.0.0.1"
     assert not psutil.pid_exists(seen["engine"]) or psutil.Process(seen["engine"]).status() == psutil.STATUS_ZOMBIE
 
@@ -83,6 +84,12 @@ def test_an_engine_that_fails_keeps_its_finished_cells_and_the_next_model_runs(r
     assert [(each.model, each.cell) for each in saved] == [("glm-5.2-rank8", "ttft-1k"), ("tiny:fp8", "ttft-1k")]
     assert done.returncode == 1 and "told to fail" in done.stderr and "vllm failed on tiny:fp8" in done.stderr
     assert seen["settings"]["kv_cache_dtype"] == "fp8"
+
+
+def test_vllm_can_find_1k_tokens_of_a_kda_model_in_its_cache_and_has_graphs_for_short_prompts(race):
+    done, _, seen = race("--only", "vllm", "glm-5.3-flash-rank", "--cells", "ttft-3k,ttft-8k")
+    assert done.returncode == 0 and K % seen["settings"]["prefix_match_unit"] == 0
+    assert max(seen["settings"]["compilation_config"]["cudagraph_capture_sizes"]) == 3 * K
 
 
 class Counting:
