@@ -16,6 +16,7 @@ KDA_TILE_TOKENS = 32
 # A partial attention is an output over only some of a token's keys, followed by this many more elements. They begin
 # with its log-sum-exp, in float32 and to base 2, so that one exchange moves both. Without keys it is zeros and -inf.
 PARTIAL_TAIL = 16
+_MAX_UNPINNED_BYTES = 64 << 10
 
 
 Code = Literal["e2m1", "int4", "int8"]
@@ -175,6 +176,14 @@ class Selection(NamedTuple):
         return (self.slot_mapping.shape[1] + 1) * self.pool - 1
 
 
+class ExpandedKeys(NamedTuple):
+    """A piece of one sequence's context, as MLA's expanded form attends to it."""
+
+    keys: Tensor  # [keys, heads, width]. Its last columns are left for the rope keys, and may be overwritten
+    rope_keys: Tensor | None  # [keys, rope width]: the end of every head's key
+    values: Tensor  # [keys, heads, value width]
+
+
 class AttentionPart(NamedTuple):
     """Attention over some of a sequence's keys."""
 
@@ -251,16 +260,20 @@ class Sampled(NamedTuple):
     normalisers: Tensor  # [tokens] float32: a logit minus this is its log-probability
 
 
+def _sendable(array: np.ndarray, device: torch.device) -> Tensor:
+    """CUDA takes a small copy's bytes with the command. A larger one could wait for the GPU unless it is pinned."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" and array.nbytes > _MAX_UNPINNED_BYTES else tensor
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued on it."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return _sendable(array, device).to(device, non_blocking=True)
 
 
 def upload_into(array: np.ndarray, out: Tensor) -> None:
     """As `upload`, into memory whose address a CUDA graph knows."""
-    tensor = torch.from_numpy(array)
-    out.copy_(tensor.pin_memory() if out.is_cuda else tensor, non_blocking=True)
+    out.copy_(_sendable(array, out.device), non_blocking=True)
 
 
 class PlannedAttention(Protocol):
@@ -422,10 +435,10 @@ class KernelBackend(Protocol):
         call must then directly follow the `absorb_queries` that made q, since it reads all else while that runs.
         """
 
-    def dense_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
+    def expanded_attention(
+        self, q: Tensor, context: ExpandedKeys, causal: bool, earlier: AttentionPart | None = None
     ) -> AttentionPart:
-        """Attention over one sequence's k and v [keys, heads, width]. Causal queries are its last tokens.
+        """For q [tokens, heads, width]. Causal queries are the context's last tokens.
 
         The result also covers the keys of `earlier`, which it may overwrite.
         """

@@ -3,7 +3,7 @@
 `interface.KernelBackend` describes the operations and their shapes.
 """
 
-from glm_ray.kernels.reference.attention import PagedAttention, dense_attention, gqa_decode
+from glm_ray.kernels.reference.attention import PagedAttention, expanded_attention, gqa_decode
 from glm_ray.kernels.reference.experts import routed_experts
 from glm_ray.kernels.reference.gemm import batched_gemm, linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.reference.index_keys import index_queries, store_index_keys
@@ -27,7 +27,7 @@ __all__ = [
     "absorb_queries",
     "add_rms_norm",
     "batched_gemm",
-    "dense_attention",
+    "expanded_attention",
     "gated_norm",
     "gqa_decode",
     "grouped_top_k",

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import AttentionMetadata, AttentionPart, Heads, HostAttentionMetadata
+from glm_ray.kernels.interface import AttentionMetadata, AttentionPart, ExpandedKeys, Heads, HostAttentionMetadata
 
 
 def _attend(query: Tensor, cache: Tensor, pages: Tensor, visible: Tensor) -> Tensor:
@@ -53,9 +53,12 @@ def gqa_decode(q: Tensor, cache: Tensor, metadata: AttentionMetadata, tokens_per
     return torch.cat(outputs).to(q.dtype)
 
 
-def dense_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
+def expanded_attention(
+    q: Tensor, context: ExpandedKeys, causal: bool, earlier: AttentionPart | None = None
 ) -> AttentionPart:
+    k, rope_keys, v = context
+    if rope_keys is not None:
+        k[..., -rope_keys.shape[1] :] = rope_keys[:, None]
     is_masked = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1) & causal
     outputs, log_sums = [], []
     for query, keys, values in zip(*(x.float().unbind(1) for x in (q, k, v)), strict=True):

@@ -18,12 +18,12 @@ class Architecture(NamedTuple):
     uses_pdl: bool = False
     # The CUDA kernels that replace Triton ones, by the names of their files in sm90/.
     tuned_kernels: frozenset[str] = frozenset()
-    flashinfer_backend: str = "fa2"  # for attention over keys that are not paged
 
 
 _SM90_KERNELS = frozenset(
     {
         "chunk_attention",
+        "expanded_attention",
         "gemm",
         "head_gemm",
         "index_scores",
@@ -45,9 +45,7 @@ _SM90_KERNELS = frozenset(
 ARCHITECTURES = {
     80: Architecture("sm_80", 163 * _KIB, has_fp8=False),
     89: Architecture("sm_89", 99 * _KIB),
-    90: Architecture(
-        "sm_90a", 227 * _KIB, tile_table="shared", uses_pdl=True, tuned_kernels=_SM90_KERNELS, flashinfer_backend="fa3"
-    ),
+    90: Architecture("sm_90a", 227 * _KIB, tile_table="shared", uses_pdl=True, tuned_kernels=_SM90_KERNELS),
     100: Architecture("sm_100", 227 * _KIB, tile_table="shared"),
     103: Architecture("sm_100", 227 * _KIB, tile_table="shared"),
     120: Architecture("sm_120", 99 * _KIB),

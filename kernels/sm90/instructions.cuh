@@ -368,13 +368,15 @@ template <int LEFT> INLINE void wgmma_wait() {
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_24(i) SUMS_16(i), SUMS_8(i + 16)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_40(i) SUMS_32(i), SUMS_8(i + 32)
 #define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_48 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FIRST_48 FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA(size, kind, tiles, adds_at, options)                                                                   \
     asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds_at ", 0; wgmma.mma_async.sync.aligned." kind             \
@@ -398,6 +400,7 @@ DEFINE_WGMMA(8, "m64n16", "%8, %9", "%10")
 DEFINE_WGMMA(16, "m64n32", "%16, %17", "%18")
 DEFINE_WGMMA(24, "m64n48", "%24, %25", "%26")
 DEFINE_WGMMA(32, "m64n64", "%32, %33", "%34")
+DEFINE_WGMMA(40, "m64n80", "%40, %41", "%42")
 DEFINE_WGMMA(64, "m64n128", "%64, %65", "%66")
 
 // sums += left right, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of one tile

@@ -5,7 +5,7 @@ from torch import Tensor
 from glm_ray.kernels.interface import Routing
 from glm_ray.kernels.runtime.nvrtc import Kernel
 
-_MAX_TOKENS, _MAX_EXPERTS, _MAX_CHOICES = 1024, 1024, 8
+_MAX_TOKENS, _MAX_EXPERTS, _MAX_CHOICES = 512, 1024, 8
 _kernel = Kernel("top_k", uses_pdl=True)
 
 

@@ -2,8 +2,8 @@
 
 from glm_ray.kernels.triton.attention import PagedAttention
 from glm_ray.kernels.triton.batched_gemm import batched_gemm
+from glm_ray.kernels.triton.expanded_attention import expanded_attention
 from glm_ray.kernels.triton.experts import routed_experts
-from glm_ray.kernels.triton.flashinfer_attention import dense_attention
 from glm_ray.kernels.triton.gemm import linear, linear_float32, linear_plain, swiglu
 from glm_ray.kernels.triton.gqa_decode import gqa_decode
 from glm_ray.kernels.triton.index_keys import index_queries, store_index_keys
@@ -29,7 +29,7 @@ __all__ = [
     "absorb_queries",
     "add_rms_norm",
     "batched_gemm",
-    "dense_attention",
+    "expanded_attention",
     "gated_norm",
     "gqa_decode",
     "grouped_top_k",

@@ -1,6 +1,6 @@
-"""The attention that is left to FlashInfer: over keys that are not paged, and over chunks that sm90/ does not take.
+"""The attention that is left to FlashInfer: over chunks that sm90/ does not take, with keys that are paged or not.
 
-FlashInfer's backends are named, because its automatic choice changes with the batch and would compile while serving.
+Its backend is named, because its automatic choice changes with the batch and would compile while serving.
 It is imported only where it runs, so that memory can be planned without it. On meta tensors a stand-in allocates
 what FlashInfer would, and has its modules compiled ahead.
 """
@@ -15,16 +15,20 @@ import torch
 from torch import Tensor
 
 from glm_ray.errors import DeploymentError
-from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import AttentionMetadata, AttentionPart, Heads, HostAttentionMetadata, upload
+from glm_ray.kernels.interface import (
+    AttentionMetadata,
+    AttentionPart,
+    ExpandedKeys,
+    Heads,
+    HostAttentionMetadata,
+    upload,
+)
 from glm_ray.kernels.runtime import ahead, devices
-from glm_ray.kernels.triton.splits import add_parts, choose_splits
+from glm_ray.kernels.sm90.expanded_attention import MAX_SPLIT_BYTES
 
 _HEAD_WIDTHS = (64, 128, 256)
 _LARGEST_QUERY_TILE = 128
 _MAX_MULTIPROCESSORS = 188  # of any supported GPU
-_MAX_SPLIT_QUERIES = 5 * 132 * _LARGEST_QUERY_TILE  # tokens times heads times splits: five waves of an H100
-_SPLIT_KEY_TILE = 128
 # Buffers that FlashInfer allocates for itself.
 _PLAN_BYTES = 8 << 20
 _DENSE_WORKSPACE_BYTES = 32 << 20
@@ -39,52 +43,29 @@ def _flashinfer() -> Any:
     return flashinfer
 
 
-def dense_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, earlier: AttentionPart | None = None
-) -> AttentionPart:
-    """FA3 gives a block 128 tokens of one head, so few tokens leave multiprocessors idle. It can't split the keys, but
-    every nth key can pose as another set of heads."""
-    tokens, heads, _ = q.shape
-    unmasked_keys, splits = len(k) - tokens if causal else len(k), 1
-    if _splits_keys(q.device):
-        blocks, max_splits = heads * cdiv(tokens, _LARGEST_QUERY_TILE), _MAX_SPLIT_QUERIES // (tokens * heads)
-        splits = choose_splits(blocks, unmasked_keys // _SPLIT_KEY_TILE, max_splits, q.device)
-    if splits > 1:
-        stop = unmasked_keys // splits * splits
-        keys, values = (x[:stop].reshape(-1, splits * heads, x.shape[2]) for x in (k, v))
-        earlier = add_parts(_attend(torch.cat([q] * splits, 1), keys, values, causal=False), heads, earlier)
-        if stop == len(k):
-            return earlier
-        k, v = k[stop:], v[stop:]
-    part = _attend(q, k, v, causal)
-    return add_parts(part, heads, earlier) if earlier else part
-
-
-def _splits_keys(device: torch.device) -> bool:
-    """FA2 does so itself."""
-    return devices.architecture(device).flashinfer_backend == "fa3"
+def attend_to_expanded(q: Tensor, context: ExpandedKeys, causal: bool) -> AttentionPart:
+    keys, rope_keys, values = context
+    if rope_keys is not None:  # torch copies several times as fast in wider elements
+        keys[..., -rope_keys.shape[1] :].view(torch.int64).copy_(rope_keys.view(torch.int64)[:, None])
+    return _attend_on_meta(q, keys, values, causal) if q.is_meta else _attend(q, keys, values, causal)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
-    if q.is_meta:
-        return _attend_on_meta(q, k, v, causal)
-    backend = devices.architecture(q.device).flashinfer_backend
     return AttentionPart(
-        *_flashinfer().single_prefill_with_kv_cache(q, k, v, causal=causal, backend=backend, return_lse=True)
+        *_flashinfer().single_prefill_with_kv_cache(q, k, v, causal=causal, backend="fa2", return_lse=True)
     )
 
 
 def _attend_on_meta(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> AttentionPart:
-    """The memory plan takes the portable path, so that allocates what splitting the keys would."""
+    """The memory plan takes this path for every GPU, so it also leaves room for the CUDA kernel's splits."""
 
     def use_once(gpu: torch.device) -> None:
         query, keys, values = (torch.zeros((1, *x.shape[1:]), dtype=x.dtype, device=gpu) for x in (q, k, v))
         _attend(query, keys, values, causal)
 
-    ahead.request(dense_attention, use_once)
+    ahead.request(attend_to_expanded, use_once)
     part = AttentionPart(q.new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32))
-    split_bytes = _MAX_SPLIT_QUERIES * ((q.shape[2] + v.shape[2]) * q.itemsize + torch.float32.itemsize)
-    q.new_empty(_DENSE_WORKSPACE_BYTES + (0 if _splits_keys(q.device) else split_bytes), dtype=torch.uint8)
+    q.new_empty(max(_DENSE_WORKSPACE_BYTES, MAX_SPLIT_BYTES), dtype=torch.uint8)
     return part
 
 

@@ -5,7 +5,7 @@ base 2. That is minus infinity for a part that had no key, which is then not rea
 token, or several heads when there are few splits. One variant has both ways, so that no number of tokens can need
 another.
 
-`add_parts` is for FlashInfer's parts, which lie in another order and come a piece of context at a time.
+`add_parts` is for the parts of MLA's expanded form, which lie in another order and come a piece of context at a time.
 """
 
 import math

@@ -35,4 +35,3 @@ every_path = path_fixture(lambda architecture: architecture._replace(nvrtc_targe
 # These are for kernels that take less from the architecture, so that none runs twice in the same form.
 mla_paths = path_fixture(lambda architecture: (architecture.tuned_kernels, choose_mla_tile(32, DEVICE)))
 tuned_and_portable = path_fixture(lambda architecture: architecture.tuned_kernels)
-flashinfer_backends = path_fixture(lambda architecture: architecture.flashinfer_backend)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import FP8, AttentionMetadata, Heads, HostAttentionMetadata
+from glm_ray.kernels.interface import FP8, AttentionMetadata, ExpandedKeys, Heads, HostAttentionMetadata
 from glm_ray.kernels.sm90 import chunk_attention
 from glm_ray.kernels.triton import backend as gpu
 from glm_ray.tools.doctor.operands import DEVICE, DTYPE, RandomStep, normal
@@ -75,6 +75,9 @@ def test_what_lies_past_a_sequence_is_never_used(page_size, last, splits, kv_dty
     ("tokens", "keys", "causal"),
     [
         (128, 128, True),
+        (1, 1, True),
+        (207, 207, True),
+        (129, 609, True),
         (3000, 16384, True),
         (300, 77, False),
         (1024, 16384, False),
@@ -83,12 +86,22 @@ def test_what_lies_past_a_sequence_is_never_used(page_size, last, splits, kv_dty
     ],
 )
 @pytest.mark.parametrize("has_earlier", [False, True])
-@pytest.mark.usefixtures("flashinfer_backends")
-def test_dense_attention_over_expanded_keys(tokens, keys, causal, has_earlier):
-    q, (k, v), other_keys = normal(tokens, 20, 256) * 2, normal(2, keys, 20, 256), normal(2, 999, 20, 256)
+@pytest.mark.parametrize("heads", [20, 5])
+@pytest.mark.usefixtures("tuned_and_portable")
+def test_attention_over_expanded_keys(tokens, keys, causal, has_earlier, heads):
+    def expanded(count):
+        """What lies in the rope keys' place, or past the last key, must not count."""
+        parts = [normal(count + 99, *shape) for shape in ((heads, 256), (64,), (heads, 256))]
+        parts[0][..., -64:] = torch.nan
+        for part in parts:
+            part[count:] = torch.nan
+        return ExpandedKeys(*(part[:count] for part in parts))
+
+    q, context, other = normal(tokens, heads, 256) * 2, expanded(keys), expanded(999)
 
     def attend(ops):
-        return ops.dense_attention(q, k, v, causal, ops.dense_attention(q, *other_keys, False) if has_earlier else None)
+        earlier = ops.expanded_attention(q, other, False) if has_earlier else None
+        return ops.expanded_attention(q, context, causal, earlier)
 
     (out, log_sums), expected = repeatable(attend, gpu), attend(reference)
     assert_near(out, expected.output, 1e-2)

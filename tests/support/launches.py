@@ -14,6 +14,7 @@ from glm_ray.kernels.interface import (
     Activations,
     AttentionMetadata,
     AttentionPart,
+    ExpandedKeys,
     Heads,
     HeldKeys,
     HostAttentionMetadata,
@@ -31,7 +32,6 @@ from glm_ray.kernels.interface import (
 from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.triton import backend
 from glm_ray.kernels.triton.quantise import widen_pages
-from glm_ray.kernels.triton.splits import add_parts
 
 BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
 PACKED = {
@@ -179,7 +179,9 @@ def launch_all():
     paged(empty(4, 24, 128), cache, metadata)
     if has_fp8():
         widen_pages(cache.to(FP8), ids, cache)
-    add_parts(AttentionPart(empty(4, 80, 256), empty(4, 80, dtype=F32)), 20, None)
+    context = ExpandedKeys(empty(9, 20, 256), empty(9, 64), empty(9, 20, 256))
+    earlier = AttentionPart(empty(4, 20, 256), empty(4, 20, dtype=F32))
+    backend.expanded_attention(empty(4, 20, 256), context, False, earlier)
     backend.process_logits(
         empty(4, 151552, dtype=F32), empty(2, 3, dtype=I32), empty(2, dtype=F32), empty(3, 4736, dtype=I32)
     )

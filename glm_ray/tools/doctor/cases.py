@@ -14,6 +14,7 @@ from glm_ray.kernels import reference
 from glm_ray.kernels.interface import (
     FP8,
     PARTIAL_TAIL,
+    ExpandedKeys,
     Heads,
     HeldKeys,
     IndexKeyWeights,
@@ -170,9 +171,9 @@ def _gqa_decode(ops: KernelBackend) -> Results:
 
 
 @_case(1e-2, needs_a_gpu=True)
-def _dense_attention(ops: KernelBackend) -> Results:
-    q, (k, v) = normal(128, 20, 256) * 2, normal(128, 2, 20, 256).unbind(1)
-    yield from ops.dense_attention(q, k, v, True)
+def _expanded_attention(ops: KernelBackend) -> Results:
+    context = ExpandedKeys(normal(900, 20, 256), normal(900, 64), normal(900, 20, 256))
+    yield from ops.expanded_attention(normal(128, 20, 256) * 2, context, True)
 
 
 @_case(8e-3)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from glm_ray.kernels import reference
-from glm_ray.kernels.interface import Heads, KernelBackend
+from glm_ray.kernels.interface import ExpandedKeys, Heads, KernelBackend
 from glm_ray.kernels.runtime.ahead import compiling_ahead
 from glm_ray.kernels.triton import backend
 from glm_ray.tools.doctor.cases import CASES, Case
@@ -52,7 +52,7 @@ def _request_flashinfer_modules() -> None:
     """For FlashInfer's two cases. It draws no random numbers, because other cases are drawing theirs meanwhile."""
     keys = torch.empty((128, 20, 256), dtype=DTYPE, device="meta")
     backend.PagedAttention(Heads(24, 2, 128), DTYPE, DTYPE, keys.device)
-    backend.dense_attention(keys, keys, keys, True)
+    backend.expanded_attention(keys, ExpandedKeys(keys, keys.new_empty((128, 64)), keys), True)
 
 
 def check_kernels(gpu: int) -> None:

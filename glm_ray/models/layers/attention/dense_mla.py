@@ -13,7 +13,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import MlaConfig
 from glm_ray.integers import cdiv
-from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, MlaCache, upload
+from glm_ray.kernels.interface import AttentionMetadata, ExpandedKeys, HostAttentionMetadata, MlaCache, upload
 from glm_ray.models.interface import Batch, BuildContext
 from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.models.layers.attention.interface import CrossLayerState
@@ -96,26 +96,23 @@ class DenseMlaAttention(MlaAttention):
             q.mul_(self._config.softmax_gain)
         total = None
         for stop in range(chunk.context_length, 0, -CONTEXT_PIECE_TOKENS):
-            keys, values = self._expand_piece(cache, chunk.pages, stop)
-            total = self._ops.dense_attention(q, keys, values, causal=total is None, earlier=total)
+            piece = self._expand_piece(cache, chunk.pages, stop)
+            total = self._ops.expanded_attention(q, piece, causal=total is None, earlier=total)
         assert total is not None
         return total.output
 
-    def _expand_piece(self, cache: MlaCache, pages: Tensor, stop: int) -> tuple[Tensor, Tensor]:
-        """Keys and values [tokens, heads, width] of the piece of context that ends at position `stop`."""
+    def _expand_piece(self, cache: MlaCache, pages: Tensor, stop: int) -> ExpandedKeys:
+        """The piece of context that ends at position `stop`."""
         start, page_size = max(0, stop - CONTEXT_PIECE_TOKENS), cache.latents.shape[1] * self._parallel.group.size
         pages = pages[start // page_size : cdiv(stop, page_size)]
         heads, _, nope_width = self._to_latent.shape
         keys, values = self._plan.keys[: stop - start], self._plan.values[: stop - start]
 
         def read(part: Tensor) -> Tensor:
-            return self._parallel.gather(part.index_select(0, pages))[start % page_size :][: stop - start].to(
-                keys.dtype
-            )
+            gathered = self._parallel.gather(part.index_select(0, pages))
+            return gathered[start % page_size :][: stop - start].to(keys.dtype)
 
         latents = read(cache.latents)
         torch.bmm(latents.expand(heads, -1, -1), self._to_latent, out=keys[..., :nope_width].transpose(0, 1))
         torch.mm(latents, self._to_values.flatten(0, 1).T, out=values.flatten(1))
-        if cache.rope_keys is not None:  # torch copies several times as fast in wider elements
-            keys[..., nope_width:].view(torch.int64).copy_(read(cache.rope_keys).view(torch.int64)[:, None])
-        return keys, values
+        return ExpandedKeys(keys, None if cache.rope_keys is None else read(cache.rope_keys), values)
