@@ -157,7 +157,7 @@ class ModelRunner:
         """Logits processors change the samples between the two stages."""
         self._feed_back(inputs)
         hidden = self._model.forward(self._batch(inputs))
-        yield (sampled := self._sample_last_tokens(hidden, inputs, self._graph_logits))
+        yield (sampled := self._sample(hidden, inputs, self._graph_logits))
         if self._proposer:
             self._finish(inputs, len(hidden), hidden, sampled, verified=None)
             yield
@@ -175,14 +175,14 @@ class ModelRunner:
         logits_buffer = self._new_logits(num_samples)
         if verified:
             inputs.token_ids[: verified.token_ids.numel()] = verified.token_ids.flatten()
-        else:
+        elif step.num_fed_back:
             self._feed_back(inputs)
         if graph_size:
             hidden = self.chunk_graphs.replay(graph_size, num_tokens)
         else:
             exchanges = self._group.exchanges if num_tokens >= MIN_OVERLAPPED_TOKENS else None
             hidden = self._model.forward(replace(self._batch(inputs), exchanges=exchanges))
-        sampled = self._sample_last_tokens(hidden, inputs, logits_buffer)
+        sampled = self._sample(hidden.index_select(0, inputs.logits_indices), inputs, logits_buffer)
         prompt_scores = self._score_prompts(step, hidden) if step.scored_indices else None
         finish = partial(self._finish, inputs, num_tokens, hidden, sampled, verified)
         output = DeviceOutput(logits_buffer[:, : self._vocab_size], sampled, finish)
@@ -208,9 +208,8 @@ class ModelRunner:
         metadata = AttentionMetadata(inputs.positions, inputs.token_slots, inputs.slot_mapping, tables)
         return Batch(inputs.token_ids, metadata, self.cache.views, outside_graph)
 
-    def _sample_last_tokens(self, hidden: Tensor, inputs: StepInputs[Tensor], logits_buffer: Tensor) -> Sampled:
-        logits = self._compute_logits(hidden.index_select(0, inputs.logits_indices), logits_buffer)
-        return self._sampler.sample(logits, inputs.slots, inputs.lengths)
+    def _sample(self, last_hidden: Tensor, inputs: StepInputs[Tensor], logits_buffer: Tensor) -> Sampled:
+        return self._sampler.sample(self._compute_logits(last_hidden, logits_buffer), inputs.slots, inputs.lengths)
 
     def _score_prompts(self, step: SchedulerOutput, hidden: Tensor) -> Tensor:
         logits_buffer = self._new_logits(min(len(step.scored_indices), SCORED_TOKENS_AT_ONCE))

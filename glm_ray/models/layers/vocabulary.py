@@ -23,14 +23,14 @@ class Vocabulary:
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens, hidden]"""
         if self._group.size == 1:
-            return self._embedding.index_select(0, token_ids)
+            return self._embedding[token_ids]  # `index_select` would copy up to 16 rows one after the other
         return self._group.all_reduce(self.embed_partially(token_ids))
 
     def embed_partially(self, token_ids: Tensor) -> Tensor:
         """One rank has each token's embedding, and the others have zeros to add to it."""
         offsets = token_ids - self._share.start
         is_local = (offsets >= 0) & (token_ids < self._share.stop)
-        return self._embedding.index_select(0, offsets * is_local).mul_(is_local[:, None])
+        return self._embedding[offsets * is_local].mul_(is_local[:, None])
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Fill `logits` [tokens, padded size] on every rank."""

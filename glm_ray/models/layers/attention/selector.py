@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import DsaConfig
 from glm_ray.distributed.exchanges import ExchangeStream
-from glm_ray.integers import round_up
+from glm_ray.integers import cdiv, round_up
 from glm_ray.kernels.interface import AttentionMetadata, HostAttentionMetadata, Selection, upload
 from glm_ray.models.interface import BuildContext
 
@@ -74,8 +74,12 @@ class Selector:
                     _Pass(first_token + rank_tokens * group.rank, scratch[:rank_tokens], True, gathered)
                 )
                 first_token = gathered.stop
-        for start in range(first_token, stop_token, pass_tokens):  # every rank does what the ranks have not divided
-            self._passes.append(_Pass(start, scratch[: stop_token - start], is_one_sequence))
+        # Every rank does what the ranks have not divided. The passes are even, since a short one would idle the GPU.
+        num_tokens = stop_token - first_token
+        num_passes = cdiv(num_tokens, pass_tokens)
+        for index in range(num_passes):
+            start, stop = (num_tokens * edge // num_passes for edge in (index, index + 1))
+            self._passes.append(_Pass(first_token + start, scratch[: stop - start], is_one_sequence))
 
     def scored_tokens(self) -> Tensor:
         """The indexes of the only tokens whose queries this rank reads in `select`."""
