@@ -50,14 +50,15 @@ def _mhc_update(
     inside = (tokens < num_tokens) & (columns < HIDDEN)[None, :]
     streams += tokens * (4 * HIDDEN) + columns[None, :]
     if update is not None:
-        output, old = tl.load(update + tokens * HIDDEN + columns[None, :], inside), ()
+        output, old = tl.load(update + tokens * HIDDEN + columns[None, :], inside).to(tl.float32), ()
         for source in tl.static_range(4):
-            old += (tl.load(streams + source * HIDDEN, inside),)
+            old += (tl.load(streams + source * HIDDEN, inside).to(tl.float32),)
         for target in tl.static_range(4):
             gate = gates + tl.minimum(tokens, num_tokens - 1) * _GATES + target
             new = tl.load(gate) * output
             for source in tl.static_range(4):
-                new += tl.load(gate + 4 + 4 * source) * old[source]
+                # In a * b + c * d the compiler may round either product, and chooses by the token's row in the tile.
+                new = tl.fma(tl.load(gate + 4 + 4 * source), old[source], new)
             tl.store(streams + target * HIDDEN, new, inside)
         # If the dots took these values directly, the compiler would repeat the work above in each warp's layout.
         tl.debug_barrier()

@@ -88,8 +88,6 @@ def run_rank(rank, folder):
         worker.load(Path(settings.model))
         worker.allocate(worker.join())
         worker.runner.decode_graphs._captured.clear()  # so that the last step calls the model too
-        if group.size == 1:
-            group.exchanges = None
         on_compilation((compiled := []).append)
         reserved_bytes, started = torch.cuda.memory_reserved(), exchanges._num_started
         overlapped, again = (hidden_states(worker, steps_of(settings, least)) for _ in range(2))
@@ -115,7 +113,7 @@ def compare(folder, ranks, cases):
         plain, overlapped, *_ = by_rank[0]
         for _, first, again, late_compilations, new_bytes, num_exchanges in by_rank:
             assert torch.equal(first, overlapped) and torch.equal(again, overlapped)
-            assert (num_exchanges > 0) == (ranks > 1) and not late_compilations
+            assert num_exchanges > 0 and not late_compilations
             assert new_bytes <= 64 * 2**20  # the hidden states that the test keeps
         yield plain.float(), overlapped.float()
 
@@ -167,19 +165,11 @@ def test_fp8_activations_and_routes_travel_whole(checkpoint, tmp_path):
     ids=FAMILIES,
 )
 def test_two_ranks_on_one_gpu_get_the_plain_result(checkpoint, tmp_path, family, quantisation, values):
-    """A kernel may round otherwise for fewer tokens. That must matter less than the number of ranks does."""
+    """Two parts have one sum in any order, and a kernel gives a token the same bits wherever it lies in a long step."""
     model = checkpoint(quantisation, **gpu_config(family) | {"max_position_embeddings": 24704})
     case = GPU_SIZES | values | {"model": str(model.folder)}
     [(plain, overlapped)] = compare(tmp_path, 2, [case])
-    if torch.equal(overlapped, plain):
-        print(f"{family}: the same bits")
-        return
-    (tmp_path / "whole").mkdir()
-    [(whole, _)] = compare(tmp_path / "whole", 1, [case | {"context_parallel_size": 1}])
-    error, noise = ((states - plain).norm(dim=1) / plain.norm(dim=1) for states in (overlapped, whole))
-    print(f"{family}: mean error {error.mean():.4f}, most {error.max():.4f}")
-    print(f"between one rank and two: {noise.mean():.4f}, most {noise.max():.4f}")
-    assert error.mean() <= noise.mean() and error.max() <= 1.3 * noise.max()
+    assert torch.equal(overlapped, plain)
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

@@ -127,3 +127,23 @@ def test_mhc_mix(tokens, hidden, group, adds):
     tolerances = (2e-3, 8e-3, 0.03, 4e-3)
     for actual, expected, tolerance in zip(repeatable(run, mhc_mix), run(reference.mhc_mix), tolerances, strict=True):
         assert_near(actual, expected, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [256, 4096])
+@pytest.mark.usefixtures("tuned_and_portable")
+def test_mhc_mix_gives_a_token_the_same_bits_in_any_row(hidden):
+    """An overlapped pass gives it a rank's share of the tokens. Rounding to 16 bits hides all but a few faults."""
+    tokens = 2**24 // hidden
+    streams, update, gates = normal(tokens, 4, hidden), normal(tokens, hidden), normal(tokens, 20, dtype=F32)
+    projection, weight = normal(24, 4 * hidden) / hidden**0.5, normal(hidden)
+    connection = MhcWeights(projection, normal(24, dtype=F32), normal(24, dtype=F32), 1e-3, 20)
+
+    def run(first):
+        updated = streams[first:].clone()
+        plain, _, new_gates = mhc_mix(updated, update[first:], gates[first:], connection, weight, 0.1, None)
+        return updated, plain, new_gates
+
+    whole = run(0)
+    for first in (1, 8, tokens // 2 + 3):
+        assert all(torch.equal(part, of_all[first:]) for part, of_all in zip(run(first), whole, strict=True))
