@@ -4,10 +4,10 @@ What a rank would get from the others is a copy of its own, and a sum is its own
 they are spread as real ones are. Each stand-in copies at least as many bytes as the link would bring.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,6 +17,7 @@ from torch import Tensor
 from glm_ray.distributed.exchanges import EXCHANGE_MULTIPROCESSORS
 from glm_ray.distributed.group import Group
 from glm_ray.integers import cdiv
+from glm_ray.kernels.runtime.launch import direct_launch
 
 _LINK_BYTES_PER_US, _EXCHANGE_US = 350e3, 8
 _TILE_PAIRS, _MAX_TENSORS = 2048, 4
@@ -71,10 +72,10 @@ def _stand_in(
 
 
 @cache
-def _compiled_stand_in() -> Any:
+def _compiled_stand_in() -> Callable[..., None]:
     """It takes tensors of any dtype as words, and spares the host Triton's dispatch."""
     nothing = [torch.int64, torch.int64, 0] * _MAX_TENSORS
-    return _stand_in.warmup(*nothing, 1, 0, _TILE_PAIRS, grid=(1,), num_warps=16)
+    return direct_launch(_stand_in.warmup(*nothing, 1, 0, _TILE_PAIRS, grid=(1,), num_warps=16))
 
 
 @dataclass
@@ -85,7 +86,7 @@ class LocalGroup(Group):
         return self._copy("all-reduce", x, torch.empty_like(x), passes=2)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        return self._copy("reduce-scatter", x, torch.empty_like(x)).chunk(self.size)[self.rank]
+        return self._own_rows(self._copy("reduce-scatter", x, torch.empty_like(x)))
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self._copy("all-gather", x, x.new_empty((self.size, *x.shape)) if out is None else out)
@@ -97,7 +98,7 @@ class LocalGroup(Group):
         return self._copy("all-to-all", x, torch.empty_like(x) if out is None else out)
 
     def gather_rows(self, x: Tensor) -> None:
-        self._copy("all-gather", x.chunk(self.size)[self.rank].clone(), x)
+        self._copy("all-gather", self._own_rows(x).clone(), x)
 
     def gather_columns(self, x: Tensor, out: Tensor) -> None:
         out.unflatten(1, (self.size, -1)).copy_(self.all_gather(x).transpose(0, 1))
@@ -114,14 +115,15 @@ class LocalGroup(Group):
         """Fills each of `outs` with its source, repeated. A ring takes an all-reduce over the link in two passes."""
         exchanged = Exchanged(collective, passes * sum(out.nbytes for out in outs) // self.size * (self.size - 1))
         self.link.exchanged.append(exchanged)
-        arguments: list[Any] = [sources[0], outs[0], 0] * _MAX_TENSORS
+        arguments = [0, 0, 0] * _MAX_TENSORS
         for index, (x, out) in enumerate(zip(sources, outs, strict=True)):
-            if (x.nbytes | x.data_ptr() | out.data_ptr()) % 16:  # checksums, or the routes of an odd number of tokens
+            size_bytes, source, target = x.nbytes, x.data_ptr(), out.data_ptr()
+            if (size_bytes | source | target) % 16:  # checksums, or the routes of an odd number of tokens
                 out.view(-1, x.numel()).copy_(x.view(-1))
             else:
-                arguments[3 * index : 3 * index + 3] = x, out, x.nbytes // 16
+                arguments[3 * index : 3 * index + 3] = source, target, size_bytes // 16
         blocks, nanoseconds = cdiv(sources[0].nbytes, 16 * _TILE_PAIRS), 0
         if self.link.takes_its_time:
             blocks, nanoseconds = min(blocks, EXCHANGE_MULTIPROCESSORS), int(1000 * exchanged.link_us)
         copies = outs[0].nbytes // sources[0].nbytes
-        _compiled_stand_in()[blocks, 1, 1](*arguments, copies, nanoseconds, _TILE_PAIRS)
+        _compiled_stand_in()((blocks, 1), *arguments, copies, nanoseconds, _TILE_PAIRS)

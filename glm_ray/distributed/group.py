@@ -145,13 +145,17 @@ class Group:
         """This rank's equal share of the rows of the sum over all ranks."""
         if self.pace:
             self.pace()
-        shares = x.unflatten(0, (self.size, -1))
         if not self.joined:
-            return shares[self.rank].clone()
+            return self._own_rows(x).clone()
         if not x.is_cuda:
-            return self.all_to_all(shares).sum(0)
-        _reduce_scatter(out := torch.empty_like(shares[0]), x, group=self._communicator)
+            return self.all_to_all(x.unflatten(0, (self.size, -1))).sum(0)
+        rows, *others = x.shape
+        _reduce_scatter(out := x.new_empty((rows // self.size, *others)), x, group=self._communicator)
         return out
+
+    def _own_rows(self, x: Tensor) -> Tensor:
+        rows = x.shape[0] // self.size
+        return x[self.rank * rows : (self.rank + 1) * rows]
 
     def gather_columns(self, x: Tensor, out: Tensor) -> None:
         """Every rank's [rows, width], side by side in `out` [rows, size * width]."""
@@ -163,7 +167,7 @@ class Group:
     def gather_rows(self, x: Tensor) -> None:
         """Each rank has written its equal share of the rows, and gets the others'."""
         if self.joined:
-            own = x.chunk(self.size)[self.rank]
+            own = self._own_rows(x)
             _all_gather(x, own if x.is_cuda else own.clone(), group=self._communicator)  # only NCCL gathers in place
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:

@@ -50,13 +50,13 @@ class _Half:
 
     def __init__(self, tokens: slice, group: Group, exchanges: ExchangeStream, residual_kind: ResidualKind) -> None:
         self.tokens, self._num_tokens = tokens, tokens.stop - tokens.start
+        self._padding = -self._num_tokens % group.size
         self._group, self._exchanges, self._residual_kind = group, exchanges, residual_kind
         self._residual: Residual | None = None  # of this rank's share
         self._exchange: Exchange[Gathered] | None = None
 
     def pad(self, x: Tensor) -> Tensor:
-        padding = -self._num_tokens % self._group.size
-        return torch.cat([x, x.new_zeros((padding, *x.shape[1:]))]) if padding else x
+        return torch.cat([x, x.new_zeros((self._padding, *x.shape[1:]))]) if self._padding else x
 
     def send(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> None:
         self._exchange = self._exchanges.start(partial(self._scatter_and_gather, partial_output, connection, reader))
@@ -66,7 +66,8 @@ class _Half:
         return self._exchange.wait()
 
     def receive(self) -> Gathered:
-        return [None if tensor is None else tensor[: self._num_tokens] for tensor in self.receive_padded()]
+        padded = self.receive_padded()
+        return [None if x is None else x[: self._num_tokens] for x in padded] if self._padding else padded
 
     def _scatter_and_gather(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> Gathered:
         share = self._group.reduce_scatter(partial_output)

@@ -1,7 +1,9 @@
 """What launchers need to know about the device that a tensor is on."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 
 import torch
 
@@ -36,6 +38,11 @@ def multiprocessors(device: torch.device) -> int:
 def reserve_multiprocessors(count: int) -> None:
     """From now on, this thread's launches leave so many to another stream."""
     _reserved_multiprocessors.set(count)
+
+
+def stream_getter() -> Callable[[], int]:
+    """For the handle of the current stream on this process's GPU. `torch.cuda.current_stream` is many times slower."""
+    return partial(torch._C._cuda_getCurrentRawStream, torch.cuda.current_device())
 
 
 @per_gpu

@@ -13,7 +13,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import ahead, devices
 
 _listeners: list[Callable[[str], None]] = []
-LAUNCHERS: list["Launcher"] = []  # one for tensor Triton kernel that has been imported
+LAUNCHERS: list["Launcher"] = []  # one for each Triton kernel that has been imported
 
 
 @triton.jit
@@ -83,9 +83,23 @@ def _settle_cache_keys() -> None:
 def _cache_launcher(variant: Any) -> None:
     """Builds a variant's C launcher only to put it in Triton's cache, from which the first launch loads it.
 
-    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get tensor other's.
+    Triton 3.6 gives every launcher's C module the same name, so threads that load at once can get each other's.
     """
     triton.runtime.driver.active.launcher_cls(variant.src, variant.metadata)
+
+
+def direct_launch(compiled: Any) -> Callable[..., None]:
+    """A function of a grid and the arguments of a compiled Triton kernel, with addresses in place of tensors.
+
+    `compiled[grid]` would look up the device, describe the launch for hooks, and ask the driver about each address.
+    """
+    run, current_stream = compiled.run, devices.stream_getter()  # asking for `run` loads the function
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(grid: tuple[int, int], *arguments: Any) -> None:
+        run(grid[0], grid[1], 1, current_stream(), function, metadata, None, None, None, *arguments)
+
+    return launch
 
 
 class Launcher:
@@ -99,7 +113,7 @@ class Launcher:
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         LAUNCHERS.append(self)
-        self.variants: dict[tuple[Any, ...], Any] = {}
+        self.variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(
         self,
@@ -112,16 +126,17 @@ class Launcher:
     ) -> None:
         first = tensors[0]
         assert first is not None
-        kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors]
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        kinds = [None if x is None else (x.dtype, address % 16) for x, address in zip(tensors, addresses, strict=True)]
         key = (constants, warps, stages, *kinds)
-        if compiled := self.variants.get(key):
+        if launch := self.variants.get(key):
             if not first.is_meta:
-                compiled[*grid, 1](*tensors, *integers, *constants)
+                launch(grid, *addresses, *integers, *constants)
             return
         _settle_cache_keys()
         options = compile_options(warps, stages) | {"launch_pdl": devices.architecture(first.device).uses_pdl}
         if first.is_meta:
             compile_only = partial(self.kernel.run, *tensors, *integers, *constants, grid=grid, warmup=True, **options)
             ahead.request((self, key), lambda _: _cache_launcher(compile_only()))
-        else:  # the interpreter returns no variant, so it comes here at every launch
-            self.variants[key] = self.kernel[grid](*tensors, *integers, *constants, **options)
+        elif compiled := self.kernel[grid](*tensors, *integers, *constants, **options):  # the interpreter returns none
+            self.variants[key] = direct_launch(compiled)

@@ -7,12 +7,11 @@ is as large as its launch bounds. CUDA's bindings are imported where they are us
 import ctypes
 import hashlib
 import struct
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
@@ -23,6 +22,7 @@ from glm_ray.kernels.runtime.architectures import Architecture
 _FOLDER = Path(__file__).parents[1] / "sm90"
 _MAX_ARGUMENT_BYTES = 512
 _CHECKSUM_BYTES = 32
+_REMEMBERED_MAPS = 4096
 
 
 class CompiledKernel(NamedTuple):
@@ -80,9 +80,15 @@ def tensor_map(matrix: Tensor, counts: tuple[int, ...], steps: tuple[int, ...], 
     """
     if matrix.is_meta:
         return b""
-    row_bytes = matrix.shape[-1] * matrix.itemsize
-    sizes = (row_bytes, *counts[:-1], matrix.nbytes // row_bytes // steps[-1])
-    return _encode(matrix.data_ptr(), sizes, tuple(step * row_bytes for step in steps), counts, plain_bytes)
+    return _encode_rows(matrix.data_ptr(), matrix.nbytes, matrix.size(-1) * matrix.itemsize, counts, steps, plain_bytes)
+
+
+@lru_cache(_REMEMBERED_MAPS)
+def _encode_rows(
+    address: int, size_bytes: int, row_bytes: int, counts: tuple[int, ...], steps: tuple[int, ...], plain_bytes: int
+) -> bytes:
+    sizes = (row_bytes, *counts[:-1], size_bytes // row_bytes // steps[-1])
+    return _encode(address, sizes, tuple(step * row_bytes for step in steps), counts, plain_bytes)
 
 
 def page_map(cache: Tensor, tokens: int) -> bytes:
@@ -94,7 +100,7 @@ def page_map(cache: Tensor, tokens: int) -> bytes:
     return _encode(cache.data_ptr(), sizes, strides, (tokens, 1, 1, 1))
 
 
-@lru_cache(4096)
+@lru_cache(_REMEMBERED_MAPS)
 def _encode(
     address: int, sizes: tuple[int, ...], strides: tuple[int, ...], counts: tuple[int, ...], plain_bytes: int = 0
 ) -> bytes:
@@ -157,16 +163,18 @@ class _Variant:
             config.gridDimX, config.gridDimY, config.sharedMemBytes = width, 1, dynamic_bytes
             self._max_blocks = width * _checked(driver.cuOccupancyMaxActiveClusters(function, config))
         config.attrs, config.numAttrs = [pdl], 1
-        # Triton's way to the stream makes no Python object, as torch's does at every launch.
-        self._current_stream = partial(triton.runtime.driver.active.get_current_stream, torch.cuda.current_device())
+        self._current_stream = devices.stream_getter()
         self._launch, self._layout = driver.cuLaunchKernelEx, struct.Struct(layout)
+        # The driver copies the arguments, so every launch can use the same memory.
+        self._arguments = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._arguments))
 
-    def __call__(self, grid: tuple[int, int], shared_bytes: int, arguments: tuple[Any, ...]) -> None:
-        packed, config = ctypes.create_string_buffer(self._layout.pack(*arguments), _MAX_ARGUMENT_BYTES), self._config
-        pointer = ctypes.c_void_p(ctypes.addressof(packed))
+    def launch(self, grid: tuple[int, int], shared_bytes: int, *arguments: Any) -> None:
+        self._layout.pack_into(self._arguments, 0, *arguments)
+        config = self._config
         config.gridDimX, config.gridDimY, config.sharedMemBytes = min(grid[0], self._max_blocks), grid[1], shared_bytes
         config.hStream = self._current_stream()
-        _checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
+        _checked(self._launch(config, self._function, ctypes.addressof(self._pointer), 0))
 
 
 class Kernel:
@@ -198,9 +206,9 @@ class Kernel:
             target = devices.architecture(first.device).nvrtc_target
             ahead.request((self, key), lambda _: cached_kernel(self.name, constants, target))
             return
-        if key not in self._variants:
+        if not (variant := self._variants.get(key)):
             layout = f"{len(maps)}s{len(tensors)}P" + "".join("f" if type(value) is float else "i" for value in numbers)
             architecture = devices.architecture(first.device)
-            self._variants[key] = _Variant(self.name, constants, architecture, layout, *self._options)
+            variant = self._variants[key] = _Variant(self.name, constants, architecture, layout, *self._options)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._variants[key](grid, shared_bytes, (maps, *pointers, *numbers))
+        variant.launch(grid, shared_bytes, maps, *pointers, *numbers)

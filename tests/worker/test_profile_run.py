@@ -248,10 +248,11 @@ def test_the_worst_steps_keep_to_any_limits(limits):
         assert sum(step.query_lens) <= limits.max_prefill_tokens + limits.max_num_seqs
 
 
-def test_planning_launches_no_kernel_that_a_real_step_has_compiled():
+def test_planning_launches_no_kernel_that_a_real_step_has_compiled(monkeypatch):
+    monkeypatch.setattr(devices, "stream_getter", lambda: int)
     kernel = MagicMock(fn=print)
     launcher = Launcher(kernel)
     for device in ("cpu", "cpu", "meta"):
         launcher((1, 1), (torch.empty(16, device=device),), ())
     first_launch = kernel.__getitem__.return_value
-    assert first_launch.call_count == first_launch.return_value.__getitem__.call_count == 1
+    assert first_launch.call_count == first_launch.return_value.run.call_count == 1
