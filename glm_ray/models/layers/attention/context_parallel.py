@@ -10,8 +10,9 @@ the rank then runs all of the group's heads over its share of the work:
 A step's long chunks go by token if that costs less. Dense MLA expands them instead, and only calls `gather`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import tee
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,13 @@ class SentQueries(NamedTuple):
 
     tokens: slice
     by_position: Tensor  # [tokens, heads, width]
-    by_token: Exchange[Tensor]  # [ranks, own tokens, heads, width]
+    by_token: Exchange[Tensor] | None  # [ranks, own tokens, heads, width]
+
+
+def _once_returned(out: Tensor, returned: Exchange[Tensor] | None) -> Tensor:
+    if returned:
+        returned.wait()
+    return out[..., :-PARTIAL_TAIL].transpose(0, 1)
 
 
 class ContextParallel:
@@ -122,8 +129,10 @@ class ContextParallel:
         self._in_rounds(q[:num_by_position], cache, metadata, selection, 0, scale, out)
         if num_by_position < len(q):
             assert selection is not None
-            tokens = slice(num_by_position, len(q))
-            self._by_token(q[tokens], cache, metadata, selection, num_by_position, scale, out[tokens])
+            received = self.group.all_to_all(self._by_rank(q[num_by_position:]))
+            contexts = (self._gather_pages(self._take_pages(cache, piece.pages)) for piece in self._pieces)
+            [total] = self._by_token([(num_by_position, received)], contexts, metadata, selection, scale)
+            self.group.all_to_all(total, self._by_rank(out[num_by_position:]))
         return out[..., :rank].transpose(0, 1)
 
     # `attend` for an overlapped pass in which some tokens go by token.
@@ -136,9 +145,11 @@ class ContextParallel:
         """q is from `new_queries`, for those of the step's tokens."""
         assert batch.exchanges is not None
         q, first_by_token = q.transpose(0, 1), len(batch.token_ids) - self._tokens_by_token
-        num_by_position = min(max(0, first_by_token - tokens.start), len(q))
-        by_token = q[num_by_position:].unflatten(0, (self.group.size, (len(q) - num_by_position) // self.group.size))
-        received = self._start_all_to_all(by_token, torch.empty_like(by_token), batch.exchanges)
+        if tokens.stop <= first_by_token:
+            return SentQueries(tokens, q, None)
+        num_by_position = max(0, first_by_token - tokens.start)
+        by_token = self._by_rank(q[num_by_position:])
+        received = batch.exchanges.start(partial(self.group.all_to_all, by_token, torch.empty_like(by_token)))
         return SentQueries(tokens, q[:num_by_position], received)
 
     def start_gathering(self, cache: MlaCache, exchanges: ExchangeStream, piece: int = 0) -> Exchange[MlaCache]:
@@ -153,32 +164,26 @@ class ContextParallel:
         selection: Selection,
         scale: float,
     ) -> Iterator[Tensor]:
-        """Yields the result for each half. `first_context` is from `start_gathering`."""
-        exchanges, metadata, width = batch.exchanges, batch.metadata, cache.latents.shape[2] + PARTIAL_TAIL
+        """The result for each half, which is waited for when it is taken. `first_context` is from `start_gathering`."""
+        exchanges, width = batch.exchanges, cache.latents.shape[2] + PARTIAL_TAIL
         assert exchanges is not None
-        outputs = [
-            half.by_position.new_empty((half.tokens.stop - half.tokens.start, half.by_position.shape[1], width))
-            for half in sent
-        ]
-        queries: dict[int, Tensor] = {}
-        totals: dict[int, Tensor] = {}
-        returns = []
-        for number, piece in enumerate(self._pieces):
-            context = (self.start_gathering(cache, exchanges, number) if number else first_context).wait()
-            for index, (tokens, by_position, by_token) in enumerate(sent):
-                q = queries[index] = queries[index] if number else by_token.wait()
-                if q.numel():
-                    first, total = tokens.start + len(by_position), totals.get(index)
-                    totals[index] = self._add_piece(total, q, context, piece, metadata, selection, first, scale)
-                if piece is not self._pieces[-1]:
-                    continue
-                if index == len(sent) - 1:  # now the least is under way that the tokens by position must wait for
-                    self._finish_by_position(sent, outputs, cache, batch, selection, scale)
-                own = outputs[index][len(by_position) :].unflatten(0, q.shape[:2])
-                returns.append(self._start_all_to_all(totals.pop(index, own), own, exchanges))
-        for out, returned in zip(outputs, returns, strict=True):
-            returned.wait()
-            yield out[..., :-PARTIAL_TAIL].transpose(0, 1)
+        outputs = [q.new_empty((tokens.stop - tokens.start, q.shape[1], width)) for tokens, q, _ in sent]
+        queries = ((tokens.start + len(q), by_token.wait()) for tokens, q, by_token in sent if by_token)
+        contexts = (
+            (self.start_gathering(cache, exchanges, piece) if piece else first_context).wait()
+            for piece in range(len(self._pieces))
+        )
+        totals = self._by_token(queries, contexts, batch.metadata, selection, scale)
+        returns: list[Exchange[Tensor] | None] = []
+        for half, out in zip(sent, outputs, strict=True):
+            if not half.by_token:
+                returns.append(None)
+                continue
+            send_back = partial(self.group.all_to_all, next(totals), self._by_rank(out[len(half.by_position) :]))
+            if half is sent[-1]:  # now the least is under way that the tokens by position must wait for
+                self._finish_by_position(sent, outputs, cache, batch, selection, scale)
+            returns.append(exchanges.start(send_back))
+        return map(_once_returned, outputs, returns)
 
     def _finish_by_position(
         self,
@@ -195,8 +200,9 @@ class ContextParallel:
                 batch.exchanges.wait_for_all()
                 self._in_rounds(q, cache, batch.metadata, selection, tokens.start, scale, out)
 
-    def _start_all_to_all(self, x: Tensor, out: Tensor, exchanges: ExchangeStream) -> Exchange[Tensor]:
-        return exchanges.start(lambda: self.group.all_to_all(x, out) if x.numel() else out)
+    def _by_rank(self, x: Tensor) -> Tensor:
+        """From [tokens, ...] to [ranks, each one's share of the tokens, ...]."""
+        return x.view(self.group.size, -1, *x.shape[1:])
 
     def _in_rounds(
         self,
@@ -236,21 +242,23 @@ class ContextParallel:
 
     def _by_token(
         self,
-        q: Tensor,
-        cache: MlaCache,
+        queries: Iterable[tuple[int, Tensor]],
+        contexts: Iterable[MlaCache],
         metadata: AttentionMetadata,
         selection: Selection,
-        first_token: int,
         scale: float,
-        out: Tensor,
-    ) -> None:
-        group, total = self.group, None
-        q = group.all_to_all(q.unflatten(0, (group.size, -1)))  # [ranks, own tokens, heads, width]
-        for piece in self._pieces:
-            context = self._gather_pages(self._take_pages(cache, piece.pages))
-            total = self._add_piece(total, q, context, piece, metadata, selection, first_token, scale)
-        assert total is not None
-        group.all_to_all(total, out.view(total.shape))
+    ) -> Iterator[Tensor]:
+        """Yields the attention of each part of the step, as soon as that has had the last piece of context.
+
+        `queries` has each part's first token, and what this rank received of it. Neither those nor the pieces in
+        `contexts` are taken before they are needed, so both may still be on their way.
+        """
+        totals: dict[int, Tensor] = {}
+        for piece, context, parts in zip(self._pieces, contexts, tee(queries, len(self._pieces)), strict=True):
+            for first, q in parts:
+                totals[first] = self._add_piece(totals.get(first), q, context, piece, metadata, selection, first, scale)
+                if piece is self._pieces[-1]:
+                    yield totals.pop(first)
 
     def _add_piece(
         self,
