@@ -6,6 +6,7 @@ import subprocess
 import sys
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -119,6 +120,13 @@ def test_cells_time_what_they_say_and_share_their_cached_prompts(monkeypatch):
     before = contender.computed_tokens
     stopwatch.measure(parse_cell("tpot-2-sampled"))
     assert contender.computed_tokens - before < K
+
+
+def test_a_history_is_cached_with_a_token_after_it():
+    contender = Mock(wraps=Counting())
+    Stopwatch(contender, vocab_size=1000).measure(parse_cell("turn-4k"))
+    first, turn, *_ = (call.args[0][0] for call in contender.generate.call_args_list)
+    assert len(first) == 4 * K + 1 and first[:-1] == turn[: 4 * K]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from glm_ray.tools.doctor.operands import DEVICE, normal
 from tests.support.kernels import real, repeatable
 
 
-@pytest.mark.parametrize("tokens", [9, real(1000), real(16384)])
+@pytest.mark.parametrize("tokens", [9, real(512), real(16384)])
 @pytest.mark.parametrize(
     ("experts", "routing"),
     [

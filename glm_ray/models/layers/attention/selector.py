@@ -28,6 +28,12 @@ class _Pass(NamedTuple):
     gathered_tokens: slice | None = None  # if the ranks divide these tokens, and this pass is one rank's share
 
 
+def _even_sizes(total: int, limit: int) -> list[int]:
+    """As few as add up to `total`. A short last pass would leave most of the GPU idle."""
+    count = cdiv(total, limit)
+    return [(total + index) // count for index in range(count)]
+
+
 class Selector:
     def __init__(self, context: BuildContext[DsaConfig]) -> None:
         config = context.config
@@ -68,18 +74,15 @@ class Selector:
         scratch = self._scratch[: pass_tokens * width].view(-1, width)
         group = self._group
         if is_one_sequence and group.joined:
-            while rank_tokens := min(pass_tokens, (stop_token - first_token) // group.size):
+            for rank_tokens in _even_sizes((stop_token - first_token) // group.size, pass_tokens):
                 gathered = slice(first_token, first_token + rank_tokens * group.size)
                 self._passes.append(
                     _Pass(first_token + rank_tokens * group.rank, scratch[:rank_tokens], True, gathered)
                 )
                 first_token = gathered.stop
-        # Every rank does what the ranks have not divided. The passes are even, since a short one would idle the GPU.
-        num_tokens = stop_token - first_token
-        num_passes = cdiv(num_tokens, pass_tokens)
-        for index in range(num_passes):
-            start, stop = (num_tokens * edge // num_passes for edge in (index, index + 1))
-            self._passes.append(_Pass(first_token + start, scratch[: stop - start], is_one_sequence))
+        for tokens in _even_sizes(stop_token - first_token, pass_tokens):  # every rank does what they have not divided
+            self._passes.append(_Pass(first_token, scratch[:tokens], is_one_sequence))
+            first_token += tokens
 
     def scored_tokens(self) -> Tensor:
         """The indexes of the only tokens whose queries this rank reads in `select`."""
