@@ -14,9 +14,14 @@ from glm_ray.distributed.exchanges import EXCHANGE_MULTIPROCESSORS, ExchangeStre
 from glm_ray.distributed.peer_all_reduce import PeerAllReduce
 from glm_ray.distributed.sharding import HeadShares, Share, split, split_heads
 
-# Both were renamed after torch 2.11.
+# All three were renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_GATHER_SEVERAL = (
+    "all_gather_single_coalesced"
+    if hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
+    else "allgather_into_tensor_coalesced"
+)
 _LINK_CHECK_ELEMENTS = 2**20  # enough for NCCL to use the protocol of large messages
 
 
@@ -185,9 +190,13 @@ class Group:
             for out in outs:
                 _as_bytes(out).zero_()
             return
-        with dist._coalescing_manager(self._communicator):
-            for share, out in zip(shares, outs, strict=True):
-                _all_gather(_as_bytes(out), _as_bytes(share), group=self._communicator)
+        # torch's coalescing manager ends in the same call, but first checks and queues each tensor in Python.
+        communicator: Any = self._communicator or dist.group.WORLD
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.asyncOp = False  # so NCCL uses the current stream
+        targets, sources = ([_as_bytes(x) for x in tensors] for tensors in (outs, shares))
+        if request := getattr(communicator, _GATHER_SEVERAL)(targets, sources, options):
+            request.wait()
 
     def all_to_all(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """x [size, ...] has a part for each rank, and the result a part from each."""

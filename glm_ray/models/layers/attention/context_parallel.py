@@ -306,4 +306,4 @@ class ContextParallel:
             piece = pages[start : start + piece_pages]
             within = np.where((indices >= start) & (indices < start + len(piece)), indices - start, np.int32(-1))
             held = HeldKeys(page_size, size, range(size), len(piece), upload(within, device))
-            yield _Piece(upload(piece, device), held)
+            yield _Piece(upload(piece.astype(np.int64), device), held)  # or torch would widen them in every layer
