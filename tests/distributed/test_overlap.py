@@ -39,17 +39,28 @@ GPU_SIZES |= {"max_model_len": 24704, "shards_per_gpu": 16, "host_cache_gib": 0}
 def steps_of(settings, least):
     """Two steps of at least `least` tokens that the ranks don't divide, and a decode step that reads their cache.
 
-    The second has a first token, a short chunk and a long one with a past.
+    The second has a first token, a short chunk and a long one with a past. On the CPU a third has three equal chunks.
     """
     pages = settings.max_model_len // settings.page_size
     tables = [(slot, 0, list(range(slot, 3 * pages, 3))[::-1]) for slot in range(3)]
     first, second, zeroed = least + 13, least + 18, [(slot, None) for slot in range(3)]
     lengths = [1, 6, first + second]
-    return [
+    steps = [
         SchedulerOutput([], tables, [0], [first], [first], 0, random_prompt(first), 1, zeroed),
         SchedulerOutput([], [], [2, 1, 0], [1, 6, second], lengths, 0, random_prompt(second + 7, 1), 1),
         SchedulerOutput([], [], [2, 1, 0], [1, 1, 1], [length + 1 for length in lengths], 0, random_prompt(3), 1),
     ]
+    if settings.device == "cpu":
+        lengths = [length + 16 for length in lengths]
+        steps.append(SchedulerOutput([], [], [2, 1, 0], [15] * 3, lengths, 0, random_prompt(45, 2), 1))
+    return steps
+
+
+def plan_a_half_by_position(parallel, host_metadata, plan=context_parallel.ContextParallel.plan):
+    """Of several equal chunks only the last goes by token, as if the others had long pasts."""
+    plan(parallel, host_metadata)
+    if parallel.goes_by_token and len(set(host_metadata.query_lens)) == 1:
+        parallel.plan_by_token(host_metadata, first_sequence=len(host_metadata.query_lens) - 1)
 
 
 def hidden_states(worker, steps):
@@ -75,6 +86,7 @@ def run_rank(rank, folder):
         if device.type == "cpu":
             least = model_runner.MIN_OVERLAPPED_TOKENS = 40
             context_parallel._MAX_UNPLANNED_TOKENS, context_parallel._EXCHANGED_TOKENS = 8, 4
+            context_parallel.ContextParallel.plan = plan_a_half_by_position
             indexer._MIN_PICKED_TOKENS = 1
             glm_moe_dsa.GATHERED_TOKENS = glm5_next.GATHERED_TOKENS = 64
         worker = Worker(settings, read_config(Path(settings.model)), "decode", rank, device, lambda _: None)
@@ -87,7 +99,7 @@ def run_rank(rank, folder):
         worker.context.context_group.connect_within(group, 120)
         worker.load(Path(settings.model))
         worker.allocate(worker.join())
-        worker.runner.decode_graphs._captured.clear()  # so that the last step calls the model too
+        worker.runner.decode_graphs._captured.clear()  # so that the decode step calls the model too
         on_compilation((compiled := []).append)
         reserved_bytes, started = torch.cuda.memory_reserved(), exchanges._num_started
         overlapped, again = (hidden_states(worker, steps_of(settings, least)) for _ in range(2))
