@@ -6,6 +6,7 @@ each. "Hidden" is the part of the link's time that the second run does not add t
 the first, so even the plain path hides a little. A figure is the median time to the first token, with random weights.
 
 "Host" is the time in which the host launches it all. Where that comes near the others, they show the host's speed.
+NCCL's calls would take the host longer than the copies' do.
 """
 
 import argparse
@@ -74,9 +75,11 @@ class OneRank:
         self.host_ms += 1e3 * (time.perf_counter() - started_s)
         return pending
 
-    def median_ms(self, num_tokens: int, takes_links_time: bool, repeats: int) -> float:
+    def median_ms(self, num_tokens: int, takes_links_time: bool, repeats: int) -> tuple[float, float]:
+        """To the first token, and of the host."""
         self.link.takes_its_time = takes_links_time
-        return median([self.run_ms(num_tokens) for _ in range(1 + repeats)][1:])
+        totals, hosts = zip(*((self.run_ms(num_tokens), self.host_ms) for _ in range(1 + repeats)), strict=True)
+        return median(totals[1:]), median(hosts[1:])
 
     def kernel_ms(self, num_tokens: int) -> dict[int, dict[str, float]]:
         """By stream, the time of each kernel and between kernels. One that starts early is not charged meanwhile."""
@@ -109,12 +112,12 @@ def print_times(rank: OneRank, num_tokens: int, repeats: int) -> None:
     print("|---|---|---|---|---|---|---|---|")
     for name, overlaps in (("plain", False), ("overlapped", True)):
         rank.overlap(overlaps)
-        fast_ms, slow_ms = (rank.median_ms(num_tokens, is_slow, repeats) for is_slow in (False, True))
+        (fast_ms, host_ms), (slow_ms, _) = (rank.median_ms(num_tokens, is_slow, repeats) for is_slow in (False, True))
         exchanged = rank.link.exchanged
         megabytes, link_ms = sum(exchange.received_bytes for exchange in exchanged) / 1e6, _link_ms(exchanged)
         print(
             f"| {name} | {fast_ms:.1f} | {len(exchanged)} | {megabytes:,.0f} | {link_ms:.1f} | {slow_ms:.1f} | "
-            f"{1 - (slow_ms - fast_ms) / link_ms:.0%} | {rank.host_ms:.0f} |",
+            f"{1 - (slow_ms - fast_ms) / link_ms:.0%} | {host_ms:.0f} |",
             flush=True,
         )
 
