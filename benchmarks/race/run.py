@@ -41,15 +41,20 @@ class Run(NamedTuple):
     lock_path: str
 
     def in_child(self, python: str) -> bool:
-        """False if it fails. Nothing that it has started outlives the call, so the GPU is free for the next."""
-        command = [python, "-m", "benchmarks.race.run", json.dumps(self._asdict())]
+        """False if it fails. Nothing that it has started outlives the call, so the GPU is free for the next.
+
+        The lock is opened here, so that it lasts until the child has let go of the GPU, which disturbs a timing too.
+        """
         environment, root = _DEFAULTS | dict(os.environ) | _PRIVATE, Path(__file__).parents[2]
-        with subprocess.Popen(command, stdout=sys.stderr, cwd=root, env=environment, start_new_session=True) as child:
-            try:
-                return child.wait() == 0
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
+        options: dict[str, Any] = {"stdout": sys.stderr, "cwd": root, "env": environment, "start_new_session": True}
+        with open(self.lock_path, "a") as lock:
+            command = [python, "-m", "benchmarks.race.run", json.dumps(self._asdict()), str(lock.fileno())]
+            with subprocess.Popen(command, pass_fds=[lock.fileno()], **options) as child:
+                try:
+                    return child.wait() == 0
+                finally:
+                    with suppress(ProcessLookupError):
+                        os.killpg(child.pid, signal.SIGKILL)
 
 
 def _start(run: Run, cells: list[Cell]) -> Contender:
@@ -63,10 +68,9 @@ def _start(run: Run, cells: list[Cell]) -> Contender:
     return Theirs(folder, run.kv_cache_dtype, max_model_len, cells, run.settings)
 
 
-def _time(run: Run) -> None:
+def _time(run: Run, lock: int) -> None:
     """Races that name one lock may start side by side, since that is mostly compiling. Each is timed alone."""
     cells, config = list(map(parse_cell, run.cells)), json.loads(Path(run.folder, "config.json").read_text())
-    lock = os.open(run.lock_path, os.O_CREAT | os.O_WRONLY, 0o644)
     fcntl.flock(lock, fcntl.LOCK_SH)
     started_s = time.monotonic()
     contender = _start(run, cells)
@@ -93,7 +97,7 @@ def _time(run: Run) -> None:
 if __name__ == "__main__":
     status = 1
     try:
-        _time(Run(**json.loads(sys.argv[1])))
+        _time(Run(**json.loads(sys.argv[1])), int(sys.argv[2]))
         status = 0
     except Exception:
         traceback.print_exc()

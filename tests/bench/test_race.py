@@ -18,6 +18,7 @@ from benchmarks.race import results
 from benchmarks.race.cells import K, Reply, Stopwatch, parse_cell, repeat_until_steady
 from benchmarks.race.configs import complete
 from benchmarks.race.results import OURS, VLLM, Result
+from benchmarks.race.run import Run
 from benchmarks.slices import BY_NAME
 from glm_ray.config.model_files import parse_config
 
@@ -120,6 +121,14 @@ def test_cells_time_what_they_say_and_share_their_cached_prompts(monkeypatch):
     before = contender.computed_tokens
     stopwatch.measure(parse_cell("tpot-2-sampled"))
     assert contender.computed_tokens - before < K
+
+
+def test_the_lock_outlasts_the_childs_own_hold_on_it(tmp_path):
+    program, lock = tmp_path / "python", tmp_path / "lock"
+    program.write_text(f'#!/bin/bash\nfd=$4; flock "$fd" && exec {{fd}}>&- && ! flock -n {lock} true\n')
+    program.chmod(0o755)
+    assert Run(OURS, "m", "", "auto", [], {}, "", str(lock)).in_child(str(program))
+    assert subprocess.call(["flock", "-n", lock, "true"]) == 0
 
 
 def test_a_history_is_cached_with_a_token_after_it():
