@@ -9,13 +9,13 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
-from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from glm_ray.actors.capacity import keep_reporting_gpu_shortage
 from glm_ray.actors.exposure import http_host, keep_grpc_port_local
 from glm_ray.actors.runtime import in_background, keep_connected, link_secret
 from glm_ray.api.client import EngineClient
+from glm_ray.api.http.cors import with_cors
 from glm_ray.api.http.keys import ApiKeys
 from glm_ray.api.http.routes import create_app
 from glm_ray.api.served_model import ServedModel
@@ -68,10 +68,10 @@ class Ingress:
         self._reports = in_background(self._keep_reporting())
         self._gpu_reports = in_background(keep_reporting_gpu_shortage(settings))
 
-    def __serve_build_asgi_app__(self) -> Starlette:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._model, self._client, self, self._keys, self._settings.share_cache_between_keys)
         app.add_middleware(_with_plain_disconnects)
-        return app
+        return with_cors(app, self._settings.allowed_origins)
 
     async def status(self) -> dict[str, Any]:
         shown = self._settings.model_dump(include={"revision", "mode", "device", "dtype", "tensor_parallel_size"})

@@ -51,6 +51,7 @@ def build_with(args: dict[str, Any], rank_class: type[Rank]) -> serve.Applicatio
     # Without this default, deleting `user_config` from a config would leave its values in force.
     admission = serve.deployment(Admission, name="Admission", user_config={}, **_COMMON).bind(settings, expects_decode)
     build_id = uuid.uuid4().hex
+    pool_settings = settings.model_copy(update={"chat_template": None})  # their hosts need not have the file
     pools = [
         serve.deployment(
             PoolReplica,
@@ -59,7 +60,7 @@ def build_with(args: dict[str, Any], rank_class: type[Rank]) -> serve.Applicatio
             placement_group_strategy="STRICT_PACK",
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
-        ).bind(settings, role, admission, rank_class, build_id)
+        ).bind(pool_settings, role, admission, rank_class, build_id)
         for role in settings.roles
     ]
     ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=_LONGEST_STREAM_S, **_COMMON)

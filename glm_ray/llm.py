@@ -29,7 +29,7 @@ from glm_ray.replica.local import local_engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
 
 _DEFAULTS = {"tensor_parallel_size": 1, "mode": "colocated"}
-_ONLY_FOR_SERVERS = ("api_key_file", "require_api_key", "share_cache_between_keys")
+_ONLY_FOR_SERVERS = ("api_key_file", "require_api_key", "share_cache_between_keys", "allowed_origins")
 
 
 class LLM:

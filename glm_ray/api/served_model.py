@@ -1,15 +1,16 @@
-"""What the API knows of the model: its name, its text handling and its defaults."""
+"""What the API knows of the model: its names, its text handling and its defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from llguidance import LLTokenizer
 
 from glm_ray.api.chat.markup import MarkupEscaper
 from glm_ray.api.chat.template import DUMMY_TEMPLATE, ChatTemplate
 from glm_ray.api.tokenization.tokenizer import Tokenizer
+from glm_ray.config.api_settings import GenerationOverrides
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
@@ -21,18 +22,33 @@ _ROLE_MARKERS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>"
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    names: list[str]
     config: ModelConfig
     tokenizer: Tokenizer
     template: ChatTemplate | None
+    template_defaults: dict[str, Any] = field(default_factory=dict)
+    overrides: GenerationOverrides = field(default_factory=GenerationOverrides)
 
     @classmethod
     def read(cls, settings: Settings, folder: Path) -> Self:
-        name = settings.served_model_name or settings.model
-        config, template = read_config(folder), ChatTemplate.read(folder)
+        config, template = read_config(folder), ChatTemplate.read(folder, settings.chat_template)
         if settings.load_format == "dummy" and not (folder / "tokenizer.json").exists():
-            return cls(name, config, Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(DUMMY_TEMPLATE))
-        return cls(name, config, Tokenizer.read(folder), template)
+            tokenizer, template = Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(DUMMY_TEMPLATE)
+        else:
+            tokenizer = Tokenizer.read(folder)
+        defaults = settings.default_chat_template_kwargs
+        return cls(settings.served_names, config, tokenizer, template, defaults, settings.override_generation_config)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, float]:
+        return self.config.sampling_defaults | self.overrides.sampling_defaults
+
+    def capped(self, max_tokens: int) -> int:
+        return min(max_tokens, self.overrides.max_new_tokens or max_tokens)
 
     @cached_property
     def markup_escaper(self) -> MarkupEscaper:
@@ -58,6 +74,6 @@ class ServedModel:
             return None
 
     def check_name(self, name: str | None) -> None:
-        if name is not None and name != self.name:
-            message = f"The model {name[:256]!r} does not exist. This server has {self.name!r}."
+        if name is not None and name not in self.names:
+            message = f"The model {name[:256]!r} does not exist. This server has {', '.join(map(repr, self.names))}."
             raise RequestError(message, 404, "model", "model_not_found")

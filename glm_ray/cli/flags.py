@@ -39,6 +39,10 @@ def _allows(field: FieldInfo, kind: type) -> bool:
     return kind in _alternatives(field.annotation)
 
 
+def _is_mapping(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is dict or hasattr(field.annotation, "model_fields")
+
+
 def _choices(field: FieldInfo) -> list[str]:
     words = [value for value in _alternatives(field.annotation) if isinstance(value, str)]
     return ["true", "false", *words] if _allows(field, bool) else words
@@ -47,9 +51,11 @@ def _choices(field: FieldInfo) -> list[str]:
 def _option(key: str, field: FieldInfo, panel: str) -> Any:
     """It takes any text, since the settings' own validators give the better messages."""
     description = field.description or ""
-    if not field.is_required() and field.default is not None:
+    if not field.is_required() and not field.default_factory and field.default is not None:
         description += f" Default: {str(field.default).lower()}."
     metavar = "|".join(_choices(field)) or ("TEXT" if _allows(field, str) else "N")
+    if _is_mapping(field):
+        metavar = "JSON"
     option = typer.Option(flag_of(key), help=description, metavar=metavar, rich_help_panel=panel, show_default=False)
     return Annotated[str | None, option]
 

@@ -85,8 +85,9 @@ def _apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> None:
 
 def _make_paths_absolute(args: dict[str, Any], given: dict[str, Any]) -> None:
     """A flag's path is relative to this folder, and a running cluster's processes have another."""
-    if isinstance(given.get("api_key_file"), str) and args["api_key_file"]:
-        args["api_key_file"] = os.path.abspath(args["api_key_file"])
+    for key in ("api_key_file", "chat_template"):
+        if isinstance(given.get(key), str) and args[key]:
+            args[key] = os.path.abspath(args[key])
     if isinstance(model := given.get("model"), str) and model != DEMO and os.path.isdir(model):
         args["model"] = os.path.abspath(model)
         args["served_model_name"] = args.get("served_model_name") or model

@@ -46,7 +46,7 @@ def _mappings(values: Any) -> list[dict[str, Any]]:
 def tidy(application: dict[str, Any]) -> dict[str, Any]:
     """Expands `~`, and makes numbers of quoted counts, in place."""
     for args in _mappings([application.get("args")]):
-        for key in ("model", "api_key_file"):
+        for key in ("model", "api_key_file", "chat_template"):
             if isinstance(path := args.get(key), str) and path.startswith("~"):
                 args[key] = os.path.expanduser(path)
                 if key == "model":

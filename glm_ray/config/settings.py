@@ -15,7 +15,9 @@ from pydantic import (
     model_validator,
 )
 
+from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Names, Origins, TemplateKwargs
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.sizes import Size
 from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
@@ -24,17 +26,6 @@ TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
 PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
 _MAX_AMOUNT = 2**20
-
-
-def _size_or_auto(value: Any) -> int | None:
-    if value is None or value == "auto":
-        return None
-    if not str(value).isdecimal() or int(value) < 1:
-        raise ValueError(f"should be a whole number above zero, or auto, not {value!r}")
-    return int(value)
-
-
-Size = Annotated[int | None, BeforeValidator(_size_or_auto)]  # None stands for auto
 
 
 def _amount_or_auto(value: Any) -> float | None:
@@ -74,7 +65,17 @@ class Settings(_Section):
 
     model: str = Field(min_length=1, description="demo, a Hugging Face id, or a folder.")
     revision: str | None = Field(default=None, min_length=1, description="A branch, tag or commit; main if unset.")
-    served_model_name: str | None = Field(default=None, description="The name that clients use; the model's if unset.")
+    served_model_name: Names = Field(
+        default=None, description="The name, or names, that clients use; else the model's."
+    )
+    chat_template: str | None = Field(default=None, min_length=1, description="A file that replaces the checkpoint's.")
+    default_chat_template_kwargs: TemplateKwargs = Field(
+        default_factory=dict, description='For requests that don\'t say, such as {"enable_thinking": false}.'
+    )
+    override_generation_config: Annotated[GenerationOverrides, NULL_IS_EMPTY] = Field(
+        default_factory=GenerationOverrides,
+        description="Defaults for sampling, and max_new_tokens, which caps replies.",
+    )
     tensor_parallel_size: int = Field(default=4, description="Shards per replica: 1, 2, 4 or 8.")
     context_parallel_size: Size = Field(
         default=None, description="Shards that divide a latent cache: a divisor of tensor_parallel_size."
@@ -112,6 +113,7 @@ class Settings(_Section):
         default="auto", description="Refuse to start with no key. auto: wherever HTTP listens beyond loopback."
     )
     share_cache_between_keys: bool = Field(default=False, description="Let API keys reuse each other's prefixes.")
+    allowed_origins: Origins = Field(default_factory=list, description="Origins whose web pages may call the API.")
 
     @model_validator(mode="before")
     @classmethod
@@ -126,6 +128,11 @@ class Settings(_Section):
         if isinstance(revision, int | float):
             raise ValueError("should be in quotes: as a number, YAML reads 1.10 as 1.1, and 0123 as 83")
         return revision
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _fp8_is_e4m3(cls, dtype: Any) -> Any:
+        return "fp8" if dtype == "fp8_e4m3" else dtype
 
     @field_validator("tensor_parallel_size")
     @classmethod
@@ -162,6 +169,12 @@ class Settings(_Section):
         if size not in (None, 8, 16, 32, 64, 128):
             raise ValueError("should be 8, 16, 32, 64, 128 or auto")
         return size
+
+    @property
+    def served_names(self) -> list[str]:
+        """Replies, /status and metrics give the first."""
+        names = self.served_model_name or self.model
+        return [names] if isinstance(names, str) else names
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -27,6 +27,8 @@ class Conversation:
     template_options: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    asks_for_reasoning: bool = False
+    protocol_options: dict[str, Any] = field(default_factory=dict)  # what the protocol means by saying nothing
 
     def render(self, model: ServedModel) -> RenderedPrompt:
         """Applies the chat template. Markers and tags in the client's text are escaped, so that they stay text."""
@@ -39,12 +41,25 @@ class Conversation:
             # The results are in order, and GLM-5.3's template would spend a third of its time on sorting them again.
             for message in messages:
                 message.pop("tool_call_id", None)
-        options = template.with_known_effort(self.template_options) | {"tools": self.listed_tools or None}
+        options = template.with_known_effort(self._options(model.template_defaults)) | {
+            "tools": self.listed_tools or None
+        }
         options = escaper.escape(options)
         if self.continue_final_message:
             return _render_up_to_final_content(template, messages, options)
         text = template.render(messages, self.add_generation_prompt, options)
         return RenderedPrompt(text, _opening_after(text))
+
+    def _options(self, server_defaults: dict[str, Any]) -> dict[str, Any]:
+        """The request wins over the server, also where one sets `enable_thinking` and the other an effort."""
+        defaults = dict(server_defaults)
+        wants_thinking = self.asks_for_reasoning or "reasoning_effort" in self.template_options
+        if wants_thinking and defaults.get("enable_thinking") is False:
+            del defaults["enable_thinking"]
+        options = self.protocol_options | defaults | self.template_options
+        if options.get("enable_thinking") is False and "reasoning_effort" not in self.template_options:
+            options.pop("reasoning_effort", None)
+        return options
 
 
 def _opening_after(prompt: str) -> Opening:

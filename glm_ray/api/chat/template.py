@@ -1,12 +1,13 @@
 """The checkpoint's own chat template, in a sandbox that offers what transformers offers it."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self, get_args
+from typing import Any, NoReturn, Self, get_args
 
 import jinja2
 from jinja2.ext import Extension
@@ -15,11 +16,13 @@ from jinja2.parser import Parser
 
 from glm_ray.api.chat.sandbox import Sandbox
 from glm_ray.api.tokenization.splitter import TOKEN_BREAK
+from glm_ray.config.api_settings import Effort
 from glm_ray.config.model_files import read_json, read_text
 from glm_ray.errors import DeploymentError, RequestError
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORTS = [effort for effort in get_args(Effort) if effort != "none"]  # the lowest first
+
+_TRIAL_MESSAGE = "Is this in the prompt"
 
 # For random weights that come without a tokenizer or a template.
 DUMMY_TEMPLATE = (
@@ -34,6 +37,13 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which the models were not trained on."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return _ESCAPED_BREAK.sub(TOKEN_BREAK, text) if ensure_ascii else text
+
+
+def _template_in(config: dict[str, Any]) -> str | None:
+    source = config.get("chat_template")
+    if isinstance(source, list):  # of named templates
+        return {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
 
 
 def _raise(message: str) -> NoReturn:
@@ -63,19 +73,32 @@ class ChatTemplate:
             raise DeploymentError(f"The chat template is broken at line {error.lineno}: {error}") from None
 
     @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        """None for a checkpoint that has no template."""
+    def read(cls, folder: Path, replacement: str | None = None) -> Self | None:
+        """None for a checkpoint that has no template. `replacement` is the setting `chat_template`."""
         config = read_json(folder / "tokenizer_config.json", required=False)
-        path = folder / "chat_template.jinja"
-        source = read_text(path) if path.exists() else config.get("chat_template")
-        if isinstance(source, list):  # of named templates
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
         special_tokens = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
+        if replacement:
+            return cls._from_file(Path(os.path.expanduser(replacement)), special_tokens)
+        path = folder / "chat_template.jinja"
+        source = read_text(path) if path.exists() else _template_in(config)
         return cls(source, special_tokens) if source else None
+
+    @classmethod
+    def _from_file(cls, path: Path, special_tokens: dict[str, str]) -> Self:
+        """It is tried once, so that a wrong file stops the start and not every request."""
+        try:
+            source = _template_in(read_json(path)) if path.suffix.lower() == ".json" else read_text(path)
+            template = cls(source or "", special_tokens)
+            prompt = template.render([{"role": "user", "content": _TRIAL_MESSAGE}], True, {"tools": None})
+        except (DeploymentError, RequestError) as error:
+            raise DeploymentError(f"chat_template: {error}") from None
+        if _TRIAL_MESSAGE not in prompt:
+            raise DeploymentError(f"chat_template: {path} leaves a user's message out. It should be a Jinja template.")
+        return template
 
     def with_known_effort(self, options: dict[str, Any]) -> dict[str, Any]:
         """GLM's templates take an effort that they don't know as the highest, so they get the nearest that they do.

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from glm_ray.api.chat.conversation import Conversation
 from glm_ray.api.chat.tags import CALL
-from glm_ray.api.chat.template import Effort
 from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.generation import Generation
 from glm_ray.api.grammars.grammar import Shape, constrain
@@ -16,6 +15,7 @@ from glm_ray.api.protocols.fields import ApiModel
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.protocols.structured_outputs import ResponseFormat
 from glm_ray.api.served_model import ServedModel
+from glm_ray.config.api_settings import Effort
 from glm_ray.errors import RequestError
 
 _TokenBudget = Annotated[int, Field(ge=0)]
@@ -69,6 +69,11 @@ class ChatLikeRequest(ApiRequest):
     def reasoning_limit(self) -> int | None:
         budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
         return next((budget for budget in budgets if budget is not None), None)
+
+    @property
+    def asks_for_reasoning(self) -> bool:
+        """In a way that no option of the template shows."""
+        return bool(self.reasoning.enabled) or self.reasoning_limit() is not None
 
     def template_options(self, effort_from_history: str | None = None) -> Json:
         """An effort that the history sets wins over the fields. Turning thinking off wins over any effort."""

@@ -19,6 +19,7 @@ from glm_ray.errors import PromptTooLongError, RequestError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling, ThinkingBudget
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+_PENALTY_DEFAULTS = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
 _NO_LOGITS_PROCESSING = LogitsProcessing()
 
 
@@ -77,9 +78,9 @@ class ApiRequest(RequestBody, ConstraintFields):
     top_k: int | None = Field(None, ge=-1, lt=2**63)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: _LogitBias = {}
     min_tokens: int = Field(0, ge=0)
     stop: _Stops = []
@@ -169,10 +170,11 @@ class ApiRequest(RequestBody, ConstraintFields):
         stop_token_ids = list(self.stop_token_ids)
         if not self.ignore_eos:
             stop_token_ids += self.end_token_ids(model, has_grammar=bool(grammar))
+        penalties = self._requested_or_default(_PENALTY_DEFAULTS, model)
         logits_processing = LogitsProcessing(
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
+            presence_penalty=penalties["presence_penalty"],
+            frequency_penalty=penalties["frequency_penalty"],
+            repetition_penalty=penalties["repetition_penalty"],
             logit_bias=self._logit_bias(model, banned_token_id),
             min_tokens=self.min_tokens if stop_token_ids else 0,  # All that the engine does for it is to ban those.
             grammar=grammar,
@@ -182,7 +184,7 @@ class ApiRequest(RequestBody, ConstraintFields):
         reply_id = self.id_prefix + secrets.token_hex(16)
         choices: list[Request] = []
         for prompt in prompts:
-            max_tokens = self._max_tokens(len(prompt), max_model_len)
+            max_tokens = self._max_tokens(len(prompt), model, max_model_len)
             for index_in_prompt in range(n):
                 request = Request(
                     id=f"{reply_id}-{len(choices)}" if choices else reply_id,
@@ -213,7 +215,7 @@ class ApiRequest(RequestBody, ConstraintFields):
             return self.logit_bias
         return self.logit_bias | {banned_token_id: -math.inf}
 
-    def _max_tokens(self, prompt_tokens: int, max_model_len: int) -> int:
+    def _max_tokens(self, prompt_tokens: int, model: ServedModel, max_model_len: int) -> int:
         max_tokens = max_model_len - prompt_tokens
         if max_tokens < 1:
             raise PromptTooLongError(prompt_tokens, max_model_len, self.prompt_field)
@@ -222,11 +224,16 @@ class ApiRequest(RequestBody, ConstraintFields):
         if self.min_tokens > max_tokens:
             message = f"min_tokens is {self.min_tokens}, but max_tokens and the context allow {max_tokens}."
             raise RequestError(message, param="min_tokens")
+        if self.min_tokens > (max_tokens := model.capped(max_tokens)):
+            message = f"min_tokens is {self.min_tokens}, but this server ends replies at {max_tokens} (max_new_tokens)."
+            raise RequestError(message, param="min_tokens")
         return max_tokens
 
+    def _requested_or_default(self, defaults: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+        return defaults | model.sampling_defaults | self.model_dump(include=set(defaults), exclude_none=True)
+
     def _sampling(self, model: ServedModel, index_in_prompt: int, top_logprobs: int) -> Sampling:
-        requested = self.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
-        values = _SAMPLING_DEFAULTS | model.config.sampling_defaults | requested
+        values = self._requested_or_default(_SAMPLING_DEFAULTS, model)
         is_greedy = values["top_p"] == 0 or not self.do_sample
         return Sampling(
             temperature=0.0 if is_greedy else values["temperature"],

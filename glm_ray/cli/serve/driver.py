@@ -144,6 +144,8 @@ class Driver:
             root = local_url(str(options.host), options.port, is_tls=bool(options.ssl_certfile))
         args = self._configs[first.name].get("args", {})
         model = args.get("served_model_name") or args.get("model")
+        if isinstance(model, list):
+            model = model[0]
         url = root + (options.root_path + (first.route_prefix or "")).rstrip("/")
         return Ready(url, model and str(model), None if self._job.address else _rollout_command())
 

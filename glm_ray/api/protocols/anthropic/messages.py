@@ -195,8 +195,10 @@ class MessagesRequest(ChatLikeRequest):
             messages=messages,
             tool_use=self._tool_use(registry.available),
             listed_tools=registry.listed,
-            template_options=self._default_template_options() | self.template_options(effort),
+            template_options=self.context_management.template_options() | self.template_options(effort),
             continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+            asks_for_reasoning=self.asks_for_reasoning,
+            protocol_options=self._default_template_options(),
         )
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
@@ -204,13 +206,13 @@ class MessagesRequest(ChatLikeRequest):
         if not self.output_config.format:  # That is the newer name of `output_format`, and wins.
             constraint = self.output_format.constraint("output_format", is_strict=True)
         generation = self.chat_generation(self.conversation(), constraint, model, max_model_len)
-        return MessagesReply(generation, model, self.max_tokens)
+        return MessagesReply(generation, model, self.max_tokens and model.capped(self.max_tokens))
 
     def _default_template_options(self) -> Json:
         """In this protocol thinking is off, unless a field of any protocol speaks of it."""
         has_effort_or_reasoning = bool(self.reasoning_effort or self.reasoning.model_fields_set)
         enable_thinking = has_effort_or_reasoning or self.reasoning_limit() is not None
-        return {"enable_thinking": enable_thinking} | self.context_management.template_options()
+        return {"enable_thinking": enable_thinking}
 
     def _registry(self) -> ToolRegistry:
         custom_tools = [tool.to_tool() for tool in self.tools if tool.type == "custom"]

@@ -239,6 +239,7 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
             template_options=self.template_options(),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
+            asks_for_reasoning=self.asks_for_reasoning,
         )
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:

@@ -132,7 +132,13 @@ class ResponsesRequest(ChatLikeRequest):
         for item in self.input:
             reader.read(item)
         tool_use = self._tool_use(registry.available, names)
-        conversation = Conversation(history.messages(), tool_use, registry.listed, self.template_options(reader.effort))
+        conversation = Conversation(
+            messages=history.messages(),
+            tool_use=tool_use,
+            listed_tools=registry.listed,
+            template_options=self.template_options(reader.effort),
+            asks_for_reasoning=self.asks_for_reasoning,
+        )
         constraint = (reader.format or self.text.format).constraint("text")
         generation = self.chat_generation(conversation, constraint, model, max_model_len)
         return ResponsesReply(
