@@ -105,17 +105,17 @@ def create_app(
 ) -> Starlette:
     created, bodies, lanes = int(time.time()), Bodies(), Lanes()
 
-    def description() -> Json:
-        openai = {"id": model.name, "object": "model", "created": created, "owned_by": "glm-ray"}
-        anthropic = {"type": "model", "display_name": model.name, "created_at": datetime.fromtimestamp(created, UTC)}
+    def description(name: str) -> Json:
+        openai = {"id": name, "object": "model", "created": created, "owned_by": "glm-ray"}
+        anthropic = {"type": "model", "display_name": name, "created_at": datetime.fromtimestamp(created, UTC)}
         return openai | anthropic | {"max_model_len": client.capacity.max_model_len}
 
     async def models(_: Request) -> Response:
-        return _json({"object": "list", "data": [description()], "has_more": False})
+        return _json({"object": "list", "data": list(map(description, model.names)), "has_more": False})
 
     async def one_model(request: Request) -> Response:
-        model.check_name(request.path_params["name"])
-        return _json(description())
+        model.check_name(name := request.path_params["name"])
+        return _json(description(name))
 
     async def health(_: Request) -> Response:
         return _json({"status": "alive"})
