@@ -14,7 +14,7 @@ import torch
 
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
-from glm_ray.config.settings import Settings
+from glm_ray.config.settings import AdmissionSettings, Settings
 from glm_ray.errors import DeploymentError, GenerationError
 from glm_ray.log import logger
 from glm_ray.models.loader.locating import locate, pin_for_start
@@ -29,7 +29,7 @@ from glm_ray.replica.local import local_engine
 from glm_ray.sampling.logits_processors import LogitsProcessors
 
 _DEFAULTS = {"tensor_parallel_size": 1, "mode": "colocated"}
-_ONLY_FOR_SERVERS = ("api_key_file", "require_api_key", "share_cache_between_keys", "allowed_origins")
+_ONLY_FOR_SERVERS = {"api_key_file", "require_api_key", "share_cache_between_keys", "allowed_origins", "host", "port"}
 
 
 class LLM:
@@ -135,9 +135,11 @@ class LLM:
 
 
 def _parse_settings(model: str, args: dict[str, Any]) -> Settings:
-    for key in _ONLY_FOR_SERVERS:
-        if key in args:
+    for key in args:
+        if key in _ONLY_FOR_SERVERS:
             raise DeploymentError(f"{key} is for a server, and LLM has no HTTP. Leave it out.")
+        if key in AdmissionSettings.model_fields:
+            raise DeploymentError(f"{key} is for a server's Admission, and LLM has none. Leave it out.")
     settings = Settings.parse(_DEFAULTS | args | {"model": model})
     if settings.mode != "colocated":
         raise DeploymentError("LLM is one replica, so it has no prefill pool. Leave `mode` out, or use glm-ray serve.")

@@ -1,6 +1,7 @@
 """Makes a flag of every setting, so that a new setting needs no code here."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,8 @@ import yaml
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
+from glm_ray.cli import foreign_flags
+from glm_ray.cli.foreign_flags import is_flag, values_at
 from glm_ray.config.settings import AdmissionSettings, Settings
 
 _PANELS = {"Settings": Settings.model_fields, "Admission's settings": AdmissionSettings.model_fields}
@@ -41,6 +44,10 @@ def _allows(field: FieldInfo, kind: type) -> bool:
 
 def _is_mapping(field: FieldInfo) -> bool:
     return get_origin(field.annotation) is dict or hasattr(field.annotation, "model_fields")
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return list[str] in (field.annotation, *get_args(field.annotation))
 
 
 def _choices(field: FieldInfo) -> list[str]:
@@ -76,10 +83,60 @@ def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class CommandWithSettings(TyperCommand):
-    """Also reads `--prefix-cache` and `--no-prefix-cache`, and a key that is spelt with underscores, as in a file."""
+    """Also reads `--prefix-cache` and `--no-prefix-cache`, a key that is spelt with underscores, as in a file, and
+    vLLM's ways to write lists and mappings. It answers vLLM's and SGLang's own flags with ours.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, list(map(_spelt_out, args, [*args[1:], ""])))
+        options = {
+            name: not getattr(option, "is_flag", False)
+            for option in self.get_params(ctx)
+            for name in (*option.opts, *option.secondary_opts)
+            if is_flag(name)
+        }
+        words = _with_joined_mappings(args)
+        words = _with_joined_lists(list(map(_spelt_out, words, [*words[1:], ""])), options)
+        if advice := foreign_flags.answer(f"glm-ray {self.name}", words, options):
+            typer.echo(advice, err=True)
+            raise typer.Exit(2)
+        return super().parse_args(ctx, words)
+
+
+def _with_joined_mappings(words: list[str]) -> list[str]:
+    """`--config.a 1 --config.b=x` becomes `--config '{"a": 1, "b": "x"}'`, where the first of them stood."""
+    joined: list[str | dict[str, Any]] = []
+    mappings: dict[str, dict[str, Any]] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if not (match := re.fullmatch(r"(--?[A-Za-z][\w-]*)\.([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
+            joined.append(word)
+            continue
+        name, key, text = match[1].replace("_", "-"), match[2].replace("-", "_"), match[3]
+        if name not in mappings:
+            joined += [name, mappings.setdefault(name, {})]
+        mappings[name][key] = text = next(remaining, "") if text is None else text
+        with suppress(ValueError):
+            mappings[name][key] = json.loads(text)
+    return [word if isinstance(word, str) else json.dumps(word, ensure_ascii=False) for word in joined]
+
+
+def _with_joined_lists(words: list[str], options: dict[str, bool]) -> list[str]:
+    """`--names a b` becomes `--names '["a", "b"]'`, but only after the model: before it, `b` is the model."""
+    joined, index, has_model = [], 0, False
+    while index < len(words):
+        word, values = words[index], values_at(words, index + 1)
+        name = word.partition("=")[0]
+        field = _FIELDS.get(name[2:].replace("-", "_")) if word in options else None
+        if field and _is_list(field) and has_model and len(values) > 1:
+            joined += [word, json.dumps(values, ensure_ascii=False)]
+            index += 1 + len(values)
+            continue
+        has_model = has_model or not is_flag(word) or name in ("--model", "--model-path")
+        is_switch = word != name or not options.get(word, True)
+        length = 2 if is_flag(word) and values and not is_switch else 1
+        joined += words[index : index + length]
+        index += length
+    return joined
 
 
 def _spelt_out(word: str, next_word: str) -> str:

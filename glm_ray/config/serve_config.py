@@ -9,7 +9,8 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from glm_ray.config.settings import Settings, check_deployments
+from glm_ray.config.settings import SECTIONS, Settings, check_deployments
+from glm_ray.config.stray_keys import TOP, bad_settings_message, stray_keys
 from glm_ray.errors import DeploymentError, describe, unknown_key
 
 IMPORT_PATHS = ("glm_ray.app:build", "glm_ray.app.build")
@@ -87,7 +88,9 @@ def load(path: Path) -> dict[str, Any]:
         cause = " ".join(str(error).replace(f'in "{path}", ', "at ").split())
         raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
     if not isinstance(config, dict) or not _mappings(config.get("applications")):
-        raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.")
+        strays = stray_keys(config, SECTIONS)  # It may be a file for `vllm serve --config`.
+        advice = "".join(f"\n  {key}: {text}." for key, text in strays.items() if key not in SECTIONS[TOP])
+        raise DeploymentError(f"{path} is not a Serve config with a list of `applications`. See deploy.yaml.{advice}")
     _add_proxy_health_checks(config)
     for application in _mappings(config["applications"]):
         tidy(application)
@@ -104,9 +107,10 @@ def _check_keys(values: Any, schema: type[BaseModel], place: str = "") -> None:
     from ray.serve.config import AutoscalingConfig
 
     for section in _mappings(values if isinstance(values, list) else [values]):
+        if unknown := {key: value for key, value in section.items() if key not in schema.model_fields}:
+            advice = {key: unknown_key(key, schema.model_fields) for key in unknown} | stray_keys(unknown, SECTIONS)
+            raise DeploymentError(bad_settings_message([f"{place}{key}: {text}" for key, text in advice.items()]))
         for key, value in section.items():
-            if key not in schema.model_fields:
-                raise DeploymentError(f"Bad setting. {place}{key}: {unknown_key(key, schema.model_fields)}.")
             if key == "runtime_env" and isinstance(value, dict):
                 _check_runtime_env(value)
             annotation = AutoscalingConfig if key == "autoscaling_config" else schema.model_fields[key].annotation

@@ -1,7 +1,7 @@
 """The application's `args` and Admission's `user_config`. docs/configuration.md explains each key."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,6 +18,7 @@ from pydantic import (
 from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Names, Origins, TemplateKwargs
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.sizes import Size
+from glm_ray.config.stray_keys import ARGS, SERVE_SECTIONS, USER_CONFIG, bad_settings_message, stray_keys
 from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
@@ -51,17 +52,27 @@ Bound = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_not_a_b
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    place: ClassVar[str]  # in a Serve config
 
     @classmethod
     def parse(cls, values: Any) -> Self:
+        strays = stray_keys(values, SECTIONS, cls.place)
+        findings = [f"{key}: {advice}" for key, advice in strays.items()]
         try:
-            return cls.model_validate(values)
+            section = cls.model_validate(
+                {key: values[key] for key in values if key not in strays} if strays else values
+            )
         except ValidationError as error:
-            raise DeploymentError(f"Bad setting. {describe(error, cls.model_fields)}.") from None
+            findings.append(describe(error, cls.model_fields, max_findings=error.error_count()))
+        if findings:
+            raise DeploymentError(bad_settings_message(findings))
+        return section
 
 
 class Settings(_Section):
     """Each key is also a flag of `glm-ray serve` and `plan`, whose help is the key's description."""
+
+    place = ARGS
 
     model: str = Field(min_length=1, description="demo, a Hugging Face id, or a folder.")
     revision: str | None = Field(default=None, min_length=1, description="A branch, tag or commit; main if unset.")
@@ -204,6 +215,8 @@ class Settings(_Section):
 
 
 class AdmissionSettings(_Section):
+    place = USER_CONFIG
+
     max_queued_requests: int = Field(default=4096, ge=0, description="Requests that may wait; more get a 429.")
     max_queue_seconds: float = Field(default=60, gt=0, description="How long one may wait before it gets a 503.")
     max_replay_wait_seconds: float = Field(default=1200, gt=0, description="The same for one that lost its replica.")
@@ -216,6 +229,9 @@ class AdmissionSettings(_Section):
     power_budget_watts: Bound = Field(default=None, description="The most that all GPUs together draw.")
     gpu_power_budget_watts: Bound = Field(default=None, description="The most that each GPU draws.")
     max_gpu_temperature_c: Bound = Field(default=None, description="A replica with a hotter GPU takes no new requests.")
+
+
+SECTIONS = {ARGS: Settings.model_fields.keys(), USER_CONFIG: AdmissionSettings.model_fields.keys(), **SERVE_SECTIONS}
 
 
 def first_replicas(deployment: dict[str, Any]) -> int:

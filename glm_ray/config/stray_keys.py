@@ -1,0 +1,44 @@
+"""Says what to do about keys that are another server's, or that stand in the wrong section of a Serve config."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from glm_ray.config.foreign_keys import advice_for
+
+ARGS = "under the application's `args`"
+USER_CONFIG = "under `user_config` of the Admission deployment"
+TOP = "at the top of a Serve config"
+SERVE_SECTIONS = {
+    "under `http_options`, at the top of a Serve config": ("host", "port"),
+    TOP: ("http_options", "applications", "proxy_location"),
+    "in the application, beside `args`": ("name", "route_prefix", "import_path", "runtime_env", "deployments"),
+    "in an entry of the application's `deployments`": ("num_replicas", "autoscaling_config", "user_config"),
+    "under the application's `runtime_env`": ("env_vars",),
+}
+Sections = Mapping[str, Collection[str]]  # the keys of each place
+
+
+def _as_key(key: str, value: Any) -> str:
+    return f"`{key}: {value if isinstance(value, str) else json.dumps(value, default=str)}`"
+
+
+def stray_keys(values: Any, sections: Sections, place: str | None = None) -> dict[str, str]:
+    """Advice by key, for the keys of `values` that there is any for. `place` is the section that they stand in."""
+    found = {}
+    for key, value in values.items() if isinstance(values, dict) else ():
+        name = str(key).lstrip("-").replace("-", "_")
+        advice = advice_for(name, value)
+        names = advice.settings.keys() if advice else {name}
+        home = next((home for home, keys in sections.items() if names & set(keys)), place)
+        if advice:
+            found[key] = advice.text(_as_key) + (f" {home}" if home != place else "")
+        elif home != place:
+            found[key] = f"belongs {home}" if name == key else f"belongs {home}, as {name}"
+    return found
+
+
+def bad_settings_message(findings: list[str]) -> str:
+    if len(findings) == 1:
+        return f"Bad setting. {findings[0]}."
+    return "Bad settings." + "".join(f"\n  {finding}." for finding in findings)
