@@ -1,12 +1,12 @@
 """The GPUs to plan for: by their name, by their memory, or those of this host."""
 
 import os
+from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from glm_ray.cli.planning import Host
-from glm_ray.config.settings import TENSOR_PARALLEL_SIZES
+from glm_ray.cli.planning import MAX_HOST_GPUS, Host
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.sizing import GIB, MIB
 from glm_ray.power.telemetry import GpuFacts, count_linked, survey_gpus
@@ -15,7 +15,7 @@ from glm_ray.power.telemetry import GpuFacts, count_linked, survey_gpus
 class GpuKind(NamedTuple):
     capability: int
     memory_mib: int  # what CUDA can use, which is some 600 MiB less than nvidia-smi's total
-    linked_gpus: int = max(TENSOR_PARALLEL_SIZES)  # how many of a host's NVLink joins
+    linked_gpus: int = MAX_HOST_GPUS  # how many of a host's NVLink joins
 
 
 # The sizes of all but the H200 are estimates.
@@ -36,27 +36,56 @@ GPU_KINDS = {
 }
 
 
-def described_host(name: str | None, size: str | None) -> Host | None:
+class Description(NamedTuple):
+    """The options of `glm-ray plan` that say what to plan for."""
+
+    gpu: str | None = None
+    gpu_memory: str | None = None
+    gpus: int | None = None
+    gpus_per_host: int | None = None
+    host_memory: str | None = None
+
+
+def described_host(description: Description) -> Host:
+    """What the description leaves out is as on this machine, if it names no GPU."""
+    host = _host_of_kind(description.gpu, description.gpu_memory) or this_host()
+    for name in ("gpus", "gpus_per_host", "host_memory"):
+        if getattr(description, name) is not None and not host.gpu_bytes:
+            raise no_gpu_error()
+    if per_host := description.gpus_per_host:
+        host = replace(host, gpus_per_host=per_host, num_gpus=host.num_gpus if host.is_counted else per_host)
+    if description.gpus:
+        host = replace(host, num_gpus=description.gpus, is_counted=True)
+    if description.host_memory is not None:
+        host = replace(host, memory_bytes=_parse("--host-memory", description.host_memory, "a host's", "2TiB"))
+    return host
+
+
+def no_gpu_error() -> DeploymentError:
+    return DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
+
+
+def _host_of_kind(name: str | None, size: str | None) -> Host | None:
     """A host full of such GPUs, with NVLink unless their name says otherwise. None: neither is given."""
     if name and size:
         raise DeploymentError("Give --gpu or --gpu-memory, not both.")
-    num_gpus = max(TENSOR_PARALLEL_SIZES)
+    host = Host(MAX_HOST_GPUS, None, MAX_HOST_GPUS, is_counted=False, is_this_machine=False)
     if name is not None:
         key = "-".join(name.upper().removeprefix("NVIDIA").replace("_", " ").split())
         if key not in GPU_KINDS:
             raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_KINDS)}. Use --gpu-memory.")
         kind = GPU_KINDS[key]
-        return Host(num_gpus, kind.memory_mib * MIB, kind.linked_gpus, kind.capability)
-    return None if size is None else Host(num_gpus, _parse(size), num_gpus)
+        return replace(host, gpu_bytes=kind.memory_mib * MIB, linked_gpus=kind.linked_gpus, capability=kind.capability)
+    return None if size is None else replace(host, gpu_bytes=_parse("--gpu-memory", size, "a GPU's", "141GiB"))
 
 
-def _parse(size: str) -> int:
+def _parse(option: str, size: str, whose: str, example: str) -> int:
     try:
         count = TypeAdapter(ByteSize).validate_python(size)
     except ValidationError:
         count = ByteSize(0)
     if not GIB <= count <= 2**50 or not size.strip().upper().endswith("B"):
-        raise DeploymentError(f"--gpu-memory should be a GPU's memory with its unit, such as 141GiB, not {size!r}.")
+        raise DeploymentError(f"{option} should be {whose} memory with its unit, such as {example}, not {size!r}.")
     return int(count)
 
 

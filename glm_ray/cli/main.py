@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from glm_ray.cli.flags import CommandWithSettings, as_flags, given_values, with_setting_flags
-from glm_ray.cli.gpus import GPU_KINDS
+from glm_ray.cli.gpus import GPU_KINDS, Description
+from glm_ray.config.sizes import Size
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.version import VERSION
 
@@ -88,6 +90,14 @@ def _count(option: str, text: str) -> int:
     raise CommandError(f"{option} should be a whole number above zero, such as 500 or 4K, not {text!r}.")
 
 
+def _context_tokens(text: str) -> int:
+    """As the settings read a size, so that it agrees with the same text in --max-model-len."""
+    with suppress(ValidationError):
+        if tokens := TypeAdapter[int | None](Size).validate_python(text):
+            return tokens
+    raise CommandError(f"--context should be a whole number above zero, such as 100k, not {text!r}.")
+
+
 def _milliseconds(option: str, seconds: float) -> int:
     if not math.isfinite(1000 * seconds):
         raise CommandError(f"{option} should be a number of seconds, such as 2, not {seconds}.")
@@ -148,9 +158,23 @@ def plan(
     source: ModelOrFile = None,
     gpu: Annotated[str | None, typer.Option(help=f"The kind of GPU: {', '.join(GPU_KINDS)}.")] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Or its memory, such as 141GiB or 81559MiB.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=65536, help="How many there are in all.", show_default="one host's")
+    ] = None,
+    gpus_per_host: Annotated[
+        int | None, typer.Option(min=1, max=64, help="How many share a host.", show_default="8")
+    ] = None,
+    host_memory: Annotated[
+        str | None, typer.Option(help="Each host's memory, such as 2TiB, for the sessions between turns.")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="Count the sessions of so many tokens, such as 100k.")] = None,
+    write: Annotated[
+        Path | None, typer.Option(help="Save the best layout as a Serve config.", metavar="FILE.yaml", parser=_path)
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --write replace a file.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each application.")] = False,
     host: OnlyForServe = None,
-    port: OnlyForServe = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, hidden=True)] = None,
     address: OnlyForServe = None,
     name: OnlyForServe = None,
     route_prefix: OnlyForServe = None,
@@ -159,15 +183,20 @@ def plan(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", hidden=True)] = False,
     **flags: str | None,
 ) -> None:
-    """Itemise each shard's memory, from the model's config.json alone. Exits with 1 if it doesn't fit.
+    """Say whether a model fits, and for how many sessions, from its config.json alone. Exits with 1 if it doesn't.
+
+    Given a model and --gpus, --context or --write, it ranks the layouts and cache types that the flags leave open.
 
     With neither --gpu nor --gpu-memory it plans for this machine: its smallest GPU, or else its CPU.
     """
-    from glm_ray.cli.plan import show_plans
+    from glm_ray.cli.plan import Options, show_plans
     from glm_ray.cli.source import config_file, read
 
     with _plain_errors(advises_flags=config_file(source) is None):
-        show_plans(read(source, given_values(flags), _given(name=name)), gpu, gpu_memory, as_json)
+        hardware = Description(gpu, gpu_memory, gpus, gpus_per_host, host_memory)
+        context_tokens = None if context is None else _context_tokens(context)
+        options = Options(hardware, context_tokens, as_json, write, overwrite, _given(host=host, port=port))
+        show_plans(read(source, given_values(flags), _given(name=name, route_prefix=route_prefix)), options)
 
 
 @app.command()

@@ -1,166 +1,167 @@
-"""`glm-ray plan`: prints the memory plan that the server would make."""
+"""`glm-ray plan`: the memory plan that the server would make, the sessions that it holds, and the best layout."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 
-from glm_ray.cli import display, gpus
-from glm_ray.cli.planning import ApplicationPlan, Host, choose_layout, plan_application
+from glm_ray.cli import display, gpus, plan_file, plan_report
+from glm_ray.cli.layouts import Layout, LayoutSearch
+from glm_ray.cli.planning import Host, choose_layout, plan_application
 from glm_ray.cli.source import Source
-from glm_ray.config import serve_config
-from glm_ray.config.settings import Role, Settings
+from glm_ray.config import hardware, serve_config
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.serve_config import Application
+from glm_ray.config.settings import Settings, first_replicas
 from glm_ray.errors import DeploymentError
-from glm_ray.memory.context_parallel import divided
-from glm_ray.memory.host import read_host_memory
-from glm_ray.memory.remedies import check_host_cache, show_bytes
-from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 from glm_ray.models.loader.locating import fetch_config, pin
 
-_AUTO_POOL: dict[str, Any] = {"max_total_tokens": None, "max_model_len": None}
+_DEFAULT_CONTEXT_TOKENS = 32768  # of a ranking with no --context
 
 
-def show_plans(source: Source, gpu: str | None, gpu_memory: str | None, as_json: bool) -> None:
+@dataclass(frozen=True)
+class Options:
+    hardware: gpus.Description
+    context_tokens: int | None = None
+    as_json: bool = False
+    write: Path | None = None
+    overwrite: bool = False
+    http_flags: dict[str, Any] = field(default_factory=dict)  # for the file that it writes
+
+
+def show_plans(source: Source, options: Options) -> None:
     """Raises DeploymentError for the first application that doesn't fit, after showing why."""
     if not source.applications:
         raise serve_config.no_application_error(source.path)
-    described = gpus.described_host(gpu, gpu_memory)
-    console = display.console(stderr=as_json)
+    host = gpus.described_host(options.hardware)
+    _check_options(source, options, host)
+    console, gpus_in_use = display.console(stderr=options.as_json), 0
     for application in source.applications:
-        plan = _plan(application.settings, described, source.leaves_layout_open, console)
-        if as_json:
-            print(json.dumps(_record(application.name, plan)))
-        else:
-            _show_tables(console, application.name, plan)
-        plan.check_fit()
-        if not described:
-            check_host_cache(plan.settings, plan.footprint, read_host_memory(), len(plan.pools))
-        elif plan.settings.has_host_cache and plan.settings.host_cache_gib is None:
-            console.print("host_cache_gib is auto, and is shown for this machine's free memory.", soft_wrap=True)
-        if not as_json:
-            console.print(f"It fits, {plan.caveat}." if plan.caveat else "It fits.", soft_wrap=True)
+        settings, config = _read_model(application.settings, host, console)
+        _check_context(options.context_tokens, settings, config)
+        if _ranks_layouts(source, settings, options, host):
+            _show_best(source, settings, config, host, options, console)
+            continue
+        if source.leaves_layout_open and host.is_this_machine:
+            settings = settings.model_copy(update=choose_layout(settings, config, host))
+        layout = _as_written(application, settings, config, host, options, console)
+        _show(console, application.name, layout, options.context_tokens, [], options.as_json)
+        gpus_in_use += layout.num_gpus
+    if options.hardware.gpus and gpus_in_use > options.hardware.gpus:
+        raise DeploymentError(f"The applications need {gpus_in_use} GPUs together, and --gpus is {host.num_gpus}.")
 
 
-def _plan(settings: Settings, described: Host | None, chooses_layout: bool, console: Console) -> ApplicationPlan:
-    """For the `described` host's GPUs, or else this one's. Either way it assumes as many as the layout needs."""
-    if settings.device == "cpu" and described:
+def _check_options(source: Source, options: Options, host: Host) -> None:
+    if options.overwrite and not options.write:
+        raise DeploymentError("--overwrite goes with --write FILE.yaml.")
+    if not options.write:
+        return
+    if source.path:
+        raise DeploymentError(f"--write makes a config for a model, and {source.path} is one already. Name its model.")
+    if not host.gpu_bytes:
+        raise gpus.no_gpu_error()
+    if source.applications[0].settings.device == "cpu":
+        raise DeploymentError("--write saves a layout for GPUs. To plan for them, use device: auto.")
+    plan_file.check_target(options.write, options.overwrite)
+
+
+def _read_model(settings: Settings, host: Host, console: Console) -> tuple[Settings, ModelConfig]:
+    """The settings come back with the revision's commit."""
+    if settings.device == "cpu" and not host.is_this_machine:
         raise DeploymentError("With device: cpu it would use no GPU. To plan for one, use device: auto.")
-    host = described or gpus.this_host()
-    gpu_bytes = host.gpu_bytes
-    if settings.device == "cuda" and not gpu_bytes:
-        raise DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
-    if settings.device == "auto" and not gpu_bytes:
+    if settings.device == "cuda" and not host.gpu_bytes:
+        raise gpus.no_gpu_error()
+    if settings.device == "auto" and not host.gpu_bytes:
         console.print("This machine has no GPU, so this is for its CPU. For GPUs, add --gpu or --gpu-memory.")
     pinned = pin(settings)
-    config = fetch_config(pinned)
-    settings = settings.model_copy(update={"revision": pinned.revision})
-    if chooses_layout and not described:
-        settings = settings.model_copy(update=choose_layout(settings, config, host))
-    replicas = len(settings.roles)
-    num_gpus = max(host.num_gpus, replicas * settings.tensor_parallel_size) if gpu_bytes else 0
-    return plan_application(settings, config, replace(host, num_gpus=num_gpus), replicas, console.print)
+    return settings.model_copy(update={"revision": pinned.revision}), fetch_config(pinned)
 
 
-def _record(name: str, plan: ApplicationPlan) -> dict[str, Any]:
-    """Bytes are those of one rank, and tokens those of one replica."""
-    divisions = _plans_by_division(plan)
-    pools = {
-        role: {
-            "kv_tokens": pool.limits.pool_tokens,
-            "host_tokens": pool.limits.host_tokens,
-            "host_cache_bytes": pool.limits.num_host_pages * plan.footprint.host_page_bytes,
-            "weights_bytes": plan.footprint.weight_bytes,
-            "planned_bytes": pool.planned_bytes,
-            "budget_bytes": pool.budget_bytes,
-            "items_bytes": pool.items,
-            "max_model_len": pool.limits.max_model_len,
-            "max_prefill_tokens": pool.limits.max_prefill_tokens,
-            "max_num_seqs": pool.limits.max_num_seqs,
-            "max_state_checkpoints": pool.limits.num_checkpoints,
-            "page_size": pool.limits.page_size,
-            "kv_tokens_by_context_parallel_size": {
-                size: plans[role].limits.pool_tokens if plans[role].fits else 0 for size, plans in divisions.items()
-            },
-        }
-        for role, pool in plan.pools.items()
+def _check_context(context_tokens: int | None, settings: Settings, config: ModelConfig) -> None:
+    bounds = {
+        "the model's positions are": config.max_position_embeddings,
+        "max_model_len is": settings.max_model_len,
+        "max_total_tokens is": settings.max_total_tokens,
     }
-    keys = {"model", "revision", "mode", "tensor_parallel_size", "context_parallel_size", "device", "dtype"}
-    shown = plan.settings.model_dump(include=keys)
-    return {"name": name, **shown, "memory_bytes": plan.memory.total_bytes, "fits": plan.fits, "pools": pools}
+    for name, bound in bounds.items():
+        if context_tokens and bound and context_tokens > bound:
+            raise DeploymentError(f"--context is {context_tokens:,} tokens, but {name} {bound:,}. Ask for no more.")
 
 
-def _show_tables(console: Console, name: str, plan: ApplicationPlan) -> None:
-    settings, on_gpu = plan.settings, plan.settings.device == "cuda"
-    where = f"{'GPUs' if on_gpu else 'a CPU host'} of {show_bytes(plan.memory.total_bytes)}"
-    model = f"{settings.model} at {settings.revision}" if settings.revision else settings.model
-    layout = f"{settings.mode}, TP{settings.tensor_parallel_size}"
-    console.print(f"{name}: {model}, {layout}, {settings.dtype}, on {where}", soft_wrap=True)
-    console.print(_items(settings, plan.pools, plan.memory), _sizes(plan.pools, plan.footprint))
-    if on_gpu:
-        console.print(_chunk_sizes(settings, plan.footprint, plan.memory))
-    if len(plan.footprints) > 1:
-        console.print(_divisions(plan))
-        if plan.linked_gpus < max(plan.footprints):
-            console.print(f"auto takes no more than NVLink joins, which is {plan.linked_gpus}.", soft_wrap=True)
+def _ranks_layouts(source: Source, settings: Settings, options: Options, host: Host) -> bool:
+    is_asked = bool(options.hardware.gpus or options.context_tokens or options.write)
+    return is_asked and not source.path and bool(host.gpu_bytes) and settings.device != "cpu"
 
 
-def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:
-    last_rank = settings.tensor_parallel_size - 1
-    table = display.table(f"GiB on each rank (0 to {last_rank})" if last_rank else "GiB on rank 0", plans)
-
-    def add(name: str, counts: Iterable[int]) -> None:
-        table.add_row(name, *(f"{count / GIB:,.3f}" for count in counts))
-
-    for name in plans["decode"].items:
-        add(name, (plan.items[name] for plan in plans.values()))
-    table.add_section()
-    add("planned", (plan.planned_bytes for plan in plans.values()))
-    fraction = f" (gpu_memory_fraction: {settings.gpu_memory_fraction:g})" if settings.device == "cuda" else ""
-    add(f"budget{fraction}", (plan.budget_bytes for plan in plans.values()))
-    add("headroom", (memory.share_bytes(settings) - plan.planned_bytes for plan in plans.values()))
-    return table
-
-
-def _sizes(plans: dict[Role, MemoryPlan], footprint: Footprint) -> Table:
-    table, pools = display.table("Sizes", plans), [plan.limits for plan in plans.values()]
-    table.add_row("max_total_tokens", *(f"{limits.pool_tokens:,}" for limits in pools))
-    for key in ("max_model_len", "max_prefill_tokens", "max_num_seqs", "page_size"):
-        table.add_row(key, *(f"{getattr(limits, key):,}" for limits in pools))
-    table.add_row("context_parallel_size", *(str(limits.context_parallel_size) for limits in pools))
-    host_bytes = (limits.num_host_pages * footprint.host_page_bytes for limits in pools)
-    table.add_row("host_cache_gib", *(f"{size_bytes / GIB:,.2f}" for size_bytes in host_bytes))
-    table.add_row("tokens on the host", *(f"{limits.host_tokens:,}" for limits in pools))
-    if pools[0].has_state:
-        table.add_row("max_state_checkpoints", *(f"{limits.num_checkpoints:,}" for limits in pools))
-    return table
+def _show_best(
+    source: Source, settings: Settings, config: ModelConfig, host: Host, options: Options, console: Console
+) -> None:
+    (application,) = source.applications
+    longest = settings.max_model_len or settings.max_total_tokens or config.max_position_embeddings
+    context_tokens = options.context_tokens or min(_DEFAULT_CONTEXT_TOKENS, longest)
+    with display.console(stderr=True).status("Planning") as status:
+        search = LayoutSearch(settings, application.config["args"].keys(), config, context_tokens, status.update)
+        ranked = search.ranked(host)
+        layout = ranked[0] if ranked else search.nearest(host)
+        larger = None if ranked else search.on_fewest_gpus(host)
+    try:
+        _show(console, application.name, layout, context_tokens, ranked, options.as_json)
+    except DeploymentError as error:
+        gpus_given = plan_report.count_gpus(host.num_gpus)
+        lines = [
+            f"No layout on {gpus_given} holds a session of {context_tokens:,} tokens. The nearest is shown.",
+            error,
+        ]
+        if larger:
+            lines.append(f"To hold one, it needs {plan_report.needed_gpus(larger)}.")
+        raise DeploymentError("\n".join(map(str, lines))) from None
+    if options.write:
+        needs = plan_report.needed_gpus(layout)
+        text = plan_file.config_text(source, layout, context_tokens, needs, options.http_flags)
+        plan_file.save(options.write, text, options.overwrite)
+        console.print(f"Saved as {options.write}. `glm-ray serve` and `glm-ray plan` take it.", soft_wrap=True)
 
 
-def _chunk_sizes(settings: Settings, footprint: Footprint, memory: Memory) -> Table:
-    """The pool that each chunk size would leave, were the pool on `auto`."""
-    table = display.table("max_prefill_tokens", (f"KV tokens in {role}" for role in settings.roles))
-    powers = {2**exponent for exponent in range(MIN_CHUNK_TOKENS.bit_length() - 1, MAX_CHUNK_TOKENS.bit_length())}
-    for chunk_tokens in sorted(powers | {settings.max_prefill_tokens or MAX_CHUNK_TOKENS}):
-        changed = settings.model_copy(update=_AUTO_POOL | {"max_prefill_tokens": chunk_tokens})
-        table.add_row(f"{chunk_tokens:,}", *map(_pool_tokens, make_plans(changed, footprint, memory).values()))
-    return table
+def _as_written(
+    application: Application, settings: Settings, config: ModelConfig, host: Host, options: Options, console: Console
+) -> Layout:
+    """Without --gpus it assumes as many GPUs as the replicas need. A pool that starts empty counts as one replica."""
+    deployments = application.deployments
+    replicas = {role: max(1, first_replicas(deployments.get(role.capitalize(), {}))) for role in settings.roles}
+    count = sum(replicas.values())
+    if not host.gpu_bytes or settings.device == "cpu":
+        count = len(replicas)  # the others may be on other hosts
+    elif shortage := hardware.gpu_shortage(settings, host.nodes, count):
+        if options.hardware.gpus or hardware.gpus_needed(settings, 1) > host.gpus_per_host:
+            raise DeploymentError(f"{shortage} To rank the layouts that they allow, give plan a model and --gpus.")
+        needed = hardware.gpus_needed(settings, count)
+        assumed = needed if needed <= host.gpus_per_host else count * host.gpus_per_host
+        host = replace(host, num_gpus=assumed, is_counted=False)
+    return Layout(plan_application(settings, config, host, count, console.print), replicas, chosen={})
 
 
-def _divisions(plan: ApplicationPlan) -> Table:
-    table = display.table("Ranks that divide the cache", (f"KV tokens in {role}" for role in plan.settings.roles))
-    for size, plans in _plans_by_division(plan).items():
-        table.add_row(str(size), *map(_pool_tokens, plans.values()))
-    return table
-
-
-def _plans_by_division(plan: ApplicationPlan) -> dict[int, dict[Role, MemoryPlan]]:
-    """For each `context_parallel_size` that `auto` chose from, were the pool on `auto`."""
-    settings = plan.settings.model_copy(update=_AUTO_POOL)
-    footprints = plan.footprints.items()
-    return {size: make_plans(divided(settings, size), footprint, plan.memory) for size, footprint in footprints}
-
-
-def _pool_tokens(plan: MemoryPlan) -> str:
-    return f"{plan.limits.pool_tokens:,}" if plan.fits else "none fit"
+def _show(
+    console: Console, name: str, layout: Layout, context_tokens: int | None, ranked: list[Layout], as_json: bool
+) -> None:
+    plan = layout.plan
+    if as_json:
+        print(json.dumps(plan_report.record(name, layout, context_tokens, ranked)))
+    else:
+        plan_report.show_tables(console, name, plan)
+    plan.check_fit()
+    plan.check_host_cache()
+    if context_tokens and context_tokens > plan.max_model_len:
+        raise DeploymentError(
+            f"Its longest context is {plan.max_model_len:,} tokens, which is less than {context_tokens:,}."
+        )
+    if not plan.is_host_cache_known:
+        note = (
+            "host_cache_gib is auto, and is shown for this machine's free memory. For your hosts', add --host-memory."
+        )
+        console.print(note, soft_wrap=True)
+    if not as_json:
+        if ranked and context_tokens:
+            plan_report.show_ranking(console, ranked, context_tokens)
+        plan_report.show_verdict(console, layout, context_tokens)

@@ -2,27 +2,60 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import capabilities
 from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
-from glm_ray.memory.host import read_host_memory
-from glm_ray.memory.remedies import cramped, refusal
+from glm_ray.memory.host import HostMemory, read_host_memory
+from glm_ray.memory.remedies import Placing, check_host_cache, cramped, footprint_key, refusal
 from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
+
+MAX_HOST_GPUS = max(TENSOR_PARALLEL_SIZES)
+
+Profiles = dict[tuple[Any, ...], Footprint]  # of one model on one kind of GPU, by `footprint_key`
 
 
 @dataclass(frozen=True)
 class Host:
+    """The GPUs to plan for. Any more than `gpus_per_host` are those of other hosts like it."""
+
     num_gpus: int
     gpu_bytes: int | None  # of the smallest
     linked_gpus: int = 1  # how many neighbours NVLink joins
     capability: int | None = None  # of the oldest. GPUs of an unknown one are taken to have FP8
+    gpus_per_host: int = MAX_HOST_GPUS
+    is_counted: bool = True  # False: `num_gpus` is only assumed, and there may be more
+    is_this_machine: bool = True
+    memory_bytes: int | None = None  # of each host, if it was given
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability is None or capabilities.has_fp8(self.capability)
+
+    @property
+    def nodes(self) -> list[hardware.Node]:
+        firsts = range(0, self.num_gpus or 1, self.gpus_per_host)
+        memory_bytes = Memory.of_host().total_bytes
+        return [hardware.Node(min(self.gpus_per_host, self.num_gpus - first), memory_bytes) for first in firsts]
+
+    @property
+    def has_known_memory(self) -> bool:
+        return self.is_this_machine or self.memory_bytes is not None
+
+    def read_memory(self) -> HostMemory:
+        """This machine's stands in for one that is not known."""
+        return HostMemory(self.memory_bytes, self.memory_bytes) if self.memory_bytes else read_host_memory()
+
+    def with_gpus(self, num_gpus: int) -> "Host":
+        """So many of the same kind, on hosts that are as large as a replica can use."""
+        return replace(self, num_gpus=num_gpus, gpus_per_host=MAX_HOST_GPUS, is_counted=False)
 
 
 @dataclass(frozen=True)
@@ -32,7 +65,8 @@ class ApplicationPlan:
     memory: Memory
     footprints: dict[int, Footprint]  # by each context_parallel_size that was measured
     pools: dict[Role, MemoryPlan]
-    linked_gpus: int
+    host: Host
+    replicas: int  # of both pools
 
     @property
     def footprint(self) -> Footprint:
@@ -43,8 +77,26 @@ class ApplicationPlan:
         return all(plan.fits for plan in self.pools.values())
 
     @property
+    def max_model_len(self) -> int:
+        return min(plan.limits.max_model_len for plan in self.pools.values())
+
+    @property
+    def is_host_cache_known(self) -> bool:
+        """False if its size is `auto`, on hosts of unknown memory."""
+        settings = self.settings
+        return self.host.has_known_memory or settings.host_cache_gib is not None or not settings.has_host_cache
+
+    @property
     def caveat(self) -> str | None:
         return cramped(self.settings, self.footprint, self.pools)
+
+    def check_host_cache(self) -> None:
+        """Against the memory of the fullest host, if that is known."""
+        replicas = self.replicas
+        if self.settings.device == "cuda":
+            replicas = min(replicas, hardware.max_replicas(self.settings, self.host.nodes[:1]))
+        if self.host.has_known_memory:
+            check_host_cache(self.settings, self.footprint, self.host.read_memory(), replicas)
 
     def check_fit(self) -> None:
         """The error names the settings that would fit."""
@@ -52,28 +104,36 @@ class ApplicationPlan:
 
         if not self.fits:
             measure_other = partial(measure, config=self.config, has_fp8=self.footprint.has_fp8)
-            raise refusal(self.settings, self.footprint, self.memory, measure_other)
+            placing = Placing(self.host.nodes, self.replicas) if self.host.is_counted else None
+            raise refusal(self.settings, self.footprint, self.memory, measure_other, placing)
 
 
 def plan_application(
-    settings: Settings, config: ModelConfig, host: Host, replicas: int, notify: Callable[[str], None]
+    settings: Settings,
+    config: ModelConfig,
+    host: Host,
+    replicas: int,
+    notify: Callable[[str], None],
+    profiles: Profiles | None = None,
 ) -> ApplicationPlan:
-    """`replicas` counts both pools."""
-    node = hardware.Node(host.num_gpus, Memory.of_host().total_bytes)
-    settings = hardware.resolve(settings, config, [node], replicas, notify)
+    """`replicas` counts both pools. `profiles` keeps what it measures for later calls."""
+    settings = hardware.resolve(settings, config, host.nodes, replicas, notify)
 
-    from glm_ray.worker.profile_run import measure_each_division  # only now, since torch takes seconds to import
+    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
 
     memory, has_fp8 = Memory.of_host(), True
     if host.gpu_bytes and settings.device == "cuda":
-        host_gpus = min(host.num_gpus, max(TENSOR_PARALLEL_SIZES))  # any more are those of other hosts
-        memory = Memory(host.gpu_bytes, host_spare_bytes=read_host_memory().spare_bytes, host_gpus=host_gpus)
-        has_fp8 = host.capability is None or capabilities.has_fp8(host.capability)
-    footprints = measure_each_division(settings, config, has_fp8)
+        memory = Memory(host.gpu_bytes, host_spare_bytes=host.read_memory().spare_bytes, host_gpus=host.nodes[0].gpus)
+        has_fp8 = host.has_fp8
+    profiles, footprints = {} if profiles is None else profiles, {}
+    for size in context_parallel_sizes(settings, config):
+        if (key := footprint_key(divided(settings, size))) not in profiles:
+            profiles[key] = measure(divided(settings, size), config, has_fp8)
+        footprints[size] = profiles[key]
     size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
     settings = divided(settings, size)
     pools = make_plans(settings, footprints[size], memory)
-    return ApplicationPlan(settings, config, memory, footprints, pools, host.linked_gpus)
+    return ApplicationPlan(settings, config, memory, footprints, pools, host, replicas)
 
 
 def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[str, Any]:

@@ -95,11 +95,20 @@ def _check_lengths(settings: Settings, config: ModelConfig) -> None:
         )
 
 
+def max_replicas(settings: Settings, nodes: list[Node]) -> int:
+    """Each replica lies on one host."""
+    return sum(node.gpus * settings.shards_per_gpu // settings.tensor_parallel_size for node in nodes)
+
+
+def gpus_needed(settings: Settings, replicas: int) -> int:
+    return cdiv(replicas * settings.tensor_parallel_size, settings.shards_per_gpu)
+
+
 def gpu_shortage(settings: Settings, nodes: list[Node], replicas: int) -> str | None:
-    shards, per_gpu = settings.tensor_parallel_size, settings.shards_per_gpu
-    if sum(node.gpus * per_gpu // shards for node in nodes) >= replicas:
+    if max_replicas(settings, nodes) >= replicas:
         return None
-    needed, gpus = cdiv(replicas * shards, per_gpu), [node.gpus for node in nodes if node.gpus]
+    shards, needed = settings.tensor_parallel_size, gpus_needed(settings, replicas)
+    gpus = [node.gpus for node in nodes if node.gpus]
     spread = f" ({' + '.join(map(str, gpus))} on different hosts)" if len(gpus) > 1 else ""
     return (
         f"This deployment needs {needed} {'GPU' if needed == 1 else 'GPUs'} ({replicas} x {shards} shards, "

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from glm_ray.config.hardware import Node, gpus_needed, max_replicas
 from glm_ray.config.settings import TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
@@ -29,6 +30,13 @@ _CHUNK_STEP_TOKENS = 64
 _MAX_SEARCHED_SIZE = 2**40  # a setting may be any integer, but the length of a range must fit a machine word
 _FRACTIONS = [percent / 100 for percent in range(1, 99)]
 _USEFUL_CONTEXT_TOKENS, _USEFUL_SLOTS = 32768, 16
+
+
+class Placing(NamedTuple):
+    """The hosts that a deployment has, and its replicas in both pools."""
+
+    nodes: list[Node]
+    replicas: int
 
 
 def show_bytes(count: int) -> str:
@@ -70,9 +78,16 @@ def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory,
 
 
 def refusal(
-    settings: Settings, footprint: Footprint, memory: Memory, measure: Callable[[Settings], Footprint]
+    settings: Settings,
+    footprint: Footprint,
+    memory: Memory,
+    measure: Callable[[Settings], Footprint],
+    placing: Placing | None = None,
 ) -> DeploymentError:
-    """The error for settings that don't fit. `measure` gives the footprint under other settings."""
+    """The error for settings that don't fit. `measure` gives the footprint under other settings.
+
+    It names no setting for which the GPUs of `placing` are too few, or else those of the replica's own host.
+    """
     plans = make_plans(settings, footprint, memory)
     role = max(plans, key=lambda role: plans[role].planned_bytes)
     plan = plans[role]
@@ -84,14 +99,20 @@ def refusal(
         f"{show_bytes(plan.planned_bytes)} ({largest_items}), and its budget is {show_bytes(plan.budget_bytes)}."
     )
     search = _RemedySearch(settings, footprint, memory, measure)
-    remedies = [search.describe(change) for change in search.remedies()]
-    if not remedies:
-        larger = "larger GPUs" if settings.device == "cuda" else "a host with more memory"
-        return DeploymentError(f"{problem} No setting makes it fit: it needs a smaller checkpoint, or {larger}.")
-    return DeploymentError(f"{problem} It fits with {'; or with '.join(remedies)}.")
+    if not placing and memory.host_gpus:
+        placing = Placing([Node(memory.host_gpus, 0)], replicas=1)
+    if remedies := [search.describe(change) for change in search.remedies(placing)]:
+        return DeploymentError(f"{problem} It fits with {'; or with '.join(remedies)}.")
+    if counts := [gpus_needed(settings.model_copy(update=change), 1) for change in search.remedies(placing=None)]:
+        return DeploymentError(
+            f"{problem} No setting makes it fit on these GPUs: it needs {min(counts)} of them on one host for each "
+            "replica, a smaller checkpoint, or larger GPUs."
+        )
+    larger = "larger GPUs" if settings.device == "cuda" else "a host with more memory"
+    return DeploymentError(f"{problem} No setting makes it fit: it needs a smaller checkpoint, or {larger}.")
 
 
-def _footprint_key(settings: Settings) -> tuple[Any, ...]:
+def footprint_key(settings: Settings) -> tuple[Any, ...]:
     return tuple(getattr(settings, key) for key in _FOOTPRINT_KEYS)
 
 
@@ -100,16 +121,16 @@ class _RemedySearch:
         self, settings: Settings, footprint: Footprint, memory: Memory, measure: Callable[[Settings], Footprint]
     ) -> None:
         self._settings, self._memory, self._measure = settings, memory, measure
-        self._footprints = {_footprint_key(settings): footprint}
+        self._footprints = {footprint_key(settings): footprint}
 
-    def remedies(self) -> list[Change]:
+    def remedies(self, placing: Placing | None) -> list[Change]:
         """Single changes if any will do. Otherwise every size goes back to `auto`, with one more change if need be."""
-        if single_changes := [*self._smaller_sizes(), *self._more_room(together_with={})]:
+        if single_changes := [*self._smaller_sizes(), *self._more_room(placing, together_with={})]:
             return single_changes
         auto_sizes = {key: None for key in _SIZE_KEYS if getattr(self._settings, key)}
         if self._fits(auto_sizes):
             return [auto_sizes]
-        return list(self._more_room(together_with=auto_sizes))
+        return list(self._more_room(placing, together_with=auto_sizes))
 
     def describe(self, change: Change) -> str:
         text = ", ".join(f"{key}: {'auto' if value is None else value}" for key, value in change.items())
@@ -118,7 +139,7 @@ class _RemedySearch:
         return f"{text} ({caveat})" if caveat else text
 
     def _footprint(self, settings: Settings) -> Footprint:
-        key = _footprint_key(settings)
+        key = footprint_key(settings)
         if key not in self._footprints:
             self._footprints[key] = self._measure(settings)
         return self._footprints[key]
@@ -151,7 +172,7 @@ class _RemedySearch:
         if index < len(descending):
             yield capped_at(descending[index])
 
-    def _more_room(self, together_with: Change) -> Iterator[Change]:
+    def _more_room(self, placing: Placing | None, together_with: Change) -> Iterator[Change]:
         """For each setting that frees or adds memory, the mildest value that fits."""
         settings = self._settings
         candidates: list[list[Change]] = []  # for each setting, the mildest first
@@ -173,5 +194,16 @@ class _RemedySearch:
                 add("context_parallel_size", (size for size in TENSOR_PARALLEL_SIZES if dividing < size <= ranks))
             add("shards_per_gpu", range(settings.shards_per_gpu - 1, 0, -1))
         for changes in candidates:
-            if change := next(filter(self._fits, (change | together_with for change in changes)), None):
+            placed = filter(None, (self._placed(change | together_with, placing) for change in changes))
+            if change := next(filter(self._fits, placed), None):
                 yield change
+
+    def _placed(self, change: Change, placing: Placing | None) -> Change | None:
+        """The change, in one pool if the GPUs are then too few for two. None if they are too few anyway."""
+        if not placing or not change.keys() & {"tensor_parallel_size", "shards_per_gpu"}:
+            return change
+        room = max_replicas(self._settings.model_copy(update=change), placing.nodes)
+        if room >= placing.replicas:
+            return change
+        has_one_of_each = self._settings.mode == "disaggregated" and placing.replicas == len(self._settings.roles)
+        return change | {"mode": "colocated"} if room and has_one_of_each else None

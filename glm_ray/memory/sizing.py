@@ -74,7 +74,7 @@ class Memory:
     total_bytes: int
     unplanned_bytes: int = 0  # found in use: by other processes, or because an allowance was too small
     host_spare_bytes: int = 0  # of a GPU's host, for the host caches of all its replicas
-    host_gpus: int = 1
+    host_gpus: int | None = None  # None: not known
 
     @classmethod
     def of_host(cls) -> "Memory":
@@ -91,7 +91,7 @@ class Memory:
 
     def auto_host_cache_bytes(self, settings: Settings) -> int:
         """A replica gets as great a part as it has of the host's GPUs, so there is room for any that start later."""
-        host_shards = max(self.host_gpus * settings.shards_per_gpu, _world_size(settings))
+        host_shards = max((self.host_gpus or 1) * settings.shards_per_gpu, _world_size(settings))
         return int(self.host_spare_bytes * _HOST_CACHE_FRACTION) * _world_size(settings) // host_shards
 
 

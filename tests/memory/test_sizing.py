@@ -174,3 +174,8 @@ def test_state_that_does_not_fit_names_its_setting():
 def test_fewer_checkpoints_leave_more_slots():
     few, auto = (sizes(12, "prefill", HYBRID, max_state_checkpoints=count) for count in (8, "auto"))
     assert few.num_checkpoints == 8 and few.max_num_seqs > 1.5 * auto.max_num_seqs
+
+
+def test_a_shard_is_not_advised_to_take_more_gpus_than_its_host_has():
+    for host_gpus, advice in ((8, "It fits with tensor_parallel_size: 8."), (4, "it needs 8 of them on one host")):
+        assert advice in remedies(Memory(83 * GIB, host_gpus=host_gpus), gpu_memory_fraction=0.8)[0]

@@ -1,0 +1,141 @@
+"""Ranks the layouts and cache types that some GPUs allow, by the sessions that each holds."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from glm_ray.cli.planning import MAX_HOST_GPUS, ApplicationPlan, Host, Profiles, plan_application
+from glm_ray.config import hardware
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import context_parallel_sizes
+from glm_ray.config.settings import TENSOR_PARALLEL_SIZES, Role, Settings
+from glm_ray.errors import DeploymentError
+from glm_ray.memory.sessions import Sessions, count_sessions
+from glm_ray.memory.sizing import Memory
+
+_BFLOAT16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A plan, with the replicas that run it."""
+
+    plan: ApplicationPlan
+    replicas: dict[Role, int]
+    chosen: dict[str, Any]  # the settings that the ranking gave it
+
+    @property
+    def num_gpus(self) -> int:
+        if self.plan.settings.device != "cuda":
+            return 0
+        return hardware.gpus_needed(self.plan.settings, sum(self.replicas.values()))
+
+    def sessions(self, context_tokens: int) -> Sessions:
+        if not self.plan.fits:
+            return Sessions()
+        pools = {role: pool.limits for role, pool in self.plan.pools.items()}
+        return count_sessions(context_tokens, pools, self.replicas, self.plan.is_host_cache_known)
+
+
+class LayoutSearch:
+    """Settings whose keys are `given` stay as they are."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        given: Collection[str],
+        config: ModelConfig,
+        context_tokens: int,
+        on_progress: Callable[[str], None],
+    ) -> None:
+        self._settings, self._given, self._config = settings.model_copy(update={"device": "cuda"}), given, config
+        self._context_tokens, self._on_progress = context_tokens, on_progress
+        self._profiles: Profiles = {}
+
+    def ranked(self, host: Host) -> list[Layout]:
+        """Those that hold a session, the best first. Among equals the order of `_choices` stands."""
+
+        def merit(layout: Layout) -> tuple[int, ...]:
+            return not layout.plan.caveat, *layout.sessions(self._context_tokens), -layout.num_gpus
+
+        return sorted(self._usable(host), key=merit, reverse=True)
+
+    def nearest(self, host: Host) -> Layout:
+        """Where none holds a session: one replica of each pool of the roomiest. Raises what rules even that out."""
+        if not (choices := list(self._choices(host))):
+            least = self._settings.model_copy(update=self._least_choice())
+            shortage = hardware.gpu_shortage(least, host.nodes, len(least.roles))
+            raise DeploymentError(f"{shortage} To rank what they allow, leave out the flags that set the layout.")
+        roomiest = max(choices, key=lambda choice: (choice["tensor_parallel_size"], choice["kv_cache_dtype"] == "fp8"))
+        return self._plan(roomiest, host, fills_gpus=False)
+
+    def on_fewest_gpus(self, host: Host) -> Layout | None:
+        """A layout that holds a session, on any number of such GPUs. More than a host for each pool add nothing."""
+        counts = (*TENSOR_PARALLEL_SIZES, 2 * MAX_HOST_GPUS)
+        return next((layout for count in counts for layout in self._usable(host.with_gpus(count))), None)
+
+    def _options(self, key: str, values: list[Any]) -> list[Any]:
+        return [getattr(self._settings, key)] if key in self._given else values
+
+    def _all_choices(self, has_fp8: bool) -> Iterator[dict[str, Any]]:
+        """The exact cache and the simpler layouts come first."""
+        dividing = self._settings.context_parallel_size or 1
+        for cache, mode, ranks in product(
+            self._options("kv_cache_dtype", ["auto", "fp8"] if has_fp8 else ["auto"]),
+            self._options("mode", ["colocated", "disaggregated"]),
+            self._options("tensor_parallel_size", [size for size in TENSOR_PARALLEL_SIZES if size % dividing == 0]),
+        ):
+            yield {"tensor_parallel_size": ranks, "mode": mode, "kv_cache_dtype": cache}
+
+    def _least_choice(self) -> dict[str, Any]:
+        return next(self._all_choices(has_fp8=False))
+
+    def _choices(self, host: Host) -> Iterator[dict[str, Any]]:
+        """What the GPUs could run if memory were no limit."""
+        for choice in self._all_choices(host.has_fp8):
+            settings = self._settings.model_copy(update=choice)
+            if not hardware.gpu_shortage(settings, host.nodes, len(settings.roles)):
+                yield choice
+
+    def _usable(self, host: Host) -> Iterator[Layout]:
+        """A profile run takes seconds, so a choice whose weights alone are too large gets none."""
+        weight_bytes = self._config.weight_bytes(_BFLOAT16_BYTES)
+        budget_bytes = Memory(host.gpu_bytes or 0).budget_bytes(self._settings)
+        for choice in self._choices(host):
+            if weight_bytes > budget_bytes * choice["tensor_parallel_size"]:
+                continue
+            try:
+                layout = self._plan(choice, host, fills_gpus=True)
+                layout.plan.check_host_cache()
+            except DeploymentError:  # the model can't be divided so, or the hosts can't hold so many caches
+                continue
+            if self._holds_a_session(layout):
+                yield layout
+
+    def _holds_a_session(self, layout: Layout) -> bool:
+        return layout.sessions(self._context_tokens).running > 0
+
+    def _plan(self, choice: dict[str, Any], host: Host, fills_gpus: bool) -> Layout:
+        """It divides a latent cache as far as NVLink goes, which holds the most."""
+        self._on_progress(f"Planning TP{choice['tensor_parallel_size']}, kv_cache_dtype {choice['kv_cache_dtype']}")
+        settings = self._settings.model_copy(update=choice)
+        if "context_parallel_size" not in self._given:
+            sizes = context_parallel_sizes(settings, self._config)
+            choice = choice | {"context_parallel_size": max(size for size in sizes if size <= host.linked_gpus)}
+        count = hardware.max_replicas(settings, host.nodes) if fills_gpus else len(settings.roles)
+        replicas: dict[Role, int] = {"decode": count}
+        if settings.mode == "disaggregated":
+            replicas = {"prefill": count // 2, "decode": count - count // 2}
+
+        def layout_with(chosen: dict[str, Any]) -> Layout:
+            changed = self._settings.model_copy(update=chosen)
+            plan = plan_application(changed, self._config, host, count, lambda _: None, self._profiles)
+            return Layout(plan, replicas, chosen)
+
+        layout = layout_with(choice)
+        if self._holds_a_session(layout) or settings.max_model_len or settings.max_total_tokens:
+            return layout
+        # On `auto`, the chunk and the slots give way only to a short context.
+        longer = layout_with(choice | {"max_model_len": self._context_tokens})
+        return longer if self._holds_a_session(longer) else layout
