@@ -39,8 +39,8 @@ class Admission:
     async def drain(self) -> int | None:
         return self._controller.drain()
 
-    async def metrics(self) -> bytes:
-        return self._service.metrics()
+    async def metrics(self, model_name: str, shows_keys: bool) -> bytes:
+        return self._service.metrics(model_name, shows_keys)
 
     async def demand(self, role: Role) -> float:
         return self._controller.demand(role)

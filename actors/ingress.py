@@ -77,13 +77,13 @@ class Ingress:
         shown = self._settings.model_dump(include={"revision", "mode", "device", "dtype", "tensor_parallel_size"})
         return {"model": self._model.name} | shown | await self._ask_admission("status")
 
-    async def metrics(self) -> bytes:
-        return await self._ask_admission("metrics")
+    async def metrics(self, model_name: str, shows_keys: bool) -> bytes:
+        return await self._ask_admission("metrics", model_name, shows_keys)
 
-    async def _ask_admission(self, method: str) -> Any:
+    async def _ask_admission(self, method: str, *arguments: Any) -> Any:
         try:
             async with asyncio.timeout(_STATUS_TIMEOUT_S):
-                return await getattr(self._admission, method).remote()
+                return await getattr(self._admission, method).remote(*arguments)
         except (TimeoutError, RayError):
             raise RequestError("Admission is starting, or being replaced.", 503) from None
 

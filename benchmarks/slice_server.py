@@ -54,8 +54,8 @@ class _Overview:
     async def status(self) -> dict[str, Any]:
         return self._admission.controller.status()
 
-    async def metrics(self) -> bytes:
-        return self._admission.metrics()
+    async def metrics(self, model_name: str, shows_keys: bool) -> bytes:
+        return self._admission.metrics(model_name, shows_keys)
 
 
 async def _announce(admission: AdmissionService, client: EngineClient, port: int) -> None:

@@ -13,6 +13,7 @@ Cause = Literal[  # of a refusal, as /metrics labels it
     "not_ready",
     "body_timeout",
     "ingress_full",
+    "key_limit",
     "queue_full",
     "queue_timeout",
     "power_budget",

@@ -8,6 +8,7 @@ from glm_ray.admission.demand import replicas_wanted
 from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue
+from glm_ray.admission.seats import Seats
 from glm_ray.admission.waiting import Waiting
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.errors import Cause
@@ -28,6 +29,7 @@ from glm_ray.ipc.admission import (
     Scheduling,
     Starting,
     Unreserve,
+    Vacate,
 )
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
@@ -52,7 +54,7 @@ class Controller:
         self.ledger = Ledger()
         self.counters = Counters()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
-        self._queue = Queue()
+        self._queue, self._seats = Queue(), Seats()
         self._ingresses: dict[str, str] = {}  # the sender of each request, queued or granted
         self._open_requests: dict[str, OpenRequests] = {}  # the last report of each connected ingress
         self._progress: dict[str, Progress] = {}  # by the address of the replica's actor
@@ -87,10 +89,14 @@ class Controller:
             case Restore(request, addresses):
                 self._ingresses[request.request_id] = sender
                 self.ledger.enter(request, addresses)
+                if request.seat:
+                    self._seats.take(request.seat, sender)
             case Unreserve(request_id, only_prefill=True):
                 self.ledger.release_prefill(request_id)
             case Unreserve(request_id):
                 self._release(request_id)
+            case Vacate(seat_id):
+                self._seats.vacate(seat_id, sender)
             case Cleared(request_id):
                 self.ledger.clear(request_id)
             case Starting(role, power):
@@ -200,12 +206,23 @@ class Controller:
 
     def _reserve(self, request: Reserve, ingress: str) -> None:
         self._ingresses[request.request_id] = ingress
-        if self._refuse_if_hopeless(request):
+        if self._refuse_if_hopeless(request) or not self._seat(request, ingress):
             return
         if not self._queue and (accounts := self._find_room(request)):
             self._grant(request, accounts, waited_s=0.0)
         else:
             self._enqueue(request)
+
+    def _seat(self, request: Reserve, ingress: str) -> bool:
+        """Refuses a request whose key is at its limit. A replay was within it, even if this Admission is new."""
+        if not (seat := request.seat):
+            return True
+        if request.is_replay or self._seats.is_available(seat, ingress):
+            self._seats.take(seat, ingress)
+            return True
+        reason = f"The key {seat.key_name} is at its limit of requests in flight (max_requests: {seat.max_requests})."
+        self._refuse(request, 429, reason, "key_limit")
+        return False
 
     def _enqueue(self, request: Reserve) -> None:
         """A replay was admitted once, so the queue's length doesn't bound it."""
@@ -262,12 +279,13 @@ class Controller:
     def _grant(self, request: Reserve, accounts: dict[Role, Account], waited_s: float) -> None:
         addresses = {role: account.report.address for role, account in accounts.items()}
         max_tokens = min(account.report.limits.max_model_len for account in accounts.values()) - request.prompt_tokens
+        replica_ids = {role: accounts[role].report.id for role in self._roles if role in accounts}
         self.ledger.enter(request, addresses)
         self.counters.observe("queue", waited_s)
         self._granted_at_s = self._clock()
         self._send(
             self._ingresses[request.request_id],
-            Grant(request.request_id, addresses, max_tokens if max_tokens < request.max_tokens else None),
+            Grant(request.request_id, addresses, max_tokens if max_tokens < request.max_tokens else None, replica_ids),
         )
 
     def _bottleneck(self) -> str:
@@ -314,6 +332,7 @@ class Controller:
         self.ledger.release(request_id)
 
     def _release_all_of(self, ingress: str) -> None:
+        self._seats.vacate_all_of(ingress)
         for request_id in [request_id for request_id, sender in self._ingresses.items() if sender == ingress]:
             self._release(request_id)
 

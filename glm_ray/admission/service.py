@@ -26,8 +26,9 @@ class AdmissionService:
         # A task that inherited a request's context would be cancelled with that request.
         self._ticks = asyncio.create_task(self._keep_ticking(), context=contextvars.Context())
 
-    def metrics(self) -> bytes:
-        return Metrics(self.controller.counters.counts, self.controller.status(), self._started_at_s).text()
+    def metrics(self, model_name: str, shows_keys: bool) -> bytes:
+        counts, status = self.controller.counters.counts, self.controller.status()
+        return Metrics(counts, status, self._started_at_s, model_name, shows_keys).text()
 
     def stop(self) -> None:
         self._ticks.cancel()

@@ -9,8 +9,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from glm_ray.api.stream import TokenStream
+from glm_ray.api.timeline import Timeline
 from glm_ray.errors import RequestError
-from glm_ray.ipc.admission import Capacity, Cleared, Grant, OpenRequests, Refusal, Restore, Unreserve
+from glm_ray.ipc.admission import Capacity, Cleared, Grant, OpenRequests, Refusal, Restore, Seat, Unreserve, Vacate
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.records import Hello, PeerLost
@@ -68,9 +69,11 @@ class EngineClient:
             raise RequestError(full.reason, 429, cause="queue_full")
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[TokenStream]:
-        """Enters once the request is admitted. However it is left, all that the request held is freed."""
-        stream = self._streams[request.id] = TokenStream(request)
+    async def generate(
+        self, request: Request, timeline: Timeline | None = None, seat: Seat | None = None
+    ) -> AsyncIterator[TokenStream]:
+        """Enters once the request is admitted. However it is left, all that it held is freed, but for its seat."""
+        stream = self._streams[request.id] = TokenStream(request, timeline, seat)
         try:
             if self.admission is None:
                 self._queue_here(stream)
@@ -79,7 +82,11 @@ class EngineClient:
                 await stream.wait()
             yield stream
         finally:
-            self._end_attempt(stream)
+            stream.note_end_of_attempt()
+            self._end_attempt(stream, payer="" if stream.timeline.output_tokens else stream.timeline.payer)
+
+    def vacate(self, seat: Seat) -> None:
+        self._tell_admission(Vacate(seat.id))
 
     def handle(self, sender: str, message: Message) -> None:
         if isinstance(message, Token | Grant | Refusal | Failed):
@@ -127,11 +134,18 @@ class EngineClient:
                 if stream.clear_of_suspicion():
                     self._tell_admission(Cleared(message.request_id))
                 if message.finish_reason:
+                    stream.note_end_of_attempt()
                     stream.replicas = {}
-                elif "prefill" in stream.replicas and sender == stream.replicas.get("decode"):
+                    return
+                if message.index == 0:
+                    if "prefill" in stream.replicas:
+                        stream.note_phase("transfer")
+                    if sender == stream.replicas.get("decode"):
+                        stream.note_phase("decode")
+                if "prefill" in stream.replicas and sender == stream.replicas.get("decode"):
                     del stream.replicas["prefill"]
                     self._tell_admission(Unreserve(message.request_id, only_prefill=True))
-            case Grant(_, addresses, max_tokens) if sender == self.admission and stream.replicas is None:
+            case Grant(_, addresses, max_tokens, replica_ids) if sender == self.admission and stream.replicas is None:
                 request = replace(stream.attempt, max_tokens=max_tokens) if max_tokens else stream.attempt
                 if "prefill" in addresses:
                     if "decode" in addresses:  # it could die after the KV transfer, and before its first message
@@ -139,7 +153,9 @@ class EngineClient:
                     self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:
                     self._send(addresses["decode"], Submit(request))
-                stream.grant(addresses)  # last, so that the loop sends the prompt before the reply's headers
+                stream.grant(
+                    addresses, replica_ids
+                )  # last, so that the loop sends the prompt before the reply's headers
             case Refusal(_, status, reason, cause):
                 stream.fail(RequestError(reason, status, cause=cause))
             case Failed(_, reason, by_death) if stream.replicas:
@@ -147,12 +163,14 @@ class EngineClient:
 
     def _replay(self, stream: TokenStream, reason: str, after_death: bool) -> None:
         delays_s = _DELAYS_AFTER_DEATH_S if after_death else _DELAYS_AFTER_FAILURE_S
+        stream.note_end_of_attempt(failure=reason)
         # A suspect keeps its place for a while, or the next one would be sent to the replica that it has just killed.
         self._end_attempt(stream, _DELAYS_AFTER_DEATH_S[1] if stream.reservation.max_suspects else 0)
         stream.begin_attempt(after_death)
         self._streams[stream.attempt.id] = stream
         if stream.failures > len(delays_s):
             message = f"The request was tried {stream.failures} times. The last time, {reason}."
+            stream.timeline.attempts.pop()  # it is never made
             stream.fail(RequestError(message, 503, cause="replays_exhausted"))
         else:
             self.counters.add("replays")
@@ -160,10 +178,12 @@ class EngineClient:
             self._delayed_replays.add(stream.attempt.id)
             self._later(delays_s[stream.failures - 1], partial(self._reserve, stream.attempt.id))
 
-    def _end_attempt(self, stream: TokenStream, hold_s: float = 0) -> None:
+    def _end_attempt(self, stream: TokenStream, hold_s: float = 0, payer: str = "") -> None:
         del self._streams[stream.attempt.id]
-        for replica in (stream.replicas or {}).values():
-            self._send(replica, Abort(stream.attempt.id))
+        replicas = stream.replicas or {}
+        for role, replica in replicas.items():
+            has_the_prompt = role == "prefill" or "prefill" not in replicas
+            self._send(replica, Abort(stream.attempt.id, payer if has_the_prompt else ""))
         unreserve = partial(self._tell_admission, Unreserve(stream.attempt.id))
         if hold_s:
             self._later(hold_s, unreserve)

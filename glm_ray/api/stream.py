@@ -1,15 +1,17 @@
 """One request's tokens as its client sees them, however many attempts it takes to make them."""
 
 import asyncio
+import time
 import zlib
 from array import array
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from glm_ray.api.timeline import Attempt, PhaseName, Timeline
 from glm_ray.config.settings import Role
 from glm_ray.errors import RequestError
-from glm_ray.ipc.admission import Reserve
+from glm_ray.ipc.admission import Reserve, Seat
 from glm_ray.ipc.requests import Request, Token
 
 # A request whose replicas keep dying is a suspect: it may be what kills them. The more failures in a row it has, the
@@ -40,17 +42,17 @@ class TokenStream:
     Sampling noise depends only on the seed and the position, so a replay goes on as the first attempt would have.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, timeline: Timeline | None = None, seat: Seat | None = None) -> None:
+        self.timeline = timeline or Timeline()
+        self.timeline.attempts.append(Attempt({"queue": time.monotonic()}))
         self.admitted = False  # at least once
         self.replicas: dict[Role, str] | None = None  # that hold something for this attempt; None until it is granted
         self.failures = 0  # in a row
         self.error: RequestError | None = None
-        self._request = request
+        self._request, self._seat = request, seat
         self._output_ids: list[int] = []
         self._num_replays = 0
         self._num_replayed_tokens = 0  # of the output, which earlier attempts made
-        self._cached_tokens = 0  # as the first token reported them: a replay also finds its own output cached
-        self._joules = 0.0
         self._joules_before_attempt = 0.0
         self._has_seen_a_death = False  # among its failures in a row
         self._unread: list[Token] = []
@@ -73,7 +75,8 @@ class TokenStream:
         request, output_ids = self._request, self._output_ids
         self._num_replays += 1
         self._num_replayed_tokens = len(output_ids)
-        self._joules_before_attempt = self._joules
+        self._joules_before_attempt = self.timeline.joules
+        self.timeline.attempts.append(Attempt({"queue": time.monotonic()}))
         self.replicas = None
         self.attempt = replace(
             request,
@@ -96,6 +99,7 @@ class TokenStream:
             prefixes=list(_prefix_fingerprints(self.attempt)) if self.attempt.prompt_logprobs is None else [],
             max_suspects=_MAX_SUSPECTS_BY_FAILURES.get(self.failures) if self._has_seen_a_death else None,
             key=self.attempt.key,
+            seat=self._seat,
         )
 
     def clear_of_suspicion(self) -> bool:
@@ -119,7 +123,16 @@ class TokenStream:
         self._changed.clear()
         await self._changed.wait()
 
-    def grant(self, replicas: dict[Role, str]) -> None:
+    def note_phase(self, name: PhaseName) -> None:
+        self.timeline.attempts[-1].starts_s.setdefault(name, time.monotonic())
+
+    def note_end_of_attempt(self, failure: str | None = None) -> None:
+        if (attempt := self.timeline.attempts[-1]).ended_s is None:
+            attempt.ended_s, attempt.failure = time.monotonic(), failure
+
+    def grant(self, replicas: dict[Role, str], replica_ids: dict[Role, str]) -> None:
+        self.timeline.attempts[-1].replica_ids = replica_ids
+        self.note_phase("prefill")
         self.admitted = True
         self.replicas = replicas
         self._changed.set()
@@ -128,11 +141,14 @@ class TokenStream:
         # Prefill and decode both send an attempt's first token, so it may come twice.
         if token.index != self._num_tokens_in_attempt or self.error:
             return
+        timeline = self.timeline
         if not self._output_ids:
-            self._cached_tokens = token.cached_tokens
-        self._joules = self._joules_before_attempt + token.joules
+            timeline.first_token_s = time.monotonic()
+            timeline.cached_tokens, timeline.host_cached_tokens = token.cached_tokens, token.host_cached_tokens
+        timeline.joules = joules = self._joules_before_attempt + token.joules
         if self._num_replays:
-            token = replace(token, index=len(self._output_ids), cached_tokens=self._cached_tokens, joules=self._joules)
+            token = replace(token, index=timeline.output_tokens, cached_tokens=timeline.cached_tokens, joules=joules)
+        timeline.output_tokens += 1
         self._output_ids.append(token.token_id)
         self._unread.append(token)
         self._changed.set()

@@ -61,6 +61,7 @@ class Counts(Tagged):
 
     totals: dict[tuple[str, str], int] = msgspec.field(default_factory=dict)  # by name and label
     buckets: dict[str, list[float]] = msgspec.field(default_factory=dict)  # each bucket's count, and then the sum
+    by_key: dict[tuple[str, str], list[float]] = msgspec.field(default_factory=dict)  # KeyUsage, by name and outcome
 
 
 class OpenRequests(Tagged):
@@ -128,6 +129,20 @@ class Capacity(Tagged):
     draining: bool = False  # the deployment is shutting down: open requests finish, and new ones are refused
 
 
+class Seat(Record):
+    """A request's place among those that its key may have in flight. All of its choices and replays share one."""
+
+    id: str
+    key_name: str
+    max_requests: int
+
+
+class Vacate(Tagged):
+    """The request that had this seat has ended."""
+
+    seat_id: str
+
+
 class Reserve(Tagged):
     """An ingress asks for room for one attempt at a request."""
 
@@ -140,6 +155,7 @@ class Reserve(Tagged):
     # Set if it is suspected of killing replicas: how many suspects may share its replica, itself included.
     max_suspects: int | None = None
     key: bytes = b""  # as in its Request
+    seat: Seat | None = None  # if its key has a limit
 
 
 class Cleared(Tagged):
@@ -163,6 +179,7 @@ class Grant(Tagged):
     request_id: str
     addresses: dict[Role, str]
     max_tokens: int | None = None  # if its replicas have room for fewer than it asks
+    replica_ids: dict[Role, str] = msgspec.field(default_factory=dict)
 
 
 class Refusal(Tagged):

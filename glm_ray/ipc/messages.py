@@ -17,6 +17,7 @@ from glm_ray.ipc.admission import (
     Scheduling,
     Starting,
     Unreserve,
+    Vacate,
 )
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release
@@ -60,4 +61,5 @@ Message = (
     | Grant
     | Refusal
     | Unreserve
+    | Vacate
 )

@@ -72,6 +72,7 @@ class Submit(Tagged):
 
 class Abort(Tagged):
     request_id: str
+    payer: str = ""  # the key name for which to count the work on its prompt, if the ingress has seen none of it
 
 
 class Token(Tagged):
@@ -86,6 +87,7 @@ class Token(Tagged):
     # With the first token: float32 [prompt tokens - 1, 1 + alternatives, 2]. A row is the prompt token's rank and
     # log-probability, and then each alternative's id and log-probability.
     prompt_scores: bytes = b""
+    host_cached_tokens: int = 0  # among the cached ones. Only the first token is sure to have it
 
 
 class Failed(Tagged):

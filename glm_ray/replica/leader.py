@@ -19,6 +19,7 @@ from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.kv_transfer.receiver import Receiver
 from glm_ray.kv_transfer.sender import Sender
 from glm_ray.power.governor import Governor
+from glm_ray.replica.cancelled_work import CancelledWork
 from glm_ray.replica.engine import PAUSE_S, Engine, Launched
 from glm_ray.replica.host_copies import RankCopier, ReplicaCopier
 from glm_ray.sampling.logits_processors import LogitsProcessors
@@ -53,6 +54,7 @@ class Leader:
         self._own_replica = {owner, *self._followers, *(rank.connector for rank in ranks)}
         self._governor, self._clock = governor, clock
         self._counters = Counters()
+        self._cancelled_work = CancelledWork(self._counters)
         self._copier = ReplicaCopier(copier, self._followers, endpoint, self._counters, clock) if copier else None
         self._engine = Engine(scheduler, self._launch, governor, processors, self._copier)
         leases = np.zeros(0, np.int64) if leases is None else leases
@@ -118,7 +120,8 @@ class Leader:
                     self._receiver.add(sequence, sender, message)
                 else:
                     self._endpoint.send(sender, Release(request.id))
-            case Abort(request_id):
+            case Abort(request_id, payer):
+                self._cancelled_work.note_abort(request_id, self._scheduler.live.get(request_id), sender, payer)
                 # Prefill may abort a request too, but only until its KV has arrived.
                 if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
                     self._end(request_id)
@@ -129,6 +132,8 @@ class Leader:
                 if error is not None:
                     self._end(request_id, f"its KV transfer failed: {error}")
             case Release(request_id):
+                if (ingress := self._clients.get(request_id)) and (sequence := self._scheduler.live.get(request_id)):
+                    self._cancelled_work.note_release(sequence, ingress)
                 self._end(request_id)
                 self._sender.release(request_id)
             case HostProgress() if self._copier:
@@ -166,6 +171,7 @@ class Leader:
     def _lose(self, peer: str) -> None:
         if peer in self._own_replica:
             raise ConnectionError("rank 0 lost contact with the rest of its replica")
+        self._cancelled_work.forget(peer)
         for request_id in [request_id for request_id, client in self._clients.items() if client == peer]:
             # If that ingress is alive after all, it may have sent this request after it started afresh, and be waiting.
             self._end(request_id, "its replica lost contact with the ingress")
@@ -177,7 +183,8 @@ class Leader:
     def _report(self) -> None:
         """Tells the owner of the load: at once when the number of requests changes, and otherwise every so often."""
         scheduler, reported = self._scheduler, self._reported
-        if len(scheduler.live) == reported.running and self._clock() < self._reported_at_s + _REPORT_PERIOD_S:
+        is_due = len(scheduler.live) != reported.running or self._clock() >= self._reported_at_s + _REPORT_PERIOD_S
+        if not is_due and not self._counters.counts.by_key:  # a late Abort may be the last message for a long time
             return
         cache, page_size = scheduler.kv_cache, scheduler.limits.page_size
         load = Load(

@@ -366,6 +366,7 @@ class Scheduler:
         if not self._owed_room.allows(sequence):
             return False
         is_received = sequence.status is Status.WAITING_TO_RECEIVE
+        host_hit_pages = self.kv_cache.host_hit_pages
         cached_tokens = self.kv_cache.allocate(sequence.cache, sequence.reusable_tokens, is_received)
         if cached_tokens is None:
             return False
@@ -378,6 +379,7 @@ class Scheduler:
         sequence.scheduled = sequence.computed = cached_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached_tokens
+            sequence.host_cached_tokens = (self.kv_cache.host_hit_pages - host_hit_pages) * self.limits.page_size
         self._starts.append(SlotStart(sequence.cache.slot, sequence.request.sampling))
         self._running.append(sequence)
         self._shared_prefixes.add(sequence)

@@ -75,6 +75,7 @@ class Sequence:
     unscored: range = field(init=False)  # prompt positions that have yet to give the next token's log-probability
     scores: list[bytes] = field(default_factory=list)  # those that have, a chunk at a time
     cached_tokens: int | None = None  # of the prompt, when it first started
+    host_cached_tokens: int = 0  # among those
     joules: float = 0.0  # estimated, on this replica and the one that sent its KV
 
     def __post_init__(self) -> None:
@@ -130,4 +131,5 @@ class Sequence:
             reason = "length"
         top = top_logprobs[: request.sampling.top_logprobs] if top_logprobs else _NO_ALTERNATIVES
         scores = b"" if index else b"".join(self.scores)
-        return Token(request.id, index, token_id, logprob, top, reason, self.cached_tokens or 0, self.joules, scores)
+        cached, on_host = self.cached_tokens or 0, self.host_cached_tokens
+        return Token(request.id, index, token_id, logprob, top, reason, cached, self.joules, scores, on_host)

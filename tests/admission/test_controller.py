@@ -23,7 +23,8 @@ from tests.admission.helpers import Admission, granted, reserve_for
 
 def test_prefill_reserves_the_prompt_and_decode_the_output_too():
     admission = Admission()
-    assert admission.tell(Reserve("a", 21, 30)) == [Grant("a", {"prefill": "prefill", "decode": "decode"})]
+    both = {"prefill": "prefill", "decode": "decode"}
+    assert admission.tell(Reserve("a", 21, 30)) == [Grant("a", both, replica_ids=both)]
     assert admission.reserved() == [30, 60]
     admission.tell(Unreserve("a", only_prefill=True))
     assert admission.reserved() == [0, 60]
@@ -32,7 +33,7 @@ def test_prefill_reserves_the_prompt_and_decode_the_output_too():
 
 
 def test_one_token_needs_no_decode_replica():
-    assert Admission().tell(Reserve("a", 5, 1)) == [Grant("a", {"prefill": "prefill"})]
+    assert Admission().tell(Reserve("a", 5, 1)) == [Grant("a", {"prefill": "prefill"}, None, {"prefill": "prefill"})]
 
 
 def test_slots_are_counted_as_well_as_pages():

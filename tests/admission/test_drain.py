@@ -1,5 +1,7 @@
 """Draining a deployment, and watching it start: the controller, with real ingress clients and routes."""
 
+from unittest.mock import ANY
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -57,7 +59,7 @@ def test_requests_that_are_open_still_get_room():
     network = Network("a")
     network.controller.handle("replica", REPORT), network.controller.drain()
     network.controller.handle("a", Reserve("replay", 5, 5, is_replay=True))
-    assert network.in_flight[-1][2] == Grant("replay", {"decode": "rank 0"})
+    assert network.in_flight[-1][2] == Grant("replay", {"decode": "rank 0"}, None, ANY)
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.testclient import TestClient
 
 from glm_ray.api.http import keys
+from glm_ray.api.http.key_file import read_key_file
 from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
 from glm_ray.api.http.routes import create_app
 from glm_ray.config.settings import Settings
@@ -92,10 +93,10 @@ def test_a_comment_is_no_part_of_a_key(tmp_path):
     (path := tmp_path / "keys").write_bytes(
         b"one # Ann's\r\ntwo\t#Jos\xe9\r  # three\nfo#ur  # and # more\nfive\xc2\xa0\n"
     )
-    assert keys.read_keys(path) == [b"one", b"two", b"fo#ur", b"five"]
+    assert list(read_key_file(path).keys) == [b"one", b"two", b"fo#ur", b"five"]
     path.write_text("one\n", "utf-16")
     with pytest.raises(DeploymentError, match="Save it as UTF-8"):
-        keys.read_keys(path)
+        read_key_file(path)
 
 
 def test_the_check_says_which_key_it_accepted(monkeypatch):

@@ -67,6 +67,7 @@ def test_every_later_turn_of_twelve_sessions_is_a_hit_and_changes_nothing(checkp
         assert 0 < status["host_tokens_in_use"] < status["host_tokens_total"]
         hits = {tier: status[f"{tier}_hit_tokens"] for tier in ("gpu", "host")}
         wait_until(lambda: hits_by_tier(server) == hits, "/metrics to agree", 5)
+        assert {tier: sum(line[f"{tier}_cached_tokens"] for line in server.request_lines()) for tier in hits} == hits
     expected = generate(uncached, [prompt for prompt, _ in turns], REPLY_TOKENS)
     tolerance = 0.05 if "kv_cache_dtype" in layout else 1e-3
     for (_, choice), tokens in zip(turns, expected, strict=True):

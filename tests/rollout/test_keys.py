@@ -5,6 +5,7 @@ from ray._common.utils import import_attr
 from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
 
 from glm_ray.actors import closed
+from glm_ray.tools.rollout.planning.access import gate_key
 from tests.support.fake_cluster import Behaviour
 from tests.support.rollouts import KEY, OTHER_KEY, application, kill, with_keys
 
@@ -13,6 +14,11 @@ from tests.support.rollouts import KEY, OTHER_KEY, application, kill, with_keys
 def key_files(tmp_path):
     for name, keys in {"keys": [KEY], "more-keys": [KEY, OTHER_KEY], "other-keys": [OTHER_KEY]}.items():
         (tmp_path / name).write_text("\n".join(keys))
+    (tmp_path / "limited-keys").write_text(f"{KEY} #: name=ann max_requests=1\n{OTHER_KEY} #: name=bob")
+
+
+def test_the_gates_take_the_key_that_is_least_limited(cluster, tmp_path):
+    assert gate_key(cluster, application(api_key_file=str(tmp_path / "limited-keys"))) == OTHER_KEY
 
 
 def test_keys_in_rays_own_errors_are_masked(cluster, roll):
@@ -36,6 +42,11 @@ def on_the_ingress(key):
         (with_keys(KEY), application(on_the_ingress(OTHER_KEY), variables={"GLM_RAY_API_KEY": KEY}), "removes 1 of"),
         (application(api_key_file="more-keys"), application(), "removes 2 of the API keys in /"),
         (application(api_key_file="keys"), application(api_key_file="other-keys"), "removes 1 of"),
+        (
+            application(api_key_file="limited-keys"),
+            application(api_key_file="more-keys"),
+            "a limit of these keys: ann.",
+        ),
         (application(api_key_file="/only/on/other/hosts"), application(), "removes api_key_file: /only"),
         (application(require_api_key=True), application(require_api_key=False), "sets require_api_key: false"),
         (application(), application(require_api_key="no"), "sets require_api_key: false"),

@@ -1,6 +1,7 @@
 """What tests ask of a running deployment over HTTP, whether or not Ray runs it."""
 
 import json
+import re
 import socket
 import threading
 import time
@@ -72,6 +73,9 @@ class Client:
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
+
+    def request_lines(self):
+        return [json.loads(line) for line in re.findall(r'\{"request_id": .*\}', self.log)]
 
     def status(self):
         return self.http.get("/status").json()

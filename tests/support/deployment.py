@@ -254,9 +254,10 @@ class _Overview:
     async def status(self):
         return self._current_admission().controller.status()
 
-    async def metrics(self):
+    async def metrics(self, model_name, shows_keys):
         admission = self._current_admission()
-        return Metrics(admission.controller.counters.counts, await self.status(), admission.started_at_s).text()
+        counts, status = admission.controller.counters.counts, await self.status()
+        return Metrics(counts, status, admission.started_at_s, model_name, shows_keys).text()
 
 
 def _new_rank_in_a_child(log_path, silence_timeout_s, *arguments):

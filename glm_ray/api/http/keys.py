@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 import os
-import re
 import socket
 import time
 from pathlib import Path
@@ -13,26 +12,32 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from glm_ray.api.http.key_file import KeyFile, KeyTerms, read_key_file
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError, RequestError
 from glm_ray.log import logger
 
 KEYS_VARIABLE = "GLM_RAY_API_KEY"
 _REREAD_PERIOD_S = 1.0
-_COMMENT = re.compile(r"(^|\s)#.*")
 _CALLER = "glm_ray.caller"  # in a request's ASGI scope
 _KEY_BYTES = 8  # of a digest: enough to tell keys apart
 
 
 class Caller(NamedTuple):
-    """What a request's API key decides. The defaults are for a server without keys."""
+    """What a request's API key decides. The defaults are for a request without one."""
 
     key: bytes = b""  # whose share of the deployment it uses
     cache_owner: bytes = b""  # the digest of its API key, if keys are kept apart
+    name: str = ""
+    max_requests: int | None = None
+    best_priority: int | None = None
+
+    def allowed_priority(self, asked: int) -> int:
+        return asked if self.best_priority is None else max(asked, self.best_priority)
 
 
-def note_caller(scope: Scope, key_digest: bytes, shares_cache: bool) -> None:
-    scope[_CALLER] = Caller(key_digest[:_KEY_BYTES], b"" if shares_cache else key_digest)
+def note_caller(scope: Scope, key_digest: bytes, terms: KeyTerms, shares_cache: bool) -> None:
+    scope[_CALLER] = Caller(key_digest[:_KEY_BYTES], b"" if shares_cache else key_digest, *terms)
 
 
 def caller_of(scope: Scope) -> Caller:
@@ -51,22 +56,6 @@ def is_loopback(host: str) -> bool:
     except (OSError, UnicodeError):
         return False
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in addresses)
-
-
-def read_keys(path: Path) -> list[bytes]:
-    try:
-        text = path.read_text("utf-8-sig", "surrogateescape")
-    except OSError as error:
-        raise DeploymentError(
-            f"api_key_file: can't read {path} on {socket.gethostname()}: {error.strerror}. Every host needs it."
-        ) from None
-    if "\0" in text:
-        raise DeploymentError(f"api_key_file: {path} is not UTF-8 text. Save it as UTF-8.")
-    lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
-    keys = [line.encode(errors="surrogateescape") for line in lines if line]
-    if not keys:
-        raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
-    return keys
 
 
 def _keys_in_environment() -> list[bytes]:
@@ -89,7 +78,10 @@ class ApiKeys:
         """`http_host` is where Serve listens for HTTP, or None if it doesn't."""
         self._from_environment = list(map(_digest, _keys_in_environment()))
         self._path = Path(settings.api_key_file) if settings.api_key_file else None
-        self._from_file = list(map(_digest, read_keys(self._path))) if self._path else []
+        self._from_file: dict[bytes, KeyTerms] = {}  # by digest
+        self._warnings: list[str] = []  # about the file as it was last read
+        if self._path:
+            self._take_file(read_key_file(self._path).without_errors())
         self._read_at_s = time.monotonic()
         if self.are_set or settings.require_api_key is False:
             return
@@ -112,11 +104,15 @@ class ApiKeys:
         for key in (bearer_key, headers.get("x-api-key", "")):
             digest = _digest(key.encode("latin-1").strip())
             # Every known key is compared, so that the time doesn't tell which one matched.
-            matches = [hmac.compare_digest(digest, known) for known in self._from_environment + self._from_file]
+            matches = [hmac.compare_digest(digest, known) for known in (*self._from_environment, *self._from_file)]
             if any(matches):
                 return digest
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise RequestError(message, 401, code="invalid_api_key")
+
+    def terms(self, key_digest: bytes) -> KeyTerms:
+        """Of a key that `check` has just accepted."""
+        return self._from_file.get(key_digest, KeyTerms())
 
     def _reread(self) -> None:
         """Lets keys change without a restart, which would load the model again.
@@ -127,11 +123,21 @@ class ApiKeys:
             return
         self._read_at_s = time.monotonic()
         try:
-            self._from_file = list(map(_digest, read_keys(self._path)))
+            self._take_file(read_key_file(self._path))
         except DeploymentError as error:
             if self._from_file:
                 logger.warning("%s Its keys are revoked.", error)
-            self._from_file = []
+            self._from_file = {}
+
+    def _take_file(self, file: KeyFile) -> None:
+        """A slip on one line neither shuts out the other keys nor frees that one from its limits."""
+        kept = {digest: self._from_file[digest] for digest in map(_digest, file.errors) if digest in self._from_file}
+        self._from_file = kept | {_digest(key): terms for key, terms in file.keys.items()}
+        errors = [f"{error} For now its key stays as it was, or refused if new." for error in file.errors.values()]
+        for warning in (warnings := file.warnings + errors):
+            if warning not in self._warnings:
+                logger.warning("%s", warning)
+        self._warnings = warnings
 
 
 def missing_key_error(reason: str, node: str) -> DeploymentError:

@@ -18,9 +18,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from glm_ray.api.chat.tools import Json
 from glm_ray.api.client import EngineClient
 from glm_ray.api.http.bodies import Bodies, Upload, while_connected
-from glm_ray.api.http.exchange import NOT_READY, Exchange, unexpected
+from glm_ray.api.http.exchange import DRAINING, NOT_READY, Exchange, unexpected
 from glm_ray.api.http.keys import ApiKeys, caller_of, note_caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
+from glm_ray.api.http.request_ids import REPLY_HEADER, request_id_of, with_request_ids
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols import reply
 from glm_ray.api.protocols.anthropic import messages_reply
@@ -36,7 +37,6 @@ from glm_ray.ipc.counters import Counters
 from glm_ray.version import VERSION
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
-_DRAINING = "The server is shutting down. It finishes the requests that it has, and takes no new ones."
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
 
 
@@ -45,7 +45,7 @@ class Overview(Protocol):
 
     async def status(self) -> Json: ...
 
-    async def metrics(self) -> bytes: ...
+    async def metrics(self, model_name: str, shows_keys: bool) -> bytes: ...
 
 
 def _json(body: Any, status: int = 200) -> Response:
@@ -65,35 +65,25 @@ async def error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, RequestError):
         error = unexpected(error)
     is_anthropic = _path(request.scope).startswith("/v1/messages")
-    return _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
+    response = _json((messages_reply if is_anthropic else reply).error_body(error), error.status)
+    response.headers[REPLY_HEADER] = request_id_of(request.scope)  # Starlette sends a 500 past all middleware
+    return response
 
 
 def _guarded(app: ASGIApp, keys: ApiKeys, counters: Counters, shares_cache: bool) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
-        if scope["type"] == "http" and _path(scope) not in _OPEN_PATHS:
+        if scope["type"] == "http":
             try:
                 key_digest = keys.check((request := Request(scope)).headers)
-                note_caller(scope, key_digest, shares_cache)
+                note_caller(scope, key_digest, keys.terms(key_digest), shares_cache)
             except RequestError as error:
-                counters.add("refusals", label=error.cause)
-                answer = await error_response(request, error)
+                if _path(scope) not in _OPEN_PATHS:
+                    counters.add("refusals", label=error.cause)
+                    answer = await error_response(request, error)
         await answer(scope, receive, send)
 
     return guard
-
-
-class _UnlessDraining:
-    """Guards a generating route. It is a class because Starlette takes a function for a handler, not for ASGI."""
-
-    def __init__(self, route: ASGIApp, client: EngineClient) -> None:
-        self._route, self._client = route, client
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._client.capacity.draining:
-            self._client.counters.add("refusals", label="not_ready")
-            raise RequestError(_DRAINING, 503)
-        await self._route(scope, receive, send)
 
 
 def create_app(
@@ -122,7 +112,7 @@ def create_app(
 
     async def ready(_: Request) -> Response:
         if client.capacity.draining:
-            raise RequestError(_DRAINING, 503)
+            raise RequestError(DRAINING, 503)
         if client.capacity.max_model_len is None or client.capacity.lacks_a_pool:
             raise RequestError(NOT_READY, 503)
         if client.capacity.obstacle:
@@ -135,9 +125,10 @@ def create_app(
     async def version(_: Request) -> Response:
         return _json({"version": VERSION})
 
-    async def metrics(_: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         client.report()
-        return Response(await overview.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text = await overview.metrics(model.name, shows_keys=bool(caller_of(request.scope).name))
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request, upload: Upload) -> Response:
@@ -160,7 +151,7 @@ def create_app(
         return route
 
     def with_engine(request_type: type[ApiRequest]) -> ASGIApp:
-        return _UnlessDraining(Exchange(request_type, model, client, bodies, lanes), client)
+        return Exchange(request_type, model, client, bodies, lanes)
 
     posts: dict[str, Any] = {
         "/v1/completions": with_engine(CompletionRequest),
@@ -186,6 +177,6 @@ def create_app(
     )
     return Starlette(
         routes=routes,
-        middleware=middleware,
+        middleware=[Middleware(with_request_ids), *middleware],
         exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
     )

@@ -96,6 +96,7 @@ class ApiRequest(RequestBody, ConstraintFields):
 
     _salt: bytes = b""
     _key: bytes = b""
+    _request_id: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -112,6 +113,10 @@ class ApiRequest(RequestBody, ConstraintFields):
     def schedule_as(self, key: bytes) -> None:
         """It will count against this key's share of the deployment. Call it before `reply`."""
         self._key = key
+
+    def identify_as(self, request_id: str) -> None:
+        """Its reply's id will be the protocol's prefix and this. Call it before `reply`."""
+        self._request_id = request_id
 
     @property
     def has_schemas(self) -> bool:
@@ -181,13 +186,13 @@ class ApiRequest(RequestBody, ConstraintFields):
             thinking_budget=thinking_budget,
         )
 
-        reply_id = self.id_prefix + secrets.token_hex(16)
+        unique_id = self.id_prefix + secrets.token_hex(16)
         choices: list[Request] = []
         for prompt in prompts:
             max_tokens = self._max_tokens(len(prompt), model, max_model_len)
             for index_in_prompt in range(n):
                 request = Request(
-                    id=f"{reply_id}-{len(choices)}" if choices else reply_id,
+                    id=f"{unique_id}-{len(choices)}" if choices else unique_id,
                     prompt=prompt,
                     max_tokens=max_tokens,
                     sampling=self._sampling(model, index_in_prompt, logprob_counts.output),
@@ -200,7 +205,7 @@ class ApiRequest(RequestBody, ConstraintFields):
                 )
                 choices.append(request)
         return Generation(
-            id=reply_id,
+            id=self.id_prefix + self._request_id if self._request_id else unique_id,
             choices=choices,
             n=n,
             stop=self.stop_sequences or self.stop,

@@ -1,6 +1,7 @@
 """The API keys of a config: which one the gates can use, and which ones a change takes away."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,7 +10,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from glm_ray.actors.exposure import is_placed
-from glm_ray.api.http.keys import KEYS_VARIABLE, read_keys
+from glm_ray.api.http.key_file import KeyFile, KeyTerms, read_key_file
+from glm_ray.api.http.keys import KEYS_VARIABLE
 from glm_ray.errors import CommandError, DeploymentError
 from glm_ray.tools.rollout.cluster import Cluster, Config
 
@@ -49,10 +51,18 @@ def _keys_file(config: Config) -> Path | None:
     return Path(os.path.expanduser(name)).absolute() if name else None
 
 
-def _digests_in_file(path: Path | None) -> set[bytes]:
+def _keys_in_file(path: Path | None) -> dict[bytes, KeyTerms]:
+    """By digest."""
     with suppress(DeploymentError):
-        return _digests(read_keys(path)) if path else set()
-    return set()
+        file = read_key_file(path) if path else KeyFile({}, {}, [])
+        keys = dict.fromkeys(file.errors, KeyTerms()) | file.keys
+        return {hashlib.sha256(key).digest(): terms for key, terms in keys.items()}
+    return {}
+
+
+def _drops_a_limit(old: KeyTerms, new: KeyTerms) -> bool:
+    limits = (old.max_requests, new.max_requests), (old.best_priority, new.best_priority)
+    return any(before is not None and after is None for before, after in limits)
 
 
 def _waives_keys(config: Config) -> bool:
@@ -64,7 +74,8 @@ def _waives_keys(config: Config) -> bool:
 def gate_key(cluster: Cluster, config: Config) -> str | None:
     """A key that the application will accept from the gates. Raises if it will want one that this command lacks."""
     if path := _keys_file(config):
-        return os.fsdecode(read_keys(path)[0])
+        in_file = read_key_file(path).without_errors().keys
+        return os.fsdecode(max(in_file, key=lambda key: in_file[key].max_requests or math.inf))  # the least limited
     keys = _listed_keys(variables_of(config)) + _listed_keys(os.environ)
     accepted = _digests_in_variable(cluster, config)
     usable = [key for key in keys if _digests([key]) <= accepted]
@@ -83,17 +94,20 @@ def lost_protections(cluster: Cluster, previous: Config, candidate: Config) -> l
     """A sentence for each protection that the candidate drops. A key that only moves, as into a file, is not lost."""
     old_file, new_file = _keys_file(previous), _keys_file(candidate)
     losses = []
-    kept = _digests_in_variable(cluster, candidate) | _digests_in_file(new_file)
+    new_keys = dict.fromkeys(_digests_in_variable(cluster, candidate), KeyTerms()) | _keys_in_file(new_file)
+    kept = set(new_keys)
     if lost := _digests_in_variable(cluster, previous) - kept:
         losses.append(f"It removes {len(lost)} of the API keys in {KEYS_VARIABLE}.")
         if KEYS_VARIABLE not in variables_of(previous):
             losses.append("They are in the environment of `ray start`, which the config's value overrides.")
     if old_file and old_file != new_file:
-        keys = _digests_in_file(old_file)
+        keys = _keys_in_file(old_file)
         if not keys:  # this host can't read it, or it is empty and so keeps everyone out
             losses.append(f"It removes api_key_file: {old_file}.")
-        elif lost := keys - kept:
+        elif lost := set(keys) - kept:
             losses.append(f"It removes {len(lost)} of the API keys in {old_file}.")
+        if freed := {terms.name for key, terms in keys.items() if _drops_a_limit(terms, new_keys.get(key, terms))}:
+            losses.append(f"It removes a limit of these keys: {', '.join(sorted(freed))}.")
     if _waives_keys(candidate) and not _waives_keys(previous):
         losses.append("It sets require_api_key: false.")
     if losses and not (kept or new_file):

@@ -1,0 +1,28 @@
+"""The requests in flight of each key name that has a limit, at all ingresses together."""
+
+from collections import Counter
+
+from glm_ray.ipc.admission import Seat
+
+
+class Seats:
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, str]] = {}  # by ingress, and then by the seat's id
+        self._num_taken: Counter[str] = Counter()  # by name
+
+    def is_available(self, seat: Seat, ingress: str) -> bool:
+        """It is, too, if another choice or attempt of its request has taken it."""
+        return seat.id in self._names.get(ingress, ()) or self._num_taken[seat.key_name] < seat.max_requests
+
+    def take(self, seat: Seat, ingress: str) -> None:
+        names = self._names.setdefault(ingress, {})
+        if seat.id not in names:
+            names[seat.id] = seat.key_name
+            self._num_taken[seat.key_name] += 1
+
+    def vacate(self, seat_id: str, ingress: str) -> None:
+        if name := self._names.get(ingress, {}).pop(seat_id, None):
+            self._num_taken[name] -= 1
+
+    def vacate_all_of(self, ingress: str) -> None:
+        self._num_taken.subtract(self._names.pop(ingress, {}).values())

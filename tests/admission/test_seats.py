@@ -1,0 +1,61 @@
+"""A key's limit on requests in flight."""
+
+import pytest
+
+from glm_ray.ipc.admission import Refusal, Reserve, Restore, Seat, Unreserve, Vacate
+from glm_ray.ipc.records import Hello, PeerLost
+from tests.admission.helpers import Admission, granted
+
+
+def reserve(request_id, seat_id=None, name="ann", **fields):
+    return Reserve(request_id, 1, 2, seat=Seat(seat_id or request_id, name, max_requests=2), **fields)
+
+
+def is_refused(messages):
+    return [(sent.status, sent.cause) for sent in messages if isinstance(sent, Refusal)] == [(429, "key_limit")]
+
+
+@pytest.fixture
+def full():
+    """Ann has a request at each of two ingresses."""
+    admission = Admission()
+    assert granted(admission.tell(reserve("a"), "one") + admission.tell(reserve("b"), "two")) == ["a", "b"]
+    return admission
+
+
+def test_the_limit_is_for_all_ingresses_and_for_one_name(full):
+    assert is_refused(full.tell(reserve("c"), "three"))
+    assert granted(full.tell(reserve("d", name="bob"), "three")) == ["d"]
+    full.tell(Vacate("c"), "three")  # it never had one
+    assert is_refused(full.tell(reserve("e"), "one"))
+    full.tell(Vacate("b"), "two")
+    assert granted(full.tell(reserve("f"), "one")) == ["f"]
+
+
+def test_choices_and_replays_share_their_requests_seat(full):
+    assert granted(full.tell(reserve("a-1", "a"), "one")) == ["a-1"]
+    for attempt in ("a", "a-1"):
+        full.tell(Unreserve(attempt), "one")
+    assert is_refused(full.tell(reserve("c"), "one"))
+    assert granted(full.tell(reserve("a/1", "a", is_replay=True), "one")) == ["a/1"]
+
+
+@pytest.mark.parametrize("message", [PeerLost(), Hello()])
+def test_an_ingress_that_is_lost_or_starts_afresh_gives_back_its_seats(full, message):
+    full.tell(message, "one")
+    assert granted(full.tell(reserve("c"), "two")) == ["c"]
+    assert is_refused(full.tell(reserve("d"), "two"))
+
+
+def test_a_new_admission_counts_what_runs_and_refuses_no_replay():
+    admission = Admission()
+    for name in "ab":
+        admission.tell(Restore(reserve(name), {"decode": "decode"}))
+    assert is_refused(admission.tell(reserve("c")))
+    assert granted(admission.tell(reserve("d/1", "d", is_replay=True))) == ["d/1"]
+
+
+def test_a_queued_request_is_in_flight():
+    admission = Admission(max_num_seqs=1)
+    assert granted(admission.tell(reserve("a")) + admission.tell(reserve("b"))) == ["a"]
+    assert is_refused(admission.tell(reserve("c")))
