@@ -21,6 +21,7 @@ from glm_ray.api.http.keys import Caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
 from glm_ray.api.http.output_collector import OutputCollector
 from glm_ray.api.http.record import RequestRecord
+from glm_ray.api.http.tracing import Tracer
 from glm_ray.api.json_text import Json, write_long_json
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.request import ApiRequest
@@ -75,16 +76,23 @@ class Exchange:
     """The handler of a generating route. It is plain ASGI so that one call spans a request, to its last byte."""
 
     def __init__(
-        self, request_type: type[ApiRequest], model: ServedModel, client: EngineClient, bodies: Bodies, lanes: Lanes
+        self,
+        request_type: type[ApiRequest],
+        model: ServedModel,
+        client: EngineClient,
+        bodies: Bodies,
+        lanes: Lanes,
+        tracer: Tracer | None,
     ) -> None:
         self._request_type = request_type
         self._model = model
         self._client = client
         self._bodies = bodies
         self._thread_pools = lanes
+        self._tracer = tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = RequestRecord(scope, self._client.counters)
+        record = RequestRecord(scope, self._client.counters, self._tracer)
         if self._client.capacity.draining:
             record.fail(RequestError(DRAINING, 503))
             raise RequestError(DRAINING, 503)

@@ -1,15 +1,16 @@
-"""What is kept of a generating request for its end: its counts for /metrics, and its line in the log."""
+"""What is kept of a generating request for its end: its counts for /metrics, its line in the log, and its trace."""
 
 import json
-import logging
 import time
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from glm_ray.api.generation import Generation
 from glm_ray.api.http.keys import caller_of
 from glm_ray.api.http.request_ids import request_id_of
+from glm_ray.api.http.tracing import Tracer
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.timeline import Timeline
 from glm_ray.errors import RequestError
@@ -20,11 +21,11 @@ from glm_ray.log import logger
 class RequestRecord:
     """It holds no text of the request's but its id. Even an error's message is left out, since that may quote some."""
 
-    def __init__(self, scope: Scope, counters: Counters) -> None:
+    def __init__(self, scope: Scope, counters: Counters, tracer: Tracer | None) -> None:
         self.id, self.caller = request_id_of(scope), caller_of(scope)
         self.started_s = time.monotonic()  # when its body had come, or until then its headers
         self.timelines: list[Timeline] = []  # by choice
-        self._scope, self._counters = scope, counters
+        self._scope, self._counters, self._tracer = scope, counters, tracer
         self._prompt_lens: list[int] = []
         self._choices_per_prompt = 1
         self._priority: int | None = None
@@ -79,8 +80,10 @@ class RequestRecord:
         if self.caller.name:
             used = KeyUsage(1, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens, usage.joules)
             self._counters.charge(self.caller.name, outcome, used)
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("%s", json.dumps(self._summary(outcome, usage, error, time.monotonic())))
+        summary = self._summary(outcome, usage, error, time.monotonic())
+        logger.info("%s", json.dumps(summary))
+        if self._tracer:
+            self._tracer.write(Headers(scope=self._scope), summary, self.timelines, self.started_s)
 
     def _summary(self, outcome: Outcome, usage: Usage, error: RequestError | None, now_s: float) -> dict[str, Any]:
         timelines = self.timelines

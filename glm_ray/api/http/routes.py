@@ -1,7 +1,9 @@
 """The HTTP routes, as an ASGI application."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
@@ -22,6 +24,7 @@ from glm_ray.api.http.exchange import DRAINING, NOT_READY, Exchange, unexpected
 from glm_ray.api.http.keys import ApiKeys, caller_of, note_caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
 from glm_ray.api.http.request_ids import REPLY_HEADER, request_id_of, with_request_ids
+from glm_ray.api.http.tracing import tracer_from_environment
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols import reply
 from glm_ray.api.protocols.anthropic import messages_reply
@@ -94,6 +97,13 @@ def create_app(
     share_cache_between_keys: bool = False,
 ) -> Starlette:
     created, bodies, lanes = int(time.time()), Bodies(), Lanes()
+    tracer = tracer_from_environment()
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        yield
+        if tracer:
+            await asyncio.to_thread(tracer.close)
 
     def description(name: str) -> Json:
         openai = {"id": name, "object": "model", "created": created, "owned_by": "glm-ray"}
@@ -151,7 +161,7 @@ def create_app(
         return route
 
     def with_engine(request_type: type[ApiRequest]) -> ASGIApp:
-        return Exchange(request_type, model, client, bodies, lanes)
+        return Exchange(request_type, model, client, bodies, lanes, tracer)
 
     posts: dict[str, Any] = {
         "/v1/completions": with_engine(CompletionRequest),
@@ -177,6 +187,7 @@ def create_app(
     )
     return Starlette(
         routes=routes,
+        lifespan=lifespan,
         middleware=[Middleware(with_request_ids), *middleware],
         exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
     )
