@@ -12,10 +12,13 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import anthropic
+import openai
 import psutil
 import pytest
 
 from glm_ray.cli.serve.command import DRIVER_MODULE
+from tests.support import otlp
 from tests.support.client import Client, wait_until
 from tests.support.commands import finish, read_until
 from tests.support.comparison import SMALL_SIZES
@@ -73,6 +76,7 @@ def test_a_model_is_served_on_loopback_until_sigterm_drains_it_and_nothing_is_le
 
         [curl] = [shlex.split(line) for line in output.splitlines() if line.startswith("  curl")]
         assert client.http.post(curl[1], content=curl[-1]).json()["choices"][0]["message"]["role"] == "assistant"
+        assert json.loads(read_until(process, '"request_id"').splitlines()[-1])["route"] == "/v1/chat/completions"
 
         processes = psutil.Process(process.pid).children(recursive=True)
         for started in filter(lambda found: is_alive(found.pid), processes):
@@ -93,6 +97,31 @@ def test_a_model_is_served_on_loopback_until_sigterm_drains_it_and_nothing_is_le
         assert finish(process, 0).endswith("glm-ray has stopped.\n")
     assert not any(is_alive(started.pid) for started in processes)
     assert not scratch.exists() and os.listdir(tmp_path / "work") == ["tokenizers.py"]
+
+
+@pytest.mark.full
+def test_both_sdks_ids_lead_to_a_line_of_the_output_and_to_a_trace(checkpoint, tmp_path):
+    client = Client(tmp_path, port := free_port())
+    (keys := tmp_path / "keys").write_text("sk-secret #: name=ann max_requests=1")
+    words = checkpoint().folder, "--host", "127.0.0.1", "--port", port, "--api-key-file", keys
+    fields = {"model": str(checkpoint().folder), "messages": [{"role": "user", "content": "a secret"}], "max_tokens": 2}
+    with otlp.receiving() as receiver:
+        only_at_the_end = {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
+        with serving(tmp_path, *words, environment=os.environ | receiver.variables | only_at_the_end) as process:
+            log = Path(read_until(process, READY).splitlines()[0].removeprefix("The full log is "))
+            chat = openai.OpenAI(base_url=f"{client.url}/v1", api_key="sk-secret").chat.completions.create(**fields)
+            messages = anthropic.Anthropic(base_url=client.url, api_key="sk-secret").messages
+            message = messages.create(**fields, extra_headers={"X-Request-Id": "job-7"})
+            ids = [chat._request_id, message._request_id]
+            assert (chat.id, message.id, ids[1]) == (f"chatcmpl-{ids[0]}", "msg_job-7", "job-7")
+            lines = [json.loads(read_until(process, '"request_id"').splitlines()[-1]) for _ in ids]
+            assert [(line["request_id"], line["key_name"]) for line in lines] == [(id_, "ann") for id_ in ids]
+            assert client.counter("key_requests") == 0
+            client.http.headers["x-api-key"] = "sk-secret"
+            assert client.counter("key_requests") == 2
+            process.terminate()
+            assert "secret" not in finish(process, 0) + log.read_text()
+    assert [otlp.attributes(span)["glm_ray.request_id"] for span in receiver.spans if not span.parent_span_id] == ids
 
 
 @pytest.mark.full

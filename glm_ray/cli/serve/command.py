@@ -208,5 +208,7 @@ class _Supervisor:
         for line in self._log.new_lines():
             if self._options.is_verbose:
                 self._display.say(line)
+            elif request := log_file.request_in(line):
+                self._display.say(request)
             elif (warning := log_file.warning_in(line, self._is_serving)) and warning not in self._notices:
                 self._display.say(f"Warning: {warning}", "yellow")

@@ -12,6 +12,7 @@ _WARNING = re.compile(
     r"\b(?P<level>WARNING|ERROR|CRITICAL) \d{4}-\S+ \S+ (?P<component>\S+) (?P<id>\S+) .*?-- (?P<text>.*)"
 )
 _ROUTER_NOISE = "Failed to get queue length"  # Serve says this whenever a process is busy for a tenth of a second
+_REQUEST = re.compile(r'.* -- (\{"request_id": .*)')
 _TAIL_LINES = 20
 _STDOUT = 1
 
@@ -47,6 +48,11 @@ class LogFile:
 
     def tail(self) -> str:
         return "\n".join(_COLOUR.sub("", self.path.read_text(errors="replace")).splitlines()[-_TAIL_LINES:])
+
+
+def request_in(line: str) -> str | None:
+    """The JSON with which a request ends, without Serve's prefix."""
+    return match[1] if (match := _REQUEST.match(line)) else None
 
 
 def warning_in(line: str, is_serving: bool) -> str | None:
