@@ -37,6 +37,7 @@ class EngineClient:
         self.capacity = Capacity(None)
         self.counters = Counters()
         self.open_requests = 0
+        self.unflushed_traces = 0  # it confirms a drain only when there are none
         self._reported_open = OpenRequests(0)
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
@@ -56,7 +57,7 @@ class EngineClient:
 
     def report(self) -> None:
         """Sends the counters, or keeps them for the next Admission. No request is counted before it shows as open."""
-        open_requests = OpenRequests(self.open_requests, self.capacity.draining)
+        open_requests = OpenRequests(self.open_requests, self.capacity.draining and not self.unflushed_traces)
         if self.admission and open_requests != self._reported_open:
             self._reported_open = open_requests
             self._send(self.admission, open_requests)

@@ -6,12 +6,15 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 from starlette.testclient import TestClient
 
 from glm_ray.api.http import tracing
 from glm_ray.api.http.routes import create_app
+from glm_ray.ipc.admission import OpenRequests
 from tests.api.helpers import CHAT
 from tests.support import otlp
+from tests.support.client import wait_until
 from tests.support.server import ROOT
 
 BODY = {"messages": [{"role": "user", "content": "private words"}], "max_tokens": 3}
@@ -42,6 +45,18 @@ def test_each_choice_has_its_phases_and_no_text_is_exported(api, receiver):
     assert otlp.attributes(root)["gen_ai.usage.output_tokens"] == usage["completion_tokens"] == 6
     assert receiver.resource["service.name"] == "glm-ray" and not root.parent_span_id
     assert "private" not in str(receiver.spans)
+
+
+def test_an_ingress_confirms_a_drain_only_when_its_spans_have_left(api, receiver):
+    def is_confirmed():
+        api.client.report()
+        return any(isinstance(message, OpenRequests) and message.draining for message in api.sent)
+
+    with TestClient(create_app(api.model, api.client, None)) as http:
+        assert http.post(CHAT, json=BODY).is_success and not receiver.spans
+        api.client.capacity = replace(api.client.capacity, draining=True)
+        wait_until(is_confirmed, "the confirmation", 10)
+        assert len(receiver.spans) == 4
 
 
 def test_the_service_can_be_named(api, receiver, monkeypatch):

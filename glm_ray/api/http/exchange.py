@@ -92,10 +92,11 @@ class Exchange:
         self._tracer = tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = RequestRecord(scope, self._client.counters, self._tracer)
         if self._client.capacity.draining:
-            record.fail(RequestError(DRAINING, 503))
+            # A drain waits for traces, so clients that keep retrying must add none.
+            RequestRecord(scope, self._client, tracer=None).fail(RequestError(DRAINING, 503))
             raise RequestError(DRAINING, 503)
+        record = RequestRecord(scope, self._client, self._tracer)
         self._client.open_requests += 1
         try:
             with self._bodies.upload() as upload:

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from glm_ray.api.client import EngineClient
 from glm_ray.api.generation import Generation
 from glm_ray.api.http.keys import caller_of
 from glm_ray.api.http.request_ids import request_id_of
@@ -14,18 +15,18 @@ from glm_ray.api.http.tracing import Tracer
 from glm_ray.api.protocols.reply import Usage
 from glm_ray.api.timeline import Timeline
 from glm_ray.errors import RequestError
-from glm_ray.ipc.counters import Counters, KeyUsage, Outcome
+from glm_ray.ipc.counters import KeyUsage, Outcome
 from glm_ray.log import logger
 
 
 class RequestRecord:
     """It holds no text of the request's but its id. Even an error's message is left out, since that may quote some."""
 
-    def __init__(self, scope: Scope, counters: Counters, tracer: Tracer | None) -> None:
+    def __init__(self, scope: Scope, client: EngineClient, tracer: Tracer | None) -> None:
         self.id, self.caller = request_id_of(scope), caller_of(scope)
         self.started_s = time.monotonic()  # when its body had come, or until then its headers
         self.timelines: list[Timeline] = []  # by choice
-        self._scope, self._counters, self._tracer = scope, counters, tracer
+        self._scope, self._client, self._counters, self._tracer = scope, client, client.counters, tracer
         self._prompt_lens: list[int] = []
         self._choices_per_prompt = 1
         self._priority: int | None = None
@@ -84,6 +85,7 @@ class RequestRecord:
         logger.info("%s", json.dumps(summary))
         if self._tracer:
             self._tracer.write(Headers(scope=self._scope), summary, self.timelines, self.started_s)
+            self._client.unflushed_traces += 1
 
     def _summary(self, outcome: Outcome, usage: Usage, error: RequestError | None, now_s: float) -> dict[str, Any]:
         timelines = self.timelines

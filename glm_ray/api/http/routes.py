@@ -1,9 +1,7 @@
 """The HTTP routes, as an ASGI application."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
@@ -24,7 +22,7 @@ from glm_ray.api.http.exchange import DRAINING, NOT_READY, Exchange, unexpected
 from glm_ray.api.http.keys import ApiKeys, caller_of, note_caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
 from glm_ray.api.http.request_ids import REPLY_HEADER, request_id_of, with_request_ids
-from glm_ray.api.http.tracing import tracer_from_environment
+from glm_ray.api.http.tracing import flushing_at_the_end, tracer_from_environment
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols import reply
 from glm_ray.api.protocols.anthropic import messages_reply
@@ -98,12 +96,6 @@ def create_app(
 ) -> Starlette:
     created, bodies, lanes = int(time.time()), Bodies(), Lanes()
     tracer = tracer_from_environment()
-
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        yield
-        if tracer:
-            await asyncio.to_thread(tracer.close)
 
     def description(name: str) -> Json:
         openai = {"id": name, "object": "model", "created": created, "owned_by": "glm-ray"}
@@ -187,7 +179,7 @@ def create_app(
     )
     return Starlette(
         routes=routes,
-        lifespan=lifespan,
+        lifespan=lambda _: flushing_at_the_end(tracer, client),
         middleware=[Middleware(with_request_ids), *middleware],
         exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), error_response),
     )

@@ -70,8 +70,8 @@ class OtlpTracer:
             root.set_status(StatusCode.ERROR, summary["error_cause"])
         root.end(now_ns)
 
-    def close(self) -> None:
-        self._provider.shutdown()
+    def flush(self) -> None:
+        self._provider.force_flush()
 
 
 def _present(attributes: dict[str, Any]) -> dict[str, Any]:
