@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from msgspec import UNSET
+
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
 from glm_ray.tools.bench.agents import Agents, Verdict
@@ -17,6 +19,7 @@ from glm_ray.tools.bench.server import Server, key_from_environment
 from glm_ray.tools.bench.sessions import SessionShape
 from glm_ray.tools.bench.sweep import Sweep
 from glm_ray.tools.saving import check_writable, save_json
+from glm_ray.version import VERSION
 
 
 def describe_cell(cell: Cell) -> str:
@@ -52,16 +55,18 @@ async def _recording(
         if (await server.fetch("/ready")).status == 503:
             console.print(f"Waiting up to {timeout_s:g} s for {server.url} to be ready.")
         bench = await Bench.open(server, model, timeout_s)
-        limit = bench.model.max_model_len or "not stated"
-        console.print(f"{bench.engine.name} at {server.url}: {bench.model.id}, max_model_len {limit}")
         results = Results(
             kind=kind,
             started_at=now.isoformat(timespec="seconds"),
             url=server.url,
             engine=bench.engine.name,
+            engine_version=await server.version() or UNSET,
+            bench_version=VERSION,
             model=bench.model.id,
             max_model_len=bench.model.max_model_len,
         )
+        limit = bench.model.max_model_len or "not stated"
+        console.print(f"{results.engine_release} at {server.url}: {bench.model.id}, max_model_len {limit}")
         yield _Recording(bench, results, path)
     console.print(f"Saved as {path}", soft_wrap=True)
     if faults := [cell.status for cell in results.cells if cell.status != "reconciled"]:

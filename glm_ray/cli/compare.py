@@ -64,7 +64,7 @@ def compare(first: Path, second: Path, plot: Path | None) -> None:
     console, runs = display.console(), [read_results(path) for path in (first, second)]
     for side, path, run in zip("AB", (first, second), runs, strict=True):
         ending = "" if run.is_complete else ", interrupted"
-        console.print(f"{side}: {path} ({run.engine}, {run.model}, {run.started_at}{ending})", soft_wrap=True)
+        console.print(f"{side}: {path} ({run.engine_release}, {run.model}, {run.started_at}{ending})", soft_wrap=True)
     before, after = ({cell.name: cell for cell in run.cells} for run in runs)
     changes = {name: _changes(cell, after[name]) for name, cell in before.items() if name in after}
     for name in before | after:

@@ -1,4 +1,4 @@
-"""The file that a benchmark saves. docs/benchmarking.md describes it; a change to it needs a new version."""
+"""The file that a benchmark saves. docs/benchmarking.md describes it; only an optional key needs no new version."""
 
 from pathlib import Path
 from typing import Literal
@@ -42,11 +42,17 @@ class Results(msgspec.Struct, kw_only=True):
     started_at: str
     url: str
     engine: str
+    engine_version: str | msgspec.UnsetType = msgspec.UNSET  # if its /version says
+    bench_version: str | msgspec.UnsetType = msgspec.UNSET  # the release of glm-ray that measured it
     model: str
     max_model_len: int | None
     left_out: list[str] = []  # cells that the model can't hold
     cells: list[Cell] = []
     is_complete: bool = False
+
+    @property
+    def engine_release(self) -> str:
+        return f"{self.engine} {self.engine_version}" if self.engine_version else self.engine
 
 
 class _Header(msgspec.Struct):

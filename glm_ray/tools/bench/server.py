@@ -104,6 +104,10 @@ def _message(status: int, body: bytes) -> str:
     return f"status {status}: {' '.join(text.split())[:300]}{advice}"
 
 
+class _Version(msgspec.Struct):
+    version: str
+
+
 class Server:
     def __init__(self, url: str, api_key: str | None = None, silence_timeout_s: float = 600.0, route: str = "") -> None:
         self.url = str(base_url(url)).rstrip("/") + route.rstrip("/")
@@ -146,6 +150,13 @@ class Server:
 
     def error_from(self, path: str, response: Response) -> CommandError:
         return CommandError(f"{self.url}{path} answered with {_message(response.status, response.body)}")
+
+    async def version(self) -> str | None:
+        """glm-ray and vLLM give theirs at /version."""
+        try:
+            return (await self.json("/version", kind=_Version)).version
+        except CommandError:
+            return None
 
     async def scrape(self) -> Scrape | None:
         """Empty if it has no metrics, and None if it can't say just now."""
