@@ -200,6 +200,17 @@ def plan(
 
 
 @app.command()
+def examples(
+    folder: Annotated[Path, typer.Argument(help="Where to put them.", metavar="FOLDER", parser=_path)],
+) -> None:
+    """Copy deploy.yaml, the configs for real models and the Grafana dashboard into a folder. It replaces no file."""
+    from glm_ray.cli.examples import copy_examples
+
+    with _plain_errors():
+        copy_examples(folder)
+
+
+@app.command()
 def doctor(
     device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="auto: the GPUs, if there are any.")] = "auto",
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that one check may take.")] = 600,

@@ -70,6 +70,12 @@ def test_the_wheel_has_every_module_and_one_top_level_package(wheel):
         assert {name for name in archive.namelist() if name.endswith(".py")} == {f"glm_ray/{path}" for path in sources}
 
 
+def test_the_wheel_has_the_example_configs_and_the_dashboard(wheel):
+    shipped = [path for path in (ROOT / "deploy.yaml", *(ROOT / "configs").rglob("*")) if path.is_file()]
+    with zipfile.ZipFile(wheel) as archive:
+        assert all(archive.read(f"glm_ray/examples/{path.relative_to(ROOT)}") == path.read_bytes() for path in shipped)
+
+
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_glm_ray_serve_demo_from_a_wheel_in_an_empty_folder(wheel, tmp_path):
