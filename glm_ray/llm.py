@@ -140,6 +140,8 @@ def _parse_settings(model: str, args: dict[str, Any]) -> Settings:
             raise DeploymentError(f"{key} is for a server, and LLM has no HTTP. Leave it out.")
         if key in AdmissionSettings.model_fields:
             raise DeploymentError(f"{key} is for a server's Admission, and LLM has none. Leave it out.")
+    if isinstance(args.get("chat_template"), os.PathLike):
+        args = args | {"chat_template": os.fspath(args["chat_template"])}
     settings = Settings.parse(_DEFAULTS | args | {"model": model})
     if settings.mode != "colocated":
         raise DeploymentError("LLM is one replica, so it has no prefill pool. Leave `mode` out, or use glm-ray serve.")

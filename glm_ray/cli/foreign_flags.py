@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from glm_ray.config.foreign_keys import RULES, Advice, advice_for
+from glm_ray.config.foreign_keys import RULES, Advice, advice_for, respelt
 
 _CHOOSE_THE_MODE = {"mode", "kv_transfer_config", "disaggregation_mode"}
 
@@ -38,12 +38,13 @@ def _as_words(key: str, value: Any) -> list[str]:
     return [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
 
 
-def _read_foreign(word: str, following: list[str]) -> tuple[_Flag, int]:
+def _read_foreign(word: str, following: list[str], ours: Collection[str]) -> tuple[_Flag, int]:
     """The flag, and how many of the words that follow are its own. An unknown one takes all, as they may be secret."""
     name, equals, attached = word.partition("=")
     key = name.lstrip("-").replace("-", "_")
-    if key.startswith("no_") and key[3:] in RULES:
-        return _Flag(name, key[3:], False), 0
+    if key.startswith("no_") and (negated := respelt(key[3:], ours)) in RULES:
+        return _Flag(name, negated, False), 0
+    key = respelt(key, ours)
     takes = RULES[key].values if key in RULES else "many"
     if takes == "none":
         is_spelt_out = not equals and bool(following) and following[0].lower() in ("true", "false")
@@ -56,6 +57,7 @@ def _read_foreign(word: str, following: list[str]) -> tuple[_Flag, int]:
 def _read(words: list[str], options: Mapping[str, bool]) -> tuple[list[str], list[_Flag]]:
     """The words that are no flag's, and the flags."""
     arguments, flags, index = [], [], 0
+    ours = [name.lstrip("-").replace("-", "_") for name in options]
     while index < len(words):
         word = words[index]
         name, equals, attached = word.partition("=")
@@ -64,7 +66,7 @@ def _read(words: list[str], options: Mapping[str, bool]) -> tuple[list[str], lis
             flags.append(_Flag(name, name[2:].replace("-", "_"), attached or own_words[-1], own_words))
             index += len(own_words)
         elif is_flag(word):
-            flag, num_values = _read_foreign(word, values_at(words, index + 1))
+            flag, num_values = _read_foreign(word, values_at(words, index + 1), ours)
             flags.append(flag)
             index += 1 + num_values
         else:

@@ -1,9 +1,10 @@
 """vLLM's and SGLang's settings, and what takes the place of each here. docs/from-vllm.md has the commonest."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, Literal
 
 
@@ -239,6 +240,12 @@ _FOREIGN_VALUES: dict[tuple[str, str], Advice] = {  # of keys that have the same
         for name in ("fp8_e5m2", "fp8_ds_mla")
     },
 }
+
+
+def respelt(key: str, ours: Collection[str]) -> str:
+    """Mends a slip in a key of theirs, which would otherwise be pointed at whichever of ours looks most like it."""
+    nearest = get_close_matches(key, [*ours, *RULES], 1, cutoff=0.9)
+    return nearest[0] if nearest and nearest[0] in RULES else key
 
 
 def advice_for(key: str, value: Any) -> Advice | None:

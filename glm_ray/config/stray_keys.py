@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from glm_ray.config.foreign_keys import advice_for
+from glm_ray.config.foreign_keys import advice_for, respelt
 
 ARGS = "under the application's `args`"
 USER_CONFIG = "under `user_config` of the Admission deployment"
@@ -25,10 +25,10 @@ def _as_key(key: str, value: Any) -> str:
 
 def stray_keys(values: Any, sections: Sections, place: str | None = None) -> dict[str, str]:
     """Advice by key, for the keys of `values` that there is any for. `place` is the section that they stand in."""
-    found = {}
+    found, ours = {}, [key for keys in sections.values() for key in keys]
     for key, value in values.items() if isinstance(values, dict) else ():
         name = str(key).lstrip("-").replace("-", "_")
-        advice = advice_for(name, value)
+        advice = advice_for(name if name in ours else respelt(name, ours), value)
         names = advice.settings.keys() if advice else {name}
         home = next((home for home, keys in sections.items() if names & set(keys)), place)
         if advice:

@@ -80,6 +80,15 @@ def test_unknown_flags_are_named_too_and_no_secret_is_repeated():
     assert "hush" not in str(caught.value)
 
 
+def test_a_slip_in_a_key_of_theirs_gets_that_keys_answer():
+    assert answer_to("m --max-num-batch-tokens 64").endswith("m --max-prefill-tokens 64\n")
+    assert answer_to("m --no-enable-prefix-cachng").endswith("m --no-prefix-cache\n")
+    with pytest.raises(DeploymentError, match="use `max_prefill_tokens: 64`"):
+        Settings.parse({"model": "m", "max_num_batch_tokens": 64})
+    with pytest.raises(DeploymentError, match="the nearest is speculative_tokens"):
+        Settings.parse({"model": "m", "speculative_token": 2})
+
+
 def test_lists_and_mappings_are_read_as_vllm_writes_them(settings_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = settings_of(

@@ -37,6 +37,19 @@ def scripted(tmp_path_factory):
         yield llm
 
 
+def test_it_takes_a_template_and_defaults_for_requests(checkpoint, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}{{ suffix }}")
+    overrides = {"temperature": 0, "presence_penalty": -2, "max_new_tokens": 5}
+    defaults = {"default_chat_template_kwargs": {"suffix": " Say."}, "override_generation_config": overrides}
+    with start(checkpoint().folder, chat_template=template, **defaults) as llm:
+        [by_default] = llm.chat(QUESTION, SamplingParams(ignore_eos=True))
+        params = [SamplingParams(temperature=0, presence_penalty=penalty, ignore_eos=True) for penalty in (-2, 0)]
+        same, unpenalised = llm.generate(2 * [by_default.prompt_token_ids], params)
+        assert llm._model.tokenizer.backend.decode(by_default.prompt_token_ids) == "Rain? Say."
+    assert len(by_default.outputs[0].token_ids) == 5
+    assert by_default.outputs[0].token_ids == same.outputs[0].token_ids != unpenalised.outputs[0].token_ids
+
+
 def assert_greedy(model, llm, prompts):
     results = llm.generate(prompts, GREEDY)
     assert [result.prompt_token_ids for result in results] == prompts

@@ -38,7 +38,7 @@ def model(checkpoint):
 def cluster(model, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("cluster")
     (scratch / "keys").write_text(KEY)
-    args = small(model, served_model_name="tiny", api_key_file=str(scratch / "keys"))
+    args = small(model, served_model_name=["tiny", "old"], api_key_file=str(scratch / "keys"), allowed_origins="*")
     with Server(scratch, serve_config(args, deployments())) as server:
         server.http.headers["x-api-key"] = KEY
         yield server
@@ -74,7 +74,8 @@ def test_each_shard_is_an_actor_that_listens_on_its_nodes_address_only(server):
 def test_keys_replies_and_errors_pass_through_the_proxy(server, model):
     sdk = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
     messages = [{"role": "user", "content": "A question-for-no-log?"}]
-    assert sdk.chat.completions.create(model="tiny", messages=messages, max_tokens=2).choices
+    two_tokens = {"max_tokens": 2, "extra_body": {"ignore_eos": True}}  # If the first ended it, no KV would move.
+    assert sdk.chat.completions.create(model="old", messages=messages, **two_tokens).model == "tiny"
     with pytest.raises(openai.AuthenticationError):
         sdk.with_options(api_key="wrong-for-no-log").models.list()
     with pytest.raises(openai.BadRequestError, match="maximum context length is 512"):
@@ -82,6 +83,8 @@ def test_keys_replies_and_errors_pass_through_the_proxy(server, model):
     assert_matches(model, prompt := random_prompt(100), server.complete(prompt))
     wait_until(lambda: server.replicas("decode")[0]["kv_tokens_received"] > 100, "the transfer to show")
     assert server.status()["model"] == "tiny"
+    preflight = {"Origin": "https://chat.example.com", "Access-Control-Request-Method": "POST", "x-api-key": ""}
+    assert server.http.options("/v1/messages", headers=preflight).headers["Access-Control-Allow-Origin"] == "*"
     assert "API keys are required" in server.log and "for-no-log" not in server.log
 
 
