@@ -5,8 +5,9 @@ from typing import Any
 import ray
 from ray import serve
 
+from glm_ray.actors.announcement import announce_when_ready
 from glm_ray.actors.exposure import keep_grpc_port_local
-from glm_ray.actors.runtime import link_secret, store, stored
+from glm_ray.actors.runtime import in_background, link_secret, store, stored
 from glm_ray.admission.controller import StartUp
 from glm_ray.admission.service import AdmissionService, settings_or_last_good
 from glm_ray.config.settings import Role, Settings
@@ -20,6 +21,8 @@ class Admission:
         keep_grpc_port_local()
         self._service = AdmissionService(settings.roles, ray.util.get_node_ip_address(), link_secret(), expects_decode)
         self._controller = self._service.controller
+        name = serve.get_replica_context().app_name
+        self._announcement = in_background(announce_when_ready(name, self._controller.start_up))
 
     async def reconfigure(self, user_config: Any) -> None:
         """Serve keeps a bad change, and gives it to a new Admission too. So Ray's head keeps the last good values."""

@@ -16,8 +16,8 @@ import yaml
 
 from glm_ray.api.http.keys import KEYS_VARIABLE
 from glm_ray.cli.serve.private_ray import private_environment
-from tests.support.client import wait_until
-from tests.support.server import ROOT, free_port
+from tests.support.client import Client, wait_until
+from tests.support.server import ROOT, free_port, serve_config
 
 PROGRAMS = Path(sysconfig.get_path("scripts"))
 MANIFEST = yaml.safe_load((ROOT / "configs/kuberay/rayservice.yaml").read_text())["spec"]
@@ -123,3 +123,22 @@ def test_gpu_workers_may_come_after_the_config_and_every_node_needs_the_key(head
         wait_until(lambda: len(list(head.scratch.glob("placed-*"))) == 2, "a shard of each pool on a GPU", 120)
         head.submit(require_api_key="auto")
         assert "but there is no API key on" in head.refusal(f"{KEYS_VARIABLE} is set for")["message"]
+
+
+@pytest.mark.full
+def test_serve_run_says_once_where_it_takes_requests(head, checkpoint):
+    config = serve_config({"model": str(checkpoint().folder), "tensor_parallel_size": 1, "mode": "colocated"})
+    config["applications"][0]["args"]["device"] = "cpu"
+    config["applications"][0]["route_prefix"] = "/team"
+    config["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
+    (path := head.scratch / "team.yaml").write_text(yaml.safe_dump(config))
+    url, log = f"http://127.0.0.1:{port}/team/v1", head.scratch / "serve-run.log"
+    command, environment = [PROGRAMS / "serve", "run", path], head.environment | {"PYTHONUNBUFFERED": "1"}
+    with log.open("w") as file, subprocess.Popen(command, env=environment, stdout=file, stderr=file) as process:
+        try:
+            wait_until(lambda: "takes requests" in log.read_text(), "the announcement", 180)
+            reply = httpx.post(f"{url}/completions", json=Client.body([1, 2, 3]), timeout=60, trust_env=False)
+            assert reply.status_code == 200 and log.read_text().count("takes requests") == 1
+            assert f"glm-ray takes requests at {url}, after " in log.read_text()
+        finally:
+            process.terminate()
