@@ -12,7 +12,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PATH=/opt/glm-ray/bin:$PATH
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md deploy.yaml /src/
+COPY configs /src/configs
 COPY glm_ray /src/glm_ray
 COPY actors /src/actors
 COPY kernels /src/kernels
