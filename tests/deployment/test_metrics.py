@@ -173,6 +173,8 @@ def test_the_dashboard_and_the_docs_name_only_metrics_that_exist_and_the_docs_na
     text, pattern = server.http.get("/metrics").text, r"glm_ray_\w+"
     panels = json.loads((ROOT / "configs/grafana-dashboard.json").read_text())["panels"]
     queried = {name for panel in panels for target in panel["targets"] for name in re.findall(pattern, target["expr"])}
+    rules = "".join(path.read_text() for path in (ROOT / "configs/prometheus").iterdir())
+    queried |= set(re.findall(rf"(?<!job:){pattern}", rules))
     assert len(queried) > 20 and [name for name in queried if name not in Scrape(text)] == []
     first_cells = re.findall(r"^\|[^|]*", (ROOT / "docs/metrics.md").read_text(), re.M)
     assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(re.findall(r"^# TYPE glm_ray_(\w+)", text, re.M))
