@@ -81,7 +81,7 @@ def test_a_slip_while_serving_changes_only_its_own_line_and_is_reported_once(pat
     monkeypatch.setattr(keys.logger, "warning", lambda _, text: warnings.append(text))
     path.write_text("one #: name=ann max_requests=2\ntwo\nthree")
     known = api_keys(path)
-    path.write_text("one #: name=ann max_requests=many\ntwo #: name=bob\nfour #: nmae=cy")
+    path.write_text("one #: name=ann max_requests=many\ntwo #: name=bob\nfour #: name=cy max=1")
 
     def terms(key):
         return known.terms(known.check(Headers({"x-api-key": key})))
@@ -109,3 +109,11 @@ def test_no_request_beats_its_keys_best_priority(api, path, key, fields, priorit
     http = TestClient(create_app(api.model, api.client, None, api_keys(path)), headers={"x-api-key": key})
     assert http.post("/v1/completions", json={"prompt": [1], "max_tokens": 1} | fields).is_success
     assert api.last_request.priority == priority
+
+
+def test_a_limit_holds_for_every_key_of_its_name_and_other_fields_are_a_comment(tmp_path):
+    lines = ["a #: name=ann #: max_requests=2", "b #: name=ann", "c #: name=ann max_requests=5", "d #: owner=bo"]
+    (path := tmp_path / "keys").write_text("\n".join(lines))
+    file = read_key_file(path).without_errors()
+    assert [terms.max_requests for terms in file.keys.values()] == [2, 2, 2, None]
+    assert len(file.warnings) == 1 and "line 4" in file.warnings[0]

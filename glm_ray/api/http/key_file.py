@@ -42,20 +42,30 @@ def read_key_file(path: Path) -> KeyFile:
     for number, line in enumerate(_read_text(path).splitlines(), 1):
         key = _COMMENT.sub("", line).strip().encode(errors="surrogateescape")
         place = f"api_key_file: line {number} of {path}"
-        fields = _FIELDS.search(line) if key else None
-        if not fields and (key or line.lstrip().startswith("#:")) and _STRAY_FIELD.search(line):
+        match = _FIELDS.search(line) if key else None
+        fields = match[1] if match and _STRAY_FIELD.search(match[1]) else None  # `#: owner=bo` is only a comment
+        if not fields and (key or line.lstrip().startswith("#:")) and (match or _STRAY_FIELD.search(line)):
             file.warnings.append(f"{place} sets no name or limit. Those follow a key and `#:`, as in `{_EXAMPLE}`.")
         if not key:
             continue
         try:
-            terms = _parse_fields(fields[1], key) if fields else KeyTerms()
+            terms = _parse_fields(fields, key) if fields else KeyTerms()
             if file.keys.setdefault(key, terms) != terms:
                 raise ValueError("an earlier line has the same key, with other fields")
         except ValueError as error:
             file.errors[key] = f"{place}: {error}. A line is like `{_EXAMPLE}`."
     if not (file.keys or file.errors):
         raise DeploymentError(f"api_key_file: {path} holds no key. Write one on each line.")
-    return file._replace(keys={key: terms for key, terms in file.keys.items() if key not in file.errors})
+    return file._replace(keys=_share_limits({key: terms for key, terms in file.keys.items() if key not in file.errors}))
+
+
+def _share_limits(keys: dict[bytes, KeyTerms]) -> dict[bytes, KeyTerms]:
+    """Every key of a name gets the lowest `max_requests` that any of them has."""
+    lowest: dict[str, int] = {}
+    for name, limit, _ in keys.values():
+        if limit:
+            lowest[name] = min(limit, lowest.get(name, limit))
+    return {key: terms._replace(max_requests=lowest.get(terms.name)) for key, terms in keys.items()}
 
 
 def _read_text(path: Path) -> str:
@@ -72,7 +82,7 @@ def _read_text(path: Path) -> str:
 
 def _parse_fields(text: str, key: bytes) -> KeyTerms:
     values: dict[str, str] = {}
-    for word in re.sub(r"\s*=\s*", "=", _COMMENT.sub("", text)).replace(",", " ").split():
+    for word in re.sub(r"\s*=\s*", "=", _COMMENT.sub("", text.replace("#:", " "))).replace(",", " ").split():
         field, _, value = word.partition("=")
         if field not in KeyTerms._fields:
             raise ValueError(f"the only fields are {', '.join(KeyTerms._fields)}, and a value has no spaces")

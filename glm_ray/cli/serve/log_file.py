@@ -1,7 +1,10 @@
 """The full log of a server, which the children write, and the lines of it that are worth showing."""
 
+import json
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from glm_ray.errors import CommandError
@@ -12,7 +15,8 @@ _WARNING = re.compile(
     r"\b(?P<level>WARNING|ERROR|CRITICAL) \d{4}-\S+ \S+ (?P<component>\S+) (?P<id>\S+) .*?-- (?P<text>.*)"
 )
 _ROUTER_NOISE = "Failed to get queue length"  # Serve says this whenever a process is busy for a tenth of a second
-_REQUEST = re.compile(r'.* -- (\{"request_id": .*)')
+_REQUEST = re.compile(r'\(ServeReplica:.* -- (\{"request_id": .*)')
+_MAX_BYTES = 64 << 20
 _TAIL_LINES = 20
 _STDOUT = 1
 
@@ -43,16 +47,30 @@ class LogFile:
         self._reader.close()
 
     def new_lines(self) -> list[str]:
-        *lines, self._unfinished_line = (self._unfinished_line + self._reader.read()).split(b"\n")
+        new = self._start_afresh() if self._reader.tell() > _MAX_BYTES else self._reader.read()
+        *lines, self._unfinished_line = (self._unfinished_line + new).split(b"\n")
         return [_COLOUR.sub("", line.decode(errors="replace")) for line in lines]
+
+    def _start_afresh(self) -> bytes:
+        """Returns what was unread. The children keep the file open, so it is copied and emptied, and not renamed."""
+        with suppress(OSError):  # a full disk is all the more reason to empty it
+            shutil.copyfile(self.path, f"{self.path}.1")
+        unread = self._reader.read()
+        self.writer.truncate(0)
+        self._reader.seek(0)
+        return unread
 
     def tail(self) -> str:
         return "\n".join(_COLOUR.sub("", self.path.read_text(errors="replace")).splitlines()[-_TAIL_LINES:])
 
 
 def request_in(line: str) -> str | None:
-    """The JSON with which a request ends, without Serve's prefix."""
-    return match[1] if (match := _REQUEST.match(line)) else None
+    """The JSON with which a request ends, without Serve's prefix. Other lines may quote a caller's header."""
+    if match := _REQUEST.match(line):
+        with suppress(ValueError):
+            json.loads(match[1])
+            return match[1]
+    return None
 
 
 def warning_in(line: str, is_serving: bool) -> str | None:

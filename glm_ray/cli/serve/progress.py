@@ -1,6 +1,8 @@
 """The progress display: lines that change in place on a terminal, and plain lines into a file or a pipe."""
 
+import io
 import re
+import select
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from rich.text import Text
 from glm_ray.cli.serve.events import Activity
 
 _PLAIN_PERIOD_S = 5.0  # between plain lines that differ only in their numbers
+_READER_TIMEOUT_S = 1.0
 
 
 class _Console(Console):
@@ -34,6 +37,7 @@ class ProgressDisplay:
         self._console = console or _Console(markup=False, highlight=False, emoji=False)
         self._lines: dict[str, _Line] = {}
         self._live: Live | None = None
+        self._is_unread = False
         self._spinner = Spinner("dots" if self._console.encoding.startswith("utf") else "line")
 
     def update(self, activity: Activity) -> None:
@@ -52,7 +56,8 @@ class ProgressDisplay:
     def say(self, text: str, style: str | None = None) -> None:
         """Above the changing lines. It is never wrapped, so that a command in it can be copied."""
         with suppress(OSError):  # the terminal has gone
-            self._console.print(text, style=style, soft_wrap=True)
+            if self._has_room():
+                self._console.print(text, style=style, soft_wrap=True)
 
     def finish(self) -> None:
         """Leaves the lines as they stand. A later update starts new ones below."""
@@ -64,6 +69,13 @@ class ProgressDisplay:
     @property
     def _is_live(self) -> bool:
         return self._console.is_terminal and not self._console.is_dumb_terminal
+
+    def _has_room(self) -> bool:
+        """Lines are dropped while nobody reads the pipe. Waiting for room would keep signals from being handled."""
+        with suppress(io.UnsupportedOperation):  # it is no file
+            timeout_s = 0 if self._is_unread else _READER_TIMEOUT_S
+            self._is_unread = not select.select([], [self._console.file], [], timeout_s)[1]
+        return not self._is_unread
 
     def _is_too_soon(self, old: _Line, new: Activity, now_s: float) -> bool:
         if self._is_live or new.is_done or now_s - old.shown_s >= _PLAIN_PERIOD_S:
