@@ -99,7 +99,11 @@ def answer(command: str, words: list[str], options: Mapping[str, bool]) -> str |
     keys = settings.keys() | {flag.key for flag in flags}
     names_a_file = any(word.lower().endswith((".yaml", ".yml")) for word in positionals)
     if "tensor_parallel_size" in keys and not names_a_file and not keys & _CHOOSE_THE_MODE:
-        settings["mode"] = "colocated"  # Theirs is one pool, and two would take twice the GPUs.
+        settings["mode"] = "colocated"
+        lines.append("  --mode colocated is added: theirs is one pool, and two would take twice the GPUs")
+    if command.endswith("plan") and not names_a_file and "kv_cache_dtype" not in keys:
+        settings["kv_cache_dtype"] = "auto"
+        lines.append("  --kv-cache-dtype auto is added: it is their default, and a ranking would otherwise choose fp8")
     for key, value in settings.items():
         arguments += _as_words(key, value)
     return "\n".join(

@@ -62,7 +62,8 @@ def answer_to(line, name="serve"):
 def test_one_answer_gives_a_line_that_means_the_same(settings_of, line, args):
     ours = answer_to(line).splitlines()[-1].removeprefix("  glm-ray serve ")
     assert settings_of(ours) == Settings(model="org/m", tensor_parallel_size=4, mode="colocated", **args)
-    assert answer_to(line, "plan").endswith(f"glm-ray plan {ours}\n")
+    keeps_the_cache_exact = "" if "kv_cache_dtype" in args else " --kv-cache-dtype auto"
+    assert answer_to(line, "plan").endswith(f"glm-ray plan {ours}{keeps_the_cache_exact}\n")
 
 
 def test_a_mode_that_is_chosen_elsewhere_stays():
