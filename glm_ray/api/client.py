@@ -154,9 +154,8 @@ class EngineClient:
                     self._send(addresses["prefill"], Submit(request, addresses.get("decode")))
                 else:
                     self._send(addresses["decode"], Submit(request))
-                stream.grant(
-                    addresses, replica_ids
-                )  # last, so that the loop sends the prompt before the reply's headers
+                # This comes last, so that the loop sends the prompt before the reply's headers.
+                stream.grant(addresses, replica_ids)
             case Refusal(_, status, reason, cause):
                 stream.fail(RequestError(reason, status, cause=cause))
             case Failed(_, reason, by_death) if stream.replicas:

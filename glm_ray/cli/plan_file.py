@@ -11,7 +11,7 @@ from glm_ray.cli.layouts import Layout
 from glm_ray.cli.source import Source
 from glm_ray.config import serve_config
 from glm_ray.errors import CommandError
-from glm_ray.tools.saving import check_writable
+from glm_ray.tools.saving import check_writable, save_bytes
 
 _HTTP_OPTIONS = {"host": "127.0.0.1", "port": 8000}
 _HEADING = """\
@@ -48,15 +48,13 @@ def config_text(source: Source, layout: Layout, context_tokens: int, gpus: str, 
 
 def save(path: Path, text: str, overwrite: bool) -> None:
     """An old file is replaced atomically. One that appeared during the planning is kept, unless `overwrite` is set."""
-    target = Path(os.path.realpath(path)) if overwrite else path
-    unfinished = target.with_name(f".{target.name}.{os.getpid()}")
+    if overwrite:
+        save_bytes(Path(os.path.realpath(path)), text.encode())
+        return
     try:
-        with (unfinished if overwrite else target).open("x", encoding="utf-8") as file:
+        with path.open("x", encoding="utf-8") as file:
             file.write(text)
-        if overwrite:
-            unfinished.replace(target)
     except FileExistsError:
         raise _exists_error(path) from None
     except OSError as error:
-        unfinished.unlink(missing_ok=True)
         raise CommandError(f"Can't write {path}: {error.strerror}.") from None

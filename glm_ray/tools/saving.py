@@ -22,10 +22,14 @@ def check_writable(path: Path) -> None:
 
 
 def save_json(path: Path, content: Any) -> None:
+    save_bytes(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+
+
+def save_bytes(path: Path, content: bytes) -> None:
     """Replaces the file atomically, so that a killed command leaves a whole one."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        unfinished.write_bytes(content)
         unfinished.replace(path)
     except OSError as error:
         unfinished.unlink(missing_ok=True)

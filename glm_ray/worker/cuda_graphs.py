@@ -1,12 +1,15 @@
-"""CUDA graphs, for steps that are so small that launching their kernels takes longer than running them."""
+"""CUDA graphs, for steps that are so small that launching their kernels takes longer than running them.
 
-import gc
+No garbage is collected during a capture: destroying the graphs of an engine that was dropped would spoil it.
+"""
+
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from glm_ray.garbage import without_gc
 
 Output = TypeVar("Output")
 
@@ -20,18 +23,6 @@ def graph_sizes(max_size: int) -> list[int]:
 
 def _smallest_that_holds(sizes: Iterable[int], needed: int) -> int | None:
     return min((size for size in sizes if size >= needed), default=None)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """It could destroy the graphs of an engine that was dropped, which would spoil a capture that is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _begin_capture(pool: Any) -> torch.cuda.CUDAGraph:
@@ -59,7 +50,7 @@ class Graphs(Generic[Output]):
         self._buffers: dict[object, Tensor] = {}
         self._live_tokens = 0  # those that are not padding
 
-    @_no_garbage_collection()
+    @without_gc()
     def capture(self, size: int, live_tokens: int, run: Callable[[], Output]) -> None:
         if not self._captured:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -131,7 +122,7 @@ class StagedGraphs:
     def __init__(self) -> None:
         self._captured: dict[int, list[tuple[torch.cuda.CUDAGraph, Any]]] = {}  # each graph, and what it yields
 
-    @_no_garbage_collection()
+    @without_gc()
     def capture(self, size: int, run: Callable[[], Iterator[Any]], pool: Any, stream: torch.cuda.Stream) -> None:
         captured = self._captured[size] = []
         torch.cuda.synchronize()

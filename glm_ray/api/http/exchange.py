@@ -93,9 +93,10 @@ class Exchange:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._client.capacity.draining:
+            refusal = RequestError(DRAINING, 503)
             # A drain waits for traces, so clients that keep retrying must add none.
-            RequestRecord(scope, self._client, tracer=None).fail(RequestError(DRAINING, 503))
-            raise RequestError(DRAINING, 503)
+            RequestRecord(scope, self._client, tracer=None).fail(refusal)
+            raise refusal
         record = RequestRecord(scope, self._client, self._tracer)
         self._client.open_requests += 1
         try:

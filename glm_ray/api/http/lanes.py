@@ -1,16 +1,15 @@
 """Where the work on a request is done: on the event loop if it is brief, and else on the threads for its kind."""
 
 import asyncio
-import gc
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import partial
 from typing import Literal, TypeVar
 
 from glm_ray.api.limits import HUGE_BODY_BYTES
+from glm_ray.garbage import without_gc
 
 SHORT_BYTES = 8192  # So short a text is tokenised sooner than a thread would hand it back.
 # A part of a body is an object, a list or a key. A body of a few long strings or lists is flat, and quick to parse.
@@ -45,17 +44,6 @@ def lane_of(body: bytes) -> ThreadPoolName:
     return "huge" if has_many_parts else "slow"
 
 
-def _run_without_gc(work: Callable[[], Result]) -> Result:
-    """A collection stops every thread while it goes through all objects, and huge work has millions until it ends."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return work()
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Lanes:
     """A thread pool for each kind of work, so that quick work never queues behind slow work."""
 
@@ -84,7 +72,8 @@ class Lanes:
     async def run(self, pool_name: ThreadPoolName, work: Callable[[], Result]) -> Result:
         """Work that is cancelled while it waits for a thread is never begun."""
         if pool_name == "huge":
-            work = partial(_run_without_gc, work)
+            # A collection stops every thread while it goes through all objects, and such work has millions.
+            work = without_gc()(work)
         async with self._job_slots[pool_name]:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._executors[pool_name], copy_context().run, work)
