@@ -193,7 +193,6 @@ RULES: dict[str, Rule] = {
     **_noted("not needed: weights are read in parallel", keys="model_loader_extra_config safetensors_load_strategy"),
     **_noted(
         "not needed: only text is served",
-        switches="language_model_only",
         keys="limit_mm_per_prompt allowed_local_media_path mm_encoder_tp_mode mm_processor_cache_type "
         "mm_processor_cache_gb media_io_kwargs",
     ),

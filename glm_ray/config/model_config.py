@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from glm_ray.config.model_quantization import Quantisation, Scheme
 from glm_ray.config.model_rope import RopeScaling
+from glm_ray.config.vision import VisionConfig
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -43,6 +44,7 @@ class ModelConfig(BaseModel, frozen=True):
     quantisation: Quantisation  # as config.json declares it; the loader checks each matrix against it
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    vision: VisionConfig | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

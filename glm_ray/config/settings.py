@@ -19,6 +19,7 @@ from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Name
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.sizes import Size
 from glm_ray.config.stray_keys import ARGS, SERVE_SECTIONS, USER_CONFIG, bad_settings_message, stray_keys
+from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import DeploymentError, describe
 
 Role = Literal["prefill", "decode"]
@@ -98,6 +99,7 @@ class Settings(_Section):
     dtype: Literal["auto", "bfloat16", "float32"] = Field(default="auto", description="float32 is for the CPU only.")
     kv_cache_dtype: Literal["auto", "fp8"] = Field(default="auto", description="fp8 about halves the cache.")
     load_format: Literal["safetensors", "dummy"] = Field(default="safetensors", description="dummy: random weights.")
+    language_model_only: bool = Field(default=False, description="Leave the vision tower out, and refuse images.")
     max_model_len: Size = Field(default=None, description="The most tokens in a prompt and its output together.")
     max_prefill_tokens: Size = Field(default=None, description="Prompt tokens per step.")
     max_total_tokens: Size = Field(default=None, description="The KV pool of each replica.")
@@ -209,6 +211,10 @@ class Settings(_Section):
                 "Set speculative_tokens: 0, or speculative_method: ngram, which needs none."
             )
         return config.num_nextn_predict_layers > 0
+
+    def vision(self, config: ModelConfig) -> VisionConfig | None:
+        """None if the deployment takes no images. Otherwise the replicas that take prompts hold the tower."""
+        return None if self.language_model_only else config.vision
 
     def takes_prompts(self, role: Role) -> bool:
         return role == self.roles[0]

@@ -20,6 +20,7 @@ from glm_ray.ipc.admission import (
     Vacate,
 )
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import Hello, PeerLost
@@ -32,6 +33,8 @@ Message = (
     | Abort
     | Token
     | Failed
+    | WantPixels
+    | Pixels
     | SchedulerOutput
     | HostLoad
     | HostStore

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from glm_ray.ipc.images import PromptImage
 from glm_ray.ipc.records import Record, Tagged
 
 MAX_TOP_LOGPROBS = 20
@@ -63,6 +64,7 @@ class Request(Record):
     cache_salt: bytes = b""  # it shares cached prefixes only with requests that have the same
     key: bytes = b""  # stands for its API key. Keys get equal shares of a replica
     priority: int = 0  # lower goes first
+    images: list[PromptImage] = msgspec.field(default_factory=list)  # in the prompt's order
 
 
 class Submit(Tagged):
@@ -96,3 +98,4 @@ class Failed(Tagged):
     request_id: str
     reason: str
     by_death: bool = False  # its other replica, prefill or decode, has died
+    is_preempted: bool = False  # nothing has gone wrong, but only a prefill replica can compute its images again
