@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from glm_ray.cli.planning import MAX_HOST_GPUS, ApplicationPlan, Host, Profiles, plan_application
+from glm_ray.cli.planning import MAX_HOST_GPUS, ApplicationPlan, Host, plan_application, profiles_for
 from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import context_parallel_sizes
@@ -46,34 +46,35 @@ class LayoutSearch:
         settings: Settings,
         given: Collection[str],
         config: ModelConfig,
+        host: Host,
         context_tokens: int,
         on_progress: Callable[[str], None],
     ) -> None:
         self._settings, self._given, self._config = settings.model_copy(update={"device": "cuda"}), given, config
         self._context_tokens, self._on_progress = context_tokens, on_progress
-        self._profiles: Profiles = {}
+        self._host, self._profiles = host, profiles_for(config, host)
 
-    def ranked(self, host: Host) -> list[Layout]:
+    def ranked(self) -> list[Layout]:
         """Those that hold a session, the best first. Among equals the order of `_choices` stands."""
 
         def merit(layout: Layout) -> tuple[int, ...]:
             return not layout.plan.caveat, *layout.sessions(self._context_tokens), -layout.num_gpus
 
-        return sorted(self._usable(host), key=merit, reverse=True)
+        return sorted(self._usable(self._host), key=merit, reverse=True)
 
-    def nearest(self, host: Host) -> Layout:
+    def nearest(self) -> Layout:
         """Where none holds a session: one replica of each pool of the roomiest. Raises what rules even that out."""
-        if not (choices := list(self._choices(host))):
+        if not (choices := list(self._choices(self._host))):
             least = self._settings.model_copy(update=self._least_choice())
-            shortage = hardware.gpu_shortage(least, host.nodes, len(least.roles))
+            shortage = hardware.gpu_shortage(least, self._host.nodes, len(least.roles))
             raise DeploymentError(f"{shortage} To rank what they allow, leave out the flags that set the layout.")
         roomiest = max(choices, key=lambda choice: (choice["tensor_parallel_size"], choice["kv_cache_dtype"] == "fp8"))
-        return self._plan(roomiest, host, fills_gpus=False)
+        return self._plan(roomiest, self._host, fills_gpus=False)
 
-    def on_fewest_gpus(self, host: Host) -> Layout | None:
+    def on_fewest_gpus(self) -> Layout | None:
         """A layout that holds a session, on any number of such GPUs. More than a host for each pool add nothing."""
-        counts = (*TENSOR_PARALLEL_SIZES, 2 * MAX_HOST_GPUS)
-        return next((layout for count in counts for layout in self._usable(host.with_gpus(count))), None)
+        hosts = map(self._host.with_gpus, (*TENSOR_PARALLEL_SIZES, 2 * MAX_HOST_GPUS))
+        return next((layout for host in hosts for layout in self._usable(host)), None)
 
     def _options(self, key: str, values: list[Any]) -> list[Any]:
         return [getattr(self._settings, key)] if key in self._given else values

@@ -102,10 +102,11 @@ def _show_best(
     longest = settings.max_model_len or settings.max_total_tokens or config.max_position_embeddings
     context_tokens = options.context_tokens or min(_DEFAULT_CONTEXT_TOKENS, longest)
     with display.console(stderr=True).status("Planning") as status:
-        search = LayoutSearch(settings, application.config["args"].keys(), config, context_tokens, status.update)
-        ranked = search.ranked(host)
-        layout = ranked[0] if ranked else search.nearest(host)
-        larger = None if ranked else search.on_fewest_gpus(host)
+        given = application.config["args"].keys()
+        search = LayoutSearch(settings, given, config, host, context_tokens, status.update)
+        ranked = search.ranked()
+        layout = ranked[0] if ranked else search.nearest()
+        larger = None if ranked else search.on_fewest_gpus()
     try:
         _show(console, application.name, layout, context_tokens, ranked, options.as_json)
     except DeploymentError as error:

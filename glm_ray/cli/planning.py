@@ -3,23 +3,20 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import DEMO, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import capabilities
-from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
+from glm_ray.memory.context_parallel import choose_context_parallel_size, divided, measure_each_division
 from glm_ray.memory.host import HostMemory, read_host_memory
-from glm_ray.memory.remedies import Placing, check_host_cache, cramped, footprint_key, refusal
+from glm_ray.memory.profiles import Profiles
+from glm_ray.memory.remedies import Placing, check_host_cache, cramped, refusal
 from glm_ray.memory.sizing import Footprint, Memory, MemoryPlan, make_plans
 
 MAX_HOST_GPUS = max(TENSOR_PARALLEL_SIZES)
-
-Profiles = dict[tuple[Any, ...], Footprint]  # of one model on one kind of GPU, by `footprint_key`
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,8 @@ class Host:
         return HostMemory(self.memory_bytes, self.memory_bytes) if self.memory_bytes else read_host_memory()
 
     def with_gpus(self, num_gpus: int) -> "Host":
-        """So many of the same kind, on hosts that are as large as a replica can use."""
-        return replace(self, num_gpus=num_gpus, gpus_per_host=MAX_HOST_GPUS, is_counted=False)
+        """So many of the same kind, on hosts of the same size."""
+        return replace(self, num_gpus=num_gpus, is_counted=False)
 
 
 @dataclass(frozen=True)
@@ -67,6 +64,7 @@ class ApplicationPlan:
     pools: dict[Role, MemoryPlan]
     host: Host
     replicas: int  # of both pools
+    profiles: Profiles
 
     @property
     def footprint(self) -> Footprint:
@@ -100,12 +98,20 @@ class ApplicationPlan:
 
     def check_fit(self) -> None:
         """The error names the settings that would fit."""
-        from glm_ray.worker.profile_run import measure
+        if self.fits:
+            return
+        nodes = self.host.nodes
+        placing = Placing(nodes, self.replicas) if self.host.is_counted else Placing(nodes[:1], replicas=1)
+        raise refusal(self.settings, self.footprint, self.memory, self.profiles.footprint, placing)
 
-        if not self.fits:
-            measure_other = partial(measure, config=self.config, has_fp8=self.footprint.has_fp8)
-            placing = Placing(self.host.nodes, self.replicas) if self.host.is_counted else None
-            raise refusal(self.settings, self.footprint, self.memory, measure_other, placing)
+
+def profiles_for(config: ModelConfig, host: Host) -> Profiles:
+    def measure(settings: Settings) -> Footprint:
+        from glm_ray.worker import profile_run  # only now, since torch takes seconds to import
+
+        return profile_run.measure(settings, config, settings.device != "cuda" or host.has_fp8)
+
+    return Profiles(measure)
 
 
 def plan_application(
@@ -118,22 +124,15 @@ def plan_application(
 ) -> ApplicationPlan:
     """`replicas` counts both pools. `profiles` keeps what it measures for later calls."""
     settings = hardware.resolve(settings, config, host.nodes, replicas, notify)
-
-    from glm_ray.worker.profile_run import measure  # only now, since torch takes seconds to import
-
-    memory, has_fp8 = Memory.of_host(), True
+    memory = Memory.of_host()
     if host.gpu_bytes and settings.device == "cuda":
         memory = Memory(host.gpu_bytes, host_spare_bytes=host.read_memory().spare_bytes, host_gpus=host.nodes[0].gpus)
-        has_fp8 = host.has_fp8
-    profiles, footprints = {} if profiles is None else profiles, {}
-    for size in context_parallel_sizes(settings, config):
-        if (key := footprint_key(divided(settings, size))) not in profiles:
-            profiles[key] = measure(divided(settings, size), config, has_fp8)
-        footprints[size] = profiles[key]
+    profiles = profiles or profiles_for(config, host)
+    footprints = measure_each_division(settings, config, profiles.footprint)
     size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
     settings = divided(settings, size)
     pools = make_plans(settings, footprints[size], memory)
-    return ApplicationPlan(settings, config, memory, footprints, pools, host, replicas)
+    return ApplicationPlan(settings, config, memory, footprints, pools, host, replicas, profiles)
 
 
 def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[str, Any]:
@@ -148,11 +147,11 @@ def choose_layout(settings: Settings, config: ModelConfig, host: Host) -> dict[s
         return one_process
     layouts = [{"tensor_parallel_size": settings.tensor_parallel_size, "mode": settings.mode}]
     layouts += [{"tensor_parallel_size": size, "mode": "colocated"} for size in reversed(TENSOR_PARALLEL_SIZES)]
-    largest = one_process
+    largest, profiles = one_process, profiles_for(config, host)
     for layout in layouts:
         candidate = settings.model_copy(update=layout)
         with suppress(DeploymentError):  # there are too few GPUs, or the model can't be divided so
-            plan = plan_application(candidate, config, host, len(candidate.roles), lambda _: None)
+            plan = plan_application(candidate, config, host, len(candidate.roles), lambda _: None, profiles)
             if plan.settings.device == "cuda" and plan.fits and not plan.caveat:
                 return layout
             if candidate.tensor_parallel_size > largest["tensor_parallel_size"]:

@@ -7,7 +7,10 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import Settings
+from glm_ray.memory.profiles import Measure
 from glm_ray.memory.sizing import Footprint, Memory, make_plans
 
 WANTED_POOL_TOKENS = 2_000_000
@@ -23,6 +26,11 @@ class _Room(NamedTuple):
 
 def divided(settings: Settings, size: int) -> Settings:
     return settings.model_copy(update={"context_parallel_size": size})
+
+
+def measure_each_division(settings: Settings, config: ModelConfig, measure: Measure) -> dict[int, Footprint]:
+    """By each `context_parallel_size` that the settings allow."""
+    return {size: measure(divided(settings, size)) for size in context_parallel_sizes(settings, config)}
 
 
 def choose_context_parallel_size(

@@ -1,7 +1,7 @@
 """For a memory plan that doesn't fit: settings that would. Each one that is named has been planned. No torch."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from glm_ray.config.hardware import Node, gpus_needed, max_replicas
@@ -9,6 +9,7 @@ from glm_ray.config.settings import TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
 from glm_ray.memory.host import HostMemory
+from glm_ray.memory.profiles import Measure, Profiles
 from glm_ray.memory.sizing import (
     GIB,
     MIB,
@@ -24,8 +25,6 @@ Change = dict[str, Any]  # new values by setting; None stands for auto
 
 _POOL_KEYS = ("max_total_tokens", "max_model_len")
 _SIZE_KEYS = ("max_prefill_tokens", *_POOL_KEYS, "max_num_seqs", "max_state_checkpoints")
-# A change to one of these needs a new profile run.
-_FOOTPRINT_KEYS = ("tensor_parallel_size", "context_parallel_size", "kv_cache_dtype", "speculative_tokens")
 _CHUNK_STEP_TOKENS = 64
 _MAX_SEARCHED_SIZE = 2**40  # a setting may be any integer, but the length of a range must fit a machine word
 _FRACTIONS = [percent / 100 for percent in range(1, 99)]
@@ -37,6 +36,11 @@ class Placing(NamedTuple):
 
     nodes: list[Node]
     replicas: int
+
+    @classmethod
+    def on_one_host(cls, settings: Settings, num_gpus: int) -> "Placing":
+        """For a shard, which knows of no other host: one replica of each pool, on the GPUs that it sees."""
+        return cls([Node(num_gpus, memory_bytes=0)], len(settings.roles))
 
 
 def show_bytes(count: int) -> str:
@@ -78,15 +82,11 @@ def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory,
 
 
 def refusal(
-    settings: Settings,
-    footprint: Footprint,
-    memory: Memory,
-    measure: Callable[[Settings], Footprint],
-    placing: Placing | None = None,
+    settings: Settings, footprint: Footprint, memory: Memory, measure: Measure, placing: Placing
 ) -> DeploymentError:
     """The error for settings that don't fit. `measure` gives the footprint under other settings.
 
-    It names no setting for which the GPUs of `placing` are too few, or else those of the replica's own host.
+    It names no setting for which the GPUs of `placing` are too few.
     """
     plans = make_plans(settings, footprint, memory)
     role = max(plans, key=lambda role: plans[role].planned_bytes)
@@ -99,8 +99,6 @@ def refusal(
         f"{show_bytes(plan.planned_bytes)} ({largest_items}), and its budget is {show_bytes(plan.budget_bytes)}."
     )
     search = _RemedySearch(settings, footprint, memory, measure)
-    if not placing and memory.host_gpus:
-        placing = Placing([Node(memory.host_gpus, 0)], replicas=1)
     if remedies := [search.describe(change) for change in search.remedies(placing)]:
         return DeploymentError(f"{problem} It fits with {'; or with '.join(remedies)}.")
     if counts := [gpus_needed(settings.model_copy(update=change), 1) for change in search.remedies(placing=None)]:
@@ -112,16 +110,11 @@ def refusal(
     return DeploymentError(f"{problem} No setting makes it fit: it needs a smaller checkpoint, or {larger}.")
 
 
-def footprint_key(settings: Settings) -> tuple[Any, ...]:
-    return tuple(getattr(settings, key) for key in _FOOTPRINT_KEYS)
-
-
 class _RemedySearch:
-    def __init__(
-        self, settings: Settings, footprint: Footprint, memory: Memory, measure: Callable[[Settings], Footprint]
-    ) -> None:
-        self._settings, self._memory, self._measure = settings, memory, measure
-        self._footprints = {footprint_key(settings): footprint}
+    def __init__(self, settings: Settings, footprint: Footprint, memory: Memory, measure: Measure) -> None:
+        profiles = Profiles(measure)
+        profiles.add(settings, footprint)
+        self._settings, self._memory, self._footprint = settings, memory, profiles.footprint
 
     def remedies(self, placing: Placing | None) -> list[Change]:
         """Single changes if any will do. Otherwise every size goes back to `auto`, with one more change if need be."""
@@ -135,14 +128,10 @@ class _RemedySearch:
     def describe(self, change: Change) -> str:
         text = ", ".join(f"{key}: {'auto' if value is None else value}" for key, value in change.items())
         settings = self._settings.model_copy(update=change)
-        caveat = cramped(settings, self._footprint(settings), self._plans(settings))
-        return f"{text} ({caveat})" if caveat else text
-
-    def _footprint(self, settings: Settings) -> Footprint:
-        key = footprint_key(settings)
-        if key not in self._footprints:
-            self._footprints[key] = self._measure(settings)
-        return self._footprints[key]
+        notes = ["which changes results slightly"] if "kv_cache_dtype" in change else []
+        if caveat := cramped(settings, self._footprint(settings), self._plans(settings)):
+            notes.append(caveat)
+        return f"{text} ({', '.join(notes)})" if notes else text
 
     def _plans(self, settings: Settings) -> dict[Role, MemoryPlan]:
         return make_plans(settings, self._footprint(settings), self._memory)

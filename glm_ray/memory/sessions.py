@@ -7,7 +7,7 @@ from glm_ray.config.settings import Role
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 
-TIP_SPACING = 2  # as in the host cache, which keeps an earlier turn's state after pages of so many times its size
+TIP_SPACING = 2  # the host cache keeps an earlier turn's state after pages of at least so many times its size
 _LATEST_STATES = 2  # those at the ends of a session's last prompt and of its reply
 _RESUMABLE_FRACTION = 0.75  # of a GPU's state checkpoints, which are each some conversation's latest
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from glm_ray.config.model_config import DsaConfig, MlaConfig, ModelConfig
-from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, FastPaths, ParallelLayout, context_parallel_sizes
+from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, FastPaths, ParallelLayout
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.integers import cdiv
@@ -16,7 +16,6 @@ from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.tensors import host_page_bytes, page_bytes, state_bytes
-from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import Model, RankContext
@@ -105,12 +104,6 @@ def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Fo
         is_latent=isinstance(config, MlaConfig),
         has_fp8=has_fp8,
     )
-
-
-def measure_each_division(settings: Settings, config: ModelConfig, has_fp8: bool) -> dict[int, Footprint]:
-    """By each `context_parallel_size` that the settings allow."""
-    sizes = context_parallel_sizes(settings, config)
-    return {size: measure(divided(settings, size), config, has_fp8) for size in sizes}
 
 
 def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -> Scratch:

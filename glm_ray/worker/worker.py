@@ -30,7 +30,7 @@ from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.host.copier import HostCopier
 from glm_ray.memory import sizing
 from glm_ray.memory.host import read_host_memory
-from glm_ray.memory.remedies import check_host_cache, refusal
+from glm_ray.memory.remedies import Placing, check_host_cache, refusal
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
@@ -97,7 +97,8 @@ class Worker:
         memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
         if not self.memory_plan.fits:
-            raise refusal(self.settings, footprint, memory, self.measure)
+            placing = Placing.on_one_host(self.settings, torch.cuda.device_count())
+            raise refusal(self.settings, footprint, memory, self.measure, placing)
 
     def connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
         """All ranks must be given the same `fast_paths`."""

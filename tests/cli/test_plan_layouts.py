@@ -12,7 +12,7 @@ from glm_ray.config import serve_config
 from glm_ray.config.model_files import parse_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError
-from glm_ray.memory.remedies import footprint_key
+from glm_ray.memory.profiles import footprint_key
 from glm_ray.memory.sizing import GIB
 from glm_ray.power.telemetry import GpuFacts
 from glm_ray.worker import profile_run
@@ -31,7 +31,7 @@ def plan(tmp_path, monkeypatch):
     """plan(model's config, options) in an empty folder. Tests share their profile runs."""
 
     def measure(settings, config, has_fp8=True, real=profile_run.measure):
-        if (key := (repr(config), footprint_key(settings), settings.device, has_fp8)) not in _measured:
+        if (key := (repr(config), footprint_key(settings), has_fp8)) not in _measured:
             _measured[key] = real(settings, config, has_fp8)
         return _measured[key]
 

@@ -15,7 +15,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.memory.context_parallel import choose_context_parallel_size
-from glm_ray.memory.remedies import refusal
+from glm_ray.memory.remedies import Placing, refusal
 from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch, make_plan
 from glm_ray.power.telemetry import GpuFacts, count_linked
 from glm_ray.replica import startup
@@ -90,13 +90,20 @@ def test_a_pool_of_a_set_size_is_divided_rather_than_leave_only_a_short_chunk():
     assert choose_context_parallel_size(settings, footprints, memory, 8) == 2
 
 
-def test_a_pool_that_does_not_fit_undivided_is_told_to_divide():
-    settings = on_gpus(context_parallel_size=1, max_total_tokens=500_000)
-    error = refusal(settings, FOOTPRINTS[1], Memory(20 * GIB), lambda other: FOOTPRINTS[other.context_parallel_size])
-    assert "or with context_parallel_size: 4" in str(error)
-    settings = on_gpus(tensor_parallel_size=2, context_parallel_size=2, max_total_tokens=500_000)
-    error = refusal(settings, FOOTPRINTS[2], Memory(20 * GIB), lambda other: FOOTPRINTS[other.context_parallel_size])
-    assert "or with tensor_parallel_size: 4, context_parallel_size: 4" in str(error)
+@pytest.mark.parametrize(
+    ("layout", "advice"),
+    [
+        ({"context_parallel_size": 1}, "context_parallel_size: 4"),
+        ({"tensor_parallel_size": 2, "context_parallel_size": 2}, "tensor_parallel_size: 4, context_parallel_size: 4"),
+    ],
+)
+def test_a_pool_that_does_not_fit_undivided_is_told_to_divide(layout, advice):
+    def measure(settings):
+        return FOOTPRINTS[settings.context_parallel_size]
+
+    settings = on_gpus(**layout, max_total_tokens=500_000)
+    error = refusal(settings, measure(settings), Memory(20 * GIB), measure, Placing.on_one_host(settings, 16))
+    assert f"or with {advice}" in str(error)
 
 
 def test_a_check_that_hangs_names_the_setting():

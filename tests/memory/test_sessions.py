@@ -4,8 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from glm_ray.ipc.admission import Limits
-from glm_ray.kv_cache.host import tier
-from glm_ray.memory.sessions import TIP_SPACING, count_sessions
+from glm_ray.memory.sessions import count_sessions
 
 POOL = Limits(page_size=64, num_pages=1000, max_model_len=32000, max_prefill_tokens=512, max_num_seqs=64)
 HYBRID = {"has_state": True, "host_pages_per_checkpoint": 10}
@@ -36,7 +35,3 @@ def test_requests_run_in_decode_and_find_their_prefixes_in_prefill():
     assert count_sessions(6400, pools, replicas, with_host_cache=False) == (30, 10)
     pools["prefill"] = replace(POOL, max_model_len=6000)
     assert count_sessions(6400, pools, replicas, with_host_cache=True) == (0, 0)
-
-
-def test_states_are_spaced_as_the_host_cache_keeps_them():
-    assert TIP_SPACING == tier._TIP_SPACING

@@ -6,7 +6,7 @@ import pytest
 
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
-from glm_ray.memory.remedies import refusal
+from glm_ray.memory.remedies import Placing, refusal
 from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, Scratch, loaded_bytes, make_plan, smallest
 
 PAGE_BYTES = 92 * 64 * 1024  # GLM-4.6 at TP4
@@ -31,7 +31,7 @@ def sizes(room_gib, role="prefill", footprint=PLAIN, **values):
     return plan.limits
 
 
-def remedies(memory, footprint=PLAIN, **values):
+def remedies(memory, footprint=PLAIN, host_gpus=16, **values):
     """The message, and each change that it names, once it has been seen to fit."""
 
     def measure(settings):
@@ -44,7 +44,7 @@ def remedies(memory, footprint=PLAIN, **values):
 
     settings = on_gpu(**values)
     assert not fits(settings)
-    message = str(refusal(settings, measure(settings), memory, measure))
+    message = str(refusal(settings, measure(settings), memory, measure, Placing.on_one_host(settings, host_gpus)))
     named = message.partition("It fits with ")[2].removesuffix(".").split("; or with ")
     changes = [dict(re.findall(r"(\w+): ([\w.]+)", remedy)) for remedy in named if remedy]
     assert all(fits(Settings.parse(settings.model_dump() | change)) for change in changes)
@@ -176,6 +176,14 @@ def test_fewer_checkpoints_leave_more_slots():
     assert few.num_checkpoints == 8 and few.max_num_seqs > 1.5 * auto.max_num_seqs
 
 
-def test_a_shard_is_not_advised_to_take_more_gpus_than_its_host_has():
-    for host_gpus, advice in ((8, "It fits with tensor_parallel_size: 8."), (4, "it needs 8 of them on one host")):
-        assert advice in remedies(Memory(83 * GIB, host_gpus=host_gpus), gpu_memory_fraction=0.8)[0]
+@pytest.mark.parametrize(
+    ("mode", "host_gpus", "advice"),
+    [
+        ("colocated", 8, "It fits with tensor_parallel_size: 8."),
+        ("disaggregated", 8, "It fits with tensor_parallel_size: 8, mode: colocated."),
+        ("colocated", 4, "it needs 8 of them on one host"),
+    ],
+)
+def test_a_shard_is_not_advised_to_take_more_gpus_than_it_sees(mode, host_gpus, advice):
+    memory = Memory(83 * GIB, host_gpus=16)  # CUDA_VISIBLE_DEVICES hides the others
+    assert advice in remedies(memory, host_gpus=host_gpus, mode=mode, gpu_memory_fraction=0.8)[0]

@@ -3,6 +3,8 @@
 import pytest
 
 from glm_ray.config.hardware import Node
+from glm_ray.memory.sizing import Footprint, Scratch
+from glm_ray.worker import profile_run
 from tests.support.neighbour import NEIGHBOUR_WITH_TWO_GPUS
 from tests.support.rollouts import application, kill
 
@@ -53,6 +55,22 @@ def test_the_gpus_of_a_killed_rollouts_candidate_count_as_free(eight_gpus, roll)
 def test_what_does_not_fit_is_refused(eight_gpus, roll, args, said):
     result = roll(candidate(**args))
     assert (result.record["outcome"], eight_gpus.configs_sent) == ("refused", 0) and said in result.record["error"]
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        ({"tensor_parallel_size": 2}, "It fits with tensor_parallel_size: 4, mode: colocated."),
+        ({"tensor_parallel_size": 4, "mode": "colocated"}, "it needs 8 of them on one host"),
+    ],
+)
+def test_advice_needs_no_more_gpus_than_the_neighbours_leave(eight_gpus, roll, monkeypatch, args, advice):
+    def measure(settings, config, has_fp8):
+        weight_bytes = (30 << 30) * args["tensor_parallel_size"] // settings.tensor_parallel_size
+        return Footprint(1, 4096, weight_bytes, workspace_bytes=0, page_bytes=1024, state_bytes=0, scratch=Scratch())
+
+    monkeypatch.setattr(profile_run, "measure", measure)
+    assert advice in roll(candidate(**args)).record["error"]
 
 
 def test_an_fp8_cache_is_refused_on_gpus_without_fp8(eight_gpus, roll):

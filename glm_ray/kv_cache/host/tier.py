@@ -19,10 +19,10 @@ from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.host.pool import Entry, HostPool, Kind
 from glm_ray.kv_cache.pages import PagePool
 from glm_ray.kv_cache.sequence_cache import SequenceCache
+from glm_ray.memory.sessions import TIP_SPACING
 
 _LONG_PROMPT_FRACTION = 1 / 8  # of the host cache, in pages that are new
 _REMEMBERED_ONE_OFFS = 256
-_TIP_SPACING = 2  # the pages between two of a session's earlier tips take at least so many times the room of one
 
 
 class _Load(NamedTuple):
@@ -133,7 +133,7 @@ class HostTier:
         last_kept, states = 0, self.pool.states
         for edge in compress(count(1), map(states.__contains__, cache.keys[:num_pages] if states else ())):
             entry = states[cache.keys[edge - 1]]
-            if entry.kind is Kind.FORK or edge == num_pages or edge - last_kept >= _TIP_SPACING * self._state_size:
+            if entry.kind is Kind.FORK or edge == num_pages or edge - last_kept >= TIP_SPACING * self._state_size:
                 self._hold_state(cache, entry)
                 last_kept = edge
             else:

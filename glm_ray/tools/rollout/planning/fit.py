@@ -10,8 +10,9 @@ from glm_ray.config.serve_config import Application
 from glm_ray.config.settings import Settings, pool_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import capabilities
-from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
-from glm_ray.memory.remedies import refusal
+from glm_ray.memory.context_parallel import choose_context_parallel_size, divided, measure_each_division
+from glm_ray.memory.profiles import Profiles
+from glm_ray.memory.remedies import Placing, refusal
 from glm_ray.memory.sizing import Memory, make_plans
 from glm_ray.power.telemetry import check_ceiling, count_linked
 from glm_ray.tools.rollout.cluster import Cluster
@@ -42,16 +43,16 @@ def check_fit(
     for notice in notices:
         say(notice)
     if settings.device == "cpu":
-        _check_memory(
-            settings, model, Memory(max(node.memory_bytes for node in all_nodes)), linked_gpus=1, has_fp8=True
-        )
+        memory = Memory(max(node.memory_bytes for node in all_nodes))
+        _check_memory(settings, model, Placing(all_nodes, replicas), memory, linked_gpus=1, has_fp8=True)
         return hardware.cpu_dtype(settings, model, all_nodes, 2 * replicas) is not None
 
     usable = _free_after_deleting(cluster, nodes, leftovers + serving)
     if shortage := hardware.gpu_shortage(settings, list(usable.values()), replicas):
         raise DeploymentError(f"{shortage} That leaves out the GPUs of its neighbours.")
     node_ids = [node_id for node_id, node in usable.items() if not hardware.gpu_shortage(settings, [node], 1)]
-    _check_memory(settings, model, *_check_gpus(cluster, application, settings, node_ids))
+    placing = Placing(list(usable.values()), replicas)
+    _check_memory(settings, model, placing, *_check_gpus(cluster, application, settings, node_ids))
     spare = _free_after_deleting(cluster, nodes, leftovers)
     return not hardware.gpu_shortage(settings, list(spare.values()), replicas)
 
@@ -83,11 +84,14 @@ def _check_gpus(
     return Memory(min(gpu.memory_bytes for gpu in gpus)), min(map(count_linked, surveys)), has_fp8
 
 
-def _check_memory(settings: Settings, model: ModelConfig, memory: Memory, linked_gpus: int, has_fp8: bool) -> None:
-    from glm_ray.worker.profile_run import measure, measure_each_division  # only now: torch takes seconds to import
+def _check_memory(
+    settings: Settings, model: ModelConfig, placing: Placing, memory: Memory, linked_gpus: int, has_fp8: bool
+) -> None:
+    from glm_ray.worker import profile_run  # only now: torch takes seconds to import
 
-    footprints = measure_each_division(settings, model, has_fp8)
+    measure = Profiles(partial(profile_run.measure, config=model, has_fp8=has_fp8)).footprint
+    footprints = measure_each_division(settings, model, measure)
     size = choose_context_parallel_size(settings, footprints, memory, linked_gpus)
     settings, footprint = divided(settings, size), footprints[size]
     if not all(plan.fits for plan in make_plans(settings, footprint, memory).values()):
-        raise refusal(settings, footprint, memory, partial(measure, config=model, has_fp8=has_fp8))
+        raise refusal(settings, footprint, memory, measure, placing)
