@@ -20,7 +20,8 @@ from torch.nn import functional
 
 from benchmarks.loading import weight_shapes
 from benchmarks.slices import QUANTISATION_CONFIGS
-from glm_ray.config.model_files import read_config, read_json
+from glm_ray.config.checkpoint_files import read_json
+from glm_ray.config.model_files import read_config
 from glm_ray.config.model_quantization import declared_quantisation
 from glm_ray.config.settings import Settings
 from glm_ray.integers import round_up

@@ -553,6 +553,20 @@ class KernelBackend(Protocol):
     def keep_windows(self, x: Tensor, windows: Tensor, slots: Tensor, counts: Tensor) -> None:
         """After a verify step, moves each sequence's window past the first `counts` of its tokens in x."""
 
+    # The vision tower. Its GEMMs are torch's, which need no variant for any number of patches.
+
+    def norm_and_rotate_heads(self, qkv: Tensor, norms: Tensor, eps: float, cos_sin: Tensor) -> Tensor:
+        """The RMS-normalised and rotated queries and keys [patches, 2, heads, width] of qkv [patches, 3, heads, width].
+
+        norms is [2, width], and cos_sin float32 [patches, width], cosines first. A head's two halves are partners.
+        """
+
+    def image_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each patch attends to all. The operands and the result are [patches, heads, width]."""
+
+    def clamped_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
+        """`swiglu` after its GEMM: from [patches, 2 * width], the gate's columns first, to [patches, width]."""
+
     # Sampling
 
     def process_logits(self, logits: Tensor, choices: Tensor, penalties: Tensor, sets: Tensor) -> Tensor:

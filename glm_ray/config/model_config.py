@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_valida
 
 from glm_ray.config.model_quantization import Quantisation, Scheme
 from glm_ray.config.model_rope import RopeScaling
-from glm_ray.config.vision import VisionConfig
+from glm_ray.config.vision import TOWER_ROOT, VisionConfig
 
 
 class ModelConfig(BaseModel, frozen=True):
@@ -45,6 +45,7 @@ class ModelConfig(BaseModel, frozen=True):
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
     vision: VisionConfig | None = None
+    no_vision_reason: str | None = None  # why a vision model is served as a text one: a clause that clients may see
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -84,6 +85,8 @@ class ModelConfig(BaseModel, frozen=True):
 
     def scheme_of(self, name: str) -> Scheme | None:
         """The format in which config.json leads one to expect this tensor. None: unquantised."""
+        if name.startswith(TOWER_ROOT):
+            return None
         if self.quantisation.fp8:
             return self.quantisation.fp8 if self.is_quantised_in_releases(name) else None
         return self.quantisation.scheme_by_rules(name, f".layers.{self.num_hidden_layers}." in name)

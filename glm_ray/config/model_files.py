@@ -1,13 +1,14 @@
 """Reads a checkpoint's `config.json` and `generation_config.json`, before any weight is fetched. No torch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from glm_ray.config.checkpoint_files import read_json
 from glm_ray.config.model_config import DsaConfig, GqaConfig, HybridConfig, MlaConfig, ModelConfig
 from glm_ray.config.model_quantization import MODELOPT_FILE, declared_quantisation
+from glm_ray.config.vision_files import NoVisionError, read_vision
 from glm_ray.errors import DeploymentError, describe
 
 _CLASSES: dict[str, type[ModelConfig]] = {
@@ -27,28 +28,6 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p")
 _NULL_MATTERS = ("linear_lower_bound",)  # null asks for another formula, not for the default
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
-    try:
-        return path.read_text(json.detect_encoding(path.read_bytes()))
-    except OSError as error:
-        raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise DeploymentError(f"Can't read {path}: {error}. Save it as UTF-8.") from None
-
-
-def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        values = json.loads(read_text(path))
-    except ValueError as error:
-        raise DeploymentError(f"Can't read {path}: {error}") from None
-    if not isinstance(values, dict):
-        raise DeploymentError(f"{path} should hold a JSON object.")
-    return values
-
-
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     values, generation = read_json(path), read_json(folder / "generation_config.json", required=False)
@@ -58,11 +37,17 @@ def read_config(folder: Path) -> ModelConfig:
         if section.get("quant_algo"):  # without one, only the KV cache is quantised
             values["quantization_config"] = section | {"quant_method": "modelopt"}
             declared_quantisation(values["quantization_config"], path_of_modelopt)  # so that an error names that file
-    return parse_config(values, generation, path)
+    config = parse_config(values, generation, path)
+    if config.model_type != "glm5_next":
+        return config
+    try:
+        return config.model_copy(update={"vision": read_vision(folder, values, config)})
+    except NoVisionError as error:
+        return config.model_copy(update={"no_vision_reason": str(error)})
 
 
 def parse_config(outer: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelConfig:
-    """From the contents of config.json and generation_config.json. Errors name `path`."""
+    """From the contents of config.json and generation_config.json, and as a text model. Errors name `path`."""
     model_type = outer.get("model_type")
     if not isinstance(model_type, str) or model_type not in _CLASSES:
         raise DeploymentError(
@@ -88,6 +73,8 @@ def _fields(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> dict
     if isinstance(hidden_size, int) and isinstance(num_heads, int) and num_heads:
         fields.setdefault("head_dim", hidden_size // num_heads)
     return fields | {
+        "vision": None,
+        "no_vision_reason": None,
         "quantisation": declared_quantisation(_section(raw, "quantization_config", path), path),
         "eos_token_ids": list(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation))),
         "sampling_defaults": {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None},

@@ -20,6 +20,7 @@ from glm_ray.kernels.reference.rope import rope_and_store
 from glm_ray.kernels.reference.sample import sample
 from glm_ray.kernels.reference.selection import select_best
 from glm_ray.kernels.reference.top_k import grouped_top_k
+from glm_ray.kernels.reference.vision import clamped_swiglu, image_attention, norm_and_rotate_heads
 from glm_ray.kernels.reference.windows import keep_windows, slide_windows
 
 __all__ = [
@@ -27,10 +28,12 @@ __all__ = [
     "absorb_queries",
     "add_rms_norm",
     "batched_gemm",
+    "clamped_swiglu",
     "expanded_attention",
     "gated_norm",
     "gqa_decode",
     "grouped_top_k",
+    "image_attention",
     "index_queries",
     "index_scores",
     "kda_chunks",
@@ -44,6 +47,7 @@ __all__ = [
     "merge_partials",
     "mhc_mix",
     "mla_attention",
+    "norm_and_rotate_heads",
     "partial_attention",
     "process_logits",
     "quantise",

@@ -10,17 +10,20 @@ import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import WeakFileLock, _http
+from safetensors.numpy import save
 
+from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.models.loader import demo, download, retries
 from glm_ray.models.loader.locating import fetch_config, locate, pin, pin_for_start
 from tests.support.commands import invoke
-from tests.support.families import CONFIGS, on_disk
+from tests.support.families import CONFIGS, TOWER, on_disk
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.server import ROOT, serve_config
 
@@ -143,6 +146,50 @@ def test_progress_counts_the_bytes_that_have_arrived_of_those_that_were_missing(
     reports.clear()
     locate(settings, weights=True, on_progress=on_progress)
     assert not reports
+
+
+SEEING = on_disk(CONFIGS["glm5_next"] | {"vision_config": TOWER})
+TOWER_SHARD = {"model.visual.patch_embed.proj.weight": "tower.safetensors"}
+
+
+def seeing(listed=TOWER_SHARD):
+    processor = json.dumps({"image_processor": {"max_image_tokens": 99}}).encode()
+    return sharded(listed=listed) | {"config.json": json.dumps(SEEING).encode(), "processor_config.json": processor}
+
+
+@pytest.mark.parametrize(
+    ("files", "max_image_tokens"),
+    [
+        (seeing() | {"tower.safetensors": b"tower"}, 99),
+        (seeing(), None),
+        (seeing(listed={}), None),
+        (
+            TEXTS
+            | {"config.json": json.dumps(SEEING).encode(), "preprocessor_config.json": b'{"max_image_tokens": 77}'}
+            | {"model.safetensors": save({"text": np.ones(1)})},
+            77,
+        ),
+    ],
+    ids=["tower", "listed but dropped", "dropped", "one file, whose header comes too late to count"],
+)
+def test_whether_there_is_a_tower_is_settled_before_the_weights_arrive(hub, files, max_image_tokens):
+    hub.push(files)
+    settings = pin(Settings(model=REPOSITORY))
+    planned, before = fetch_config(settings), read_config(locate(settings, weights=False))
+    assert not any(name.endswith(".safetensors") for name in hub.downloads())
+    assert contents(folder := locate(settings, weights=True)) == files
+    assert planned == before == read_config(folder)
+    assert (before.vision and before.vision.max_image_tokens) == max_image_tokens
+    hub.requests.clear()
+    locate(settings, weights=True)
+    assert not hub.requests
+
+
+def test_the_towers_shard_is_downloaded_only_once_it_is_wanted(hub):
+    hub.push(files := seeing() | {"tower.safetensors": b"tower"})
+    assert contents(folder := start(language_model_only=True)) == seeing()
+    assert read_config(folder).vision
+    assert contents(start()) == files
 
 
 def test_dummy_weights_need_only_a_config(hub):

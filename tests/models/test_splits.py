@@ -1,6 +1,5 @@
 """Each family against transformers, with its ranks as threads, so that many shapes and splits are cheap to try."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest.mock import Mock
@@ -10,7 +9,6 @@ import torch
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
-from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels import reference
@@ -20,45 +18,7 @@ from glm_ray.models.layers.attention.context_parallel import ContextParallel
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.families import MLA_FAMILIES, REAL_HEADS, full_unless
-
-
-class ThreadGroup(Group):
-    def __init__(self, rank, size, barrier, board):
-        super().__init__(rank, size, joined=size > 1)
-        self._barrier, self._board = barrier, board
-
-    def _exchange(self, x):
-        self._board[self.rank] = x
-        self._barrier.wait()
-        parts = list(self._board)
-        self._barrier.wait()
-        return parts
-
-    def all_reduce(self, x):
-        return sum(self._exchange(x))
-
-    def gather_columns(self, x, out):
-        out.copy_(torch.cat(self._exchange(x), 1))
-
-    def gather_rows(self, x):
-        x.copy_(torch.cat(self._exchange(x.chunk(self.size)[self.rank].clone())))
-
-    def all_gather(self, x, out=None):
-        gathered = torch.stack(self._exchange(x.clone()))
-        return gathered if out is None else out.copy_(gathered)
-
-    def all_to_all(self, x, out=None):
-        received = torch.stack([parts[self.rank] for parts in self._exchange(x.clone())])
-        return received if out is None else out.copy_(received)
-
-    def broadcast(self, x):
-        return x.copy_(self._exchange(x.clone())[0])
-
-
-def thread_groups(ranks, size):
-    """For each rank, its group of `size` neighbours."""
-    meetings = [(threading.Barrier(size, timeout=60), [None] * size) for _ in range(ranks // size)]
-    return [ThreadGroup(rank % size, size, *meetings[rank // size]) for rank in range(ranks)]
+from tests.support.thread_groups import thread_groups
 
 
 def run_steps(folder, ranks, steps, **settings):

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.families import CONFIGS, RandomTensors, on_disk
+from tests.support.families import CONFIGS, IMAGE_PROCESSOR, MEDIA_TOKENS, TOWER, RandomTensors, on_disk
 from tests.support.packed import PACKED_FORMS, packs
 from tests.support.ties import Ties
 
@@ -21,6 +21,13 @@ SPECIAL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|ass
 TEMPLATE = (
     "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+)
+# As in GLM-5.3-Flash's, a message's content may also be a list of parts.
+VISION_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<|begin_of_image|><|image|><|end_of_image|>' if part.type in ('image', 'image_url') else part.text }}"
+    "{% endfor %}{% endif %}",
 )
 QUANTISATION_CONFIGS = {
     "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
@@ -33,6 +40,13 @@ QUANTISATION_CONFIGS = {
 
 def random_prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(256), k=length)
+
+
+def random_pixels(height, width, seed=0):
+    """uint8 [height, width, 3], with a tint of its own, so that two images differ by more than noise."""
+    generator = torch.Generator().manual_seed(seed)
+    tint = torch.randint(128, (3,), generator=generator)
+    return (tint + torch.randint(128, (height, width, 3), generator=generator)).to(torch.uint8)
 
 
 def byte_tokenizer():
@@ -69,13 +83,26 @@ def damaged_copy(folder, scratch, name_ending, index, value=math.nan):
 
 
 class Checkpoint:
-    """`folder` is what the server loads. The oracle loads a float32 copy, which is dequantised."""
+    """`folder` is what the server loads. The oracle loads a float32 copy, which is dequantised.
+
+    `tower` gives glm5_next a vision tower: True, or changes to `TOWER`.
+    """
 
     def __init__(
-        self, root, quantisation=None, family="glm4_moe", unquantised=(), drafts=False, draft_gain=8, **overrides
+        self,
+        root,
+        quantisation=None,
+        family="glm4_moe",
+        unquantised=(),
+        drafts=False,
+        draft_gain=8,
+        tower=None,
+        **overrides,
     ):
         self.folder, self._plain_folder = root / "model", root / "plain"
         self.config = CONFIGS[family] | overrides
+        if tower:
+            self.config["vision_config"] = TOWER | ({} if tower is True else tower)
         torch.manual_seed(0)
         self.tensors = RandomTensors(self.config)
         if drafts:
@@ -84,10 +111,13 @@ class Checkpoint:
         for name in self._matrices_for(quantisation):
             if not any(part in name for part in unquantised):
                 self._quantise(name, quantisation)
+        if tower:
+            self.tensors.add_tower()
+            self.plain |= {name: tensor.float() for name, tensor in self.tensors.items() if ".visual." in name}
         # Parts of the draft layer and the vision tower, which real checkpoints have and the loader must pass over.
         self._draft = f"{self.tensors.root}.layers.{self.config['num_hidden_layers']}."
         self.tensors.setdefault(f"{self._draft}enorm.weight", torch.ones(3))
-        self.tensors["model.visual.post_layernorm.weight"] = torch.ones(3)
+        self.tensors.setdefault("model.visual.post_layernorm.weight", torch.ones(3))
         self.save(QUANTISATION_CONFIGS.get(quantisation))
 
     def save(self, quantization_config):
@@ -123,8 +153,18 @@ class Checkpoint:
             save_file(in_file, folder / file, metadata={"format": "pt"})
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
         (folder / "config.json").write_text(json.dumps(config))
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
-        byte_tokenizer().save(str(folder / "tokenizer.json"))
+        tokenizer, takes_images = byte_tokenizer(), "image_token_id" in config
+        if takes_images:
+            tokenizer.add_special_tokens(list(MEDIA_TOKENS.values()))
+            (folder / "processor_config.json").write_text(json.dumps({"image_processor": IMAGE_PROCESSOR}))
+        (folder / "chat_template.jinja").write_text(VISION_TEMPLATE if takes_images else TEMPLATE)
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    @cached_property
+    def image_processor(self):
+        from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
+
+        return Glm5NextImageProcessorPil.from_pretrained(self._plain_folder)
 
     @cached_property
     def oracle(self):
@@ -132,27 +172,29 @@ class Checkpoint:
 
         loader = AutoModelForImageTextToText if self.config["model_type"] == "glm5_next" else AutoModelForCausalLM
         model, report = loader.from_pretrained(self._plain_folder, dtype=torch.float32, output_loading_info=True)
-        assert all(".visual." in name for name in report["missing_keys"]) and not report["unexpected_keys"]
+        assert all(".visual." in name and "vision_config" not in self.config for name in report["missing_keys"])
+        assert not report["unexpected_keys"]
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):  # transformers leaves these at its own default
                 module.variance_epsilon = self.config["rms_norm_eps"]
         return model.eval()
 
     @torch.no_grad()
-    def logprobs(self, prompt, output):
-        """[len(output), vocabulary]: the oracle's distribution for each output token, given those before it."""
-        return (
-            self.oracle(torch.tensor([prompt + output[:-1]]), use_cache=False)
-            .logits[0, len(prompt) - 1 :]
-            .log_softmax(-1)
-        )
+    def logprobs(self, prompt, output, images=()):
+        """[len(output), vocabulary]: the oracle's distribution for each output token, given those before it.
 
-    def assert_greedy(self, prompt, output, logprobs):
+        `images` are Pillow's, and the prompt has a placeholder for each of their tokens.
+        """
+        pixels = self.image_processor(list(images), return_tensors="pt") if images else {}
+        logits = self.oracle(torch.tensor([prompt + output[:-1]]), use_cache=False, **pixels).logits
+        return logits[0, len(prompt) - 1 :].log_softmax(-1)
+
+    def assert_greedy(self, prompt, output, logprobs, images=()):
         """If the oracle disagrees, its near-ties are tried the other way, alone and in pairs."""
 
         def oracle(ties):
             with ties:
-                return self.logprobs(prompt, output).max(-1)
+                return self.logprobs(prompt, output, images).max(-1)
 
         def agrees(best):
             return output == best.indices.tolist() and (best.values - torch.tensor(logprobs)).abs().max() <= TOLERANCE

@@ -1,5 +1,7 @@
 """A small config for each family, and random tensors for it under the real on-disk names."""
 
+import math
+
 import pytest
 import torch
 
@@ -82,6 +84,27 @@ REAL_HEADS = {
 # Some pairs keep their speed and some are slowed in part. The amplitude and the softmax's gain both differ from 1.
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 YARN |= {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 0.7}
+# A vision tower for glm5_next. TP8 doesn't divide its heads, and no TP4 share of its MLPs is a multiple of 32.
+TOWER = {"depth": 3, "hidden_size": 64, "num_heads": 4, "intermediate_size": 88, "projection_intermediate_size": 120}
+TOWER |= {
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "rms_norm_eps": 0.01,
+    "swiglu_limit": 1.5,
+}
+IMAGE_PROCESSOR = {"image_processor_type": "Glm5NextImageProcessor", "min_image_tokens": 4, "max_image_tokens": 64}
+IMAGE_PROCESSOR |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
+# By config.json's keys. Their ids follow those of the other tokens.
+MEDIA_TOKENS = {
+    "image_start_token_id": "<|begin_of_image|>",
+    "image_token_id": "<|image|>",
+    "image_end_token_id": "<|end_of_image|>",
+    "video_start_token_id": "<|begin_of_video|>",
+    "video_token_id": "<|video|>",
+    "video_end_token_id": "<|end_of_video|>",
+}
+MEDIA_IDS = {key: 265 + index for index, key in enumerate(MEDIA_TOKENS)}
 FAMILIES = list(CONFIGS)
 MLA_FAMILIES = FAMILIES[1:]
 
@@ -95,10 +118,11 @@ def on_disk(config):
     """GLM-5.3-Flash nests its text model's config beside that of a vision tower."""
     if config["model_type"] != "glm5_next":
         return config
-    text = {key: value for key, value in config.items() if key != "quantization_config"}
+    text = {key: value for key, value in config.items() if key not in ("quantization_config", "vision_config")}
     outer = {key: config[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if key in config}
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
-    vision |= {"out_hidden_size": config["hidden_size"], "patch_size": 2}
+    vision |= {"out_hidden_size": config["hidden_size"], "patch_size": 2} | config.get("vision_config", {})
+    outer |= MEDIA_IDS if "vision_config" in config else {}
     return outer | {"text_config": text | {"model_type": "glm5_next_text"}, "vision_config": vision}
 
 
@@ -126,6 +150,37 @@ class RandomTensors(dict):
         self[f"{prefix}.shared_head.norm.weight"] = self[f"{root}.norm.weight"] * 1.125
         self._matrix(f"{prefix}.eh_proj.weight", self._hidden, 2 * self._hidden)
         self[f"{prefix}.eh_proj.weight"][:, : self._hidden] += torch.diag(gain / self[f"{prefix}.enorm.weight"])
+
+    def add_tower(self):
+        """About one gate in six is clamped. An image's embeddings are larger than a token's."""
+        tower, root = self._config["vision_config"], "model.visual"
+        hidden, out, neurons = tower["hidden_size"], self._hidden, tower["intermediate_size"]
+        patch, merge = tower["patch_size"], tower["spatial_merge_size"]
+        self._with_bias(f"{root}.patch_embed.proj", (hidden, 3, tower["temporal_patch_size"], patch, patch))
+        for prefix in (f"{root}.blocks.{index}" for index in range(tower["depth"])):
+            for name in ("norm1", "norm2"):
+                self._vector(f"{prefix}.{name}.weight", hidden, 1)
+            for name in ("q_norm", "k_norm"):
+                self._vector(f"{prefix}.attn.{name}.weight", hidden // tower["num_heads"], 1.3)
+            self._with_bias(f"{prefix}.attn.qkv", (3 * hidden, hidden))
+            self._with_bias(f"{prefix}.attn.proj", (hidden, hidden))
+            self._with_bias(f"{prefix}.mlp.gate_proj", (neurons, hidden), gain=1.5)
+            self._with_bias(f"{prefix}.mlp.up_proj", (neurons, hidden), gain=1.5)
+            self._with_bias(f"{prefix}.mlp.down_proj", (hidden, neurons))
+        self._vector(f"{root}.post_layernorm.weight", hidden, 1)
+        self._with_bias(f"{root}.downsample", (out, hidden, merge, merge))
+        prefix, neurons = f"{root}.merger", tower["projection_intermediate_size"]
+        self._matrix(f"{prefix}.proj.weight", out, out)
+        self._vector(f"{prefix}.post_projection_norm.weight", out, 1)
+        self._vector(f"{prefix}.post_projection_norm.bias", out, 0)
+        self._matrix(f"{prefix}.gate_proj.weight", neurons, out, gain=2)
+        self._matrix(f"{prefix}.up_proj.weight", neurons, out, gain=2)
+        self._matrix(f"{prefix}.down_proj.weight", out, neurons, gain=2)
+
+    def _with_bias(self, name, shape, gain=1.0):
+        self._matrix(f"{name}.weight", shape[0], math.prod(shape[1:]), gain)
+        self[f"{name}.weight"] = self[f"{name}.weight"].view(shape)
+        self._vector(f"{name}.bias", shape[0], 0)
 
     def _matrix(self, name, rows, columns, gain=1.0):
         self[name] = (torch.randn(rows, columns) * gain / columns**0.5).bfloat16()

@@ -138,6 +138,14 @@ def launch_mhc(tokens):
     backend.mhc_mix(empty(tokens, 4, 4096), update, gates, connection, empty(4096), 1e-5, fp8_group(128))
 
 
+def launch_vision(patches, ranks):
+    qkv = empty(patches, 3, 16 // ranks, 64)
+    q, k = backend.norm_and_rotate_heads(qkv, empty(2, 64), 1e-5, empty(patches, 64, dtype=F32)).unbind(1)
+    backend.image_attention(q, k, qkv[:, 2])
+    for neurons in (4096, 10240):
+        backend.clamped_swiglu(empty(patches, 2 * neurons // ranks), 10.0)
+
+
 def launch_all():
     """`make test` compiles only each kernel's first variant, so the one that serving needs most comes first."""
     narrowest = FP8 if has_fp8() else BF16
@@ -153,6 +161,8 @@ def launch_all():
     launch_kda(4)
     launch_mhc(4)
     launch_mhc(1024)
+    for ranks in (4, 1, 2, 8):
+        launch_vision(32000, ranks)
     launch_gemms("block", 16384)
     launch_gemms("block", 1)
     backend.linear_plain(empty(64, 6144), empty(160, 6144))

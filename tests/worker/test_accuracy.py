@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import accuracy
 from benchmarks.recast import demo_source, dequantise, recast
-from glm_ray.config.model_files import read_json
+from glm_ray.config.checkpoint_files import read_json
 from glm_ray.config.settings import Settings
 from glm_ray.kernels.runtime import devices
 from glm_ray.models.loader import demo

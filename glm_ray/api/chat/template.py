@@ -17,7 +17,7 @@ from jinja2.parser import Parser
 from glm_ray.api.chat.sandbox import Sandbox
 from glm_ray.api.tokenization.splitter import TOKEN_BREAK
 from glm_ray.config.api_settings import Effort
-from glm_ray.config.model_files import read_json, read_text
+from glm_ray.config.checkpoint_files import read_json, read_text
 from glm_ray.errors import DeploymentError, RequestError
 
 _EFFORTS = [effort for effort in get_args(Effort) if effort != "none"]  # the lowest first

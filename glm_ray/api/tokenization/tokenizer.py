@@ -14,7 +14,7 @@ from glm_ray.api.tokenization.long_words import BYTE_BY_CHARACTER, CHARACTERS_BY
 from glm_ray.api.tokenization.lower_bounds import TokenCountBound
 from glm_ray.api.tokenization.splitter import TOKEN_BREAK, TextSplitter
 from glm_ray.api.tokenization.token_cache import TokenCache, TokenIds
-from glm_ray.config.model_files import read_text
+from glm_ray.config.checkpoint_files import read_text
 from glm_ray.errors import DeploymentError
 
 _CHARACTERS_PER_CALL = 2**16  # Tokenising takes some hundred bytes of memory for each.

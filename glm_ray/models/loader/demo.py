@@ -17,7 +17,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
-from glm_ray.config.model_files import read_json
+from glm_ray.config.checkpoint_files import read_json
 from glm_ray.models.loader.download import Snapshot
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

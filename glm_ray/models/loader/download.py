@@ -18,10 +18,11 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock
 
-from glm_ray.config.model_files import read_json
+from glm_ray.config.checkpoint_files import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE, absence_note, read_json
+from glm_ray.config.vision import TOWER_ROOT
+from glm_ray.config.vision_files import PROCESSOR_FILES
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.models.loader.layouts import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE
 from glm_ray.models.loader.retries import Result, explain_unwritable, request_files
 
 _PROGRESS_PERIOD_S = 0.5
@@ -49,12 +50,10 @@ class Snapshot:
         self.folder = _cache_of(repository) / "snapshots" / commit
         self._repository = repository
         self._on_progress = on_progress
-        self._absences = _cache_of(repository) / ".no_exist" / commit  # where the hub's client notes them too
 
     def fetch(self, required: Sequence[str], optional: Sequence[str] = ()) -> Path:
         missing = [name for name in required if not self._has(name)]
-        unknown = [name for name in optional if not (self._has(name) or (self._absences / name).exists())]
-        available = self._available(unknown, can_do_without=bool(required) and not missing)
+        available = self._available(optional, can_do_without=bool(required) and not missing)
         if available or missing:
             with self._host_lock(required):
                 self._remove_orphans()
@@ -66,18 +65,29 @@ class Snapshot:
                     self._request(self._download, missing)
         return self.folder
 
-    def fetch_weights(self, draft_layer: int | None = None) -> Path:
+    def fetch_weights(self, draft_layer: int | None = None, with_tower: bool = False) -> Path:
         # With an unsharded file in the cache, the start goes on even if the hub can't say whether there is an index.
         self.fetch([UNSHARDED_FILE] if self._has(UNSHARDED_FILE) else [], [INDEX_FILE])
         if not self._has(INDEX_FILE):
             return self.fetch([UNSHARDED_FILE], [DRAFT_FILE])
+        wanted = {tensor: file for tensor, file in self._index().items() if with_tower or "visual." not in tensor}
+        # A build that drops the draft layer or the vision tower may still list their files.
+        droppable = (f".layers.{draft_layer}.", "visual.")
+        required = {file for tensor, file in wanted.items() if not any(part in tensor for part in droppable)}
+        return self.fetch(sorted(required), sorted({*wanted.values(), DRAFT_FILE} - required))
+
+    def fetch_vision_files(self) -> None:
+        """All that `read_config` needs to know whether there is a tower, so that its answer stays as weights arrive."""
+        self.fetch(["config.json"], [*PROCESSOR_FILES, INDEX_FILE])
+        if self._has(INDEX_FILE):
+            tower_files = {file for tensor, file in self._index().items() if tensor.startswith(TOWER_ROOT)}
+            self._available(sorted(tower_files), can_do_without=True)  # which notes those that are absent
+
+    def _index(self) -> dict[str, str]:
         file_of = read_json(self.folder / INDEX_FILE).get("weight_map")
         if not (file_of and isinstance(file_of, dict) and all(map(_is_plain_name, file_of.values()))):
             raise DeploymentError(f"{self.folder / INDEX_FILE} should have a weight_map from tensors to their files.")
-        # A build that drops the draft layer or the vision tower may still list their files.
-        droppable = (f".layers.{draft_layer}.", "visual.")
-        required = {file for tensor, file in file_of.items() if not any(part in tensor for part in droppable)}
-        return self.fetch(sorted(required), sorted({*file_of.values(), DRAFT_FILE} - required))
+        return file_of
 
     def _has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -95,8 +105,9 @@ class Snapshot:
                 f"model: {self._repository} is not wholly cached. {explain_unwritable(error)}"
             ) from None
 
-    def _available(self, names: list[str], can_do_without: bool) -> list[str]:
-        """Those of the files that the commit has. A cache that another program filled doesn't say which it lacks."""
+    def _available(self, names: Sequence[str], can_do_without: bool) -> list[str]:
+        """Those that the commit has, and the cache not yet. One that another program filled may not note absences."""
+        names = [name for name in names if not (self._has(name) or absence_note(self.folder, name).exists())]
         try:
             answers = self._request(self._exists, names, is_patient=not can_do_without)
         except DeploymentError as error:
@@ -114,8 +125,9 @@ class Snapshot:
             if error.response.status_code != 404:
                 raise
             with suppress(OSError):  # the cache may be read-only
-                (self._absences / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._absences / name).touch()
+                note = absence_note(self.folder, name)
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
             return False
         return True
 

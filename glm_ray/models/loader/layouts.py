@@ -1,4 +1,4 @@
-"""The names of a checkpoint's files, and where transformers keeps a tensor of the official releases. No torch.
+"""Where transformers keeps a tensor of the official releases. No torch.
 
 In memory transformers stacks a layer's experts, joins some tensors and renames others. `save_pretrained` undoes that
 unless `save_original_format` is false, and trainers that write a state dict themselves don't.
@@ -6,10 +6,6 @@ unless `save_original_format` is false, and trainers that write a state dict the
 
 import re
 from typing import NamedTuple
-
-INDEX_FILE = "model.safetensors.index.json"
-UNSHARDED_FILE = "model.safetensors"
-DRAFT_FILE = "mtp.safetensors"  # some builds of GLM-4.7 leave it out of the index
 
 
 class Location(NamedTuple):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from glm_ray.config.checkpoint_files import read_json
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.model_files import parse_config, read_config, read_json
+from glm_ray.config.model_files import parse_config, read_config
 from glm_ray.config.model_quantization import MODELOPT_FILE
 from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
@@ -72,25 +73,32 @@ def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgres
         folder = snapshot.fetch(["config.json"], ["tokenizer.json", *_OPTIONAL])
     else:
         folder = snapshot.fetch(["config.json", "tokenizer.json"], _OPTIONAL)
-    _fetch_modelopt_file(snapshot)
-    return snapshot.fetch_weights(draft_layer=read_config(folder).num_hidden_layers) if weights else folder
+    _fetch_rest_of_config(snapshot)
+    if not weights:
+        return folder
+    config = read_config(folder)
+    return snapshot.fetch_weights(config.num_hidden_layers, with_tower=settings.vision(config) is not None)
 
 
 def fetch_config(settings: Settings) -> ModelConfig:
-    """Downloads only the config, even for the demo."""
+    """Downloads only what the config is read from, even for the demo."""
     if folder := _local_folder(settings):
         return read_config(folder)
     snapshot = _snapshot(settings)
     path = snapshot.fetch(["config.json"]) / "config.json"
     if settings.model == DEMO:
         return parse_config(demo.config_from(read_json(path)), {}, path)
-    _fetch_modelopt_file(snapshot)
+    _fetch_rest_of_config(snapshot)
     return read_config(snapshot.folder)
 
 
-def _fetch_modelopt_file(snapshot: download.Snapshot) -> None:
-    if not read_config(snapshot.folder).quantisation.schemes:
+def _fetch_rest_of_config(snapshot: download.Snapshot) -> None:
+    """The files that `read_config` reads for only some models."""
+    config = read_config(snapshot.folder)
+    if not config.quantisation.schemes:
         snapshot.fetch(["config.json"], [MODELOPT_FILE])
+    if config.model_type == "glm5_next":
+        snapshot.fetch_vision_files()
 
 
 def _local_folder(settings: Settings) -> Path | None:

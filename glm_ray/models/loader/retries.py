@@ -14,9 +14,9 @@ from typing import TypeVar
 from huggingface_hub import constants
 from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, OfflineModeIsEnabled, RevisionNotFoundError
 
+from glm_ray.config.checkpoint_files import INDEX_FILE, UNSHARDED_FILE
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.models.loader.layouts import INDEX_FILE, UNSHARDED_FILE
 
 Result = TypeVar("Result")
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glm_ray.config.checkpoint_files import DRAFT_FILE, read_index
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.model_files import read_json
 from glm_ray.errors import DeploymentError
 from glm_ray.models.loader.files import Header, map_file, read_header
-from glm_ray.models.loader.layouts import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE, Location, in_transformers
+from glm_ray.models.loader.layouts import Location, in_transformers
 from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, TORCH_DTYPES, Shape, StoredTensor, StoredTensors
 from glm_ray.models.quantization.formats import format_of
 
@@ -25,7 +25,7 @@ class Safetensors(StoredTensors):
     def __init__(self, folder: Path, draft_layer: int | None = None) -> None:
         self._folder = folder
         self._draft_layer = draft_layer
-        index = _read_index(folder)
+        index = read_index(folder)
         paths = [folder / file for file in set(index.values())] or list(folder.glob("*.safetensors"))
         if not paths:
             raise DeploymentError(f"{folder} has no .safetensors file. For random weights set load_format: dummy.")
@@ -65,13 +65,6 @@ class Safetensors(StoredTensors):
         if f".layers.{self._draft_layer}." in name:
             message += " To do without the draft (MTP) layer, set speculative_tokens: 0 or speculative_method: ngram."
         return message
-
-
-def _read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's file. A fine-tune in one file may have its base model's index beside it, which is passed over."""
-    index = read_json(folder / INDEX_FILE, required=False).get("weight_map", {})
-    has_shards = any((folder / file).exists() for file in set(index.values()))
-    return {} if not has_shards and (folder / UNSHARDED_FILE).exists() else index
 
 
 class Dummy:

@@ -351,6 +351,22 @@ def _mhc_mix(ops: KernelBackend) -> Results:
     yield from (streams, plain, (dequantise(*quantised), 0.04), new_gates)
 
 
+@_case(4e-3)
+def _norm_and_rotate_heads(ops: KernelBackend) -> Results:
+    yield ops.norm_and_rotate_heads(normal(9, 3, 4, 64), normal(2, 64), 0.1, normal(9, 64, dtype=F32))
+
+
+@_case(1e-2, needs_a_gpu=True)
+def _image_attention(ops: KernelBackend) -> Results:
+    for patches in (64, 1100):
+        yield ops.image_attention(*normal(patches, 3, 4, 64).unbind(1))
+
+
+@_case(4e-3)
+def _clamped_swiglu(ops: KernelBackend) -> Results:
+    yield ops.clamped_swiglu(8 * normal(5, 5120), 10.0)
+
+
 @_case(0)
 def _process_logits(ops: KernelBackend) -> Results:
     sets = torch.randint(-(2**31), 2**31, (3, 282), dtype=I32, device=DEVICE)

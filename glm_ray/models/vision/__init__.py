@@ -1,0 +1,1 @@
+"""GLM-5.3-Flash's vision tower. Start at tower.py."""
