@@ -24,6 +24,7 @@ _COUNTERS = {
     "replays": "Times that a request was sent again, after losing a replica or a transfer.",
     "preemptions": "Times that a running request gave up its pages.",
     "kv_transferred_tokens": "Tokens whose KV moved from prefill to decode.",
+    "encoded_images": "Images that went through the vision tower.",
     "late_compilations": "Kernels that a shard had to compile after it was ready.",
 }
 _BY_TIER = {

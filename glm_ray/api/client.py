@@ -158,15 +158,15 @@ class EngineClient:
                 stream.grant(addresses, replica_ids)
             case Refusal(_, status, reason, cause):
                 stream.fail(RequestError(reason, status, cause=cause))
-            case Failed(_, reason, by_death) if stream.replicas:
-                self._replay(stream, reason, by_death)
+            case Failed(_, reason, by_death, is_preempted) if stream.replicas:
+                self._replay(stream, reason, by_death, is_failure=not is_preempted)
 
-    def _replay(self, stream: TokenStream, reason: str, after_death: bool) -> None:
+    def _replay(self, stream: TokenStream, reason: str, after_death: bool, is_failure: bool = True) -> None:
         delays_s = _DELAYS_AFTER_DEATH_S if after_death else _DELAYS_AFTER_FAILURE_S
         stream.note_end_of_attempt(failure=reason)
         # A suspect keeps its place for a while, or the next one would be sent to the replica that it has just killed.
         self._end_attempt(stream, _DELAYS_AFTER_DEATH_S[1] if stream.reservation.max_suspects else 0)
-        stream.begin_attempt(after_death)
+        stream.begin_attempt(after_death, is_failure)
         self._streams[stream.attempt.id] = stream
         if stream.failures > len(delays_s):
             message = f"The request was tried {stream.failures} times. The last time, {reason}."
@@ -176,7 +176,7 @@ class EngineClient:
             self.counters.add("replays")
             logger.warning("Replaying as %s, because %s.", stream.attempt.id, reason)
             self._delayed_replays.add(stream.attempt.id)
-            self._later(delays_s[stream.failures - 1], partial(self._reserve, stream.attempt.id))
+            self._later(delays_s[stream.failures - 1] if is_failure else 0, partial(self._reserve, stream.attempt.id))
 
     def _end_attempt(self, stream: TokenStream, hold_s: float = 0, payer: str = "") -> None:
         del self._streams[stream.attempt.id]

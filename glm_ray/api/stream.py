@@ -12,6 +12,7 @@ from glm_ray.api.timeline import Attempt, PhaseName, Timeline
 from glm_ray.config.settings import Role
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Reserve, Seat
+from glm_ray.ipc.images import fingerprint
 from glm_ray.ipc.requests import Request, Token
 
 # A request whose replicas keep dying is a suspect: it may be what kills them. The more failures in a row it has, the
@@ -32,6 +33,8 @@ def _prefix_fingerprints(request: Request) -> Iterator[tuple[int, int]]:
         if length + step > len(prompt):
             return
         checksum = zlib.crc32(prompt[length : length + step], checksum)
+        if request.images:
+            checksum = zlib.crc32(fingerprint(request.images, length, length + step), checksum)
         length += step
         yield length, checksum
 
@@ -64,11 +67,12 @@ class TokenStream:
     def _num_tokens_in_attempt(self) -> int:
         return len(self._output_ids) - self._num_replayed_tokens
 
-    def begin_attempt(self, after_death: bool = False) -> None:
+    def begin_attempt(self, after_death: bool = False, is_failure: bool = True) -> None:
         """Begins a replay. It has its own id, so that nothing late from the attempt before is mistaken for its own."""
         if self._num_tokens_in_attempt >= _TOKENS_THAT_CLEAR_A_SUSPECT:
             self.failures, self._has_seen_a_death = 0, False
-        self.failures += 1
+        if is_failure:
+            self.failures += 1
         if after_death:
             self._has_seen_a_death = True
 

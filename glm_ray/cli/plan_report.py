@@ -85,7 +85,7 @@ def _pool_record(plan: ApplicationPlan, role: Role) -> dict[str, Any]:
         "max_state_checkpoints": pool.limits.num_checkpoints,
     }
     return (sizes if plan.fits else dict.fromkeys(sizes)) | {
-        "weights_bytes": plan.footprint.weight_bytes,
+        "weights_bytes": pool.items["weights"],
         "planned_bytes": pool.planned_bytes,
         "budget_bytes": pool.budget_bytes,
         "items_bytes": pool.items,

@@ -52,5 +52,10 @@ class VisionConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return self.patch_size * self.spatial_merge_size
 
     @property
+    def num_embedding_rows(self) -> int:
+        """How many images' tokens a replica can hold at once."""
+        return 2 * self.max_image_tokens
+
+    @property
     def patches_per_token(self) -> int:
         return self.spatial_merge_size**2

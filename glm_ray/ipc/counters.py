@@ -18,6 +18,7 @@ Counter = Literal[
     "replays",
     "preemptions",
     "kv_transferred_tokens",
+    "encoded_images",
     "late_compilations",
     "cache_hit_tokens",
     "cache_evicted_tokens",

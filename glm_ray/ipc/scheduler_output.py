@@ -54,6 +54,18 @@ class Drafts(NamedTuple):
     copied: list[list[int]]
 
 
+class Encode(NamedTuple):
+    """Before the forward pass, an image goes through some of the vision tower's blocks."""
+
+    token_ids: list[int]  # negative: the rows of the embedding table that the last block fills
+    rows: int
+    columns: int
+    first_block: int
+    stop_block: int
+    cost_tokens: int = 0  # how many tokens of a prompt would take as long
+    canvas: bytes = b""  # with the first block, and only for rank 0
+
+
 class SchedulerOutput(Tagged):
     """One forward pass. Sequences that feed back come first, and then the chunks, shortest first.
 
@@ -66,7 +78,7 @@ class SchedulerOutput(Tagged):
     query_lens: list[int]  # tokens that the step computes
     lengths: list[int]  # tokens in the cache after the step
     num_fed_back: int
-    token_ids: list[int]  # of all the chunks, one after another
+    token_ids: list[int]  # of all the chunks, one after another. An image's are those of its `Encode`
     top_logprobs: int  # the largest number that any sequence wants
     # These two are only for a model with recurrent state.
     restores: list[StateRestore] = msgspec.field(default_factory=list)
@@ -80,6 +92,16 @@ class SchedulerOutput(Tagged):
     drafts: Drafts | None = None  # in a verify step
     scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else
     snapshots: list[StateSnapshot] = msgspec.field(default_factory=list)
+    encodes: list[Encode] = msgspec.field(default_factory=list)
+
+    @property
+    def encoder_tokens(self) -> int:
+        return sum(encode.cost_tokens for encode in self.encodes)
+
+    def without_pixels(self) -> "SchedulerOutput":
+        if not self.encodes:
+            return self
+        return msgspec.structs.replace(self, encodes=[encode._replace(canvas=b"") for encode in self.encodes])
 
     @property
     def tokens_per_seq(self) -> int:

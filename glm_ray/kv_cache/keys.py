@@ -9,6 +9,7 @@ from collections import OrderedDict
 from hashlib import sha256
 
 from glm_ray.ipc.admission import Limits
+from glm_ray.ipc.images import fingerprint
 from glm_ray.kv_cache.sequence_cache import SequenceCache
 
 RUN_PAGES = 64
@@ -49,5 +50,8 @@ class PageKeys:
             cache.keys.append(self._key(cache, index, index + 1))
 
     def _key(self, cache: SequenceCache, first_page: int, stop_page: int) -> bytes:
-        token_ids = cache.tokens[first_page * self._page_size : stop_page * self._page_size + self.lookahead_tokens]
-        return page_key(cache.keys[first_page - 1] if first_page else cache.salt, token_ids)
+        start, stop = first_page * self._page_size, stop_page * self._page_size + self.lookahead_tokens
+        previous_key = cache.keys[first_page - 1] if first_page else cache.salt
+        if cache.images and (images := fingerprint(cache.images, start, stop)):
+            previous_key = sha256(previous_key + images).digest()
+        return page_key(previous_key, cache.tokens[start:stop])

@@ -92,6 +92,11 @@ class KVCacheManager:
             cache.usable_pages = self._pages_with_state(cache, num_pages) if self._limits.has_state else num_pages
         return cache.usable_pages * self._page_size
 
+    def has_prefix(self, cache: SequenceCache, reusable_tokens: int, num_tokens: int) -> bool:
+        """Whether a sequence that was allocated now, to be computed here, would start from at least so many tokens."""
+        prefix = self._find_prefix(cache, reusable_tokens, self._limits.has_state)
+        return prefix.num_pages * self._page_size >= num_tokens
+
     def plan_fork(self, cache: SequenceCache, scheduled_tokens: int, length: int) -> bool:
         """Sees to it that another sequence can go on from this one's first `length` tokens. False if it can't."""
         num_pages, edges = length // self._page_size, cache.unsaved_edges

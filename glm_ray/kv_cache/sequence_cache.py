@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from glm_ray.ipc.images import PromptImage
 from glm_ray.kv_cache.checkpoints import Edge
 from glm_ray.kv_cache.host.pool import Entry
 
@@ -19,6 +20,7 @@ class PendingSave(NamedTuple):
 class SequenceCache:
     tokens: "array[int]"  # the sequence's own, which grows as it samples
     salt: bytes  # starts the chain of its keys, so that it shares pages only with sequences of the same salt
+    images: list[PromptImage] = field(default_factory=list)  # whose content is part of its keys
     slot: int | None = None  # on every rank, the index of its page table, sampling parameters and recurrent state
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as they have been needed

@@ -1,7 +1,7 @@
 """The memory plan of one rank: it resolves every `auto` size, and itemises what the result needs. No torch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
@@ -45,9 +45,18 @@ class Scratch:
     logits_bytes: int = 0  # the part of `sequence_bytes` that outlasts the step
     extras_bytes: int = 0  # for prompt log-probabilities and logits processors, which no graph holds
     exchange_token_bytes: int = 0  # beside all that, on the stream that overlaps a long chunk's exchanges
+    image_bytes: int = 0  # for encoding the largest image, which is over before the forward pass
 
     def peak_bytes(self, num_tokens: int, num_seqs: int) -> int:
         return self.fixed_bytes + num_tokens * self.token_bytes + num_seqs * self.sequence_bytes
+
+
+@dataclass(frozen=True)
+class TowerFootprint:
+    """The vision tower's part of a `Footprint`'s fields."""
+
+    weight_bytes: int = 0
+    workspace_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,19 @@ class Footprint:
     is_latent: bool = False  # its cache can be divided by `context_parallel_size`
     host_page_bytes: int = 1  # of all ranks together
     has_fp8: bool = True  # of the GPU that it was measured for
+    tower: TowerFootprint = TowerFootprint()
+
+    def in_pool(self, settings: Settings, role: Role) -> "Footprint":
+        """Only replicas that take prompts hold the vision tower."""
+        if settings.takes_prompts(role):
+            return self
+        return replace(
+            self,
+            weight_bytes=self.weight_bytes - self.tower.weight_bytes,
+            workspace_bytes=self.workspace_bytes - self.tower.workspace_bytes,
+            scratch=replace(self.scratch, image_bytes=0),
+            tower=TowerFootprint(),
+        )
 
 
 @dataclass(frozen=True)
@@ -127,7 +149,10 @@ def max_samples(settings: Settings, role: Role, num_slots: int) -> int:
 
 def arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
     """The one block that all of a step's tensors are cut from. A quarter is added for the gaps between them."""
-    return scratch.peak_bytes(chunk_tokens + num_samples, num_samples) * 5 // 4 + scratch.extras_bytes
+    encoding_bytes = scratch.image_bytes + num_samples * scratch.logits_bytes
+    return (
+        max(scratch.peak_bytes(chunk_tokens + num_samples, num_samples), encoding_bytes) * 5 // 4 + scratch.extras_bytes
+    )
 
 
 def exchange_arena_bytes(scratch: Scratch, chunk_tokens: int, num_samples: int) -> int:
@@ -158,6 +183,7 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
     On `auto` the chunk and the slots start at their largest. Whichever needs more scratch is halved, until the plan
     fits, neither takes more than a quarter of what the weights leave, and an `auto` pool holds a useful context.
     """
+    footprint = footprint.in_pool(settings, role)
     planner = _Planner(settings, role, footprint, memory)
     if settings.device != "cuda":
         return planner.plan(settings.max_prefill_tokens or _CPU_CHUNK_TOKENS, settings.max_num_seqs or _CPU_SLOTS)

@@ -1,9 +1,11 @@
 """How much of a model's weights a step reads and multiplies, on all ranks together. No torch."""
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.vision import VisionConfig
 
 FLOPS_PER_PAIR = 384  # of a query and a key, in one head
 _BF16_BYTES = 2
+_BLOCK_LAUNCH_TOKENS = 16  # however small the image, the host takes about as long to launch a block
 
 
 class ModelCost:
@@ -21,6 +23,13 @@ class ModelCost:
         read_bytes = self.weight_bytes - _BF16_BYTES * embedding_elements
         self._routed_fraction = config.weight_bytes(_BF16_BYTES, routed_only=True) / read_bytes
         self.flops_per_token = 2 * (dense_elements + routed_elements * self._chosen_fraction)
+
+    def block_tokens(self, vision: VisionConfig, image_tokens: int) -> int:
+        """How many tokens of a prompt cost as much as taking an image through one block of the vision tower."""
+        patches, width = image_tokens * vision.patches_per_token, vision.hidden_size
+        gemm_flops = 2 * patches * width * (4 * width + 3 * vision.intermediate_size)
+        attention_flops = 4 * patches**2 * width
+        return _BLOCK_LAUNCH_TOKENS + int((gemm_flops + attention_flops) / self.flops_per_token)
 
     def share_read(self, num_tokens: int) -> float:
         """The fraction of the weights that a step reads, if routing is uniform."""

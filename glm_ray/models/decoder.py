@@ -31,6 +31,7 @@ class Decoder(ABC):
         self._output = residual_kind.load_output_connection(context, RmsNorm(context, f"{root}.norm"))
 
         self.logits_width = self._vocabulary.padded_size
+        self.image_embeddings = self._vocabulary.image_embeddings
         self.cache = [spec for layer in self._layers for spec in layer.attention.cache]
         if self.draft:
             self.cache += self.draft.cache

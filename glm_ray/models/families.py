@@ -1,9 +1,11 @@
 """The class for each `model_type`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.vision import VisionConfig
 from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
 from glm_ray.models.glm5_next import Glm5Next
@@ -11,6 +13,7 @@ from glm_ray.models.glm_moe_dsa import GlmMoeDsa
 from glm_ray.models.interface import BuildContext, Model, RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.weights import WeightLoader
+from glm_ray.models.vision.tower import VisionTower
 
 FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
     "glm4_moe": Glm4Moe,
@@ -21,9 +24,21 @@ FAMILIES: dict[str, Callable[[BuildContext[Any]], Model]] = {
 }
 
 
-def build_model(context: RankContext[ModelConfig], reader: TensorReader, loads_draft_layer: bool = False) -> Model:
-    config = context.config
-    loader = WeightLoader(reader, config, context.quantises_activations)
-    return FAMILIES[config.model_type](
-        BuildContext(**vars(context), loader=loader, loads_draft_layer=loads_draft_layer)
-    )
+def build_model(
+    context: RankContext[ModelConfig],
+    reader: TensorReader,
+    loads_draft_layer: bool = False,
+    vision: VisionConfig | None = None,
+) -> Model:
+    """With `vision`, it has room for images' embeddings."""
+    num_image_rows = vision.num_embedding_rows if vision else 0
+    building = replace(_building(context, reader), loads_draft_layer=loads_draft_layer, num_image_rows=num_image_rows)
+    return FAMILIES[context.config.model_type](building)
+
+
+def build_tower(context: RankContext[ModelConfig], reader: TensorReader, vision: VisionConfig) -> VisionTower:
+    return VisionTower(_building(context, reader), vision)
+
+
+def _building(context: RankContext[ModelConfig], reader: TensorReader) -> BuildContext[ModelConfig]:
+    return BuildContext(**vars(context), loader=WeightLoader(reader, context.config, context.quantises_activations))

@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash, text only: KDA in most layers and DSA in the rest, with mHC as the residual connection."""
+"""GLM-5.3-Flash's text model: KDA in most layers and DSA in the rest, with mHC as the residual connection."""
 
 from torch import Tensor
 

@@ -65,6 +65,7 @@ class BuildContext(RankContext[Config]):
 
     loader: WeightLoader
     loads_draft_layer: bool = False
+    num_image_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,10 @@ class Model(Protocol):
     @property
     def logits_width(self) -> int:
         """The vocabulary, padded so that the ranks divide it."""
+
+    @property
+    def image_embeddings(self) -> Tensor:
+        """[rows, hidden], for the caller to fill. A negative token id counts from its end."""
 
     def plan(self, host_metadata: HostAttentionMetadata) -> None:
         """Do the host's work for the next forward pass, which a CUDA graph can't hold."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Refusal, ReplicaReport
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
 from glm_ray.ipc.transport import Endpoint, new_secret
@@ -31,6 +32,7 @@ class ChildEngine:
 
     def __init__(self, settings: Settings, report_progress: Callable[[str], None]) -> None:
         self.refused: list[Refusal] = []
+        self.wanted_pixels: list[WantPixels] = []
         self._secret, self._owner_pid = new_secret(), os.getpid()
         self._endpoint = Endpoint(LOOPBACK, self._secret)
         self._started, self._failure, self._closing = Future[ReplicaReport](), Future[RankError](), Future[None]()
@@ -49,6 +51,9 @@ class ChildEngine:
         self._endpoint.send(self._leader, Abort(request_id))
         self._endpoint.flush()
 
+    def supply(self, pixels: Pixels) -> None:
+        self._endpoint.send(self._leader, pixels)
+
     def step(self) -> list[Token]:
         """The tokens that have come, after a brief wait if there are none. Raises RankError if the replica is gone."""
         if self._failure.done():
@@ -61,6 +66,8 @@ class ChildEngine:
                     tokens.append(message)
                 case Refusal():
                     self.refused.append(message)
+                case WantPixels():
+                    self.wanted_pixels.append(message)
                 case Failed(request_id, reason):
                     self.refused.append(Refusal(request_id, 500, reason))
                 case PeerLost():

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The same total, divided in two ways."""
+    """The same total, divided in two ways. Only the first has the vision tower's part."""
 
     terms: Terms
     joules_by_sequence: list[float]
@@ -63,7 +63,9 @@ class EnergyModel:
         ]
         cache_joules = per_context_token * sum(step.lengths)
         pairs_joules = max(0.0, sum(by_sequence) - num_tokens * per_token - cache_joules)
-        terms = Terms(rates.layers, weights_joules, rates.tokens * num_tokens, pairs_joules, cache_joules)
+        terms = Terms(
+            rates.layers, weights_joules, rates.tokens * (num_tokens + step.encoder_tokens), pairs_joules, cache_joules
+        )
         return Prediction(terms, by_sequence)
 
     def token_joules(self, context_tokens: int) -> float:

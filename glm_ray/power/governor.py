@@ -139,6 +139,9 @@ class Governor:
             sequence.joules += joules
         self._in_flight.append(terms)
         step_joules, prompt_joules = sum(terms), sum(joules_by_sequence[step.num_fed_back :])
+        for sequence, cost_tokens in batch.encoded:
+            sequence.joules += (joules := cost_tokens * self._model.token_joules(0))
+            prompt_joules += joules
         stream_joules = step_joules - prompt_joules
         for bucket in self._buckets:
             bucket.joules -= step_joules

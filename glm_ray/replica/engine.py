@@ -6,10 +6,12 @@ It plans a step while the one before it runs, unless that one is long: what arri
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Refusal
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.power.governor import Governor
@@ -70,6 +72,7 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.refused: list[Refusal] = []  # requests that it had to end, for the caller to take
+        self.wanted_pixels: list[WantPixels] = scheduler.images.wanted_pixels if scheduler.images else []  # likewise
         self._launch, self._governor, self._processors, self._copier = launch, governor, processors, copier
         self._in_flight: _RunningStep | None = None
         self._awaiting_resample: _RunningStep | None = None
@@ -85,7 +88,7 @@ class Engine:
             return True
         return self._processors is not None and self._processors.is_waiting
 
-    def check(self, request: Request, *, sends_kv: bool = False) -> None:
+    def check(self, request: Request, *, sends_kv: bool = False, receiving: bool = False) -> None:
         """Raises the ValueError that `add` would: for a request that would wait for ever, or outgrow its page table."""
         if not request.prompt or request.max_tokens < 1:
             raise ValueError("a request needs at least one prompt token and one output token")
@@ -95,6 +98,8 @@ class Engine:
             raise ValueError(f"the request has {length} tokens, and this replica's max_model_len is {max_model_len}")
         if request.id in self.scheduler.live:
             raise ValueError(f"request id {request.id} is in use")
+        if request.images and not receiving:
+            self._check_images(request)
         if request.logits_processing:
             if self._processors is None:
                 raise ValueError("the request needs logits processors, and this engine has none")
@@ -102,7 +107,7 @@ class Engine:
 
     def add(self, request: Request, *, sends_kv: bool = False, receiving: bool = False) -> Sequence:
         """With `sends_kv` it stops after the first token. With `receiving` the prompt's KV comes from elsewhere."""
-        self.check(request, sends_kv=sends_kv)
+        self.check(request, sends_kv=sends_kv, receiving=receiving)
         status = Status.WAITING_TO_RECEIVE if receiving else Status.WAITING
         sequence = Sequence(request, _tokens_to_sample(request, sends_kv), status)
         if self._processors and request.logits_processing:
@@ -117,6 +122,11 @@ class Engine:
         """
         if sequence := self.scheduler.live.get(request_id):
             self.scheduler.end(sequence)
+
+    def supply(self, pixels: Pixels) -> None:
+        """Answers one of `wanted_pixels`. Its request may have ended meanwhile."""
+        if self.scheduler.images and (sequence := self.scheduler.live.get(pixels.request_id)):
+            self.scheduler.images.supply(sequence, pixels)
 
     def step(self) -> list[Token] | None:
         """Launches a step if it can, and returns the tokens of those that completed. None: nothing to do for now."""
@@ -169,6 +179,14 @@ class Engine:
             first = refusals[0]
             raise RequestError(f"Request {first.request_id}: {first.reason}", first.status, cause=first.cause)
         return outputs
+
+    def _check_images(self, request: Request) -> None:
+        if self.scheduler.images is None:
+            raise ValueError("the request has images, and this replica has no vision tower")
+        if max(image.num_tokens for image in request.images) > (max_tokens := self.scheduler.images.max_image_tokens):
+            raise ValueError(f"an image has more tokens than this replica's limit, {max_tokens}")
+        if any(earlier.stop >= later.start for earlier, later in pairwise(request.images)):
+            raise ValueError("two images have no token between them")
 
     def _start(self, batch: ScheduledBatch, is_long: bool) -> list[Token]:
         """No step completes before the launch, which may tell other replicas of all that the caller has seen end."""

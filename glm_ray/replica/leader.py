@@ -8,6 +8,7 @@ import numpy as np
 from glm_ray.ipc.admission import Load, Scheduling
 from glm_ray.ipc.counters import Counters
 from glm_ray.ipc.host_cache import HostProgress
+from glm_ray.ipc.images import Pixels
 from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import Allowance, Readings
@@ -27,6 +28,7 @@ from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence
 
 _REPORT_PERIOD_S = 0.1
+_PREEMPTED = "it was preempted, and only a prefill replica can compute its images again"
 
 
 class Leader:
@@ -86,7 +88,11 @@ class Leader:
         while self._engine.refused:
             refusal = self._engine.refused.pop()
             self._endpoint.send(self._clients.pop(refusal.request_id), refusal)
+        while self._scheduler.needing_tower:
+            request_id = self._scheduler.needing_tower.pop().request.id
+            self._endpoint.send(self._clients.pop(request_id), Failed(request_id, _PREEMPTED, is_preempted=True))
         has_changed = self._advance_transfers()
+        self._ask_for_pixels()
         self._report()
         self._endpoint.flush()
         return tokens is not None or has_changed
@@ -94,10 +100,17 @@ class Leader:
     def _launch(self, step: SchedulerOutput) -> Launched:
         """On every rank."""
         for follower in self._followers:
-            self._endpoint.send(follower, step)
+            self._endpoint.send(follower, step.without_pixels())
+        self._ask_for_pixels()  # so that they come while this step runs
         self._sender.advance()  # so that decode gets ready while the first chunk computes
         self._endpoint.flush()
         return self._launch_here(step)
+
+    def _ask_for_pixels(self) -> None:
+        for wanted in self._engine.wanted_pixels:
+            if client := self._clients.get(wanted.request_id):
+                self._endpoint.send(client, wanted)
+        self._engine.wanted_pixels.clear()
 
     def _advance_transfers(self) -> bool:
         """True if a request was freed or can now run."""
@@ -125,6 +138,8 @@ class Leader:
                 # Prefill may abort a request too, but only until its KV has arrived.
                 if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
                     self._end(request_id)
+            case Pixels():
+                self._engine.supply(message)
             case PagesReady():
                 self._receiver.pages_ready(message)
             case Pulled(request_id, error):
@@ -212,6 +227,9 @@ class Leader:
         self._counters.add("draft_tokens", scheduler.drafted_tokens)
         self._counters.add("accepted_draft_tokens", scheduler.accepted_tokens)
         scheduler.drafted_tokens = scheduler.accepted_tokens = 0
+        if scheduler.images:
+            self._counters.add("encoded_images", scheduler.images.num_encoded)
+            scheduler.images.num_encoded = 0
         if self._counters:
             self._endpoint.send(self._owner, self._counters.take())
         if load != reported:

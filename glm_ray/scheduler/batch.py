@@ -28,6 +28,7 @@ class ScheduledBatch(NamedTuple):
     scored: list[Chunk]  # the parts of its chunks that give prompt log-probabilities
     restored: list[Sequence]  # the step writes their recurrent state, though it may compute none of their tokens
     snapshots: list[Snapshot]  # it first copies their state, as the step before left it
+    encoded: list[Chunk]  # for whom it encodes images, and what that costs in tokens
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -46,7 +47,7 @@ class NonFiniteSample(NamedTuple):
 
 
 def upkeep_step(spare_slot: int, scrubbed_pages: list[int]) -> SchedulerOutput:
-    """A step for the cache's sake alone. It computes a token, since only an all-reduce shows that all are done."""
+    """A step for the cache's or the images' sake alone. It computes a token: only an all-reduce shows all are done."""
     return SchedulerOutput(
         starts=[],
         new_pages=[],

@@ -64,15 +64,16 @@ class StepTarget:
 
     def is_long(self, step: SchedulerOutput) -> bool:
         """Whether no step should be planned while this one runs, so that what arrives meanwhile can join the next."""
-        if self._seconds is None or not step.token_ids:
+        if self._seconds is None or not (step.token_ids or step.encodes):
             return False
         if len(step.token_ids) > SHORT_TURN_TOKENS:  # so that it is timed, however low the estimate is
             return True
-        return self.step_time.step_s(step.query_lens, step.lengths) > _LONG_STEP_SHARE * self._seconds
+        encoding_s = self.step_time.rates.token * step.encoder_tokens
+        return self.step_time.step_s(step.query_lens, step.lengths) + encoding_s > _LONG_STEP_SHARE * self._seconds
 
     def learn(self, step: SchedulerOutput, seconds: float) -> None:
-        """From a step that ran by itself."""
-        if self._seconds is not None and step.token_ids and seconds > 0:
+        """From a step that ran by itself. One that encodes says nothing certain of the model's rates."""
+        if self._seconds is not None and step.token_ids and not step.encodes and seconds > 0:
             self.step_time.learn(step.query_lens, step.lengths, seconds)
             if len(step.token_ids) <= self._fewest_timed_tokens:
                 self._fewest_timed_tokens, self._fewest_timed_s = len(step.token_ids), seconds
@@ -91,6 +92,19 @@ class ChunkBudget:
             self._step_time, self._max_tokens = target.step_time, min(self._max_tokens, target.trial_tokens())
         self._used_tokens, self._used_s = 0, 0.0
         self.is_spent = self._max_tokens <= 0
+
+    def take_blocks(self, block_tokens: int, wanted_blocks: int, share: float) -> int:
+        """As `take`, for blocks of the vision tower that each cost so many tokens. An empty step has room for one."""
+        room_tokens = math.ceil(share * self._max_tokens) - self._used_tokens
+        token_s = self._step_time.rates.token if self._step_time else 0.0
+        if token_s:
+            room_tokens = min(room_tokens, int((share * self._max_s - self._used_s) / token_s))
+        fewest_blocks = 1 if share and not self._used_tokens else 0
+        num_blocks = min(wanted_blocks, max(fewest_blocks, room_tokens // block_tokens))
+        self._used_tokens += num_blocks * block_tokens
+        self._used_s += num_blocks * block_tokens * token_s
+        self.is_spent = self._used_tokens >= self._max_tokens
+        return num_blocks
 
     def take(self, context_tokens: int, wanted_tokens: int, share: float) -> int:
         """Returns how many of these tokens fit, if the step's chunks so far may fill `share` of it."""

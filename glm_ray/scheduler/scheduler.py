@@ -31,6 +31,7 @@ from glm_ray.scheduler.batch import (
 )
 from glm_ray.scheduler.budget import ChunkBudget, StepTarget, TokenBudget, no_token_budget
 from glm_ray.scheduler.drafting import Drafter
+from glm_ray.scheduler.images import ImageScheduler
 from glm_ray.scheduler.owed_room import OwedRoom
 from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy, Turn
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
@@ -47,11 +48,14 @@ class Scheduler:
         drafter: Drafter | None = None,
         policy: SchedulingPolicy | None = None,
         target: StepTarget | None = None,
+        images: ImageScheduler | None = None,
     ) -> None:
-        self.limits, self.drafter, self.target = limits, drafter, target
+        """Without `images`, the replica has no vision tower."""
+        self.limits, self.drafter, self.target, self.images = limits, drafter, target, images
         self.kv_cache = KVCacheManager(limits)
         self.live: dict[str, Sequence] = {}  # by request id, from `add` until its memory is free
         self.not_finite: list[Sequence] = []  # ended because of their logits, for the caller to take
+        self.needing_tower: list[Sequence] = []  # the same, because a preemption lost the KV of their images
         self.preemptions = 0
         self.drafted_tokens = self.accepted_tokens = 0  # since they were last reported
         self._policy = policy or FirstComeFirstServed()
@@ -92,6 +96,8 @@ class Scheduler:
         self._owed_room.forget(sequence)
         if self.drafter:
             self.drafter.remove(sequence)
+        if self.images:
+            self.images.remove(sequence)
         self._free_if_done(sequence)
 
     def hold(self, sequence: Sequence, holder: Holder) -> None:
@@ -130,6 +136,8 @@ class Scheduler:
 
     def plan(self, token_budget: TokenBudget = no_token_budget) -> ScheduledBatch | None:
         """The next step. None if there is no work, or the steps in flight must complete first."""
+        if self.images:
+            self.images.begin_step()
         # Attention weighs a page's unused positions by zero, so a NaN left there would spoil the page's next owner.
         if pages := self.kv_cache.take_pages_to_scrub():
             return self._plan_upkeep(pages)
@@ -197,7 +205,7 @@ class Scheduler:
             budget = ChunkBudget(self.limits.max_prefill_tokens, token_budget, self.target, decoding)
             chunks = [] if budget.is_spent else self._choose_chunks(budget)
         if not decoding and not chunks:
-            return None
+            return self._plan_upkeep(scrubbed_pages=[]) if self.images and self.images.has_planned else None
 
         if not self.drafter or not decoding:
             return self._schedule(decoding, [1] * len(decoding), chunks, drafts=None)
@@ -223,8 +231,6 @@ class Scheduler:
     ) -> ScheduledBatch:
         """Commits to a step: moves its sequences on, holds their memory, and writes down what the ranks must do."""
         snapshots = self._take_snapshots()
-        if chunks:
-            self._policy.served(chunks)
         for sequence, query_len in zip(decoding, decode_lens, strict=True):
             sequence.scheduled += query_len
             sequence.holders.append(_STEP)
@@ -236,15 +242,18 @@ class Scheduler:
         for sequence, num_tokens in chunks:
             sequences.append(sequence)
             query_lens.append(num_tokens)
-            token_ids += sequence.tokens[sequence.scheduled : sequence.scheduled + num_tokens]
+            input_ids = sequence.tokens[sequence.scheduled : sequence.scheduled + num_tokens + 1].tolist()
+            if self.images:
+                self.images.substitute(sequence, sequence.scheduled, input_ids)
             sequence.scheduled += num_tokens
             sequence.holders.append(_STEP)
             self.kv_cache.save_state(sequence.cache, sequence.scheduled)
             if sequence.num_unscheduled:
-                next_token_ids.append(sequence.tokens[sequence.scheduled])
+                next_token_ids.append(input_ids.pop())
             else:
                 next_token_ids.append(None)
                 sequence.status = _DECODING
+            token_ids += input_ids
 
         step = SchedulerOutput(
             starts=[],
@@ -261,16 +270,19 @@ class Scheduler:
             next_token_ids=next_token_ids,
             drafts=drafts,
         )
-        return self._with_cache_updates(step, sequences, plan_scores(step, chunks), snapshots)
+        return self._with_updates(step, sequences, chunks, snapshots)
 
     def _plan_upkeep(self, scrubbed_pages: list[int]) -> ScheduledBatch:
         step = upkeep_step(self.limits.max_num_seqs, scrubbed_pages)
-        return self._with_cache_updates(step, sequences=[], scored=[], snapshots=self._take_snapshots())
+        return self._with_updates(step, sequences=[], chunks=[], snapshots=self._take_snapshots())
 
-    def _with_cache_updates(
-        self, step: SchedulerOutput, sequences: list[Sequence], scored: list[Chunk], snapshots: list[Snapshot]
+    def _with_updates(
+        self, step: SchedulerOutput, sequences: list[Sequence], chunks: list[Chunk], snapshots: list[Snapshot]
     ) -> ScheduledBatch:
         """Adds all that the ranks have not been told yet, and counts the step as in flight."""
+        step.encodes, encoded = self.images.commit() if self.images else ([], [])
+        if chunks or encoded:
+            self._policy.served(chunks + encoded)
         step.starts, self._starts = self._starts, []
         step.new_pages, step.restores, step.saves = self.kv_cache.take_updates()
         for sequence, checkpoint in snapshots:
@@ -283,7 +295,7 @@ class Scheduler:
             for sequence in restored:
                 self.hold(sequence, Holder.STEP)
         self._steps_in_flight += 1
-        return ScheduledBatch(step, sequences, scored, restored, snapshots)
+        return ScheduledBatch(step, sequences, plan_scores(step, chunks), restored, snapshots, encoded)
 
     def _note_edges(self, decoding: list[Sequence]) -> None:
         """A reply's state is saved at each edge between pages, so that the next turn need not compute the reply again.
@@ -322,6 +334,7 @@ class Scheduler:
         """
         planned_tokens: Counter[Sequence] = Counter()
         followers: set[Sequence] = set()
+        needing_tower: list[Sequence] = []
         num_running_before, may_start = len(self._running), True
         waiting = takewhile(lambda _: may_start, self._waiting)
         for sequence, share in self._turns(waiting):
@@ -332,17 +345,24 @@ class Scheduler:
                     followers.add(sequence)
                     may_start = len(self._running) + len(followers) < self.limits.max_num_seqs
                     sequence = leader
+                elif self._needs_tower(sequence):
+                    needing_tower.append(sequence)
                 elif not self._start(sequence):
                     self._owed_room.note_no_room(sequence)
                     may_start = sequence is self._owed_room.sequence
-            context_tokens = sequence.scheduled + planned_tokens[sequence]
-            if sequence.status is _CATCHING_UP and sequence.wants_step and context_tokens < len(sequence.tokens):
-                planned_tokens[sequence] += budget.take(context_tokens, len(sequence.tokens) - context_tokens, share)
+            if sequence.status is _CATCHING_UP and sequence.wants_step:
+                start = sequence.scheduled + planned_tokens[sequence]
+                stop = self.images.plan(sequence, budget, share) if self.images else len(sequence.tokens)
+                if start < stop:
+                    planned_tokens[sequence] += budget.take(start, stop - start, share)
                 if budget.is_spent:
                     break
         # They leave the queue only now, because the policy may have been iterating over it.
         for sequence in self._running[num_running_before:]:
             self._waiting.remove(sequence)
+        for sequence in dict.fromkeys(needing_tower):
+            self.needing_tower.append(sequence)
+            self.end(sequence)
         if self.limits.has_state and any(other.num_unscheduled > tokens for other, tokens in planned_tokens.items()):
             self._plan_forks()
         chunks = [Chunk(sequence, num_tokens) for sequence, num_tokens in planned_tokens.items() if num_tokens]
@@ -360,6 +380,13 @@ class Scheduler:
         """A leader must save its state as it passes a shared prefix's end, which may be before the other's turn."""
         for sequence in islice(self._waiting, self.limits.max_num_seqs - len(self._running)):
             self._shared_prefixes.leader_of(sequence)
+
+    def _needs_tower(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence would have to compute an image's tokens, on a replica that can't."""
+        images = sequence.request.images
+        if self.images or not images or sequence.status is Status.WAITING_TO_RECEIVE:
+            return False
+        return not self.kv_cache.has_prefix(sequence.cache, sequence.reusable_tokens, images[-1].stop)
 
     def _start(self, sequence: Sequence) -> bool:
         """False if there is no room for it."""
@@ -386,6 +413,8 @@ class Scheduler:
         self._owed_room.note_start(sequence)
         if self.drafter:
             self.drafter.add(sequence)
+        if self.images and not is_received:
+            self.images.add(sequence)
         return True
 
     def _grow(self) -> list[Sequence] | None:
@@ -414,6 +443,8 @@ class Scheduler:
         self._running.remove(sequence)
         self._shared_prefixes.remove(sequence)
         self._owed_room.forget(sequence)
+        if self.images:
+            self.images.remove(sequence)
         self.kv_cache.free(sequence.cache)
         sequence.status = Status.WAITING
         sequence.scheduled = sequence.computed = 0

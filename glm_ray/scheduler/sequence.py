@@ -82,7 +82,7 @@ class Sequence:
         request = self.request
         self.tokens = array("I")  # of the types that would do, the quickest to fill
         self.tokens.fromlist(request.prompt)
-        self.cache = SequenceCache(self.tokens, request.cache_salt)
+        self.cache = SequenceCache(self.tokens, request.cache_salt, request.images)
         self.max_scheduled = len(self.tokens) + self.max_tokens - 1
         self.processed_from = 0 if request.logits_processing else NEVER
         is_scored_here = request.prompt_logprobs is not None and self.status is not Status.WAITING_TO_RECEIVE

@@ -5,7 +5,7 @@ Their sequences have no pages, and so write to the spare one.
 
 from collections.abc import Sequence
 
-from glm_ray.ipc.scheduler_output import Drafts, SchedulerOutput
+from glm_ray.ipc.scheduler_output import Drafts, Encode, SchedulerOutput
 
 
 def dummy_step(query_lens: list[int], lengths: list[int] | None = None, top_logprobs: int = 1) -> SchedulerOutput:
@@ -19,6 +19,13 @@ def dummy_step(query_lens: list[int], lengths: list[int] | None = None, top_logp
         token_ids=[0] * sum(query_lens),
         top_logprobs=top_logprobs,
     )
+
+
+def dummy_image_step(num_tokens: int, depth: int) -> SchedulerOutput:
+    """A black image, one token high, goes through the vision tower's first block and its last."""
+    step, token_ids = dummy_step([1]), list(range(-num_tokens, 0))
+    step.encodes = [Encode(token_ids, 1, num_tokens, block, block + 1) for block in (0, depth - 1)]
+    return step
 
 
 def dummy_verify_step(

@@ -6,7 +6,8 @@ A step is one of three kinds:
 - A verify step has drafts too, and is a graph for each stage: propose, lay out, verify, accept.
 - A step with prompt chunks, and perhaps drafts beside them, replays at most its proposal and forward pass from graphs.
 
-Nothing here waits for the device, so the host prepares a step while the one before it runs.
+Any of them may first encode images, eagerly. Nothing here waits for the device, so the host prepares a step while
+the one before it runs.
 """
 
 import operator
@@ -32,6 +33,7 @@ from glm_ray.sampling.sampler import Sampler
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
 from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs, graph_sizes
 from glm_ray.worker.dummy_steps import dummy_step
+from glm_ray.worker.image_encoder import ImageEncoder
 from glm_ray.worker.inputs import InputBuffers, StepInputs
 from glm_ray.worker.page_tables import PageTables
 from glm_ray.worker.pending_output import DeviceOutput, HostCopy, PendingOutput
@@ -50,8 +52,9 @@ class ModelRunner:
         vocab_size: int,
         limits: Limits,
         device: torch.device,
+        encoder: ImageEncoder | None = None,
     ) -> None:
-        self.limits = limits
+        self.limits, self._encoder = limits, encoder
         self.cache = KVCacheTensors(model.cache, limits, device)
         self._model, self._vocab_size, self._device = model, vocab_size, device
         self._group = group
@@ -69,6 +72,9 @@ class ModelRunner:
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> PendingOutput:
         self._update_slots(step)
+        for encode in step.encodes:
+            assert self._encoder is not None
+            self._encoder.run(encode)
         has_long_chunk = len(step.token_ids) > len(step.slots) - step.num_fed_back
         if not (has_long_chunk or step.saves or step.scored_indices):
             if step.drafts:

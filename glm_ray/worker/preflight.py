@@ -8,6 +8,7 @@ import numpy as np
 
 from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS
 from glm_ray.config.settings import Role
+from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
@@ -19,7 +20,7 @@ from glm_ray.models.layers.attention.dense_mla import MIN_EXPANDED_QUERY_TOKENS
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE
 from glm_ray.sampling.sampler import RESAMPLED_TOKENS_AT_ONCE
-from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
+from glm_ray.worker.dummy_steps import dummy_image_step, dummy_step, dummy_verify_step
 from glm_ray.worker.model_runner import ModelRunner
 
 _LONG_CONTEXT_CHUNK_TOKENS = 512
@@ -86,8 +87,16 @@ def worst_verify_steps(limits: Limits) -> Iterator[PreflightStep]:
             yield PreflightStep("preflight with drafts beside the longest chunk", step)
 
 
-def all_steps(limits: Limits, role: Role) -> Iterator[PreflightStep]:
+def image_steps(vision: VisionConfig) -> Iterator[PreflightStep]:
+    for num_tokens in powers_of_two(vision.max_image_tokens):
+        step = dummy_image_step(num_tokens, vision.depth)
+        yield PreflightStep(f"preflight with an image of {num_tokens} tokens", step)
+
+
+def all_steps(limits: Limits, role: Role, vision: VisionConfig | None = None) -> Iterator[PreflightStep]:
     yield from warm_up_steps(limits)
+    if vision:
+        yield from image_steps(vision)
     yield from worst_steps(limits)
     if role == "decode":
         yield from worst_verify_steps(limits)

@@ -10,20 +10,22 @@ import torch
 from glm_ray.config.model_config import DsaConfig, MlaConfig, ModelConfig
 from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, FastPaths, ParallelLayout
 from glm_ray.config.settings import Settings
+from glm_ray.config.vision import VisionConfig
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.tensors import host_page_bytes, page_bytes, state_bytes
-from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, page_size
-from glm_ray.models.families import build_model
+from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, TowerFootprint, page_size
+from glm_ray.models.families import build_model, build_tower
 from glm_ray.models.interface import Model, RankContext
 from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
 from glm_ray.worker.allocations import META, Allocations
-from glm_ray.worker.dummy_steps import dummy_step, dummy_verify_step
+from glm_ray.worker.dummy_steps import dummy_image_step, dummy_step, dummy_verify_step
+from glm_ray.worker.image_encoder import ImageEncoder
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.preflight import score_and_resample
 
@@ -51,8 +53,19 @@ class ProfileRun:
         self._context = RankContext.of(settings, config, 0, ops, META, has_fp8)
         reader = TensorReader(Shapes(config), META, self._context.dtype, lambda _: None)
         self.allocations = Allocations()
-        with self.allocations:
-            self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config))
+        self.tower = TowerFootprint()
+        self._encoder: ImageEncoder | None = None
+        vision = settings.vision(config)
+        with self.allocations as allocations:
+            self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config), vision)
+            self.workspace_bytes = allocations.workspace_bytes
+            if vision:
+                before_bytes = allocations.live_bytes
+                tower = build_tower(self._context, reader, vision)
+                weight_bytes = allocations.live_bytes - before_bytes
+                self._encoder = ImageEncoder(tower, vision, self._context.group, self.model.image_embeddings)
+                self.tower = TowerFootprint(weight_bytes, self._encoder.buffer_bytes)
+                self.workspace_bytes += self._encoder.buffer_bytes
 
     def overlap(self, is_on: bool) -> None:
         """Whether the long chunks of later steps overlap their exchanges."""
@@ -81,13 +94,13 @@ class ProfileRun:
 
     def _new_runner(self, limits: Limits) -> ModelRunner:
         ops, group = self._context.ops, self._context.group
-        return ModelRunner(self.model, ops, self._layout, group, self._config.vocab_size, limits, META)
+        return ModelRunner(self.model, ops, self._layout, group, self._config.vocab_size, limits, META, self._encoder)
 
 
 def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Footprint:
     """`settings` has a real device and dtype. On CPU, scratch is not planned."""
     profile = ProfileRun(settings, config, has_fp8)
-    cache_specs, workspace_bytes = profile.model.cache, profile.allocations.workspace_bytes
+    cache_specs, workspace_bytes = profile.model.cache, profile.workspace_bytes
     contexts = [_CONTEXT_TOKENS]
     if isinstance(config, DsaConfig) and ParallelLayout.from_settings(settings).context_parallel_size > 1:
         contexts.append(GATHERED_TOKENS + 1)  # a second piece has to be merged with the first
@@ -98,15 +111,18 @@ def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Fo
         workspace_bytes=workspace_bytes,
         page_bytes=page_bytes(cache_specs, page_size(settings)),
         state_bytes=state_bytes(cache_specs),
-        scratch=_fit_scratch(profile, settings, contexts) if settings.device == "cuda" else Scratch(),
+        scratch=_fit_scratch(profile, settings, contexts, settings.vision(config))
+        if settings.device == "cuda"
+        else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
         host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
         is_latent=isinstance(config, MlaConfig),
         has_fp8=has_fp8,
+        tower=profile.tower,
     )
 
 
-def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -> Scratch:
+def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int], vision: VisionConfig | None) -> Scratch:
     """A straight line in tokens and sequences that lies above every step's peak.
 
     A step's peak is the highest of several straight lines in its number of tokens. That is convex, so a line that is
@@ -143,4 +159,6 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -
             num_seqs = _NUM_SEQS // (1 + num_drafts)
             verify_bytes = profile.peak_bytes(limits, dummy_verify_step(num_seqs, num_drafts, _CONTEXT_TOKENS))
             sequence_bytes = max(sequence_bytes, verify_bytes // (num_seqs * (1 + num_drafts)) + 1 - token_bytes)
-    return Scratch(fixed_bytes, token_bytes, sequence_bytes, logits_bytes, profile.extras_bytes(limits), exchange_bytes)
+    image_bytes = profile.peak_bytes(limits, dummy_image_step(vision.max_image_tokens, vision.depth)) if vision else 0
+    extras_bytes = profile.extras_bytes(limits)
+    return Scratch(fixed_bytes, token_bytes, sequence_bytes, logits_bytes, extras_bytes, exchange_bytes, image_bytes)

@@ -31,7 +31,8 @@ from glm_ray.kv_cache.host.copier import HostCopier
 from glm_ray.memory import sizing
 from glm_ray.memory.host import read_host_memory
 from glm_ray.memory.remedies import Placing, check_host_cache, refusal
-from glm_ray.models.families import build_model
+from glm_ray.models.cost import ModelCost
+from glm_ray.models.families import build_model, build_tower
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
 from glm_ray.models.loader.reader import Checksum, TensorReader
@@ -39,11 +40,13 @@ from glm_ray.models.loader.sources import Dummy, Safetensors
 from glm_ray.models.step_time import StepTime
 from glm_ray.scheduler.budget import StepTarget
 from glm_ray.scheduler.drafting import Drafter
+from glm_ray.scheduler.images import ImageScheduler
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.spec_decode.draft_length import DraftLength
 from glm_ray.worker import gpu_device, preflight
 from glm_ray.worker.context_check import check_divided_attention
 from glm_ray.worker.dummy_steps import dummy_step
+from glm_ray.worker.image_encoder import ImageEncoder
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.profile_run import ProfileRun, measure
 
@@ -81,6 +84,8 @@ class Worker:
         self.context = RankContext.of(settings, config, rank, backend_for(device), device, has_fp8)
         self.group.pace = self._pace
         self.host_copier: HostCopier | None = None
+        self._vision = settings.vision(config) if settings.takes_prompts(role) else None
+        self._encoder: ImageEncoder | None = None
 
     @property
     def group(self) -> Group:
@@ -92,7 +97,7 @@ class Worker:
 
     def plan(self, footprint: sizing.Footprint) -> None:
         """Refuses a deployment that doesn't fit. It needs no weights."""
-        self._footprint = footprint
+        self._footprint = footprint.in_pool(self.settings, self.role)
         check_host_cache(self.settings, footprint, read_host_memory())
         memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
@@ -133,7 +138,11 @@ class Worker:
         )
         with self._explaining_out_of_memory("loading"), closing(read_ahead):
             with self._compiling_meanwhile() if self._on_gpu else nullcontext():
-                self._model = build_model(self.context, reader, draft_layer is not None)
+                self._model = build_model(self.context, reader, draft_layer is not None, self._vision)
+                if self._vision:
+                    # Decode replicas have no tower, and their checksum must be the same.
+                    tower = build_tower(self.context, replace(reader, checksum=None), self._vision)
+                    self._encoder = ImageEncoder(tower, self._vision, self.group, self._model.image_embeddings)
             if self._on_gpu:
                 probe = self._new_probe()
                 for num_tokens in preflight.powers_of_two(probe.limits.max_model_len):
@@ -181,7 +190,11 @@ class Worker:
             max_copied_tokens = 0 if settings.speculative_method == "mtp" else settings.speculative_tokens
             drafter = Drafter(DraftLength(settings, self.config), max_copied_tokens)
         step_time = StepTime.estimate(self.config, self.group.size, limits.page_bytes / limits.page_size)
-        return Scheduler(limits, drafter, target=StepTarget(step_time))
+        images = None
+        if self._vision:
+            block_tokens = partial(ModelCost(self.config).block_tokens, self._vision)
+            images = ImageScheduler(self._vision, block_tokens, lookahead_tokens=limits.max_prefill_tokens)
+        return Scheduler(limits, drafter, target=StepTarget(step_time), images=images)
 
     @property
     def weights_id(self) -> str:
@@ -213,7 +226,7 @@ class Worker:
             exchanges.cache_memory(sizing.exchange_arena_bytes(scratch, limits.max_prefill_tokens, num_samples))
         self._report("preflight with prompt log-probabilities and logits processors")
         preflight.score_and_resample(runner, self.config.vocab_size)
-        for progress, step in preflight.all_steps(limits, self.role):
+        for progress, step in preflight.all_steps(limits, self.role, self._vision):
             self._report(progress)
             self._pace()
             runner.launch(step).wait()
@@ -280,10 +293,8 @@ class Worker:
             self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
 
     def _new_runner(self, limits: Limits) -> ModelRunner:
-        vocab_size = self.config.vocab_size
-        return ModelRunner(
-            self._model, self.context.ops, self.parallel_layout, self.group, vocab_size, limits, self.device
-        )
+        ops, layout, vocab_size = self.context.ops, self.parallel_layout, self.config.vocab_size
+        return ModelRunner(self._model, ops, layout, self.group, vocab_size, limits, self.device, self._encoder)
 
     def _new_probe(self) -> ModelRunner:
         """A runner for one short sequence and with no KV pool, to run the model before the sizes are agreed."""

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from glm_ray.admission import ledger
+from glm_ray.ipc.images import PromptImage
 from glm_ray.ipc.requests import Request
 from glm_ray.kv_cache.checkpoints import Checkpoints
 from glm_ray.kv_cache.manager import KVCacheManager
@@ -15,7 +16,7 @@ from glm_ray.kv_transfer.receiver import Receiver, _Stage
 from glm_ray.replica.host_copies import ReplicaCopier
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Holder, Status
-from tests.support.simulated_ranks import NAN, PAGE, Rank, Reader, expected_output
+from tests.support.simulated_ranks import NAN, PAGE, VISION, Rank, Reader, expected_output
 from tests.support.simulation import TICK_S, Cluster
 
 SEEDS, BATCH = 10_000, 125
@@ -35,6 +36,16 @@ def random_requests(choose):
         max_tokens, stops = min(choose.choice(replies), 11 * PAGE - len(prompt)), choose.choice([[], [], [1, 2, 3]])
         requests.append(Request(str(index), prompt, max_tokens, stop_token_ids=stops))
     return [replace(other, key=choose.choice([b"a", b"b"]), priority=choose.choice([-1, 0, 0])) for other in requests]
+
+
+def with_images(choose, request):
+    """At the same few places in every prompt, so that some prefixes differ only in an image's content."""
+    images = [
+        PromptImage(start, 1, num_tokens, bytes([num_tokens, choose.choice([0, 0, 0, 1])]))
+        for start, num_tokens in ((1, 2), (4, 6), (11, 3), (15, 2), (19, 6), (26, 3))
+        if start + num_tokens < len(request.prompt) and NAN not in request.prompt and choose.random() < 0.9
+    ]
+    return replace(request, images=images)
 
 
 def disturb(cluster, tasks, rates):
@@ -66,7 +77,7 @@ def disturb(cluster, tasks, rates):
             cluster.give_up(*choose.sample(choose.choice(pairs), 2))
 
 
-async def run_seed(seed):
+async def run_seed(seed, has_images=False):
     """Each seed leaves some kinds of trouble out, so that the others get further. Returns the tokens it checked."""
     choose = random.Random(seed)
     shape = {"hybrid": choose.random() < 0.6, "drafts": choose.choice([0, 2, 3])}
@@ -80,6 +91,8 @@ async def run_seed(seed):
     rates = {"cancel": 0.008, "death": 0.001, "restart": 0.001, "silence": 0.01}
     rates = {kind: choose.choice([0, rate, rate]) for kind, rate in rates.items()}
     requests, tasks = random_requests(choose), []
+    if has_images:
+        requests = [with_images(choose, request) for request in requests]
     for request in requests:
         tasks.append(asyncio.create_task(cluster.generate(request)))
         for _ in range(choose.choice([0, 0, 3, 30, 150])):
@@ -88,7 +101,14 @@ async def run_seed(seed):
     await cluster.finish(tasks)  # fails if a client hangs, or a page, slot or reservation is still held
 
     if not (cluster.failure_rate or rates["death"] or rates["silence"]):
-        assert cluster.replays == 0
+        assert cluster.replays == 0 or (has_images and "prefill" in cluster.admission._roles)
+        assert not any(
+            task.result()[1] for task, one in zip(tasks, requests, strict=True) if one.images and not task.cancelled()
+        )
+    for name in cluster.schedulers.keys() - cluster.dead:
+        if images := cluster.schedulers[name].images:
+            idle_ids = [token_id for encoding in images._idle.values() for token_id in encoding.token_ids]
+            assert sorted(idle_ids + images._free_ids) == list(range(-VISION.num_embedding_rows, 0))
     checked = 0
     for request, task in zip(requests, tasks, strict=True):
         tokens, error = cluster.heard[request.id], None if task.cancelled() else task.result()[1]
@@ -111,11 +131,11 @@ def small_minimums(monkeypatch):
     monkeypatch.setattr("glm_ray.scheduler.shared_prefixes.MIN_SHARED_PAGES", 2)
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, has_images=False):
     checked = 0
     for seed in seeds:
         try:
-            checked += asyncio.run(run_seed(seed))
+            checked += asyncio.run(run_seed(seed, has_images))
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
@@ -127,6 +147,13 @@ def run_seeds(seeds):
 )
 def test_no_token_is_wrong_and_nothing_leaks(first_seed):
     assert run_seeds(range(first_seed, first_seed + BATCH)) > 20 * BATCH
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(BATCH, SEEDS // 4, BATCH))]
+)
+def test_the_same_holds_with_images(first_seed):
+    assert run_seeds(range(first_seed, first_seed + BATCH), has_images=True) > 20 * BATCH
 
 
 def state_moves_after_the_last_all_reduce(monkeypatch):

@@ -13,12 +13,15 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from glm_ray.config.vision import VisionConfig
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.drafting import Drafter
+from glm_ray.scheduler.images import ImageScheduler
 from glm_ray.spec_decode.draft_length import DraftChoice
 
 PAGE = 4
+VISION = VisionConfig(depth=3, min_image_tokens=1, max_image_tokens=6)
 POISON = 666  # a token that kills the replica that computes it
 NAN = (
     777  # a token that makes the logits NaN, and those of any sequence whose pages hold it, even in an unused position
@@ -33,8 +36,19 @@ def next_token(context):
     return hash(tuple(context)) % 50
 
 
+def embedding(canvas, index):
+    """An image's pixels are its digest, and each of its embeddings is a token that no text has."""
+    return 1000 + 100 * int.from_bytes(canvas) + index
+
+
+def image_scheduler(limits):
+    return ImageScheduler(VISION, lambda image_tokens: 1 + image_tokens // 2, limits.max_prefill_tokens)
+
+
 def expected_output(request):
     tokens = list(request.prompt)
+    for image in request.images:
+        tokens[image.start : image.stop] = [embedding(image.digest, index) for index in range(image.num_tokens)]
     while len(tokens) < len(request.prompt) + request.max_tokens:
         tokens.append(next_token(tokens))
         if tokens[-1] in request.stop_token_ids:
@@ -54,6 +68,7 @@ class Rank:
         self._tables, self._last, self._accepted = defaultdict(list), {}, {}
         self._spare_slot, self._tables[limits.max_num_seqs] = limits.max_num_seqs, [limits.num_pages]
         self._has_draft_layer = limits.has_draft_layer
+        self._image_rows = {}  # by token id: an embedding, and the blocks that it has been through
 
     def advance(self, ranks):
         """Up to the next all-reduce, or past it if all of `ranks` have come."""
@@ -79,8 +94,10 @@ class Rank:
             self.states[slot] = [] if checkpoint is None else self.checkpoints[checkpoint]
         for slot, checkpoint in step.snapshots:
             self.checkpoints[checkpoint] = self.states[slot]
-        inputs = iter([self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
-        known_next = [None] * step.num_fed_back + step.next_token_ids
+        for encode in step.encodes:
+            self._encode(encode)
+        inputs = map(self._embed, [self._last[slot] for slot in step.slots[: step.num_fed_back]] + step.token_ids)
+        known_next = [None] * step.num_fed_back + [*map(self._embed, step.next_token_ids)]
         sampled, logprobs, accepted = [], [], []
         for index, (slot, query_len, length) in enumerate(zip(step.slots, step.query_lens, step.lengths, strict=True)):
             start, is_verified = length - query_len, step.drafts and index < step.num_fed_back
@@ -121,6 +138,21 @@ class Rank:
             assert 0 <= step.lengths[index] - length < step.query_lens[index]
             self.checkpoints[checkpoint] = self.states[slot][:length]
         return ModelRunnerOutput(sampled, logprobs, None, None, accepted if step.drafts else None)
+
+    def _encode(self, encode):
+        assert bool(encode.canvas) == (encode.first_block == 0) and encode.first_block < encode.stop_block
+        for index, token_id in enumerate(encode.token_ids):
+            assert -VISION.num_embedding_rows <= token_id < 0
+            value, blocks = (embedding(encode.canvas, index), 0) if encode.canvas else self._image_rows[token_id]
+            assert blocks == encode.first_block, "an image skips or repeats a block"
+            self._image_rows[token_id] = value, encode.stop_block
+
+    def _embed(self, token_id):
+        if token_id is None or token_id >= 0:
+            return token_id
+        value, blocks = self._image_rows[token_id]
+        assert blocks == VISION.depth, "a step reads an image that is not finished"
+        return value
 
     def _read(self, slot, length, next_token_id):
         cells = [cell for page in self._tables[slot] for cell in self.memory[page]][:length]

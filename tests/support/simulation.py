@@ -13,6 +13,7 @@ from glm_ray.config.settings import AdmissionSettings
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
 from glm_ray.ipc.host_cache import HostLoad, HostStore
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.kv_transfer import PageSource, RegionSource
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
@@ -31,6 +32,7 @@ from tests.support.simulated_ranks import (
     Rank,
     Reader,
     always_drafting,
+    image_scheduler,
     with_drafts,
 )
 
@@ -108,7 +110,8 @@ class Cluster:
     def add_replica(self, role, name):
         limits, hybrid = self.limits, self.limits.has_state
         drafter = always_drafting(limits.speculative_tokens * (role == "decode"), limits.has_draft_layer)
-        scheduler = self.schedulers[name] = Scheduler(limits, drafter, target=self._new_target())
+        images = image_scheduler(limits) if role == self._roles[0] else None
+        scheduler = self.schedulers[name] = Scheduler(limits, drafter, target=self._new_target(), images=images)
         device = self.devices[name] = Device(limits, [Rank(limits) for _ in range(1 + hybrid)])
         contacts, self.leases[name] = [], [0] * limits.max_num_seqs
         host = defaultdict(dict)
@@ -245,6 +248,8 @@ class Cluster:
             self.replays += isinstance(message, Reserve) and message.is_replay
             if peer not in self.dead:
                 self.admission.handle(sender, message)
+        elif isinstance(message, WantPixels):
+            self._sender(peer)(sender, Pixels(message.request_id, message.digest, canvas=message.digest))
         elif peer == "ingress":
             if peer not in self.dead:
                 self.client.handle(sender, message)

@@ -17,7 +17,7 @@ from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.devices import multiprocessors
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
-from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS, exchange_arena_bytes
+from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS, Memory, exchange_arena_bytes, make_plans
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.reader import TensorReader
@@ -74,6 +74,20 @@ def test_the_planned_weights_are_what_the_ranks_load(checkpoint, family, quantis
     ]
     assert loaded[0] == footprint.weight_bytes
     assert loaded == pytest.approx([footprint.weight_bytes] * ranks, rel=0.01)
+
+
+def test_only_the_pool_that_takes_prompts_plans_for_the_vision_tower(checkpoint):
+    model, memory = checkpoint(None, "glm5_next", tower=True), Memory(2**34)
+    settings = Settings(model="m", device="cpu", dtype="bfloat16", tensor_parallel_size=1)
+    seeing, blind = (
+        make_plans(one, measure(one, read_config(model.folder)), memory)
+        for one in (settings, settings.model_copy(update={"language_model_only": True}))
+    )
+    assert seeing["decode"] == blind["decode"]
+    tower_bytes = sum(2 * tensor.numel() for name, tensor in model.tensors.items() if ".visual." in name)
+    added = {item: size - blind["prefill"].items[item] for item, size in seeing["prefill"].items.items()}
+    assert added["weights"] == pytest.approx(tower_bytes, rel=0.05)  # its MLPs are padded
+    assert added["scratch"] == 2 * 64 * (model.config["hidden_size"] + 4 * 64) * 2
 
 
 # A slice, its ranks, and how many of them divide its cache.

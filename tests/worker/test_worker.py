@@ -1,6 +1,7 @@
 """A rank's start-up on a GPU, run on meta tensors, with stand-ins for CUDA's own calls."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -11,6 +12,7 @@ from benchmarks.memory import worst_requests
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
+from glm_ray.ipc.images import Pixels, PromptImage
 from glm_ray.ipc.requests import LogitsProcessing, Request
 from glm_ray.kernels.interface import FP8
 from glm_ray.kernels.runtime.architectures import ARCHITECTURES
@@ -36,8 +38,8 @@ def gpu(checkpoint, monkeypatch):
     """A GPU of 4 GiB. `gpu.start(family, **settings)` gives a worker that has planned and loaded."""
     gpu = SimpleNamespace(used_bytes=GIB // 2)
 
-    def start(family="glm4_moe", **values):
-        folder = checkpoint("block", **gpu_config(family)).folder
+    def start(family="glm4_moe", tower=None, **values):
+        folder = checkpoint("block", **gpu_config(family), **{"tower": tower} if tower else {}).folder
         fixed = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "tensor_parallel_size": 1}
         settings, config = Settings(model="m", mode="colocated", **fixed, **values), read_config(folder)
         rank = worker.Worker(settings, config, "decode", 0, META, lambda _: None)
@@ -99,6 +101,28 @@ def test_after_the_preflight_a_flood_needs_no_new_kernel_and_no_more_scratch(gpu
     warmed, worst_bytes, scheduler = set(variants), max(peaks)[0], Scheduler(limits)
     Engine(scheduler, rank.runner.launch).generate(worst_requests(limits, 300))
     assert scheduler.preemptions and variants == warmed and max(peaks)[0] <= 1.05 * worst_bytes
+
+
+def test_after_the_preflight_a_flood_of_images_needs_no_new_kernel_and_stays_within_the_arena(gpu, monkeypatch):
+    variants, sizes = set(), [(8, 8), (1, 64), (3, 7), (5, 1), (2, 2)] * 3
+    wide_tower = {"intermediate_size": 8192}  # so that it needs more scratch than any chunk
+    rank = gpu.start("glm5_next", wide_tower, max_prefill_tokens=64, max_num_seqs=4, max_total_tokens=2048)
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    rank.allocate(rank.join())
+    warmed, before = set(variants), gpu.allocations.live_bytes
+    gpu.allocations.peak_bytes = before
+    engine = Engine(rank.new_scheduler(), rank.runner.launch)
+    for index, (rows, columns) in enumerate(sizes):
+        engine.add(Request(str(index), [1] * 70, 1, images=[PromptImage(2, rows, columns, bytes([index]))]))
+    while engine.scheduler.live:
+        engine.step()
+        while engine.wanted_pixels:
+            wanted = engine.wanted_pixels.pop()
+            rows, columns = sizes[wanted.digest[0]]
+            engine.supply(Pixels(wanted.request_id, wanted.digest, bytes(rows * columns * 28 * 28 * 3)))
+    scratch, peak_bytes = gpu.footprint.scratch, gpu.allocations.peak_bytes - before
+    assert variants == warmed and engine.scheduler.images.num_encoded == len(sizes)
+    assert arena_bytes(replace(scratch, image_bytes=0), 64, 4) < peak_bytes <= arena_bytes(scratch, 64, 4)
 
 
 @pytest.mark.parametrize("family", [full_unless(family == "glm5_next", family) for family in FAMILIES])

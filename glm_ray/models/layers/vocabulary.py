@@ -1,5 +1,9 @@
-"""The embedding and the output head. Ranks divide the vocabulary."""
+"""The embedding and the output head. Ranks divide the vocabulary.
 
+The embedding table ends in rows for images, which negative token ids therefore select. In a sum, rank 0's count.
+"""
+
+import torch
 from torch import Tensor
 
 from glm_ray.models.interface import BuildContext
@@ -15,8 +19,12 @@ class Vocabulary:
 
         shape = (config.vocab_size, config.hidden_size)
         self._embedding = loader.dequantised(embedding_name, shape, self._share)
+        if context.num_image_rows:
+            image_rows = self._embedding.new_zeros((context.num_image_rows, config.hidden_size))
+            self._embedding = torch.cat([self._embedding, image_rows])
+        self.image_embeddings = self._embedding[self._share.size :]
         if config.tie_word_embeddings:
-            self._head = self._embedding
+            self._head = self._embedding[: self._share.size]
         else:
             self._head = loader.dequantised(head_name, shape, self._share)
 
@@ -29,7 +37,9 @@ class Vocabulary:
     def embed_partially(self, token_ids: Tensor) -> Tensor:
         """One rank has each token's embedding, and the others have zeros to add to it."""
         offsets = token_ids - self._share.start
-        is_local = (offsets >= 0) & (token_ids < self._share.stop)
+        is_local = token_ids < self._share.stop
+        if self._group.rank > 0:
+            is_local &= offsets >= 0
         return self._embedding[offsets * is_local].mul_(is_local[:, None])
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
