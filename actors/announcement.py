@@ -8,8 +8,8 @@ from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
-from yarl import URL
 
+from glm_ray.actors.http_root import http_root
 from glm_ray.admission.controller import StartUp
 from glm_ray.log import logger
 
@@ -42,6 +42,5 @@ def _where(details: dict[str, Any], name: str) -> str:
     options, route = details["http_options"], details["applications"][name]["route_prefix"]
     if route is None or details["proxy_location"] == "Disabled":
         return "on no HTTP route"
-    host = details["controller_info"]["node_ip"] if options["host"] in ("0.0.0.0", "::") else options["host"]
-    root = URL.build(scheme="https" if options.get("ssl_certfile") else "http", host=host, port=options["port"])
+    root = http_root(options, details["controller_info"]["node_ip"])
     return f"at {root}{(options.get('root_path', '') + route).rstrip('/')}/v1"

@@ -63,18 +63,23 @@ NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 TemplateKwargs = Annotated[dict[str, JsonValue], NULL_IS_EMPTY, AfterValidator(_with_checked_thinking)]
 
 
-class GenerationOverrides(BaseModel):
-    """Under the names of generation_config.json, and with the bounds of a request's fields."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class SamplingFields(BaseModel):
+    """What a request may set, and the server may give a default for."""
 
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**63)
     min_p: float | None = Field(default=None, ge=0, le=1)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+
+
+class GenerationOverrides(SamplingFields):
+    """Under the names of generation_config.json."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
     max_new_tokens: Size = None
 
     @model_validator(mode="before")

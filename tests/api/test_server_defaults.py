@@ -144,6 +144,7 @@ def test_no_reply_passes_the_servers_cap(agent, serve, route, field, ending):
         ("default_chat_template_kwargs", {"reasoning_effort": "lots"}, "one of none, minimal"),
         ("override_generation_config", {"max_tokens": 5}, "nearest is max_new_tokens"),
         ("override_generation_config", {"top_p": 95}, "top_p"),
+        ("override_generation_config", {"top_k": 2**63}, "top_k"),
         ("override_generation_config", "{", "mapping"),
         ("allowed_origins", ["chat.example.com"], "a scheme and a host"),
         ("allowed_origins", [f"{PAGE}/app"], "no path"),

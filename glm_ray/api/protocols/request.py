@@ -15,6 +15,7 @@ from glm_ray.api.protocols.structured_outputs import ConstraintFields
 from glm_ray.api.protocols.unsupported import UNSUPPORTED, Unsupported
 from glm_ray.api.served_model import ServedModel
 from glm_ray.api.tokenization.tokenizer import TooManyTokensError
+from glm_ray.config.api_settings import SamplingFields
 from glm_ray.errors import PromptTooLongError, RequestError
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling, ThinkingBudget
 
@@ -65,22 +66,15 @@ def salt_for(owner: bytes, cache_salt: str) -> bytes:
     return hashlib.blake2b(cache_salt.encode(), key=owner, digest_size=32).digest()
 
 
-class ApiRequest(RequestBody, ConstraintFields):
+class ApiRequest(RequestBody, ConstraintFields, SamplingFields):
     """The base of the four generating routes' requests."""
 
     id_prefix: ClassVar[str]
     prompt_field: ClassVar[str]  # the name that errors about the prompt give it
     unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED  # Any other unknown field is ignored.
 
-    temperature: float | None = Field(None, ge=0, le=100)
     do_sample: bool = True  # Z.ai's
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**63)
-    min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: _LogitBias = {}
     min_tokens: int = Field(0, ge=0)
     stop: _Stops = []

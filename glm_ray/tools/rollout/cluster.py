@@ -24,6 +24,7 @@ from yarl import URL
 
 from glm_ray.actors.capacity import cluster_kind
 from glm_ray.actors.exposure import http_host
+from glm_ray.actors.http_root import http_root
 from glm_ray.config import hardware
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError, DeploymentError
@@ -138,10 +139,7 @@ class Cluster:
     def http_root(self) -> str:
         details = self.details()
         assert details and details.http_options
-        options = details.http_options
-        host = details.controller_info.node_ip if options.host in ("0.0.0.0", "::", None) else options.host
-        scheme = "https" if options.ssl_certfile else "http"
-        return str(URL.build(scheme=scheme, host=str(host), port=options.port))
+        return http_root(dict(details.http_options), details.controller_info.node_ip)
 
     def uses_haproxy(self) -> bool:
         return any("HAProxy" in actor["ActorClassName"] for actor in actors(actor_state_name="ALIVE").values())
