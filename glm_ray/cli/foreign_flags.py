@@ -47,7 +47,8 @@ def _read_foreign(word: str, following: list[str], ours: Collection[str]) -> tup
     key = respelt(key, ours)
     takes = RULES[key].values if key in RULES else "many"
     if takes == "none":
-        is_spelt_out = not equals and bool(following) and following[0].lower() in ("true", "false")
+        # A number too: vLLM's -ep is a switch, but SGLang's --ep has a size.
+        is_spelt_out = not equals and bool(following and re.fullmatch(r"true|false|\d+", following[0], re.IGNORECASE))
         return _Flag(name, key, following[0] if is_spelt_out else attached), int(is_spelt_out)
     if equals or not following:
         return _Flag(name, key, attached), 0
@@ -86,12 +87,12 @@ def answer(command: str, words: list[str], options: Mapping[str, bool]) -> str |
     positionals, flags = _read(words, options)
     if "--help" in words or not any(advice_for(flag.key, flag.value) for flag in flags):
         return None
-    arguments, lines = list(positionals), []
+    kept, lines = [], []
     settings: dict[str, Any] = {}
     for flag in flags:
         advice = advice_for(flag.key, flag.value)
         if flag.words and not advice:
-            arguments += flag.words
+            kept.append(flag)
             continue
         advice = advice or _advice_on_unknown(flag, options)
         settings |= advice.settings
@@ -101,9 +102,7 @@ def answer(command: str, words: list[str], options: Mapping[str, bool]) -> str |
     if "tensor_parallel_size" in keys and not names_a_file and not keys & _CHOOSE_THE_MODE:
         settings["mode"] = "colocated"
         lines.append("  --mode colocated is added: theirs is one pool, and two would take twice the GPUs")
-    if command.endswith("plan") and not names_a_file and "kv_cache_dtype" not in keys:
-        settings["kv_cache_dtype"] = "auto"
-        lines.append("  --kv-cache-dtype auto is added: it is their default, and a ranking would otherwise choose fp8")
+    arguments = positionals + [word for flag in kept if flag.key not in settings for word in flag.words]
     for key, value in settings.items():
         arguments += _as_words(key, value)
     return "\n".join(

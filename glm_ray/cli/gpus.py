@@ -16,6 +16,7 @@ class GpuKind(NamedTuple):
     capability: int
     memory_mib: int  # what CUDA can use, which is some 600 MiB less than nvidia-smi's total
     linked_gpus: int = MAX_HOST_GPUS  # how many of a host's NVLink joins
+    gpus_per_host: int = MAX_HOST_GPUS
 
 
 # The sizes of all but the H200 are estimates.
@@ -26,6 +27,8 @@ GPU_KINDS = {
     "H200": GpuKind(90, 143_155),
     "B200": GpuKind(100, 182_600),
     "B300": GpuKind(103, 274_000),
+    "GB200": GpuKind(100, 188_700, linked_gpus=4, gpus_per_host=4),  # NVLink spans the rack, but a replica one host
+    "GB300": GpuKind(103, 283_100, linked_gpus=4, gpus_per_host=4),
     "RTX-PRO-6000": GpuKind(120, 97_200, linked_gpus=1),
     "RTX-5090": GpuKind(120, 32_000, linked_gpus=1),
     "L40S": GpuKind(89, 45_400, linked_gpus=1),
@@ -75,6 +78,7 @@ def _host_of_kind(name: str | None, size: str | None) -> Host | None:
         if key not in GPU_KINDS:
             raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_KINDS)}. Use --gpu-memory.")
         kind = GPU_KINDS[key]
+        host = replace(host, num_gpus=kind.gpus_per_host, gpus_per_host=kind.gpus_per_host)
         return replace(host, gpu_bytes=kind.memory_mib * MIB, linked_gpus=kind.linked_gpus, capability=kind.capability)
     return None if size is None else replace(host, gpu_bytes=_parse("--gpu-memory", size, "a GPU's", "141GiB"))
 

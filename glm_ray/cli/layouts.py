@@ -31,6 +31,10 @@ class Layout:
             return 0
         return hardware.gpus_needed(self.plan.settings, sum(self.replicas.values()))
 
+    @property
+    def has_exact_cache(self) -> bool:
+        return self.plan.settings.kv_cache_dtype == "auto"
+
     def sessions(self, context_tokens: int) -> Sessions:
         if not self.plan.fits:
             return Sessions()
@@ -52,13 +56,18 @@ class LayoutSearch:
     ) -> None:
         self._settings, self._given, self._config = settings.model_copy(update={"device": "cuda"}), given, config
         self._context_tokens, self._on_progress = context_tokens, on_progress
+        self._bounds_context = bool(settings.max_model_len or settings.max_total_tokens)
         self._host, self._profiles = host, profiles_for(config, host)
 
     def ranked(self) -> list[Layout]:
-        """Those that hold a session, the best first. Among equals the order of `_choices` stands."""
+        """Those that hold a session, the best first. Among equals the order of `_choices` stands.
+
+        An FP8 cache holds more tokens, but changes results, so it leads only where no exact one is of use.
+        """
 
         def merit(layout: Layout) -> tuple[int, ...]:
-            return not layout.plan.caveat, *layout.sessions(self._context_tokens), -layout.num_gpus
+            sessions = layout.sessions(self._context_tokens)
+            return not layout.plan.caveat, layout.has_exact_cache, sessions.running, sessions.cached, -layout.num_gpus
 
         return sorted(self._usable(self._host), key=merit, reverse=True)
 
@@ -69,6 +78,8 @@ class LayoutSearch:
             shortage = hardware.gpu_shortage(least, self._host.nodes, len(least.roles))
             raise DeploymentError(f"{shortage} To rank what they allow, leave out the flags that set the layout.")
         roomiest = max(choices, key=lambda choice: (choice["tensor_parallel_size"], choice["kv_cache_dtype"] == "fp8"))
+        if not self._bounds_context:  # so that the advice for it is advice that holds a session
+            roomiest = roomiest | {"max_model_len": self._context_tokens}
         return self._plan(roomiest, self._host, fills_gpus=False)
 
     def on_fewest_gpus(self) -> Layout | None:
@@ -135,7 +146,7 @@ class LayoutSearch:
             return Layout(plan, replicas, chosen)
 
         layout = layout_with(choice)
-        if self._holds_a_session(layout) or settings.max_model_len or settings.max_total_tokens:
+        if self._holds_a_session(layout) or self._bounds_context:
             return layout
         # On `auto`, the chunk and the slots give way only to a short context.
         longer = layout_with(choice | {"max_model_len": self._context_tokens})

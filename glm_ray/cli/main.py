@@ -162,12 +162,15 @@ def plan(
         int | None, typer.Option(min=1, max=65536, help="How many there are in all.", show_default="one host's")
     ] = None,
     gpus_per_host: Annotated[
-        int | None, typer.Option(min=1, max=64, help="How many share a host.", show_default="8")
+        int | None,
+        typer.Option(min=1, max=64, help="How many share a host.", show_default="8; 4 for GB200 and GB300"),
     ] = None,
     host_memory: Annotated[
         str | None, typer.Option(help="Each host's memory, such as 2TiB, for the sessions between turns.")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="Count the sessions of so many tokens, such as 100k.")] = None,
+    context: Annotated[
+        str | None, typer.Option(help="Count the sessions of so many tokens: 100k is 100,000, and 100K is 102,400.")
+    ] = None,
     write: Annotated[
         Path | None, typer.Option(help="Save the best layout as a Serve config.", metavar="FILE.yaml", parser=_path)
     ] = None,
@@ -239,7 +242,7 @@ def status(
 def benchmarks() -> None:
     """Measure glm-ray, vLLM or SGLang. Exits with 1 unless the server's counters agree with the client's usage.
 
-    A server's API key goes in GLM_RAY_API_KEY.
+    A server's API key goes in GLM_RAY_API_KEY. In the options here, K and k are both 1,024.
     """
 
 

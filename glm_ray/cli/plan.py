@@ -116,11 +116,13 @@ def _show_best(
             error,
         ]
         if larger:
-            lines.append(f"To hold one, it needs {plan_report.needed_gpus(larger)}.")
+            cache = "" if larger.has_exact_cache else " with an fp8 cache"
+            lines.append(f"To hold one{cache}, it needs {plan_report.needed_gpus(larger)}.")
         raise DeploymentError("\n".join(map(str, lines))) from None
+    if not layout.has_exact_cache:
+        console.print(plan_report.FP8_CACHE_NOTE, soft_wrap=True)
     if options.write:
-        needs = plan_report.needed_gpus(layout)
-        text = plan_file.config_text(source, layout, context_tokens, needs, options.http_flags)
+        text = plan_file.config_text(source, layout, context_tokens, options.http_flags)
         plan_file.save(options.write, text, options.overwrite)
         console.print(f"Saved as {options.write}. `glm-ray serve` and `glm-ray plan` take it.", soft_wrap=True)
 

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from glm_ray.cli.layouts import Layout
-from glm_ray.cli.source import Source
+from glm_ray.cli.plan_report import FP8_CACHE_NOTE, needed_gpus
+from glm_ray.cli.source import FILE_SUFFIXES, Source
 from glm_ray.config import serve_config
 from glm_ray.errors import CommandError
 from glm_ray.tools.saving import check_writable, save_bytes
@@ -26,14 +27,16 @@ def check_target(path: Path, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite and not path.is_dir():
         raise _exists_error(path)
     check_writable(path)
+    if path.suffix.lower() not in FILE_SUFFIXES:
+        raise CommandError(f"--write saves YAML, so {path} should end in .yaml. For JSON, --json prints the plan.")
 
 
 def _exists_error(path: Path) -> CommandError:
     return CommandError(f"{path} already exists. Give --write another name, or add --overwrite.")
 
 
-def config_text(source: Source, layout: Layout, context_tokens: int, gpus: str, http_flags: dict[str, Any]) -> str:
-    """The flags that were given, and what the ranking chose. `gpus` says what it needs."""
+def config_text(source: Source, layout: Layout, context_tokens: int, http_flags: dict[str, Any]) -> str:
+    """The flags that were given, and what the ranking chose."""
     config: dict[str, Any] = {"http_options": _HTTP_OPTIONS | http_flags} | copy.deepcopy(source.config)
     config["applications"] = config.pop("applications")  # it reads best last
     (entry,) = config["applications"]
@@ -42,7 +45,9 @@ def config_text(source: Source, layout: Layout, context_tokens: int, gpus: str, 
     entry["deployments"] = pools + entry.get("deployments", [])
     serve_config.check(config)
     running = layout.sessions(context_tokens).running
-    heading = _HEADING.format(gpus=gpus, context_tokens=context_tokens, running=running)
+    heading = _HEADING.format(gpus=needed_gpus(layout), context_tokens=context_tokens, running=running)
+    if not layout.has_exact_cache:
+        heading += f"# {FP8_CACHE_NOTE}\n"
     return heading + yaml.safe_dump(config, sort_keys=False)
 
 

@@ -14,9 +14,18 @@ from glm_ray.config.model_quantization import Scheme
 from glm_ray.config.settings import Role, Settings
 from glm_ray.memory.context_parallel import divided
 from glm_ray.memory.remedies import show_bytes
+from glm_ray.memory.sessions import Limit
 from glm_ray.memory.sizing import GIB, MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Memory, MemoryPlan, make_plans
 
 _AUTO_POOL: dict[str, Any] = {"max_total_tokens": None, "max_model_len": None}
+FP8_CACHE_NOTE = "Its cache is fp8, which changes results slightly. kv_cache_dtype: auto is exact, and holds less."
+_LIMIT_NAMES: dict[Limit, str] = {
+    "max_total_tokens": "the KV pool",
+    "max_num_seqs": "the request slots",
+    "max_state_checkpoints": "the state checkpoints",
+    "host_cache_gib": "the host cache",
+    "prefix_cache": "having no prefix cache",
+}
 _FORMAT_NAMES = {
     "fp8_channel": "FP8",
     "fp8_block": "FP8",
@@ -70,6 +79,8 @@ def _layout_record(layout: Layout, context_tokens: int | None) -> dict[str, Any]
         "gpus": layout.num_gpus,
         "running_sessions": sessions.running if sessions else None,
         "cached_sessions": sessions.cached if sessions else None,
+        "running_limit": sessions.running_limit if sessions else None,
+        "cached_limit": sessions.cached_limit if sessions else None,
     }
 
 
@@ -121,7 +132,7 @@ def show_ranking(console: Console, ranked: list[Layout], context_tokens: int) ->
     columns = ["Replicas", "TP", "CP", "Cache", "GPUs", "Chunk", "At once", "Cached"]
     table = display.table("Mode", columns)
     for layout in ranked:
-        settings = layout.plan.settings
+        settings, sessions = layout.plan.settings, layout.sessions(context_tokens)
         chunk_tokens = layout.plan.pools[settings.roles[0]].limits.max_prefill_tokens
         table.add_row(
             settings.mode + ("*" if layout.plan.caveat else ""),
@@ -129,21 +140,17 @@ def show_ranking(console: Console, ranked: list[Layout], context_tokens: int) ->
             str(settings.tensor_parallel_size),
             str(settings.context_parallel_size),
             _cache_format(settings),
-            *(f"{count:,}" for count in (layout.num_gpus, chunk_tokens, *layout.sessions(context_tokens))),
+            *(f"{count:,}" for count in (layout.num_gpus, chunk_tokens, sessions.running, sessions.cached)),
         )
     num_gpus = count_gpus(ranked[0].plan.host.num_gpus)
     console.print(f"Layouts on {num_gpus}, by their sessions of {context_tokens:,} tokens. The first is planned above.")
     console.print(table)
-    notes = ["CP is context_parallel_size. The order is by memory alone: more replicas are faster under load."]
+    notes = ["CP is context_parallel_size. Speed is not ranked: more replicas are faster under load."]
     if any(layout.plan.caveat for layout in ranked):
         notes.append("* has a short context or few request slots, and so comes last.")
-    if ranked[0].plan.settings.kv_cache_dtype == "fp8" and any(_is_exact(layout) for layout in ranked):
-        notes.append("An fp8 cache is less exact. To rank only bfloat16, add --kv-cache-dtype auto.")
+    if ranked[0].has_exact_cache and not all(layout.has_exact_cache for layout in ranked):
+        notes.append("An fp8 cache changes results slightly, and so comes later. To take it, add --kv-cache-dtype fp8.")
     console.print("\n".join(notes), soft_wrap=True)
-
-
-def _is_exact(layout: Layout) -> bool:
-    return layout.plan.settings.kv_cache_dtype == "auto"
 
 
 def count_gpus(count: int) -> str:
@@ -165,12 +172,18 @@ def show_verdict(console: Console, layout: Layout, context_tokens: int | None) -
     if layout.num_gpus:
         lines.append(f"It needs {needed_gpus(layout)}.")
     if context_tokens:
-        running, cached = layout.sessions(context_tokens)
+        sessions = layout.sessions(context_tokens)
         where = "" if plan.is_host_cache_known else " on the GPUs alone"
-        lines.append(
-            f"Sessions of {context_tokens:,} tokens: {running:,} run at once, and {cached:,} stay cached{where}."
-        )
+        lines += [
+            f"Sessions of {context_tokens:,} tokens:",
+            f"  {sessions.running:,} run at once{_limited_by(sessions.running_limit)}",
+            f"  {sessions.cached:,} stay cached{where}{_limited_by(sessions.cached_limit)}",
+        ]
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _limited_by(limit: Limit | None) -> str:
+    return f", limited by {_LIMIT_NAMES[limit]} ({limit})" if limit else ""
 
 
 def _items(settings: Settings, plans: dict[Role, MemoryPlan], memory: Memory) -> Table:

@@ -10,7 +10,7 @@ from glm_ray.config.serve_config import Application
 from glm_ray.config.settings import DEMO, AdmissionSettings, Settings
 from glm_ray.errors import DeploymentError
 
-_FILE_SUFFIXES = (".yaml", ".yml")
+FILE_SUFFIXES = (".yaml", ".yml")
 _LAYOUT_KEYS = {"tensor_parallel_size", "context_parallel_size", "mode"}
 
 
@@ -31,7 +31,7 @@ def config_file(argument: str | None) -> Path | None:
     if not argument or argument == DEMO:
         return None
     path = Path(os.path.expanduser(argument))
-    is_file = os.path.exists(path) or path.suffix.lower() in _FILE_SUFFIXES
+    is_file = os.path.exists(path) or path.suffix.lower() in FILE_SUFFIXES
     return path if is_file and not os.path.isdir(path) else None
 
 

@@ -27,8 +27,8 @@ class Rule:
     values: Literal["none", "one", "many"] = "one"  # that follow its flag
 
 
-def _renamed(key: str, note: str = "") -> Rule:
-    return Rule(lambda value: Advice({key: value}, note))
+def _renamed(key: str) -> Rule:
+    return Rule(lambda value: Advice({key: value}))
 
 
 def _switch(key: str, *, is_opposite: bool = False) -> Rule:
@@ -50,6 +50,17 @@ def _noted(note: str, *, switches: str = "", keys: str = "", lists: str = "") ->
 
 def _only_one(otherwise: str) -> Rule:
     return Rule(lambda size: Advice(note="not needed" if str(size) == "1" else otherwise))
+
+
+def _ranks(count: Any) -> Advice:
+    if str(count).isdecimal() and int(count) > _MAX_RANKS:
+        return Advice({"tensor_parallel_size": _MAX_RANKS}, "the most: a replica lies on one host")
+    return Advice({"tensor_parallel_size": count})
+
+
+def _context_length(tokens: Any) -> Advice:
+    """SGLang's `1M` is a million, and ours is 2**20."""
+    return Advice({"max_model_len": tokens[:-1] + "m" if str(tokens).endswith("M") else tokens})
 
 
 def _chunk_size(tokens: Any) -> Advice:
@@ -95,7 +106,7 @@ def _generation_config(source: Any) -> Advice:
     return Advice(note="give the defaults that you want in override_generation_config")
 
 
-_MAX_DRAFTS = 7
+_MAX_DRAFTS, _MAX_RANKS = 7, 8
 _AUTO_PAGES = Advice({"page_size": "auto"}, "a page has 8 to 128 tokens")
 _NO_DRAFT_MODEL = "not supported: drafts come from the checkpoint's MTP layer or by lookup; see speculative_method"
 _REPLICAS = "for more replicas, set num_replicas of Decode under `deployments` in a Serve config"
@@ -104,9 +115,9 @@ _ONE_HOST = "not supported: a replica is at most 8 GPUs of one host"
 
 RULES: dict[str, Rule] = {
     "model_path": _renamed("model"),
-    **dict.fromkeys(("tp", "tp_size"), _renamed("tensor_parallel_size")),
+    **dict.fromkeys(("tp", "tp_size"), Rule(_ranks)),
     **dict.fromkeys(("dcp", "dcp_size", "decode_context_parallel_size"), _renamed("context_parallel_size")),
-    "context_length": _renamed("max_model_len"),
+    "context_length": Rule(_context_length),
     **dict.fromkeys(("max_num_batched_tokens", "max_num_scheduled_tokens", "chunked_prefill_size"), Rule(_chunk_size)),
     "max_running_requests": _renamed("max_num_seqs"),
     "max_num_queued_reqs": _renamed("max_queued_requests"),
@@ -120,8 +131,9 @@ RULES: dict[str, Rule] = {
     "enable_prefix_caching": _switch("prefix_cache"),
     "disable_radix_cache": _switch("prefix_cache", is_opposite=True),
     "disable_custom_all_reduce": _switch("peer_all_reduce", is_opposite=True),
+    "speculative_adaptive": _switch("adaptive_speculation"),
     **dict.fromkeys(("speculative_config", "sc"), Rule(_speculative_config)),
-    **dict.fromkeys(("speculative_algorithm", "speculative_algo", "spec_method"), Rule(_speculative_method)),
+    **dict.fromkeys(("speculative_algorithm", "spec_method"), Rule(_speculative_method)),
     **dict.fromkeys(("num_speculative_tokens", "speculative_num_steps", "spec_tokens"), Rule(_speculative_tokens)),
     **dict.fromkeys(("generation_config", "sampling_defaults"), Rule(_generation_config)),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), _only_one(_DATA_PARALLEL)),
@@ -143,25 +155,35 @@ RULES: dict[str, Rule] = {
     **_noted(
         "not needed: it is always on",
         switches="enable_chunked_prefill async_scheduling enable_prompt_tokens_details enable_cache_report "
-        "enable_metrics enable_request_id_headers enable_mixed_chunk enable_priority_scheduling",
+        "enable_metrics enable_request_id_headers enable_mixed_chunk schedule_low_priority_values_first",
+    ),
+    **_noted(
+        "not needed: a request's priority always counts, but the lowest value goes first, and in SGLang the highest",
+        switches="enable_priority_scheduling",
     ),
     **_noted(
         "not needed: every shard holds a slice of every expert",
         switches="enable_expert_parallel ep enable_ep_moe enable_eplb",
-        keys="ep_size expert_parallel_size all2all_backend moe_a2a_backend moe_dense_tp_size",
+        keys="ep_size expert_parallel_size all2all_backend moe_a2a_backend moe_dense_tp_size moe_dp_size deepep_mode "
+        "deepep_config ep_num_redundant_experts ep_dispatch_algorithm",
     ),
     **_noted(
         "not needed: context_parallel_size divides a latent cache, by default as far as it must",
-        switches="enable_dp_attention enable_dp_lm_head",
+        switches="enable_dp_attention enable_dp_lm_head enable_prefill_cp",
+        keys="attn_dp_size attn_cp_size attention_context_parallel_size cp_strategy dcp_comm_backend",
     ),
     **_noted(
         "not needed: kernels and CUDA graphs are chosen for the GPU",
         switches="enforce_eager disable_cuda_graph enable_torch_compile disable_shared_experts_fusion "
-        "enable_flashinfer_autotune enable_flashinfer_allreduce_fusion disable_overlap_schedule O0 O1 O2 O3",
+        "enable_flashinfer_autotune enable_flashinfer_allreduce_fusion disable_overlap_schedule O0 O1 O2 O3 "
+        "disable_flashinfer_autotune disable_prefill_cuda_graph disable_decode_cuda_graph enable_symm_mem "
+        "enable_nccl_nvls enable_two_batch_overlap enable_p2p_check",
         keys="compilation_config cc O optimization_level attention_backend attention_config moe_backend "
         "moe_runner_backend nsa_prefill_backend nsa_decode_backend sampling_backend cuda_graph_max_bs "
-        "max_cudagraph_capture_size max_seq_len_to_capture kernel_config performance_mode",
-        lists="cuda_graph_bs cudagraph_capture_sizes",
+        "max_cudagraph_capture_size max_seq_len_to_capture kernel_config performance_mode "
+        "dsa_prefill_backend dsa_decode_backend dsa_topk_backend prefill_attention_backend decode_attention_backend "
+        "linear_attn_backend mamba_backend cuda_graph_max_bs_decode cuda_graph_max_bs_prefill cuda_graph_config",
+        lists="cuda_graph_bs cuda_graph_bs_decode cuda_graph_bs_prefill cudagraph_capture_sizes",
     ),
     **_noted(
         "not needed: llguidance enforces structured output",
@@ -171,24 +193,42 @@ RULES: dict[str, Rule] = {
         "not needed: API keys get fair shares, and a request's priority counts",
         keys="scheduling_policy schedule_policy schedule_conservativeness long_prefill_token_threshold",
     ),
+    **_noted("not needed: a request goes where its prefix is cached, or the load is least", keys="load_balance_method"),
+    **_noted("for more processes, set num_replicas of Ingress in a Serve config", keys="tokenizer_worker_num"),
+    **_noted(
+        "not needed: max_num_seqs and max_state_checkpoints size the recurrent state, by default from the memory",
+        keys="max_mamba_cache_size mamba_full_memory_ratio mamba_radix_cache_strategy",
+    ),
     **_noted(
         "not needed: drafts are one chain, of up to speculative_tokens",
         keys="speculative_eagle_topk speculative_num_draft_tokens",
     ),
-    **_noted(_NO_DRAFT_MODEL, keys="speculative_model spec_model speculative_draft_model_path"),
+    **_noted(
+        _NO_DRAFT_MODEL,
+        keys="speculative_model spec_model speculative_draft_model_path speculative_draft_model_quantization "
+        "speculative_draft_attention_backend",
+    ),
     **_noted(
         "not needed: Ray places the shards",
-        keys="distributed_executor_backend node_rank dist_init_addr master_addr master_port",
+        keys="distributed_executor_backend node_rank dist_init_addr nccl_init_addr nccl_port master_addr master_port",
     ),
     **_noted(
         "not needed: the default mode, disaggregated, runs both pools and moves KV between them",
-        keys="kv_transfer_config disaggregation_mode disaggregation_transfer_backend",
+        keys="kv_transfer_config disaggregation_mode disaggregation_transfer_backend disaggregation_ib_device "
+        "disaggregation_bootstrap_port",
     ),
     **_noted(
-        "not needed: the host cache is on by default, and host_cache_gib sizes it",
+        "not needed: the host cache is on by default, and host_cache_gib sizes it for a whole replica",
         switches="enable_hierarchical_cache",
-        keys="swap_space kv_offloading_backend hicache_ratio hicache_size",
+        keys="swap_space kv_offloading_backend hicache_ratio hicache_size hicache_write_policy hicache_io_backend "
+        "hicache_mem_layout",
     ),
+    **_noted(
+        "not supported: prefixes are kept on the GPUs and in the host's memory only",
+        switches="enable_lmcache",
+        keys="hicache_storage_backend",
+    ),
+    **_noted("not supported: a prompt that is too long gets a 400", switches="allow_auto_truncate"),
     **_noted("set max_total_tokens, which is in tokens", keys="kv_cache_memory_bytes num_gpu_blocks_override"),
     **_noted("not needed: weights are read in parallel", keys="model_loader_extra_config safetensors_load_strategy"),
     **_noted(
@@ -199,7 +239,7 @@ RULES: dict[str, Rule] = {
     **_noted(
         "not needed: no prompt is logged, and glm-ray serve --verbose shows the full log",
         switches="disable_log_requests enable_log_requests log_requests disable_log_stats disable_uvicorn_access_log",
-        keys="uvicorn_log_level log_level max_log_len",
+        keys="uvicorn_log_level log_level log_level_http log_requests_level decode_log_interval max_log_len",
     ),
     **_noted("not needed: each request takes its own seed", keys="seed random_seed"),
     **_noted("not needed: a request may ask for up to 20", keys="max_logprobs"),
@@ -211,7 +251,10 @@ RULES: dict[str, Rule] = {
     **_noted("set GLM_RAY_API_KEY in the environment, or name an api_key_file", lists="api_key"),
     **_noted("set HF_TOKEN in the environment", keys="hf_token"),
     **_noted("set HF_HUB_CACHE in the environment", keys="download_dir"),
-    **_noted("set OTEL_EXPORTER_OTLP_ENDPOINT in the environment", keys="otlp_traces_endpoint"),
+    **_noted("set CUDA_VISIBLE_DEVICES in the environment", keys="base_gpu_id gpu_id_step"),
+    **_noted(
+        "set OTEL_EXPORTER_OTLP_ENDPOINT in the environment", switches="enable_trace", keys="otlp_traces_endpoint"
+    ),
     **_noted("set it under `http_options` in a Serve config", keys="ssl_keyfile ssl_certfile ssl_ca_certs root_path"),
     **_noted("write its keys under `args` in a Serve config, and give that file in place of the model", keys="config"),
     **_noted(
@@ -222,7 +265,7 @@ RULES: dict[str, Rule] = {
     **_noted(
         "not supported: merge the adapter into the checkpoint",
         switches="enable_lora",
-        keys="max_loras max_lora_rank",
+        keys="max_loras max_loras_per_batch max_lora_rank",
         lists="lora_modules lora_paths",
     ),
 }
@@ -231,6 +274,7 @@ _FOREIGN_VALUES: dict[tuple[str, str], Advice] = {  # of keys that have the same
     ("max_model_len", "-1"): Advice({"max_model_len": "auto"}),
     ("page_size", "1"): _AUTO_PAGES,
     ("load_format", "auto"): Advice({"load_format": "safetensors"}),
+    ("dtype", "float"): Advice({"dtype": "float32"}),
     ("dtype", "bf16"): Advice({"dtype": "bfloat16"}),
     **{("dtype", name): Advice({"dtype": "bfloat16"}, "there is no float16") for name in ("half", "float16")},
     **{("kv_cache_dtype", name): Advice({"kv_cache_dtype": "auto"}) for name in ("bf16", "bfloat16")},
@@ -242,7 +286,13 @@ _FOREIGN_VALUES: dict[tuple[str, str], Advice] = {  # of keys that have the same
 
 
 def respelt(key: str, ours: Collection[str]) -> str:
-    """Mends a slip in a key of theirs, which would otherwise be pointed at whichever of ours looks most like it."""
+    """Mends a slip in a key of theirs, which would otherwise be pointed at whichever of ours looks most like it.
+
+    It also completes one that is cut short, as in `--mem-frac`, which their parsers allow.
+    """
+    longer = [name for name in (*ours, *RULES) if name.startswith(key)]
+    if "_" in key and len(longer) == 1 and longer[0] in RULES:
+        return longer[0]
     nearest = get_close_matches(key, [*ours, *RULES], 1, cutoff=0.9)
     return nearest[0] if nearest and nearest[0] in RULES else key
 

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-_MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as in vLLM
+# vLLM's, and the two of SGLang's that it lacks.
+_MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "Ki": 2**10, "Mi": 2**20}
 
 
 def _size_or_auto(value: Any) -> int | None:
     if value is None or value == "auto":
         return None
-    if match := re.fullmatch(r"(\d+|\d+\.\d+(?=\D))([kKmM]?)", str(value).strip()):
+    if match := re.fullmatch(r"(\d+|\d+\.\d+(?=\D))([km]?|[KM]i?)", str(value).strip()):
         size = Fraction(match[1]) * _MULTIPLIERS[match[2]]
         if size >= 1 and size.denominator == 1:
             return int(size)

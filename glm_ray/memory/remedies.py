@@ -129,8 +129,11 @@ class _RemedySearch:
         text = ", ".join(f"{key}: {'auto' if value is None else value}" for key, value in change.items())
         settings = self._settings.model_copy(update=change)
         notes = ["which changes results slightly"] if "kv_cache_dtype" in change else []
-        if caveat := cramped(settings, self._footprint(settings), self._plans(settings)):
+        plans = self._plans(settings)
+        if caveat := cramped(settings, self._footprint(settings), plans):
             notes.append(caveat)
+        elif self._settings.max_model_len and not settings.max_model_len:
+            notes.append(f"for a context of {min(plan.limits.max_model_len for plan in plans.values()):,} tokens")
         return f"{text} ({', '.join(notes)})" if notes else text
 
     def _plans(self, settings: Settings) -> dict[Role, MemoryPlan]:

@@ -57,13 +57,23 @@ def answer_to(line, name="serve"):
             "--speculative-eagle-topk 1 --mem-fraction-static 0.7 --cuda-graph-bs 1 2 4 --context-length 128k",
             {"speculative_method": "mtp", "speculative_tokens": 2, "max_model_len": 128_000},
         ),
+        (
+            "--model-path org/m --tp 4 --ep 4 --mem-frac 0.8 --speculative-algo NEXTN --context-len 1M "
+            "--max-total-tokens 2Mi --chunked-prefill-size 8192 --max-prefill-tokens 32768",
+            {"speculative_tokens": 3, "max_model_len": 10**6, "max_total_tokens": 2**21, "max_prefill_tokens": 8192},
+        ),
     ],
 )
 def test_one_answer_gives_a_line_that_means_the_same(settings_of, line, args):
     ours = answer_to(line).splitlines()[-1].removeprefix("  glm-ray serve ")
     assert settings_of(ours) == Settings(model="org/m", tensor_parallel_size=4, mode="colocated", **args)
-    keeps_the_cache_exact = "" if "kv_cache_dtype" in args else " --kv-cache-dtype auto"
-    assert answer_to(line, "plan").endswith(f"glm-ray plan {ours}{keeps_the_cache_exact}\n")
+    assert answer_to(line, "plan").endswith(f"glm-ray plan {ours}\n")
+
+
+def test_sglangs_flags_that_mean_something_else_here_say_so():
+    answer = answer_to("m --tp 16 --enable-priority-scheduling --max-prefill-tokens 9 --chunked-prefill-size 64")
+    assert "the lowest value goes first" in answer and "a replica lies on one host" in answer
+    assert answer.endswith("glm-ray serve m --tensor-parallel-size 8 --max-prefill-tokens 64 --mode colocated\n")
 
 
 def test_a_mode_that_is_chosen_elsewhere_stays():
@@ -106,9 +116,9 @@ def test_lists_and_mappings_are_read_as_vllm_writes_them(settings_of, tmp_path, 
 
 
 def test_counts_take_vllms_suffixes():
-    counts = {"128k": 128_000, "128K": 131_072, "25.6k": 25_600, "1M": 2**20, "1m": 10**6, "1.5K": 1536}
+    counts = {"128k": 128_000, "128K": 131_072, "25.6k": 25_600, "1M": 2**20, "1m": 10**6, "1.5K": 1536, "2Ki": 2048}
     assert {text: Settings.parse({"model": "m", "max_model_len": text}).max_model_len for text in counts} == counts
-    for text in ("0k", "k", "1.5", "1.0001k", "128kb", "-1k"):
+    for text in ("0k", "k", "1.5", "1.0001k", "128kb", "1ki", "-1k"):
         with pytest.raises(DeploymentError, match="max_model_len: should be a whole number"):
             Settings.parse({"model": "m", "max_model_len": text})
 

@@ -57,18 +57,53 @@ def shapes(found):
     }
 
 
-def test_the_ranking_has_what_the_gpus_allow_with_the_most_sessions_first(plan):
+def test_the_ranking_has_what_the_gpus_allow_with_exact_caches_and_the_most_sessions_first(plan):
     found = record(plan(GQA, "--gpu H100 --gpus 3 --context 100k --json"))
     assert shapes(found) == {("colocated", 1, 3), ("colocated", 2, 1), ("disaggregated", 1, 1, 2)}
     counts = [layout["running_sessions"] for layout in found["layouts"]]
-    assert len(counts) == 6 and counts == sorted(counts, reverse=True)
+    assert [layout["kv_cache_dtype"] for layout in found["layouts"]] == 3 * ["auto"] + 3 * ["fp8"]
+    assert counts[3] > counts[0] >= counts[1] > counts[2] and counts[3] >= counts[4] > counts[5]
     assert {key: found[key] for key in found["layouts"][0]} == found["layouts"][0]
-    assert (found["kv_cache_dtype"], found["replicas"], found["gpus"]) == ("fp8", {"decode": 3}, 3)
+    assert (found["kv_cache_dtype"], found["replicas"], found["gpus"]) == ("auto", {"decode": 3}, 3)
     assert found["running_sessions"] == 3 * (found["pools"]["decode"]["kv_tokens"] // 100_032) > 0
 
     text = plan(GQA, "--gpu H100 --gpus 3 --context 100k").stdout
-    assert f"Sessions of 100,000 tokens: {counts[0]:,} run at once" in text and "It needs 3 GPUs of" in text
-    assert "FP8 weights, fp8 cache" in text
+    assert f"100,000 tokens:\n  {counts[0]:,} run at once, limited by the KV pool (max_total_tokens)\n" in text
+    assert "It needs 3 GPUs of" in text and "FP8 weights, bfloat16 cache" in text
+    assert "changes results slightly, and so comes later. To take it, add --kv-cache-dtype fp8." in text
+
+
+def test_the_limit_on_the_sessions_is_named(plan):
+    found = record(plan(GQA, "--gpu H100 --gpus 1 --context 8K --max-num-seqs 20 --host-cache-gib 500 --json"))
+    assert (found["running_sessions"], found["running_limit"]) == (20, "max_num_seqs")
+    assert (found["cached_sessions"], found["cached_limit"]) == (8000, "host_cache_gib")
+
+
+@pytest.mark.parametrize(("size", "cache"), [("80GiB", "auto"), ("9GiB", "fp8")])
+def test_an_fp8_cache_is_written_only_if_no_exact_one_will_do_and_then_says_so(plan, tmp_path, size, cache):
+    values = GQA | {"max_position_embeddings": 2**20}
+    result = plan(values, f"--gpu-memory {size} --gpus 1 --context 700K --write a.yaml --json")
+    written = (tmp_path / "a.yaml").read_text()
+    assert record(result)["kv_cache_dtype"] == cache and f"    kv_cache_dtype: {cache}\n" in written
+    assert ("changes results" in result.stderr) == ("changes results" in written) == (cache == "fp8")
+
+
+def test_the_advice_for_a_session_that_is_too_long_holds_one(plan):
+    values, options = GQA | {"max_position_embeddings": 2**20}, "--gpu-memory 9GiB --gpus 1 --kv-cache-dtype auto"
+    result = plan(values, f"{options} --context 420K")
+    fraction = re.search(r"--gpu-memory-fraction [\d.]*\d", result.stderr)[0]
+    assert record(plan(values, f"{options} --context 420K {fraction} --json"))["running_sessions"] == 1
+
+
+def test_a_gb200s_host_has_four_gpus():
+    assert [node.gpus for node in gpus.described_host(gpus.Description("GB200")).nodes] == [4]
+    assert [node.gpus for node in gpus.described_host(gpus.Description("gb200", gpus=8)).nodes] == [4, 4]
+
+
+@pytest.mark.full
+def test_more_gpus_are_not_advised_where_a_host_cannot_hold_a_replica(plan):
+    result = plan(HEAVY, "--gpu-memory 12GiB --gpus 2 --gpus-per-host 2 --kv-cache-dtype auto")
+    assert result.exit_code == 1 and "4 of them on one host" in result.stderr and "in all" not in result.stderr
 
 
 def test_no_replica_spans_hosts_and_flags_stay(plan):
@@ -198,6 +233,7 @@ def test_a_file_needs_the_gpus_of_all_its_replicas(plan):
         ("--gpu H100 --gpus 4 --tensor-parallel-size 8", "needs 8 GPUs"),
         ("--gpu A100 --gpus 1 --kv-cache-dtype fp8", "needs a GPU with FP8"),
         ("--gpu H100 --write model", "it is not a file"),
+        ("--gpu H100 --write team.json", "should end in .yaml"),
         ("--gpu H100 --overwrite", "goes with --write"),
     ],
 )
