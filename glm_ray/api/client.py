@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -13,6 +13,7 @@ from glm_ray.api.timeline import Timeline
 from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Capacity, Cleared, Grant, OpenRequests, Refusal, Restore, Seat, Unreserve, Vacate
 from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
@@ -25,6 +26,7 @@ _DELAYS_AFTER_FAILURE_S = (0.1, 0.1, 0.1)
 ADMISSION_TIMEOUT_S = 120.0
 
 Later = Callable[[float, Callable[[], None]], object]
+CanvasOf = Callable[[bytes], Awaitable[bytes]]  # from an image's digest
 
 
 def _on_the_loop(delay_s: float, call: Callable[[], None]) -> None:
@@ -42,6 +44,8 @@ class EngineClient:
         self._send, self._later = send, later
         self._streams: dict[str, TokenStream] = {}  # by the id of the attempt under way
         self._delayed_replays: set[str] = set()  # replays that have not asked for room yet
+        self._canvas_sources: dict[TokenStream, CanvasOf] = {}  # of the requests that have images
+        self._pixel_answers: dict[str, list[asyncio.Task[None]]] = {}  # by the id of the attempt that wants them
         self._connections = 0
 
     def connect(self, admission: str) -> None:
@@ -71,10 +75,16 @@ class EngineClient:
 
     @asynccontextmanager
     async def generate(
-        self, request: Request, timeline: Timeline | None = None, seat: Seat | None = None
+        self,
+        request: Request,
+        timeline: Timeline | None = None,
+        seat: Seat | None = None,
+        canvas_of: CanvasOf | None = None,
     ) -> AsyncIterator[TokenStream]:
         """Enters once the request is admitted. However it is left, all that it held is freed, but for its seat."""
         stream = self._streams[request.id] = TokenStream(request, timeline, seat)
+        if canvas_of:
+            self._canvas_sources[stream] = canvas_of
         try:
             if self.admission is None:
                 self._queue_here(stream)
@@ -83,6 +93,7 @@ class EngineClient:
                 await stream.wait()
             yield stream
         finally:
+            self._canvas_sources.pop(stream, None)
             stream.note_end_of_attempt()
             self._end_attempt(stream, payer="" if stream.timeline.output_tokens else stream.timeline.payer)
 
@@ -95,11 +106,24 @@ class EngineClient:
                 self._update(stream, sender, message)
             elif isinstance(message, Token) and not message.finish_reason:
                 self._send(sender, Abort(message.request_id))  # the first Abort overtook the KV transfer
+        elif isinstance(message, WantPixels):
+            if stream := self._streams.get(message.request_id):
+                answer = asyncio.ensure_future(self._send_pixels(stream, sender, message))
+                self._pixel_answers.setdefault(message.request_id, []).append(answer)
         elif isinstance(message, Capacity):
             # A new Admission may not have heard from the replicas yet.
             self.capacity = replace(message, max_model_len=message.max_model_len or self.capacity.max_model_len)
         elif isinstance(message, PeerLost):
             self._lose(sender)
+
+    async def _send_pixels(self, stream: TokenStream, replica: str, wanted: WantPixels) -> None:
+        """The replica would wait for ever, so a failure ends the request."""
+        try:
+            canvas = await self._canvas_sources[stream](wanted.digest)
+            self._send(replica, Pixels(wanted.request_id, wanted.digest, canvas))
+        except Exception as error:
+            logger.error("Failed to decode an image of %s again: %s", wanted.request_id, type(error).__name__)
+            stream.fail(RequestError(f"The server failed with {type(error).__name__} while decoding an image.", 500))
 
     def _queue_here(self, stream: TokenStream) -> None:
         """Until Admission is back, this ingress keeps the queue's bounds."""
@@ -180,6 +204,8 @@ class EngineClient:
 
     def _end_attempt(self, stream: TokenStream, hold_s: float = 0, payer: str = "") -> None:
         del self._streams[stream.attempt.id]
+        for answer in self._pixel_answers.pop(stream.attempt.id, ()):
+            answer.cancel()
         replicas = stream.replicas or {}
         for role, replica in replicas.items():
             has_the_prompt = role == "prefill" or "prefill" not in replicas

@@ -10,6 +10,7 @@ import numpy as np
 
 from glm_ray.api.chat.tags import Opening
 from glm_ray.api.chat.tools import Tool
+from glm_ray.api.images.files import RequestImages
 from glm_ray.api.parsing.parser import Delta, OutputParser, merge_deltas
 from glm_ray.api.parsing.stop_strings import StopStrings
 from glm_ray.api.stream import TokenStream
@@ -32,6 +33,7 @@ class Generation:
     tools: list[Tool] = field(default_factory=list)  # that the output may call
     parallel_tool_calls: bool = True
     is_verbatim: bool = False  # the answer must match the client's regex, choice or grammar, whitespace included
+    images: RequestImages | None = None  # the files of those in the prompt
 
 
 @dataclass

@@ -26,6 +26,14 @@ MAX_COUNTED_TOKENS = 2**21  # by the routes that only tokenise
 MAX_DECODED_BYTES = 32 * 2**20  # of the text of the tokens that a reply repeats, over all choices
 MAX_ECHOED_BYTES = 8 * 2**20  # of the fields that a reply of Responses repeats
 
+MAX_IMAGES = 1024  # in one prompt. Past that, the oldest are left out,
+IMAGES_DROPPED_AT_ONCE = 256  # and so many at a time, since each such change costs the cached prefix.
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 52_000_000  # A phone's 50-megapixel photograph has a little more than its name says.
+MAX_IMAGE_SIDE_PIXELS = 65_535  # Pillow keeps tables for each row and column.
+MAX_JPEG_SCANS = 1024  # Each is a pass over all pixels, and can be a few bytes long. Encoders write about ten.
+MAX_FETCH_S = 20.0  # for all of a request's URLs
+
 MAX_BYTES_IN_FLIGHT = 2**30  # of all bodies at one ingress
 # A body is accepted only while so many times its size is free, so that large bodies always leave room for small ones.
 ROOM_PER_BODY_BYTE = 24

@@ -9,11 +9,13 @@ from llguidance import LLTokenizer
 
 from glm_ray.api.chat.markup import MarkupEscaper
 from glm_ray.api.chat.template import DUMMY_TEMPLATE, ChatTemplate
+from glm_ray.api.images.cache import ImageCache
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.config.api_settings import GenerationOverrides
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
+from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import RequestError
 from glm_ray.log import logger
 
@@ -28,6 +30,8 @@ class ServedModel:
     template: ChatTemplate | None
     template_defaults: dict[str, Any] = field(default_factory=dict)
     overrides: GenerationOverrides = field(default_factory=GenerationOverrides)
+    vision: VisionConfig | None = None  # None if the replicas have no tower
+    allowed_media_domains: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, settings: Settings, folder: Path) -> Self:
@@ -36,8 +40,16 @@ class ServedModel:
             tokenizer, template = Tokenizer.stand_in(config.vocab_size), template or ChatTemplate(DUMMY_TEMPLATE)
         else:
             tokenizer = Tokenizer.read(folder)
-        defaults = settings.default_chat_template_kwargs
-        return cls(settings.served_names, config, tokenizer, template, defaults, settings.override_generation_config)
+        return cls(
+            names=settings.served_names,
+            config=config,
+            tokenizer=tokenizer,
+            template=template,
+            template_defaults=settings.default_chat_template_kwargs,
+            overrides=settings.override_generation_config,
+            vision=settings.vision(config),
+            allowed_media_domains=settings.allowed_media_domains,
+        )
 
     @property
     def name(self) -> str:
@@ -49,6 +61,21 @@ class ServedModel:
 
     def capped(self, max_tokens: int) -> int:
         return min(max_tokens, self.overrides.max_new_tokens or max_tokens)
+
+    @property
+    def why_no_images(self) -> str | None:
+        """None if it takes images."""
+        if self.config.vision is None:
+            return self.config.no_vision_reason or "it serves a text model"
+        if self.vision is None:
+            return "language_model_only is set"
+        if self.template is None or self.template.image_frame is None:
+            return "its chat template writes no placeholder for an image"
+        return None
+
+    @cached_property
+    def image_cache(self) -> ImageCache:
+        return ImageCache()
 
     @cached_property
     def markup_escaper(self) -> MarkupEscaper:

@@ -1,4 +1,4 @@
-"""The types of the settings that shape the API: the model's names, requests' defaults and browsers' origins."""
+"""The types of the settings that shape the API: the model's names, requests' defaults, and origins and hosts."""
 
 import re
 from typing import Annotated, Any, Literal, get_args
@@ -11,6 +11,7 @@ from glm_ray.errors import unknown_key
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?")
+_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[1-9][0-9]{0,4})?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -42,6 +43,20 @@ def _origins(value: Any) -> Any:
 
 
 Origins = Annotated[list[str], BeforeValidator(_origins)]
+
+
+def _hosts(value: Any) -> Any:
+    hosts = value.split(",") if isinstance(value, str) else value or []
+    if not isinstance(hosts, list | tuple):
+        raise ValueError("should be a list, such as [images.example.com]")
+    names = [str(host).strip().lower() for host in hosts]
+    for name in names:
+        if not _HOST.fullmatch(name):
+            raise ValueError(f"{name!r} should be a host's whole name and perhaps a port, such as images.example.com")
+    return names
+
+
+Hosts = Annotated[list[str], BeforeValidator(_hosts)]
 
 
 def _with_checked_thinking(options: dict[str, JsonValue]) -> dict[str, JsonValue]:

@@ -232,10 +232,25 @@ RULES: dict[str, Rule] = {
     **_noted("set max_total_tokens, which is in tokens", keys="kv_cache_memory_bytes num_gpu_blocks_override"),
     **_noted("not needed: weights are read in parallel", keys="model_loader_extra_config safetensors_load_strategy"),
     **_noted(
-        "not needed: only text is served",
-        keys="limit_mm_per_prompt allowed_local_media_path mm_encoder_tp_mode mm_processor_cache_type "
-        "mm_processor_cache_gb media_io_kwargs",
+        "not needed: the limits on images are fixed (docs/images.md), and language_model_only refuses them all",
+        keys="limit_mm_per_prompt limit_mm_data_per_request",
     ),
+    **_noted("not needed: a model that has a vision tower takes images", switches="enable_multimodal"),
+    **_noted(
+        "not needed: the vision tower is divided between the shards, and is in the memory plan",
+        switches="skip_mm_profiling mm_enable_dp_encoder",
+        keys="mm_encoder_tp_mode mm_encoder_attn_backend mm_attention_backend",
+    ),
+    **_noted(
+        "not needed: each ingress remembers the images that it has decoded",
+        switches="disable_mm_preprocessor_cache",
+        keys="mm_processor_cache_type mm_processor_cache_gb",
+    ),
+    **_noted(
+        "not supported: images are sized as the checkpoint's processor_config.json says, and video is not served",
+        keys="mm_processor_kwargs mm_process_config media_io_kwargs",
+    ),
+    **_noted("not supported: no request may read the server's files, so send base64", keys="allowed_local_media_path"),
     **_noted(
         "not needed: no prompt is logged, and glm-ray serve --verbose shows the full log",
         switches="disable_log_requests enable_log_requests log_requests disable_log_stats disable_uvicorn_access_log",

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Names, Origins, TemplateKwargs
+from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Hosts, Names, Origins, TemplateKwargs
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.sizes import Size
 from glm_ray.config.stray_keys import ARGS, SERVE_SECTIONS, USER_CONFIG, bad_settings_message, stray_keys
@@ -127,6 +127,7 @@ class Settings(_Section):
     )
     share_cache_between_keys: bool = Field(default=False, description="Let API keys reuse each other's prefixes.")
     allowed_origins: Origins = Field(default_factory=list, description="Origins whose web pages may call the API.")
+    allowed_media_domains: Hosts = Field(default_factory=list, description="Hosts from which images may be fetched.")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,16 +1,26 @@
 """Turns `LLM`'s arguments into requests. They go through the HTTP API's own checks, template and grammars."""
 
+import asyncio
+import base64
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from PIL import Image
+
+from glm_ray.api.images.decoding import BadImageError, canvas_file
+from glm_ray.api.images.files import RequestImages
+from glm_ray.api.images.intake import ImageIntake
+from glm_ray.api.images.prompt import UnseenImagesError
 from glm_ray.api.protocols.openai.chat import ChatRequest
 from glm_ray.api.protocols.openai.completions import CompletionRequest
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
 from glm_ray.offline.outputs import Prepared
 from glm_ray.offline.sampling_params import SamplingParams
+from glm_ray.replica.threads import in_daemon_thread
 
 Prompt = str | Sequence[int] | Mapping[str, Any]  # the last has `prompt` or `prompt_token_ids`, and maybe `cache_salt`
 Conversation = Sequence[Mapping[str, Any]]
@@ -46,7 +56,9 @@ def prepare_prompt(prompt: Prompt, params: SamplingParams, model: ServedModel, m
     content, cache_salt = _content_and_salt(prompt)
     values = params.request_fields(max_model_len) | {"prompt": [content], "cache_salt": cache_salt}
     text = content if isinstance(content, str) else None
-    request = CompletionRequest.from_values(values) if text is None else CompletionRequest.parse(_as_body(values))
+    request = (
+        CompletionRequest.from_values(values) if text is None else CompletionRequest.parse(_as_body(values, model))
+    )
     request.keep_cache_for(b"")
     generation = request.reply(model, max_model_len).generation
     return Prepared(text, generation, params.logprobs is not None, request.stop_token_ids or [])
@@ -58,12 +70,17 @@ def prepare_conversation(
     """`fields` are further ones of /v1/chat/completions."""
     reports_logprobs = params.logprobs is not None
     logprobs = {"logprobs": reports_logprobs, "top_logprobs": params.logprobs}
-    request = ChatRequest.parse(
-        _as_body(params.request_fields(max_model_len) | logprobs | fields | {"messages": messages})
-    )
+    values = params.request_fields(max_model_len) | logprobs | fields | {"messages": messages}
+    request, images = ChatRequest.parse(_as_body(values, model)), RequestImages(model)
     request.keep_cache_for(b"")
-    generation = request.reply(model, max_model_len).generation
-    return Prepared(None, generation, reports_logprobs, request.stop_token_ids or [])
+    request.keep_images_in(images)
+    while True:
+        try:
+            generation = request.reply(model, max_model_len).generation
+            return Prepared(None, generation, reports_logprobs, request.stop_token_ids or [])
+        except UnseenImagesError as unseen:
+            examining = ImageIntake().examine(images, unseen.shown, unseen.room_tokens, reserve=lambda _: None)
+        in_daemon_thread(asyncio.run, examining).result()  # In a notebook, this thread already has an event loop.
 
 
 def _content_and_salt(prompt: Prompt) -> tuple[Any, Any]:
@@ -85,9 +102,20 @@ def _content_and_salt(prompt: Prompt) -> tuple[Any, Any]:
     raise RequestError(f"It should be {_PROMPT_FORMS}. For messages, use `chat`.")
 
 
-def _as_body(values: dict[str, Any]) -> bytes:
+def _as_body(values: dict[str, Any], model: ServedModel) -> bytes:
     """Text takes the same way in as a client's, since reading JSON is where it is made safe for the tokenizer."""
     try:
-        return json.dumps(values).encode()
+        return json.dumps(values, default=partial(_as_data_url, model=model)).encode()
     except TypeError as error:
         raise RequestError(f"{error}.") from None
+
+
+def _as_data_url(image: object, model: ServedModel) -> str:
+    if not isinstance(image, Image.Image):
+        raise TypeError(f"Object of type {type(image).__name__} is not JSON serializable")
+    if model.vision is None:
+        return ""  # Its part is refused or only named, as any other image's is.
+    try:
+        return "data:image/png;base64," + base64.b64encode(canvas_file(image, model.vision)).decode()
+    except BadImageError as error:
+        raise RequestError(f"Its PIL image of {image.width} x {image.height} can't be used: {error}.") from None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from glm_ray.api.chat.tags import END_THINK, THINK, Opening
 from glm_ray.api.chat.template import ChatTemplate
 from glm_ray.api.chat.tools import ToolUse
+from glm_ray.api.images.attachments import Attachment
 from glm_ray.api.json_text import Json
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
@@ -15,7 +16,7 @@ _TAIL_CHARACTERS = 64  # of a prompt, in which its last tag is looked for
 
 
 class RenderedPrompt(NamedTuple):
-    text: str
+    text: str  # with the images' marks
     opening: Opening
 
 
@@ -29,6 +30,7 @@ class Conversation:
     continue_final_message: bool = False
     asks_for_reasoning: bool = False
     protocol_options: dict[str, Any] = field(default_factory=dict)  # what the protocol means by saying nothing
+    attachments: list[Attachment] = field(default_factory=list)  # the images whose marks are in the messages
 
     def render(self, model: ServedModel) -> RenderedPrompt:
         """Applies the chat template. Markers and tags in the client's text are escaped, so that they stay text."""

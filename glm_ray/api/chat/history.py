@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from glm_ray.api.chat.arguments import ArgumentsReader
+from glm_ray.api.images.attachments import Attachment, Place, has_marks, marks_in
 from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_MESSAGES, MAX_PARALLEL_CALLS
 from glm_ray.errors import RequestError
@@ -39,11 +40,14 @@ class _Turn:
 
 
 class History:
-    def __init__(self, request_field: str) -> None:
+    def __init__(self, request_field: str, why_no_images: str | None) -> None:
+        self.attachments: list[Attachment] | None = None if why_no_images else []  # None if images are only named
         self._request_field = request_field
+        self._why_no_images = why_no_images
         self._turns: list[_Turn] = []
         self._arguments_reader = ArgumentsReader()
-        self._unreadable_type: str | None = None  # of a part, such as an image, in the turn that is to be answered
+        self._unreadable_type: str | None = None  # of a part, such as a video, in the turn that is to be answered
+        self._last_texts: list[str] = []  # of that turn
         self._is_after_results = False
         self._open_answer: _Turn | None = None  # the last, while nothing but hosted tools' results has come after it
 
@@ -54,12 +58,14 @@ class History:
     def add_user(self, text: str, unreadable_type: str | None = None, extras: Json | None = None) -> None:
         """Agents pass on a tool's images in user messages just after its result. Those are no reason to refuse."""
         self._unreadable_type = None if self._is_after_results else unreadable_type
-        if unreadable_type is None:
+        if unreadable_type is None and not has_marks(text):
             self._is_after_results = False
+        self._add_to_last_turn(text)
         self._append(_Turn("user", [text], extras=extras or {}))
 
     def add_result(self, call_id: str, text: str, extras: Json | None = None) -> None:
         self._unreadable_type = None
+        self._add_to_last_turn(text)
         self._is_after_results = True
         self._append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
 
@@ -67,6 +73,7 @@ class History:
         """Another server ran this tool in the middle of an answer, so that answer stays open."""
         answer = self._open_answer
         self.add_result(call_id, text)
+        self._last_texts.pop()
         if answer:
             answer.num_hosted_results += 1
             self._open_answer = answer
@@ -75,6 +82,7 @@ class History:
         """A template prints reasoning, then text, then calls. Whatever comes in another order begins a new message."""
         self._unreadable_type = None
         self._is_after_results = False
+        self._last_texts = []
         self._append(_Turn("assistant", extras=extras or {}))
 
     def add_reasoning(self, text: str) -> None:
@@ -100,10 +108,15 @@ class History:
 
     def messages(self) -> list[Json]:
         if self._unreadable_type:
+            takes = f"text only ({self._why_no_images})" if self._why_no_images else "only text and still images"
             raise self._refusal(
-                f"the last user turn holds {self._unreadable_type[:64]!r}, but this server takes text only: send its "
+                f"the last user turn holds {self._unreadable_type[:64]!r}, but this server takes {takes}: send its "
                 "text, a file in UTF-8, or a description"
             )
+        if self.attachments:
+            place: Place = "result" if self._is_after_results else "question"
+            for index in marks_in("".join(self._last_texts)):
+                self.attachments[index].place = place
         turns = _with_results_in_call_order(self._turns)
         if not turns:
             raise self._refusal("there is nothing to answer")
@@ -119,6 +132,12 @@ class History:
         count = max(sum(calls_per_turn), len(turns))
         if count > MAX_MESSAGES:
             raise self._refusal(f"there are {count} calls, or messages and results, and the most is {MAX_MESSAGES}")
+
+    def _add_to_last_turn(self, text: str) -> None:
+        """Results that come together are one turn, with any images that are passed on after them."""
+        if not self._is_after_results:
+            self._last_texts = []
+        self._last_texts.append(text)
 
     def _append(self, turn: _Turn) -> None:
         self._turns.append(turn)

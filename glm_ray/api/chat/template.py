@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self, get_args
+from typing import Any, NamedTuple, NoReturn, Self, get_args
 
 import jinja2
 from jinja2.ext import Extension
@@ -23,14 +23,23 @@ from glm_ray.errors import DeploymentError, RequestError
 _EFFORTS = [effort for effort in get_args(Effort) if effort != "none"]  # the lowest first
 
 _TRIAL_MESSAGE = "Is this in the prompt"
+_IMAGE_PLACEHOLDER = "<|image|>"
 
 # For random weights that come without a tokenizer or a template.
 DUMMY_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: "
+    "{{ message.content if message.content is string else '<|image|>' }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 # TOKEN_BREAK as `ensure_ascii` writes it, unless that is the second half of a real surrogate pair.
 _ESCAPED_BREAK = re.compile(r"(?<=[A-Za-z])(?<!\\ud[89ab]..)\\udfff")
+
+
+class ImageFrame(NamedTuple):
+    """What a template writes around an image's placeholder."""
+
+    before: str
+    after: str
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -141,10 +150,20 @@ class ChatTemplate:
             return self.render([*turns, *results], True, {}) != self.render([*turns, *with_ids], True, {})
         return True
 
-    def _probe(self, **options: Any) -> str:
+    @cached_property
+    def image_frame(self) -> ImageFrame | None:
+        """None unless it writes one placeholder for an image, where a message's text would stand."""
+        head, text, tail = self._probe(_TRIAL_MESSAGE).partition(_TRIAL_MESSAGE)
+        prompt = self._probe([{"type": "image"}])
+        if not (text and prompt.startswith(head) and prompt.endswith(tail)):
+            return None
+        around = prompt.removeprefix(head).removesuffix(tail).split(_IMAGE_PLACEHOLDER)
+        return ImageFrame(*around) if len(around) == 2 else None
+
+    def _probe(self, content: Any = ".", **options: Any) -> str:
         """The prompt for a short conversation, or "" if the template rejects these options."""
         with suppress(RequestError):
-            return self.render([{"role": "user", "content": "."}], True, options)
+            return self.render([{"role": "user", "content": content}], True, options)
         return ""
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, extra: dict[str, Any]) -> str:

@@ -71,10 +71,15 @@ class Bodies:
         finally:
             parts.clear()  # An error's traceback keeps this frame until the error has been answered.
 
-    def drop_content(self, upload: Upload) -> None:
-        """Once it is parsed. A huge body keeps its room, since its reply may hold all that was parsed from it."""
+    def reserve_more(self, upload: Upload, size_bytes: int) -> None:
+        """What is fetched for a request counts as part of its body."""
+        self._check_room(upload, upload.reserved_bytes + size_bytes)
+        self._reserve(upload, upload.reserved_bytes + size_bytes)
+
+    def drop_content(self, upload: Upload, has_images: bool) -> None:
+        """Once it is parsed. It keeps its room for its images' files, or if it is huge: its reply may hold it all."""
         upload.content = b""
-        if upload.reserved_bytes < limits.HUGE_BODY_BYTES:
+        if upload.reserved_bytes < limits.HUGE_BODY_BYTES and not has_images:
             self._reserve(upload, 0)
 
     def _reserve_for_received(self, upload: Upload, received_bytes: int, stated_bytes: int) -> None:
@@ -90,7 +95,10 @@ class Bodies:
 
     def _check_room(self, upload: Upload, size_bytes: int) -> None:
         if size_bytes > limits.MAX_BODY_BYTES:
-            raise RequestError(f"The request's body is larger than {limits.MAX_BODY_BYTES // 2**20} MiB.", 413)
+            advice = "If it has images, which count whether inline or fetched, leave older ones out"
+            raise RequestError(
+                f"The request's body is larger than {limits.MAX_BODY_BYTES // 2**20} MiB. {advice}.", 413
+            )
         others_bytes = self._reserved_bytes - upload.reserved_bytes
         if others_bytes + limits.ROOM_PER_BODY_BYTE * size_bytes > limits.MAX_BYTES_IN_FLIGHT:
             held = f"This ingress holds {others_bytes // 2**20} MiB of other requests' bodies"

@@ -22,6 +22,8 @@ from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, ThreadPoolName, lane_of
 from glm_ray.api.http.output_collector import OutputCollector
 from glm_ray.api.http.record import RequestRecord
 from glm_ray.api.http.tracing import Tracer
+from glm_ray.api.images.files import RequestImages
+from glm_ray.api.images.intake import ImageIntake
 from glm_ray.api.json_text import Json, write_long_json
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.request import ApiRequest
@@ -82,6 +84,7 @@ class Exchange:
         client: EngineClient,
         bodies: Bodies,
         lanes: Lanes,
+        intake: ImageIntake,
         tracer: Tracer | None,
     ) -> None:
         self._request_type = request_type
@@ -89,6 +92,7 @@ class Exchange:
         self._client = client
         self._bodies = bodies
         self._thread_pools = lanes
+        self._intake = intake
         self._tracer = tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,9 +119,12 @@ class Exchange:
 
     async def _answer(self, upload: Upload, record: RequestRecord, scope: Scope, receive: Receive, send: Send) -> None:
         record.started_s = time.monotonic()
+        images = RequestImages(self._model)
         with _counting_cancellation(record):
-            reply, is_streamed = await self._prepare(upload, record)
-        self._bodies.drop_content(upload)
+            reply, is_streamed = await self._intake.prepare(
+                images, partial(self._prepare, upload, record, images), partial(self._bodies.reserve_more, upload)
+            )
+        self._bodies.drop_content(upload, has_images=bool(images.files))
         record.begin(reply.generation)
         if not self._client.capacity.decodes and any(request.max_tokens > 1 for request in reply.generation.choices):
             raise RequestError(_NO_DECODE, 503)
@@ -127,43 +134,50 @@ class Exchange:
             body = await self._whole_reply(reply, record)
             await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _prepare(self, upload: Upload, record: RequestRecord) -> _Prepared:
+    async def _prepare(self, upload: Upload, record: RequestRecord, images: RequestImages) -> _Prepared:
         """Parses, renders and tokenises a request, wherever that holds up other requests least.
 
         The queue may fill while this waits for a thread, so each step first looks at the queue.
         """
         self._check_queue_before_parsing(upload, record)
         if lane_of(upload.content) == "huge":
-            return await self._prepare_on_thread("huge", upload, record)
+            return await self._prepare_on_thread("huge", upload, record, images)
         with suppress(NotCachedError), cached_only():
-            return await self._prepare_with_cached_grammars(upload, record)
+            return await self._prepare_with_cached_grammars(upload, record, images)
         # It has a new grammar, so it starts again on the threads that may wait for the compiler.
-        return await self._prepare_on_thread("grammar", upload, record)
+        return await self._prepare_on_thread("grammar", upload, record, images)
 
-    async def _prepare_with_cached_grammars(self, upload: Upload, record: RequestRecord) -> _Prepared:
+    async def _prepare_with_cached_grammars(
+        self, upload: Upload, record: RequestRecord, images: RequestImages
+    ) -> _Prepared:
         if not self._thread_pools.suits_the_loop(upload.content):
-            return await self._prepare_on_thread("slow", upload, record)
+            return await self._prepare_on_thread("slow", upload, record, images)
         with self._thread_pools.on_the_loop():
-            api_request = self._parse(upload, record)
+            api_request = self._parse(upload, record, images)
             if not api_request.has_schemas and (len(upload.content) <= SHORT_BYTES or api_request.is_light):
                 return self._build_reply(api_request, record)
         self._client.check_queue(record.caller.key, api_request.priority)
         pool_name: ThreadPoolName = "slow" if api_request.has_schemas else "quick"
         return await self._thread_pools.run(pool_name, partial(self._build_reply, api_request, record))
 
-    async def _prepare_on_thread(self, pool_name: ThreadPoolName, upload: Upload, record: RequestRecord) -> _Prepared:
+    async def _prepare_on_thread(
+        self, pool_name: ThreadPoolName, upload: Upload, record: RequestRecord, images: RequestImages
+    ) -> _Prepared:
         """One job does it all: a parsed body is many times its size, so those must not pile up between two jobs."""
-        return await self._thread_pools.run(pool_name, lambda: self._build_reply(self._parse(upload, record), record))
+        return await self._thread_pools.run(
+            pool_name, lambda: self._build_reply(self._parse(upload, record, images), record)
+        )
 
     def _check_queue_before_parsing(self, upload: Upload, record: RequestRecord) -> None:
         """A body that never mentions a priority has the default one."""
         if self._client.capacity.full_queue and b'"priority"' not in upload.content:
             self._client.check_queue(record.caller.key, record.caller.allowed_priority(0))
 
-    def _parse(self, upload: Upload, record: RequestRecord) -> ApiRequest:
+    def _parse(self, upload: Upload, record: RequestRecord, images: RequestImages) -> ApiRequest:
         self._check_queue_before_parsing(upload, record)
         api_request = self._request_type.parse(upload.content)
         api_request.priority = record.caller.allowed_priority(api_request.priority)
+        api_request.keep_images_in(images)
         return api_request
 
     def _build_reply(self, api_request: ApiRequest, record: RequestRecord) -> _Prepared:
@@ -231,9 +245,11 @@ class Exchange:
     ) -> None:
         """Runs all choices, and calls `on_piece` with a choice's index and each of its pieces. One failure ends all."""
 
+        canvas_of = partial(self._intake.canvas, generation.images) if generation.images else None
+
         async def run_choice(index: int, seat: Seat | None) -> None:
             timeline = record.timelines[index]
-            async with self._client.generate(generation.choices[index], timeline, seat) as stream:
+            async with self._client.generate(generation.choices[index], timeline, seat, canvas_of) as stream:
                 if on_admission:
                     await on_admission()
                 last_piece_s = record.started_s

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -23,6 +24,8 @@ from glm_ray.api.http.keys import ApiKeys, caller_of, note_caller
 from glm_ray.api.http.lanes import SHORT_BYTES, Lanes, lane_of
 from glm_ray.api.http.request_ids import REPLY_HEADER, request_id_of, with_request_ids
 from glm_ray.api.http.tracing import flushing_at_the_end, tracer_from_environment
+from glm_ray.api.images.files import RequestImages
+from glm_ray.api.images.intake import ImageIntake
 from glm_ray.api.json_text import write_long_json
 from glm_ray.api.protocols import reply
 from glm_ray.api.protocols.anthropic import messages_reply
@@ -39,6 +42,8 @@ from glm_ray.version import VERSION
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+
+_Answer = Callable[[bytes, bytes, RequestImages], Json]  # from a body, its cache's owner, and a place for its images
 
 
 class Overview(Protocol):
@@ -94,7 +99,7 @@ def create_app(
     keys: ApiKeys | None = None,
     share_cache_between_keys: bool = False,
 ) -> Starlette:
-    created, bodies, lanes = int(time.time()), Bodies(), Lanes()
+    created, bodies, lanes, intake = int(time.time()), Bodies(), Lanes(), ImageIntake()
     tracer = tracer_from_environment()
 
     def description(name: str) -> Json:
@@ -132,14 +137,19 @@ def create_app(
         text = await overview.metrics(model.name, shows_keys=bool(caller_of(request.scope).name))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def without_engine(answer: Callable[[bytes, bytes], Json]) -> Callable[[Request], Awaitable[Response]]:
-        async def respond(request: Request, upload: Upload) -> Response:
-            await bodies.read(request, upload)
-            owner = caller_of(request.scope).cache_owner
+    def without_engine(answer: _Answer) -> Callable[[Request], Awaitable[Response]]:
+        async def attempt(upload: Upload, owner: bytes, images: RequestImages) -> bytes:
             if len(upload.content) <= SHORT_BYTES and lanes.suits_the_loop(upload.content):
                 with lanes.on_the_loop():
-                    return _json(answer(upload.content, owner))
-            working = lanes.run(lane_of(upload.content), lambda: write_long_json(answer(upload.content, owner)))
+                    return msgspec.json.encode(answer(upload.content, owner, images))
+            lane = lane_of(upload.content)
+            return await lanes.run(lane, lambda: write_long_json(answer(upload.content, owner, images)))
+
+        async def respond(request: Request, upload: Upload) -> Response:
+            await bodies.read(request, upload)
+            owner, images = caller_of(request.scope).cache_owner, RequestImages(model)
+            reserve = partial(bodies.reserve_more, upload)
+            working = intake.prepare(images, partial(attempt, upload, owner, images), reserve)
             return Response(await while_connected(request.receive, working), media_type="application/json")
 
         async def route(request: Request) -> Response:
@@ -153,16 +163,18 @@ def create_app(
         return route
 
     def with_engine(request_type: type[ApiRequest]) -> ASGIApp:
-        return Exchange(request_type, model, client, bodies, lanes, tracer)
+        return Exchange(request_type, model, client, bodies, lanes, intake, tracer)
 
     posts: dict[str, Any] = {
         "/v1/completions": with_engine(CompletionRequest),
         "/v1/chat/completions": with_engine(ChatRequest),
         "/v1/responses": with_engine(ResponsesRequest),
         "/v1/messages": with_engine(MessagesRequest),
-        "/v1/messages/count_tokens": without_engine(lambda body, owner: count_tokens(body, owner, model)),
-        "/tokenize": without_engine(lambda body, owner: tokenize(body, owner, model, client.capacity.max_model_len)),
-        "/detokenize": without_engine(lambda body, _: detokenize(body, model)),
+        "/v1/messages/count_tokens": without_engine(partial(count_tokens, model=model)),
+        "/tokenize": without_engine(
+            lambda body, owner, images: tokenize(body, owner, images, model, client.capacity.max_model_len)
+        ),
+        "/detokenize": without_engine(lambda body, *_: detokenize(body, model)),
     }
     routes = [
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),

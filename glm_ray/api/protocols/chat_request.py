@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
+import msgspec
 from pydantic import Field
 
 from glm_ray.api.chat.conversation import Conversation
@@ -10,13 +11,15 @@ from glm_ray.api.chat.tags import CALL
 from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.generation import Generation
 from glm_ray.api.grammars.grammar import Shape, constrain
+from glm_ray.api.images.prompt import EncodedPrompt, PromptEncoder
 from glm_ray.api.json_text import Json
 from glm_ray.api.protocols.fields import ApiModel
-from glm_ray.api.protocols.request import ApiRequest
+from glm_ray.api.protocols.request import ApiRequest, check_vocabulary
 from glm_ray.api.protocols.structured_outputs import ResponseFormat
 from glm_ray.api.served_model import ServedModel
+from glm_ray.api.tokenization.tokenizer import TooManyTokensError
 from glm_ray.config.api_settings import Effort
-from glm_ray.errors import RequestError
+from glm_ray.errors import PromptTooLongError, RequestError
 
 _TokenBudget = Annotated[int, Field(ge=0)]
 
@@ -95,7 +98,7 @@ class ChatLikeRequest(ApiRequest):
     ) -> Generation:
         model.check_name(self.model)
         text, opening = conversation.render(model)
-        prompt = self.prompt_token_ids(text, model, max_model_len)
+        prompt = self._encode(text, conversation, model, max_model_len)
 
         tool_use = conversation.tool_use
         constraint = self.only_constraint(protocol_constraint)
@@ -107,10 +110,27 @@ class ChatLikeRequest(ApiRequest):
         banned_token_id = model.tokenizer.tag_ids.get(CALL) if tool_use.tools and not callable_tools else None
         budget = thinking_budget(model, opening, self.reasoning_limit(), may_call=bool(callable_tools))
 
+        generation = self.generation([prompt.token_ids], model, max_model_len, grammar, banned_token_id, budget)
+        if prompt.images:
+            choices = [msgspec.structs.replace(choice, images=prompt.images) for choice in generation.choices]
+            generation = replace(generation, choices=choices, images=self._images)
         return replace(
-            self.generation([prompt], model, max_model_len, grammar, banned_token_id, budget),
+            generation,
             opening=opening,
             tools=callable_tools,
             parallel_tool_calls=tool_use.is_parallel,
             is_verbatim=constraint is not None and constraint.is_verbatim,
         )
+
+    def _encode(self, text: str, conversation: Conversation, model: ServedModel, max_model_len: int) -> EncodedPrompt:
+        if not conversation.attachments:
+            return EncodedPrompt(self.prompt_token_ids(text, model, max_model_len), [])
+        assert self._images
+        encoder = PromptEncoder(model, self._images, conversation.attachments, self._salt, self.prompt_field)
+        try:
+            prompt = encoder.encode(text, self.add_special_tokens, max_model_len - 1, 2 * max_model_len)
+        except TooManyTokensError as error:
+            raise PromptTooLongError(error.at_least, max_model_len, self.prompt_field) from None
+        if model.tokenizer.highest_id >= model.config.vocab_size:
+            check_vocabulary(prompt.token_ids, model, self.prompt_field)
+        return prompt

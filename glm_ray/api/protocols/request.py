@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from glm_ray.api import limits
 from glm_ray.api.generation import Generation
+from glm_ray.api.images.files import RequestImages
 from glm_ray.api.protocols.fields import FailFastList, RequestBody
 from glm_ray.api.protocols.reply import Reply
 from glm_ray.api.protocols.structured_outputs import ConstraintFields
@@ -91,6 +92,7 @@ class ApiRequest(RequestBody, ConstraintFields, SamplingFields):
     _salt: bytes = b""
     _key: bytes = b""
     _request_id: str = ""
+    _images: RequestImages | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +113,10 @@ class ApiRequest(RequestBody, ConstraintFields, SamplingFields):
     def identify_as(self, request_id: str) -> None:
         """Its reply's id will be the protocol's prefix and this. Call it before `reply`."""
         self._request_id = request_id
+
+    def keep_images_in(self, images: RequestImages) -> None:
+        """Call it before `reply`, which raises UnseenImagesError for files that have not been decoded."""
+        self._images = images
 
     @property
     def has_schemas(self) -> bool:

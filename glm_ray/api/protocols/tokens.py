@@ -2,6 +2,9 @@
 
 from pydantic import Field, StrictInt
 
+from glm_ray.api.chat.conversation import Conversation
+from glm_ray.api.images.files import RequestImages
+from glm_ray.api.images.prompt import PromptEncoder
 from glm_ray.api.json_text import Json
 from glm_ray.api.limits import MAX_COUNTED_TOKENS
 from glm_ray.api.protocols.anthropic.messages import MessagesRequest
@@ -25,27 +28,31 @@ class _DetokenizeRequest(RequestBody):
     tokens: FailFastList[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS)
 
 
-def _encode(text: str, add_special_tokens: bool, model: ServedModel, salt: bytes) -> list[int]:
+def _encode(
+    prompt: str | Conversation, add_special_tokens: bool, model: ServedModel, salt: bytes, images: RequestImages
+) -> list[int]:
+    text = prompt if isinstance(prompt, str) else prompt.render(model).text
     try:
-        return model.tokenizer.encode(text, add_special_tokens, MAX_COUNTED_TOKENS, salt)
+        if isinstance(prompt, str) or not prompt.attachments:
+            return model.tokenizer.encode(text, add_special_tokens, MAX_COUNTED_TOKENS, salt)
+        encoder = PromptEncoder(model, images, prompt.attachments, salt, "messages")
+        return encoder.encode(text, add_special_tokens, MAX_COUNTED_TOKENS, MAX_COUNTED_TOKENS).token_ids
     except TooManyTokensError:
         message = f"The text has more than {MAX_COUNTED_TOKENS} tokens, the most that are counted."
         raise RequestError(message, 413) from None
 
 
-def tokenize(body: bytes, owner: bytes, model: ServedModel, max_model_len: int | None) -> Json:
+def tokenize(body: bytes, owner: bytes, images: RequestImages, model: ServedModel, max_model_len: int | None) -> Json:
     api_request = _TokenizeRequest.parse(body)
     model.check_name(api_request.model)
     has_prompt, has_messages = api_request.prompt is not None, "messages" in (api_request.model_extra or {})
     if has_prompt == has_messages:
         raise RequestError("Give either prompt or messages.", param="prompt")
-    text = api_request.prompt
-    if text is None:
-        text = ChatRequest.parse(body).conversation().render(model).text
+    prompt = ChatRequest.parse(body).conversation(model) if api_request.prompt is None else api_request.prompt
     add_special_tokens = api_request.add_special_tokens
     if add_special_tokens is None:
         add_special_tokens = has_prompt  # A chat template writes its own.
-    token_ids = _encode(text, add_special_tokens, model, salt_for(owner, api_request.cache_salt))
+    token_ids = _encode(prompt, add_special_tokens, model, salt_for(owner, api_request.cache_salt), images)
     token_strs = None
     if api_request.return_token_strs:
         id_to_token = model.tokenizer.backend.id_to_token
@@ -61,9 +68,9 @@ def detokenize(body: bytes, model: ServedModel) -> Json:
     return {"prompt": model.tokenizer.backend.decode_batch([api_request.tokens], skip_special_tokens=False)[0]}
 
 
-def count_tokens(body: bytes, owner: bytes, model: ServedModel) -> Json:
+def count_tokens(body: bytes, owner: bytes, images: RequestImages, model: ServedModel) -> Json:
     api_request = MessagesRequest.parse(body)
     model.check_name(api_request.model)
-    text = api_request.conversation().render(model).text
-    token_ids = _encode(text, api_request.add_special_tokens, model, salt_for(owner, api_request.cache_salt))
+    salt = salt_for(owner, api_request.cache_salt)
+    token_ids = _encode(api_request.conversation(model), api_request.add_special_tokens, model, salt, images)
     return {"input_tokens": len(token_ids)}

@@ -95,29 +95,44 @@ class Tokenizer:
         self, text: str, add_special_tokens: bool, max_tokens: int = sys.maxsize, salt: bytes = b""
     ) -> list[int]:
         """Reuses the pieces of earlier texts with this salt. Raises TooManyTokensError soon after `max_tokens`."""
-        if len(text) > _HUGE_TEXT_CHARACTERS and self._token_count_bound:
-            min_tokens = self._token_count_bound.min_tokens(text)
+        return self.encode_parts([text], add_special_tokens, max_tokens, salt)[0]
+
+    def encode_parts(
+        self, texts: list[str], add_special_tokens: bool, max_tokens: int, salt: bytes
+    ) -> tuple[list[int], list[int]]:
+        """As `encode`, for a text with gaps that no token spans. It also gives the number of ids before each gap."""
+        if sum(map(len, texts)) > _HUGE_TEXT_CHARACTERS and self._token_count_bound:
+            min_tokens = sum(map(self._token_count_bound.min_tokens, texts))
             if min_tokens > max_tokens:
                 raise TooManyTokensError(min_tokens)
         ids_before, ids_after = self._special_tokens_around if add_special_tokens else ([], [])
         token_ids = list(ids_before)
         new: dict[str, TokenIds] = {}
-        for batch in _batches(self._splitter.pieces(text)):
-            cached = self._cache.find(salt, batch)
-            missing = [piece for piece in batch if piece not in cached and piece not in new]
-            new |= self._encode_pieces([piece for piece in missing if not self._is_long(piece)])
-            for piece in batch:
-                if piece in cached:
-                    token_ids += cached[piece]
-                    continue
-                if piece not in new:  # A long piece waits until here, where it is known how many tokens it may have.
-                    new[piece] = self._encode_long_piece(piece, len(token_ids), max_tokens)
-                token_ids += new[piece]
-            if len(token_ids) + len(ids_after) > max_tokens:
-                raise TooManyTokensError(len(token_ids) + len(ids_after))
+        ends = []
+        for text in texts:
+            for batch in _batches(self._splitter.pieces(text)):
+                self._add_batch(batch, token_ids, new, max_tokens, salt)
+                if len(token_ids) + len(ids_after) > max_tokens:
+                    raise TooManyTokensError(len(token_ids) + len(ids_after))
+            ends.append(len(token_ids))
         self._cache.keep(salt, new)
         token_ids += ids_after
-        return token_ids
+        return token_ids, ends[:-1]
+
+    def _add_batch(
+        self, batch: list[str], token_ids: list[int], new: dict[str, TokenIds], max_tokens: int, salt: bytes
+    ) -> None:
+        """Appends its ids to `token_ids`, and adds the pieces that were not cached to `new`."""
+        cached = self._cache.find(salt, batch)
+        missing = [piece for piece in batch if piece not in cached and piece not in new]
+        new |= self._encode_pieces([piece for piece in missing if not self._is_long(piece)])
+        for piece in batch:
+            if piece in cached:
+                token_ids += cached[piece]
+                continue
+            if piece not in new:  # A long piece waits until here, where it is known how many tokens it may have.
+                new[piece] = self._encode_long_piece(piece, len(token_ids), max_tokens)
+            token_ids += new[piece]
 
     def _encode_pieces(self, pieces: list[str]) -> dict[str, TokenIds]:
         """Uses the library's batch call, which is the one that lets other threads run meanwhile."""

@@ -15,6 +15,7 @@ from glm_ray.api.limits import MAX_MESSAGES, MAX_TOOLS
 from glm_ray.api.protocols.anthropic.messages_reply import MessagesReply
 from glm_ray.api.protocols.chat_request import ChatLikeRequest, OutputConfig
 from glm_ray.api.protocols.content_parts import (
+    Attachments,
     Content,
     as_list,
     first_unreadable_type,
@@ -55,11 +56,11 @@ class _Tool(ApiModel):
         return replace(tool, is_deferred=self.defer_loading)
 
 
-def _result_text(block: Json, registry: ToolRegistry) -> str:
+def _result_text(block: Json, attachments: Attachments, registry: ToolRegistry) -> str:
     """Templates have no mark for a tool that failed, so the text says it."""
     content = block.get("content")
     is_from_client = block["type"] in ("tool_result", "mcp_tool_result")
-    text = text_of(content, registry) if is_from_client else record_text(content or "")
+    text = text_of(content, attachments, registry) if is_from_client else record_text(content or "", attachments)
     if block.get("is_error") or block.get("status") == "failed":
         return f"[The tool failed.]\n{text}" if text else "[The tool failed.]"
     if block.get("status") == "running":
@@ -67,7 +68,7 @@ def _result_text(block: Json, registry: ToolRegistry) -> str:
     return text
 
 
-def _block_text(block: Any, registry: ToolRegistry) -> str:
+def _block_text(block: Any, attachments: Attachments, registry: ToolRegistry) -> str:
     """A block that changes the tools is applied to the registry."""
     match block:
         case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
@@ -80,11 +81,11 @@ def _block_text(block: Any, registry: ToolRegistry) -> str:
         case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
             return registry.remove([name])
         case {"type": "compaction"}:
-            changes = (_block_text(change, registry) for change in as_list(block.get("tool_changes")))
+            changes = (_block_text(change, attachments, registry) for change in as_list(block.get("tool_changes")))
             return "".join(f"{text}\n\n" for text in (string_at(block, "content"), *changes) if text)
         case {"type": "redacted_thinking" | "fallback" | "tool_addition" | "tool_removal"}:
             return ""
-    return text_of(block)
+    return text_of(block, attachments)
 
 
 class _Message(ApiModel):
@@ -105,13 +106,13 @@ class _Message(ApiModel):
             if string_at(block, "type").endswith("tool_result"):
                 if any(texts):
                     history.add_user("".join(texts))
-                history.add_result(string_at(block, "tool_use_id"), _result_text(block, registry))
+                history.add_result(string_at(block, "tool_use_id"), _result_text(block, history.attachments, registry))
                 texts, has_results = [], True
             else:
-                texts.append(_block_text(block, registry))
+                texts.append(_block_text(block, history.attachments, registry))
         is_cleared = is_past and self.clear_at == "next_user_message"
         if self.role == "user" and (any(texts) or not has_results):
-            history.add_user("".join(texts), first_unreadable_type(self.content))
+            history.add_user("".join(texts), first_unreadable_type(self.content, history.attachments))
         elif any(texts) and not is_cleared:
             history.add_system(system_text(texts))
 
@@ -125,9 +126,10 @@ class _Message(ApiModel):
             elif kind.endswith("tool_use"):
                 history.add_call(string_at(block, "id"), string_at(block, "name"), block.get("input"))
             elif kind.endswith("tool_result"):
-                history.add_hosted_result(string_at(block, "tool_use_id"), _result_text(block, registry))
+                text = _result_text(block, history.attachments, registry)
+                history.add_hosted_result(string_at(block, "tool_use_id"), text)
             else:
-                history.add_assistant_text(_block_text(block, registry))
+                history.add_assistant_text(_block_text(block, history.attachments, registry))
 
 
 class _ToolChoice(ApiModel):
@@ -178,9 +180,9 @@ class MessagesRequest(ChatLikeRequest):
     def output_limit(self) -> int | None:
         return self.max_tokens
 
-    def conversation(self) -> Conversation:
-        history, registry = History("messages"), self._registry()
-        if system := system_text(self.system):
+    def conversation(self, model: ServedModel) -> Conversation:
+        history, registry = History("messages", model.why_no_images), self._registry()
+        if system := system_text(self.system, history.attachments):
             history.add_system(system)
         user_indices = [index for index, message in enumerate(self.messages) if message.role == "user"]
         last_user_index = max(user_indices, default=0)
@@ -199,13 +201,14 @@ class MessagesRequest(ChatLikeRequest):
             continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
             asks_for_reasoning=self.asks_for_reasoning,
             protocol_options=self._default_template_options(),
+            attachments=history.attachments or [],
         )
 
     def reply(self, model: ServedModel, max_model_len: int) -> MessagesReply:
         constraint = None
         if not self.output_config.format:  # That is the newer name of `output_format`, and wins.
             constraint = self.output_format.constraint("output_format", is_strict=True)
-        generation = self.chat_generation(self.conversation(), constraint, model, max_model_len)
+        generation = self.chat_generation(self.conversation(model), constraint, model, max_model_len)
         return MessagesReply(generation, model, self.max_tokens and model.capped(self.max_tokens))
 
     def _default_template_options(self) -> Json:

@@ -74,12 +74,13 @@ class _Message(ApiModel):
     def add_to(self, history: History, registry: ToolRegistry) -> None:
         """The roles developer and function become system and tool, since templates would silently drop them."""
         extras = {key: value for key, value in (self.model_extra or {}).items() if key not in _REASONING_KEYS}
+        content, attachments = self.content, history.attachments
         if self.role in ("system", "developer"):
-            history.add_system(system_text(self.content), extras)
+            history.add_system(system_text(content, attachments), extras)
         elif self.role == "user":
-            history.add_user(text_of(self.content), first_unreadable_type(self.content), extras)
+            history.add_user(text_of(content, attachments), first_unreadable_type(content, attachments), extras)
         elif self.role in ("tool", "function"):
-            history.add_result(str(self.tool_call_id), text_of(self.content, registry), extras)
+            history.add_result(str(self.tool_call_id), text_of(content, attachments, registry), extras)
         else:
             history.begin_assistant(extras)
             self._add_answer(history)
@@ -95,7 +96,7 @@ class _Message(ApiModel):
         are_repeated = "".join(reasoning_in_parts) == reasoning
         for part in parts:
             if string_at(part, "type") not in _REASONING_PART_TYPES:
-                history.add_assistant_text(text_of(part))
+                history.add_assistant_text(text_of(part, history.attachments))
             elif not are_repeated:
                 history.add_reasoning(_reasoning_in(part))
         history.add_assistant_text(self.refusal)
@@ -226,8 +227,8 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
     def output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def conversation(self) -> Conversation:
-        history = History("messages")
+    def conversation(self, model: ServedModel) -> Conversation:
+        history = History("messages", model.why_no_images)
         registry = ToolRegistry([tool.to_tool() for tool in self.tools], self.tool_choice.allowed_names)
         for message in self.messages:
             message.add_to(history, registry)
@@ -240,10 +241,11 @@ class ChatRequest(ChoicesRequest, ChatLikeRequest):
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
             asks_for_reasoning=self.asks_for_reasoning,
+            attachments=history.attachments or [],
         )
 
     def reply(self, model: ServedModel, max_model_len: int) -> ChatReply:
-        conversation = self.conversation()
+        conversation = self.conversation(model)
         constraint = self.response_format.constraint("response_format")
         generation = self.chat_generation(conversation, constraint, model, max_model_len)
         custom_tool_names = {tool.tool_name for tool in self.tools if tool.type == "custom"}

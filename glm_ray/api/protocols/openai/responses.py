@@ -124,7 +124,7 @@ class ResponsesRequest(ChatLikeRequest):
         return 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
 
     def reply(self, model: ServedModel, max_model_len: int) -> ResponsesReply:
-        history, names = History("input"), ToolNames(self.tools)
+        history, names = History("input", model.why_no_images), ToolNames(self.tools)
         registry = self._registry(names)
         reader = InputReader(history, registry, names)
         if self.instructions:
@@ -138,6 +138,7 @@ class ResponsesRequest(ChatLikeRequest):
             listed_tools=registry.listed,
             template_options=self.template_options(reader.effort),
             asks_for_reasoning=self.asks_for_reasoning,
+            attachments=history.attachments or [],
         )
         constraint = (reader.format or self.text.format).constraint("text")
         generation = self.chat_generation(conversation, constraint, model, max_model_len)

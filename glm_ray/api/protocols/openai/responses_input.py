@@ -42,7 +42,7 @@ class InputReader:
         self.format: ResponseFormat | None = None
 
     def read(self, item: Json) -> None:
-        history = self._history
+        history, attachments = self._history, self._history.attachments
         kind = string_at(item, "type") or "message"
         call_id = string_at(item, "call_id") or string_at(item, "id")
         match kind:
@@ -55,7 +55,7 @@ class InputReader:
             case "custom_tool_call":
                 history.add_call(call_id, self._tool_name(item), custom_arguments(item.get("input") or ""))
             case "function_call_output" | "custom_tool_call_output":
-                history.add_result(call_id, text_of(item.get("output"), self._registry))
+                history.add_result(call_id, text_of(item.get("output"), attachments, self._registry))
             case "tool_search_call":
                 history.add_call(call_id, TOOL_SEARCH, item.get("arguments"))
             case "tool_search_output":
@@ -67,23 +67,24 @@ class InputReader:
             case "compaction" | "compaction_summary":
                 self._add_note("[Earlier turns were compacted by another server, and can't be read.]")
             case _ if kind.endswith("_output"):
-                history.add_result(call_id, record_text(_without_ids(item)))
+                history.add_result(call_id, record_text(_without_ids(item), attachments))
             case _ if kind.endswith("_call") or kind == "program":
                 self._read_built_in_call(item, kind, call_id)
             case _:
-                self._add_note(text_of(item))
+                self._add_note(text_of(item, attachments))
 
     def _read_message(self, item: Json) -> None:
-        content = item.get("content")
+        content, attachments = item.get("content"), self._history.attachments
         match item.get("role"):
             case "user":
-                self._history.add_user(text_of(content), first_unreadable_type(content))
+                self._history.add_user(text_of(content, attachments), first_unreadable_type(content, attachments))
             case "assistant":
-                self._history.add_assistant_text(text_of(content), is_new_message=True)
+                self._history.add_assistant_text(text_of(content, attachments), is_new_message=True)
             case "system" | "developer":
-                self._history.add_system(system_text(content))
+                self._history.add_system(system_text(content, attachments))
             case "tool":
-                self._history.add_result(string_at(item, "tool_call_id"), text_of(content, self._registry))
+                text = text_of(content, attachments, self._registry)
+                self._history.add_result(string_at(item, "tool_call_id"), text)
             case _:
                 message = "In input, a message needs a role: user, assistant, system or developer."
                 raise RequestError(message, param="input")
@@ -95,7 +96,7 @@ class InputReader:
         arguments.pop("result", None)  # an image, in base64
         self._history.add_call(call_id, kind.removesuffix("_call"), arguments)
         if not item.get("call_id"):
-            self._history.add_hosted_result(call_id, record_text(outcome))
+            self._history.add_hosted_result(call_id, record_text(outcome, self._history.attachments))
 
     def _update_configuration(self, item: Json) -> None:
         self.effort = string_at(item.get("reasoning"), "effort") or self.effort
