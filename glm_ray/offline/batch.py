@@ -9,6 +9,7 @@ from glm_ray.api.generation import ChoiceDecoder, Piece
 from glm_ray.api.tokenization.tokenizer import Tokenizer
 from glm_ray.errors import GenerationError
 from glm_ray.ipc.admission import Refusal
+from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.offline.outputs import Prepared, RequestOutput, request_output
 from glm_ray.replica.engine import PAUSE_S
@@ -18,10 +19,13 @@ class BatchEngine(Protocol):
     """`Engine` in this process, or `ChildEngine` for one in child processes."""
 
     refused: list[Refusal]
+    wanted_pixels: list[WantPixels]
 
     def add(self, request: Request) -> object: ...
 
     def abort(self, request_id: str) -> None: ...
+
+    def supply(self, pixels: Pixels) -> None: ...
 
     def step(self) -> list[Token] | None: ...
 
@@ -77,9 +81,27 @@ class Batch:
                 self._take(choice, token)
         while self._engine.refused:
             refusal = self._engine.refused.pop()
-            if choice := self._running.pop(refusal.request_id, None):
-                self._failures.setdefault(choice.prompt_index, refusal.reason)
-                self.finished_choices += 1
+            self._fail(refusal.request_id, refusal.reason)
+        while self._engine.wanted_pixels:
+            self._supply(self._engine.wanted_pixels.pop(0))
+
+    def _fail(self, request_id: str, reason: str) -> None:
+        if choice := self._running.pop(request_id, None):
+            self._failures.setdefault(choice.prompt_index, reason)
+            self.finished_choices += 1
+
+    def _supply(self, wanted: WantPixels) -> None:
+        if (choice := self._running.get(wanted.request_id)) is None:
+            return
+        images = self._prompts[choice.prompt_index].generation.images
+        assert images
+        try:
+            canvas = images.canvas(wanted.digest)
+        except Exception as error:  # The engine would wait for ever, and the other prompts can go on.
+            self._engine.abort(wanted.request_id)
+            self._fail(wanted.request_id, f"Decoding one of its images again failed with {type(error).__name__}.")
+        else:
+            self._engine.supply(Pixels(wanted.request_id, wanted.digest, canvas))
 
     def _take(self, choice: _Choice, token: Token) -> None:
         self.output_tokens += 1
