@@ -5,15 +5,20 @@ every kind of step, in a graph or not, takes an image's tokens as it takes any o
 
 A sequence takes rows for its images in order, a little ahead of its chunks, and lets go as it passes them. It can
 therefore always go on with what it holds. Images in its cached prefix are never looked at.
+
+An agent's prompt often ends just after a screenshot, and then its next turn's prefix ends at a page's edge within that.
+So when an image gives up its rows, it keeps those past that edge, its tail, for as long as there is room.
 """
 
 from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from glm_ray.config.vision import VisionConfig
+from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.images import Pixels, PromptImage, WantPixels
 from glm_ray.ipc.scheduler_output import Encode
 from glm_ray.scheduler.batch import Chunk
@@ -24,15 +29,17 @@ from glm_ray.scheduler.sequence import Sequence
 class _Key(NamedTuple):
     salt: bytes  # as for pages: one API key must not learn from its speed what another has sent
     digest: bytes
+    is_tail: bool = False
 
 
 @dataclass(eq=False)
 class _Encoding:
     key: _Key
-    token_ids: list[int]
+    token_ids: list[int]  # of all of the image's tokens, or of its last ones
     holders: list[Sequence] = field(default_factory=list)  # the first one's ingress is asked for the pixels
     canvas: bytes | None = None  # from its arrival until a step takes it
     num_blocks: int = 0  # of the tower, that steps have been planned for
+    tail_tokens: int = 0
 
     @property
     def lacks_pixels(self) -> bool:
@@ -59,15 +66,17 @@ class _Planned(NamedTuple):
 
 
 class ImageScheduler:
-    def __init__(self, vision: VisionConfig, block_tokens: Callable[[int], int], lookahead_tokens: int) -> None:
+    def __init__(self, vision: VisionConfig, limits: Limits, block_tokens: Callable[[int], int]) -> None:
         """`block_tokens` says how many prompt tokens cost as much as one block does, for an image of so many."""
         self.max_image_tokens = vision.max_image_tokens
         self.wanted_pixels: list[WantPixels] = []  # for the caller to take
         self.num_encoded = 0  # since it was last reported
-        self._depth, self._block_tokens, self._lookahead_tokens = vision.depth, block_tokens, lookahead_tokens
+        self._depth, self._limits, self._block_tokens = vision.depth, limits, block_tokens
         self._free_ids = list(range(-vision.num_embedding_rows, 0))
         self._encodings: dict[_Key, _Encoding] = {}
-        self._idle: OrderedDict[_Key, _Encoding] = OrderedDict()  # complete and without holders, the oldest first
+        # Those that are complete and have no holders, the oldest first.
+        self._idle_images: OrderedDict[_Key, _Encoding] = OrderedDict()
+        self._idle_tails: OrderedDict[_Key, _Encoding] = OrderedDict()
         self._progress: dict[Sequence, _Progress] = {}  # in the order in which they get rows
         self._planned: dict[_Encoding, _Planned] = {}  # for the step that is being planned
 
@@ -115,7 +124,8 @@ class ImageScheduler:
         for image, encoding in progress.held if progress else ():
             first, stop = max(image.start, start), min(image.stop, start + len(token_ids))
             if first < stop:
-                token_ids[first - start : stop - start] = encoding.token_ids[first - image.start : stop - image.start]
+                offset = image.stop - len(encoding.token_ids)
+                token_ids[first - start : stop - start] = encoding.token_ids[first - offset : stop - offset]
 
     def commit(self) -> tuple[list[Encode], list[Chunk]]:
         """The planned work, and what it costs each sequence. Call it once the step's sequences have been moved on.
@@ -167,7 +177,7 @@ class ImageScheduler:
 
     def _wants_rows(self, sequence: Sequence, progress: _Progress) -> bool:
         """It holds no more than the largest image needs, so a long prompt leaves room for another's screenshot."""
-        if not progress.ahead or progress.ahead[0].start > sequence.scheduled + self._lookahead_tokens:
+        if not progress.ahead or progress.ahead[0].start > sequence.scheduled + self._limits.max_prefill_tokens:
             return False
         held_tokens = sum(image.num_tokens for image, _ in progress.held)
         return held_tokens + progress.ahead[0].num_tokens <= self.max_image_tokens
@@ -175,18 +185,44 @@ class ImageScheduler:
     def _hold(self, sequence: Sequence, image: PromptImage) -> _Encoding | None:
         """None if there is no room."""
         key = _Key(sequence.request.cache_salt, image.digest)
+        tail = self._encodings.get(key._replace(is_tail=True))
+        if tail and max(image.start, sequence.scheduled) >= image.stop - len(tail.token_ids):
+            key = tail.key
         if key not in self._encodings:
-            while len(self._free_ids) < image.num_tokens and self._idle:
-                self._drop(self._idle.popitem(last=False)[1])
-            if len(self._free_ids) < image.num_tokens:
+            if not self._make_room(image.num_tokens):
                 return None
             self._encodings[key] = _Encoding(key, self._free_ids[-image.num_tokens :])
             del self._free_ids[-image.num_tokens :]
             self.wanted_pixels.append(WantPixels(sequence.request.id, image.digest))
-        self._idle.pop(key, None)
+        self._idle_like(key).pop(key, None)
         encoding = self._encodings[key]
         encoding.holders.append(sequence)
+        last_edge = (len(sequence.request.prompt) - 1) // self._limits.page_size * self._limits.page_size
+        encoding.tail_tokens = max(encoding.tail_tokens, image.stop - max(image.start, last_edge))
         return encoding
+
+    def _make_room(self, num_rows: int) -> bool:
+        """It evicts nothing in vain, since tails must outlast the wait of a large image."""
+        idle = chain(self._idle_images.values(), self._idle_tails.values())
+        if len(self._free_ids) + sum(len(encoding.token_ids) for encoding in idle) < num_rows:
+            return False
+        while len(self._free_ids) < num_rows:
+            if self._idle_images:
+                self._keep_only_tail(self._idle_images.popitem(last=False)[1])
+            else:
+                self._drop(self._idle_tails.popitem(last=False)[1])
+        return True
+
+    def _keep_only_tail(self, encoding: _Encoding) -> None:
+        key = encoding.key._replace(is_tail=True)
+        if encoding.tail_tokens and key not in self._encodings:
+            tail = _Encoding(key, encoding.token_ids[-encoding.tail_tokens :], num_blocks=self._depth)
+            self._encodings[key] = self._idle_tails[key] = tail
+            encoding.token_ids = encoding.token_ids[: -encoding.tail_tokens]
+        self._drop(encoding)
+
+    def _idle_like(self, key: _Key) -> OrderedDict[_Key, _Encoding]:
+        return self._idle_tails if key.is_tail else self._idle_images
 
     def _let_go(self, sequence: Sequence, encoding: _Encoding) -> None:
         asked = encoding.holders[0]
@@ -195,7 +231,7 @@ class ImageScheduler:
             if encoding.lacks_pixels and encoding.holders[0] is not asked:
                 self.wanted_pixels.append(WantPixels(encoding.holders[0].request.id, encoding.key.digest))
         elif encoding.num_blocks == self._depth:
-            self._idle[encoding.key] = encoding
+            self._idle_like(encoding.key)[encoding.key] = encoding
         else:
             self._drop(encoding)
 

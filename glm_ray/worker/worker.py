@@ -192,8 +192,7 @@ class Worker:
         step_time = StepTime.estimate(self.config, self.group.size, limits.page_bytes / limits.page_size)
         images = None
         if self._vision:
-            block_tokens = partial(ModelCost(self.config).block_tokens, self._vision)
-            images = ImageScheduler(self._vision, block_tokens, lookahead_tokens=limits.max_prefill_tokens)
+            images = ImageScheduler(self._vision, limits, partial(ModelCost(self.config).block_tokens, self._vision))
         return Scheduler(limits, drafter, target=StepTarget(step_time), images=images)
 
     @property

@@ -84,11 +84,25 @@ def test_an_image_in_the_cached_prefix_is_not_even_asked_for():
     assert replica.asked == [b"aaaaaa", b"bbbbbb", b"cccccc", b"dddddd", b"eee"]
 
 
-def test_a_hit_that_ends_inside_an_image_encodes_all_of_it_again():
+@pytest.mark.parametrize("drafts", [0, 2])
+@pytest.mark.parametrize(("has_room", "times_asked"), [(True, 1), (False, 2)])
+def test_a_hit_that_ends_inside_an_image_needs_only_its_tail_while_that_has_room(has_room, times_asked, drafts):
+    replica = Replica(drafts=drafts)
+    replica.run(prompt("first", 4, "aaaaaa", 1, max_tokens=1))
+    for letter in "cdef":
+        replica.run(prompt(letter, 2, letter * 6, 1))  # these have no tails
+    if not has_room:
+        replica.run(prompt("both", 1, "gggggg", 1), prompt("at once", 1, "hhhhhh", 1))
+    assert replica.run(prompt("second", 4, "aaaaaa", 9)) == [2 * PAGE]
+    assert replica.asked.count(b"aaaaaa") == times_asked
+
+
+def test_a_tail_does_not_stand_for_its_whole_image():
     replica = Replica()
-    replica.run(prompt("first", 5, "aaaaaa", 1, max_tokens=1))
-    replica.run(prompt("evicting", 1, "bbbbbb", 1, "cccccc", 1))
-    assert replica.run(prompt("second", 5, "aaaaaa", 1)) == [2 * PAGE]
+    replica.run(prompt("first", 4, "aaaaaa", 1, max_tokens=1))
+    for letter in "cd":
+        replica.run(prompt(letter, 2, letter * 6, 1))
+    replica.run(prompt("second", 4, "aaaaaa", 9), prompt("elsewhere", 1, "aaaaaa", 1))
     assert replica.asked.count(b"aaaaaa") == 2
 
 

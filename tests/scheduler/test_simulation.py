@@ -107,7 +107,8 @@ async def run_seed(seed, has_images=False):
         )
     for name in cluster.schedulers.keys() - cluster.dead:
         if images := cluster.schedulers[name].images:
-            idle_ids = [token_id for encoding in images._idle.values() for token_id in encoding.token_ids]
+            assert images._encodings == images._idle_images | images._idle_tails
+            idle_ids = [token_id for encoding in images._encodings.values() for token_id in encoding.token_ids]
             assert sorted(idle_ids + images._free_ids) == list(range(-VISION.num_embedding_rows, 0))
     checked = 0
     for request, task in zip(requests, tasks, strict=True):

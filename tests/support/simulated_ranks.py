@@ -42,7 +42,7 @@ def embedding(canvas, index):
 
 
 def image_scheduler(limits):
-    return ImageScheduler(VISION, lambda image_tokens: 1 + image_tokens // 2, limits.max_prefill_tokens)
+    return ImageScheduler(VISION, limits, lambda image_tokens: 1 + image_tokens // 2)
 
 
 def expected_output(request):
