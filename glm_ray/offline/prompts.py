@@ -114,7 +114,7 @@ def _as_data_url(image: object, model: ServedModel) -> str:
     if not isinstance(image, Image.Image):
         raise TypeError(f"Object of type {type(image).__name__} is not JSON serializable")
     if model.vision is None:
-        return ""  # Its part is refused or only named, as any other image's is.
+        raise RequestError(f"It holds a PIL image, but this LLM takes text only ({model.why_no_images}).")
     try:
         return "data:image/png;base64," + base64.b64encode(canvas_file(image, model.vision)).decode()
     except BadImageError as error:

@@ -106,6 +106,11 @@ ENCODED = base64.b64encode(WIDE).decode()
         {"type": "input_file", "file_data": data_url(WIDE)},
         {"type": "document", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}},
         {"type": "document", "source": {"type": "content", "content": [part(MESSAGES, WIDE)]}},
+        {"type": "resource", "resource": {"mimeType": "image/png", "blob": ENCODED}},
+        {"content": [{"type": "image", "data": ENCODED, "mimeType": "image/png"}], "isError": False},
+        {"inline_data": {"mime_type": "image/png", "data": ENCODED}},
+        {"title": "Home", "screenshot": data_url(WIDE)},
+        {"type": "page", "screenshot": data_url(WIDE)},
         image_part(base64.encodebytes(WIDE).decode()),
         image_part(base64.urlsafe_b64encode(WIDE).decode().rstrip("=")),
     ],
@@ -118,7 +123,7 @@ def test_other_forms_of_an_image_never_become_text(seer, form):
 
 
 def test_a_tools_own_data_is_no_image(seer):
-    data = [{"image": "nginx:1"}, {"image_url": "data:image/png;base64,AA", "id": 1}, {"type": ["a"]}]
+    data = [{"image": "nginx:1"}, {"image_url": "a.png"}, {"mimeType": "image/png"}, {"type": ["a"]}]
     assert "nginx:1" in shown(seer, CHAT, history(CHAT, [("a", {})], [("a", data)])) and not seer.last_request.images
 
 

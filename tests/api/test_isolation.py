@@ -19,6 +19,7 @@ from glm_ray.api.protocols.openai.choices import ChoicesReply
 from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.ipc.admission import Capacity, FullQueue
 from glm_ray.ipc.records import PeerLost
+from tests.api.helpers import Call, settle
 
 KIB, MIB = 2**10, 2**20
 ROUTES = ["/v1/completions", "/tokenize"]
@@ -26,38 +27,6 @@ ROUTES = ["/v1/completions", "/tokenize"]
 
 def body_of(size_bytes, **others):
     return json.dumps({"prompt": "a", "max_tokens": 1} | others).encode().ljust(size_bytes)
-
-
-class Call:
-    """A request whose body comes part by part, as from a proxy."""
-
-    def __init__(self, api, route, *parts, is_whole=True, stated_bytes=None):
-        self._parts, self._sent = asyncio.Queue(), []
-        headers = [(b"content-length", b"%d" % stated_bytes)] if stated_bytes else []
-        scope = {"type": "http", "method": "POST", "path": route, "headers": headers, "query_string": b""}
-        self.task = asyncio.ensure_future(api.http.app(scope, self._parts.get, self._keep))
-        for part in parts:
-            self.send(part)
-        if is_whole:
-            self.send(b"", more=False)
-
-    def send(self, part, more=True):
-        self._parts.put_nowait({"type": "http.request", "body": part, "more_body": more})
-
-    def leave(self):
-        self._parts.put_nowait({"type": "http.disconnect"})
-
-    async def status(self):
-        await asyncio.wait_for(self.task, 20)
-        return self._sent[0]["status"] if self._sent else None
-
-    async def _keep(self, message):
-        self._sent.append(message)
-
-
-async def settle():
-    for _ in range(20):
-        await asyncio.sleep(0)
 
 
 def refusals(api):

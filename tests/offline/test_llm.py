@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 from glm_ray import LLM, DeploymentError, GenerationError, SamplingParams
 from glm_ray.ipc.transport import SILENCE_TIMEOUT_S
@@ -48,6 +49,11 @@ def test_it_takes_a_template_and_defaults_for_requests(checkpoint, tmp_path):
         assert llm._model.tokenizer.backend.decode(by_default.prompt_token_ids) == "Rain? Say."
     assert len(by_default.outputs[0].token_ids) == 5
     assert by_default.outputs[0].token_ids == same.outputs[0].token_ids != unpenalised.outputs[0].token_ids
+
+
+def test_a_text_model_refuses_a_pillow_image(llm):
+    with pytest.raises(ValueError, match=r"takes text only \(it serves a text model\)"):
+        llm.chat([{"role": "user", "content": [{"image_pil": Image.new("RGB", (9, 9))}]}])
 
 
 def assert_greedy(model, llm, prompts):

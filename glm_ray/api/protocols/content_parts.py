@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 from glm_ray.api.chat.tool_registry import ToolRegistry
 from glm_ray.api.images.attachments import Attachment, attach
 from glm_ray.api.json_text import Json
-from glm_ray.api.protocols.image_parts import FILE_TYPES, IMAGE_TYPES, image_source
+from glm_ray.api.protocols.image_parts import FILE_TYPES, IMAGE_TYPES, embedded_image, image_source
 from glm_ray.api.protocols.text_files import file_text
 
 
@@ -69,7 +69,7 @@ def text_of(content: Any, attachments: Attachments = None, registry: ToolRegistr
     if isinstance(content, str):
         return content
     if isinstance(content, list) and not any(_is_part(item, attachments) for item in content):
-        return json.dumps(content, ensure_ascii=False) if content else ""  # It is a tool's own data, and no parts.
+        return _as_json(content, attachments) if content else ""  # It is a tool's own data, and no parts.
     texts = []
     for is_reference, run in groupby(as_list(content), lambda part: string_at(part, "type") == "tool_reference"):
         if is_reference and registry:
@@ -107,7 +107,7 @@ def _part_text(part: Any, attachments: Attachments) -> str:
         return attach(source, attachments)
     kind = string_at(part, "type")
     if not kind:
-        return json.dumps(part, ensure_ascii=False)
+        return _as_json(part, attachments)
     if isinstance(text := part.get(_TEXT_KEYS.get(kind)), str):
         return text
     if kind not in _MEDIA_NAMES and kind != "search_result":
@@ -116,6 +116,21 @@ def _part_text(part: Any, attachments: Attachments) -> str:
         body = f"[{_MEDIA_NAMES[kind]} was here, which you can't perceive.]"
     headings = (string_at(part.get("file", part), key) for key in _HEADING_KEYS)
     return "".join(f"{line}\n" for line in (*filter(None, headings), body))
+
+
+def _as_json(data: Any, attachments: Attachments) -> str:
+    return json.dumps(data if attachments is None else _with_marks(data, attachments), ensure_ascii=False)
+
+
+def _with_marks(data: Any, attachments: list[Attachment]) -> Any:
+    """As text, an image's base64 would tell the model nothing, and fill its context."""
+    if source := embedded_image(data):
+        return attach(source, attachments)
+    if isinstance(data, dict):
+        return {key: _with_marks(item, attachments) for key, item in data.items()}
+    if isinstance(data, list):
+        return [_with_marks(item, attachments) for item in data]
+    return data
 
 
 def _document_body(part: Json, attachments: Attachments) -> str | None:
@@ -137,6 +152,8 @@ def _record_lines(value: Any, attachments: Attachments, key: str = "") -> Iterat
     kind = string_at(value, "type")
     if kind in _MEDIA_NAMES or kind in _TEXT_KEYS:
         yield _part_text(value, attachments).removesuffix("\n") + "\n"
+    elif attachments is not None and (source := embedded_image(value)):
+        yield f"{key}: {attach(source, attachments)}\n"
     elif isinstance(value, dict):
         for inner_key, item in without_opaque(value).items():
             yield from _record_lines(item, attachments, inner_key[:64])
