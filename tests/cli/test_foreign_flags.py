@@ -100,6 +100,11 @@ def test_a_slip_in_a_key_of_theirs_gets_that_keys_answer():
         Settings.parse({"model": "m", "speculative_token": 2})
 
 
+def test_the_flags_for_images_keep_their_names(settings_of):
+    settings = settings_of("org/m --allowed-media-domains a.example b.example:81 --language-model-only")
+    assert (settings.allowed_media_domains, settings.language_model_only) == (["a.example", "b.example:81"], True)
+
+
 def test_lists_and_mappings_are_read_as_vllm_writes_them(settings_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = settings_of(
