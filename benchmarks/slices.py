@@ -93,6 +93,12 @@ _GLM_53_FLASH = _DSA_RANK | {
     "layer_types": (["linear_attention"] * 3 + ["deepseek_sparse_attention"]) * 2,
     "linear_attn_config": {"num_heads": 64 // _RANKS},
 }
+# Changes that give that slice the whole of the release's vision tower.
+WITH_TOWER: dict[str, Any] = {
+    "model_type": "glm5_next",
+    "vision_config": {"out_hidden_size": 4096},
+    "image_token_id": 256,
+}
 SLICES: dict[str, dict[str, Any]] = {
     "glm-4.6-rank": _GLM_46,
     "glm-4.7-flash": _GLM_47_FLASH,
