@@ -13,14 +13,18 @@ from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kernels.runtime.launch import Launcher
+from glm_ray.kernels.triton import backend as gpu_backend
 from glm_ray.models.interface import BuildContext, RankContext
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors, Shapes
 from glm_ray.models.loader.weights import WeightLoader
 from glm_ray.models.vision.tower import VisionTower
+from glm_ray.tools.doctor.interpreter import mend_interpreter
+from glm_ray.tools.doctor.operands import DEVICE, ON_GPU
 from glm_ray.worker.allocations import META, Allocations
 from tests.support.checkpoints import Checkpoint, random_pixels
 from tests.support.families import MEDIA_IDS, on_disk
+from tests.support.kernels import assert_near
 from tests.support.thread_groups import thread_groups
 
 CPU = torch.device("cpu")
@@ -28,9 +32,9 @@ GRIDS = [(2, 2), (1, 7), (9, 5), (8, 8)]
 REAL = VisionConfig(out_hidden_size=4096)
 
 
-def load(config, source, group=None, device=CPU, dtype="float32"):
+def load(config, source, group=None, device=CPU, dtype="float32", ops=None):
     settings = Settings(model="m", dtype=dtype, tensor_parallel_size=1)
-    context = RankContext.of(settings, config, 0, backend_for(device), device)
+    context = RankContext.of(settings, config, 0, ops or backend_for(device), device)
     context = replace(context, group=group or context.group)
     loader = WeightLoader(TensorReader(source, device, context.dtype, id), config)
     return VisionTower(BuildContext(**vars(context), loader=loader), config.vision)
@@ -93,6 +97,31 @@ def test_how_the_blocks_are_cut_changes_no_bit(checkpoint, dtype):
     whole = encode(tower, canvas, [range(3)])
     assert whole.dtype == getattr(torch, dtype)
     assert torch.equal(encode(tower, canvas, [range(1), range(1, 1), range(1, 3)]), whole)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it is for Triton's interpreter")
+def test_the_gpus_kernels_take_the_towers_layouts(checkpoint, monkeypatch):
+    aten = torch.ops.aten
+    monkeypatch.setattr(aten, "_scaled_dot_product_flash_attention", aten._scaled_dot_product_flash_attention_for_cpu)
+    mend_interpreter()
+    folder, canvas = checkpoint(None, "glm5_next", tower=True).folder, random_pixels(28, 56)
+    towers = (load(read_config(folder), Safetensors(folder), ops=ops) for ops in (gpu_backend, None))
+    assert_near(*(encode(tower, canvas, [range(2)]) for tower in towers), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (9, 5), (39, 69)])
+def test_on_a_gpu_it_matches_the_cpu_never_waits_and_may_be_cut_anywhere(checkpoint, rows, columns):
+    folder, canvas = checkpoint(None, "glm5_next", tower=True).folder, random_pixels(28 * rows, 28 * columns)
+    tower = load(read_config(folder), Safetensors(folder), device=DEVICE, dtype="bfloat16")
+    whole = encode(tower, on_gpu := canvas.to(DEVICE), [range(3)])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        cut = encode(tower, on_gpu, [range(1), range(1, 3)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(cut, whole)
+    assert_near(whole.float().cpu(), encode(load(read_config(folder), Safetensors(folder)), canvas, [range(3)]), 0.06)
 
 
 def test_dummy_weights_are_the_same_tower_at_every_split(checkpoint):

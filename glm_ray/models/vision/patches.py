@@ -29,12 +29,18 @@ class PatchEmbedding:
         return self._projection(patches.expand(-1, -1, frames, -1, -1).flatten(1))  # a still fills every frame
 
 
-def patch_cos_sin(config: VisionConfig, rows: int, columns: int, device: torch.device) -> Tensor:
-    """float32 [patches, head width], cosines first. Half of the angles go by a patch's row, and half by its column."""
-    merge, num_speeds = config.spatial_merge_size, config.head_width // 4
-    row = torch.arange(rows * merge, device=device).view(rows, 1, merge, 1)
-    column = torch.arange(columns * merge, device=device).view(1, columns, 1, merge)
-    positions = torch.stack(torch.broadcast_tensors(row, column), -1).view(-1, 2, 1)
-    speeds = 1 / config.rope_theta ** (torch.arange(num_speeds, device=device) / num_speeds)
-    angles = (positions * speeds).flatten(1)
-    return torch.cat([angles.cos(), angles.sin()], 1)
+class PatchRope:
+    """Half of a head's angles go by the patch's row, and half by its column."""
+
+    def __init__(self, config: VisionConfig, device: torch.device) -> None:
+        self._merge, num_speeds = config.spatial_merge_size, config.head_width // 4
+        self._speeds = (1 / config.rope_theta ** (torch.arange(num_speeds) / num_speeds)).to(device)
+
+    def cos_sin(self, rows: int, columns: int) -> Tensor:
+        """float32 [patches, head width], cosines first, for a canvas of so many tokens."""
+        merge, device = self._merge, self._speeds.device
+        row = torch.arange(rows * merge, device=device).view(rows, 1, merge, 1)
+        column = torch.arange(columns * merge, device=device).view(1, columns, 1, merge)
+        positions = torch.stack(torch.broadcast_tensors(row, column), -1).view(-1, 2, 1)
+        angles = (positions * self._speeds).flatten(1)
+        return torch.cat([angles.cos(), angles.sin()], 1)

@@ -7,7 +7,7 @@ from glm_ray.errors import DeploymentError
 from glm_ray.models.interface import BuildContext
 from glm_ray.models.vision.block import Block
 from glm_ray.models.vision.merger import Merger
-from glm_ray.models.vision.patches import PatchEmbedding, patch_cos_sin
+from glm_ray.models.vision.patches import PatchEmbedding, PatchRope
 
 
 class VisionTower:
@@ -18,7 +18,7 @@ class VisionTower:
     """
 
     def __init__(self, context: BuildContext, config: VisionConfig) -> None:
-        self._config = config
+        self._rope = PatchRope(config, context.device)
         try:
             self._embedding = PatchEmbedding(context, config)
             self._blocks = [Block(context, config, f"{TOWER_ROOT}.blocks.{index}") for index in range(config.depth)]
@@ -32,7 +32,7 @@ class VisionTower:
 
     def run_blocks(self, hidden: Tensor, rows: int, columns: int, blocks: range) -> Tensor:
         """`rows` and `columns` count the canvas's tokens."""
-        cos_sin = patch_cos_sin(self._config, rows, columns, hidden.device)
+        cos_sin = self._rope.cos_sin(rows, columns)
         for index in blocks:
             self._blocks[index](hidden, cos_sin)
         return hidden
