@@ -23,6 +23,7 @@ applications:
       mode: colocated
       device: cuda
       gpu_memory_fraction: 0.95
+      language_model_only: true    # images would take 1.3 GiB more on each GPU
     deployments:
       - {name: Decode, num_replicas: 1}
       - {name: Ingress, num_replicas: 2}

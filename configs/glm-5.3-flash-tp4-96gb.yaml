@@ -1,4 +1,4 @@
-# GLM-5.3-Flash (FP8, text only) on one workstation host.
+# GLM-5.3-Flash (FP8) on one workstation host.
 # Needs 4 sm_120 GPUs of 96 GB (RTX PRO 6000 Blackwell), at 80 GB of weights per GPU, with nothing else on them.
 # Not run: there has been no run on several GPUs, or with real weights. No kernel has run on sm_120, and the two sizes
 # below are those that suited another engine on these GPUs.

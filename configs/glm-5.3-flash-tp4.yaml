@@ -1,4 +1,4 @@
-# GLM-5.3-Flash (FP8, text only) with prefill and decode apart: two replicas of four GPUs each.
+# GLM-5.3-Flash (FP8) with prefill and decode apart: two replicas of four GPUs each.
 # Needs 8 GPUs of 141 GB or more (H200, B200), at 80 GB of weights per GPU. Each replica sits on one host.
 # Not run: there has been no run on several GPUs, or with real weights.
 http_options:

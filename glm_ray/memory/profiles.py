@@ -9,7 +9,15 @@ from glm_ray.memory.sizing import Footprint
 Measure = Callable[[Settings], Footprint]
 
 # Of the settings that a search for a plan varies, these need a new profile run.
-_KEYS = ("device", "dtype", "tensor_parallel_size", "context_parallel_size", "kv_cache_dtype", "speculative_tokens")
+_KEYS = (
+    "device",
+    "dtype",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "kv_cache_dtype",
+    "speculative_tokens",
+    "language_model_only",
+)
 
 
 def footprint_key(settings: Settings) -> tuple[Any, ...]:

@@ -91,7 +91,7 @@ def refusal(
     plans = make_plans(settings, footprint, memory)
     role = max(plans, key=lambda role: plans[role].planned_bytes)
     plan = plans[role]
-    largest_items = f"{show_bytes(footprint.weight_bytes)} of weights"
+    largest_items = f"{show_bytes(plan.items['weights'])} of weights"
     if memory.unplanned_bytes:
         largest_items += f", with {show_bytes(memory.unplanned_bytes)} that other processes use"
     problem = (
@@ -126,9 +126,11 @@ class _RemedySearch:
         return list(self._more_room(placing, together_with=auto_sizes))
 
     def describe(self, change: Change) -> str:
-        text = ", ".join(f"{key}: {'auto' if value is None else value}" for key, value in change.items())
+        text = ", ".join(f"{key}: {'auto' if value is None else str(value).lower()}" for key, value in change.items())
         settings = self._settings.model_copy(update=change)
         notes = ["which changes results slightly"] if "kv_cache_dtype" in change else []
+        if "language_model_only" in change:
+            notes.append("which refuses images")
         plans = self._plans(settings)
         if caveat := cramped(settings, self._footprint(settings), plans):
             notes.append(caveat)
@@ -176,6 +178,8 @@ class _RemedySearch:
             add("kv_cache_dtype", ["fp8"])
         if settings.speculative_tokens:
             add("speculative_tokens", [0])
+        if self._footprint(settings).tower.weight_bytes:
+            add("language_model_only", [True])
         if settings.device == "cuda":
             ranks, dividing = settings.tensor_parallel_size, settings.context_parallel_size or 1
             more_ranks = [size for size in TENSOR_PARALLEL_SIZES if size > ranks]

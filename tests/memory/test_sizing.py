@@ -7,7 +7,17 @@ import pytest
 from glm_ray.config.settings import Settings
 from glm_ray.ipc.admission import Limits
 from glm_ray.memory.remedies import Placing, refusal
-from glm_ray.memory.sizing import GIB, MIB, Footprint, Memory, Scratch, loaded_bytes, make_plan, smallest
+from glm_ray.memory.sizing import (
+    GIB,
+    MIB,
+    Footprint,
+    Memory,
+    Scratch,
+    TowerFootprint,
+    loaded_bytes,
+    make_plan,
+    smallest,
+)
 
 PAGE_BYTES = 92 * 64 * 1024  # GLM-4.6 at TP4
 STATE_BYTES = 34 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)  # GLM-5.3-Flash at TP4
@@ -37,6 +47,7 @@ def remedies(memory, footprint=PLAIN, host_gpus=16, **values):
     def measure(settings):
         weight_bytes = footprint.weight_bytes * 4 // settings.tensor_parallel_size
         page_bytes = footprint.page_bytes // (2 if settings.kv_cache_dtype == "fp8" else 1)
+        weight_bytes -= footprint.tower.weight_bytes * settings.language_model_only
         return Footprint(**vars(footprint) | {"weight_bytes": weight_bytes, "page_bytes": page_bytes})
 
     def fits(settings):
@@ -112,6 +123,12 @@ def test_a_pool_that_does_not_fit_names_one_that_does(room_gib, keys, footprint)
     _, changes = remedies(gpu(room_gib), footprint, **dict.fromkeys(keys, 2**20))
     assert list(changes[0]) == keys
     assert int(changes[0][keys[0]]) // 64 * footprint.page_bytes > 0.5 * room_gib * GIB
+
+
+def test_leaving_the_vision_tower_out_is_named_only_if_there_is_one():
+    seeing = Footprint(**vars(PLAIN) | {"tower": TowerFootprint(weight_bytes=5 * GIB)})
+    assert "language_model_only: true (which refuses images" in remedies(gpu(0), seeing)[0]
+    assert "language_model_only" not in remedies(gpu(0))[0]
 
 
 def test_a_higher_fraction_is_named_and_never_the_whole_gpu():
