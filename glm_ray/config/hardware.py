@@ -58,6 +58,8 @@ def resolve(
     _check_lengths(settings, config)
     settings.uses_draft_layer(config)
     context_parallel_sizes(settings, config)
+    if config.no_vision_reason and not settings.language_model_only:
+        notify(f"This model will refuse images, because {config.no_vision_reason}.")
     is_auto, has_gpus = settings.device == "auto", any(node.gpus for node in nodes)
     if settings.device == "cpu" or (is_auto and not has_gpus and cluster == "local"):
         return _on_cpu(settings, config, nodes, replicas)

@@ -6,7 +6,6 @@ It plans a step while the one before it runs, unless that one is long: what arri
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 from glm_ray.errors import RequestError
@@ -185,8 +184,6 @@ class Engine:
             raise ValueError("the request has images, and this replica has no vision tower")
         if max(image.num_tokens for image in request.images) > (max_tokens := self.scheduler.images.max_image_tokens):
             raise ValueError(f"an image has more tokens than this replica's limit, {max_tokens}")
-        if any(earlier.stop >= later.start for earlier, later in pairwise(request.images)):
-            raise ValueError("two images have no token between them")
 
     def _start(self, batch: ScheduledBatch, is_long: bool) -> list[Token]:
         """No step completes before the launch, which may tell other replicas of all that the caller has seen end."""

@@ -113,10 +113,12 @@ class ImageScheduler:
         """
         if (progress := self._progress.get(sequence)) is None:
             return len(sequence.tokens)
+        ready_stop = 0  # It matters only if no token lies between two images, and the first must then be passed.
         for image, encoding in progress.held:
             if encoding.lacks_pixels or not self._plan_blocks(sequence, image, encoding, budget, share):
-                return image.start - 1
-        return progress.ahead[0].start - 1 if progress.ahead else len(sequence.tokens)
+                return max(ready_stop, image.start - 1)
+            ready_stop = image.stop
+        return max(ready_stop, progress.ahead[0].start - 1) if progress.ahead else len(sequence.tokens)
 
     def substitute(self, sequence: Sequence, start: int, token_ids: list[int]) -> None:
         """Replaces the placeholders among the sequence's tokens from position `start` on."""

@@ -193,6 +193,15 @@ def resolve(checkpoint):
     return run
 
 
+@pytest.mark.parametrize(
+    ("tower", "text_only", "is_told"), [(None, False, True), (None, True, False), (True, False, False)]
+)
+def test_the_operator_is_told_why_a_vision_model_will_refuse_images(checkpoint, tower, text_only, is_told):
+    config, notes = read_config(checkpoint(None, "glm5_next", tower=tower).folder), []
+    hardware.resolve(Settings(model="m", language_model_only=text_only), config, [Node(8, 2**40)], 1, notes.append)
+    assert notes == [f"This model will refuse images, because {config.no_vision_reason}."] * is_told
+
+
 def test_auto_follows_the_cluster(resolve):
     assert resolve([0]) == resolve([8], device="cpu") == ("cpu", "float32")
     assert resolve([8]) == resolve([4, 0, 4]) == resolve([1], shards_per_gpu=8) == ("cuda", "bfloat16")

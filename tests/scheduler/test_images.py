@@ -155,12 +155,13 @@ def test_a_prompt_whose_pixels_are_late_holds_up_no_other():
     replica.finish(slow)
 
 
-@pytest.mark.parametrize(
-    ("parts", "cause"), [((1, "aaaaaaa", 1), "more tokens than this replica's limit, 6"), (("a", "b", 1), "between")]
-)
-def test_a_request_that_would_wait_for_ever_is_refused(parts, cause):
-    with pytest.raises(ValueError, match=cause):
-        Replica().engine.add(prompt("bad", *parts))
+def test_images_need_no_token_before_or_between_them():
+    Replica().run(prompt("bare", "aaaaaa", "bbbbbb", "cc", "dd", 1))
+
+
+def test_an_image_that_would_wait_for_ever_is_refused():
+    with pytest.raises(ValueError, match="more tokens than this replica's limit, 6"):
+        Replica().engine.add(prompt("bad", 1, "aaaaaaa", 1))
 
 
 def test_a_replica_without_the_tower_refuses_a_prompt_with_images():

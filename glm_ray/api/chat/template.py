@@ -28,7 +28,7 @@ _IMAGE_PLACEHOLDER = "<|image|>"
 # For random weights that come without a tokenizer or a template.
 DUMMY_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: "
-    "{{ message.content if message.content is string else '<|image|> ' }}\n{% endfor %}"
+    "{{ message.content if message.content is string else '<|image|>' }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 # TOKEN_BREAK as `ensure_ascii` writes it, unless that is the second half of a real surrogate pair.
