@@ -29,7 +29,7 @@ from glm_ray.api.served_model import ServedModel
 from glm_ray.config.settings import Settings
 
 _FLOOD_REQUESTS = 8
-_LARGEST_SIZE = (8320, 6240)
+_LARGEST_SIZES = {"PNG": (8320, 6240), "JPEG": (8320, 6240), "WEBP": (4760, 3570)}
 
 
 @dataclass
@@ -63,7 +63,7 @@ def _largest(form: str) -> bytes:
     """With all that costs memory: transparency or four inks, and a rotation."""
     exif = Image.Exif()
     exif[0x0112] = 6
-    image = Image.new("CMYK" if form == "JPEG" else "RGBA", _LARGEST_SIZE, (1, 2, 3, 4))
+    image = Image.new("CMYK" if form == "JPEG" else "RGBA", _LARGEST_SIZES[form], (1, 2, 3, 4))
     return _saved(image, form, exif=exif, progressive=True, lossless=True, method=0)
 
 
@@ -96,10 +96,10 @@ async def measure(folder: Path, make_largest: Callable[[str], bytes]) -> None:
     await report("40 screenshots, 39 of them new", _body(screenshots[:40]))
     await report("the same again", _body(screenshots[:40]))
     await report("the same and a new one", _body(screenshots[:41]))
-    for form in ("PNG", "JPEG", "WEBP"):
+    for form, (width, height) in _LARGEST_SIZES.items():
         file = make_largest(form)
         bodies = [_body([file], cache_salt=str(index)) for index in range(_FLOOD_REQUESTS)]
-        await report(f"{_FLOOD_REQUESTS} requests at once, each with a 52-megapixel {form}", *bodies)
+        await report(f"{_FLOOD_REQUESTS} requests at once, each with a {width} x {height} {form}", *bodies)
 
 
 if __name__ == "__main__":

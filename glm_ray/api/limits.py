@@ -30,8 +30,10 @@ MAX_IMAGES = 1024  # in one prompt. Past that, the oldest are left out,
 IMAGES_DROPPED_AT_ONCE = 256  # and so many at a time, since each such change costs the cached prefix.
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 52_000_000  # A phone's 50-megapixel photograph has a little more than its name says.
+MAX_WEBP_PIXELS = 17_000_000  # Pillow holds the GIL while it copies a whole frame, and that pauses every stream.
 MAX_IMAGE_SIDE_PIXELS = 65_535  # Pillow keeps tables for each row and column.
 MAX_JPEG_SCANS = 1024  # Each is a pass over all pixels, and can be a few bytes long. Encoders write about ten.
+MAX_PNG_METADATA_BYTES = 16 * 2**20  # of one compressed text or colour profile, once it is expanded
 MAX_FETCH_S = 20.0  # for all of a request's URLs
 
 MAX_BYTES_IN_FLIGHT = 2**30  # of all bodies at one ingress

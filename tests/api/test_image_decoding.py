@@ -7,7 +7,7 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 from transformers.models.glm5_next.image_processing_pil_glm5_next import smart_resize
 
 from glm_ray.api.images import decoding
@@ -97,6 +97,14 @@ def test_files_as_people_save_them(image, form, options, monkeypatch):
     assert np.array_equal(pixels_of(file), oracle_pixels(Image.open(BytesIO(file))))
 
 
+def test_a_png_may_have_megabytes_of_compressed_metadata():
+    """As diagram editors and Photoshop write it."""
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_text("diagram", "x" * 3 * 2**20, zip=True)
+    file = saved(picture(90, 70), pnginfo=metadata, icc_profile=bytes(2 * 2**20))
+    assert np.array_equal(pixels_of(file), pixels_of(saved(picture(90, 70))))
+
+
 def test_16_bit_grey_is_scaled_and_not_clipped():
     levels = np.asarray(picture(56, 56))[..., 0]
     image = Image.fromarray(levels.astype(np.uint16) * 257)
@@ -154,8 +162,9 @@ def png_that_claims(width, height):
         (png_that_claims(60_000, 60_000), "52,000,000 pixels"),
         (png_that_claims(1, 65_536), "65,535 on a side"),
         (saved(picture(8, 8), "JPEG") + b"\xff\xda" * 1024, "1,024 scans"),
+        (saved(Image.new("RGB", (4124, 4124)), "WEBP", lossless=True, method=0), "WebP of more than 17,000,000"),
     ],
-    ids=["pixels", "beyond Pillow's own limit", "side", "scans"],
+    ids=["pixels", "beyond Pillow's own limit", "side", "scans", "WebP"],
 )
 def test_limits_are_checked_before_decoding(file, cause, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("It was decoded."))

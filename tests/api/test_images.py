@@ -112,6 +112,7 @@ ENCODED = base64.b64encode(WIDE).decode()
         {"title": "Home", "screenshot": data_url(WIDE)},
         {"type": "page", "screenshot": data_url(WIDE)},
         image_part(base64.encodebytes(WIDE).decode()),
+        image_part(f"\n  {data_url(WIDE)}\n"),
         image_part(base64.urlsafe_b64encode(WIDE).decode().rstrip("=")),
     ],
     ids=lambda form: form.get("type"),
@@ -125,6 +126,19 @@ def test_other_forms_of_an_image_never_become_text(seer, form):
 def test_a_tools_own_data_is_no_image(seer):
     data = [{"image": "nginx:1"}, {"image_url": "a.png"}, {"mimeType": "image/png"}, {"type": ["a"]}]
     assert "nginx:1" in shown(seer, CHAT, history(CHAT, [("a", {})], [("a", data)])) and not seer.last_request.images
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"src": "data:image/png;base64,iVBORw0KGgo..."},
+        {"type": "page", "logo": {"mimeType": "image/png", "data": "omitted"}},
+    ],
+    ids=str,
+)
+def test_data_that_only_looks_like_an_image_is_never_refused(seer, data):
+    for request in (body(CHAT, user(data)), history(CHAT, [("a", {})], [("a", [data])])):
+        assert NOTE in shown(seer, CHAT, request)
 
 
 @pytest.mark.parametrize("template", SEEING_TEMPLATES)
@@ -231,6 +245,12 @@ def test_a_broken_image_is_refused_only_in_the_turn_that_is_to_be_answered(seer,
             assert_images(seer, SQUARE, TALL)
 
 
+def test_a_broken_image_is_refused_though_the_answer_has_been_begun(seer):
+    assert "cut short" in refusal(seer, MESSAGES, body(MESSAGES, user(part(MESSAGES, BROKEN)), ANSWER))
+    [results] = history(MESSAGES, [("a", {})], [("a", [image_part("file:///none.png")])]).values()
+    assert NOTE in shown(seer, MESSAGES, body(MESSAGES, *results, ANSWER))
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -247,7 +267,12 @@ def test_bad_data_is_named(seer, source, cause):
 
 @pytest.mark.parametrize(
     ("image", "cause"),
-    [({"type": "input_image", "file_id": "f"}, "stores no files"), (image_part("file:///none.png"), "allowed_media")],
+    [
+        ({"type": "input_image", "file_id": "f"}, "stores no files"),
+        (image_part("file:///none.png"), "allowed_media"),
+        (image_part("shots/none.png"), "reads no files"),
+        ({"type": "image", "url": "/static/logo.png", "alt": "Logo"}, "reads no files"),
+    ],
 )
 def test_a_file_out_of_reach_is_refused_only_from_a_user(seer, image, cause):
     assert cause in refusal(seer, RESPONSES, body(RESPONSES, user(image)))

@@ -47,7 +47,8 @@ class History:
         self._turns: list[_Turn] = []
         self._arguments_reader = ArgumentsReader()
         self._unreadable_type: str | None = None  # of a part, such as a video, in the turn that is to be answered
-        self._last_texts: list[str] = []  # of that turn
+        self._last_texts: list[str] = []  # of that turn, even if its answer has been begun
+        self._last_place: Place = "question"
         self._is_after_results = False
         self._open_answer: _Turn | None = None  # the last, while nothing but hosted tools' results has come after it
 
@@ -60,12 +61,12 @@ class History:
         self._unreadable_type = None if self._is_after_results else unreadable_type
         if unreadable_type is None and not has_marks(text):
             self._is_after_results = False
-        self._add_to_last_turn(text)
+        self._add_to_last_turn(text, "result" if self._is_after_results else "question")
         self._append(_Turn("user", [text], extras=extras or {}))
 
     def add_result(self, call_id: str, text: str, extras: Json | None = None) -> None:
         self._unreadable_type = None
-        self._add_to_last_turn(text)
+        self._add_to_last_turn(text, "result")
         self._is_after_results = True
         self._append(_Turn("tool", [text], call_id=call_id, extras=extras or {}))
 
@@ -82,7 +83,6 @@ class History:
         """A template prints reasoning, then text, then calls. Whatever comes in another order begins a new message."""
         self._unreadable_type = None
         self._is_after_results = False
-        self._last_texts = []
         self._append(_Turn("assistant", extras=extras or {}))
 
     def add_reasoning(self, text: str) -> None:
@@ -114,9 +114,9 @@ class History:
                 "text, a file in UTF-8, or a description"
             )
         if self.attachments:
-            place: Place = "result" if self._is_after_results else "question"
             for index in marks_in("".join(self._last_texts)):
-                self.attachments[index].place = place
+                if not self.attachments[index].is_guess:
+                    self.attachments[index].place = self._last_place
         turns = _with_results_in_call_order(self._turns)
         if not turns:
             raise self._refusal("there is nothing to answer")
@@ -133,11 +133,12 @@ class History:
         if count > MAX_MESSAGES:
             raise self._refusal(f"there are {count} calls, or messages and results, and the most is {MAX_MESSAGES}")
 
-    def _add_to_last_turn(self, text: str) -> None:
+    def _add_to_last_turn(self, text: str, place: Place) -> None:
         """Results that come together are one turn, with any images that are passed on after them."""
         if not self._is_after_results:
             self._last_texts = []
         self._last_texts.append(text)
+        self._last_place = place
 
     def _append(self, turn: _Turn) -> None:
         self._turns.append(turn)

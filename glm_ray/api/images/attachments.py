@@ -18,12 +18,13 @@ Place = Literal["past", "question", "result"]
 @dataclass
 class Attachment:
     source: str  # a URL, a data URL or plain base64. Empty if its part has none of these
+    is_guess: bool  # It was found in a tool's own data, and no part says that it is an image.
     place: Place = "past"
 
 
-def attach(source: str, attachments: list[Attachment]) -> str:
+def attach(source: str, attachments: list[Attachment], is_guess: bool = False) -> str:
     """Returns the new attachment's mark."""
-    attachments.append(Attachment(source))
+    attachments.append(Attachment(source, is_guess))
     return f"{_OPENING}{len(attachments) - 1}{_CLOSING}"
 
 

@@ -6,11 +6,19 @@ from io import BytesIO
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from glm_ray.api.images.sizing import Grid, Size, canvas_size, content_size, grid_for
-from glm_ray.api.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE_PIXELS, MAX_JPEG_SCANS
+from glm_ray.api.limits import (
+    MAX_IMAGE_PIXELS,
+    MAX_IMAGE_SIDE_PIXELS,
+    MAX_JPEG_SCANS,
+    MAX_PNG_METADATA_BYTES,
+    MAX_WEBP_PIXELS,
+)
 from glm_ray.config.vision import VisionConfig
+
+PngImagePlugin.MAX_TEXT_CHUNK = MAX_PNG_METADATA_BYTES  # Editors write more than the 1 MiB that Pillow allows.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _START_OF_SCAN = b"\xff\xda"
@@ -69,6 +77,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         _check_size(Size(*image.size))
         if image.format in ("JPEG", "MPO") and data.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
             raise BadImageError(f"it is a JPEG of more than {MAX_JPEG_SCANS:,} scans")
+        if image.format == "WEBP" and image.width * image.height > MAX_WEBP_PIXELS:
+            raise BadImageError(f"it is a WebP of more than {MAX_WEBP_PIXELS:,} pixels: send it as a PNG or JPEG")
         yield image
 
 

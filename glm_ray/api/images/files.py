@@ -16,7 +16,9 @@ from glm_ray.api.limits import MAX_IMAGE_BYTES
 from glm_ray.api.served_model import ServedModel
 
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
-_SCHEME = re.compile(r"\s{0,16}[a-z][a-z0-9+.-]{0,32}:", re.IGNORECASE)
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]{0,32}:", re.IGNORECASE)
+_PATH = re.compile(r"[^.]{0,4096}\.")  # base64 has no full stop
+_NO_FILES = "it is a path, and this server reads no files: send it in base64"
 _NO_SOURCE = "its part has no data and no URL, and this server stores no files: send it in base64"
 _NOT_BASE64 = "its data is not valid base64"
 
@@ -43,7 +45,7 @@ class RequestImages:
 
     def read(self, index: int, source: str) -> Entry:
         if index not in self.entries:
-            self.entries[index] = self._entry_for(source)
+            self.entries[index] = self._entry_for(source.lstrip())
         return self.entries[index]
 
     def add_file(self, data: bytes) -> ImageFile:
@@ -103,6 +105,8 @@ class RequestImages:
             return Flaw(_NOT_BASE64)
         elif _SCHEME.match(source):
             return allowed_url(source, self._model.allowed_media_domains)
+        elif _PATH.match(source):
+            return Flaw(_NO_FILES, is_out_of_reach=True)
         try:
             # Some clients leave the padding out, and some use the alphabet for URLs.
             data = base64.b64decode(source.replace("-", "+").replace("_", "/") + "==")

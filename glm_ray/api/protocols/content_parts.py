@@ -125,7 +125,7 @@ def _as_json(data: Any, attachments: Attachments) -> str:
 def _with_marks(data: Any, attachments: list[Attachment]) -> Any:
     """As text, an image's base64 would tell the model nothing, and fill its context."""
     if source := embedded_image(data):
-        return attach(source, attachments)
+        return attach(source, attachments, is_guess=True)
     if isinstance(data, dict):
         return {key: _with_marks(item, attachments) for key, item in data.items()}
     if isinstance(data, list):
@@ -153,7 +153,7 @@ def _record_lines(value: Any, attachments: Attachments, key: str = "") -> Iterat
     if kind in _MEDIA_NAMES or kind in _TEXT_KEYS:
         yield _part_text(value, attachments).removesuffix("\n") + "\n"
     elif attachments is not None and (source := embedded_image(value)):
-        yield f"{key}: {attach(source, attachments)}\n"
+        yield f"{key}: {attach(source, attachments, is_guess=True)}\n"
     elif isinstance(value, dict):
         for inner_key, item in without_opaque(value).items():
             yield from _record_lines(item, attachments, inner_key[:64])
