@@ -24,6 +24,10 @@ class Attempt:
     ended_s: float | None = None
     failure: str | None = None
 
+    def queued_s(self, now_s: float) -> float:
+        asked_s, left_queue_s, *_ = *self.starts_s.values(), self.ended_s or now_s
+        return left_queue_s - asked_s
+
     def phases(self, now_s: float) -> Iterator[Phase]:
         ids = self.replica_ids
         ends_s = [*self.starts_s.values(), self.ended_s or now_s][1:]
@@ -46,7 +50,3 @@ class Timeline:
     host_cached_tokens: int = 0
     joules: float = 0.0
     finish_reason: str | None = None  # as its client is told
-
-    def queued_s(self, now_s: float) -> float:
-        phases = (phase for attempt in self.attempts for phase in attempt.phases(now_s))
-        return sum(phase.ended_s - phase.started_s for phase in phases if phase.name == "queue")

@@ -1,9 +1,10 @@
 """What is kept of a generating request for its end: its counts for /metrics, its line in the log, and its trace."""
 
-import json
+import logging
 import time
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
@@ -81,18 +82,32 @@ class RequestRecord:
         if self.caller.name:
             used = KeyUsage(1, usage.prompt_tokens, usage.cached_tokens, usage.output_tokens, usage.joules)
             self._counters.charge(self.caller.name, outcome, used)
+        if not (self._tracer or logger.isEnabledFor(logging.INFO)):
+            return
         summary = self._summary(outcome, usage, error, time.monotonic())
-        logger.info("%s", json.dumps(summary))
+        logger.info("%s", msgspec.json.format(msgspec.json.encode(summary), indent=0).decode())
         if self._tracer:
             self._tracer.write(Headers(scope=self._scope), summary, self.timelines, self.started_s)
             self._client.unflushed_traces += 1
 
     def _summary(self, outcome: Outcome, usage: Usage, error: RequestError | None, now_s: float) -> dict[str, Any]:
-        timelines = self.timelines
-        attempts = [attempt for timeline in timelines for attempt in timeline.attempts]
-        first_tokens_s = [timeline.first_token_s for timeline in timelines if timeline.first_token_s]
-        host_cached_tokens = sum(timeline.host_cached_tokens for timeline in self._of_each_prompt())
-        reasons = {timeline.finish_reason for timeline in timelines if timeline.finish_reason}
+        replica_ids: list[str] = []
+        reasons: set[str] = set()
+        first_tokens_s: list[float] = []
+        longest_queued_s, replays, host_cached_tokens = 0.0, 0, 0
+        for timeline in self.timelines:
+            queued_s = 0.0
+            for attempt in timeline.attempts:
+                queued_s += attempt.queued_s(now_s)
+                replica_ids += attempt.replica_ids.values()
+            longest_queued_s = max(longest_queued_s, queued_s)
+            replays += len(timeline.attempts[1:])
+            if timeline.finish_reason:
+                reasons.add(timeline.finish_reason)
+            if timeline.first_token_s:
+                first_tokens_s.append(timeline.first_token_s)
+        for timeline in self._of_each_prompt():
+            host_cached_tokens += timeline.host_cached_tokens
         return {
             "request_id": self.id,
             "route": self._scope["path"],
@@ -102,15 +117,15 @@ class RequestRecord:
             "finish_reason": ",".join(sorted(reasons)) or None,
             "error_status": error.status if error else None,
             "error_cause": error.cause if error else None,
-            "replicas": list(dict.fromkeys(name for attempt in attempts for name in attempt.replica_ids.values())),
-            "choices": len(timelines),
+            "replicas": list(dict.fromkeys(replica_ids)),
+            "choices": len(self.timelines),
             "prompt_tokens": sum(self._prompt_lens),
             "gpu_cached_tokens": usage.cached_tokens - host_cached_tokens,
             "host_cached_tokens": host_cached_tokens,
             "output_tokens": usage.output_tokens,
             "joules": round(usage.joules, 3),
-            "queue_s": round(max((timeline.queued_s(now_s) for timeline in timelines), default=0.0), 4),
+            "queue_s": round(longest_queued_s, 4),
             "ttft_s": round(min(first_tokens_s) - self.started_s, 4) if first_tokens_s else None,
             "total_s": round(now_s - self.started_s, 4),
-            "replays": sum(len(timeline.attempts[1:]) for timeline in timelines),
+            "replays": replays,
         }
