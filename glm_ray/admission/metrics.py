@@ -105,7 +105,7 @@ class Metrics(Collector):
         yield _family(CounterMetricFamily, "gpu_energy_joules", "A GPU's own energy counter.", ["card"], gpus)
 
     def _by_key(self) -> Iterator[Metric]:
-        """A name has all of its outcomes from its first request on, so that `rate` sees each one's first rise."""
+        """A name has all of its outcomes from the start, so that `rate` sees each one's first rise."""
         by_key, nothing = self._counts.by_key, [0.0] * len(KeyUsage._fields)
         rows = list(product(sorted({key_name for key_name, _ in by_key}), get_args(Outcome)))
         for index, name in enumerate(KeyUsage._fields):

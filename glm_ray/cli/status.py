@@ -8,15 +8,16 @@ from rich.live import Live
 
 from glm_ray.cli import display
 from glm_ray.errors import CommandError
+from glm_ray.ipc.counters import KeyUsage
 from glm_ray.tools.bench.scrape import Scrape
-from glm_ray.tools.bench.server import Server
+from glm_ray.tools.bench.server import Server, key_from_environment
 
 _COUNTERS = [
     *("requests", "prompt_tokens", "cached_tokens", "generation_tokens", "draft_tokens", "accepted_draft_tokens"),
     "kv_transferred_tokens",
     *("cancelled_requests", "preemptions", "replays", "late_compilations"),
 ]
-_HISTOGRAMS = ["time_to_first_token", "inter_token", "queue", "transfer", "host_load"]
+_HISTOGRAMS = ["time_to_first_token", "inter_token", "request", "queue", "transfer", "host_load"]
 
 
 def quantile(buckets: dict[str, float], share: float) -> float:
@@ -84,8 +85,10 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
     gpus = {"limit, W": "gpu_power_limit_watts", "W": "gpu_power_watts", "°C": "gpu_temperature_celsius"}
     gpus["joules"] = "gpu_energy_joules_total"
     budget, gpu_budget = gauge("power_budget_watts", "none", " W"), gauge("gpu_power_budget_watts", "none", " W")
+    model, version = (", ".join(now.by(label, "glm_ray_info")) or "unknown" for label in ("model_name", "version"))
     parts: list[RenderableType] = [
         f"{url}: {state}, {gauge('requests_in_progress')} in progress, {gauge('queued_requests')} queued",
+        f"Model: {model}; glm-ray's version: {version}",
         f"Power: {gauge('power_watts', 'not metered', ' W')}; budget: {budget}; for each GPU: {gpu_budget}",
         _counters(now, earlier if earlier and earlier.start_time() == now.start_time() else None),
         _times(now),
@@ -93,6 +96,8 @@ def render(url: str, now: Scrape, earlier: Scrape | None) -> RenderableType:
     ]
     if "glm_ray_gpu_power_limit_watts" in now:
         parts.append(_by_label(now, "GPU", "card", gpus))
+    if "glm_ray_key_requests_total" in now:
+        parts.append(_by_label(now, "Key", "key_name", {name: f"key_{name}_total" for name in KeyUsage._fields}))
     return Group(*parts)
 
 
@@ -108,7 +113,7 @@ async def _read(server: Server) -> Scrape:
 async def show_status(url: str, period_s: float | None) -> None:
     """With a period it goes on until Ctrl-C, through the server's absences."""
     console = display.console()
-    async with Server(url) as server:
+    async with Server(url, key_from_environment()) as server:
         now = await _read(server)
         if period_s is None:
             console.print(render(server.url, now, None))

@@ -1,7 +1,9 @@
 """Who used a deployment of two ingresses and a simulated GPU, by its counters and its log."""
 
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -9,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from glm_ray.version import VERSION
 from tests.support.checkpoints import random_prompt
 from tests.support.client import events, wait_until
+from tests.support.commands import invoke
 from tests.support.deployment import Deployment, small
 from tests.support.server import ROOT
 
@@ -19,7 +22,8 @@ KEYS = {"ann": "sk-first-secret", "bob": "sk-second-secret"}
 @pytest.fixture(scope="module")
 def shared_server(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("server")
-    (scratch / "keys").write_text(f"{KEYS['ann']} #: name=ann max_requests=2\n{KEYS['bob']} #: name=bob\n")
+    lines = [f"{KEYS['ann']} #: name=ann max_requests=2", f"{KEYS['bob']} #: name=bob", "sk-idle-secret #: name=idle"]
+    (scratch / "keys").write_text("\n".join(lines))
     args = small(checkpoint(), api_key_file=str(scratch / "keys"), served_model_name='glm "tiny"')
     with Deployment(scratch, args, ingresses=2, simulated_gpu=True) as server:
         server.http.headers["x-api-key"] = KEYS["ann"]
@@ -126,6 +130,22 @@ def test_only_the_series_by_name_need_a_key(server):
     assert len(by_name) == 5 and all(f"`{name.removeprefix('glm_ray_')}`" in METRICS_PAGE for name in by_name)
     for wrong in ("", "sk-wrong"):
         assert {sample.name for sample in samples(server, **{"x-api-key": wrong})} == with_key - by_name
+
+
+def test_a_name_has_its_series_before_its_first_request(server):
+    """Otherwise `increase` would miss all that it did until the next scrape."""
+    for outcome in ("completed", "cancelled", "failed"):
+        assert list(wait_until(partial(used, server, "idle", outcome), "its series", 10).values()) == [0] * 5
+
+
+def test_status_shows_each_names_usage_only_with_a_key(server, monkeypatch):
+    assert [post(server, "bob", server.body(prompt, 1)).status_code for prompt in ([1], [])] == [200, 400]
+    wait_until(lambda: used(server, "bob", "failed")["requests"], "the refusal to be counted")
+    requests = sum(used(server, "bob", outcome)["requests"] for outcome in ("completed", "failed"))
+    shown = invoke("status", server.url).stdout
+    assert f"""Model: glm "tiny"; glm-ray's version: {VERSION}""" in shown and "bob" not in shown
+    monkeypatch.setenv("GLM_RAY_API_KEY", KEYS["ann"])
+    assert re.search(rf"bob +{requests:.0f} ", invoke("status", server.url).stdout)
 
 
 def test_metrics_have_the_model_the_version_and_each_requests_lengths_time_and_finish_reasons(server):

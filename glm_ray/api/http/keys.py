@@ -94,6 +94,10 @@ class ApiKeys:
     def are_set(self) -> bool:
         return bool(self._from_environment or self._path)
 
+    @property
+    def names(self) -> set[str]:
+        return {self.terms(digest).name for digest in (*self._from_environment, *self._from_file)}
+
     def check(self, headers: Headers) -> bytes:
         """The SHA-256 of the accepted key (of two valid ones, `Authorization`'s), or b"" if no keys are set."""
         if not self.are_set:

@@ -37,7 +37,7 @@ from glm_ray.api.protocols.request import ApiRequest
 from glm_ray.api.protocols.tokens import count_tokens, detokenize, tokenize
 from glm_ray.api.served_model import ServedModel
 from glm_ray.errors import RequestError
-from glm_ray.ipc.counters import Counters
+from glm_ray.ipc.counters import Counters, KeyUsage
 from glm_ray.version import VERSION
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
@@ -133,8 +133,12 @@ def create_app(
         return _json({"version": VERSION})
 
     async def metrics(request: Request) -> Response:
+        shows_keys = bool(caller_of(request.scope).name)
+        if keys and shows_keys:
+            for name in keys.names:  # Prometheus sees no rise in a series that does not start at zero
+                client.counters.charge(name, "completed", KeyUsage(0, 0, 0, 0, 0.0))
         client.report()
-        text = await overview.metrics(model.name, shows_keys=bool(caller_of(request.scope).name))
+        text = await overview.metrics(model.name, shows_keys)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def without_engine(answer: _Answer) -> Callable[[Request], Awaitable[Response]]:

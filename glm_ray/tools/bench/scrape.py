@@ -31,7 +31,11 @@ class Scrape:
         return sum(self.values(name))
 
     def by(self, label: str, name: str) -> dict[str, float]:
-        return {sample.labels.get(label, ""): sample.value for sample in self._samples.get(name, [])}
+        """Over all other labels."""
+        totals: defaultdict[str, float] = defaultdict(float)
+        for sample in self._samples.get(name, []):
+            totals[sample.labels.get(label, "")] += sample.value
+        return dict(totals)
 
     def start_time(self) -> float | None:
         """When the process that keeps the counters started. Engines have different names for that."""
