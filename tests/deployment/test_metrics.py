@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_ray.ipc.counters import KeyUsage
 from glm_ray.tools.bench.scrape import Scrape
 from tests.support.checkpoints import random_prompt
 from tests.support.client import events, wait_until
@@ -170,12 +171,11 @@ def test_a_cell_reconciles_across_a_killed_shard(server, tmp_path):
 
 
 def test_the_dashboard_and_the_docs_name_only_metrics_that_exist_and_the_docs_name_all(server):
-    text, pattern = server.http.get("/metrics").text, r"glm_ray_\w+"
-    panels = json.loads((ROOT / "configs/grafana-dashboard.json").read_text())["panels"]
-    queried = {name for panel in panels for target in panel["targets"] for name in re.findall(pattern, target["expr"])}
-    rules = "".join(path.read_text() for path in (ROOT / "configs/prometheus").iterdir())
-    queried |= set(re.findall(rf"(?<!job:){pattern}", rules))
-    assert len(queried) > 20 and [name for name in queried if name not in Scrape(text)] == []
+    text = server.http.get("/metrics").text
+    files = [ROOT / "configs/grafana-dashboard.json", *(ROOT / "configs/prometheus").iterdir()]
+    queried = {name for path in files for name in re.findall(r"(?<!job:)glm_ray_\w+", path.read_text())}
+    by_key = {f"glm_ray_key_{name}_total" for name in KeyUsage._fields}  # this server has no keys
+    assert len(queried) > 20 and {name for name in queried if name not in Scrape(text)} == by_key
     first_cells = re.findall(r"^\|[^|]*", (ROOT / "docs/metrics.md").read_text(), re.M)
     assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(re.findall(r"^# TYPE glm_ray_(\w+)", text, re.M))
 
