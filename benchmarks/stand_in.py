@@ -37,8 +37,8 @@ class _Launched:
 
 
 class StandInRank(Rank):
-    def allocate(self, limits: Limits) -> RankContact:
-        contact, self._free_at_s = super().allocate(limits), 0.0
+    def allocate(self, limits: Limits, weights_id: str) -> RankContact:
+        contact, self._free_at_s = super().allocate(limits, weights_id), 0.0
         vars(self._worker.runner)["launch"] = self._launch
         return contact
 

@@ -80,13 +80,13 @@ def unknown_key(key: object, known: Iterable[str], missing: Iterable[str] = ()) 
     return f"unknown key (the nearest is {nearest[0]})" if nearest else "unknown key"
 
 
-def describe(error: ValidationError, keys: Iterable[str] = (), max_findings: int = 3) -> str:
+def describe(error: ValidationError, keys: Iterable[str] = (), max_findings: int = 3, section: str = "") -> str:
     """pydantic's findings on one line, without the input, which may be a whole prompt."""
     missing = [str(finding["loc"][-1]) for finding in error.errors() if finding["type"] == "missing"]
     unknown_keys_first = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
     descriptions = []
     for finding in unknown_keys_first[:max_findings]:
-        place = ".".join(str(part) for part in finding["loc"])
+        place = ".".join(str(part) for part in (section, *finding["loc"]) if part != "")
         reason = finding["msg"].removeprefix("Value error, ")
         if finding["type"] == "extra_forbidden":
             reason = unknown_key(finding["loc"][-1], keys, missing)

@@ -129,7 +129,7 @@ def plan_application(
         memory = Memory(host.gpu_bytes, host_spare_bytes=host.read_memory().spare_bytes, host_gpus=host.nodes[0].gpus)
     profiles = profiles or profiles_for(config, host)
     footprints = measure_each_division(settings, config, profiles.footprint)
-    size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus)
+    size = choose_context_parallel_size(settings, footprints, memory, host.linked_gpus, settings.roles[0])
     settings = divided(settings, size)
     pools = make_plans(settings, footprints[size], memory)
     return ApplicationPlan(settings, config, memory, footprints, pools, host, replicas, profiles)

@@ -137,7 +137,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("num_speculative_tokens", "speculative_num_steps", "spec_tokens"), Rule(_speculative_tokens)),
     **dict.fromkeys(("generation_config", "sampling_defaults"), Rule(_generation_config)),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), _only_one(_DATA_PARALLEL)),
-    **dict.fromkeys(("pp", "pp_size", "pipeline_parallel_size"), _only_one(_ONE_HOST)),
+    **dict.fromkeys(("pp", "pp_size"), _only_one(_ONE_HOST)),
     "nnodes": _only_one(f"{_ONE_HOST}; {_REPLICAS}"),
     **_noted(
         "not needed: gpu_memory_fraction bounds all of a GPU's memory, scratch too, so keep its default",

@@ -75,6 +75,14 @@ class ModelConfig(BaseModel, frozen=True):
             return False
         return self.mlp_layer_types[layer] == "dense" if self.mlp_layer_types else layer < self.first_k_dense_replace
 
+    def has_pages(self, layer: int) -> bool:
+        """Whether the layer caches anything for each token."""
+        return True
+
+    def shares_selection(self, layer: int) -> bool:
+        """Whether a layer with pages attends to the positions that an earlier layer has selected."""
+        return False
+
     def is_quantised_in_releases(self, name: str) -> bool:
         """Whether the family's official FP8 releases keep this tensor in FP8."""
         return name.endswith(("_proj.weight", "_with_mqa.weight")) and not re.search("indexer|eh_proj", name)
@@ -98,24 +106,33 @@ class ModelConfig(BaseModel, frozen=True):
     def weight_bytes(self, element_bytes: int, routed_only: bool = False) -> int:
         """The size of those matrices without their scales, if an unquantised element takes `element_bytes`."""
         chosen = (matrix for matrix in self._matrices() if not routed_only or ".experts." in matrix[0])
-        schemes = ((self.scheme_of(f"{module}.weight"), elements) for module, elements in chosen)
+        return self._bytes_of(chosen, element_bytes)
+
+    def layer_bytes(self, layer: int, element_bytes: int) -> int:
+        """The same for one layer, which may be the draft layer."""
+        return self._bytes_of(self._layer_matrices(layer), element_bytes)
+
+    def _bytes_of(self, matrices: Iterator[tuple[str, int]], element_bytes: int) -> int:
+        schemes = ((self.scheme_of(f"{module}.weight"), elements) for module, elements in matrices)
         return sum(elements * (scheme.bits if scheme else 8 * element_bytes) // 8 for scheme, elements in schemes)
 
     def _matrices(self) -> Iterator[tuple[str, int]]:
         """Each one's module and elements. An MLP's gate stands for its three, and the first expert for all."""
-        neuron_elements = 3 * self.hidden_size
         yield from ((module, self.vocab_size * self.hidden_size) for module in ("model.embed_tokens", "lm_head"))
         for layer in range(self.num_hidden_layers):
-            prefix = f"model.layers.{layer}"
-            if self.is_dense(layer):
-                yield f"{prefix}.mlp.gate_proj", self.intermediate_size * neuron_elements
-            else:
-                expert_elements = self.moe_intermediate_size * neuron_elements
-                yield f"{prefix}.mlp.experts.0.gate_proj", self.n_routed_experts * expert_elements
-                yield f"{prefix}.mlp.shared_experts.gate_proj", self.n_shared_experts * expert_elements
-                yield f"{prefix}.mlp.gate", self.n_routed_experts * self.hidden_size
-            for name, (rows, columns) in self.attention_matrices(layer).items():
-                yield f"{prefix}.self_attn.{name}", rows * columns
+            yield from self._layer_matrices(layer)
+
+    def _layer_matrices(self, layer: int) -> Iterator[tuple[str, int]]:
+        prefix, neuron_elements = f"model.layers.{layer}", 3 * self.hidden_size
+        if self.is_dense(layer):
+            yield f"{prefix}.mlp.gate_proj", self.intermediate_size * neuron_elements
+        else:
+            expert_elements = self.moe_intermediate_size * neuron_elements
+            yield f"{prefix}.mlp.experts.0.gate_proj", self.n_routed_experts * expert_elements
+            yield f"{prefix}.mlp.shared_experts.gate_proj", self.n_shared_experts * expert_elements
+            yield f"{prefix}.mlp.gate", self.n_routed_experts * self.hidden_size
+        for name, (rows, columns) in self.attention_matrices(layer).items():
+            yield f"{prefix}.self_attn.{name}", rows * columns
 
 
 class GqaConfig(ModelConfig, frozen=True):
@@ -207,6 +224,12 @@ class DsaConfig(MlaConfig, frozen=True):
 
     def is_dsa(self, layer: int) -> bool:
         return True
+
+    def has_pages(self, layer: int) -> bool:
+        return self.is_dsa(layer)
+
+    def shares_selection(self, layer: int) -> bool:
+        return not self.has_indexer(layer)
 
     def has_indexer(self, layer: int) -> bool:
         if self.is_draft(layer):

@@ -42,29 +42,44 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """The ranks of one replica, which are numbered from 0, and the process groups that they form."""
+    """The ranks of one replica, which are numbered from 0, and the process groups that they form.
+
+    Rank 0 samples, so the ranks of the last stage come first. Collectives never leave a stage.
+    """
 
     tensor_parallel_size: int
     context_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         """`settings` are those of the replica's pool. Until `auto` has been settled, the cache counts as undivided."""
-        return cls(settings.tensor_parallel_size, settings.context_parallel_size or 1)
+        return cls(settings.tensor_parallel_size, settings.context_parallel_size or 1, settings.pipeline_parallel_size)
 
     @property
     def world_size(self) -> int:
-        return self.tensor_parallel_size
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    def stage_of(self, rank: int) -> int:
+        """Stages are numbered in the order in which a step passes them."""
+        return self.pipeline_parallel_size - 1 - rank // self.tensor_parallel_size
+
+    def ranks_of(self, stage: int) -> range:
+        first = (self.pipeline_parallel_size - 1 - stage) * self.tensor_parallel_size
+        return range(first, first + self.tensor_parallel_size)
 
     def groups_of(self, rank: int) -> dict[GroupName, range]:
         """The members of each process group that `rank` is in.
 
-        A tensor group divides every layer's weights. A context group of neighbours divides one copy of a latent cache.
+        A tensor group divides a stage's weights. A context group of neighbours divides one copy of a latent cache.
         """
         if not 0 <= rank < self.world_size:
             raise ValueError(f"a replica of {self.world_size} ranks has no rank {rank}")
         first = rank - rank % self.context_parallel_size
-        return {"tensor": range(self.tensor_parallel_size), "context": range(first, first + self.context_parallel_size)}
+        return {
+            "tensor": self.ranks_of(self.stage_of(rank)),
+            "context": range(first, first + self.context_parallel_size),
+        }
 
     def slot_mapping(self, page_tables: Array, slots: Array, positions: Array, page_size: int) -> Array:
         """Where the tokens at `positions` of the sequences in `slots` lie, counted in tokens of the KV pool.

@@ -1,7 +1,7 @@
 """The application's `args` and Admission's `user_config`. docs/configuration.md explains each key."""
 
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -20,13 +20,28 @@ from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.sizes import Size
 from glm_ray.config.stray_keys import ARGS, SERVE_SECTIONS, USER_CONFIG, bad_settings_message, stray_keys
 from glm_ray.config.vision import VisionConfig
-from glm_ray.errors import DeploymentError, describe
+from glm_ray.errors import DeploymentError, describe, unknown_key
 
 Role = Literal["prefill", "decode"]
 DEMO = "demo"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
 POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
 PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
+# What `prefill` and `decode` may set for one pool.
+POOL_KEYS = (
+    "accelerator_type",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "pipeline_parallel_size",
+    "shards_per_gpu",
+    "gpu_memory_fraction",
+    "max_total_tokens",
+    "max_state_checkpoints",
+    "host_cache_gib",
+    "max_prefill_tokens",
+    "max_num_seqs",
+    "power_limit_ceiling_watts",
+)
 _MAX_AMOUNT = 2**20
 
 
@@ -88,14 +103,24 @@ class Settings(_Section):
         default_factory=GenerationOverrides,
         description="Defaults for sampling, and max_new_tokens, which caps replies.",
     )
-    tensor_parallel_size: int = Field(default=4, description="Shards per replica: 1, 2, 4 or 8.")
+    tensor_parallel_size: int = Field(default=4, description="Shards that divide each layer: 1, 2, 4 or 8.")
     context_parallel_size: Size = Field(
         default=None, description="Shards that divide a latent cache: a divisor of tensor_parallel_size."
+    )
+    pipeline_parallel_size: int = Field(
+        default=1, ge=1, le=16, description="Stages of a replica, each tensor_parallel_size shards on one host."
     )
     mode: Literal["disaggregated", "colocated"] = Field(
         default="disaggregated", description="Prefill and decode in two pools, or in one."
     )
+    prefill: Annotated[dict[str, Any], NULL_IS_EMPTY] = Field(
+        default_factory=dict, description='Sizes that differ for this pool, such as {"tensor_parallel_size": 8}.'
+    )
+    decode: Annotated[dict[str, Any], NULL_IS_EMPTY] = Field(default_factory=dict, description="The same for decode.")
     device: Literal["auto", "cuda", "cpu"] = Field(default="auto", description="Where the shards run.")
+    accelerator_type: str | None = Field(
+        default=None, min_length=1, description="The kind of GPU to ask Ray for, such as H100; any if unset."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(default="auto", description="float32 is for the CPU only.")
     kv_cache_dtype: Literal["auto", "fp8"] = Field(default="auto", description="fp8 about halves the cache.")
     load_format: Literal["safetensors", "dummy"] = Field(default="safetensors", description="dummy: random weights.")
@@ -128,6 +153,26 @@ class Settings(_Section):
     share_cache_between_keys: bool = Field(default=False, description="Let API keys reuse each other's prefixes.")
     allowed_origins: Origins = Field(default_factory=list, description="Origins whose web pages may call the API.")
     allowed_media_domains: Hosts = Field(default_factory=list, description="Hosts from which images may be fetched.")
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        """Each pool's keys are checked beside those that it inherits, and then have the types of the others."""
+        settings, findings = super().parse(values), []
+        for role in get_args(Role):
+            if not (given := getattr(settings, role)):
+                continue
+            if role not in settings.roles:
+                raise DeploymentError(f"mode: colocated has no prefill pool. Remove `{role}`, or change the mode.")
+            findings += [f"{role}.{key}: {_not_a_pool_key(key, given[key])}" for key in given if key not in POOL_KEYS]
+            own = {key: given[key] for key in given if key in POOL_KEYS}
+            try:
+                pool = cls.model_validate(values | own)
+                settings = settings.model_copy(update={role: {key: getattr(pool, key) for key in own}})
+            except ValidationError as error:
+                findings.append(describe(error, max_findings=error.error_count(), section=role))
+        if findings:
+            raise DeploymentError(bad_settings_message(findings))
+        return settings
 
     @model_validator(mode="before")
     @classmethod
@@ -194,6 +239,20 @@ class Settings(_Section):
     def roles(self) -> tuple[Role, ...]:
         return ("prefill", "decode") if self.mode == "disaggregated" else ("decode",)
 
+    def for_pool(self, role: Role) -> Self:
+        """What a replica of that pool goes by. Call it on the deployment's settings, and not on another pool's."""
+        return self.model_copy(update=getattr(self, role))
+
+    @property
+    def has_unlike_pools(self) -> bool:
+        """Each pool then settles its own layout, and a KV transfer may have to reshard."""
+        return self.mode == "disaggregated" and bool(self.prefill or self.decode)
+
+    @property
+    def num_ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
     @property
     def has_host_cache(self) -> bool:
         """Once `device` is a real one."""
@@ -219,6 +278,12 @@ class Settings(_Section):
 
     def takes_prompts(self, role: Role) -> bool:
         return role == self.roles[0]
+
+
+def _not_a_pool_key(key: str, value: Any) -> str:
+    if key in Settings.model_fields:
+        return f"both pools share it, so it belongs {ARGS}"
+    return stray_keys({key: value}, SECTIONS, ARGS).get(key) or unknown_key(key, POOL_KEYS)
 
 
 class AdmissionSettings(_Section):

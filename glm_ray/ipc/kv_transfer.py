@@ -21,7 +21,7 @@ class RegionSource(NamedTuple):
 class PageSource(Record):
     """Where one rank's pages and recurrent state can be read."""
 
-    kv_layout_id: str  # a hash of all that must be equal on both sides
+    kv_format_id: str  # a hash of all that must be equal on both sides
     agent_name: str
     agent_metadata: bytes
     regions: list[RegionSource]

@@ -102,11 +102,11 @@ def _register_words(agent: Any, words: np.ndarray) -> Any:
 class PageServer:
     """Lets other ranks read this one's cache, and its leases."""
 
-    def __init__(self, cache: KVCacheTensors, kv_layout_id: str, host: str) -> None:
+    def __init__(self, cache: KVCacheTensors, kv_format_id: str, host: str) -> None:
         self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
         self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
         self.source = PageSource(
-            kv_layout_id=kv_layout_id,
+            kv_format_id=kv_format_id,
             agent_name=agent.name,
             agent_metadata=agent.get_agent_metadata(),
             regions=[RegionSource(memory.data_ptr(), placement.shard) for memory, placement in cache.regions],
@@ -123,9 +123,9 @@ class PageServer:
 class PageReader:
     """Reads into this rank's cache. For one thread, which must have selected the cache's GPU."""
 
-    def __init__(self, cache: KVCacheTensors, kv_layout_id: str, host: str) -> None:
+    def __init__(self, cache: KVCacheTensors, kv_format_id: str, host: str) -> None:
         self.cache, self.lease_cells = cache, np.zeros(_LEASE_CELLS, np.int64)
-        self._kv_layout_id, self._host = kv_layout_id, host
+        self._kv_format_id, self._host = kv_format_id, host
         self._agent = _new_agent(cache, host, has_progress_thread=False)
         _register_words(self._agent, self.lease_cells)
         self._metadata: dict[str, set[bytes]] = {}  # by agent: what NIXL has been given
@@ -133,7 +133,7 @@ class PageReader:
 
     def start_read(self, pull: Pull) -> Any:
         source, cache = pull.source, self.cache
-        if source.kv_layout_id != self._kv_layout_id:
+        if source.kv_format_id != self._kv_format_id:
             raise ValueError(
                 "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size, "
                 "context_parallel_size or page_size, or the model has DSA and only one of them has GPUs with FP8"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import context_parallel_sizes
-from glm_ray.config.settings import Settings
+from glm_ray.config.settings import Role, Settings
 from glm_ray.memory.profiles import Measure
-from glm_ray.memory.sizing import Footprint, Memory, make_plans
+from glm_ray.memory.sizing import Footprint, Memory, make_plan
 
 WANTED_POOL_TOKENS = 2_000_000
 
@@ -34,24 +34,25 @@ def measure_each_division(settings: Settings, config: ModelConfig, measure: Meas
 
 
 def choose_context_parallel_size(
-    settings: Settings, footprints: Mapping[int, Footprint], memory: Memory, linked_gpus: int
+    settings: Settings, footprints: Mapping[int, Footprint], memory: Memory, linked_gpus: int, role: Role
 ) -> int:
     """`footprints` are by the sizes that the settings allow. `linked_gpus` is how many neighbours NVLink joins.
 
-    It plans every pool, so that replicas of either choose alike.
+    `settings` are those of the pool of `role`. Unless the pools are unlike it plans both, so that they choose alike.
     """
     if settings.context_parallel_size:
         return settings.context_parallel_size
     sizes = [size for size in sorted(footprints) if size <= linked_gpus]
-    rooms = {size: _room(divided(settings, size), footprints[size], memory) for size in sizes}
+    roles = (role,) if settings.has_unlike_pools else settings.roles
+    rooms = {size: _room(divided(settings, size), roles, footprints[size], memory) for size in sizes}
     most = rooms[sizes[-1]]
     wanted = most._replace(pool_tokens=min(WANTED_POOL_TOKENS, most.pool_tokens))
     return next(size for size in sizes if all(map(operator.ge, rooms[size], wanted))) if most.pool_tokens else sizes[-1]
 
 
-def _room(settings: Settings, footprint: Footprint, memory: Memory) -> _Room:
+def _room(settings: Settings, roles: tuple[Role, ...], footprint: Footprint, memory: Memory) -> _Room:
     """The least of either pool. All 0 if one doesn't fit."""
-    plans = make_plans(settings, footprint, memory).values()
+    plans = [make_plan(settings, role, footprint, memory) for role in roles]
     if not all(plan.fits for plan in plans):
         return _Room(0, 0, 0)
     pools = [plan.limits for plan in plans]

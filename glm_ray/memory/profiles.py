@@ -14,6 +14,7 @@ _KEYS = (
     "dtype",
     "tensor_parallel_size",
     "context_parallel_size",
+    "pipeline_parallel_size",
     "kv_cache_dtype",
     "speculative_tokens",
     "language_model_only",

@@ -31,6 +31,7 @@ _CPU_CACHE_BYTES = 4 * GIB  # of all ranks together
 RUNTIME_BYTES = GIB  # CUDA's context and code, cuBLAS's workspaces, and gaps between the weights
 _COMMUNICATION_BYTES = GIB
 _EXCHANGE_BYTES = 512 * MIB  # more of them for a divided cache: NCCL keeps buffers for each pair of ranks
+RESHARD_BYTES = 256 * MIB  # in which a decode rank stages the pages of a prefill pool with another layout
 _OVERLAP_BYTES = 256 * MIB  # and for the communicators of overlapped exchanges, which have fewer channels
 _GRAPH_BYTES_PER_LAYER = 2 * MIB  # the launch records of all sizes of one kind of graph
 
@@ -61,7 +62,7 @@ class TowerFootprint:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a model needs on each rank, whatever the sizes."""
+    """What a model needs on each rank, whatever the sizes. With stages, each field is the largest that any needs."""
 
     layers: int
     max_positions: int
@@ -72,7 +73,9 @@ class Footprint:
     scratch: Scratch
     draft_state_bytes: int = 0  # what a slot keeps for its next draft
     is_latent: bool = False  # its cache can be divided by `context_parallel_size`
-    host_page_bytes: int = 1  # of all ranks together
+    host_page_bytes: int = 1  # of all of a stage's ranks together
+    host_pages_per_state: int = 0  # that one rank's part of a state checkpoint takes
+    activation_bytes: int = 0  # of a token, that a stage hands to the next
     has_fp8: bool = True  # of the GPU that it was measured for
     tower: TowerFootprint = TowerFootprint()
 
@@ -104,7 +107,7 @@ class Memory:
 
     def share_bytes(self, settings: Settings) -> int:
         """One shard's part of it. On CPU, the ranks of a replica divide the host."""
-        num_shards = settings.shards_per_gpu if settings.device == "cuda" else _world_size(settings)
+        num_shards = settings.shards_per_gpu if settings.device == "cuda" else settings.num_ranks
         return self.total_bytes // num_shards
 
     def budget_bytes(self, settings: Settings) -> int:
@@ -112,9 +115,9 @@ class Memory:
         return int(self.share_bytes(settings) * fraction)
 
     def auto_host_cache_bytes(self, settings: Settings) -> int:
-        """A replica gets as great a part as it has of the host's GPUs, so there is room for any that start later."""
-        host_shards = max((self.host_gpus or 1) * settings.shards_per_gpu, _world_size(settings))
-        return int(self.host_spare_bytes * _HOST_CACHE_FRACTION) * _world_size(settings) // host_shards
+        """A stage gets as great a part as it has of the host's GPUs, so there is room for any that start later."""
+        host_shards = max((self.host_gpus or 1) * settings.shards_per_gpu, settings.tensor_parallel_size)
+        return int(self.host_spare_bytes * _HOST_CACHE_FRACTION) * settings.tensor_parallel_size // host_shards
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ def loaded_bytes(settings: Settings, footprint: Footprint) -> int:
 
 
 def host_pages_per_checkpoint(settings: Settings, footprint: Footprint) -> int:
-    return _world_size(settings) * cdiv(footprint.state_bytes, footprint.host_page_bytes)
+    return settings.tensor_parallel_size * footprint.host_pages_per_state
 
 
 def smallest(limits: list[Limits]) -> Limits:
@@ -214,13 +217,9 @@ def make_plans(settings: Settings, footprint: Footprint, memory: Memory) -> dict
     return {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
 
 
-def _world_size(settings: Settings) -> int:
-    return ParallelLayout.from_settings(settings).world_size
-
-
 def _communication_bytes(settings: Settings) -> int:
     layout = ParallelLayout.from_settings(settings)
-    if settings.device != "cuda" or layout.world_size == 1:
+    if settings.device != "cuda" or layout.tensor_parallel_size == 1:
         return 0
     return _COMMUNICATION_BYTES + (_EXCHANGE_BYTES if layout.context_parallel_size > 1 else 0)
 
@@ -236,7 +235,7 @@ class _Planner:
     def __init__(self, settings: Settings, role: Role, footprint: Footprint, memory: Memory) -> None:
         self._settings, self._role, self._footprint, self._memory = settings, role, footprint, memory
         self._on_gpu, self._page_size = settings.device == "cuda", page_size(settings)
-        self._cpu_cache_bytes = _CPU_CACHE_BYTES // _world_size(settings)
+        self._cpu_cache_bytes = _CPU_CACHE_BYTES // settings.num_ranks
         self.budget_bytes = memory.budget_bytes(settings)
 
     def plan(self, chunk_tokens: int, max_slots: int) -> MemoryPlan:
@@ -272,7 +271,7 @@ class _Planner:
         if not settings.has_host_cache:
             return 0
         if settings.host_cache_gib:
-            return int(settings.host_cache_gib * GIB) // page_bytes
+            return int(settings.host_cache_gib * GIB) // settings.pipeline_parallel_size // page_bytes
         return min(self._memory.auto_host_cache_bytes(settings) // page_bytes, _MAX_HOST_CACHE_POOLS * sizes.num_pages)
 
     def _min_pages(self) -> int:
@@ -331,6 +330,8 @@ class _Planner:
         num_samples = max_samples(settings, self._role, sizes.num_slots)
         exchange_bytes = exchange_arena_bytes(footprint.scratch, sizes.chunk_tokens, num_samples)
         exchange_bytes += _OVERLAP_BYTES if exchange_bytes else 0
+        if self._on_gpu and self._role == "decode" and settings.has_unlike_pools:
+            exchange_bytes += RESHARD_BYTES
         items = {
             "weights": footprint.weight_bytes,
             "KV pool": num_pages * footprint.page_bytes + num_slots * (page_table_bytes + footprint.draft_state_bytes),

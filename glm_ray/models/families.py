@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.stages import Stage
 from glm_ray.config.vision import VisionConfig
 from glm_ray.models.glm4_moe import Glm4Moe
 from glm_ray.models.glm4_moe_lite import Glm4MoeLite
@@ -29,10 +30,17 @@ def build_model(
     reader: TensorReader,
     loads_draft_layer: bool = False,
     vision: VisionConfig | None = None,
+    stage: Stage | None = None,
 ) -> Model:
-    """With `vision`, it has room for images' embeddings."""
-    num_image_rows = vision.num_embedding_rows if vision else 0
-    building = replace(_building(context, reader), loads_draft_layer=loads_draft_layer, num_image_rows=num_image_rows)
+    """With `vision`, it has room for images' embeddings. Without `stage`, it is the whole model."""
+    building = _building(context, reader)
+    stage = stage or building.stage
+    building = replace(
+        building,
+        stage=stage,
+        loads_draft_layer=loads_draft_layer and stage.is_last,
+        num_image_rows=vision.num_embedding_rows if vision else 0,
+    )
     return FAMILIES[context.config.model_type](building)
 
 
@@ -41,4 +49,5 @@ def build_tower(context: RankContext[ModelConfig], reader: TensorReader, vision:
 
 
 def _building(context: RankContext[ModelConfig], reader: TensorReader) -> BuildContext[ModelConfig]:
-    return BuildContext(**vars(context), loader=WeightLoader(reader, context.config, context.quantises_activations))
+    loader = WeightLoader(reader, context.config, context.quantises_activations)
+    return BuildContext(**vars(context), loader=loader, stage=Stage(range(context.config.num_hidden_layers)))

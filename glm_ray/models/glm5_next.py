@@ -1,5 +1,7 @@
 """GLM-5.3-Flash's text model: KDA in most layers and DSA in the rest, with mHC as the residual connection."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
@@ -21,7 +23,7 @@ class Glm5Next(Decoder):
         config = context.config
         self._selector = Selector(context)
         self._parallel = ContextParallel(context, GATHERED_TOKENS)
-        self._recurrent_plan = RecurrentPlan(context.device)
+        self._recurrent_plan = RecurrentPlan(context.device, keeps_later=not context.stage.is_last)
         rope = MlaRope(config, context.device)
 
         def load_attention(prefix: str, layer: int) -> Attention:
@@ -40,3 +42,6 @@ class Glm5Next(Decoder):
 
     def keep(self, counts: Tensor) -> None:
         self._recurrent_plan.keep(counts)
+
+    def keep_later(self) -> Callable[[Tensor], None]:
+        return self._recurrent_plan.take_updates()

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import ParallelLayout, Placement
 from glm_ray.config.settings import Settings
+from glm_ray.config.stages import Stage
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.distributed.group import Group
 from glm_ray.errors import DeploymentError
@@ -64,6 +65,7 @@ class BuildContext(RankContext[Config]):
     """What every layer of one rank is built from. No layer keeps it: the loader holds the checkpoint's files open."""
 
     loader: WeightLoader
+    stage: Stage
     loads_draft_layer: bool = False
     num_image_rows: int = 0
 
@@ -95,6 +97,13 @@ class RecurrentStateSpec:
 CacheSpec = PagedCacheSpec | RecurrentStateSpec
 
 
+class ActivationSpec(NamedTuple):
+    """One of the tensors that a stage hands to the next, for each token."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Batch:
     """The inputs of one forward pass."""
@@ -106,6 +115,7 @@ class Batch:
     # such a function, and is cut around it.
     outside_graph: Callable[..., Tensor] = operator.call
     exchanges: ExchangeStream | None = None  # with it, the pass is overlapped: see overlap.py
+    activations: Sequence[Tensor] = ()  # from the stage before, if there is one. The pass overwrites them
 
 
 class Draft(Protocol):
@@ -131,6 +141,12 @@ class Model(Protocol):
     def cache(self) -> Sequence[CacheSpec]: ...
 
     @property
+    def stage(self) -> Stage: ...
+
+    @property
+    def activation_specs(self) -> Sequence[ActivationSpec]: ...
+
+    @property
     def logits_width(self) -> int:
         """The vocabulary, padded so that the ranks divide it."""
 
@@ -142,10 +158,16 @@ class Model(Protocol):
         """Do the host's work for the next forward pass, which a CUDA graph can't hold."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """Hidden states [tokens, hidden], after the final norm."""
+        """On the last stage: hidden states [tokens, hidden], after the final norm."""
+
+    def forward_stage(self, batch: Batch) -> list[Tensor]:
+        """On any other: the activations for the next."""
 
     def keep(self, counts: Tensor) -> None:
         """After verifying, take recurrent state through the first `counts` of each sequence's tokens."""
+
+    def keep_later(self) -> Callable[[Tensor], None]:
+        """The same for a stage before the last, which may run other steps before it learns the counts."""
 
     def project(self, hidden: Tensor, logits: Tensor) -> None:
         """Fill `logits` [tokens, logits_width], on every rank."""

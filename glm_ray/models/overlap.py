@@ -28,21 +28,18 @@ from glm_ray.models.layers.halves import Gathered
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.residual import Connection, Residual, ResidualKind
 
+_Prepare = Callable[[Residual], Gathered]  # what a rank does for its share, between the two exchanges
 
-class _Reader(Protocol):
-    """What follows a connection: a sublayer, or the output head."""
 
+class _Sublayer(Protocol):
     @property
     def input_group(self) -> int | None: ...
 
     def prepare_share(self, x: Normed) -> Gathered: ...
 
 
-class _OutputHead:
-    input_group = None
-
-    def prepare_share(self, x: Normed) -> Gathered:
-        return [x.plain]
+def _input_of(connection: Connection, sublayer: _Sublayer) -> _Prepare:
+    return lambda residual: sublayer.prepare_share(connection.add_norm(residual, sublayer.input_group))
 
 
 class _Half:
@@ -58,8 +55,12 @@ class _Half:
     def pad(self, x: Tensor) -> Tensor:
         return torch.cat([x, x.new_zeros((self._padding, *x.shape[1:]))]) if self._padding else x
 
-    def send(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> None:
-        self._exchange = self._exchanges.start(partial(self._scatter_and_gather, partial_output, connection, reader))
+    def send(self, partial_output: Tensor, prepare: _Prepare) -> None:
+        self._exchange = self._exchanges.start(partial(self._scatter_and_gather, partial_output, prepare))
+
+    def resume(self, activations: Sequence[Tensor], prepare: _Prepare) -> None:
+        """In place of the first `send`, on a stage after the first. Every rank has all of the step's activations."""
+        self._exchange = self._exchanges.start(partial(self._take_and_gather, activations, prepare))
 
     def receive_padded(self) -> Gathered:
         assert self._exchange is not None
@@ -69,13 +70,23 @@ class _Half:
         padded = self.receive_padded()
         return [None if x is None else x[: self._num_tokens] for x in padded] if self._padding else padded
 
-    def _scatter_and_gather(self, partial_output: Tensor, connection: Connection, reader: _Reader) -> Gathered:
+    def _scatter_and_gather(self, partial_output: Tensor, prepare: _Prepare) -> Gathered:
         share = self._group.reduce_scatter(partial_output)
         if self._residual is None:
             self._residual = self._residual_kind.start(share)
         else:
             self._residual.output = share
-        prepared = reader.prepare_share(connection.add_norm(self._residual, reader.input_group))
+        return self._gather(prepare(self._residual))
+
+    def _take_and_gather(self, activations: Sequence[Tensor], prepare: _Prepare) -> Gathered:
+        start, stop, size = self._group.share(self._num_tokens)
+        shares = [x.new_zeros((size, *x.shape[1:])) for x in activations]
+        for share, x in zip(shares, activations, strict=True):
+            share[: stop - start] = x[self.tokens][start:stop]
+        self._residual = Residual(*shares)
+        return self._gather(prepare(self._residual))
+
+    def _gather(self, prepared: Gathered) -> Gathered:
         shares = [tensor.contiguous() for tensor in prepared if tensor is not None]
         self._group.gather_shares(shares, gathered := self._exchanges.new_outputs(shares, self._group.size))
         return [None if tensor is None else gathered.pop(0) for tensor in prepared]
@@ -93,25 +104,28 @@ def forward_overlapped(
     embed: Callable[[Tensor], Tensor],
     residual_kind: ResidualKind,
     layers: Sequence[DecoderLayer],
-    output: Connection,
-) -> Tensor:
-    """[tokens, hidden], the same on every rank. `embed` gives this rank's part of a sum, as each sublayer does."""
+    finish: _Prepare,
+) -> list[Tensor]:
+    """What `finish` makes, for all tokens. `embed` gives this rank's part of a sum, as each sublayer does."""
     exchanges, cross_layer = batch.exchanges, CrossLayerState()
     assert exchanges is not None
     halves = [
         _Half(tokens, group, exchanges, residual_kind) for tokens in cut_in_halves(len(batch.token_ids), group.size)
     ]
+    first, *following = (_input_of(layer.before_attention, layer.attention) for layer in layers)
     for half in halves:
-        half.send(embed(half.pad(batch.token_ids[half.tokens])), layers[0].before_attention, layers[0].attention)
-    followers: list[tuple[Connection, _Reader]] = [(layer.before_attention, layer.attention) for layer in layers[1:]]
-    for layer, follower in zip(layers, [*followers, (output, _OutputHead())], strict=True):
+        if batch.activations:
+            half.resume(batch.activations, first)
+        else:
+            half.send(embed(half.pad(batch.token_ids[half.tokens])), first)
+    for layer, prepare in zip(layers, [*following, finish], strict=True):
         _run_attention(layer, halves, batch, cross_layer)
         for half in halves:
-            half.send(layer.mlp.apply(half.receive_padded()), *follower)
-    return torch.cat([half.receive()[0] for half in halves])
+            half.send(layer.mlp.apply(half.receive_padded()), prepare)
+    return [torch.cat(parts) for parts in zip(*(half.receive() for half in halves), strict=True)]
 
 
 def _run_attention(layer: DecoderLayer, halves: list[_Half], batch: Batch, cross_layer: CrossLayerState) -> None:
     attention = layer.attention
     for half, attended in zip(halves, attention.attend_in_halves(halves, batch, cross_layer), strict=True):
-        half.send(attention.project_attended(half.pad(attended)), layer.before_mlp, layer.mlp)
+        half.send(attention.project_attended(half.pad(attended)), _input_of(layer.before_mlp, layer.mlp))

@@ -20,7 +20,7 @@ from glm_ray.ipc.fast_path_check import Check
 from glm_ray.ipc.messages import Message
 from glm_ray.ipc.power import GpuReading
 from glm_ray.ipc.transport import WATCH_PERIOD_S, Endpoint
-from glm_ray.kv_transfer.connector import KVConnector
+from glm_ray.kv_transfer.connector import KVConnector, Reader
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.memory.context_parallel import divided
@@ -133,14 +133,16 @@ class Rank:
     def join(self) -> Limits:
         return self._on_step_thread(self._worker.join)
 
-    def allocate(self, limits: Limits) -> RankContact:
-        return self._on_step_thread(self._allocate, limits)
+    def weights_id(self) -> str:
+        """Of its stage."""
+        return self._on_step_thread(lambda: self._worker.weights_id)
+
+    def allocate(self, limits: Limits, weights_id: str) -> RankContact:
+        """KV is taken only from replicas with the same `weights_id`."""
+        return self._on_step_thread(self._allocate, limits, weights_id)
 
     def map_host_cache(self, path: str) -> None:
         self._on_step_thread(self._worker.map_host_cache, path)
-
-    def weights_id(self) -> str:
-        return self._on_step_thread(lambda: self._worker.weights_id)
 
     def run(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> NoReturn:
         """Never returns: the replica keeps this call pending, and learns from it how the rank ended."""
@@ -204,32 +206,28 @@ class Rank:
             settings, self._config, self._role, self._rank, self._device, self._report, self._may_work.wait
         )
 
-    def _allocate(self, limits: Limits) -> RankContact:
+    def _allocate(self, limits: Limits, weights_id: str) -> RankContact:
         self._worker.allocate(limits)
         self._endpoint = self._new_endpoint()
         if self._settings.mode == "colocated":
             return RankContact(self._endpoint.address, None, None)
 
-        from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
+        from glm_ray.kv_transfer.ends import open_ends
 
         self._report("registering the KV pool with NIXL")
-        cache, kv_layout_id = self._worker.runner.cache, self._worker.kv_layout_id
-        source = None
-        # Decode ranks read from each other too, where several of them hold the same bytes.
-        if self._role == "prefill" or any(region.placement.num_copies > 1 for region in cache.regions):
-            self._server = PageServer(cache, kv_layout_id, self._host)
-            source = self._server.source
-        if self._role == "prefill":
-            return RankContact(self._endpoint.address, source, None)
-        self._reader = PageReader(cache, kv_layout_id, self._host)
-        return RankContact(self._endpoint.address, source, self._start_connector())
+        worker = self._worker
+        kv_format_id = f"{weights_id} {worker.kv_format_id}"
+        self._ends = open_ends(worker.settings, self._role, self._rank, worker.runner.cache, kv_format_id, self._host)
+        server, reader = self._ends
+        connector = self._start_connector(reader) if reader else None
+        return RankContact(self._endpoint.address, server.source if server else None, connector)
 
-    def _start_connector(self) -> str:
+    def _start_connector(self, reader: Reader) -> str:
         """Returns its address."""
         import torch
 
         endpoint = self._new_endpoint()
-        connector = KVConnector(self._reader, endpoint, self._settings.step_timeout_s)
+        connector = KVConnector(reader, endpoint, self._settings.step_timeout_s)
 
         def loop() -> None:
             if self._gpu_index is not None:
@@ -258,7 +256,7 @@ class Rank:
             owner,
             Governor(energy, gpus) if gpus else None,
             processors=self._processors,
-            leases=self._server.leases if self._role == "prefill" else None,
+            leases=self._ends.server.leases if self._role == "prefill" and self._ends.server else None,
             copier=self._worker.host_copier,
         )
         leader.run()

@@ -68,7 +68,9 @@ class StartUp:
             memory = min((rank.memory for rank in opened), key=lambda memory: memory.total_bytes)
             gpus = {gpu.id: gpu for gpu in await asyncio.to_thread(survey_gpus)}
             linked_gpus = count_linked([gpus[rank.gpu_id] for rank in opened if rank.gpu_id in gpus])
-            size = choose_context_parallel_size(self._settings, footprints, memory, linked_gpus)
+            size = choose_context_parallel_size(
+                self._settings, footprints, memory, linked_gpus, self._settings.roles[0]
+            )
             if self._settings.mode == "disaggregated":  # the pools' GPUs may differ, and their pages must not
                 size = int(agree("context_parallel_size", str(size)))
             logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
@@ -92,11 +94,12 @@ class StartUp:
         folder = await self._download()
         await self._run_phase("load", folder)
         limits = smallest(await self._run_phase("join"))
-        ranks = await self._run_phase("allocate", limits)
+        weights_id = (await self._run_phase("weights_id"))[0]
+        ranks = await self._run_phase("allocate", limits, weights_id)
         if limits.num_host_pages:
             with new_shared_file() as path:
                 await self._run_phase("map_host_cache", path)
-        return Loaded(limits, ranks, (await self._run_phase("weights_id"))[0], fast_paths)
+        return Loaded(limits, ranks, weights_id, fast_paths)
 
     async def _download(self) -> Path:
         loop, needs_weights = asyncio.get_running_loop(), self._settings.load_format != "dummy"

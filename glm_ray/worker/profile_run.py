@@ -116,6 +116,7 @@ def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Fo
         else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
         host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
+        host_pages_per_state=cdiv(state_bytes(cache_specs), host_page_bytes(cache_specs, page_size(settings))),
         is_latent=isinstance(config, MlaConfig),
         has_fp8=has_fp8,
         tower=profile.tower,

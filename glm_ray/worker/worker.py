@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import torch
 
-from glm_ray.config.model_config import ModelConfig
+from glm_ray.config.model_config import DsaConfig, ModelConfig
 from glm_ray.config.parallel import FastPaths, ParallelLayout
 from glm_ray.config.settings import Role, Settings
 from glm_ray.distributed.exchanges import ExchangeStream
@@ -197,15 +197,16 @@ class Worker:
 
     @property
     def weights_id(self) -> str:
-        """A hash of config.json and of the tensors that all ranks have loaded, wherever those came from."""
+        """A hash of config.json and of the tensors that its stage's ranks have loaded, wherever those came from."""
         return _digest(self.config.model_dump_json(), self._checksums.tolist())
 
     @property
-    def kv_layout_id(self) -> str:
-        """A hash that is equal on two replicas exactly when one can use the other's pages."""
-        settings, page_size = self.settings, self.runner.limits.page_size
-        layout = self.parallel_layout
-        return _digest(self.weights_id, settings.device, settings.dtype, layout, page_size, repr(self._model.cache))
+    def kv_format_id(self) -> str:
+        """A hash of all that two replicas must share, besides their weights, for one to take the other's pages."""
+        settings, config = self.settings, self.config
+        has_fp8_index_keys = isinstance(config, DsaConfig) and self.context.quantises_activations
+        dtypes = settings.dtype, settings.kv_cache_dtype, has_fp8_index_keys
+        return _digest(settings.device, dtypes, self.runner.limits.page_size, settings.uses_draft_layer(config))
 
     def _warm_up(self, runner: ModelRunner) -> None:
         limits = runner.limits

@@ -150,7 +150,7 @@ def test_by_default_nixl_listens_on_the_nodes_address_alone(monkeypatch):
 
 def test_another_layout_is_refused(ports):
     source, target = ports
-    source.source.kv_layout_id = "another"
+    source.source.kv_format_id = "another"
     with pytest.raises(ValueError, match="differ in model"):
         target.start_read(Pull("a", source.source, [0], [0]))
 

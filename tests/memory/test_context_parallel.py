@@ -58,7 +58,9 @@ def gpus(linked):
     ],
 )
 def test_it_divides_as_little_as_gives_the_most_tokens_up_to_two_million(gpu_gib, linked, values, expected):
-    assert choose_context_parallel_size(on_gpus(**values), FOOTPRINTS, Memory(gpu_gib * GIB), linked) == expected
+    assert (
+        choose_context_parallel_size(on_gpus(**values), FOOTPRINTS, Memory(gpu_gib * GIB), linked, "decode") == expected
+    )
 
 
 @pytest.mark.parametrize("linked", [1, 2, 4, 8])
@@ -87,7 +89,7 @@ def test_a_pool_of_a_set_size_is_divided_rather_than_leave_only_a_short_chunk():
     settings, memory = on_gpus(max_total_tokens=350_000), Memory(40 * GIB)
     undivided = make_plan(settings, "prefill", footprints[1], memory)
     assert undivided.fits and undivided.limits.max_prefill_tokens < 16384
-    assert choose_context_parallel_size(settings, footprints, memory, 8) == 2
+    assert choose_context_parallel_size(settings, footprints, memory, 8, "decode") == 2
 
 
 @pytest.mark.parametrize(

@@ -93,4 +93,4 @@ def test_where_nothing_matches_every_step_is_a_plain_one(checkpoint):
 def test_copying_loads_no_draft_layer(checkpoint, method, layers):
     model = checkpoint(num_nextn_predict_layers=layers)  # which has none of that layer's tensors
     copying, plain = worker_for(model, speculative_method=method), worker_for(model, speculative_tokens=0)
-    assert copying.kv_layout_id == plain.kv_layout_id and not copying.runner.limits.has_draft_layer
+    assert copying.kv_format_id == plain.kv_format_id and not copying.runner.limits.has_draft_layer

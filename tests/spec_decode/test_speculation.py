@@ -166,7 +166,7 @@ def test_pages_and_state_from_prefill_are_all_that_drafting_needs(checkpoint, pr
     source.scheduler.hold(sent, Holder.SENDER)
     [first] = source.step() + source.step()
     assert target.step() is None
-    assert prefill.kv_layout_id == decode.kv_layout_id != worker_for(model, speculative_tokens=0).kv_layout_id
+    assert prefill.kv_format_id == decode.kv_format_id != worker_for(model, speculative_tokens=0).kv_format_id
     decode.runner.cache.regions[0].memory[received.cache.pages] = prefill.runner.cache.regions[0].memory[
         sent.cache.pages
     ]

@@ -80,11 +80,11 @@ class FaultyRank(Rank):
         time.sleep(self._number(f"slow-load-{self._rank}"))
         return super().load(folder)
 
-    def allocate(self, limits):
-        contact = super().allocate(limits)
+    def allocate(self, limits, weights_id):
+        contact = super().allocate(limits, weights_id)
         self._break_steps(self._worker.runner)
         if contact.connector:
-            self._break_reads(self._reader)
+            self._break_reads(self._ends.reader)
         return contact
 
     def map_host_cache(self, path):
@@ -142,14 +142,14 @@ class FaultyRank(Rank):
     def _break_steps(self, runner):
         launch, name = runner.launch, f"{self._role}-{self._rank}"
 
-        def faulty_launch(step):
+        def faulty_launch(step, *activations):
             time.sleep(self._number(f"slow-{name}"))
             self._wait_while(lambda: 0 < self._number(f"hold-{name}") <= max(step.lengths))
             if self._take(f"compile-{name}"):
                 self._compiles_late("a_planted_kernel")
             if self._has("gpu"):
                 self._draw(_STEP_JOULES)
-            return launch(step)
+            return launch(step, *activations)
 
         runner.launch = faulty_launch
 

@@ -10,8 +10,8 @@ from tests.support.checkpoints import damaged_copy
 from tests.support.comparison import SMALL_SIZES
 
 
-def kv_layout_id(folder):
-    return local_worker(Settings.parse(SMALL_SIZES | {"model": str(folder), "tensor_parallel_size": 1})).kv_layout_id
+def weights_id(folder):
+    return local_worker(Settings.parse(SMALL_SIZES | {"model": str(folder), "tensor_parallel_size": 1})).weights_id
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,12 @@ def kv_layout_id(folder):
 def test_one_number_that_changes_in_a_folder_changes_the_handshake(checkpoint, tmp_path, quantisation, name):
     original = checkpoint(quantisation).folder
     folder = damaged_copy(original, tmp_path, name, (0, 0), 0.125)
-    changed = kv_layout_id(folder)
+    changed = weights_id(folder)
     shutil.copytree(original, folder, dirs_exist_ok=True)
-    assert changed != kv_layout_id(folder) == kv_layout_id(original)
+    assert changed != weights_id(folder) == weights_id(original)
 
 
 def test_the_same_numbers_in_another_order_are_other_weights(checkpoint, tmp_path):
     model, name = checkpoint(), "model.layers.0.self_attn.k_proj.weight"
     swapped = damaged_copy(model.folder, tmp_path, name, [0, 1], model.tensors[name][[1, 0]])
-    assert kv_layout_id(swapped) != kv_layout_id(model.folder)
+    assert weights_id(swapped) != weights_id(model.folder)

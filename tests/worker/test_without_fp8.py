@@ -48,7 +48,7 @@ def test_the_plan_and_the_transfers_hash_follow_the_index_keys(checkpoint, monke
     with_fp8 = local.local_worker(settings)
     pretend_architecture(monkeypatch, A100)
     without = local.local_worker(settings)
-    assert (without.kv_layout_id != with_fp8.kv_layout_id) == has_index_keys
+    assert (without.kv_format_id != with_fp8.kv_format_id) == has_index_keys
     assert (without.runner.limits.page_bytes > with_fp8.runner.limits.page_bytes) == has_index_keys
     cache = without.runner.cache
     pool_bytes = sum(region.memory.nbytes for region in cache.regions)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.kernels.interface import MhcWeights
-from glm_ray.models.interface import BuildContext
+from glm_ray.models.interface import ActivationSpec, BuildContext
 from glm_ray.models.layers.linear import Normed
 from glm_ray.models.layers.residual import Connection, Residual, RmsNorm, Sublayer
 
@@ -23,6 +23,19 @@ class MhcResidual:
 
     def start(self, embeddings: Tensor) -> Residual:
         return Residual(embeddings[:, None].repeat(1, self._num_streams, 1))  # [tokens, streams, hidden]
+
+    def hand_over(self, residual: Residual) -> list[Tensor]:
+        """The last output crosses as it is, since only the next connection's kernel can add it."""
+        assert residual.output is not None and residual.gates is not None
+        return [residual.hidden, residual.output, residual.gates]
+
+    def activation_specs(self, context: BuildContext) -> list[ActivationSpec]:
+        streams, width = self._num_streams, context.config.hidden_size
+        return [
+            ActivationSpec((streams, width), context.dtype),
+            ActivationSpec((width,), context.dtype),
+            ActivationSpec((streams + streams**2,), torch.float32),
+        ]
 
     def load_connection(
         self, context: BuildContext[HybridConfig], layer_prefix: str, sublayer: Sublayer, norm: RmsNorm

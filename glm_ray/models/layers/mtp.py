@@ -24,6 +24,7 @@ class DraftLayer:
         layer = config.num_hidden_layers
         prefix = f"{root}.layers.{layer}"
         self._ops, self._vocabulary = context.ops, vocabulary
+        self._sees_images = context.stage.is_first
         self._residual_kind = PlainResidual()
         self._embedding_norm = RmsNorm(context, f"{prefix}.enorm")
         self._hidden_norm = RmsNorm(context, f"{prefix}.hnorm")
@@ -58,6 +59,7 @@ class DraftLayer:
         return [output, cross_layer.selected]
 
     def _combine_inputs(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
-        embeddings = self._vocabulary.embed(token_ids)
+        """Images' embeddings stay on the first stage. Elsewhere token 0 stands for them, which only drafts feel."""
+        embeddings = self._vocabulary.embed(token_ids if self._sees_images else token_ids.clamp(min=0))
         both = torch.cat([self._embedding_norm(embeddings), self._hidden_norm(hidden)], 1)  # [tokens, 2 * hidden]
         return self._ops.linear_plain(both, self._eh_proj)

@@ -76,8 +76,9 @@ class RecurrentPlan:
 
     runs: Runs
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, keeps_later: bool = False) -> None:
+        """With `keeps_later`, other steps may run before the counts are known."""
+        self._device, self._keeps_later = device, keeps_later
         self.verified_tokens, self.tokens_per_seq = 0, 1
         self._kept_counts: Tensor | None = None
         self._on_kept: list[Callable[[Tensor], None]] = []
@@ -92,8 +93,13 @@ class RecurrentPlan:
         self._kept_counts, self._on_kept = None, []
 
     def verified_part(self, x: Tensor) -> Tensor:
-        """A copy if the step has chunks too, whose far larger tensors must be free for the next layer."""
-        return x[: self.verified_tokens].clone() if self.has_runs else x
+        """A copy if `x` may be overwritten, or has chunks too: such large tensors must be free for the next layer."""
+        part = x[: self.verified_tokens]
+        return part.clone() if self.has_runs or self._keeps_later else part
+
+    def verified_slots(self, slots: Tensor) -> Tensor:
+        """These lie in the step's inputs, which only the next step overwrites."""
+        return self.verified_part(slots) if self._keeps_later else slots[: self.verified_tokens]
 
     def when_kept(self, update_state: Callable[..., None], *arguments: object) -> None:
         """Calls it with these and the counts of kept tokens, once those are known. To the draft layer they are."""
@@ -103,6 +109,15 @@ class RecurrentPlan:
             update_state(*arguments, self._kept_counts)
 
     def keep(self, counts: Tensor) -> None:
-        self._kept_counts, updates, self._on_kept = counts, self._on_kept, []
-        for update_state in updates:
-            update_state(counts)
+        self._kept_counts = counts
+        self.take_updates()(counts)
+
+    def take_updates(self) -> Callable[[Tensor], None]:
+        """All that waits for this step's counts."""
+        updates, self._on_kept = self._on_kept, []
+
+        def update_all(counts: Tensor) -> None:
+            for update_state in updates:
+                update_state(counts)
+
+        return update_all

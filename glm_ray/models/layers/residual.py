@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from glm_ray.models.interface import BuildContext
+from glm_ray.models.interface import ActivationSpec, BuildContext
 from glm_ray.models.layers.linear import Normed
 
 Sublayer = Literal["attn", "ffn"]  # as mHC's tensors name them
@@ -46,6 +46,12 @@ class Connection(Protocol):
 class ResidualKind(Protocol):
     def start(self, embeddings: Tensor) -> Residual: ...
 
+    def hand_over(self, residual: Residual) -> list[Tensor]:
+        """What crosses a cut between two stages: the first fields of the next one's `Residual`."""
+
+    def activation_specs(self, context: BuildContext) -> list[ActivationSpec]:
+        """Of those."""
+
     def load_connection(
         self, context: BuildContext, layer_prefix: str, sublayer: Sublayer, norm: RmsNorm
     ) -> Connection:
@@ -60,6 +66,14 @@ class PlainResidual:
 
     def start(self, embeddings: Tensor) -> Residual:
         return Residual(embeddings)
+
+    def hand_over(self, residual: Residual) -> list[Tensor]:
+        output = residual.take_output()
+        assert output is not None
+        return [residual.hidden.add_(output)]
+
+    def activation_specs(self, context: BuildContext) -> list[ActivationSpec]:
+        return [ActivationSpec((context.config.hidden_size,), context.dtype)]
 
     def load_connection(
         self, context: BuildContext, layer_prefix: str, sublayer: Sublayer, norm: RmsNorm

@@ -10,6 +10,8 @@ from glm_ray.models.interface import BuildContext
 
 
 class Vocabulary:
+    """A stage loads only the tables that it reads."""
+
     def __init__(self, context: BuildContext, embedding_name: str, head_name: str) -> None:
         config, loader = context.config, context.loader
         self._ops = context.ops
@@ -18,15 +20,20 @@ class Vocabulary:
         self.padded_size = self._share.size * context.group.size
 
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding = loader.dequantised(embedding_name, shape, self._share)
+        has_tied_head = context.stage.is_last and config.tie_word_embeddings
+        if context.stage.is_first or context.loads_draft_layer or has_tied_head:
+            self._embedding = loader.dequantised(embedding_name, shape, self._share)
         if context.num_image_rows:
             image_rows = self._embedding.new_zeros((context.num_image_rows, config.hidden_size))
             self._embedding = torch.cat([self._embedding, image_rows])
-        self.image_embeddings = self._embedding[self._share.size :]
-        if config.tie_word_embeddings:
+        if has_tied_head:
             self._head = self._embedding[: self._share.size]
-        else:
+        elif context.stage.is_last:
             self._head = loader.dequantised(head_name, shape, self._share)
+
+    @property
+    def image_embeddings(self) -> Tensor:
+        return self._embedding[self._share.size :]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens, hidden]"""

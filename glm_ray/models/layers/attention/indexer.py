@@ -97,8 +97,8 @@ class Indexer:
         metadata = batch.metadata
         if (plan := self._recurrent_plan) and unfinished_pools is not None:
             if plan.verified_tokens:
-                verified = plan.verified_part(projected)
-                plan.when_kept(self._ops.keep_windows, verified, unfinished_pools, metadata.slots[: len(verified)])
+                verified, slots = plan.verified_part(projected), plan.verified_slots(metadata.slots)
+                plan.when_kept(self._ops.keep_windows, verified, unfinished_pools, slots)
             if plan.has_runs:
                 self._ops.slide_windows(projected, unfinished_pools, metadata.slots, plan.runs)
         return self._selector.select(keys, metadata, q, head_weights, batch.exchanges)

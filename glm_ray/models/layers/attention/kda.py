@@ -122,7 +122,7 @@ class KdaAttention:
     def _verify(self, state: _State, output: Tensor, qkv: Tensor, forget: Tensor, beta: Tensor) -> None:
         """Compute the outputs and leave the state alone. Later, take it through the tokens that were accepted."""
         ops, plan = self._ops, self._plan
-        matrices, windows, slots = state.matrices, state.windows, state.slots[: len(qkv)]
+        matrices, windows, slots = state.matrices, state.windows, plan.verified_slots(state.slots)
         run = partial(ops.kda_verify, qkv, forget, beta, self._weights, matrices, windows, slots, plan.tokens_per_seq)
         run(output[: len(qkv)], None)
         plan.when_kept(run, None)

@@ -91,7 +91,7 @@ def _check_memory(
 
     measure = Profiles(partial(profile_run.measure, config=model, has_fp8=has_fp8)).footprint
     footprints = measure_each_division(settings, model, measure)
-    size = choose_context_parallel_size(settings, footprints, memory, linked_gpus)
+    size = choose_context_parallel_size(settings, footprints, memory, linked_gpus, settings.roles[0])
     settings, footprint = divided(settings, size), footprints[size]
     if not all(plan.fits for plan in make_plans(settings, footprint, memory).values()):
         raise refusal(settings, footprint, memory, measure, placing)
