@@ -75,10 +75,14 @@ class _Doctor:
                 self.failures.append(finding.check)
 
 
-def examine(device: str, timeout_s: float) -> None:
+def examine(device: str, timeout_s: float | None, is_cluster: bool, address: str | None) -> None:
+    if address is not None and not is_cluster:
+        raise CommandError("--address names a cluster to check: add --cluster, or leave it out to check this host.")
+    if is_cluster:
+        raise CommandError("--cluster can't check a cluster yet. Leave it out, and run this on each node.")
     started_s = time.monotonic()
     on_gpus = device == "cuda" or (device == "auto" and _has_gpus())
-    doctor = _Doctor(on_gpus, timeout_s)
+    doctor = _Doctor(on_gpus, timeout_s or 600)
     asyncio.run(doctor.examine())
     if doctor.failures:
         raise CommandError(f"Failed: {', '.join(dict.fromkeys(doctor.failures))}.")

@@ -216,13 +216,20 @@ def examples(
 @app.command()
 def doctor(
     device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="auto: the GPUs, if there are any.")] = "auto",
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds that one check may take.")] = 600,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=1, max=86400, help="Seconds that one check may take.", show_default="600; 120 with --cluster"),
+    ] = None,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Check the nodes of a running Ray cluster, and the links between them.")
+    ] = False,
+    address: Annotated[str | None, typer.Option(help="That cluster.", show_default="RAY_ADDRESS, or auto")] = None,
 ) -> None:
     """Check this host's libraries, kernels, links between GPUs and power telemetry. Exits with 1 if one fails."""
     from glm_ray.cli.doctor import examine
 
     with _plain_errors():
-        examine(device, timeout)
+        examine(device, timeout, cluster, address)
 
 
 @app.command()
