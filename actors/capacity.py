@@ -33,7 +33,7 @@ def _gpu_shortage(settings: Settings, application: str) -> str | None:
     client = _get_global_client(raise_if_no_controller_running=False)
     applications = client.get_serve_details()["applications"] if client else {}
     deployments = applications.get(application, {}).get("deployments", {})
-    replicas = sum(deployments.get(role.capitalize(), {}).get("target_num_replicas", 0) for role in settings.roles)
+    replicas = {role: deployments.get(role.capitalize(), {}).get("target_num_replicas", 0) for role in settings.roles}
     return hardware.gpu_shortage(settings, live_nodes(), replicas)
 
 

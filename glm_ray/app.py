@@ -17,7 +17,7 @@ from glm_ray.actors.pool import PoolReplica
 from glm_ray.actors.shard import bundles
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
-from glm_ray.config.settings import Settings, autoscaling_warnings, check_deployments, first_replicas, pool_replicas
+from glm_ray.config.settings import Settings, autoscaling_warnings, check_deployments, first_replicas
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader.locating import locate, pin_for_start
@@ -56,11 +56,11 @@ def build_with(args: dict[str, Any], rank_class: type[Rank]) -> serve.Applicatio
         serve.deployment(
             PoolReplica,
             name=role.capitalize(),
-            placement_group_bundles=bundles(settings),
+            placement_group_bundles=bundles(settings.for_pool(role)),
             placement_group_strategy="STRICT_PACK",
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
-        ).bind(pool_settings, role, admission, rank_class, build_id)
+        ).bind(pool_settings.for_pool(role), role, admission, rank_class, build_id)
         for role in settings.roles
     ]
     ingress = serve.deployment(Ingress, name="Ingress", graceful_shutdown_timeout_s=_LONGEST_STREAM_S, **_COMMON)
@@ -81,7 +81,7 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
     settings = pin_for_start(settings)
     model = ServedModel.read(settings, locate(settings, weights=False))
 
-    replicas = pool_replicas(settings, deployments)
+    replicas = hardware.wanted_replicas(settings, deployments)
     settings = hardware.resolve(settings, model.config, live_nodes(), replicas, logger.warning, cluster_kind())
     logger.info("Serving %s on %s in %s, %s.", model.name, settings.device, settings.dtype, settings.mode)
     return settings, deployments

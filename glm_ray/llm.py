@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import psutil
 import torch
 
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
-from glm_ray.config.settings import AdmissionSettings, Settings
+from glm_ray.config.settings import AdmissionSettings, Role, Settings
 from glm_ray.errors import DeploymentError, GenerationError
 from glm_ray.log import logger
 from glm_ray.models.loader.locating import locate, pin_for_start
@@ -103,8 +103,8 @@ class LLM:
         settings = pin_for_start(settings, lambda done: report_progress(f"downloading: {done}"))
         self._model = ServedModel.read(settings, locate(settings, weights=False))
         this_host = hardware.Node(torch.cuda.device_count(), psutil.virtual_memory().total)
-        settings = hardware.resolve(settings, self._model.config, [this_host], 1, logger.warning)
-        if settings.tensor_parallel_size == 1:
+        settings = hardware.resolve(settings, self._model.config, [this_host], {"decode": 1}, logger.warning)
+        if settings.num_ranks == 1:
             processors = LogitsProcessors(self._model.config.vocab_size, self._model.vocabulary)
             self.engine = local_engine(settings, processors, report_progress)
             self.max_model_len = self.engine.scheduler.limits.max_model_len
@@ -138,6 +138,10 @@ def _parse_settings(model: str, args: dict[str, Any]) -> Settings:
     for key in args:
         if key in _ONLY_FOR_SERVERS:
             raise DeploymentError(f"{key} is for a server, and LLM has no HTTP. Leave it out.")
+        if key in get_args(Role):
+            raise DeploymentError(f"{key} is for one of a server's two pools, and LLM has one replica. Pass its keys.")
+        if key == "accelerator_type":
+            raise DeploymentError(f"{key} is for Ray, which LLM doesn't use. Choose GPUs with CUDA_VISIBLE_DEVICES.")
         if key in AdmissionSettings.model_fields:
             raise DeploymentError(f"{key} is for a server's Admission, and LLM has none. Leave it out.")
     if isinstance(args.get("chat_template"), os.PathLike):

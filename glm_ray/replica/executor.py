@@ -52,8 +52,8 @@ class InProcessExecutor:
     """One rank, on threads of this process. There can't be more, since a process is one member of a collective."""
 
     def __init__(self, settings: Settings, role: Role, secret: bytes, rank_class: type[Rank] = Rank) -> None:
-        if settings.tensor_parallel_size != 1:
-            raise ValueError("one process holds one rank: use ProcessExecutor, or set tensor_parallel_size to 1")
+        if settings.num_ranks != 1:
+            raise ValueError("one process holds one rank: use ProcessExecutor, or set the parallel sizes to 1")
         self.rank = rank_class(settings, role, 0, LOOPBACK, secret, local_gpu_index(settings, 0))
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:

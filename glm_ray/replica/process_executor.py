@@ -55,7 +55,7 @@ class ProcessExecutor:
         start_process: StartProcess = start_python,
     ) -> None:
         self._children = []
-        for rank in range(settings.tensor_parallel_size):
+        for rank in range(settings.num_ranks):
             arguments = settings, role, rank, LOOPBACK, secret, local_gpu_index(settings, rank)
             self._children.append(_Child(rank, rank_class, arguments, start_process))
 

@@ -85,7 +85,7 @@ class Replica:
             if on_progress:
                 on_progress(progress)
 
-        start_up = StartUp(self.id, self._settings, self._executor, report_progress)
+        start_up = StartUp(self.id, self._settings, self.role, self._executor, report_progress)
         try:
             await self._start(start_up, agree, controls_power)
         except RankDiedError as error:
@@ -185,7 +185,8 @@ class Replica:
 
     def _check_weights(self, loaded: Loaded, agree: Agree) -> None:
         """KV transfers and replays both need every replica to have the first one's weights."""
-        if agree("weights", loaded.weights_id) != loaded.weights_id:
+        layout = f"{self._settings.pipeline_parallel_size} x {self._settings.tensor_parallel_size}"
+        if agree(f"weights in {layout} shards", loaded.weights_id) != loaded.weights_id:
             raise DeploymentError(
                 f"{self.id}: the weights or the config.json of {self._settings.model} on {socket.gethostname()} "
                 "differ from those that this deployment's first replica loaded. Give every host the same files. To "

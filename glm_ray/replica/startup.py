@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.parallel import FastPaths
-from glm_ray.config.settings import Settings
+from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
 from glm_ray.kv_cache.host.shared_memory import new_shared_file
@@ -49,14 +49,16 @@ class Loaded(NamedTuple):
 class StartUp:
     """Call `open`, `plan` and `load` in that order. Only the last makes the GPUs work."""
 
-    def __init__(self, replica_id: str, settings: Settings, executor: Executor, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, replica_id: str, settings: Settings, role: Role, executor: Executor, report: Callable[[str], None]
+    ) -> None:
         """`report` is told what the ranks are doing, whenever that changes."""
         self._id, self._settings, self._executor, self._report = replica_id, settings, executor, report
-        self._logged_at_s = time.monotonic()
+        self._role, self._logged_at_s = role, time.monotonic()
         self._wanted_paths = FastPaths()
 
     async def open(self) -> list[Opened]:
-        logger.info("%s: starting %d shards", self._id, self._settings.tensor_parallel_size)
+        logger.info("%s: starting %d shards", self._id, self._settings.num_ranks)
         self._report("starting")
         config = read_config(await asyncio.to_thread(locate, self._settings, weights=False))
         return await self._run_phase("open", config)
@@ -68,17 +70,17 @@ class StartUp:
             memory = min((rank.memory for rank in opened), key=lambda memory: memory.total_bytes)
             gpus = {gpu.id: gpu for gpu in await asyncio.to_thread(survey_gpus)}
             linked_gpus = count_linked([gpus[rank.gpu_id] for rank in opened if rank.gpu_id in gpus])
-            size = choose_context_parallel_size(
-                self._settings, footprints, memory, linked_gpus, self._settings.roles[0]
-            )
-            if self._settings.mode == "disaggregated":  # the pools' GPUs may differ, and their pages must not
-                size = int(agree("context_parallel_size", str(size)))
+            size = choose_context_parallel_size(self._settings, footprints, memory, linked_gpus, self._role)
+            if self._settings.mode == "disaggregated":  # replicas' GPUs may differ, and their pages should not
+                pool = f" of {self._role}" if self._settings.has_unlike_pools else ""
+                size = int(agree(f"context_parallel_size{pool}", str(size)))
             logger.info("%s: context_parallel_size is %d; NVLink joins %d of its GPUs", self._id, size, linked_gpus)
         self._settings = divided(self._settings, size)
         limits = smallest(await self._run_phase("plan", size, footprints[size]))
         self._wanted_paths = FastPaths.wanted(self._settings, limits.max_prefill_tokens)
         page_bytes = str(footprints[size].page_bytes)
-        if self._settings.mode == "disaggregated" and agree("page_bytes", page_bytes) != page_bytes:
+        is_like = self._settings.mode == "disaggregated" and not self._settings.has_unlike_pools
+        if is_like and agree("page_bytes", page_bytes) != page_bytes:
             raise DeploymentError(
                 f"{self._id}: its KV pages differ in size from those of this deployment's first replica. DSA's do if "
                 "only one of the two has GPUs with FP8. Give both pools GPUs of one kind, or set mode: colocated."
@@ -94,8 +96,8 @@ class StartUp:
         folder = await self._download()
         await self._run_phase("load", folder)
         limits = smallest(await self._run_phase("join"))
-        weights_id = (await self._run_phase("weights_id"))[0]
-        ranks = await self._run_phase("allocate", limits, weights_id)
+        weights_id = " ".join(dict.fromkeys(await self._run_phase("weights_id")))
+        ranks = await self._run_phase("allocate", limits, "" if self._settings.has_unlike_pools else weights_id)
         if limits.num_host_pages:
             with new_shared_file() as path:
                 await self._run_phase("map_host_cache", path)

@@ -43,7 +43,7 @@ def test_a_gpu_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkp
 def test_a_first_all_reduce_that_hangs_between_gpus_is_given_up_with_the_usual_causes(monkeypatch):
     monkeypatch.setattr(startup, "_CONNECT_TIMEOUT_S", 0.1)
     hanging = SimpleNamespace(call=lambda *_: asyncio.sleep(60))
-    start_up = startup.StartUp("decode-0", Settings(model="m", device="cuda"), hanging, lambda _: None)
+    start_up = startup.StartUp("decode-0", Settings(model="m", device="cuda"), "decode", hanging, lambda _: None)
     with pytest.raises(DeploymentError, match=r"had not ended.*ACS.*NCCL_P2P_DISABLE=1"):
         asyncio.run(start_up.load("rendezvous"))
 

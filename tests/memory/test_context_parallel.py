@@ -114,7 +114,7 @@ def test_a_check_that_hangs_names_the_setting():
         return []
 
     start_up = startup.StartUp(
-        "", on_gpus(context_parallel_size=2, step_timeout_s=0.01), SimpleNamespace(call=call), id
+        "", on_gpus(context_parallel_size=2, step_timeout_s=0.01), "decode", SimpleNamespace(call=call), id
     )
     with pytest.raises(
         DeploymentError, match=r"preflight of context_parallel_size: 2 failed.*set context_parallel_size: 1"
@@ -132,7 +132,9 @@ def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
 
     for gpu_gib in (60, 200):
         opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
-        asyncio.run(startup.StartUp("", on_gpus(), SimpleNamespace(call=call), print).plan(opened, facts.setdefault))
+        asyncio.run(
+            startup.StartUp("", on_gpus(), "decode", SimpleNamespace(call=call), print).plan(opened, facts.setdefault)
+        )
     assert planned == [(4, FOOTPRINTS[4])] * 2
 
 
@@ -142,7 +144,7 @@ def test_replicas_whose_pages_differ_are_refused_before_loading_if_they_would_ex
 
     def plan(page_bytes):
         opened = [Opened(0, "0", Memory(GIB), {1: replace(FOOTPRINTS[1], page_bytes=page_bytes)})]
-        asyncio.run(startup.StartUp("", on_gpus(mode=mode), executor, print).plan(opened, facts.setdefault))
+        asyncio.run(startup.StartUp("", on_gpus(mode=mode), "decode", executor, print).plan(opened, facts.setdefault))
 
     plan(1000)
     plan(1000)

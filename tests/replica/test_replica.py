@@ -55,9 +55,9 @@ async def until(condition):
 
 def breaking_steps(fault):
     class Broken(Rank):
-        def allocate(self, limits):
-            contact = super().allocate(limits)
-            self._worker.runner.launch = lambda step: fault()
+        def allocate(self, limits, weights_id):
+            contact = super().allocate(limits, weights_id)
+            self._worker.runner.launch = lambda *_: fault()
             return contact
 
     return Broken

@@ -53,8 +53,8 @@ def small(model, **args):
 class Deployment(Client):
     """A context manager, which raises the cause if the start fails.
 
-    `replicas` is a count by role. Ranks are threads of this process at TP1, unless `child_processes` is set so that a
-    test can kill them. With `simulated_gpu`, all ranks share the GPU of tests/support/nvml.
+    `replicas` is a count by role. A replica's only rank is on threads of this process, unless `child_processes` is set
+    so that a test can kill it. With `simulated_gpu`, all ranks share the GPU of tests/support/nvml.
     """
 
     def __init__(
@@ -72,10 +72,9 @@ class Deployment(Client):
         self._model = ServedModel.read(settings, locate(settings, weights=False))
         self._replica_counts = replicas or dict.fromkeys(settings.roles, 1)
         host = hardware.Node(int(settings.device == "cuda"), psutil.virtual_memory().total)
-        num_replicas = sum(self._replica_counts.values())
-        self._settings = hardware.resolve(settings, self._model.config, [host], num_replicas, logger.warning)
+        self._settings = hardware.resolve(settings, self._model.config, [host], self._replica_counts, logger.warning)
         self._num_ingresses, self._has_simulated_gpu = ingresses, simulated_gpu
-        self._has_child_processes = child_processes or settings.tensor_parallel_size > 1
+        self._has_child_processes = child_processes
         self._silence_timeout_s, self._secret = silence_timeout_s, transport.new_secret()
         self._replicas, self._replica_numbers = {}, itertools.count()
         self._clients, self._tasks = [], []
@@ -207,7 +206,7 @@ class Deployment(Client):
             logger.error("%s: a shard failed. %s", replica_id, error.details)
             self._in_background(self._replace_replica(role))
 
-        replica = Replica(replica_id, self._settings, role, executor, LOOPBACK, self._secret, on_failure)
+        replica = Replica(replica_id, self._settings.for_pool(role), role, executor, LOOPBACK, self._secret, on_failure)
         self._replicas[replica_id] = replica
         self._parts.callback(replica.stop)
         await replica.start(self._first_facts.setdefault)
@@ -222,11 +221,12 @@ class Deployment(Client):
             await asyncio.sleep(_RETRY_DELAY_S)
 
     def _new_executor(self, role):
-        if not self._has_child_processes:
-            return InProcessExecutor(self._settings, role, self._secret, FaultyRank)
+        pool = self._settings.for_pool(role)
+        if pool.num_ranks == 1 and not self._has_child_processes:
+            return InProcessExecutor(pool, role, self._secret, FaultyRank)
         new_rank = partial(_new_rank_in_a_child, self.log_path, self._silence_timeout_s)
         start_process = fork_rank if self._settings.device == "cpu" else start_python  # CUDA doesn't survive a fork
-        return ProcessExecutor(self._settings, role, self._secret, new_rank, start_process)
+        return ProcessExecutor(pool, role, self._secret, new_rank, start_process)
 
 
 class _Admission:
