@@ -30,7 +30,11 @@ _ADVICE = {
 }
 
 
-def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+def message_bytes(device: torch.device) -> int:
+    return 128 << 20 if device.type == "cuda" else 16 << 20
+
+
+def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     times_s = []
     for _ in range(4):
         started_s = time.perf_counter()
@@ -60,18 +64,19 @@ def _leave_together(store: dist.Store, rank: int, ranks: int) -> None:
     store.wait([f"done {other}" for other in range(ranks)])
 
 
-def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
+def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device) -> str:
     if device.type == "cuda" and ranks > torch.cuda.device_count():
         gpu_device.share_gpu_between_ranks(rank)
     group = Group(rank, ranks)
     group.connect(f"{folder}/all-reduce", device, _TIMEOUT_S)
     group.join()
+    size_bytes = message_bytes(device)
     pattern = torch.arange(size_bytes // 4, device=device).remainder(251).float()
     if not torch.equal(group.all_reduce(pattern * (rank + 1)), pattern * (ranks * (ranks + 1) // 2)):
         raise RuntimeError(f"rank {rank} got a wrong sum")
     large, small = torch.zeros_like(pattern), torch.zeros(4096, device=device)
-    bytes_per_s = size_bytes / _best_seconds(partial(group.all_reduce, large), device)
-    small_s = _best_seconds(partial(group.all_reduce, small), device, repeats=20)
+    bytes_per_s = size_bytes / best_seconds(partial(group.all_reduce, large), device)
+    small_s = best_seconds(partial(group.all_reduce, small), device, repeats=20)
     _leave_together(_store(f"{folder}/reduced"), rank, ranks)
     text = (
         f"{ranks} ranks: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s, and 16 KiB in {small_s * 1e6:,.0f} µs"
@@ -79,50 +84,62 @@ def _all_reduce(rank: int, ranks: int, folder: str, device: torch.device, size_b
     return _warn_if_slow(text, bytes_per_s, device)
 
 
-def _transfer(rank: int, ranks: int, folder: str, device: torch.device, size_bytes: int) -> str:
-    """Each rank fills its first `_PAGES` pages with numbers, and reads the next rank's into the pages after them.
+class NumberedPages:
+    """A KV pool whose first pages hold numbers of its own. A peer's are read into the pages after them."""
 
-    On a GPU the pool is as large as a server's, since a read that maps it anew takes longer the larger it is.
-    """
-    from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
+    def __init__(self, number: int, host: str, device: torch.device, pool_bytes: int = 0) -> None:
+        from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 
-    pool_bytes = max(2 * size_bytes, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
-    spec = PagedCacheSpec("bytes", (size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
-    num_pages = pool_bytes // size_bytes * _PAGES
-    limits = Limits(_PAGE_TOKENS, num_pages, max_model_len=1, max_prefill_tokens=1, max_num_seqs=1)
-    cache = KVCacheTensors([spec], limits, device)
-    pages, peer = cache.regions[0].memory, (rank + 1) % ranks
-    numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
-    pages.zero_()[:_PAGES] = numbers + rank
-    pages[0].max().item()  # waits for the GPU
-    server, reader = PageServer(cache, "doctor", _HOST), PageReader(cache, "doctor", _HOST)
-    store = _store(f"{folder}/transfer")
-    store.set(f"source {rank}", msgspec.json.encode(server.source).decode())
-    source = msgspec.json.decode(store.get(f"source {peer}"), type=PageSource)
+        self.size_bytes, self._device = message_bytes(device), device
+        spec = PagedCacheSpec("bytes", (self.size_bytes // _PAGES // _PAGE_TOKENS,), torch.uint8)
+        num_pages = max(2, pool_bytes // self.size_bytes) * _PAGES
+        limits = Limits(_PAGE_TOKENS, num_pages, max_model_len=1, max_prefill_tokens=1, max_num_seqs=1)
+        cache = KVCacheTensors([spec], limits, device)
+        self._pages = cache.regions[0].memory
+        self._numbers = torch.arange(1, _PAGES + 1, dtype=torch.uint8, device=device)[:, None]
+        self._pages.zero_()[:_PAGES] = self._numbers + number
+        self._pages[0].max().item()  # waits for the GPU
+        self._server, self._reader = PageServer(cache, "doctor", host), PageReader(cache, "doctor", host)
 
-    def read() -> None:
-        handle = reader.start_read(Pull("doctor", source, list(range(_PAGES)), list(range(_PAGES, 2 * _PAGES))))
-        while not reader.is_done(handle):
-            time.sleep(0)
+    def source(self) -> bytes:
+        return msgspec.json.encode(self._server.source)
 
-    read()
-    reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide the cost of later ones
-    bytes_per_s = size_bytes / _best_seconds(read, device)
-    if not (pages[_PAGES : 2 * _PAGES] == numbers + peer).all():
-        raise RuntimeError(f"rank {rank} read wrong bytes from rank {peer}")
+    def measure(self, encoded_source: bytes, peer_number: int) -> float:
+        """The bytes per second at which it reads that peer's pages."""
+        source = msgspec.json.decode(encoded_source, type=PageSource)
+
+        def read() -> None:
+            pull = Pull("doctor", source, list(range(_PAGES)), list(range(_PAGES, 2 * _PAGES)))
+            handle = self._reader.start_read(pull)
+            while not self._reader.is_done(handle):
+                time.sleep(0)
+
+        read()
+        self._reader.forget(source.agent_name)  # UCX keeps its very first mapping, which would hide later ones' cost
+        bytes_per_s = self.size_bytes / best_seconds(read, self._device)
+        if not (self._pages[_PAGES : 2 * _PAGES] == self._numbers + peer_number).all():
+            raise RuntimeError("a read gave wrong bytes")
+        return bytes_per_s
+
+
+def _transfer(rank: int, ranks: int, folder: str, device: torch.device) -> str:
+    """On a GPU the pool is as large as a server's, since a read that maps it anew takes longer the larger it is."""
+    pages = NumberedPages(rank, _HOST, device, torch.cuda.mem_get_info()[0] // 4 if device.type == "cuda" else 0)
+    store, peer = _store(f"{folder}/transfer"), (rank + 1) % ranks
+    store.set(f"source {rank}", pages.source().decode())
+    bytes_per_s = pages.measure(store.get(f"source {peer}"), peer)
     _leave_together(store, rank, ranks)
-    return _warn_if_slow(
-        f"rank {peer} to {rank}: {size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s", bytes_per_s, device
-    )
+    text = f"rank {peer} to {rank}: {pages.size_bytes >> 20} MiB at {bytes_per_s / 1e9:.3g} GB/s"
+    return _warn_if_slow(text, bytes_per_s, device)
 
 
 def check_link(name: str, rank: int, ranks: int, folder: str) -> None:
     def check() -> str:
-        device, size_bytes = torch.device("cpu"), 16 << 20
+        device = torch.device("cpu")
         if torch.cuda.is_available():
-            device, size_bytes = torch.device("cuda", rank % torch.cuda.device_count()), 128 << 20
+            device = torch.device("cuda", rank % torch.cuda.device_count())
             torch.cuda.set_device(device)
         run = _all_reduce if name == "all-reduce" else _transfer
-        return run(rank, ranks, folder, device, size_bytes)
+        return run(rank, ranks, folder, device)
 
     run_check(name, _ADVICE[name], check)
