@@ -171,4 +171,5 @@ def as_flags(message: str) -> str:
     for key, field in _FIELDS.items():
         values = "|".join([r"\d+", "auto", *_choices(field)])
         message = re.sub(rf"\b{key}: (?=({values})\b)", f"{flag_of(key)} ", message)
-    return re.sub(r"(--[a-z-]+ [\w.]+), (?=--)", r"\1 ", message)
+    message = re.sub(r"\b(prefill|decode)\.--", r"--\1.", message)
+    return re.sub(r"(--[a-z.-]+ [\w.]+), (?=--)", r"\1 ", message)

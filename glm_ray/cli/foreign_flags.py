@@ -10,7 +10,7 @@ from typing import Any
 
 from glm_ray.config.foreign_keys import RULES, Advice, advice_for, respelt
 
-_CHOOSE_THE_MODE = {"mode", "kv_transfer_config", "disaggregation_mode"}
+_CHOOSE_THE_MODE = {"mode", "kv_transfer_config", "disaggregation_mode", "prefill", "decode"}
 
 
 @dataclass
@@ -99,7 +99,7 @@ def answer(command: str, words: list[str], options: Mapping[str, bool]) -> str |
         lines.append(f"  {flag.name}: {advice.text(lambda key, value: shlex.join(_as_words(key, value)))}")
     keys = settings.keys() | {flag.key for flag in flags}
     names_a_file = any(word.lower().endswith((".yaml", ".yml")) for word in positionals)
-    if "tensor_parallel_size" in keys and not names_a_file and not keys & _CHOOSE_THE_MODE:
+    if keys & {"tensor_parallel_size", "pipeline_parallel_size"} and not names_a_file and not keys & _CHOOSE_THE_MODE:
         settings["mode"] = "colocated"
         lines.append("  --mode colocated is added: theirs is one pool, and two would take twice the GPUs")
     arguments = positionals + [word for flag in kept if flag.key not in settings for word in flag.words]

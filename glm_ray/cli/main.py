@@ -141,7 +141,7 @@ def serve(
 ) -> None:
     """Serve a model until Ctrl-C or SIGTERM, and then let the open requests finish. Flags override a file.
 
-    Given a model and none of --tensor-parallel-size, --mode and --address, it chooses the first two for this host.
+    Given a model and no parallel size, pool's key, --mode or --address, it chooses the layout for this host.
     """
     from glm_ray.cli.serve import command
     from glm_ray.cli.source import config_file, read

@@ -3,15 +3,15 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from glm_ray.config import serve_config
 from glm_ray.config.serve_config import Application
-from glm_ray.config.settings import DEMO, AdmissionSettings, Settings
+from glm_ray.config.settings import DEMO, AdmissionSettings, Role, Settings
 from glm_ray.errors import DeploymentError
 
 FILE_SUFFIXES = (".yaml", ".yml")
-_LAYOUT_KEYS = {"tensor_parallel_size", "context_parallel_size", "mode"}
+_LAYOUT_KEYS = {"tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size", "mode", "prefill", "decode"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ def config_file(argument: str | None) -> Path | None:
 def read(argument: str | None, flags: dict[str, Any], application_keys: dict[str, str] | None = None) -> Source:
     """`flags` has settings by their keys, and `application_keys` has Serve's own, such as `route_prefix`."""
     if path := config_file(argument):
+        _refuse_a_checkpoints_file(path)
         config = serve_config.load(path)
         serve_config.check(config)
     else:
@@ -49,6 +50,11 @@ def read(argument: str | None, flags: dict[str, Any], application_keys: dict[str
     if application_keys:
         serve_config.check(config)
     return Source(config, path, serve_config.own_applications(config))
+
+
+def _refuse_a_checkpoints_file(path: Path) -> None:
+    if path.name == "config.json" or path.suffix == ".safetensors":
+        raise DeploymentError(f"{path} is one of a model's files. Give the model's folder: {path.parent}")
 
 
 def _model(argument: str | None, flags: dict[str, Any]) -> str:
@@ -71,9 +77,15 @@ def _only_entry(config: dict[str, Any], path: Path | None) -> dict[str, Any]:
 
 def _apply_flags(entry: dict[str, Any], flags: dict[str, Any]) -> None:
     args = {key: value for key, value in flags.items() if key in Settings.model_fields}
-    entry["args"] = entry.get("args", {}) | args
-    if args.get("mode") == "colocated" and "deployments" in entry:
-        entry["deployments"] = [deployment for deployment in entry["deployments"] if deployment["name"] != "Prefill"]
+    written = entry.get("args", {})
+    if args.get("mode") == "colocated":
+        written.pop("prefill", None)
+        if "deployments" in entry:
+            entry["deployments"] = [found for found in entry["deployments"] if found["name"] != "Prefill"]
+    for role in get_args(Role):  # a flag for one key of a pool leaves the file's others
+        if isinstance(args.get(role), dict) and isinstance(written.get(role), dict):
+            args[role] = written[role] | args[role]
+    entry["args"] = written | args
     if user_config := {key: value for key, value in flags.items() if key in AdmissionSettings.model_fields}:
         deployments = entry.setdefault("deployments", [])
         if not (admission := next((found for found in deployments if found["name"] == "Admission"), None)):

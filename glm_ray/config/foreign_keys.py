@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, Literal
 
+from glm_ray.integers import cdiv
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -54,7 +56,8 @@ def _only_one(otherwise: str) -> Rule:
 
 def _ranks(count: Any) -> Advice:
     if str(count).isdecimal() and int(count) > _MAX_RANKS:
-        return Advice({"tensor_parallel_size": _MAX_RANKS}, "the most: a replica lies on one host")
+        layout = {"tensor_parallel_size": _MAX_RANKS, "pipeline_parallel_size": cdiv(int(count), _MAX_RANKS)}
+        return Advice(layout, "a layer is divided within one host, and stages span hosts")
     return Advice({"tensor_parallel_size": count})
 
 
@@ -111,7 +114,10 @@ _AUTO_PAGES = Advice({"page_size": "auto"}, "a page has 8 to 128 tokens")
 _NO_DRAFT_MODEL = "not supported: drafts come from the checkpoint's MTP layer or by lookup; see speculative_method"
 _REPLICAS = "for more replicas, set num_replicas of Decode under `deployments` in a Serve config"
 _DATA_PARALLEL = f"ranks that share the experts are one replica, of tensor_parallel_size GPUs; {_REPLICAS}"
-_ONE_HOST = "not supported: a replica is at most 8 GPUs of one host"
+_HOSTS = (
+    "not needed: join the hosts in one Ray cluster, and start this once, with --address. A replica spans as many as it "
+    "has stages (pipeline_parallel_size)"
+)
 
 RULES: dict[str, Rule] = {
     "model_path": _renamed("model"),
@@ -137,8 +143,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("num_speculative_tokens", "speculative_num_steps", "spec_tokens"), Rule(_speculative_tokens)),
     **dict.fromkeys(("generation_config", "sampling_defaults"), Rule(_generation_config)),
     **dict.fromkeys(("dp", "dp_size", "data_parallel_size"), _only_one(_DATA_PARALLEL)),
-    **dict.fromkeys(("pp", "pp_size"), _only_one(_ONE_HOST)),
-    "nnodes": _only_one(f"{_ONE_HOST}; {_REPLICAS}"),
+    **dict.fromkeys(("pp", "pp_size"), _renamed("pipeline_parallel_size")),
+    "nnodes": _only_one(_HOSTS),
     **_noted(
         "not needed: gpu_memory_fraction bounds all of a GPU's memory, scratch too, so keep its default",
         keys="mem_fraction_static",
@@ -210,7 +216,13 @@ RULES: dict[str, Rule] = {
     ),
     **_noted(
         "not needed: Ray places the shards",
+        switches="headless",
         keys="distributed_executor_backend node_rank dist_init_addr nccl_init_addr nccl_port master_addr master_port",
+    ),
+    **_noted(
+        "not needed: stages are cut by their bytes, and each keeps a batch in flight",
+        switches="enable_dynamic_chunking",
+        keys="pp_max_micro_batch_size pp_async_batch_depth",
     ),
     **_noted(
         "not needed: the default mode, disaggregated, runs both pools and moves KV between them",
@@ -287,6 +299,7 @@ RULES: dict[str, Rule] = {
 
 _FOREIGN_VALUES: dict[tuple[str, str], Advice] = {  # of keys that have the same name here
     ("max_model_len", "-1"): Advice({"max_model_len": "auto"}),
+    **{("tensor_parallel_size", size): _ranks(size) for size in ("16", "32", "64")},
     ("page_size", "1"): _AUTO_PAGES,
     ("load_format", "auto"): Advice({"load_format": "safetensors"}),
     ("dtype", "float"): Advice({"dtype": "float32"}),

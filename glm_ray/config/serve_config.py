@@ -9,7 +9,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from glm_ray.config.settings import SECTIONS, Settings, check_deployments
+from glm_ray.config.settings import SECTIONS, Role, Settings, check_deployments, sections_for_pool
 from glm_ray.config.stray_keys import TOP, bad_settings_message, stray_keys
 from glm_ray.errors import DeploymentError, describe, unknown_key
 
@@ -108,7 +108,9 @@ def _check_keys(values: Any, schema: type[BaseModel], place: str = "") -> None:
 
     for section in _mappings(values if isinstance(values, list) else [values]):
         if unknown := {key: value for key, value in section.items() if key not in schema.model_fields}:
-            advice = {key: unknown_key(key, schema.model_fields) for key in unknown} | stray_keys(unknown, SECTIONS)
+            advice = {key: unknown_key(key, schema.model_fields) for key in unknown}
+            role = next((role for role in get_args(Role) if section.get("name") == role.capitalize()), None)
+            advice |= stray_keys(unknown, sections_for_pool(role) if role else SECTIONS)
             raise DeploymentError(bad_settings_message([f"{place}{key}: {text}" for key, text in advice.items()]))
         for key, value in section.items():
             if key == "runtime_env" and isinstance(value, dict):

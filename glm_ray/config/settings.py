@@ -1,7 +1,8 @@
 """The application's `args` and Admission's `user_config`. docs/configuration.md explains each key."""
 
+import re
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,13 +19,22 @@ from pydantic import (
 from glm_ray.config.api_settings import NULL_IS_EMPTY, GenerationOverrides, Hosts, Names, Origins, TemplateKwargs
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.sizes import Size
-from glm_ray.config.stray_keys import ARGS, SERVE_SECTIONS, USER_CONFIG, bad_settings_message, stray_keys
+from glm_ray.config.stray_keys import (
+    ARGS,
+    SERVE_SECTIONS,
+    USER_CONFIG,
+    Sections,
+    bad_settings_message,
+    pool_place,
+    stray_keys,
+)
 from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import DeploymentError, describe, unknown_key
 
 Role = Literal["prefill", "decode"]
 DEMO = "demo"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
+MAX_STAGES = 16
 POWER_WINDOW_S = 5.0  # a power budget bounds the mean over this long
 PROMPT_POWER_SHARE = 0.25  # of the watts above idle, when running streams would take them all
 # What `prefill` and `decode` may set for one pool.
@@ -108,13 +118,13 @@ class Settings(_Section):
         default=None, description="Shards that divide a latent cache: a divisor of tensor_parallel_size."
     )
     pipeline_parallel_size: int = Field(
-        default=1, ge=1, le=16, description="Stages of a replica, each tensor_parallel_size shards on one host."
+        default=1, ge=1, le=MAX_STAGES, description="Stages of a replica, each tensor_parallel_size shards on one host."
     )
     mode: Literal["disaggregated", "colocated"] = Field(
         default="disaggregated", description="Prefill and decode in two pools, or in one."
     )
     prefill: Annotated[dict[str, Any], NULL_IS_EMPTY] = Field(
-        default_factory=dict, description='Sizes that differ for this pool, such as {"tensor_parallel_size": 8}.'
+        default_factory=dict, description="Keys that differ for this pool, as in --prefill.tensor-parallel-size 8."
     )
     decode: Annotated[dict[str, Any], NULL_IS_EMPTY] = Field(default_factory=dict, description="The same for decode.")
     device: Literal["auto", "cuda", "cpu"] = Field(default="auto", description="Where the shards run.")
@@ -158,18 +168,21 @@ class Settings(_Section):
     def parse(cls, values: Any) -> Self:
         """Each pool's keys are checked beside those that it inherits, and then have the types of the others."""
         settings, findings = super().parse(values), []
-        for role in get_args(Role):
-            if not (given := getattr(settings, role)):
+        if settings.prefill and settings.mode == "colocated":
+            findings.append("prefill: a colocated deployment has only `decode`. Remove it, or use mode: disaggregated")
+        for role in settings.roles:
+            given = getattr(settings, role)
+            advice = _advice_on_pool_keys(role, given)
+            findings += [f"{role}.{key}: {text}" for key, text in advice.items()]
+            if not (own := {key: value for key, value in given.items() if key not in advice}):
                 continue
-            if role not in settings.roles:
-                raise DeploymentError(f"mode: colocated has no prefill pool. Remove `{role}`, or change the mode.")
-            findings += [f"{role}.{key}: {_not_a_pool_key(key, given[key])}" for key in given if key not in POOL_KEYS]
-            own = {key: given[key] for key in given if key in POOL_KEYS}
             try:
                 pool = cls.model_validate(values | own)
                 settings = settings.model_copy(update={role: {key: getattr(pool, key) for key in own}})
             except ValidationError as error:
                 findings.append(describe(error, max_findings=error.error_count(), section=role))
+                if inherited := [str(key) for key, *_ in (at["loc"] for at in error.errors()) if key not in own]:
+                    findings[-1] += f". It inherits {getattr(settings, inherited[0])} from `args`: give it its own"
         if findings:
             raise DeploymentError(bad_settings_message(findings))
         return settings
@@ -192,6 +205,31 @@ class Settings(_Section):
     @classmethod
     def _fp8_is_e4m3(cls, dtype: Any) -> Any:
         return "fp8" if dtype == "fp8_e4m3" else dtype
+
+    @field_validator("prefill", "decode", mode="before")
+    @classmethod
+    def _a_section(cls, section: Any) -> Any:
+        if section is not None and not isinstance(section, dict):
+            raise ValueError(f"should hold keys, such as {{tensor_parallel_size: 8}}, not {section!r}")
+        return section
+
+    @field_validator("accelerator_type")
+    @classmethod
+    def _as_ray_names_it(cls, name: str | None) -> str | None:
+        """Ray matches the name exactly, and would wait for ever for any other."""
+        if name is None or name == "auto":
+            return None
+        if not re.fullmatch(r"(?!nvidia)[a-z0-9][\w.-]*", name, re.IGNORECASE | re.ASCII):
+            raise ValueError(f"should be Ray's name for one kind of GPU, such as H100 or RTX-PRO-6000, not {name!r}")
+        return name.upper() if name.islower() else name
+
+    @field_validator("tensor_parallel_size", "pipeline_parallel_size", "shards_per_gpu", mode="before")
+    @classmethod
+    def _a_count(cls, count: Any) -> Any:
+        """pydantic would take `true` for 1."""
+        if isinstance(count, bool):
+            raise ValueError(f"should be a whole number, not {str(count).lower()}")
+        return count
 
     @field_validator("tensor_parallel_size")
     @classmethod
@@ -248,6 +286,10 @@ class Settings(_Section):
         """Each pool then settles its own layout, and a KV transfer may have to reshard."""
         return self.mode == "disaggregated" and bool(self.prefill or self.decode)
 
+    def roles_like(self, role: Role) -> tuple[Role, ...]:
+        """The pools that have the layout of this one, and so are planned together."""
+        return (role,) if self.has_unlike_pools else self.roles
+
     @property
     def num_ranks(self) -> int:
         """Of one replica."""
@@ -280,10 +322,11 @@ class Settings(_Section):
         return role == self.roles[0]
 
 
-def _not_a_pool_key(key: str, value: Any) -> str:
-    if key in Settings.model_fields:
-        return f"both pools share it, so it belongs {ARGS}"
-    return stray_keys({key: value}, SECTIONS, ARGS).get(key) or unknown_key(key, POOL_KEYS)
+def _advice_on_pool_keys(role: Role, given: dict[str, Any]) -> dict[str, str]:
+    """By key, for those that a pool's section doesn't take."""
+    unknown = {key: unknown_key(key, POOL_KEYS) for key in given if key not in POOL_KEYS}
+    shared = {key: f"both pools share it, so it belongs directly {ARGS}" for key in unknown if key in SECTIONS[ARGS]}
+    return unknown | stray_keys(given, sections_for_pool(role), pool_place(role), prefix=f"{role}.") | shared
 
 
 class AdmissionSettings(_Section):
@@ -304,6 +347,11 @@ class AdmissionSettings(_Section):
 
 
 SECTIONS = {ARGS: Settings.model_fields.keys(), USER_CONFIG: AdmissionSettings.model_fields.keys(), **SERVE_SECTIONS}
+
+
+def sections_for_pool(role: Role) -> Sections:
+    """For a key that was written for one pool, that pool's section comes first."""
+    return {pool_place(role): POOL_KEYS, **SECTIONS}
 
 
 def first_replicas(deployment: dict[str, Any]) -> int:

@@ -1,6 +1,7 @@
 """Says what to do about keys that are another server's, or that stand in the wrong section of a Serve config."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -23,8 +24,19 @@ def _as_key(key: str, value: Any) -> str:
     return f"`{key}: {value if isinstance(value, str) else json.dumps(value, default=str)}`"
 
 
-def stray_keys(values: Any, sections: Sections, place: str | None = None) -> dict[str, str]:
-    """Advice by key, for the keys of `values` that there is any for. `place` is the section that they stand in."""
+def pool_place(role: str) -> str:
+    return f"under the application's `args.{role}`"
+
+
+def stray_keys(values: Any, sections: Sections, place: str | None = None, prefix: str = "") -> dict[str, str]:
+    """Advice by key, for the keys of `values` that there is any for. `place` is the section that they stand in.
+
+    The keys that it advises for that section get `prefix`.
+    """
+
+    def spell_here(key: str, value: Any) -> str:
+        return _as_key(prefix + key, value)
+
     found, ours = {}, [key for keys in sections.values() for key in keys]
     for key, value in values.items() if isinstance(values, dict) else ():
         name = str(key).lstrip("-").replace("-", "_")
@@ -32,7 +44,9 @@ def stray_keys(values: Any, sections: Sections, place: str | None = None) -> dic
         names = advice.settings.keys() if advice else {name}
         home = next((home for home, keys in sections.items() if names & set(keys)), place)
         if advice:
-            found[key] = advice.text(_as_key) + (f" {home}" if home != place else "")
+            found[key] = advice.text(spell_here) if home == place else f"{advice.text(_as_key)} {home}"
+        elif (path := re.fullmatch(r"(prefill|decode)[._](\w+)", name)) and path[2] in sections[ARGS]:
+            found[key] = f"write it as a section, {path[1]}: {{{path[2]}: ...}}, {ARGS}"
         elif home != place:
             found[key] = f"belongs {home}" if name == key else f"belongs {home}, as {name}"
     return found

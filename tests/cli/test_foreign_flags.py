@@ -72,19 +72,41 @@ def test_one_answer_gives_a_line_that_means_the_same(settings_of, line, args):
 
 def test_sglangs_flags_that_mean_something_else_here_say_so():
     answer = answer_to("m --tp 16 --enable-priority-scheduling --max-prefill-tokens 9 --chunked-prefill-size 64")
-    assert "the lowest value goes first" in answer and "a replica lies on one host" in answer
-    assert answer.endswith("glm-ray serve m --tensor-parallel-size 8 --max-prefill-tokens 64 --mode colocated\n")
+    assert "the lowest value goes first" in answer and "stages span hosts" in answer
+    assert answer.endswith("-size 8 --pipeline-parallel-size 2 --max-prefill-tokens 64 --mode colocated\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "org/m -tp 8 -pp 2 --distributed-executor-backend ray",
+        "org/m --tensor-parallel-size 8 --pipeline-parallel-size 2 --nnodes 2 --node-rank 1 --headless",
+        "org/m --tensor-parallel-size 16 --nnodes 2",
+        "--model-path org/m --tp 8 --pp-size 2 --nnodes 2 --dist-init-addr head:5000 --pp-async-batch-depth 1",
+    ],
+)
+def test_a_line_for_two_hosts_becomes_two_stages(settings_of, line):
+    *advice, ours = answer_to(line).splitlines()
+    expected = Settings(model="org/m", tensor_parallel_size=8, pipeline_parallel_size=2, mode="colocated")
+    assert settings_of(ours.removeprefix("  glm-ray serve ")) == expected
+    assert not re.search("unknown|not supported", " ".join(advice))
+    assert ("--address" in " ".join(advice)) == ("--nnodes" in line)
 
 
 def test_a_mode_that_is_chosen_elsewhere_stays():
-    for line in ("deploy.yaml -tp 2", "m -tp 2 --mode disaggregated", "m -tp 2 --kv-transfer-config {}"):
+    for line in (
+        "deploy.yaml -tp 2",
+        "m -tp 2 --mode disaggregated",
+        "m -tp 2 --kv-transfer-config {}",
+        "m -pp 2 --prefill.max-num-seqs 4",
+    ):
         assert "colocated" not in answer_to(line)
 
 
 def test_unknown_flags_are_named_too_and_no_secret_is_repeated():
-    answer = answer_to("m --api-key hush1 hush2 --hf-token=hush3 --admin-api-key hush4 --max-num-seq 4 -pp 2")
+    answer = answer_to("m --api-key hush1 hush2 --hf-token=hush3 --admin-api-key hush4 --max-num-seq 4 -dp 2")
     assert "hush" not in answer and answer.endswith("glm-ray serve m\n")
-    for advice in ("GLM_RAY_API_KEY", "HF_TOKEN", "--admin-api-key: unknown,", "is --max-num-seqs", "-pp: not supp"):
+    for advice in ("GLM_RAY_API_KEY", "HF_TOKEN", "--admin-api-key: unknown,", "is --max-num-seqs", "-dp: ranks"):
         assert advice in answer
     with pytest.raises(DeploymentError, match="GLM_RAY_API_KEY") as caught:
         Settings.parse({"model": "m", "api_key": "hush"})

@@ -162,6 +162,12 @@ def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
     assert result.exit_code == 1 and cause in result.stderr and "deploy.yaml" in result.stderr
 
 
+def test_a_models_config_json_is_told_to_give_its_folder(checkpoint):
+    folder = checkpoint().folder
+    result = invoke("plan", folder / "config.json")
+    assert result.exit_code == 1 and result.stderr.endswith(f"Give the model's folder: {folder}\n")
+
+
 def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashinfer():
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("glm-ray"), "plan", "deploy.yaml"]
     narrow = os.environ | {"PYTHONIOENCODING": "ascii", "COLUMNS": "40"}

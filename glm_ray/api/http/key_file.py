@@ -16,7 +16,7 @@ _FIELDS = re.compile(r"\s#:\s*(\w+\s*=.*)")
 _STRAY_FIELD = re.compile(r"\b(name|max_requests|best_priority)\s*=")
 _NAME = re.compile(r"[\w.@+/-]{1,64}")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
-_EXAMPLE = "KEY #: name=ann max_requests=8 best_priority=0"
+_EXAMPLE = "KEY #: name=ci max_requests=8 best_priority=0"
 
 
 class KeyTerms(NamedTuple):
