@@ -27,7 +27,7 @@ GPU_KINDS = {
     "H200": GpuKind(90, 143_155),
     "B200": GpuKind(100, 182_600),
     "B300": GpuKind(103, 274_000),
-    "GB200": GpuKind(100, 188_700, linked_gpus=4, gpus_per_host=4),  # NVLink spans the rack, but a replica one host
+    "GB200": GpuKind(100, 188_700, linked_gpus=4, gpus_per_host=4),  # NVLink spans the rack, but a stage one host
     "GB300": GpuKind(103, 283_100, linked_gpus=4, gpus_per_host=4),
     "RTX-PRO-6000": GpuKind(120, 97_200, linked_gpus=1),
     "RTX-5090": GpuKind(120, 32_000, linked_gpus=1),
@@ -36,6 +36,13 @@ GPU_KINDS = {
     "A100": GpuKind(80, 81_000),
     "A100-80GB": GpuKind(80, 81_000),
     "A100-40GB": GpuKind(80, 40_300),
+}
+# Where Ray's name for an accelerator_type is not the key above.
+_RAY_NAMES = {
+    "A100-40G": "A100-40GB",
+    "A100-80G": "A100-80GB",
+    "GEFORCE-RTX-4090": "RTX-4090",
+    "GEFORCE-RTX-5090": "RTX-5090",
 }
 
 
@@ -64,6 +71,25 @@ def described_host(description: Description) -> Host:
     return host
 
 
+def kind_of(accelerator_type: str | None) -> str | None:
+    """Its key in GPU_KINDS, if it has one."""
+    name = (accelerator_type or "").upper()
+    return name if name in GPU_KINDS else _RAY_NAMES.get(name)
+
+
+def pool_host(description: Description, accelerator_type: str | None) -> Host:
+    """A known accelerator_type takes the place of --gpu, unless that is a variety of it, as H100-NVL is of H100."""
+    given, kind = _host_of_kind(description.gpu, description.gpu_memory), kind_of(accelerator_type)
+    if kind and not (given and f"{given.gpu_name}-".startswith(f"{kind}-")):
+        description = description._replace(gpu=kind, gpu_memory=None)
+    elif accelerator_type and not given and not this_host().gpu_bytes:
+        raise DeploymentError(
+            f"accelerator_type is {accelerator_type}, and plan knows only {', '.join(GPU_KINDS)}. "
+            "Give its memory, as in --gpu-memory 48GiB."
+        )
+    return described_host(description)
+
+
 def no_gpu_error() -> DeploymentError:
     return DeploymentError("This machine has no GPU. Name the one to plan for: --gpu H200, or --gpu-memory 141GiB.")
 
@@ -78,7 +104,7 @@ def _host_of_kind(name: str | None, size: str | None) -> Host | None:
         if key not in GPU_KINDS:
             raise DeploymentError(f"--gpu {name} is not one of {', '.join(GPU_KINDS)}. Use --gpu-memory.")
         kind = GPU_KINDS[key]
-        host = replace(host, num_gpus=kind.gpus_per_host, gpus_per_host=kind.gpus_per_host)
+        host = replace(host, num_gpus=kind.gpus_per_host, gpus_per_host=kind.gpus_per_host, gpu_name=key)
         return replace(host, gpu_bytes=kind.memory_mib * MIB, linked_gpus=kind.linked_gpus, capability=kind.capability)
     return None if size is None else replace(host, gpu_bytes=_parse("--gpu-memory", size, "a GPU's", "141GiB"))
 

@@ -190,7 +190,7 @@ def plan(
 
     Given a model and --gpus, --context or --write, it ranks the layouts and cache types that the flags leave open.
 
-    With neither --gpu nor --gpu-memory it plans for this machine: its smallest GPU, or else its CPU.
+    A pool is planned for its accelerator_type, or else for --gpu or --gpu-memory, or else for this machine.
     """
     from glm_ray.cli.plan import Options, show_plans
     from glm_ray.cli.source import config_file, read

@@ -41,11 +41,11 @@ def config_text(source: Source, layout: Layout, context_tokens: int, http_flags:
     config["applications"] = config.pop("applications")  # it reads best last
     (entry,) = config["applications"]
     entry["args"] = {"model": entry["args"]["model"]} | entry["args"] | layout.chosen | {"device": "cuda"}
-    pools = [{"name": role.capitalize(), "num_replicas": count} for role, count in layout.replicas.items()]
+    pools = [{"name": role.capitalize(), "num_replicas": count} for role, count in layout.plan.replicas.items()]
     entry["deployments"] = pools + entry.get("deployments", [])
     serve_config.check(config)
     running = layout.sessions(context_tokens).running
-    heading = _HEADING.format(gpus=needed_gpus(layout), context_tokens=context_tokens, running=running)
+    heading = _HEADING.format(gpus=needed_gpus(layout.plan), context_tokens=context_tokens, running=running)
     if not layout.has_exact_cache:
         heading += f"# {FP8_CACHE_NOTE}\n"
     return heading + yaml.safe_dump(config, sort_keys=False)

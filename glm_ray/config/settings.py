@@ -360,10 +360,6 @@ def first_replicas(deployment: dict[str, Any]) -> int:
     return count if isinstance(count, int) else int(scaling.get("initial_replicas") or scaling.get("min_replicas", 1))
 
 
-def pool_replicas(settings: Settings, deployments: dict[str, dict[str, Any]]) -> int:
-    return sum(first_replicas(deployments.get(role.capitalize(), {})) for role in settings.roles)
-
-
 def check_deployments(settings: Settings, deployments: dict[str, dict[str, Any]]) -> None:
     """`deployments` is a Serve config's list, by name."""
     AdmissionSettings.parse(deployments.get("Admission", {}).get("user_config") or {})

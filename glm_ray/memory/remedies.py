@@ -1,11 +1,12 @@
 """For a memory plan that doesn't fit: settings that would. Each one that is named has been planned. No torch."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
-from glm_ray.config.hardware import Node, gpus_needed, max_replicas
-from glm_ray.config.settings import TENSOR_PARALLEL_SIZES, Role, Settings
+from glm_ray.config.hardware import Node, gpu_shortage, gpus_needed
+from glm_ray.config.settings import MAX_STAGES, POOL_KEYS, TENSOR_PARALLEL_SIZES, Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.integers import cdiv
 from glm_ray.memory.host import HostMemory
@@ -17,30 +18,56 @@ from glm_ray.memory.sizing import (
     Memory,
     MemoryPlan,
     host_pages_per_checkpoint,
-    make_plans,
+    make_plan,
     page_size,
 )
 
 Change = dict[str, Any]  # new values by setting; None stands for auto
 
-_POOL_KEYS = ("max_total_tokens", "max_model_len")
-_SIZE_KEYS = ("max_prefill_tokens", *_POOL_KEYS, "max_num_seqs", "max_state_checkpoints")
+_KV_POOL_KEYS = ("max_total_tokens", "max_model_len")
+_PLACED_KEYS = {"tensor_parallel_size", "pipeline_parallel_size", "shards_per_gpu"}
+_SIZE_KEYS = ("max_prefill_tokens", *_KV_POOL_KEYS, "max_num_seqs", "max_state_checkpoints")
 _CHUNK_STEP_TOKENS = 64
 _MAX_SEARCHED_SIZE = 2**40  # a setting may be any integer, but the length of a range must fit a machine word
 _FRACTIONS = [percent / 100 for percent in range(1, 99)]
+_MAX_TRIED_STAGE_COUNTS = 3  # each is a profile run
 _USEFUL_CONTEXT_TOKENS, _USEFUL_SLOTS = 32768, 16
 
 
 class Placing(NamedTuple):
-    """The hosts that a deployment has, and its replicas in both pools."""
+    """The hosts that a deployment has, its replicas, and the pool that gets the advice."""
 
+    settings: Settings  # the deployment's
     nodes: list[Node]
-    replicas: int
+    replicas: Mapping[Role, int]
+    role: Role
 
     @classmethod
-    def on_one_host(cls, settings: Settings, num_gpus: int) -> "Placing":
-        """For a shard, which knows of no other host: one replica of each pool, on the GPUs that it sees."""
-        return cls([Node(num_gpus, memory_bytes=0)], len(settings.roles))
+    def on_one_host(cls, settings: Settings, num_gpus: int, role: Role = "decode") -> "Placing":
+        """For a shard, which knows of no other host than the GPUs that it sees, and those that its stages must be on.
+
+        It has one replica of each pool whose settings it knows.
+        """
+        num_hosts = cdiv(gpus_needed(settings, 1), num_gpus) if settings.pipeline_parallel_size > 1 and num_gpus else 1
+        nodes = [Node(num_gpus, memory_bytes=0)] * num_hosts
+        return cls(settings, nodes, dict.fromkeys(settings.roles_like(role), 1), role)
+
+    def placed(self, change: Change) -> Change | None:
+        """The change, in one pool if the GPUs are then too few for two like ones. None if they are too few anyway."""
+        roles = self.settings.roles_like(self.role)
+        changed = self.settings.model_copy(update={role: getattr(self.settings, role) | change for role in roles})
+        if not change.keys() & _PLACED_KEYS or not gpu_shortage(changed, self.nodes, self.replicas):
+            return change
+        has_one_of_each = len(roles) == 2 and self.replicas == dict.fromkeys(roles, 1)
+        if has_one_of_each and not gpu_shortage(changed, self.nodes, {"decode": 1}):
+            return change | {"mode": "colocated"}
+        return None
+
+
+def stage_counts(weight_bytes: int, stage_budget_bytes: int, least: int = 2) -> Iterator[int]:
+    """The first few numbers of stages whose budgets would together hold the weights."""
+    counts = (count for count in range(least, MAX_STAGES + 1) if weight_bytes <= count * stage_budget_bytes)
+    return islice(counts, _MAX_TRIED_STAGE_COUNTS)
 
 
 def show_bytes(count: int) -> str:
@@ -60,21 +87,27 @@ def cramped(settings: Settings, footprint: Footprint, plans: dict[Role, MemoryPl
     return None
 
 
-def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory, replicas: int = 1) -> None:
+def check_host_cache(
+    settings: Settings, footprint: Footprint, host: HostMemory, num_stages: int = 1, other_pool_gib: float = 0
+) -> None:
     """Refuses a size that could never be of use, or never be had. What is free just now only delays the pinning.
 
-    `replicas` are known to share the host.
+    So many stages with these settings are known to share the host, with each other and with `other_pool_gib`.
     """
     if not (gib := settings.host_cache_gib):
         return
+    stage_gib = gib / settings.pipeline_parallel_size
     least_bytes = (1 + host_pages_per_checkpoint(settings, footprint)) * footprint.host_page_bytes
-    if gib * GIB < least_bytes:
+    if stage_gib * GIB < least_bytes:
         raise DeploymentError(
-            f"host_cache_gib is {gib:g}, but even a prefix of one page takes {least_bytes / GIB:.2g} GiB. "
-            "Raise it, or set it to 0 or to auto."
+            f"host_cache_gib is {gib:g}, but even a prefix of one page takes "
+            f"{least_bytes * settings.pipeline_parallel_size / GIB:.2g} GiB. Raise it, or set it to 0 or to auto."
         )
-    if replicas * gib * GIB > host.most_spare_bytes:
-        each = f" for each of {replicas} replicas" if replicas > 1 else ""
+    if (num_stages * stage_gib + other_pool_gib) * GIB > host.most_spare_bytes:
+        each = f" for each of {num_stages} replicas" if num_stages > 1 else ""
+        if settings.pipeline_parallel_size > 1:
+            each = f", or {num_stages * stage_gib:g} for the stages on one host"
+        each += f", beside the other pool's {other_pool_gib:g}" if other_pool_gib else ""
         raise DeploymentError(
             f"host_cache_gib is {gib:g}{each}, but the host or its container has {show_bytes(host.total_bytes)} in "
             f"all, and can spare {show_bytes(host.spare_bytes)} now. Lower it, or set it to auto."
@@ -84,11 +117,12 @@ def check_host_cache(settings: Settings, footprint: Footprint, host: HostMemory,
 def refusal(
     settings: Settings, footprint: Footprint, memory: Memory, measure: Measure, placing: Placing
 ) -> DeploymentError:
-    """The error for settings that don't fit. `measure` gives the footprint under other settings.
+    """The error for a pool's settings that don't fit. `measure` gives the footprint under other settings.
 
     It names no setting for which the GPUs of `placing` are too few.
     """
-    plans = make_plans(settings, footprint, memory)
+    search = _RemedySearch(settings, placing.role, footprint, memory, measure)
+    plans = search.plans(settings)
     role = max(plans, key=lambda role: plans[role].planned_bytes)
     plan = plans[role]
     largest_items = f"{show_bytes(plan.items['weights'])} of weights"
@@ -98,23 +132,26 @@ def refusal(
         f"The memory plan is {show_bytes(plan.planned_bytes - plan.budget_bytes)} short: each {role} shard needs "
         f"{show_bytes(plan.planned_bytes)} ({largest_items}), and its budget is {show_bytes(plan.budget_bytes)}."
     )
-    search = _RemedySearch(settings, footprint, memory, measure)
     if remedies := [search.describe(change) for change in search.remedies(placing)]:
         return DeploymentError(f"{problem} It fits with {'; or with '.join(remedies)}.")
-    if counts := [gpus_needed(settings.model_copy(update=change), 1) for change in search.remedies(placing=None)]:
+    if layouts := [settings.model_copy(update=change) for change in search.remedies(placing=None)]:
+        least = min(layouts, key=lambda layout: gpus_needed(layout, 1))
+        where = "on one host for each replica"
+        if least.pipeline_parallel_size > 1:
+            where = f"for each replica, in {least.pipeline_parallel_size} stages of one host each"
         return DeploymentError(
-            f"{problem} No setting makes it fit on these GPUs: it needs {min(counts)} of them on one host for each "
-            "replica, a smaller checkpoint, or larger GPUs."
+            f"{problem} No setting makes it fit on these GPUs: it needs {gpus_needed(least, 1)} of them {where}, "
+            "a smaller checkpoint, or larger GPUs."
         )
     larger = "larger GPUs" if settings.device == "cuda" else "a host with more memory"
     return DeploymentError(f"{problem} No setting makes it fit: it needs a smaller checkpoint, or {larger}.")
 
 
 class _RemedySearch:
-    def __init__(self, settings: Settings, footprint: Footprint, memory: Memory, measure: Measure) -> None:
+    def __init__(self, settings: Settings, role: Role, footprint: Footprint, memory: Memory, measure: Measure) -> None:
         profiles = Profiles(measure)
         profiles.add(settings, footprint)
-        self._settings, self._memory, self._footprint = settings, memory, profiles.footprint
+        self._settings, self._role, self._memory, self._footprint = settings, role, memory, profiles.footprint
 
     def remedies(self, placing: Placing | None) -> list[Change]:
         """Single changes if any will do. Otherwise every size goes back to `auto`, with one more change if need be."""
@@ -126,28 +163,44 @@ class _RemedySearch:
         return list(self._more_room(placing, together_with=auto_sizes))
 
     def describe(self, change: Change) -> str:
-        text = ", ".join(f"{key}: {'auto' if value is None else str(value).lower()}" for key, value in change.items())
+        words = {self._path(key): "auto" if value is None else str(value).lower() for key, value in change.items()}
+        text = ", ".join(f"{path}: {word}" for path, word in words.items())
         settings = self._settings.model_copy(update=change)
         notes = ["which changes results slightly"] if "kv_cache_dtype" in change else []
         if "language_model_only" in change:
             notes.append("which refuses images")
-        plans = self._plans(settings)
+        plans = self.plans(settings)
         if caveat := cramped(settings, self._footprint(settings), plans):
             notes.append(caveat)
         elif self._settings.max_model_len and not settings.max_model_len:
             notes.append(f"for a context of {min(plan.limits.max_model_len for plan in plans.values()):,} tokens")
         return f"{text} ({', '.join(notes)})" if notes else text
 
-    def _plans(self, settings: Settings) -> dict[Role, MemoryPlan]:
-        return make_plans(settings, self._footprint(settings), self._memory)
+    def plans(self, settings: Settings) -> dict[Role, MemoryPlan]:
+        footprint = self._footprint(settings)
+        return {role: make_plan(settings, role, footprint, self._memory) for role in settings.roles_like(self._role)}
+
+    def _path(self, key: str) -> str:
+        """Where it must be written to change this pool, and no unlike one."""
+        own_keys = POOL_KEYS if self._settings.has_unlike_pools else getattr(self._settings, self._role)
+        return f"{self._role}.{key}" if key in own_keys else key
+
+    @property
+    def _replica_weight_bytes(self) -> int:
+        return (
+            self._footprint(self._settings).in_pool(self._settings, self._role).weight_bytes * self._settings.num_ranks
+        )
 
     def _fits(self, change: Change) -> bool:
-        return all(plan.fits for plan in self._plans(self._settings.model_copy(update=change)).values())
+        try:
+            return all(plan.fits for plan in self.plans(self._settings.model_copy(update=change)).values())
+        except DeploymentError:  # the model can't be divided so
+            return False
 
     def _smaller_sizes(self) -> Iterator[Change]:
         """For each size that the operator has set, the largest value that fits."""
         yield from self._largest_that_fits(("max_prefill_tokens",), _CHUNK_STEP_TOKENS)
-        yield from self._largest_that_fits(_POOL_KEYS, page_size(self._settings))
+        yield from self._largest_that_fits(_KV_POOL_KEYS, page_size(self._settings))
         yield from self._largest_that_fits(("max_num_seqs",), 1)
         yield from self._largest_that_fits(("max_state_checkpoints",), 1)
 
@@ -187,19 +240,25 @@ class _RemedySearch:
             add("tensor_parallel_size", more_ranks)
             if self._footprint(settings).is_latent:
                 candidates[-1] += [{"tensor_parallel_size": size, "context_parallel_size": size} for size in more_ranks]
+            candidates[-1] += self._more_stages(placing)
+            if self._footprint(settings).is_latent:
                 add("context_parallel_size", (size for size in TENSOR_PARALLEL_SIZES if dividing < size <= ranks))
             add("shards_per_gpu", range(settings.shards_per_gpu - 1, 0, -1))
         for changes in candidates:
-            placed = filter(None, (self._placed(change | together_with, placing) for change in changes))
+            whole = (change | together_with for change in changes)
+            placed = filter(None, map(placing.placed, whole)) if placing else whole
             if change := next(filter(self._fits, placed), None):
                 yield change
 
-    def _placed(self, change: Change, placing: Placing | None) -> Change | None:
-        """The change, in one pool if the GPUs are then too few for two. None if they are too few anyway."""
-        if not placing or not change.keys() & {"tensor_parallel_size", "shards_per_gpu"}:
-            return change
-        room = max_replicas(self._settings.model_copy(update=change), placing.nodes)
-        if room >= placing.replicas:
-            return change
-        has_one_of_each = self._settings.mode == "disaggregated" and placing.replicas == len(self._settings.roles)
-        return change | {"mode": "colocated"} if room and has_one_of_each else None
+    def _more_stages(self, placing: Placing | None) -> list[Change]:
+        """Stages that are as wide as a host allows, since each further one delays every token."""
+        settings = self._settings
+        widths = [size for size in TENSOR_PARALLEL_SIZES if size >= settings.tensor_parallel_size]
+        for ranks in reversed(widths):
+            wider = {"tensor_parallel_size": ranks} if ranks > settings.tensor_parallel_size else {}
+            budget_bytes = ranks * self._memory.budget_bytes(settings)
+            counts = stage_counts(self._replica_weight_bytes, budget_bytes, settings.pipeline_parallel_size + 1)
+            changes = [wider | {"pipeline_parallel_size": count} for count in counts]
+            if changes and (not placing or placing.placed(changes[0])):
+                return changes
+        return []

@@ -13,7 +13,7 @@ from glm_ray.api.http.key_survey import NodeKeys, require_keys_if_found
 from glm_ray.config import hardware, serve_config
 from glm_ray.config.hardware import Node
 from glm_ray.config.model_files import read_config
-from glm_ray.config.settings import AdmissionSettings, Settings, autoscaling_warnings, pool_replicas
+from glm_ray.config.settings import AdmissionSettings, Settings, autoscaling_warnings
 from glm_ray.errors import DeploymentError
 from tests.support.server import ROOT
 
@@ -67,7 +67,7 @@ def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():
     [group] = spec["rayClusterConfig"]["workerGroupSpecs"]
     gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     assert gpus == application.settings.tensor_parallel_size
-    assert group["replicas"] == pool_replicas(application.settings, application.deployments)
+    assert group["replicas"] == sum(hardware.wanted_replicas(application.settings, application.deployments).values())
 
 
 def requirement(name):

@@ -15,6 +15,8 @@ LOGGING = {"log_level": "DEBUG", "additional_log_standard_attrs": ["name", "thre
         (application() | {"logging_config": {}}, application() | {"logging_config": {}}, {"logging_config": LOGGING}),
         (application(max_num_seqs="8"), application(max_num_seqs=8, max_model_len="auto", require_api_key="auto"), {}),
         (application({"name": "Decode"}), application() | {"import_path": "glm_ray.app.build", "runtime_env": {}}, {}),
+        (application(), application(prefill=None, decode={}, pipeline_parallel_size=1, accelerator_type="auto"), {}),
+        (application(decode={"max_total_tokens": "1K"}), application(decode={"max_total_tokens": 1024}), {}),
         (application(revision=f"main@{OLD}"), application(), {}),
         (application(revision="v1"), application(revision=OLD), {}),
     ],
@@ -24,6 +26,19 @@ def test_a_file_that_means_the_same_reloads_nothing(replace, cluster, running, w
     result = replace(running, written, when={"Neighbours:": lambda: pids.append(cluster.pids())}, **top_level)
     assert (result.status, result.record["method"]) == (0, "live") and "The config is unchanged" in result.output
     assert pids == [cluster.pids()] and cluster.configs()["glm"]["args"] == running["args"]
+
+
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        ({"prefill": {"max_num_seqs": "auto"}}, 'args.prefill.max_num_seqs: unset -> "auto"'),
+        ({"decode": {"tensor_parallel_size": 2}}, "args.decode.tensor_parallel_size: unset -> 2"),
+        ({"pipeline_parallel_size": 2}, "args.pipeline_parallel_size: 1 -> 2"),
+    ],
+)
+def test_a_change_of_one_pool_or_of_the_stages_loads_anew(replace, change, line):
+    result = replace(application(max_num_seqs=8), application(max_num_seqs=8, **change))
+    assert (result.status, result.record["method"]) == (0, "side by side") and line in result.output
 
 
 def test_the_difference_is_shown_without_the_values_of_a_runtime_env(replace, cluster):

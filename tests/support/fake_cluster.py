@@ -20,9 +20,9 @@ from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from yarl import URL
 
 from glm_ray.api.http.keys import KEYS_VARIABLE, ApiKeys
-from glm_ray.config.hardware import Node
+from glm_ray.config.hardware import Node, total_gpus, wanted_replicas
 from glm_ray.config.serve_config import IMPORT_PATHS
-from glm_ray.config.settings import Settings, first_replicas, pool_replicas
+from glm_ray.config.settings import Settings, first_replicas
 from glm_ray.errors import CommandError
 from glm_ray.models.loader import download
 from glm_ray.models.loader.locating import split_revision
@@ -103,7 +103,7 @@ class FakeApplication:
             settings = Settings.parse(self.schema.args)
             names = ["Admission", *(role.capitalize() for role in settings.roles), "Ingress"]
             if settings.device != "cpu":
-                self.gpus = pool_replicas(settings, self._deployments) * settings.tensor_parallel_size
+                self.gpus = total_gpus(settings, wanted_replicas(settings, self._deployments))
         self.targets = {name: first_replicas(self._deployments.get(name, {})) for name in names}
         for name, target in self.targets.items():
             kept = self.replicas.get(name, [])[:target]

@@ -9,16 +9,15 @@ from glm_ray.api.http.keys import ApiKeys
 from glm_ray.api.served_model import ServedModel
 from glm_ray.cli import gpus
 from glm_ray.cli.flags import flag_of
-from glm_ray.cli.planning import ApplicationPlan, Host, choose_layout, plan_application
+from glm_ray.cli.plan_report import shape
+from glm_ray.cli.planning import ApplicationPlan, Host, Replicas, choose_layout, plan_application, plan_one_of_each
 from glm_ray.cli.serve.events import Activity, Emit, LayoutChosen, Notice, run_child
 from glm_ray.cli.serve.jobs import PrepareJob
 from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
-from glm_ray.config.settings import Settings, pool_replicas
+from glm_ray.config.settings import Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
-from glm_ray.memory.host import read_host_memory
-from glm_ray.memory.remedies import check_host_cache
 from glm_ray.models.loader.download import DownloadProgress
 from glm_ray.models.loader.locating import locate, pin_for_start
 from glm_ray.power.telemetry import check_ceiling
@@ -40,11 +39,13 @@ def prepare(job: PrepareJob, emit: Emit) -> None:
         layout = choose_layout(settings, config, host)
         settings = settings.model_copy(update=layout)
         emit(LayoutChosen(layout))
-    replicas = pool_replicas(settings, job.deployments)
+    replicas = hardware.wanted_replicas(settings, job.deployments)
     plan = _plan(settings, config, host, replicas, emit)
     if plan.settings.device == "cuda":
-        check_ceiling({gpu.id: gpu.limit_watts for gpu in gpus.visible()}, settings.power_limit_ceiling_watts)
-    check_host_cache(plan.settings, plan.footprint, read_host_memory(), replicas)
+        limits_watts = {gpu.id: gpu.limit_watts for gpu in gpus.visible()}
+        for pool in plan.pools.values():
+            check_ceiling(limits_watts, pool.settings.power_limit_ceiling_watts)
+    plan.check_host_cache()
     if plan.caveat:
         emit(Notice(f"It fits, {plan.caveat}."))
     emit(Activity("Check", _summary(plan), is_done=True))
@@ -54,21 +55,26 @@ def prepare(job: PrepareJob, emit: Emit) -> None:
         emit(Activity("Download", f"the files are in {folder}", is_done=True))
 
 
-def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: int, emit: Emit) -> ApplicationPlan:
+def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: Replicas, emit: Emit) -> ApplicationPlan:
     """Raises unless it fits. With too few GPUs, the error names a layout that has been planned for them."""
     try:
-        plan = plan_application(settings, config, host, replicas, lambda text: emit(Notice(text)))
+        hosts = dict.fromkeys(settings.roles, host)
+        plan = plan_application(settings, config, hosts, replicas, lambda text: emit(Notice(text)))
     except hardware.TooFewGpusError as error:
         if not host.num_gpus:
             raise DeploymentError("device: cuda needs a GPU, and this host shows none. Try `glm-ray doctor`.") from None
+        if settings.pipeline_parallel_size > 1 or settings.prefill or settings.decode:
+            raise DeploymentError(
+                f"{error} To use other hosts too, join them in a cluster and give --address."
+            ) from None
         layout = choose_layout(settings.model_copy(update={"device": "cuda"}), config, host)
         flags = " ".join(f"{flag_of(key)} {value}" for key, value in layout.items())
         smaller = settings.model_copy(update=layout)
         try:
-            plan_application(smaller, config, host, len(smaller.roles), lambda _: None).check_fit()
+            plan_one_of_each(smaller, config, host).check_fit()
         except DeploymentError as second_error:
             raise DeploymentError(f"{error.shortage} With {flags}, it fails too. {second_error}") from None
-        replica_advice = ", and one replica of each pool" if replicas > len(settings.roles) else ""
+        replica_advice = ", and one replica of each pool" if sum(replicas.values()) > len(settings.roles) else ""
         raise DeploymentError(f"{error.shortage} It fits with {flags}{replica_advice}.") from None
     try:
         plan.check_fit()
@@ -81,9 +87,10 @@ def _plan(settings: Settings, config: ModelConfig, host: Host, replicas: int, em
 
 def _summary(plan: ApplicationPlan) -> str:
     settings, limits = plan.settings, plan.pools["decode"].limits
+    shapes = " and ".join(dict.fromkeys(shape(pool.settings) for pool in plan.pools.values()))
     on_host = f", and {limits.host_tokens:,} on the host" if limits.host_tokens else ""
     return (
-        f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, TP{settings.tensor_parallel_size}, "
+        f"it fits on {settings.device} in {settings.dtype}: {settings.mode}, {shapes}, "
         f"KV for {limits.pool_tokens:,} tokens{on_host}"
     )
 

@@ -4,12 +4,12 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema
 
 from glm_ray.config.serve_config import tidy
-from glm_ray.config.settings import Settings
+from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.models.loader.locating import split_revision
 from glm_ray.tools.rollout.cluster import Config
@@ -71,7 +71,9 @@ def _meaning(config: Config) -> Values:
     values["import_path"] = schema.import_path.replace(":", ".")
     values["deployments"] = {deployment.name: _overrides(deployment) for deployment in schema.deployments}
     with suppress(DeploymentError):  # what runs may be another program, or another version of this one
-        values["args"] = Settings.parse(schema.args).model_dump()
+        values["args"] = args = Settings.parse(schema.args).model_dump()
+        for role in get_args(Role):  # a pool's `auto` replaces what it would inherit, so `flatten` must not drop it
+            args[role] = {key: "auto" if value is None else value for key, value in args[role].items()}
     return dict(flatten(values))
 
 

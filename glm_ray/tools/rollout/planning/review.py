@@ -24,7 +24,8 @@ _METHODS: dict[Method, str] = {
 
 def describe(cluster: Cluster, plan: Plan, settings: Settings, config_file: dict[str, Any]) -> Iterator[str]:
     yield from _describe_differences(plan)
-    if settings.power_limit_ceiling_watts and settings.device == "cuda":
+    has_ceiling = any(settings.for_pool(role).power_limit_ceiling_watts for role in settings.roles)
+    if has_ceiling and settings.device == "cuda":
         yield "The memory plan fits, and the GPUs are under the power ceiling."
     else:
         yield "The memory plan fits."
