@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 TOWER_ROOT = "model.visual"  # the prefix of its tensors' names
 _HEAD_WIDTHS = (16, 32, 64, 128)  # which the kernels take
+MAX_CANVAS_PIXELS = 20 * 2**20  # A canvas goes to its replica in one frame, and a link ends at one that is too long.
 
 
 class VisionConfig(BaseModel, frozen=True, allow_inf_nan=False):
@@ -40,6 +41,8 @@ class VisionConfig(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("hidden_size should be num_heads times 16, 32, 64 or 128")
         if self.min_image_tokens > self.max_image_tokens:
             raise ValueError("min_image_tokens is more than max_image_tokens")
+        if self.max_image_tokens > (max_tokens := MAX_CANVAS_PIXELS // self.token_side_pixels**2):
+            raise ValueError(f"max_image_tokens should be at most {max_tokens}")
         return self
 
     @property

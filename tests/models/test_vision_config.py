@@ -7,6 +7,8 @@ import pytest
 from safetensors.torch import save_file
 
 from glm_ray.config.model_files import read_config
+from glm_ray.config.vision import MAX_CANVAS_PIXELS
+from glm_ray.ipc.transport import MAX_FRAME_BYTES
 from tests.support.checkpoints import QUANTISATION_CONFIGS, Checkpoint
 from tests.support.families import CONFIGS, IMAGE_PROCESSOR, MEDIA_IDS, TOWER, on_disk
 
@@ -71,11 +73,17 @@ def test_the_older_file_counts_only_if_the_newer_has_no_section(tmp_path):
         ({"processor": {"image_processor_type": "Glm4vImageProcessor"}}, "Glm4vImageProcessor"),
         ({"processor": {"image_std": [1, 0, 1]}}, "image_std"),
         ({"processor": {"min_image_tokens": 65}}, "min_image_tokens is more"),
+        ({"processor": {"max_image_tokens": 32000}}, "max_image_tokens should be at most 26749"),
     ],
 )
 def test_what_is_not_implemented_leaves_a_text_model_and_is_named(tmp_path, changes, reason):
     config = config_with(tmp_path, **changes)
     assert config.vision is None and reason in config.no_vision_reason
+
+
+def test_the_largest_canvas_that_is_allowed_fits_into_a_frame(tmp_path):
+    assert config_with(tmp_path, processor={"max_image_tokens": 26749}).vision
+    assert 3 * MAX_CANVAS_PIXELS + 2**20 < MAX_FRAME_BYTES
 
 
 def test_a_broken_processor_file_leaves_a_text_model_and_shows_no_path(tmp_path):
