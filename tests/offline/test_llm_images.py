@@ -5,7 +5,10 @@ from PIL import Image
 
 from glm_ray import LLM, GenerationError, SamplingParams
 from glm_ray.api.images.files import RequestImages
+from glm_ray.worker.cuda_graphs import Graphs
 from tests.support.comparison import SMALL_SIZES
+from tests.support.engines import gpu_config
+from tests.support.families import MEDIA_IDS
 from tests.support.images import image_part, picture, processed, saved
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0)
@@ -64,3 +67,32 @@ def test_pixels_that_cannot_be_had_fail_only_their_prompt(llm, monkeypatch):
         llm.chat(conversations, GREEDY)
     assert [bool(output) for output in caught.value.outputs] == [False, True]
     assert len(llm.chat(conversations, GREEDY)) == 2
+
+
+def error_in_bfloat16(model, **settings):
+    """The mean distance of the top log-probabilities from the oracle's, which is fed each run's own tokens."""
+    pictures = [[picture(224, 224, seed), picture(30 + 20 * seed, 60, seed + 10)] for seed in range(8)]
+    bias = {MEDIA_IDS["image_token_id"]: -100}  # the oracle would take one in the output for another image's
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=10, logit_bias=bias)
+    sizes = {"max_prefill_tokens": 96, "max_num_seqs": 4, "max_total_tokens": 4096, "host_cache_gib": 0}
+    with LLM(model.folder, dtype="bfloat16", tensor_parallel_size=1, **sizes, **settings) as llm:
+        results = llm.chat([asking(*map(pil_part, each)) for each in pictures], params)
+    errors = []
+    for each, result in zip(pictures, results, strict=True):
+        [output] = result.outputs
+        expected = model.logprobs(result.prompt_token_ids, output.token_ids, each)
+        for row, top in zip(expected, output.logprobs, strict=True):
+            errors += [abs(float(row[token_id]) - entry.logprob) for token_id, entry in top.items()]
+    return sum(errors) / len(errors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [{}, {"speculative_tokens": 2, "adaptive_speculation": False}], ids=["no", "drafts"])
+def test_images_in_graphs_are_as_close_to_the_oracle_as_on_the_cpu(checkpoint, monkeypatch, drafts):
+    """Chunks end inside images, and the rows of the embedding table are used again and again."""
+    model = checkpoint(None, tower=True, drafts=bool(drafts), **gpu_config("glm5_next"))
+    reference, replays, replay = error_in_bfloat16(model, device="cpu", **drafts), [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replays.append(sizes) or replay(graphs, *sizes))
+    error = error_in_bfloat16(model, device="cuda", shards_per_gpu=8, **drafts)
+    print(f"mean error {error:.4f}; on the CPU {reference:.4f}")
+    assert replays and error <= 1.5 * reference
