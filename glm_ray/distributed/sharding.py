@@ -23,6 +23,13 @@ class HeadShares(NamedTuple):
     key_value: Share
 
 
+class CachedHeads(NamedTuple):
+    """The heads of a cache that one rank holds. Its values go head by head, once or several times over."""
+
+    share: Share
+    head_size: int  # values of one head that lie together
+
+
 def split(rank: int, num_ranks: int, total: int, alignment: int = 1) -> Share:
     """All shares have one size, a multiple of `alignment`. So the last ranks may hold padding, or nothing else."""
     size = round_up(cdiv(total, num_ranks), alignment)

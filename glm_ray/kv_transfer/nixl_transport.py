@@ -16,9 +16,10 @@ import psutil
 import torch
 
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, RegionSource
+from glm_ray.ipc.kv_transfer import Lease, PageSource, Pool, Pull, Strip
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc
+from glm_ray.kv_transfer.staging import Staging
 
 _LEASE_CELLS = 1024  # leases that a reader can check at once
 _WORD_BYTES = 8
@@ -31,25 +32,26 @@ _CUDA_DEFAULTS = {
 }
 
 
-class PageRuns(NamedTuple):
-    """Runs of pages that are consecutive on both sides, each of which takes only one descriptor."""
+class Runs(NamedTuple):
+    """Runs of bytes that are consecutive on both sides, each of which takes only one descriptor."""
 
-    first_remote_pages: np.ndarray
-    first_local_pages: np.ndarray
-    lengths: np.ndarray
-
-
-class _CacheAddresses(NamedTuple):
-    pages: int
-    states: int
-    device_index: int
+    remote_starts: np.ndarray
+    local_starts: np.ndarray
+    sizes: np.ndarray
 
 
-def merged_runs(remote_pages: list[int], local_pages: list[int]) -> PageRuns:
-    remote, local = np.array(remote_pages, np.int64), np.array(local_pages, np.int64)
-    # No page comes right after -2, so the first page always starts a run.
-    starts = np.flatnonzero((np.diff(remote, prepend=-2) != 1) | (np.diff(local, prepend=-2) != 1))
-    return PageRuns(remote[starts], local[starts], np.diff(starts, append=len(remote)))
+def merged_runs(pull: Pull, local_pools: list[Pool]) -> Runs:
+    strip = pull.strip or Strip(0, 0, 0, 0, local_pools[0].row_bytes)
+    remote = _addresses(pull.source.pools[strip.remote_pool], pull.remote_rows) + strip.remote_offset
+    local = _addresses(local_pools[strip.local_pool], pull.local_rows) + strip.local_offset
+    starts_run = np.ones(len(remote), np.bool_)
+    starts_run[1:] = (np.diff(remote) != strip.size_bytes) | (np.diff(local) != strip.size_bytes)
+    firsts = np.flatnonzero(starts_run)
+    return Runs(remote[firsts], local[firsts], np.diff(firsts, append=len(remote)) * strip.size_bytes)
+
+
+def _addresses(pool: Pool, rows: list[int]) -> np.ndarray:
+    return pool.address + np.array(rows, np.int64) * pool.row_bytes
 
 
 def network_devices(host: str) -> list[str]:
@@ -70,7 +72,7 @@ def network_devices(host: str) -> list[str]:
     return interfaces + sorted(path.name for path in _RDMA_DEVICES.glob("*"))
 
 
-def _new_agent(cache: KVCacheTensors, host: str, has_progress_thread: bool) -> Any:
+def _new_agent(pools: list[torch.Tensor], host: str, has_progress_thread: bool) -> Any:
     logging.getLogger("nixl").setLevel(logging.WARNING)
     if "UCX_NET_DEVICES" not in os.environ:
         os.environ["UCX_NET_DEVICES"] = ",".join(network_devices(host))
@@ -86,13 +88,16 @@ def _new_agent(cache: KVCacheTensors, host: str, has_progress_thread: bool) -> A
     config.useProgThread, config.pthrDelay = has_progress_thread, _IDLE_WAKE_US
     agent.agent = nixl.nixlAgent(name, config)
     agent.create_backend("UCX")
-    agent.register_memory(_pools(cache))
+    agent.register_memory([pool for pool in pools if pool.numel()])
     return agent
 
 
-def _pools(cache: KVCacheTensors) -> list[torch.Tensor]:
-    pools = [region.memory for region in cache.regions] + [cache.states]
-    return [memory for memory in pools if memory.numel()]
+def _pools(cache: KVCacheTensors, staging: Staging | None) -> list[torch.Tensor]:
+    return [*cache.pools, staging.memory[:, None]] if staging else cache.pools
+
+
+def _describe(pools: list[torch.Tensor]) -> list[Pool]:
+    return [Pool(pool.data_ptr(), pool.shape[1]) for pool in pools]
 
 
 def _register_words(agent: Any, words: np.ndarray) -> Any:
@@ -102,18 +107,22 @@ def _register_words(agent: Any, words: np.ndarray) -> Any:
 class PageServer:
     """Lets other ranks read this one's cache, and its leases."""
 
-    def __init__(self, cache: KVCacheTensors, kv_format_id: str, host: str) -> None:
+    def __init__(
+        self, cache: KVCacheTensors, kv_format_id: str, host: str, stage: int = 0, staging: Staging | None = None
+    ) -> None:
         self.cache, self.leases = cache, np.zeros(cache.spare_slot, np.int64)
-        self._agent = agent = _new_agent(cache, host, has_progress_thread=True)
+        pools = _pools(cache, staging)
+        self._agent = agent = _new_agent(pools, host, has_progress_thread=True)
         self.source = PageSource(
             kv_format_id=kv_format_id,
             agent_name=agent.name,
             agent_metadata=agent.get_agent_metadata(),
-            regions=[RegionSource(memory.data_ptr(), placement.shard) for memory, placement in cache.regions],
+            pools=_describe(pools),
+            sections=cache.sections,
             device_index=cache.states.device.index or 0,
-            state_address=cache.states.data_ptr() if cache.states.numel() else None,
+            stage=stage,
             host=host,
-            ipc_handles=[cuda_ipc.export(pool) for pool in _pools(cache) if pool.is_cuda],
+            ipc_handles=[cuda_ipc.export(pool) for pool in pools if pool.is_cuda and pool.numel()],
             leases_address=self.leases.ctypes.data,
             # The leases are described apart from the pools, which every reader of a lease would otherwise map.
             leases_metadata=agent.get_partial_agent_metadata(_register_words(agent, self.leases), inc_conn_info=True),
@@ -123,32 +132,29 @@ class PageServer:
 class PageReader:
     """Reads into this rank's cache. For one thread, which must have selected the cache's GPU."""
 
-    def __init__(self, cache: KVCacheTensors, kv_format_id: str, host: str) -> None:
-        self.cache, self.lease_cells = cache, np.zeros(_LEASE_CELLS, np.int64)
-        self._kv_format_id, self._host = kv_format_id, host
-        self._agent = _new_agent(cache, host, has_progress_thread=False)
+    def __init__(self, cache: KVCacheTensors, kv_format_id: str, host: str, staging: Staging | None = None) -> None:
+        self.cache, self.staging, self.lease_cells = cache, staging, np.zeros(_LEASE_CELLS, np.int64)
+        pools = _pools(cache, staging)
+        self._kv_format_id, self._host, self._pools = kv_format_id, host, _describe(pools)
+        self._agent = _new_agent(pools, host, has_progress_thread=False)
         _register_words(self._agent, self.lease_cells)
         self._metadata: dict[str, set[bytes]] = {}  # by agent: what NIXL has been given
         self._mappings: dict[str, list[Any]] = {}  # by agent: see cuda_ipc.py
 
     def start_read(self, pull: Pull) -> Any:
-        source, cache = pull.source, self.cache
+        source = pull.source
         if source.kv_format_id != self._kv_format_id:
             raise ValueError(
-                "the replicas differ in model, weights, dtype, kv_cache_dtype, tensor_parallel_size, "
-                "context_parallel_size or page_size, or the model has DSA and only one of them has GPUs with FP8"
+                "the replicas differ in model, weights, dtype, kv_cache_dtype, page_size or their use of the draft "
+                "layer, or the model has DSA and only one of them has GPUs with FP8"
             )
         if source.host == self._host and source.agent_name not in self._mappings:
             held = [cuda_ipc.hold(handle) for handle in source.ipc_handles if handle]
             self._mappings[source.agent_name] = [mapping for mapping in held if mapping is not None]
-        runs = merged_runs(pull.remote_pages, pull.local_pages)
-        remote_slot, local_slot = pull.slots or (None, None)
-        memory = cache.regions[pull.region].memory
-        local = _CacheAddresses(memory.data_ptr(), cache.states.data_ptr(), memory.device.index or 0)
-        remote = _CacheAddresses(source.regions[pull.region].address, source.state_address or 0, source.device_index)
+        runs = merged_runs(pull, self._pools)
         return self._read(
-            self._descriptors(local, memory.shape[1], runs.first_local_pages, runs.lengths, local_slot),
-            self._descriptors(remote, memory.shape[1], runs.first_remote_pages, runs.lengths, remote_slot),
+            self._descriptors(runs.local_starts, runs.sizes, self.cache.states.device.index or 0),
+            self._descriptors(runs.remote_starts, runs.sizes, source.device_index),
             source.agent_name,
             source.agent_metadata,
         )
@@ -184,18 +190,6 @@ class PageReader:
     def _word(self, address: int, index: int) -> Any:
         return self._agent.get_xfer_descs([(address + index * _WORD_BYTES, _WORD_BYTES, 0)], "DRAM")
 
-    def _descriptors(
-        self,
-        addresses: _CacheAddresses,
-        page_bytes: int,
-        first_pages: np.ndarray,
-        lengths: np.ndarray,
-        slot: int | None,
-    ) -> Any:
-        """One for each run of pages, and one for the slot's recurrent state."""
-        state_bytes = self.cache.states.shape[1]
-        starts, sizes = addresses.pages + first_pages * page_bytes, lengths * page_bytes
-        if slot is not None:
-            starts, sizes = np.append(starts, addresses.states + slot * state_bytes), np.append(sizes, state_bytes)
-        table = np.stack([starts, sizes, np.full_like(sizes, addresses.device_index)], 1).astype(np.uint64)
+    def _descriptors(self, starts: np.ndarray, sizes: np.ndarray, device_index: int) -> Any:
+        table = np.stack([starts, sizes, np.full_like(sizes, device_index)], 1).astype(np.uint64)
         return self._agent.get_xfer_descs(table, "VRAM" if self.cache.states.is_cuda else "DRAM")

@@ -14,6 +14,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.config.stages import Stage
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.distributed.group import Group
+from glm_ray.distributed.sharding import CachedHeads
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.interface import FP8, AttentionMetadata, HostAttentionMetadata, KernelBackend
 from glm_ray.models.loader.weights import WeightLoader
@@ -72,13 +73,18 @@ class BuildContext(RankContext[Config]):
 
 @dataclass(frozen=True)
 class PagedCacheSpec:
-    """A layer's declaration that each rank caches this much per token, or per group of tokens."""
+    """A layer's declaration that each rank caches this much per token, or per group of tokens.
+
+    Its name is the layer's, a dot, and the kind of cache. The shards of `placement` divide its `heads`. If it has none,
+    they take turns: of n shards, shard s holds the whole cache's entries s, s + n, and so on.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    placement: Placement = field(default=Placement(), repr=False)  # the rest is the same on every rank
+    placement: Placement = field(default=Placement(), repr=False)
     tokens_per_entry: int = 1
+    heads: CachedHeads | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,7 @@ class RecurrentStateSpec:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    heads: CachedHeads | None = field(default=None, repr=False)  # None: every rank holds all of it
 
 
 # Allocation, sizing, prefix reuse and KV transfer all work from these, and know nothing else of a model.

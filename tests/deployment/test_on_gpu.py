@@ -102,6 +102,50 @@ def test_a_divided_cache_is_as_close_to_the_oracle_as_an_undivided_one(
     assert max(cold, warm) <= 1.3 * undivided
 
 
+def errors_beside_one_ranks(model, tmp_path, layout, **values):
+    """The worse of a cold and a cached pass in that layout, and the error of one rank alone."""
+    args = {"device": "cuda", "dtype": "bfloat16", "shards_per_gpu": 8, "page_size": 64, "max_prefill_tokens": 256}
+    args |= {"max_num_seqs": 24, "max_total_tokens": 32768, "host_cache_gib": 0, "adaptive_speculation": False} | values
+    with Deployment(tmp_path, args | layout | {"model": str(model.folder)}) as server:
+        cold, warm = http_error(server, model, GPU_PROMPTS), http_error(server, model, GPU_PROMPTS)
+        server.wait_idle()
+        assert server.counter("late_compilations") == 0
+        assert (server.counter("accepted_draft_tokens") > 20) == bool(values.get("speculative_tokens"))
+    one_rank = low_precision_error(model, start(model.folder, **args))
+    print(f"{layout}: mean error {cold:.4f} cold, {warm:.4f} cached; one rank's {one_rank:.4f}")
+    return max(cold, warm), one_rank
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode", "values"),
+    [
+        ("glm4_moe", (2, 1), (1, 1), {}),
+        ("glm4_moe", (1, 1), (2, 1), {"kv_cache_dtype": "fp8"}),
+        ("glm4_moe_lite", (2, 1), (1, 1), {}),
+        ("glm_moe_dsa", (2, 2), (1, 1), {"kv_cache_dtype": "fp8"}),
+        ("glm5_next", (2, 2), (1, 1), {"speculative_tokens": 2}),
+    ],
+    ids=str,
+)
+def test_a_transfer_between_unlike_pools_is_as_close_to_the_oracle_as_one_rank(
+    checkpoint, tmp_path, family, prefill, decode, values
+):
+    model, keys = checkpoint(None, drafts=True, **gpu_config(family)), ("tensor_parallel_size", "context_parallel_size")
+    layout = {"prefill": dict(zip(keys, prefill, strict=True)), "decode": dict(zip(keys, decode, strict=True))}
+    error, one_rank = errors_beside_one_ranks(model, tmp_path, layout, **values)
+    assert error <= 1.3 * one_rank
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+@pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa", "glm5_next"])
+def test_two_stages_with_cuda_graphs_are_as_close_to_the_oracle_as_one_rank(checkpoint, tmp_path, family, drafts):
+    """A colocated replica on a GPU captures both the graphs of decode and those of chunks."""
+    model = checkpoint(None, drafts=True, **gpu_config(family))
+    layout = {"mode": "colocated", "tensor_parallel_size": 1, "pipeline_parallel_size": 2}
+    error, one_rank = errors_beside_one_ranks(model, tmp_path, layout, speculative_tokens=drafts)
+    assert error <= 1.3 * one_rank
+
+
 def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):
     model = checkpoint(None, **gpu_config("glm4_moe_lite") | {"max_position_embeddings": 13312})
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 16, "mode": "colocated"}

@@ -12,11 +12,10 @@ from cuda.bindings import driver
 
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Limits
-from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, StateSlots
-from glm_ray.kv_cache.pages import PagePool
+from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, Strip
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc, nixl_transport
-from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer, merged_runs
+from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
 from glm_ray.models.interface import PagedCacheSpec, RecurrentStateSpec
 from tests.support.server import ROOT, wait_until
 from tests.support.timing import assert_quicker
@@ -54,13 +53,11 @@ def test_scattered_pages_land_where_they_should_and_nowhere_else(ports):
         target.forget(source.source.agent_name)
 
 
-@pytest.mark.parametrize("pages", [[], [2]])
-def test_state_moves_from_slot_to_slot_with_pages_or_without(ports, pages):
+def test_a_strip_of_state_moves_from_slot_to_slot_and_nothing_else_does(ports):
     source, target = ports
-    handle = target.start_read(Pull("a", source.source, pages, pages, slots=StateSlots(2, 1)))
-    wait_until(lambda: target.is_done(handle), "the read")
-    assert torch.equal(target.cache.states[1], source.cache.states[2]) and not target.cache.states[[0, 2, 3]].any()
-    assert target.cache.regions[0].memory.any(1).nonzero().flatten().tolist() == pages
+    finish(target, target.start_read(Pull("a", source.source, [2], [1], Strip(1, 128, 1, 0, 128))))
+    assert torch.equal(target.cache.states[1, :128], source.cache.states[2, 128:])
+    assert target.cache.states.count_nonzero() == 128 and not target.cache.regions[0].memory.any()
 
 
 def finish(reader, handle):
@@ -148,7 +145,7 @@ def test_by_default_nixl_listens_on_the_nodes_address_alone(monkeypatch):
     assert f"listens on {HOST}\n" in output and "WARN" not in output
 
 
-def test_another_layout_is_refused(ports):
+def test_another_format_is_refused(ports):
     source, target = ports
     source.source.kv_format_id = "another"
     with pytest.raises(ValueError, match="differ in model"):
@@ -157,18 +154,6 @@ def test_another_layout_is_refused(ports):
 
 def test_an_idle_agent_leaves_the_processor_alone(ports):
     assert_quicker(lambda: time.sleep(1), 0.3)
-
-
-def test_descriptors_at_78_layers_and_128k_tokens():
-    declared = [PagedCacheSpec(str(layer), (2, 2, 128), torch.bfloat16) for layer in range(78)]
-    memory = KVCacheTensors(declared, Limits(64, 4096, 64, 64, 1), torch.device("meta")).regions[0].memory
-    assert memory.is_contiguous() and memory.shape[1] == 78 * 64 * 2 * 2 * 128 * 2
-
-    pool = PagePool(4096)
-    pool.release(pool.take_free(3000))
-    pages = pool.take_free(128 * 1024 // 64)
-    assert merged_runs(pages, pages).lengths.tolist() == [2048]
-    assert len(merged_runs(pages, list(range(0, 4096, 2))).lengths) == 2048  # at worst one a page, not one a layer
 
 
 LARGE_POOL = """
@@ -203,7 +188,7 @@ def test_on_a_gpu_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch
 
         def read_seconds(pages, peer=source):
             target.forget(peer.agent_name)  # UCX keeps its very first mapping, and no later one
-            return least_seconds(lambda: target.start_read(Pull("a", peer, pages, pages, slots=StateSlots(0, 1))))
+            return least_seconds(lambda: target.start_read(Pull("a", peer, pages, pages)))
 
         whole_s = read_seconds(list(range(256)))  # a 16K prompt of GLM-4.6 at TP4
         unheld_s, held_s = read_seconds([0], msgspec.structs.replace(source, ipc_handles=[])), read_seconds([0])
@@ -211,6 +196,7 @@ def test_on_a_gpu_pages_move_directly_and_a_dead_peers_pool_is_freed(monkeypatch
         print(f"ms: 1.5 GiB {whole_s * 1e3:.2f}, a page {held_s * 1e3:.2f} (unheld {unheld_s * 1e3:.2f})", end="")
         print(f", a lease {lease_s * 1e3:.3f}")
         assert whole_s < 0.5 and held_s < unheld_s / 2 and lease_s < 0.002
+        finish(target, target.start_read(Pull("a", source, [0], [1], Strip(1, 0, 1, 0, 256))))
         assert target.cache.regions[0].memory.all() and target.cache.states[1].all() and target.lease_cells[0] == 7
         free_bytes = torch.cuda.mem_get_info()[0]
         peer.kill()

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from array import array
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -11,16 +10,16 @@ from msgspec.structs import replace
 
 from glm_ray.admission import ledger
 from glm_ray.config.settings import AdmissionSettings
-from glm_ray.ipc.kv_transfer import Offer, PageSource, PagesReady, RegionSource
+from glm_ray.ipc.kv_transfer import Offer, PagesReady
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Request, Submit
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_cache.keys import page_key
-from glm_ray.kv_transfer.protocol import RankContact, plan_reads
+from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.models.step_time import StepTime
 from glm_ray.replica.follower import Follower
 from glm_ray.replica.leader import Leader
-from tests.support.simulated_ranks import PAGE, POISON, expected_output
+from tests.support.simulated_ranks import PAGE, POISON, expected_output, page_source
 from tests.support.simulation import Cluster
 from tests.support.timed_replica import RATES, TimedReplica
 
@@ -279,23 +278,6 @@ def test_a_page_that_is_the_same_on_all_ranks_leaves_prefill_once(num_pages):
         assert cluster.pages_read == {"prefill0": num_pages, "decode0": 2 * num_pages}
 
 
-@pytest.mark.parametrize("shards", [[0, 1, 2, 3], [0, 0, 0, 0], [0, 1, 0, 1], [0, 0, 1, 1]])
-def test_each_shard_of_a_page_leaves_prefill_once_and_reaches_all_its_holders(shards):
-    sources = [PageSource("", "", b"", [RegionSource(0, shard), RegionSource(0, 0)], 0) for shard in shards]
-    reads = plan_reads(sources, range(2, 7))
-    for region, shard_by_rank in enumerate([shards, [0] * 4]):
-        own = [read for read in reads if read.region == region]
-        sent = sorted((shard_by_rank[read.rank], page) for read in own for page in read.page_indices)
-        assert sent == list(product(sorted(set(shard_by_rank)), range(2, 7)))
-        arrived = [
-            (rank, shard_by_rank[read.rank], page)
-            for read in own
-            for rank in (read.rank, *read.passed_on_to)
-            for page in read.page_indices
-        ]
-        assert sorted(arrived) == [(*held, page) for held in enumerate(shard_by_rank) for page in range(2, 7)]
-
-
 def test_a_rank_obeys_rank_0_alone():
     step, launched = SchedulerOutput([], [], [0], [1], [1], 0, [0], 0), []
     frames = [[("other", step), ("other", PeerLost()), ("leader", Hello())], [("leader", step), ("leader", PeerLost())]]
@@ -340,7 +322,7 @@ def test_a_first_token_goes_to_decode_though_a_long_step_is_planned_before_it_is
     sent, replica = [], TimedReplica()
     replica.scheduler.target.step_time = StepTime(RATES._replace(step=0.001, weights=0.001))
     endpoint = SimpleNamespace(send=lambda peer, message: sent.append((peer, type(message))), flush=lambda: None)
-    rank = RankContact("prefill/0", PageSource("", "prefill", b"", [], 0, None), None)
+    rank = RankContact("prefill/0", page_source("prefill"), None)
     leader = Leader(endpoint, replica.scheduler, replica.launch, [rank], "owner", leases=[0] * 1024)
     leader.turn([("ingress", Submit(Request("short", [1] * 10, 5), "decode"))])
     leader.turn([("ingress", Submit(Request("long", [2] * 20_000, 5), "another decode"))])

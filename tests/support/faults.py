@@ -26,6 +26,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from glm_ray.ipc.kv_transfer import STAGING
 from glm_ray.memory.sizing import Memory
 from glm_ray.replica.rank import Rank
 
@@ -160,9 +163,9 @@ class FaultyRank(Rank):
             self._wait_while(lambda: self._has(f"hold-read-{self._rank}"))
             if self._has(f"fail-read-{self._rank}") or self._take(f"fail-once-{self._rank}"):
                 raise OSError("a planted fault")
-            if len(pull.local_pages) > 1 and self._take(f"drop-page-{self._rank}"):
-                reader.cache.regions[pull.region].memory[pull.local_pages.pop()] = 0
-                pull.remote_pages.pop()
+            if len(pull.local_rows) > 1 and pull.strip.local_pool != STAGING and self._take(f"drop-page-{self._rank}"):
+                reader.cache.pools[pull.strip.local_pool][pull.local_rows[-1]] = 0
+                pull = replace(pull, remote_rows=pull.remote_rows[:-1], local_rows=pull.local_rows[:-1])
             handle = start_read(pull)
             pulls[handle] = pull
             return handle
@@ -176,16 +179,13 @@ class FaultyRank(Rank):
         reader.start_read, reader.is_done = faulty_read, faulty_check
 
     def _erase(self, cache, pull, kind):
-        """Zeroes what has arrived of the caches whose declared names end in `kind`."""
+        """Zeroes what has arrived of the caches whose declared names end in `kind`. The pools have one layout."""
         import torch
 
-        from glm_ray.models.interface import PagedCacheSpec
-
-        for spec in self._worker._model.cache:
-            if spec.name.endswith(f".{kind}"):
-                local_slots = [pull.slots.local] if pull.slots else []
-                blocks = pull.local_pages if isinstance(spec, PagedCacheSpec) else local_slots
-                cache.views[spec.name].view(torch.uint8)[blocks] = 0
+        pool = cache.pools[pull.strip.local_pool]
+        for name, view in cache.views.items():
+            if name.endswith(f".{kind}") and view.untyped_storage().data_ptr() == pool.data_ptr():
+                view.view(torch.uint8)[pull.local_rows] = 0
 
 
 def _use_one_core():

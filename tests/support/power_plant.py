@@ -19,7 +19,7 @@ from glm_ray.admission.controller import Controller
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import AdmissionSettings
 from glm_ray.ipc.admission import Grant, Limits, Load, Refusal, ReplicaReport, Reserve, Starting, Unreserve
-from glm_ray.ipc.kv_transfer import PageSource, Pull, Pulled, RegionSource
+from glm_ray.ipc.kv_transfer import Pull, Pulled
 from glm_ray.ipc.power import Power, Readings
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.requests import Request, Submit, Token
@@ -31,6 +31,7 @@ from glm_ray.power.telemetry import READ_PERIOD_S, Meter, Sample
 from glm_ray.replica.leader import Leader
 from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.scheduler import Scheduler
+from tests.support.simulated_ranks import page_source
 
 IDLE_WATTS, TICKS_PER_S = 120.0, 1000
 LIMITS = Limits(64, 40_000, 131072, 16384, 256, has_prefix_cache=False)
@@ -87,7 +88,7 @@ class Replica:
         gpus, clock = self.meter.read(), lambda: max(self.now_s, self._plant.now_s)
         self.scheduler = Scheduler(LIMITS)
         endpoint = SimpleNamespace(send=lambda *sent: self._plant.send(self.name, *sent, clock()), flush=lambda: None)
-        ranks = [RankContact(self.name, PageSource("", self.name, b"", [RegionSource(0, 0)], 0), "connector")]
+        ranks = [RankContact(self.name, page_source(self.name), "connector")]
         governor = Governor(EnergyModel(CONFIG, 1, 11 * 1024), gpus, clock)
         self.leader = Leader(endpoint, self.scheduler, self._launch, ranks, "owner", governor, clock, leases=[0] * 256)
         self.report(Load(power=Power(gpus)))

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from glm_ray.config.vision import VisionConfig
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
+from glm_ray.ipc.kv_transfer import PageSource, Section, Units
 from glm_ray.scheduler.batch import ModelRunnerOutput
 from glm_ray.scheduler.drafting import Drafter
 from glm_ray.scheduler.images import ImageScheduler
@@ -188,23 +189,28 @@ class Device(Rank):
         return samples
 
 
+def page_source(name, rank=0, has_state=False):
+    """A rank has a head of its own: of the state if there is any, and otherwise of the pages."""
+    own_head, whole = Units(rank, rank + 1, 1, 1), Units(0, 1, 1, 1)
+    sections = [Section("pages", False, 0, 0, 1, 1, (), whole if has_state else own_head)]
+    sections += [Section("state", True, 1, 0, 1, 1, (), own_head)] * has_state
+    return PageSource("", name, b"", [], sections, rank)
+
+
 class Reader:
     """Stands in for NIXL. A read copies a page at a time, each from its source as that is by then."""
 
     def __init__(self, rank, cluster):
-        self.lease_cells = [0] * 2
+        self.lease_cells, self.staging = [0] * 2, None
         self._rank, self._cluster, self._reads = rank, cluster, []
 
     def start_read(self, pull):
         cluster, name = self._cluster, pull.source.agent_name
         local, remote = self._rank, cluster.devices[name].ranks[pull.source.device_index]
-        copies = [
-            (local.memory, to, remote.memory, page)
-            for page, to in zip(pull.remote_pages, pull.local_pages, strict=True)
-        ]
-        if pull.slots:
-            copies.append((local.states, pull.slots[1], remote.states, pull.slots[0]))
-        cluster.pages_read[name] += len(pull.local_pages)
+        is_state = pull.strip.local_pool == 1
+        target, source = (local.states, remote.states) if is_state else (local.memory, remote.memory)
+        copies = [(target, to, source, row) for row, to in zip(pull.remote_rows, pull.local_rows, strict=True)]
+        cluster.pages_read[name] += 0 if is_state else len(copies)
         return self._start(copies, name, cluster.random.random() < cluster.failure_rate)
 
     def start_lease_read(self, lease, cell):

@@ -14,7 +14,6 @@ from glm_ray.errors import RequestError
 from glm_ray.ipc.admission import Grant, Limits, Load, ReplicaReport, Reserve
 from glm_ray.ipc.host_cache import HostLoad, HostStore
 from glm_ray.ipc.images import Pixels, WantPixels
-from glm_ray.ipc.kv_transfer import PageSource, RegionSource
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kv_transfer.connector import KVConnector
@@ -33,6 +32,7 @@ from tests.support.simulated_ranks import (
     Reader,
     always_drafting,
     image_scheduler,
+    page_source,
     with_drafts,
 )
 
@@ -118,8 +118,7 @@ class Cluster:
         for index, rank in enumerate(device.ranks):
             if limits.num_host_pages:
                 self._add_copier(name, index, Copier(device.ranks, index, host, limits))
-            regions = [RegionSource(0, shard=0 if hybrid else index)]
-            source = PageSource("", name, b"", regions, index, 0 if hybrid else None)
+            source = page_source(name, index, hybrid)
             connector = f"{name}/connector{index}" if role == "decode" and "prefill" in self._roles else None
             contacts.append(RankContact(f"{name}/{index}", source, connector))
             if connector:

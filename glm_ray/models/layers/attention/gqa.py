@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import GqaConfig
 from glm_ray.distributed.group import Share
-from glm_ray.distributed.sharding import place_kv_heads
+from glm_ray.distributed.sharding import CachedHeads, place_kv_heads
 from glm_ray.kernels.interface import Activations, Heads
 from glm_ray.models.interface import Batch, BuildContext, PagedCacheSpec
 from glm_ray.models.layers.attention.interface import CrossLayerState
@@ -37,9 +37,10 @@ class GqaAttention:
         self._cos_sin = cos_sin
         self._cache_name = f"{prefix}.kv"
         placement = place_kv_heads(context.group.rank, context.group.size, config.num_key_value_heads)
-        self.cache = [PagedCacheSpec(self._cache_name, (2, heads.key_value, heads.width), context.kv_dtype, placement)]
-
         query_heads, kv_heads = context.group.share_heads(config.num_attention_heads, config.num_key_value_heads)
+        shape, cached_heads = (2, heads.key_value, heads.width), CachedHeads(kv_heads, heads.width)
+        self.cache = [PagedCacheSpec(self._cache_name, shape, context.kv_dtype, placement, heads=cached_heads)]
+
         query = _Projection(
             f"{prefix}.q_proj", config.num_attention_heads * heads.width, query_heads.times(heads.width)
         )

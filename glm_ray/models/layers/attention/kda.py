@@ -13,6 +13,7 @@ from torch import Tensor
 
 from glm_ray.config.model_config import HybridConfig
 from glm_ray.distributed.group import Share
+from glm_ray.distributed.sharding import CachedHeads
 from glm_ray.integers import round_up
 from glm_ray.kernels.interface import KdaWeights
 from glm_ray.models.interface import Batch, BuildContext, RecurrentStateSpec
@@ -75,9 +76,10 @@ class KdaAttention:
         )
         self._matrices_name = f"{prefix}.matrix"
         self._windows_name = f"{prefix}.convolution_window"
+        matrices, windows = CachedHeads(heads, head_width**2), CachedHeads(heads, head_width)
         self.cache = [
-            RecurrentStateSpec(self._matrices_name, (heads.size, head_width, head_width), torch.float32),
-            RecurrentStateSpec(self._windows_name, (taps - 1, 3 * channels.size), context.dtype),
+            RecurrentStateSpec(self._matrices_name, (heads.size, head_width, head_width), torch.float32, matrices),
+            RecurrentStateSpec(self._windows_name, (taps - 1, 3 * channels.size), context.dtype, windows),
         ]
 
     def __call__(self, x: Normed, batch: Batch, cross_layer: CrossLayerState) -> Tensor:
