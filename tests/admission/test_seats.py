@@ -7,7 +7,7 @@ from glm_ray.ipc.records import Hello, PeerLost
 from tests.admission.helpers import Admission, granted
 
 
-def reserve(request_id, seat_id=None, name="ann", **fields):
+def reserve(request_id, seat_id=None, name="ci", **fields):
     return Reserve(request_id, 1, 2, seat=Seat(seat_id or request_id, name, max_requests=2), **fields)
 
 
@@ -17,7 +17,7 @@ def is_refused(messages):
 
 @pytest.fixture
 def full():
-    """Ann has a request at each of two ingresses."""
+    """The key name ci has a request at each of two ingresses."""
     admission = Admission()
     assert granted(admission.tell(reserve("a"), "one") + admission.tell(reserve("b"), "two")) == ["a", "b"]
     return admission

@@ -91,7 +91,7 @@ def test_a_key_file_that_was_caught_while_being_saved_is_read_again_at_once(monk
 
 def test_a_comment_is_no_part_of_a_key(tmp_path):
     (path := tmp_path / "keys").write_bytes(
-        b"one # Ann's\r\ntwo\t#Jos\xe9\r  # three\nfo#ur  # and # more\nfive\xc2\xa0\n"
+        b"one # CI's\r\ntwo\t#Jos\xe9\r  # three\nfo#ur  # and # more\nfive\xc2\xa0\n"
     )
     assert list(read_key_file(path).keys) == [b"one", b"two", b"fo#ur", b"five"]
     path.write_text("one\n", "utf-16")

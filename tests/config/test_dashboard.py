@@ -69,13 +69,13 @@ def test_the_first_screen_counts_ingresses_once_and_leaves_out_the_clients_mista
         ("kv_tokens_reserved", 'replica="y"', "10x9"),
         ("kv_tokens_capacity", 'replica="x"', "120x9"),
         ("kv_tokens_capacity", 'replica="y"', "20x9"),
-        ("key_requests_total", 'key_name="ann", outcome="completed"', "0+60x9"),
-        ("key_requests_total", 'key_name="ann", outcome="failed"', "0+6x9"),
+        ("key_requests_total", 'key_name="ci", outcome="completed"', "0+60x9"),
+        ("key_requests_total", 'key_name="ci", outcome="failed"', "0+6x9"),
     ]
     expected = {
         "State": {"{}": 1},
         "Server errors": {"{}": 0.25},
         "KV reserved": {"{}": 0.5},
-        "Requests and tokens by key": {'{key_name="ann"}': 300},
+        "Requests and tokens by key": {'{key_name="ci"}': 300},
     }
     assert_results(tmp_path, series, {first_query(title): values for title, values in expected.items()})

@@ -16,17 +16,17 @@ from tests.support.deployment import Deployment, small
 from tests.support.server import ROOT
 
 METRICS_PAGE = (ROOT / "docs/metrics.md").read_text()
-KEYS = {"ann": "sk-first-secret", "bob": "sk-second-secret"}
+KEYS = {"ci": "sk-first-secret", "bob": "sk-second-secret"}
 
 
 @pytest.fixture(scope="module")
 def shared_server(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("server")
-    lines = [f"{KEYS['ann']} #: name=ann max_requests=2", f"{KEYS['bob']} #: name=bob", "sk-idle-secret #: name=idle"]
+    lines = [f"{KEYS['ci']} #: name=ci max_requests=2", f"{KEYS['bob']} #: name=bob", "sk-idle-secret #: name=idle"]
     (scratch / "keys").write_text("\n".join(lines))
     args = small(checkpoint(), api_key_file=str(scratch / "keys"), served_model_name='glm "tiny"')
     with Deployment(scratch, args, ingresses=2, simulated_gpu=True) as server:
-        server.http.headers["x-api-key"] = KEYS["ann"]
+        server.http.headers["x-api-key"] = KEYS["ci"]
         yield server
 
 
@@ -83,25 +83,25 @@ def test_a_key_at_its_limit_gets_a_429_from_every_ingress_while_the_other_is_ser
     (hold := server.faults / "hold-decode-0").write_text("5")
     streams = [server.start_stream([1, 2, 3], 9) for _ in range(2)]
     wait_until(lambda: all(stream.token_ids for stream in streams), "both to run")
-    for refusal in [post(server, "ann", server.body([1], 1)) for _ in range(2)]:
+    for refusal in [post(server, "ci", server.body([1], 1)) for _ in range(2)]:
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "5")
-        assert "ann is at its limit of requests in flight (max_requests: 2)" in refusal.json()["error"]["message"]
+        assert "ci is at its limit of requests in flight (max_requests: 2)" in refusal.json()["error"]["message"]
     assert post(server, "bob", server.body([1], 1)).status_code == 200
     server.replace_admission()
     wait_until(lambda: server.status()["in_progress"] == 2, "both ingresses to connect")
-    assert post(server, "ann", server.body([1], 1)).status_code == 429
-    wait_until(lambda: used(server, "ann", "failed")["requests"], "the refusal to be counted")
+    assert post(server, "ci", server.body([1], 1)).status_code == 429
+    wait_until(lambda: used(server, "ci", "failed")["requests"], "the refusal to be counted")
 
     hold.unlink()
     assert [len(stream.result()[0]) for stream in streams] == [9, 9]
     with ThreadPoolExecutor(2) as pool:  # two clients, which never pause, fit a limit of two
-        statuses = pool.map(lambda _: post(server, "ann", server.body([1], 1, n=3)).status_code, range(30))
+        statuses = pool.map(lambda _: post(server, "ci", server.body([1], 1, n=3)).status_code, range(30))
     assert set(statuses) == {200}
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_cancelled_work_is_counted_and_frees_its_place(server, role):
-    before, prompt = used(server, "ann", "cancelled"), random_prompt(300, role)
+    before, prompt = used(server, "ci", "cancelled"), random_prompt(300, role)
     (hold := server.faults / f"hold-{role}-0").write_text("100" if role == "prefill" else "305")
     num_lines = len(server.request_lines())
     with server.stream(prompt, 50) as response:
@@ -112,9 +112,9 @@ def test_cancelled_work_is_counted_and_frees_its_place(server, role):
     [line] = wait_until(lambda: server.request_lines()[num_lines:], "the cancellation")
     hold.unlink()
     server.wait_idle()
-    wait_until(lambda: {"requests", "prompt_tokens"} <= set(used(server, "ann", "cancelled") - before), "the counts")
-    spent = used(server, "ann", "cancelled") - before
-    assert (line["key_name"], line["outcome"], spent["requests"]) == ("ann", "cancelled", 1)
+    wait_until(lambda: {"requests", "prompt_tokens"} <= set(used(server, "ci", "cancelled") - before), "the counts")
+    spent = used(server, "ci", "cancelled") - before
+    assert (line["key_name"], line["outcome"], spent["requests"]) == ("ci", "cancelled", 1)
     assert spent["energy_joules"] > 0 and spent["generation_tokens"] == line["output_tokens"]
     if role == "prefill":
         assert 0 < spent["prompt_tokens"] < 300 and line["output_tokens"] == 0
@@ -144,7 +144,7 @@ def test_status_shows_each_names_usage_only_with_a_key(server, monkeypatch):
     requests = sum(used(server, "bob", outcome)["requests"] for outcome in ("completed", "failed"))
     shown = invoke("status", server.url).stdout
     assert f"""Model: glm "tiny"; glm-ray's version: {VERSION}""" in shown and "bob" not in shown
-    monkeypatch.setenv("GLM_RAY_API_KEY", KEYS["ann"])
+    monkeypatch.setenv("GLM_RAY_API_KEY", KEYS["ci"])
     assert re.search(rf"bob +{requests:.0f} ", invoke("status", server.url).stdout)
 
 

@@ -14,7 +14,7 @@ from tests.support.rollouts import KEY, OTHER_KEY, application, kill, with_keys
 def key_files(tmp_path):
     for name, keys in {"keys": [KEY], "more-keys": [KEY, OTHER_KEY], "other-keys": [OTHER_KEY]}.items():
         (tmp_path / name).write_text("\n".join(keys))
-    (tmp_path / "limited-keys").write_text(f"{KEY} #: name=ann max_requests=1\n{OTHER_KEY} #: name=bob")
+    (tmp_path / "limited-keys").write_text(f"{KEY} #: name=ci max_requests=1\n{OTHER_KEY} #: name=bob")
 
 
 def test_the_gates_take_the_key_that_is_least_limited(cluster, tmp_path):
@@ -45,7 +45,7 @@ def on_the_ingress(key):
         (
             application(api_key_file="limited-keys"),
             application(api_key_file="more-keys"),
-            "a limit of these keys: ann.",
+            "a limit of these keys: ci.",
         ),
         (application(api_key_file="/only/on/other/hosts"), application(), "removes api_key_file: /only"),
         (application(require_api_key=True), application(require_api_key=False), "sets require_api_key: false"),

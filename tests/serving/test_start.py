@@ -102,7 +102,7 @@ def test_a_model_is_served_on_loopback_until_sigterm_drains_it_and_nothing_is_le
 @pytest.mark.full
 def test_both_sdks_ids_lead_to_a_line_of_the_output_and_to_a_trace(checkpoint, tmp_path):
     client = Client(tmp_path, port := free_port())
-    (keys := tmp_path / "keys").write_text("sk-secret #: name=ann max_requests=1")
+    (keys := tmp_path / "keys").write_text("sk-secret #: name=ci max_requests=1")
     words = checkpoint().folder, "--host", "127.0.0.1", "--port", port, "--api-key-file", keys
     fields = {"model": str(checkpoint().folder), "messages": [{"role": "user", "content": "a secret"}], "max_tokens": 2}
     with otlp.receiving() as receiver:
@@ -115,7 +115,7 @@ def test_both_sdks_ids_lead_to_a_line_of_the_output_and_to_a_trace(checkpoint, t
             ids = [chat._request_id, message._request_id]
             assert (chat.id, message.id, ids[1]) == (f"chatcmpl-{ids[0]}", "msg_job-7", "job-7")
             lines = [json.loads(read_until(process, '"request_id"').splitlines()[-1]) for _ in ids]
-            assert [(line["request_id"], line["key_name"]) for line in lines] == [(id_, "ann") for id_ in ids]
+            assert [(line["request_id"], line["key_name"]) for line in lines] == [(id_, "ci") for id_ in ids]
             assert client.counter("key_requests") == 0
             client.http.headers["x-api-key"] = "sk-secret"
             assert client.counter("key_requests") == 2
