@@ -35,9 +35,9 @@ from glm_ray.integers import round_up
 from glm_ray.kernels import reference
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
-from glm_ray.models.loader.read_ahead import layer_of
 from glm_ray.models.loader.reader import TensorReader
 from glm_ray.models.loader.sources import Shapes
+from glm_ray.models.loader.stage_tensors import layer_of
 from glm_ray.models.loader.stored import SAFETENSORS_DTYPES, Shape
 from glm_ray.worker.profile_run import META
 from glm_ray.worker.worker import Worker

@@ -28,8 +28,8 @@ from glm_ray.kernels.interface import Activations, Weight
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.models.interface import BuildContext
 from glm_ray.models.layers.moe import MixtureOfExperts
-from glm_ray.models.loader.read_ahead import layer_of
 from glm_ray.models.loader.sources import Dummy
+from glm_ray.models.loader.stage_tensors import layer_of
 from glm_ray.models.loader.stored import Shape
 from glm_ray.replica.engine import Launched
 from glm_ray.replica.local import local_worker

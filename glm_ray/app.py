@@ -8,13 +8,13 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
+from glm_ray.actors import placement
 from glm_ray.actors.admission import Admission
 from glm_ray.actors.autoscaling import follow_demand
 from glm_ray.actors.capacity import cluster_kind, live_nodes
 from glm_ray.actors.exposure import check_keys, http_host
 from glm_ray.actors.ingress import Ingress
 from glm_ray.actors.pool import PoolReplica
-from glm_ray.actors.shard import bundles
 from glm_ray.api.served_model import ServedModel
 from glm_ray.config import hardware
 from glm_ray.config.settings import Settings, autoscaling_warnings, check_deployments, first_replicas
@@ -56,8 +56,8 @@ def build_with(args: dict[str, Any], rank_class: type[Rank]) -> serve.Applicatio
         serve.deployment(
             PoolReplica,
             name=role.capitalize(),
-            placement_group_bundles=bundles(settings.for_pool(role)),
-            placement_group_strategy="STRICT_PACK",
+            placement_group_bundles=placement.bundles(settings.for_pool(role)),
+            placement_group_strategy=placement.strategy(settings.for_pool(role)),
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + 10,
             **_COMMON,
         ).bind(pool_settings.for_pool(role), role, admission, rank_class, build_id)
@@ -74,6 +74,8 @@ def _resolve(args: dict[str, Any]) -> tuple[Settings, dict[str, dict[str, Any]]]
         ray.init(namespace="serve")
     deployments = _configured_deployments(args)
     check_deployments(settings, deployments)
+    for role in settings.roles:
+        placement.check_strategy(settings.for_pool(role), role, deployments.get(role.capitalize(), {}))
     for warning in autoscaling_warnings(deployments):
         logger.warning(warning)
 

@@ -137,7 +137,7 @@ class Account:
 
     def status(self) -> dict[str, Any]:
         """The replica's entry in /status."""
-        report, limits = self.report, self.report.limits
+        report, limits, num_stages = self.report, self.report.limits, len(self.report.stages) or 1
         return {
             "id": report.id,
             "role": report.role,
@@ -149,7 +149,10 @@ class Account:
             "kv_tokens_total": limits.pool_tokens,
             "kv_bytes_per_rank": limits.num_pages * limits.page_bytes,
             "host_tokens_total": limits.host_tokens,
+            "tensor_parallel_size": len(report.shard_pids) // num_stages,
             "context_parallel_size": limits.context_parallel_size,
+            "pipeline_parallel_size": num_stages,
+            "stages": [asdict(stage) for stage in report.stages],
             **report.fast_paths._asdict(),
             "state_blocks_total": limits.max_num_seqs + limits.num_checkpoints if limits.has_state else 0,
             "page_size": limits.page_size,

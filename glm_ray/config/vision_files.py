@@ -43,7 +43,7 @@ def read_vision(folder: Path, outer: dict[str, Any], text: ModelConfig) -> Visio
     tower = _object(outer.get("vision_config"), "vision_config")
     if not tower:
         raise NoVisionError("its config.json has no vision_config")
-    _check_tensors(folder)
+    _check_tensors(folder, text.num_hidden_layers)
     processor = _read_processor(folder)
     fields = {_ALIASES.get(key, key): value for key, value in tower.items() if key not in _PROCESSOR_FIELDS}
     fields |= _rope(tower) | {"image_token_id": outer.get("image_token_id")}
@@ -102,10 +102,10 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
         raise NoVisionError(f"its {name} can't be read as a JSON object") from None
 
 
-def _check_tensors(folder: Path) -> None:
+def _check_tensors(folder: Path, draft_layer: int) -> None:
     """Raises if the files show that the tower was dropped. A folder with no weights, as for dummy ones, doesn't."""
     is_in_hub_cache = folder.parent.name == "snapshots"
-    if not (_will_have_tower(folder) if is_in_hub_cache else _has_tower(folder)):
+    if not (_will_have_tower(folder) if is_in_hub_cache else _has_tower(folder, draft_layer)):
         raise NoVisionError("its checkpoint has no vision tower")
 
 
@@ -118,7 +118,7 @@ def _will_have_tower(snapshot: Path) -> bool:
     return _FIRST_TENSOR in index and not is_dropped
 
 
-def _has_tower(folder: Path) -> bool:
+def _has_tower(folder: Path, draft_layer: int) -> bool:
     try:
         index = read_index(folder)
     except DeploymentError:
@@ -128,8 +128,10 @@ def _has_tower(folder: Path) -> bool:
         return not paths or _may_hold_first_tensor(paths)
     if _FIRST_TENSOR not in index:
         return False
-    if not any((folder / file).exists() for file in set(index.values())):
-        return True
+    droppable = (TOWER_ROOT, f".layers.{draft_layer}.")
+    text_files = {file for tensor, file in index.items() if not any(part in tensor for part in droppable)}
+    if not all((folder / file).exists() for file in text_files):
+        return True  # it has one stage's files, or none, so only the index can tell
     has_files = all((folder / file).exists() for file in _tower_files(index))
     return has_files and _may_hold_first_tensor([folder / index[_FIRST_TENSOR]])
 

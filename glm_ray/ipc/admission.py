@@ -91,6 +91,12 @@ class Progress(Tagged):
     phases: list[str]  # of each rank, or one for the whole replica
 
 
+class StageReport(Record):
+    host: str  # its address
+    first_layer: int
+    last_layer: int
+
+
 class ReplicaReport(Tagged):
     id: str
     role: Role
@@ -100,6 +106,7 @@ class ReplicaReport(Tagged):
     load: Load
     draining: bool = False  # it finishes what it has, and leaves
     fast_paths: FastPaths = FastPaths()
+    stages: list[StageReport] = msgspec.field(default_factory=list)
 
 
 class Scheduling(Tagged):

@@ -11,6 +11,7 @@ class GpuReading(Record):
     idle_watts: float
     limit_watts: float
     temperature_c: float
+    clock_offset_s: float = 0.0  # added to `at_s`, it gives the time on the host of its replica's rank 0
 
     @property
     def max_watts_above_idle(self) -> float:

@@ -217,7 +217,8 @@ class Governor:
         self._gpus = self._newest_gpus = self._newest_gpus or old_gpus
         if self._gpus == old_gpus and self._is_metered:
             return
-        predicted_joules, counted_until_s = 0.0, fmean(gpu.at_s for gpu in self._gpus) - _COUNTER_LAG_S
+        counted_until_s = fmean(gpu.at_s + gpu.clock_offset_s for gpu in self._gpus) - _COUNTER_LAG_S
+        predicted_joules = 0.0
         while self._unmeasured and self._unmeasured[0].completed_at_s <= counted_until_s:
             terms = self._unmeasured.popleft().predicted
             predicted_joules += sum(terms)

@@ -16,10 +16,19 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.child_process import child_environment, module_command
-from glm_ray.replica.executor import LOOPBACK, RankDiedError, RankError, local_gpu_index, one_line
+from glm_ray.replica.executor import (
+    LOOPBACK,
+    OneHostExecutor,
+    RankDiedError,
+    RankError,
+    for_stage,
+    local_gpu_index,
+    one_line,
+)
 from glm_ray.replica.rank import Rank
 from glm_ray.replica.threads import in_daemon_thread
 
@@ -45,7 +54,7 @@ def start_python(connection: Connection) -> "subprocess.Popen[bytes]":
     )
 
 
-class ProcessExecutor:
+class ProcessExecutor(OneHostExecutor):
     def __init__(
         self,
         settings: Settings,
@@ -54,19 +63,25 @@ class ProcessExecutor:
         rank_class: type[Rank] = Rank,
         start_process: StartProcess = start_python,
     ) -> None:
-        self._children = []
+        super().__init__(settings)
+        self._layout, self._children = ParallelLayout.from_settings(settings), []
         for rank in range(settings.num_ranks):
             arguments = settings, role, rank, LOOPBACK, secret, local_gpu_index(settings, rank)
             self._children.append(_Child(rank, rank_class, arguments, start_process))
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:
-        return await asyncio.gather(*(asyncio.wrap_future(child.call(method, arguments)) for child in self._children))
+        calls = [
+            child.call(method, for_stage(arguments, self._layout.stage_of(rank)))
+            for rank, child in enumerate(self._children)
+        ]
+        return await asyncio.gather(*map(asyncio.wrap_future, calls))
 
     def stop(self) -> None:
         for child in self._children:
             child.process.kill()
         for child in self._children:
             child.process.wait()
+        super().stop()
 
 
 class _Child:

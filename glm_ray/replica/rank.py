@@ -40,6 +40,7 @@ class Opened(NamedTuple):
     gpu_id: str | None
     memory: Memory
     footprints: dict[int, Footprint]  # by `context_parallel_size`. The ranks measure one each
+    has_fp8: bool = True
 
 
 class _StoppableEndpoint(Endpoint):
@@ -197,7 +198,7 @@ class Rank:
         sizes = context_parallel_sizes(settings, config)[self._rank :: settings.tensor_parallel_size]
         has_fp8 = devices.architecture(self._device).has_fp8
         footprints = {size: measure(divided(settings, size), config, has_fp8) for size in sizes}
-        return Opened(os.getpid(), gpu, memory, footprints)
+        return Opened(os.getpid(), gpu, memory, footprints, has_fp8)
 
     def _make_worker(self, settings: Settings) -> None:
         from glm_ray.worker.worker import Worker

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextvars
-import socket
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.config.settings import Role, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.ipc.admission import Counts, Drained, LastWords, Load, Progress, ReplicaReport, Scheduling, Starting
@@ -22,10 +20,9 @@ from glm_ray.ipc.transport import AsyncEndpoint
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.power.start_governor import StartGovernor
-from glm_ray.power.telemetry import Meter, open_meter
 from glm_ray.replica.executor import Executor, RankDiedError, RankError
-from glm_ray.replica.metering import first_reading, keep_reading
-from glm_ray.replica.startup import Agree, Loaded, StartUp
+from glm_ray.replica.hosts.metering import Meters
+from glm_ray.replica.startup import Agree, StartUp, gpu_ids
 
 DRAIN_TIMEOUT_S = 60.0
 _LAST_WORDS_S = 0.1  # closing a link drops what has not left yet
@@ -55,12 +52,11 @@ class Replica:
         secret: bytes,
         on_failure: Callable[[RankError], None],
     ) -> None:
-        """`on_failure` is called if a rank fails after the start. By then the replica has stopped."""
+        """`settings` are its pool's. If a rank fails after the start, it stops and then calls `on_failure`."""
         self.id, self.role, self.status = replica_id, role, ReplicaStatus.STARTING
         self.admission: str | None = None  # its address, while it is connected
         self._settings, self._executor, self._on_failure = settings, executor, on_failure
         self._endpoint = AsyncEndpoint(host, secret, self._handle)
-        self._scratch = tempfile.TemporaryDirectory(prefix="glm-ray-")  # NCCL's monitor keeps reading its store
         self._tasks: set[asyncio.Task[Any]] = set()
         self._counters = Counters()
         self._start_governor: StartGovernor | None = None
@@ -120,19 +116,15 @@ class Replica:
         for task in self._tasks:
             task.cancel()
         self._executor.stop()
-        self._scratch.cleanup()
 
     async def _start(self, start_up: StartUp, agree: Agree, controls_power: bool) -> None:
         started_s = time.monotonic()
         opened = await start_up.open()
-        gpu_ids = [rank.gpu_id for rank in opened if rank.gpu_id]
-        ceiling_watts = self._settings.power_limit_ceiling_watts
-        meter = await asyncio.to_thread(open_meter, gpu_ids, ceiling_watts) if gpu_ids else None
-        meter = meter if controls_power else None
+        found = Meters(self.id, self._executor, gpu_ids(self._settings, opened))
+        meters = found if await found.open() and controls_power else None
         await start_up.plan(opened, agree)
-        async with self._within_the_power_budget(meter):
-            loaded = await start_up.load(Path(self._scratch.name, "rendezvous"))
-        self._check_weights(loaded, agree)  # last, so that weights that failed a start bind no other replica
+        async with self._within_the_power_budget(meters):
+            loaded = await start_up.load(agree)
         limits = loaded.limits
         logger.info(
             "%s: ready after %.0f s, with KV for %d tokens (%d on the host), max_model_len %d and %d tokens per chunk",
@@ -141,15 +133,16 @@ class Replica:
         )
         pids = [rank.pid for rank in opened]
         self.report = ReplicaReport(self.id, self.role, loaded.ranks[0].address, pids, limits, Load())
-        self.report.fast_paths = loaded.fast_paths
-        # A new meter, since a GPU's idle draw is higher once it has been used.
-        await self._begin_serving(loaded.ranks, Meter(gpu_ids) if meter else None)
+        self.report.fast_paths, self.report.stages = loaded.fast_paths, loaded.stages
+        if meters:
+            await meters.restart()  # a GPU's idle draw is higher once it has been used
+        await self._begin_serving(loaded.ranks, meters)
 
-    async def _begin_serving(self, ranks: list[RankContact], meter: Meter | None) -> None:
-        gpus = await first_reading(self.id, meter) if meter else []
-        if meter and gpus:
+    async def _begin_serving(self, ranks: list[RankContact], meters: Meters | None) -> None:
+        gpus = await meters.first_reading() if meters else []
+        if meters and gpus:
             self.report.load.power = Power(gpus)
-            self._in_background(keep_reading(meter, self._send_readings))
+            self._in_background(meters.keep_reading(self._send_readings))
         self._rank_addresses = [rank.address for rank in ranks]
         for address in self._rank_addresses:  # the link's heartbeats tell a frozen rank from one in a long step
             self._endpoint.send(address, Hello())
@@ -158,9 +151,9 @@ class Replica:
         self._send_report()
 
     @asynccontextmanager
-    async def _within_the_power_budget(self, meter: Meter | None) -> AsyncIterator[None]:
+    async def _within_the_power_budget(self, meters: Meters | None) -> AsyncIterator[None]:
         """Until a replica is ready it paces its ranks from here. Afterwards its rank 0 does."""
-        if not meter or not (idle_gpus := await first_reading(self.id, meter)):
+        if not meters or not (idle_gpus := await meters.first_reading()):
             yield
             return
         governor = self._start_governor = StartGovernor(idle_gpus)
@@ -176,22 +169,12 @@ class Replica:
                 self._endpoint.send(self.admission, Starting(self.role, governor.report()))
 
         await set_may_work(False)
-        pacing = self._in_background(keep_reading(meter, pace))
+        pacing = self._in_background(meters.keep_reading(pace))
         try:
             yield
         finally:
             pacing.cancel()
             self._start_governor = None
-
-    def _check_weights(self, loaded: Loaded, agree: Agree) -> None:
-        """KV transfers and replays both need every replica to have the first one's weights."""
-        layout = f"{self._settings.pipeline_parallel_size} x {self._settings.tensor_parallel_size}"
-        if agree(f"weights in {layout} shards", loaded.weights_id) != loaded.weights_id:
-            raise DeploymentError(
-                f"{self.id}: the weights or the config.json of {self._settings.model} on {socket.gethostname()} "
-                "differ from those that this deployment's first replica loaded. Give every host the same files. To "
-                "serve new ones, run `glm-ray rollout --restart`."
-            )
 
     async def _run_ranks(self, ranks: list[RankContact], gpus: list[GpuReading]) -> None:
         try:
@@ -211,6 +194,12 @@ class Replica:
         self._stop_ranks()
         asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._endpoint.close)
         self._on_failure(error)
+
+    def _name_rank(self, rank: int) -> str:
+        if len(self.report.stages) == 1:
+            return f"Rank {rank}"
+        stage = ParallelLayout.from_settings(self._settings).stage_of(rank)
+        return f"Rank {rank}, of stage {stage} on {self.report.stages[stage].host},"
 
     def _has_requests(self) -> bool:
         """Admission may have granted some that have not reached rank 0 yet."""
@@ -252,5 +241,5 @@ class Replica:
             case PeerLost() if sender == self.admission:
                 self.admission = None
             case PeerLost() if sender in self._rank_addresses:
-                error = RankError(f"Rank {self._rank_addresses.index(sender)} no longer answers.")
+                error = RankError(f"{self._name_rank(self._rank_addresses.index(sender))} no longer answers.")
                 asyncio.get_running_loop().call_later(_CAUSE_WAIT_S, self._fail, error)

@@ -1,27 +1,28 @@
 """Takes all ranks of a replica through the phases of the start-up together, and watches that they make progress."""
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from glm_ray.config.model_files import read_config
+from glm_ray.config.model_config import DsaConfig
 from glm_ray.config.parallel import FastPaths
 from glm_ray.config.settings import Role, Settings
+from glm_ray.config.stages import cut_into_stages
 from glm_ray.errors import DeploymentError
-from glm_ray.ipc.admission import Limits
-from glm_ray.kv_cache.host.shared_memory import new_shared_file
+from glm_ray.ipc.admission import Limits, StageReport
 from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.log import logger
 from glm_ray.memory.context_parallel import choose_context_parallel_size, divided
 from glm_ray.memory.sizing import smallest
 from glm_ray.models.loader.download import DownloadProgress
-from glm_ray.models.loader.locating import locate
-from glm_ray.power.telemetry import count_linked, survey_gpus
-from glm_ray.replica.executor import Executor, RankError
+from glm_ray.models.loader.stage_tensors import StageTensors
+from glm_ray.replica.executor import ByStage, Executor, RankError, by_stage
 from glm_ray.replica.fast_path_checks import STOPPED
+from glm_ray.replica.hosts.stage_host import OpenedHost
 from glm_ray.replica.rank import Opened
 
 _POLL_PERIOD_S = 0.5
@@ -42,8 +43,16 @@ Agree = Callable[[str, str], str]
 class Loaded(NamedTuple):
     limits: Limits
     ranks: list[RankContact]
-    weights_id: str
     fast_paths: FastPaths
+    stages: list[StageReport]
+
+
+def gpu_ids(settings: Settings, opened: list[Opened]) -> ByStage[list[str]]:
+    return ByStage([rank.gpu_id for rank in ranks if rank.gpu_id] for ranks in by_stage(settings, opened))
+
+
+def _digest(facts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(facts).encode()).hexdigest()
 
 
 class StartUp:
@@ -60,16 +69,22 @@ class StartUp:
     async def open(self) -> list[Opened]:
         logger.info("%s: starting %d shards", self._id, self._settings.num_ranks)
         self._report("starting")
-        config = read_config(await asyncio.to_thread(locate, self._settings, weights=False))
-        return await self._run_phase("open", config)
+        self._hosts: list[OpenedHost] = await self._executor.call_hosts("open")
+        self._config = self._hosts[0].config
+        if other := next((host for host in self._hosts if host.config != self._config), None):
+            raise DeploymentError(
+                f"{self._id}: the config.json of {self._settings.model}, or a file beside it, differs between "
+                f"{self._hosts[0].name} and {other.name}. Give every host the same files."
+            )
+        return await self._run_phase("open", self._config)
 
     async def plan(self, opened: list[Opened], agree: Agree) -> None:
+        self._check_index_keys(opened, agree)
         footprints = {size: footprint for rank in opened for size, footprint in rank.footprints.items()}
         size = min(footprints)
         if len(footprints) > 1:
             memory = min((rank.memory for rank in opened), key=lambda memory: memory.total_bytes)
-            gpus = {gpu.id: gpu for gpu in await asyncio.to_thread(survey_gpus)}
-            linked_gpus = count_linked([gpus[rank.gpu_id] for rank in opened if rank.gpu_id in gpus])
+            linked_gpus = min(await self._executor.call_hosts("count_linked", gpu_ids(self._settings, opened)))
             size = choose_context_parallel_size(self._settings, footprints, memory, linked_gpus, self._role)
             if self._settings.mode == "disaggregated":  # replicas' GPUs may differ, and their pages should not
                 pool = f" of {self._role}" if self._settings.has_unlike_pools else ""
@@ -78,45 +93,86 @@ class StartUp:
         self._settings = divided(self._settings, size)
         limits = smallest(await self._run_phase("plan", size, footprints[size]))
         self._wanted_paths = FastPaths.wanted(self._settings, limits.max_prefill_tokens)
-        page_bytes = str(footprints[size].page_bytes)
-        is_like = self._settings.mode == "disaggregated" and not self._settings.has_unlike_pools
-        if is_like and agree("page_bytes", page_bytes) != page_bytes:
+
+    async def load(self, agree: Agree) -> Loaded:
+        settings, config = self._settings, self._config
+        rendezvous_paths = ByStage(host.rendezvous_path for host in self._hosts)
+        fast_paths = await self._choose_fast_paths(rendezvous_paths)
+        await self._connect(rendezvous_paths, fast_paths)
+        if settings.context_parallel_size != 1:
+            await self._connect_context_groups()
+        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, settings.model)
+        stages = cut_into_stages(settings, config)
+        tensors = ByStage(StageTensors.of(settings, config, self._role, stage) for stage in stages)
+        folders = await self._download(tensors)
+        await self._run_phase("load", folders)
+        limits = smallest(await self._run_phase("join"))
+        weights_id = checksum = _digest(await self._run_phase("weights_id"))
+        if settings.has_unlike_pools:
+            weights_id = await self._sample_weights(folders, tensors)
+        ranks = await self._run_phase("allocate", limits, weights_id)
+        if limits.num_host_pages:
+            await self._run_phase("map_host_cache", ByStage(await self._executor.call_hosts("open_host_cache")))
+            await self._executor.call_hosts("close_host_cache")
+        self._check_weights(weights_id, checksum, agree)  # last, so that weights that failed a start bind no replica
+        reports = [
+            StageReport(host.address, stage.layers[0], stage.layers[-1])
+            for host, stage in zip(self._hosts, stages, strict=True)
+        ]
+        return Loaded(limits, ranks, fast_paths, reports)
+
+    def _check_index_keys(self, opened: list[Opened], agree: Agree) -> None:
+        """They are the one part of a page whose format depends on the GPU."""
+        if not isinstance(self._config, DsaConfig):
+            return
+        kinds = {str(rank.has_fp8) for rank in opened}
+        cause = "DSA caches its index keys in FP8 only on GPUs with FP8"
+        if len(kinds) > 1:
+            raise DeploymentError(f"{self._id}: {cause}, and only some of its GPUs have it. Set accelerator_type.")
+        if self._settings.mode == "disaggregated" and agree("has_fp8", *kinds) not in kinds:
             raise DeploymentError(
-                f"{self._id}: its KV pages differ in size from those of this deployment's first replica. DSA's do if "
-                "only one of the two has GPUs with FP8. Give both pools GPUs of one kind, or set mode: colocated."
+                f"{self._id} can't exchange KV pages with this deployment's first replica: {cause}, which only one of "
+                "the two has. Give both pools such GPUs, or neither, with accelerator_type, or set mode: colocated."
             )
 
-    async def load(self, rendezvous_path: Path) -> Loaded:
-        fast_paths = await self._choose_fast_paths(str(rendezvous_path))
-        await self._connect(str(rendezvous_path), fast_paths)
-        if self._settings.context_parallel_size != 1:
-            await self._connect_context_groups()
-        logger.info("%s: the memory plan fits; fetching and loading %s", self._id, self._settings.model)
+    def _check_weights(self, weights_id: str, checksum: str, agree: Agree) -> None:
+        """KV transfers and replays both need every replica to have the first one's weights.
+
+        The checksum covers every byte, but can be compared only between replicas that divide the weights alike.
+        """
+        settings = self._settings
+        layout = f"{settings.pipeline_parallel_size} x {settings.tensor_parallel_size} shards"
+        if agree("weights", weights_id) != weights_id or agree(f"weights in {layout}", checksum) != checksum:
+            hosts = " or ".join(dict.fromkeys(host.name for host in self._hosts))
+            raise DeploymentError(
+                f"{self._id}: the weights or the config.json of {settings.model} on {hosts} "
+                "differ from those that this deployment's first replica loaded. Give every host the same files. To "
+                "serve new ones, run `glm-ray rollout --restart`."
+            )
+
+    async def _sample_weights(self, folders: ByStage[Path], tensors: ByStage[StageTensors]) -> str:
+        """An id of the weights that is the same in every layout."""
+        uses_draft_layer = self._settings.uses_draft_layer(self._config)
+        samples = await self._executor.call_hosts("sample_weights", folders, tensors, uses_draft_layer)
+        return _digest([self._config.model_dump_json(), *sorted(set().union(*samples))])
+
+    async def _download(self, tensors: ByStage[StageTensors]) -> ByStage[Path]:
         self._report("finding the weights")
-        folder = await self._download()
-        await self._run_phase("load", folder)
-        limits = smallest(await self._run_phase("join"))
-        weights_id = " ".join(dict.fromkeys(await self._run_phase("weights_id")))
-        ranks = await self._run_phase("allocate", limits, "" if self._settings.has_unlike_pools else weights_id)
-        if limits.num_host_pages:
-            with new_shared_file() as path:
-                await self._run_phase("map_host_cache", path)
-        return Loaded(limits, ranks, weights_id, fast_paths)
+        folders = asyncio.ensure_future(self._executor.call_hosts("download", tensors))
+        try:
+            while not (await asyncio.wait([folders], timeout=_POLL_PERIOD_S))[0]:
+                if begun := list(filter(None, await self._executor.call_hosts("download_progress"))):
+                    self._report(f"downloading: {DownloadProgress(*map(sum, zip(*begun, strict=True)))}")
+            return ByStage(folders.result())
+        finally:
+            folders.cancel()
 
-    async def _download(self) -> Path:
-        loop, needs_weights = asyncio.get_running_loop(), self._settings.load_format != "dummy"
-
-        def on_progress(progress: DownloadProgress) -> None:
-            loop.call_soon_threadsafe(self._report, f"downloading: {progress}")
-
-        return await asyncio.to_thread(locate, self._settings, weights=needs_weights, on_progress=on_progress)
-
-    async def _choose_fast_paths(self, rendezvous_path: str) -> FastPaths:
+    async def _choose_fast_paths(self, rendezvous_paths: ByStage[str]) -> FastPaths:
         """Those of the wanted ones that pass their check on every rank."""
         names = [name for name, is_wanted in self._wanted_paths._asdict().items() if is_wanted]
         if not names:
             return FastPaths()
-        by_rank = await self._run_phase("check_fast_paths", names, rendezvous_path, _CHECK_TIMEOUT_S)
+        by_rank = await self._run_phase("check_fast_paths", names, rendezvous_paths, _CHECK_TIMEOUT_S)
         passed = {}
         for name in names:
             causes = {rank: failed[name] for rank, failed in enumerate(by_rank) if name in failed}
@@ -128,10 +184,10 @@ class StartUp:
                 logger.info("%s: %s agrees with the plain all-reduce, and is on", self._id, name)
         return FastPaths(**passed)
 
-    async def _connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
+    async def _connect(self, rendezvous_paths: ByStage[str], fast_paths: FastPaths) -> None:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                await self._run_phase("connect", rendezvous_path, fast_paths)
+                await self._run_phase("connect", rendezvous_paths, fast_paths)
         except (TimeoutError, RankError) as error:
             cause = str(error) or f"It had not ended after {_CONNECT_TIMEOUT_S:.0f} s."
             advice = _NCCL_ADVICE if self._settings.device == "cuda" else ""

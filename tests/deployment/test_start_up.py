@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +14,7 @@ from glm_ray.replica import startup
 from glm_ray.worker.profile_run import measure
 from tests.support.comparison import assert_matches
 from tests.support.deployment import Deployment, small
+from tests.support.scripted_start import opened_start_up
 
 
 def cause_of_failure(deployment):
@@ -42,10 +42,9 @@ def test_a_gpu_whose_limit_is_above_the_ceiling_is_refused_before_loading(checkp
 
 def test_a_first_all_reduce_that_hangs_between_gpus_is_given_up_with_the_usual_causes(monkeypatch):
     monkeypatch.setattr(startup, "_CONNECT_TIMEOUT_S", 0.1)
-    hanging = SimpleNamespace(call=lambda *_: asyncio.sleep(60))
-    start_up = startup.StartUp("decode-0", Settings(model="m", device="cuda"), "decode", hanging, lambda _: None)
+    start_up = opened_start_up(Settings(model="m", device="cuda"), hangs_in="connect")
     with pytest.raises(DeploymentError, match=r"had not ended.*ACS.*NCCL_P2P_DISABLE=1"):
-        asyncio.run(start_up.load("rendezvous"))
+        asyncio.run(start_up.load({}.setdefault))
 
 
 def test_a_shard_that_cannot_load_names_the_tensor(checkpoint, tmp_path):

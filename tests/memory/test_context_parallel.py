@@ -3,9 +3,6 @@
 import asyncio
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import pytest
 
@@ -18,8 +15,8 @@ from glm_ray.memory.context_parallel import choose_context_parallel_size
 from glm_ray.memory.remedies import Placing, refusal
 from glm_ray.memory.sizing import GIB, Footprint, Memory, Scratch, make_plan
 from glm_ray.power.telemetry import GpuFacts, count_linked
-from glm_ray.replica import startup
 from glm_ray.replica.rank import Opened
+from tests.support.scripted_start import opened_start_up
 
 # GLM-5.2's cache, with weights that leave a GPU of 100 GiB about 90 for it.
 FOOTPRINTS = {
@@ -109,44 +106,45 @@ def test_a_pool_that_does_not_fit_undivided_is_told_to_divide(layout, advice):
 
 
 def test_a_check_that_hangs_names_the_setting():
-    async def call(phase, *_):
-        await asyncio.sleep(60 * (phase == "connect_context_group"))
-        return []
-
-    start_up = startup.StartUp(
-        "", on_gpus(context_parallel_size=2, step_timeout_s=0.01), "decode", SimpleNamespace(call=call), id
-    )
+    start_up = opened_start_up(on_gpus(context_parallel_size=2, step_timeout_s=0.01), hangs_in="connect_context_group")
     with pytest.raises(
         DeploymentError, match=r"preflight of context_parallel_size: 2 failed.*set context_parallel_size: 1"
     ):
-        asyncio.run(start_up.load(Path()))
+        asyncio.run(start_up.load({}.setdefault))
 
 
-def test_pools_on_unlike_gpus_take_the_first_ones_choice(monkeypatch):
-    monkeypatch.setattr(startup, "survey_gpus", lambda: gpus(8))
-    planned, facts = [], {}
+def chosen_size(settings, role, gpu_gib, facts):
+    start_up = opened_start_up(settings.for_pool(role), role, count_linked=8, plan=LIMITS)
+    opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
+    asyncio.run(start_up.plan(opened, facts.setdefault))
+    size, footprint = start_up._executor.arguments["plan"]
+    assert footprint == FOOTPRINTS[size]
+    return size
 
-    async def call(phase, *arguments):
-        planned.append(arguments)
-        return [LIMITS]
 
-    for gpu_gib in (60, 200):
-        opened = [Opened(0, gpu.id, Memory(gpu_gib * GIB), FOOTPRINTS) for gpu in gpus(8)]
-        asyncio.run(
-            startup.StartUp("", on_gpus(), "decode", SimpleNamespace(call=call), print).plan(opened, facts.setdefault)
-        )
-    assert planned == [(4, FOOTPRINTS[4])] * 2
+def test_pools_on_unlike_gpus_take_the_first_ones_choice():
+    facts = {}
+    assert [chosen_size(on_gpus(), role, gib, facts) for role, gib in (("prefill", 60), ("decode", 200))] == [4, 4]
+
+
+def test_pools_with_their_own_settings_each_take_their_first_replicas_choice():
+    settings, facts = on_gpus(decode={"max_num_seqs": 64}), {}
+    replicas = [("prefill", 60), ("decode", 200), ("prefill", 200), ("decode", 60)]
+    assert [chosen_size(settings, role, gib, facts) for role, gib in replicas] == [4, 1, 4, 1]
 
 
 @pytest.mark.parametrize("mode", ["disaggregated", "colocated"])
-def test_replicas_whose_pages_differ_are_refused_before_loading_if_they_would_exchange_them(mode):
-    facts, executor = {}, SimpleNamespace(call=AsyncMock(return_value=[LIMITS]))
+def test_replicas_whose_index_keys_differ_are_refused_before_loading_if_they_would_exchange_them(mode):
+    facts = {}
 
-    def plan(page_bytes):
-        opened = [Opened(0, "0", Memory(GIB), {1: replace(FOOTPRINTS[1], page_bytes=page_bytes)})]
-        asyncio.run(startup.StartUp("", on_gpus(mode=mode), "decode", executor, print).plan(opened, facts.setdefault))
+    def plan(*has_fp8, family="glm_moe_dsa"):
+        opened = [Opened(0, "0", Memory(GIB), {1: FOOTPRINTS[1]}, each) for each in has_fp8]
+        asyncio.run(opened_start_up(on_gpus(mode=mode), family=family, plan=LIMITS).plan(opened, facts.setdefault))
 
-    plan(1000)
-    plan(1000)
+    plan(True)
+    plan(True, True)
+    plan(False, family="glm4_moe")
     with pytest.raises(DeploymentError, match="GPUs with FP8") if mode == "disaggregated" else nullcontext():
-        plan(1100)
+        plan(False)
+    with pytest.raises(DeploymentError, match="only some of its GPUs have it"):
+        plan(True, False)

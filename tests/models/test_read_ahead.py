@@ -4,7 +4,8 @@ from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
 from glm_ray.distributed.group import Group
 from glm_ray.models.loader import read_ahead
-from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.read_ahead import ReadAhead
+from glm_ray.models.loader.stage_tensors import layer_of
 from glm_ray.worker.worker import Worker
 
 

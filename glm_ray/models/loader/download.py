@@ -24,6 +24,7 @@ from glm_ray.config.vision_files import PROCESSOR_FILES
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader.retries import Result, explain_unwritable, request_files
+from glm_ray.models.loader.stage_tensors import StageTensors
 
 _PROGRESS_PERIOD_S = 0.5
 _STAT_BLOCK_BYTES = 512
@@ -65,16 +66,19 @@ class Snapshot:
                     self._request(self._download, missing)
         return self.folder
 
-    def fetch_weights(self, draft_layer: int | None = None, with_tower: bool = False) -> Path:
+    def fetch_weights(self, tensors: StageTensors | None = None) -> Path:
+        """The files that hold `tensors`, or else all."""
+        draft_layer = tensors.draft_layer if tensors else None
+        draft_files = [DRAFT_FILE] if draft_layer else []
         # With an unsharded file in the cache, the start goes on even if the hub can't say whether there is an index.
         self.fetch([UNSHARDED_FILE] if self._has(UNSHARDED_FILE) else [], [INDEX_FILE])
         if not self._has(INDEX_FILE):
-            return self.fetch([UNSHARDED_FILE], [DRAFT_FILE])
-        wanted = {tensor: file for tensor, file in self._index().items() if with_tower or "visual." not in tensor}
+            return self.fetch([UNSHARDED_FILE], draft_files)
+        wanted = {name: file for name, file in self._index().items() if not tensors or tensors.includes(name)}
         # A build that drops the draft layer or the vision tower may still list their files.
         droppable = (f".layers.{draft_layer}.", "visual.")
         required = {file for tensor, file in wanted.items() if not any(part in tensor for part in droppable)}
-        return self.fetch(sorted(required), sorted({*wanted.values(), DRAFT_FILE} - required))
+        return self.fetch(sorted(required), sorted({*wanted.values(), *draft_files} - required))
 
     def fetch_vision_files(self) -> None:
         """All that `read_config` needs to know whether there is a tower, so that its answer stays as weights arrive."""
@@ -94,8 +98,10 @@ class Snapshot:
 
     @contextmanager
     def _host_lock(self, names: Sequence[str]) -> Iterator[None]:
-        """A host's replicas download one at a time, or each would count the other's files against the free disk."""
-        lock = _cache_of(self._repository, ".locks") / f"glm-ray-{zlib.crc32(repr(names).encode())}.lock"
+        """A host's stages download one at a time, or each would count the other's files against the free disk."""
+        are_weights = any(name.endswith(".safetensors") for name in names)  # of whichever stage
+        kind = "weights" if are_weights else zlib.crc32(repr(names).encode())
+        lock = _cache_of(self._repository, ".locks") / f"glm-ray-{kind}.lock"
         try:
             lock.parent.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(lock):

@@ -15,6 +15,7 @@ from glm_ray.config.settings import DEMO, Settings
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
 from glm_ray.models.loader import demo, download
+from glm_ray.models.loader.stage_tensors import StageTensors
 
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
@@ -57,8 +58,14 @@ def pin_for_start(settings: Settings, on_progress: download.OnProgress | None = 
     return pinned
 
 
-def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgress | None = None) -> Path:
-    """A folder on this host with the config and the tokenizer, and with `weights` those too.
+def locate(
+    settings: Settings,
+    *,
+    weights: bool,
+    on_progress: download.OnProgress | None = None,
+    tensors: StageTensors | None = None,
+) -> Path:
+    """A folder on this host with the config and the tokenizer, and with `weights` those too, or only `tensors`.
 
     The demo always comes with its weights, since its whole folder is rewritten at once.
     """
@@ -76,8 +83,7 @@ def locate(settings: Settings, *, weights: bool, on_progress: download.OnProgres
     _fetch_rest_of_config(snapshot)
     if not weights:
         return folder
-    config = read_config(folder)
-    return snapshot.fetch_weights(config.num_hidden_layers, with_tower=settings.vision(config) is not None)
+    return snapshot.fetch_weights(tensors or StageTensors.of_whole_model(settings, read_config(folder)))
 
 
 def fetch_config(settings: Settings) -> ModelConfig:

@@ -5,7 +5,6 @@ side. The ranks share the cache, so each takes its share of the pieces.
 """
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from glm_ray.distributed.group import Group
 from glm_ray.models.loader.files import read_header
+from glm_ray.models.loader.stage_tensors import layer_of
 
 _PIECE_BYTES = 16 * 2**20
 _THREADS = 4
@@ -23,10 +23,6 @@ class Piece(NamedTuple):
     path: Path
     offset: int
     size_bytes: int
-
-
-def layer_of(name: str) -> int | None:
-    return int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else None
 
 
 def _byte_ranges_by_layer(path: Path) -> dict[int | None, list[range]]:
