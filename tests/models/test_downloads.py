@@ -55,18 +55,9 @@ def start(model=REPOSITORY, **args):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The client reads HF_ENDPOINT and HF_HOME on import. All pauses, its and ours, are cut short."""
+    """All pauses, the client's and ours, are cut short."""
     with Hub() as hub:
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
+        hub.serve_this_process(monkeypatch, tmp_path)
         for module in (_http, file_download):
             monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
         for name in ("_FEW_PAUSES_S", "_MANY_PAUSES_S"):

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from glm_ray.power.telemetry import Meter
 from tests.support.power_plant import IDLE_WATTS, TICKS_PER_S, Plant
 
 COLOCATED = [("decode", ["a"])]
@@ -278,3 +280,15 @@ def test_a_start_on_a_busy_gpu_keeps_the_budget_and_leaves_the_streams_their_sha
     seconds = plant.now_s - began_s
     assert starting.finished_at_s and plant.means(seconds).max() <= 1.03 * 400
     assert len(recent(plant, plant.tokens, seconds)) / seconds > 0.3 * tokens_before
+
+
+def test_a_budget_holds_when_a_replicas_hosts_have_different_clocks(monkeypatch):
+    def read(meter, read=Meter.read):
+        here = read(meter)
+        return here[:1] + [replace(gpu, at_s=gpu.at_s - 5000, clock_offset_s=5000) for gpu in here[1:]]
+
+    monkeypatch.setattr(Meter, "read", read)
+    plant = saturated([("decode", ["a", "b"])])
+    plant.set(power_budget_watts=700)
+    plant.run(12)
+    assert_uses(plant.means(12), 700)
