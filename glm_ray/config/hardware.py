@@ -164,7 +164,7 @@ def total_gpus(settings: Settings, replicas: Replicas) -> int:
 def gpu_shortage(settings: Settings, nodes: list[Node], replicas: Replicas) -> str | None:
     pools = _pools(settings, replicas)
     for kind in dict.fromkeys(pool.accelerator_type for pool, _ in pools if pool.accelerator_type):
-        of_kind = [(pool, count) for pool, count in pools if pool.accelerator_type == kind]
+        of_kind = [pool for pool in pools if pool.settings.accelerator_type == kind]
         if shortage := _gpu_shortage(of_kind, [node for node in nodes if node.has(kind)], kind):
             known = sorted({name for node in nodes for name in node.accelerator_types or ()})
             return f"{shortage} Ray knows its GPUs as {' and '.join(known)}." if known else shortage
