@@ -191,6 +191,7 @@ def plan(
     Given a model and --gpus, --context or --write, it ranks the layouts and cache types that the flags leave open.
 
     A pool is planned for its accelerator_type, or else for --gpu or --gpu-memory, or else for this machine.
+    The file may also be a RayService for KubeRay.
     """
     from glm_ray.cli.plan import Options, show_plans
     from glm_ray.cli.source import config_file, read
@@ -199,7 +200,8 @@ def plan(
         hardware = Description(gpu, gpu_memory, gpus, gpus_per_host, host_memory)
         context_tokens = None if context is None else _context_tokens(context)
         options = Options(hardware, context_tokens, as_json, write, overwrite, _given(host=host, port=port))
-        show_plans(read(source, given_values(flags), _given(name=name, route_prefix=route_prefix)), options)
+        application_keys = _given(name=name, route_prefix=route_prefix)
+        show_plans(read(source, given_values(flags), application_keys, takes_ray_service=True), options)
 
 
 @app.command()

@@ -35,11 +35,16 @@ def config_file(argument: str | None) -> Path | None:
     return path if is_file and not os.path.isdir(path) else None
 
 
-def read(argument: str | None, flags: dict[str, Any], application_keys: dict[str, str] | None = None) -> Source:
+def read(
+    argument: str | None,
+    flags: dict[str, Any],
+    application_keys: dict[str, str] | None = None,
+    takes_ray_service: bool = False,
+) -> Source:
     """`flags` has settings by their keys, and `application_keys` has Serve's own, such as `route_prefix`."""
+    _refuse_a_checkpoints_file(argument or "")
     if path := config_file(argument):
-        _refuse_a_checkpoints_file(path)
-        config = serve_config.load(path)
+        config = serve_config.load(path, takes_ray_service)
         serve_config.check(config)
     else:
         config, flags = serve_config.for_one_application(), flags | {"model": _model(argument, flags)}
@@ -52,9 +57,11 @@ def read(argument: str | None, flags: dict[str, Any], application_keys: dict[str
     return Source(config, path, serve_config.own_applications(config))
 
 
-def _refuse_a_checkpoints_file(path: Path) -> None:
-    if path.name == "config.json" or path.suffix == ".safetensors":
-        raise DeploymentError(f"{path} is one of a model's files. Give the model's folder: {path.parent}")
+def _refuse_a_checkpoints_file(argument: str) -> None:
+    path = Path(os.path.expanduser(argument))
+    if (path.name == "config.json" or path.suffix == ".safetensors") and not os.path.isdir(path):
+        advice = f"folder: {path.absolute().parent}" if os.path.exists(path) else "folder, or its Hugging Face id."
+        raise DeploymentError(f"{argument} is one of a model's files. Give the model's {advice}")
 
 
 def _model(argument: str | None, flags: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """Reads a Serve config as people save it, and checks it more closely than Serve does, which ignores unknown keys."""
 
+import io
 import os
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import IO, Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -77,16 +79,33 @@ def for_one_application() -> dict[str, Any]:
     return config
 
 
-def load(path: Path) -> dict[str, Any]:
+def _parse(file: IO[Any], name: str) -> Any:
+    """Given text and not a file, PyYAML would quote a broken line, which may hold a key."""
+    try:
+        return yaml.safe_load(file)
+    except yaml.YAMLError as error:
+        cause = " ".join(re.sub(r'in ".*", (?=line|position)', "at ", str(error)).split())
+        raise DeploymentError(f"Can't read {name} as YAML: {cause}") from None
+
+
+def _config_within(ray_service: dict[str, Any], path: Path) -> Any:
+    spec = ray_service.get("spec")
+    if not isinstance(spec, dict) or not isinstance(text := spec.get("serveConfigV2"), str):
+        raise DeploymentError(f"{path} is a RayService, and needs its Serve config as text, after `serveConfigV2: |`.")
+    return _parse(io.StringIO(text), f"the serveConfigV2 of {path}")
+
+
+def load(path: Path, takes_ray_service: bool = False) -> dict[str, Any]:
     """It imports no Ray, which reads the environment on import."""
     try:
-        with path.open("rb") as file:  # given bytes, PyYAML would quote a broken line, which may hold a key
-            config = yaml.safe_load(file)
+        with path.open("rb") as file:
+            config = _parse(file, str(path))
     except OSError as error:
         raise DeploymentError(f"Can't read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace(f'in "{path}", ', "at ").split())
-        raise DeploymentError(f"Can't read {path} as YAML: {cause}") from None
+    if isinstance(config, dict) and config.get("kind") == "RayService":
+        if not takes_ray_service:
+            raise DeploymentError(f"{path} is a RayService, which KubeRay runs. Use: kubectl apply -f {path}")
+        config = _config_within(config, path)
     if not isinstance(config, dict) or not _mappings(config.get("applications")):
         strays = stray_keys(config, SECTIONS)  # It may be a file for `vllm serve --config`.
         advice = "".join(f"\n  {key}: {text}." for key, text in strays.items() if key not in SECTIONS[TOP])

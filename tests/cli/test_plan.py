@@ -153,6 +153,8 @@ def test_bad_input_is_named(plan, options, args, cause):
         ("a: [", "Can't read"),
         ("- 1", "not a Serve config"),
         ("applications: [{import_path: other.app:build}]", "no application"),
+        ("{kind: RayService, spec: {serveConfigV2: {applications: []}}}", "after `serveConfigV2: |`"),
+        ("{kind: RayService, spec: {serveConfigV2: 'a: ['}}", "Can't read the serveConfigV2 of"),
     ],
 )
 def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
@@ -162,10 +164,22 @@ def test_a_file_that_is_no_config_is_named(tmp_path, text, cause):
     assert result.exit_code == 1 and cause in result.stderr and "deploy.yaml" in result.stderr
 
 
-def test_a_models_config_json_is_told_to_give_its_folder(checkpoint):
-    folder = checkpoint().folder
-    result = invoke("plan", folder / "config.json")
-    assert result.exit_code == 1 and result.stderr.endswith(f"Give the model's folder: {folder}\n")
+def test_a_models_config_json_is_told_to_give_its_folder(checkpoint, monkeypatch):
+    monkeypatch.chdir(folder := checkpoint().folder)
+    for path in (folder / "config.json", "config.json"):
+        result = invoke("plan", path)
+        assert result.exit_code == 1 and result.stderr.endswith(f"Give the model's folder: {folder}\n")
+    assert "one of a model's files" in invoke("plan", "zai-org/GLM-5.2-FP8/config.json").stderr
+
+
+def test_a_rayservice_is_planned_as_its_serve_config_and_is_not_served(plan, tmp_path):
+    options = ["--gpu", "H100", "--host-memory", "1TiB", "--json"]
+    alone = plan(SLICES["glm-4.6-rank"] | {"num_hidden_layers": 2}, *options, tensor_parallel_size=1)
+    manifest = {"kind": "RayService", "spec": {"serveConfigV2": (tmp_path / "deploy.yaml").read_text()}}
+    (path := tmp_path / "service.yaml").write_text(yaml.safe_dump(manifest))
+    assert alone.exit_code == 0
+    assert invoke("plan", path, *options).stdout == alone.stdout
+    assert "kubectl apply" in invoke("rollout", path).stderr
 
 
 def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashinfer():
