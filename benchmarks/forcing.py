@@ -7,7 +7,8 @@ import numpy as np
 
 from glm_ray.ipc.requests import Request, Sampling, Token
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.replica.engine import Engine, Launched
+from glm_ray.replica.base_engine import Launched
+from glm_ray.replica.engine import Engine
 from glm_ray.sampling.logits_processors import Adjustment
 from glm_ray.scheduler.scheduler import Scheduler
 

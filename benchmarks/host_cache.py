@@ -20,7 +20,8 @@ from benchmarks import report
 from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.slices import DEEP_SLICE, folder_of
 from glm_ray.ipc.requests import Request
-from glm_ray.replica.engine import PAUSE_S, Engine
+from glm_ray.replica.base_engine import PAUSE_S
+from glm_ray.replica.engine import Engine
 
 _TURN_TOKENS, _ROUNDS = 1024, 2
 _request_ids = map(str, count())

@@ -23,7 +23,8 @@ from benchmarks.dummy_llm import dummy_llm, engine_of
 from benchmarks.slices import SLICES, write_config
 from glm_ray.config.model_files import read_config
 from glm_ray.ipc.requests import LogitsProcessing, Request, Sampling
-from glm_ray.replica.engine import PAUSE_S, Engine
+from glm_ray.replica.base_engine import PAUSE_S
+from glm_ray.replica.engine import Engine
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 64, 1024, 256
 _FIRST_TIMED, _LAST_TIMED = 32, 96

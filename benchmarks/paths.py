@@ -31,7 +31,7 @@ from glm_ray.models.layers.moe import MixtureOfExperts
 from glm_ray.models.loader.sources import Dummy
 from glm_ray.models.loader.stage_tensors import layer_of
 from glm_ray.models.loader.stored import Shape
-from glm_ray.replica.engine import Launched
+from glm_ray.replica.base_engine import Launched
 from glm_ray.replica.local import local_worker
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.worker.cuda_graphs import Graphs

@@ -22,6 +22,7 @@ from glm_ray.ipc.admission import (
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release, Reshard
+from glm_ray.ipc.pipeline import ActivationPiece, Propose
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Submit, Token
@@ -36,6 +37,8 @@ Message = (
     | WantPixels
     | Pixels
     | SchedulerOutput
+    | Propose
+    | ActivationPiece
     | HostLoad
     | HostStore
     | HostProgress

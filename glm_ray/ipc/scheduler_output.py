@@ -63,7 +63,7 @@ class Encode(NamedTuple):
     first_block: int
     stop_block: int
     cost_tokens: int = 0  # how many tokens of a prompt would take as long
-    canvas: bytes = b""  # with the first block, and only for rank 0
+    canvas: bytes = b""  # with the first block, and only for the first of the tower's ranks
 
 
 class SchedulerOutput(Tagged):
@@ -93,6 +93,15 @@ class SchedulerOutput(Tagged):
     scrubbed_pages: list[int] = msgspec.field(default_factory=list)  # to fill with zeros, before anything else
     snapshots: list[StateSnapshot] = msgspec.field(default_factory=list)
     encodes: list[Encode] = msgspec.field(default_factory=list)
+    # These two are for the stages before the last. They don't sample, and so are told the tokens that are fed back.
+    fed_back_ids: list[int] = msgspec.field(default_factory=list)
+    # Before all else, their recurrent state goes through so many tokens of each sequence of the oldest verify steps.
+    kept: list[list[int]] = msgspec.field(default_factory=list)
+
+    @property
+    def num_tokens(self) -> int:
+        """With the padding of those that feed back."""
+        return self.num_fed_back * self.tokens_per_seq + len(self.token_ids)
 
     @property
     def encoder_tokens(self) -> int:

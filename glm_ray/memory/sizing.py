@@ -1,8 +1,9 @@
 """The memory plan of one rank: it resolves every `auto` size, and itemises what the result needs. No torch."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -81,8 +82,9 @@ class Footprint:
 
     def in_pool(self, settings: Settings, role: Role) -> "Footprint":
         """Only replicas that take prompts hold the vision tower."""
-        if settings.takes_prompts(role):
-            return self
+        return self if settings.takes_prompts(role) else self.without_tower()
+
+    def without_tower(self) -> "Footprint":
         return replace(
             self,
             weight_bytes=self.weight_bytes - self.tower.weight_bytes,
@@ -90,6 +92,20 @@ class Footprint:
             scratch=replace(self.scratch, image_bytes=0),
             tower=TowerFootprint(),
         )
+
+
+def largest(stages: list[Footprint]) -> Footprint:
+    """What suffices for each of these stages, in either pool."""
+
+    def maxima(parts: list[Any], names: Iterable[str]) -> dict[str, Any]:
+        return {name: max(getattr(part, name) for part in parts) for name in names}
+
+    whole = maxima(stages, vars(stages[0]).keys() - {"scratch", "tower"})
+    scratch = Scratch(**maxima([stage.scratch for stage in stages], vars(Scratch())))
+    bare = maxima([stage.without_tower() for stage in stages], vars(TowerFootprint()))
+    return Footprint(
+        **whole, scratch=scratch, tower=TowerFootprint(**{name: whole[name] - bare[name] for name in bare})
+    )
 
 
 @dataclass(frozen=True)
@@ -142,6 +158,11 @@ def page_size(settings: Settings) -> int:
 def max_speculating_seqs(num_slots: int, num_drafts: int) -> int:
     """The most sequences in a speculative step that has so many drafts for each."""
     return min(num_slots, MAX_VERIFIED_TOKENS // (1 + num_drafts)) if num_drafts else num_slots
+
+
+def max_graphed_tokens(num_slots: int) -> int:
+    """In a graph of any kind."""
+    return max(num_slots, MAX_GRAPHED_CHUNK_TOKENS, MAX_VERIFIED_TOKENS)
 
 
 def max_samples(settings: Settings, role: Role, num_slots: int) -> int:
@@ -211,10 +232,6 @@ def make_plan(settings: Settings, role: Role, footprint: Footprint, memory: Memo
             chunk_tokens //= 2
         else:
             num_slots //= 2
-
-
-def make_plans(settings: Settings, footprint: Footprint, memory: Memory) -> dict[Role, MemoryPlan]:
-    return {role: make_plan(settings, role, footprint, memory) for role in settings.roles}
 
 
 def _communication_bytes(settings: Settings) -> int:
@@ -347,7 +364,10 @@ class _Planner:
 
     def _graph_bytes(self, chunk_tokens: int, num_samples: int) -> int:
         """Each kind of graph keeps its own copy of its largest step's scratch, with wider gaps, and its results."""
-        scratch, total_bytes = self._footprint.scratch, 0
+        scratch, total_bytes = (
+            self._footprint.scratch,
+            max_graphed_tokens(num_samples) * self._footprint.activation_bytes,
+        )
         record_bytes = self._footprint.layers * _GRAPH_BYTES_PER_LAYER
         if self._role == "decode":
             logits_bytes = num_samples * scratch.logits_bytes

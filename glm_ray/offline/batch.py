@@ -12,7 +12,7 @@ from glm_ray.ipc.admission import Refusal
 from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.requests import Request, Token
 from glm_ray.offline.outputs import Prepared, RequestOutput, request_output
-from glm_ray.replica.engine import PAUSE_S
+from glm_ray.replica.base_engine import PAUSE_S
 
 
 class BatchEngine(Protocol):

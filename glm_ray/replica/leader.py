@@ -11,6 +11,7 @@ from glm_ray.ipc.host_cache import HostProgress
 from glm_ray.ipc.images import Pixels
 from glm_ray.ipc.kv_transfer import Offer, PagesReady, Pulled, Release
 from glm_ray.ipc.messages import Message
+from glm_ray.ipc.pipeline import ActivationPiece
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Request, Submit, Token
@@ -20,9 +21,12 @@ from glm_ray.kv_transfer.protocol import RankContact
 from glm_ray.kv_transfer.receiver import Receiver
 from glm_ray.kv_transfer.sender import Sender
 from glm_ray.power.governor import Governor
+from glm_ray.replica.base_engine import PAUSE_S, BaseEngine, Launched
 from glm_ray.replica.cancelled_work import CancelledWork
-from glm_ray.replica.engine import PAUSE_S, Engine, Launched
+from glm_ray.replica.engine import Engine
 from glm_ray.replica.host_copies import RankCopier, ReplicaCopier
+from glm_ray.replica.pipeline.engine import PipelinedEngine
+from glm_ray.replica.pipeline.stages import Stages
 from glm_ray.sampling.logits_processors import LogitsProcessors
 from glm_ray.scheduler.scheduler import Scheduler
 from glm_ray.scheduler.sequence import Sequence
@@ -46,10 +50,12 @@ class Leader:
         processors: LogitsProcessors | None = None,
         leases: np.ndarray | None = None,
         copier: RankCopier | None = None,
+        stages: Stages | None = None,
     ) -> None:
         """`owner` is the address of the process that started the replica, which passes its load on to Admission.
 
         `ranks` begins with this one. `leases` is the memory that decode replicas read, on a replica that offers pages.
+        With `stages`, steps go through those and not to `launch`.
         """
         self._endpoint, self._scheduler, self._launch_here, self._owner = endpoint, scheduler, launch, owner
         self._followers = [rank.address for rank in ranks[1:]]
@@ -58,7 +64,12 @@ class Leader:
         self._counters = Counters()
         self._cancelled_work = CancelledWork(self._counters)
         self._copier = ReplicaCopier(copier, self._followers, endpoint, self._counters, clock) if copier else None
-        self._engine = Engine(scheduler, self._launch, governor, processors, self._copier)
+        self._stages = stages
+        self._engine: BaseEngine
+        if stages:
+            self._engine = PipelinedEngine(scheduler, stages, governor, processors, self._copier)
+        else:
+            self._engine = Engine(scheduler, self._launch, governor, processors, self._copier)
         leases = np.zeros(0, np.int64) if leases is None else leases
         self._sender = Sender(scheduler, [rank.source for rank in ranks if rank.source], leases, endpoint.send)
         self._receiver = Receiver(scheduler, ranks, endpoint.send, self._counters, clock)
@@ -138,6 +149,8 @@ class Leader:
                 # Prefill may abort a request too, but only until its KV has arrived.
                 if sender == self._clients.get(request_id) or self._receiver.awaits(request_id):
                     self._end(request_id)
+            case ActivationPiece() if self._stages:
+                self._stages.inbox.add(message)
             case Pixels():
                 self._engine.supply(message)
             case PagesReady():

@@ -21,8 +21,8 @@ def _silent(progress: str) -> None:
 
 def local_worker(settings: Settings, role: Role = "decode", report: Callable[[str], None] = _silent) -> Worker:
     """`settings` has a real device and dtype. On a GPU host it takes torch's current device."""
-    if settings.tensor_parallel_size != 1:
-        raise ValueError("one process holds one rank: set tensor_parallel_size to 1, or use an executor")
+    if settings.num_ranks != 1:
+        raise ValueError("one process holds one rank: set the parallel sizes to 1, or use an executor")
     device = torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
     worker = Worker(settings, read_config(locate(settings, weights=False)), role, 0, device, report)
     if settings.device == "cuda" and settings.power_limit_ceiling_watts:

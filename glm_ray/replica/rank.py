@@ -1,4 +1,4 @@
-"""One tensor-parallel rank, as its executor calls it: the phases of the start-up, and then the step loop."""
+"""One rank, as its executor calls it: the phases of the start-up, and then the step loop."""
 
 import os
 import threading
@@ -28,8 +28,10 @@ from glm_ray.memory.sizing import Footprint, Memory
 from glm_ray.power.energy import EnergyModel
 from glm_ray.power.governor import Governor
 from glm_ray.replica.fast_path_checks import run_checks
-from glm_ray.replica.follower import Follower
+from glm_ray.replica.follower import BaseFollower, Follower
 from glm_ray.replica.leader import Leader
+from glm_ray.replica.pipeline.follower import EarlyStageFollower, LastStageFollower
+from glm_ray.replica.pipeline.stages import Stages
 from glm_ray.sampling.logits_processors import LogitsProcessors
 
 Result = TypeVar("Result")
@@ -104,7 +106,7 @@ class Rank:
         checks = [
             Check(
                 fast_path=name,
-                rank=self._rank,
+                rank=self._worker.group.rank,
                 tensor_parallel_size=layout.tensor_parallel_size,
                 context_parallel_size=layout.context_parallel_size,
                 hidden_size=self._config.hidden_size,
@@ -189,13 +191,13 @@ class Rank:
         settings, self._config = self._settings, config
         if self._gpu_index is None:
             self._device, gpu, memory = torch.device("cpu"), None, Memory.of_host()
-            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // settings.tensor_parallel_size))
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // settings.num_ranks))
         else:
             torch.cuda.set_device(self._gpu_index)
             self._device = torch.device("cuda", self._gpu_index)
             gpu, memory = gpu_id(self._device), Memory(torch.cuda.mem_get_info()[1])
         self._report("planning memory")
-        sizes = context_parallel_sizes(settings, config)[self._rank :: settings.tensor_parallel_size]
+        sizes = context_parallel_sizes(settings, config)[self._rank :: settings.num_ranks]
         has_fp8 = devices.architecture(self._device).has_fp8
         footprints = {size: measure(divided(settings, size), config, has_fp8) for size in sizes}
         return Opened(os.getpid(), gpu, memory, footprints, has_fp8)
@@ -218,7 +220,9 @@ class Rank:
         self._report("registering the KV pool with NIXL")
         worker = self._worker
         kv_format_id = f"{weights_id} {worker.kv_format_id}"
-        self._ends = open_ends(worker.settings, self._role, self._rank, worker.runner.cache, kv_format_id, self._host)
+        self._ends = open_ends(
+            worker.settings, self._role, self._rank, worker.stage_runner.cache, kv_format_id, self._host
+        )
         server, reader = self._ends
         connector = self._start_connector(reader) if reader else None
         return RankContact(self._endpoint.address, server.source if server else None, connector)
@@ -241,26 +245,45 @@ class Rank:
     def _take_steps(self, ranks: list[RankContact], owner: str, gpus: list[GpuReading]) -> None:
         from glm_ray.kernels.runtime.launch import on_compilation
 
-        runner, self._owner = self._worker.runner, owner
+        worker, self._owner = self._worker, owner
         if self._gpu_index is not None:
             on_compilation(self._compiles_late)
+        layout, addresses = worker.parallel_layout, [rank.address for rank in ranks]
         if self._rank > 0:
-            Follower(self._endpoint, ranks[0].address, runner.launch, self._worker.host_copier).run()
+            self._new_follower(addresses).run()
             return
-        kv_bytes_per_token = runner.limits.page_bytes / runner.limits.page_size
-        energy = EnergyModel(self._worker.config, len(ranks), kv_bytes_per_token)
+        energy = EnergyModel(worker.config, layout.tensor_parallel_size, worker.kv_bytes_per_token)
+        has_stages = layout.pipeline_parallel_size > 1
         leader = Leader(
             self._endpoint,
-            self._worker.new_scheduler(),
-            runner.launch,
+            worker.new_scheduler(),
+            worker.runner.launch,
             ranks,
             owner,
             Governor(energy, gpus) if gpus else None,
             processors=self._processors,
             leases=self._ends.server.leases if self._role == "prefill" and self._ends.server else None,
-            copier=self._worker.host_copier,
+            copier=worker.host_copier,
+            stages=Stages(self._endpoint, layout, addresses, worker.runner) if has_stages else None,
         )
         leader.run()
+
+    def _new_follower(self, addresses: list[str]) -> BaseFollower:
+        from glm_ray.worker.pipeline.stage_runner import StageRunner
+
+        worker, leader = self._worker, addresses[0]
+        layout, runner, copier = worker.parallel_layout, worker.stage_runner, worker.host_copier
+        stage = layout.stage_of(self._rank)
+
+        def same_rank_of(other_stage: int) -> str:
+            return addresses[layout.ranks_of(other_stage)[worker.group.rank]]
+
+        previous = same_rank_of(stage - 1) if stage else None
+        if isinstance(runner, StageRunner):
+            return EarlyStageFollower(self._endpoint, leader, previous, same_rank_of(stage + 1), runner.launch, copier)
+        if previous:
+            return LastStageFollower(self._endpoint, leader, previous, runner, copier)
+        return Follower(self._endpoint, leader, runner.launch, copier)
 
     def _compiles_late(self, kernel: str) -> None:
         logger.warning("Rank %d compiles %s while serving: its start-up should have.", self._rank, kernel)

@@ -30,6 +30,11 @@ class Adjustment(NamedTuple):
     amounts: np.ndarray  # added to their logits
 
 
+def processed_indices(sequences: list[Sequence]) -> list[int]:
+    """Those of a step's sequences whose logits may have to be changed. Call it before the next step is planned."""
+    return [index for index, sequence in enumerate(sequences) if sequence.processes_logits]
+
+
 def _first_output_position(sequence: Sequence) -> int:
     """A replay's prompt ends with what earlier attempts wrote, and that counts as output."""
     return len(sequence.request.prompt) - sequence.request.replayed_tokens
@@ -139,10 +144,13 @@ class LogitsProcessors:
             del self._processors[sequence]
         self._structured_output.refresh()
 
-    def adjustments(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[Adjustment]:
-        """For a step whose forward pass has been launched, once all the steps before it are complete."""
+    def adjustments(self, sequences: list[Sequence], drafts: list[list[int]], indices: list[int]) -> list[Adjustment]:
+        """For a step whose forward pass has been launched, once all the steps before it are complete.
+
+        `indices` are its `processed_indices`.
+        """
         samples_per_seq = 1 + max(map(len, drafts))
-        indices = [index for index, sequence in enumerate(sequences) if sequence.processes_logits]
+        indices = [index for index in indices if not sequences[index].has_ended]
         self._structured_output.make_masks({sequences[index]: drafts[index] for index in indices})
         adjustments = []
         for index in indices:

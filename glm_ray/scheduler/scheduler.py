@@ -33,6 +33,7 @@ from glm_ray.scheduler.budget import ChunkBudget, StepTarget, TokenBudget, no_to
 from glm_ray.scheduler.drafting import Drafter
 from glm_ray.scheduler.images import ImageScheduler
 from glm_ray.scheduler.owed_room import OwedRoom
+from glm_ray.scheduler.pipelining import MicroBatches, Unkept
 from glm_ray.scheduler.policy import FairShares, FirstComeFirstServed, SchedulingPolicy, Turn
 from glm_ray.scheduler.sequence import Holder, Sequence, Status
 from glm_ray.scheduler.shared_prefixes import SharedPrefixes
@@ -49,6 +50,7 @@ class Scheduler:
         policy: SchedulingPolicy | None = None,
         target: StepTarget | None = None,
         images: ImageScheduler | None = None,
+        num_stages: int = 1,
     ) -> None:
         """Without `images`, the replica has no vision tower."""
         self.limits, self.drafter, self.target, self.images = limits, drafter, target, images
@@ -65,6 +67,8 @@ class Scheduler:
         self._starts: list[SlotStart] = []  # for the next step to tell the ranks
         self._loading: deque[Sequence] = deque()  # from the host cache, in the order in which that will be done
         self._at_edges: list[Sequence] = []  # the last step may leave them at an edge between pages: see `_note_edges`
+        self._micro_batches = MicroBatches(num_stages) if num_stages > 1 else None
+        self._unkept: list[Unkept] = []  # for the next step to tell the ranks
         self._steps_in_flight = 0
         self._numbers = count()
 
@@ -142,7 +146,7 @@ class Scheduler:
         if pages := self.kv_cache.take_pages_to_scrub():
             return self._plan_upkeep(pages)
         batch = self._plan_tokens(token_budget)
-        if batch is None and self._at_edges and not self._steps_in_flight:
+        if batch is None and (self._at_edges or self._unkept) and not self._steps_in_flight:
             return self._plan_upkeep(scrubbed_pages=[])
         return batch
 
@@ -153,6 +157,8 @@ class Scheduler:
             self.kv_cache.settle_snapshot(sequence.cache, checkpoint, sequence.computed)
             self.let_go(sequence, Holder.SNAPSHOT)
         self.kv_cache.return_scrubbed(batch.step.scrubbed_pages)
+        if self._micro_batches and self.limits.has_state and output.accepted is not None:
+            self._note_unkept(batch.sequences[: batch.step.num_fed_back], output.accepted)
         tokens = self._take_samples(batch, output) if batch.sequences else []
         for sequence in batch.restored:
             self.let_go(sequence, Holder.STEP)
@@ -200,6 +206,8 @@ class Scheduler:
             decoding = [sequence for sequence in decoding if sequence not in without_room]
         if decoding and self.target:
             self.target.note_stream()
+        if self._micro_batches:
+            decoding = self._micro_batches.choose(decoding)
         chunks = []
         if self._waiting or len(decoding) < len(self._running):
             budget = ChunkBudget(self.limits.max_prefill_tokens, token_budget, self.target, decoding)
@@ -269,6 +277,7 @@ class Scheduler:
             ),
             next_token_ids=next_token_ids,
             drafts=drafts,
+            fed_back_ids=[sequence.tokens[-1] for sequence in decoding] if self._micro_batches else [],
         )
         return self._with_updates(step, sequences, chunks, snapshots)
 
@@ -294,6 +303,10 @@ class Scheduler:
             restored = [sequence for sequence in self.live.values() if sequence.cache.slot in restored_slots]
             for sequence in restored:
                 self.hold(sequence, Holder.STEP)
+        for unkept in self._unkept:
+            step.kept.append(unkept.counts)
+            restored += unkept.sequences
+        self._unkept = []
         self._steps_in_flight += 1
         return ScheduledBatch(step, sequences, plan_scores(step, chunks), restored, snapshots, encoded)
 
@@ -303,9 +316,15 @@ class Scheduler:
         The next step copies it before it begins, which keeps this one in its graph. No draft is accepted past an edge,
         but only this step's result will say which of the sequences with drafts have stopped at one.
         """
-        self._at_edges = list(filter(self._may_be_at_edge, decoding))
-        for sequence in self._at_edges:
+        for sequence in filter(self._may_be_at_edge, decoding):
+            self._at_edges.append(sequence)
             self.hold(sequence, Holder.SNAPSHOT)
+
+    def _note_unkept(self, verified: list[Sequence], accepted: list[int]) -> None:
+        """The next step moves their state on the earlier stages, and takes over this hold."""
+        self._unkept.append(Unkept(verified, [1 + count for count in accepted[: len(verified)]]))
+        for sequence in verified:
+            self.hold(sequence, Holder.STEP)
 
     def _may_be_at_edge(self, sequence: Sequence) -> bool:
         return sequence.scheduled % self.limits.page_size <= sequence.drafts_in_flight
@@ -313,7 +332,9 @@ class Scheduler:
     def _take_snapshots(self) -> list[Snapshot]:
         snapshots, sequences, self._at_edges = [], self._at_edges, []
         for sequence in sequences:
-            if (checkpoint := self.kv_cache.take_snapshot_checkpoint()) is None:
+            if self._micro_batches and not sequence.is_settled:  # the earlier stages may not have moved its state yet
+                self._at_edges.append(sequence)
+            elif (checkpoint := self.kv_cache.take_snapshot_checkpoint()) is None:
                 self.let_go(sequence, Holder.SNAPSHOT)
             else:
                 snapshots.append(Snapshot(sequence, checkpoint))
@@ -431,7 +452,7 @@ class Scheduler:
                 if self.kv_cache.host.count_pages_only_being_stored():
                     without_room.append(sequence)
                     break
-                if self._steps_in_flight or self._at_edges:
+                if self._steps_in_flight or self._at_edges or self._unkept:
                     return None
                 preemptible = [other for other in self._running if other.status in (_CATCHING_UP, _DECODING)]
                 self._preempt(self._policy.choose_victim(preemptible))

@@ -55,6 +55,7 @@ class Sequence:
     status: Status = Status.WAITING
     holders: list[Holder] = field(default_factory=list)
     number: int = 0  # in order of arrival
+    last_turn: int = 0  # with several stages: when it was last chosen for a batch of streams
     awaited_prefix: AwaitedPrefix | None = None
 
     # The prompt, then the output. In an array they are hashed as they lie, and the garbage collector skips them.
@@ -91,6 +92,11 @@ class Sequence:
     @property
     def has_ended(self) -> bool:
         return self.status is Status.ENDED
+
+    @property
+    def is_settled(self) -> bool:
+        """No step in flight computes any of its tokens."""
+        return self.scheduled == self.computed
 
     @property
     def num_output(self) -> int:

@@ -35,4 +35,5 @@ def dummy_verify_step(
     step = dummy_step([1 + num_drafts] * num_seqs + [*chunks], [length] * num_seqs + [*chunks], top_logprobs)
     step.num_fed_back, step.token_ids = num_seqs, [0] * sum(chunks)
     step.drafts = Drafts(in_flight=[0] * num_seqs, copied=[[]] * num_seqs)
+    step.fed_back_ids = [0] * num_seqs
     return step

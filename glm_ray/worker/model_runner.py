@@ -1,4 +1,4 @@
-"""Runs steps on one rank: the forward pass, logits and sampling, eagerly or from CUDA graphs.
+"""Runs steps on a rank of the last or only stage: the forward pass, logits and sampling, eagerly or from CUDA graphs.
 
 A step is one of three kinds:
 
@@ -10,7 +10,6 @@ Any of them may first encode images, eagerly. Nothing here waits for the device,
 the one before it runs.
 """
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,29 +19,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, ParallelLayout
+from glm_ray.config.parallel import ParallelLayout
 from glm_ray.distributed.group import Group
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
-from glm_ray.kernels.interface import AttentionMetadata, KernelBackend, Sampled
-from glm_ray.kv_cache.tensors import KVCacheTensors
-from glm_ray.memory.sizing import MAX_GRAPHED_CHUNK_TOKENS, max_speculating_seqs
+from glm_ray.kernels.interface import KernelBackend, Sampled
+from glm_ray.memory.sizing import max_speculating_seqs
 from glm_ray.models.interface import Batch, Model
 from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE, score_prompt_tokens
 from glm_ray.sampling.sampler import Sampler
 from glm_ray.spec_decode.mtp_proposer import MTPProposer
-from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs, graph_sizes
+from glm_ray.worker.base_runner import BaseRunner
+from glm_ray.worker.cuda_graphs import StagedGraphs, graph_sizes
 from glm_ray.worker.dummy_steps import dummy_step
 from glm_ray.worker.image_encoder import ImageEncoder
-from glm_ray.worker.inputs import InputBuffers, StepInputs
-from glm_ray.worker.page_tables import PageTables
+from glm_ray.worker.inputs import StepInputs
 from glm_ray.worker.pending_output import DeviceOutput, HostCopy, PendingOutput
 from glm_ray.worker.speculator import Speculator, Verified
 
-_MIN_GRAPHED_CHUNK_TOKENS = 64
 
-
-class ModelRunner:
+class ModelRunner(BaseRunner[Tensor]):
     def __init__(
         self,
         model: Model,
@@ -54,34 +50,38 @@ class ModelRunner:
         device: torch.device,
         encoder: ImageEncoder | None = None,
     ) -> None:
-        self.limits, self._encoder = limits, encoder
-        self.cache = KVCacheTensors(model.cache, limits, device)
-        self._model, self._vocab_size, self._device = model, vocab_size, device
-        self._group = group
+        super().__init__(model, layout, group, limits, device, encoder)
+        self._vocab_size = vocab_size
         num_slots = limits.max_num_seqs + 1  # with the spare one
         self._sampler = Sampler(ops, group, num_slots, device)
-        self._page_tables = PageTables(layout, limits, self.cache.spare_page, device)
-        self._inputs = InputBuffers(limits, self.cache, self._page_tables, device)
         self._proposer = MTPProposer(model.draft, num_slots, device) if model.draft else None
         self._speculator = Speculator(model, self._sampler, group, self.cache, self._page_tables, limits)
-        self.decode_graphs, self.chunk_graphs = StagedGraphs(), Graphs[Tensor]()
+        self.decode_graphs = StagedGraphs()
         self.proposal_graphs: dict[int, StagedGraphs] = defaultdict(StagedGraphs)  # by depth
         self.verify_graphs: dict[int, StagedGraphs] = defaultdict(StagedGraphs)  # by tokens per sequence
         self._graph_logits = self._new_logits(0)  # what all but the chunks' graphs write to, once they are captured
 
     @torch.inference_mode()
-    def launch(self, step: SchedulerOutput) -> PendingOutput:
-        self._update_slots(step)
-        for encode in step.encodes:
-            assert self._encoder is not None
-            self._encoder.run(encode)
+    def launch(self, step: SchedulerOutput, share: bytearray | None = None) -> PendingOutput:
+        """`share` is this rank's of the activations from the stage before."""
+        self._begin(step)
+        if step.starts:
+            self._sampler.start(step.starts)
         has_long_chunk = len(step.token_ids) > len(step.slots) - step.num_fed_back
         if not (has_long_chunk or step.saves or step.scored_indices):
             if step.drafts:
-                return self._launch_verify(step)
+                return self._launch_verify(step, share)
             if graph_size := self.decode_graphs.size_for(len(step.slots)):
-                return self._launch_decode_graph(step, graph_size)
-        return self._launch_chunks(step)
+                return self._launch_decode_graph(step, share, graph_size)
+        return self._launch_chunks(step, share)
+
+    @torch.inference_mode()
+    def propose(self, step: SchedulerOutput) -> list[list[int]]:
+        """The padded drafts of a step that an earlier stage is about to begin. Unlike the rest, it waits for them."""
+        if step.new_pages:
+            self._page_tables.extend(step.new_pages)
+        self._start_drafts(step, step.num_fed_back)
+        return self._speculator.lay_out(step.num_fed_back, step.tokens_per_seq).token_ids[:, 1:].tolist()
 
     @torch.inference_mode()
     def capture_decode_graphs(self) -> None:
@@ -99,39 +99,22 @@ class ModelRunner:
         for num_seqs, num_drafts in shapes:
             if not num_drafts:
                 inputs = self._prepare(dummy_step([]), num_seqs, is_decode_graph=True)
-                self.decode_graphs.capture(num_seqs, partial(self._decode_stages, inputs), pool, stream)
+                run = partial(self._decode_stages, inputs, self._activations.for_graph(num_seqs))
+                self.decode_graphs.capture(num_seqs, run, pool, stream)
                 continue
-            run = partial(self._verify_stages, num_seqs, 1 + num_drafts, limits.max_model_len, logits_buffer)
+            activations = self._activations.for_graph(num_seqs * (1 + num_drafts))
+            run = partial(
+                self._verify_stages, num_seqs, 1 + num_drafts, limits.max_model_len, logits_buffer, activations
+            )
             self.verify_graphs[1 + num_drafts].capture(num_seqs, run, pool, stream)
             if self._proposer:
                 run = partial(self._proposal_stages, num_seqs, num_drafts, limits.max_model_len, logits_buffer)
                 self.proposal_graphs[num_drafts].capture(num_seqs, run, pool, stream)
 
-    @torch.inference_mode()
-    def capture_chunk_graphs(self) -> None:
-        """The forward pass of short chunks, but for the kernels that depend on how they divide into sequences."""
-
-        def run(inputs: StepInputs[Tensor]) -> Tensor:
-            return self._model.forward(self._batch(inputs, self.chunk_graphs.run_outside))
-
-        max_tokens = min(self.limits.max_prefill_tokens, MAX_GRAPHED_CHUNK_TOKENS)
-        for size in graph_sizes(max_tokens):
-            if size >= min(max_tokens, _MIN_GRAPHED_CHUNK_TOKENS):
-                self.chunk_graphs.capture(size, 1, partial(run, self._prepare(dummy_step([1]), size)))
-
     # Shared by all kinds of step.
 
-    def _update_slots(self, step: SchedulerOutput) -> None:
-        if step.scrubbed_pages:
-            self.cache.scrub(step.scrubbed_pages)
-        if step.starts:
-            self._sampler.start(step.starts)
-        if step.new_pages:
-            self._page_tables.extend(step.new_pages)
-        for slot, checkpoint in step.restores:
-            self.cache.restore(slot, checkpoint)
-        for slot, checkpoint in step.snapshots:
-            self.cache.snapshot(slot, checkpoint)
+    def _forward(self, batch: Batch) -> Tensor:
+        return self._model.forward(batch)
 
     def _new_logits(self, num_samples: int) -> Tensor:
         return torch.empty((num_samples, self._model.logits_width), dtype=torch.float32, device=self._device)
@@ -152,53 +135,44 @@ class ModelRunner:
 
     # Steps whose attention metadata the host computes.
 
-    def _launch_decode_graph(self, step: SchedulerOutput, graph_size: int) -> PendingOutput:
+    def _launch_decode_graph(self, step: SchedulerOutput, share: bytearray | None, graph_size: int) -> PendingOutput:
         inputs = self._prepare(step, graph_size, is_decode_graph=True)
+        self._receive(step, share, graph_size, is_graph=True)
         stages = self.decode_graphs.replay(graph_size)
         logits = self._graph_logits[: len(step.slots), : self._vocab_size]
         output = DeviceOutput(logits, next(stages), finish=partial(next, stages, None))
         return PendingOutput(output, step.top_logprobs, self._resampler(step, output, inputs.slots, inputs.lengths))
 
-    def _decode_stages(self, inputs: StepInputs[Tensor]) -> Iterator[Any]:
+    def _decode_stages(self, inputs: StepInputs[Tensor], activations: list[Tensor]) -> Iterator[Any]:
         """Logits processors change the samples between the two stages."""
         self._feed_back(inputs)
-        hidden = self._model.forward(self._batch(inputs))
+        hidden = self._model.forward(self._batch(inputs, activations))
         yield (sampled := self._sample(hidden, inputs, self._graph_logits))
         if self._proposer:
             self._finish(inputs, len(hidden), hidden, sampled, verified=None)
             yield
 
-    def _launch_chunks(self, step: SchedulerOutput) -> PendingOutput:
-        num_tokens = step.num_fed_back * step.tokens_per_seq + len(step.token_ids)
-        num_samples = len(step.slots) * step.tokens_per_seq
+    def _launch_chunks(self, step: SchedulerOutput, share: bytearray | None) -> PendingOutput:
+        num_tokens, num_samples = step.num_tokens, len(step.slots) * step.tokens_per_seq
         verified = None
         if step.drafts:
             self._start_drafts(step, step.num_fed_back)
             verified = self._speculator.lay_out(step.num_fed_back, step.tokens_per_seq)
         drafts = self._drafts_for_processors(step, verified)
-        graph_size = self.chunk_graphs.size_for(max(num_tokens, num_samples))
+        graph_size = self._chunk_graph_size(step)
         inputs = self._prepare(step, graph_size or num_tokens)
         logits_buffer = self._new_logits(num_samples)
         if verified:
             inputs.token_ids[: verified.token_ids.numel()] = verified.token_ids.flatten()
         elif step.num_fed_back:
             self._feed_back(inputs)
-        if graph_size:
-            hidden = self.chunk_graphs.replay(graph_size, num_tokens)
-        else:
-            exchanges = self._group.exchanges if num_tokens >= MIN_OVERLAPPED_TOKENS else None
-            hidden = self._model.forward(replace(self._batch(inputs), exchanges=exchanges))
+        hidden = self._run_chunks(step, share, inputs, graph_size)
         sampled = self._sample(hidden.index_select(0, inputs.logits_indices), inputs, logits_buffer)
         prompt_scores = self._score_prompts(step, hidden) if step.scored_indices else None
         finish = partial(self._finish, inputs, num_tokens, hidden, sampled, verified)
         output = DeviceOutput(logits_buffer[:, : self._vocab_size], sampled, finish)
         resample = self._resampler(step, output, inputs.slots, inputs.lengths)
         return PendingOutput(output, step.top_logprobs, resample, prompt_scores, drafts)
-
-    def _prepare(self, step: SchedulerOutput, padded_tokens: int, is_decode_graph: bool = False) -> StepInputs[Tensor]:
-        inputs, host_metadata = self._inputs.prepare(step, padded_tokens, is_decode_graph)
-        self._model.plan(host_metadata)
-        return inputs
 
     def _feed_back(self, inputs: StepInputs[Tensor]) -> None:
         """Fill in the tokens that the step before has sampled.
@@ -208,11 +182,6 @@ class ModelRunner:
         num_seqs = len(inputs.slots)
         last_sampled = self._sampler.last_token_ids.index_select(0, inputs.slots)
         inputs.token_ids[:num_seqs].addcmul_(last_sampled, inputs.is_fed_back[:num_seqs])
-
-    def _batch(self, inputs: StepInputs[Tensor], outside_graph: Callable[..., Tensor] = operator.call) -> Batch:
-        tables = self._page_tables.on_device
-        metadata = AttentionMetadata(inputs.positions, inputs.token_slots, inputs.slot_mapping, tables)
-        return Batch(inputs.token_ids, metadata, self.cache.views, outside_graph)
 
     def _sample(self, last_hidden: Tensor, inputs: StepInputs[Tensor], logits_buffer: Tensor) -> Sampled:
         return self._sampler.sample(self._compute_logits(last_hidden, logits_buffer), inputs.slots, inputs.lengths)
@@ -261,15 +230,17 @@ class ModelRunner:
         """The host makes the masks that follow each draft while the device verifies."""
         return HostCopy([verified.token_ids[: step.num_fed_back, 1:]]) if verified and step.processes_logits else None
 
-    def _launch_verify(self, step: SchedulerOutput) -> PendingOutput:
+    def _launch_verify(self, step: SchedulerOutput, share: bytearray | None) -> PendingOutput:
         num_seqs, tokens_per_seq = len(step.slots), step.tokens_per_seq
         self._start_drafts(step, num_seqs)
-        if graph_size := self.verify_graphs[tokens_per_seq].size_for(num_seqs):
+        graph_size = self.verify_graphs[tokens_per_seq].size_for(num_seqs)
+        activations = self._receive(step, share, (graph_size or num_seqs) * tokens_per_seq, bool(graph_size), num_seqs)
+        if graph_size:
             logits_buffer = self._graph_logits
             stages = self.verify_graphs[tokens_per_seq].replay(graph_size)
         else:
             logits_buffer = self._new_logits(num_seqs * tokens_per_seq)
-            stages = self._verify_stages(num_seqs, tokens_per_seq, max(step.lengths), logits_buffer)
+            stages = self._verify_stages(num_seqs, tokens_per_seq, max(step.lengths), logits_buffer, activations)
         drafts = self._drafts_for_processors(step, next(stages))
         sampled, slots, positions = next(stages)
         logits = logits_buffer[: num_seqs * tokens_per_seq, : self._vocab_size]
@@ -277,13 +248,13 @@ class ModelRunner:
         return PendingOutput(output, step.top_logprobs, self._resampler(step, output, slots, positions), drafts=drafts)
 
     def _verify_stages(
-        self, num_seqs: int, tokens_per_seq: int, max_length: int, logits_buffer: Tensor
+        self, num_seqs: int, tokens_per_seq: int, max_length: int, logits_buffer: Tensor, activations: list[Tensor]
     ) -> Iterator[Any]:
         """Between the stages, logits processors read the drafts and change the samples."""
         yield (verified := self._speculator.lay_out(num_seqs, tokens_per_seq))
 
         batch = self._speculator.plan_verifying(verified, max_length)
-        hidden = self._model.forward(batch)
+        hidden = self._model.forward(replace(batch, activations=activations))
         slots, positions = batch.metadata.slots, batch.metadata.positions + 1
         sampled = self._sampler.draw(self._compute_logits(hidden, logits_buffer), slots, positions)
         yield sampled, slots, positions

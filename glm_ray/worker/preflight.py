@@ -22,6 +22,7 @@ from glm_ray.sampling.prompt_logprobs import SCORED_TOKENS_AT_ONCE
 from glm_ray.sampling.sampler import RESAMPLED_TOKENS_AT_ONCE
 from glm_ray.worker.dummy_steps import dummy_image_step, dummy_step, dummy_verify_step
 from glm_ray.worker.model_runner import ModelRunner
+from glm_ray.worker.runners import Runner
 
 _LONG_CONTEXT_CHUNK_TOKENS = 512
 
@@ -108,8 +109,20 @@ def steps_to_compile(limits: Limits, role: Role) -> list[SchedulerOutput]:
     return [step for _, step in reversed([*verify_steps, *warm_up_steps(limits)])]
 
 
-def score_and_resample(runner: ModelRunner, vocab_size: int) -> None:
+def run_alone(runner: Runner, step: SchedulerOutput) -> bool:
+    """Takes a made-up step through this stage and no other, to its end. False if its result is not finite."""
+    if isinstance(runner, ModelRunner):
+        return math.isfinite(runner.launch(step).wait().logprobs[0])
+    output = runner.launch(step)
+    if output.keep:
+        output.keep([1] * step.num_fed_back)
+    return all(math.isfinite(x[0].sum().item()) for x in output.activations)
+
+
+def score_and_resample(runner: Runner, vocab_size: int) -> None:
     """Launches the largest pieces of prompt scoring and of logits processing, with every token's logit changed."""
+    if not isinstance(runner, ModelRunner):
+        return
     limits = runner.limits
     num_seqs = min(max(SCORED_TOKENS_AT_ONCE, RESAMPLED_TOKENS_AT_ONCE), limits.max_num_seqs)
     step = dummy_step([1] * num_seqs, top_logprobs=MAX_TOP_LOGPROBS)
@@ -122,11 +135,11 @@ def score_and_resample(runner: ModelRunner, vocab_size: int) -> None:
     runner.launch(step).resample(adjustments)
 
 
-def check_logits(runner: ModelRunner, model: str) -> None:
+def check_logits(runner: Runner, model: str) -> None:
     """One token, with no past. It passes every layer, though not every expert."""
     step = dummy_step([1])
     step.restores = [StateRestore(slot=0, checkpoint=None)]
-    if not math.isfinite(runner.launch(step).wait().logprobs[0]):
+    if not run_alone(runner, step):
         raise DeploymentError(
             f"The logits of {model} are not finite (NaN or infinite) at its first token. Its weights are probably "
             "damaged: compare the files' checksums with their source's. `glm-ray doctor` checks the GPUs."

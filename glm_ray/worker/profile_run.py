@@ -3,6 +3,7 @@
 No formula here knows a family or a kernel, so a change to either changes the plan with it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,14 +11,22 @@ import torch
 from glm_ray.config.model_config import DsaConfig, MlaConfig, ModelConfig
 from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS, FastPaths, ParallelLayout
 from glm_ray.config.settings import Settings
-from glm_ray.config.vision import VisionConfig
+from glm_ray.config.stages import Stage, cut_into_stages
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.integers import cdiv
 from glm_ray.ipc.admission import Limits
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.kernels.runtime.dispatch import backend_for
 from glm_ray.kv_cache.tensors import host_page_bytes, page_bytes, state_bytes
-from glm_ray.memory.sizing import MAX_CHUNK_TOKENS, MIN_CHUNK_TOKENS, Footprint, Scratch, TowerFootprint, page_size
+from glm_ray.memory.sizing import (
+    MAX_CHUNK_TOKENS,
+    MIN_CHUNK_TOKENS,
+    Footprint,
+    Scratch,
+    TowerFootprint,
+    largest,
+    page_size,
+)
 from glm_ray.models.families import build_model, build_tower
 from glm_ray.models.interface import Model, RankContext
 from glm_ray.models.layers.attention.context_parallel import GATHERED_TOKENS
@@ -26,8 +35,8 @@ from glm_ray.models.loader.sources import Shapes
 from glm_ray.worker.allocations import META, Allocations
 from glm_ray.worker.dummy_steps import dummy_image_step, dummy_step, dummy_verify_step
 from glm_ray.worker.image_encoder import ImageEncoder
-from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.preflight import score_and_resample
+from glm_ray.worker.runners import Runner, new_runner
 
 _NUM_SEQS = 256
 _CONTEXT_TOKENS = 2 * MAX_CHUNK_TOKENS + 1  # every layer works through a longer context in pieces of a fixed size
@@ -45,9 +54,11 @@ class _CountedExchanges(ExchangeStream):
 
 
 class ProfileRun:
-    """Rank 0 on meta tensors. The other ranks are padded to the same sizes."""
+    """A stage's first rank on meta tensors. The others are padded to the same sizes. No `stage` is the whole model."""
 
-    def __init__(self, settings: Settings, config: ModelConfig, has_fp8: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, config: ModelConfig, has_fp8: bool = True, stage: Stage | None = None
+    ) -> None:
         self._config, self._layout = config, ParallelLayout.from_settings(settings)
         ops = backend_for(META if settings.device == "cuda" else torch.device("cpu"))
         self._context = RankContext.of(settings, config, 0, ops, META, has_fp8)
@@ -55,9 +66,9 @@ class ProfileRun:
         self.allocations = Allocations()
         self.tower = TowerFootprint()
         self._encoder: ImageEncoder | None = None
-        vision = settings.vision(config)
+        self.vision = vision = settings.vision(config) if stage is None or stage.is_first else None
         with self.allocations as allocations:
-            self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config), vision)
+            self.model: Model = build_model(self._context, reader, settings.uses_draft_layer(config), vision, stage)
             self.workspace_bytes = allocations.workspace_bytes
             if vision:
                 before_bytes = allocations.live_bytes
@@ -85,45 +96,48 @@ class ProfileRun:
         """The scratch of prompt scoring and logits processing."""
         return self._peak_bytes(limits, lambda runner: score_and_resample(runner, self._config.vocab_size))
 
-    def _peak_bytes(self, limits: Limits, run: Callable[[ModelRunner], object]) -> int:
+    def _peak_bytes(self, limits: Limits, run: Callable[[Runner], object]) -> int:
         with self.allocations as allocations:
             runner = self._new_runner(limits)
             before_bytes = allocations.peak_bytes = allocations.live_bytes
             run(runner)
         return allocations.peak_bytes - before_bytes
 
-    def _new_runner(self, limits: Limits) -> ModelRunner:
-        ops, group = self._context.ops, self._context.group
-        return ModelRunner(self.model, ops, self._layout, group, self._config.vocab_size, limits, META, self._encoder)
+    def _new_runner(self, limits: Limits) -> Runner:
+        return new_runner(self._context, self.model, self._layout, limits, self._encoder)
 
 
 def measure(settings: Settings, config: ModelConfig, has_fp8: bool = True) -> Footprint:
     """`settings` has a real device and dtype. On CPU, scratch is not planned."""
-    profile = ProfileRun(settings, config, has_fp8)
+    return largest([_measure_stage(settings, config, has_fp8, stage) for stage in cut_into_stages(settings, config)])
+
+
+def _measure_stage(settings: Settings, config: ModelConfig, has_fp8: bool, stage: Stage) -> Footprint:
+    profile = ProfileRun(settings, config, has_fp8, stage)
+    activation_specs = profile.model.activation_specs if settings.pipeline_parallel_size > 1 else []
     cache_specs, workspace_bytes = profile.model.cache, profile.workspace_bytes
     contexts = [_CONTEXT_TOKENS]
     if isinstance(config, DsaConfig) and ParallelLayout.from_settings(settings).context_parallel_size > 1:
         contexts.append(GATHERED_TOKENS + 1)  # a second piece has to be merged with the first
     return Footprint(
-        layers=config.num_hidden_layers,
+        layers=len(stage.layers),
         max_positions=config.max_position_embeddings,
         weight_bytes=profile.allocations.live_bytes - workspace_bytes,
         workspace_bytes=workspace_bytes,
         page_bytes=page_bytes(cache_specs, page_size(settings)),
         state_bytes=state_bytes(cache_specs),
-        scratch=_fit_scratch(profile, settings, contexts, settings.vision(config))
-        if settings.device == "cuda"
-        else Scratch(),
+        scratch=_fit_scratch(profile, settings, contexts) if settings.device == "cuda" else Scratch(),
         draft_state_bytes=state_bytes(draft.draft_states) if (draft := profile.model.draft) else 0,
         host_page_bytes=host_page_bytes(cache_specs, page_size(settings)),
         host_pages_per_state=cdiv(state_bytes(cache_specs), host_page_bytes(cache_specs, page_size(settings))),
+        activation_bytes=sum(math.prod(shape) * dtype.itemsize for shape, dtype in activation_specs),
         is_latent=isinstance(config, MlaConfig),
         has_fp8=has_fp8,
         tower=profile.tower,
     )
 
 
-def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int], vision: VisionConfig | None) -> Scratch:
+def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int]) -> Scratch:
     """A straight line in tokens and sequences that lies above every step's peak.
 
     A step's peak is the highest of several straight lines in its number of tokens. That is convex, so a line that is
@@ -131,7 +145,7 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int], v
     A lone chunk is tried at each of `contexts`. The line covers long chunks both overlapped and plain, since only
     the start-up finds out which they will be.
     """
-    max_drafts = settings.speculative_tokens
+    max_drafts, vision, is_last = settings.speculative_tokens, profile.vision, profile.model.stage.is_last
     limits = Limits(page_size(settings), 0, max(contexts), MAX_CHUNK_TOKENS, _NUM_SEQS, speculative_tokens=max_drafts)
 
     def peak_bytes(query_lens: list[int]) -> int:
@@ -140,7 +154,7 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int], v
     def chunk_bytes(num_tokens: int) -> int:
         return max(profile.peak_bytes(limits, dummy_step([num_tokens], [length])) for length in contexts)
 
-    logits_bytes = torch.float32.itemsize * profile.model.logits_width
+    logits_bytes = torch.float32.itemsize * profile.model.logits_width if is_last else 0
 
     def bytes_per_token() -> int:
         many_chunks_bytes = peak_bytes([MAX_CHUNK_TOKENS // _NUM_SEQS] * _NUM_SEQS) - _NUM_SEQS * logits_bytes
@@ -156,9 +170,13 @@ def _fit_scratch(profile: ProfileRun, settings: Settings, contexts: list[int], v
     sequence_bytes = max(logits_bytes, peak_bytes([1] * _NUM_SEQS) // _NUM_SEQS + 1 - token_bytes)
     if max_drafts:
         # A verify step samples after every token, so each of its tokens counts as a sequence.
+        # An earlier stage's recurrent layers keep their inputs until the counts come, for a step from each stage.
+        num_steps = settings.pipeline_parallel_size if not is_last and state_bytes(profile.model.cache) else 1
         for num_drafts in {1, max_drafts}:
             num_seqs = _NUM_SEQS // (1 + num_drafts)
-            verify_bytes = profile.peak_bytes(limits, dummy_verify_step(num_seqs, num_drafts, _CONTEXT_TOKENS))
+            verify_bytes = num_steps * profile.peak_bytes(
+                limits, dummy_verify_step(num_seqs, num_drafts, _CONTEXT_TOKENS)
+            )
             sequence_bytes = max(sequence_bytes, verify_bytes // (num_seqs * (1 + num_drafts)) + 1 - token_bytes)
     image_bytes = profile.peak_bytes(limits, dummy_image_step(vision.max_image_tokens, vision.depth)) if vision else 0
     extras_bytes = profile.extras_bytes(limits)

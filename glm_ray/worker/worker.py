@@ -19,6 +19,7 @@ import torch
 from glm_ray.config.model_config import DsaConfig, ModelConfig
 from glm_ray.config.parallel import FastPaths, ParallelLayout
 from glm_ray.config.settings import Role, Settings
+from glm_ray.config.stages import cut_into_stages
 from glm_ray.distributed.exchanges import ExchangeStream
 from glm_ray.distributed.group import Group
 from glm_ray.distributed.peer_all_reduce import PeerAllReduce
@@ -49,6 +50,7 @@ from glm_ray.worker.dummy_steps import dummy_step
 from glm_ray.worker.image_encoder import ImageEncoder
 from glm_ray.worker.model_runner import ModelRunner
 from glm_ray.worker.profile_run import ProfileRun, measure
+from glm_ray.worker.runners import Runner, new_runner
 
 _PROBE_TOKENS = 1024
 
@@ -76,6 +78,8 @@ class Worker:
     ) -> None:
         self.settings, self.config, self.role, self.device = settings, config, role, device
         self.parallel_layout = ParallelLayout.from_settings(settings)
+        self.stage = cut_into_stages(settings, config)[self.parallel_layout.stage_of(rank)]
+        self._rank = rank
         self._report, self._wait_for_power = report, wait_for_power
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
@@ -85,11 +89,18 @@ class Worker:
         self.group.pace = self._pace
         self.host_copier: HostCopier | None = None
         self._vision = settings.vision(config) if settings.takes_prompts(role) else None
+        self._own_vision = self._vision if self.stage.is_first else None  # if this rank holds the tower
         self._encoder: ImageEncoder | None = None
 
     @property
     def group(self) -> Group:
         return self.context.group
+
+    @property
+    def runner(self) -> ModelRunner:
+        """On the last or only stage."""
+        assert isinstance(self.stage_runner, ModelRunner)
+        return self.stage_runner
 
     def measure(self, settings: Settings) -> sizing.Footprint:
         """What the model would need on this rank's device."""
@@ -102,7 +113,7 @@ class Worker:
         memory = self._memory_before_loading()
         self.memory_plan = sizing.make_plan(self.settings, self.role, footprint, memory)
         if not self.memory_plan.fits:
-            placing = Placing.on_one_host(self.settings, torch.cuda.device_count())
+            placing = Placing.on_one_host(self.settings, torch.cuda.device_count(), self.role)
             raise refusal(self.settings, footprint, memory, self.measure, placing)
 
     def connect(self, rendezvous_path: str, fast_paths: FastPaths) -> None:
@@ -125,12 +136,14 @@ class Worker:
         check_divided_attention(joined, sizing.page_size(self.settings))
 
     def load(self, folder: Path) -> None:
-        settings = self.settings
-        draft_layer = self.config.num_hidden_layers if settings.uses_draft_layer(self.config) else None
+        settings, vision = self.settings, self._own_vision
+        draft_layer = (
+            self.config.num_hidden_layers if self.stage.is_last and settings.uses_draft_layer(self.config) else None
+        )
         is_dummy = settings.load_format == "dummy"
         source = Dummy(self.config, self.device) if is_dummy else Safetensors(folder, draft_layer)
         paths = source.paths if isinstance(source, Safetensors) else []
-        read_ahead = ReadAhead(paths, self.config.num_hidden_layers, self.group)
+        read_ahead = ReadAhead(paths, self.stage.layers.stop, self.group)
         checksum = Checksum(self.device)
         self._checksum = checksum.value  # the reader adds each tensor to it, in place
         reader = TensorReader(
@@ -138,16 +151,16 @@ class Worker:
         )
         with self._explaining_out_of_memory("loading"), closing(read_ahead):
             with self._compiling_meanwhile() if self._on_gpu else nullcontext():
-                self._model = build_model(self.context, reader, draft_layer is not None, self._vision)
-                if self._vision:
+                self._model = build_model(self.context, reader, draft_layer is not None, vision, self.stage)
+                if vision:
                     # Decode replicas have no tower, and their checksum must be the same.
-                    tower = build_tower(self.context, replace(reader, checksum=None), self._vision)
-                    self._encoder = ImageEncoder(tower, self._vision, self.group, self._model.image_embeddings)
+                    tower = build_tower(self.context, replace(reader, checksum=None), vision)
+                    self._encoder = ImageEncoder(tower, vision, self.group, self._model.image_embeddings)
             if self._on_gpu:
                 probe = self._new_probe()
                 for num_tokens in preflight.powers_of_two(probe.limits.max_model_len):
                     self._report(f"trying the kernels with {num_tokens} tokens")
-                    probe.launch(dummy_step([num_tokens])).wait()
+                    preflight.run_alone(probe, dummy_step([num_tokens]))
 
     def join(self) -> Limits:
         """Meet the other ranks, and return the sizes that this one can hold.
@@ -162,7 +175,7 @@ class Worker:
         self.group.gather_rows(self._checksums)
         if self._on_gpu:
             probe = self._new_probe()
-            probe.launch(dummy_step([probe.limits.max_model_len])).wait()  # NCCL allocates on first use
+            preflight.run_alone(probe, dummy_step([probe.limits.max_model_len]))  # NCCL allocates on first use
             del probe
             memory = gpu_device.read_memory(self.settings, sizing.loaded_bytes(self.settings, self._footprint))
             if (plan := sizing.make_plan(self.settings, self.role, self._footprint, memory)).fits:
@@ -173,15 +186,15 @@ class Worker:
         """Make the KV pool, the graphs and the scratch, and run the preflight in them."""
         self._report("allocating the KV pool")
         with self._explaining_out_of_memory("the preflight"):
-            self.runner = self._new_runner(limits)
+            self.stage_runner = self._new_runner(limits)
             if self._on_gpu:
-                self._warm_up(self.runner)
-            preflight.check_logits(self.runner, self.settings.model)
+                self._warm_up(self.stage_runner)
+            preflight.check_logits(self.stage_runner, self.settings.model)
         self.group.pace = None
 
     def map_host_cache(self, path: str) -> None:
         """`path` is from `new_shared_file`. The memory is pinned afterwards, in the background."""
-        cache, num_pages = self.runner.cache, self.runner.limits.num_host_pages
+        cache, num_pages = self.stage_runner.cache, self.stage_runner.limits.num_host_pages
         self.host_copier = HostCopier(cache, path, num_pages, self.group.rank, self.settings.step_timeout_s)
 
     def new_scheduler(self) -> Scheduler:
@@ -189,11 +202,19 @@ class Worker:
         if settings.speculative_tokens and self.role == "decode":
             max_copied_tokens = 0 if settings.speculative_method == "mtp" else settings.speculative_tokens
             drafter = Drafter(DraftLength(settings, self.config), max_copied_tokens)
-        step_time = StepTime.estimate(self.config, self.group.size, limits.page_bytes / limits.page_size)
+        step_time = StepTime.estimate(self.config, self.group.size, self.kv_bytes_per_token)
         images = None
         if self._vision:
             images = ImageScheduler(self._vision, limits, partial(ModelCost(self.config).block_tokens, self._vision))
-        return Scheduler(limits, drafter, target=StepTarget(step_time), images=images)
+        return Scheduler(
+            limits, drafter, target=StepTarget(step_time), images=images, num_stages=settings.pipeline_parallel_size
+        )
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        """On one rank of every stage together."""
+        limits = self.stage_runner.limits
+        return limits.page_bytes / limits.page_size * self.settings.pipeline_parallel_size
 
     @property
     def weights_id(self) -> str:
@@ -206,9 +227,9 @@ class Worker:
         settings, config = self.settings, self.config
         has_fp8_index_keys = isinstance(config, DsaConfig) and self.context.quantises_activations
         dtypes = settings.dtype, settings.kv_cache_dtype, has_fp8_index_keys
-        return _digest(settings.device, dtypes, self.runner.limits.page_size, settings.uses_draft_layer(config))
+        return _digest(settings.device, dtypes, sizing.page_size(settings), settings.uses_draft_layer(config))
 
-    def _warm_up(self, runner: ModelRunner) -> None:
+    def _warm_up(self, runner: Runner) -> None:
         limits = runner.limits
         self._report("capturing CUDA graphs")
         if self.role == "decode":
@@ -226,10 +247,10 @@ class Worker:
             exchanges.cache_memory(sizing.exchange_arena_bytes(scratch, limits.max_prefill_tokens, num_samples))
         self._report("preflight with prompt log-probabilities and logits processors")
         preflight.score_and_resample(runner, self.config.vocab_size)
-        for progress, step in preflight.all_steps(limits, self.role, self._vision):
+        for progress, step in preflight.all_steps(limits, self.role, self._own_vision):
             self._report(progress)
             self._pace()
-            runner.launch(step).wait()
+            preflight.run_alone(runner, step)
 
     def _memory_before_loading(self) -> sizing.Memory:
         if not self._on_gpu:
@@ -248,7 +269,7 @@ class Worker:
         threads = max(2, len(os.sched_getaffinity(0)) // group.size)
 
         def profile_run() -> None:
-            profile = ProfileRun(self.settings, self.config, self.context.has_fp8)
+            profile = ProfileRun(self.settings, self.config, self.context.has_fp8, self.stage)
             profile.overlap(group.exchanges is not None)
             profile.run(limits, steps)
 
@@ -262,7 +283,7 @@ class Worker:
             yield
         except torch.OutOfMemoryError as error:
             raise DeploymentError(
-                f"The plan fitted, but rank {self.group.rank} ran out of memory in {phase}. Another process may have "
+                f"The plan fitted, but rank {self._rank} ran out of memory in {phase}. Another process may have "
                 "taken some, or the checkpoint has fewer quantised tensors than its config implies. Lower "
                 f"gpu_memory_fraction or max_total_tokens. {str(error).splitlines()[0]}"
             ) from None
@@ -292,11 +313,10 @@ class Worker:
         else:
             self._report(f"loading layer {layer + 1} of {self.config.num_hidden_layers}")
 
-    def _new_runner(self, limits: Limits) -> ModelRunner:
-        ops, layout, vocab_size = self.context.ops, self.parallel_layout, self.config.vocab_size
-        return ModelRunner(self._model, ops, layout, self.group, vocab_size, limits, self.device, self._encoder)
+    def _new_runner(self, limits: Limits) -> Runner:
+        return new_runner(self.context, self._model, self.parallel_layout, limits, self._encoder)
 
-    def _new_probe(self) -> ModelRunner:
+    def _new_probe(self) -> Runner:
         """A runner for one short sequence and with no KV pool, to run the model before the sizes are agreed."""
         limits = self.memory_plan.limits
         num_tokens = min(_PROBE_TOKENS, limits.max_prefill_tokens, limits.max_model_len)

@@ -24,7 +24,8 @@ def sized(model, **values):
     args = small(model, max_total_tokens=2 * SESSION_PAGES * PAGE, max_state_checkpoints=6, **values)
     footprint, ranks = measure(Settings.parse(args), read_config(model.folder)), args["tensor_parallel_size"]
     state_pages = ranks * -(-footprint.state_bytes // footprint.host_page_bytes)
-    return args | {"host_cache_gib": 20 * (SESSION_PAGES + 3 * state_pages) * footprint.host_page_bytes / 2**30}
+    num_pages = 20 * (SESSION_PAGES + 3 * state_pages) * args.get("pipeline_parallel_size", 1)
+    return args | {"host_cache_gib": num_pages * footprint.host_page_bytes / 2**30}
 
 
 def evict_everything(server):
@@ -38,6 +39,8 @@ def evict_everything(server):
         *(full_unless(family == "glm5_next", family, 2 * (family == "glm5_next"), {}) for family in FAMILIES),
         *(full_unless(False, family, 2, {"mode": "disaggregated"}) for family in FAMILIES),
         full_unless(False, "glm5_next", 0, {}),
+        full_unless(False, "glm5_next", 2, {"pipeline_parallel_size": 2}),
+        full_unless(False, "glm4_moe_lite", 0, {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
         full_unless(False, "glm4_moe", 0, {"tensor_parallel_size": 4}),
         full_unless(False, "glm4_moe_lite", 0, {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}),
         full_unless(False, "glm_moe_dsa", 2, {"tensor_parallel_size": 4, "context_parallel_size": 2}),

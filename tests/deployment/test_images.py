@@ -90,6 +90,8 @@ def ask_together(server, prompts, max_tokens=4):
         full_unless(False, "disaggregated", 4, {}),
         full_unless(False, "disaggregated", 2, {"context_parallel_size": 2, "speculative_method": "auto"}),
         full_unless(False, "colocated", 8, {}),
+        full_unless(False, "colocated", 2, {"pipeline_parallel_size": 2, "speculative_tokens": 2}),
+        full_unless(False, "disaggregated", 1, {"prefill": {"pipeline_parallel_size": 2}}),
     ],
     ids=str,
 )

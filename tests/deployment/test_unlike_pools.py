@@ -6,7 +6,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.client import wait_until
 from tests.support.comparison import CHUNK, PAGE, assert_matches
 from tests.support.deployment import Deployment, small
-from tests.support.families import FAMILIES, MLA_FAMILIES, full_unless
+from tests.support.families import FAMILIES, MLA_FAMILIES, SIX_LAYERS, full_unless
 from tests.support.served_comparison import compare_over_http
 
 LAYOUTS = {
@@ -18,17 +18,6 @@ LAYOUTS = {
     "2 stages": {"pipeline_parallel_size": 2},
     "3 stages": {"pipeline_parallel_size": 3},
     "2 stages of TP2": {"pipeline_parallel_size": 2, "tensor_parallel_size": 2},
-}
-# Enough for three stages, whose cuts then differ from that of two.
-SIX_LAYERS = {
-    "glm4_moe": {},
-    "glm4_moe_lite": {},
-    "glm_moe_dsa": {"indexer_types": ["full", "shared", "full", "full", "full", "shared"]},
-    "glm5_next": {
-        "indexer_types": ["full"] * 6,
-        "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 3,
-        "mlp_layer_types": ["dense"] + ["sparse"] * 5,
-    },
 }
 MATRIX = [
     *((family, *pair) for family in FAMILIES for pair in (("TP4", "TP2"), ("TP1", "TP4"))),

@@ -22,7 +22,7 @@ from glm_ray.models import glm5_next, glm_moe_dsa
 from glm_ray.models.layers.attention import context_parallel, indexer
 from glm_ray.models.overlap import cut_in_halves
 from glm_ray.replica.process_executor import ONE_HOST
-from glm_ray.worker import model_runner
+from glm_ray.worker import base_runner
 from glm_ray.worker.worker import Worker
 from tests.support.checkpoints import random_prompt
 from tests.support.client import wait_until
@@ -84,7 +84,7 @@ def run_rank(rank, folder):
         settings = settings.model_copy(update={"max_total_tokens": 3 * settings.max_model_len})
         device, least = torch.empty(0, device=settings.device).device, MIN_OVERLAPPED_TOKENS
         if device.type == "cpu":
-            least = model_runner.MIN_OVERLAPPED_TOKENS = 40
+            least = base_runner.MIN_OVERLAPPED_TOKENS = 40
             context_parallel._MAX_UNPLANNED_TOKENS, context_parallel._EXCHANGED_TOKENS = 8, 4
             context_parallel.ContextParallel.plan = plan_a_half_by_position
             indexer._MIN_PICKED_TOKENS = 1

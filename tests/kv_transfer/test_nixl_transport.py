@@ -16,6 +16,7 @@ from glm_ray.ipc.kv_transfer import Lease, PageSource, Pull, Strip
 from glm_ray.kv_cache.tensors import KVCacheTensors
 from glm_ray.kv_transfer import cuda_ipc, nixl_transport
 from glm_ray.kv_transfer.nixl_transport import PageReader, PageServer
+from glm_ray.kv_transfer.routes import Routes
 from glm_ray.models.interface import PagedCacheSpec, RecurrentStateSpec
 from tests.support.server import ROOT, wait_until
 from tests.support.timing import assert_quicker
@@ -145,11 +146,12 @@ def test_by_default_nixl_listens_on_the_nodes_address_alone(monkeypatch):
     assert f"listens on {HOST}\n" in output and "WARN" not in output
 
 
-def test_another_format_is_refused(ports):
+def test_another_format_is_refused_though_no_route_can_be_found(ports):
     source, target = ports
-    source.source.kv_format_id = "another"
+    other = msgspec.structs.replace(source.source, kv_format_id="another", sections=[])
+    [(_, pull)] = Routes([other], [source.source], ["connector"]).of_pages("a", [0], [0], Lease(other, 0, 1))
     with pytest.raises(ValueError, match="differ in model"):
-        target.start_read(Pull("a", source.source, [0], [0]))
+        target.start_read(pull)
 
 
 def test_an_idle_agent_leaves_the_processor_alone(ports):

@@ -282,7 +282,7 @@ def test_a_rank_obeys_rank_0_alone():
     step, launched = SchedulerOutput([], [], [0], [1], [1], 0, [0], 0), []
     frames = [[("other", step), ("other", PeerLost()), ("leader", Hello())], [("leader", step), ("leader", PeerLost())]]
     with pytest.raises(ConnectionError, match="rank 0"):
-        Follower(SimpleNamespace(receive=iter(frames).__next__), "leader", launched.append).run()
+        Follower(SimpleNamespace(receive=lambda _: frames.pop(0)), "leader", launched.append).run()
     assert launched == [step]
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from glm_ray.config.model_files import read_config
 from glm_ray.config.settings import Settings
+from glm_ray.config.stages import Stage
 from glm_ray.config.vision import VisionConfig
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime.dispatch import backend_for
@@ -37,7 +38,7 @@ def load(config, source, group=None, device=CPU, dtype="float32", ops=None):
     context = RankContext.of(settings, config, 0, ops or backend_for(device), device)
     context = replace(context, group=group or context.group)
     loader = WeightLoader(TensorReader(source, device, context.dtype, id), config)
-    return VisionTower(BuildContext(**vars(context), loader=loader), config.vision)
+    return VisionTower(BuildContext(**vars(context), loader=loader, stage=Stage(range(0))), config.vision)
 
 
 def encode(tower, canvas, cuts):

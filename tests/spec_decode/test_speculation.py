@@ -319,7 +319,7 @@ def test_masks_after_drafts_are_those_after_the_same_tokens_and_leave_no_trace(m
         wait_until(lambda: owner.refresh() or not owner.is_waiting, "the first mask")
         masks = [
             np.unpackbits(adjustment.allowed.view(np.uint8), bitorder="little")
-            for adjustment in owner.adjustments([sequence], [drafts])
+            for adjustment in owner.adjustments([sequence], [drafts], [0])
         ]
         return [np.flatnonzero(mask).tolist() for mask in masks]
 

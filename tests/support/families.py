@@ -107,6 +107,17 @@ MEDIA_TOKENS = {
 MEDIA_IDS = {key: 265 + index for index, key in enumerate(MEDIA_TOKENS)}
 FAMILIES = list(CONFIGS)
 MLA_FAMILIES = FAMILIES[1:]
+# Enough for three stages, whose cuts then differ from that of two.
+SIX_LAYERS = {
+    "glm4_moe": {},
+    "glm4_moe_lite": {},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared", "full", "full", "full", "shared"]},
+    "glm5_next": {
+        "indexer_types": ["full"] * 6,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 3,
+        "mlp_layer_types": ["dense"] + ["sparse"] * 5,
+    },
+}
 
 
 def full_unless(is_quick, *values):

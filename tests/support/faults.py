@@ -15,6 +15,7 @@
     swap-exchange-RANK  in exchanges over a divided cache, the rank sends its parts to the wrong ranks
     check-PATH-RANK     the check of a fast path has the fault in the file: see faulty_check.py
     overlap-from        the file says from how many tokens a step may be overlapped. One that is makes `overlapped`
+    graphs              a child process pads its steps as for CUDA graphs, and a replay runs the captured function again
     memory-bytes        the file says how much memory a rank has
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
@@ -64,13 +65,13 @@ class FaultyRank(Rank):
 
     def _overlap_short_steps(self):
         from glm_ray.models import decoder
-        from glm_ray.worker import model_runner
+        from glm_ray.worker import base_runner
 
         def forward_overlapped(*arguments, forward=decoder.forward_overlapped):
             (self._faults / "overlapped").touch()
             return forward(*arguments)
 
-        model_runner.MIN_OVERLAPPED_TOKENS = int(self._number("overlap-from"))
+        base_runner.MIN_OVERLAPPED_TOKENS = int(self._number("overlap-from"))
         decoder.forward_overlapped = forward_overlapped
 
     def connect(self, rendezvous_path, fast_paths):
@@ -85,7 +86,9 @@ class FaultyRank(Rank):
 
     def allocate(self, limits, weights_id):
         contact = super().allocate(limits, weights_id)
-        self._break_steps(self._worker.runner)
+        if self._has("graphs"):
+            self._on_step_thread(_capture_without_a_gpu, self._worker.stage_runner)
+        self._break_steps(self._worker.stage_runner)
         if contact.connector:
             self._break_reads(self._ends.reader)
         return contact
@@ -186,6 +189,16 @@ class FaultyRank(Rank):
         for name, view in cache.views.items():
             if name.endswith(f".{kind}") and view.untyped_storage().data_ptr() == pool.data_ptr():
                 view.view(torch.uint8)[pull.local_rows] = 0
+
+
+def _capture_without_a_gpu(runner):
+    import pytest
+
+    from tests.support.speculation import replay_by_running_again
+
+    replay_by_running_again(pytest.MonkeyPatch())
+    runner.capture_decode_graphs()
+    runner.capture_chunk_graphs()
 
 
 def _use_one_core():

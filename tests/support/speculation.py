@@ -4,7 +4,7 @@ import torch
 
 from glm_ray.config.settings import Settings
 from glm_ray.replica.local import local_worker
-from glm_ray.worker.cuda_graphs import StagedGraphs
+from glm_ray.worker.cuda_graphs import Graphs, StagedGraphs
 from tests.support.comparison import SMALL_SIZES
 
 
@@ -28,6 +28,12 @@ def replay_by_running_again(monkeypatch):
     def capture(stages, size, run, *_):
         stages._captured[size] = run
 
+    def replay(graphs, size, live_tokens):
+        graphs._live_tokens = live_tokens
+        return graphs._captured[size]()
+
+    monkeypatch.setattr(Graphs, "capture", lambda graphs, size, _, run: capture(graphs, size, run))
+    monkeypatch.setattr(Graphs, "replay", replay)
     for name in ("graph_pool_handle", "Stream"):
         monkeypatch.setattr(torch.cuda, name, object)
     monkeypatch.setattr(StagedGraphs, "capture", capture)

@@ -35,9 +35,9 @@ def test_a_slot_that_changes_owner_within_a_step_has_the_last_owners_pages():
 def test_decode_steps_that_are_padded_as_for_graphs_and_read_late_give_the_same(checkpoint, monkeypatch, family):
     paddings, launch, launch_graph = [], ModelRunner.launch, ModelRunner._launch_decode_graph
 
-    def launch_padded(runner, step, size):
+    def launch_padded(runner, step, share, size):
         paddings.append(size - len(step.slots))
-        return launch_graph(runner, step, size)
+        return launch_graph(runner, step, share, size)
 
     def launch_with_graphs(runner, step):
         if not runner.decode_graphs.size_for(1):

@@ -17,7 +17,7 @@ from glm_ray.kernels.runtime import devices
 from glm_ray.kernels.runtime.devices import multiprocessors
 from glm_ray.kernels.runtime.launch import Launcher
 from glm_ray.kernels.runtime.nvrtc import Kernel
-from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS, Memory, exchange_arena_bytes, make_plans
+from glm_ray.memory.sizing import MIB, MIN_CHUNK_TOKENS, Memory, exchange_arena_bytes, make_plan
 from glm_ray.models.families import build_model
 from glm_ray.models.interface import RankContext
 from glm_ray.models.loader.reader import TensorReader
@@ -80,7 +80,7 @@ def test_only_the_pool_that_takes_prompts_plans_for_the_vision_tower(checkpoint)
     model, memory = checkpoint(None, "glm5_next", tower=True), Memory(2**34)
     settings = Settings(model="m", device="cpu", dtype="bfloat16", tensor_parallel_size=1)
     seeing, blind = (
-        make_plans(one, measure(one, read_config(model.folder)), memory)
+        {role: make_plan(one, role, measure(one, read_config(model.folder)), memory) for role in one.roles}
         for one in (settings, settings.model_copy(update={"language_model_only": True}))
     )
     assert seeing["decode"] == blind["decode"]

@@ -1,0 +1,17 @@
+"""Between the stages of a replica."""
+
+from glm_ray.ipc.records import Tagged
+from glm_ray.ipc.scheduler_output import SchedulerOutput
+
+
+class Propose(Tagged):
+    """From rank 0 to the rest of the last stage: draft for this step, which no stage has begun."""
+
+    step: SchedulerOutput
+
+
+class ActivationPiece(Tagged):
+    """Part of one rank's share of a step's activations, for the same rank of the next stage."""
+
+    data: bytes
+    is_last: bool
