@@ -16,7 +16,7 @@ from glm_ray.scheduler.batch import ModelRunnerOutput
 _STEP_S, _TOKEN_S = 1.3e-3, 7e-6
 
 
-class _Launched:
+class TimedStep:
     def __init__(self, step: SchedulerOutput, ends_at_s: float) -> None:
         self._step, self._ends_at_s = step, ends_at_s
 
@@ -42,9 +42,9 @@ class StandInRank(Rank):
         vars(self._worker.runner)["launch"] = self._launch
         return contact
 
-    def _launch(self, step: SchedulerOutput) -> _Launched:
+    def _launch(self, step: SchedulerOutput) -> TimedStep:
         self._free_at_s = max(self._free_at_s, time.monotonic()) + _STEP_S + _TOKEN_S * sum(step.query_lens)
-        return _Launched(step, self._free_at_s)
+        return TimedStep(step, self._free_at_s)
 
 
 def build(args: dict[str, Any]) -> serve.Application:

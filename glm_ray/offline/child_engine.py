@@ -30,7 +30,10 @@ class PatientRank(Rank):
 class ChildEngine:
     """The replica is supervised on a thread of its own, and the caller's thread talks to its rank 0."""
 
-    def __init__(self, settings: Settings, report_progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, report_progress: Callable[[str], None], rank_class: type[Rank] = PatientRank
+    ) -> None:
+        self._rank_class = rank_class
         self.refused: list[Refusal] = []
         self.wanted_pixels: list[WantPixels] = []
         self._secret, self._owner_pid = new_secret(), os.getpid()
@@ -91,7 +94,7 @@ class ChildEngine:
 
     async def _start_and_live(self, settings: Settings, report_progress: Callable[[str], None]) -> None:
         try:
-            executor = ProcessExecutor(settings, "decode", self._secret, PatientRank)
+            executor = ProcessExecutor(settings, "decode", self._secret, self._rank_class)
             replica = Replica("LLM", settings, "decode", executor, LOOPBACK, self._secret, self._failure.set_result)
             await replica.start(on_progress=report_progress, controls_power=False)
         except Exception as error:

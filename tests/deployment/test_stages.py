@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
@@ -45,9 +46,13 @@ def test_equals_transformers(checkpoint, tmp_path, family, stages, more):
         compare_over_http(server, model)
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded"])
-@pytest.mark.parametrize("method", [None, "mtp", "ngram"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "method", "graphs"),
+    [
+        full_unless(case == ("glm4_moe", "mtp", True), *case)
+        for case in product(FAMILIES, [None, "mtp", "ngram"], [False, True])
+    ],
+)
 def test_drafts_and_the_padding_of_graphs_change_no_token(checkpoint, tmp_path, family, method, graphs):
     model, prompts = checkpoint(None, family, drafts=True), [random_prompt(length) for length in EDGE_LENGTHS]
     if graphs:

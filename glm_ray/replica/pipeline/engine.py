@@ -37,7 +37,7 @@ class PipelinedEngine(BaseEngine):
         None also stands for waiting for an earlier stage, whose activations come as a message.
         """
         self._refresh_grammars()
-        if len(self._entered) < self._stages.count and (batch := self._plan()):
+        if self._has_room() and (batch := self._plan()):
             if self._governor:
                 self._governor.launched(batch)
             self._entered.append(_Entered(batch, processed_indices(batch.sequences)))
@@ -47,6 +47,11 @@ class PipelinedEngine(BaseEngine):
             return self._run_last_stage(*self._entered.popleft())
         drafter = self.scheduler.drafter
         return [] if drafter and drafter.index_a_slice() else None
+
+    def _has_room(self) -> bool:
+        """One step more keeps the stages busy while activations cross a link. But a stream would wait behind it."""
+        has_streams = any(entered.batch.step.num_fed_back for entered in self._entered)
+        return len(self._entered) < self._stages.count + (not has_streams)
 
     def _run_last_stage(self, batch: ScheduledBatch, processed: list[int]) -> list[Token]:
         target = self.scheduler.target
