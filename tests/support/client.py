@@ -61,10 +61,10 @@ class BackgroundStream:
 
 
 class Client:
-    """Of the deployment on a loopback port. `scratch` holds its log, and the files that tests.support.faults obeys."""
+    """Of the deployment on that port. `scratch` holds its log, and the files that tests.support.faults obeys."""
 
-    def __init__(self, scratch, port):
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, scratch, port, host="127.0.0.1"):
+        self.url = f"http://{host}:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=_REPLY_TIMEOUT_S, trust_env=False)
         self.faults = scratch / "faults"
         self.faults.mkdir(exist_ok=True)
@@ -138,6 +138,6 @@ class Client:
         request = self.http.build_request("POST", "/v1/completions", json=self.body(prompt, max_tokens, **fields))
         head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
         content = request.content[: len(request.content) - unsent_bytes]
-        with socket.create_connection(("127.0.0.1", request.url.port)) as connection:
+        with socket.create_connection((request.url.host, request.url.port)) as connection:
             connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + content)
             yield

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub, on loopback. It has one repository, and by default no file listing."""
+"""A stand-in for the Hugging Face hub, by default on loopback. It has one repository, and at first no file listing."""
 
 import hashlib
 import json
@@ -14,9 +14,9 @@ REPOSITORY = "some/model"
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, repository=REPOSITORY):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.repository = f"http://127.0.0.1:{self.server_port}", repository
+    def __init__(self, repository=REPOSITORY, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url, self.repository = f"http://{host}:{self.server_port}", repository
         self.commits, self.refs = {}, {}
         self.requests = []  # of (method, file's name, first byte)
         self.faults = defaultdict(list)  # by (method, file's name): statuses, or "cut", each for one request
