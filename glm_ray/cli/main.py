@@ -227,7 +227,7 @@ def doctor(
     ] = False,
     address: Annotated[str | None, typer.Option(help="That cluster.", show_default="RAY_ADDRESS, or auto")] = None,
 ) -> None:
-    """Check this host's libraries, kernels, links between GPUs and power telemetry. Exits with 1 if one fails."""
+    """Check this host's libraries, kernels, GPU links and power telemetry, or a cluster. Exits with 1 if one fails."""
     from glm_ray.cli.doctor import examine
 
     with _plain_errors():

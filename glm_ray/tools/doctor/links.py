@@ -20,7 +20,7 @@ from glm_ray.worker import gpu_device
 _TIMEOUT_S = 120.0
 _HOST = "127.0.0.1"  # all of the doctor's ranks are on one host
 _PAGES, _PAGE_TOKENS = 64, 16
-_DIRECT_BYTES_PER_S = 3e9  # PCIe gives several times this, and TCP far less
+DIRECT_BYTES_PER_S = 3e9  # PCIe gives several times this, and TCP far less
 _ADVICE = {
     "all-reduce": "Run with NCCL_DEBUG=INFO, and look at `nvidia-smi topo -m`. On PCIe, ACS or the IOMMU may block "
     "traffic between GPUs: try NCCL_P2P_DISABLE=1. A container needs a large /dev/shm; "
@@ -47,7 +47,7 @@ def best_seconds(work: Callable[[], object], device: torch.device, repeats: int 
 
 
 def _warn_if_slow(text: str, bytes_per_s: float, device: torch.device) -> str:
-    if device.type == "cuda" and torch.cuda.device_count() > 1 and bytes_per_s < _DIRECT_BYTES_PER_S:
+    if device.type == "cuda" and torch.cuda.device_count() > 1 and bytes_per_s < DIRECT_BYTES_PER_S:
         raise Doubt(f"{text}, which is too slow for a direct link")
     return text
 
