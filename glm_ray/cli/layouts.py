@@ -10,6 +10,7 @@ from glm_ray.config import hardware
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.parallel import context_parallel_sizes
 from glm_ray.config.settings import MAX_STAGES, TENSOR_PARALLEL_SIZES, Role, Settings
+from glm_ray.config.stages import max_stages
 from glm_ray.errors import DeploymentError
 from glm_ray.memory.remedies import stage_counts
 from glm_ray.memory.sessions import Sessions, count_sessions
@@ -97,7 +98,8 @@ class LayoutSearch:
         modes = self._options("mode", ["colocated", "disaggregated"])
         host_shards = host.nodes[0].gpus * self._settings.shards_per_gpu
         widest = max((size for size in widths if size <= host_shards), default=widths[0])
-        counts = list(stage_counts(self._weight_bytes, widest * self._budget_bytes(host)))
+        sufficient = stage_counts(self._weight_bytes, widest * self._budget_bytes(host))
+        counts = [count for count in sufficient if count <= max_stages(self._config)]
         for cache in self._options("kv_cache_dtype", ["auto", "fp8"] if host.has_fp8 else ["auto"]):
             for mode, ranks in product(modes, widths):
                 yield {"tensor_parallel_size": ranks, "mode": mode, "kv_cache_dtype": cache}

@@ -48,6 +48,10 @@ def cut_into_stages(settings: Settings, config: ModelConfig) -> list[Stage]:
     return [Stage(range(start, stop), start == 0, stop == num_layers) for start, stop in edges]
 
 
+def max_stages(config: ModelConfig) -> int:
+    return len(_allowed_starts(config))
+
+
 def _allowed_starts(config: ModelConfig) -> list[int]:
     """Layer 0, and each layer right after one with pages, if the next with pages needs nothing of that one's."""
     paged = [layer for layer in range(config.num_hidden_layers) if config.has_pages(layer)]

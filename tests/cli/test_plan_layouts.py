@@ -13,7 +13,7 @@ from glm_ray.config.model_files import parse_config
 from glm_ray.config.settings import Settings
 from glm_ray.errors import CommandError
 from glm_ray.memory.profiles import footprint_key
-from glm_ray.memory.sizing import GIB
+from glm_ray.memory.sizing import GIB, RESHARD_BYTES
 from glm_ray.power.telemetry import GpuFacts
 from glm_ray.worker import profile_run
 from tests.models.test_published_totals import GLM_46, GLM_53, INT4_47_FLASH, MIXED_FLASH, NVFP4_52
@@ -100,16 +100,103 @@ def test_a_gb200s_host_has_four_gpus():
     assert [node.gpus for node in gpus.described_host(gpus.Description("gb200", gpus=8)).nodes] == [4, 4]
 
 
+SMALL_HOSTS = "--gpu-memory 12GiB --gpus-per-host 2"
+
+
+def test_a_model_that_no_host_holds_gets_the_fewest_stages_and_the_file_has_them(plan):
+    options = f"{SMALL_HOSTS} --gpus 8 --context 32K --host-memory 64GiB --json"
+    shown = record(plan(HEAVY, f"{options} --kv-cache-dtype auto --host-cache-gib 50 --write a.yaml"))
+    assert shapes(shown) == {("colocated", 2, 2), ("disaggregated", 2, 1, 1)}
+    assert {layout["pipeline_parallel_size"] for layout in shown["layouts"]} == {2}
+    pool = shown["pools"]["decode"]
+    assert (shown["gpus"], shown["hosts"], pool["layers_by_stage"]) == (8, 4, [1, 1])
+    assert pool["weights_bytes"] == pytest.approx(23.5 * GIB / 4, rel=0.01)
+    assert (pool["host_cache_bytes"], pool["host_tokens"]) == (50 * GIB, 50 * GIB // 8192)
+    assert record(invoke("plan", "a.yaml", *options.split())) == shown | {"layouts": []}
+    text = invoke("plan", "a.yaml", *SMALL_HOSTS.split()).stdout
+    assert re.search(r"Layers in decode\s+\S+\s+0( +0 to 0){2}\s+1( +1 to 1){2}\s", text)
+    assert "8 GPUs of 12.00 GiB in all, on 4 hosts, for 1 Prefill and 1 Decode replicas of 2 stages x TP2." in text
+
+
 @pytest.mark.full
-def test_more_gpus_are_not_advised_where_a_host_cannot_hold_a_replica(plan):
-    result = plan(HEAVY, "--gpu-memory 12GiB --gpus 2 --gpus-per-host 2 --kv-cache-dtype auto")
-    assert result.exit_code == 1 and "4 of them on one host" in result.stderr and "in all" not in result.stderr
+def test_stages_are_advised_only_if_there_are_hosts_for_them(plan):
+    flags = f"{SMALL_HOSTS} --tensor-parallel-size 2 --mode colocated --kv-cache-dtype auto"
+    assert plan(HEAVY, flags).stderr.endswith("It fits with --pipeline-parallel-size 2.\n")
+    refused = plan(HEAVY, f"{flags} --gpus 3").stderr
+    assert "--pipeline" not in refused and "it needs 4 GPUs of 12.00 GiB in all, on 2 hosts" in refused
 
 
-def test_no_replica_spans_hosts_and_flags_stay(plan):
+def test_no_more_stages_are_tried_than_the_layers_make(plan):
+    result = plan(HEAVY, "--gpu-memory 4GiB --gpus-per-host 2 --gpus 16 --kv-cache-dtype auto")
+    assert result.exit_code == 1 and result.stderr.startswith("No layout on 16 GPUs")
+
+
+def test_stages_that_are_asked_for_get_a_host_each(plan):
+    flags = "--tensor-parallel-size 2 --pipeline-parallel-size 2 --kv-cache-dtype auto --context 8K --json"
+    assert record(plan(HEAVY, f"{SMALL_HOSTS} {flags}"))["hosts"] == 2
+
+
+UNLIKE = "--tensor-parallel-size 1 --prefill.accelerator-type H100 --decode.accelerator-type GB200"
+
+
+def test_each_pool_has_the_plan_of_its_own_settings_on_its_own_gpus(plan):
+    def pool_of(role, flags):
+        return record(plan(GQA, f"{flags} --json"))["pools"][role]
+
+    options = "--context 100k --host-memory 1TiB --json"
+    flags = f"{UNLIKE} --decode.tensor-parallel-size 2 --prefill.max-prefill-tokens 4K"
+    shown = record(plan(GQA, f"{flags} {options} --write a.yaml"))
+    prefill = pool_of("prefill", "--gpu H100 --tensor-parallel-size 1 --max-prefill-tokens 4K")
+    decode = pool_of("decode", "--gpu GB200 --tensor-parallel-size 2")
+    keys = ("weights_bytes", "memory_bytes", "max_prefill_tokens", "tensor_parallel_size", "gpus")
+    for own, alone in zip(shown["pools"].values(), (prefill, decode), strict=True):
+        assert [own[key] for key in keys] == [alone[key] for key in keys]
+    assert shown["pools"]["prefill"]["kv_tokens"] == prefill["kv_tokens"]
+    assert shown["pools"]["decode"]["kv_tokens"] == decode["kv_tokens"] - RESHARD_BYTES // 4096
+    assert (shown["gpus"], shown["hosts"]) == (3, 2)
+    assert record(invoke("plan", "a.yaml", *options.split())) == shown
+    assert "decode: TP2, on GB200 GPUs of" in invoke("plan", "a.yaml").stdout
+    assert "It needs 3 GPUs in all, and --gpus is 2" in invoke("plan", "a.yaml", "--gpus", 2).stderr
+
+
+def test_advice_names_the_key_of_each_pool_that_is_short(plan):
+    lines = plan(GQA, f"{UNLIKE} --max-total-tokens 30m").stderr.splitlines()
+    advice = [re.search(r"It fits with (--\w+\.max-total-tokens \d+)", line)[1] for line in lines]
+    assert [flag.partition(".")[0] for flag in advice] == ["--prefill", "--decode"]
+    assert plan(GQA, f"{UNLIKE} --max-total-tokens 30m {' '.join(advice)}").exit_code == 0
+    alone = plan(GQA, "--gpu H100 --tensor-parallel-size 1 --mode colocated --decode.max-total-tokens 10m").stderr
+    assert "with --decode.max-total-tokens" in alone and "with --tensor-parallel-size 2" in alone
+
+
+def test_unlike_pools_on_one_host_share_its_memory(plan):
+    options = (
+        "--gpu H100 --tensor-parallel-size 1 --host-memory 256GiB --host-cache-gib 100 --prefill.host-cache-gib 200"
+    )
+    assert "beside the other pool's 100" in plan(GQA, options).stderr
+    assert plan(GQA, f"{options} --gpus-per-host 1").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "accelerator_type", "planned"),
+    [
+        ("H200", "H100", "H100"),
+        ("H100-NVL", "H100", "H100-NVL"),
+        ("H200", "H20", "H20"),
+        ("H200", "L4", "H200"),
+        (None, "A100-40G", "A100-40GB"),
+        (None, "GeForce-RTX-4090", "RTX-4090"),
+    ],
+)
+def test_an_accelerator_type_that_is_known_chooses_the_gpu(given, accelerator_type, planned):
+    assert gpus.pool_host(gpus.Description(given), accelerator_type).gpu_name == planned
+
+
+def test_no_replica_spans_hosts_if_one_will_do_and_flags_stay(plan):
     found = record(plan(GQA, "--gpu H100 --gpus 4 --gpus-per-host 2 --mode colocated --kv-cache-dtype auto --json"))
     assert shapes(found) == {("colocated", 1, 4), ("colocated", 2, 2)}
-    assert {layout["kv_cache_dtype"] for layout in found["layouts"]} == {"auto"}
+    assert {(layout["kv_cache_dtype"], layout["pipeline_parallel_size"]) for layout in found["layouts"]} == {
+        ("auto", 1)
+    }
 
 
 def test_a_gpu_without_fp8_gets_no_fp8_cache(plan):
@@ -234,6 +321,15 @@ def test_a_file_needs_the_gpus_of_all_its_replicas(plan):
         ("--gpu A100 --gpus 1 --kv-cache-dtype fp8", "needs a GPU with FP8"),
         ("--gpu H100 --write model", "it is not a file"),
         ("--gpu H100 --write team.json", "should end in .yaml"),
+        ("--accelerator-type L4", "accelerator_type is L4, and plan knows only H100"),
+        ("--prefill.accelerator-type H100", "Name the one to plan for"),
+        ("--gpu H100 --decode.max-total-tokens 8000 --context 9000", "decode.max_total_tokens is 8,000"),
+        ("--gpu H100 --pipeline-parallel-size 3", "make at most 2 stages"),
+        ("--gpu H100 --gpus 8 --tensor-parallel-size 8 --pipeline-parallel-size 2", "needs 16 GPUs"),
+        (
+            "--decode.accelerator-type GB200 --gpu H100 --tensor-parallel-size 8",
+            "needs 8 GPUs of accelerator_type GB200",
+        ),
         ("--gpu H100 --overwrite", "goes with --write"),
     ],
 )
