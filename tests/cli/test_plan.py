@@ -102,6 +102,7 @@ SHIPPED = {
     "glm-4.6-fp8-haproxy": (GLM_46, "H200"),
     "glm-4.7-flash": (SLICES["glm-4.7-flash"], "H100"),
     "glm-4.7-flash-int4-24gb": (INT4_47_FLASH, "RTX-4090"),
+    "glm-5.2-fp8-2x8-h100": (GLM_53, "H100"),
     "glm-5.2-fp8-tp4": (GLM_53, "B300"),
     "glm-5.2-fp8-tp8-h200": (GLM_53, "H200"),
     "glm-5.2-nvfp4-tp4-h200": (NVFP4_52, "H200"),
@@ -188,6 +189,23 @@ def test_the_installed_command_plans_the_demo_in_an_ascii_locale_without_flashin
     result = subprocess.run([*command, "--gpu", "H100"], cwd=ROOT, env=narrow, capture_output=True, text=True)
     assert result.returncode == 0 and "It fits." in result.stdout
     assert set(re.findall(r"\| +(torch|flashinfer)$", result.stderr, re.MULTILINE)) == {"torch"}
+
+
+@pytest.mark.full
+def test_two_hosts_of_h100s_hold_two_million_tokens_of_glm_5(plan):
+    args = yaml.safe_load((ROOT / "configs/glm-5.2-fp8-2x8-h100.yaml").read_text())["applications"][0]["args"]
+    record = json.loads(plan(GLM_53, "--gpu", "H100", "--gpus", 16, "--json", **args).stdout)
+    assert record["fits"] and record["hosts"] == 2 and record["pools"]["decode"]["kv_tokens"] >= 2_000_000
+
+
+@pytest.mark.full
+def test_the_large_rayservice_fits_the_gpus_that_it_asks_ray_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GLM_53))
+    record = json.loads(
+        invoke("plan", ROOT / "configs/kuberay/unlike-pools.yaml", "--model", tmp_path, "--json").stdout
+    )
+    assert (record["fits"], record["gpus"], record["hosts"]) == (True, 96, 12)
+    assert min(pool["kv_tokens"] for pool in record["pools"].values()) >= 2_000_000
 
 
 @pytest.mark.full

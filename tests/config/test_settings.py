@@ -7,6 +7,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.version import Version
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray.serve.schema import ServeDeploySchema
 
 from glm_ray.api.http.key_survey import NodeKeys, require_keys_if_found
@@ -60,14 +61,23 @@ def test_shipped_configs_are_valid(path):
         assert application.args["require_api_key"] is True
 
 
-def test_the_rayservice_asks_for_the_gpus_that_its_application_needs():
-    path = ROOT / "configs/kuberay/rayservice.yaml"
+RAY_SERVICES = sorted((ROOT / "configs/kuberay").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("path", RAY_SERVICES, ids=lambda path: path.name)
+def test_a_rayservice_asks_for_the_gpus_that_its_application_needs(path):
     spec = yaml.safe_load(path.read_text())["spec"]
     [application] = serve_config.applications(yaml.safe_load(spec["serveConfigV2"]), path)
-    [group] = spec["rayClusterConfig"]["workerGroupSpecs"]
-    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert gpus == application.settings.tensor_parallel_size
-    assert group["replicas"] == sum(hardware.wanted_replicas(application.settings, application.deployments).values())
+    nodes = []
+    for group in spec["rayClusterConfig"]["workerGroupSpecs"]:
+        pod = group["template"]["spec"]
+        gpus = int(pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+        product = pod.get("nodeSelector", {}).get("nvidia.com/gpu.product", "").replace("-", " ")
+        kind = NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(product)
+        nodes += [Node(gpus, 0, frozenset([kind] if kind else []))] * group["replicas"]
+    replicas = hardware.wanted_replicas(application.settings, application.deployments)
+    assert hardware.gpu_shortage(application.settings, nodes, replicas) is None
+    assert hardware.total_gpus(application.settings, replicas) == sum(node.gpus for node in nodes)
 
 
 def requirement(name):
@@ -81,8 +91,9 @@ def test_a_library_whose_internals_we_use_stays_at_the_tested_minor_version(name
     assert tested in requirement(name) and f"{tested.major}.{tested.minor + 1}" not in requirement(name)
 
 
-def test_the_rayservice_has_what_kuberay_and_ray_need_to_start():
-    spec = yaml.safe_load((ROOT / "configs/kuberay/rayservice.yaml").read_text())["spec"]
+@pytest.mark.parametrize("path", RAY_SERVICES, ids=lambda path: path.name)
+def test_a_rayservice_has_what_kuberay_and_ray_need_to_start(path):
+    spec = yaml.safe_load(path.read_text())["spec"]
     cluster = spec["rayClusterConfig"]
     assert cluster["authOptions"] == {"mode": "token"} and cluster["rayVersion"] in requirement("ray")
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
