@@ -66,7 +66,7 @@ class Group:
     def connect(self, rendezvous_path: str, device: torch.device, timeout_s: float) -> None:
         """Start torch's default process group, which the collectives use, and check it with one all-reduce.
 
-        All ranks are on one host, so they meet through a file and open no rendezvous port.
+        Its ranks are one stage, on one host, so they meet through a file and open no rendezvous port.
         """
         if self.size == 1:
             return

@@ -1,4 +1,4 @@
-"""The memory of a replica's host cache. All ranks map the same, so what several of them hold is in it once.
+"""The memory of a stage's host cache. All its ranks map the same, so what several of them hold is in it once.
 
 It is an anonymous file, which needs no room in /dev/shm, and is gone with the last rank however that ends.
 """
