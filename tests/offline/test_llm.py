@@ -241,6 +241,19 @@ def test_two_ranks_with_drafts_agree_with_transformers_and_a_dead_one_raises(che
     assert not any(process.is_running() for process in ranks)
 
 
+@pytest.mark.full
+def test_two_stages_agree_with_transformers_and_a_frozen_one_raises(checkpoint):
+    model, others = checkpoint(), set(psutil.Process().children())
+    with start(model.folder, pipeline_parallel_size=2) as llm:
+        ranks = set(psutil.Process().children()) - others
+        assert len(ranks) == 2
+        assert_greedy(model, llm, [random_prompt(length) for length in (5, 70)])
+        max(ranks, key=lambda process: process.pid).suspend()
+        with pytest.raises(RankError, match=r"Rank 1, of stage 0 on 127\.0\.0\.1, no longer answers"):
+            llm.generate("a", GREEDY)
+    assert not any(process.is_running() for process in ranks)
+
+
 @pytest.mark.parametrize("pause_s", [0, pytest.param(SILENCE_TIMEOUT_S + 4, marks=pytest.mark.full)])
 def test_a_script_may_fork_and_be_paused_and_needs_no_main_guard_no_close_and_no_ray(checkpoint, tmp_path, pause_s):
     (tmp_path / "job.py").write_text(f"""

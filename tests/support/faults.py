@@ -8,6 +8,7 @@
     drop-page-RANK      the next KV transfer leaves a page out
     erase               KV transfers lose the kind of cache that the file names
     gpu                 ranks claim the GPU of tests/support/nvml, and add a byte to the file for each joule
+    gpu-id              that GPU has the id in the file, and not GPU-0
     hungry-load         loading draws 500 W of that GPU
     slow-load-RANK      loading first sleeps for the seconds in the file
     hold-copy-RANK      copies to and from the host cache stop after their first piece
@@ -50,7 +51,8 @@ class FaultyRank(Rank):
             self._report_placement()
         opened = super().open(config)
         self._on_step_thread(_use_one_core)
-        return opened._replace(gpu_id="GPU-0") if self._has("gpu") else opened
+        gpu_id = (self._faults / "gpu-id").read_text() if self._has("gpu-id") else "GPU-0"
+        return opened._replace(gpu_id=gpu_id) if self._has("gpu") else opened
 
     def _make_worker(self, settings):
         super()._make_worker(settings)
