@@ -35,9 +35,10 @@ from glm_ray.memory.remedies import Placing, check_host_cache, refusal
 from glm_ray.models.cost import ModelCost
 from glm_ray.models.families import build_model, build_tower
 from glm_ray.models.interface import RankContext
-from glm_ray.models.loader.read_ahead import ReadAhead, layer_of
+from glm_ray.models.loader.read_ahead import ReadAhead
 from glm_ray.models.loader.reader import Checksum, TensorReader
 from glm_ray.models.loader.sources import Dummy, Safetensors
+from glm_ray.models.loader.stage_tensors import layer_of
 from glm_ray.models.step_time import StepTime
 from glm_ray.scheduler.budget import StepTarget
 from glm_ray.scheduler.drafting import Drafter
