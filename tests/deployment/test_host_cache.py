@@ -23,7 +23,7 @@ def sized(model, **values):
     """A pool that holds 2 sessions and a host cache that holds 20, each with three checkpoints."""
     args = small(model, max_total_tokens=2 * SESSION_PAGES * PAGE, max_state_checkpoints=6, **values)
     footprint, ranks = measure(Settings.parse(args), read_config(model.folder)), args["tensor_parallel_size"]
-    state_pages = ranks * -(-footprint.state_bytes // footprint.host_page_bytes)
+    state_pages = ranks * footprint.host_pages_per_state
     num_pages = 20 * (SESSION_PAGES + 3 * state_pages) * args.get("pipeline_parallel_size", 1)
     return args | {"host_cache_gib": num_pages * footprint.host_page_bytes / 2**30}
 

@@ -33,9 +33,9 @@ class Wattmeter:
         return 0
 
 
-@pytest.fixture(scope="module")
-def shared_server(checkpoint, tmp_path_factory):
-    args = small(checkpoint(), power_limit_ceiling_watts=700)
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.full)], ids="stages{}".format)
+def shared_server(request, checkpoint, tmp_path_factory):
+    args = small(checkpoint(), power_limit_ceiling_watts=700, pipeline_parallel_size=request.param)
     with Deployment(tmp_path_factory.mktemp("server"), args, child_processes=True, simulated_gpu=True) as server:
         yield server
 

@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 
 from glm_ray.admission import ledger
+from glm_ray.config.parallel import FastPaths
 from tests.support.checkpoints import random_prompt
 from tests.support.client import wait_until
 from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE, assert_matches
@@ -55,10 +56,10 @@ def test_equals_transformers(checkpoint, tmp_path, family, stages, more):
 )
 def test_drafts_and_the_padding_of_graphs_change_no_token(checkpoint, tmp_path, family, method, graphs):
     model, prompts = checkpoint(None, family, drafts=True), [random_prompt(length) for length in EDGE_LENGTHS]
+    server = Deployment(tmp_path, staged(model, max_num_seqs=7, max_model_len=160, **drafting(method)))
     if graphs:
-        (tmp_path / "faults").mkdir()
-        (tmp_path / "faults" / "graphs").touch()
-    with Deployment(tmp_path, staged(model, max_num_seqs=7, **drafting(method))) as server:
+        (server.faults / "graphs").touch()
+    with server:
         for _ in ("cold", "cached"):
             for prompt, reply in zip(prompts, complete_together(server, prompts, PAGE + 5), strict=True):
                 assert_matches(model, prompt, reply)
@@ -67,6 +68,19 @@ def test_drafts_and_the_padding_of_graphs_change_no_token(checkpoint, tmp_path, 
             wait_until(lambda: server.counter("draft_tokens") > 5, "drafts to be counted", 5)
         if method == "mtp":
             assert server.counter("accepted_draft_tokens") > 0.1 * server.counter("draft_tokens")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_overlapped_pass_crosses_a_cut(checkpoint, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(FastPaths, "wanted", lambda *_: FastPaths(overlap_all_reduce=True))
+    model, prompt = checkpoint(None, family), random_prompt(2 * CHUNK + 27)
+    server = Deployment(tmp_path, staged(model, tensor_parallel_size=2))
+    (server.faults / "overlap-from").write_text("24")
+    with server:
+        (server.faults / "overlapped").unlink(missing_ok=True)
+        assert_matches(model, prompt, server.complete(prompt))
+        assert (server.faults / "overlapped").exists()
 
 
 @pytest.fixture(scope="module")

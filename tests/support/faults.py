@@ -16,7 +16,7 @@
     swap-exchange-RANK  in exchanges over a divided cache, the rank sends its parts to the wrong ranks
     check-PATH-RANK     the check of a fast path has the fault in the file: see faulty_check.py
     overlap-from        the file says from how many tokens a step may be overlapped. One that is makes `overlapped`
-    graphs              a child process pads its steps as for CUDA graphs, and a replay runs the captured function again
+    graphs              a child process captures graphs and runs the preflight. A replay runs the function again
     memory-bytes        the file says how much memory a rank has
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
@@ -89,7 +89,7 @@ class FaultyRank(Rank):
     def allocate(self, limits, weights_id):
         contact = super().allocate(limits, weights_id)
         if self._has("graphs"):
-            self._on_step_thread(_capture_without_a_gpu, self._worker.stage_runner)
+            self._on_step_thread(_warm_up_without_a_gpu, self._worker)
         self._break_steps(self._worker.stage_runner)
         if contact.connector:
             self._break_reads(self._ends.reader)
@@ -193,14 +193,13 @@ class FaultyRank(Rank):
                 view.view(torch.uint8)[pull.local_rows] = 0
 
 
-def _capture_without_a_gpu(runner):
+def _warm_up_without_a_gpu(worker):
     import pytest
 
     from tests.support.speculation import replay_by_running_again
 
     replay_by_running_again(pytest.MonkeyPatch())
-    runner.capture_decode_graphs()
-    runner.capture_chunk_graphs()
+    worker._warm_up(worker.stage_runner)
 
 
 def _use_one_core():

@@ -32,8 +32,8 @@ def _start_the_profiler_once():
 class ProfiledRank(Rank):
     """Its first step without the file writes the counts beside it."""
 
-    def allocate(self, limits):
-        contact = super().allocate(limits)
+    def allocate(self, limits, weights_id):
+        contact = super().allocate(limits, weights_id)
         folder, launch, running = Path(os.environ["TEST_FAULTS"]), self._worker.runner.launch, []
 
         def profiled_launch(step):

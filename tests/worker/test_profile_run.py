@@ -11,6 +11,7 @@ from benchmarks.slices import QUANTISATION_CONFIGS, SLICES, write_config
 from glm_ray.config.model_files import read_config
 from glm_ray.config.parallel import MIN_OVERLAPPED_TOKENS
 from glm_ray.config.settings import Settings
+from glm_ray.config.stages import cut_into_stages
 from glm_ray.ipc.admission import Limits
 from glm_ray.kernels import reference
 from glm_ray.kernels.runtime import devices
@@ -218,6 +219,31 @@ def test_overlapped_steps_stay_within_the_plan_and_need_no_kernel_that_the_warm_
             assert exchange_bytes <= exchange_arena_bytes(scratch, num_tokens, 0)
             assert (exchange_bytes > 0) == (num_tokens >= MIN_OVERLAPPED_TOKENS)
     assert variants == warmed and multiprocessors(META) == 132
+
+
+@pytest.mark.parametrize("name", [full_unless(False, name) for name in SLICES])
+def test_each_stage_stays_within_the_plan_and_needs_no_kernel_that_its_warm_up_missed(tmp_path, monkeypatch, name):
+    config = read_config(write_config(name, tmp_path)).model_copy(update={"num_hidden_layers": 8})
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "speculative_tokens": 2}
+    settings, limits = (
+        Settings(model="m", device="cuda", dtype="bfloat16", **layout),
+        replace(LIMITS, speculative_tokens=2),
+    )
+    scratch, variants = measure(settings, config).scratch, set()
+    profiles = [ProfileRun(settings, config, stage=stage) for stage in cut_into_stages(settings, config)]
+    pretend_hopper(monkeypatch)
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_, **constants: variants.add((kernel, *constants.items())))
+    monkeypatch.setattr(Launcher, "__call__", recorder(variants))
+    steps = [dummy_step(query_lens, [60_000] * len(query_lens)) for query_lens in ([9001], [1] * 70 + [90, 14003])]
+    steps += [dummy_verify_step(5, 1, 900), dummy_verify_step(33, 2, 100_000), dummy_verify_step(3, 2, 5000, 0, [700])]
+    for profile in profiles:
+        variants.clear()
+        profile.run(limits, [step for _, step in all_steps(limits, "decode")])
+        warmed = set(variants)
+        for step in (*steps, *(step for _, step in worst_steps(limits))):
+            num_tokens, num_samples = max(step.num_tokens, MIN_CHUNK_TOKENS), len(step.slots) * step.tokens_per_seq
+            assert profile.peak_bytes(limits, step) <= scratch.peak_bytes(num_tokens, num_samples)
+        assert variants == warmed
 
 
 def test_scratch_does_not_grow_from_48k_to_160k_of_prompt(planned):
