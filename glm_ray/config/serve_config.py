@@ -79,10 +79,24 @@ def for_one_application() -> dict[str, Any]:
     return config
 
 
+class _UniqueKeysLoader(yaml.SafeLoader):
+    """PyYAML's own would let a second `decode:` replace the first, with all that is in it."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in lines:
+                raise yaml.YAMLError(
+                    f"`{key.value}` is at line {lines[key.value]}, and again at {key.start_mark.line + 1}."
+                )
+            lines[key.value] = key.start_mark.line + 1
+        return node
+
+
 def _parse(file: IO[Any], name: str) -> Any:
     """Given text and not a file, PyYAML would quote a broken line, which may hold a key."""
     try:
-        return yaml.safe_load(file)
+        return yaml.load(file, _UniqueKeysLoader)
     except yaml.YAMLError as error:
         cause = " ".join(re.sub(r'in ".*", (?=line|position)', "at ", str(error)).split())
         raise DeploymentError(f"Can't read {name} as YAML: {cause}") from None

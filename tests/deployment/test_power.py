@@ -63,13 +63,17 @@ def test_a_live_budget_paces_both_pools_and_changes_no_result(server, checkpoint
         is_near = 0.9 * budget_watts < watts < 1.03 * budget_watts
         return is_near and power(server)["watts"] == pytest.approx(watts, rel=0.15)
 
+    def status_while_both_pools_work():
+        status = power(server)
+        return None not in status["joules_per_token"].values() and status
+
     with repeating(request, 4) as replies:
         wait_until(lambda: (power(server)["watts"] or 0) > 1.2 * budget_watts, "the unbounded draw")
         server.configure(power_budget_watts=budget_watts)
         wattmeter = Wattmeter(server)
         # It takes a while, since this GPU's steps cost a hundred times what the energy model first predicts.
         wait_until(draws_the_budget, "the draw to settle at the budget")
-        status = power(server)
+        status = wait_until(status_while_both_pools_work, "both pools to have tokens in one window")
         server.configure()
     assert (status["budget_watts"], status["notice"], len(status["cards"])) == (budget_watts, None, 1)
     assert all(status["joules_per_token"][role] > 0 for role in ("prefill", "decode"))
