@@ -187,6 +187,8 @@ def test_loopback_settings_stay_out_of_real_deployments():
         "glm_ray/replica/process_executor.py",  # whose ranks are children of one process
         "glm_ray/cli/serve/private_ray.py",
         "glm_ray/cli/serve/driver.py",  # which prints how to join the private cluster
+        "glm_ray/tools/doctor/cluster/ends.py",  # which gives NCCL the node's own interface
+        "glm_ray/tools/doctor/cluster/gpu_links.py",  # whose advice names them
     }
 
 
