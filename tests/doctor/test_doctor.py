@@ -91,7 +91,8 @@ def test_the_cases_pass_on_the_path_of_a_gpu_without_fp8(monkeypatch):
 
 def test_it_passes_on_the_cpu():
     lines = doctor("--device", "cpu", status=0)
-    for check in ("torch", "Triton", "NIXL", f"kernels {len(CASES) - 3} of {len(CASES)}", "all-reduce", "KV transfer"):
+    on_cpu = sum(not case.needs_a_gpu for case in CASES.values())
+    for check in ("torch", "Triton", "NIXL", f"kernels {on_cpu} of {len(CASES)}", "all-reduce", "KV transfer"):
         assert has(lines, f"ok {check}"), lines
 
 
