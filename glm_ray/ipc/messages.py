@@ -22,7 +22,7 @@ from glm_ray.ipc.admission import (
 from glm_ray.ipc.host_cache import HostLoad, HostProgress, HostStore
 from glm_ray.ipc.images import Pixels, WantPixels
 from glm_ray.ipc.kv_transfer import Forget, Offer, PagesReady, Pull, Pulled, Release, Reshard
-from glm_ray.ipc.pipeline import ActivationPiece, Propose
+from glm_ray.ipc.pipeline import ActivationPiece, Canvas, Propose
 from glm_ray.ipc.power import Allowance, Readings
 from glm_ray.ipc.records import Hello, PeerLost
 from glm_ray.ipc.requests import Abort, Failed, Submit, Token
@@ -38,6 +38,7 @@ Message = (
     | Pixels
     | SchedulerOutput
     | Propose
+    | Canvas
     | ActivationPiece
     | HostLoad
     | HostStore

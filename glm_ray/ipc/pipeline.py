@@ -10,6 +10,13 @@ class Propose(Tagged):
     step: SchedulerOutput
 
 
+class Canvas(Tagged):
+    """From rank 0 to the first stage, ahead of a step. All of a step's canvases together might not fit a frame."""
+
+    encode_index: int
+    pixels: bytes
+
+
 class ActivationPiece(Tagged):
     """Part of one rank's share of a step's activations, for the same rank of the next stage."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from glm_ray.ipc.messages import Message
-from glm_ray.ipc.pipeline import ActivationPiece, Propose
+from glm_ray.ipc.pipeline import ActivationPiece, Canvas, Propose
 from glm_ray.ipc.records import PeerLost
 from glm_ray.ipc.scheduler_output import SchedulerOutput
 from glm_ray.ipc.transport import Endpoint
@@ -91,6 +91,17 @@ class EarlyStageFollower(_StageFollower):
         super().__init__(endpoint, leader, previous, following, copier)
         self._following, self._launch = following, launch
         self._unkept: deque[Callable[[list[int]], None]] = deque()  # of verify steps, the oldest first
+        self._canvases: dict[int, bytes] = {}  # of the next step to arrive
+
+    def _handle(self, sender: str, message: Message) -> None:
+        if sender == self._leader and isinstance(message, Canvas):
+            self._canvases[message.encode_index] = message.pixels
+            return
+        if sender == self._leader and isinstance(message, SchedulerOutput):
+            for index, pixels in self._canvases.items():
+                message.encodes[index] = message.encodes[index]._replace(canvas=pixels)
+            self._canvases.clear()
+        super()._handle(sender, message)
 
     def _carry_out(self, order: SchedulerOutput | Propose) -> None:
         assert isinstance(order, SchedulerOutput)

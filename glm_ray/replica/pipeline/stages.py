@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from glm_ray.config.parallel import ParallelLayout
 from glm_ray.ipc.messages import Message
-from glm_ray.ipc.pipeline import Propose
+from glm_ray.ipc.pipeline import Canvas, Propose
 from glm_ray.ipc.scheduler_output import Drafts, SchedulerOutput
 from glm_ray.ipc.transport import Endpoint
 from glm_ray.replica.base_engine import Launched
@@ -44,9 +44,12 @@ class Stages:
     def enter(self, step: SchedulerOutput) -> None:
         if step.proposal_depth:
             step = self._with_drafts(step)
-        without_pixels = step.without_pixels()
+        for index, encode in enumerate(step.encodes):
+            if encode.canvas:
+                self._endpoint.send(self._takes_pixels, Canvas(index, encode.canvas))
+        step = step.without_pixels()
         for address in self._before:
-            self._endpoint.send(address, step if address == self._takes_pixels else without_pixels)
+            self._endpoint.send(address, step)
         self._endpoint.flush()
         self._entered.append(replace(step, encodes=[]))
 
