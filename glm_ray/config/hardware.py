@@ -17,8 +17,8 @@ ACCELERATOR_PREFIX = "accelerator_type:"  # of the resource by which Ray names a
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 _HOST_MEMORY_SHARE = 0.8  # the rest is for KV, the processes themselves and the system
 _WAYS_TO_FIT = (
-    "lower tensor_parallel_size or num_replicas, use mode: colocated, let shards share a GPU with shards_per_gpu, "
-    "or set device: cpu"
+    "lower tensor_parallel_size, pipeline_parallel_size or num_replicas, use mode: colocated, let shards share a GPU "
+    "with shards_per_gpu, or set device: cpu"
 )
 
 # local: one machine, started by the program that uses it. manual: `ray start`, so workers may join.

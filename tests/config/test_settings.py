@@ -227,6 +227,7 @@ def test_auto_follows_the_cluster(resolve):
     [
         ([2], {}, "needs 8 GPUs.*has 2"),
         ([8], {"replicas": 3}, "needs 12 GPUs.*has 8"),
+        ([2], {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}, "needs 4 GPUs.*lower.* pipeline_parallel_size"),
         ([6, 3], {}, r"one host.*6 \+ 3"),
         ([0], {"device": "cuda", "model": "demo"}, "needs 8 GPUs.*has 0"),
         ([8], {"dtype": "float32"}, "device: cpu"),
