@@ -83,6 +83,7 @@ def holdings():
         "memory files": sum("memfd:" in str(link.resolve()) for link in Path("/proc/self/fd").iterdir()),
         "threads": process.num_threads(),
         "descriptors": process.num_fds(),
+        "MiB": process.memory_info().rss // 2**20,
     }
 
 
@@ -119,5 +120,6 @@ def test_replies_equal_those_run_alone_and_nothing_leaks_to_or_from_stages(
         assert kills and all(counts.values()) and counts["preemptions"] >= 5 * MINUTES
         assert server.log.count("a shard failed") == kills and server.status()["queued"] == 0
         assert after["processes"] == before["processes"] and after["memory files"] == before["memory files"]
+        assert after["MiB"] < before["MiB"] + 100
         # Clients' connections, and the threads that decode images, come and go.
         assert all(after[name] <= before[name] + 2 * CLIENTS for name in ("threads", "descriptors"))

@@ -9,7 +9,7 @@ import pytest
 
 from glm_ray.admission import ledger
 from glm_ray.config.parallel import FastPaths
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import damaged_copy, random_prompt
 from tests.support.client import wait_until
 from tests.support.comparison import CHUNK, EDGE_LENGTHS, PAGE, assert_matches
 from tests.support.deployment import Deployment, small
@@ -81,6 +81,18 @@ def test_an_overlapped_pass_crosses_a_cut(checkpoint, tmp_path, monkeypatch, fam
         (server.faults / "overlapped").unlink(missing_ok=True)
         assert_matches(model, prompt, server.complete(prompt))
         assert (server.faults / "overlapped").exists()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["glm4_moe", "glm5_next"])
+def test_a_nan_from_the_first_stage_fails_one_request_and_spoils_no_page_of_the_next(checkpoint, tmp_path, family):
+    model, bad_id = checkpoint(None, family), 298
+    folder = damaged_copy(model.folder, tmp_path, "embed_tokens.weight", (bad_id, 0))
+    with Deployment(tmp_path, staged(model, max_total_tokens=4 * PAGE) | {"model": str(folder)}) as server:
+        response = server.http.post("/v1/completions", json=server.body([bad_id] * (3 * PAGE + 9)))
+        assert response.status_code == 500 and "not finite" in response.text
+        assert_matches(model, [1, 2, 3], server.complete([1, 2, 3]))
+        server.wait_idle()
 
 
 @pytest.fixture(scope="module")
