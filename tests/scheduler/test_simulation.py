@@ -249,14 +249,14 @@ def a_checkpoint_is_evicted_while_it_is_stored(monkeypatch):
 @pytest.mark.parametrize(
     ("put_back", "first_seed"),  # which only saves time: some take hundreds of seeds
     [
-        (state_moves_after_the_last_all_reduce, 21),
-        (an_ended_request_keeps_its_restore, 305),
+        (state_moves_after_the_last_all_reduce, 29),
+        (an_ended_request_keeps_its_restore, 534),
         pytest.param(unconfirmed_pages_are_cached, 0, marks=pytest.mark.full),
-        (the_lease_is_not_checked, 36),
-        (pages_with_a_nan_are_not_scrubbed, 6),
+        (the_lease_is_not_checked, 99),
+        (pages_with_a_nan_are_not_scrubbed, 7),
         (rank_0_alone_says_when_a_copy_is_done, 2),
-        (a_cancelled_request_is_freed_while_it_loads, 33),
-        (a_checkpoint_is_evicted_while_it_is_stored, 63),
+        (a_cancelled_request_is_freed_while_it_loads, 456),
+        (a_checkpoint_is_evicted_while_it_is_stored, 221),
     ],
 )
 def test_it_catches_a_fault_that_is_put_back(put_back, first_seed, monkeypatch):
