@@ -207,10 +207,16 @@ def resolve(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("tower", "text_only", "is_told"), [(None, False, True), (None, True, False), (True, False, False)]
+    ("family", "tower", "text_only", "is_told"),
+    [
+        ("glm5_next", None, False, True),
+        ("glm5_next", None, True, False),
+        ("glm5_next", True, False, False),
+        ("glm_moe_dsa", None, False, False),
+    ],
 )
-def test_the_operator_is_told_why_a_vision_model_will_refuse_images(checkpoint, tower, text_only, is_told):
-    config, notes = read_config(checkpoint(None, "glm5_next", tower=tower).folder), []
+def test_the_operator_is_told_why_a_vision_model_will_refuse_images(checkpoint, family, tower, text_only, is_told):
+    config, notes = read_config(checkpoint(None, family, tower=tower).folder), []
     hardware.resolve(Settings(model="m", language_model_only=text_only), config, [Node(8, 2**40)], 1, notes.append)
     assert notes == [f"This model will refuse images, because {config.no_vision_reason}."] * is_told
 
