@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from glm_ray.tools.bench import audit
 from tests.support.commands import invoke
 from tests.support.server import free_port
 from tests.support.stand_ins import Sglang, Vllm
@@ -84,12 +85,17 @@ def test_what_happens_during_the_warm_up_is_not_counted(engine, bench):
     assert bench("decode", engine, *ONE_CELL)["cells"][0]["counters"]["requests"] == 4
 
 
-def test_a_request_that_has_not_ended_is_other_traffic(vllm, bench):
+@pytest.fixture
+def never_settles(bench, monkeypatch):
+    monkeypatch.setattr(audit, "SETTLING_S", 0.3)
+
+
+def test_a_request_that_has_not_ended_is_other_traffic(vllm, bench, never_settles):
     vllm.running.inc()
     assert bench("decode", vllm, *ONE_CELL, status=1)["cells"][0]["status"] == "other traffic"
 
 
-def test_without_metrics_it_still_measures_and_names_the_flag(engine, bench):
+def test_without_metrics_it_still_measures_and_names_the_flag(engine, bench, never_settles):
     engine.has_metrics = False
     saved = bench("decode", engine, *ONE_CELL, status=1)
     [cell] = saved["cells"]

@@ -79,7 +79,7 @@ def test_json_of_what_does_not_fit_comes_with_flags_that_do(plan, checkpoint):
 
 
 def test_what_does_not_fit_fails_and_names_what_does(plan):
-    result = plan(GLM_53, "--gpu", "NVIDIA h200", context_parallel_size=1)
+    result = plan(GLM_46, "--gpu", "NVIDIA h100")
     assert result.exit_code == 1 and result.stderr.endswith("It fits with tensor_parallel_size: 8.\n")
     assert figures(result, "headroom")[0] < 0
 

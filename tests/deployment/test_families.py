@@ -28,11 +28,10 @@ def is_full(request):
 @pytest.mark.parametrize(
     ("family", "ranks", "quantisation"),
     [
-        ("glm4_moe", 1, "channel"),
-        ("glm4_moe_lite", 1, None),
         ("glm_moe_dsa", 1, "block"),
         ("glm5_next", 2, "block"),
-        *(full(family, 1, None) for family in ("glm4_moe", "glm_moe_dsa", "glm5_next")),
+        *(full(family, 1, None) for family in FAMILIES),
+        full("glm4_moe", 1, "channel"),
         full("glm4_moe", 2, "block"),
         *(full(family, 4, None) for family in FAMILIES),
     ],

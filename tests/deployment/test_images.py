@@ -85,7 +85,7 @@ def ask_together(server, prompts, max_tokens=4):
     [
         ("colocated", 1, {"speculative_tokens": 2, "adaptive_speculation": False}),
         ("disaggregated", 1, {}),
-        ("colocated", 4, {}),
+        full_unless(False, "colocated", 4, {}),
         full_unless(False, "colocated", 1, {}),
         full_unless(False, "disaggregated", 4, {}),
         full_unless(False, "disaggregated", 2, {"context_parallel_size": 2, "speculative_method": "auto"}),

@@ -16,12 +16,8 @@ from tests.support.families import FAMILIES
 
 PROMPTS = [random_prompt(length) for length in EDGE_LENGTHS]
 OUTPUT_TOKENS = 18
-QUICK = [
-    ("glm4_moe", 1, "disaggregated", 1),
-    ("glm4_moe_lite", 3, "colocated", 1),
-    ("glm_moe_dsa", 3, "disaggregated", 1),
-    ("glm5_next", 1, "colocated", 1),
-]
+QUICK = [("glm4_moe", 1, "disaggregated", 1), ("glm4_moe_lite", 3, "colocated", 1)]
+OTHER_FAMILIES = [("glm_moe_dsa", 3, "disaggregated", 1), ("glm5_next", 1, "colocated", 1)]
 WITHOUT_DRAFTS = [(family, 0, "colocated", 1) for family in FAMILIES]
 AT_TP4 = [(family, *shape, 4) for family in FAMILIES for shape in ((1, "colocated"), (3, "disaggregated"))]
 
@@ -32,7 +28,7 @@ def serve(model, scratch, drafts, **settings):
 
 @pytest.mark.parametrize(
     ("family", "drafts", "mode", "ranks"),
-    QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in WITHOUT_DRAFTS + AT_TP4],
+    QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in OTHER_FAMILIES + WITHOUT_DRAFTS + AT_TP4],
 )
 def test_greedy_tokens_are_unchanged(checkpoint, tmp_path, family, drafts, mode, ranks):
     model = checkpoint(None, family, drafts=True)

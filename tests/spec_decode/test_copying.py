@@ -10,11 +10,12 @@ from glm_ray.worker.pending_output import PendingOutput
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import CHUNK
 from tests.support.engines import generate, start
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, full_unless
 from tests.support.logits_processing import assert_same_scores, processors
 from tests.support.speculation import ids, replay_by_running_again, worker_for
 
 FEW_TOKENS = LogitsProcessing(logit_bias={7: 30.0, 8: 30.0, 9: 30.0})
+QUICK_METHODS = {"glm4_moe": "auto", "glm4_moe_lite": "ngram", "glm_moe_dsa": "auto", "glm5_next": "ngram"}
 
 
 def recording_engine(model, method, drafts=5, graphs=False, **settings):
@@ -35,8 +36,14 @@ def with_its_own_output(plain, length):
     return prompt + ids(generate(plain, [prompt], 25))[0] + prompt[-9:]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("method", ["ngram", "auto"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        full_unless(QUICK_METHODS[family] == method, family, method)
+        for family in FAMILIES
+        for method in ("ngram", "auto")
+    ],
+)
 def test_tokens_are_those_without_drafts_when_steps_are_padded_read_late_and_hold_prompts(
     checkpoint, monkeypatch, family, method
 ):

@@ -49,6 +49,7 @@ class OverGloo:
 
 if check["gpu_index"] is None:
     peer_all_reduce.PeerAllReduce = OverGloo
+    fast_path_check.MIN_OVERLAPPED_TOKENS = 512  # its GEMMs at the real size would take seconds
 reduce_scatter = Group.reduce_scatter
 Group.reduce_scatter = lambda group, x: spoilt(reduce_scatter(group, x))
 if fault in ("gather_shares", "gather_rows", "all_gather", "all_to_all"):
