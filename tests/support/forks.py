@@ -21,15 +21,18 @@ class _Fork:
     """Has what ProcessExecutor uses of `subprocess.Popen`."""
 
     def __init__(self, process):
-        self._process, self._waiting = process, threading.Lock()
+        self._process, self._waiting, self._exit_code = process, threading.Lock(), None
 
     def kill(self):
-        self._process.kill()
+        if process := self._process:
+            process.kill()
 
     def wait(self):
         with self._waiting:  # the exit status can be read only once
-            self._process.join()
-        return self._process.exitcode
+            if self._process:
+                self._process.join()
+                self._exit_code, self._process = self._process.exitcode, None  # which closes its pipes
+        return self._exit_code
 
 
 def fork_rank(connection):
