@@ -12,9 +12,10 @@ export PYTHONUNBUFFERED := 1
 serve: $(VENV)/.serve
 	@exec $(BIN)/glm-ray serve "$(CONFIG)"
 
-PYTEST = $(BIN)/python -m pytest $(SELECTION)
+# Every process that a test starts imports the same modules: let them share the bytecode.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest $(SELECTION)
 # These depend on no timing, so they can take the cycles that the Ray clusters of tests/serving leave idle.
-BESIDE_RAY := tests/kernels tests/spec_decode tests/doctor
+BESIDE_RAY := tests/kernels tests/spec_decode tests/doctor/test_doctor.py
 
 test: SELECTION := -m "not full"
 test test-full: $(VENV)/.dev
