@@ -29,10 +29,10 @@ def is_full(request):
     ("family", "ranks", "quantisation"),
     [
         ("glm_moe_dsa", 1, "block"),
-        ("glm5_next", 2, "block"),
+        ("glm5_next", 1, "block"),
         *(full(family, 1, None) for family in FAMILIES),
         full("glm4_moe", 1, "channel"),
-        full("glm4_moe", 2, "block"),
+        *(full(family, 2, "block") for family in ("glm4_moe", "glm5_next")),
         *(full(family, 4, None) for family in FAMILIES),
     ],
 )

@@ -107,8 +107,8 @@ def assert_plain_drafts(model, engine, proposals, prompt, **sampling):
 @pytest.mark.parametrize(
     ("quantisation", "family", "config"),
     [
-        *((None, family, {}) for family in MLA_FAMILIES),
-        full(None, "glm4_moe", {}),
+        *((None, family, {}) for family in ("glm_moe_dsa", "glm5_next")),
+        *(full(None, family, {}) for family in ("glm4_moe", "glm4_moe_lite")),
         (None, "glm_moe_dsa", {"index_share_for_mtp_iteration": False, "rope_parameters": YARN}),
         ("channel", "glm4_moe", {"rope_parameters": YARN}),
         full("block", "glm5_next", {}),
