@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 # Read when torch is imported. Tests share the cores with each other and with their servers, and an OpenMP thread that
 # spins then makes each small operation take milliseconds.
@@ -10,11 +12,27 @@ import torch
 if not torch.cuda.is_available():
     torch.set_num_threads(1)
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    gc.set_threshold(50_000)  # as in tests/support/start_up. On a GPU, garbage would hold its memory for too long
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would take a second to go through the modules of the whole suite
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_child_processes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/start_up"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")
