@@ -83,7 +83,8 @@ class _UniqueKeysLoader(yaml.SafeLoader):
     """PyYAML's own would let a second `decode:` replace the first, with all that is in it."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, lines = super().compose_mapping_node(anchor), {}
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
             if key.value in lines:
                 raise yaml.YAMLError(
