@@ -4,6 +4,7 @@
 # Needs the image of configs/Dockerfile, and 8 hosts of 8 H100s and 4 of 8 H200s, each with 2 TB of memory and 1 TB of disk.
 # API keys go in the same namespace: kubectl create secret generic glm-ray-keys --from-literal=keys=KEY1,KEY2
 # Clients use the service glm-ray-serve-svc, on port 8000.
+# "Losing a node" in docs/deploying.md has variables for the head that make Ray give a lost node up sooner.
 # Not run: it has not been applied to a cluster, and neither stages nor unlike pools have run on GPUs.
 apiVersion: ray.io/v1
 kind: RayService
