@@ -20,5 +20,5 @@ class Canvas(Tagged):
 class ActivationPiece(Tagged):
     """Part of one rank's share of a step's activations, for the same rank of the next stage."""
 
-    data: bytes
+    data: memoryview  # decoded without a copy
     is_last: bool

@@ -10,9 +10,10 @@ _PIECE_BYTES = 2**20
 
 
 def send_share(endpoint: Endpoint, peer: str, share: bytes) -> None:
+    view = memoryview(share)
     for start in range(0, max(len(share), 1), _PIECE_BYTES):
         stop = start + _PIECE_BYTES
-        endpoint.send(peer, ActivationPiece(share[start:stop], is_last=stop >= len(share)))
+        endpoint.send(peer, ActivationPiece(view[start:stop], is_last=stop >= len(share)))
         endpoint.flush()
 
 
