@@ -57,7 +57,7 @@ def assert_some_accepted(engine):
 def test_greedy_tokens_and_their_log_probabilities_are_the_oracles(checkpoint, family, drafts, prompts):
     """With too few slots, prompts start beside streams that are drafting. The second round finds them cached."""
     model = checkpoint(None, family, drafts=True)
-    engine = drafting_engine(model, drafts, max_num_seqs=3)
+    engine = drafting_engine(model, drafts, max_num_seqs=3, max_state_checkpoints=4 * len(prompts))
     for is_warm in (False, True):
         outputs = generate(engine, prompts, PAGE + 3, top_logprobs=2)
         assert_greedy(model, prompts, outputs)
