@@ -112,6 +112,7 @@ def test_a_replacement_needs_the_first_replicas_weights(model, tmp_path):
     with Deployment(tmp_path, small(model, mode="colocated") | {"model": str(folder)}, child_processes=True) as server:
         shutil.copytree(changed, folder, dirs_exist_ok=True)
         os.kill(server.replicas()[0]["shard_pids"][0], signal.SIGKILL)
+        server.wait_not_ready()  # the refusal can come before Admission has noticed the death
         wait_until(lambda: "differ from those that this deployment's first" in server.log, "the refusal")
         assert server.replicas() == []
         waiting = server.start_stream([1, 2, 3])
