@@ -16,7 +16,7 @@ from glm_ray.config.settings import Settings
 from glm_ray.ipc.requests import Request
 from glm_ray.offline.child_engine import ChildEngine
 
-_MAX_TOKENS = 2**18
+_MAX_TOKENS, _CHUNK_TOKENS = 2**18, 8192
 
 
 class Workload(NamedTuple):
@@ -25,7 +25,6 @@ class Workload(NamedTuple):
     num_requests: int
     prompt_tokens: int
     output_tokens: int
-    chunk_tokens: int = 8192
 
 
 WORKLOADS = [
@@ -40,7 +39,7 @@ def tokens_per_s(workload: Workload, num_stages: int) -> float:
         write_config(Path(folder), 2 * _MAX_TOKENS, _MAX_TOKENS, num_hidden_layers=num_stages)
         args = {"model": folder, "load_format": "dummy", "mode": "colocated", "device": "cpu", "dtype": "float32"}
         sizes = {"tensor_parallel_size": 1, "pipeline_parallel_size": num_stages, "max_num_seqs": 64}
-        sizes |= {"max_prefill_tokens": workload.chunk_tokens, "max_total_tokens": _MAX_TOKENS, "host_cache_gib": 0}
+        sizes |= {"max_prefill_tokens": _CHUNK_TOKENS, "max_total_tokens": _MAX_TOKENS, "host_cache_gib": 0}
         with closing(ChildEngine(Settings.parse(args | sizes), lambda _: None, StageStandIn)) as engine:
             started_s, num_awaited = time.perf_counter(), workload.num_requests * workload.output_tokens
             for number in range(workload.num_requests):

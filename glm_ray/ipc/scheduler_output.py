@@ -112,6 +112,11 @@ class SchedulerOutput(Tagged):
             return self
         return msgspec.structs.replace(self, encodes=[encode._replace(canvas=b"") for encode in self.encodes])
 
+    def without_padding(self, drafts: list[list[int]]) -> list[list[int]]:
+        """`drafts` has a row for each sequence that feeds back, all of one length."""
+        query_lens = self.query_lens[: self.num_fed_back]
+        return [tokens[: query_len - 1] for tokens, query_len in zip(drafts, query_lens, strict=True)]
+
     @property
     def tokens_per_seq(self) -> int:
         """Each sequence that feeds back is padded to so many tokens, and every sequence has so many samples."""

@@ -364,10 +364,8 @@ class _Planner:
 
     def _graph_bytes(self, chunk_tokens: int, num_samples: int) -> int:
         """Each kind of graph keeps its own copy of its largest step's scratch, with wider gaps, and its results."""
-        scratch, total_bytes = (
-            self._footprint.scratch,
-            max_graphed_tokens(num_samples) * self._footprint.activation_bytes,
-        )
+        scratch = self._footprint.scratch
+        total_bytes = max_graphed_tokens(num_samples) * self._footprint.activation_bytes
         record_bytes = self._footprint.layers * _GRAPH_BYTES_PER_LAYER
         if self._role == "decode":
             logits_bytes = num_samples * scratch.logits_bytes

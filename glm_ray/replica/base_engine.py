@@ -41,10 +41,7 @@ class Launched(Protocol):
 
 def _drafts_of(step: SchedulerOutput, launched: Launched) -> list[list[int]]:
     """Each sequence's drafts, without padding."""
-    if not step.drafts:
-        return [[]] * len(step.slots)
-    padded, query_lens = launched.drafts(), step.query_lens[: step.num_fed_back]
-    drafts = [tokens[: query_len - 1] for tokens, query_len in zip(padded, query_lens, strict=True)]
+    drafts = step.without_padding(launched.drafts()) if step.drafts else []
     return drafts + [[]] * (len(step.slots) - len(drafts))
 
 

@@ -15,7 +15,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.client import wait_until
 from tests.support.comparison import assert_matches
 from tests.support.deployment import small
-from tests.support.server import ROOT, Server, is_alive, serve_config, with_a_gpu
+from tests.support.server import ROOT, Server, is_alive, placements_of, serve_config, with_a_gpu
 
 pytestmark = pytest.mark.full
 
@@ -61,15 +61,8 @@ def test_each_shard_of_each_stage_gets_a_gpu_of_the_pools_kind(checkpoint, tmp_p
     config = serve_config(args | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2})
     resources = '{"GPU": 4, "accelerator_type:H100": 1}'
     server = Server(tmp_path, config, {"RAY_OVERRIDE_RESOURCES": resources, "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
-
-    def placements():
-        return sorted(filter(None, (path.read_text() for path in server.faults.glob("placed-*"))))
-
-    try:
-        wait_until(lambda: len(placements()) == 4, "four shards", 120)
-    finally:
-        server.stop()
-    assert placements() == [f"PACK 4,5,6,7 {index}" for index in range(4)]
+    placements = placements_of(server, num_shards=4, timeout_s=120)
+    assert placements == [f"PACK 4,5,6,7 {index}" for index in range(4)]
 
 
 def test_each_node_has_a_stage_and_reads_its_own_gpu(server, checkpoint):

@@ -22,7 +22,15 @@ from tests.support import otlp
 from tests.support.client import Client, wait_until
 from tests.support.commands import finish, read_until
 from tests.support.comparison import SMALL_SIZES
-from tests.support.server import ROOT, Server, free_port, is_alive, passed_in_a_network_of_its_own, serve_config
+from tests.support.server import (
+    ROOT,
+    Server,
+    free_port,
+    is_alive,
+    passed_in_a_network_of_its_own,
+    placements_of,
+    serve_config,
+)
 
 READY = "glm-ray is ready"
 
@@ -194,12 +202,5 @@ def test_each_shard_gets_its_own_gpu_and_still_sees_the_others(checkpoint, tmp_p
     (tmp_path / "faults/report-placement").touch()
     config = serve_config({"model": str(checkpoint().folder), "tensor_parallel_size": 2})
     server = Server(tmp_path, config, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
-
-    def placements():
-        return sorted(filter(None, (path.read_text() for path in server.faults.glob("placed-*"))))
-
-    try:
-        wait_until(lambda: len(placements()) == 4, "four shards", 300)
-    finally:
-        server.stop()
-    assert placements() == [f"STRICT_PACK 4,5,6,7 {index}" for index in range(4)] and server.process.returncode == 0
+    placements = placements_of(server, num_shards=4, timeout_s=300)
+    assert placements == [f"STRICT_PACK 4,5,6,7 {index}" for index in range(4)] and server.process.returncode == 0

@@ -183,3 +183,16 @@ class Server(Client):
 
         found = wait_until(address, "the cluster", 180)
         return self.process_titled(DRIVER_MODULE).environ() | {"RAY_ADDRESS": found[1]}
+
+
+def placements_of(server, num_shards, timeout_s):
+    """What its shards write under the fault `report-placement`, sorted. They go no further, so it is then stopped."""
+
+    def written():
+        return sorted(filter(None, (path.read_text() for path in server.faults.glob("placed-*"))))
+
+    try:
+        wait_until(lambda: len(written()) == num_shards, f"{num_shards} shards", timeout_s)
+    finally:
+        server.stop()
+    return written()

@@ -29,10 +29,8 @@ class Stages:
         """`addresses` are by rank."""
         self.count, self.inbox = layout.pipeline_parallel_size, Inbox()
         self._endpoint, self._runner = endpoint, runner
-        self._beside, self._before = (
-            addresses[1 : layout.tensor_parallel_size],
-            addresses[layout.tensor_parallel_size :],
-        )
+        self._beside = addresses[1 : layout.tensor_parallel_size]
+        self._before = addresses[layout.tensor_parallel_size :]
         self._takes_pixels = addresses[layout.ranks_of(0)[0]]
         self._entered: deque[SchedulerOutput] = deque()  # and not launched here yet
 
@@ -67,8 +65,7 @@ class Stages:
         new_pages = [pages for entered in (*self._entered, step) for pages in entered.new_pages]
         proposal = replace(step, new_pages=new_pages, token_ids=[], encodes=[])
         self._tell_own_stage(Propose(proposal))
-        padded = self._runner.propose(proposal)
-        copied = [tokens[: query_len - 1] for tokens, query_len in zip(padded, step.query_lens, strict=False)]
+        copied = step.without_padding(self._runner.propose(proposal))
         return replace(step, drafts=Drafts(step.drafts.in_flight, copied))
 
     def _tell_own_stage(self, message: Message) -> None:
