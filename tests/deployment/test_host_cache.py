@@ -54,7 +54,6 @@ def test_every_later_turn_of_twelve_sessions_is_a_hit_and_changes_nothing(checkp
     uncached = start(model.folder, prefix_cache=False, kv_cache_dtype=args.get("kv_cache_dtype", "auto"))
     sessions, reusable_tokens, turns = [random_prompt(2 * PAGE + 12, seed) for seed in range(12)], 0, []
     with Deployment(tmp_path, args) as server:
-        wait_until(lambda: all(replica["host_tokens_pinned"] for replica in server.replicas()), "the pinning")
         for turn in range(3):
             for history in sessions:
                 reply = server.complete(history, REPLY_TOKENS)
@@ -88,7 +87,6 @@ def test_a_cancel_or_a_kill_in_mid_copy_loses_and_spoils_nothing(checkpoint, tmp
     args = sized(model, mode="colocated", tensor_parallel_size=2, context_parallel_size=2)
     with Deployment(tmp_path, args) as server:
         hold, copying = server.faults / "hold-copy-1", server.faults / "copying"
-        wait_until(lambda: server.replicas()[0]["host_tokens_pinned"], "the pinning")
         assert_matches(model, prompt, server.complete(prompt, 2))
         evict_everything(server)
 

@@ -94,6 +94,14 @@ class Client:
     def wait_ready(self):
         wait_until(self.is_ready, "readiness", 180)
 
+    def wait_pinned(self):
+        """A replica is ready before its host cache is, and keeps nothing there until then."""
+
+        def is_pinned():
+            return all(replica["host_tokens_pinned"] == replica["host_tokens_total"] for replica in self.replicas())
+
+        wait_until(is_pinned, "the host caches to be pinned")
+
     def wait_not_ready(self):
         wait_until(lambda: self.http.get("/ready").status_code == 503, "/ready to fail")
 

@@ -74,7 +74,7 @@ class Deployment(Client):
         host = hardware.Node(int(settings.device == "cuda"), psutil.virtual_memory().total)
         self._settings = hardware.resolve(settings, self._model.config, [host], self._replica_counts, logger.warning)
         self._num_ingresses, self._has_simulated_gpu = ingresses, simulated_gpu
-        self._has_child_processes = child_processes
+        self._has_child_processes, self._sizes_host_cache = child_processes, "host_cache_gib" in args
         self._silence_timeout_s, self._secret = silence_timeout_s, transport.new_secret()
         self._replicas, self._replica_numbers = {}, itertools.count()
         self._clients, self._tasks = [], []
@@ -95,6 +95,8 @@ class Deployment(Client):
             cleanup.callback(lambda: self._run(self._stop()))
             self._run(self._start())
             self.wait_ready()
+            if self._sizes_host_cache:  # on a GPU, `auto` takes many seconds to pin
+                self.wait_pinned()
             self._cleanup = cleanup.pop_all()
         return self
 
