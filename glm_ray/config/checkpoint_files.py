@@ -42,6 +42,19 @@ def read_index(folder: Path) -> dict[str, str]:
     return {} if not has_shards and (folder / UNSHARDED_FILE).exists() else index
 
 
+def is_of_tower(tensor: str) -> bool:
+    return "visual." in tensor
+
+
+def tower_files(index: dict[str, str]) -> set[str]:
+    return {str(file) for tensor, file in index.items() if is_of_tower(tensor)}
+
+
+def required_files(index: dict[str, str], draft_layer: int | None) -> set[str]:
+    """A build that drops the draft layer or the vision tower may still list their files."""
+    return {file for tensor, file in index.items() if not (is_of_tower(tensor) or f".layers.{draft_layer}." in tensor)}
+
+
 def absence_note(snapshot: Path, name: str) -> Path:
     """In the hub's cache, this file says that the snapshot's commit has no `name`. The hub's client writes them too."""
     return snapshot.parent.parent / ".no_exist" / snapshot.name / name

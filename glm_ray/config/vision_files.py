@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from glm_ray.config.checkpoint_files import INDEX_FILE, absence_note, read_index, read_json
+from glm_ray.config.checkpoint_files import INDEX_FILE, absence_note, read_index, read_json, required_files, tower_files
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.vision import TOWER_ROOT, VisionConfig
 from glm_ray.errors import DeploymentError, describe
@@ -114,7 +114,7 @@ def _will_have_tower(snapshot: Path) -> bool:
     index = _read(snapshot, INDEX_FILE).get("weight_map")
     if not isinstance(index, dict):
         return True
-    is_dropped = any(absence_note(snapshot, file).exists() for file in _tower_files(index))
+    is_dropped = any(absence_note(snapshot, file).exists() for file in tower_files(index))
     return _FIRST_TENSOR in index and not is_dropped
 
 
@@ -128,16 +128,10 @@ def _has_tower(folder: Path, draft_layer: int) -> bool:
         return not paths or _may_hold_first_tensor(paths)
     if _FIRST_TENSOR not in index:
         return False
-    droppable = (TOWER_ROOT, f".layers.{draft_layer}.")
-    text_files = {file for tensor, file in index.items() if not any(part in tensor for part in droppable)}
-    if not all((folder / file).exists() for file in text_files):
+    if not all((folder / file).exists() for file in required_files(index, draft_layer)):
         return True  # it has one stage's files, or none, so only the index can tell
-    has_files = all((folder / file).exists() for file in _tower_files(index))
+    has_files = all((folder / file).exists() for file in tower_files(index))
     return has_files and _may_hold_first_tensor([folder / index[_FIRST_TENSOR]])
-
-
-def _tower_files(index: dict[str, Any]) -> set[str]:
-    return {str(file) for tensor, file in index.items() if tensor.startswith(TOWER_ROOT)}
 
 
 def _may_hold_first_tensor(paths: Iterable[Path]) -> bool:

@@ -18,8 +18,15 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock
 
-from glm_ray.config.checkpoint_files import DRAFT_FILE, INDEX_FILE, UNSHARDED_FILE, absence_note, read_json
-from glm_ray.config.vision import TOWER_ROOT
+from glm_ray.config.checkpoint_files import (
+    DRAFT_FILE,
+    INDEX_FILE,
+    UNSHARDED_FILE,
+    absence_note,
+    read_json,
+    required_files,
+    tower_files,
+)
 from glm_ray.config.vision_files import PROCESSOR_FILES
 from glm_ray.errors import DeploymentError
 from glm_ray.log import logger
@@ -75,17 +82,16 @@ class Snapshot:
         if not self._has(INDEX_FILE):
             return self.fetch([UNSHARDED_FILE], draft_files)
         wanted = {name: file for name, file in self._index().items() if not tensors or tensors.includes(name)}
-        # A build that drops the draft layer or the vision tower may still list their files.
-        droppable = (f".layers.{draft_layer}.", "visual.")
-        required = {file for tensor, file in wanted.items() if not any(part in tensor for part in droppable)}
+        required = required_files(wanted, draft_layer)
         return self.fetch(sorted(required), sorted({*wanted.values(), *draft_files} - required))
 
     def fetch_vision_files(self) -> None:
         """All that `read_config` needs to know whether there is a tower, so that its answer stays as weights arrive."""
         self.fetch(["config.json"], [*PROCESSOR_FILES, INDEX_FILE])
         if self._has(INDEX_FILE):
-            tower_files = {file for tensor, file in self._index().items() if tensor.startswith(TOWER_ROOT)}
-            self._available(sorted(tower_files), can_do_without=True)  # which notes those that are absent
+            self._available(
+                sorted(tower_files(self._index())), can_do_without=True
+            )  # which notes those that are absent
 
     def _index(self) -> dict[str, str]:
         file_of = read_json(self.folder / INDEX_FILE).get("weight_map")

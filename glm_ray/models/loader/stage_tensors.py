@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, Self
 
+from glm_ray.config.checkpoint_files import is_of_tower
 from glm_ray.config.model_config import ModelConfig
 from glm_ray.config.settings import Role, Settings
 from glm_ray.config.stages import Stage
@@ -10,10 +11,6 @@ from glm_ray.config.stages import Stage
 
 def layer_of(name: str) -> int | None:
     return int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else None
-
-
-def is_of_tower(name: str) -> bool:
-    return "visual." in name
 
 
 class StageTensors(NamedTuple):

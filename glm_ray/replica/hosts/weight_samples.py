@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from glm_ray.config.checkpoint_files import DRAFT_FILE, read_index
+from glm_ray.config.checkpoint_files import DRAFT_FILE, is_of_tower, read_index
 from glm_ray.models.loader.files import read_header
-from glm_ray.models.loader.stage_tensors import StageTensors, is_of_tower, layer_of
+from glm_ray.models.loader.stage_tensors import StageTensors, layer_of
 
 _SAMPLE_BYTES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
