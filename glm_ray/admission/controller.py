@@ -8,7 +8,7 @@ from glm_ray.admission.demand import replicas_wanted
 from glm_ray.admission.ledger import Account, Ledger
 from glm_ray.admission.power import Consumer, PowerView, Surplus, Vacancies
 from glm_ray.admission.queue import Queue
-from glm_ray.admission.seats import Seats
+from glm_ray.admission.seats import SEAT_WAIT_S, Seats, Unseated
 from glm_ray.admission.waiting import Waiting
 from glm_ray.config.settings import AdmissionSettings, Role
 from glm_ray.errors import Cause
@@ -55,7 +55,8 @@ class Controller:
         self.counters = Counters()  # of the whole deployment
         self._roles, self._send, self._clock = roles, send, clock
         self._queue, self._seats = Queue(), Seats()
-        self._ingresses: dict[str, str] = {}  # the sender of each request, queued or granted
+        self._unseated: dict[str, Unseated] = {}  # by request, in order of arrival
+        self._ingresses: dict[str, str] = {}  # the sender of each request, waiting or granted
         self._open_requests: dict[str, OpenRequests] = {}  # the last report of each connected ingress
         self._progress: dict[str, Progress] = {}  # by the address of the replica's actor
         self._is_draining = False
@@ -97,6 +98,7 @@ class Controller:
                 self._release(request_id)
             case Vacate(seat_id):
                 self._seats.vacate(seat_id, sender)
+                self._offer_seats()
             case Cleared(request_id):
                 self.ledger.clear(request_id)
             case Starting(role, power):
@@ -134,6 +136,8 @@ class Controller:
         self._publish_capacity()
         for reporter in self.ledger.drained():
             self._send(reporter, Drained())
+        self._offer_seats()  # those of a lost ingress
+        self._refuse_unseated()
         self._refuse_expired(self._queue.replays, "max_replay_wait_seconds")
         self._refuse_expired(self._queue.arrivals, "max_queue_seconds")
         self._queue.mark_overdue(arrived_before_s=self._clock() - self.settings.max_queue_seconds / 2)
@@ -214,15 +218,26 @@ class Controller:
             self._enqueue(request)
 
     def _seat(self, request: Reserve, ingress: str) -> bool:
-        """Refuses a request whose key is at its limit. A replay was within it, even if this Admission is new."""
+        """False while its key is at its limit. A replay was within it, even if this Admission is new."""
         if not (seat := request.seat):
             return True
         if request.is_replay or self._seats.is_available(seat, ingress):
             self._seats.take(seat, ingress)
             return True
-        reason = f"The key {seat.key_name} is at its limit of requests in flight (max_requests: {seat.max_requests})."
-        self._refuse(request, 429, reason, "key_limit")
+        self._unseated[request.request_id] = Unseated(request, seat, self._clock())
         return False
+
+    def _offer_seats(self) -> None:
+        for request, seat, _ in list(self._unseated.values()):
+            if self._seats.is_available(seat, ingress := self._ingresses[request.request_id]):
+                del self._unseated[request.request_id]
+                self._reserve(request, ingress)
+
+    def _refuse_unseated(self) -> None:
+        for request, seat, since_s in list(self._unseated.values()):
+            if self._clock() - since_s > SEAT_WAIT_S:
+                limit = f"its limit of requests in flight (max_requests: {seat.max_requests})"
+                self._refuse(request, 429, f"The key {seat.key_name} is at {limit}.", "key_limit")
 
     def _enqueue(self, request: Reserve) -> None:
         """A replay was admitted once, so the queue's length doesn't bound it."""
@@ -326,6 +341,7 @@ class Controller:
 
     def _release(self, request_id: str) -> None:
         self._ingresses.pop(request_id, None)
+        self._unseated.pop(request_id, None)
         if self._clock() - self._granted_at_s > self.settings.max_queue_seconds / 2:  # the queue stands still
             self._queue.forfeit(request_id)
         self._queue.remove(request_id)

@@ -1,8 +1,21 @@
-"""The requests in flight of each key name that has a limit, at all ingresses together."""
+"""The requests in flight of each key name that has a limit, at all ingresses together.
+
+A client's next request may get here before the news that its last has ended, by another ingress or after a cancel. So
+one that finds no seat waits a moment before it is refused.
+"""
 
 from collections import Counter
+from typing import NamedTuple
 
-from glm_ray.ipc.admission import Seat
+from glm_ray.ipc.admission import Reserve, Seat
+
+SEAT_WAIT_S = 0.25
+
+
+class Unseated(NamedTuple):
+    request: Reserve
+    seat: Seat
+    since_s: float
 
 
 class Seats:
