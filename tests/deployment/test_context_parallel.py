@@ -2,7 +2,6 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -42,8 +41,7 @@ def test_equals_transformers_with_hits_drafts_preemption_and_a_killed_shard(
         assert {replica["context_parallel_size"] for replica in server.replicas()} == {dividing}
 
         def complete_all(prompts, max_tokens):
-            with ThreadPoolExecutor(len(prompts)) as pool:
-                replies = list(pool.map(lambda prompt: server.complete(prompt, max_tokens), prompts))
+            replies = server.complete_together(prompts, max_tokens)
             for prompt, reply in zip(prompts, replies, strict=True):
                 assert_matches(model, prompt, reply)
             return replies

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -36,8 +35,7 @@ def test_greedy_tokens_are_unchanged(checkpoint, tmp_path, family, drafts, mode,
     plain = [[token.token_id for token in tokens] for tokens in without_drafts]
     with serve(model, tmp_path, drafts, mode=mode, tensor_parallel_size=ranks) as server:
         for clients in (3, len(PROMPTS)):  # cold, and then cached
-            with ThreadPoolExecutor(clients) as pool:
-                replies = list(pool.map(lambda prompt: server.complete(prompt, OUTPUT_TOKENS), PROMPTS))
+            replies = server.complete_together(PROMPTS, OUTPUT_TOKENS, clients)
             assert [reply["choices"][0]["token_ids"] for reply in replies] == plain
             for prompt, reply in zip(PROMPTS, replies, strict=True):
                 assert_matches(model, prompt, reply)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -24,11 +23,6 @@ def staged(model, stages=2, **args):
 
 def drafting(method):
     return {"speculative_method": method, "speculative_tokens": 3, "adaptive_speculation": False} if method else {}
-
-
-def complete_together(server, prompts, max_tokens, **fields):
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(lambda prompt: server.complete(prompt, max_tokens, **fields), prompts))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +55,7 @@ def test_drafts_and_the_padding_of_graphs_change_no_token(checkpoint, tmp_path, 
         (server.faults / "graphs").touch()
     with server:
         for _ in ("cold", "cached"):
-            for prompt, reply in zip(prompts, complete_together(server, prompts, PAGE + 5), strict=True):
+            for prompt, reply in zip(prompts, server.complete_together(prompts, PAGE + 5), strict=True):
                 assert_matches(model, prompt, reply)
         server.wait_idle()
         if method:
@@ -112,11 +106,11 @@ def server(model, tmp_path_factory):
 def test_preempted_sampled_and_penalised_streams_go_on_as_on_one_stage(server, model):
     prompts, fields = [random_prompt(PAGE + 3, seed) for seed in range(4)], {"temperature": 1.0, "seed": 7}
     fields |= {"presence_penalty": 1.5, "logit_bias": {"5": 3}}
-    replies = complete_together(server, prompts, 3 * PAGE, **fields)
+    replies = server.complete_together(prompts, 3 * PAGE, **fields)
     server.wait_idle()
     assert server.counter("preemptions") > 0
     with Deployment(server.faults, small(model, mode="colocated")) as alone:
-        expected = complete_together(alone, prompts, 3 * PAGE, **fields)
+        expected = alone.complete_together(prompts, 3 * PAGE, **fields)
     for reply, other in zip(replies, expected, strict=True):
         assert reply["choices"][0]["token_ids"] == other["choices"][0]["token_ids"]
 
@@ -124,7 +118,7 @@ def test_preempted_sampled_and_penalised_streams_go_on_as_on_one_stage(server, m
 def test_a_schema_holds_after_a_prompt_of_several_chunks(server):
     shaped = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 9, "b" * 9]}}}
     prompts = [random_prompt(length, "shaped") for length in (3, 2 * CHUNK + 5)]
-    for reply in complete_together(server, prompts, 20, ignore_eos=False, response_format=shaped):
+    for reply in server.complete_together(prompts, 20, ignore_eos=False, response_format=shaped):
         assert reply["choices"][0]["text"] in (f'"{"a" * 9}"', f'"{"b" * 9}"')
 
 

@@ -5,7 +5,7 @@ import re
 import socket
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -130,6 +130,11 @@ class Client:
         response = self.http.post("/v1/completions", json=self.body(prompt, max_tokens, **fields))
         assert response.status_code == 200, response.text
         return response.json()
+
+    def complete_together(self, prompts, max_tokens, clients=None, **fields):
+        """By default each prompt has a client of its own."""
+        with ThreadPoolExecutor(clients or len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.complete(prompt, max_tokens, **fields), prompts))
 
     def stream(self, prompt, max_tokens=6, **fields):
         return self.http.stream("POST", "/v1/completions", json=self.body(prompt, max_tokens, stream=True, **fields))

@@ -1,7 +1,5 @@
 """Holds a running deployment to transformers."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import EDGE_LENGTHS, PAGE, assert_matches, cached_tokens
 
@@ -27,8 +25,7 @@ def compare_over_http(server, model, is_exhaustive=False):
 
 def _compare_cold_and_warm(server, model, prompts, clients):
     for is_warm in (False, True):
-        with ThreadPoolExecutor(clients) as pool:
-            replies = list(pool.map(lambda prompt: server.complete(prompt, _OUTPUT_TOKENS), prompts))
+        replies = server.complete_together(prompts, _OUTPUT_TOKENS, clients)
         for prompt, reply in zip(prompts, replies, strict=True):
             assert reply["usage"]["completion_tokens"] == _OUTPUT_TOKENS
             # The last token of a prompt is always computed, for its logits.

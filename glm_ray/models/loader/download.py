@@ -89,9 +89,8 @@ class Snapshot:
         """All that `read_config` needs to know whether there is a tower, so that its answer stays as weights arrive."""
         self.fetch(["config.json"], [*PROCESSOR_FILES, INDEX_FILE])
         if self._has(INDEX_FILE):
-            self._available(
-                sorted(tower_files(self._index())), can_do_without=True
-            )  # which notes those that are absent
+            files = sorted(tower_files(self._index()))
+            self._available(files, can_do_without=True)  # which notes those that are absent
 
     def _index(self) -> dict[str, str]:
         file_of = read_json(self.folder / INDEX_FILE).get("weight_map")
