@@ -1,6 +1,7 @@
 """The Prefill and Decode deployments: a `Replica` whose ranks are Ray actors, and which Serve replaces if it fails."""
 
 import os
+import time
 from typing import NoReturn
 
 import ray
@@ -15,7 +16,7 @@ from glm_ray.config.settings import Role, Settings
 from glm_ray.log import logger
 from glm_ray.replica.executor import RankError
 from glm_ray.replica.rank import Rank
-from glm_ray.replica.replica import Replica
+from glm_ray.replica.replica import LAST_WORDS_S, Replica
 
 
 class PoolReplica:
@@ -53,4 +54,5 @@ class PoolReplica:
         logger.error(
             "%s: a shard failed, so the replica exits and Serve starts another. %s", self._replica.id, error.details
         )
+        time.sleep(LAST_WORDS_S)  # ZeroMQ's own thread is still telling Admission why
         os._exit(1)

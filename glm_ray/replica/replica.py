@@ -25,7 +25,7 @@ from glm_ray.replica.hosts.metering import Meters
 from glm_ray.replica.startup import Agree, StartUp, gpu_ids
 
 DRAIN_TIMEOUT_S = 60.0
-_LAST_WORDS_S = 0.1  # closing a link drops what has not left yet
+LAST_WORDS_S = 0.1  # closing a link, or exiting, drops what has not left yet
 _CAUSE_WAIT_S = 1.0  # if a rank has died, its executor says why a little after its link breaks
 
 
@@ -192,7 +192,7 @@ class Replica:
             self._endpoint.send(self.admission, LastWords(f"{self.id}: a shard failed. {error}"))
             self._endpoint.flush()
         self._stop_ranks()
-        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._endpoint.close)
+        asyncio.get_running_loop().call_later(LAST_WORDS_S, self._endpoint.close)
         self._on_failure(error)
 
     def _name_rank(self, rank: int) -> str:
