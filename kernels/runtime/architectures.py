@@ -26,6 +26,7 @@ _SM90_KERNELS = frozenset(
         "expanded_attention",
         "gemm",
         "head_gemm",
+        "image_attention",
         "index_scores",
         "mhc_mix",
         "mla_attention",

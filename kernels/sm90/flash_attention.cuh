@@ -8,11 +8,12 @@
 
 // The last tiles, in which some of a block's 128 tokens may not see every key.
 constexpr int MASKED_TURNS = 1 + (127 + KEYS - 1) / KEYS;
+constexpr int PART_WIDTH = WIDTH < 128 ? WIDTH : 128; // the columns of values that one wgmma takes
 
 using Tile = u8[WIDTH / 64][KEYS * 128]; // by 64 columns
 using Scores = float[KEYS / 2];
 using Weights = u32[KEYS / 4];
-using Totals = float[WIDTH / 128][64];
+using Totals = float[WIDTH / PART_WIDTH][PART_WIDTH / 2];
 
 struct Shared {
     u8 q[WIDTH / 64][128 * 128]; // and in the end the outputs
@@ -48,7 +49,7 @@ INLINE void start_values(Totals &totals, Weights &weights, Shared &s, int turn) 
     UNROLL
     for (int k = 0; k < KEYS / 16; k++) {
         UNROLL
-        for (int part = 0; part < WIDTH / 128; part++) {
+        for (int part = 0; part < WIDTH / PART_WIDTH; part++) {
             u32 right = values + part * (KEYS * 16) + 128 * k;
             if (IS_FP16) wgmma_fp16_from_registers(totals[part], weights + 4 * k, right, KEYS * 128);
             else wgmma_from_registers(totals[part], weights + 4 * k, right, KEYS * 128);

@@ -404,17 +404,21 @@ DEFINE_WGMMA(40, "m64n80", "%40, %41", "%42")
 DEFINE_WGMMA(64, "m64n128", "%64, %65", "%66")
 
 // sums += left right, where `left` is laid out as 16 columns of sums are, in pairs. `right` is 16 whole rows of one tile
-// for the first 64 columns, and of another for the rest.
-#define DEFINE_WIDE_WGMMA(name, types)                                                                                 \
-    INLINE void name(float (&sums)[64], const u32 *left, u32 right, int bytes_apart) {                                 \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" FIRST_64 "},"                           \
-                     " {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                                         \
-                     : SUMS_64(0)                                                                                      \
-                     : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),                                         \
-                       "l"(described(right + (bytes_apart / 16 << 16))));                                              \
+// for the first 64 columns, and of another for any more.
+#define WIDE_WGMMA(size, kind, operands)                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned." kind " {" FIRST_##size "}, " operands ", 1, 1, 1, 1;"                 \
+                 : SUMS_##size(0)                                                                                      \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),                                             \
+                   "l"(described(right + (bytes_apart / 16 << 16))))
+#define DEFINE_WIDE_WGMMA(size, shape, operands)                                                                       \
+    INLINE void wgmma_from_registers(float (&sums)[size], const u32 *left, u32 right, int bytes_apart) {               \
+        WIDE_WGMMA(size, shape "k16.f32.bf16.bf16", operands);                                                         \
+    }                                                                                                                  \
+    INLINE void wgmma_fp16_from_registers(float (&sums)[size], const u32 *left, u32 right, int bytes_apart) {          \
+        WIDE_WGMMA(size, shape "k16.f32.f16.f16", operands);                                                           \
     }
-DEFINE_WIDE_WGMMA(wgmma_from_registers, "bf16.bf16")
-DEFINE_WIDE_WGMMA(wgmma_fp16_from_registers, "f16.f16")
+DEFINE_WIDE_WGMMA(32, "m64n64", "{%32, %33, %34, %35}, %36")
+DEFINE_WIDE_WGMMA(64, "m64n128", "{%64, %65, %66, %67}, %68")
 
 // The same in bf16, with `right` as `wgmma_bf16` takes it. There is a form for each number of sums.
 #define DEFINE_WGMMA_FROM_REGISTERS(size, shape, operands)                                                             \

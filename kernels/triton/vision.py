@@ -7,6 +7,7 @@ from torch import Tensor
 
 from glm_ray.integers import cdiv
 from glm_ray.kernels.runtime.launch import Launcher, pdl_wait
+from glm_ray.kernels.sm90 import image_attention as sm90
 
 _TILE_ELEMENTS = 1024  # 16 bytes for each thread of four warps
 
@@ -56,10 +57,13 @@ def norm_and_rotate_heads(qkv: Tensor, norms: Tensor, eps: float, cos_sin: Tenso
 
 
 def image_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """torch's FlashAttention, by name. Left to choose, torch may take cuDNN, which plans each new shape on the host.
+    """Without a kernel of ours, it asks for torch's FlashAttention by name.
 
-    On meta tensors it would also hold all the scores.
+    Left to choose, torch may take cuDNN, which plans each new shape on the host. On meta tensors it would also hold all
+    the scores.
     """
+    if sm90.suits(q):
+        return sm90.attend(q, k, v)
     queries, keys, values = (x[None].transpose(1, 2) for x in (q, k, v))
     out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values)[0]
     return out[0].transpose(0, 1)

@@ -28,12 +28,16 @@ def test_clamped_swiglu(patches, width):
     assert_near(repeatable(clamped_swiglu, gate_up, 10.0), reference.clamped_swiglu(gate_up, 10.0), 4e-3)
 
 
+@pytest.mark.usefixtures("tuned_and_portable")
 @pytest.mark.parametrize(
-    ("patches", "heads", "width"), [real(4, 1, 16), real(68, 2, 64), real(10764, 16, 64), real(32000, 4, 64)]
+    ("patches", "heads", "width"),
+    [real(4, 1, 16), real(4, 1, 64), real(128, 2, 64), real(132, 3, 64), real(10764, 16, 64), real(32000, 4, 64)],
 )
 def test_image_attention(patches, heads, width):
     q, k = (2 * normal(patches, 2, heads, width)).unbind(1)
-    v = normal(patches, 3, heads, width)[:, 2]
+    qkv = normal(patches + 128, 3, heads, width)
+    qkv[patches:] = torch.nan
+    v = qkv[:patches, 2]
     actual = repeatable(lambda: image_attention(q, k, v).contiguous())
     assert_near(actual, reference.image_attention(q, k, v), 1e-2)
 

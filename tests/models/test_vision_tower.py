@@ -111,9 +111,11 @@ def test_the_gpus_kernels_take_the_towers_layouts(checkpoint, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 1])  # of width 16, and of the real 64
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (9, 5), (39, 69)])
-def test_on_a_gpu_it_matches_the_cpu_never_waits_and_may_be_cut_anywhere(checkpoint, rows, columns):
-    folder, canvas = checkpoint(None, "glm5_next", tower=True).folder, random_pixels(28 * rows, 28 * columns)
+def test_on_a_gpu_it_matches_the_cpu_never_waits_and_may_be_cut_anywhere(checkpoint, rows, columns, heads):
+    folder = checkpoint(None, "glm5_next", tower={"num_heads": heads}).folder
+    canvas = random_pixels(28 * rows, 28 * columns)
     tower = load(read_config(folder), Safetensors(folder), device=DEVICE, dtype="bfloat16")
     whole = encode(tower, on_gpu := canvas.to(DEVICE), [range(3)])
     torch.cuda.set_sync_debug_mode("error")

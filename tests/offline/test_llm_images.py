@@ -90,7 +90,7 @@ def error_in_bfloat16(model, **settings):
 @pytest.mark.parametrize("drafts", [{}, {"speculative_tokens": 2, "adaptive_speculation": False}], ids=["no", "drafts"])
 def test_images_in_graphs_are_as_close_to_the_oracle_as_on_the_cpu(checkpoint, monkeypatch, drafts):
     """Chunks end inside images, and the rows of the embedding table are used again and again."""
-    model = checkpoint(None, tower=True, drafts=bool(drafts), **gpu_config("glm5_next"))
+    model = checkpoint(None, tower={"num_heads": 1}, drafts=bool(drafts), **gpu_config("glm5_next"))
     reference, replays, replay = error_in_bfloat16(model, device="cpu", **drafts), [], Graphs.replay
     monkeypatch.setattr(Graphs, "replay", lambda graphs, *sizes: replays.append(sizes) or replay(graphs, *sizes))
     error = error_in_bfloat16(model, device="cuda", shards_per_gpu=8, **drafts)
