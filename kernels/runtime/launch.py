@@ -1,6 +1,7 @@
 """Launches Triton kernels with little host time: a short prompt waits for its launches, not for the GPU."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from triton.language import target_info
 from glm_ray.errors import DeploymentError
 from glm_ray.kernels.runtime import ahead, devices
 
-_listeners: list[Callable[[str], None]] = []
+_listener = ContextVar[Callable[[str], None] | None]("listener", default=None)
 LAUNCHERS: list["Launcher"] = []  # one for each Triton kernel that has been imported
 
 
@@ -58,13 +59,13 @@ def whole_tile(size: int, key: str, minimum: int = 16) -> int:
 
 
 def on_compilation(notify: Callable[[str], None]) -> None:
-    """Calls `notify` with a kernel's name, whenever this process needs a variant of it that it doesn't have."""
-    _listeners[:] = [notify]
-    triton.knobs.runtime.jit_cache_hook = lambda **details: notify(details["fn"].name)
+    """Calls `notify` with a kernel's name, whenever this thread needs a variant of it that the process doesn't have."""
+    _listener.set(notify)
+    triton.knobs.runtime.jit_cache_hook = lambda **details: report_compilation(details["fn"].name)
 
 
 def report_compilation(name: str) -> None:
-    for notify in _listeners:
+    if notify := _listener.get():
         notify(name)
 
 
