@@ -70,8 +70,11 @@ def test_pixels_that_cannot_be_had_fail_only_their_prompt(llm, monkeypatch):
 
 
 def error_in_bfloat16(model, **settings):
-    """The mean distance of the top log-probabilities from the oracle's, which is fed each run's own tokens."""
-    pictures = [[picture(224, 224, seed), picture(30 + 20 * seed, 60, seed + 10)] for seed in range(8)]
+    """The mean distance of the top log-probabilities from the oracle's, which is fed each run's own tokens.
+
+    Rounding changes a few tokens' experts, so over only eight prompts the mean varies twofold.
+    """
+    pictures = [[picture(224, 224, seed), picture(30 + 20 * (seed % 8), 60, seed + 100)] for seed in range(32)]
     bias = {MEDIA_IDS["image_token_id"]: -100}  # the oracle would take one in the output for another image's
     params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=10, logit_bias=bias)
     sizes = {"max_prefill_tokens": 96, "max_num_seqs": 4, "max_total_tokens": 4096, "host_cache_gib": 0}

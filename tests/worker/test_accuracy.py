@@ -92,8 +92,7 @@ def test_perplexity_on_prose(tmp_path, monkeypatch, windows, expected, quantisat
     if devices.architecture(worker.device).tuned_kernels:
         in_prefill = kernels_launched(accuracy.through_prefill, worker, windows[:2])
         in_decode = kernels_launched(accuracy.through_decode, worker, [window[:3] for window in windows])
-        left_to_flashinfer = {"chunk_attention"} if kv_cache_dtype == "fp8" else set()
-        assert HOPPER_PREFILL_KERNELS - in_prefill == left_to_flashinfer
+        assert in_prefill >= HOPPER_PREFILL_KERNELS
         assert in_decode >= HOPPER_DECODE_KERNELS
         assert PORTABLE_GEMM not in in_prefill | in_decode
 

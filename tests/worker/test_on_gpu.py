@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from glm_ray.api.chat.thinking import thinking_budget
 from glm_ray.api.served_model import ServedModel
@@ -87,7 +88,8 @@ def test_a_turn_from_the_host_has_the_bits_of_one_from_the_gpu(checkpoint, famil
     assert engine.scheduler.kv_cache.host_hit_pages == 0
     from_host = [generate(engine, [turn], 8, top_logprobs=5)[0] for turn in turns]
     assert [tokens[0].cached_tokens for tokens in from_gpu + from_host] == [640] * 12
-    assert from_host == from_gpu
+    assert [tokens[0].host_cached_tokens for tokens in from_gpu + from_host] == [0] * 6 + [640] * 6
+    assert [[replace(token, host_cached_tokens=0) for token in tokens] for tokens in from_host] == from_gpu
     assert engine.scheduler.kv_cache.host_hit_pages == 6 * 10
 
 
