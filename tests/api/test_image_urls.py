@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import logging
 import socket
+import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import trustme
 
 from glm_ray.api import limits
 from glm_ray.config.settings import Settings
@@ -37,11 +39,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving():
+def serving(certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if certificate:
+            certificate.configure_cert(tls := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.paths, server.status, server.headers, server.parts = [], 200, {}, lambda: [FILE]
         server.place = f"127.0.0.1:{server.server_port}"
-        server.url = f"http://{server.place}/a.png?token=hush"
+        server.url = f"{'https' if certificate else 'http'}://{server.place}/a.png?token=hush"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -87,6 +92,19 @@ def test_content_counts_and_not_the_url(seer, listed):
 def test_a_host_without_a_port_allows_every_port(seer, listed):
     allow(seer, "127.0.0.1")
     assert seer.http.post("/tokenize", json=asking(listed.url)).status_code == 200
+
+
+def test_https_needs_a_trusted_certificate_for_that_host(seer, monkeypatch):
+    authority = trustme.CA()
+    authority.configure_trust(trusting := ssl.create_default_context())
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)  # it reads $SSL_CERT_FILE on import
+    allow(seer, "127.0.0.1")
+    with serving(authority.issue_cert("127.0.0.1")) as server:
+        shown(seer, CHAT, asking(server.url))
+        assert seer.last_request.images[0].digest == hashlib.sha256(FILE).digest()
+    for certificate in (trustme.CA().issue_cert("127.0.0.1"), authority.issue_cert("another.example")):
+        with serving(certificate) as server:
+            assert "CertificateError" in refusal(seer, server.url) and not server.paths
 
 
 def test_by_default_nothing_is_fetched(seer, unlisted):

@@ -1,11 +1,13 @@
 """Several ranks on one GPU, each in a child process. tests/serving/test_accuracy.py has them under Ray."""
 
 import gc
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from benchmarks.slices import write_config
 from tests.support.checkpoints import random_prompt
 from tests.support.comparison import mean_error
 from tests.support.deployment import Deployment
@@ -144,6 +146,24 @@ def test_two_stages_with_cuda_graphs_are_as_close_to_the_oracle_as_one_rank(chec
     layout = {"mode": "colocated", "tensor_parallel_size": 1, "pipeline_parallel_size": 2}
     error, one_rank = errors_beside_one_ranks(model, tmp_path, layout, speculative_tokens=drafts)
     assert error <= 1.3 * one_rank
+
+
+def test_two_stages_take_no_more_memory_under_a_flood_of_drafts_and_prompts(tmp_path):
+    """At real widths. The first stage keeps KDA's inputs from step to step, among the chunks' large tensors."""
+    folder = write_config("glm-5.3-flash-rank", tmp_path, n_routed_experts=16, num_nextn_predict_layers=1)
+    args = {"model": str(folder), "load_format": "dummy", "device": "cuda", "shards_per_gpu": 8, "mode": "colocated"}
+    args |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 2, "max_prefill_tokens": 8192, "max_num_seqs": 32}
+    args |= {"speculative_tokens": 3, "adaptive_speculation": False, "max_model_len": 20000, "host_cache_gib": 0}
+    lengths = random.Random(0).choices([20, 300, 3000, 8000, 17000], k=128)
+    server = Deployment(tmp_path, args | {"max_total_tokens": 262144, "max_state_checkpoints": 64})
+    (server.faults / "report-growth").touch()
+    with server:
+        server.complete_together([random_prompt(length, seed) for seed, length in enumerate(lengths)], 24, clients=32)
+        server.wait_idle()
+        assert server.counter("draft_tokens") > 1000 and server.counter("late_compilations") == 0
+    grown_mib = [int((server.faults / f"grown-decode-{rank}").read_text()) / 2**20 for rank in range(2)]
+    print(f"the stages grew by {grown_mib} MiB")
+    assert max(grown_mib) <= 32  # torch keeps small tensors apart from the arena
 
 
 def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):

@@ -18,6 +18,7 @@
     overlap-from        the file says from how many tokens a step may be overlapped. One that is makes `overlapped`
     graphs              a child process captures graphs and runs the preflight. A replay runs the function again
     memory-bytes        the file says how much memory a rank has
+    report-growth       after each step, a rank writes to grown-ROLE-RANK what GPU memory it has taken since the start
     report-placement    a rank writes where Ray has put it to placed-ROLE-RANK, and goes no further
 
 A rank makes the file `loading` when it begins to load, and `copying` when a copy is held.
@@ -91,6 +92,8 @@ class FaultyRank(Rank):
         if self._has("graphs"):
             self._on_step_thread(_warm_up_without_a_gpu, self._worker)
         self._break_steps(self._worker.stage_runner)
+        if self._has("report-growth"):
+            self._on_step_thread(self._report_growth, self._worker.stage_runner)
         if contact.connector:
             self._break_reads(self._ends.reader)
         return contact
@@ -146,6 +149,19 @@ class FaultyRank(Rank):
         strategy = ray.util.placement_group_table(ray.util.get_current_placement_group())["strategy"]
         (self._faults / f"placed-{self._role}-{self._rank}").write_text(f"{strategy} {mask} {self._gpu_index}")
         time.sleep(600)  # there is no such GPU to load onto
+
+    def _report_growth(self, runner):
+        import torch
+
+        launch, start_bytes = runner.launch, torch.cuda.memory_reserved()
+
+        def reporting_launch(*arguments):
+            output = launch(*arguments)
+            grown_bytes = torch.cuda.memory_reserved() - start_bytes
+            (self._faults / f"grown-{self._role}-{self._rank}").write_text(str(grown_bytes))
+            return output
+
+        runner.launch = reporting_launch
 
     def _break_steps(self, runner):
         launch, name = runner.launch, f"{self._role}-{self._rank}"
