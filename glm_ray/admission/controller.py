@@ -136,7 +136,7 @@ class Controller:
         self._publish_capacity()
         for reporter in self.ledger.drained():
             self._send(reporter, Drained())
-        self._offer_seats()  # those of a lost ingress
+        self._offer_seats()  # to a choice whose request has meanwhile been restored or replayed
         self._refuse_unseated()
         self._refuse_expired(self._queue.replays, "max_replay_wait_seconds")
         self._refuse_expired(self._queue.arrivals, "max_queue_seconds")
@@ -351,6 +351,7 @@ class Controller:
         self._seats.vacate_all_of(ingress)
         for request_id in [request_id for request_id, sender in self._ingresses.items() if sender == ingress]:
             self._release(request_id)
+        self._offer_seats()
 
     def _lose(self, peer: str) -> None:
         self._progress.pop(peer, None)

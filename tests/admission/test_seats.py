@@ -48,8 +48,9 @@ def test_a_request_that_is_cancelled_while_it_waits_takes_no_seat(full):
 
 
 def test_a_lost_ingress_leaves_its_seat_to_a_request_that_waits_at_another(full):
-    full.tell(reserve("c"), "one"), full.tell(reserve("d"), "two"), full.tell(PeerLost(), "one")
-    assert granted(answers := full.wait_until(0.3)) == ["d"] and len(answers) == 1
+    full.tell(reserve("c"), "one"), full.tell(reserve("d"), "two")
+    assert granted(answers := full.tell(PeerLost(), "one")) == ["d"] and len(answers) == 1
+    assert is_refused(full, reserve("e"), "two")
 
 
 def test_choices_and_replays_share_their_requests_seat(full):
