@@ -5,8 +5,8 @@ compute stream has been given so far, and after the exchanges before it. So coll
 provided that the compute stream issues one of its own only after `wait_for_all`.
 
 torch reuses a freed tensor's memory in the order of the stream that allocated it. So a function, and with it the
-tensors that it was bound to, is kept until the compute stream has waited for it, and whatever that stream is to read
-comes from `new_outputs`.
+tensors that it was bound to, is kept until the compute stream has waited for it. Whatever that stream is to read comes
+from `new_outputs`, and is kept as long.
 """
 
 from collections import deque
@@ -27,6 +27,7 @@ EXCHANGE_MULTIPROCESSORS = 16
 
 class _UnderWay(NamedTuple):
     function: Callable[[], object]
+    outputs: list[Tensor]
     event: Any  # of its end, on a GPU
 
 
@@ -47,6 +48,7 @@ class ExchangeStream:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._compute_stream: torch.cuda.Stream | None = None
         self._under_way: deque[_UnderWay] = deque()
+        self._outputs: list[Tensor] = []  # of the exchange that is starting
         self._num_started = 0
         self.is_starting = False  # an exchange's function is running
         self._spare_events: list[torch.cuda.Event] = []  # making one takes the host longer than recording it
@@ -74,7 +76,8 @@ class ExchangeStream:
             self._switch(to_own_stream=False)
         if event:
             event.record(self._stream)
-        self._under_way.append(_UnderWay(function, event))
+        self._under_way.append(_UnderWay(function, self._outputs, event))
+        self._outputs = []
         self._num_started += 1
         return Exchange(self, self._num_started, result)
 
@@ -83,6 +86,7 @@ class ExchangeStream:
         self._switch(to_own_stream=False)
         outputs = [share.new_empty((num_ranks * share.shape[0], *share.shape[1:])) for share in shares]
         self._switch(to_own_stream=True)
+        self._outputs += outputs
         return outputs
 
     def cache_memory(self, size_bytes: int) -> None:
