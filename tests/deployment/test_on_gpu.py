@@ -167,17 +167,17 @@ def test_two_stages_take_no_more_memory_under_a_flood_of_drafts_and_prompts(tmp_
 
 
 def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):
-    model = checkpoint(None, **gpu_config("glm4_moe_lite") | {"max_position_embeddings": 13312})
+    """The long prompt is overlapped. Where rounding changes a token's experts, one prompt's error can double."""
+    model = checkpoint(None, drafts=True, **gpu_config("glm4_moe_lite") | {"max_position_embeddings": 13312})
     args = {"model": str(model.folder), "device": "cuda", "shards_per_gpu": 16, "mode": "colocated"}
-    args |= {"tensor_parallel_size": 2, "context_parallel_size": 2, "max_prefill_tokens": 12800, "max_num_seqs": 4}
+    args |= {"tensor_parallel_size": 2, "context_parallel_size": 2, "max_prefill_tokens": 12800, "max_num_seqs": 24}
     with Deployment(tmp_path, args | {"max_total_tokens": 16384, "host_cache_gib": 0}) as server:
         [replica] = server.replicas()
         assert replica["peer_all_reduce"] and replica["overlap_all_reduce"], server.log
-        prompts = [GPU_PROMPTS[-1], random_prompt(12401)]
-        short, long = (http_error(server, model, [prompt]) for prompt in prompts)
+        short, long = http_error(server, model, GPU_PROMPTS), http_error(server, model, [random_prompt(12401)])
         server.wait_idle()
         assert server.counter("late_compilations") == 0
     whole = start(model.folder, **args | {"tensor_parallel_size": 1, "context_parallel_size": 1, "dtype": "bfloat16"})
-    one_rank = low_precision_error(model, whole, prompts)
-    print(f"mean error {short:.4f} after a short prompt, {long:.4f} after a long one; one rank's {one_rank:.4f}")
-    assert (short + long) / 2 <= 1.3 * one_rank
+    one_rank = low_precision_error(model, whole)
+    print(f"mean error {short:.4f} after short prompts, {long:.4f} after a long one; one rank's {one_rank:.4f}")
+    assert short <= 1.3 * one_rank and long <= 3 * one_rank
