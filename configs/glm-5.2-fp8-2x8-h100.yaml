@@ -1,7 +1,7 @@
 # GLM-5.2-FP8 on two hosts, as one replica of two stages (docs/layouts.md). For GLM-5.3, change the model.
 # Needs 2 hosts of 8 GPUs of 80 GB (H100) in one Ray cluster, at 49 GB of weights per GPU. Ethernet between them will do.
 # With NVLink each host's GPUs divide the latent cache of its layers, and the replica holds about 2.2 million tokens.
-# Not run: there has been no run of stages on GPUs, or with real weights.
+# Not run: there has been no run on several GPUs or hosts, or with real weights.
 http_options:
   host: 0.0.0.0                    # keep Ray's ports private (docs/deploying.md)
   port: 8000

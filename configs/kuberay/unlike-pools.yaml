@@ -5,7 +5,7 @@
 # API keys go in the same namespace: kubectl create secret generic glm-ray-keys --from-literal=keys=KEY1,KEY2
 # Clients use the service glm-ray-serve-svc, on port 8000.
 # "Losing a node" in docs/deploying.md has variables for the head that make Ray give a lost node up sooner.
-# Not run: it has not been applied to a cluster, and neither stages nor unlike pools have run on GPUs.
+# Not run: it has not been applied to a cluster, and there has been no run on several GPUs, or with real weights.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
