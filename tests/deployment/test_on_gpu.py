@@ -180,4 +180,4 @@ def test_both_fast_paths_pass_their_checks_and_serve(checkpoint, tmp_path):
     whole = start(model.folder, **args | {"tensor_parallel_size": 1, "context_parallel_size": 1, "dtype": "bfloat16"})
     one_rank = low_precision_error(model, whole)
     print(f"mean error {short:.4f} after short prompts, {long:.4f} after a long one; one rank's {one_rank:.4f}")
-    assert short <= 1.3 * one_rank and long <= 3 * one_rank
+    assert short <= 1.3 * one_rank and long <= 2 * one_rank
