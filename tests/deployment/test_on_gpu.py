@@ -2,7 +2,6 @@
 
 import gc
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -31,16 +30,16 @@ def free_gpu_memory():
 
 
 def http_error(server, model, prompts):
-    def run(prompt):
-        choice = server.complete(prompt, GPU_OUTPUT_TOKENS, logprobs=10, return_tokens_as_token_ids=True)["choices"][0]
+    replies = server.complete_together(prompts, GPU_OUTPUT_TOKENS, logprobs=10, return_tokens_as_token_ids=True)
+    runs = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        choice = reply["choices"][0]
         tops = [
             [(int(token.removeprefix("token_id:")), logprob) for token, logprob in top.items()][:10]
             for top in choice["logprobs"]["top_logprobs"]
         ]
-        return prompt, choice["token_ids"], tops
-
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return mean_error(model, list(pool.map(run, prompts)))
+        runs.append((prompt, choice["token_ids"], tops))
+    return mean_error(model, runs)
 
 
 @pytest.mark.parametrize(("family", "quantisation"), [("glm4_moe", "channel"), ("glm5_next", None)])
